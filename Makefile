@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint check docs pins
+
+demo: .venv/run
+	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
+
+test: .venv/dev
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: lint test
+
+# Rewrites the generated parts of the docs.
+docs: .venv/dev
+	$(BIN)/python tools/command_reference.py > docs/commands.md
+
+# Pins every dependency at its newest version. Needs uv.
+pins:
+	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--upgrade --no-header --no-annotate --quiet --output-file constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Meterbook needs Python 3.11 or later; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/run: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
+	@touch $@ .venv/run

@@ -1,0 +1,50 @@
+"""Usage metering and billing that stays right when events are late, repeated or out of order."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from meterbook.errors import (
+    Damaged,
+    InvalidFile,
+    InvalidTerms,
+    MeterbookError,
+    NotFound,
+    Refused,
+    RetroactiveEdit,
+    Unavailable,
+)
+
+if TYPE_CHECKING:
+    from meterbook.billing.edits import Manner
+    from meterbook.books import Books
+    from meterbook.intake.options import FileOptions
+    from meterbook.replay.bill import bill
+
+__all__ = [
+    "Books",
+    "Damaged",
+    "FileOptions",
+    "InvalidFile",
+    "InvalidTerms",
+    "Manner",
+    "MeterbookError",
+    "NotFound",
+    "Refused",
+    "RetroactiveEdit",
+    "Unavailable",
+    "bill",
+]
+
+# Imported on first use, so that `meterbook --help` loads none of the engine.
+_HOMES = {
+    "Books": "books",
+    "FileOptions": "intake.options",
+    "Manner": "billing.edits",
+    "bill": "replay.bill",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'meterbook' has no attribute {name!r}")
+    return getattr(import_module(f"meterbook.{_HOMES[name]}"), name)

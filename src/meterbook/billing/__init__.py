@@ -1,0 +1,1 @@
+"""Closing periods, late usage, reviews, and the documents that come of them."""

@@ -1,0 +1,148 @@
+"""Customers, changed one at a time or from a table.
+
+Each edit is written as the catalog would write it, so that both are read by the same rules.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, Unpack
+
+from msgspec.structs import replace
+
+from meterbook import names
+from meterbook.billing.edits import Edited, Manner, edit
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog import store
+from meterbook.catalog.account import Account, Customer, Subscription
+from meterbook.catalog.customers import customer_table, read_listing, read_subscription
+from meterbook.catalog.listing import giving_way
+from meterbook.catalog.section import Section, key_path
+from meterbook.errors import InvalidTerms, NotFound, Refused, did_you_mean, quoted
+from meterbook.intake import customer_rows
+from meterbook.intake.files import FilePath
+from meterbook.log.chain import Log
+
+
+class Details(TypedDict, total=False):
+    """A customer's keys in the catalog. None leaves one as it is, and empty text clears it."""
+
+    name: str | None
+    address: str | None
+    tax_id: str | None
+    po_number: str | None
+    note: str | None
+    hold: bool | None
+    timezone: str | None
+    tax: str | None
+    external_ids: Mapping[str, str] | None
+    metadata: Mapping[str, Any] | None
+
+
+class Customers:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self) -> Sequence[Customer]:
+        with self._log.database.read() as tx:
+            return [account.customer for account in store.load_accounts(tx).values()]
+
+    def show(self, customer: str) -> Customer:
+        with self._log.database.read() as tx:
+            found = store.load_accounts(tx, [customer])
+        if customer not in found:
+            raise unknown(self._log, customer)
+        return found[customer].customer
+
+    def add(self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]) -> Edited:
+        """Add a customer. Adding the same one again changes nothing."""
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> list[Account]:
+            old = snapshot.accounts.get(customer)
+            new = _with_details(old or Account(Customer(customer)), details)
+            if old and new != old:
+                raise Refused(f"the customer {customer} exists; use `meterbook customers change`")
+            return [new]
+
+        return edit(self._log, "customer.add", [customer], propose, manner)
+
+    def change(
+        self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]
+    ) -> Edited:
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> list[Account]:
+            if customer not in snapshot.accounts and customer not in snapshot.view.streams():
+                raise unknown(self._log, customer)
+            return [
+                _with_details(
+                    snapshot.accounts.get(customer) or Account(Customer(customer)), details
+                )
+            ]
+
+        return edit(self._log, "customer.change", [customer], propose, manner)
+
+    def import_file(
+        self, path: FilePath, manner: Manner = Manner(), encoding: str | None = None
+    ) -> Edited:
+        """Add or update a customer, and a subscription if it names a plan, for each row."""
+        rows = customer_rows.read(path, encoding)
+
+        def propose(snapshot: Snapshot) -> list[Account]:
+            accounts, problems = dict(snapshot.accounts), list[str]()
+            # Details first: a zone in any row says how all that customer's dates are read.
+            for row in rows:
+                account = accounts.get(row.customer) or Account(Customer(row.customer))
+                accounts[row.customer] = _detailed(account, row.details, row.where, problems)
+            for row in rows:
+                if row.subscription:
+                    section = Section(row.subscription, row.where, problems)
+                    accounts[row.customer] = _subscribed(accounts[row.customer], section, snapshot)
+            if problems:
+                raise InvalidTerms(problems)
+            return list(accounts.values())
+
+        return edit(self._log, "customer.import", {row.customer for row in rows}, propose, manner)
+
+
+def unknown(log: Log, customer: str) -> NotFound:
+    with log.database.read() as tx:
+        hint = did_you_mean(customer, store.revisions(tx))
+    return NotFound(f"there is no customer {quoted(customer)}{hint}")
+
+
+def _with_details(account: Account, details: Mapping[str, object]) -> Account:
+    path, problems = key_path("customers", account.customer.id), list[str]()
+    account = _detailed(account, details, path, problems)
+    if problems:
+        raise InvalidTerms(problems)
+    return account
+
+
+def _detailed(
+    account: Account, details: Mapping[str, object], path: str, problems: list[str]
+) -> Account:
+    table = customer_table(account.customer)
+    for key, value in details.items():
+        if isinstance(value, Mapping) and isinstance(table.get(key), dict):
+            table[key] |= value
+        elif value is not None:
+            table[key] = None if value == "" else value
+    listing = read_listing(account.customer.id, Section(table, path, problems), plans=())
+    return replace(account, customer=listing.customer)
+
+
+def _subscribed(account: Account, section: Section, snapshot: Snapshot) -> Account:
+    new = read_subscription(section, account.customer.zone, snapshot.catalog.plans)
+    return with_subscription(account, new) if new else account
+
+
+def with_subscription(account: Account, new: Subscription) -> Account:
+    """The account with one more subscription, or with the one of that plan and start updated."""
+    for place, old in enumerate(held := list(account.subscriptions)):
+        if (old.plan, old.start) == (new.plan, new.start):
+            given = {
+                k: v for k in ("end", "discount", "bill_from") if (v := getattr(new, k)) is not None
+            }
+            held[place] = replace(old, align=new.align, **given)
+            return replace(account, subscriptions=tuple(held))
+    return replace(account, subscriptions=(*giving_way(held, [new]), new))

@@ -1,0 +1,60 @@
+"""The default subscription, for customers who have none."""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime
+
+from msgspec.structs import replace
+
+from meterbook.catalog.account import Account, Customer, Subscription
+from meterbook.catalog.model import Catalog, DefaultSubscription
+from meterbook.catalog.terms import calendar_of, slices_of
+from meterbook.instants import in_zone
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.metering.measure import measure
+from meterbook.periods import Span
+
+
+def offered(default: DefaultSubscription, customer: Customer) -> Subscription:
+    """The default subscription at its longest."""
+    start = in_zone(default.start, customer.zone)
+    return Subscription(
+        default.plan, start, align=default.align, discount=default.discount, default_start=start
+    )
+
+
+def with_defaults(
+    view: View,
+    catalog: Catalog,
+    accounts: Mapping[str, Account],
+    before: datetime,
+    customers: Collection[str] | None = None,
+    staged: View | None = None,
+) -> dict[str, Account]:
+    """The accounts, with a default subscription wherever usage before `before` calls for one.
+
+    It is worked out afresh each time, until its first invoice stores it.
+    """
+    served = dict(accounts)
+    if (default := catalog.default_subscription) is None:
+        return served
+    jobs, offers = [], {}
+    streams = view.streams()
+    for name, types in staged.streams().items() if staged else ():
+        streams.setdefault(name, set()).update(types)
+    for name, types in streams.items():
+        account = accounts.get(name) or Account(Customer(name))
+        if account.subscriptions or not (customers is None or name in customers):
+            continue
+        offers[name] = account, (offer := offered(default, account.customer))
+        for one in slices_of(catalog, account.customer, offer, Span(offer.start, before)):
+            priced = {meter: catalog.meters[meter] for meter in one.plan.meters}
+            if meters := {key: meter for key, meter in priced.items() if meter.event in types}:
+                jobs.append(Job(name, [one.span], meters, quantities=False))
+    for job, measured in reversed(list(zip(jobs, measure(view, jobs, staged), strict=True))):
+        if measured.first_at:
+            account, offer = offers[job.customer]
+            period = calendar_of(catalog, account.customer, offer).period_at(measured.first_at)
+            begun = replace(offer, start=max(offer.start, period.start))
+            served[job.customer] = replace(account, subscriptions=(begun,))
+    return served

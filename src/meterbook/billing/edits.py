@@ -1,0 +1,139 @@
+"""The one way that terms change: check, show, refuse what is retroactive, then commit."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from meterbook import names
+from meterbook.billing.elapsed import Repricing, repricings
+from meterbook.billing.invoices import numbering_problems
+from meterbook.billing.snapshot import Snapshot, until_not_overtaken
+from meterbook.catalog import export, store
+from meterbook.catalog.account import Account
+from meterbook.catalog.checks import problems_of
+from meterbook.catalog.export import Change
+from meterbook.catalog.listing import as_listed
+from meterbook.catalog.model import Catalog
+from meterbook.catalog.parse import CatalogFile
+from meterbook.catalog.section import key_path
+from meterbook.errors import InvalidTerms, RetroactiveEdit
+from meterbook.log import sources
+from meterbook.log.chain import Log
+
+_MOST_SHOWN = 10
+
+
+class Manner(Struct, frozen=True):
+    """How an edit is to be made."""
+
+    retroactive: bool = False
+    dry_run: bool = False
+    reason: str | None = None
+
+
+class Edited(Struct, frozen=True):
+    version: int  # of the catalog, after the edit
+    changes: Sequence[Change]
+    retroactive: Sequence[Repricing]
+
+
+def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
+    def propose(snapshot: Snapshot) -> list[Account]:
+        return [as_listed(snapshot.accounts.get(one.customer.id), one) for one in file.listings]
+
+    return edit(log, "catalog.apply", None, propose, manner, file)
+
+
+def exported(log: Log, version: int | None) -> dict[str, Any]:
+    """Today's terms as catalog tables; or an earlier version, which has no customers."""
+    with log.database.read() as tx:
+        if version is not None:
+            return store.written_tables(tx, version)
+        tables = store.written_tables(tx, store.catalog_version(tx))
+        return export.with_customers(tables, store.load_accounts(tx).values())
+
+
+def edit(
+    log: Log,
+    kind: str,
+    customers: Collection[str] | None,
+    propose: Callable[[Snapshot], Sequence[Account]],
+    manner: Manner,
+    file: CatalogFile | None = None,
+) -> Edited:
+    """Make the edit that `propose` works out. `customers` are all that it can concern."""
+    reason = manner.reason and names.reason(manner.reason)
+
+    def attempt() -> Edited:
+        snapshot = Snapshot.take(log, customers)
+        stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
+        proposed = {one.customer.id: one for one in propose(snapshot)}
+        edited = {name: one for name, one in proposed.items() if _differs(one, stored.get(name))}
+        with log.database.read() as tx:
+            old_tables = store.written_tables(tx, snapshot.version)
+            problems = [*file.problems, *numbering_problems(tx, catalog.numbering)] if file else []
+        _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
+        new_tables = file.tables if file else old_tables
+        changes = export.differences(
+            export.with_customers(old_tables, (stored[name] for name in edited if name in stored)),
+            export.with_customers(new_tables, edited.values()),
+        )
+        if not changes and not edited:
+            return Edited(snapshot.version, [], [])
+        repriced = repricings(snapshot, catalog, edited)
+        if repriced and not manner.retroactive:
+            raise _refusal(repriced)
+        result = Edited(snapshot.version + bool(file and not manner.dry_run), changes, repriced)
+        if manner.dry_run:
+            return result
+        with log.database.write() as tx:
+            snapshot.check(tx, {*store.revisions(tx), *edited} if file else set(edited))
+            summary = _summary(result, file is not None)
+            seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)
+            if file:
+                store.add_catalog(tx, catalog, new_tables, seq)
+                sources.declare(tx, catalog.sources, log.now())
+            store.save_accounts(tx, list(edited.values()))
+        return result
+
+    return until_not_overtaken(attempt)
+
+
+def _differs(new: Account, old: Account | None) -> bool:
+    if old is None or new.customer != old.customer:
+        return True
+    return Counter(new.subscriptions) != Counter(old.subscriptions)
+
+
+def _check(
+    problems: list[str], catalog: Catalog, snapshot: Snapshot, accounts: Mapping[str, Account]
+) -> None:
+    # An account that was only partly read would bring mistakes that are not there.
+    misread = tuple(problems)
+    for name, account in accounts.items():
+        path = f"{key_path('customers', name)}."
+        if not any(problem.startswith(path) for problem in misread):
+            problems += problems_of(catalog, account, snapshot.accounts.get(name))
+    if problems:
+        raise InvalidTerms(problems)
+
+
+def _refusal(repriced: Sequence[Repricing]) -> RetroactiveEdit:
+    shown = [*map(str, repriced[:_MOST_SHOWN])]
+    if len(repriced) > _MOST_SHOWN:
+        shown.append(f"and {len(repriced) - _MOST_SHOWN:,} more")
+    return RetroactiveEdit(
+        "\n  ".join(["this would change the charge for time that has already passed:", *shown])
+        + "\nMake it from a date instead (a plan with `replaces` and `from`, or a subscription's"
+        " `changes`), or confirm it with --retroactive."
+    )
+
+
+def _summary(result: Edited, is_catalog: bool) -> str:
+    what = (
+        str(result.changes[0]) if len(result.changes) == 1 else f"{len(result.changes):,} changes"
+    )
+    prefix = f"applied catalog version {result.version}: " if is_catalog else ""
+    return prefix + what + (", retroactively" if result.retroactive else "")

@@ -1,0 +1,56 @@
+"""Which periods a close run may close."""
+
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+
+from meterbook import names
+from meterbook.billing.documents import ClosedBy
+from meterbook.errors import Refused
+from meterbook.instants import FOREVER, When, instant_of, rfc3339
+from meterbook.log.sources import Positions
+from meterbook.periods import Span
+
+
+class Request(Struct, frozen=True):
+    through: When | None = None
+    force: bool = False
+    reason: str | None = None
+    dry_run: bool = False
+    # For files that are known to be whole: close every period that had begun by this time.
+    complete_at: datetime | None = None
+
+
+class Horizon(Struct, frozen=True):
+    closed_by: ClosedBy
+    time: datetime | None  # the watermark, or the time that a person gave
+    begun_by: datetime
+    reason: str | None = None
+
+    @classmethod
+    def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
+        if request.complete_at:
+            return cls("through", FOREVER, request.complete_at, "the files are complete")
+        if request.through is None:
+            if request.force:
+                raise Refused("--force needs --through TIME, to say how far to close")
+            return cls("watermark", positions.watermark and min(positions.watermark, now), now)
+        through = instant_of(request.through)
+        reason = names.reason(request.reason) if request.force or request.reason else None
+        behind = positions.behind(through)
+        if not request.dry_run:  # a preview may look ahead
+            if through > now:
+                raise Refused(
+                    f"{rfc3339(through)} is in the future; for a preview of open periods,"
+                    " add --dry-run"
+                )
+            if behind and not request.force:
+                raise Refused(
+                    f"these sources have not reached {rfc3339(through)}: {', '.join(behind)}."
+                    " Wait for them, or close without them: --force --reason TEXT"
+                )
+        return cls("forced" if behind else "through", through, now, reason)
+
+    def allows(self, period: Span, grace: timedelta) -> bool:
+        wait = grace if self.closed_by == "watermark" else timedelta()
+        return bool(self.time and period.end + wait <= self.time and period.start <= self.begun_by)

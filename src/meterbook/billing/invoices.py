@@ -1,0 +1,89 @@
+"""Issued documents: their gapless numbers, and looking them up."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+from sqlalchemy import Connection, func, select
+
+from meterbook import codec
+from meterbook.billing.documents import Basis, Invoice
+from meterbook.catalog.model import Numbering
+from meterbook.errors import NotFound, quoted
+from meterbook.log.chain import Log
+from meterbook.storage import rows
+from meterbook.storage.schema import documents
+
+
+def issue(
+    tx: Connection, numbering: Numbering, drafts: Sequence[tuple[int, Basis, Invoice]]
+) -> list[Invoice]:
+    """Number and store the documents, each given with its subscription's id and its basis."""
+    series = {"invoice": numbering.invoice, "credit_note": numbering.credit_note}
+    last = {kind: _last_serial(tx, one.prefix) or one.first - 1 for kind, one in series.items()}
+    issued, stored = [], []
+    for subscription_id, basis, draft in drafts:
+        last[draft.kind] += 1
+        prefix, serial = series[draft.kind].prefix, last[draft.kind]
+        invoice = replace(draft, number=f"{prefix}{serial:0{series[draft.kind].digits}}")
+        body = codec.encode(invoice)
+        issued.append(invoice)
+        stored.append(
+            {
+                "number": invoice.number,
+                "prefix": prefix,
+                "serial": serial,
+                "customer": invoice.customer,
+                "subscription_id": subscription_id,
+                "cut": invoice.cut,
+                "body": body,
+                "basis": codec.encode(basis),
+                "checksum": codec.checksum(body),
+            }
+        )
+    rows.add_numbered(tx, documents, stored)
+    return issued
+
+
+def _last_serial(tx: Connection, prefix: str) -> int:
+    last = select(func.max(documents.c.serial)).where(documents.c.prefix == prefix)
+    return int(tx.scalar(last) or 0)
+
+
+def numbering_problems(tx: Connection, numbering: Numbering) -> Iterator[str]:
+    for key, series in (("invoice", numbering.invoice), ("credit_note", numbering.credit_note)):
+        in_series = select(documents.c.serial, documents.c.body).where(
+            documents.c.prefix == series.prefix
+        )
+        if begun := tx.execute(in_series.order_by(documents.c.serial).limit(1)).first():
+            path = f"numbering.{key}"
+            if codec.decode(begun.body, Invoice).kind != key:
+                yield f"{path}.prefix: {series.prefix} already numbers the other kind of document"
+            elif begun.serial != series.first:
+                yield (
+                    f"{path}.first: the series {series.prefix} began at {begun.serial}, and may"
+                    " have no gaps; to start at another number, give it a new prefix"
+                )
+
+
+def unknown(number: str) -> NotFound:
+    return NotFound(f"there is no document {quoted(number)}; `meterbook invoices list` shows them")
+
+
+class Invoices:
+    def __init__(self, log: Log) -> None:
+        self._database = log.database
+
+    def list(self, customer: str | None = None) -> Sequence[Invoice]:
+        """Invoices and credit notes, in the order that they were issued."""
+        query = select(documents.c.body).order_by(documents.c.id)
+        if customer is not None:
+            query = query.where(documents.c.customer == customer)
+        with self._database.read() as tx:
+            return [codec.decode(body, Invoice) for body in tx.scalars(query)]
+
+    def show(self, number: str) -> Invoice:
+        with self._database.read() as tx:
+            body = tx.scalar(select(documents.c.body).where(documents.c.number == number))
+        if body is None:
+            raise unknown(number)
+        return codec.decode(body, Invoice)

@@ -1,0 +1,113 @@
+"""Late usage: what a closed period is due, and whether a person must look first."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook import codec
+from meterbook.billing.closed import ClosedPeriod, bounds_of
+from meterbook.billing.documents import Posting
+from meterbook.decimals import EXACT, ZERO, minus
+from meterbook.log.view import View
+from meterbook.metering.jobs import Bounds, Job, Measurement, Standing
+from meterbook.metering.measure import measure
+from meterbook.money import percent_of
+from meterbook.pricing.rating import Rating, rate
+
+_FLOOR_IN_MINOR_UNITS = 100
+_BETWEEN_AMENDMENTS = timedelta(days=1)
+
+
+class Rerating(Struct, frozen=True):
+    """A closed period, rated again on its billable events at a later cut."""
+
+    period: ClosedPeriod
+    bounds: Bounds
+    measured: Measurement
+    rating: Rating
+
+    @property
+    def due(self) -> Decimal:
+        return minus(self.rating.amount, self.period.billed_amount)
+
+    @property
+    def unreviewed(self) -> Decimal:
+        """The part of what is due that does not lie between 0 and the amount approved."""
+        low, high = sorted([ZERO, self.period.approved or ZERO])
+        return minus(self.due, min(max(self.due, low), high))
+
+    @property
+    def limit(self) -> Fraction:
+        terms = self.period.terms
+        floor = terms.policy.review_floor
+        if floor is None:
+            floor = terms.currency.from_minor_units(_FLOOR_IN_MINOR_UNITS)
+        share = percent_of(self.period.first_amount, terms.policy.review_above)
+        return max(abs(share), Fraction(floor))
+
+    @property
+    def held(self) -> bool:
+        # What was posted without review counts too, or a large change could drip through.
+        since_decision = Fraction(self.unreviewed) + Fraction(self.period.unreviewed)
+        return bool(self.unreviewed) and abs(since_decision) > self.limit
+
+    @property
+    def signature(self) -> str:
+        """Changes when the billable events do."""
+        figures = [(line.ref, line.quantity, line.amount) for line in self.rating.lines]
+        return codec.checksum(self.measured.signature, figures, self.due)
+
+    def may_amend(self, now: datetime) -> bool:
+        return not self.period.amended_at or now - self.period.amended_at >= _BETWEEN_AMENDMENTS
+
+    def posting(self) -> Posting:
+        return Posting(self.period.terms, self.bounds, self.rating.lines, self.period.billed)
+
+    def examined(self) -> ClosedPeriod:
+        """The period after a run that posts nothing to it."""
+        period, measured = self.period, self.measured
+        leftovers = (
+            any(standing != Standing.BILLABLE for standing in measured.events)
+            or any(usage.unreadable for usage in measured.usage.values())
+            or bool(self.rating.unpriced)
+            # A level that is too old or waived may lie before the period, where nothing counts it.
+            or (period.terms.carries_over and self.bounds != Bounds())
+        )
+        approved = period.approved if self.due else None
+        return replace(period, pending=bool(self.due), leftovers=leftovers, approved=approved)
+
+    def posted(self, cut: int) -> ClosedPeriod:
+        return replace(
+            self.examined(),
+            billed=self.rating.lines,
+            posted_cut=cut,
+            settled_cut=cut,
+            approved=None,
+            unreviewed=EXACT.add(self.period.unreviewed, self.unreviewed),
+            pending=False,
+        )
+
+
+def jobs_for(view: View, closed: Sequence[ClosedPeriod]) -> list[Job]:
+    return [
+        Job.of(period.terms, bounds, since=period.posted_cut)
+        for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
+    ]
+
+
+def reratings(
+    closed: Sequence[ClosedPeriod], jobs: Sequence[Job], measured: Sequence[Measurement]
+) -> list[Rerating]:
+    return [
+        Rerating(period, job.bounds, one, rate(period.terms, one.usage))
+        for period, job, one in zip(closed, jobs, measured, strict=True)
+    ]
+
+
+def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:
+    jobs = jobs_for(view, closed)
+    return reratings(closed, jobs, measure(view, jobs))

@@ -1,0 +1,120 @@
+"""Works out a close run from one snapshot, outside the write lock."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from meterbook.billing import blocks, closed, late
+from meterbook.billing.blocks import Blocked
+from meterbook.billing.closed import ClosedPeriod
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.horizon import Horizon
+from meterbook.billing.settlement import Settlement, Settler, ends_after_finish
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.account import Account, Subscription
+from meterbook.catalog.terms import Terms, open_periods
+from meterbook.instants import FOREVER
+from meterbook.metering.jobs import Job, Measurement
+from meterbook.metering.measure import measure
+from meterbook.pricing.rating import Rating, rate
+from meterbook.storage.schema import periods
+
+
+class AccountPlan(Struct, frozen=True):
+    account: Account
+    settlements: list[Settlement]  # one for each of its subscriptions
+    blocked: list[Blocked]
+
+
+class Plan(Struct, frozen=True):
+    accounts: list[AccountPlan]
+    # The first period of each subscription that the horizon does not allow to close.
+    waiting: list[Terms]
+
+
+class _Due(Struct, frozen=True):
+    account: Account
+    subscription: Subscription
+    periods: list[Terms]
+
+
+def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None) -> Plan:
+    view = snapshot.view
+    accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
+    due, waiting = _due(snapshot, horizon, accounts.values())
+    advancing = {
+        one.account.customer.id
+        for one in due
+        if one.periods
+        or any(ends_after_finish(snapshot, horizon, one.account.customer, one.subscription))
+    }
+    stale = snapshot.touched_periods()
+    with view.database.read() as tx:
+        stale |= closed.load(tx, periods.c.pending, customers=customers)
+        aging = _by_subscription(closed.load(tx, periods.c.aging, customers=advancing).values())
+
+    # One scan serves the periods that close and those that are rated again.
+    earlier = list(stale.values())
+    late_jobs = late.jobs_for(view, earlier)
+    new_jobs = [
+        Job.of(terms) for one in due if not one.account.customer.hold for terms in one.periods
+    ]
+    measured = iter(measure(view, [*late_jobs, *new_jobs]))
+    rerated = defaultdict(list)
+    for rerating in late.reratings(earlier, late_jobs, list(islice(measured, len(earlier)))):
+        rerated[rerating.period.subscription_id].append(rerating)
+
+    plans = {name: AccountPlan(account, [], []) for name, account in accounts.items()}
+    for one in due:
+        customer, key = one.account.customer, one.subscription.id or 0
+        if customer.hold:
+            closing, blocked = (
+                list[tuple[Terms, Rating]](),
+                [blocks.on_hold(terms) for terms in one.periods[:1]],
+            )
+        else:
+            closing, blocked = _until_blocked(
+                snapshot, one.periods, list(islice(measured, len(one.periods)))
+            )
+        settler = Settler(snapshot, horizon, customer)
+        plans[customer.id].settlements.append(
+            settler.settle(one.subscription, closing, rerated[key], aging[key])
+        )
+        plans[customer.id].blocked.extend(blocked)
+    return Plan(list(plans.values()), waiting)
+
+
+def _due(
+    snapshot: Snapshot, horizon: Horizon, accounts: Iterable[Account]
+) -> tuple[list[_Due], list[Terms]]:
+    due, waiting = [], []
+    for account in accounts:
+        for subscription in account.subscriptions:
+            due.append(_Due(account, subscription, []))
+            for terms in open_periods(snapshot.catalog, account.customer, subscription, FOREVER):
+                if not horizon.allows(terms.period, terms.policy.grace):
+                    waiting.append(terms)
+                    break
+                due[-1].periods.append(terms)
+    return due, waiting
+
+
+def _until_blocked(
+    snapshot: Snapshot, due: Sequence[Terms], measured: Sequence[Measurement]
+) -> tuple[list[tuple[Terms, Rating]], list[Blocked]]:
+    closing: list[tuple[Terms, Rating]] = []
+    for terms, one in zip(due, measured, strict=True):
+        rating = rate(terms, one.usage)
+        if blocked := blocks.by_usage(snapshot.view, terms, one.usage, rating):
+            return closing, [blocked]
+        closing.append((terms, rating))
+    return closing, []
+
+
+def _by_subscription(found: Iterable[ClosedPeriod]) -> dict[int, list[ClosedPeriod]]:
+    grouped = defaultdict(list)
+    for period in found:
+        grouped[period.subscription_id].append(period)
+    return grouped

@@ -1,0 +1,90 @@
+"""One consistent picture of the books, for work that is done outside the write lock."""
+
+from collections.abc import Callable, Collection
+from datetime import datetime
+from typing import TypeVar
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from meterbook.billing import closed
+from meterbook.billing.closed import ClosedPeriod, PeriodKey
+from meterbook.catalog import store
+from meterbook.catalog.account import Account
+from meterbook.catalog.model import Catalog
+from meterbook.errors import Unavailable
+from meterbook.instants import to_micros
+from meterbook.log import chain, changes, sources
+from meterbook.log.chain import Head, Log
+from meterbook.log.sources import Positions
+from meterbook.log.view import View
+
+T = TypeVar("T")
+
+ATTEMPTS = 20
+
+
+class Overtaken(Exception):
+    """Another writer changed what a piece of work was based on. It must start again."""
+
+
+class Snapshot(Struct, frozen=True):
+    now: datetime
+    head: Head
+    view: View
+    version: int
+    catalog: Catalog
+    accounts: dict[str, Account]
+    positions: Positions
+
+    @classmethod
+    def take(cls, log: Log, customers: Collection[str] | None = None) -> "Snapshot":
+        # The clock first: an idle source must not seem further on than the snapshot can know.
+        now = log.now()
+        with log.database.read() as tx:
+            head = chain.head_of(tx)
+            return cls(
+                now,
+                head,
+                View(log.database, head.seq),
+                store.catalog_version(tx),
+                store.current_catalog(tx),
+                store.load_accounts(tx, customers),
+                sources.positions_of(sources.load(tx), now),
+            )
+
+    def overtaken(self, tx: Connection, customers: Collection[str]) -> set[str]:
+        """Those of the customers whose terms or periods have changed since."""
+        if store.catalog_version(tx) != self.version:
+            raise Overtaken
+        revisions = store.revisions(tx, customers)
+        return {
+            customer
+            for customer in customers
+            if revisions.get(customer, 0)
+            != (self.accounts[customer].revision if customer in self.accounts else 0)
+        }
+
+    def check(self, tx: Connection, customers: Collection[str]) -> None:
+        if self.overtaken(tx, customers):
+            raise Overtaken
+
+    def touched_periods(self) -> dict[PeriodKey, ClosedPeriod]:
+        """The closed periods whose events may have changed since a run last examined them."""
+        watches = {
+            customer: changes.Watch(account.examined, to_micros(max(ends)))
+            for customer, account in self.accounts.items()
+            if (ends := [s.progress.closed_through for s in account.subscriptions if s.progress])
+        }
+        touched = changes.touched(self.view, watches)
+        with self.view.database.read() as tx:
+            return closed.load_touched(tx, touched)
+
+
+def until_not_overtaken(work: Callable[[], T]) -> T:
+    for _ in range(ATTEMPTS):
+        try:
+            return work()
+        except Overtaken:
+            continue
+    raise Unavailable("other writers kept changing the same customers; try again")

@@ -1,0 +1,71 @@
+"""What the close is waiting for, and what needs a person."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from meterbook.billing import reviews
+from meterbook.billing.blocks import Blocked
+from meterbook.billing.close import close
+from meterbook.billing.horizon import Request
+from meterbook.billing.reviews import Review
+from meterbook.billing.snapshot import Snapshot
+from meterbook.log import imports, set_aside, staging
+from meterbook.log.chain import Log
+from meterbook.log.imports import Import
+from meterbook.log.sources import SourcePosition
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    now: datetime
+    catalog_version: int
+    events: int
+    customers: int
+    watermark: datetime | None
+    sources: Sequence[SourcePosition]
+    next_close: datetime | None  # the watermark at which the next period closes
+    waiting_for: Sequence[str]
+    ready: int  # documents that a close would issue now
+    blocked: Sequence[Blocked]
+    held: Sequence[Review]  # with no id where the next close has yet to open the review
+    staged_backfills: Sequence[str]
+    rejected: int
+    conflicts: int
+    unfinished_imports: Sequence[Import]
+    # Customers with events but no subscription, and types that no meter reads.
+    unsubscribed: Sequence[str]
+    unmetered: Sequence[str]
+
+
+def status(log: Log) -> Status:
+    snapshot, preview = Snapshot.take(log), close(log, Request(dry_run=True))
+    catalog, streams = snapshot.catalog, snapshot.view.streams()
+    with log.database.read() as tx:
+        opened = {(one.key, one.signature): one for one in reviews.load(tx)}
+        backfills = {one.name: one.state for one in staging.listed(tx)}
+        rejected, conflicts = set_aside.open_counts(tx)
+        unfinished = imports.cut_short(tx)
+    subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
+    metered = {meter.event for meter in catalog.meters.values()}
+    return Status(
+        now=snapshot.now,
+        catalog_version=snapshot.version,
+        events=snapshot.head.events,
+        customers=len(snapshot.accounts),
+        watermark=preview.watermark,
+        sources=snapshot.positions.sources,
+        next_close=preview.next_close,
+        waiting_for=preview.waiting_for,
+        ready=len(preview.issued),
+        blocked=preview.blocked,
+        held=[opened.get((one.key, one.signature), one) for one in preview.held],
+        staged_backfills=[name for name, state in backfills.items() if state == "staged"],
+        rejected=rejected,
+        conflicts=conflicts,
+        unfinished_imports=[
+            one for one in unfinished if backfills.get(one.backfill or "") != "rejected"
+        ],
+        unsubscribed=[] if catalog.default_subscription else sorted(streams.keys() - subscribed),
+        unmetered=sorted(set[str]().union(*streams.values()) - metered),
+    )

@@ -1,0 +1,185 @@
+"""Subscriptions: added, changed and ended, now or at a time."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook import names
+from meterbook.billing.customers import unknown, with_subscription
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.edits import Edited, Manner, edit
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.account import Account, Customer, PlanChange, Subscription
+from meterbook.catalog.customers import read_subscription, subscription_table
+from meterbook.catalog.section import Section
+from meterbook.catalog.terms import chosen_plans
+from meterbook.errors import InvalidTerms, NotFound, Refused
+from meterbook.instants import FOREVER, When, instant_of, rfc3339
+from meterbook.log.chain import Log
+from meterbook.periods import Align, Span
+
+
+class Listed(Struct, frozen=True):
+    id: int | None  # None for a default subscription with no invoice yet
+    customer: str
+    plan: str  # the one chosen for now
+    start: datetime
+    end: datetime | None
+    align: Align
+    discount: Decimal | None
+    bill_from: datetime | None
+    changes: tuple[PlanChange, ...]
+    default: bool
+    closed_through: datetime | None
+
+
+class Subscriptions:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self, customer: str | None = None) -> Sequence[Listed]:
+        only = None if customer is None else [customer]
+        snapshot = Snapshot.take(self._log, only)
+        accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
+        return [
+            Listed(
+                *(one.id, name, _plan_at(one, snapshot.now), one.start, one.end, one.align),
+                *(one.discount, one.bill_from, one.changes, bool(one.default_start)),
+                one.progress.closed_through if one.progress else None,
+            )
+            for name, account in sorted(accounts.items())
+            for one in account.subscriptions
+        ]
+
+    def add(
+        self,
+        customer: str,
+        plan: str,
+        manner: Manner = Manner(),
+        *,
+        start: When | None = None,
+        end: When | None = None,
+        align: str | None = None,
+        discount: str | None = None,
+        bill_from: When | None = None,
+    ) -> Edited:
+        """Subscribe a customer, adding them if the books do not know them."""
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> Sequence[Account]:
+            account = _served(snapshot, customer) or Account(Customer(customer))
+            given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
+            new = _read({"plan": plan, "start": start or snapshot.now, **given}, account, snapshot)
+            # What the default has served so far stays billed, unless the new one takes it over.
+            kept = [one for one in account.subscriptions if one.id or one.start < new.start]
+            return [with_subscription(replace(account, subscriptions=tuple(kept)), new)]
+
+        return edit(self._log, "subscription.add", [customer], propose, manner)
+
+    def change(
+        self,
+        customer: str,
+        plan: str | None = None,
+        manner: Manner = Manner(),
+        *,
+        at: When | None = None,
+        discount: str | None = None,
+        subscription: int | None = None,
+    ) -> Edited:
+        """Move to another plan at a time. A discount holds for every open period."""
+        if plan is None and discount is None:
+            raise Refused("give a plan or a discount to change to")
+
+        def revise(old: Subscription, table: dict[str, Any], time: datetime) -> None:
+            if discount is not None:
+                table["discount"] = discount or None
+            if plan and time == old.start:
+                table["plan"] = plan
+            elif plan and plan != _plan_at(old, time):
+                if old.progress and time < old.progress.closed_through:
+                    closed = rfc3339(old.progress.closed_through)
+                    raise Refused(f"{customer} is invoiced through {closed}; change it from then")
+                others = [{"at": one.at, "plan": one.plan} for one in old.changes if one.at != time]
+                table["changes"] = [*others, {"at": time, "plan": plan}]
+
+        return self._revise("subscription.change", customer, subscription, at, revise, manner)
+
+    def end(
+        self,
+        customer: str,
+        manner: Manner = Manner(),
+        *,
+        at: When | None = None,
+        subscription: int | None = None,
+    ) -> Edited:
+        def revise(_: Subscription, table: dict[str, Any], time: datetime) -> None:
+            table["end"] = time
+
+        return self._revise("subscription.end", customer, subscription, at, revise, manner)
+
+    def _revise(
+        self,
+        kind: str,
+        customer: str,
+        subscription_id: int | None,
+        at: When | None,
+        revise: Callable[[Subscription, dict[str, Any], datetime], None],
+        manner: Manner,
+    ) -> Edited:
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> Sequence[Account]:
+            if (account := _served(snapshot, customer)) is None:
+                raise unknown(self._log, customer)
+            time = instant_of(at, account.customer.zone) if at else snapshot.now
+            old = _chosen(account, subscription_id, time)
+            table = subscription_table(old, account.customer.zone)
+            revise(old, table, time)
+            new = _read(table, account, snapshot).in_place_of(old)
+            held = tuple(new if one is old else one for one in account.subscriptions)
+            return [replace(account, subscriptions=held)]
+
+        return edit(self._log, kind, [customer], propose, manner)
+
+
+def _served(snapshot: Snapshot, customer: str) -> Account | None:
+    accounts = with_defaults(
+        snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, [customer]
+    )
+    return accounts.get(customer)
+
+
+def _read(table: dict[str, Any], account: Account, snapshot: Snapshot) -> Subscription:
+    section = Section(table, "subscription", problems := list[str]())
+    subscription = read_subscription(section, account.customer.zone, snapshot.catalog.plans)
+    if problems or not subscription:
+        raise InvalidTerms(problems)
+    return subscription
+
+
+def _plan_at(subscription: Subscription, time: datetime) -> str:
+    return chosen_plans(subscription, Span(time, time))[0][1]
+
+
+def _chosen(account: Account, subscription_id: int | None, time: datetime) -> Subscription:
+    customer = account.customer.id
+    if subscription_id is not None:
+        found = [one for one in account.subscriptions if one.id == subscription_id]
+    else:
+        running = [one for one in account.subscriptions if not one.finished]
+        found = [one for one in running if one.start <= time <= one.span.end]
+    if not found:
+        which = f"at {rfc3339(time)}" if subscription_id is None else str(subscription_id)
+        raise NotFound(
+            f"{customer} has no running subscription {which}; see `meterbook subscriptions list`"
+        )
+    if len(found) > 1:
+        listed = ", ".join(f"{one.id} ({one.plan})" for one in found)
+        raise Refused(
+            f"{customer} has several subscriptions: {listed}; name one with --subscription"
+        )
+    return found[0]

@@ -1,0 +1,118 @@
+"""Puts a figure on all usage that is known but not billed."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from typing import get_args
+
+from msgspec.structs import replace
+
+from meterbook.billing import backfills, closed, late, uncovered
+from meterbook.billing.closed import ClosedPeriod
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.shortfall import Reason, Unbilled
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.account import Account
+from meterbook.catalog.terms import Terms, calendar_of, open_periods
+from meterbook.instants import EPOCH, FOREVER
+from meterbook.log import set_aside, staging
+from meterbook.log.chain import Log
+from meterbook.metering.jobs import Job, Measurement, Standing
+from meterbook.metering.measure import measure
+from meterbook.periods import Span
+from meterbook.pricing.rating import rate, unpriced_cells
+from meterbook.storage.schema import periods
+
+_LAYERS: dict[Standing, Reason] = {Standing.TOO_OLD: "too_old", Standing.WAIVED: "waived"}
+_FURTHEST_EVENT = timedelta(hours=24)
+
+
+def unbilled(log: Log) -> list[Unbilled]:
+    snapshot = Snapshot.take(log)
+    view, catalog = snapshot.view, snapshot.catalog
+    accounts = with_defaults(view, catalog, snapshot.accounts, FOREVER)
+    stale = snapshot.touched_periods()
+    with log.database.read() as tx:
+        stale |= closed.load(tx, periods.c.pending | periods.c.leftovers)
+        staged = [one.name for one in staging.listed(tx) if one.state == "staged"]
+        conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
+    found = [
+        *_late(snapshot, list(stale.values())),
+        *_blocking(snapshot, accounts),
+        *(backfills.worth(log, snapshot, staged, Standing.WAIVED)[1] if staged else ()),
+        *_conflicting(snapshot, accounts, conflicts),
+        *uncovered.unmetered(view, catalog),
+        *uncovered.outside_subscriptions(view, catalog, accounts),
+    ]
+    order = get_args(Reason).index
+    return sorted(
+        found, key=lambda one: (one.customer, one.period_start or EPOCH, order(one.reason))
+    )
+
+
+def _late(snapshot: Snapshot, stale: Sequence[ClosedPeriod]) -> Iterator[Unbilled]:
+    """Each reason is priced on top of those before it, so that together they make the whole."""
+    jobs = late.jobs_for(snapshot.view, stale)
+    layered = [replace(job, up_to=standing) for standing in _LAYERS for job in jobs]
+    measured = measure(snapshot.view, [*jobs, *layered])
+    for place, one in enumerate(late.reratings(stale, jobs, measured[: len(jobs)])):
+        terms, lower = one.period.terms, one.rating.lines
+        if one.due:
+            reason: Reason = "held" if one.held else "pending"
+            yield Unbilled.between(terms, reason, one.measured.recent, one.period.billed, lower)
+        layers = measured[len(jobs) + place :: len(jobs)]
+        for (standing, reason), layer in zip(_LAYERS.items(), layers, strict=True):
+            upper = rate(terms, layer.usage).lines
+            entry = Unbilled.between(terms, reason, layer.events.get(standing, 0), lower, upper)
+            if entry.events or entry.amount:
+                yield entry
+            lower = upper
+        yield from _left_out(terms, layers[-1])
+
+
+def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
+    running = [
+        terms
+        for account in accounts.values()
+        for one in account.subscriptions
+        for terms in open_periods(
+            snapshot.catalog, account.customer, one, snapshot.now + _FURTHEST_EVENT
+        )
+    ]
+    for terms, measured in zip(
+        running, measure(snapshot.view, [*map(Job.of, running)]), strict=True
+    ):
+        yield from _left_out(terms, measured)
+
+
+def _left_out(terms: Terms, measured: Measurement) -> Iterator[Unbilled]:
+    """An event can feed several meters, so the count is that of the meter with most."""
+    usage = measured.usage
+    if unpriced := unpriced_cells(terms, usage):
+        whole = terms.whole_period.micros
+        amounts = {name: usage[name].quantity(cells, whole) for name, cells in unpriced.items()}
+        events = max(usage[name].events(cells) for name, cells in unpriced.items())
+        yield Unbilled.within(terms, "unpriced", events, quantities=amounts)
+    if unreadable := {name: one.unreadable for name, one in usage.items() if one.unreadable}:
+        detail = ", ".join(f"{count:,} for {name}" for name, count in unreadable.items())
+        yield Unbilled.within(terms, "unreadable", max(unreadable.values()), detail=detail)
+
+
+def _conflicting(
+    snapshot: Snapshot, accounts: Mapping[str, Account], conflicts: Sequence[set_aside.KeptConflict]
+) -> Iterator[Unbilled]:
+    def period_of(conflict: set_aside.KeptConflict) -> tuple[datetime | None, str | None]:
+        account, at = accounts.get(conflict.customer), conflict.occurred_at
+        for one in account.subscriptions if account else ():
+            if account and one.span.holds(at):
+                calendar = calendar_of(snapshot.catalog, account.customer, one)
+                whole = calendar.period_at(at)
+                period = Span(max(whole.start, one.start), min(whole.end, one.span.end))
+                return period.start, calendar.label(period)
+        return None, None
+
+    counts = Counter((one.customer, *period_of(one)) for one in conflicts)
+    for (customer, start, label), events in counts.items():
+        yield Unbilled(
+            customer=customer, period_start=start, period=label, reason="conflict", events=events
+        )

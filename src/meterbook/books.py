@@ -1,0 +1,155 @@
+"""`Books`: the library's front door. It wires the parts together and holds no rule."""
+
+import getpass
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+
+from meterbook import names
+from meterbook.audit.verify import Verification, verify
+from meterbook.billing import edits
+from meterbook.billing.backfills import Backfills
+from meterbook.billing.close import Closing, close
+from meterbook.billing.customers import Customers
+from meterbook.billing.edits import Edited, Manner
+from meterbook.billing.horizon import Request
+from meterbook.billing.invoices import Invoices
+from meterbook.billing.reviews import Reviews
+from meterbook.billing.shortfall import Unbilled
+from meterbook.billing.status import Status, status
+from meterbook.billing.subscriptions import Subscriptions
+from meterbook.billing.unbilled import unbilled
+from meterbook.catalog import export, parse
+from meterbook.errors import Refused
+from meterbook.instants import Clock, When, system_clock
+from meterbook.intake.files import FilePath
+from meterbook.intake.ingest import Ingested, ingest, route_of
+from meterbook.intake.options import FileOptions, Progress, no_progress
+from meterbook.log.chain import Decision, Log
+from meterbook.log.compaction import Compaction, compact
+from meterbook.log.events import Events
+from meterbook.log.sources import Sources
+from meterbook.storage import setup
+from meterbook.storage.database import Database, Location
+
+
+class Books:
+    """Open books at a file path or a postgresql:// URL.
+
+    `actor` is named in the history. With `create`, books that do not exist are made; if `sandbox`
+    is given, it is the kind that they must be.
+    """
+
+    def __init__(
+        self,
+        location: Location | Database = "meterbook.db",
+        *,
+        clock: Clock = system_clock,
+        actor: str | None = None,
+        create: bool = True,
+        sandbox: bool | None = None,
+    ) -> None:
+        database = location if isinstance(location, Database) else Database(location)
+        self.log = Log(database, clock, names.required(actor or _user(), "name for the actor"))
+        try:
+            self.sandbox = setup.prepare(database, create=create, sandbox=bool(sandbox))
+            if sandbox not in (None, self.sandbox):
+                raise Refused(
+                    f"the books at {database.name} are {'a sandbox' if self.sandbox else 'live'}"
+                )
+        except BaseException:
+            database.close()
+            raise
+        self.customers, self.subscriptions = Customers(self.log), Subscriptions(self.log)
+        self.events, self.sources = Events(self.log), Sources(self.log)
+        self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
+        self.backfills = Backfills(self.log)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        self.log.database.close()
+
+    def apply(self, path: FilePath, manner: Manner = Manner()) -> Edited:
+        return edits.apply(self.log, parse.load(path), manner)
+
+    def apply_text(self, toml: str, manner: Manner = Manner()) -> Edited:
+        return edits.apply(self.log, parse.parse(toml), manner)
+
+    def export_catalog(self, version: int | None = None) -> str:
+        return export.to_toml(edits.exported(self.log, version))
+
+    def ingest(
+        self,
+        *files: FilePath,
+        source: str | None = None,
+        backfill: str | None = None,
+        correct: bool = False,
+        reason: str | None = None,
+        dry_run: bool = False,
+        options: FileOptions = FileOptions(),
+        progress: Progress = no_progress,
+    ) -> Ingested:
+        """Import files in the order given, each as one import."""
+        route = route_of(source, backfill, correct, reason)
+        return ingest(
+            self.log, lambda read: [*map(read.file, files)], route, options, dry_run, progress
+        )
+
+    def record(
+        self,
+        events: Iterable[Mapping[str, object]],
+        *,
+        source: str | None = None,
+        backfill: str | None = None,
+        correct: bool = False,
+        reason: str | None = None,
+        dry_run: bool = False,
+        options: FileOptions = FileOptions(),
+    ) -> Ingested:
+        """Import events that are in memory, as one import. They are durable when this returns."""
+        route = route_of(source, backfill, correct, reason)
+        return ingest(
+            self.log,
+            lambda read: [read.records("events", events)],
+            route,
+            options,
+            dry_run,
+            no_progress,
+        )
+
+    def close(
+        self,
+        through: When | None = None,
+        *,
+        force: bool = False,
+        reason: str | None = None,
+        dry_run: bool = False,
+    ) -> Closing:
+        """Close the periods that the watermark allows, or that had ended by `through`."""
+        return close(self.log, Request(through, force, reason, dry_run))
+
+    def unbilled(self) -> Sequence[Unbilled]:
+        return unbilled(self.log)
+
+    def status(self) -> Status:
+        return status(self.log)
+
+    def history(self) -> Sequence[Decision]:
+        return self.log.history()
+
+    def verify(self, number: str | None = None) -> Verification:
+        return verify(self.log.database, number)
+
+    def compact(self) -> Compaction:
+        return compact(self.log)
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under a number with no name
+        return "unknown"

@@ -1,0 +1,1 @@
+"""The terms of business: meters, plans, policy, customers and subscriptions."""

@@ -1,0 +1,49 @@
+"""Reads `[meters.*]`."""
+
+from meterbook import decimals, formula
+from meterbook.catalog import values
+from meterbook.catalog.model import Aggregation, Meter
+from meterbook.catalog.section import Section
+from meterbook.errors import did_you_mean, quoted
+
+
+def read_meter(section: Section) -> Meter:
+    """The meter as far as it can be read, so that prices can still be checked against it."""
+    mistakes = len(section.problems)
+    aggregation = section.need("aggregation", values.choice(Aggregation))
+    meter = Meter(
+        event=section.need("event", values.name) or "",
+        aggregation=aggregation or "count",
+        **section.given(
+            value=values.field,
+            formula=_formula,
+            default=values.field_defaults,
+            where=values.field_filter,
+            unless=values.field_filters,
+            dimensions=values.fields,
+            description=values.text,
+        ),
+    )
+    if aggregation == "count":
+        section.forbid(["value", "formula"], "a count takes no value; use sum to add a field up")
+    elif "value" in section:
+        section.forbid(["formula"], "give a value or a formula, not both")
+    elif aggregation and "formula" not in section:
+        section.complain("value", f"{aggregation} needs a value or a formula")
+    if len(section.problems) == mistakes:
+        _check_defaults(section, meter)
+    section.finish()
+    return meter
+
+
+def _formula(value: object) -> str:
+    formula.parse(text := values.text(value))
+    return text
+
+
+def _check_defaults(section: Section, meter: Meter) -> None:
+    for name, default in meter.default.items():
+        if name not in meter.fields and (hint := did_you_mean(name, meter.fields)):
+            section.complain("default", f"the meter reads no field {quoted(name)}{hint}")
+        elif name in meter.number_fields and decimals.parse(default) is None:
+            section.complain("default", f"{name} is {quoted(default)}, which is not a number")

@@ -1,0 +1,165 @@
+"""The catalog, with inheritance and defaults resolved. A percentage is held as its number."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+
+from meterbook import formula as formulas
+from meterbook.money import Currency
+from meterbook.periods import Align, Interval
+
+Aggregation = Literal[
+    "sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"
+]
+PriceModel = Literal["unit", "graduated", "volume", "package"]
+Adjustments = Literal["next_invoice", "amendment"]
+Issue = Literal["automatic", "manual"]
+Position = Literal["events", "heartbeats", "ignored"]
+
+# Each field must have one of its values.
+Filter = dict[str, tuple[str, ...]]
+
+
+class Policy(Struct, frozen=True):
+    grace: timedelta = timedelta(hours=6)
+    max_age_periods: int = 2
+    review_above: Decimal = Decimal(20)
+    review_floor: Decimal | None = None  # None is 100 minor units
+    adjustments: Adjustments = "next_invoice"
+    issue: Issue = "automatic"
+
+
+class Seller(Struct, frozen=True):
+    name: str | None = None
+    address: str | None = None
+    tax_id: str | None = None
+    payment_terms: str | None = None
+    footer: str | None = None
+    days_to_pay: int = 30
+
+
+class Series(Struct, frozen=True):
+    prefix: str
+    first: int = 1
+    digits: int = 6
+
+
+class Numbering(Struct, frozen=True):
+    invoice: Series = Series("INV-")
+    credit_note: Series = Series("CN-")
+
+
+class SourceRule(Struct, frozen=True):
+    position: Position = "events"
+    idle_after: timedelta | None = None
+
+
+class Meter(Struct, frozen=True, omit_defaults=True):
+    event: str
+    aggregation: Aggregation
+    value: str | None = None
+    formula: str | None = None
+    default: dict[str, str] = {}
+    where: Filter = {}
+    unless: tuple[Filter, ...] = ()
+    dimensions: tuple[str, ...] = ()
+    description: str | None = None
+
+    @property
+    def expression(self) -> formulas.Formula | None:
+        return formulas.parse(self.formula) if self.formula else self.value
+
+    @property
+    def is_level(self) -> bool:
+        return self.aggregation in ("max", "min", "avg", "latest")
+
+    @property
+    def carries_over(self) -> bool:
+        return self.aggregation == "time_weighted"
+
+    @property
+    def value_fields(self) -> tuple[str, ...]:
+        expression = self.expression
+        return () if expression is None else formulas.fields(expression)
+
+    @property
+    def number_fields(self) -> tuple[str, ...]:
+        as_text = self.aggregation == "unique_count" and not self.formula
+        return () if as_text else self.value_fields
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        filtered = [name for one in (self.where, *self.unless) for name in one]
+        return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *filtered]))
+
+
+class Tier(Struct, frozen=True):
+    up_to: Decimal | None
+    price: Decimal
+    flat: Decimal
+
+
+class Price(Struct, frozen=True, omit_defaults=True):
+    meter: str
+    model: PriceModel = "unit"
+    where: Filter = {}
+    price: Decimal = Decimal(0)
+    per: Decimal = Decimal(1)
+    size: Decimal = Decimal(1)
+    included: Decimal | None = None
+    tiers: tuple[Tier, ...] = ()
+    description: str | None = None
+
+    def matches(self, dimensions: Mapping[str, str | None]) -> bool:
+        return all(dimensions.get(name) in values for name, values in self.where.items())
+
+
+class Plan(Struct, frozen=True):
+    name: str
+    currency: Currency
+    interval: Interval = "month"
+    fee: Decimal | None = None
+    minimum: Decimal | None = None
+    prices: tuple[Price, ...] = ()
+    policy: Policy = Policy()
+    description: str | None = None
+
+    @property
+    def meters(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(price.meter for price in self.prices))
+
+    def price_for(self, meter: str, dimensions: Mapping[str, str | None]) -> int | None:
+        """The place in `prices` of the first that takes this usage."""
+        for place, price in enumerate(self.prices):
+            if price.meter == meter and price.matches(dimensions):
+                return place
+        return None
+
+
+class Replacement(Struct, frozen=True):
+    """A dated price change. With no offset, `at` is on each customer's own clock."""
+
+    old: str
+    new: str
+    at: datetime
+
+
+class DefaultSubscription(Struct, frozen=True):
+    plan: str
+    start: datetime  # as written
+    align: Align = "calendar"
+    discount: Decimal | None = None
+
+
+class Catalog(Struct, frozen=True):
+    policy: Policy = Policy()
+    seller: Seller = Seller()
+    numbering: Numbering = Numbering()
+    sources: dict[str, SourceRule] = {}
+    meters: dict[str, Meter] = {}
+    plans: dict[str, Plan] = {}
+    replacements: tuple[Replacement, ...] = ()
+    default_subscription: DefaultSubscription | None = None

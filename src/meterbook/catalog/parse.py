@@ -1,0 +1,140 @@
+"""Reads a whole catalog file."""
+
+import re
+import tomllib
+from decimal import Decimal
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from meterbook.catalog import values
+from meterbook.catalog.customers import Listing, read_listing
+from meterbook.catalog.meters import read_meter
+from meterbook.catalog.model import (
+    Catalog,
+    DefaultSubscription,
+    Numbering,
+    Policy,
+    Position,
+    Seller,
+    Series,
+    SourceRule,
+)
+from meterbook.catalog.plans import read_plans, read_policy
+from meterbook.catalog.section import Section
+from meterbook.errors import InvalidFile, quoted
+from meterbook.periods import Align
+
+
+class CatalogFile(Struct, frozen=True):
+    """A catalog as far as it could be read. It is fit for use only if `problems` is empty."""
+
+    catalog: Catalog
+    tables: dict[str, Any]  # as written, without the customers
+    listings: tuple[Listing, ...]
+    problems: tuple[str, ...]
+
+
+def load(path: str | PathLike[str]) -> CatalogFile:
+    try:
+        return parse(Path(path).read_text(encoding="utf-8-sig"), str(path))
+    except OSError as error:
+        raise InvalidFile(f"{path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InvalidFile(f"{path}: is not UTF-8, as TOML must be; save it as UTF-8") from error
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    return tomllib.loads(text, parse_float=Decimal)
+
+
+def parse(text: str, name: str = "the catalog") -> CatalogFile:
+    try:
+        tables = parse_toml(text)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise InvalidFile(f"{name}: is not valid TOML: {error}") from error
+    if not tables:
+        raise InvalidFile(f"{name}: is empty; a catalog needs meters and plans")
+    root = Section(tables, "", problems := list[str]())
+    policy = read_policy(root.table("policy"), Policy())
+    meters = {name: read_meter(one) for name, one in root.named_tables("meters").items()}
+    plans, replacements = read_plans(root.named_tables("plans"), meters, policy)
+    default = root.table("default_subscription")
+    catalog = Catalog(
+        policy=policy,
+        seller=_read_seller(root.table("seller")),
+        numbering=_read_numbering(root.table("numbering")),
+        sources={name: _read_source(one) for name, one in root.named_tables("sources").items()},
+        meters=meters,
+        plans=plans,
+        replacements=replacements,
+        default_subscription=(
+            _read_default(default, set(plans)) if "default_subscription" in root else None
+        ),
+    )
+    customers = root.named_tables("customers")
+    listings = tuple(read_listing(name, one, plans) for name, one in customers.items())
+    root.finish()
+    written = {key: table for key, table in tables.items() if key != "customers"}
+    return CatalogFile(catalog, written, listings, tuple(problems))
+
+
+def _read_seller(section: Section) -> Seller:
+    given = section.given(
+        name=values.text, address=values.lines, tax_id=values.text, footer=values.lines
+    )
+    if terms := section.get("payment_terms", _payment_terms):
+        given["payment_terms"], given["days_to_pay"] = terms
+    section.finish()
+    return Seller(**given)
+
+
+def _payment_terms(value: object) -> tuple[str, int]:
+    text = values.text(value)
+    if re.fullmatch(r"[0-9]{1,3}d?", text):
+        text = f"Net {text.removesuffix('d')}"
+    if days := re.search(r"(?i)\bnet[ -]?([0-9]{1,3})\b|\b([0-9]{1,3}) days?\b", text):
+        return text, int(days[1] or days[2])
+    if re.search(r"(?i)receipt|immediate", text):
+        return text, 0
+    raise ValueError(f'{quoted(text)} gives no due date; write "Net 30" or "Due on receipt"')
+
+
+def _read_numbering(section: Section) -> Numbering:
+    def read_series(key: str, default: Series) -> Series:
+        one = section.table(key)
+        given = one.given(prefix=_prefix, first=values.whole(1, 10**15), digits=values.whole(1, 18))
+        one.finish()
+        return replace(default, **given)
+
+    usual = Numbering()
+    numbering = Numbering(
+        read_series("invoice", usual.invoice), read_series("credit_note", usual.credit_note)
+    )
+    if len({one.prefix.rstrip("0123456789") for one in astuple(numbering)}) == 1:
+        section.complain(None, "invoices and credit notes need prefixes with different letters")
+    section.finish()
+    return numbering
+
+
+def _prefix(value: object) -> str:
+    if not re.fullmatch(r"[\w./#-]{0,40}", prefix := values.text(value)):
+        raise ValueError("may hold up to 40 letters, digits and the marks - _ . / #")
+    return prefix
+
+
+def _read_source(section: Section) -> SourceRule:
+    given = section.given(position=values.choice(Position), idle_after=values.duration)
+    section.finish()
+    return SourceRule(**given)
+
+
+def _read_default(section: Section, plans: set[str]) -> DefaultSubscription | None:
+    plan = section.need("plan", values.one_of(plans, "plan"))
+    start = section.need("start", values.when)
+    given = section.given(align=values.choice(Align), discount=values.portion)
+    section.finish()
+    return DefaultSubscription(plan, start, **given) if plan and start else None

@@ -1,0 +1,118 @@
+"""From a subscription and a catalog to the terms of each period."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from itertools import pairwise
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+
+from meterbook.catalog.account import Customer, Subscription
+from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
+from meterbook.instants import in_zone
+from meterbook.money import Currency
+from meterbook.periods import Calendar, Span
+
+
+class Slice(Struct, frozen=True):
+    span: Span
+    plan: Plan
+
+
+class Terms(Struct, frozen=True):
+    """All that is needed to rate one period. A close freezes it."""
+
+    customer: str
+    period: Span
+    whole_period: Span  # longer than `period` where the subscription starts or ends inside it
+    label: str
+    timezone: str
+    slices: tuple[Slice, ...]
+    meters: dict[str, Meter]
+    discount: Decimal | None
+    tax: Decimal | None
+
+    @property
+    def policy(self) -> Policy:
+        return self.slices[-1].plan.policy
+
+    @property
+    def closes_at(self) -> datetime:
+        """The watermark at which the period closes."""
+        return self.period.end + self.policy.grace
+
+    @property
+    def currency(self) -> Currency:
+        return self.slices[-1].plan.currency
+
+    @property
+    def carries_over(self) -> bool:
+        return any(meter.carries_over for meter in self.meters.values())
+
+
+def calendar_of(catalog: Catalog, customer: Customer, subscription: Subscription) -> Calendar:
+    anchor = subscription.default_start or subscription.start
+    if fixed := subscription.progress:
+        return Calendar(fixed.interval, subscription.align, anchor, ZoneInfo(fixed.timezone))
+    interval = catalog.plans[subscription.plan].interval
+    return Calendar(interval, subscription.align, anchor, customer.zone)
+
+
+def open_periods(
+    catalog: Catalog, customer: Customer, subscription: Subscription, before: datetime
+) -> Iterator[Terms]:
+    """The periods with no invoice yet that begin before `before`, in order."""
+    calendar = calendar_of(catalog, customer, subscription)
+    start, end = subscription.open_span.start, subscription.open_span.end
+    while start < min(end, before):
+        whole = calendar.period_at(start)
+        period = Span(start, min(whole.end, end))
+        slices = slices_of(catalog, customer, subscription, period)
+        yield Terms(
+            customer=customer.id,
+            period=period,
+            whole_period=whole,
+            label=calendar.label(period),
+            timezone=customer.timezone,
+            slices=slices,
+            meters={name: catalog.meters[name] for one in slices for name in one.plan.meters},
+            discount=subscription.discount,
+            tax=customer.tax,
+        )
+        start = period.end
+
+
+def slices_of(
+    catalog: Catalog, customer: Customer, subscription: Subscription, span: Span
+) -> tuple[Slice, ...]:
+    """The span, cut wherever the plan in force changes."""
+    zone = customer.zone
+    chosen = chosen_plans(subscription, span)
+    cuts = {at for at, _ in chosen}
+    for _, name in chosen:
+        cuts.update(in_zone(one.at, zone) for one in _successors(catalog, name))
+    slices: list[Slice] = []
+    for start, end in pairwise([*sorted(filter(span.holds, cuts)), span.end]):
+        name = next(name for at, name in reversed(chosen) if at <= start)
+        begun = [one for one in _successors(catalog, name) if in_zone(one.at, zone) <= start]
+        if begun:
+            name = max(begun, key=lambda one: in_zone(one.at, zone)).new
+        if slices and slices[-1].plan.name == name:
+            start = slices.pop().span.start
+        slices.append(Slice(Span(start, end), catalog.plans[name]))
+    return tuple(slices)
+
+
+def chosen_plans(subscription: Subscription, span: Span) -> list[tuple[datetime, str]]:
+    """The plans that the subscription names during the span, each with when it takes over."""
+    earlier = [change.plan for change in subscription.changes if change.at <= span.start]
+    later = [(one.at, one.plan) for one in subscription.changes if span.start < one.at < span.end]
+    return [(span.start, earlier[-1] if earlier else subscription.plan), *later]
+
+
+def _successors(catalog: Catalog, plan: str) -> Iterator[Replacement]:
+    for replacement in catalog.replacements:
+        if replacement.old == plan:
+            yield replacement
+            yield from _successors(catalog, replacement.new)

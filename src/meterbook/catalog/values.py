@@ -1,0 +1,159 @@
+"""The kinds of value in a catalog. Each reader raises a ValueError that says what is wanted."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from typing import Any, get_args
+
+from meterbook import decimals, formula, instants, names
+from meterbook.catalog.model import Filter
+from meterbook.errors import did_you_mean, quoted
+
+_MOST_PLACES = 30
+
+
+def text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int):
+        raise ValueError("must be text")
+    if "\0" in str(value):
+        raise ValueError("holds a NUL character")
+    return str(value)
+
+
+def lines(value: object) -> str:
+    return "\n".join(map(text, value)) if isinstance(value, list | tuple) else text(value)
+
+
+def name(value: object) -> str:
+    if not (cleaned := names.clean(text(value))):
+        raise ValueError("must not be blank")
+    return cleaned
+
+
+def flag(value: object) -> bool:
+    spelled = str(value).lower()
+    if spelled not in ("true", "false"):
+        raise ValueError("must be true or false")
+    return spelled == "true"
+
+
+def amount(value: object) -> Decimal:
+    """Money or a quantity: a number, or a number in quotes. It is never negative."""
+    number = decimals.parse(str(value)) if isinstance(value, str | int | Decimal) else None
+    if number is None:
+        raise ValueError(f'{quoted(value)} is not an exact number; write one like 49 or "0.50"')
+    if number < 0:
+        raise ValueError("must not be negative")
+    if number >= decimals.LIMIT or number != decimals.round_half_up(number, _MOST_PLACES):
+        raise ValueError(f"must be below 10^18, with at most {_MOST_PLACES} decimal places")
+    return Decimal(decimals.plain(number.copy_abs()))
+
+
+def positive(value: object) -> Decimal:
+    if not (number := amount(value)):
+        raise ValueError("must be greater than 0")
+    return number
+
+
+def whole(least: int, most: int) -> Callable[[object], int]:
+    def read(value: object) -> int:
+        number = amount(value)
+        if number != int(number) or not least <= number <= most:
+            raise ValueError(f"must be a whole number from {least} to {most:,}")
+        return int(number)
+
+    return read
+
+
+def percent(value: object) -> Decimal:
+    spelled = str(value).strip()
+    if not spelled.endswith("%") and decimals.parse(spelled) != 0:
+        # 0.2 could be a fifth or a five-hundredth.
+        raise ValueError(f'{quoted(value)} needs its percent sign, as in "20%"')
+    return amount(spelled.removesuffix("%"))
+
+
+def portion(value: object) -> Decimal:
+    if (number := percent(value)) > 100:
+        raise ValueError("must be at most 100%")
+    return number
+
+
+def duration(value: object) -> timedelta:
+    return instants.parse_duration(str(value))
+
+
+def when(value: object) -> datetime:
+    return instants.as_written(value if isinstance(value, date) else str(value))
+
+
+def zone(value: object) -> str:
+    return instants.zone_named(text(value)).key
+
+
+def choice(options: object) -> Callable[[object], Any]:
+    """A reader for one of a Literal's values."""
+    allowed = get_args(options)
+
+    def read(value: object) -> Any:
+        if value not in allowed:
+            hint = did_you_mean(str(value), allowed)
+            raise ValueError(f"{quoted(value)} is not one of {', '.join(allowed)}{hint}")
+        return value
+
+    return read
+
+
+def one_of(known: Collection[str], what: str) -> Callable[[object], str]:
+    def read(value: object) -> str:
+        if (given := name(value)) not in known:
+            raise ValueError(f"there is no {what} {quoted(given)}{did_you_mean(given, known)}")
+        return given
+
+    return read
+
+
+def field(value: object) -> str:
+    return formula.field_name(name(value))
+
+
+def fields(value: object) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(map(field, _one_or_many(value))))
+
+
+def field_filter(value: object) -> Filter:
+    wanted = {
+        key: tuple(dict.fromkeys(map(_comparable, _one_or_many(item))))
+        for key, item in _by_field(value)
+    }
+    if empty := [key for key, options in wanted.items() if not options]:
+        raise ValueError(f"{empty[0]} lists no value")
+    return wanted
+
+
+def field_filters(value: object) -> tuple[Filter, ...]:
+    return tuple(filter(None, map(field_filter, _one_or_many(value))))
+
+
+def field_defaults(value: object) -> dict[str, str]:
+    return {key: _comparable(item) for key, item in _by_field(value)}
+
+
+def _one_or_many(value: object) -> list[object]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _by_field(value: object, parent: str = "") -> Iterator[tuple[str, object]]:
+    if not isinstance(value, Mapping):
+        raise ValueError("must be a table, as in { field = value }")
+    for key, item in value.items():
+        if isinstance(item, Mapping):  # TOML reads a.b = 1 as a nested table
+            yield from _by_field(item, f"{parent}{key}.")
+        else:
+            yield field(parent + key), item
+
+
+def _comparable(value: object) -> str:
+    if not isinstance(value, str | int | Decimal) or "\0" in str(value):
+        raise ValueError(f"{quoted(value)} must be text, a number, true or false")
+    return names.comparable(value)

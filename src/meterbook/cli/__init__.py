@@ -1,0 +1,16 @@
+"""The command line: a thin skin on `Books`. The engine is imported only when a command runs."""
+
+import io
+import sys
+
+from meterbook.cli import billing, books, events, terms
+from meterbook.cli.frame import app
+
+__all__ = ["app", "billing", "books", "events", "main", "terms"]
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    app(prog_name="meterbook")

@@ -1,0 +1,181 @@
+"""Commands that bill: bill, close, invoices, reviews and unbilled."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from meterbook.cli.frame import DryRun, OptionalReason, Reason, Report, Session, app, command, group
+from meterbook.cli.inputs import Files, file_options, progress_bar
+from meterbook.errors import Refused
+
+if TYPE_CHECKING:
+    from meterbook.billing.documents import Invoice
+    from meterbook.intake.options import FileOptions
+
+invoices = group("invoices", "Issued invoices and credit notes.")
+reviews = group("reviews", "Adjustments that are held for a person to decide.")
+
+ReviewIds = Annotated[list[int], typer.Argument(metavar="ID...")]
+
+
+@command(app, "bill", file_options)
+def bill(
+    session: Session,
+    options: "FileOptions",
+    files: Files,
+    config: Annotated[str, typer.Option(metavar="FILE", help="The catalog.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each document here, as JSON and text.")
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="PATH|URL", help="Keep the books here, as a sandbox.")
+    ] = None,
+) -> Report:
+    """Bill files in one step, on throwaway books.
+
+    The files are taken as complete. If they have an ingested_at field, they are replayed in that
+    order, so grace, adjustments and holds appear as they would have.
+
+    Example: meterbook bill usage.jsonl --config billing.toml
+    """
+    from meterbook.cli import pages
+    from meterbook.replay.bill import bill
+
+    try:
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(f"--out: {out}: {error.strerror}") from error
+    progress = progress_bar(session)
+    result = bill(
+        *files, config=config, options=options, clock=session.clock, keep=keep, progress=progress
+    )
+    if out:
+        for invoice in result.issued:
+            _write(invoice, out)
+    unsettled = result.events.needs_a_person or bool(result.blocked)
+    return Report(
+        result, pages.bill(result), pages.invoice_rows(result.issued), needs_a_person=unsettled
+    )
+
+
+def _write(invoice: "Invoice", folder: Path) -> None:
+    from meterbook.cli import pages, text
+    from meterbook.reports import write_json
+
+    name = str(invoice.number).replace("/", "-")
+    with (folder / f"{name}.json").open("w", encoding="utf-8") as stream:
+        write_json(invoice, stream)
+    page = "".join(f"{text.printable(line)}\n" for line in pages.invoice_in_full(invoice))
+    (folder / f"{name}.txt").write_text(page, encoding="utf-8")
+
+
+@command(app, "close")
+def close(
+    session: Session,
+    through: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Close all that had ended by then (UTC if it has no offset), with no grace.",
+        ),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Close although a source is behind. Needs --reason.")
+    ] = False,
+    reason: OptionalReason = None,
+    dry_run: DryRun = False,
+) -> Report:
+    """Issue what the watermark allows, and look for late usage.
+
+    With --dry-run it is the preview, and --through may then be in the future.
+
+    Example: meterbook close --through 2026-04-01 --dry-run
+    """
+    from meterbook.cli import pages
+
+    result = session.open().close(through, force=force, reason=reason, dry_run=dry_run)
+    rows = pages.invoice_rows(result.issued)
+    return Report(result, pages.closing(result, dry_run), rows, needs_a_person=bool(result.blocked))
+
+
+@command(app, "unbilled")
+def unbilled(session: Session) -> Report:
+    """Put a figure on all usage that is known but not billed, and say why."""
+    from meterbook.billing.shortfall import Unbilled
+    from meterbook.cli import pages
+
+    entries = session.open().unbilled()
+    return Report(entries, pages.unbilled(entries), kind=Unbilled)
+
+
+@command(invoices, "list")
+def list_invoices(
+    session: Session,
+    customer: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this customer's.")
+    ] = None,
+) -> Report:
+    """List documents in the order that they were issued."""
+    from meterbook.cli import pages
+
+    listed = session.open().invoices.list(customer)
+    return Report(listed, pages.invoice_table(listed), pages.invoice_rows(listed))
+
+
+@command(invoices, "show")
+def show_invoice(
+    session: Session, number: Annotated[str, typer.Argument(metavar="NUMBER")]
+) -> Report:
+    """Show one document with its lines."""
+    from meterbook.cli import pages
+
+    invoice = session.open().invoices.show(number)
+    return Report(invoice, pages.invoice_in_full(invoice), pages.line_rows(invoice))
+
+
+@command(reviews, "list")
+def list_reviews(
+    session: Session,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also those that are no longer open.")
+    ] = False,
+) -> Report:
+    """List the open reviews."""
+    from meterbook.billing.reviews import Review
+    from meterbook.cli import pages
+
+    listed = session.open().reviews.list(all=everything)
+    return Report(listed, pages.reviews(listed), kind=Review)
+
+
+@command(reviews, "show")
+def show_review(session: Session, review: Annotated[int, typer.Argument(metavar="ID")]) -> Report:
+    """Show the lines that a review would post."""
+    from meterbook.cli import pages
+
+    one = session.open().reviews.show(review)
+    text = [*pages.reviews([one]), "", *pages.lines(one.lines, f"Due {one.currency}", one.amount)]
+    return Report(one, text, one.lines)
+
+
+@command(reviews, "approve")
+def approve(session: Session, ids: ReviewIds, reason: Reason) -> Report:
+    """Let held amounts be posted. All are approved, or none.
+
+    Example: meterbook reviews approve 3 4 --reason "confirmed with the customer"
+    """
+    from meterbook.cli import pages
+
+    decided = session.open().reviews.approve(*ids, reason=reason)
+    return Report(decided, pages.reviews(decided))
+
+
+@command(reviews, "waive")
+def waive(session: Session, ids: ReviewIds, reason: Reason) -> Report:
+    """Give up the late events of held adjustments, for good. All are waived, or none."""
+    from meterbook.cli import pages
+
+    decided = session.open().reviews.waive(*ids, reason=reason)
+    return Report(decided, pages.reviews(decided))

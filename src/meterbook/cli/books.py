@@ -1,0 +1,74 @@
+"""Commands about the books as a whole."""
+
+from typing import Annotated
+
+import typer
+
+from meterbook.cli.frame import Report, Session, app, command
+
+
+@command(app, "init")
+def init(
+    session: Session,
+    sandbox: Annotated[
+        bool,
+        typer.Option("--sandbox", help="Take the present from $METERBOOK_NOW, as a test clock."),
+    ] = False,
+) -> Report:
+    """Make new books. Books that exist are left as they are."""
+    name = session.open(create=True, sandbox=sandbox).log.database.name
+    return Report(
+        {"books": name, "sandbox": sandbox},
+        [f"The {'sandbox ' * sandbox}books at {name} are ready."],
+    )
+
+
+@command(app, "status")
+def status(session: Session) -> Report:
+    """Say what the close is waiting for, and what needs a person."""
+    from meterbook.cli import pages
+
+    state = session.open().status()
+    return Report(state, pages.status(state))
+
+
+@command(app, "history")
+def history(session: Session) -> Report:
+    """List every decision, with who made it, when and why."""
+    from meterbook.cli.text import table
+    from meterbook.log.chain import Decision
+
+    decisions = session.open().history()
+    rows = ((str(one.seq), one.at, one.actor, one.summary, one.reason) for one in decisions)
+    return Report(decisions, table([">seq", "when", "who", "what", "why"], rows), kind=Decision)
+
+
+@command(app, "verify")
+def verify(
+    session: Session,
+    number: Annotated[
+        str | None, typer.Argument(metavar="[NUMBER]", help="One document. Default: all.")
+    ] = None,
+) -> Report:
+    """Check the log against its checksums, and recompute documents from it."""
+    from meterbook.cli.text import counted
+    from meterbook.log.integrity import Mismatch
+
+    result = session.open().verify(number)
+    verdict = (
+        f"mismatches: {len(result.mismatches):,}" if result.mismatches else "everything matches"
+    )
+    checked = f"{counted(result.checked, 'document')} and {counted(result.events, 'event')}"
+    text = [
+        *(f"{one.where}: {one.problem}" for one in result.mismatches),
+        f"Checked {checked}; {verdict}.",
+    ]
+    return Report(result, text, result.mismatches, Mismatch, bool(result.mismatches))
+
+
+@command(app, "compact")
+def compact(session: Session) -> Report:
+    """Rewrite the log's files so that reading is quick. No event or checksum changes."""
+    result = session.open().compact()
+    segments = f"from {result.segments_before:,} segments into {result.segments_after:,}"
+    return Report(result, [f"Rewrote {result.events:,} events {segments}."])

@@ -1,0 +1,111 @@
+"""The options and the progress bar of commands that read files."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, cast
+
+import typer
+
+from meterbook.cli.frame import Session
+from meterbook.errors import Refused, quoted
+
+if TYPE_CHECKING:
+    from meterbook.intake.options import FileOptions, Progress
+
+Files = Annotated[
+    list[str],
+    typer.Argument(
+        metavar="FILE...",
+        help="JSON Lines, JSON, CSV, xlsx or Parquet, gzipped or not. - is standard input.",
+    ),
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The text's encoding, if not UTF-8.")
+]
+
+
+def file_options(
+    mapped: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map", metavar="FIELD=COLUMN", help="Read a field from a column. Repeatable."
+        ),
+    ] = None,
+    fixed: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="FIELD=VALUE", help="Give a field one value in every row. Repeatable."
+        ),
+    ] = None,
+    id_columns: Annotated[
+        str | None,
+        typer.Option("--id", metavar="COLUMN[,COLUMN]", help="The columns that identify a row."),
+    ] = None,
+    id_from_content: Annotated[
+        bool, typer.Option("--id-from-content", help="Identify a row by its content.")
+    ] = False,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="The zone of times that name none.")
+    ] = None,
+    null: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Text that means no value. Repeatable.")
+    ] = None,
+    date_order: Annotated[
+        str | None, typer.Option(metavar="dmy|mdy|ymd", help="How to read dates like 03/04/2026.")
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
+    ] = None,
+    encoding: Encoding = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")
+    ] = None,
+) -> "FileOptions":
+    from meterbook.intake.options import FileOptions
+
+    return FileOptions(
+        map=pairs(mapped, "--map"),
+        set=pairs(fixed, "--set"),
+        id=[column.strip() for column in id_columns.split(",")] if id_columns else (),
+        id_from_content=id_from_content,
+        null=null or (),
+        timezone=timezone,
+        date_order=cast(Any, date_order),
+        decimal=cast(Any, decimal),
+        encoding=encoding,
+        sheet=sheet,
+    )
+
+
+def pairs(given: list[str] | None, option: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for pair in given or ():
+        key, _, value = (part.strip() for part in pair.partition("="))
+        if not key or not value:
+            raise Refused(f"{option} takes NAME=VALUE, not {quoted(pair)}")
+        if found.setdefault(key, value) != value:
+            raise Refused(f"{option} gives {key} twice")
+    return found
+
+
+def progress_bar(session: Session) -> "Progress":
+    from meterbook.intake.options import no_progress
+
+    if not sys.stderr.isatty():
+        return no_progress
+
+    from rich import console, progress
+
+    from meterbook.cli.text import printable
+
+    bar = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TimeElapsedColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+    )
+    task = session.stack.enter_context(bar).add_task("Starting", total=None)
+    return lambda what, done, total: bar.update(
+        task, description=printable(what), completed=done, total=total
+    )

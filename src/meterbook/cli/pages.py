@@ -1,0 +1,289 @@
+"""Invoices and other results, laid out for a person."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from meterbook.billing.close import Closing
+from meterbook.billing.documents import Invoice
+from meterbook.billing.edits import Edited
+from meterbook.billing.reviews import Review
+from meterbook.billing.shortfall import Unbilled
+from meterbook.billing.status import Status
+from meterbook.cli.text import counted, indented, shown, some, table
+from meterbook.intake.ingest import Ingested
+from meterbook.log.events import Voiding
+from meterbook.log.outcomes import Counts
+from meterbook.log.sources import SourcePosition
+from meterbook.pricing.lines import Line
+from meterbook.replay.bill import Bill
+from meterbook.reports import as_plain
+
+_MOST_IN_FULL = 12
+
+
+def invoice(one: Invoice) -> Iterator[str]:
+    title = "Credit note" if one.kind == "credit_note" else "Invoice"
+    amends = f", amending {one.amends}" if one.amends else ""
+    yield f"{title} {one.number or '(preview)'}: {one.bill_to.name}, {one.period}{amends}"
+    yield from indented(lines(one.lines, f"Total {one.currency}", one.total))
+
+
+def invoice_in_full(one: Invoice) -> Iterator[str]:
+    yield from invoice(one)
+    seller, buyer = one.seller, one.bill_to
+    facts = {
+        "From": _joined(seller.name, seller.address, seller.tax_id),
+        "To": _joined(buyer.name, buyer.address, buyer.tax_id),
+        "Order": buyer.po_number,
+        "Note": _joined(buyer.note),
+        "Period": f"{shown(one.period_start)} to {shown(one.period_end)} ({one.timezone})",
+        "Issued": f"{one.issue_date}, due {one.due_date}",
+        "Terms": _joined(seller.payment_terms, seller.footer),
+        "Cut": f"seq {one.cut}" + (f", closed by: {one.closed_by}" if one.closed_by else ""),
+    }
+    yield ""
+    yield from (f"  {label:7} {fact}" for label, fact in facts.items() if fact)
+
+
+def _joined(*parts: str | None) -> str:
+    return ", ".join(line for part in parts if part for line in part.splitlines())
+
+
+def lines(listed: Sequence[Line], total_label: str, total: object) -> Iterator[str]:
+    rows: list[Sequence[object]] = []
+    for line in listed:
+        quantity = "" if line.quantity is None else line.quantity
+        rows.append((line.description, quantity, _price(line, line.unit_price), line.amount))
+        for tier in line.tiers:
+            bound = "last tier" if tier.up_to is None else f"tier up to {shown(tier.up_to)}"
+            flat = f" + {shown(tier.flat)}" if tier.flat else ""
+            rows.append((f"  {bound}", tier.quantity, _price(line, tier.unit_price) + flat, ""))
+        if line.included and not line.adjustment_for_period:
+            rows.append(("  included", line.included, "", ""))
+        for use in line.breakdown if len(line.breakdown) > 1 else ():
+            named = ", ".join(
+                f"{key}: {value or '(none)'}" for key, value in use.dimensions.items()
+            )
+            rows.append((f"  {named}", use.quantity, "", ""))
+    return table(["", ">quantity", ">price", ">amount"], [*rows, (total_label, "", "", total)])
+
+
+def _price(line: Line, price: object) -> str:
+    if price is None:
+        return ""
+    return shown(price) + (f" per {shown(line.per)}" if line.per not in (None, 1) else "")
+
+
+def invoice_table(listed: Sequence[Invoice]) -> Iterator[str]:
+    rows = (
+        (one.number or "(preview)", one.customer, one.period, one.total, one.currency, _remark(one))
+        for one in listed
+    )
+    return table(["number", "customer", "period", ">total", "", ""], rows, "No invoices.")
+
+
+def _remark(one: Invoice) -> str:
+    if one.amends:
+        return f"amends {one.amends}"
+    return "with adjustments" if any(line.adjustment_for_period for line in one.lines) else ""
+
+
+def invoice_rows(listed: Sequence[Invoice]) -> Iterator[dict[str, Any]]:
+    wanted = ["number", "kind", "customer", "period_start", "period_end", "issue_date", "due_date"]
+    wanted += ["currency", "subtotal", "tax", "total", "amends"]
+    return ({key: getattr(one, key) for key in wanted} for one in listed)
+
+
+def line_rows(one: Invoice) -> Iterator[dict[str, Any]]:
+    (heading,) = invoice_rows([one])
+    shared = {key: heading[key] for key in ("number", "customer", "period_start", "currency")}
+    return (shared | as_plain(line) for line in one.lines)
+
+
+def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
+    if len(listed) > _MOST_IN_FULL:
+        yield from invoice_table(listed)
+        yield ""
+        return
+    for one in listed:
+        yield from invoice(one)
+        yield ""
+
+
+def closing(result: Closing, dry_run: bool) -> Iterator[str]:
+    yield from _issued(result.issued)
+    yield f"{'Would issue' if dry_run else 'Issued'} {counted(len(result.issued), 'document')}."
+    yield from _blocked(result)
+    if result.held:
+        yield "Held for review (`meterbook reviews`):"
+        yield from indented(reviews(result.held))
+    if result.waiting_for or not (result.issued or result.blocked):
+        yield _waiting(result)
+
+
+def _blocked(result: Closing | Status | Bill) -> Iterator[str]:
+    for one in result.blocked:
+        yield f"Blocked: {one.customer}, the period from {shown(one.period_start)}: {one.reason}"
+
+
+def _waiting(state: Closing | Status) -> str:
+    if state.next_close is None:
+        return "No period is waiting to close."
+    words = f"The next period closes when the watermark reaches {shown(state.next_close)}."
+    if state.waiting_for:
+        return f"{words} Waiting for: {some(state.waiting_for, 20)}."
+    if state.watermark is None:
+        return (
+            f"{words} There is no watermark: ingest with --source, or use `close --through TIME`."
+        )
+    return words
+
+
+def bill(result: Bill) -> Iterator[str]:
+    yield from ingested(result.events, "Replayed by arrival time" if result.replayed else "Read")
+    yield ""
+    yield from _issued(result.issued)
+    if not result.issued and not result.blocked:
+        yield "No invoice: no subscription has a period by the time of the last event."
+    yield from _blocked(result)
+    if result.unbilled:
+        yield "Not billed:"
+        yield from indented(unbilled(result.unbilled))
+
+
+def counts(result: Counts) -> str:
+    names = ("accepted", "duplicate", "conflict", "corrected", "rejected")
+    return ", ".join(
+        f"{getattr(result, n):,} {n}" for n in names if getattr(result, n) or n == "accepted"
+    )
+
+
+def ingested(result: Ingested, verb: str) -> Iterator[str]:
+    files = result.files[0].file if len(result.files) == 1 else counted(len(result.files), "file")
+    yield f"{verb}: {files}: {counts(result)}."
+    yield from (f"  {one.file}, row {one.row}: {one.reason}" for one in result.problems)
+    if (more := result.rejected - len(result.problems)) > 0:
+        yield f"  and {more:,} more rejected."
+    if result.conflict:
+        yield "  In a conflict the first version stands; `ingest --correct` replaces it."
+    if result.still_voided:
+        voided = counted(result.still_voided, "duplicate")
+        yield f"  {voided} of voided events, which stay void; `ingest --correct` brings them back."
+
+
+def unbilled(entries: Sequence[Unbilled]) -> Iterator[str]:
+    def detail(one: Unbilled) -> str:
+        quantities = ", ".join(f"{name} {shown(n)}" for name, n in one.quantities.items())
+        return "; ".join(filter(None, [quantities, one.detail]))
+
+    rows = (
+        (e.customer, e.period, e.reason, e.amount, e.currency or "", e.events, detail(e))
+        for e in entries
+    )
+    return table(
+        ["customer", "period", "reason", ">amount", "", ">events", ""], rows, "Nothing is unbilled."
+    )
+
+
+def reviews(listed: Sequence[Review]) -> Iterator[str]:
+    rows = (
+        (
+            str(r.id or "-"),
+            r.customer,
+            r.period,
+            r.amount,
+            r.currency,
+            r.billed,
+            r.limit,
+            r.late_events,
+            r.state,
+        )
+        for r in listed
+    )
+    headers = [
+        ">id",
+        "customer",
+        "period",
+        ">amount",
+        "",
+        ">billed so far",
+        ">limit",
+        ">late events",
+        "state",
+    ]
+    return table(headers, rows, "No reviews.")
+
+
+def sources(listed: Sequence[SourcePosition]) -> Iterator[str]:
+    def state(one: SourcePosition) -> str:
+        return "active" if one.active else "retired" if one.retired else "not awaited"
+
+    rows = ((one.name, one.position, state(one), one.moved_by, one.heard_at) for one in listed)
+    return table(["source", "position", "state", "moved by", "last heard"], rows, "No sources.")
+
+
+def edited(result: Edited, dry_run: bool) -> Iterator[str]:
+    yield from map(str, result.changes)
+    yield from (f"Retroactive: {one}" for one in result.retroactive)
+    changes = counted(len(result.changes), "change")
+    if not result.changes:
+        yield "Nothing to change."
+    else:
+        yield (
+            f"Would make {changes}."
+            if dry_run
+            else f"Made {changes}; the catalog is at version {result.version}."
+        )
+
+
+def voiding(one: Voiding) -> Iterator[str]:
+    yield f"Import {one.import_id} ({one.file}): {counted(one.voided, 'event')} to void."
+    if one.voided:
+        shares = [f"{name} {count:,}" for name, count in one.by_customer.items()]
+        yield f"  By customer: {some(shares, 10)}."
+    if one.corrections_undone:
+        yield f"  Corrections undone: {one.corrections_undone:,}."
+    if one.also_delivered:
+        others = some([*map(str, one.also_delivered_by)])
+        yield f"  {one.also_delivered:,} of them were also delivered by import {others}:"
+        yield f"    {', '.join(one.also_delivered_ids)}"
+
+
+def status(state: Status) -> Iterator[str]:
+    held = f"{counted(state.events, 'event')}, {counted(state.customers, 'customer')}"
+    yield f"At {shown(state.now)}: {held}, catalog version {state.catalog_version}."
+    yield f"Watermark: {shown(state.watermark) if state.watermark else 'none'}"
+    lagging = sorted(
+        state.sources, key=lambda one: (not one.active, one.position is not None, one.position)
+    )
+    yield from indented(sources(lagging[:8]))
+    if len(lagging) > 8:
+        yield f"  and {len(lagging) - 8:,} more in `meterbook sources list`"
+    if state.ready:
+        yield f"{counted(state.ready, 'document')} ready to issue: run `meterbook close`."
+    yield _waiting(state)
+    yield ""
+    tasks = list(_tasks(state))
+    yield "Needs a person:" if tasks else "Nothing needs a person."
+    yield from indented(tasks)
+
+
+def _tasks(state: Status) -> Iterator[str]:
+    yield from list(_blocked(state))[:3]
+    if len(state.blocked) > 3:
+        yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"
+    if state.held:
+        first = "" if all(one.id for one in state.held) else "`meterbook close`, then "
+        yield f"{counted(len(state.held), 'adjustment')} held: {first}`meterbook reviews list`"
+    if state.staged_backfills:
+        yield f"Staged backfills, {some(state.staged_backfills)}: `meterbook backfills show NAME`"
+    if state.rejected:
+        yield f"{counted(state.rejected, 'rejected event')}: `meterbook events rejected`"
+    if state.conflicts:
+        yield f"{counted(state.conflicts, 'conflict')}: `meterbook events conflicts`"
+    for one in state.unfinished_imports:
+        yield f"Import {one.id} of {one.file} is unfinished; if it stopped, ingest it again"
+    if state.unsubscribed:
+        yield f"Usage with no subscription, of {some(state.unsubscribed)}: `meterbook unbilled`"
+    if state.unmetered:
+        yield f"Types that no meter reads, {some(state.unmetered)}: `meterbook unbilled`"

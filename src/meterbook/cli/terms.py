@@ -1,0 +1,249 @@
+"""Commands about terms: apply, catalog, customers and subscriptions."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from meterbook.cli.frame import DryRun, OptionalReason, Report, Session, app, command, group
+from meterbook.cli.inputs import Encoding, pairs
+
+if TYPE_CHECKING:
+    from meterbook.billing.edits import Edited, Manner
+
+catalog = group("catalog", "The stored catalog.")
+customers = group("customers", "Customers.")
+subscriptions = group(
+    "subscriptions", "Subscriptions. A time with no offset is in the customer's zone."
+)
+
+File = Annotated[str, typer.Argument(metavar="FILE")]
+Customer = Annotated[str, typer.Argument(metavar="CUSTOMER")]
+At = Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")]
+Discount = Annotated[str | None, typer.Option(metavar="PERCENT", help="As in 10%.")]
+Which = Annotated[
+    int | None,
+    typer.Option("--subscription", metavar="ID", help="Which one, if there are several."),
+]
+
+
+def _text(about: str, metavar: str = "TEXT") -> Any:
+    return typer.Option(metavar=metavar, help=about)
+
+
+def manner(
+    retroactive: Annotated[
+        bool,
+        typer.Option(
+            "--retroactive", help="Allow it to change the charge for time that has passed."
+        ),
+    ] = False,
+    reason: OptionalReason = None,
+    dry_run: DryRun = False,
+) -> "Manner":
+    from meterbook.billing.edits import Manner
+
+    return Manner(retroactive, dry_run, reason)
+
+
+def details(
+    name: Annotated[str | None, _text("The name on invoices.")] = None,
+    address: Annotated[str | None, _text("The address on invoices.")] = None,
+    tax_id: Annotated[str | None, _text("The customer's tax id.")] = None,
+    po_number: Annotated[str | None, _text("Their purchase order.")] = None,
+    note: Annotated[str | None, _text("A note on invoices.")] = None,
+    timezone: Annotated[str | None, _text("The zone of their periods.", "ZONE")] = None,
+    tax: Annotated[str | None, _text("As in 8.5%.", "PERCENT")] = None,
+    hold: Annotated[
+        bool | None, typer.Option("--hold/--no-hold", help="Issue nothing to them until released.")
+    ] = None,
+    external_id: Annotated[
+        list[str] | None, _text("Their id in another system. Repeatable.", "SYSTEM=ID")
+    ] = None,
+    metadata: Annotated[
+        list[str] | None, _text("Anything else to keep. Repeatable.", "KEY=VALUE")
+    ] = None,
+) -> dict[str, Any]:
+    given = {
+        "name": name,
+        "address": address,
+        "tax_id": tax_id,
+        "po_number": po_number,
+        "note": note,
+    }
+    tables = {
+        "external_ids": pairs(external_id, "--external-id"),
+        "metadata": pairs(metadata, "--metadata"),
+    }
+    return {
+        **given,
+        "timezone": timezone,
+        "tax": tax,
+        "hold": hold,
+        **{k: v for k, v in tables.items() if v},
+    }
+
+
+def _edited(result: "Edited", how: "Manner") -> Report:
+    from meterbook.catalog.export import Change
+    from meterbook.cli import pages
+
+    return Report(result, pages.edited(result, how.dry_run), result.changes, Change)
+
+
+@command(app, "apply", manner)
+def apply(session: Session, how: "Manner", file: File) -> Report:
+    """Store a catalog as the next version, and show what it changes.
+
+    Example: meterbook apply billing.toml --dry-run
+    """
+    return _edited(session.open(create=True, keep=not how.dry_run).apply(file, how), how)
+
+
+@command(catalog, "export")
+def export(
+    session: Session,
+    version: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, max=1 << 31, help="An earlier version, without customers."
+        ),
+    ] = None,
+) -> Report:
+    """Print the catalog, with the customers and subscriptions in the books, as TOML."""
+    from meterbook.catalog.parse import parse_toml
+
+    toml = session.open().export_catalog(version)
+    if not session.for_a_program:
+        sys.stdout.write(toml)  # TOML escapes what a terminal would obey, in its own way
+    return Report(parse_toml(toml), [])
+
+
+@command(customers, "list")
+def list_customers(session: Session) -> Report:
+    """List customers."""
+    from meterbook.catalog import account
+    from meterbook.cli.text import table
+
+    found = session.open().customers.list()
+    rows = ((one.id, one.name, one.timezone, one.tax and f"{one.tax}%", one.hold) for one in found)
+    return Report(found, table(["id", "name", "zone", ">tax", "hold"], rows), kind=account.Customer)
+
+
+@command(customers, "show")
+def show_customer(session: Session, customer: Customer) -> Report:
+    """Show a customer's details."""
+    from meterbook.catalog.customers import customer_table
+    from meterbook.cli.text import table
+
+    found = session.open().customers.show(customer)
+    return Report(found, table(["id", found.id], customer_table(found).items(), found.id))
+
+
+@command(customers, "add", manner, details)
+def add_customer(
+    session: Session, how: "Manner", given: dict[str, Any], customer: Customer
+) -> Report:
+    """Add a customer.
+
+    Example: meterbook customers add acme --name "Acme Inc." --timezone America/Los_Angeles
+    """
+    return _edited(
+        session.open(create=True, keep=not how.dry_run).customers.add(customer, how, **given), how
+    )
+
+
+@command(customers, "change", manner, details)
+def change_customer(
+    session: Session, how: "Manner", given: dict[str, Any], customer: Customer
+) -> Report:
+    """Change a customer's details. Empty text clears one."""
+    return _edited(session.open().customers.change(customer, how, **given), how)
+
+
+@command(customers, "import", manner)
+@command(subscriptions, "import", manner)
+def import_customers(
+    session: Session, how: "Manner", file: File, encoding: Encoding = None
+) -> Report:
+    """Add or update customers and their subscriptions from a CSV file: all rows, or none.
+
+    The columns are customer, and any of the catalog's keys for a customer or a subscription.
+    """
+    return _edited(session.open().customers.import_file(file, how, encoding), how)
+
+
+@command(subscriptions, "list")
+def list_subscriptions(
+    session: Session,
+    customer: Annotated[str | None, _text("Only this customer's.", "ID")] = None,
+) -> Report:
+    """List subscriptions."""
+    from meterbook.billing.subscriptions import Listed
+    from meterbook.cli.text import table
+
+    found = session.open().subscriptions.list(customer)
+    rows = (
+        (str(s.id or "-"), s.customer, s.plan, s.start, s.end, s.closed_through, s.default)
+        for s in found
+    )
+    headers = [">id", "customer", "plan", "start", "end", "invoiced through", "default"]
+    return Report(found, table(headers, rows), kind=Listed)
+
+
+@command(subscriptions, "add", manner)
+def add_subscription(
+    session: Session,
+    how: "Manner",
+    customer: Customer,
+    plan: Annotated[str, _text("The plan.", "NAME")],
+    start: Annotated[
+        str | None, typer.Option("--start", "--at", metavar="TIME", help="Default: now.")
+    ] = None,
+    end: Annotated[str | None, _text("When it ends.", "TIME")] = None,
+    align: Annotated[str | None, _text("Where periods begin.", "calendar|start")] = None,
+    discount: Discount = None,
+    bill_from: Annotated[
+        str | None, _text("Periods before it were billed elsewhere.", "TIME")
+    ] = None,
+) -> Report:
+    """Subscribe a customer, adding them if they are new.
+
+    Example: meterbook subscriptions add acme --plan pro --start 2026-01-15
+    """
+    result = session.open().subscriptions.add(
+        customer,
+        plan,
+        how,
+        start=start,
+        end=end,
+        align=align,
+        discount=discount,
+        bill_from=bill_from,
+    )
+    return _edited(result, how)
+
+
+@command(subscriptions, "change", manner)
+def change_subscription(
+    session: Session,
+    how: "Manner",
+    customer: Customer,
+    plan: Annotated[str | None, _text("The plan to move to.", "NAME")] = None,
+    at: At = None,
+    discount: Discount = None,
+    which: Which = None,
+) -> Report:
+    """Move a subscription to another plan, or change the discount on its open periods."""
+    held = session.open().subscriptions
+    return _edited(
+        held.change(customer, plan, how, at=at, discount=discount, subscription=which), how
+    )
+
+
+@command(subscriptions, "end", manner)
+def end_subscription(
+    session: Session, how: "Manner", customer: Customer, at: At = None, which: Which = None
+) -> Report:
+    """End a subscription. Its last period closes like any other."""
+    return _edited(session.open().subscriptions.end(customer, how, at=at, subscription=which), how)

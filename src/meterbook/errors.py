@@ -1,0 +1,59 @@
+"""Every error that Meterbook raises on purpose."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+class MeterbookError(Exception):
+    """The root of the tree. Its message is fit to show to a person."""
+
+
+class Refused(MeterbookError):
+    """The request was not carried out, and nothing changed."""
+
+
+class NotFound(Refused):
+    """The books hold nothing of that name."""
+
+
+class InvalidFile(Refused):
+    """A file cannot be read, or can be read in more than one way."""
+
+
+class InvalidTerms(Refused):
+    """A catalog, customer or subscription has mistakes. `problems` lists them all."""
+
+    def __init__(self, problems: Sequence[str]) -> None:
+        self.problems = tuple(problems)
+        count = "1 mistake" if len(problems) == 1 else f"{len(problems)} mistakes"
+        super().__init__("\n  ".join([f"the terms have {count}:", *problems]))
+
+
+class RetroactiveEdit(Refused):
+    """An edit would change the charge for time that has already passed."""
+
+
+class Unavailable(MeterbookError):
+    """The database cannot be reached or written. What it acknowledged is safe; try again."""
+
+
+class Damaged(MeterbookError):
+    """Stored data is not what was written."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` is probably a slip for."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.7)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    match = nearest(name, known)
+    return f"; did you mean {match!r}?" if match else ""
+
+
+def quoted(value: object) -> str:
+    """A user's value, short enough for a message."""
+    text = str(value)
+    return repr(text if len(text) <= 60 else text[:57] + "...")

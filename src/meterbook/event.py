@@ -1,0 +1,98 @@
+"""The event: its columns, its keys, and when two deliveries say the same thing."""
+
+import re
+from datetime import timedelta
+from hashlib import blake2b
+from typing import Any
+
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from meterbook import codec, decimals, names
+from meterbook.instants import MICROSECOND, from_micros, rfc3339
+
+FIELDS = ("id", "request_id", "customer", "type", "occurred_at", "data")
+
+LARGEST_EVENT = 1 << 20  # bytes
+MOST_FIELDS = 10_000
+DEEPEST_NESTING = 32
+FURTHEST_AHEAD = timedelta(hours=24) // MICROSECOND
+
+# What a producer says. `occurred_at` is in microseconds; `data` is JSON with sorted keys and with
+# fractions in quotes, so that no reader takes them through a float.
+CONTENT = [
+    pa.field("customer", pa.string()),
+    pa.field("type", pa.string()),
+    pa.field("occurred_at", pa.int64()),
+    pa.field("id", pa.string()),
+    pa.field("request_id", pa.string()),
+    pa.field("data", pa.string()),
+]
+
+# What the log adds to each event before it decides on it.
+ARRIVAL = [
+    pa.field("ingested_at", pa.int64()),
+    pa.field("source", pa.string()),
+    pa.field("import_id", pa.int64()),
+]
+
+# A batch on its way to the log.
+INCOMING = pa.schema(
+    [
+        *CONTENT,
+        pa.field("row", pa.int64()),
+        pa.field("key", pa.binary()),
+        pa.field("request_key", pa.binary()),  # null unless it differs from `key`
+        pa.field("fingerprint", pa.int64()),
+        pa.field("by_content", pa.bool_()),  # the id was made from the row's content
+    ]
+)
+
+_UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
+_LONGEST_PLAIN_KEY = 36
+
+
+def request_identity(request_id: str, occurred_at: int) -> str:
+    """The id that stands for a request at an instant. An event with no id takes it as its own."""
+    return f"{rfc3339(from_micros(occurred_at))}|{request_id}"
+
+
+def joined_id(*parts: str) -> str:
+    """One id from several values, such that different values never give the same id."""
+    return "|".join(part.replace("\\", "\\\\").replace("|", "\\|") for part in parts)
+
+
+def key_of(event_id: str) -> bytes:
+    """The id in few bytes and in its own order, so that ordered ids append to the index."""
+    if _UUID(event_id):
+        return b"\x01" + bytes.fromhex(event_id.replace("-", ""))
+    spelled = event_id.encode()
+    if len(spelled) <= _LONGEST_PLAIN_KEY:
+        return spelled  # never starts with a marker: ids hold no control characters
+    return b"\x02" + spelled[:19] + blake2b(spelled, digest_size=16).digest()
+
+
+def fingerprint_of(occurred_at: int, data: bytes) -> int:
+    """Equal for a repeat that is spelled alike. Where it differs, `essence` decides."""
+    return xxh3_64_intdigest(data, occurred_at) - (1 << 63)
+
+
+def essence(data: str) -> bytes:
+    """The data with all that sameness ignores taken out."""
+    fields = codec.decode_exact(data)
+    fields.pop("ingested_at", None)
+    return codec.encode_sorted(_essential(fields) or {})
+
+
+def _essential(value: Any) -> object:
+    if isinstance(value, dict):
+        kept = ((key, _essential(item)) for key, item in value.items())
+        return {key: item for key, item in kept if item is not None} or None
+    if isinstance(value, list):
+        return [_essential(item) for item in value] or None
+    if value is None:
+        return None
+    text = names.comparable(value)
+    if re.match(r"0[0-9]", text) or (number := decimals.parse(text)) is None:
+        return text or None
+    return decimals.plain(number.normalize(decimals.EXACT)) if number else "0"

@@ -1,0 +1,101 @@
+"""Takes files or records into the log."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from meterbook import names
+from meterbook.catalog import store
+from meterbook.errors import Refused
+from meterbook.instants import to_micros
+from meterbook.intake.options import FileOptions, Progress, Wanted
+from meterbook.intake.reading import Reader
+from meterbook.intake.spool import REJECTS_SHOWN, Parcel, Spool
+from meterbook.log import imports, staging
+from meterbook.log.chain import Log
+from meterbook.log.imports import Route
+from meterbook.log.outcomes import Counts
+from meterbook.log.rehearsal import rehearse
+
+
+class FileResult(Counts, kw_only=True):
+    import_id: int | None = msgspec.field(name="import")  # None in a dry run
+    file: str
+
+
+class Problem(Struct, frozen=True):
+    file: str
+    row: int
+    reason: str
+
+
+class Ingested(Counts, kw_only=True):
+    """The counts of all the files together. `import_id` is the last file's."""
+
+    import_id: int | None = msgspec.field(name="import")
+    files: Sequence[FileResult]
+    problems: Sequence[Problem]  # the first few rejects
+
+    @property
+    def needs_a_person(self) -> bool:
+        return bool(self.rejected or self.conflict)
+
+
+def route_of(source: str | None, backfill: str | None, correct: bool, reason: str | None) -> Route:
+    if correct and backfill is not None:
+        raise Refused("a backfill only adds events; import corrections on their own")
+    if reason and not correct:
+        raise Refused("a reason goes with --correct")
+    return Route(
+        None if source is None else names.required(source, "source name"),
+        None if backfill is None else names.required(backfill, "backfill name"),
+        names.reason(reason) if correct else None,
+    )
+
+
+def ingest(
+    log: Log,
+    read: Callable[[Reader], Sequence[Parcel]],
+    route: Route,
+    options: FileOptions,
+    dry_run: bool,
+    progress: Progress,
+) -> Ingested:
+    with log.database.read() as tx:
+        wanted = Wanted.by(store.current_catalog(tx))
+        if route.backfill:
+            staging.check_open(tx, route.backfill)
+    with closing(Spool()) as spool:
+        # Every file is read before any is stored, so that a refusal changes nothing.
+        parcels = read(Reader(spool, options, wanted, to_micros(log.now()), progress))
+        if not (dry_run or route.backfill):
+            return summed([deliver(log, parcel, route, progress) for parcel in parcels], parcels)
+        # A backfill is only staged, so its counts are those that approving it now would give.
+        with rehearse(log) as rehearsal:
+            foreseen = [rehearsal.deliver(parcel, route) for parcel in parcels]
+        results = []
+        for parcel, counts in zip(parcels, foreseen, strict=True):
+            import_id = None if dry_run else deliver(log, parcel, route, progress).import_id
+            results.append(FileResult(**asdict(counts), import_id=import_id, file=parcel.name))
+        return summed(results, parcels)
+
+
+def summed(results: Sequence[FileResult], parcels: Sequence[Parcel]) -> Ingested:
+    total = Counts(
+        *(sum(getattr(one, name) for one in results) for name in Counts.__struct_fields__)
+    )
+    problems = [Problem(one.name, r.row, r.reason) for one in parcels for r in one.first_rejects]
+    last = results[-1].import_id if results else None
+    return Ingested(
+        **asdict(total), import_id=last, files=results, problems=problems[:REJECTS_SHOWN]
+    )
+
+
+def deliver(log: Log, parcel: Parcel, route: Route, progress: Progress) -> FileResult:
+    import_id, counts = imports.deliver(
+        log, parcel, route, lambda done: progress(f"Storing {parcel.name}", done, len(parcel))
+    )
+    return FileResult(**asdict(counts), import_id=import_id, file=parcel.name)

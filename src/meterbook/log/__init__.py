@@ -1,0 +1,1 @@
+"""The append-only log of events and decisions. Only this package knows of segments."""

@@ -1,0 +1,141 @@
+"""Appends one batch: keys, events, and what is kept of the others, in the caller's transaction."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from sqlalchemy import Connection, case, update
+
+from meterbook import codec
+from meterbook.event import ARRIVAL, INCOMING
+from meterbook.instants import from_micros
+from meterbook.log import chain, keys, segments, set_aside
+from meterbook.log.outcomes import Counts, Delivered, Judge, Mode
+from meterbook.log.versions import Versions
+from meterbook.storage import key_index, rows
+from meterbook.storage.schema import imports, revisions
+
+_AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
+
+
+class Appended(Struct, frozen=True):
+    by_import: dict[int, Counts]
+    taken: pa.Table  # the events that were not rejected
+
+    @property
+    def counts(self) -> Counts:
+        return sum(self.by_import.values(), Counts())
+
+
+def arrived(batch: pa.Table, at: int, source: str | None, import_id: int) -> pa.Table:
+    batch = batch.select(INCOMING.names)
+    for field, value in zip(ARRIVAL, (at, source, import_id), strict=True):
+        batch = batch.append_column(field, pa.repeat(pa.scalar(value, field.type), batch.num_rows))
+    return batch
+
+
+def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mode) -> Appended:
+    """Write to the first log, finding repeats in all of them."""
+    if not batch.num_rows:
+        return Appended({}, batch)
+    tx = logs[0]
+    last = chain.head_of(tx)
+    # A repeat leaves a gap in the seqs. They only have to grow.
+    seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
+    batch = keys.with_full_keys(batch, logs).append_column("seq", seqs)
+
+    offered = _offered_claims(batch)
+    known = {
+        key: (seq, mark) for log in logs for key, seq, mark in key_index.find(log, offered["key"])
+    }
+    doubtful = _doubtful(batch, offered, list(known))
+    judge = Judge(known, Versions(logs), mode)
+    judge.decide(_delivered(batch.filter(pc.is_in(batch["seq"], doubtful))))
+
+    claims = offered.filter(pc.invert(pc.is_in(offered["seq"], doubtful)))
+    judged = [(key, *claim) for key, claim in sorted(judge.new_claims.items())]
+    if judged:
+        more = pa.table(list(map(list, zip(*judged, strict=True))), schema=claims.schema)
+        claims = pa.concat_tables([claims, more])
+    key_index.claim(tx, claims)
+
+    stored = _to_store(batch, doubtful, judge, mode)
+    sizes = pc.value_counts(batch["import_id"]).to_pylist()
+    counts = judge.counts({size["values"]: size["counts"] for size in sizes})
+    if stored.num_rows:
+        _store(tx, last, stored, now)
+    _keep_the_rest(tx, judge, last.seq)
+    rejected = pa.array([event.seq for event in judge.ambiguous], pa.int64())
+    return Appended(counts, segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))))
+
+
+def _offered_claims(batch: pa.Table) -> pa.Table:
+    """Every key of the batch with its event, in the index's order."""
+    first = batch.select(["key", "seq", "fingerprint"])
+    second = batch.select(["request_key", "seq", "fingerprint"]).drop_null()
+    return pa.concat_tables([first, second.rename_columns(first.column_names)]).sort_by("key")
+
+
+def _doubtful(batch: pa.Table, offered: pa.Table, known: list[bytes]) -> pa.Array:
+    """The seqs of the events that need a second look. All others are plainly new."""
+    ordered = offered["key"].combine_chunks()
+    twice = ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1]))
+    contested = pa.concat_arrays([twice, pa.array(known, pa.binary())])
+    by_key = offered["seq"].filter(pc.is_in(ordered, contested))
+    return pc.unique(
+        pa.chunked_array(
+            [*by_key.chunks, *batch["seq"].filter(batch["by_content"]).chunks], pa.int64()
+        )
+    )
+
+
+def _delivered(events: pa.Table) -> list[Delivered]:
+    columns = (events[name].to_pylist() for name in Delivered.__struct_fields__)
+    return list(map(Delivered, *columns))
+
+
+def _to_store(batch: pa.Table, doubtful: pa.Array, judge: Judge, mode: Mode) -> pa.Table:
+    kept = {event.seq for event in judge.accepted} | {event.seq for event, _ in judge.corrections}
+    dropped = pa.array([seq for seq in doubtful.to_pylist() if seq not in kept], pa.int64())
+    batch = batch.select(segments.STORED.names[:-2])
+    batch = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], dropped)))
+    corrections = pa.array([event.seq for event, _ in judge.corrections], pa.int64())
+    which = pc.index_in(batch["seq"], corrections)
+    origins = pa.array([old.origin for _, old in judge.corrections], pa.int64())
+    backfilled = pa.array([old.backfill for _, old in judge.corrections], pa.bool_())
+    batch = batch.append_column("corrects", origins.take(which))
+    return batch.append_column("backfill", pc.fill_null(backfilled.take(which), mode.backfill))
+
+
+def _store(tx: Connection, last: chain.Head, stored: pa.Table, now: datetime) -> None:
+    last_seq = stored["seq"][-1].as_py()
+    segments.store(tx, segments.pack(stored), now)
+    chain.record_batch(tx, last, last_seq, stored.num_rows, chain.digest_of(stored))
+    first_seq = case((imports.c.first_seq == 0, last.seq + 1), else_=imports.c.first_seq)
+    theirs = imports.c.id.in_(pc.unique(stored["import_id"]).to_pylist())
+    tx.execute(update(imports).where(theirs).values(first_seq=first_seq, last_seq=last_seq))
+
+
+def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
+    replaced = [
+        {
+            "seq": event.seq,
+            "origin": old.origin,
+            "customer": event.customer,
+            "previous_at": old.occurred_at,
+            "import_id": event.import_id,
+            "occurred_at": event.occurred_at,
+        }
+        for event, old in judge.corrections
+    ]
+    rows.add(tx, revisions, replaced)
+    set_aside.keep_conflicts(tx, judge.conflicts, seq)
+    set_aside.keep_repeats(tx, judge.duplicates)
+    for event in judge.ambiguous:
+        at = from_micros(event.occurred_at)
+        said = {"id": event.id, "customer": event.customer, "type": event.type, "occurred_at": at}
+        content = codec.encode({**said, "data": codec.decode_exact(event.data)}).encode()
+        reject = set_aside.Reject(event.row, _AMBIGUOUS, content)
+        set_aside.keep_rejects(tx, [reject], event.import_id, from_micros(event.ingested_at))

@@ -1,0 +1,119 @@
+"""The order of the log. Each batch and decision takes the next seqs, and extends one checksum."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from hashlib import sha256
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from sqlalchemy import Connection, func, insert, select, update
+
+from meterbook import codec
+from meterbook.errors import Refused
+from meterbook.instants import Clock
+from meterbook.storage.database import Database
+from meterbook.storage.schema import batches, decisions, head
+
+
+class Head(Struct, frozen=True):
+    """The end of the log. Its `seq` is a cut."""
+
+    seq: int
+    checksum: str
+    events: int
+
+
+class Decision(Struct, frozen=True):
+    seq: int
+    kind: str
+    actor: str
+    at: datetime
+    reason: str | None
+    summary: str
+    detail: dict[str, Any]
+
+
+class Log:
+    """A log, with the clock that stamps it and the person or program who acts on it."""
+
+    def __init__(self, database: Database, clock: Clock, actor: str) -> None:
+        self.database, self.actor, self._clock = database, actor, clock
+
+    def now(self) -> datetime:
+        now = self._clock()
+        if now.tzinfo is None:
+            raise Refused("the clock must give a time with a zone")
+        return now.astimezone(UTC)
+
+    def decide(
+        self, tx: Connection, kind: str, summary: str, reason: str | None = None, **detail: object
+    ) -> int:
+        """Append a decision, and give its seq."""
+        last = head_of(tx)
+        row = {
+            "seq": last.seq + 1,
+            "kind": kind,
+            "actor": self.actor,
+            "at": self.now(),
+            "reason": reason,
+            "summary": summary,
+            "detail": codec.encode(detail),
+        }
+        checksum = codec.checksum(last.checksum, row)
+        tx.execute(insert(decisions), {**row, "checksum": checksum})
+        tx.execute(update(head), {"seq": last.seq + 1, "checksum": checksum})
+        return last.seq + 1
+
+    def history(self) -> Sequence[Decision]:
+        with self.database.read() as tx:
+            rows = tx.execute(select(decisions).order_by(decisions.c.seq)).all()
+        return [
+            Decision(
+                r.seq, r.kind, r.actor, r.at, r.reason, r.summary, codec.decode(r.detail, dict)
+            )
+            for r in rows
+        ]
+
+
+def head_of(tx: Connection) -> Head:
+    return Head(*tx.execute(select(head.c.seq, head.c.checksum, head.c.events)).one())
+
+
+def last_decision(tx: Connection, kind: str) -> int:
+    return int(tx.scalar(select(func.max(decisions.c.seq)).where(decisions.c.kind == kind)) or 0)
+
+
+def record_batch(tx: Connection, last: Head, last_seq: int, events: int, digest: str) -> None:
+    row = {"first_seq": last.seq + 1, "last_seq": last_seq, "events": events, "digest": digest}
+    checksum = codec.checksum(last.checksum, row)
+    tx.execute(insert(batches), {**row, "checksum": checksum})
+    moved = {"seq": last_seq, "checksum": checksum, "events": last.events + events}
+    tx.execute(update(head), moved)
+
+
+def digest_of(events: pa.Table) -> str:
+    """SHA-256 of rows in seq order, whatever files hold them.
+
+    Column by column: whole numbers as 8 bytes, little-endian, -1 for null; text as the lengths of
+    its values in that form, then their UTF-8.
+    """
+    digest = sha256()
+
+    def add_numbers(column: pa.ChunkedArray) -> None:
+        for chunk in pc.fill_null(column.cast(pa.int64()), -1).chunks:
+            if len(chunk):
+                digest.update(chunk.buffers()[1].slice(chunk.offset * 8, len(chunk) * 8))
+
+    for column in events.columns:
+        if not pa.types.is_string(column.type):
+            add_numbers(column)
+            continue
+        add_numbers(pc.binary_length(column))
+        for chunk in column.drop_null().chunks:
+            if len(chunk):
+                ends = memoryview(chunk.buffers()[1]).cast("i")
+                start, end = ends[chunk.offset], ends[chunk.offset + len(chunk)]
+                digest.update(chunk.buffers()[2].slice(start, end - start))
+    return digest.hexdigest()

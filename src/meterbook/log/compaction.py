@@ -1,0 +1,134 @@
+"""Rewrites segments by month and then by customer, so that a reader opens few of them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+
+import pyarrow as pa
+from msgspec import Struct
+from sqlalchemy import delete, func, select, update
+
+from meterbook.errors import Damaged, Refused
+from meterbook.instants import from_micros
+from meterbook.log import segments
+from meterbook.log.chain import Log
+from meterbook.log.scope import Scope
+from meterbook.log.segments import SEGMENT_ROWS, STORED, Segment
+from meterbook.storage import rows, schema
+from meterbook.workbench import Workbench, gathered, load, streamed, workbench
+
+# A reader that pinned a segment before the swap has this long to fetch it.
+KEPT_FOR = timedelta(hours=6)
+
+_MONTH = "date_diff('month', TIMESTAMP '1970-01-01', make_timestamp(occurred_at))"
+_COLUMNS = ", ".join(STORED.names)
+_TALLY = f"SELECT count(*), coalesce(sum(hash({_COLUMNS})), 0) FROM"
+
+
+class Compaction(Struct, frozen=True):
+    events: int
+    segments_before: int
+    segments_after: int
+    deleted: int  # segments that an earlier compaction replaced
+
+
+def compact(log: Log) -> Compaction:
+    deleted = _delete_replaced(log)
+    with log.database.read() as tx:
+        live = segments.pin(tx, Scope())
+    old = [one for one in live if one.run is None]
+    if not old:
+        return Compaction(0, 0, 0, deleted)
+    with workbench() as bench:
+        load(bench, "events", STORED, _contents(log, old))
+        merged = _worth_merging(bench, live)
+        load(bench, "events", STORED, _contents(log, merged))
+        old += merged
+        expected = bench.execute(f"{_TALLY} events").fetchall()[0]
+        run, new = max(one.id for one in old), []
+        for part in _in_order(bench):
+            packed = segments.pack(part)
+            with log.database.write() as tx:
+                new += segments.store(tx, packed, log.now(), run)
+        if _tally(log, bench, new) != expected:
+            raise Damaged("a compaction did not write what it read; the log is unchanged")
+    _swap(log, [one.id for one in old], new)
+    return Compaction(expected[0], len(old), len(new), deleted)
+
+
+def _contents(log: Log, wanted: Iterable[Segment]) -> Iterator[pa.Table]:
+    sieve = segments.Sieve(Scope(), STORED.names)
+    for segment in wanted:
+        with log.database.read() as tx:
+            parquet = segments.fetch(tx, segment)
+        yield sieve(segment, parquet)
+
+
+def _worth_merging(bench: Workbench, live: Sequence[Segment]) -> list[Segment]:
+    """Earlier runs that are small beside what is new, so an event is rewritten only a few times."""
+    runs: dict[int, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
+    for one in live:
+        if one.run is not None:
+            start = from_micros(one.first_at)
+            runs[(start.year - 1970) * 12 + start.month - 1][one.run].append(one)
+    chosen = []
+    for month, size in bench.execute(
+        f"SELECT {_MONTH}, count(*) FROM events GROUP BY 1"
+    ).fetchall():
+        for run in sorted(runs[month].values(), key=_events_in):
+            if _events_in(run) <= max(2 * size, SEGMENT_ROWS):
+                chosen += run
+                size += _events_in(run)
+    return chosen
+
+
+def _events_in(run: Sequence[Segment]) -> int:
+    return sum(one.events for one in run)
+
+
+def _in_order(bench: Workbench) -> Iterator[pa.Table]:
+    for (month,) in bench.execute(f"SELECT DISTINCT {_MONTH} FROM events ORDER BY 1").fetchall():
+        query = f"FROM events WHERE {_MONTH} = {month} ORDER BY customer, occurred_at, seq"
+        yield from streamed(bench, query, STORED, SEGMENT_ROWS)
+
+
+def _tally(log: Log, bench: Workbench, ids: Sequence[int]) -> tuple[int, int]:
+    with log.database.read() as tx:
+        written = [
+            one
+            for part in rows.in_parts(ids)
+            for one in segments.listed(tx, schema.segments.c.id.in_(part))
+        ]
+    count = total = 0
+    for part in gathered(_contents(log, written), 2 * SEGMENT_ROWS):
+        bench.register("part", part)
+        events, hashes = bench.execute(f"{_TALLY} part").fetchall()[0]
+        count, total = count + events, total + hashes
+    return count, total
+
+
+def _swap(log: Log, old: Sequence[int], new: Sequence[int]) -> None:
+    table = schema.segments
+    with log.database.write() as tx:
+        for ids, live in ((old, False), (new, True)):
+            for part in rows.in_parts(ids):
+                flip = update(table).where(table.c.id.in_(part), table.c.live != live)
+                if tx.execute(flip, {"live": live, "changed_at": log.now()}).rowcount != len(part):
+                    raise Refused("another compaction got there first; the log is unchanged")
+        segments.check_complete(tx)
+
+
+def _delete_replaced(log: Log) -> int:
+    table = schema.segments
+    # The highest id stays, so that no id is ever given out twice.
+    newest = select(func.max(table.c.id)).scalar_subquery()
+    stale = ~table.c.live & (table.c.changed_at <= log.now() - KEPT_FOR) & (table.c.id < newest)
+    deleted = 0
+    while True:
+        with log.database.write() as tx:
+            ids = tx.scalars(select(table.c.id).where(stale).limit(100)).all()
+            for holder in (schema.segment_files, table):
+                tx.execute(delete(holder).where(holder.c.id.in_(ids)))
+        if not ids:
+            return deleted
+        deleted += len(ids)

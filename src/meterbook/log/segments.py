@@ -1,0 +1,184 @@
+"""Events as Parquet files inside the database, each with the ranges that it covers."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy import Connection, func, insert, select
+from xxhash import xxh3_128_hexdigest
+
+from meterbook.errors import Damaged
+from meterbook.event import ARRIVAL, CONTENT
+from meterbook.log.scope import ALWAYS, Scope
+from meterbook.storage import rows
+from meterbook.storage.schema import head, segment_files, segments
+
+SEGMENT_ROWS = 50_000
+_SEGMENT_BYTES = 48 << 20
+
+STORED = pa.schema(
+    [
+        pa.field("seq", pa.int64()),
+        *CONTENT,
+        *ARRIVAL,
+        pa.field("corrects", pa.int64()),  # on a correction, the seq of the event's first version
+        pa.field("backfill", pa.bool_()),  # that first version came in an approved backfill
+    ]
+)
+
+
+class Ranges(Struct, frozen=True):
+    events: int
+    first_seq: int
+    last_seq: int
+    first_at: int
+    last_at: int
+    first_customer: str
+    last_customer: str
+
+
+class Segment(Ranges, frozen=True):
+    id: int
+    size: int
+    digest: str
+    run: int | None
+
+
+def ranges_of(events: pa.Table) -> Ranges:
+    ends = (pc.min_max(events[name]).as_py() for name in ("seq", "occurred_at", "customer"))
+    return Ranges(events.num_rows, *(end for both in ends for end in both.values()))
+
+
+def to_parquet(events: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(
+        events,
+        sink,
+        compression="zstd",
+        use_dictionary=["customer", "type", "source", "import_id"],
+        column_encoding=dict.fromkeys(["seq", "occurred_at", "ingested_at"], "DELTA_BINARY_PACKED"),
+        write_statistics=False,
+        store_schema=False,
+    )
+    return bytes(sink.getvalue())
+
+
+def from_parquet(parquet: bytes, columns: Sequence[str] | None = None) -> pa.Table:
+    return pq.ParquetFile(pa.BufferReader(parquet)).read(columns, use_threads=False)
+
+
+def pack(events: pa.Table) -> list[tuple[Ranges, bytes]]:
+    """The events as segment files, in the order given."""
+    count = max(-(-events.num_rows // SEGMENT_ROWS), -(-events.nbytes // _SEGMENT_BYTES), 1)
+    step = max(-(-events.num_rows // count), 1)
+    parts = [events.slice(start, step) for start in range(0, events.num_rows, step)]
+    return [(ranges_of(part), to_parquet(part)) for part in parts]
+
+
+def store(
+    tx: Connection, packed: Sequence[tuple[Ranges, bytes]], now: datetime, run: int | None = None
+) -> list[int]:
+    """Store the files. Those of a compaction run stay hidden until it swaps them in."""
+    first = rows.next_id(tx, segments)
+    for number, (ranges, parquet) in enumerate(packed, first):
+        file = {"id": number, "size": len(parquet), "digest": xxh3_128_hexdigest(parquet)}
+        state = {"live": run is None, "changed_at": now, "run": run}
+        tx.execute(insert(segments), {**asdict(ranges), **file, **state})
+        tx.execute(insert(segment_files), {"id": number, "parquet": parquet})
+    return list(range(first, first + len(packed)))
+
+
+def listed(tx: Connection, *conditions: Any) -> list[Segment]:
+    columns = [segments.c[name] for name in Segment.__struct_fields__]
+    return [Segment(*row) for row in tx.execute(select(*columns).where(*conditions).order_by("id"))]
+
+
+def pin(tx: Connection, scope: Scope) -> list[Segment]:
+    """The segments that may hold events in the scope. They stay readable through a compaction."""
+    found = listed(
+        tx,
+        segments.c.live,
+        segments.c.last_seq > scope.after,
+        segments.c.first_seq <= scope.through,
+    )
+    if scope.times is None:
+        return found
+    customers = sorted(scope.times)  # here, not in SQL, whose order depends on its collation
+    times = [scope.times[customer] for customer in customers]
+
+    def wanted(one: Segment) -> bool:
+        low = bisect_left(customers, one.first_customer)
+        high = bisect_right(customers, one.last_customer)
+        return any(start <= one.last_at and one.first_at < end for start, end in times[low:high])
+
+    return [one for one in found if wanted(one)]
+
+
+def check_complete(tx: Connection) -> None:
+    held = select(func.coalesce(func.sum(segments.c.events), 0)).where(segments.c.live)
+    stored, accepted = tx.execute(select(held.scalar_subquery(), head.c.events)).one()
+    if stored != accepted:
+        raise Damaged(
+            f"the log accepted {accepted:,} events but holds {stored:,}; run `meterbook verify`"
+        )
+
+
+def fetch(tx: Connection, segment: Segment) -> bytes:
+    parquet = tx.scalar(select(segment_files.c.parquet).where(segment_files.c.id == segment.id))
+    if parquet is None:
+        raise Damaged(f"segment {segment.id} of the log is missing; run `meterbook verify`")
+    return bytes(parquet)
+
+
+def is_intact(segment: Segment, parquet: bytes) -> bool:
+    return xxh3_128_hexdigest(parquet) == segment.digest
+
+
+class Sieve:
+    """Opens segment files, and keeps the wanted columns of the events in a scope."""
+
+    def __init__(self, scope: Scope, columns: Sequence[str]) -> None:
+        self._scope = scope
+        self._columns = list(dict.fromkeys([*columns, "seq", "customer", "type", "occurred_at"]))
+        self._among = {
+            column: pa.array(list(values), pa.string())
+            for column, values in (("customer", scope.times), ("type", scope.types))
+            if values is not None
+        }
+        times = list((scope.times or {}).values()) or [ALWAYS]
+        self._start, self._end = min(one[0] for one in times), max(one[1] for one in times)
+
+    def __call__(self, segment: Segment, parquet: bytes) -> pa.Table:
+        if not is_intact(segment, parquet):
+            raise Damaged(f"segment {segment.id} of the log has changed; run `meterbook verify`")
+        events, scope = from_parquet(parquet, self._columns), self._scope
+        tests = [pc.is_in(events[column], values) for column, values in self._among.items()]
+        if segment.first_seq <= scope.after or segment.last_seq > scope.through:
+            tests += (
+                pc.greater(events["seq"], scope.after),
+                pc.less_equal(events["seq"], scope.through),
+            )
+        if segment.first_at < self._start or segment.last_at >= self._end:
+            at = events["occurred_at"]
+            tests += pc.greater_equal(at, self._start), pc.less(at, self._end)
+        return keep(events, *tests)
+
+
+def keep(events: pa.Table, *tests: pa.ChunkedArray) -> pa.Table:
+    """The rows that pass every test, with no copy if all do."""
+    failing = [test for test in tests if not pc.all(test, min_count=0).as_py()]
+    return events.filter(reduce(pc.and_, failing)) if failing else events
+
+
+def read(tx: Connection, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Every stored version in the scope, inside a transaction that the caller already has."""
+    sieve = Sieve(scope, columns)
+    for segment in pin(tx, scope):
+        yield sieve(segment, fetch(tx, segment))

@@ -1,0 +1,69 @@
+"""Backfills: events that wait outside the log, with no keys claimed, until a person decides."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+import pyarrow as pa
+from msgspec import Struct
+from sqlalchemy import Connection, delete, func, select, update
+
+from meterbook.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.log import segments
+from meterbook.storage import rows
+from meterbook.storage.schema import backfills, staged
+
+State = Literal["staged", "approved", "rejected"]
+
+
+class Backfill(Struct, frozen=True):
+    name: str
+    state: State
+    opened_at: datetime
+    staged: int  # rows, before any repeats are taken out
+
+
+def listed(tx: Connection) -> list[Backfill]:
+    query = select(staged.c.backfill, func.sum(staged.c.events)).group_by(staged.c.backfill)
+    sizes = {name: int(events) for name, events in tx.execute(query)}
+    found = tx.execute(select(backfills).order_by(backfills.c.opened_at))
+    return [Backfill(one.name, one.state, one.opened_at, sizes.get(one.name, 0)) for one in found]
+
+
+def find(tx: Connection, name: str) -> Backfill:
+    known = {one.name: one for one in listed(tx)}
+    if name not in known:
+        raise NotFound(f"there is no backfill {quoted(name)}{did_you_mean(name, known)}")
+    return known[name]
+
+
+def check_open(tx: Connection, name: str) -> None:
+    state = tx.scalar(select(backfills.c.state).where(backfills.c.name == name))
+    if state not in (None, "staged"):
+        raise Refused(f"the backfill {quoted(name)} was already {state}; start one with a new name")
+
+
+def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
+    check_open(tx, name)
+    rows.add_if_new(tx, backfills, [{"name": name, "state": "staged", "opened_at": now}])
+    if events.num_rows:
+        batch = {
+            "backfill": name,
+            "events": events.num_rows,
+            "parquet": segments.to_parquet(events),
+        }
+        rows.add_numbered(tx, staged, [batch])
+
+
+def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
+    """What is staged, in the order that it came. Each batch is from one import."""
+    ids = tx.scalars(select(staged.c.id).where(staged.c.backfill == name).order_by("id")).all()
+    for one in ids:
+        parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == one)).scalar_one()
+        yield segments.from_parquet(parquet)
+
+
+def end(tx: Connection, name: str, state: State) -> None:
+    tx.execute(update(backfills).where(backfills.c.name == name), {"state": state})
+    if state == "approved":  # a rejected one keeps its events, as the record of what was refused
+        tx.execute(delete(staged).where(staged.c.backfill == name))

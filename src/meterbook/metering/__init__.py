@@ -1,0 +1,1 @@
+"""From events to quantities: meters compiled to SQL, run up to a cut."""

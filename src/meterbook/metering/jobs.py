@@ -1,0 +1,72 @@
+"""What metering is asked, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from enum import IntEnum
+
+from msgspec import Struct
+
+from meterbook.catalog.model import Meter
+from meterbook.catalog.terms import Terms
+from meterbook.periods import Span
+from meterbook.pricing.usage import Usage
+
+
+class Standing(IntEnum):
+    """Why an event is billed or not, in the order that unbilled usage is priced."""
+
+    BILLABLE = 0
+    TOO_OLD = 1
+    WAIVED = 2
+    STAGED = 3
+
+
+class Waiver(Struct, frozen=True):
+    """The events whose first version came after one seq and by another."""
+
+    after: int
+    through: int
+    spared: tuple[int, ...] = ()  # those among them that had been corrected or voided
+
+
+class Bounds(Struct, frozen=True):
+    """What keeps a closed period's late events from being billed.
+
+    A correction is judged by when its event's first version arrived.
+    """
+
+    age_cut: int | None = None  # None until the age bound is reached
+    # Corrections that moved a billable event into this period: they are never too old.
+    moved_in: tuple[int, ...] = ()
+    waivers: tuple[Waiver, ...] = ()
+
+
+class Job(Struct, frozen=True):
+    customer: str
+    slices: Sequence[Span]
+    meters: Mapping[str, Meter]
+    bounds: Bounds = Bounds()
+    up_to: Standing = Standing.BILLABLE  # the last standing that is measured
+    since: int = 0  # billable events after this seq are counted as recent
+    quantities: bool = True  # False only counts events
+    carry: bool = True  # whether time-weighted levels carry in from before
+
+    @classmethod
+    def of(
+        cls,
+        terms: Terms,
+        bounds: Bounds | None = None,
+        since: int = 0,
+    ) -> "Job":
+        slices = [one.span for one in terms.slices]
+        return cls(terms.customer, slices, terms.meters, bounds or Bounds(), since=since)
+
+
+class Measurement(Struct):
+    usage: Usage
+    # The rest is about the events in the job's time that any of its meters reads.
+    events: dict[Standing, int] = {}
+    recent: int = 0
+    first_at: datetime | None = None
+    # The count, sum and sum of squares of the billable seqs. It changes when they do.
+    signature: tuple[int, int, int] = (0, 0, 0)

@@ -1,0 +1,104 @@
+"""Time-weighted meters: the area under each series' last reported level."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from itertools import pairwise
+
+import pyarrow as pa
+
+from meterbook import decimals
+from meterbook.catalog.model import Meter
+from meterbook.instants import to_micros
+from meterbook.log.rehearsal import FIRST_REHEARSED
+from meterbook.log.view import View
+from meterbook.metering import sql, tables
+from meterbook.metering.jobs import Job
+from meterbook.metering.values import Values
+from meterbook.pricing.usage import Dimensions, MeterUsage, Tally
+from meterbook.workbench import Workbench, workbench
+
+# A level in units of 10^-12, times microseconds, can pass 128 bits; so it is summed in two halves.
+_HALF = 10**15
+
+
+def add_areas(views: Sequence[View], meter: Meter, jobs: Sequence[tuple[Job, MeterUsage]]) -> None:
+    """Put each slice's area into usage that already counts the period's own events."""
+    # Jobs that see the same events share a lane, so that many periods cost one pass.
+    lanes: dict[object, int] = {}
+    lane_jobs, edges = list[Job](), list[tuple[int, int, int]]()
+    for number, (job, _) in enumerate(jobs):
+        lane = lanes.setdefault((job.customer, job.bounds, job.up_to), len(lanes))
+        if lane == len(lane_jobs):
+            lane_jobs.append(job)
+        edges += ((lane, number, at) for at in _edges(job))
+    with workbench() as bench:
+        bench.register("lanes", tables.bounds_table(lane_jobs, lane=pa.arange(0, len(lanes))))
+        times = [(job.customer, 0, _edges(job)[-1]) for job, _ in jobs]
+        if not _load_reports(bench, views, meter, times):
+            return
+        columns = map(pa.array, zip(*edges, strict=True))
+        bench.register("edges", pa.table(list(columns), names=["lane", "job", "edge"]))
+        found = bench.execute(_AT_EACH_EDGE).fetchall()
+    areas: dict[tuple[int, Dimensions], dict[int, int]] = {}
+    for number, dimensions, edge, since, level, high, low, broken_at, broken_seq in found:
+        job, usage = jobs[number]
+        area = 0 if since is None else high * _HALF + low + level * (edge - since)
+        areas.setdefault((number, tuple(dimensions)), {})[edge] = area
+        if edge == _edges(job)[0] and broken_at is not None and broken_at >= (since or 0):
+            usage.add_unreadable(1, broken_seq)  # the level that would carry in
+    for (number, dimensions), up_to in areas.items():
+        job, usage = jobs[number]
+        for place, (start, end) in enumerate(pairwise(_edges(job))):
+            if area := up_to[end] - up_to[start]:
+                exact = Decimal(area).scaleb(-decimals.PLACES, decimals.EXACT)
+                usage.add((place, dimensions), Tally(0, exact))
+
+
+def _edges(job: Job) -> list[int]:
+    return [to_micros(job.slices[0].start), *(to_micros(span.end) for span in job.slices)]
+
+
+def _load_reports(
+    bench: Workbench, views: Sequence[View], meter: Meter, times: Sequence[tuple[str, int, int]]
+) -> bool:
+    fields = sql.Fields([meter])
+    visible = sql.measured(sql.standing(FIRST_REHEARSED))
+    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    loaded = False
+    for part in tables.events_for(views, times, {meter.event}):
+        bench.register("part", part)
+        bench.execute(f"CREATE OR REPLACE TEMP TABLE readings AS {fields.added_to('part')}")
+        bench.execute(f"""
+            {"INSERT INTO reports" if loaded else "CREATE TEMP TABLE reports AS"}
+            SELECT lane, CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS series, seq,
+                occurred_at AS since,
+                CAST(trunc(value) AS HUGEINT) * {10**decimals.PLACES}
+                    + CAST((value - trunc(value)) * {10**decimals.PLACES} AS HUGEINT) AS level
+            FROM {values.exact(bench)} JOIN lanes ON customer = owner WHERE {visible}""")
+        loaded = True
+    return loaded
+
+
+# For each series at each edge: the level in force, since when, and the area up to then.
+_AT_EACH_EDGE = f"""
+    WITH numbered AS MATERIALIZED (
+        SELECT row_number() OVER () AS id, * FROM (SELECT DISTINCT lane, series FROM reports)
+    ), known AS (
+        SELECT id, seq, since, level FROM reports JOIN numbered USING (lane, series)
+    ), points AS (
+        SELECT id, since, max(level) AS level FROM known WHERE level IS NOT NULL GROUP BY ALL
+    ), steps AS (
+        SELECT *, lag(level, 1, 0) OVER w AS earlier, since - lag(since, 1, since) OVER w AS lasted
+        FROM points WINDOW w AS (PARTITION BY id ORDER BY since)
+    ), running AS (
+        SELECT id, since, level,
+            sum(earlier // {_HALF} * lasted) OVER w AS high,
+            sum(earlier % {_HALF} * lasted) OVER w AS low
+        FROM steps WINDOW w AS (PARTITION BY id ORDER BY since ROWS UNBOUNDED PRECEDING)
+    ), broken AS (
+        SELECT id, since, min(seq) AS seq FROM known WHERE level IS NULL GROUP BY ALL
+    )
+    SELECT job, series, edge, running.since, level, high, low, broken.since, broken.seq
+    FROM (SELECT * FROM edges JOIN numbered USING (lane)) AS asked
+    ASOF LEFT JOIN running ON asked.id = running.id AND edge >= running.since
+    ASOF LEFT JOIN broken ON asked.id = broken.id AND edge > broken.since"""

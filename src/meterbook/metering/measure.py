@@ -1,0 +1,185 @@
+"""Measures many jobs in one scan of the log."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+
+from meterbook import codec
+from meterbook.catalog.model import Meter
+from meterbook.instants import from_micros, to_micros
+from meterbook.log.rehearsal import FIRST_REHEARSED
+from meterbook.log.view import View
+from meterbook.metering import levels, sql, tables
+from meterbook.metering.jobs import Job, Measurement, Standing
+from meterbook.metering.values import Values
+from meterbook.pricing.usage import MeterUsage, Tally
+from meterbook.workbench import Workbench, workbench
+
+_AGGREGATES = {
+    "sum": "sum(value), 0",
+    "avg": "sum(value), 0",
+    "max": "max(value), 0",
+    "min": "min(value), 0",
+    "latest": "(max((occurred_at, value)) FILTER (value IS NOT NULL))[2],"
+    " max(occurred_at) FILTER (value IS NOT NULL)",
+}
+
+
+def measure(view: View, jobs: Sequence[Job], staged: View | None = None) -> list[Measurement]:
+    """Each job's usage at the view's cut. `staged` adds a rehearsed backfill's events."""
+    results = [
+        Measurement({name: MeterUsage(one.aggregation) for name, one in job.meters.items()})
+        for job in jobs
+    ]
+    meters = _distinct_meters(jobs, results)
+    if not meters:
+        return results
+    views = [view, staged] if staged else [view]
+    with workbench() as bench:
+        _Scan(bench, jobs, meters, results).run(views)
+    for meter, usages in meters:
+        if meter.carries_over:
+            wanted = [(jobs[job], usage) for job, its in usages.items() for usage in its]
+            if carried := [one for one in wanted if one[0].quantities and one[0].carry]:
+                levels.add_areas(views, meter, carried)
+    return results
+
+
+# A meter, and by each job's number the usage that it fills: a job may have it under several names.
+_Shared = tuple[Meter, dict[int, list[MeterUsage]]]
+
+
+def _distinct_meters(jobs: Sequence[Job], results: Sequence[Measurement]) -> list[_Shared]:
+    distinct: dict[bytes, _Shared] = {}
+    for number, (job, result) in enumerate(zip(jobs, results, strict=True)):
+        for name, meter in job.meters.items():
+            _, usages = distinct.setdefault(codec.encode_sorted(meter), (meter, {}))
+            usages.setdefault(number, []).append(result.usage[name])
+    return list(distinct.values())
+
+
+class _Scan:
+    def __init__(
+        self,
+        bench: Workbench,
+        jobs: Sequence[Job],
+        meters: Sequence[_Shared],
+        results: Sequence[Measurement],
+    ) -> None:
+        self._bench, self._jobs, self._meters, self._results = bench, jobs, meters, results
+        self._fields = sql.Fields(meter for meter, _ in meters)
+        self._sql = [sql.MeterSql(meter, self._fields) for meter, _ in meters]
+        self._uniques: dict[int, list[str]] = {}
+
+    def run(self, views: Sequence[View]) -> None:
+        slices = [
+            (number, place, to_micros(span.start), to_micros(span.end))
+            for number, job in enumerate(self._jobs)
+            for place, span in enumerate(job.slices)
+            if job.meters
+        ]
+        width = self._register(slices)
+        times = ((self._jobs[job].customer, start, end) for job, _, start, end in slices)
+        for part in tables.events_for(views, times, {meter.event for meter, _ in self._meters}):
+            self._bench.register("part", part)
+            self._bench.execute(self._readings(width))
+            self._count_events()
+            if any(job.quantities for job in self._jobs):
+                for number in range(len(self._meters)):
+                    self._tally(number)
+        for number, dimensions in self._uniques.items():
+            self._count_distinct(number, dimensions)
+
+    def _register(self, slices: Sequence[tuple[int, int, int, int]]) -> int:
+        # Joining on a bucket of time as well keeps a customer with many periods linear.
+        width = max(sum(end - start for *_, start, end in slices) // len(slices), 1)
+        rows = [
+            (*one, bucket)
+            for one in slices
+            for bucket in range(one[2] // width, (one[3] - 1) // width + 1)
+        ]
+        names = ("job", "slice", "lo", "hi", "bucket")
+        columns = dict(zip(names, map(pa.array, zip(*rows, strict=True)), strict=True))
+        numbers = [row[0] for row in rows]
+        for place, (_, usages) in enumerate(self._meters):
+            columns[f"uses{place}"] = pa.array([number in usages for number in numbers])
+        jobs = [self._jobs[number] for number in numbers]
+        since = pa.array([job.since for job in jobs], pa.int64())
+        self._bench.register("slices", tables.bounds_table(jobs, since=since, **columns))
+        return width
+
+    def _readings(self, width: int) -> str:
+        return f"""
+            CREATE OR REPLACE TEMP TABLE readings AS
+            SELECT * EXCLUDE (
+                    customer, corrects, backfill, owner, age_cut, moved_in, waivers, lo, hi, bucket
+                ),
+                CAST({sql.standing(FIRST_REHEARSED)} AS TINYINT) AS standing
+            FROM ({self._fields.added_to("part")}) JOIN slices
+                ON customer = owner AND occurred_at // {width} = bucket
+                AND lo <= occurred_at AND occurred_at < hi"""
+
+    def _count_events(self) -> None:
+        read = " OR ".join(f"(uses{n} AND {one.reads()})" for n, one in enumerate(self._sql))
+        billable = f"FILTER (standing = {Standing.BILLABLE})"
+        query = f"""
+            SELECT job, standing, count(*), min(occurred_at), count(*) FILTER (seq > since),
+                sum(seq) {billable}, sum((seq & 2147483647) * (seq & 2147483647)) {billable}
+            FROM readings WHERE {read} GROUP BY ALL"""
+        for job, code, events, first, recent, *sums in self._bench.execute(query).fetchall():
+            result, standing, first_at = self._results[job], Standing(code), from_micros(first)
+            result.events[standing] = result.events.get(standing, 0) + events
+            result.first_at = min(first_at, result.first_at or first_at)
+            if standing == Standing.BILLABLE:
+                count, seqs, squares = result.signature
+                result.signature = count + events, seqs + sums[0], squares + sums[1]
+                result.recent += recent
+
+    def _tally(self, number: int) -> None:
+        meter, usages = self._meters[number]
+        values = Values(
+            self._sql[number], "readings", f"uses{number} AND {sql.measured('standing')}"
+        )
+        cell = ", ".join(["job", "slice", *values.dimensions])
+
+        def cells(source: str) -> list[Any]:
+            aggregate = _AGGREGATES.get(meter.aggregation, "0, 0")
+            counts = "count(*) - count(value), min(seq) FILTER (value IS NULL), count(value)"
+            query = f"SELECT {counts}, {aggregate}, {cell} FROM {source} GROUP BY {cell}"
+            return self._bench.execute(query).fetchall()
+
+        found = cells(source := values.quick())
+        if any(row[0] for row in found):
+            found = cells(source := values.exact(self._bench))
+        for unreadable, first, events, value, latest_at, job, place, *dimensions in found:
+            for usage in usages[job]:
+                if unreadable:
+                    usage.add_unreadable(unreadable, first)
+                if events:
+                    usage.add((place, tuple(dimensions)), Tally(events, Decimal(value), latest_at))
+        if meter.aggregation == "unique_count":
+            verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
+            seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
+            self._bench.execute(f"{verb.format(f'seen{number}')} {seen}")
+            self._uniques[number] = values.dimensions
+
+    def _count_distinct(self, number: int, dimensions: Sequence[str]) -> None:
+        """Count values by the set of cells that each is in. Any union of cells is then exact."""
+        cell = ", ".join(["slice", *dimensions])
+        self._bench.execute(f"""
+            CREATE OR REPLACE TEMP TABLE cells AS SELECT row_number() OVER () AS cell, *
+            FROM (SELECT DISTINCT {cell} FROM seen{number})""")
+        listed = self._bench.execute("FROM cells").fetchall()
+        cells = {row[0]: (row[1], tuple(row[2:])) for row in listed}
+        same = " AND ".join(f"s.{c} IS NOT DISTINCT FROM c.{c}" for c in ["slice", *dimensions])
+        found = "[1]" if len(cells) == 1 else "list_sort(list_distinct(list(cell)))"
+        query = f"""
+            SELECT job, found, count(*) FROM (
+                SELECT job, {found} AS found
+                FROM seen{number} s JOIN cells c ON {same} GROUP BY job, value
+            ) GROUP BY ALL"""
+        for job, within, count in self._bench.execute(query).fetchall():
+            for usage in self._meters[number][1][job]:
+                usage.distinct[frozenset(cells[one] for one in within)] = count

@@ -1,0 +1,44 @@
+"""Jobs as tables that SQL can join events to, and the events that they need."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+
+import msgspec
+import pyarrow as pa
+
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.workbench import gathered
+
+_ROWS_AT_ONCE = 1_000_000
+_COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at", "data"]
+_SEQS = pa.list_(pa.int64())
+_WAIVER = pa.struct({"after": pa.int64(), "through": pa.int64(), "spared": _SEQS})
+
+
+def bounds_table(jobs: Sequence[Job], **more: pa.Array) -> pa.Table:
+    """A row for each job, with the columns that `sql.standing` reads."""
+    waivers = [msgspec.to_builtins(job.bounds.waivers) or None for job in jobs]
+    return pa.table(
+        {
+            "owner": pa.array([job.customer for job in jobs], pa.string()),
+            "age_cut": pa.array([job.bounds.age_cut for job in jobs], pa.int64()),
+            "moved_in": pa.array([job.bounds.moved_in for job in jobs], _SEQS),
+            "waivers": pa.array(waivers, pa.list_(_WAIVER)),
+            "up_to": pa.array([job.up_to for job in jobs], pa.int8()),
+            **more,
+        }
+    )
+
+
+def events_for(
+    views: Sequence[View], times: Iterable[tuple[str, int, int]], types: set[str]
+) -> Iterator[pa.Table]:
+    """The standing events that cover each customer's times, a large part at a time."""
+    hull: dict[str, tuple[int, int]] = {}
+    for customer, start, end in times:
+        first, last = hull.get(customer, (start, end))
+        hull[customer] = min(first, start), max(last, end)
+    scans = (view.standing(Scope(hull, types), _COLUMNS) for view in views)
+    return gathered((part.select(_COLUMNS) for part in chain(*scans)), _ROWS_AT_ONCE)

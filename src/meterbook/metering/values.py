@@ -1,0 +1,72 @@
+"""Gives each event that a meter reads its exact value."""
+
+from contextlib import suppress
+
+import pyarrow as pa
+
+from meterbook import decimals, formula
+from meterbook.catalog.model import Meter
+from meterbook.errors import did_you_mean
+from meterbook.log import events
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering.sql import Fields, MeterSql
+from meterbook.workbench import Workbench, workbench
+
+
+class Values:
+    """Queries for a meter's events in a table, with `value` and the dimensions `d0`, `d1`, ..."""
+
+    def __init__(self, sql: MeterSql, table: str, test: str) -> None:
+        self._sql, self._table, self._test = sql, table, f"{test} AND {sql.reads()}"
+        self.dimensions = [f"d{place}" for place in range(len(sql.meter.dimensions))]
+
+    def quick(self) -> str:
+        """Right wherever `value` is not null."""
+        return self._query(self._sql.value(), "")
+
+    def exact(self, bench: Workbench) -> str:
+        """Right for every event: a null `value` means that it is unreadable."""
+        meter, quick = self._sql.meter, self._sql.value()
+        expression = meter.expression
+        if expression is None or not (meter.number_fields or meter.formula):
+            return self.quick()
+        texts = [self._sql.text(name) for name in meter.value_fields] or ["''"]
+        left_over = f"FROM {self._table} WHERE {self._test} AND ({quick}) IS NULL"
+        solved = []
+        for row in bench.execute(f"SELECT DISTINCT {', '.join(texts)} {left_over}").fetchall():
+            with suppress(ValueError):
+                fields = dict(zip(meter.value_fields, row, strict=False))
+                solved.append((*row, formula.evaluate(expression, fields)))
+        if not solved:
+            return self.quick()
+        *keys, numbers = zip(*solved, strict=True)
+        columns = {f"text{place}": pa.array(key) for place, key in enumerate(keys)}
+        exact = pa.array(numbers, pa.decimal128(38, decimals.PLACES))
+        bench.register("solved", pa.table({**columns, "exact": exact}))
+        same = " AND ".join(f"{text} = {key}" for text, key in zip(texts, columns, strict=True))
+        return self._query(f"coalesce({quick}, exact)", f"LEFT JOIN solved ON {same}")
+
+    def _query(self, value: str, join: str) -> str:
+        named = zip(self._sql.dimensions(), self.dimensions, strict=True)
+        columns = "".join(f", {dimension} AS {name}" for dimension, name in named)
+        return f"(SELECT *, {value} AS value{columns} FROM {self._table} {join} WHERE {self._test})"
+
+
+def why_unreadable(view: View, seq: int, meter: Meter) -> str:
+    """Which event this is, and what is wrong with it."""
+    scope, fields = Scope(after=seq - 1, through=seq), Fields([meter])
+    (event,) = events.find(view, scope)
+    texts = ", ".join(map(MeterSql(meter, fields).text, meter.value_fields)) or "NULL"
+    with workbench() as bench:
+        bench.register("event", next(view.versions(scope, ["data"])))
+        row = bench.execute(f"SELECT {texts} FROM ({fields.added_to('event')})").fetchall()[0]
+    try:
+        formula.evaluate(meter.expression or "", dict(zip(meter.value_fields, row, strict=False)))
+    except ValueError as error:
+        missing = [
+            name for name, text in zip(meter.value_fields, row, strict=False) if text is None
+        ]
+        hint = did_you_mean(missing[0], event.data.keys() - {missing[0]}) if missing else ""
+        return f"in the event {event.id}, {error}{hint}"
+    return f"the event {event.id}"

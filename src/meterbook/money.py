@@ -1,0 +1,39 @@
+"""Currencies, and the one place where an amount is rounded."""
+
+from collections.abc import Iterable
+from decimal import Decimal
+from fractions import Fraction
+
+import iso4217
+from msgspec import Struct
+
+from meterbook import decimals
+from meterbook.errors import quoted
+
+
+class Currency(Struct, frozen=True):
+    code: str
+    places: int  # frozen with each invoice, since ISO 4217 is revised
+
+    @classmethod
+    def of(cls, code: str) -> "Currency":
+        try:
+            places = iso4217.Currency(code.upper()).exponent
+        except ValueError:
+            places = None
+        if places is None:
+            raise ValueError(f"{quoted(code)} is not an ISO 4217 currency, such as USD or JPY")
+        return cls(code.upper(), places)
+
+    def round(self, amount: Fraction | Decimal) -> Decimal:
+        return decimals.round_half_up(amount, self.places)
+
+    def total(self, amounts: Iterable[Decimal]) -> Decimal:
+        return self.round(decimals.total(amounts))
+
+    def from_minor_units(self, units: int) -> Decimal:
+        return self.round(Fraction(units, 10**self.places))
+
+
+def percent_of(amount: Decimal, percent: Decimal) -> Fraction:
+    return Fraction(amount) * Fraction(percent) / 100

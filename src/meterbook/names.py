@@ -1,0 +1,53 @@
+"""Names of customers, types, events and sources, and values that are compared as text."""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+from meterbook.decimals import plain
+from meterbook.errors import Refused, quoted
+
+LONGEST_NAME = 256
+LONGEST_ID = 1_024
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+# No leading zero and no exponent: "007" and "12e4" are codes, not numbers.
+FRACTION_PATTERN = r"-?(0|[1-9][0-9]*)\.[0-9]+"
+BLANKS = " \t\r\n\xa0"
+
+
+def clean(text: str, longest: int = LONGEST_NAME) -> str:
+    """The name without padding, and with accents spelled one way. It may be empty."""
+    name = text.strip()
+    if len(name) > longest:
+        raise ValueError(f"is longer than {longest:,} characters")
+    if not name.isprintable() and _CONTROL.search(name):
+        raise ValueError(f"{quoted(name)} holds a control character")
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+def required(text: str | None, what: str, longest: int = LONGEST_NAME) -> str:
+    """A name or a reason that a person must give."""
+    try:
+        name = clean(" ".join((text or "").splitlines()), longest)
+    except ValueError as error:
+        raise Refused(f"the {what} {error}") from None
+    if not name:
+        raise Refused(f"a {what} is required")
+    return name
+
+
+def reason(text: str | None) -> str:
+    return required(text, "reason", longest=4_000)
+
+
+def comparable(value: str | int | Decimal) -> str:
+    """The text by which filters, dimensions and unique counts compare a value.
+
+    `metering.sql.comparable` is the same rule for stored events.
+    """
+    text = plain(value) if isinstance(value, Decimal) else str(value)
+    text = unicodedata.normalize("NFC", text.strip(BLANKS))
+    if text in ("True", "TRUE", "False", "FALSE"):
+        return text.lower()
+    return text.rstrip("0").rstrip(".") if re.fullmatch(FRACTION_PATTERN, text) else text

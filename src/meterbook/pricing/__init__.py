@@ -1,0 +1,1 @@
+"""From quantities to money. Pure: no I/O, and no clock."""

@@ -1,0 +1,51 @@
+"""The lines that take a period from what was billed to what it now rates."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+
+from msgspec.structs import replace
+
+from meterbook.decimals import ZERO, minus, total, trimmed
+from meterbook.pricing.lines import DimensionUse, Line
+from meterbook.pricing.rating import tiers_added
+
+
+def differences(billed: Sequence[Line], rated: Sequence[Line]) -> list[Line]:
+    """One line for each that changed, holding the change."""
+    old, new = {line.ref: line for line in billed}, {line.ref: line for line in rated}
+    changes = []
+    for ref in {**new, **old}:
+        line = new.get(ref) or old[ref]
+        absent = replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=())
+        was, now = old.get(ref, absent), new.get(ref, absent)
+        amount = minus(now.amount, was.amount)
+        quantity = trimmed(minus(now.quantity or ZERO, was.quantity or ZERO))
+        if amount or quantity:
+            changes.append(
+                replace(
+                    line,
+                    amount=amount,
+                    quantity=None if line.quantity is None else quantity,
+                    tiers=tuple(tiers_added(was.tiers, now.tiers)),
+                    breakdown=_breakdown_added(was, now),
+                )
+            )
+    return changes
+
+
+def quantities(lines: Sequence[Line]) -> dict[str, Decimal]:
+    """The lines' quantities by meter."""
+    totals: dict[str, Decimal] = {}
+    for line in lines:
+        if line.meter and line.quantity:
+            totals[line.meter] = trimmed(total([totals.get(line.meter, ZERO), line.quantity]))
+    return totals
+
+
+def _breakdown_added(was: Line, now: Line) -> tuple[DimensionUse, ...]:
+    old, new = (
+        {tuple(use.dimensions.items()): use.quantity for use in line.breakdown}
+        for line in (was, now)
+    )
+    changes = {key: minus(new.get(key, ZERO), old.get(key, ZERO)) for key in {**new, **old}}
+    return tuple(DimensionUse(dict(key), trimmed(n)) for key, n in changes.items() if n)

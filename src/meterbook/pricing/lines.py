@@ -1,0 +1,44 @@
+"""A line of an invoice."""
+
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+
+from meterbook.catalog.model import PriceModel
+
+LineKind = Literal["fee", "usage", "discount", "minimum", "manual", "prepaid", "tax"]
+
+
+class TierUse(Struct, frozen=True, gc=False):
+    """The part of a line's quantity that one tier priced."""
+
+    up_to: Decimal | None
+    quantity: Decimal
+    unit_price: Decimal
+    flat: Decimal
+
+
+class DimensionUse(Struct, frozen=True, gc=False):
+    dimensions: dict[str, str | None]
+    quantity: Decimal
+
+
+class Line(Struct, frozen=True, kw_only=True, gc=False):
+    kind: LineKind
+    description: str
+    meter: str | None = None
+    quantity: Decimal | None = None
+    amount: Decimal
+    adjustment_for_period: datetime | None = None
+    model: PriceModel | None = None
+    unit_price: Decimal | None = None  # None where there are tiers
+    per: Decimal | None = None  # for a package, its size
+    included: Decimal | None = None
+    tiers: tuple[TierUse, ...] = ()
+    breakdown: tuple[DimensionUse, ...] = ()
+    tax_rate: Decimal | None = None  # percent
+    plan: str | None = None
+    # Which line of its period this is. An adjustment has the `ref` of the line that it corrects.
+    ref: str

@@ -1,0 +1,80 @@
+"""Metered usage, and how its parts combine into one quantity."""
+
+from collections.abc import Collection
+from decimal import Decimal
+from fractions import Fraction
+
+from msgspec import Struct
+
+from meterbook import decimals
+from meterbook.catalog.model import Aggregation
+
+Dimensions = tuple[str | None, ...]
+# A slice's place in its period, and the values of the meter's dimensions.
+Cell = tuple[int, Dimensions]
+
+
+class Tally(Struct, gc=False):
+    """The readable events of one cell."""
+
+    events: int = 0
+    # Their sum, extreme or latest value. For a time-weighted meter: level times microseconds.
+    value: Decimal = decimals.ZERO
+    latest_at: int = 0
+
+    def merged(self, other: "Tally", aggregation: Aggregation) -> "Tally":
+        events = self.events + other.events
+        match aggregation:
+            case "max":
+                return Tally(events, max(self.value, other.value))
+            case "min":
+                return Tally(events, min(self.value, other.value))
+            case "latest":
+                at, value = max((self.latest_at, self.value), (other.latest_at, other.value))
+                return Tally(events, value, at)
+            case _:
+                return Tally(events, decimals.EXACT.add(self.value, other.value))
+
+
+class MeterUsage(Struct):
+    aggregation: Aggregation
+    tallies: dict[Cell, Tally] = {}
+    # For unique counts: how many values appear in just these cells.
+    distinct: dict[frozenset[Cell], int] = {}
+    unreadable: int = 0
+    first_unreadable: int | None = None  # its seq
+
+    def add(self, cell: Cell, tally: Tally) -> None:
+        known = self.tallies.get(cell)
+        self.tallies[cell] = known.merged(tally, self.aggregation) if known else tally
+
+    def add_unreadable(self, events: int, first_seq: int) -> None:
+        self.unreadable += events
+        self.first_unreadable = min(first_seq, self.first_unreadable or first_seq)
+
+    def events(self, cells: Collection[Cell]) -> int:
+        return sum(self.tallies[cell].events for cell in cells)
+
+    def quantity(self, cells: Collection[Cell], whole_period_micros: int) -> Decimal:
+        """The aggregate over some of the cells."""
+        if not cells:
+            return decimals.ZERO
+        if self.aggregation == "unique_count":
+            wanted = frozenset(cells)
+            return Decimal(sum(n for seen, n in self.distinct.items() if seen & wanted))
+        whole, *others = (self.tallies[cell] for cell in cells)
+        for tally in others:
+            whole = whole.merged(tally, self.aggregation)
+        match self.aggregation:
+            case "count":
+                return Decimal(whole.events)
+            case "avg":
+                return decimals.trimmed(Fraction(whole.value) / whole.events)
+            case "time_weighted":
+                return decimals.trimmed(Fraction(whole.value) / whole_period_micros)
+            case _:
+                return decimals.trimmed(whole.value)
+
+
+# By meter.
+Usage = dict[str, MeterUsage]

@@ -1,0 +1,41 @@
+"""The events of several files, in the order that they say they arrived."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from meterbook.event import ARRIVAL, INCOMING
+from meterbook.intake.spool import CHUNK_ROWS, Parcel
+from meterbook.workbench import Workbench, load, streamed
+
+_SCHEMA = pa.schema([*INCOMING, *ARRIVAL])
+
+
+class Arrivals:
+    """A file's `import_id` is its place in the list. An event with no arrival is punctual."""
+
+    def __init__(self, bench: Workbench, parcels: Sequence[Parcel]) -> None:
+        self.parcels, self._bench = parcels, bench
+        load(bench, "arrivals", _SCHEMA, _stamped(parcels))
+        summary = "SELECT count(*), min(ingested_at), max(occurred_at), list(DISTINCT source)"
+        found = bench.execute(f"{summary} FROM arrivals").fetchall()[0]
+        self.count: int = found[0]
+        self.first_arrival: int = found[1]
+        self.last_at: int = found[2]
+        self.sources: set[str | None] = set(found[3])
+
+    def in_order(self, unnamed_source: str) -> Iterator[pa.Table]:
+        query = 'FROM arrivals ORDER BY ingested_at, import_id, "row"'
+        for events in streamed(self._bench, query, _SCHEMA, CHUNK_ROWS):
+            named = pc.fill_null(events["source"], unnamed_source)
+            yield events.set_column(_SCHEMA.get_field_index("source"), "source", named)
+
+
+def _stamped(parcels: Sequence[Parcel]) -> Iterator[pa.Table]:
+    for place, parcel in enumerate(parcels, 1):
+        for number in range(len(parcel)):
+            if (events := parcel.chunk(number).events).num_rows:
+                arrival = pc.coalesce(events["ingested_at"], events["occurred_at"])
+                stamps = [arrival, events["source"], pa.repeat(place, events.num_rows)]
+                yield pa.table([*events.select(INCOMING.names).columns, *stamps], schema=_SCHEMA)

@@ -1,0 +1,94 @@
+"""`bill`: the whole job in one call."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+
+from msgspec import Struct
+
+from meterbook.billing import edits
+from meterbook.billing.blocks import Blocked
+from meterbook.billing.close import close
+from meterbook.billing.documents import Invoice
+from meterbook.billing.edits import Manner
+from meterbook.billing.horizon import Request
+from meterbook.billing.reviews import Review
+from meterbook.billing.shortfall import Unbilled
+from meterbook.books import Books
+from meterbook.catalog import parse
+from meterbook.errors import Refused
+from meterbook.instants import Clock, system_clock, to_micros
+from meterbook.intake.files import FilePath
+from meterbook.intake.ingest import Ingested, deliver, summed
+from meterbook.intake.options import FileOptions, Progress, Wanted, no_progress
+from meterbook.intake.reading import Reader
+from meterbook.intake.spool import Spool
+from meterbook.log.events import current_view
+from meterbook.log.imports import Route
+from meterbook.replay.arrivals import Arrivals
+from meterbook.replay.timeline import Replay, TestClock, periods_through
+from meterbook.storage import setup
+from meterbook.storage.database import Location
+from meterbook.workbench import workbench
+
+
+class Bill(Struct, frozen=True):
+    issued: Sequence[Invoice]
+    blocked: Sequence[Blocked]
+    waiting_for: Sequence[str]  # always empty: the files are taken as complete
+    held: Sequence[Review]
+    unbilled: Sequence[Unbilled]
+    events: Ingested
+    replayed: bool
+
+
+def bill(
+    *files: FilePath,
+    config: FilePath,
+    options: FileOptions = FileOptions(),
+    clock: Clock = system_clock,
+    keep: Location | None = None,
+    progress: Progress = no_progress,
+) -> Bill:
+    """Bill the files as if they were complete. With `keep`, the books stay there, as a sandbox."""
+    catalog, now = parse.load(config), TestClock(clock())
+    with ExitStack() as stack:
+        books = stack.enter_context(Books(stack.enter_context(setup.scratch()), clock=now))
+        edits.apply(books.log, catalog, Manner(dry_run=True))  # its mistakes, before a long read
+        spool = stack.enter_context(closing(Spool()))
+        wanted = Wanted.by(catalog.catalog)
+        reader = Reader(spool, options, wanted, to_micros(now()), progress, replay=True)
+        parcels = [reader.file(one) for one in files]
+        if not any(one.events or one.rejects for one in parcels):
+            raise Refused(f"there are no events in {', '.join(one.name for one in parcels)}")
+        if keep is not None:
+            books = stack.enter_context(_new_sandbox(keep, now))
+        if replayed := any(one.has_arrivals for one in parcels):
+            arrivals = Arrivals(stack.enter_context(workbench()), parcels)
+            results = Replay(books.log, now, catalog, arrivals).run(progress)
+        else:
+            edits.apply(books.log, catalog, Manner())
+            results = [deliver(books.log, one, Route(), progress) for one in parcels]
+        blocked: Sequence[Blocked] = []
+        if last := current_view(books.log).last_at():
+            now.move_to(
+                max((one.period.end for one in periods_through(books.log, last)), default=last)
+            )
+            blocked = close(books.log, Request(complete_at=last)).blocked
+        events = summed(results, parcels)
+        return Bill(
+            books.invoices.list(),
+            blocked,
+            [],
+            books.reviews.list(),
+            books.unbilled(),
+            events,
+            replayed,
+        )
+
+
+def _new_sandbox(location: Location, clock: Clock) -> Books:
+    books = Books(location, clock=clock, sandbox=True)
+    if books.history() or books.events.imports():
+        books.disconnect()
+        raise Refused(f"{books.log.database.name} already holds books; keep these somewhere new")
+    return books

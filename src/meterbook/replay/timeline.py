@@ -1,0 +1,186 @@
+"""Delivers events as they arrived, and runs a close whenever one could have done something."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime, timedelta
+
+import pyarrow as pa
+from msgspec.structs import asdict, replace
+
+from meterbook.billing import edits
+from meterbook.billing.close import close
+from meterbook.billing.defaults import offered
+from meterbook.billing.edits import Manner
+from meterbook.billing.horizon import Request
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.account import Customer
+from meterbook.catalog.model import SourceRule
+from meterbook.catalog.parse import CatalogFile
+from meterbook.catalog.terms import Terms, open_periods
+from meterbook.instants import FOREVER, MICROSECOND, from_micros, to_micros
+from meterbook.intake.ingest import FileResult
+from meterbook.intake.options import Progress
+from meterbook.log import imports, set_aside, sources
+from meterbook.log.append import append
+from meterbook.log.chain import Log
+from meterbook.log.imports import Route
+from meterbook.log.outcomes import Counts, Mode
+from meterbook.log.sources import Source
+from meterbook.replay.arrivals import Arrivals
+
+_NEVER = to_micros(FOREVER)
+_DAY = timedelta(days=1) // MICROSECOND
+
+
+class TestClock:
+    def __init__(self, now: datetime) -> None:
+        self.now = now
+
+    def __call__(self) -> datetime:
+        return self.now
+
+    def move_to(self, time: datetime) -> None:
+        self.now = max(self.now, time)
+
+
+def periods_through(log: Log, last: datetime) -> Iterator[Terms]:
+    """The open periods that begin by `last`, with the default subscription's in each zone."""
+    snapshot = Snapshot.take(log)
+    accounts = snapshot.accounts.values()
+    held = [(one.customer, each) for one in accounts for each in one.subscriptions]
+    if default := snapshot.catalog.default_subscription:
+        zones = {"UTC", *(one.customer.timezone for one in accounts if not one.subscriptions)}
+        strangers = [Customer("", timezone=zone) for zone in zones]
+        held += ((one, offered(default, one)) for one in strangers)
+    for customer, subscription in held:
+        yield from open_periods(snapshot.catalog, customer, subscription, last + MICROSECOND)
+
+
+class Replay:
+    def __init__(self, log: Log, clock: TestClock, file: CatalogFile, arrivals: Arrivals) -> None:
+        self._log, self._clock, self._arrivals = log, clock, arrivals
+        declared = file.catalog.sources
+        self._unnamed = (
+            next(iter(declared)) if len(declared) == 1 and arrivals.sources == {None} else "files"
+        )
+        # Files hold no heartbeats, and a source that is not in them will never come.
+        rules = {
+            name: SourceRule("ignored" if rule.position == "ignored" else "events", rule.idle_after)
+            for name, rule in declared.items()
+            if name in arrivals.sources or name == self._unnamed
+        }
+        clock.now = from_micros(arrivals.first_arrival)
+        edits.apply(log, replace(file, catalog=replace(file.catalog, sources=rules)), Manner())
+        with log.database.read() as tx:
+            self._sources = sources.load(tx)
+        periods = list(periods_through(log, from_micros(arrivals.last_at)))
+        self._due = [*sorted({to_micros(one.closes_at) for one in periods}), _NEVER]
+        # Otherwise late usage waits for the next invoice, and a run before it changes nothing.
+        self._late_runs_matter = (
+            file.catalog.default_subscription is not None
+            or any(one.policy.adjustments == "amendment" for one in periods)
+            or any(each.end for one in file.listings for each in one.subscriptions or ())
+        )
+        self._heard: dict[str, tuple[int, int]] = {}  # each source's last arrival and its reach
+        self._waiting: list[pa.Table] = []
+        self._counts: dict[int, Counts] = defaultdict(Counts)
+        self._blocker: Source | None = None
+        self._closed_before = self._last_late_run = 0
+        self._late_run_at = _NEVER
+
+    def run(self, progress: Progress) -> list[FileResult]:
+        log, parcels = self._log, self._arrivals.parcels
+        with log.database.write() as tx:
+            for parcel in parcels:
+                import_id = imports.begin(log, tx, parcel, Route())
+                for chunk in map(parcel.chunk, range(len(parcel))):
+                    set_aside.keep_rejects(tx, chunk.rejects, import_id, log.now())
+                self._counts[import_id].rejected = parcel.rejects
+        done = previous = 0
+        for events in self._arrivals.in_order(self._unnamed):
+            previous = self._play(events, previous)
+            self._deliver(previous)
+            progress("Replaying arrivals", done := done + events.num_rows, self._arrivals.count)
+        if self._watermark_has_passed(previous):
+            self._close(previous)
+        if self._late_run_at != _NEVER:
+            self._close(self._late_run_at)
+        if self._last_late_run:  # so that the last close is free to amend again
+            self._clock.move_to(from_micros(self._last_late_run + _DAY))
+        with log.database.write() as tx:
+            for import_id, counts in self._counts.items():
+                imports.add_counts(tx, import_id, counts, log.now())
+        return [
+            FileResult(**asdict(self._counts[number]), import_id=number, file=parcel.name)
+            for number, parcel in enumerate(parcels, 1)
+        ]
+
+    def _play(self, events: pa.Table, previous: int) -> int:
+        columns = (
+            events["ingested_at"],
+            events["occurred_at"],
+            events["source"],
+            sources.reaches(events),
+        )
+        start = 0
+        for place, (arrival, at, source, reach) in enumerate(
+            zip(*(one.to_pylist() for one in columns), strict=True)
+        ):
+            # Events of one instant arrive together, so a close can only come between instants.
+            while arrival > previous and (time := self._next_run(previous, arrival)):
+                self._waiting.append(events.slice(start, place - start))
+                start = place
+                self._close(time)
+            self._heard[source] = arrival, max(reach or 0, self._heard.get(source, (0, 0))[1])
+            if at < self._closed_before and self._late_runs_matter and self._late_run_at == _NEVER:
+                self._late_run_at = max(arrival, self._last_late_run + _DAY)
+            previous = arrival
+        self._waiting.append(events.slice(start))
+        return previous
+
+    def _next_run(self, previous: int, arrival: int) -> int | None:
+        """When a close would run, between one arrival and the next."""
+        if self._watermark_has_passed(previous):
+            return previous
+        if self._late_run_at < arrival:
+            return self._late_run_at
+        return arrival - 1 if self._watermark_has_passed(arrival - 1) else None
+
+    def _watermark_has_passed(self, now: int) -> bool:
+        blocker = self._blocker
+        if now < self._due[0] or (
+            blocker and not blocker.rule.idle_after and blocker.name not in self._heard
+        ):
+            return False
+        positions = sources.positions_of(self._caught_up(), from_micros(now))
+        behind = positions.behind(from_micros(self._due[0]))
+        self._blocker = self._sources[behind[0]] if behind else None
+        return bool(positions.watermark and not behind)
+
+    def _caught_up(self) -> dict[str, Source]:
+        for name, (arrival, reach) in self._heard.items():
+            now = from_micros(arrival)
+            source = self._sources.get(name) or Source(name, now)
+            self._sources[name] = source.delivered(now, from_micros(reach) if reach else None)
+        self._heard, self._blocker = {}, None
+        return self._sources
+
+    def _deliver(self, now: int) -> None:
+        self._clock.move_to(from_micros(now))
+        with self._log.database.write() as tx:
+            for events in filter(len, self._waiting):
+                appended = append([tx], events, self._log.now(), Mode())
+                for import_id, counts in appended.by_import.items():
+                    self._counts[import_id] += counts
+            sources.save(tx, list(self._caught_up().values()))
+        self._waiting = []
+
+    def _close(self, now: int) -> None:
+        self._deliver(now)
+        if watermark := close(self._log, Request()).watermark:
+            passed = bisect_right(self._due, to_micros(watermark))
+            self._closed_before = self._due[passed - 1] if passed else self._closed_before
+            del self._due[:passed]
+        if self._late_run_at != _NEVER:
+            self._late_run_at, self._last_late_run = _NEVER, now

@@ -1,0 +1,1 @@
+"""The database under the books: SQLite or PostgreSQL, through one code path."""

@@ -1,0 +1,222 @@
+"""The tables. A `body` column is JSON, read by the module that owns the table."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Dialect,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    TypeDecorator,
+    UniqueConstraint,
+)
+
+from meterbook.instants import from_micros, to_micros
+
+# The stored formats that this version can open, oldest first.
+FORMATS = ("0001",)
+
+metadata = MetaData()
+
+
+class Instant(TypeDecorator[datetime]):
+    """Microseconds since the epoch: exact, and the same on both databases."""
+
+    impl = BigInteger
+    cache_ok = True
+
+    def process_bind_param(self, value: datetime | None, dialect: Dialect) -> int | None:
+        return None if value is None else to_micros(value)
+
+    def process_result_value(self, value: int | None, dialect: Dialect) -> datetime | None:
+        return None if value is None else from_micros(value)
+
+
+def _id(name: str = "id") -> Column[int]:
+    # Numbered by the writer, who holds the lock, so that both databases count alike.
+    kind = BigInteger().with_variant(Integer, "sqlite")
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(**kinds: Any) -> list[Column[Any]]:
+    return [Column(name, kind, nullable=False) for name, kind in kinds.items()]
+
+
+def _optional(**kinds: Any) -> list[Column[Any]]:
+    return [Column(name, kind) for name, kind in kinds.items()]
+
+
+# One row. Every writer locks it first, which makes `seq` follow commit order.
+head = Table(
+    "head",
+    metadata,
+    _id(),
+    *_required(seq=BigInteger, checksum=Text, events=BigInteger, sandbox=Boolean),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    _id("last_seq"),
+    *_required(first_seq=BigInteger, events=BigInteger, digest=Text, checksum=Text),
+)
+
+decisions = Table(
+    "decisions",
+    metadata,
+    _id("seq"),
+    *_required(kind=Text, actor=Text, at=Instant, summary=Text, detail=Text, checksum=Text),
+    *_optional(reason=Text),
+    Index("decisions_by_kind", "kind", "seq"),
+)
+
+# A number for each pair of customer and type, to keep keys short.
+streams = Table(
+    "streams",
+    metadata,
+    _id(),
+    *_required(customer=Text, type=Text),
+    UniqueConstraint("customer", "type", name="streams_once"),
+)
+
+# The constraint that stores an event once. `seq` and `fingerprint` are its first version's.
+event_keys = Table(
+    "event_keys",
+    metadata,
+    Column("key", LargeBinary, primary_key=True),
+    *_required(seq=BigInteger, fingerprint=BigInteger),
+    sqlite_with_rowid=False,
+)
+
+segments = Table(
+    "segments",
+    metadata,
+    _id(),
+    *_required(live=Boolean, changed_at=Instant, events=BigInteger, size=BigInteger, digest=Text),
+    *_required(first_seq=BigInteger, last_seq=BigInteger, first_at=BigInteger, last_at=BigInteger),
+    *_required(first_customer=Text, last_customer=Text),
+    *_optional(run=BigInteger),  # the compaction that sorted it
+)
+
+segment_files = Table("segment_files", metadata, _id(), *_required(parquet=LargeBinary))
+
+# From `seq` on, earlier versions of the event `origin` stop counting. A void has no import.
+revisions = Table(
+    "revisions",
+    metadata,
+    _id("seq"),
+    *_required(origin=BigInteger, customer=Text, previous_at=BigInteger),
+    *_optional(import_id=BigInteger, occurred_at=BigInteger),
+    Index("revisions_by_origin", "origin"),
+)
+
+voided_imports = Table("voided_imports", metadata, _id("import_id"), *_required(seq=BigInteger))
+
+imports = Table(
+    "imports",
+    metadata,
+    _id(),
+    *_required(name=Text, digest=Text, correction=Boolean, actor=Text, started_at=Instant),
+    *_required(chunks=BigInteger, counts=Text, first_seq=BigInteger, last_seq=BigInteger),
+    *_optional(source=Text, backfill=Text, reach=BigInteger, finished_at=Instant),
+    Index("imports_by_digest", "digest"),
+)
+
+# The stored events that an import delivered again, as packed seqs.
+repeats = Table(
+    "repeats",
+    metadata,
+    _id(),
+    *_required(import_id=BigInteger, first_seq=BigInteger, last_seq=BigInteger, seqs=LargeBinary),
+)
+
+# In rejects and conflicts, `seq` is where the log stood when they arrived.
+rejects = Table(
+    "rejects",
+    metadata,
+    _id(),
+    *_required(import_id=BigInteger, row=BigInteger, seq=BigInteger, ingested_at=Instant),
+    *_required(reason=Text, content=LargeBinary),
+)
+
+conflicts = Table(
+    "conflicts",
+    metadata,
+    Column("origin", BigInteger, primary_key=True),
+    Column("fingerprint", BigInteger, primary_key=True),
+    *_required(import_id=BigInteger, row=BigInteger, seq=BigInteger, ingested_at=Instant),
+    *_required(customer=Text, type=Text, event_id=Text, occurred_at=Instant, data=Text),
+    *_required(standing_at=Instant, standing_data=Text),
+)
+
+backfills = Table(
+    "backfills",
+    metadata,
+    Column("name", Text, primary_key=True),
+    *_required(state=Text, opened_at=Instant),
+)
+
+staged = Table(
+    "staged", metadata, _id(), *_required(backfill=Text, events=BigInteger, parquet=LargeBinary)
+)
+
+sources = Table("sources", metadata, Column("name", Text, primary_key=True), *_required(body=Text))
+
+catalogs = Table(
+    "catalogs", metadata, _id("version"), *_required(seq=BigInteger, body=Text, toml=Text)
+)
+
+# `revision` grows with any change to a customer's terms or periods: writers compare and swap on it.
+# `examined` is the cut up to which late events have been looked for.
+customers = Table(
+    "customers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    *_required(revision=BigInteger, examined=BigInteger, body=Text),
+)
+
+subscriptions = Table(
+    "subscriptions",
+    metadata,
+    _id(),
+    *_required(customer=Text, body=Text),
+    Index("subscriptions_by_customer", "customer"),
+)
+
+# The primary key is what makes a period close once.
+periods = Table(
+    "periods",
+    metadata,
+    Column("subscription_id", BigInteger, primary_key=True),
+    Column("starts_at", Instant, primary_key=True),
+    *_required(ends_at=Instant, customer=Text, carries=Boolean),
+    *_required(aging=Boolean, pending=Boolean, leftovers=Boolean, body=Text),
+    Index("periods_by_customer", "customer", "ends_at"),
+    Index("periods_pending", "pending"),
+)
+
+documents = Table(
+    "documents",
+    metadata,
+    _id(),
+    *_required(number=Text, prefix=Text, serial=BigInteger, customer=Text),
+    *_required(subscription_id=BigInteger, cut=BigInteger, body=Text, basis=Text, checksum=Text),
+    UniqueConstraint("number", name="documents_number_once"),
+    Index("documents_by_series", "prefix", "serial"),
+    Index("documents_by_customer", "customer"),
+)
+
+reviews = Table(
+    "reviews",
+    metadata,
+    _id(),
+    *_required(state=Text, body=Text),
+    Index("reviews_by_state", "state"),
+)

@@ -1,0 +1,72 @@
+"""DuckDB, for work on columns that may not fit in memory."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from tempfile import TemporaryDirectory
+
+import duckdb
+import pyarrow as pa
+
+from meterbook.errors import Unavailable
+
+Workbench = duckdb.DuckDBPyConnection
+
+_MOST_BYTES = 128 << 20
+
+
+@cache
+def _engine() -> tuple[Workbench, TemporaryDirectory[str]]:
+    spill = TemporaryDirectory(prefix="meterbook-")  # removed at exit
+    engine = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "memory_limit": "900MB",
+            "preserve_insertion_order": False,
+            "python_enable_replacements": False,
+            "temp_directory": spill.name,
+        }
+    )
+    return engine, spill
+
+
+@contextmanager
+def workbench() -> Iterator[Workbench]:
+    """A connection whose temporary tables are its own, and go when it closes."""
+    with _engine()[0].cursor() as bench:
+        bench.execute("SET enable_progress_bar = false")
+        try:
+            yield bench
+        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
+            raise Unavailable(f"no room to work in; check TMPDIR: {error}") from error
+
+
+def gathered(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """Small tables joined into ones that are worth a query, and that still fit in memory."""
+    held: list[pa.Table] = []
+    count = size = 0
+    for table in tables:
+        held.append(table)
+        count, size = count + table.num_rows, size + table.nbytes
+        if count >= rows or size >= _MOST_BYTES:
+            yield pa.concat_tables(held)
+            held, count, size = [], 0, 0
+    if count:
+        yield pa.concat_tables(held)
+
+
+def streamed(bench: Workbench, query: str, schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
+    """A query's result, so many rows at a time."""
+    reader: pa.RecordBatchReader = bench.sql(query).to_arrow_reader(rows)
+    for batch in reader:
+        yield pa.Table.from_batches([batch]).cast(schema)
+
+
+def load(bench: Workbench, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+    """Add rows to a temporary table, making it if need be."""
+    bench.register("part", schema.empty_table())
+    bench.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} AS FROM part")
+    for part in gathered(tables, 100_000):
+        bench.register("part", part)
+        bench.execute(f"INSERT INTO {name} FROM part")

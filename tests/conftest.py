@@ -1,0 +1,78 @@
+import decimal
+import os
+from contextlib import ExitStack
+from itertools import count
+from pathlib import Path
+
+import postgres_server
+import pytest
+from hypothesis import HealthCheck, settings
+from scenario import Cli, Shop
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_ambient_decimal_context():
+    """Any sum that leans on the caller's decimal context fails loudly."""
+    with decimal.localcontext(prec=1, traps=[decimal.Inexact, decimal.InvalidOperation]):
+        yield
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    binaries = postgres_server.find_binaries()
+    if binaries is None:
+        stop = pytest.fail if os.environ.get("CI") else pytest.skip
+        stop("PostgreSQL's server binaries are not installed")
+    with postgres_server.running(binaries, fsync="off") as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def new_location(request, tmp_path):
+    """Gives places for new books, on each database in turn."""
+    numbers = count()
+    with ExitStack() as stack:
+        if request.param == "sqlite":
+            yield lambda: str(tmp_path / f"books{next(numbers)}.db")
+        else:
+            server = request.getfixturevalue("postgres")
+            yield lambda: stack.enter_context(server.database())
+
+
+@pytest.fixture
+def shop(new_location):
+    """Sandbox books on each database."""
+    with Shop(new_location()) as opened:
+        yield opened
+
+
+@pytest.fixture
+def lite(tmp_path):
+    """Sandbox books on SQLite, for what the database has no part in."""
+    with Shop(str(tmp_path / "lite.db")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Cli()
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(
+        os.environ.get("METERBOOK_TEST_DATA") or Path(__file__).parents[2] / "shared/data"
+    )
+    if not folder.is_dir():
+        pytest.skip("the public usage files are not here; set METERBOOK_TEST_DATA to their folder")
+    return folder

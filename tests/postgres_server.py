@@ -1,0 +1,72 @@
+"""A throwaway PostgreSQL on loopback, from the machine's own binaries."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import psycopg
+
+
+def find_binaries():
+    on_path = shutil.which("initdb")
+    folders = [Path(on_path).resolve().parent] if on_path else []
+    for pattern in (
+        "usr/lib/postgresql/*/bin",
+        "usr/pgsql-*/bin",
+        "opt/homebrew/opt/postgresql*/bin",
+        "usr/local/opt/postgresql*/bin",
+    ):
+        folders += sorted(Path("/").glob(pattern), reverse=True)
+    return next((one for one in folders if (one / "postgres").exists()), None)
+
+
+class Server:
+    def __init__(self, port, password):
+        self._base = f"postgresql://meterbook:{password}@127.0.0.1:{port}"
+        self._numbers = count()
+
+    def url(self, database="postgres"):
+        return f"{self._base}/{database}"
+
+    @contextmanager
+    def database(self):
+        name = f"books_{next(self._numbers)}"
+        with psycopg.connect(self.url(), autocommit=True) as admin:
+            admin.execute(f"CREATE DATABASE {name}")
+            try:
+                yield self.url(name)
+            finally:
+                admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@contextmanager
+def running(binaries, **settings):
+    with tempfile.TemporaryDirectory(prefix="meterbook-pg-") as folder:
+        # PostgreSQL refuses to run as root.
+        user = "nobody" if os.geteuid() == 0 else None
+        if user:
+            shutil.chown(folder, user)
+
+        def run(program, *arguments):
+            command = [binaries / program, *arguments]
+            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+        Path(folder, "password").write_text(password := secrets.token_hex(16))
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        access = ["--username=meterbook", "--pwfile=password", "--auth=scram-sha-256"]
+        run("initdb", "data", *access, "--encoding=UTF8", "--no-locale", "--no-sync")
+        settings |= {"listen_addresses": "127.0.0.1", "port": port, "unix_socket_directories": ""}
+        options = " ".join(f"-c {name}='{value}'" for name, value in settings.items())
+        run("pg_ctl", "start", "-D", "data", "--wait", "--log=log", "-o", options)
+        try:
+            yield Server(port, password)
+        finally:
+            run("pg_ctl", "stop", "-D", "data", "--wait", "--mode=immediate")

@@ -1,0 +1,146 @@
+"""Short ways to write a billing scenario. Times are UTC, and in 2026 unless they give a year."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from typer.testing import CliRunner
+
+from meterbook import Books, Manner
+from meterbook.cli import app
+
+_ids = count(1)
+
+
+def time(text):
+    parsed = datetime.fromisoformat(text if text[4:5] == "-" else f"2026-{text}")
+    return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
+
+
+def use(units, at, id=None, customer="acme", type="use", request_id=None, **data):
+    event = {"customer": customer, "type": type, "occurred_at": time(at).isoformat()}
+    event["id"] = f"e{next(_ids)}" if id is None else id
+    if request_id:
+        event["request_id"] = request_id
+    return {**event, "data": data if units is None else {"units": units, **data}}
+
+
+def catalog(
+    price="price = 1",
+    *,
+    meter='aggregation = "sum"\nvalue = "units"',
+    policy="",
+    plan="",
+    customer="",
+    subscription="start = 2026-03-01",
+    currency="USD",
+    more="",
+):
+    """One meter, one plan and one customer; by default USD 1 a unit, monthly from March."""
+    return f"""
+        [policy]
+        {policy}
+        [meters.units]
+        event = "use"
+        {meter}
+        [plans.basic]
+        currency = "{currency}"
+        prices = [{{ meter = "units", {price} }}]
+        {plan}
+        [customers.acme]
+        {customer}
+        [[customers.acme.subscriptions]]
+        plan = "basic"
+        {subscription}
+        {more}
+    """
+
+
+def lines(invoice):
+    """Each line's kind and amount, and the month that it adjusts if it does."""
+    return [
+        (one.kind, str(one.amount), *([f"{at:%b}"] if (at := one.adjustment_for_period) else []))
+        for one in invoice.lines
+    ]
+
+
+def totals(closing):
+    return [str(one.total) for one in closing.issued]
+
+
+def outcomes(result):
+    names = ("accepted", "duplicate", "conflict", "corrected", "rejected")
+    return {name: getattr(result, name) for name in names if getattr(result, name)}
+
+
+class Shop(Books):
+    def __init__(self, location):
+        self.location, self.now = location, time("01-01")
+        super().__init__(location, clock=lambda: self.now, actor="tester", sandbox=True)
+
+    def at(self, when):
+        self.now = time(when)
+        return self
+
+    def terms(self, toml, **manner):
+        return self.apply_text(toml, Manner(**manner))
+
+    def send(self, *events, **how):
+        """Deliver events, moving the clock on to the latest of them if it is behind."""
+        self.now = max(self.now, *(time(one["occurred_at"]) for one in events))
+        return outcomes(self.record(events, **how))
+
+    def close_on(self, when):
+        """Close at a time up to which everything has been delivered."""
+        self.at(when).sources.heartbeat("api")
+        return self.close()
+
+    def invoice_on(self, when):
+        (invoice,) = self.close_on(when).issued
+        return invoice
+
+    def not_billed(self):
+        return [
+            (one.reason, None if one.amount is None else str(one.amount), one.events)
+            for one in self.unbilled()
+        ]
+
+
+class Cli:
+    """Runs commands in this process, in the current folder."""
+
+    def __init__(self):
+        self.env = {"METERBOOK_BOOKS": None, "METERBOOK_NOW": None, "METERBOOK_ACTOR": None}
+
+    def at(self, when):
+        self.env["METERBOOK_NOW"] = time(when).isoformat()
+        return self
+
+    def __call__(self, line, status=0, stdin=None):
+        result = CliRunner().invoke(app, shlex.split(line), stdin, self.env, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    def json(self, line, status=0, stdin=None):
+        return json.loads(self(f"{line} --json", status, stdin).stdout)
+
+
+def write(name, content):
+    """Write text, or events as JSON Lines."""
+    if not isinstance(content, str):
+        content = "".join(json.dumps(event) + "\n" for event in content)
+    Path(name).write_text(content, encoding="utf-8")
+    return str(name)
+
+
+def start(shop, *arguments, prelude="pass"):
+    """Start the command as a process of its own, on the shop's books and clock."""
+    env = {**os.environ, "METERBOOK_BOOKS": shop.location, "METERBOOK_NOW": shop.now.isoformat()}
+    program = f"{prelude}\nfrom meterbook.cli import main\nmain()"
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)

@@ -1,0 +1,316 @@
+"""Random histories of late, repeated, voided and corrected events, judged by the naive model."""
+
+import os
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from fractions import Fraction
+from random import Random
+
+import naive
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from scenario import Shop, outcomes, time
+
+from meterbook import Refused
+
+PRICES = {
+    "unit": "price = {1}, per = 3",
+    "package": "size = 5, price = {4}, included = 2",
+    "volume": "tiers = [{{ up_to = 20, price = {2}, flat = {1} }}, {{ price = {1} }}]",
+    "graduated": "per = 2, tiers = [{{ up_to = 3, price = {4}, flat = {3} }}, {{ price = {1}, flat = {1} }}]",
+}
+AGGREGATIONS = ["sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"]
+
+
+@dataclass(frozen=True)
+class Terms:
+    zone: str
+    start: datetime
+    end: datetime | None
+    change: datetime | None
+    new_scale: int
+    prices: list
+    fee: int
+    minimum: int
+    discount: int
+    tax: int
+    max_age: int
+    review_above: int
+    adjustments: str
+
+    def toml(self):
+        text = f"""[policy]
+            max_age_periods = {self.max_age}
+            review_above = "{self.review_above}%"
+            adjustments = "{self.adjustments}"
+        """
+        for n, (aggregation, _) in enumerate(self.prices):
+            value = {"count": "", "unique_count": 'value = "user"'}.get(
+                aggregation, 'value = "units"'
+            )
+            text += f'[meters.m{n}]\nevent = "use"\naggregation = "{aggregation}"\n{value}\n'
+        for name, scale in (("old", 1), ("new", self.new_scale)):
+            prices = ", ".join(
+                f'{{ meter = "m{n}", model = "{model}", {PRICES[model].format(*range(0, 5 * scale, scale))} }}'
+                for n, (_, model) in enumerate(self.prices)
+            )
+            text += (
+                f'[plans.{name}]\ncurrency = "USD"\nfee = {self.fee * scale}\nprices = [{prices}]\n'
+            )
+            text += f"minimum = {self.minimum * scale}\n" if self.minimum else ""
+        text += f"""[customers.acme]
+            timezone = "{self.zone}"
+            tax = "{self.tax}%"
+            [[customers.acme.subscriptions]]
+            plan = "old"
+            start = {self.start.isoformat()}
+            discount = "{self.discount}%"
+        """
+        text += f"end = {self.end.isoformat()}\n" if self.end else ""
+        return text + (
+            f'changes = [{{ at = {self.change.isoformat()}, plan = "new" }}]' if self.change else ""
+        )
+
+
+def one_of(*options):
+    return st.sampled_from(options)
+
+
+TERMS = st.builds(
+    Terms,
+    zone=one_of("UTC", "America/Los_Angeles", "Asia/Kolkata"),
+    start=one_of(time("01-01"), time("01-11T07:30")),
+    end=one_of(None, None, time("03-01"), time("03-20T12:00")),
+    change=one_of(time("01-20"), None, time("02-14T09:00")),
+    new_scale=one_of(2, 1),
+    prices=st.lists(st.tuples(one_of(*AGGREGATIONS), one_of(*PRICES)), min_size=2, max_size=4),
+    fee=one_of(0, 10),
+    minimum=one_of(0, 0, 25),
+    discount=one_of(0, 15),
+    tax=one_of(0, 7),
+    max_age=one_of(1, 0, 2, 50),
+    review_above=one_of(20, 5, 100_000),
+    adjustments=one_of("next_invoice", "amendment"),
+)
+
+
+def as_record(event):
+    data = {"units": f"{event.units * 4 * 25}e-2", "user": event.user}
+    return {
+        "id": event.id,
+        "request_id": event.request_id,
+        "customer": "acme",
+        "type": "use",
+        "occurred_at": event.at,
+        "data": data,
+    }
+
+
+def amounts_by_period(invoice):
+    amounts = defaultdict(Fraction)
+    for line in invoice.lines:
+        if line.kind != "tax":
+            amounts[line.adjustment_for_period] += Fraction(line.amount)
+    return dict(amounts)
+
+
+class Histories(RuleBasedStateMachine):
+    def __init__(self, new_location, seen):
+        super().__init__()
+        self.new_location, self.seen = new_location, seen
+        self.shop = Shop(new_location())
+        self.sent, self.imports, self.backfills = [], [], 0
+
+    @initialize(terms=TERMS, seed=st.integers(0, 2**32))
+    def begin(self, terms, seed):
+        self.model, self.chance = naive.Model(terms), Random(seed)
+        self.shop.terms(terms.toml())
+        self.shop.at("01-31")
+        self.deliver()
+        self.first_events = [one.versions[0][0] for one in self.model.records]
+        self.shop.at("02-02")
+        self.first_invoices = self.close(hours=0)
+
+    def new_event(self):
+        chance, number = self.chance, len(self.sent)
+        hours = (self.shop.now - time("2025-12-30")) // timedelta(hours=1)
+        at = time("2025-12-30") + timedelta(hours=chance.randint(0, min(hours, 24 * 120)))
+        if self.sent and chance.random() < 0.15:
+            at = chance.choice(self.sent).at
+        self.sent.append(
+            naive.Event(f"e{number}", chance.choice([None, f"r{number}"]), at, *self.content())
+        )
+        return self.sent[-1]
+
+    def content(self):
+        return Fraction(self.chance.choice([-6, 1, 2, 4, 9, 40, 160]), 4), self.chance.choice(
+            "abcdefg"
+        )
+
+    def repeat(self):
+        old = self.chance.choice(self.sent)
+        new_id = f"{old.id}-{self.chance.randint(1, 2)}" if old.request_id else old.id
+        return self.chance.choice(
+            [
+                old,
+                naive.Event(new_id, old.request_id, old.at, old.units, old.user),
+                self.revised(old),
+            ]
+        )
+
+    def revised(self, old):
+        return naive.Event(old.id, old.request_id, old.at, *self.content())
+
+    def batch(self):
+        events = [self.new_event() for _ in range(self.chance.randint(1, 4))]
+        events += [self.repeat() for _ in range(self.chance.randint(0, 3))]
+        self.chance.shuffle(events)
+        return events
+
+    def record(self, events, correct=False):
+        source = self.chance.choice([None, "api"])
+        how = {"correct": True, "reason": "recount"} if correct else {"source": source}
+        result = self.shop.record(map(as_record, events), **how)
+        expected = Counter(self.model.deliver(one, result.import_id, correct) for one in events)
+        assert outcomes(result) == expected
+        self.imports.append(result.import_id)
+
+    @rule()
+    def deliver(self):
+        self.record(self.batch())
+
+    @rule(hours=one_of(0, 3, 24 * 9, 24 * 31))
+    def deliver_and_close(self, hours):
+        self.deliver()
+        self.close(hours)
+
+    @rule()
+    def correct(self):
+        chosen = [self.chance.choice(self.sent) for _ in range(2)]
+        self.record([self.chance.choice([one, self.revised(one)]) for one in chosen], correct=True)
+
+    @rule()
+    def void(self):
+        if self.model.standing(record := self.chance.choice(self.model.records)):
+            self.shop.events.void("acme", "use", record.versions[0][0].id, "wrong")
+            self.model.void(record)
+
+    @precondition(lambda self: len(self.imports) > 2)
+    @rule()
+    def void_import(self):
+        chosen = self.imports.pop(self.chance.randrange(len(self.imports)))
+        self.shop.events.void_import(chosen, "wrong file")
+        self.model.voided_imports.add(chosen)
+
+    @rule()
+    def backfill(self):
+        name = f"b{self.backfills}"
+        if self.model.staged and self.chance.random() < 0.6:
+            self.shop.backfills.approve(name, "found")
+            for event, import_id in self.model.staged:
+                self.model.deliver(event, import_id, backfill=True)
+            self.model.staged, self.backfills = [], self.backfills + 1
+        else:
+            events = self.batch()
+            import_id = self.shop.record(map(as_record, events), backfill=name).import_id
+            self.model.staged += [(one, import_id) for one in events]
+
+    @rule(hours=one_of(0, 3, 24 * 9, 24 * 31))
+    def close(self, hours):
+        self.shop.now += timedelta(hours=hours)
+        self.shop.sources.heartbeat("api")
+        issued = self.shop.close().issued
+        found = [
+            (one.period_start, bool(one.amends), amounts_by_period(one), Fraction(one.total))
+            for one in issued
+        ]
+        assert found == self.model.close(self.shop.now)
+        reviews = {one.period_start: Fraction(one.amount) for one in self.shop.reviews.list()}
+        assert reviews == {one.start: one.review[0] for one in self.model.closed if one.review}
+        self.seen.update(
+            "amendment" if one[1] else "adjustment" for one in found if one[1] or len(one[2]) > 1
+        )
+        return issued
+
+    @precondition(lambda self: any(one.review for one in self.model.closed))
+    @rule(decision=one_of("waive", "approve"), fresh=one_of(True, True, False))
+    def decide(self, decision, fresh):
+        if fresh:
+            self.close(hours=0)
+        for review in self.shop.reviews.list()[:2]:
+            period = next(one for one in self.model.closed if one.start == review.period_start)
+            try:
+                getattr(self.shop.reviews, decision)(review.id, reason="decided")
+            except Refused:
+                assert not getattr(self.model, decision)(period)
+            else:
+                assert getattr(self.model, decision)(period)
+                self.seen[decision] += 1
+
+    @rule()
+    def compact(self):
+        self.shop.compact()
+
+    @rule()
+    def nothing_is_dropped_without_a_figure(self):
+        """Invariants 2 and 3: with nothing unbilled, what was billed is the punctual invoice."""
+        billed, unbilled = defaultdict(Fraction), defaultdict(dict)
+        for invoice in self.shop.invoices.list():
+            for period, amount in amounts_by_period(invoice).items():
+                billed[period or invoice.period_start] += amount
+        for entry in self.shop.unbilled():
+            if entry.amount:
+                unbilled[entry.period_start][entry.reason] = Fraction(entry.amount)
+        known = [
+            *filter(None, map(self.model.standing, self.model.records)),
+            *self.model.staged_events(),
+        ]
+        for period in self.model.closed:
+            assert unbilled[period.start] == self.model.unbilled(period)
+            assert billed[period.start] + sum(unbilled[period.start].values()) == self.model.rate(
+                period, known
+            )
+            self.seen.update(list(unbilled[period.start]) or ["all billed"])
+
+    def order_and_repeats_change_no_invoice(self):
+        """Invariant 1."""
+        events = self.first_events * 2
+        self.chance.shuffle(events)
+        with Shop(self.new_location()) as other:
+            other.terms(self.model.terms.toml())
+            for start in range(0, len(events), 3):
+                other.at("01-31").record(map(as_record, events[start : start + 3]))
+            again = other.close_on("02-02").issued
+        assert [one.lines for one in again] == [one.lines for one in self.first_invoices]
+
+    def teardown(self):
+        with self.shop:
+            if hasattr(self, "first_invoices"):
+                self.nothing_is_dropped_without_a_figure()
+                self.order_and_repeats_change_no_invoice()
+                assert self.shop.verify().mismatches == []  # invariant 4
+
+
+def test_the_engine_agrees_with_the_naive_model(new_location):
+    seen = Counter()
+    examples = int(os.environ.get("METERBOOK_TEST_HISTORIES", "20"))
+    chosen = settings(max_examples=examples, stateful_step_count=30)
+    run_state_machine_as_test(lambda: Histories(new_location, seen), settings=chosen)
+    # The histories are worth little unless they reach the cases that matter.
+    assert seen.keys() >= {
+        "adjustment",
+        "amendment",
+        "approve",
+        "waive",
+        "held",
+        "too_old",
+        "all billed",
+    }
