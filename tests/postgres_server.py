@@ -27,7 +27,8 @@ def find_binaries():
 
 
 class Server:
-    def __init__(self, port, password):
+    def __init__(self, binaries, port, password):
+        self.binaries = binaries
         self._base = f"postgresql://meterbook:{password}@127.0.0.1:{port}"
         self._numbers = count()
 
@@ -67,6 +68,6 @@ def running(binaries, **settings):
         options = " ".join(f"-c {name}='{value}'" for name, value in settings.items())
         run("pg_ctl", "start", "-D", "data", "--wait", "--log=log", "-o", options)
         try:
-            yield Server(port, password)
+            yield Server(binaries, port, password)
         finally:
             run("pg_ctl", "stop", "-D", "data", "--wait", "--mode=immediate")

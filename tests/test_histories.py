@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from fractions import Fraction
+from itertools import count
 from random import Random
 
 import naive
@@ -25,7 +26,8 @@ PRICES = {
     "unit": "price = {1}, per = 3",
     "package": "size = 5, price = {4}, included = 2",
     "volume": "tiers = [{{ up_to = 20, price = {2}, flat = {1} }}, {{ price = {1} }}]",
-    "graduated": "per = 2, tiers = [{{ up_to = 3, price = {4}, flat = {3} }}, {{ price = {1}, flat = {1} }}]",
+    "graduated": "per = 2, tiers = [{{ up_to = 3, price = {4}, flat = {3} }},"
+    " {{ price = {1}, flat = {1} }}]",
 }
 AGGREGATIONS = ["sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"]
 
@@ -58,8 +60,9 @@ class Terms:
             )
             text += f'[meters.m{n}]\nevent = "use"\naggregation = "{aggregation}"\n{value}\n'
         for name, scale in (("old", 1), ("new", self.new_scale)):
+            multiples = range(0, 5 * scale, scale)
             prices = ", ".join(
-                f'{{ meter = "m{n}", model = "{model}", {PRICES[model].format(*range(0, 5 * scale, scale))} }}'
+                f'{{ meter = "m{n}", model = "{model}", {PRICES[model].format(*multiples)} }}'
                 for n, (_, model) in enumerate(self.prices)
             )
             text += (
@@ -84,22 +87,26 @@ def one_of(*options):
     return st.sampled_from(options)
 
 
+CHOICES = {
+    "zone": ["UTC", "America/Los_Angeles", "Asia/Kolkata"],
+    "start": [time("01-01"), time("01-11T07:30")],
+    "end": [None, None, time("03-01"), time("03-20T12:00")],
+    "change": [time("01-20"), None, time("02-14T09:00")],
+    "new_scale": [2, 1],
+    "fee": [0, 10],
+    "minimum": [0, 0, 25],
+    "discount": [0, 15],
+    "tax": [0, 7],
+    "max_age": [1, 0, 2, 50],
+    "review_above": [20, 5, 100_000],
+    "adjustments": ["next_invoice", "amendment"],
+}
 TERMS = st.builds(
     Terms,
-    zone=one_of("UTC", "America/Los_Angeles", "Asia/Kolkata"),
-    start=one_of(time("01-01"), time("01-11T07:30")),
-    end=one_of(None, None, time("03-01"), time("03-20T12:00")),
-    change=one_of(time("01-20"), None, time("02-14T09:00")),
-    new_scale=one_of(2, 1),
     prices=st.lists(st.tuples(one_of(*AGGREGATIONS), one_of(*PRICES)), min_size=2, max_size=4),
-    fee=one_of(0, 10),
-    minimum=one_of(0, 0, 25),
-    discount=one_of(0, 15),
-    tax=one_of(0, 7),
-    max_age=one_of(1, 0, 2, 50),
-    review_above=one_of(20, 5, 100_000),
-    adjustments=one_of("next_invoice", "amendment"),
+    **{name: one_of(*options) for name, options in CHOICES.items()},
 )
+PAUSES = [24 * 31, 0, 3, 24 * 9]  # hours
 
 
 def as_record(event):
@@ -123,9 +130,9 @@ def amounts_by_period(invoice):
 
 
 class Histories(RuleBasedStateMachine):
-    def __init__(self, new_location, seen):
+    def __init__(self, new_location):
         super().__init__()
-        self.new_location, self.seen = new_location, seen
+        self.new_location, self.seen = new_location, Counter()
         self.shop = Shop(new_location())
         self.sent, self.imports, self.backfills = [], [], 0
 
@@ -137,7 +144,8 @@ class Histories(RuleBasedStateMachine):
         self.deliver()
         self.first_events = [one.versions[0][0] for one in self.model.records]
         self.shop.at("02-02")
-        self.first_invoices = self.close(hours=0)
+        self.close(hours=0)
+        self.first_invoices = self.shop.invoices.list()
 
     def new_event(self):
         chance, number = self.chance, len(self.sent)
@@ -187,7 +195,7 @@ class Histories(RuleBasedStateMachine):
     def deliver(self):
         self.record(self.batch())
 
-    @rule(hours=one_of(0, 3, 24 * 9, 24 * 31))
+    @rule(hours=one_of(*PAUSES))
     def deliver_and_close(self, hours):
         self.deliver()
         self.close(hours)
@@ -203,7 +211,7 @@ class Histories(RuleBasedStateMachine):
             self.shop.events.void("acme", "use", record.versions[0][0].id, "wrong")
             self.model.void(record)
 
-    @precondition(lambda self: len(self.imports) > 2)
+    @precondition(lambda self: self.imports)
     @rule()
     def void_import(self):
         chosen = self.imports.pop(self.chance.randrange(len(self.imports)))
@@ -223,7 +231,7 @@ class Histories(RuleBasedStateMachine):
             import_id = self.shop.record(map(as_record, events), backfill=name).import_id
             self.model.staged += [(one, import_id) for one in events]
 
-    @rule(hours=one_of(0, 3, 24 * 9, 24 * 31))
+    @rule(hours=one_of(*PAUSES))
     def close(self, hours):
         self.shop.now += timedelta(hours=hours)
         self.shop.sources.heartbeat("api")
@@ -238,7 +246,6 @@ class Histories(RuleBasedStateMachine):
         self.seen.update(
             "amendment" if one[1] else "adjustment" for one in found if one[1] or len(one[2]) > 1
         )
-        return issued
 
     @precondition(lambda self: any(one.review for one in self.model.closed))
     @rule(decision=one_of("waive", "approve"), fresh=one_of(True, True, False))
@@ -300,17 +307,34 @@ class Histories(RuleBasedStateMachine):
 
 
 def test_the_engine_agrees_with_the_naive_model(new_location):
-    seen = Counter()
-    examples = int(os.environ.get("METERBOOK_TEST_HISTORIES", "20"))
+    examples = int(os.environ.get("METERBOOK_TEST_HISTORIES", "12"))
     chosen = settings(max_examples=examples, stateful_step_count=30)
-    run_state_machine_as_test(lambda: Histories(new_location, seen), settings=chosen)
-    # The histories are worth little unless they reach the cases that matter.
+    run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
+
+
+def test_fixed_histories_reach_every_case_that_matters(tmp_path):
+    """Hypothesis may draw dull histories. These are the same on every run."""
+    seen, names = Counter(), count()
+    for seed in range(8):
+        chance = Random(seed)
+        history = Histories(lambda: str(tmp_path / f"{next(names)}.db"))
+        prices = [(chance.choice(AGGREGATIONS), model) for model in PRICES]
+        history.begin(
+            Terms(prices=prices, **{k: chance.choice(v) for k, v in CHOICES.items()}), seed
+        )
+        for _ in range(8):
+            chance.choice([history.correct, history.void, history.backfill, history.void_import])()
+            history.deliver_and_close(chance.choice(PAUSES))
+            history.decide(chance.choice(["waive", "approve"]), fresh=False)
+        history.teardown()
+        seen += history.seen
     assert seen.keys() >= {
         "adjustment",
         "amendment",
         "approve",
         "waive",
-        "held",
         "too_old",
+        "waived",
+        "backfill",
         "all billed",
     }

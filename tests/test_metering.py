@@ -199,7 +199,8 @@ FORMULAS = st.recursive(
 def test_sql_gives_the_exact_value_or_none(text, a, b):
     meter = Meter("use", "sum", formula=text, dimensions=("a", "b"))
     fields = sql.Fields([meter])
-    query = f"SELECT {sql.MeterSql(meter, fields).value()} FROM (VALUES (?, ?)) t({fields['a']}, {fields['b']})"
+    row = f"(VALUES (?, ?)) t({fields['a']}, {fields['b']})"
+    query = f"SELECT {sql.MeterSql(meter, fields).value()} FROM {row}"
     with workbench() as bench:
         (quick,) = bench.execute(query, [a, b]).fetchone()
     if quick is not None:

@@ -2,6 +2,7 @@
 
 import getpass
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 from meterbook import names
@@ -26,9 +27,11 @@ from meterbook.intake.ingest import Ingested, ingest, route_of
 from meterbook.intake.options import FileOptions, Progress, no_progress
 from meterbook.log.chain import Decision, Log
 from meterbook.log.compaction import Compaction, compact
-from meterbook.log.events import Events
+from meterbook.log.events import Events, current_view
+from meterbook.log.export import export_events
 from meterbook.log.sources import Sources
 from meterbook.storage import setup
+from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
 
 
@@ -143,6 +146,14 @@ class Books:
 
     def verify(self, number: str | None = None) -> Verification:
         return verify(self.log.database, number)
+
+    def export(self, path: FilePath, *, all: bool = False, customer: str | None = None) -> int:
+        """Write the events that count to a new Parquet file, and give their number."""
+        return export_events(current_view(self.log), Path(path), all, customer)
+
+    def backup(self, path: FilePath) -> None:
+        """Copy SQLite books to a new file, consistently, while they are in use."""
+        back_up(self.log.database, Path(path))
 
     def compact(self) -> Compaction:
         return compact(self.log)

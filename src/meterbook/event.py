@@ -13,6 +13,9 @@ from meterbook.instants import MICROSECOND, from_micros, rfc3339
 
 FIELDS = ("id", "request_id", "customer", "type", "occurred_at", "data")
 
+# Marks a Parquet file as an export, whose columns beside an event's own are the log's.
+EXPORT_MARK = b"meterbook.export"
+
 LARGEST_EVENT = 1 << 20  # bytes
 MOST_FIELDS = 10_000
 DEEPEST_NESTING = 32

@@ -111,7 +111,8 @@ def _conflicting(
                 return period.start, calendar.label(period)
         return None, None
 
-    counts = Counter((one.customer, *period_of(one)) for one in conflicts)
+    disputed = {one.standing_seq: one for one in conflicts}.values()
+    counts = Counter((one.customer, *period_of(one)) for one in disputed)
     for (customer, start, label), events in counts.items():
         yield Unbilled(
             customer=customer, period_start=start, period=label, reason="conflict", events=events

@@ -1,11 +1,22 @@
 """Commands that bill: bill, close, invoices, reviews and unbilled."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import DryRun, OptionalReason, Reason, Report, Session, app, command, group
+from meterbook.cli.frame import (
+    DryRun,
+    OptionalReason,
+    Reason,
+    Report,
+    Session,
+    app,
+    command,
+    group,
+    say,
+)
 from meterbook.cli.inputs import Files, file_options, progress_bar
 from meterbook.errors import Refused
 
@@ -58,6 +69,22 @@ def bill(
     return Report(
         result, pages.bill(result), pages.invoice_rows(result.issued), needs_a_person=unsettled
     )
+
+
+@command(app, "draft", file_options)
+def draft(
+    session: Session, options: "FileOptions", file: Annotated[str, typer.Argument(metavar="FILE")]
+) -> Report:
+    """Print a catalog that fits a usage file, with the command to bill it.
+
+    Example: meterbook draft usage.csv > billing.toml
+    """
+    from meterbook.drafting.draft import draft
+
+    result = draft(file, options, session.clock, progress_bar(session))
+    if not sys.stdout.isatty():
+        say(f"Set the prices, save the catalog as billing.toml, then run:\n  {result.command}")
+    return Report(result, result.catalog.split("\n")[:-1])
 
 
 def _write(invoice: "Invoice", folder: Path) -> None:

@@ -72,3 +72,32 @@ def compact(session: Session) -> Report:
     result = session.open().compact()
     segments = f"from {result.segments_before:,} segments into {result.segments_after:,}"
     return Report(result, [f"Rewrote {result.events:,} events {segments}."])
+
+
+NewFile = Annotated[str, typer.Argument(metavar="FILE", help="It must not exist yet.")]
+
+
+@command(app, "export")
+def export(
+    session: Session,
+    file: NewFile,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also voided and replaced versions.")
+    ] = False,
+    customer: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this customer's.")
+    ] = None,
+) -> Report:
+    """Write the log's events as one plain Parquet file.
+
+    Example: meterbook export events.parquet
+    """
+    events = session.open().export(file, all=everything, customer=customer)
+    return Report({"file": file, "events": events}, [f"Wrote {events:,} events to {file}."])
+
+
+@command(app, "backup")
+def backup(session: Session, file: NewFile) -> Report:
+    """Copy SQLite books while they are in use. To restore, use the copy as the books."""
+    session.open().backup(file)
+    return Report({"file": file}, [f"Copied the books to {file}."])

@@ -122,7 +122,7 @@ def _sheet_grid(file: InputFile, known: frozenset[str], name: str | None) -> Gri
             hint = did_you_mean(name, workbook.sheet_names)
             raise InvalidFile(f"{file.name}: has no sheet {quoted(name)}{hint}")
         sheets = {
-            one: workbook.get_sheet_by_name(one)
+            one: workbook.get_sheet_by_name(one, load_merged_cells=False)
             for one in ([name] if name else workbook.sheet_names)
         }
     except CalamineError as error:

@@ -26,6 +26,7 @@ _TO_PLAIN = {
     ",": str.maketrans(",", ".", "." + _SPACES),
 }
 _IP_ADDRESS = re.compile(r"(?:[0-9]{1,3}\.){3}[0-9]{1,3}").fullmatch
+_FEW_WORDS = 3
 _REMEDY = "say which mark starts the decimals with --decimal . or --decimal ,"
 
 
@@ -35,13 +36,18 @@ class Column:
     def __init__(self, name: str, metered: bool) -> None:
         self.name, self.metered = name, metered
         self.numeric = True
+        self._words: set[str] = set()
         self.marks: dict[DecimalMark, tuple[int, str]] = {}
         self.doubts: dict[str, tuple[int, str]] = {}  # by the mark in a cell like 1,200 or 1.200
 
     def see(self, row: int, cell: str) -> None:
         fits = [mark for mark, fitting in _FITS.items() if fitting(cell)]
-        if not fits or (not self.metered and _IP_ADDRESS(cell)):
+        if not self.metered and _IP_ADDRESS(cell):
             self.numeric = False
+        elif not fits:
+            if self.numeric:  # a column of numbers may have a few words, such as N/A
+                self._words.add(cell)
+                self.numeric = len(self._words) <= _FEW_WORDS
         elif len(fits) == 1:
             self.marks.setdefault(fits[0], (row, cell))
         elif mark := next((mark for mark in _FITS if mark in cell), None):
@@ -69,7 +75,7 @@ def survey(
 
 
 def decimal_marks(
-    columns: dict[int, Column], delimiter: str | None, given: DecimalMark | None
+    columns: dict[int, Column], delimiter: str | None, given: DecimalMark | None, no_meters: bool
 ) -> dict[int, DecimalMark]:
     """The decimal mark of each column that is to be read as numbers."""
     numeric = {place: one for place, one in columns.items() if one.metered or one.numeric}
@@ -78,10 +84,12 @@ def decimal_marks(
     # Only what a meter reads is surely a number: 3.5 elsewhere may be a version, and 1,2 a list.
     sure = {mark for one in numeric.values() if one.metered for mark in one.marks}
     hinted = {mark for one in numeric.values() for mark in one.marks}
+    if no_meters and hinted == {"," if delimiter == ";" else "."}:
+        sure = hinted  # it is also what the delimiter suggests
     points_are_usual = delimiter in (",", None) and "," not in hinted
     marks: dict[int, DecimalMark] = {}
     for place, column in numeric.items():
-        if column.metered:
+        if column.metered or no_meters:  # then any column of numbers may become a meter's
             marks[place] = _metered_mark(column, sure, points_are_usual)
         elif len(shown := set(column.marks) or sure or hinted) == 1:
             if (mark := next(iter(shown))) in sure or delimiter != ",":

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from meterbook.errors import InvalidFile
+from meterbook.event import EXPORT_MARK, FIELDS
 from meterbook.intake import columns
 from meterbook.intake.files import InputFile
 from meterbook.intake.shapes import with_data_unpacked
@@ -17,9 +18,16 @@ from meterbook.intake.validation import Row
 def rows(file: InputFile, wanted: Collection[str]) -> Iterator[Row]:
     try:
         parquet = pq.ParquetFile(file.binary(), pre_buffer=False, buffer_size=1 << 20)
-        names = columns.matched(parquet.schema_arrow.names, wanted)
+        is_export = EXPORT_MARK in (parquet.schema_arrow.metadata or {})
+        names = (
+            [*FIELDS, "ingested_at"]
+            if is_export
+            else columns.matched(parquet.schema_arrow.names, wanted)
+        )
         first = 1
         for batch in parquet.iter_batches(5_000):
+            if is_export:
+                batch = batch.filter(batch["standing"]).select(names)
             for number, values in enumerate(zip(*map(_values, batch.columns), strict=True), first):
                 yield number, with_data_unpacked(dict(zip(names, values, strict=True)))
             first += batch.num_rows

@@ -32,13 +32,15 @@ class Reader:
 
     def file(self, path: FilePath) -> Parcel:
         with files.opened(path, self._options.encoding) as file:
+            return self.opened(file)
 
-            def pieces(validator: Validator) -> Iterator[Chunk]:
-                for piece in _validated(rows_of(file, self._options, self._wanted), validator):
-                    self._progress(f"Reading {file.name}", file.position, file.size)
-                    yield piece
+    def opened(self, file: InputFile) -> Parcel:
+        def pieces(validator: Validator) -> Iterator[Chunk]:
+            for piece in _validated(rows_of(file, self._options, self._wanted), validator):
+                self._progress(f"Reading {file.name}", file.position, file.size)
+                yield piece
 
-            return self._parcel(file.name, pieces, self._options)
+        return self._parcel(file.name, pieces, self._options)
 
     def records(self, name: str, records: Iterable[Mapping[str, object]]) -> Parcel:
         listed = list(records)

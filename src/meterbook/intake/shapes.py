@@ -35,7 +35,7 @@ class Shaper:
     def __call__(self, record: Record) -> Record:
         if self.as_is and record.keys() <= _OWN:
             return record
-        rest = _from_cloud_event(record) if "specversion" in record else dict(record)
+        rest = as_event_fields(record)
         if self._null:
             rest = self._without_nulls(rest)
         given = {field: self._column(rest, name) for field, name in self._map.items()}
@@ -52,7 +52,9 @@ class Shaper:
         event |= {field: value for field, value in given.items() if field in _OWN}
         data = dict(as_object(event.get("data")))
         for name, value in rest.items():
-            if name in data and data[name] != value and value not in (None, ""):
+            if name == "ingested_at":
+                data[name] = value
+            elif name in data and data[name] != value and value not in (None, ""):
                 problem = f"{name}: is both beside data and in it, with different values"
                 raise BadRow(problem, f"two {name}")
             data.setdefault(name, value)
@@ -79,6 +81,11 @@ class Shaper:
         if isinstance(data := kept.get("data"), dict):
             kept["data"] = self._without_nulls(data)
         return kept
+
+
+def as_event_fields(record: Record) -> Record:
+    """A copy of the record, with a CloudEvent's attributes under an event's own names."""
+    return _from_cloud_event(record) if "specversion" in record else dict(record)
 
 
 def as_object(data: object) -> Record:

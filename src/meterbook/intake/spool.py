@@ -14,6 +14,7 @@ from meterbook.log.set_aside import Reject
 # One chunk is one transaction: large enough to be quick, small enough to let other writers in.
 CHUNK_ROWS = 250_000
 _CHUNK_BYTES = 96 << 20
+_IN_MEMORY = 8 << 20
 REJECTS_SHOWN = 10
 
 _Place = tuple[int, int, int]  # where a piece starts, and the sizes of its events and its rejects
@@ -21,7 +22,7 @@ _Place = tuple[int, int, int]  # where a piece starts, and the sizes of its even
 
 class Spool:
     def __init__(self) -> None:
-        self._file = SpooledTemporaryFile(max_size=8 << 20)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(max_size=_IN_MEMORY)  # noqa: SIM115
         self._content_ids: ContentIds | None = None
         self._parcels = 0
 

@@ -79,7 +79,4 @@ def _decimal_marks(
     }
     good = ((number, cells) for number, cells in _filled(grid) if not isinstance(cells, BadRow))
     number_styles.survey(good, surveyed, options.null)
-    if not wanted.fields:  # no meters yet, so any column of numbers may become one's
-        for column in surveyed.values():
-            column.metered = column.numeric
-    return number_styles.decimal_marks(surveyed, grid.delimiter, options.decimal)
+    return number_styles.decimal_marks(surveyed, grid.delimiter, options.decimal, not wanted.fields)

@@ -2,7 +2,7 @@
 
 import re
 from datetime import UTC, datetime, tzinfo
-from decimal import Decimal
+from decimal import Context, Decimal, localcontext
 
 from dateutil import parser, tz
 
@@ -64,7 +64,8 @@ class TimeReader:
             try:
                 instant = datetime.fromisoformat(text)
             except ValueError:
-                instant = self._spelled_out(text, field)
+                with localcontext(Context()):  # dateutil computes in the caller's
+                    instant = self._spelled_out(text, field)
         elif isinstance(value, datetime):
             instant = value
         elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):

@@ -65,15 +65,15 @@ def find(
     view: View, scope: Scope, test: pc.Expression | None = None, limit: int | None = None
 ) -> list[StoredEvent]:
     """The stored versions that pass the test, in seq order."""
-    found = [_with_standing(view, STORED.empty_table())]
+    found = [with_standing(view, STORED.empty_table())]
     for events in view.versions(scope, STORED.names):
-        found.append(_with_standing(view, events if test is None else events.filter(test)))
+        found.append(with_standing(view, events if test is None else events.filter(test)))
         if limit is not None:
             found = [pa.concat_tables(found).sort_by("seq").slice(0, limit)]
     return [_stored_event(row) for row in pa.concat_tables(found).sort_by("seq").to_pylist()]
 
 
-def _with_standing(view: View, events: pa.Table) -> pa.Table:
+def with_standing(view: View, events: pa.Table) -> pa.Table:
     standing = reduce(pc.and_, view.tests_of_standing(events), pc.is_valid(events["seq"]))
     return events.append_column("standing", standing)
 

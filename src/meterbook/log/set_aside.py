@@ -46,6 +46,7 @@ class KeptConflict(Struct, frozen=True):
     id: str
     occurred_at: datetime
     data: dict[str, Any]
+    standing_seq: int  # of the event's first version
     standing_occurred_at: datetime
     standing_data: dict[str, Any]
 
@@ -143,7 +144,7 @@ def list_conflicts(
         KeptConflict(
             *(r.import_id, r.name, r.row, r.ingested_at),
             *(r.customer, r.type, r.event_id, r.occurred_at, codec.decode_exact(r.data)),
-            *(r.standing_at, codec.decode_exact(r.standing_data)),
+            *(r.origin, r.standing_at, codec.decode_exact(r.standing_data)),
         )
         for r in tx.execute(query.order_by(conflicts.c.import_id, conflicts.c.row).limit(limit))
     ]

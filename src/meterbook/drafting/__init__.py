@@ -1,0 +1,1 @@
+"""A first catalog, worked out from a usage file."""

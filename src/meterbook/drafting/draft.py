@@ -1,0 +1,144 @@
+"""`draft`: a working catalog for a file, and the command that bills it."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from os import fspath
+from typing import Any
+
+from msgspec import Struct
+
+from meterbook import codec
+from meterbook.catalog.export import to_toml
+from meterbook.drafting.options import as_arguments, completed
+from meterbook.drafting.profile import FEW, FieldProfile, TypeProfile, profile
+from meterbook.errors import InvalidFile
+from meterbook.instants import Clock, system_clock, to_micros
+from meterbook.intake import files
+from meterbook.intake.files import FilePath
+from meterbook.intake.options import FileOptions, Progress, Wanted, no_progress
+from meterbook.intake.reading import Reader, rows_of
+from meterbook.intake.spool import Spool
+
+_SAMPLE = 2_000
+_MOST_SUMS = 12
+_NOT_A_QUANTITY = re.compile(
+    r"(^|_)(id|ids|at|time|timestamp|date|code|status|version|year|zip|port)(_|$)"
+).search
+_A_PERSON = re.compile(r"^(user|email|member|seat)(_?(id|name|email))?$").search
+
+
+class Draft(Struct, frozen=True):
+    catalog: str
+    command: str
+    notes: list[str]
+
+
+def draft(
+    path: FilePath,
+    options: FileOptions = FileOptions(),
+    clock: Clock = system_clock,
+    progress: Progress = no_progress,
+) -> Draft:
+    with files.opened(path, options.encoding) as file, closing(Spool()) as spool:
+        first_rows = list(islice(rows_of(file, options, Wanted()), _SAMPLE))
+        sample = [record for _, record in first_rows if isinstance(record, dict)]
+        if not sample:
+            raise InvalidFile(f"{file.name}: has no rows that can be read")
+        options, notes = completed(file.name, sample, options, clock())
+        parcel = Reader(spool, options, Wanted(), to_micros(clock()), progress, replay=True).opened(
+            file
+        )
+        types = profile(parcel)
+    if first := next(iter(parcel.first_rejects), None):
+        notes.append(
+            f"{parcel.rejects:,} rows will be rejected; in row {first.row}, {first.reason}"
+        )
+    if not types:
+        raise InvalidFile(f"{file.name}: {notes[-1]}")
+    arguments = [
+        "meterbook bill",
+        shlex.quote(fspath(path)),
+        "--config billing.toml",
+        *as_arguments(options),
+    ]
+    notes.insert(
+        0, "Every price is a placeholder. Set yours, and delete those that you do not charge."
+    )
+    command = " ".join(arguments)
+    return Draft(_catalog(types, command, notes), command, notes)
+
+
+def _catalog(types: dict[str, TypeProfile], command: str, notes: list[str]) -> str:
+    meters: dict[str, dict[str, Any]] = {}
+    prices = []
+    for kind, found in types.items():
+        for label, meter, price in _meters(found):
+            name = _slug(f"{kind} {label}" if len(types) > 1 else label)
+            while name in meters:
+                name += "_"
+            meters[name] = {"event": kind, **meter}
+            prices.append(f"  {{ meter = {codec.encode(name)}, {price} }},")
+    # A file's own text must not be able to end a comment's line.
+    comments = [
+        " ".join(line.splitlines()) for line in ["Bill the file with:", f"  {command}", "", *notes]
+    ]
+    return "\n".join(
+        [
+            *("".join(filter(str.isprintable, f"# {line}")).rstrip() for line in comments),
+            "",
+            to_toml({"meters": meters}),
+            '[plans.standard]\ncurrency = "USD"\nprices = [',
+            *prices,
+            "]\n",
+            "# Serves each customer from the month of their first event.",
+            '[default_subscription]\nplan = "standard"\nstart = 2000-01-01\n',
+        ]
+    )
+
+
+def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
+    fields = found.fields
+    people = [name for name in fields if _A_PERSON(_slug(name))][:1]
+    labels = [
+        name
+        for name, one in fields.items()
+        if not one.numbers
+        and len(one.words) <= FEW
+        and name not in people
+        and (name.lower() == "model" or 1 < len(one.words) <= found.events // 2)
+    ]
+    shared = (
+        {"dimensions": sorted(labels, key=lambda name: name.lower() != "model")[:2]}
+        if labels
+        else {}
+    )
+    yield "events", {"aggregation": "count", **shared}, 'price = "0.01"'
+    sums = [name for name, one in fields.items() if name not in people and _is_quantity(name, one)]
+    for name in sums[:_MOST_SUMS]:
+        meter: dict[str, Any] = {"aggregation": "sum", "value": name, **shared}
+        if fields[name].present < found.events:
+            meter["default"] = {name: 0}
+        if fields[name].words:
+            meter["unless"] = {name: sorted(fields[name].words)}
+        yield name, meter, 'price = "1.00"' + ", per = 1_000_000" * (fields[name].largest >= 1_000)
+    for name in people:
+        absent = {"unless": {name: ""}} if fields[name].present < found.events else {}
+        yield (
+            f"unique {name}",
+            {"aggregation": "unique_count", "value": name, **absent},
+            'price = "1.00"',
+        )
+
+
+def _is_quantity(name: str, one: FieldProfile) -> bool:
+    return (
+        one.numbers > one.present // 2 and len(one.words) <= 3 and not _NOT_A_QUANTITY(_slug(name))
+    )
+
+
+def _slug(name: str) -> str:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
+    return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")[:100] or "value"

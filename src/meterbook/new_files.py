@@ -1,0 +1,26 @@
+"""Writes a file that must be whole or absent, and that replaces nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from meterbook.errors import Refused
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A place to write, readable only by its owner, that becomes `path` once it is on disk."""
+    if path.exists():
+        raise Refused(f"{path} exists; name a new file")
+    try:
+        folder = TemporaryDirectory(prefix=".meterbook-", dir=path.parent)
+    except OSError as error:
+        raise Refused(f"{path}: {error.strerror}") from error
+    with folder:
+        (partial := Path(folder.name, "partial")).touch(mode=0o600)
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.rename(path)

@@ -1,0 +1,125 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+from scenario import catalog, time, use, write
+
+EXAMPLE = Path(__file__).parents[1] / "examples/ai-api"
+
+
+def arriving(event, at, source=None):
+    return {**event, "ingested_at": time(at).isoformat(), **({"source": source} if source else {})}
+
+
+def billed(cli, events, status=0, **terms):
+    write("billing.toml", catalog(**terms))
+    result = cli.json(f"bill {write('usage.jsonl', events)} --config billing.toml", status)
+    amounts = [
+        [line["amount"] + "*" * bool(line["adjustment_for_period"]) for line in one["lines"]]
+        for one in result["issued"]
+    ]
+    return amounts, [(one["reason"], one["amount"]) for one in result["unbilled"]]
+
+
+def test_files_are_complete_through_the_period_of_the_last_event(cli):
+    assert billed(cli, [use(2, "05-01"), use(1, "03-10")]) == ([["1.00"], ["0.00"], ["2.00"]], [])
+    assert sorted(one.name for one in Path().iterdir()) == ["billing.toml", "usage.jsonl"]
+
+
+def test_arrivals_are_replayed_in_their_own_order(cli):
+    events = [
+        arriving(use(7, "03-31"), "04-01T06:00:02"),
+        arriving(use(100, "03-10"), "03-10"),
+        arriving(use(50, "04-01T06:00"), "04-01T06:00:01"),
+        arriving(use(3, "03-31"), "04-01T06:00:01"),
+    ]
+    assert billed(cli, events) == ([["103.00"], ["50.00", "7.00*"]], [])
+
+
+def test_a_slow_source_holds_the_replayed_close(cli):
+    retried = use(100, "03-10")
+    events = [
+        arriving(retried, "03-10", "web"),
+        arriving(retried, "03-11", "mobile"),
+        arriving(use(1, "04-05"), "04-05", "web"),
+        arriving(use(40, "03-30"), "04-06", "mobile"),
+        arriving(use(1, "04-07"), "04-07", "mobile"),
+        arriving(use(60, "03-30"), "04-08", "mobile"),
+    ]
+    assert billed(cli, events) == ([["140.00"], ["2.00"]], [("held", "60.00")])
+    idle = '[sources.mobile]\nidle_after = "2d"'
+    assert billed(cli, events, more=idle) == ([["100.00"], ["2.00"]], [("held", "100.00")])
+
+
+def test_amendments_are_replayed_a_day_apart(cli):
+    late = [
+        arriving(use(n, "03-20"), at)
+        for n, at in ((1, "04-05"), (2, "04-05T01:00"), (4, "04-05T02:00"), (8, "04-20"))
+    ]
+    events = [arriving(use(100, "03-10"), "03-10"), arriving(use(50, "04-02"), "04-02"), *late]
+    amounts, _ = billed(cli, events, policy='adjustments = "amendment"')
+    assert amounts == [["100.00"], ["1.00*"], ["6.00*"], ["8.00*"], ["50.00"]]
+
+
+def test_a_blocked_period_or_a_bad_row_needs_a_person(cli):
+    assert billed(cli, [use("?", "03-10")], 1) == ([], [("unreadable", None)])
+    assert billed(
+        cli, [use(1, "03-10"), arriving(use(2, "03-10"), "03-10") | {"ingested_at": "?"}], 1
+    ) == ([["1.00"]], [])
+
+
+def test_the_example_shows_an_adjustment_a_hold_and_usage_that_came_too_late(cli):
+    files = shlex.join([str(EXAMPLE / "usage.jsonl"), "--config", str(EXAMPLE / "billing.toml")])
+    result = cli.json(f"bill {files} --out invoices --keep kept.db")
+    assert [one["total"] for one in result["issued"]] == [
+        "43.41",
+        "126.99",
+        "46.01",
+        "127.96",
+        "41.13",
+        "108.80",
+    ]
+    assert [(one["reason"], one["amount"]) for one in result["unbilled"]] == [
+        ("too_old", "1.86"),
+        ("held", "30.48"),
+    ]
+    assert (
+        "Usage for January 2026, billed in February" in Path("invoices/INV-000004.txt").read_text()
+    )
+    assert json.loads(Path("invoices/INV-000004.json").read_text()) == result["issued"][3]
+    assert cli.json("verify --books kept.db") == {"checked": 6, "events": 154, "mismatches": []}
+    cli(f"bill {files} --keep kept.db", 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "quantities"),
+    [
+        (
+            "export.csv",
+            "Report\nTimestamp;Account;Model;Total Tokens;Cost;Request ID\n"
+            "14.03.2026 10:00;acme;big;1.200;0,5;r1\n15.03.2026 10:00;acme;small;;Included;r2\n"
+            "16.03.2026 10:00;acme;small;2.000.000;1,25;r3\n",
+            {"events": "3", "total_tokens": "2001200", "cost": "1.75"},
+        ),
+        (
+            "log.jsonl",
+            [
+                {
+                    "ts": 1773500966 + n,
+                    "event": "call",
+                    "usage": {"in.out": 5},
+                    "user": n % 2 or None,
+                }
+                for n in range(3)
+            ],
+            {"events": "3", "usage_in_out": "15", "unique_user": "1"},
+        ),
+    ],
+)
+def test_a_drafted_catalog_bills_its_file(cli, name, content, quantities):
+    drafted = cli(f"draft {write(name, content)}").stdout
+    write("billing.toml", drafted)
+    command = next(line for line in drafted.splitlines() if "meterbook bill" in line)
+    (invoice,) = cli.json(command.partition("meterbook ")[2])["issued"]
+    assert {line["meter"]: line["quantity"] for line in invoice["lines"]} == quantities

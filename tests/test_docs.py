@@ -1,0 +1,56 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(
+        rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
+    )
+
+
+@pytest.fixture
+def checkout(cli):
+    shutil.copytree(ROOT / "examples", "examples")
+    return cli
+
+
+def test_the_readmes_commands_run(checkout):
+    (commands,) = blocks("README.md", "sh")
+    for line in commands.splitlines():
+        checkout(line.removeprefix("meterbook ").partition("#")[0])
+    assert {one["period"] for one in checkout.json("invoices list")} == {
+        "January 2026",
+        "February 2026",
+    }
+
+
+def test_the_python_example_runs(checkout):
+    (example,) = blocks("docs/python.md", "python")
+    exec(example, {})
+    assert len(checkout.json("invoices list --books shop.db")) == 2
+
+
+def test_the_catalog_pages_examples_make_one_catalog(lite):
+    lite.terms("\n".join(blocks("docs/catalog.md", "toml")))
+    assert [
+        one.number for one in lite.at("02-02").close("2026-02-02", force=True, reason="test").issued
+    ] == ["INV-004120"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "made"),
+    [
+        ("command_reference.py", "docs/commands.md"),
+        ("demo_usage.py", "examples/ai-api/usage.jsonl"),
+    ],
+)
+def test_generated_files_are_current(tool, made):
+    printed = subprocess.check_output([sys.executable, ROOT / "tools" / tool], encoding="utf-8")
+    assert printed == (ROOT / made).read_text(encoding="utf-8")
