@@ -123,3 +123,29 @@ def test_a_drafted_catalog_bills_its_file(cli, name, content, quantities):
     command = next(line for line in drafted.splitlines() if "meterbook bill" in line)
     (invoice,) = cli.json(command.partition("meterbook ")[2])["issued"]
     assert {line["meter"]: line["quantity"] for line in invoice["lines"]} == quantities
+
+
+def test_a_busy_source_is_not_taken_for_idle_while_another_holds_the_replay(cli):
+    backlog = [arriving(use(1, "03-20"), day, "b") for day in ("03-31", "04-01", "04-02", "04-03")]
+    events = [
+        arriving(use(100, "03-30"), "03-31", "a"),
+        *backlog,
+        arriving(use(1, "04-03"), "04-03T13:00", "a"),
+        arriving(use(50, "03-21"), "04-04", "b"),
+    ]
+    assert billed(cli, events, more='[sources.b]\nidle_after = "36h"') == (
+        [["154.00"], ["1.00"]],
+        [],
+    )
+
+
+def test_the_replay_ages_periods_when_live_books_would(cli):
+    first, late = arriving(use(100, "03-10"), "03-10"), arriving(use(9, "03-11"), "07-10")
+    others = [
+        arriving(use(1, f"0{month}-02", type="ping"), f"0{month}-02") for month in range(4, 8)
+    ]
+    ended = "start = 2026-03-01\nend = 2026-04-01"
+    assert ("too_old", "9.00") in billed(cli, [first, *others, late], subscription=ended)[1]
+    idle, last = '[sources.feed]\nidle_after = "1h"', arriving(use(1, "07-11"), "07-11")
+    assert billed(cli, [first, late, last], more=idle)[1] == [("too_old", "9.00")]
+    assert billed(cli, [first, late], more=idle) == ([["100.00"]], [("pending", "9.00")])

@@ -156,7 +156,7 @@ def test_apply_leaves_alone_what_it_does_not_list(lite):
 def test_an_edit_to_elapsed_time_must_be_marked_retroactive(lite, edit, total):
     lite.terms(catalog())
     lite.send(use(10, "03-10"))
-    with pytest.raises(RetroactiveEdit, match=r"acme, March 2026 so far: 10\.00 USD would become"):
+    with pytest.raises(RetroactiveEdit, match="acme, March 2026 so far: .* would become"):
         lite.at("03-20").terms(catalog(**edit))
     lite.terms(catalog(**edit), retroactive=True)
     assert totals(lite.close_on("04-02")) == [total]
@@ -261,3 +261,81 @@ def test_customers_from_a_table_all_or_none(shop, tmp_path):
     bond = shop.customers.show("007")
     assert (bond.name, bond.tax, bond.metadata) == ("Bond, J.", 10, {"crm": "1.200"})
     assert shop.subscriptions.list("007")[0].bill_from == time("02-28T15:00")
+
+
+def test_a_minimum_does_not_hide_a_retroactive_price(lite):
+    lite.terms(catalog(plan="minimum = 100"))
+    lite.send(use(10, "03-10"))
+    with pytest.raises(RetroactiveEdit, match=r"10\.00 USD would become 60\.00 USD, for units"):
+        lite.at("03-20").terms(catalog("price = 6", plan="minimum = 100"))
+
+
+def test_any_price_may_be_added_for_unpriced_usage(lite):
+    meter, old = (
+        'aggregation = "sum"\nvalue = "units"\ndimensions = ["m"]',
+        'where = { m = "a" }, price = 1',
+    )
+    lite.terms(catalog(old, meter=meter))
+    lite.send(use(2, "03-10", m="a"), use(3, "03-10", m="b"))
+    new = ' }, { meter = "units", model = "graduated", tiers = [{ flat = 9, price = 1 }]'
+    lite.at("03-20").terms(catalog(old + new, meter=meter))
+    assert totals(lite.close_on("04-02")) == ["14.00"]
+
+
+def test_a_backdated_end_that_changes_no_charge_needs_no_mark(lite):
+    lite.terms(catalog(plan='interval = "week"', subscription="start = 2026-03-02"))
+    lite.send(use(10, "03-03"))
+    lite.at("03-07").subscriptions.end("acme", at="2026-03-05")
+    assert totals(lite.close_on("03-07")) == ["10.00"]
+
+
+def test_adding_a_subscription_again_keeps_what_is_not_given(lite):
+    lite.terms(catalog(subscription='start = 2026-03-10\nalign = "start"'))
+    lite.subscriptions.add("acme", "basic", start="2026-03-10", discount="5%")
+    assert [(one.align, one.discount) for one in lite.subscriptions.list()] == [("start", 5)]
+
+
+SERVED = catalog(
+    subscription="start = 2027-01-01",
+    more=GOLD + '\n[default_subscription]\nplan = "gold"\nstart = 2026-01-01\n',
+)
+
+
+def contract(start):
+    return (
+        SERVED
+        + f'[customers.z]\nsubscriptions = [{{ plan = "basic", start = {start}, align = "start" }}]'
+    )
+
+
+@pytest.mark.parametrize("way", ["apply", "command", "table", "ended first"])
+def test_the_default_bills_up_to_a_customers_own_subscription_however_it_is_added(
+    lite, tmp_path, way
+):
+    lite.terms(SERVED)
+    lite.send(use(10, "03-10", customer="z"))
+    lite.at("03-20")
+    if way == "command":
+        lite.subscriptions.add("z", "basic", align="start")
+    elif way == "table":
+        lite.customers.import_file(
+            write(tmp_path / "c.csv", "customer,plan,start,align\nz,basic,2026-03-20,start")
+        )
+    else:
+        if way == "ended first":
+            lite.subscriptions.end("z")
+        lite.terms(contract("2026-03-20"))
+    issued = lite.close_on("04-21").issued
+    assert [(one.period_end, str(one.total)) for one in issued] == [
+        (time("03-20"), "39.00"),
+        (time("04-20"), "0.00"),
+    ]
+
+
+def test_the_default_goes_on_until_a_postponed_start(lite):
+    lite.terms(SERVED)
+    lite.send(use(10, "03-10", customer="z"))
+    lite.close_on("04-02")
+    for start in ("2026-04-15", "2026-04-25"):
+        lite.terms(contract(start))
+    assert [one.end for one in lite.subscriptions.list("z") if one.default] == [time("04-25")]

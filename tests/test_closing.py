@@ -308,3 +308,9 @@ def test_status_names_what_the_close_waits_for_and_what_needs_a_person(shop):
     shop.events.dismiss("producer mended")
     assert (shop.status().rejected, shop.status().conflicts) == (0, 0)
     assert len(shop.events.rejected(all=True)) == len(shop.events.conflicts(all=True)) == 1
+
+
+def test_a_source_that_never_delivered_goes_with_its_declaration(lite):
+    lite.terms(catalog(more='[sources.mobile]\nidle_after = "1h"'))
+    lite.at("03-05").terms(catalog())
+    assert totals(lite.close_on("04-02")) == ["0.00"]

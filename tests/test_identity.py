@@ -195,3 +195,10 @@ def test_a_producer_cannot_set_what_the_log_adds(books):
         "seq": 99,
         "source": "x",
     }
+
+
+def test_a_conflict_is_open_again_once_its_correction_is_voided(books):
+    books.send(use(3, "03-10", "a"), use(4, "03-10", "a"))
+    correction = books.record([use(4, "03-10", "a")], correct=True, reason="recount")
+    books.events.void_import(correction.import_id, "wrong")
+    assert books.not_billed() == [("conflict", None, 1)]

@@ -268,3 +268,45 @@ def test_a_late_level_corrects_each_period_that_it_carries_into(lite):
     lite.send(use(31, "03-22"))
     assert lines(lite.invoice_on("06-02")) == [("usage", "31.00"), ("usage", "31.00", "Apr")]
     assert lite.not_billed() == [("too_old", "10.00", 1)]
+
+
+def test_a_waiver_does_not_reach_an_event_that_is_later_moved_into_its_period(lite):
+    march(lite)
+    lite.send(use(10, "04-03", "moved"), use(500, "03-11"))
+    lite.reviews.waive(held(lite).id, reason="our outage")
+    lite.send(use(10, "03-30", "moved"), correct=True, reason="wrong month")
+    assert lines(lite.invoice_on("05-02")) == [("usage", "0.00"), ("usage", "10.00", "Mar")]
+    assert lite.not_billed() == [("waived", "500.00", 1)]
+
+
+def test_moving_an_event_that_was_not_billable_does_not_escape_the_age_bound(lite):
+    march(lite, policy="max_age_periods = 0")
+    lite.send(use(9, "02-10", "moved"))
+    lite.send(use(9, "03-11", "moved"), correct=True, reason="wrong month")
+    assert lite.not_billed() == [("too_old", "9.00", 1)]
+
+
+def test_a_level_that_is_moved_back_carries_through_the_periods_between(lite):
+    meter = 'aggregation = "time_weighted"\nvalue = "units"'
+    march(lite, 0, meter=meter, policy="review_floor = 99\nmax_age_periods = 0")
+    lite.close_on("05-02")
+    lite.send(use(31, "05-03", "moved"))
+    lite.send(use(31, "03-22", "moved"), correct=True, reason="wrong month")
+    assert lines(lite.invoice_on("06-02"))[1:] == [
+        ("usage", "10.00", "Mar"),
+        ("usage", "31.00", "Apr"),
+    ]
+
+
+def test_a_forced_close_that_only_ages_a_period_is_still_a_decision(lite):
+    march(lite, subscription="start = 2026-03-01\nend = 2026-04-01")
+    assert lite.at("06-02").close("2026-06-01", force=True, reason="gone").issued == []
+    assert (lite.history()[-1].kind, lite.history()[-1].reason) == ("close.force", "gone")
+
+
+def test_a_late_peak_is_reported_once_across_a_plan_change(lite):
+    change = 'start = 2026-03-01\nchanges = [{ at = 2026-03-16, plan = "next" }]'
+    meter = 'aggregation = "max"\nvalue = "units"'
+    march(lite, meter=meter, subscription=change, more='[plans.next]\nextends = "basic"')
+    lite.send(use(105, "03-20"))
+    assert lite.unbilled()[0].quantities == {"units": 5}

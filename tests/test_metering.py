@@ -209,7 +209,8 @@ def test_sql_gives_the_exact_value_or_none(text, a, b):
 
 @given(
     st.one_of(
-        NUMBERS, st.sampled_from(["TRUE", "True", "tRue", "1.0e0", "e\u0301", "10", "0.0", "00.50"])
+        NUMBERS,
+        st.sampled_from(["TRUE", "True", "tRue", "1.0e0", "e\u0301", "10", "0.0", "-0.0", "00.50"]),
     )
 )
 def test_sql_and_python_compare_values_alike(text):

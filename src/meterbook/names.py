@@ -13,6 +13,7 @@ LONGEST_ID = 1_024
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 # No leading zero and no exponent: "007" and "12e4" are codes, not numbers.
 FRACTION_PATTERN = r"-?(0|[1-9][0-9]*)\.[0-9]+"
+NEGATIVE_ZERO = r"-0(\.0+)?"
 BLANKS = " \t\r\n\xa0"
 
 
@@ -50,4 +51,6 @@ def comparable(value: str | int | Decimal) -> str:
     text = unicodedata.normalize("NFC", text.strip(BLANKS))
     if text in ("True", "TRUE", "False", "FALSE"):
         return text.lower()
+    if re.fullmatch(NEGATIVE_ZERO, text):
+        return "0"
     return text.rstrip("0").rstrip(".") if re.fullmatch(FRACTION_PATTERN, text) else text

@@ -47,7 +47,7 @@ def close(log: Log, request: Request) -> Closing:
             overtaken = snapshot.overtaken(tx, [one.account.customer.id for one in plan.accounts])
             fresh = [one for one in plan.accounts if one.account.customer.id not in overtaken]
             issued, held = _commit(tx, snapshot, fresh)
-            if horizon.closed_by != "watermark":
+            if horizon.closed_by != "watermark" and any(map(_advances, fresh)):
                 _record_decision(log, tx, horizon, snapshot, issued)
         result.issued += issued
         result.held += held
@@ -118,24 +118,22 @@ def _commit(
 
 
 def _changes_anything(plan: AccountPlan) -> bool:
-    before = plan.account.subscriptions
-    return any(
-        one.periods or one.subscription != old
-        for one, old in zip(plan.settlements, before, strict=True)
-    )
+    return _advances(plan) or any(one.periods for one in plan.settlements)
+
+
+def _advances(plan: AccountPlan) -> bool:
+    """Whether a period closes, or counts as closed for the age bound."""
+    return tuple(one.subscription for one in plan.settlements) != plan.account.subscriptions
 
 
 def _record_decision(
     log: Log, tx: Connection, horizon: Horizon, snapshot: Snapshot, issued: Sequence[Invoice]
 ) -> None:
-    if closing := [one for one in issued if not one.amends]:
-        through = min(
-            horizon.time or snapshot.now, max(snapshot.now, *(one.period_end for one in closing))
-        )
-        behind = snapshot.positions.behind(through) if horizon.closed_by == "forced" else []
-        summary = f"closed {len(closing):,} periods through {rfc3339(through)}"
-        summary += f", without waiting for {', '.join(behind)}" if behind else ""
-        kind = "close.force" if behind else "close.through"
-        log.decide(
-            tx, kind, summary, horizon.reason, through=through, behind=behind, cut=snapshot.head.seq
-        )
+    closing = [one.period_end for one in issued if not one.amends]
+    through = min(horizon.time or snapshot.now, max([snapshot.now, *closing]))
+    behind = snapshot.positions.behind(through) if horizon.closed_by == "forced" else []
+    summary = f"closed through {rfc3339(through)}"
+    summary += f" without waiting for {', '.join(behind)}" if behind else ""
+    kind = "close.force" if behind else "close.through"
+    detail = {"through": through, "behind": behind, "cut": snapshot.head.seq}
+    log.decide(tx, kind, f"{summary}; invoices: {len(closing):,}", horizon.reason, **detail)

@@ -1,5 +1,6 @@
 """A closed period: its frozen terms, and where its late usage stands."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -14,6 +15,7 @@ from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO
 from meterbook.instants import from_micros, to_micros
 from meterbook.log import changes
+from meterbook.log.changes import Move
 from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Waiver
 from meterbook.pricing.lines import Line
@@ -106,26 +108,35 @@ def load_touched(
 
 
 def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:
-    aged = {one.terms.customer for one in closed if one.age_cut is not None}
-    moves = changes.moves(view, aged) if aged else {}
-    with view.database.read() as tx:
-        others = load(tx, customers=moves).values()
+    bounded = {one.terms.customer for one in closed if one.age_cut is not None or one.waivers}
+    moves = changes.moves(view, bounded)
+    siblings = defaultdict(list)
+    if moves:
+        with view.database.read() as tx:
+            for period in load(tx, customers=moves).values():
+                siblings[period.subscription_id].append(period)
 
-    def was_billable(move: changes.Move, subscription_id: int) -> bool:
-        return not any(
-            one.subscription_id == subscription_id
-            and one.terms.period.holds(from_micros(move.first_at))
-            and one.age_cut is not None
-            and move.origin > one.age_cut
-            for one in others
-        )
+    def bounds(period: ClosedPeriod) -> Bounds:
+        moved = [one for one in moves.get(period.terms.customer, ()) if _enters(one, period.terms)]
+        billable = [one for one in moved if _was_billable(one, siblings[period.subscription_id])]
+        seqs = (tuple(one.seq for one in some) for some in (moved, billable))
+        return Bounds(period.age_cut, period.waivers, *seqs)
 
-    def moved_in(period: ClosedPeriod) -> tuple[int, ...]:
-        return tuple(
-            move.seq
-            for move in moves.get(period.terms.customer, ())
-            if period.terms.period.holds(from_micros(move.occurred_at))
-            and was_billable(move, period.subscription_id)
-        )
+    return [bounds(one) for one in closed]
 
-    return [Bounds(one.age_cut, moved_in(one), one.waivers) for one in closed]
+
+def _enters(move: Move, terms: Terms) -> bool:
+    first, now = from_micros(move.first_at), from_micros(move.occurred_at)
+    if terms.period.holds(now):
+        return not terms.period.holds(first)
+    return terms.carries_over and now < terms.period.start and first >= terms.period.end
+
+
+def _was_billable(move: Move, closed: Sequence[ClosedPeriod]) -> bool:
+    """Whether the event was billable at its first time, given its subscription's closed periods."""
+    first = from_micros(move.first_at)
+    for one in closed:
+        if one.terms.period.holds(first):
+            in_time = one.age_cut is None or move.origin <= one.age_cut
+            return in_time and not any(waiver.covers(move.origin) for waiver in one.waivers)
+    return any(one.terms.period.start <= first for one in closed)

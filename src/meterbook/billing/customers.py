@@ -12,9 +12,8 @@ from meterbook import names
 from meterbook.billing.edits import Edited, Manner, edit
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog import store
-from meterbook.catalog.account import Account, Customer, Subscription
+from meterbook.catalog.account import Account, Customer
 from meterbook.catalog.customers import customer_table, read_listing, read_subscription
-from meterbook.catalog.listing import giving_way
 from meterbook.catalog.section import Section, key_path
 from meterbook.errors import InvalidTerms, NotFound, Refused, did_you_mean, quoted
 from meterbook.intake import customer_rows
@@ -96,7 +95,7 @@ class Customers:
             for row in rows:
                 if row.subscription:
                     section = Section(row.subscription, row.where, problems)
-                    accounts[row.customer] = _subscribed(accounts[row.customer], section, snapshot)
+                    accounts[row.customer] = subscribed(accounts[row.customer], section, snapshot)
             if problems:
                 raise InvalidTerms(problems)
             return list(accounts.values())
@@ -131,18 +130,13 @@ def _detailed(
     return replace(account, customer=listing.customer)
 
 
-def _subscribed(account: Account, section: Section, snapshot: Snapshot) -> Account:
-    new = read_subscription(section, account.customer.zone, snapshot.catalog.plans)
-    return with_subscription(account, new) if new else account
-
-
-def with_subscription(account: Account, new: Subscription) -> Account:
+def subscribed(account: Account, section: Section, snapshot: Snapshot) -> Account:
     """The account with one more subscription, or with the one of that plan and start updated."""
+    if not (new := read_subscription(section, account.customer.zone, snapshot.catalog.plans)):
+        return account
     for place, old in enumerate(held := list(account.subscriptions)):
         if (old.plan, old.start) == (new.plan, new.start):
-            given = {
-                k: v for k in ("end", "discount", "bill_from") if (v := getattr(new, k)) is not None
-            }
-            held[place] = replace(old, align=new.align, **given)
+            keys = [key for key in ("end", "align", "discount", "bill_from") if key in section]
+            held[place] = replace(old, **{key: getattr(new, key) for key in keys})
             return replace(account, subscriptions=tuple(held))
-    return replace(account, subscriptions=(*giving_way(held, [new]), new))
+    return replace(account, subscriptions=(*held, new))

@@ -5,10 +5,11 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
+from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Customer, Subscription
 from meterbook.catalog.model import Catalog, DefaultSubscription
 from meterbook.catalog.terms import calendar_of, slices_of
-from meterbook.instants import in_zone
+from meterbook.instants import FOREVER, in_zone
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
@@ -36,7 +37,9 @@ def with_defaults(
     It is worked out afresh each time, until its first invoice stores it.
     """
     served = dict(accounts)
-    if (default := catalog.default_subscription) is None:
+    if (default := catalog.default_subscription) is None or (
+        customers is not None and not customers
+    ):
         return served
     jobs, offers = [], {}
     streams = view.streams()
@@ -58,3 +61,34 @@ def with_defaults(
             begun = replace(offer, start=max(offer.start, period.start))
             served[job.customer] = replace(account, subscriptions=(begun,))
     return served
+
+
+def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, Account]:
+    """The edited accounts, with a default subscription ended where the customer's own begins."""
+    taking_over = {name for name, account in edited.items() if _own_start(account)}
+    served = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, taking_over)
+
+    def revised(name: str, account: Account) -> Account:
+        before, start = served.get(name), _own_start(account)
+        if before is None:
+            return account
+        unstored = [
+            one for one in before.subscriptions if not one.id and start and one.start < start
+        ]
+        held = [
+            replace(one, end=start)
+            if one.default_start
+            and not one.finished
+            and one.end in (None, _own_start(before))
+            and (start is None or start >= one.open_span.start)
+            else one
+            for one in (*account.subscriptions, *unstored)
+        ]
+        # One that never ran has nothing to bill.
+        return replace(account, subscriptions=tuple(one for one in held if one.end != one.start))
+
+    return {name: revised(name, account) for name, account in edited.items()}
+
+
+def _own_start(account: Account) -> datetime | None:
+    return min((one.start for one in account.subscriptions if not one.default_start), default=None)

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from meterbook import names
+from meterbook.billing.defaults import giving_way
 from meterbook.billing.elapsed import Repricing, repricings
 from meterbook.billing.invoices import numbering_problems
 from meterbook.billing.snapshot import Snapshot, until_not_overtaken
@@ -69,7 +70,7 @@ def edit(
     def attempt() -> Edited:
         snapshot = Snapshot.take(log, customers)
         stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
-        proposed = {one.customer.id: one for one in propose(snapshot)}
+        proposed = giving_way(snapshot, {one.customer.id: one for one in propose(snapshot)})
         edited = {name: one for name, one in proposed.items() if _differs(one, stored.get(name))}
         with log.database.read() as tx:
             old_tables = store.written_tables(tx, snapshot.version)

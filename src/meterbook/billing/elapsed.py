@@ -1,5 +1,6 @@
 """Whether an edit changes the charge for time that has already passed."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -10,23 +11,25 @@ from msgspec.structs import replace
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Subscription
-from meterbook.catalog.model import Catalog, Meter
+from meterbook.catalog.model import Catalog, Meter, Plan
 from meterbook.catalog.terms import Terms, open_periods
-from meterbook.decimals import plain
+from meterbook.decimals import plain, total
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
-from meterbook.pricing.rating import rate
-from meterbook.pricing.usage import Usage
+from meterbook.pricing.rating import Rating, rate
+from meterbook.pricing.usage import Cell, Usage
 
 
 class Repricing(Struct, frozen=True):
     customer: str
     period: str
+    charge: str
     before: str
     after: str
 
     def __str__(self) -> str:
-        return f"{self.customer}, {self.period} so far: {self.before} would become {self.after}"
+        where = f"{self.customer}, {self.period} so far"
+        return f"{where}: {self.before} would become {self.after}, for {self.charge}"
 
 
 def repricings(
@@ -40,14 +43,11 @@ def repricings(
     pairs = []
     for name in old if affected is None else old.keys() & affected:
         for subscription in old[name].subscriptions:
+            if subscription.id is None and name in edited and not _only_default(edited[name]):
+                continue  # a customer is being added
             account = new.get(name)
-            kept = [
-                one
-                for one in (account.subscriptions if account else ())
-                if one.id == subscription.id
-            ]
-            if subscription.id is None and kept and not kept[0].default_start:
-                continue  # a customer is being added, in place of the default
+            held = account.subscriptions if account else ()
+            kept = [one for one in held if one.id == subscription.id]
             before = _elapsed(snapshot.catalog, old[name], subscription, now)
             after = _elapsed(catalog, account, kept[0], now) if account and kept else []
             if before != after:
@@ -55,6 +55,10 @@ def repricings(
     jobs = [Job.of(terms) for before, after in pairs for terms in (*before, *after)]
     usage = (one.usage for one in measure(view, jobs))
     return [found for before, after in pairs for found in _compared(before, after, usage)]
+
+
+def _only_default(account: Account) -> bool:
+    return bool(account.subscriptions) and all(one.default_start for one in account.subscriptions)
 
 
 def _elapsed(
@@ -79,30 +83,54 @@ def _reading_as(terms: Terms, old: Catalog) -> Terms:
 def _compared(
     before: Sequence[Terms], after: Sequence[Terms], usage: Iterator[Usage]
 ) -> Iterator[Repricing]:
-    was = {terms.label: (terms, rate(terms, next(usage))) for terms in before}
-    old = {label: _money(terms, rating.amount) for label, (terms, rating) in was.items()}
+    old = {one.whole_period.start: (one, rate(one, next(usage))) for one in before}
     new = {}
     for terms in after:
-        measured = next(usage)
-        if terms.label in was and was[terms.label][1].unpriced:
-            _drop_unpriced(was[terms.label][0], terms, measured)
-        new[terms.label] = _money(terms, rate(terms, measured).amount)
-    for label in {**old, **new}:
-        if old.get(label, "0") != new.get(label, "0"):
-            customer = [*before, *after][0].customer
-            yield Repricing(customer, label, old.get(label, "0"), new.get(label, "0"))
+        measured, key = next(usage), terms.whole_period.start
+        if key in old and old[key][1].unpriced:
+            terms = _without_unpriced(old[key][0], terms, measured)
+        new[key] = terms, rate(terms, measured)
+    for key, (terms, _) in (old | new).items():
+        # Line by line: a minimum can hide a new price until more usage comes.
+        was, now = (_charges(*side[key]) if key in side else {} for side in (old, new))
+        if changed := [what for what in was | now if was.get(what) != now.get(what)]:
+            amounts = (side.get(changed[0], "0") for side in (was, now))
+            yield Repricing(terms.customer, terms.label, changed[0], *amounts)
 
 
-def _money(terms: Terms, amount: Decimal) -> str:
-    return f"{plain(amount)} {terms.currency.code}" if amount else "0"
+def _charges(terms: Terms, rating: Rating) -> dict[str, str]:
+    amounts: dict[str, list[Decimal]] = defaultdict(list)
+    for line in rating.lines:
+        amounts[line.meter or f"the {line.kind}"].append(line.amount)
+    sums = {what: total(its) for what, its in amounts.items()}
+    return {what: f"{plain(one)} {terms.currency.code}" for what, one in sums.items() if one}
 
 
-def _drop_unpriced(old: Terms, new: Terms, usage: Usage) -> None:
-    """Take out what the old terms had no price for: giving it one is not a retroactive edit."""
-    for name in new.meters.keys() & old.meters.keys():
-        for place, dimensions in list(usage[name].tallies):
-            start = new.slices[place].span.start
-            plan = next((one.plan for one in old.slices if one.span.holds(start)), None)
-            named = dict(zip(new.meters[name].dimensions, dimensions, strict=True))
-            if plan and name in plan.meters and plan.price_for(name, named) is None:
-                del usage[name].tallies[place, dimensions]
+def _without_unpriced(old: Terms, new: Terms, usage: Usage) -> Terms:
+    """Take out what the old terms had no price for, and any new price that only it would pay."""
+
+    def old_plan(place: int) -> Plan | None:
+        start = new.slices[place].span.start
+        return next((one.plan for one in old.slices if one.span.holds(start)), None)
+
+    def named(meter: str, cell: Cell) -> dict[str, str | None]:
+        return dict(zip(new.meters[meter].dimensions, cell[1], strict=True))
+
+    mended = set()
+    for meter in new.meters:
+        for cell in list(usage[meter].tallies):
+            plan = old_plan(cell[0])
+            if plan and meter in plan.meters and plan.price_for(meter, named(meter, cell)) is None:
+                del usage[meter].tallies[cell]
+                mended.add(meter)
+    slices = []
+    for place, one in enumerate(new.slices):
+        known = plan.prices if (plan := old_plan(place)) else ()
+        paid = {one.plan.price_for(m, named(m, cell)) for m in mended for cell in usage[m].tallies}
+        prices = tuple(
+            price
+            for number, price in enumerate(one.plan.prices)
+            if price.meter not in mended or price in known or number in paid
+        )
+        slices.append(replace(one, plan=replace(one.plan, prices=prices)))
+    return replace(new, slices=tuple(slices))

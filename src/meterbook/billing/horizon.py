@@ -17,8 +17,10 @@ class Request(Struct, frozen=True):
     force: bool = False
     reason: str | None = None
     dry_run: bool = False
-    # For files that are known to be whole: close every period that had begun by this time.
-    complete_at: datetime | None = None
+    # For billing files: no period closes that began after their last event; once they are known
+    # to be complete, every other period does.
+    last_event: datetime | None = None
+    complete: bool = False
 
 
 class Horizon(Struct, frozen=True):
@@ -29,12 +31,13 @@ class Horizon(Struct, frozen=True):
 
     @classmethod
     def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
-        if request.complete_at:
-            return cls("through", FOREVER, request.complete_at, "the files are complete")
+        begun_by = request.last_event or now
+        if request.complete:
+            return cls("through", FOREVER, begun_by, "the files are complete")
         if request.through is None:
             if request.force:
                 raise Refused("--force needs --through TIME, to say how far to close")
-            return cls("watermark", positions.watermark and min(positions.watermark, now), now)
+            return cls("watermark", positions.watermark and min(positions.watermark, now), begun_by)
         through = instant_of(request.through)
         reason = names.reason(request.reason) if request.force or request.reason else None
         behind = positions.behind(through)
@@ -49,7 +52,7 @@ class Horizon(Struct, frozen=True):
                     f"these sources have not reached {rfc3339(through)}: {', '.join(behind)}."
                     " Wait for them, or close without them: --force --reason TEXT"
                 )
-        return cls("forced" if behind else "through", through, now, reason)
+        return cls("forced" if behind else "through", through, begun_by, reason)
 
     def allows(self, period: Span, grace: timedelta) -> bool:
         wait = grace if self.closed_by == "watermark" else timedelta()

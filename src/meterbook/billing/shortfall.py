@@ -58,6 +58,6 @@ class Unbilled(Struct, frozen=True, kw_only=True):
         more = {
             "amount": amount,
             "currency": terms.currency.code,
-            "quantities": quantities(changes),
+            "quantities": quantities(terms, changes),
         }
         return cls.within(terms, reason, events, **more)

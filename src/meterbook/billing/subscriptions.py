@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook import names
-from meterbook.billing.customers import unknown, with_subscription
+from meterbook.billing.customers import subscribed, unknown
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.edits import Edited, Manner, edit
 from meterbook.billing.snapshot import Snapshot
@@ -71,12 +71,13 @@ class Subscriptions:
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> Sequence[Account]:
-            account = _served(snapshot, customer) or Account(Customer(customer))
+            account = snapshot.accounts.get(customer) or Account(Customer(customer))
             given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
-            new = _read({"plan": plan, "start": start or snapshot.now, **given}, account, snapshot)
-            # What the default has served so far stays billed, unless the new one takes it over.
-            kept = [one for one in account.subscriptions if one.id or one.start < new.start]
-            return [with_subscription(replace(account, subscriptions=tuple(kept)), new)]
+            table = {"plan": plan, "start": start or snapshot.now, **given}
+            account = subscribed(account, section := Section(table, "subscription", []), snapshot)
+            if section.problems:
+                raise InvalidTerms(section.problems)
+            return [account]
 
         return edit(self._log, "subscription.add", [customer], propose, manner)
 

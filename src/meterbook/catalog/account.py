@@ -85,9 +85,8 @@ class Subscription(Struct, frozen=True):
 
     def in_place_of(self, stored: "Subscription") -> "Subscription":
         """These terms, with what only the books know of the stored subscription."""
-        return replace(
-            self, id=stored.id, progress=stored.progress, default_start=stored.default_start
-        )
+        default_start = stored.default_start if self.align == stored.align else None
+        return replace(self, id=stored.id, progress=stored.progress, default_start=default_start)
 
 
 class Account(Struct, frozen=True):

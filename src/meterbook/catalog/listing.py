@@ -1,6 +1,6 @@
 """Brings an account in line with how a catalog lists it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -11,9 +11,13 @@ from meterbook.catalog.customers import Listing
 _SAME: list[Callable[[Subscription, Subscription], bool]] = [
     lambda stored, listed: (stored.start, stored.plan) == (listed.start, listed.plan),
     lambda stored, listed: stored.start == listed.start,
-    lambda stored, listed: not stored.progress and stored.plan == listed.plan,
-    lambda stored, _: not stored.progress,
+    lambda stored, listed: _may_move(stored) and stored.plan == listed.plan,
+    lambda stored, _: _may_move(stored),
 ]
+
+
+def _may_move(stored: Subscription) -> bool:
+    return not stored.progress and not stored.default_start
 
 
 def as_listed(account: Account | None, listing: Listing) -> Account:
@@ -29,16 +33,4 @@ def as_listed(account: Account | None, listing: Listing) -> Account:
                 listed[place] = one.in_place_of(stored)
     # Neither a finished subscription nor a default one has to be written down to be kept.
     kept = [one for one in unmatched if one.finished or one.default_start]
-    return replace(account, subscriptions=(*listed, *giving_way(kept, listed)))
-
-
-def giving_way(stored: Sequence[Subscription], new: Sequence[Subscription]) -> list[Subscription]:
-    """The stored subscriptions, with a default one ended where the customer's own begins."""
-
-    def ended(one: Subscription) -> Subscription:
-        if not one.default_start or one.end:
-            return one
-        later = [each.start for each in new if each.start >= one.open_span.start]
-        return replace(one, end=min(later, default=None))
-
-    return [ended(one) for one in stored]
+    return replace(account, subscriptions=(*listed, *kept))

@@ -16,7 +16,7 @@ from meterbook.log import chain
 from meterbook.log.outcomes import Delivered
 from meterbook.log.versions import Version
 from meterbook.storage import rows
-from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions
+from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions, voided_imports
 
 DISMISSAL = "events.dismiss"
 
@@ -69,7 +69,7 @@ def keep_rejects(tx: Connection, found: Sequence[Reject], import_id: int, now: d
 
 
 def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], seq: int) -> None:
-    """Keep each differing version once, however often it is delivered."""
+    """Keep the latest delivery of each differing version."""
     kept = [
         {
             "origin": standing.origin,
@@ -88,7 +88,9 @@ def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], s
         }
         for event, standing in found
     ]
-    rows.add_if_new(tx, conflicts, kept)
+    rows.put(
+        tx, conflicts, list({(one["origin"], one["fingerprint"]): one for one in kept}.values())
+    )
 
 
 def keep_repeats(tx: Connection, found: Sequence[tuple[Delivered, int]]) -> None:
@@ -166,6 +168,9 @@ def _open_rejects(tx: Connection) -> ColumnElement[bool]:
 def _open_conflicts(tx: Connection) -> ColumnElement[bool]:
     """A conflict is settled once its event has been corrected or voided."""
     revised = exists().where(
-        revisions.c.origin == conflicts.c.origin, revisions.c.seq > conflicts.c.seq
+        revisions.c.origin == conflicts.c.origin,
+        revisions.c.seq > conflicts.c.seq,
+        revisions.c.import_id.is_(None)
+        | revisions.c.import_id.not_in(select(voided_imports.c.import_id)),
     )
     return ~revised & (conflicts.c.seq >= chain.last_decision(tx, DISMISSAL))

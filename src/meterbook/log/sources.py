@@ -40,6 +40,10 @@ class Source(Struct, frozen=True):
             return self.reached
         return max(now - idle_after, self.reached or now - idle_after)
 
+    def idle_through(self, time: datetime) -> datetime:
+        """When silence alone would take it to a position."""
+        return max(time, self.heard_at) + (self.rule.idle_after or timedelta())
+
     def heard(self, now: datetime, reach: datetime | None) -> "Source":
         # A position gained while idle is kept, so that waking never moves the source back.
         position = self.position(now)
@@ -105,7 +109,9 @@ def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> N
     for name in {*known, *rules}:
         source = known.get(name, Source(name, now))
         rule = rules.get(name, SourceRule())
-        source = replace(source, reached=source.position(now), rule=rule, declared=name in rules)
+        if rule != source.rule and (source.reached or name in rules):
+            source = replace(source, reached=source.position(now))
+        source = replace(source, rule=rule, declared=name in rules)
         if source.declared or source.reached:
             save(tx, [source])
         else:

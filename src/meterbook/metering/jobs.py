@@ -28,6 +28,9 @@ class Waiver(Struct, frozen=True):
     through: int
     spared: tuple[int, ...] = ()  # those among them that had been corrected or voided
 
+    def covers(self, origin: int) -> bool:
+        return self.after < origin <= self.through and origin not in self.spared
+
 
 class Bounds(Struct, frozen=True):
     """What keeps a closed period's late events from being billed.
@@ -36,9 +39,11 @@ class Bounds(Struct, frozen=True):
     """
 
     age_cut: int | None = None  # None until the age bound is reached
-    # Corrections that moved a billable event into this period: they are never too old.
-    moved_in: tuple[int, ...] = ()
     waivers: tuple[Waiver, ...] = ()
+    # Corrections that brought an event here from another time. No waiver here was about them.
+    moved_in: tuple[int, ...] = ()
+    # Those of them that were billable where they came from. They are never too old.
+    ageless: tuple[int, ...] = ()
 
 
 class Job(Struct, frozen=True):

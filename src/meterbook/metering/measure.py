@@ -114,7 +114,8 @@ class _Scan:
         return f"""
             CREATE OR REPLACE TEMP TABLE readings AS
             SELECT * EXCLUDE (
-                    customer, corrects, backfill, owner, age_cut, moved_in, waivers, lo, hi, bucket
+                    customer, corrects, backfill, owner, lo, hi, bucket,
+                    age_cut, waivers, moved_in, ageless
                 ),
                 CAST({sql.standing(FIRST_REHEARSED)} AS TINYINT) AS standing
             FROM ({self._fields.added_to("part")}) JOIN slices

@@ -23,6 +23,8 @@ def comparable(text: str) -> str:
     """`names.comparable`, for stored events."""
     return f"""CASE
         WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
+        WHEN starts_with({text}, '-0') AND regexp_full_match({text}, {literal(names.NEGATIVE_ZERO)})
+            THEN '0'
         WHEN ends_with({text}, '0') AND contains({text}, '.')
             AND regexp_full_match({text}, {literal(names.FRACTION_PATTERN)})
             THEN rtrim(rtrim({text}, '0'), '.')
@@ -37,9 +39,9 @@ def standing(rehearsed_from: int) -> str:
     )
     return f"""CASE
         WHEN seq > {rehearsed_from} THEN {Standing.STAGED}
-        WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(moved_in, seq)
+        WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(ageless, seq)
             THEN {Standing.TOO_OLD}
-        WHEN waivers IS NULL THEN {Standing.BILLABLE}
+        WHEN waivers IS NULL OR list_contains(moved_in, seq) THEN {Standing.BILLABLE}
         WHEN len(list_filter(waivers, lambda w: {waived})) > 0 THEN {Standing.WAIVED}
         ELSE {Standing.BILLABLE} END"""
 

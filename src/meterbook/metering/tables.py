@@ -25,6 +25,7 @@ def bounds_table(jobs: Sequence[Job], **more: pa.Array) -> pa.Table:
             "owner": pa.array([job.customer for job in jobs], pa.string()),
             "age_cut": pa.array([job.bounds.age_cut for job in jobs], pa.int64()),
             "moved_in": pa.array([job.bounds.moved_in for job in jobs], _SEQS),
+            "ageless": pa.array([job.bounds.ageless for job in jobs], _SEQS),
             "waivers": pa.array(waivers, pa.list_(_WAIVER)),
             "up_to": pa.array([job.up_to for job in jobs], pa.int8()),
             **more,

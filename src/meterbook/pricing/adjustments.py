@@ -1,10 +1,12 @@
 """The lines that take a period from what was billed to what it now rates."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
 
+from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, minus, total, trimmed
 from meterbook.pricing.lines import DimensionUse, Line
 from meterbook.pricing.rating import tiers_added
@@ -33,13 +35,16 @@ def differences(billed: Sequence[Line], rated: Sequence[Line]) -> list[Line]:
     return changes
 
 
-def quantities(lines: Sequence[Line]) -> dict[str, Decimal]:
+def quantities(terms: Terms, lines: Sequence[Line]) -> dict[str, Decimal]:
     """The lines' quantities by meter."""
-    totals: dict[str, Decimal] = {}
+    by_slice: dict[str, dict[str, Decimal]] = defaultdict(dict)
     for line in lines:
         if line.meter and line.quantity:
-            totals[line.meter] = trimmed(total([totals.get(line.meter, ZERO), line.quantity]))
-    return totals
+            # Each slice's line shows all of a level, so slices must not be added.
+            part = line.ref.split(".")[1] if terms.meters[line.meter].is_level else ""
+            sums = by_slice[line.meter]
+            sums[part] = total([sums.get(part, ZERO), line.quantity])
+    return {meter: trimmed([*sums.values()][-1]) for meter, sums in by_slice.items()}
 
 
 def _breakdown_added(was: Line, now: Line) -> tuple[DimensionUse, ...]:

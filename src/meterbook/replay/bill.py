@@ -73,7 +73,7 @@ def bill(
             now.move_to(
                 max((one.period.end for one in periods_through(books.log, last)), default=last)
             )
-            blocked = close(books.log, Request(complete_at=last)).blocked
+            blocked = close(books.log, Request(last_event=last, complete=True)).blocked
         events = summed(results, parcels)
         return Bill(
             books.invoices.list(),

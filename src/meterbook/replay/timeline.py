@@ -44,7 +44,7 @@ class TestClock:
         self.now = max(self.now, time)
 
 
-def periods_through(log: Log, last: datetime) -> Iterator[Terms]:
+def periods_through(log: Log, last: datetime, endless: bool = False) -> Iterator[Terms]:
     """The open periods that begin by `last`, with the default subscription's in each zone."""
     snapshot = Snapshot.take(log)
     accounts = snapshot.accounts.values()
@@ -53,7 +53,8 @@ def periods_through(log: Log, last: datetime) -> Iterator[Terms]:
         zones = {"UTC", *(one.customer.timezone for one in accounts if not one.subscriptions)}
         strangers = [Customer("", timezone=zone) for zone in zones]
         held += ((one, offered(default, one)) for one in strangers)
-    for customer, subscription in held:
+    for customer, one in held:
+        subscription = replace(one, end=None) if endless else one
         yield from open_periods(snapshot.catalog, customer, subscription, last + MICROSECOND)
 
 
@@ -74,7 +75,13 @@ class Replay:
         edits.apply(log, replace(file, catalog=replace(file.catalog, sources=rules)), Manner())
         with log.database.read() as tx:
             self._sources = sources.load(tx)
-        periods = list(periods_through(log, from_micros(arrivals.last_at)))
+        self._may_idle = {name for name, rule in rules.items() if rule.idle_after is not None}
+        self._last_at = from_micros(arrivals.last_at)
+        # The calendar of a subscription that has ended goes on, for the age bound.
+        periods = [
+            *periods_through(log, self._last_at),
+            *periods_through(log, self._last_at, endless=True),
+        ]
         self._due = [*sorted({to_micros(one.closes_at) for one in periods}), _NEVER]
         # Otherwise late usage waits for the next invoice, and a run before it changes nothing.
         self._late_runs_matter = (
@@ -133,6 +140,8 @@ class Replay:
                 start = place
                 self._close(time)
             self._heard[source] = arrival, max(reach or 0, self._heard.get(source, (0, 0))[1])
+            if source in self._may_idle:  # each of its silences counts
+                self._caught_up()
             if at < self._closed_before and self._late_runs_matter and self._late_run_at == _NEVER:
                 self._late_run_at = max(arrival, self._last_late_run + _DAY)
             previous = arrival
@@ -145,12 +154,16 @@ class Replay:
             return previous
         if self._late_run_at < arrival:
             return self._late_run_at
-        return arrival - 1 if self._watermark_has_passed(arrival - 1) else None
+        if not self._may_idle or not self._watermark_has_passed(arrival - 1):
+            return None
+        due = from_micros(self._due[0])
+        idle = sources.positions_of(self._sources, from_micros(previous)).behind(due)
+        return max(to_micros(self._sources[name].idle_through(due)) for name in idle)
 
     def _watermark_has_passed(self, now: int) -> bool:
         blocker = self._blocker
         if now < self._due[0] or (
-            blocker and not blocker.rule.idle_after and blocker.name not in self._heard
+            blocker and blocker.name not in self._may_idle and blocker.name not in self._heard
         ):
             return False
         positions = sources.positions_of(self._caught_up(), from_micros(now))
@@ -178,7 +191,7 @@ class Replay:
 
     def _close(self, now: int) -> None:
         self._deliver(now)
-        if watermark := close(self._log, Request()).watermark:
+        if watermark := close(self._log, Request(last_event=self._last_at)).watermark:
             passed = bisect_right(self._due, to_micros(watermark))
             self._closed_before = self._due[passed - 1] if passed else self._closed_before
             del self._due[:passed]
