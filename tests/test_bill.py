@@ -103,6 +103,12 @@ def test_the_example_shows_an_adjustment_a_hold_and_usage_that_came_too_late(cli
             {"events": "3", "total_tokens": "2001200", "cost": "1.75"},
         ),
         (
+            "calls.csv",
+            "Customer,Acme Inc\nPeriod,March\n\nDate,Time,Service,Units,response_time\n"
+            '2026-03-14,10:00,Voice,"1,200",0.5\n2026-03-14,11:00,Data,7,1.5\n',
+            {"events": "2", "units": "1207"},
+        ),
+        (
             "log.jsonl",
             [
                 {

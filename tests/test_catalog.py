@@ -156,7 +156,7 @@ def test_apply_leaves_alone_what_it_does_not_list(lite):
 def test_an_edit_to_elapsed_time_must_be_marked_retroactive(lite, edit, total):
     lite.terms(catalog())
     lite.send(use(10, "03-10"))
-    with pytest.raises(RetroactiveEdit, match="acme, March 2026 so far: .* would become"):
+    with pytest.raises(RetroactiveEdit, match=r"acme, March 2026 so far: .* would become"):
         lite.at("03-20").terms(catalog(**edit))
     lite.terms(catalog(**edit), retroactive=True)
     assert totals(lite.close_on("04-02")) == [total]
@@ -247,7 +247,7 @@ def test_a_customers_life_by_command(shop):
 def test_customers_from_a_table_all_or_none(shop, tmp_path):
     shop.terms(catalog())
     header = "Customer;Name;Time Zone;Tax;Plan;Start;Bill From;metadata.crm\r\n"
-    good = "007;Bond, J.;Asia/Tokyo;10%;basic;2026-01-01;2026-03-01;1.200\r\nb;;;;;;;\r\n"
+    good = "007;Bond, J.;Asia/Tokyo;10,0%;basic;15/01/2026;01/03/2026;1.200\r\nb;;;;;;;\r\n"
     with pytest.raises(InvalidTerms, match=r"row 4.*did you mean 'basic'"):
         shop.customers.import_file(
             write(tmp_path / "bad.csv", f"{header}{good}c;;;;basik;2026-01-01;;")

@@ -201,6 +201,9 @@ def test_an_export_is_plain_parquet_that_bills_the_same(shop, lite, tmp_path):
     first = pq.read_table(tmp_path / "log.parquet").to_pylist()[0]
     assert (first["id"], first["occurred_at"], first["source"]) == ("a", time("03-10"), "api")
     assert outcomes(shop.ingest(tmp_path / "log.parquet")) == {"duplicate": 2}
+    trimmed = pq.read_table(tmp_path / "log.parquet").drop_columns(["standing", "seq"])
+    pq.write_table(trimmed, tmp_path / "trimmed.parquet")
+    assert outcomes(shop.ingest(tmp_path / "trimmed.parquet")) == {"duplicate": 2}
     lite.terms(catalog())
     lite.at("04-01").ingest(tmp_path / "all.parquet")
     assert totals(lite.close("2026-04-01")) == ["4.10"]

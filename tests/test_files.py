@@ -11,10 +11,13 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from scenario import catalog, outcomes, time, totals, use, write
 
-from meterbook import FileOptions, InvalidFile
+from meterbook import FileOptions, InvalidFile, event
 from meterbook.instants import to_micros
+from meterbook.intake import scalars, times
 from meterbook.intake.faults import BadRow
 from meterbook.intake.times import TimeReader
 
@@ -83,6 +86,7 @@ TABLES = {
     "empty rows": respelled(CLEAN, "\nb", "\n\n  \n,,,,\nb") + ",,,,\n\n",
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "a repeated header": respelled(CLEAN, "\nc", f"\n\ufeff{','.join(HEADER)}\nc"),
+    "padding after quotes": respelled(CLEAN, ",use,", ', "use" ,'),
     "separate accents": CLEAN.replace("\u00eb", "e\u0308"),
     "days first": respelled(
         CLEAN,
@@ -123,10 +127,30 @@ def test_tables(books, ingest, kind):
         json.dumps(EVENTS),
         json.dumps(EVENTS, indent=2),
         json.dumps({"events": EVENTS}, indent=2),
+        json.dumps({"count": 3, "data": EVENTS}),
+        json.dumps({"count": 3, "events": EVENTS}).replace("[", "[" + " " * 9_000_000),
+        "\n".join(map(json.dumps, [EVENTS[:1], EVENTS[1], {"records": EVENTS[2:]}])),
+        "\n".join(json.dumps({"items": [], **event}) for event in EVENTS),
+        "\n".join(
+            json.dumps({**one, "units": None, "data": json.dumps({"units": one["units"]})})
+            for one in EVENTS
+        ),
         "\n".join(json.dumps(event, indent=2) for event in EVENTS),
         gzip.compress(JSON_LINES.encode()),
     ],
-    ids=["lines", "array", "indented", "wrapped", "objects", "gzip"],
+    ids=[
+        "lines",
+        "array",
+        "indented",
+        "wrapped",
+        "counted",
+        "long",
+        "mixed",
+        "lists",
+        "packed",
+        "objects",
+        "gzip",
+    ],
 )
 def test_json(books, ingest, content, name):
     assert_as_clean(books, ingest(content, name))
@@ -254,6 +278,10 @@ def test_a_column_that_no_meter_reads_is_no_evidence_and_stays_as_written(books,
         (json.dumps(EVENTS)[:-9], "usage.json", "row 3"),
         (respelled(CLEAN, "1200", '"1200'), "usage.csv", "row 2: a quote opens"),
         (respelled(CLEAN, "units", "Units,UNITS"), "usage.csv", "two columns could be units"),
+        (CLEAN + "id,customer,type,units,occurred_at\n", "usage.csv", "row 5: is another header"),
+        (respelled(CLEAN, "1200", '"1200', "0.5", '0.5"'), "usage.csv", "row 2: a quote opens"),
+        ("[" + '{"a":' * 100_000, "usage.json", "nests too deep"),
+        ("a,b\n", "usage.csv", "no header"),
         (b"PAR1 and nothing more", "usage.parquet", "Parquet"),
         (b"PK\x03\x04 and nothing more", "usage.xlsx", "spreadsheet"),
         ("<html>\nNot found\n", "usage.jsonl", "not valid JSON"),
@@ -279,6 +307,8 @@ BAD_LINES = {
     "{not json": "not valid JSON",
     "[1]": "not a JSON object",
     GOOD + ', "id": ""}': "id: is blank",
+    GOOD + ', "id": "NULL"}': "id: is blank",
+    GOOD + ', "id": "1e+17"}': "lost digits",
     GOOD + ', "id": {}}': "id: must be text",
     GOOD + ', "id": "1.23457E+17"}': "lost digits",
     GOOD + f', "id": "{"x" * 1025}"}}': "longer than 1,024",
@@ -381,6 +411,13 @@ def test_cloud_events(books):
         "2026-03-14 15:09:26 UTC",
         "2026-03-14 16:09:26 +0100 CET",
         "20260314T150926Z",
+        "2026-03-14 17:09:26 (UTC+02:00)",
+        "2026-03-14 11:09:26 America/New_York",
+        "2026-03-14T16:09:26+01:00[Europe/Paris]",
+        "14/Mar/2026:15:09:26 +0000",
+        "14-Mar-26 3:09:26 p.m. UTC",
+        "14.03.2026 15.09.26 UTC",
+        "Sat Mar 14 15:09:26 UTC 2026",
         "2026/03/14 17:09:26 GMT+2",
         "14.03.2026 15:09:26Z",
         "Sat, 14 Mar 2026 15:09:26 GMT",
@@ -406,6 +443,9 @@ def test_spellings_of_one_instant(spelling):
         "2026-02-30",
         "2026-13-01 10:00",
         "yesterday",
+        "2026-03-14T15:09:26 02:00",
+        "Mar 31, 2026 11:00 PM (PDT)",
+        "2026-03-14 13:00 PM",
         "46095.5",
         True,
         -5,
@@ -437,3 +477,58 @@ def test_memory_does_not_grow_with_the_file(books, tmp_path, monkeypatch):
             tracemalloc.stop()
 
     assert peak(60_000) < 1.5 * peak(20_000)
+
+
+def test_a_null_request_id_merges_no_events(books, ingest):
+    rows = "".join(
+        f"{n},Zo\u00eb,use,2026-03-10T00:00:00Z,5,{null}\n"
+        for n, null in enumerate(["NULL", "\\N"] * 2)
+    )
+    assert outcomes(ingest(",".join(HEADER) + ",request_id\n" + rows)) == {"accepted": 4}
+
+
+def test_nothing_that_looks_like_usage_is_skipped_or_shifted_in_silence(books, ingest):
+    rows = [ROWS[0], [*HEADER, ""], [*ROWS[1], ""], [*ROWS[2][:4], "1", "200"]]
+    result = ingest("\n".join(map(",".join, rows)))
+    assert [(one.row, one.reason) for one in result.problems] == [
+        (1, "is above the header"),
+        (4, "has 6 cells, but the header has 5"),
+    ]
+
+
+def test_a_date_and_a_time_in_two_columns(books, ingest):
+    split = respelled(CLEAN, "occurred_at", "Date,Time", "T1", ",1", "T2", ",2")
+    assert_as_clean(books, ingest(split, map={"occurred_at": "Date+Time"}))
+
+
+def test_a_default_hides_no_spreadsheet_error_and_no_field_in_another_spelling(lite, tmp_path):
+    lite.terms(catalog(meter='aggregation = "sum"\nvalue = "units"\ndefault = { units = 0 }'))
+    lite.send(use(None, "03-10", "odd", Units=500), use(None, "03-10"), use("", "03-10"))
+    workbook(tmp_path / "usage.xlsx", Usage=[HEADER, ["a", "acme", "use", ROWS[0][3], "#REF!"]])
+    lite.ingest(tmp_path / "usage.xlsx")
+    assert "did you mean 'Units'" in lite.close_on("04-02").blocked[0].reason
+    assert lite.not_billed() == [("unreadable", None, 2)]
+
+
+IDS = st.one_of(
+    st.uuids().map(str),
+    st.text("aN+1e.|-", max_size=40),
+    st.sampled_from(["x" * 36, "None"]),
+    st.text(),
+)
+TIMES = st.from_regex(
+    r"20(00|26)-0[1-3]-[0-3][019][T ][0-2][03]:[05]9:[05]9(\.[0-9]{1,10})?(Z|[+-][01][04]:?[03]0)",
+    fullmatch=True,
+)
+
+
+@given(st.lists(IDS, min_size=1, max_size=3), st.lists(TIMES, min_size=1, max_size=3))
+def test_a_whole_column_is_read_as_its_rows_would_be(ids, spelled):
+    if (plain := scalars.all_plain_ids(ids)) is not None:
+        assert plain.to_pylist() == [scalars.id_from(one, "id") for one in ids]
+        assert event.keys_of(plain).to_pylist() == list(map(event.key_of, ids))
+    if (instants := times.all_plain(spelled)) is not None:
+        expected = [TimeReader(None, None).read(one, "at") for one in spelled]
+        assert instants.to_pylist() == expected
+        marks = event.fingerprints_of(instants, [b"{}"] * len(spelled))
+        assert marks.to_pylist() == [event.fingerprint_of(at, b"{}") for at in expected]

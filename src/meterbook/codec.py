@@ -15,7 +15,8 @@ T = TypeVar("T")
 _encoder = msgspec.json.Encoder(decimal_format=plain)
 
 # Keys are sorted, so equal values give equal bytes.
-encode_sorted = msgspec.json.Encoder(decimal_format=plain, order="deterministic").encode
+_sorting = msgspec.json.Encoder(decimal_format=plain, order="deterministic")
+encode_sorted, encode_sorted_lines = _sorting.encode, _sorting.encode_lines
 # For JSON from outside: a fraction becomes a Decimal, never a float.
 decode_exact = msgspec.json.Decoder(float_hook=Decimal).decode
 

@@ -1,12 +1,15 @@
 """The event: its columns, its keys, and when two deliveries say the same thing."""
 
+import binascii
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 from hashlib import blake2b
 from typing import Any
 
 import pyarrow as pa
-from xxhash import xxh3_64_intdigest
+import pyarrow.compute as pc
+from xxhash import xxh3_64_digest
 
 from meterbook import codec, decimals, names
 from meterbook.instants import MICROSECOND, from_micros, rfc3339
@@ -51,7 +54,7 @@ INCOMING = pa.schema(
     ]
 )
 
-_UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}").fullmatch
+_UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
 _LONGEST_PLAIN_KEY = 36
 
 
@@ -67,7 +70,7 @@ def joined_id(*parts: str) -> str:
 
 def key_of(event_id: str) -> bytes:
     """The id in few bytes and in its own order, so that ordered ids append to the index."""
-    if _UUID(event_id):
+    if _UUID.fullmatch(event_id):
         return b"\x01" + bytes.fromhex(event_id.replace("-", ""))
     spelled = event_id.encode()
     if len(spelled) <= _LONGEST_PLAIN_KEY:
@@ -75,9 +78,33 @@ def key_of(event_id: str) -> bytes:
     return b"\x02" + spelled[:19] + blake2b(spelled, digest_size=16).digest()
 
 
+def keys_of(ids: pa.Array) -> pa.Array:
+    """`key_of` for a column."""
+    if pc.all(pc.match_substring_regex(ids, f"^{_UUID.pattern}$")).as_py():
+        text = pc.binary_join(pa.ListArray.from_arrays([0, len(ids)], ids), "01")[0].as_buffer()
+        packed = binascii.a2b_hex(b"01" + text.to_pybytes().translate(None, b"-"))
+        keys = pa.Array.from_buffers(pa.binary(17), len(ids), [None, pa.py_buffer(packed)])
+        return keys.cast(pa.binary())
+    if pc.max(pc.binary_length(ids)).as_py() < _LONGEST_PLAIN_KEY:
+        return ids.cast(pa.binary())
+    return pa.array(map(key_of, ids.to_pylist()), pa.binary())
+
+
+def texts_of(spelled: Sequence[bytes]) -> pa.Array:
+    return pa.array(spelled, pa.binary()).view(pa.string())
+
+
 def fingerprint_of(occurred_at: int, data: bytes) -> int:
     """Equal for a repeat that is spelled alike. Where it differs, `essence` decides."""
-    return xxh3_64_intdigest(data, occurred_at) - (1 << 63)
+    return int.from_bytes(xxh3_64_digest(data), "little", signed=True) ^ occurred_at
+
+
+def fingerprints_of(occurred_at: pa.Array, data: Sequence[bytes]) -> pa.Array:
+    """`fingerprint_of` for columns."""
+    hashes = pa.py_buffer(b"".join(map(xxh3_64_digest, data)))
+    return pc.bit_wise_xor(
+        pa.Array.from_buffers(pa.int64(), len(data), [None, hashes]), occurred_at
+    )
 
 
 def essence(data: str) -> bytes:

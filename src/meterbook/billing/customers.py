@@ -18,6 +18,7 @@ from meterbook.catalog.section import Section, key_path
 from meterbook.errors import InvalidTerms, NotFound, Refused, did_you_mean, quoted
 from meterbook.intake import customer_rows
 from meterbook.intake.files import FilePath
+from meterbook.intake.options import FileOptions
 from meterbook.log.chain import Log
 
 
@@ -81,10 +82,10 @@ class Customers:
         return edit(self._log, "customer.change", [customer], propose, manner)
 
     def import_file(
-        self, path: FilePath, manner: Manner = Manner(), encoding: str | None = None
+        self, path: FilePath, manner: Manner = Manner(), options: FileOptions = FileOptions()
     ) -> Edited:
         """Add or update a customer, and a subscription if it names a plan, for each row."""
-        rows = customer_rows.read(path, encoding)
+        rows = customer_rows.read(path, options)
 
         def propose(snapshot: Snapshot) -> list[Account]:
             accounts, problems = dict(snapshot.accounts), list[str]()

@@ -21,6 +21,16 @@ Files = Annotated[
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="The text's encoding, if not UTF-8.")
 ]
+DateOrder = Annotated[
+    str | None, typer.Option(metavar="dmy|mdy|ymd", help="How to read dates like 03/04/2026.")
+]
+Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")]
+
+
+def table_options(
+    date_order: DateOrder = None, encoding: Encoding = None, sheet: Sheet = None
+) -> "FileOptions":
+    return file_options(date_order=date_order, encoding=encoding, sheet=sheet)
 
 
 def file_options(
@@ -49,16 +59,12 @@ def file_options(
     null: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Text that means no value. Repeatable.")
     ] = None,
-    date_order: Annotated[
-        str | None, typer.Option(metavar="dmy|mdy|ymd", help="How to read dates like 03/04/2026.")
-    ] = None,
+    date_order: DateOrder = None,
     decimal: Annotated[
         str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
     ] = None,
     encoding: Encoding = None,
-    sheet: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")
-    ] = None,
+    sheet: Sheet = None,
 ) -> "FileOptions":
     from meterbook.intake.options import FileOptions
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from meterbook.cli.frame import DryRun, OptionalReason, Report, Session, app, command, group
-from meterbook.cli.inputs import Encoding, pairs
+from meterbook.cli.inputs import pairs, table_options
 
 if TYPE_CHECKING:
     from meterbook.billing.edits import Edited, Manner
+    from meterbook.intake.options import FileOptions
 
 catalog = group("catalog", "The stored catalog.")
 customers = group("customers", "Customers.")
@@ -122,12 +123,13 @@ def export(
 @command(customers, "list")
 def list_customers(session: Session) -> Report:
     """List customers."""
-    from meterbook.catalog import account
+    from meterbook.catalog.customers import customer_table
     from meterbook.cli.text import table
 
     found = session.open().customers.list()
     rows = ((one.id, one.name, one.timezone, one.tax and f"{one.tax}%", one.hold) for one in found)
-    return Report(found, table(["id", "name", "zone", ">tax", "hold"], rows), kind=account.Customer)
+    text = table(["id", "name", "zone", ">tax", "hold"], rows)
+    return Report(found, text, ({"customer": one.id, **customer_table(one)} for one in found))
 
 
 @command(customers, "show")
@@ -161,16 +163,14 @@ def change_customer(
     return _edited(session.open().customers.change(customer, how, **given), how)
 
 
-@command(customers, "import", manner)
-@command(subscriptions, "import", manner)
-def import_customers(
-    session: Session, how: "Manner", file: File, encoding: Encoding = None
-) -> Report:
+@command(customers, "import", manner, table_options)
+@command(subscriptions, "import", manner, table_options)
+def import_customers(session: Session, how: "Manner", options: "FileOptions", file: File) -> Report:
     """Add or update customers and their subscriptions from a CSV file: all rows, or none.
 
     The columns are customer, and any of the catalog's keys for a customer or a subscription.
     """
-    return _edited(session.open().customers.import_file(file, how, encoding), how)
+    return _edited(session.open().customers.import_file(file, how, options), how)
 
 
 @command(subscriptions, "list")

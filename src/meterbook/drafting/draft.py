@@ -9,17 +9,20 @@ from os import fspath
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook import codec
 from meterbook.catalog.export import to_toml
+from meterbook.catalog.parse import parse
 from meterbook.drafting.options import as_arguments, completed
 from meterbook.drafting.profile import FEW, FieldProfile, TypeProfile, profile
 from meterbook.errors import InvalidFile
 from meterbook.instants import Clock, system_clock, to_micros
 from meterbook.intake import files
-from meterbook.intake.files import FilePath
+from meterbook.intake.files import FilePath, InputFile
 from meterbook.intake.options import FileOptions, Progress, Wanted, no_progress
 from meterbook.intake.reading import Reader, rows_of
+from meterbook.intake.shapes import Record
 from meterbook.intake.spool import Spool
 
 _SAMPLE = 2_000
@@ -43,35 +46,50 @@ def draft(
     progress: Progress = no_progress,
 ) -> Draft:
     with files.opened(path, options.encoding) as file, closing(Spool()) as spool:
-        first_rows = list(islice(rows_of(file, options, Wanted()), _SAMPLE))
-        sample = [record for _, record in first_rows if isinstance(record, dict)]
-        if not sample:
+        if not (sample := _sample(file, options, Wanted())):
             raise InvalidFile(f"{file.name}: has no rows that can be read")
         options, notes = completed(file.name, sample, options, clock())
-        parcel = Reader(spool, options, Wanted(), to_micros(clock()), progress, replay=True).opened(
-            file
-        )
-        types = profile(parcel)
-    if first := next(iter(parcel.first_rejects), None):
-        notes.append(
-            f"{parcel.rejects:,} rows will be rejected; in row {first.row}, {first.reason}"
-        )
-    if not types:
-        raise InvalidFile(f"{file.name}: {notes[-1]}")
-    arguments = [
-        "meterbook bill",
-        shlex.quote(fspath(path)),
-        "--config billing.toml",
-        *as_arguments(options),
-    ]
+        reader = Reader(spool, options, Wanted(), to_micros(clock()), progress, replay=True)
+        types = profile(parcel := reader.opened(file))
+        if first := next(iter(parcel.first_rejects), None):
+            notes.append(
+                f"{parcel.rejects:,} rows will be rejected; in row {first.row}, {first.reason}"
+            )
+        if not types:
+            raise InvalidFile(f"{file.name}: {notes[-1]}")
+        terms = _terms(types, notes)
+        try:
+            _sample(file, options, Wanted.by(parse(terms).catalog))
+        except InvalidFile:  # the column that showed how numbers are written has no meter
+            with_points = _sample(file, replace(options, decimal="."), Wanted())
+            options = replace(
+                options, decimal="." if with_points == _sample(file, options, Wanted()) else ","
+            )
+    command = " ".join(
+        [
+            "meterbook bill",
+            shlex.quote(fspath(path)),
+            "--config billing.toml",
+            *as_arguments(options),
+        ]
+    )
     notes.insert(
         0, "Every price is a placeholder. Set yours, and delete those that you do not charge."
     )
-    command = " ".join(arguments)
-    return Draft(_catalog(types, command, notes), command, notes)
+    # A file's own text must not be able to end a comment's line.
+    comments = ["Bill the file with:", f"  {command}", "", *notes]
+    heading = "".join(
+        f"# {''.join(filter(str.isprintable, line))}".rstrip() + "\n" for line in comments
+    )
+    return Draft(f"{heading}\n{terms}", command, notes)
 
 
-def _catalog(types: dict[str, TypeProfile], command: str, notes: list[str]) -> str:
+def _sample(file: InputFile, options: FileOptions, wanted: Wanted) -> list[Record]:
+    rows = list(islice(rows_of(file, options, wanted), _SAMPLE))
+    return [record for _, record in rows if isinstance(record, dict)]
+
+
+def _terms(types: dict[str, TypeProfile], notes: list[str]) -> str:
     meters: dict[str, dict[str, Any]] = {}
     prices = []
     for kind, found in types.items():
@@ -80,15 +98,13 @@ def _catalog(types: dict[str, TypeProfile], command: str, notes: list[str]) -> s
             while name in meters:
                 name += "_"
             meters[name] = {"event": kind, **meter}
+            if left_out := [
+                word for words in meter.get("unless", {}).values() for word in words if word
+            ]:
+                notes.append(f"The meter {name} leaves out events whose {label} is in {left_out}.")
             prices.append(f"  {{ meter = {codec.encode(name)}, {price} }},")
-    # A file's own text must not be able to end a comment's line.
-    comments = [
-        " ".join(line.splitlines()) for line in ["Bill the file with:", f"  {command}", "", *notes]
-    ]
     return "\n".join(
         [
-            *("".join(filter(str.isprintable, f"# {line}")).rstrip() for line in comments),
-            "",
             to_toml({"meters": meters}),
             '[plans.standard]\ncurrency = "USD"\nprices = [',
             *prices,
@@ -121,8 +137,9 @@ def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
         meter: dict[str, Any] = {"aggregation": "sum", "value": name, **shared}
         if fields[name].present < found.events:
             meter["default"] = {name: 0}
-        if fields[name].words:
-            meter["unless"] = {name: sorted(fields[name].words)}
+        # A word with digits in it, such as 1.2k, is a quantity: it must block the close.
+        if words := sorted(one for one in fields[name].words if not any(map(str.isdigit, one))):
+            meter["unless"] = {name: words}
         yield name, meter, 'price = "1.00"' + ", per = 1_000_000" * (fields[name].largest >= 1_000)
     for name in people:
         absent = {"unless": {name: ""}} if fields[name].present < found.events else {}

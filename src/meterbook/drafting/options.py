@@ -17,6 +17,7 @@ from meterbook.intake.options import FileOptions
 from meterbook.intake.shapes import Record, as_event_fields
 from meterbook.intake.times import TimeReader
 
+_CLOCK = re.compile(r"\d\d?:\d\d(?![:.\d]*[-/]).*").fullmatch
 _STAND_INS = {"customer": "my-customer", "type": "usage"}
 
 
@@ -45,6 +46,9 @@ def completed(
                 f"{name}: no column holds times; name one with --map occurred_at=COLUMN"
             )
         mapped["occurred_at"] = likely_column("occurred_at", times) or times[0]
+        clocks = [one for one in spare() if all(_CLOCK(str(row.get(one))) for row in records[:200])]
+        if clocks and not any(":" in str(row.get(mapped["occurred_at"])) for row in records):
+            mapped["occurred_at"] += f"+{clocks[0]}"
         if len(times) > 1:
             notes.append(
                 f"Several columns hold times. Is {mapped['occurred_at']!r} when usage happened?"
@@ -62,8 +66,9 @@ def completed(
             options = replace(options, id=[column])
         else:
             options = replace(options, id_from_content=True)
-    time_column = mapped.get("occurred_at", "occurred_at")
-    if not given.timezone and any(_lacks_zone(record.get(time_column)) for record in records):
+    parts = mapped.get("occurred_at", "occurred_at").split("+")
+    written = (" ".join(str(record.get(part)) for part in parts) for record in records)
+    if not given.timezone and any(map(_lacks_zone, written)):
         options = replace(options, timezone="UTC")
         notes.append("The file's times have no zone. Change --timezone if they are not in UTC.")
     return options, notes

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from meterbook.errors import nearest
 
-# What other systems call an event's fields, likeliest first. Used only to make suggestions.
+# What other systems call an event's fields, likeliest first. They only guide a search.
 _OTHER_NAMES = {
     "occurred_at": "timestamp eventtime time datetime date eventtimestamp ts createdat created"
     " starttime startedat usagedate day",
@@ -16,6 +16,8 @@ _OTHER_NAMES = {
     "type": "eventtype eventname event code metric",
     "id": "eventid transactionid idempotencykey identifier uuid messageid",
 }
+
+LIKELY_NAMES = frozenset(" ".join(_OTHER_NAMES.values()).split())
 
 
 def folded(name: str) -> str:

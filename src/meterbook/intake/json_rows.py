@@ -1,86 +1,91 @@
 """Records from JSON Lines and JSON."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import IO
-
-import ijson
+from collections.abc import Collection, Iterable, Iterator
+from decimal import Decimal
+from itertools import islice
+from typing import IO, Any
 
 from meterbook import codec
 from meterbook.errors import InvalidFile, quoted
 from meterbook.event import LARGEST_EVENT
+from meterbook.intake.columns import likely_column
 from meterbook.intake.faults import BadRow
 from meterbook.intake.files import InputFile
 from meterbook.intake.scalars import too_deep, too_large
 from meterbook.intake.validation import Row
 
 _BLOCK = 1 << 20
-_WRAPPED = re.compile(r'\{\s*"(events|records|items|results|rows)"\s*:\s*\[').match
-# A first line that cannot be a whole object, and a second that does not start one.
-_SPREAD_OVER_LINES = re.compile(r"\{(?:[^\n]*[,{\[:])?[ \t]*\n\s*[^\s{]").match
+_LISTS = ("events", "records", "items", "results", "rows", "data", "value")
+_SPACE = re.compile(r"[ \t\n\r\ufeff]*").match
+_UNREADABLE = (ValueError, ArithmeticError, RecursionError)
 
 
-def rows(file: InputFile) -> Iterator[Row]:
-    prefix = document_prefix(file)
+def rows(file: InputFile, columns: Collection[str]) -> Iterator[Row]:
+    """The file's records. One that has any of the `columns` is an event, and no wrapper."""
+    if has_lines(file, columns):
+        for block in blocks(file):
+            yield from line_rows(*block)
+        return
     with file.text() as text:
-        if prefix is None:
-            for first, block in blocks(text):
-                yield from line_rows(first, block)
-        else:
-            yield from _items(file.name, text, prefix)
+        number = 0
+        try:
+            for number, record in numbered(_Document(text, columns).events()):
+                yield number, record
+        except UnicodeError:
+            raise
+        except _UNREADABLE as error:
+            why = (
+                "it nests too deep"
+                if isinstance(error, RecursionError)
+                else getattr(error, "msg", error)
+            )
+            raise InvalidFile(f"{file.name}, row {number + 1}: is not valid JSON: {why}") from error
 
 
-def document_prefix(file: InputFile) -> str | None:
-    """Where the events are in a JSON document, in ijson's terms; None for JSON Lines."""
+def has_lines(file: InputFile, columns: Collection[str]) -> bool:
+    """Whether it is JSON Lines, in which one bad line spoils no other."""
     with file.text() as text:
-        start = text.read(65_536).lstrip()
-    if re.match(r"\[\s*(?:[{\]]|$)", start) or (start[:1] == "[" and "\n{" not in start):
-        return "item"
-    if wrapped := _WRAPPED(start):
-        return f"{wrapped[1]}.item"
-    return "" if _SPREAD_OVER_LINES(start) else None
+        start = text.read(2 * LARGEST_EVENT).lstrip()
+    first, *others = islice(filter(str.strip, [*start.split("\n", 100), "."]), 2)
+    if re.match(r"\[\s*[{\]]", start):
+        return False
+    try:
+        return _listed(codec.decode_exact(first), columns) is None
+    except _UNREADABLE:
+        return not start.startswith("{") or any(one.startswith("{") for one in others)
 
 
-def blocks(text: IO[str]) -> Iterator[tuple[int, str]]:
-    """Runs of whole lines, each with the number of its first. An overlong line is cut short."""
+def blocks(file: InputFile) -> Iterator[tuple[range, str]]:
+    """Runs of whole lines, each with their numbers. An overlong line is cut short."""
     first = 1
-    while block := text.read(_BLOCK):
-        block += (rest := text.readline(LARGEST_EVENT + 1))
-        while rest and not rest.endswith("\n"):
-            rest = text.readline(LARGEST_EVENT)
-        yield first, block
-        first += block.count("\n") + (not block.endswith("\n"))
+    with file.text() as text:
+        while block := text.read(_BLOCK):
+            block += (rest := text.readline(LARGEST_EVENT + 1))
+            while rest and not rest.endswith("\n"):
+                rest = text.readline(LARGEST_EVENT)
+            block = block if block.endswith("\n") else f"{block}\n"
+            yield (numbers := range(first, first + block.count("\n"))), block
+            first = numbers.stop
 
 
-def line_rows(first: int, block: str) -> Iterator[Row]:
-    for number, line in enumerate(block.split("\n"), first):
+def line_rows(numbers: range, block: str) -> Iterator[Row]:
+    for number, line in zip(numbers, block.split("\n"), strict=False):
         if len(line) > LARGEST_EVENT:
             yield number, too_large(line)
         elif line := line.strip().removeprefix("\ufeff"):  # files joined with cat each bring one
             try:
                 yield number, _object(codec.decode_exact(line))
-            except (ValueError, ArithmeticError) as error:
-                detail = str(error).removeprefix("JSON is malformed: ")
-                yield number, BadRow(f"is not valid JSON: {detail}", "not JSON", content=line)
             except RecursionError:
                 yield number, too_deep(line)
+            except _UNREADABLE as error:
+                detail = str(error).removeprefix("JSON is malformed: ")
+                yield number, BadRow(f"is not valid JSON: {detail}", "not JSON", content=line)
 
 
 def numbered(values: Iterable[object]) -> Iterator[Row]:
     return enumerate(map(_object, values), 1)
-
-
-def _items(name: str, text: IO[str], prefix: str) -> Iterator[Row]:
-    number = 0
-    try:
-        items = ijson.items(_AsUtf8(text), prefix, multiple_values=True)
-        for number, record in numbered(items):
-            yield number, record
-    except (ijson.JSONError, ArithmeticError) as error:
-        detail = str(error).partition("\n")[0]
-        raise InvalidFile(
-            f"{name}: is not valid JSON, at or after row {number + 1}: {detail}"
-        ) from error
 
 
 def _object(value: object) -> dict[str, object] | BadRow:
@@ -89,9 +94,81 @@ def _object(value: object) -> dict[str, object] | BadRow:
     return BadRow(f"{quoted(value)} is not a JSON object", "not JSON", content=str(value))
 
 
-class _AsUtf8:
-    def __init__(self, text: IO[str]) -> None:
-        self._text = text
+def _listed(value: object, columns: Collection[str]) -> list[Any] | None:
+    """The events of an object that only wraps them, as {"events": [...]} does."""
+    if not isinstance(value, dict) or _is_event(value, columns):
+        return None
+    lists = [value[key] for key in _LISTS if isinstance(value.get(key), list)]
+    return (
+        lists[0] if len(lists) == 1 and all(isinstance(one, dict) for one in lists[0][:1]) else None
+    )
 
-    def read(self, size: int) -> bytes:
-        return self._text.read(size).encode()
+
+def _is_event(keys: Collection[str], columns: Collection[str]) -> bool:
+    return any(key in columns for key in keys) or bool(likely_column("occurred_at", keys))
+
+
+class _Document:
+    """Top-level JSON values, read a part at a time, so that only one event is in memory."""
+
+    def __init__(self, text: IO[str], columns: Collection[str]) -> None:
+        self._text, self._columns = text, columns
+        self._buffer, self._at = "", 0
+        self._decoder = json.JSONDecoder(parse_float=Decimal, parse_constant=str)
+
+    def events(self) -> Iterator[object]:
+        while mark := self._peek():
+            if mark == "[":
+                yield from (self._value() for _ in self._members("]"))
+                continue
+            try:
+                value = self._value()
+            except json.JSONDecodeError:
+                if mark != "{":
+                    raise
+                yield from self._long_wrapper()
+            else:
+                listed = _listed(value, self._columns)
+                yield from [value] if listed is None else listed
+
+    def _long_wrapper(self) -> Iterator[object]:
+        keys, lists = [], 0
+        for _ in self._members("}"):
+            keys.append(str(self._value()))
+            self._take(":")
+            if keys[-1] in _LISTS and self._peek() == "[":
+                lists += 1
+                yield from (self._value() for _ in self._members("]"))
+            else:
+                self._value()
+        if lists != 1 or _is_event(keys, self._columns):
+            raise ValueError(str(too_large()))
+
+    def _members(self, close: str) -> Iterator[None]:
+        self._take("[{")
+        if self._peek() == close:
+            self._take(close)
+            return
+        yield
+        while self._take("," + close) == ",":
+            yield
+
+    def _value(self) -> object:
+        self._peek()
+        value, self._at = self._decoder.raw_decode(self._buffer, self._at)
+        return value
+
+    def _take(self, marks: str) -> str:
+        if not (mark := self._peek()) or mark not in marks:
+            raise ValueError(f"expected {' or '.join(marks)} but found {mark or 'the end'}")
+        self._at += 1
+        return mark
+
+    def _peek(self) -> str:
+        """The next mark, with enough read after it for the largest event, even if indented."""
+        while True:
+            self._at = _SPACE(self._buffer, self._at).end()  # type: ignore[union-attr]
+            ahead = len(self._buffer) - self._at
+            if ahead > 4 * LARGEST_EVENT or not (more := self._text.read(4 * LARGEST_EVENT)):
+                return self._buffer[self._at : self._at + 1]
+            self._buffer, self._at = self._buffer[self._at :] + more, 0

@@ -36,11 +36,13 @@ class Column:
     def __init__(self, name: str, metered: bool) -> None:
         self.name, self.metered = name, metered
         self.numeric = True
+        self.grouped = False  # some cell may have marks to take out
         self._words: set[str] = set()
         self.marks: dict[DecimalMark, tuple[int, str]] = {}
         self.doubts: dict[str, tuple[int, str]] = {}  # by the mark in a cell like 1,200 or 1.200
 
     def see(self, row: int, cell: str) -> None:
+        self.grouped = self.grouped or bool(cell.strip("0123456789.+-"))
         fits = [mark for mark, fitting in _FITS.items() if fitting(cell)]
         if not self.metered and _IP_ADDRESS(cell):
             self.numeric = False
@@ -86,7 +88,7 @@ def decimal_marks(
     hinted = {mark for one in numeric.values() for mark in one.marks}
     if no_meters and hinted == {"," if delimiter == ";" else "."}:
         sure = hinted  # it is also what the delimiter suggests
-    points_are_usual = delimiter in (",", None) and "," not in hinted
+    points_are_usual = delimiter == "," and "," not in hinted
     marks: dict[int, DecimalMark] = {}
     for place, column in numeric.items():
         if column.metered or no_meters:  # then any column of numbers may become a meter's

@@ -56,7 +56,8 @@ class FileOptions(Struct, frozen=True, kw_only=True):
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns that these options name."""
-        return (*self.map.values(), *self.id)
+        parts = (part for column in self.map.values() for part in column.split("+"))
+        return (*self.map.values(), *parts, *self.id)
 
 
 class Wanted(Struct, frozen=True):

@@ -8,26 +8,26 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from meterbook.errors import InvalidFile
-from meterbook.event import EXPORT_MARK, FIELDS
+from meterbook.event import EXPORT_MARK
 from meterbook.intake import columns
 from meterbook.intake.files import InputFile
 from meterbook.intake.shapes import with_data_unpacked
 from meterbook.intake.validation import Row
 
+_OF_THE_LOG = ("seq", "source", "import_id", "corrects", "backfill", "standing")
+
 
 def rows(file: InputFile, wanted: Collection[str]) -> Iterator[Row]:
     try:
         parquet = pq.ParquetFile(file.binary(), pre_buffer=False, buffer_size=1 << 20)
-        is_export = EXPORT_MARK in (parquet.schema_arrow.metadata or {})
-        names = (
-            [*FIELDS, "ingested_at"]
-            if is_export
-            else columns.matched(parquet.schema_arrow.names, wanted)
-        )
-        first = 1
+        stored = parquet.schema_arrow
+        is_export = EXPORT_MARK in (stored.metadata or {})
+        kept = [name for name in stored.names if not (is_export and name in _OF_THE_LOG)]
+        names, first = columns.matched(kept, wanted), 1
         for batch in parquet.iter_batches(5_000):
             if is_export:
-                batch = batch.filter(batch["standing"]).select(names)
+                standing = batch.filter(batch["standing"]) if "standing" in stored.names else batch
+                batch = standing.select(kept)
             for number, values in enumerate(zip(*map(_values, batch.columns), strict=True), first):
                 yield number, with_data_unpacked(dict(zip(names, values, strict=True)))
             first += batch.num_rows
@@ -40,6 +40,8 @@ def _values(column: pa.Array) -> list[Any]:
         # The shortest decimal that gives this float is what its writer meant. NaN is a gap.
         texts = column.cast(pa.string()).to_pylist()
         return [None if text in (None, "nan") else Decimal(text) for text in texts]
+    if pa.types.is_decimal(column.type) and not column.type.scale:
+        return [None if value is None else int(value) for value in column.to_pylist()]
     if pa.types.is_binary(column.type) or pa.types.is_large_binary(column.type):
         try:
             column = column.cast(pa.large_string())  # some writers do not mark text as such
@@ -54,5 +56,7 @@ def _readable(kind: pa.DataType) -> pa.DataType:
         return pa.struct([field.with_type(_readable(field.type)) for field in kind])
     if pa.types.is_list(kind):
         return pa.list_(_readable(kind.value_type))
+    if pa.types.is_duration(kind):
+        return pa.int64()
     is_time = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind)
     return pa.string() if is_time else kind

@@ -1,20 +1,27 @@
 """Reads files through into parcels, and refuses one that is ambiguous or wrong throughout."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from functools import cache
 from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
+from meterbook import codec
 from meterbook.errors import InvalidFile
 from meterbook.event import FIELDS
 from meterbook.intake import files, json_rows, parquet_rows, table_rows
 from meterbook.intake.files import FilePath, InputFile
 from meterbook.intake.options import FileOptions, Progress, Wanted
+from meterbook.intake.shapes import Fields
 from meterbook.intake.spool import Parcel, Spool
 from meterbook.intake.validation import Row, Validator
 from meterbook.log.imports import Chunk
 
 _PIECE_ROWS = 5_000
+_decode_lines = msgspec.json.Decoder(Fields, float_hook=Decimal).decode_lines
 
 
 class Reader:
@@ -36,7 +43,13 @@ class Reader:
 
     def opened(self, file: InputFile) -> Parcel:
         def pieces(validator: Validator) -> Iterator[Chunk]:
-            for piece in _validated(rows_of(file, self._options, self._wanted), validator):
+            options = self._options
+            made: Iterator[Chunk]
+            if file.format == "json" and json_rows.has_lines(file, _event_keys(options)):
+                made = (_of_lines(*block, validator) for block in json_rows.blocks(file))
+            else:
+                made = _validated(rows_of(file, options, self._wanted), validator)
+            for piece in made:
                 self._progress(f"Reading {file.name}", file.position, file.size)
                 yield piece
 
@@ -56,10 +69,9 @@ class Reader:
         for piece in pieces(validator):
             parcel.add(piece)
         try:
-            order = validator.times.settled_order()
+            order = validator.times.dates.settled_order()
         except ValueError as error:
-            row = validator.first_doubtful_row
-            raise InvalidFile(f"{name}{f', row {row}' if row else ''}: {error}") from None
+            raise InvalidFile(f"{name}, {error}") from None
         if order:
             return self._parcel(name, pieces, replace(options, date_order=order))
         _refuse_if_all_wrong(parcel, validator)
@@ -68,12 +80,28 @@ class Reader:
 
 def rows_of(file: InputFile, options: FileOptions, wanted: Wanted) -> Iterator[Row]:
     if file.format == "json":
-        return json_rows.rows(file)
+        return json_rows.rows(file, _event_keys(options))
     taken = {*options.map, *options.set} - wanted.fields
     known = {*FIELDS, "ingested_at", "source"} - taken | {*options.columns, *wanted.fields}
     if file.format == "parquet":
         return parquet_rows.rows(file, known)
     return table_rows.rows(file, known, options, wanted)
+
+
+def _event_keys(options: FileOptions) -> set[str]:
+    return {*FIELDS, "specversion", *options.columns} - {"data"}
+
+
+def _of_lines(numbers: range, block: str, validator: Validator) -> Chunk:
+    """A block of JSON Lines, decoded in one call if every line has just an event's fields."""
+    shaped = []
+    if validator.shape.as_is:
+        with suppress(ValueError, ArithmeticError, RecursionError):
+            shaped = _decode_lines(block)
+    if len(shaped) != len(numbers):
+        return validator.chunk(json_rows.line_rows(numbers, block))
+    lines = cache(block.split)
+    return validator.shaped_chunk(numbers, shaped, lambda at: codec.decode_exact(lines("\n")[at]))
 
 
 def _validated(rows: Iterator[Row], validator: Validator) -> Iterator[Chunk]:

@@ -1,27 +1,37 @@
 """Reads the names and the data of one event."""
 
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from meterbook import codec, names
 from meterbook.errors import quoted
 from meterbook.event import DEEPEST_NESTING, LARGEST_EVENT, MOST_FIELDS
 from meterbook.intake.faults import BadRow
 
-_ROUNDED_BY_A_SPREADSHEET = re.compile(r"[0-9][.,][0-9]+E\+[0-9]+").fullmatch
-_EXACT_IN_A_DOUBLE = 1 << 53
+ABSENT = msgspec.UNSET
+
+_ROUNDED_BY_A_SPREADSHEET = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+").fullmatch
+_EXACT_IN_A_SPREADSHEET = 10**15
+# What programs write for an id that they do not have. Taken as one, it would merge events.
+_NO_ID = frozenset(["null", "none", "nil", "nan", "undefined", "na", "n/a", "#n/a", "\\n"])
+_PLAIN_ID = r"^[0-9A-Za-z][!-*,-~]{0,999}$"
 
 
 def name_from(value: object, field: str, longest: int = names.LONGEST_NAME) -> str:
     """An id, a customer or a type. It may be blank."""
     if isinstance(value, str):
-        if "E+" in value and _ROUNDED_BY_A_SPREADSHEET(value):
+        if "+" in value and _ROUNDED_BY_A_SPREADSHEET(value):
             raise _rounded(value, field)
-    elif value is None:
+    elif value is None or value is ABSENT:
         return ""
     elif isinstance(value, float | Decimal):
-        if not -_EXACT_IN_A_DOUBLE < value < _EXACT_IN_A_DOUBLE:
+        if value != value or not -_EXACT_IN_A_SPREADSHEET < value < _EXACT_IN_A_SPREADSHEET:
             raise _rounded(value, field)
         value = names.comparable(Decimal(str(value)))
     elif isinstance(value, bool | dict | list):
@@ -30,6 +40,29 @@ def name_from(value: object, field: str, longest: int = names.LONGEST_NAME) -> s
         return names.clean(str(value), longest)
     except ValueError as error:
         raise BadRow(f"{field}: {error}", f"bad {field}") from None
+
+
+def required_name(value: object, field: str) -> str:
+    if not (name := name_from(value, field)):
+        raise BadRow(f"{field}: is blank")
+    return name
+
+
+def id_from(value: object, field: str) -> str:
+    name = name_from(value, field, names.LONGEST_ID)
+    return "" if name.lower() in _NO_ID else name
+
+
+def all_plain_ids(values: list[object]) -> pa.Array | None:
+    """The ids, if `id_from` would take every one as it is."""
+    if set(map(type, values)) != {str}:
+        return None
+    with suppress(UnicodeError):
+        ids = pa.array(values, pa.string())
+        if pc.all(pc.match_substring_regex(ids, _PLAIN_ID)).as_py():
+            short = pc.min(pc.binary_length(ids)).as_py() <= len("undefined")
+            return None if short and not _NO_ID.isdisjoint(pc.ascii_lower(ids).to_pylist()) else ids
+    return None
 
 
 def _rounded(value: object, field: str) -> BadRow:
@@ -51,6 +84,19 @@ def encoded(data: dict[str, Any]) -> bytes:
     if len(text) > 2 * MOST_FIELDS or text.count(b"{") + text.count(b"[") > DEEPEST_NESTING:
         _check_shape(data)
     return text
+
+
+def all_encoded(data: list[dict[str, Any]]) -> list[bytes] | None:
+    """The same as `encoded` gives for each, if all are plainly within the limits."""
+    try:
+        lines = codec.encode_sorted_lines(data)
+    except (TypeError, ValueError, RecursionError):
+        return None
+    spelled = lines.split(b"\n")[:-1]
+    flat = lines.count(b"{") == len(data) and b"[" not in lines
+    if not flat and max(one.count(b"{") + one.count(b"[") for one in spelled) > DEEPEST_NESTING:
+        return None
+    return spelled if max(map(len, spelled)) <= 2 * MOST_FIELDS else None
 
 
 def _check_shape(data: dict[str, Any]) -> None:

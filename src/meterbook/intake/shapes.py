@@ -6,13 +6,15 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct
+
 from meterbook import codec, names
 from meterbook.errors import did_you_mean, quoted
 from meterbook.event import FIELDS, joined_id
 from meterbook.intake.columns import likely_column
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
-from meterbook.intake.scalars import name_from
+from meterbook.intake.scalars import ABSENT, id_from, name_from
 
 Record = dict[str, Any]
 
@@ -20,7 +22,17 @@ _OWN = frozenset(FIELDS)
 # They describe one delivery, and may differ between retries of one event.
 _ENVELOPE = ("specversion", "datacontenttype", "dataschema", "traceparent", "tracestate")
 _IN_CLOUD_EVENTS = {"customer": "subject", "occurred_at": "time"}
-_ABSENT = object()
+
+
+class Fields(Struct, gc=False, forbid_unknown_fields=True):
+    """An event's fields, not yet checked."""
+
+    occurred_at: Any
+    customer: Any
+    type: Any
+    id: Any = ABSENT
+    request_id: Any = ABSENT
+    data: Any = None
 
 
 class Shaper:
@@ -30,9 +42,18 @@ class Shaper:
         self._id_columns = options.id if len(options.id) > 1 else ()
         self.as_is = not (self._map or self._id_columns or options.set or self._null)
         # A mapped column leaves the data, unless a meter reads it too.
-        self._moved = set(self._map.values()) - wanted.fields
+        self._moved = {part for one in self._map.values() for part in (one, *one.split("+"))}
+        self._moved -= wanted.fields
 
-    def __call__(self, record: Record) -> Record:
+    def __call__(self, record: Record) -> Fields:
+        event = self._event(record)
+        if lacking := [name for name in ("occurred_at", "customer", "type") if name not in event]:
+            if not (self._options.id_from_content or "id" in event or "request_id" in event):
+                lacking.append("id")
+            raise missing(lacking, record)
+        return Fields(**event)
+
+    def _event(self, record: Record) -> Record:
         if self.as_is and record.keys() <= _OWN:
             return record
         rest = as_event_fields(record)
@@ -40,10 +61,7 @@ class Shaper:
             rest = self._without_nulls(rest)
         given = {field: self._column(rest, name) for field, name in self._map.items()}
         if self._id_columns:
-            parts = [
-                name_from(self._column(rest, one), one, names.LONGEST_ID)
-                for one in self._id_columns
-            ]
+            parts = [id_from(self._column(rest, one), one) for one in self._id_columns]
             given["id"] = joined_id(*parts) if any(parts) else ""
         given |= self._options.set
         for name in self._moved:
@@ -70,9 +88,11 @@ class Shaper:
             return record[name]
         for value in (record, record.get("data")):
             for key in name.split("."):
-                value = value.get(key, _ABSENT) if isinstance(value, Mapping) else _ABSENT
-            if value is not _ABSENT:
+                value = value.get(key, ABSENT) if isinstance(value, Mapping) else ABSENT
+            if value is not ABSENT:
                 return value
+        if len(parts := name.split("+")) > 1 and all(part in record for part in parts):
+            return " ".join(str(record[part]) for part in parts).strip()
         hint = did_you_mean(name, record).removeprefix("; ") or f"there are {_listed(record)}"
         raise BadRow(f"there is no column {quoted(name)}", f"no {name}", hint)
 
@@ -91,6 +111,9 @@ def as_event_fields(record: Record) -> Record:
 def as_object(data: object) -> Record:
     if isinstance(data, dict):
         return data
+    if isinstance(data, str) and data.startswith("{"):  # as warehouses export a JSON column
+        with suppress(ValueError, ArithmeticError, RecursionError):
+            return dict(codec.decode_exact(data))
     return {} if data is None or data == "" else {"value": data}
 
 

@@ -1,14 +1,16 @@
 """Records from a CSV file or a spreadsheet."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 from meterbook import codec
-from meterbook.errors import InvalidFile
+from meterbook.errors import InvalidFile, quoted
 from meterbook.event import FIELDS
 from meterbook.intake import columns, number_styles
 from meterbook.intake.faults import BadRow
 from meterbook.intake.files import InputFile
-from meterbook.intake.grids import Cells, Grid, grid_of
+from meterbook.intake.grids import Grid, grid_of
+from meterbook.intake.headers import Cells, Header, as_header
 from meterbook.intake.options import DecimalMark, FileOptions, Wanted
 from meterbook.intake.shapes import with_data_unpacked
 from meterbook.intake.validation import Row
@@ -18,56 +20,89 @@ def rows(
     file: InputFile, known: Collection[str], options: FileOptions, wanted: Wanted
 ) -> Iterator[Row]:
     """The table's rows. A header that spells one of the `known` names takes that spelling."""
-    if (grid := grid_of(file, known, options.sheet)) is None:
+    folded = set(map(columns.folded, known))
+    if (grid := grid_of(file, folded, options.sheet)) is None:
         return
+    body = partial(_body, file.name, grid)
     try:
-        names = columns.matched(grid.headers, known)
+        names = columns.matched(grid.header.names, known)
+        marks = (
+            {}
+            if wanted.everything_is_text
+            else _decimal_marks(grid, body(), names, options, wanted)
+        )
+    except UnicodeError:
+        raise
     except ValueError as error:
         raise InvalidFile(f"{file.name}: {error}") from None
-    try:
-        marks = {} if wanted.everything_is_text else _decimal_marks(grid, names, options, wanted)
-    except ValueError as error:
-        if isinstance(error, UnicodeError):
-            raise
-        raise InvalidFile(f"{file.name}, {error}") from None
-    always = {*FIELDS, *options.columns}
-    for number, cells in _filled(grid):
+    always, empty = {*FIELDS, *options.columns}, True
+    for number, cells in body():
+        empty = False
         if isinstance(cells, BadRow):
             yield number, cells
             continue
         values = list(cells)
         for place, mark in marks.items():
             values[place] = number_styles.plain(values[place], mark)
-        named = zip(names, values, strict=True)
-        yield number, with_data_unpacked({k: v for k, v in named if v != "" or k in always})
+        record = dict(zip(names, values, strict=True))
+        if "" in values:
+            record = {
+                name: value for name, value in record.items() if value != "" or name in always
+            }
+        yield number, with_data_unpacked(record)
+    if empty and not (grid.header.all_words and grid.header.known):
+        raise InvalidFile(
+            f"{file.name}: has no header row; its first is {quoted(', '.join(grid.header.names))}"
+        )
 
 
-def _filled(grid: Grid) -> Iterator[Cells]:
+def _body(name: str, grid: Grid) -> Iterator[Cells]:
     """The rows that hold something, each as wide as the header."""
-    headers, width = list(grid.headers), len(grid.headers)
-    named = max((place for place, header in enumerate(headers, 1) if header), default=0)
-    for number, cells in grid.body():
-        if isinstance(cells, BadRow):
+    header, width = grid.header, len(grid.header.names)
+    named = max(place for place, one in enumerate(header.names, 1) if one)
+    words = set(header.names) - {""}
+    for number, cells in grid.rows():
+        if number <= header.row:
+            if not isinstance(cells, BadRow) and number < header.row and _is_usage(cells, header):
+                yield number, BadRow("is above the header", "above", content=codec.encode(cells))
+        elif isinstance(cells, BadRow):
             yield number, cells
-        elif cells.count("") == len(cells) or _is_header(cells, headers):
+        elif cells.count("") == len(cells):
             continue
-        elif len(cells) == width:
-            yield number, cells
-        elif len(cells) < named or any(cells[width:]):
+        elif not words.isdisjoint(cells) and len(words.intersection(cells)) > max(
+            1, len(words) // 2
+        ):
+            # Exports that were joined end to end repeat their header, perhaps after a mark.
+            if [str(cells[0]).strip('\ufeff"'), *cells[1:]] != header.names:
+                raise InvalidFile(
+                    f"{name}, row {number}: is another header, with other columns; split the file"
+                )
+        elif len(cells) < named or any(cell != "" for cell in cells[named:]):
             # A missing or extra separator would put values under the wrong headers.
-            problem = f"has {len(cells)} cells, but the header has {width}"
-            yield number, BadRow(problem, "ragged", content=codec.encode(cells))
+            filled = (
+                len(cells)
+                if len(cells) < named
+                else max(n for n, one in enumerate(cells, 1) if one != "")
+            )
+            yield (
+                number,
+                BadRow(
+                    f"has {filled} cells, but the header has {named}",
+                    "ragged",
+                    content=codec.encode(cells),
+                ),
+            )
         else:
-            yield number, [*cells, *[""] * width][:width]
+            yield number, cells if len(cells) == width else [*cells, *[""] * width][:width]
 
 
-def _is_header(cells: Sequence[object], headers: list[str]) -> bool:
-    """Exports that were joined end to end repeat their header, perhaps after a byte-order mark."""
-    return cells[1:] == headers[1:] and str(cells[0]).strip('\ufeff"') == headers[0]
+def _is_usage(cells: Sequence[object], header: Header) -> bool:
+    row = as_header(0, cells, ())
+    return not row.all_words and row.filled >= max(3, header.filled - 1)
 
 
 def _decimal_marks(
-    grid: Grid, names: Sequence[str], options: FileOptions, wanted: Wanted
+    grid: Grid, body: Iterator[Cells], names: Sequence[str], options: FileOptions, wanted: Wanted
 ) -> dict[int, DecimalMark]:
     field_of = {column: field for field, column in options.map.items()}
     text = {*FIELDS, "ingested_at", "source", *options.id, *wanted.texts}
@@ -77,6 +112,9 @@ def _decimal_marks(
         if (field := field_of.get(name, "value" if name == "data" else name)) in wanted.numbers
         or field not in text
     }
-    good = ((number, cells) for number, cells in _filled(grid) if not isinstance(cells, BadRow))
+    good = ((number, cells) for number, cells in body if not isinstance(cells, BadRow))
     number_styles.survey(good, surveyed, options.null)
-    return number_styles.decimal_marks(surveyed, grid.delimiter, options.decimal, not wanted.fields)
+    marks = number_styles.decimal_marks(
+        surveyed, grid.delimiter, options.decimal, not wanted.fields
+    )
+    return {place: mark for place, mark in marks.items() if mark == "," or surveyed[place].grouped}

@@ -1,141 +1,138 @@
-"""Reads the times in a file, in any spelling that can mean only one instant."""
+"""Reads the times in a file, in any spelling that can mean only one instant.
+
+The grammar is strict on purpose: lenient parsers fill in missing parts and drop unknown zones.
+"""
 
 import re
-from datetime import UTC, datetime, tzinfo
-from decimal import Context, Decimal, localcontext
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
+from decimal import Decimal
 
-from dateutil import parser, tz
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from meterbook import decimals
 from meterbook.errors import quoted
-from meterbook.instants import EARLIEST, EPOCH, FOREVER, MICROSECOND, to_micros, zone_named
+from meterbook.instants import EARLIEST, FOREVER, to_micros, zone_named
+from meterbook.intake.dates import DateReader
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import DateOrder
 
 _FIRST, _LAST = to_micros(EARLIEST), to_micros(FOREVER)
-_LONGEST = 80
-_EPOCH_TEXT = re.compile(r"-?[0-9]+(?:[.,][0-9]+)?").fullmatch
+_LONGEST = 100
+_RFC_3339 = (
+    r"20[0-9]{2}-[0-9]{2}-[0-9]{2}[T ](?:[01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](?:\.[0-9]{1,9})?"
+    r"(?:Z|[+-](?:0[0-9]|1[0-4]):?[0-5][0-9])"
+)
+_USUAL = re.compile(f"{_RFC_3339}?").fullmatch
+_COMPACT = re.compile(
+    r"(?i)(20\d\d)(\d\d)(\d\d)(?:T?(\d\d)(\d\d)(\d\d(?:\.\d+)?)(\D.*)?)?"
+).fullmatch
+_EPOCH = re.compile(r"-?[0-9]+(?:[.,][0-9]+)?").fullmatch
 # Seconds, milliseconds, microseconds and nanoseconds: the size below which a number is each.
 _EPOCH_UNITS = ((10**11, 6), (10**14, 3), (10**17, 0), (10**20, -3))
-_DATE = re.compile(r"([0-9]{1,2})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{4}|[0-9]{2})(?![0-9]),?").match
-_YEAR_FIRST = re.compile(r"[0-9]{4}([-/.])[0-9]{1,2}\1[0-9]{1,2}(?![0-9])").match
-_MONTH_NAME = re.compile(r"(?i)jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec").search
-_UNLIKE_DEFAULTS = datetime(1904, 1, 1), datetime(1908, 3, 2)  # noqa: DTZ001
+_SPREADSHEET_DAYS = range(36_526, 73_051)
+_CLOCK = re.compile(
+    r"(?i)(?:t|:|,?\s+(?:at\s+)?)(?P<hour>\d\d?)(?=[:.]\d|\s*[ap]\.?m)"
+    r"(?:(?P<mark>[:.])(?P<minute>\d\d)(?:(?P=mark)(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?)?"
+    r"(?:\s*(?P<half>[ap])\.?m\b\.?)?"
+).match
+_YEAR_LAST = re.compile(r"(.*?) (\d\d:\d\d:\d\d.*) (20\d\d)").fullmatch  # as `date` prints it
+_OFFSET = re.compile(
+    r"(?i)(?:GMT|UTC)? ?([+-])(\d\d?)(?::?([0-5]\d))?(?: [A-Z]+| \(.*\)|\[.*\])?"
+).fullmatch
+
+
+def all_plain(values: list[object]) -> pa.Array | None:
+    """The values in microseconds, if every one is RFC 3339."""
+    with suppress(pa.ArrowException, TypeError, ValueError):
+        texts = pa.array(values, pa.string())
+        if pc.all(pc.match_substring_regex(texts, f"^{_RFC_3339}$"), skip_nulls=False).as_py():
+            micros = pc.divide(texts.cast(pa.timestamp("ns", "UTC")).view(pa.int64()), 1_000)
+            return micros if pc.min(micros).as_py() >= _FIRST else None
+    return None
 
 
 class TimeReader:
-    """Without a date order it notes what the dates show, for `settled_order` to judge."""
-
     def __init__(self, timezone: str | None, order: DateOrder | None) -> None:
         self._zone = zone_named(timezone) if timezone else None
-        self._order = order
-        self._shown: dict[DateOrder, str] = {}
-        self.doubtful: str | None = None
+        self.dates = DateReader(order)
 
-    def read(self, value: object, field: str) -> int:
+    def read(self, value: object, field: str, row: int | None = None) -> int:
         try:
-            micros = self._micros(value, field)
+            written = self.as_written(value, field, row)
         except (ValueError, ArithmeticError):
             problem = f"{field}: {quoted(value)} is not a time, such as 2026-03-31T23:58:00Z"
             raise BadRow(problem, f"bad {field}") from None
-        if micros < _FIRST:
-            raise BadRow(f"{field}: {quoted(value)} is before the year 2000", f"early {field}")
-        if micros >= _LAST:
-            raise BadRow(f"{field}: {quoted(value)} is far in the future", f"future {field}")
-        return micros
-
-    def settled_order(self) -> DateOrder | None:
-        """The order to read the file again in, or None if no date was in doubt."""
-        remedy = "say which with --date-order dmy or --date-order mdy"
-        if len(self._shown) > 1:
-            both = f"{self._shown['dmy']} has the day first and {self._shown['mdy']} the month"
-            raise ValueError(f"{both}; {remedy}")
-        if self.doubtful and not self._shown:
-            raise ValueError(f"{self.doubtful} could have the day or the month first; {remedy}")
-        return next(iter(self._shown)) if self.doubtful else None
-
-    def _micros(self, value: object, field: str) -> int:
-        if isinstance(value, str):
-            text = value.strip()
-            if len(text) > _LONGEST:
-                raise ValueError(text)
-            if _EPOCH_TEXT(text):
-                return _from_epoch(Decimal(text.replace(",", ".")))
-            try:
-                instant = datetime.fromisoformat(text)
-            except ValueError:
-                with localcontext(Context()):  # dateutil computes in the caller's
-                    instant = self._spelled_out(text, field)
-        elif isinstance(value, datetime):
-            instant = value
-        elif isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-            return _from_epoch(Decimal(str(value)))
-        else:
-            raise ValueError(value)
-        if instant.tzinfo is None:
-            if self._zone is None:
+        if isinstance(written, datetime):
+            if not (written.tzinfo or self._zone):
                 remedy = "name the file's zone with --timezone, as in --timezone UTC"
                 raise BadRow(f"{field}: {quoted(value)} has no time zone", "no zone", remedy)
-            instant = instant.replace(tzinfo=self._zone)
-        return (instant - EPOCH) // MICROSECOND
+            written = to_micros(written if written.tzinfo else written.replace(tzinfo=self._zone))
+        if written < _FIRST:
+            is_serial = written // 10**6 in _SPREADSHEET_DAYS
+            hint = "; if it is a spreadsheet's day number, format the column as dates" * is_serial
+            raise BadRow(
+                f"{field}: {quoted(value)} is before the year 2000{hint}", f"early {field}"
+            )
+        if written >= _LAST:
+            raise BadRow(f"{field}: {quoted(value)} is far in the future", f"future {field}")
+        return written
 
-    def _spelled_out(self, text: str, field: str) -> datetime:
-        shown = f"{field}: {quoted(text)}"
-        if date := _DATE(text):
-            text = self._iso_date(date, shown) + text[date.end() :]
-        elif not _YEAR_FIRST(text) and not (_MONTH_NAME(text) and _has_year(text)):
+    def as_written(self, value: object, field: str, row: int | None) -> datetime | int:
+        """The time, with no zone if it names none; or its microseconds, for an epoch number."""
+        if isinstance(value, datetime):
+            return value
+        if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal | date):
+            raise ValueError(value)
+        text = decimals.plain(value) if isinstance(value, Decimal) else str(value).strip()
+        if _USUAL(text):
+            return datetime.fromisoformat(text)
+        if len(text) > _LONGEST:
             raise ValueError(text)
-        # People mean GMT+2 as ahead of Greenwich; dateutil takes it as POSIX does, as behind.
-        text = re.sub(r"(?:GMT|UTC) ?(?=[+-][0-9])| \([^()]+\)$", "", text.upper())
-        text = re.sub(r"([+-][0-9]{2}:?[0-9]{2}) [A-Z]+$", r"\1", text)
-
-        def zone_of(name: str | None, offset: int | None) -> tzinfo | None:
-            if offset is not None:
-                return tz.tzoffset(None, offset) if offset else UTC
-            return self._abbreviated(name, text, shown) if name else None
-
-        first, second = (
-            parser.parse(text, default=one, tzinfos=zone_of) for one in _UNLIKE_DEFAULTS
+        if compact := _COMPACT(text):  # as an epoch it would be in 1970, or centuries ahead
+            text = "{}-{}-{}".format(*compact.groups())
+            text += "T{3}:{4}:{5}{6}".format(*compact.groups("")) if compact[4] else ""
+        elif _EPOCH(text):
+            return _from_epoch(Decimal(text.replace(",", ".")))
+        where = f"{f'row {row}: ' if row else ''}{field}: {quoted(text)}"
+        if moved := _YEAR_LAST(text):
+            text = f"{moved[1]} {moved[3]} {moved[2]}"
+        day, rest = self.dates.read(text, where)
+        clock = _CLOCK(rest)
+        local = datetime.combine(day, _time_of(clock) if clock else time())
+        return local.replace(
+            tzinfo=self._zone_of(rest[clock.end() if clock else 0 :], local, field)
         )
-        if first != second:  # dateutil filled in a year, month or day
-            raise ValueError(text)
-        return first
 
-    def _abbreviated(self, name: str, text: str, shown: str) -> tzinfo:
-        """A zone such as CST or IST, which has several meanings, counts only within --timezone."""
-        if self._zone:
-            local = parser.parse(text, ignoretz=True).replace(tzinfo=self._zone)
-            for one in (local, local.replace(fold=1)):
-                if one.tzname() == name:
-                    return tz.tzoffset(None, one.utcoffset() or 0)
-        remedy = f"name the zone in which it was {name} with --timezone, as in America/Chicago"
-        raise BadRow(f"{shown} has an ambiguous zone", "no zone", remedy)
-
-    def _iso_date(self, date: re.Match[str], shown: str) -> str:
-        first, second, year = int(date[1]), int(date[3]), int(date[4])
-        short = len(date[4]) == 2
-        order = self._order or self._own_order(first, second, date[2], short, shown)
-        if order == "ymd" and short:
-            first, year, order = year, first, "dmy"
-        day, month = (first, second) if order == "dmy" else (second, first)
-        if order == "ymd" or month > 12:
-            raise ValueError(shown)
-        return f"{year + 2000 * short:04}-{month:02}-{day:02}"
-
-    def _own_order(self, first: int, second: int, mark: str, short: bool, shown: str) -> DateOrder:
-        if first <= 12 < second <= 31:
-            self._shown.setdefault("mdy", shown)
-            return "mdy"
-        # 26/03/04 may start with its year. Dates with points always start with the day.
-        if second <= 12 and (mark == "." or (first > 12 and not short)):
-            self._shown.setdefault("dmy", shown)
-        elif second <= 12 and (first != second or short):
-            self.doubtful = self.doubtful or shown
-        return "dmy"
+    def _zone_of(self, text: str, local: datetime, field: str) -> tzinfo | None:
+        name = text.strip()
+        name = name[1:-1] if name[:1] + name[-1:] in ("()", "[]") else name
+        if not name:
+            return None
+        if name.upper() in ("Z", "UTC", "GMT", "Z[UTC]"):
+            return UTC
+        if offset := _OFFSET(name):
+            ahead = timedelta(hours=int(offset[2]), minutes=int(offset[3] or 0))
+            return timezone(ahead if offset[1] == "+" else -ahead)
+        if not re.fullmatch("[A-Z]{3,5}", name):
+            return zone_named(name)
+        # A name such as CST or IST has several meanings, so it counts only within --timezone.
+        for one in (local.replace(tzinfo=self._zone, fold=fold) for fold in (0, 1)):
+            if one.tzname() == name:
+                return timezone(one.utcoffset() or timedelta())
+        remedy = "name the place with --timezone, as in --timezone America/Chicago"
+        raise BadRow(f"{field}: {name} is an ambiguous zone", "no zone", remedy)
 
 
-def _has_year(text: str) -> bool:
-    return bool(re.search(r"(?<![0-9+.:])20[0-9]{2}(?![0-9])", text))
+def _time_of(clock: re.Match[str]) -> time:
+    hour = int(clock["hour"])
+    if clock["half"]:
+        if not 1 <= hour <= 12:
+            raise ValueError(hour)
+        hour = hour % 12 + 12 * (clock["half"].lower() == "p")
+    micros = int((clock["fraction"] or "").ljust(6, "0")[:6])
+    return time(hour, int(clock["minute"] or 0), int(clock["second"] or 0), micros)
 
 
 def _from_epoch(number: Decimal) -> int:

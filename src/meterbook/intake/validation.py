@@ -1,25 +1,31 @@
-"""Makes events of records, and rejects those that cannot be one."""
+"""Makes events of records, a column at a time, and rejects those that cannot be one."""
 
 import reprlib
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from meterbook import codec, event, names
+from meterbook import codec, event
 from meterbook.errors import quoted
 from meterbook.event import FURTHEST_AHEAD, INCOMING, LARGEST_EVENT
+from meterbook.intake import scalars, times
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
-from meterbook.intake.scalars import encoded, name_from
-from meterbook.intake.shapes import Record, Shaper, as_object, missing
-from meterbook.intake.times import TimeReader
+from meterbook.intake.scalars import ABSENT
+from meterbook.intake.shapes import Fields, Record, Shaper, as_object, missing
 from meterbook.log.imports import Chunk
 from meterbook.log.set_aside import Reject
 
+T = TypeVar("T")
+
 # A row's number in its file, and the record or why there is none.
 Row = tuple[int, Record | BadRow]
+ContentId = Callable[[str, str, int, str], str]
 
 # For a replay, a batch also says when and by which source each event claims to have arrived.
 REPLAYED = pa.schema([*INCOMING, ("ingested_at", pa.int64()), ("source", pa.string())])
@@ -31,96 +37,177 @@ class Validator:
         options: FileOptions,
         wanted: Wanted,
         now: int,
-        content_id: Callable[[str, str, int, str], str],
+        content_id: ContentId,
         replay: bool = False,
     ) -> None:
-        self.times = TimeReader(options.timezone, options.date_order)
-        self.schema = REPLAYED if replay else INCOMING
+        self.times = times.TimeReader(options.timezone, options.date_order)
+        self.shape = Shaper(options, wanted)
+        self.content_id = content_id if options.id_from_content else None
+        self.now, self.replay, self.meters_source = now, replay, "source" in wanted.fields
         # The first fault of each cause, with its row.
         self.faults: dict[str | None, tuple[int, BadRow]] = {}
-        self.first_doubtful_row: int | None = None
-        self._shape = Shaper(options, wanted)
-        self._content_id = content_id if options.id_from_content else None
-        self._now, self._replay, self._meters_source = now, replay, "source" in wanted.fields
 
     def chunk(self, rows: Iterable[Row]) -> Chunk:
-        events, rejects = [], []
+        numbers, shaped, records, rejects = [], [], [], []
         for number, record in rows:
             try:
                 if isinstance(record, BadRow):
                     raise record
-                events.append(self._event(number, record))
+                shaped.append(self.shape(record))
             except BadRow as fault:
-                self.faults.setdefault(fault.cause, (number, fault))
-                rejects.append(Reject(number, fault.reason, _content(record, fault)))
-            if self.times.doubtful and not self.first_doubtful_row:
-                self.first_doubtful_row = number
-        if not events:
-            return Chunk(self.schema.empty_table(), rejects)
-        columns = map(pa.array, zip(*events, strict=True), self.schema.types)
-        return Chunk(pa.table(list(columns), schema=self.schema), rejects)
-
-    def _event(self, number: int, record: Record) -> tuple[Any, ...]:
-        fields = self._shape(record)
-        if lacking := [name for name in ("occurred_at", "customer", "type") if name not in fields]:
-            raise self._all_missing(lacking, fields, record)
-        if fields["occurred_at"] in (None, ""):
-            raise BadRow("occurred_at: is blank")
-        occurred_at = self.times.read(fields["occurred_at"], "occurred_at")
-        customer, kind = _required(fields, "customer"), _required(fields, "type")
-        data = as_object(fields.get("data"))
-        arrival = self._claimed_arrival(data) if self._replay else ()
-        if occurred_at > ((arrival and arrival[0]) or self._now) + FURTHEST_AHEAD:
-            problem = f"{quoted(fields['occurred_at'])} is more than 24 hours in the future"
-            raise BadRow(f"occurred_at: {problem}", "future occurred_at")
-        spelled = encoded(data)
-        text = spelled.decode()
-
-        own_id = name_from(fields.get("id"), "id", names.LONGEST_ID)
-        request_id = name_from(fields.get("request_id"), "request_id", names.LONGEST_ID)
-        of_request = request_id and event.request_identity(request_id, occurred_at)
-        if not (event_id := own_id or of_request):
-            if self._content_id:
-                event_id = self._content_id(customer, kind, occurred_at, text)
-            elif "id" in fields or "request_id" in fields:
-                raise BadRow("id: is blank, and there is no request_id")
+                rejects.append(self._reject(number, record, fault))
             else:
-                raise missing(["id"], record)
-        return (
-            *(customer, kind, occurred_at, event_id, request_id or None, text, number),
-            event.key_of(event_id),
-            event.key_of(of_request) if of_request and of_request != event_id else None,
-            event.fingerprint_of(occurred_at, spelled),
-            not (own_id or request_id),
-            *arrival,
+                numbers.append(number)
+                records.append(record)
+        good = self.shaped_chunk(numbers, shaped, records.__getitem__)
+        return Chunk(good.events, sorted([*rejects, *good.rejects], key=lambda one: one.row))
+
+    def shaped_chunk(
+        self, numbers: Sequence[int], shaped: Sequence[Fields], record_at: Callable[[int], Record]
+    ) -> Chunk:
+        if not shaped:
+            return Chunk((REPLAYED if self.replay else INCOMING).empty_table(), [])
+        piece = _Piece(self, numbers, shaped, record_at)
+        events = piece.table()
+        faults = sorted(piece.faults.items(), key=lambda found: found[0])
+        return Chunk(
+            events, [self._reject(numbers[at], record_at(at), fault) for at, fault in faults]
         )
 
-    def _all_missing(self, lacking: list[str], fields: Record, record: Record) -> BadRow:
-        if not (self._content_id or "id" in fields or "request_id" in fields):
-            lacking.append("id")
-        return missing(lacking, record)
+    def _reject(self, number: int, record: Record | BadRow, fault: BadRow) -> Reject:
+        if fault.cause not in self.faults or number < self.faults[fault.cause][0]:
+            self.faults[fault.cause] = number, fault
+        try:
+            text = fault.content or codec.encode(record)
+        except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
+            text = reprlib.repr(record)
+        return Reject(number, fault.reason, text[:LARGEST_EVENT].encode(errors="backslashreplace"))
 
-    def _claimed_arrival(self, data: Record) -> tuple[int | None, str | None]:
-        # The way an event came is no part of what it says, so a retry by another is a duplicate.
-        source = data.get("source")
+
+class _Piece:
+    """Some rows. A column that is plain throughout is read at once, and any other row by row."""
+
+    def __init__(
+        self,
+        validator: Validator,
+        numbers: Sequence[int],
+        shaped: Sequence[Fields],
+        record_at: Callable[[int], Record],
+    ) -> None:
+        self._validator, self._numbers = validator, numbers
+        self._shaped, self._record_at = shaped, record_at
+        self.faults: dict[int, BadRow] = {}
+
+    def table(self) -> pa.Table:
+        shaped, replay = self._shaped, self._validator.replay
+        columns = {
+            "occurred_at": self._times([one.occurred_at for one in shaped]),
+            "customer": self._names([one.customer for one in shaped], "customer"),
+            "type": self._names([one.type for one in shaped], "type"),
+            "row": pa.array(self._numbers, pa.int64()),
+        }
+        data = [one.data if type(one.data) is dict else as_object(one.data) for one in shaped]
+        if replay:
+            arrivals = zip(*self._each(self._claimed_arrival, (None, None), data), strict=True)
+            columns |= zip(
+                REPLAYED.names[-2:], map(pa.array, arrivals, REPLAYED.types[-2:]), strict=True
+            )
+        self._check_not_ahead(columns["occurred_at"], columns.get("ingested_at"))
+        spelled = scalars.all_encoded(data) or self._each(scalars.encoded, b"{}", data)
+        columns["data"] = event.texts_of(spelled)
+        columns["fingerprint"] = event.fingerprints_of(columns["occurred_at"], spelled)
+        columns |= self._identities(columns)
+        events = pa.table(columns, schema=REPLAYED if replay else INCOMING)
+        if not self.faults:
+            return events
+        return events.filter(pa.array([at not in self.faults for at in range(len(shaped))]))
+
+    def _each(self, read: Callable[..., T], stand_in: T, *columns: Iterable[Any]) -> list[T]:
+        """Read each row that has no fault yet."""
+        results = []
+        for place, values in enumerate(zip(*columns, strict=True)):
+            try:
+                results.append(stand_in if place in self.faults else read(*values))
+            except BadRow as fault:
+                self.faults[place] = fault
+                results.append(stand_in)
+        return results
+
+    def _times(self, values: list[Any]) -> pa.Array:
+        def read(value: object, row: int) -> int:
+            if value is None or value == "":
+                raise BadRow("occurred_at: is blank")
+            return self._validator.times.read(value, "occurred_at", row)
+
+        plain = times.all_plain(values)
+        return (
+            pa.array(self._each(read, 0, values, self._numbers), pa.int64())
+            if plain is None
+            else plain
+        )
+
+    def _names(self, values: list[Any], field: str) -> pa.Array:
+        read = partial(scalars.required_name, field=field)
+        with suppress(BadRow, TypeError):
+            if all(read(one) == one for one in set(values)):
+                return pa.array(values, pa.string())
+        return pa.array(self._each(read, "", values), pa.string())
+
+    def _claimed_arrival(self, data: Record) -> tuple[Any, Any]:
         if data.get("ingested_at") in (None, ""):
             return None, None
-        if not self._meters_source:
-            data.pop("source", None)
-        return self.times.read(data["ingested_at"], "ingested_at"), name_from(
-            source, "source"
-        ) or None
+        # The way an event came is no part of what it says, so a retry by another is a duplicate.
+        source = data.get("source") if self._validator.meters_source else data.pop("source", None)
+        arrival = self._validator.times.read(data["ingested_at"], "ingested_at")
+        return arrival, scalars.name_from(source, "source") or None
 
+    def _check_not_ahead(self, occurred_at: pa.Array, claimed: pa.Array | None) -> None:
+        now = self._validator.now
+        latest = pc.add(now if claimed is None else claimed.fill_null(now), FURTHEST_AHEAD)
+        for place in pc.indices_nonzero(pc.greater(occurred_at, latest)).to_pylist():
+            problem = (
+                f"{quoted(self._shaped[place].occurred_at)} is more than 24 hours in the future"
+            )
+            self.faults.setdefault(place, BadRow(f"occurred_at: {problem}", "future occurred_at"))
 
-def _required(fields: Record, field: str) -> str:
-    if not (name := name_from(fields[field], field)):
-        raise BadRow(f"{field}: is blank")
-    return name
+    def _identities(self, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
+        shaped, wanted = self._shaped, ("id", "request_id", "key", "request_key", "by_content")
+        if all(one.request_id is ABSENT for one in shaped):
+            ids = scalars.all_plain_ids([one.id for one in shaped])
+            if ids is not None:
+                none = pa.nulls(len(ids))
+                found = ids, none.cast(pa.string()), event.keys_of(ids), none.cast(pa.binary())
+                return dict(zip(wanted, (*found, pa.repeat(False, len(ids))), strict=True))
+        content = (
+            columns[name].to_pylist() for name in ("customer", "type", "occurred_at", "data")
+        )
+        rows = self._each(
+            self._identity, ("", None, b"", None, False), range(len(shaped)), *content
+        )
+        return {
+            name: pa.array(values, INCOMING.field(name).type)
+            for name, values in zip(wanted, zip(*rows, strict=True), strict=True)
+        }
 
-
-def _content(record: Record | BadRow, fault: BadRow) -> bytes:
-    try:
-        text = fault.content or codec.encode(record)
-    except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
-        text = reprlib.repr(record)
-    return text[:LARGEST_EVENT].encode(errors="backslashreplace")
+    def _identity(
+        self, place: int, customer: str, kind: str, at: int, data: str
+    ) -> tuple[Any, ...]:
+        fields = self._shaped[place]
+        own_id = scalars.id_from(fields.id, "id")
+        request_id = scalars.id_from(fields.request_id, "request_id")
+        of_request = request_id and event.request_identity(request_id, at)
+        if not (event_id := own_id or of_request):
+            if self._validator.content_id:
+                event_id = self._validator.content_id(customer, kind, at, data)
+            elif fields.id is ABSENT and fields.request_id is ABSENT:
+                raise missing(["id"], self._record_at(place))
+            else:
+                raise BadRow("id: is blank, and there is no request_id")
+        request_key = event.key_of(of_request) if of_request and of_request != event_id else None
+        return (
+            event_id,
+            request_id or None,
+            event.key_of(event_id),
+            request_key,
+            not (own_id or request_id),
+        )

@@ -69,7 +69,7 @@ class _Scan:
         results: Sequence[Measurement],
     ) -> None:
         self._bench, self._jobs, self._meters, self._results = bench, jobs, meters, results
-        self._fields = sql.Fields(meter for meter, _ in meters)
+        self._fields = sql.Fields([meter for meter, _ in meters])
         self._sql = [sql.MeterSql(meter, self._fields) for meter, _ in meters]
         self._uniques: dict[int, list[str]] = {}
 

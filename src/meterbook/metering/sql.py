@@ -1,6 +1,7 @@
 """A meter as SQL expressions over the text of an event's fields."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from meterbook import decimals, names
@@ -8,6 +9,8 @@ from meterbook.catalog.model import Filter, Meter
 from meterbook.formula import Formula, field_path
 from meterbook.metering.jobs import Standing
 
+# Stands for a field that an event has only in another spelling. It is no number.
+MISSPELLED = "spelled another way"
 NUMBER = f"DECIMAL(38, {decimals.PLACES})"
 
 # SQL takes the plain cases. Whatever it leaves null, `formula.evaluate` decides exactly.
@@ -54,9 +57,12 @@ def measured(standing: str) -> str:
 class Fields:
     """The fields that some meters read, each as a text column that is null when it is empty."""
 
-    def __init__(self, meters: Iterable[Meter]) -> None:
+    def __init__(self, meters: Sequence[Meter]) -> None:
         wanted = dict.fromkeys(name for meter in meters for name in meter.fields)
         self._columns = {name: f"f{place}" for place, name in enumerate(wanted)}
+        self._defaulted = {
+            name for one in meters for name in one.number_fields if name in one.default
+        }
 
     def __getitem__(self, name: str) -> str:
         return self._columns[name]
@@ -70,12 +76,21 @@ class Fields:
             # A table has no nesting, so there a dotted name is one column's header.
             ways = dict.fromkeys([_pointer(path), _pointer([".".join(path)])])
             text = ", ".join(f"found[{n}]" for n, _ in enumerate(ways, len(pointers) + 1))
+            text += f", {_misspelled(path[-1])}" * (name in self._defaulted)
             pointers += ways
             columns.append(
                 f"nullif(trim(coalesce({text}), {literal(names.BLANKS)}), '') AS {column}"
             )
         found = f"json_extract_string(data, [{', '.join(pointers)}])" if pointers else "NULL"
         return f"SELECT {', '.join(columns)} FROM (SELECT *, {found} AS found FROM {events})"
+
+
+def _misspelled(key: str) -> str:
+    """So that a default of 0 for `tokens` cannot hide an event's `Tokens`."""
+    letters = "[-_ .]*".join(re.findall(r"[^\W_]", key)) or "\\b\\B"
+    loosely, exactly = literal(f'(?i)"[-_ .]*{letters}[-_ .]*":'), literal(f'{key}":')
+    other = f"regexp_matches(data, {loosely}) AND NOT contains(data, {exactly})"
+    return f"CASE WHEN {other} THEN {literal(MISSPELLED)} END"
 
 
 def _pointer(path: Iterable[str]) -> str:

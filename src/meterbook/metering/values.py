@@ -10,7 +10,7 @@ from meterbook.errors import did_you_mean
 from meterbook.log import events
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
-from meterbook.metering.sql import Fields, MeterSql
+from meterbook.metering.sql import MISSPELLED, Fields, MeterSql
 from meterbook.workbench import Workbench, workbench
 
 
@@ -61,12 +61,14 @@ def why_unreadable(view: View, seq: int, meter: Meter) -> str:
     with workbench() as bench:
         bench.register("event", next(view.versions(scope, ["data"])))
         row = bench.execute(f"SELECT {texts} FROM ({fields.added_to('event')})").fetchall()[0]
+    found = {
+        name: None if text == MISSPELLED else text
+        for name, text in zip(meter.value_fields, row, strict=False)
+    }
     try:
-        formula.evaluate(meter.expression or "", dict(zip(meter.value_fields, row, strict=False)))
+        formula.evaluate(meter.expression or "", found)
     except ValueError as error:
-        missing = [
-            name for name, text in zip(meter.value_fields, row, strict=False) if text is None
-        ]
+        missing = [name for name, text in found.items() if text is None]
         hint = did_you_mean(missing[0], event.data.keys() - {missing[0]}) if missing else ""
         return f"in the event {event.id}, {error}{hint}"
     return f"the event {event.id}"

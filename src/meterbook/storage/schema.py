@@ -91,7 +91,7 @@ event_keys = Table(
     "event_keys",
     metadata,
     Column("key", LargeBinary, primary_key=True),
-    *_required(seq=BigInteger, fingerprint=BigInteger),
+    *_required(fingerprint=LargeBinary, seq=BigInteger),
     sqlite_with_rowid=False,
 )
 

@@ -106,8 +106,8 @@ def _create_tables() -> None:
     op.create_table(
         "event_keys",
         Column("key", LargeBinary, primary_key=True),
+        Column("fingerprint", LargeBinary, nullable=False),
         Column("seq", BigInteger, nullable=False),
-        Column("fingerprint", BigInteger, nullable=False),
         sqlite_with_rowid=False,
     )
     op.create_table(
