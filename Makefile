@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint check docs pins
+.PHONY: demo test bench lint check docs pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
 
 test: .venv/dev
 	$(BIN)/pytest -n auto $(ARGS)
+
+bench: .venv/dev
+	PYTHONPATH=tests $(BIN)/python bench/run.py $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

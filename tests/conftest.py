@@ -4,9 +4,10 @@ from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
 
-import postgres_server
 import pytest
 from hypothesis import HealthCheck, settings
+
+import postgres_server
 from scenario import Cli, Shop
 
 settings.register_profile(

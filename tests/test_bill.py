@@ -3,6 +3,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+
 from scenario import catalog, time, use, write
 
 EXAMPLE = Path(__file__).parents[1] / "examples/ai-api"

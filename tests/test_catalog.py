@@ -1,7 +1,7 @@
 import pytest
-from scenario import catalog, lines, time, totals, use, write
 
 from meterbook import InvalidFile, InvalidTerms, Manner, NotFound, Refused, RetroactiveEdit
+from scenario import catalog, lines, time, totals, use, write
 
 GOLD = '[plans.gold]\nextends = "basic"\nfee = 31\nprices = [{ meter = "units", price = 2 }]'
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
-from scenario import Shop, catalog, outcomes, time, totals, use, write
 
 from meterbook import Refused
+from scenario import Shop, catalog, outcomes, time, totals, use, write
 
 ROOT = Path(__file__).parents[1]
 

@@ -1,7 +1,7 @@
 import pytest
-from scenario import catalog, lines, time, totals, use
 
 from meterbook import Refused
+from scenario import catalog, lines, time, totals, use
 
 
 def test_the_slowest_of_four_sources_holds_the_close(shop):

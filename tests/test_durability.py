@@ -12,7 +12,6 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from scenario import catalog, lines, start, totals, use, write
 from sqlalchemy import select, text, update
 
 from meterbook import Books, Damaged, Refused, Unavailable
@@ -21,6 +20,7 @@ from meterbook.log import segments
 from meterbook.log.events import current_view
 from meterbook.log.scope import Scope
 from meterbook.storage import schema
+from scenario import catalog, lines, start, totals, use, write
 
 
 def killed_after(module, function, calls):
@@ -276,3 +276,21 @@ def test_a_password_never_reaches_a_message(postgres):
     with pytest.raises(Unavailable, match="absent") as raised:
         Books(url)
     assert url.split(":")[2].split("@")[0] not in str(raised.value)
+
+
+def test_ingestion_goes_on_during_a_compaction(shop, monkeypatch):
+    shop.terms(catalog())
+    shop.send(use(1, "03-10", "a"))
+    pack = segments.pack
+
+    def pack_while_others_write(events):
+        monkeypatch.undo()
+        assert shop.send(use(2, "03-10"), use("1.0", "03-10", "a")) == {
+            "accepted": 1,
+            "duplicate": 1,
+        }
+        return pack(events)
+
+    monkeypatch.setattr(segments, "pack", pack_while_others_write)
+    assert shop.compact().events == 1
+    assert totals(shop.close_on("04-02")) == ["3.00"]

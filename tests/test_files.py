@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scenario import catalog, outcomes, time, totals, use, write
 
 from meterbook import FileOptions, InvalidFile, event
 from meterbook.instants import to_micros
 from meterbook.intake import scalars, times
 from meterbook.intake.faults import BadRow
 from meterbook.intake.times import TimeReader
+from scenario import catalog, outcomes, time, totals, use, write
 
 HEADER = ["id", "customer", "type", "occurred_at", "units"]
 ROWS = [
@@ -532,3 +532,16 @@ def test_a_whole_column_is_read_as_its_rows_would_be(ids, spelled):
         assert instants.to_pylist() == expected
         marks = event.fingerprints_of(instants, [b"{}"] * len(spelled))
         assert marks.to_pylist() == [event.fingerprint_of(at, b"{}") for at in expected]
+
+
+def test_helper_processes_read_a_long_file_as_one_would(books, ingest, monkeypatch):
+    monkeypatch.setattr("meterbook.intake.workers.WORTH_STARTING", 0)
+    monkeypatch.setattr("meterbook.intake.reading.CORES", 2)
+    monkeypatch.setattr("meterbook.intake.json_rows._BLOCK", 1)
+    days = ["04/03/2026 10:00Z", "14/03/2026 11:30Z", "31/03/2026 23:30Z"]
+    lines = [json.dumps({**one, "occurred_at": day}) for one, day in zip(EVENTS, days, strict=True)]
+    with pytest.raises(InvalidFile, match=r"row 1: occurred_at.*--date-order"):
+        ingest(lines[0], "usage.jsonl")
+    result = ingest("\n".join([*lines, "{oops"]), "usage.jsonl")
+    assert [one.row for one in result.problems] == [4]
+    assert outcomes(books.record(EVENTS)) == {"duplicate": 3}

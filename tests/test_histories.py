@@ -8,7 +8,6 @@ from fractions import Fraction
 from itertools import count
 from random import Random
 
-import naive
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -18,9 +17,10 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from scenario import Shop, outcomes, time
 
+import naive
 from meterbook import Refused
+from scenario import Shop, outcomes, time
 
 PRICES = {
     "unit": "price = {1}, per = 3",

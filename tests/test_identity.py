@@ -1,7 +1,7 @@
 import pytest
-from scenario import catalog, lines, outcomes, totals, use
 
 from meterbook import FileOptions, NotFound, Refused
+from scenario import catalog, lines, outcomes, totals, use
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import pytest
-from scenario import catalog, lines, time, totals, use
 
 from meterbook import Refused
+from scenario import catalog, lines, time, totals, use
 
 
 def march(shop, units=100, **terms):

@@ -4,12 +4,12 @@ from fractions import Fraction
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scenario import catalog, use, write
 
 from meterbook import formula, names
 from meterbook.catalog.model import Meter
 from meterbook.metering import sql, tables
 from meterbook.workbench import workbench
+from scenario import catalog, use, write
 
 
 def quantity(shop, meter, *events, **terms):

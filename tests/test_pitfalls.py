@@ -3,11 +3,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from scenario import catalog, lines, time, totals, use
 
 from meterbook import Unavailable
 from meterbook.billing import planning
 from meterbook.log import segments
+from scenario import catalog, lines, time, totals, use
 
 UNIQUE = 'aggregation = "unique_count"\nvalue = "user"'
 

@@ -10,9 +10,9 @@ from fractions import Fraction
 
 import pytest
 from msgspec.structs import replace
-from scenario import outcomes, write
 
 from meterbook import FileOptions, InvalidFile, bill
+from scenario import outcomes, write
 
 OUTPUT_BY_MONTH = [226_554, 1_253_504, 538_069, 1_115_769, 509_099, 854_001, 498_073]
 CURSOR = {"map": {"occurred_at": "Date"}, "set": {"customer": "me", "type": "use"}}

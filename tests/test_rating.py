@@ -1,9 +1,9 @@
 from zoneinfo import ZoneInfo
 
 import pytest
-from scenario import catalog, lines, time, totals, use
 
 from meterbook.periods import Calendar
+from scenario import catalog, lines, time, totals, use
 
 TIERS = "tiers = [{ up_to = 10, price = 2, flat = 5 }, { price = 1, flat = 7 }]"
 GRADUATED, VOLUME = f'model = "graduated", {TIERS}', f'model = "volume", {TIERS}'

@@ -9,6 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import Struct
 from xxhash import xxh3_64_digest
 
 from meterbook import codec, decimals, names
@@ -53,6 +54,20 @@ INCOMING = pa.schema(
         pa.field("by_content", pa.bool_()),  # the id was made from the row's content
     ]
 )
+
+
+class Reject(Struct, frozen=True, array_like=True):
+    row: int
+    reason: str
+    content: bytes
+
+
+class Chunk(Struct, frozen=True):
+    """Some rows of a file: the events, and the rows that are none."""
+
+    events: pa.Table
+    rejects: Sequence[Reject]
+
 
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
 _LONGEST_PLAIN_KEY = 36

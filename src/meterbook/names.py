@@ -14,7 +14,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 # No leading zero and no exponent: "007" and "12e4" are codes, not numbers.
 FRACTION_PATTERN = r"-?(0|[1-9][0-9]*)\.[0-9]+"
 NEGATIVE_ZERO = r"-0(\.0+)?"
-BLANKS = " \t\r\n\xa0"
+# Unicode's space separators, which is what SQL's trim() takes off.
+_SPACES = " \xa0\u1680\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
 def clean(text: str, longest: int = LONGEST_NAME) -> str:
@@ -48,7 +49,7 @@ def comparable(value: str | int | Decimal) -> str:
     `metering.sql.comparable` is the same rule for stored events.
     """
     text = plain(value) if isinstance(value, Decimal) else str(value)
-    text = unicodedata.normalize("NFC", text.strip(BLANKS))
+    text = unicodedata.normalize("NFC", text.strip(_SPACES))
     if text in ("True", "TRUE", "False", "FALSE"):
         return text.lower()
     if re.fullmatch(NEGATIVE_ZERO, text):

@@ -106,9 +106,10 @@ class Backfills:
             log.decide(tx, "backfill.approve", summary, reason, backfill=name)
             total = Counts()
             for batch in staging.batches(tx, name):
-                counts = append([tx], batch, log.now(), Mode(backfill=True)).counts
-                imports.add_counts(tx, batch["import_id"][0].as_py(), counts, log.now())
-                total += counts
+                record = imports.find(tx, batch["import_id"][0].as_py())
+                record.add(appended := append([tx], batch, log.now(), Mode(backfill=True)))
+                imports.save(tx, record)
+                total += appended.counts
             staging.end(tx, name, "approved")
         return total
 

@@ -52,8 +52,10 @@ def with_defaults(
         offers[name] = account, (offer := offered(default, account.customer))
         for one in slices_of(catalog, account.customer, offer, Span(offer.start, before)):
             priced = {meter: catalog.meters[meter] for meter in one.plan.meters}
-            if meters := {key: meter for key, meter in priced.items() if meter.event in types}:
-                jobs.append(Job(name, [one.span], meters, quantities=False))
+            if meters := {
+                key: meter.as_count() for key, meter in priced.items() if meter.event in types
+            }:
+                jobs.append(Job(name, [one.span], meters))
     for job, measured in reversed(list(zip(jobs, measure(view, jobs, staged), strict=True))):
         if measured.first_at:
             account, offer = offers[job.customer]

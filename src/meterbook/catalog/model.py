@@ -95,6 +95,12 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         filtered = [name for one in (self.where, *self.unless) for name in one]
         return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *filtered]))
 
+    def as_count(self) -> "Meter":
+        """A meter that only counts the events that this one reads."""
+        return Meter(
+            self.event, "count", default=self.default, where=self.where, unless=self.unless
+        )
+
 
 class Tier(Struct, frozen=True):
     up_to: Decimal | None

@@ -49,7 +49,7 @@ def draft(
         if not (sample := _sample(file, options, Wanted())):
             raise InvalidFile(f"{file.name}: has no rows that can be read")
         options, notes = completed(file.name, sample, options, clock())
-        reader = Reader(spool, options, Wanted(), to_micros(clock()), progress, replay=True)
+        reader = Reader(spool, options, Wanted, to_micros(clock()), progress, replay=True)
         types = profile(parcel := reader.opened(file))
         if first := next(iter(parcel.first_rejects), None):
             notes.append(

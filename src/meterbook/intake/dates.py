@@ -45,6 +45,10 @@ class DateReader:
             raise ValueError(text)
         return date(year + 2000 * (year < 100), month, day), text[found.end() :]
 
+    def learn_from(self, later: "DateReader") -> None:
+        self._shown = later._shown | self._shown
+        self._doubtful = self._doubtful or later._doubtful
+
     def settled_order(self) -> DateOrder | None:
         """The order to read the file again in, or None if no date was in doubt."""
         remedy = "say which with --date-order dmy or --date-order mdy"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import cache
 
 import msgspec
 from msgspec import Struct
@@ -64,10 +65,15 @@ def ingest(
     dry_run: bool,
     progress: Progress,
 ) -> Ingested:
-    with log.database.read() as tx:
-        wanted = Wanted.by(store.current_catalog(tx))
-        if route.backfill:
+    if route.backfill:
+        with log.database.read() as tx:
             staging.check_open(tx, route.backfill)
+
+    @cache
+    def wanted() -> Wanted:
+        with log.database.read() as tx:
+            return Wanted.by(store.current_catalog(tx))
+
     with closing(Spool()) as spool:
         # Every file is read before any is stored, so that a refusal changes nothing.
         parcels = read(Reader(spool, options, wanted, to_micros(log.now()), progress))
@@ -95,7 +101,11 @@ def summed(results: Sequence[FileResult], parcels: Sequence[Parcel]) -> Ingested
 
 
 def deliver(log: Log, parcel: Parcel, route: Route, progress: Progress) -> FileResult:
-    import_id, counts = imports.deliver(
+    record = imports.deliver(
         log, parcel, route, lambda done: progress(f"Storing {parcel.name}", done, len(parcel))
     )
-    return FileResult(**asdict(counts), import_id=import_id, file=parcel.name)
+    return result_of(record)
+
+
+def result_of(record: imports.Import) -> FileResult:
+    return FileResult(**asdict(record.counts), import_id=record.id, file=record.file)

@@ -3,20 +3,29 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from decimal import Decimal
+from functools import cache
 from itertools import islice
 from typing import IO, Any
 
+import msgspec
+
 from meterbook import codec
 from meterbook.errors import InvalidFile, quoted
-from meterbook.event import LARGEST_EVENT
+from meterbook.event import LARGEST_EVENT, Chunk
 from meterbook.intake.columns import likely_column
 from meterbook.intake.faults import BadRow
 from meterbook.intake.files import InputFile
 from meterbook.intake.scalars import too_deep, too_large
-from meterbook.intake.validation import Row
+from meterbook.intake.shapes import Fields
+from meterbook.intake.validation import Row, Validator
 
-_BLOCK = 1 << 20
+# Whole lines, with their numbers.
+Block = tuple[range, str]
+
+_decode_lines = msgspec.json.Decoder(Fields, float_hook=Decimal).decode_lines
+_BLOCK = 1 << 19
 _LISTS = ("events", "records", "items", "results", "rows", "data", "value")
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*").match
 _UNREADABLE = (ValueError, ArithmeticError, RecursionError)
@@ -57,8 +66,8 @@ def has_lines(file: InputFile, columns: Collection[str]) -> bool:
         return not start.startswith("{") or any(one.startswith("{") for one in others)
 
 
-def blocks(file: InputFile) -> Iterator[tuple[range, str]]:
-    """Runs of whole lines, each with their numbers. An overlong line is cut short."""
+def blocks(file: InputFile) -> Iterator[Block]:
+    """The file's lines. One that is too long is cut short."""
     first = 1
     with file.text() as text:
         while block := text.read(_BLOCK):
@@ -68,6 +77,18 @@ def blocks(file: InputFile) -> Iterator[tuple[range, str]]:
             block = block if block.endswith("\n") else f"{block}\n"
             yield (numbers := range(first, first + block.count("\n"))), block
             first = numbers.stop
+
+
+def validated_lines(lines: Block, validator: Validator) -> Chunk:
+    """A block of JSON Lines, decoded in one call if every line has just an event's fields."""
+    (numbers, block), shaped = lines, []
+    if validator.shape.as_is:
+        with suppress(ValueError, ArithmeticError, RecursionError):
+            shaped = _decode_lines(block)
+    if len(shaped) != len(numbers):
+        return validator.chunk(line_rows(numbers, block))
+    split = cache(block.split)
+    return validator.shaped_chunk(numbers, shaped, lambda at: codec.decode_exact(split("\n")[at]))
 
 
 def line_rows(numbers: range, block: str) -> Iterator[Row]:

@@ -2,26 +2,24 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from decimal import Decimal
-from functools import cache
+from functools import partial
 from itertools import islice
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from meterbook import codec
 from meterbook.errors import InvalidFile
-from meterbook.event import FIELDS
-from meterbook.intake import files, json_rows, parquet_rows, table_rows
+from meterbook.event import FIELDS, Chunk
+from meterbook.intake import files, json_rows, parquet_rows, table_rows, workers
 from meterbook.intake.files import FilePath, InputFile
 from meterbook.intake.options import FileOptions, Progress, Wanted
 from meterbook.intake.shapes import Fields
 from meterbook.intake.spool import Parcel, Spool
 from meterbook.intake.validation import Row, Validator
-from meterbook.log.imports import Chunk
+from meterbook.threads import CORES
 
 _PIECE_ROWS = 5_000
-_decode_lines = msgspec.json.Decoder(Fields, float_hook=Decimal).decode_lines
 
 
 class Reader:
@@ -29,7 +27,7 @@ class Reader:
         self,
         spool: Spool,
         options: FileOptions,
-        wanted: Wanted,
+        wanted: Callable[[], Wanted],
         now: int,
         progress: Progress,
         replay: bool = False,
@@ -43,29 +41,31 @@ class Reader:
 
     def opened(self, file: InputFile) -> Parcel:
         def pieces(validator: Validator) -> Iterator[Chunk]:
-            options = self._options
-            made: Iterator[Chunk]
-            if file.format == "json" and json_rows.has_lines(file, _event_keys(options)):
-                made = (_of_lines(*block, validator) for block in json_rows.blocks(file))
-            else:
-                made = _validated(rows_of(file, options, self._wanted), validator)
-            for piece in made:
+            for piece in self._pieces(file, validator):
                 self._progress(f"Reading {file.name}", file.position, file.size)
                 yield piece
 
         return self._parcel(file.name, pieces, self._options)
 
+    def _pieces(self, file: InputFile, validator: Validator) -> Iterator[Chunk]:
+        options = self._options
+        if file.format != "json" or not json_rows.has_lines(file, _event_keys(options)):
+            return _validated(rows_of(file, options, self._wanted()), validator)
+        if file.size > workers.WORTH_STARTING and CORES > 1 and not options.id_from_content:
+            return workers.validated(json_rows.blocks(file), validator)
+        return (json_rows.validated_lines(one, validator) for one in json_rows.blocks(file))
+
     def records(self, name: str, records: Iterable[Mapping[str, object]]) -> Parcel:
         listed = list(records)
-        return self._parcel(
-            name, lambda one: _validated(json_rows.numbered(listed), one), self._options
-        )
+        return self._parcel(name, partial(_of_records, listed), self._options)
 
     def _parcel(
         self, name: str, pieces: Callable[[Validator], Iterable[Chunk]], options: FileOptions
     ) -> Parcel:
         parcel = self._spool.parcel(name)
-        validator = Validator(options, self._wanted, self._now, parcel.content_id, self._replay)
+        # Events that need no reshaping are spared a look at the catalog.
+        wanted = self._wanted() if options.map or options.id or self._replay else Wanted()
+        validator = Validator(options, wanted, self._now, parcel.content_id, self._replay)
         for piece in pieces(validator):
             parcel.add(piece)
         try:
@@ -92,16 +92,12 @@ def _event_keys(options: FileOptions) -> set[str]:
     return {*FIELDS, "specversion", *options.columns} - {"data"}
 
 
-def _of_lines(numbers: range, block: str, validator: Validator) -> Chunk:
-    """A block of JSON Lines, decoded in one call if every line has just an event's fields."""
-    shaped = []
-    if validator.shape.as_is:
-        with suppress(ValueError, ArithmeticError, RecursionError):
-            shaped = _decode_lines(block)
-    if len(shaped) != len(numbers):
-        return validator.chunk(json_rows.line_rows(numbers, block))
-    lines = cache(block.split)
-    return validator.shaped_chunk(numbers, shaped, lambda at: codec.decode_exact(lines("\n")[at]))
+def _of_records(records: list[Any], validator: Validator) -> Iterable[Chunk]:
+    if validator.shape.as_is and len(records) <= _PIECE_ROWS:
+        with suppress(msgspec.ValidationError):  # unless each has just an event's fields
+            shaped = msgspec.convert(records, list[Fields])
+            return [validator.shaped_chunk(range(1, len(records) + 1), shaped, records.__getitem__)]
+    return _validated(json_rows.numbered(records), validator)
 
 
 def _validated(rows: Iterator[Row], validator: Validator) -> Iterator[Chunk]:

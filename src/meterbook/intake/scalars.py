@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ _ROUNDED_BY_A_SPREADSHEET = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+").full
 _EXACT_IN_A_SPREADSHEET = 10**15
 # What programs write for an id that they do not have. Taken as one, it would merge events.
 _NO_ID = frozenset(["null", "none", "nil", "nan", "undefined", "na", "n/a", "#n/a", "\\n"])
-_PLAIN_ID = r"^[0-9A-Za-z][!-*,-~]{0,999}$"
+_PLAIN_ID = r"^[0-9A-Za-z][!-*,-~]*$"
 
 
 def name_from(value: object, field: str, longest: int = names.LONGEST_NAME) -> str:
@@ -48,6 +49,14 @@ def required_name(value: object, field: str) -> str:
     return name
 
 
+@lru_cache(maxsize=100_000, typed=True)
+def is_plain_name(value: object) -> bool:
+    try:
+        return required_name(value, "") == value
+    except BadRow:
+        return False
+
+
 def id_from(value: object, field: str) -> str:
     name = name_from(value, field, names.LONGEST_ID)
     return "" if name.lower() in _NO_ID else name
@@ -59,9 +68,14 @@ def all_plain_ids(values: list[object]) -> pa.Array | None:
         return None
     with suppress(UnicodeError):
         ids = pa.array(values, pa.string())
-        if pc.all(pc.match_substring_regex(ids, _PLAIN_ID)).as_py():
-            short = pc.min(pc.binary_length(ids)).as_py() <= len("undefined")
-            return None if short and not _NO_ID.isdisjoint(pc.ascii_lower(ids).to_pylist()) else ids
+        shortest, longest = pc.min_max(pc.binary_length(ids)).as_py().values()
+        is_plain = (
+            longest <= names.LONGEST_ID and pc.all(pc.match_substring_regex(ids, _PLAIN_ID)).as_py()
+        )
+        if is_plain and (
+            shortest > len("undefined") or _NO_ID.isdisjoint(map(str.lower, ids.to_pylist()))
+        ):
+            return ids
     return None
 
 

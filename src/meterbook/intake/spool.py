@@ -6,10 +6,8 @@ import msgspec
 import pyarrow as pa
 from xxhash import xxh3_128
 
-from meterbook.event import INCOMING
+from meterbook.event import INCOMING, Chunk, Reject
 from meterbook.intake.content_ids import ContentIds
-from meterbook.log.imports import Chunk
-from meterbook.log.set_aside import Reject
 
 # One chunk is one transaction: large enough to be quick, small enough to let other writers in.
 CHUNK_ROWS = 250_000

@@ -12,14 +12,12 @@ import pyarrow.compute as pc
 
 from meterbook import codec, event
 from meterbook.errors import quoted
-from meterbook.event import FURTHEST_AHEAD, INCOMING, LARGEST_EVENT
+from meterbook.event import FURTHEST_AHEAD, INCOMING, LARGEST_EVENT, Chunk, Reject
 from meterbook.intake import scalars, times
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.scalars import ABSENT
 from meterbook.intake.shapes import Fields, Record, Shaper, as_object, missing
-from meterbook.log.imports import Chunk
-from meterbook.log.set_aside import Reject
 
 T = TypeVar("T")
 
@@ -73,6 +71,11 @@ class Validator:
         return Chunk(
             events, [self._reject(numbers[at], record_at(at), fault) for at, fault in faults]
         )
+
+    def learn_from(self, other: "Validator") -> None:
+        """Take in what a copy has found in later rows."""
+        self.faults = other.faults | self.faults
+        self.times.dates.learn_from(other.times.dates)
 
     def _reject(self, number: int, record: Record | BadRow, fault: BadRow) -> Reject:
         if fault.cause not in self.faults or number < self.faults[fault.cause][0]:
@@ -148,8 +151,8 @@ class _Piece:
 
     def _names(self, values: list[Any], field: str) -> pa.Array:
         read = partial(scalars.required_name, field=field)
-        with suppress(BadRow, TypeError):
-            if all(read(one) == one for one in set(values)):
+        with suppress(TypeError):
+            if all(map(scalars.is_plain_name, set(values))):
                 return pa.array(values, pa.string())
         return pa.array(self._each(read, "", values), pa.string())
 

@@ -1,21 +1,22 @@
 """Appends one batch: keys, events, and what is kept of the others, in the caller's transaction."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from sqlalchemy import Connection, case, update
+from sqlalchemy import Connection
 
 from meterbook import codec
-from meterbook.event import ARRIVAL, INCOMING
+from meterbook.event import ARRIVAL, INCOMING, Reject
 from meterbook.instants import from_micros
 from meterbook.log import chain, keys, segments, set_aside
 from meterbook.log.outcomes import Counts, Delivered, Judge, Mode
 from meterbook.log.versions import Versions
 from meterbook.storage import key_index, rows
-from meterbook.storage.schema import imports, revisions
+from meterbook.storage.schema import revisions
 
 _AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
 
@@ -23,6 +24,7 @@ _AMBIGUOUS = "this correction could replace several events; void those that are 
 class Appended(Struct, frozen=True):
     by_import: dict[int, Counts]
     taken: pa.Table  # the events that were not rejected
+    seqs: range = range(0)  # those stored lie in it
 
     @property
     def counts(self) -> Counts:
@@ -54,21 +56,20 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     judge = Judge(known, Versions(logs), mode)
     judge.decide(_delivered(batch.filter(pc.is_in(batch["seq"], doubtful))))
 
-    claims = offered.filter(pc.invert(pc.is_in(offered["seq"], doubtful)))
-    judged = [(key, *claim) for key, claim in sorted(judge.new_claims.items())]
-    if judged:
-        more = pa.table(list(map(list, zip(*judged, strict=True))), schema=claims.schema)
-        claims = pa.concat_tables([claims, more])
-    key_index.claim(tx, claims)
-
-    stored = _to_store(batch, doubtful, judge, mode)
+    # The files are made while the database takes the keys.
+    with ThreadPoolExecutor(1) as beside:
+        packing = beside.submit(lambda: _packed(_to_store(batch, doubtful, judge, mode)))
+        key_index.claim(tx, _claims(offered, doubtful, judge))
+        last_seq = _store(tx, last, *packing.result(), now)
     sizes = pc.value_counts(batch["import_id"]).to_pylist()
     counts = judge.counts({size["values"]: size["counts"] for size in sizes})
-    if stored.num_rows:
-        _store(tx, last, stored, now)
     _keep_the_rest(tx, judge, last.seq)
     rejected = pa.array([event.seq for event in judge.ambiguous], pa.int64())
-    return Appended(counts, segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))))
+    return Appended(
+        counts,
+        segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))),
+        range(last.seq + 1, last_seq + 1),
+    )
 
 
 def _offered_claims(batch: pa.Table) -> pa.Table:
@@ -109,13 +110,32 @@ def _to_store(batch: pa.Table, doubtful: pa.Array, judge: Judge, mode: Mode) -> 
     return batch.append_column("backfill", pc.fill_null(backfilled.take(which), mode.backfill))
 
 
-def _store(tx: Connection, last: chain.Head, stored: pa.Table, now: datetime) -> None:
-    last_seq = stored["seq"][-1].as_py()
-    segments.store(tx, segments.pack(stored), now)
-    chain.record_batch(tx, last, last_seq, stored.num_rows, chain.digest_of(stored))
-    first_seq = case((imports.c.first_seq == 0, last.seq + 1), else_=imports.c.first_seq)
-    theirs = imports.c.id.in_(pc.unique(stored["import_id"]).to_pylist())
-    tx.execute(update(imports).where(theirs).values(first_seq=first_seq, last_seq=last_seq))
+def _claims(offered: pa.Table, doubtful: pa.Array, judge: Judge) -> pa.Table:
+    plain = segments.keep(offered, pc.invert(pc.is_in(offered["seq"], doubtful)))
+    if not (judged := [(key, *claim) for key, claim in sorted(judge.new_claims.items())]):
+        return plain
+    columns = list(map(list, zip(*judged, strict=True)))
+    return pa.concat_tables([plain, pa.table(columns, schema=plain.schema)])
+
+
+def _packed(stored: pa.Table) -> tuple[pa.Table, list[segments.Packed], str]:
+    return stored, segments.pack(stored), chain.digest_of(stored)
+
+
+def _store(
+    tx: Connection,
+    last: chain.Head,
+    stored: pa.Table,
+    files: Sequence[segments.Packed],
+    digest: str,
+    now: datetime,
+) -> int:
+    if not stored.num_rows:
+        return last.seq
+    last_seq: int = stored["seq"][-1].as_py()
+    segments.store(tx, files, now)
+    chain.record_batch(tx, last, last_seq, stored.num_rows, digest)
+    return last_seq
 
 
 def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
@@ -137,5 +157,5 @@ def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
         at = from_micros(event.occurred_at)
         said = {"id": event.id, "customer": event.customer, "type": event.type, "occurred_at": at}
         content = codec.encode({**said, "data": codec.decode_exact(event.data)}).encode()
-        reject = set_aside.Reject(event.row, _AMBIGUOUS, content)
+        reject = Reject(event.row, _AMBIGUOUS, content)
         set_aside.keep_rejects(tx, [reject], event.import_id, from_micros(event.ingested_at))

@@ -8,13 +8,17 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from sqlalchemy import Connection, func, insert, select, update
+from sqlalchemy import Connection, func, select, update
 
 from meterbook import codec
 from meterbook.errors import Refused
 from meterbook.instants import Clock
+from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import batches, decisions, head
+
+_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events)
+_MOVE_HEAD = update(head)
 
 
 class Head(Struct, frozen=True):
@@ -62,23 +66,23 @@ class Log:
             "detail": codec.encode(detail),
         }
         checksum = codec.checksum(last.checksum, row)
-        tx.execute(insert(decisions), {**row, "checksum": checksum})
-        tx.execute(update(head), {"seq": last.seq + 1, "checksum": checksum})
+        rows.add(tx, decisions, [{**row, "checksum": checksum}])
+        tx.execute(_MOVE_HEAD, {"seq": last.seq + 1, "checksum": checksum})
         return last.seq + 1
 
     def history(self) -> Sequence[Decision]:
         with self.database.read() as tx:
-            rows = tx.execute(select(decisions).order_by(decisions.c.seq)).all()
+            found = tx.execute(select(decisions).order_by(decisions.c.seq)).all()
         return [
             Decision(
                 r.seq, r.kind, r.actor, r.at, r.reason, r.summary, codec.decode(r.detail, dict)
             )
-            for r in rows
+            for r in found
         ]
 
 
 def head_of(tx: Connection) -> Head:
-    return Head(*tx.execute(select(head.c.seq, head.c.checksum, head.c.events)).one())
+    return Head(*tx.execute(_READ_HEAD).one())
 
 
 def last_decision(tx: Connection, kind: str) -> int:
@@ -88,9 +92,9 @@ def last_decision(tx: Connection, kind: str) -> int:
 def record_batch(tx: Connection, last: Head, last_seq: int, events: int, digest: str) -> None:
     row = {"first_seq": last.seq + 1, "last_seq": last_seq, "events": events, "digest": digest}
     checksum = codec.checksum(last.checksum, row)
-    tx.execute(insert(batches), {**row, "checksum": checksum})
+    rows.add(tx, batches, [{**row, "checksum": checksum}])
     moved = {"seq": last_seq, "checksum": checksum, "events": last.events + events}
-    tx.execute(update(head), moved)
+    tx.execute(_MOVE_HEAD, moved)
 
 
 def digest_of(events: pa.Table) -> str:

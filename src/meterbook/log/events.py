@@ -17,6 +17,7 @@ from meterbook.errors import Refused
 from meterbook.instants import When, from_micros, instant_of, to_micros
 from meterbook.log import chain, imports, keys, set_aside, staging
 from meterbook.log.chain import Log
+from meterbook.log.imports import Import
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.segments import STORED
 from meterbook.log.set_aside import KeptConflict, KeptReject
@@ -110,7 +111,7 @@ class Events:
         scope = Scope({customer: (since, until)} if customer else None)
         return find(current_view(self._log), scope, test, limit)
 
-    def imports(self) -> Sequence[imports.Import]:
+    def imports(self) -> Sequence[Import]:
         with self._log.database.read() as tx:
             return imports.listed(tx)
 
@@ -188,7 +189,7 @@ class Events:
         others = sorted({other for other, seqs in repeats if not shared.keys().isdisjoint(seqs)})
         return Voiding(
             import_id=import_id,
-            file=record.name,
+            file=record.file,
             voided=by_customer.total(),
             by_customer=dict(by_customer.most_common()),
             corrections_undone=corrections,
@@ -197,7 +198,7 @@ class Events:
             also_delivered_ids=tuple(shared[origin] for origin in sorted(shared)[:20]),
         )
 
-    def _standing_of(self, record: Any) -> Iterator[pa.Table]:
+    def _standing_of(self, record: Import) -> Iterator[pa.Table]:
         scope = Scope(after=record.first_seq - 1, through=record.last_seq)
         for events in current_view(self._log).standing(scope, ["id"]):
             yield events.filter(pc.field("import_id") == record.id)

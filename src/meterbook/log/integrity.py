@@ -112,7 +112,7 @@ def _located(tx: Connection, batch: Any, events: pa.Table) -> Iterator[Mismatch]
     """Name the events of a changed batch, from the fingerprints kept with their keys."""
     table = schema.imports
     theirs = (table.c.first_seq <= batch.last_seq) & (table.c.last_seq >= batch.first_seq)
-    files = ", ".join(tx.scalars(select(table.c.name).where(theirs).limit(_MOST_NAMED)))
+    files = ", ".join(tx.scalars(select(table.c.file).where(theirs).limit(_MOST_NAMED)))
     problem = "its events do not match its checksum"
     if events.num_rows != batch.events:
         problem = f"it had {batch.events:,} events and now has {events.num_rows:,}"

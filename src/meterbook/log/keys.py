@@ -18,21 +18,34 @@ def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     """The batch with its keys completed. New streams are numbered in the first log."""
     pairs = pc.binary_join_element_wise(batch["customer"], batch["type"], "\0")
     pairs = pairs.combine_chunks().dictionary_encode()
-    wanted = [tuple(pair.split("\0")) for pair in pairs.dictionary.to_pylist()]
-    numbers = {}
-    for tx in logs:
-        found = rows.among(tx, select(streams), streams.c.customer, {one[0] for one in wanted})
-        numbers.update({(customer, kind): number for number, customer, kind in found})
-    if new := [pair for pair in wanted if pair not in numbers]:
-        first = max(rows.next_id(tx, streams) for tx in logs)
-        numbers.update({pair: number for number, pair in enumerate(new, first)})
-        added = [{"id": numbers[pair], "customer": pair[0], "type": pair[1]} for pair in new]
-        rows.add(logs[0], streams, added)
-    suffixes = pa.array([_suffix(numbers[pair]) for pair in wanted]).take(pairs.indices)
+    wanted = pairs.dictionary.to_pylist()
+    # A stream's number never changes, so each connection remembers those that it has seen.
+    known = logs[0].info.setdefault("streams", {})
+    if unknown := [pair for pair in wanted if pair not in known]:
+        known.update(_numbered(unknown, logs))
+    suffixes = pa.array([known[pair] for pair in wanted], pa.binary()).take(pairs.indices)
     for name in ("key", "request_key"):
         joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
         batch = batch.set_column(batch.schema.get_field_index(name), name, joined)
     return batch
+
+
+def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, bytes]:
+    wanted = {pair: pair.split("\0") for pair in pairs}
+    customers = {customer for customer, _ in wanted.values()}
+    numbers = {
+        f"{customer}\0{kind}": number
+        for tx in logs
+        for number, customer, kind in rows.among(tx, select(streams), streams.c.customer, customers)
+    }
+    if new := [pair for pair in pairs if pair not in numbers]:
+        first = max(rows.next_id(tx, streams) for tx in logs)
+        numbers.update({pair: number for number, pair in enumerate(new, first)})
+        added = [
+            {"id": numbers[one], "customer": wanted[one][0], "type": wanted[one][1]} for one in new
+        ]
+        rows.add(logs[0], streams, added)
+    return {pair: _suffix(number) for pair, number in numbers.items()}
 
 
 def full_key(tx: Connection, customer: str, kind: str, event_id: str) -> bytes | None:

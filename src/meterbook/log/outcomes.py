@@ -81,7 +81,14 @@ class Judge:
     def decide(self, events: Sequence[Delivered]) -> None:
         self._prefetch(events)
         for event in events:
-            if owners := sorted({self._claims[key] for key in event.keys if key in self._claims}):
+            claim = self._claims.get(event.key)
+            if (
+                claim
+                and claim[1] == event.fingerprint
+                and not (event.request_key or self._mode.correction)
+            ):
+                self.duplicates.append((event, claim[0]))  # by far the commonest repeat
+            elif owners := self._owners(event) if claim or event.request_key else ():
                 self._repeat(event, owners)
             elif event.by_content and (rivals := self._rivals(event)):
                 self._revised_row(event, rivals)
@@ -116,6 +123,9 @@ class Judge:
         repeated = [(one, origin) for one, origin in self.duplicates if origin in suspects]
         self._versions.load(suspects, {one.customer for one, _ in repeated})
         return [one for one, origin in repeated if self._versions.get(origin, one.customer).voided]
+
+    def _owners(self, event: Delivered) -> list[Claim]:
+        return sorted({self._claims[key] for key in event.keys if key in self._claims})
 
     def _prefetch(self, events: Sequence[Delivered]) -> None:
         to_read = [

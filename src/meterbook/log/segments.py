@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec import Struct
 from msgspec.structs import asdict
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, func, select
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.errors import Damaged
@@ -51,6 +51,9 @@ class Segment(Ranges, frozen=True):
     run: int | None
 
 
+Packed = tuple[Ranges, bytes]
+
+
 def ranges_of(events: pa.Table) -> Ranges:
     ends = (pc.min_max(events[name]).as_py() for name in ("seq", "occurred_at", "customer"))
     return Ranges(events.num_rows, *(end for both in ends for end in both.values()))
@@ -74,7 +77,7 @@ def from_parquet(parquet: bytes, columns: Sequence[str] | None = None) -> pa.Tab
     return pq.ParquetFile(pa.BufferReader(parquet)).read(columns, use_threads=False)
 
 
-def pack(events: pa.Table) -> list[tuple[Ranges, bytes]]:
+def pack(events: pa.Table) -> list[Packed]:
     """The events as segment files, in the order given."""
     count = max(-(-events.num_rows // SEGMENT_ROWS), -(-events.nbytes // _SEGMENT_BYTES), 1)
     step = max(-(-events.num_rows // count), 1)
@@ -83,15 +86,15 @@ def pack(events: pa.Table) -> list[tuple[Ranges, bytes]]:
 
 
 def store(
-    tx: Connection, packed: Sequence[tuple[Ranges, bytes]], now: datetime, run: int | None = None
+    tx: Connection, packed: Sequence[Packed], now: datetime, run: int | None = None
 ) -> list[int]:
     """Store the files. Those of a compaction run stay hidden until it swaps them in."""
     first = rows.next_id(tx, segments)
     for number, (ranges, parquet) in enumerate(packed, first):
         file = {"id": number, "size": len(parquet), "digest": xxh3_128_hexdigest(parquet)}
         state = {"live": run is None, "changed_at": now, "run": run}
-        tx.execute(insert(segments), {**asdict(ranges), **file, **state})
-        tx.execute(insert(segment_files), {"id": number, "parquet": parquet})
+        rows.add(tx, segments, [{**asdict(ranges), **file, **state}])
+        rows.add(tx, segment_files, [{"id": number, "parquet": parquet}])
     return list(range(first, first + len(packed)))
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, exists, func, select
 
 from meterbook import codec
-from meterbook.event import essence, fingerprint_of
+from meterbook.event import Reject, essence, fingerprint_of
 from meterbook.instants import from_micros
 from meterbook.log import chain
 from meterbook.log.outcomes import Delivered
@@ -19,12 +19,6 @@ from meterbook.storage import rows
 from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions, voided_imports
 
 DISMISSAL = "events.dismiss"
-
-
-class Reject(Struct, frozen=True, array_like=True):
-    row: int
-    reason: str
-    content: bytes
 
 
 class KeptReject(Struct, frozen=True):
@@ -121,14 +115,14 @@ def repeated_by_others(
 def list_rejects(
     tx: Connection, import_id: int | None, dismissed: bool, limit: int | None
 ) -> list[KeptReject]:
-    query = select(rejects, imports.c.name).join(imports, imports.c.id == rejects.c.import_id)
+    query = select(rejects, imports.c.file).join(imports, imports.c.id == rejects.c.import_id)
     if import_id is not None:
         query = query.where(rejects.c.import_id == import_id)
     if not dismissed:
         query = query.where(_open_rejects(tx))
     return [
         KeptReject(
-            r.import_id, r.name, r.row, r.ingested_at, r.reason, r.content.decode(errors="replace")
+            r.import_id, r.file, r.row, r.ingested_at, r.reason, r.content.decode(errors="replace")
         )
         for r in tx.execute(query.order_by(rejects.c.id).limit(limit))
     ]
@@ -137,14 +131,14 @@ def list_rejects(
 def list_conflicts(
     tx: Connection, import_id: int | None, settled: bool, limit: int | None
 ) -> list[KeptConflict]:
-    query = select(conflicts, imports.c.name).join(imports, imports.c.id == conflicts.c.import_id)
+    query = select(conflicts, imports.c.file).join(imports, imports.c.id == conflicts.c.import_id)
     if import_id is not None:
         query = query.where(conflicts.c.import_id == import_id)
     if not settled:
         query = query.where(_open_conflicts(tx))
     return [
         KeptConflict(
-            *(r.import_id, r.name, r.row, r.ingested_at),
+            *(r.import_id, r.file, r.row, r.ingested_at),
             *(r.customer, r.type, r.event_id, r.occurred_at, codec.decode_exact(r.data)),
             *(r.origin, r.standing_at, codec.decode_exact(r.standing_data)),
         )

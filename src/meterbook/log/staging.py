@@ -37,15 +37,17 @@ def find(tx: Connection, name: str) -> Backfill:
     return known[name]
 
 
-def check_open(tx: Connection, name: str) -> None:
+def check_open(tx: Connection, name: str) -> bool:
+    """Refuse a backfill that has ended, and say whether it has begun."""
     state = tx.scalar(select(backfills.c.state).where(backfills.c.name == name))
     if state not in (None, "staged"):
         raise Refused(f"the backfill {quoted(name)} was already {state}; start one with a new name")
+    return state is not None
 
 
 def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
-    check_open(tx, name)
-    rows.add_if_new(tx, backfills, [{"name": name, "state": "staged", "opened_at": now}])
+    if not check_open(tx, name):
+        rows.add(tx, backfills, [{"name": name, "state": "staged", "opened_at": now}])
     if events.num_rows:
         batch = {
             "backfill": name,

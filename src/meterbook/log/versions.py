@@ -15,6 +15,8 @@ from meterbook.log.scope import ALWAYS, Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import imports, revisions, voided_imports
 
+_ANY_VOID = select(select(revisions).exists() | select(voided_imports).exists())
+
 # A customer, a type and a time.
 Moment = tuple[str, str, int]
 
@@ -72,6 +74,8 @@ class Versions:
     def maybe_voided(self, origins: Collection[int]) -> set[int]:
         """Those of the events that a void may have reached, found without reading any."""
         tx = self._logs[-1]
+        if not tx.scalar(_ANY_VOID):
+            return set()
         voids = select(revisions.c.origin).where(revisions.c.import_id.is_(None))
         found = {row.origin for row in rows.among(tx, voids, revisions.c.origin, origins)}
         ranges = select(imports.c.first_seq, imports.c.last_seq).where(

@@ -15,6 +15,7 @@ from meterbook.log import segments
 from meterbook.log.scope import Scope
 from meterbook.storage.database import Database
 from meterbook.storage.schema import revisions, streams, voided_imports
+from meterbook.threads import in_order
 
 
 class _Withdrawn(Struct, frozen=True):
@@ -37,11 +38,13 @@ class View:
             segments.check_complete(tx)
             pinned = segments.pin(tx, scope)
         sieve = segments.Sieve(scope, columns)
-        for segment in pinned:
+
+        def opened(segment: segments.Segment) -> pa.Table:
             with self.database.read() as tx:
                 parquet = segments.fetch(tx, segment)
-            if (events := sieve(segment, parquet)).num_rows:
-                yield events
+            return sieve(segment, parquet)
+
+        yield from filter(len, in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned))
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The events in the scope that count at the cut."""

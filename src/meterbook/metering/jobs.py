@@ -53,7 +53,6 @@ class Job(Struct, frozen=True):
     bounds: Bounds = Bounds()
     up_to: Standing = Standing.BILLABLE  # the last standing that is measured
     since: int = 0  # billable events after this seq are counted as recent
-    quantities: bool = True  # False only counts events
     carry: bool = True  # whether time-weighted levels carry in from before
 
     @classmethod

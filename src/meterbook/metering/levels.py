@@ -65,7 +65,7 @@ def _load_reports(
     visible = sql.measured(sql.standing(FIRST_REHEARSED))
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
     loaded = False
-    for part in tables.events_for(views, times, {meter.event}):
+    for part in tables.events_for(views, times, [meter]):
         bench.register("part", part)
         bench.execute(f"CREATE OR REPLACE TEMP TABLE readings AS {fields.added_to('part')}")
         bench.execute(f"""

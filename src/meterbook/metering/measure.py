@@ -42,7 +42,7 @@ def measure(view: View, jobs: Sequence[Job], staged: View | None = None) -> list
     for meter, usages in meters:
         if meter.carries_over:
             wanted = [(jobs[job], usage) for job, its in usages.items() for usage in its]
-            if carried := [one for one in wanted if one[0].quantities and one[0].carry]:
+            if carried := [one for one in wanted if one[0].carry]:
                 levels.add_areas(views, meter, carried)
     return results
 
@@ -82,13 +82,12 @@ class _Scan:
         ]
         width = self._register(slices)
         times = ((self._jobs[job].customer, start, end) for job, _, start, end in slices)
-        for part in tables.events_for(views, times, {meter.event for meter, _ in self._meters}):
+        for part in tables.events_for(views, times, [meter for meter, _ in self._meters]):
             self._bench.register("part", part)
             self._bench.execute(self._readings(width))
             self._count_events()
-            if any(job.quantities for job in self._jobs):
-                for number in range(len(self._meters)):
-                    self._tally(number)
+            for number in range(len(self._meters)):
+                self._tally(number)
         for number, dimensions in self._uniques.items():
             self._count_distinct(number, dimensions)
 

@@ -69,6 +69,8 @@ class Fields:
 
     def added_to(self, events: str) -> str:
         """A query for the events with these columns in place of `data`."""
+        if not self._columns:
+            return f"FROM {events}"
         pointers: list[str] = []
         columns = ["* EXCLUDE (data, found)"]
         for name, column in self._columns.items():
@@ -78,10 +80,8 @@ class Fields:
             text = ", ".join(f"found[{n}]" for n, _ in enumerate(ways, len(pointers) + 1))
             text += f", {_misspelled(path[-1])}" * (name in self._defaulted)
             pointers += ways
-            columns.append(
-                f"nullif(trim(coalesce({text}), {literal(names.BLANKS)}), '') AS {column}"
-            )
-        found = f"json_extract_string(data, [{', '.join(pointers)}])" if pointers else "NULL"
+            columns.append(f"nullif(trim(coalesce({text})), '') AS {column}")
+        found = f"json_extract_string(data, [{', '.join(pointers)}])"
         return f"SELECT {', '.join(columns)} FROM (SELECT *, {found} AS found FROM {events})"
 
 

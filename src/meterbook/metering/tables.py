@@ -6,13 +6,14 @@ from itertools import chain
 import msgspec
 import pyarrow as pa
 
+from meterbook.catalog.model import Meter
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
 from meterbook.workbench import gathered
 
-_ROWS_AT_ONCE = 1_000_000
-_COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at", "data"]
+_ROWS_AT_ONCE = 750_000
+_COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]
 _SEQS = pa.list_(pa.int64())
 _WAIVER = pa.struct({"after": pa.int64(), "through": pa.int64(), "spared": _SEQS})
 
@@ -34,12 +35,13 @@ def bounds_table(jobs: Sequence[Job], **more: pa.Array) -> pa.Table:
 
 
 def events_for(
-    views: Sequence[View], times: Iterable[tuple[str, int, int]], types: set[str]
+    views: Sequence[View], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
 ) -> Iterator[pa.Table]:
     """The standing events that cover each customer's times, a large part at a time."""
     hull: dict[str, tuple[int, int]] = {}
     for customer, start, end in times:
         first, last = hull.get(customer, (start, end))
         hull[customer] = min(first, start), max(last, end)
-    scans = (view.standing(Scope(hull, types), _COLUMNS) for view in views)
-    return gathered((part.select(_COLUMNS) for part in chain(*scans)), _ROWS_AT_ONCE)
+    columns = [*_COLUMNS, "data"] if any(meter.fields for meter in meters) else _COLUMNS
+    scans = (view.standing(Scope(hull, {one.event for one in meters}), columns) for view in views)
+    return gathered((part.select(columns) for part in chain(*scans)), _ROWS_AT_ONCE)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 
 from msgspec import Struct
 
@@ -55,7 +56,7 @@ def bill(
         books = stack.enter_context(Books(stack.enter_context(setup.scratch()), clock=now))
         edits.apply(books.log, catalog, Manner(dry_run=True))  # its mistakes, before a long read
         spool = stack.enter_context(closing(Spool()))
-        wanted = Wanted.by(catalog.catalog)
+        wanted = partial(Wanted.by, catalog.catalog)
         reader = Reader(spool, options, wanted, to_micros(now()), progress, replay=True)
         parcels = [reader.file(one) for one in files]
         if not any(one.events or one.rejects for one in parcels):

@@ -1,12 +1,11 @@
 """Delivers events as they arrived, and runs a close whenever one could have done something."""
 
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime, timedelta
 
 import pyarrow as pa
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from meterbook.billing import edits
 from meterbook.billing.close import close
@@ -19,13 +18,13 @@ from meterbook.catalog.model import SourceRule
 from meterbook.catalog.parse import CatalogFile
 from meterbook.catalog.terms import Terms, open_periods
 from meterbook.instants import FOREVER, MICROSECOND, from_micros, to_micros
-from meterbook.intake.ingest import FileResult
+from meterbook.intake.ingest import FileResult, result_of
 from meterbook.intake.options import Progress
 from meterbook.log import imports, set_aside, sources
 from meterbook.log.append import append
 from meterbook.log.chain import Log
 from meterbook.log.imports import Route
-from meterbook.log.outcomes import Counts, Mode
+from meterbook.log.outcomes import Mode
 from meterbook.log.sources import Source
 from meterbook.replay.arrivals import Arrivals
 
@@ -91,7 +90,7 @@ class Replay:
         )
         self._heard: dict[str, tuple[int, int]] = {}  # each source's last arrival and its reach
         self._waiting: list[pa.Table] = []
-        self._counts: dict[int, Counts] = defaultdict(Counts)
+        self._imports: dict[int, imports.Import] = {}
         self._blocker: Source | None = None
         self._closed_before = self._last_late_run = 0
         self._late_run_at = _NEVER
@@ -100,10 +99,11 @@ class Replay:
         log, parcels = self._log, self._arrivals.parcels
         with log.database.write() as tx:
             for parcel in parcels:
-                import_id = imports.begin(log, tx, parcel, Route())
+                record = imports.begin(log, tx, parcel, Route())
                 for chunk in map(parcel.chunk, range(len(parcel))):
-                    set_aside.keep_rejects(tx, chunk.rejects, import_id, log.now())
-                self._counts[import_id].rejected = parcel.rejects
+                    set_aside.keep_rejects(tx, chunk.rejects, record.id, log.now())
+                record.counts.rejected, record.finished_at = parcel.rejects, log.now()
+                imports.save(tx, self._imports.setdefault(record.id, record))
         done = previous = 0
         for events in self._arrivals.in_order(self._unnamed):
             previous = self._play(events, previous)
@@ -115,13 +115,7 @@ class Replay:
             self._close(self._late_run_at)
         if self._last_late_run:  # so that the last close is free to amend again
             self._clock.move_to(from_micros(self._last_late_run + _DAY))
-        with log.database.write() as tx:
-            for import_id, counts in self._counts.items():
-                imports.add_counts(tx, import_id, counts, log.now())
-        return [
-            FileResult(**asdict(self._counts[number]), import_id=number, file=parcel.name)
-            for number, parcel in enumerate(parcels, 1)
-        ]
+        return list(map(result_of, self._imports.values()))
 
     def _play(self, events: pa.Table, previous: int) -> int:
         columns = (
@@ -184,8 +178,9 @@ class Replay:
         with self._log.database.write() as tx:
             for events in filter(len, self._waiting):
                 appended = append([tx], events, self._log.now(), Mode())
-                for import_id, counts in appended.by_import.items():
-                    self._counts[import_id] += counts
+                for record in map(self._imports.__getitem__, appended.by_import):
+                    record.add(appended)
+                    imports.save(tx, record)
             sources.save(tx, list(self._caught_up().values()))
         self._waiting = []
 

@@ -7,10 +7,9 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, select
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
 from meterbook.errors import Damaged, Refused, Unavailable
-from meterbook.storage import schema
 
 Location = str | PathLike[str]
 
@@ -33,7 +32,12 @@ class Database:
     def connect(self) -> Iterator[Connection]:
         try:
             with self._engine.connect() as connection:
-                yield connection
+                remembered = connection.info
+                try:
+                    yield connection
+                except BaseException:
+                    remembered.clear()  # it may have been of rows that are now rolled back
+                    raise
         except exc.DBAPIError as error:
             raise self._explained(error.orig or error) from error
         except self._engine.dialect.loaded_dbapi.Error as error:  # from bulk paths
@@ -42,7 +46,7 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """One consistent snapshot. Keep it short: on SQLite it holds back checkpoints."""
-        with self.connect() as tx:
+        with self.connect() as tx, tx.begin():  # a rollback would drop prepared statements
             isolate = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY"
             tx.exec_driver_sql("BEGIN" if self.path else isolate)
             yield tx
@@ -54,7 +58,7 @@ class Database:
             if self.path:
                 tx.exec_driver_sql("BEGIN IMMEDIATE")
             else:
-                tx.execute(select(schema.head.c.id).with_for_update())
+                tx.exec_driver_sql("SELECT 1 FROM head FOR UPDATE")
             yield tx
 
     def close(self) -> None:

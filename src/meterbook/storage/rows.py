@@ -1,9 +1,10 @@
 """Statements that several tables need, alike on both databases."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from sqlalchemy import Column, Connection, Row, Select, Table, func, insert, select
+from sqlalchemy import Column, Connection, Row, Select, Table, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 _MOST_PARAMETERS = 10_000
@@ -12,13 +13,12 @@ Values = Sequence[Mapping[str, Any]]
 
 
 def next_id(tx: Connection, table: Table) -> int:
-    (key,) = table.primary_key
-    return int(tx.scalar(select(func.max(key))) or 0) + 1
+    return int(tx.scalar(_last_id(table)) or 0) + 1
 
 
 def add(tx: Connection, table: Table, rows: Values) -> None:
     if rows:
-        tx.execute(insert(table), rows)
+        tx.execute(_insert(tx.dialect.name, table), rows)
 
 
 def add_numbered(tx: Connection, table: Table, rows: Values) -> None:
@@ -27,18 +27,10 @@ def add_numbered(tx: Connection, table: Table, rows: Values) -> None:
         add(tx, table, [{**row, "id": n} for n, row in enumerate(rows, first)])
 
 
-def add_if_new(tx: Connection, table: Table, rows: Values) -> None:
-    if rows:
-        tx.execute(_insert(tx, table).on_conflict_do_nothing(), rows)
-
-
 def put(tx: Connection, table: Table, rows: Values) -> None:
     """Insert the rows, replacing any with the same primary key."""
     if rows:
-        statement = _insert(tx, table)
-        others = {c.name: statement.excluded[c.name] for c in table.c if not c.primary_key}
-        upsert = statement.on_conflict_do_update(index_elements=table.primary_key, set_=others)
-        tx.execute(upsert, rows)
+        tx.execute(_upsert(tx.dialect.name, table), rows)
 
 
 def in_parts(values: Collection[Any]) -> Iterator[list[Any]]:
@@ -62,5 +54,22 @@ def among(
         yield from tx.execute(query.where(column.in_(part))).all()
 
 
-def _insert(tx: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
-    return sqlite.insert(table) if tx.dialect.name == "sqlite" else postgresql.insert(table)
+# Building a statement costs more than running a small one, so each is built once.
+
+
+@cache
+def _last_id(table: Table) -> Select[Any]:
+    (key,) = table.primary_key
+    return select(func.max(key))
+
+
+@cache
+def _insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+
+
+@cache
+def _upsert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+    statement = _insert(dialect, table)
+    others = {one.name: statement.excluded[one.name] for one in table.c if not one.primary_key}
+    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=others)

@@ -123,10 +123,10 @@ imports = Table(
     "imports",
     metadata,
     _id(),
-    *_required(name=Text, digest=Text, correction=Boolean, actor=Text, started_at=Instant),
+    *_required(file=Text, digest=Text, correction=Boolean, actor=Text, started_at=Instant),
     *_required(chunks=BigInteger, counts=Text, first_seq=BigInteger, last_seq=BigInteger),
     *_optional(source=Text, backfill=Text, reach=BigInteger, finished_at=Instant),
-    Index("imports_by_digest", "digest"),
+    Index("imports_by_finish", "finished_at"),
 )
 
 # The stored events that an import delivered again, as packed seqs.

@@ -141,7 +141,7 @@ def _create_tables() -> None:
     op.create_table(
         "imports",
         _id("id"),
-        Column("name", Text, nullable=False),
+        Column("file", Text, nullable=False),
         Column("digest", Text, nullable=False),
         Column("correction", Boolean, nullable=False),
         Column("actor", Text, nullable=False),
@@ -154,7 +154,7 @@ def _create_tables() -> None:
         Column("backfill", Text),
         Column("reach", BigInteger),
         Column("finished_at", BigInteger),
-        Index("imports_by_digest", "digest"),
+        Index("imports_by_finish", "finished_at"),
     )
     op.create_table(
         "repeats",

@@ -1,0 +1,232 @@
+"""Measures Meterbook beside the textbook design, in one run, and prints the tables."""
+
+import argparse
+import multiprocessing
+import os
+import platform
+import resource
+import sqlite3
+import statistics
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psycopg
+
+import postgres_server
+import trials
+import usage
+
+DATABASES = ["SQLite", "PostgreSQL"]
+IDS = {False: "random", True: "ordered"}
+# Durability is left at its default, which is on.
+TUNING = {
+    "shared_buffers": "4GB",
+    "work_mem": "256MB",
+    "temp_buffers": "512MB",
+    "max_wal_size": "16GB",
+    "checkpoint_timeout": "30min",
+    "random_page_cost": "1.1",
+    "jit": "off",
+}
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def _with_peak(work, arguments):
+    result = work(*arguments)
+    own, helper = (
+        resource.getrusage(who).ru_maxrss
+        for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+    )
+    return result, (own + helper * os.cpu_count()) * (1 if sys.platform == "darwin" else 1024)
+
+
+def with_peak(work, *arguments):
+    """The work's result, and the peak memory of its process and that one's helpers."""
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        result, peak = pool.submit(_with_peak, work, arguments).result()
+    print(f"  {work.__name__}: {result}, {peak >> 20} MB", file=sys.stderr)
+    return result, peak
+
+
+def alone(work, *arguments):
+    return with_peak(work, *arguments)[0]
+
+
+def row(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+class Bench:
+    def __init__(self, folder, server, scale):
+        self.folder, self.server, self.scale = folder, server, scale
+
+    def count(self, millions):
+        return int(millions * 1e6 * self.scale)
+
+    def files(self, *wanted):
+        """A file for each (millions, ordered, customers), made side by side."""
+        paths = [
+            self.folder / f"{self.count(n)}-{IDS[ordered]}-{customers}.jsonl"
+            for n, ordered, customers in wanted
+        ]
+        with ProcessPoolExecutor(mp_context=SPAWN) as pool:
+            making = [
+                pool.submit(usage.write, path, self.count(n), *rest)
+                for path, (n, *rest) in zip(paths, wanted, strict=True)
+                if not path.exists()
+            ]
+            for one in making:
+                one.result()
+        return paths
+
+    @contextmanager
+    def books(self, design, customers=1_000):
+        with ExitStack() as stack:
+            if design == "SQLite":
+                location = str(
+                    Path(
+                        stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)),
+                        "books.db",
+                    )
+                )
+            else:
+                location = stack.enter_context(self.server.database())
+            if design != "baseline" and customers:
+                alone(trials.subscribe, location, customers)
+            with psycopg.connect(self.server.url(), autocommit=True) as admin:
+                admin.execute("CHECKPOINT")
+            os.sync()  # so that no trial pays for the one before
+            yield location
+
+    def size(self, location):
+        if "://" not in location:
+            return sum(one.stat().st_size for one in Path(location).parent.iterdir())
+        with psycopg.connect(location) as db:
+            return db.execute("SELECT pg_database_size(current_database())").fetchone()[0]
+
+    def ingestion(self, rounds):
+        events, more = self.count(2), max(self.count(0.2), 10_000)
+        heading("work", "baseline", *DATABASES)
+        for ordered, path in zip(IDS, self.files((2, False, 1_000), (2, True, 1_000)), strict=True):
+            found = {design: [] for design in ["baseline", *DATABASES]}
+            for design in list(found) * rounds:
+                with self.books(design) as location:
+                    empty = self.size(location)
+                    seconds = alone(trials.bulk, design, location, path)
+                    size = (self.size(location) - empty) / (events * (1 - usage.REPEATS))
+                    small = alone(trials.small_batches, design, location, ordered, more)
+                    found[design].append((events / seconds, more / small, size))
+            medians = [map(statistics.median, zip(*one, strict=True)) for one in found.values()]
+            works = (
+                "bulk import, events a second",
+                "batches of 1,000, events a second",
+                "bytes an event",
+            )
+            for work, (base, *ours) in zip(works, zip(*medians, strict=True), strict=True):
+                row(
+                    f"{work}, {IDS[ordered]} ids",
+                    f"{base:,.0f}",
+                    *(f"{one:,.0f} ({one / base:.2f}x)" for one in ours),
+                )
+
+    def closing(self):
+        (path,) = self.files((10, True, 1_000))
+        with self.books("baseline") as location:
+            alone(trials.bulk, "baseline", location, path)
+            base, expected = alone(trials.group_by, location)
+        found = [self._closing(design, path, base, expected) for design in DATABASES]
+        heading(
+            f"{self.count(10):,} events; the baseline's GROUP BY takes {base:.1f} s", *DATABASES
+        )
+        for work in found[0]:
+            row(work, *(one[work] for one in found))
+
+    def _closing(self, design, path, base, expected):
+        with self.books(design) as location:
+            alone(trials.bulk, design, location, path)
+            (seconds, billed), close_wait = self._beside_writes(3, trials.close, location)
+            assert billed == expected, (billed, expected)
+            compaction, compaction_wait = self._beside_writes(4, trials.compact, location)
+            scan = alone(trials.meter_month, location, None)
+            typical = alone(trials.meter_month, location, range(25, 1_000, 50))
+            largest = alone(trials.meter_month, location, [0])
+        return {
+            "a whole close, before compaction": f"{seconds:.1f} s ({base / seconds:.2f}x)",
+            "compaction": f"{compaction:.1f} s",
+            "longest wait of a writer during each": f"{close_wait:.2f} s, {compaction_wait:.2f} s",
+            "metering every customer": f"{scan:.1f} s",
+            "one typical customer's month": f"{typical * 1000:.0f} ms ({scan / typical:.0f}x that)",
+            "the largest customer's month": f"{largest * 1000:,.0f} ms ({scan / largest:.0f}x that)",
+        }
+
+    def _beside_writes(self, seed, work, location):
+        with SPAWN.Manager() as manager, ProcessPoolExecutor(1, SPAWN) as pool:
+            writing = pool.submit(trials.writes_until, location, finished := manager.Event(), seed)
+            try:
+                return alone(work, location), finished.set() or writing.result()
+            finally:
+                finished.set()
+
+    def growth(self):
+        sizes = [(2, True, 1_000), (20, True, 1_000), (2, True, 10_000), (20, False, 1_000)]
+        paths, found = self.files(*sizes), []
+        for design in DATABASES:
+            runs = [
+                self._whole_job(design, path, size[2])
+                for path, size in zip(paths, sizes, strict=True)
+            ]
+            with self.books(design, customers=0) as location:
+                found.append((runs, alone(trials.idle_closes, location, [1, 24])))
+        heading("growth", *DATABASES)
+        for place, (millions, ordered, customers) in enumerate(sizes):
+            for step, work in enumerate(["import", "close"]):
+                cells = []
+                for runs, _ in found:
+                    (seconds, peak), first = runs[place][step], runs[0][step][0]
+                    cells.append(f"{seconds:.1f} s ({seconds / first:.1f}x), {peak / 1e9:.1f} GB")
+                row(
+                    f"{work}: {self.count(millions):,} {IDS[ordered]}, {customers:,} customers",
+                    *cells,
+                )
+        idle = (f"{one * 1000:.0f} ms, {many * 1000:.0f} ms" for _, (one, many) in found)
+        row("a close with nothing to do, after 1 month and after 24", *idle)
+
+    def _whole_job(self, design, path, customers):
+        with self.books(design, customers) as location:
+            imported = with_peak(trials.bulk, design, location, path)
+            (seconds, _), peak = with_peak(trials.close, location)
+            return imported, (seconds, peak)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["ingestion", "closing", "growth"], action="append")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies every number of events")
+    parser.add_argument("--rounds", type=int, default=3, help="of ingestion; the median is shown")
+    parser.add_argument("--files", type=Path, help="a folder in which to keep the generated files")
+    given = parser.parse_args()
+    binaries = postgres_server.find_binaries() or sys.exit("PostgreSQL's binaries are needed")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        postgres_server.running(binaries, **TUNING) as server,
+    ):
+        with psycopg.connect(server.url()) as db:
+            postgresql = db.info.parameter_status("server_version").split()[0]
+        versions = f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}"
+        print(f"{os.cpu_count()} cores, {versions}, PostgreSQL {postgresql}")
+        bench = Bench(given.files or Path(folder), server, given.scale)
+        for part in given.only or ["ingestion", "closing", "growth"]:
+            bench.ingestion(given.rounds) if part == "ingestion" else getattr(bench, part)()
+
+
+if __name__ == "__main__":
+    main()

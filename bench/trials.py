@@ -1,0 +1,110 @@
+"""The timed pieces of work. Each runs in a process of its own, and gives its seconds."""
+
+import statistics
+import time
+from datetime import UTC, datetime, timedelta
+
+from dateutil.relativedelta import relativedelta
+from msgspec.structs import replace
+
+import usage
+from baseline import Baseline
+from meterbook import Books
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.terms import open_periods
+from meterbook.metering.jobs import Job
+from meterbook.metering.measure import measure
+
+NEXT_DAY = usage.MONTH[1], usage.MONTH[1] + timedelta(days=1)
+
+
+def timed(work, *arguments):
+    started = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - started
+
+
+def opened(design, location):
+    return Baseline(location) if design == "baseline" else Books(location)
+
+
+def subscribe(location, customers):
+    Books(location).apply_text(usage.catalog(customers))
+
+
+def bulk(design, location, path):
+    return timed(opened(design, location).ingest, path)
+
+
+def small_batches(design, location, ordered, count):
+    record = opened(design, location).record
+    first, *batches = usage.batches(
+        usage.events(count + 1_000, ordered, seed=2, span=NEXT_DAY), 1_000
+    )
+    record(first)
+    return sum(timed(record, batch) for batch in batches)
+
+
+def close(location):
+    """The seconds, and the requests that were billed, to compare with the baseline's."""
+    books, issued = Books(location), []
+    seconds = timed(lambda: issued.extend(books.close(usage.MONTH[1]).issued))
+    lines = [line for invoice in issued for line in invoice.lines]
+    return seconds, {
+        name: sum(one.quantity for one in lines if one.meter == name) for name in usage.METERS
+    }
+
+
+def group_by(location):
+    baseline, rows = Baseline(location), []
+    baseline.db.execute("VACUUM ANALYZE events")
+    seconds = timed(lambda: rows.extend(baseline.group_by()))
+    totals = [
+        sum(column) for column in zip(*(row[2:] for row in rows if row[1] is None), strict=True)
+    ]
+    return seconds, dict(zip(usage.METERS, totals, strict=True))
+
+
+def compact(location):
+    return timed(Books(location).compact)
+
+
+def meter_month(location, ranks):
+    """The median seconds to meter the month of each of some customers, by their rank in size."""
+    snapshot = Snapshot.take(Books(location).log)
+
+    def month_of(account):
+        fresh = replace(account.subscriptions[0], progress=None)
+        return Job.of(next(open_periods(snapshot.catalog, account.customer, fresh, usage.MONTH[1])))
+
+    if ranks is None:
+        return timed(measure, snapshot.view, [*map(month_of, snapshot.accounts.values())])
+    jobs = [month_of(snapshot.accounts[usage.customer_name(rank)]) for rank in ranks]
+    measure(snapshot.view, jobs[:1])  # starts DuckDB
+    return statistics.median(timed(measure, snapshot.view, [job]) for job in jobs)
+
+
+def writes_until(location, finished, seed):
+    """The longest wait of a batch that is sent again and again while other work runs."""
+    books, waits = Books(location), []
+    for batch in usage.batches(usage.events(10**8, True, seed=seed, span=NEXT_DAY), 100):
+        waits.append(timed(books.record, batch))
+        if finished.wait(0.25):
+            return max(waits)
+    raise AssertionError
+
+
+def idle_closes(location, months):
+    """The seconds of a close with nothing to do, after each number of closed months."""
+    start = now = datetime(2024, 1, 1, tzinfo=UTC)
+    books, found = Books(location, clock=lambda: now), []
+    books.apply_text(usage.catalog(start=start.date()))
+    for month in range(1, max(months) + 1):
+        span = now, start + relativedelta(months=month)
+        now = span[1] + timedelta(days=1)
+        books.record(usage.events(5_000, True, seed=month, span=span), source="api")
+        books.sources.heartbeat("api")
+        assert len(books.close().issued) == 1_000
+        if month in months:
+            found.append(min(timed(books.close) for _ in range(9)))
+    return found
