@@ -188,13 +188,14 @@ class Bench:
                 found.append((runs, alone(trials.idle_closes, location, [1, 24])))
         heading("growth", *DATABASES)
         for place, (millions, ordered, customers) in enumerate(sizes):
+            size = f"{self.count(millions):,} {IDS[ordered]}, {customers:,} subscriptions"
             for step, work in enumerate(["import", "close"]):
                 cells = []
                 for runs, _ in found:
                     (seconds, peak), first = runs[place][step], runs[0][step][0]
                     cells.append(f"{seconds:.1f} s ({seconds / first:.1f}x), {peak / 1e9:.1f} GB")
                 row(
-                    f"{work}: {self.count(millions):,} {IDS[ordered]}, {customers:,} customers",
+                    f"{work}: {size}",
                     *cells,
                 )
         idle = (f"{one * 1000:.0f} ms, {many * 1000:.0f} ms" for _, (one, many) in found)

@@ -156,3 +156,32 @@ def test_the_replay_ages_periods_when_live_books_would(cli):
     idle, last = '[sources.feed]\nidle_after = "1h"', arriving(use(1, "07-11"), "07-11")
     assert billed(cli, [first, late, last], more=idle)[1] == [("too_old", "9.00")]
     assert billed(cli, [first, late], more=idle) == ([["100.00"]], [("pending", "9.00")])
+
+
+def test_names_that_are_nearly_known_are_pointed_out_even_beside_csv(cli):
+    write(
+        "billing.toml",
+        catalog(meter='aggregation = "sum"\nvalue = "units"\ndefault = { units = 0 }'),
+    )
+    events = [
+        use(None, "03-10", unit=5),
+        use(1, "03-10", type="Use."),
+        use(None, "03-10", customer="acmee"),
+    ]
+    notes = cli(f"bill {write('usage.jsonl', events)} --config billing.toml --csv").stderr
+    assert "no meter reads the type 'Use.'; did you mean 'use'?" in notes
+    assert "no meter reads the field 'unit'; did you mean 'units'?" in notes
+    assert "the customer 'acmee' is unknown; did you mean 'acme'?" in notes
+    assert "no_subscription" in notes
+
+
+def test_two_spellings_of_one_customer_are_pointed_out_under_a_default_subscription(cli):
+    write(
+        "billing.toml", catalog(more='[default_subscription]\nplan = "basic"\nstart = 2026-03-01')
+    )
+    cli("apply billing.toml")
+    events = [use(1, "03-10", customer=name) for name in ("ACME", "acme2", "beta", "Beta")]
+    assert cli.json(f"ingest {write('usage.jsonl', events)}")["slips"] == [
+        "the customer 'ACME' is unknown; did you mean 'acme'?",
+        "the customer 'Beta' is unknown; did you mean 'beta'?",
+    ]

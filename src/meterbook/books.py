@@ -117,7 +117,7 @@ class Books:
         route = route_of(source, backfill, correct, reason)
         return ingest(
             self.log,
-            lambda read: [read.records("events", events)],
+            lambda read: [read.records(events)],
             route,
             options,
             dry_run,

@@ -1,6 +1,7 @@
 """Commands that bill: bill, close, invoices, reviews and unbilled."""
 
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -67,7 +68,11 @@ def bill(
             _write(invoice, out)
     unsettled = result.events.needs_a_person or bool(result.blocked)
     return Report(
-        result, pages.bill(result), pages.invoice_rows(result.issued), needs_a_person=unsettled
+        result,
+        pages.bill(result),
+        pages.invoice_rows(result.issued),
+        needs_a_person=unsettled,
+        notes=chain(pages.intake_notes(result.events), pages.bill_notes(result)),
     )
 
 
@@ -124,7 +129,13 @@ def close(
 
     result = session.open().close(through, force=force, reason=reason, dry_run=dry_run)
     rows = pages.invoice_rows(result.issued)
-    return Report(result, pages.closing(result, dry_run), rows, needs_a_person=bool(result.blocked))
+    return Report(
+        result,
+        pages.closing(result, dry_run),
+        rows,
+        needs_a_person=bool(result.blocked),
+        notes=pages.blocked(result),
+    )
 
 
 @command(app, "unbilled")

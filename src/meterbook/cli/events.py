@@ -95,7 +95,11 @@ def ingest(
     )
     verb += f", staged as {backfill}" if backfill else ""
     return Report(
-        result, pages.ingested(result, verb), result.files, needs_a_person=result.needs_a_person
+        result,
+        pages.ingested(result, verb),
+        result.files,
+        needs_a_person=result.needs_a_person,
+        notes=pages.intake_notes(result),
     )
 
 

@@ -66,6 +66,7 @@ class Report:
     rows: Iterable[object] | None = None  # for --csv; by default the value, or its items
     kind: type | None = None  # of the rows, so that an empty table still has its header
     needs_a_person: bool = False
+    notes: Iterable[str] = ()  # what the rows leave out, for standard error beside --csv
 
 
 Command = Callable[..., Report]
@@ -224,6 +225,8 @@ def _show(report: Report, as_json: bool, as_csv: bool) -> None:
     elif as_csv:
         whole = report.value if isinstance(report.value, list | tuple) else [report.value]
         write_csv(whole if report.rows is None else report.rows, sys.stdout, report.kind)
+        for note in report.notes:
+            say(note)
     else:
         for line in report.text:
             print(text.printable(line))

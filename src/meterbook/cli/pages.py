@@ -113,7 +113,7 @@ def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
 def closing(result: Closing, dry_run: bool) -> Iterator[str]:
     yield from _issued(result.issued)
     yield f"{'Would issue' if dry_run else 'Issued'} {counted(len(result.issued), 'document')}."
-    yield from _blocked(result)
+    yield from blocked(result)
     if result.held:
         yield "Held for review (`meterbook reviews`):"
         yield from indented(reviews(result.held))
@@ -121,7 +121,7 @@ def closing(result: Closing, dry_run: bool) -> Iterator[str]:
         yield _waiting(result)
 
 
-def _blocked(result: Closing | Status | Bill) -> Iterator[str]:
+def blocked(result: Closing | Status | Bill) -> Iterator[str]:
     for one in result.blocked:
         yield f"Blocked: {one.customer}, the period from {shown(one.period_start)}: {one.reason}"
 
@@ -145,7 +145,11 @@ def bill(result: Bill) -> Iterator[str]:
     yield from _issued(result.issued)
     if not result.issued and not result.blocked:
         yield "No invoice: no subscription has a period by the time of the last event."
-    yield from _blocked(result)
+    yield from bill_notes(result)
+
+
+def bill_notes(result: Bill) -> Iterator[str]:
+    yield from blocked(result)
     if result.unbilled:
         yield "Not billed:"
         yield from indented(unbilled(result.unbilled))
@@ -161,6 +165,11 @@ def counts(result: Counts) -> str:
 def ingested(result: Ingested, verb: str) -> Iterator[str]:
     files = result.files[0].file if len(result.files) == 1 else counted(len(result.files), "file")
     yield f"{verb}: {files}: {counts(result)}."
+    yield from intake_notes(result)
+
+
+def intake_notes(result: Ingested) -> Iterator[str]:
+    yield from (f"  Check: {slip}" for slip in result.slips)
     yield from (f"  {one.file}, row {one.row}: {one.reason}" for one in result.problems)
     if (more := result.rejected - len(result.problems)) > 0:
         yield f"  and {more:,} more rejected."
@@ -269,7 +278,7 @@ def status(state: Status) -> Iterator[str]:
 
 
 def _tasks(state: Status) -> Iterator[str]:
-    yield from list(_blocked(state))[:3]
+    yield from list(blocked(state))[:3]
     if len(state.blocked) > 3:
         yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"
     if state.held:

@@ -14,6 +14,7 @@ from meterbook.errors import Refused
 from meterbook.instants import to_micros
 from meterbook.intake.options import FileOptions, Progress, Wanted
 from meterbook.intake.reading import Reader
+from meterbook.intake.slips import slips
 from meterbook.intake.spool import REJECTS_SHOWN, Parcel, Spool
 from meterbook.log import imports, staging
 from meterbook.log.chain import Log
@@ -39,6 +40,7 @@ class Ingested(Counts, kw_only=True):
     import_id: int | None = msgspec.field(name="import")
     files: Sequence[FileResult]
     problems: Sequence[Problem]  # the first few rejects
+    slips: Sequence[str]
 
     @property
     def needs_a_person(self) -> bool:
@@ -78,7 +80,9 @@ def ingest(
         # Every file is read before any is stored, so that a refusal changes nothing.
         parcels = read(Reader(spool, options, wanted, to_micros(log.now()), progress))
         if not (dry_run or route.backfill):
-            return summed([deliver(log, parcel, route, progress) for parcel in parcels], parcels)
+            return summed(
+                log, [deliver(log, parcel, route, progress) for parcel in parcels], parcels
+            )
         # A backfill is only staged, so its counts are those that approving it now would give.
         with rehearse(log) as rehearsal:
             foreseen = [rehearsal.deliver(parcel, route) for parcel in parcels]
@@ -86,17 +90,21 @@ def ingest(
         for parcel, counts in zip(parcels, foreseen, strict=True):
             import_id = None if dry_run else deliver(log, parcel, route, progress).import_id
             results.append(FileResult(**asdict(counts), import_id=import_id, file=parcel.name))
-        return summed(results, parcels)
+        return summed(log, results, parcels)
 
 
-def summed(results: Sequence[FileResult], parcels: Sequence[Parcel]) -> Ingested:
+def summed(log: Log, results: Sequence[FileResult], parcels: Sequence[Parcel]) -> Ingested:
     total = Counts(
         *(sum(getattr(one, name) for one in results) for name in Counts.__struct_fields__)
     )
     problems = [Problem(one.name, r.row, r.reason) for one in parcels for r in one.first_rejects]
     last = results[-1].import_id if results else None
     return Ingested(
-        **asdict(total), import_id=last, files=results, problems=problems[:REJECTS_SHOWN]
+        **asdict(total),
+        import_id=last,
+        files=results,
+        problems=problems[:REJECTS_SHOWN],
+        slips=slips(log, parcels) if any(one.is_file for one in parcels) else [],
     )
 
 

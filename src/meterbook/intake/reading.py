@@ -20,6 +20,7 @@ from meterbook.intake.validation import Row, Validator
 from meterbook.threads import CORES
 
 _PIECE_ROWS = 5_000
+_IN_MEMORY = "(records)"
 
 
 class Reader:
@@ -55,14 +56,14 @@ class Reader:
             return workers.validated(json_rows.blocks(file), validator)
         return (json_rows.validated_lines(one, validator) for one in json_rows.blocks(file))
 
-    def records(self, name: str, records: Iterable[Mapping[str, object]]) -> Parcel:
+    def records(self, records: Iterable[Mapping[str, object]]) -> Parcel:
         listed = list(records)
-        return self._parcel(name, partial(_of_records, listed), self._options)
+        return self._parcel(_IN_MEMORY, partial(_of_records, listed), self._options)
 
     def _parcel(
         self, name: str, pieces: Callable[[Validator], Iterable[Chunk]], options: FileOptions
     ) -> Parcel:
-        parcel = self._spool.parcel(name)
+        parcel = self._spool.parcel(name, is_file=name != _IN_MEMORY)
         # Events that need no reshaping are spared a look at the catalog.
         wanted = self._wanted() if options.map or options.id or self._replay else Wanted()
         validator = Validator(options, wanted, self._now, parcel.content_id, self._replay)

@@ -4,6 +4,7 @@ from tempfile import SpooledTemporaryFile
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_128
 
 from meterbook.event import INCOMING, Chunk, Reject
@@ -13,6 +14,8 @@ from meterbook.intake.content_ids import ContentIds
 CHUNK_ROWS = 250_000
 _CHUNK_BYTES = 96 << 20
 _IN_MEMORY = 8 << 20
+_MOST_NOTED = 10_000
+_SAMPLE = 100
 REJECTS_SHOWN = 10
 
 _Place = tuple[int, int, int]  # where a piece starts, and the sizes of its events and its rejects
@@ -24,9 +27,9 @@ class Spool:
         self._content_ids: ContentIds | None = None
         self._parcels = 0
 
-    def parcel(self, name: str) -> "Parcel":
+    def parcel(self, name: str, is_file: bool) -> "Parcel":
         self._parcels += 1
-        return Parcel(name, self, self._parcels)
+        return Parcel(name, is_file, self, self._parcels)
 
     @property
     def content_ids(self) -> ContentIds:
@@ -50,9 +53,12 @@ class Spool:
 class Parcel:
     """One file in a spool."""
 
-    def __init__(self, name: str, spool: Spool, number: int) -> None:
-        self.name, self.events, self.rejects = name, 0, 0
+    def __init__(self, name: str, is_file: bool, spool: Spool, number: int) -> None:
+        self.name, self.is_file, self.events, self.rejects = name, is_file, 0, 0
         self.has_arrivals = False
+        # Enough of what it names to notice a slip: its customers, and some data of each type.
+        self.customers: set[str] = set()
+        self.samples: dict[str, list[str]] = {}
         self.first_rejects: list[Reject] = []
         self._spool, self._number = spool, number
         self._chunks: list[list[_Place]] = [[]]
@@ -74,9 +80,21 @@ class Parcel:
         self._rows_in_last += piece.events.num_rows + len(piece.rejects)
         if "ingested_at" in piece.events.column_names:
             self.has_arrivals |= piece.events["ingested_at"].null_count < piece.events.num_rows
+        if self.is_file:
+            self._note_names(piece.events)
         self.events += piece.events.num_rows
         self.rejects += len(piece.rejects)
         self.first_rejects += piece.rejects[: REJECTS_SHOWN - len(self.first_rejects)]
+
+    def _note_names(self, events: pa.Table) -> None:
+        if len(self.customers) < _MOST_NOTED:
+            self.customers.update(pc.unique(events["customer"]).to_pylist())
+        for kind in pc.unique(events["type"]).to_pylist():
+            if kind not in self.samples and len(self.samples) < _SAMPLE:
+                its = events["data"].filter(pc.equal(events["type"], kind))
+                self.samples[kind] = [
+                    one for one in its[:_SAMPLE].to_pylist() if len(one) < _MOST_NOTED
+                ]
 
     @property
     def digest(self) -> str:

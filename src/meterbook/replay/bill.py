@@ -75,7 +75,7 @@ def bill(
                 max((one.period.end for one in periods_through(books.log, last)), default=last)
             )
             blocked = close(books.log, Request(last_event=last, complete=True)).blocked
-        events = summed(results, parcels)
+        events = summed(books.log, results, parcels)
         return Bill(
             books.invoices.list(),
             blocked,
