@@ -164,8 +164,8 @@ class Bench:
             "compaction": f"{compaction:.1f} s",
             "longest wait of a writer during each": f"{close_wait:.2f} s, {compaction_wait:.2f} s",
             "metering every customer": f"{scan:.1f} s",
-            "one typical customer's month": f"{typical * 1000:.0f} ms ({scan / typical:.0f}x that)",
-            "the largest customer's month": f"{largest * 1000:,.0f} ms ({scan / largest:.0f}x that)",
+            "a typical customer": f"{typical * 1000:.0f} ms ({scan / typical:.0f}x that)",
+            "the largest customer": f"{largest * 1000:,.0f} ms ({scan / largest:.0f}x that)",
         }
 
     def _beside_writes(self, seed, work, location):
