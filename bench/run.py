@@ -157,15 +157,24 @@ class Bench:
             assert billed == expected, (billed, expected)
             compaction, compaction_wait = self._beside_writes(4, trials.compact, location)
             scan = alone(trials.meter_month, location, None)
-            typical = alone(trials.meter_month, location, range(25, 1_000, 50))
-            largest = alone(trials.meter_month, location, [0])
+            refresh, found = alone(trials.refresh, location), {}
+            for who, ranks in {
+                "a typical customer": range(25, 1_000, 50),
+                "the largest": [0],
+            }.items():
+                times = [
+                    alone(trials.meter_month, location, ranks),
+                    *alone(trials.questions, location, ranks),
+                ]
+                for work, one in zip(["metering", "`usage`", "`explain`"], times, strict=True):
+                    found[f"{work}: {who}"] = f"{one * 1000:,.0f} ms ({scan / one:.0f}x)"
         return {
             "a whole close, before compaction": f"{seconds:.1f} s ({base / seconds:.2f}x)",
             "compaction": f"{compaction:.1f} s",
             "longest wait of a writer during each": f"{close_wait:.2f} s, {compaction_wait:.2f} s",
-            "metering every customer": f"{scan:.1f} s",
-            "a typical customer": f"{typical * 1000:.0f} ms ({scan / typical:.0f}x that)",
-            "the largest customer": f"{largest * 1000:,.0f} ms ({scan / largest:.0f}x that)",
+            "filling the rollups": f"{refresh:.1f} s",
+            "a full scan: metering every customer": f"{scan:.1f} s",
+            **found,
         }
 
     def _beside_writes(self, seed, work, location):

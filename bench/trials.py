@@ -3,6 +3,7 @@
 import statistics
 import time
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from dateutil.relativedelta import relativedelta
 from msgspec.structs import replace
@@ -82,6 +83,20 @@ def meter_month(location, ranks):
     jobs = [month_of(snapshot.accounts[usage.customer_name(rank)]) for rank in ranks]
     measure(snapshot.view, jobs[:1])  # starts DuckDB
     return statistics.median(timed(measure, snapshot.view, [job]) for job in jobs)
+
+
+def refresh(location):
+    return timed(Books(location).refresh)
+
+
+def questions(location, ranks):
+    """The median seconds of `usage`, and of `explain` with a line's events, for some customers."""
+    books, found = Books(location), []
+    for customer in map(usage.customer_name, [999, *ranks]):  # the first one starts DuckDB
+        (invoice,) = books.invoices.list(customer)
+        month = partial(books.usage, customer, start=usage.MONTH[0], end=usage.MONTH[1])
+        found.append((timed(month), timed(partial(books.explain, invoice.number, 2, limit=100))))
+    return [statistics.median(one) for one in zip(*found[1:], strict=True)]
 
 
 def writes_until(location, finished, seed):

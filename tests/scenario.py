@@ -9,16 +9,21 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
+import pyarrow as pa
+from sqlalchemy import text, update
 from typer.testing import CliRunner
 
 from meterbook import Books, Manner
 from meterbook.cli import app
+from meterbook.log import segments
+from meterbook.log.scope import Scope
+from meterbook.storage import schema
 
 _ids = count(1)
 
 
-def time(text):
-    parsed = datetime.fromisoformat(text if text[4:5] == "-" else f"2026-{text}")
+def time(when):
+    parsed = datetime.fromisoformat(when if when[4:5] == "-" else f"2026-{when}")
     return parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)
 
 
@@ -144,3 +149,18 @@ def start(shop, *arguments, prelude="pass"):
     program = f"{prelude}\nfrom meterbook.cli import main\nmain()"
     command = [sys.executable, "-c", program, *arguments]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+
+
+def rewrite_last_segment(shop, change):
+    """Alter stored events as carefully as an intruder could, file checksum and all."""
+    with shop.log.database.write() as tx:
+        old = segments.pin(tx, Scope())[-1]
+        rows = change(segments.from_parquet(segments.fetch(tx, old)).to_pylist())
+        tx.execute(update(schema.segments).where(schema.segments.c.id == old.id), {"live": False})
+        segments.store(tx, segments.pack(pa.Table.from_pylist(rows, segments.STORED)), shop.now)
+
+
+def drop_guard(shop, table):
+    name = f"{table}_no_update" if shop.log.database.path else f"{table}_no_change ON {table}"
+    with shop.log.database.write() as tx:
+        tx.execute(text(f"DROP TRIGGER {name}"))

@@ -98,6 +98,21 @@ REPORTS = [
     "verify",
     "compact",
     "close --dry-run --through 2027-01-01",
+    "refresh",
+    "reconcile",
+    "reconcile --runs",
+    "explain INV-000001",
+    "explain INV-000001 --line 1",
+    "usage",
+    "usage --from 2026-03-01",
+    "revenue",
+    "ledger journal",
+    "reprice INV-000001",
+    "simulate prices --config billing.toml",
+    "simulate grace 1h",
+    "lateness",
+    "alerts",
+    "policy",
     "catalog export",
     "customers list",
     "customers show acme",
@@ -126,8 +141,8 @@ def test_every_report_is_text_json_and_csv_and_users_text_stays_text(run):
         use(1, "03-10", ""),
         use(-5, "03-10", "+1", customer=hostile),
     ]
-    run.at("04-02")(f"ingest {write('a.jsonl', events)}", 1)
-    run("close --through 2026-04-01")
+    run.at("04-02")(f"ingest {write('a.jsonl', events)} --source feed", 1)
+    run("close --through 2026-04-01 --force --reason now")
     run(f"ingest {write('b.jsonl', [use(50, '03-11')])} --backfill old")
     run("events void --customer acme --type use --id m --reason=-1+1")
     run("sources heartbeat feed")
@@ -139,7 +154,7 @@ def test_every_report_is_text_json_and_csv_and_users_text_stays_text(run):
         header, *rows = csv.reader(io.StringIO(run(f"{report} --csv").stdout))
         assert {len(row) for row in rows} <= {len(header)}
         cells.update(cell for row in rows for cell in row)
-    assert {cell for cell in cells if cell.startswith(tuple("=+-@"))} == {"-100.00", "-100"}
+    assert {cell for cell in cells if cell.startswith(tuple("=+-@"))} == {"-100.00", "-100", "-5"}
     assert {f"'{hostile}", "'+1", "'-1+1"} <= cells
 
 

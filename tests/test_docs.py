@@ -54,3 +54,11 @@ def test_the_catalog_pages_examples_make_one_catalog(lite):
 def test_generated_files_are_current(tool, made):
     printed = subprocess.check_output([sys.executable, ROOT / "tools" / tool], encoding="utf-8")
     assert printed == (ROOT / made).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", ["disputes.md", "grace.md", "month-end.md"])
+def test_the_guides_commands_run(checkout, page):
+    checkout.at("04-05")
+    for line in "".join(blocks(f"docs/{page}", "sh")).replace("\\\n", " ").splitlines():
+        command, _, comment = line.removeprefix("meterbook ").partition("#")
+        checkout(command, 1 if "exits with 1" in comment else 0)

@@ -6,13 +6,12 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-import pyarrow as pa
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import select, text, update
+from sqlalchemy import select, text
 
 from meterbook import Books, Damaged, Refused, Unavailable
 from meterbook.billing import planning
@@ -20,7 +19,7 @@ from meterbook.log import segments
 from meterbook.log.events import current_view
 from meterbook.log.scope import Scope
 from meterbook.storage import schema
-from scenario import catalog, lines, start, totals, use, write
+from scenario import catalog, drop_guard, lines, rewrite_last_segment, start, totals, use, write
 
 
 def killed_after(module, function, calls):
@@ -143,15 +142,6 @@ def invoiced(shop):
     return shop
 
 
-def rewrite_last_segment(shop, change):
-    """Alter stored events as carefully as an intruder could, file checksum and all."""
-    with shop.log.database.write() as tx:
-        old = segments.pin(tx, Scope())[-1]
-        rows = change(segments.from_parquet(segments.fetch(tx, old)).to_pylist())
-        tx.execute(update(schema.segments).where(schema.segments.c.id == old.id), {"live": False})
-        segments.store(tx, segments.pack(pa.Table.from_pylist(rows, segments.STORED)), shop.now)
-
-
 def found(shop, number=None):
     return [f"{one.where}: {one.problem}" for one in shop.verify(number).mismatches]
 
@@ -206,14 +196,8 @@ def test_the_database_refuses_to_rewrite_history(invoiced, table, column):
         with pytest.raises(Unavailable, match="append-only"), invoiced.log.database.write() as tx:
             tx.execute(text(statement))
 
+    drop_guard(invoiced, table)
     with invoiced.log.database.write() as tx:
-        tx.execute(
-            text(
-                f"DROP TRIGGER {table}_no_update"
-                if on_sqlite
-                else f"DROP TRIGGER {table}_no_change ON {table}"
-            )
-        )
         tx.execute(text(f"UPDATE {table} SET {column} = {column} || ' '"))
     assert found(invoiced)
 

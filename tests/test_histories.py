@@ -266,6 +266,36 @@ class Histories(RuleBasedStateMachine):
     def compact(self):
         self.shop.compact()
 
+    @rule(refresh=one_of(True, False))
+    def rollups_agree_with_raw_events(self, refresh):
+        if refresh:
+            self.shop.refresh()
+        events = [*filter(None, map(self.model.standing, self.model.records))]
+        start = self.chance.choice([time("01-01"), self.chance.choice(self.sent).at])
+        end = start + timedelta(hours=self.chance.choice([5, 24 * 20, 2_000]))
+        span = naive.Period(start, end, naive.seconds(start, end))
+        (found,) = self.shop.usage("acme", start=start, end=end)
+        expected = [naive.quantity(one, events, span, end) for one, _ in self.model.terms.prices]
+        assert [Fraction(one.quantity) for one in found.meters] == expected
+        for one in self.shop.usage():
+            whole = naive.seconds(*self.model.month_of(one.period_start))
+            period = naive.Period(one.period_start, one.period_end, whole)
+            assert Fraction(one.spend) == self.model.rate(period, events)
+
+    def the_ledger_balances_and_follows_the_usage(self):
+        """Invariant 6."""
+        by_document, by_period = defaultdict(Fraction), defaultdict(Fraction)
+        booked = {one.number: one.issued_at for one in self.shop.invoices.list()}
+        for entry in self.shop.ledger.journal():
+            assert entry.booked_at == booked[entry.document]
+            by_document[entry.document] += Fraction(entry.amount)
+            if entry.account == "revenue":
+                by_period[entry.period_start] -= Fraction(entry.amount)
+        assert by_document == dict.fromkeys(booked, 0)
+        assert [by_period[one.start] for one in self.model.closed] == [
+            one.billed for one in self.model.closed
+        ]
+
     @rule()
     def nothing_is_dropped_without_a_figure(self):
         """Invariants 2 and 3: with nothing unbilled, what was billed is the punctual invoice."""
@@ -303,7 +333,9 @@ class Histories(RuleBasedStateMachine):
             if hasattr(self, "first_invoices"):
                 self.nothing_is_dropped_without_a_figure()
                 self.order_and_repeats_change_no_invoice()
-                assert self.shop.verify().mismatches == []  # invariant 4
+                self.the_ledger_balances_and_follows_the_usage()
+                self.rollups_agree_with_raw_events(refresh=False)
+                assert self.shop.reconcile().diffs == []  # with verify, for invariant 4
 
 
 def test_the_engine_agrees_with_the_naive_model(new_location):
@@ -325,6 +357,7 @@ def test_fixed_histories_reach_every_case_that_matters(tmp_path):
         for _ in range(8):
             chance.choice([history.correct, history.void, history.backfill, history.void_import])()
             history.deliver_and_close(chance.choice(PAUSES))
+            history.rollups_agree_with_raw_events(refresh=chance.random() < 0.5)
             history.decide(chance.choice(["waive", "approve"]), fresh=False)
         history.teardown()
         seen += history.seen

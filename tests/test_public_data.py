@@ -7,6 +7,7 @@ import json
 import shlex
 from collections import Counter
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -77,6 +78,19 @@ def test_cursor_as_corrections(public_data, lite, tmp_path, ids):
     assert result.accepted == 1_480
     costs = [Fraction(one.lines[0].quantity) for one in lite.close("2026-03-01").issued]
     assert sum(costs) == Fraction("163.155")
+
+
+def test_umts_lateness(public_data, cli):
+    config = sums(Path(), ("S.Http.Content.Length", 1))
+    file = shlex.quote(str(public_data / "ooo-umts-d3.csv"))
+    options = (
+        "--map occurred_at=S.Client.Detection.Time --map ingested_at=S.Message.received.time.ms"
+        " --set customer=lab --set type=use --id S.Device.ID,S.Message.ID --null NA"
+    )
+    cli(f"bill {file} {options} --config {config} --keep meterbook.db")
+    for report in (cli.json(f"lateness {file} {options}"), cli.json("lateness")):
+        figures = [report[f"{name}_seconds"] for name in ("p50", "p95", "p99", "max")]
+        assert figures == ["0.094", "0.244", "0.292", "5.531"]
 
 
 def test_umts(public_data, tmp_path):

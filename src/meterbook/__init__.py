@@ -15,6 +15,7 @@ from meterbook.errors import (
 )
 
 if TYPE_CHECKING:
+    from meterbook.audit.evidence import verify_bundle
     from meterbook.billing.edits import Manner
     from meterbook.books import Books
     from meterbook.intake.options import FileOptions
@@ -33,6 +34,7 @@ __all__ = [
     "RetroactiveEdit",
     "Unavailable",
     "bill",
+    "verify_bundle",
 ]
 
 # Imported on first use, so that `meterbook --help` loads none of the engine.
@@ -41,6 +43,7 @@ _HOMES = {
     "FileOptions": "intake.options",
     "Manner": "billing.edits",
     "bill": "replay.bill",
+    "verify_bundle": "audit.evidence",
 }
 
 

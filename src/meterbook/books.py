@@ -2,11 +2,18 @@
 
 import getpass
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Self
 
 from meterbook import names
-from meterbook.audit.verify import Verification, verify
+from meterbook.audit import reconcile as reconciling
+from meterbook.audit.against import Comparison, compare
+from meterbook.audit.evidence import Bundle, write_bundle
+from meterbook.audit.explain import Explanation, explain
+from meterbook.audit.reconcile import Reconciliation
+from meterbook.audit.replay import Verification
+from meterbook.audit.verify import verify
 from meterbook.billing import edits
 from meterbook.billing.backfills import Backfills
 from meterbook.billing.close import Closing, close
@@ -14,13 +21,17 @@ from meterbook.billing.customers import Customers
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.horizon import Request
 from meterbook.billing.invoices import Invoices
+from meterbook.billing.ledger import Ledger
+from meterbook.billing.reprice import Repriced, reprice
 from meterbook.billing.reviews import Reviews
 from meterbook.billing.shortfall import Unbilled
-from meterbook.billing.status import Status, status
 from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled
 from meterbook.catalog import export, parse
 from meterbook.errors import Refused
+from meterbook.finance.revenue import MonthRevenue, revenue
+from meterbook.finance.simulation import PriceEffect, simulate_prices
+from meterbook.finance.usage import PeriodUse, usage
 from meterbook.instants import Clock, When, system_clock
 from meterbook.intake.files import FilePath
 from meterbook.intake.ingest import Ingested, ingest, route_of
@@ -30,6 +41,13 @@ from meterbook.log.compaction import Compaction, compact
 from meterbook.log.events import Events, current_view
 from meterbook.log.export import export_events
 from meterbook.log.sources import Sources
+from meterbook.metering import rollups
+from meterbook.monitor import alerts
+from meterbook.monitor.alerts import Alert
+from meterbook.monitor.lateness import Lateness, lateness
+from meterbook.monitor.policy import Statement, policy
+from meterbook.monitor.status import Status, status
+from meterbook.monitor.strategies import Outcome, simulate_grace
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -65,7 +83,7 @@ class Books:
         self.customers, self.subscriptions = Customers(self.log), Subscriptions(self.log)
         self.events, self.sources = Events(self.log), Sources(self.log)
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
-        self.backfills = Backfills(self.log)
+        self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
 
     def __enter__(self) -> Self:
         return self
@@ -146,6 +164,73 @@ class Books:
 
     def verify(self, number: str | None = None) -> Verification:
         return verify(self.log.database, number)
+
+    def explain(
+        self, number: str, line: int | None = None, *, limit: int | None = None
+    ) -> Explanation:
+        return explain(self.log.database, number, line, limit)
+
+    def compare(
+        self, number: str, path: FilePath, options: FileOptions = FileOptions()
+    ) -> Comparison:
+        """Compare the events of a document's period with the customer's own log."""
+        return compare(self.log, number, path, options)
+
+    def evidence(self, number: str, path: FilePath) -> Bundle:
+        return write_bundle(self.log.database, number, Path(path))
+
+    def reconcile(self, threshold: Decimal | None = None) -> Reconciliation:
+        """A difference in money opens a review if it is above `threshold`, or the review floor."""
+        return reconciling.reconcile(self.log, threshold)
+
+    def reconciliations(self) -> Sequence[Reconciliation]:
+        return reconciling.runs(self.log.database)
+
+    def reprice(
+        self,
+        number: str,
+        *,
+        too_old: bool = False,
+        confirm: bool = False,
+        reason: str | None = None,
+    ) -> Repriced:
+        return reprice(self.log, number, too_old, confirm, reason)
+
+    def usage(
+        self, customer: str | None = None, *, start: When | None = None, end: When | None = None
+    ) -> Sequence[PeriodUse]:
+        """Quantities and spend in open periods; or, with `start`, quantities over any span."""
+        return usage(self.log, customer, start, end)
+
+    def revenue(self, as_of: When | None = None) -> Sequence[MonthRevenue]:
+        return revenue(self.log, as_of)
+
+    def lateness(
+        self, customer: str | None = None, *, start: When | None = None, end: When | None = None
+    ) -> Lateness:
+        return lateness(self.log, customer, start, end)
+
+    def alerts(self, *, all: bool = False) -> Sequence[Alert]:
+        """Fire and resolve alerts, then give the open ones, or all that there have been."""
+        firing = alerts.check(self.log)
+        return alerts.every(self.log) if all else firing
+
+    def simulate_grace(self, *windows: str) -> Sequence[Outcome]:
+        return simulate_grace(self.log, windows)
+
+    def simulate_prices(
+        self, config: FilePath, *, start: When | None = None, end: When | None = None
+    ) -> Sequence[PriceEffect]:
+        return simulate_prices(self.log, parse.load(config), start, end)
+
+    def policy(
+        self, *, plan: str | None = None, customer: str | None = None
+    ) -> Sequence[Statement]:
+        return policy(self.log, plan, customer)
+
+    def refresh(self) -> rollups.Refreshed:
+        """Bring the rollups up to date, so that `usage` has less of the log to read."""
+        return rollups.refresh(self.log.database)
 
     def export(self, path: FilePath, *, all: bool = False, customer: str | None = None) -> int:
         """Write the events that count to a new Parquet file, and give their number."""

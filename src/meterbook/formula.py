@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from decimal import Decimal
 from functools import lru_cache, reduce
+from typing import Any
 
 from msgspec import Struct
 
@@ -47,6 +48,14 @@ def field_path(name: str) -> tuple[str, ...]:
 def field_name(written: str) -> str:
     """The one spelling of a field's name: backticks only where a key holds a dot."""
     return ".".join(f"`{key}`" if "." in key else key for key in field_path(written))
+
+
+def field_value(data: Mapping[str, Any], header: str) -> Any:
+    """A field of decoded data, by the header that it would have in a table."""
+    value: Any = data
+    for key in header.split("."):
+        value = value.get(key) if isinstance(value, Mapping) else None
+    return data.get(header, value)
 
 
 @lru_cache(maxsize=4_096)

@@ -1,6 +1,7 @@
 """The billing calendar: where periods begin and end, and what they are called."""
 
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterator
+from datetime import UTC, date, datetime, timedelta, tzinfo
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -42,7 +43,7 @@ class Calendar:
         self._anchor = local if align == "start" else _floor(local, interval)
 
     def period_at(self, instant: datetime) -> Span:
-        n = (instant - self._boundary(0)) // timedelta(hours=_HOURS[self._interval])
+        n = (instant - self._boundary(0)) // usual_length(self._interval)
         while (start := self._boundary(n)) > instant:
             n -= 1
         while (end := self._boundary(n + 1)) <= instant:
@@ -69,6 +70,26 @@ class Calendar:
             names = {"month": f"{first:%B %Y}", "quarter": quarter, "year": str(first.year)}
             return names[self._interval]
         return describe(period, self._zone)
+
+
+def usual_length(interval: Interval) -> timedelta:
+    return timedelta(hours=_HOURS[interval])
+
+
+def split(span: Span, interval: Interval, zone: ZoneInfo) -> Iterator[Span]:
+    """The span, cut at each calendar boundary inside it."""
+    calendar, start = Calendar(interval, "calendar", span.start, zone), span.start
+    while start < span.end:
+        yield (part := Span(start, min(calendar.period_at(start).end, span.end)))
+        start = part.end
+
+
+def month_of(instant: datetime, zone: tzinfo) -> str:
+    return f"{instant.astimezone(zone):%Y-%m}"
+
+
+def month_after(month: str) -> str:
+    return f"{date.fromisoformat(f'{month}-01') + relativedelta(months=1):%Y-%m}"
 
 
 def describe(span: Span, zone: ZoneInfo) -> str:

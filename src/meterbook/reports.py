@@ -36,4 +36,12 @@ def write_csv(rows: Iterable[object], stream: IO[str], kind: type | None = None)
 def cell(value: object) -> str:
     """The value as text that no spreadsheet will run."""
     text = "" if value is None else value if isinstance(value, str) else codec.encode(value)
-    return f"'{text}" if _STARTS_LIKE_A_FORMULA(text) and not _NEGATIVE_NUMBER(text) else text
+    return f"'{text}" if _is_risky(text) else text
+
+
+def from_cell(text: str) -> str:
+    return text[1:] if text.startswith("'") and _is_risky(text[1:]) else text
+
+
+def _is_risky(text: str) -> bool:
+    return bool(_STARTS_LIKE_A_FORMULA(text.lstrip("'")) and not _NEGATIVE_NUMBER(text))

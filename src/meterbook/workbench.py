@@ -70,3 +70,15 @@ def load(bench: Workbench, name: str, schema: pa.Schema, tables: Iterable[pa.Tab
     for part in gathered(tables, 100_000):
         bench.register("part", part)
         bench.execute(f"INSERT INTO {name} FROM part")
+
+
+def fill(bench: Workbench, name: str, query: str, parts: Iterable[pa.Table]) -> bool:
+    """Make a temporary table of a query's rows for each `part`. False if there was no part."""
+    made = False
+    for part in parts:
+        bench.register("part", part)
+        bench.execute(
+            f"INSERT INTO {name} {query}" if made else f"CREATE TEMP TABLE {name} AS {query}"
+        )
+        made = True
+    return made

@@ -1,43 +1,21 @@
 """Recomputes documents from the raw log and their frozen terms."""
 
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-from msgspec import Struct
-from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from meterbook import codec
+from meterbook.audit.replay import Verification, replayed
 from meterbook.billing import closed, invoices
 from meterbook.billing.closed import PeriodKey
-from meterbook.billing.documents import Basis, Invoice, compose
+from meterbook.billing.invoices import Document
 from meterbook.errors import Damaged
 from meterbook.log import integrity
 from meterbook.log.integrity import Mismatch
 from meterbook.log.view import View
-from meterbook.metering.jobs import Job
-from meterbook.metering.measure import measure
-from meterbook.pricing.rating import rate
 from meterbook.storage.database import Database
 from meterbook.storage.schema import documents
-
-# Wording may improve between versions; the document's checksum guards it instead.
-_NOT_RECOMPUTED = {"number", "description", "checksums"}
-
-
-class Verification(Struct, frozen=True):
-    checked: int  # documents
-    events: int
-    mismatches: Sequence[Mismatch]
-
-
-class _Stored(Struct, frozen=True):
-    number: str
-    subscription_id: int
-    invoice: Invoice
-    basis: Basis
 
 
 def verify(database: Database, number: str | None = None) -> Verification:
@@ -61,9 +39,10 @@ def verify(database: Database, number: str | None = None) -> Verification:
         stored = [one for row in rows if (one := _opened(row, found))]
         for one in stored:
             found += _unlinked(one, billed, log.checksums)
-        found += _replayed(
-            View(database, cut), [one for one in stored if number in (None, one.number)]
-        )
+        chosen = [
+            (one.invoice, one.basis) for one in stored if number in (None, one.invoice.number)
+        ]
+        found += replayed(View(database, cut), chosen)
     for key in sorted(billed.keys() | expected.keys()) if not number else ():
         if billed.get(key) != expected.get(key):
             where = f"subscription {key[0]}, the period from {key[1]:%Y-%m-%d %H:%M} UTC"
@@ -100,69 +79,31 @@ def _gaps(tx: Connection) -> Iterator[Mismatch]:
             yield Mismatch(f"the series {prefix}", f"{missing:,} of its numbers are missing")
 
 
-def _opened(row: Any, found: list[Mismatch]) -> _Stored | None:
+def _opened(row: Any, found: list[Mismatch]) -> Document | None:
     try:
-        invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
+        document = Document.of(row)
     except Damaged as error:
         found.append(Mismatch(row.number, str(error)))
         return None
+    invoice = document.invoice
     if codec.checksum(row.body) != row.checksum or invoice.number != row.number:
         found.append(Mismatch(row.number, "the document is not the one that was issued"))
     if codec.checksum(row.basis) != invoice.checksums.basis:
         found.append(Mismatch(row.number, "its frozen terms are not the ones it was issued with"))
-    return _Stored(row.number, row.subscription_id, invoice, basis)
+    return document
 
 
 def _unlinked(
-    one: _Stored, billed: dict[PeriodKey, str], log: dict[int, str]
+    one: Document, billed: dict[PeriodKey, str], log: dict[int, str]
 ) -> Iterator[Mismatch]:
     """A document must stand on the log as it was, and on what earlier documents billed."""
+    number = str(one.invoice.number)
     if log.get(one.basis.cut) != one.basis.log_checksum:
-        yield Mismatch(
-            one.number, f"the log up to seq {one.basis.cut} is not the one it was issued on"
-        )
+        yield Mismatch(number, f"the log up to seq {one.basis.cut} is not the one it was issued on")
     for posting in one.basis.postings:
         key = one.subscription_id, posting.terms.period.start
         if billed.get(key) != (None if posting.billed is None else codec.checksum(posting.billed)):
             yield Mismatch(
-                one.number, f"it does not follow the earlier documents for {posting.terms.label}"
+                number, f"it does not follow the earlier documents for {posting.terms.label}"
             )
         billed[key] = codec.checksum(posting.rated)
-
-
-def _replayed(view: View, stored: Sequence[_Stored]) -> Iterator[Mismatch]:
-    jobs = [
-        Job.of(posting.terms, posting.bounds) for one in stored for posting in one.basis.postings
-    ]
-    try:
-        measured = iter(measure(view, jobs))
-    except Damaged:
-        yield from (
-            Mismatch(one.number, "it cannot be recomputed from a damaged log") for one in stored
-        )
-        return
-    for one in stored:
-        postings = tuple(
-            replace(posting, rated=rate(posting.terms, next(measured).usage).lines)
-            for posting in one.basis.postings
-        )
-        again = compose(replace(one.basis, postings=postings))
-        for path, issued, recomputed in _differences(_plain(one.invoice), _plain(again), ""):
-            yield Mismatch(
-                f"{one.number}, {path}", f"issued as {issued}, recomputed as {recomputed}"
-            )
-
-
-def _plain(invoice: Invoice) -> Any:
-    return msgspec.json.decode(codec.encode(invoice))
-
-
-def _differences(issued: Any, again: Any, path: str) -> Iterator[tuple[str, object, object]]:
-    if isinstance(issued, dict) and isinstance(again, dict):
-        for key in (key for key in issued if key not in _NOT_RECOMPUTED):
-            yield from _differences(issued[key], again.get(key), f"{path}.{key}" if path else key)
-    elif isinstance(issued, list) and isinstance(again, list):
-        for place, pair in enumerate(zip_longest(issued, again)):
-            yield from _differences(*pair, f"{path}[{place}]")
-    elif issued != again:
-        yield path, issued, again

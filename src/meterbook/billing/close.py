@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 
 from meterbook.billing import closed, invoices, planning, reviews
 from meterbook.billing.blocks import Blocked
+from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.documents import Invoice
 from meterbook.billing.horizon import Horizon, Request
 from meterbook.billing.planning import AccountPlan
@@ -96,6 +97,7 @@ def _commit(
             )
             for one in changed
         ],
+        snapshot.now,
     )
     settlements = [
         (subscription.id or 0, settlement)
@@ -107,7 +109,7 @@ def _commit(
     numbering = snapshot.catalog.numbering
     issued = invoices.issue(tx, numbering, [(key, one.basis, one.invoice) for key, one in drafts])
     new = [
-        draft.closed_period(key, invoice.number or "")
+        ClosedPeriod.first(key, invoice.number or "", draft.basis.postings[0], cut)
         for (key, draft), invoice in zip(drafts, issued, strict=True)
         if not invoice.amends
     ]

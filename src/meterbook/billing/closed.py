@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from meterbook import codec
+from meterbook.billing.documents import Posting
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO
 from meterbook.instants import from_micros, to_micros
@@ -18,12 +19,22 @@ from meterbook.log import changes
 from meterbook.log.changes import Move
 from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Waiver
+from meterbook.periods import Span
 from meterbook.pricing.lines import Line
+from meterbook.pricing.months import Months
 from meterbook.storage import rows
 from meterbook.storage.schema import periods
 
 # A subscription's id, and the start of one of its periods.
 PeriodKey = tuple[int, datetime]
+
+
+class Superseded(Struct, frozen=True):
+    """What a period had before the repricing at `seq`."""
+
+    seq: int
+    terms: Terms
+    age_cut: int | None
 
 
 class ClosedPeriod(Struct, frozen=True, kw_only=True):
@@ -32,6 +43,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     invoice: str
     first_amount: Decimal  # its rate as first invoiced
     billed: tuple[Line, ...]  # its rating when it was last posted to
+    billed_months: Months
     posted_cut: int  # when it was last posted to
     settled_cut: int  # when it was last posted to or approved
     periods_to_age: int  # how many later periods have yet to close before `age_cut` is set
@@ -42,6 +54,24 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     amended_at: datetime | None = None
     pending: bool = False  # something is due, so every run rates it again
     leftovers: bool = False  # it may hold usage that will not be billed
+    adjustments: int = 0  # how many have been posted
+    superseded: tuple[Superseded, ...] = ()
+
+    @classmethod
+    def first(cls, subscription_id: int, number: str, own: Posting, cut: int) -> "ClosedPeriod":
+        """The period as its first invoice leaves it."""
+        period = cls(
+            subscription_id=subscription_id,
+            terms=own.terms,
+            invoice=number,
+            first_amount=own.terms.currency.total(line.amount for line in own.rated),
+            billed=own.rated,
+            billed_months=own.months,
+            posted_cut=cut,
+            settled_cut=cut,
+            periods_to_age=own.terms.policy.max_age_periods,
+        )
+        return period.aged(0, cut)
 
     @property
     def key(self) -> PeriodKey:
@@ -50,6 +80,12 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     @property
     def billed_amount(self) -> Decimal:
         return self.terms.currency.total(line.amount for line in self.billed)
+
+    def as_at(self, cut: int) -> "ClosedPeriod":
+        """With the terms and bounds that it had at an earlier cut."""
+        then = next((one for one in self.superseded if one.seq > cut), self)
+        waivers = tuple(one for one in self.waivers if one.through < cut)
+        return replace(self, terms=then.terms, age_cut=then.age_cut, waivers=waivers)
 
     def aged(self, later_periods: int, cut: int) -> "ClosedPeriod":
         if self.age_cut is not None:
@@ -101,10 +137,14 @@ def load_touched(
         since = from_micros(min(first for first, _ in times))
         later = select(periods).where(periods.c.customer == customer, periods.c.ends_at > since)
         for row in tx.execute(later):
-            start, end = to_micros(row.starts_at), to_micros(row.ends_at)
-            if row.carries or any(first < end and start <= last for first, last in times):
+            if is_touched(Span(row.starts_at, row.ends_at), row.carries, times):
                 found[row.subscription_id, row.starts_at] = codec.decode(row.body, ClosedPeriod)
     return found
+
+
+def is_touched(period: Span, carries: bool, times: Iterable[tuple[int, int]]) -> bool:
+    start, end = to_micros(period.start), to_micros(period.end)
+    return any(first < end and (carries or start <= last) for first, last in times)
 
 
 def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:

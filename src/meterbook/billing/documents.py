@@ -15,10 +15,12 @@ from meterbook.catalog.account import Customer
 from meterbook.catalog.model import Seller
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import plain
-from meterbook.metering.jobs import Bounds
+from meterbook.metering.jobs import Bounds, Measurement
 from meterbook.money import Currency, percent_of
 from meterbook.pricing.adjustments import differences
 from meterbook.pricing.lines import Line
+from meterbook.pricing.months import Months, by_month
+from meterbook.pricing.rating import Rating
 
 ClosedBy = Literal["watermark", "through", "forced"]
 
@@ -42,6 +44,14 @@ class Posting(Struct, frozen=True):
     bounds: Bounds
     rated: tuple[Line, ...]  # the whole period, at the document's cut
     billed: tuple[Line, ...] | None  # what earlier documents came to; None on its first invoice
+    months: Months  # `rated`, by the month of the usage
+    billed_months: Months
+
+    @classmethod
+    def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
+        return cls(
+            terms, bounds, rating.lines, None, by_month(terms, measured.monthly, rating.amount), {}
+        )
 
 
 class Basis(Struct, frozen=True):

@@ -48,8 +48,8 @@ def repricings(
             account = new.get(name)
             held = account.subscriptions if account else ()
             kept = [one for one in held if one.id == subscription.id]
-            before = _elapsed(snapshot.catalog, old[name], subscription, now)
-            after = _elapsed(catalog, account, kept[0], now) if account and kept else []
+            before = elapsed_terms(snapshot.catalog, old[name], subscription, now)
+            after = elapsed_terms(catalog, account, kept[0], now) if account and kept else []
             if before != after:
                 pairs.append((before, [_reading_as(one, snapshot.catalog) for one in after]))
     jobs = [Job.of(terms) for before, after in pairs for terms in (*before, *after)]
@@ -61,7 +61,7 @@ def _only_default(account: Account) -> bool:
     return bool(account.subscriptions) and all(one.default_start for one in account.subscriptions)
 
 
-def _elapsed(
+def elapsed_terms(
     catalog: Catalog, account: Account, subscription: Subscription, now: datetime
 ) -> list[Terms]:
     so_far = replace(subscription, end=min(subscription.span.end, now))
@@ -114,7 +114,7 @@ def _without_unpriced(old: Terms, new: Terms, usage: Usage) -> Terms:
         return next((one.plan for one in old.slices if one.span.holds(start)), None)
 
     def named(meter: str, cell: Cell) -> dict[str, str | None]:
-        return dict(zip(new.meters[meter].dimensions, cell[1], strict=True))
+        return new.meters[meter].named(cell[1])
 
     mended = set()
     for meter in new.meters:

@@ -1,17 +1,33 @@
 """Issued documents: their gapless numbers, and looking them up."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from meterbook import codec
-from meterbook.billing.documents import Basis, Invoice
+from meterbook.billing import ledger
+from meterbook.billing.documents import Basis, Invoice, Posting
 from meterbook.catalog.model import Numbering
-from meterbook.errors import NotFound, quoted
+from meterbook.errors import Damaged, NotFound, quoted
 from meterbook.log.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import documents
+
+
+class Document(Struct, frozen=True):
+    id: int
+    subscription_id: int
+    invoice: Invoice
+    basis: Basis
+    basis_text: str  # as it was stored, and as its checksum covers it
+
+    @classmethod
+    def of(cls, row: Any) -> "Document":
+        invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
+        return cls(row.id, row.subscription_id, invoice, basis, row.basis)
 
 
 def issue(
@@ -41,6 +57,9 @@ def issue(
             }
         )
     rows.add_numbered(tx, documents, stored)
+    ledger.book(
+        tx, [(key, basis, one) for (key, basis, _), one in zip(drafts, issued, strict=True)]
+    )
     return issued
 
 
@@ -69,6 +88,31 @@ def unknown(number: str) -> NotFound:
     return NotFound(f"there is no document {quoted(number)}; `meterbook invoices list` shows them")
 
 
+def find(tx: Connection, number: str) -> Document:
+    if (row := tx.execute(select(documents).where(documents.c.number == number)).first()) is None:
+        raise unknown(number)
+    return Document.of(row)
+
+
+def each(tx: Connection) -> Iterator[Document]:
+    query = select(documents).order_by(documents.c.id).execution_options(yield_per=500)
+    return map(Document.of, tx.execute(query))
+
+
+def previous_posting(tx: Connection, document: Document, posting: Posting) -> tuple[int, Posting]:
+    """The last document before this one to post to a period: its cut, and its posting."""
+    earlier = select(documents).where(
+        documents.c.customer == document.invoice.customer,
+        documents.c.subscription_id == document.subscription_id,
+        documents.c.id < document.id,
+    )
+    for one in map(Document.of, tx.execute(earlier.order_by(documents.c.id.desc())).all()):
+        for found in one.basis.postings:
+            if found.terms.period == posting.terms.period:
+                return one.basis.cut, found
+    raise Damaged(f"the first invoice for {posting.terms.label} is missing")
+
+
 class Invoices:
     def __init__(self, log: Log) -> None:
         self._database = log.database
@@ -83,7 +127,4 @@ class Invoices:
 
     def show(self, number: str) -> Invoice:
         with self._database.read() as tx:
-            body = tx.scalar(select(documents.c.body).where(documents.c.number == number))
-        if body is None:
-            raise unknown(number)
-        return codec.decode(body, Invoice)
+            return find(tx, number).invoice

@@ -18,7 +18,6 @@ from meterbook.metering.measure import measure
 from meterbook.money import percent_of
 from meterbook.pricing.rating import Rating, rate
 
-_FLOOR_IN_MINOR_UNITS = 100
 _BETWEEN_AMENDMENTS = timedelta(days=1)
 
 
@@ -43,11 +42,8 @@ class Rerating(Struct, frozen=True):
     @property
     def limit(self) -> Fraction:
         terms = self.period.terms
-        floor = terms.policy.review_floor
-        if floor is None:
-            floor = terms.currency.from_minor_units(_FLOOR_IN_MINOR_UNITS)
         share = percent_of(self.period.first_amount, terms.policy.review_above)
-        return max(abs(share), Fraction(floor))
+        return max(abs(share), Fraction(terms.review_floor))
 
     @property
     def held(self) -> bool:
@@ -65,7 +61,8 @@ class Rerating(Struct, frozen=True):
         return not self.period.amended_at or now - self.period.amended_at >= _BETWEEN_AMENDMENTS
 
     def posting(self) -> Posting:
-        return Posting(self.period.terms, self.bounds, self.rating.lines, self.period.billed)
+        now = Posting.of(self.period.terms, self.bounds, self.measured, self.rating)
+        return replace(now, billed=self.period.billed, billed_months=self.period.billed_months)
 
     def examined(self) -> ClosedPeriod:
         """The period after a run that posts nothing to it."""
@@ -84,6 +81,8 @@ class Rerating(Struct, frozen=True):
         return replace(
             self.examined(),
             billed=self.rating.lines,
+            billed_months=self.posting().months,
+            adjustments=self.period.adjustments + 1,
             posted_cut=cut,
             settled_cut=cut,
             approved=None,

@@ -10,15 +10,16 @@ from meterbook.billing import blocks, closed, late
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
+from meterbook.billing.documents import Posting
 from meterbook.billing.horizon import Horizon
 from meterbook.billing.settlement import Settlement, Settler, ends_after_finish
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Subscription
 from meterbook.catalog.terms import Terms, open_periods
 from meterbook.instants import FOREVER
-from meterbook.metering.jobs import Job, Measurement
+from meterbook.metering.jobs import Bounds, Job, Measurement
 from meterbook.metering.measure import measure
-from meterbook.pricing.rating import Rating, rate
+from meterbook.pricing.rating import rate
 from meterbook.storage.schema import periods
 
 
@@ -71,7 +72,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
         customer, key = one.account.customer, one.subscription.id or 0
         if customer.hold:
             closing, blocked = (
-                list[tuple[Terms, Rating]](),
+                list[Posting](),
                 [blocks.on_hold(terms) for terms in one.periods[:1]],
             )
         else:
@@ -103,13 +104,13 @@ def _due(
 
 def _until_blocked(
     snapshot: Snapshot, due: Sequence[Terms], measured: Sequence[Measurement]
-) -> tuple[list[tuple[Terms, Rating]], list[Blocked]]:
-    closing: list[tuple[Terms, Rating]] = []
+) -> tuple[list[Posting], list[Blocked]]:
+    closing: list[Posting] = []
     for terms, one in zip(due, measured, strict=True):
         rating = rate(terms, one.usage)
         if blocked := blocks.by_usage(snapshot.view, terms, one.usage, rating):
             return closing, [blocked]
-        closing.append((terms, rating))
+        closing.append(Posting.of(terms, Bounds(), one, rating))
     return closing, []
 
 

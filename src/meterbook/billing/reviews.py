@@ -12,10 +12,11 @@ from sqlalchemy import Connection, select
 from meterbook import codec, names
 from meterbook.billing import closed
 from meterbook.billing.closed import ClosedPeriod, PeriodKey
+from meterbook.billing.invoices import Document
 from meterbook.billing.late import Rerating, rerate
 from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
 from meterbook.catalog import store
-from meterbook.decimals import ZERO, plain
+from meterbook.decimals import EXACT, ZERO, plain
 from meterbook.errors import NotFound, Refused
 from meterbook.log.chain import Log
 from meterbook.log.view import View
@@ -40,6 +41,9 @@ class Review(Struct, frozen=True, kw_only=True):
     late_events: int
     lines: tuple[Line, ...]
     invoice: str
+    # A discrepancy is money that `reconcile` found to differ. Approving it only acknowledges it.
+    kind: Literal["late_usage", "discrepancy"] = "late_usage"
+    detail: str | None = None
     state: State = "open"
     opened_at: datetime
     subscription_id: int
@@ -94,7 +98,9 @@ def bring_up_to_date(
     tx: Connection, snapshot: Snapshot, examined: Collection[PeriodKey], held: Sequence[Rerating]
 ) -> list[Review]:
     """Leave each held period with one open review that shows it as it is, and the others none."""
-    outdated = {one.key: one for one in load(tx) if one.key in examined}
+    outdated = {
+        one.key: one for one in load(tx) if one.key in examined and one.kind == "late_usage"
+    }
     next_id, current, changed = rows.next_id(tx, schema.reviews), [], []
     for rerating in held:
         review = outdated.pop(rerating.period.key, None)
@@ -105,6 +111,36 @@ def bring_up_to_date(
         current.append(review)
     _save(tx, [*changed, *(replace(one, state="withdrawn") for one in outdated.values())])
     return current
+
+
+def of_discrepancy(
+    tx: Connection, document: Document, amount: Decimal, limit: Decimal, detail: str, now: datetime
+) -> Review:
+    """The review of a difference, opened the first time that it is found."""
+    if known := next((one for one in load(tx, only_open=False) if one.detail == detail), None):
+        return known
+    invoice = document.invoice
+    review = Review(
+        id=rows.next_id(tx, schema.reviews),
+        kind="discrepancy",
+        detail=detail,
+        customer=invoice.customer,
+        period_start=invoice.period_start,
+        period=invoice.period,
+        currency=invoice.currency,
+        amount=amount,
+        billed=invoice.total,
+        rated=EXACT.add(invoice.total, amount),
+        limit=limit,
+        late_events=0,
+        lines=(),
+        invoice=str(invoice.number),
+        opened_at=now,
+        subscription_id=document.subscription_id,
+        signature="",
+    )
+    _save(tx, [review])
+    return review
 
 
 class Reviews:
@@ -139,12 +175,15 @@ class Reviews:
         def attempt() -> Sequence[Review]:
             shown = [self.show(one) for one in dict.fromkeys(ids)]
             snapshot = Snapshot.take(log, customers := {one.customer for one in shown})
+            for one in shown:
+                _check_open(one, state)
+            late = [one for one in shown if one.kind == "late_usage"]
             with log.database.read() as tx:
-                periods = [closed.find(tx, one.key) for one in shown]
+                periods = [closed.find(tx, one.key) for one in late]
             rerated = rerate(snapshot.view, periods)
-            for review, rerating in zip(shown, rerated, strict=True):
+            for review, rerating in zip(late, rerated, strict=True):
                 _check_unchanged(review, rerating)
-            changed = outcome(snapshot.view, shown, rerated)
+            changed = outcome(snapshot.view, late, rerated)
             decided = [replace(one, state=state) for one in shown]
             with log.database.write() as tx:
                 snapshot.check(tx, customers)
@@ -162,9 +201,14 @@ class Reviews:
         return until_not_overtaken(attempt)
 
 
-def _check_unchanged(review: Review, now: Rerating) -> None:
+def _check_open(review: Review, decision: State) -> None:
     if review.state != "open":
         raise Refused(f"review {review.id} was already {review.state}")
+    if review.kind == "discrepancy" and decision == "waived":
+        raise Refused(f"review {review.id} is a discrepancy; approve it once it is explained")
+
+
+def _check_unchanged(review: Review, now: Rerating) -> None:
     if review.signature != now.signature:
         raise Refused(
             f"the events of {review.customer} for {review.period} have changed since review"
@@ -185,7 +229,9 @@ def _waived(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) ->
         if one.due < 0:
             raise Refused(f"review {review.id} is a credit to the customer, which cannot be waived")
         after = one.period.settled_cut
-        waiver = Waiver(after, view.cut, tuple(view.revised(review.customer, after)))
+        waiver = Waiver(
+            after, view.cut, tuple(view.revised(review.customer, after)), one.period.age_cut
+        )
         changed.append(replace(one.period, waivers=(*one.period.waivers, waiver), unreviewed=ZERO))
     for review, without in zip(shown, rerate(view, changed), strict=True):
         if without.due >= review.amount:

@@ -13,28 +13,12 @@ from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
 from meterbook.catalog.terms import Terms, calendar_of
-from meterbook.metering.jobs import Bounds
 from meterbook.periods import Span
-from meterbook.pricing.rating import Rating
 
 
 class Draft(Struct, frozen=True):
     basis: Basis
     invoice: Invoice
-
-    def closed_period(self, subscription_id: int, number: str) -> ClosedPeriod:
-        own, cut = self.basis.postings[0], self.basis.cut
-        period = ClosedPeriod(
-            subscription_id=subscription_id,
-            terms=own.terms,
-            invoice=number,
-            first_amount=own.terms.currency.total(line.amount for line in own.rated),
-            billed=own.rated,
-            posted_cut=cut,
-            settled_cut=cut,
-            periods_to_age=own.terms.policy.max_age_periods,
-        )
-        return period.aged(0, cut)
 
 
 class Settlement(Struct):
@@ -52,7 +36,7 @@ class Settler:
     def settle(
         self,
         subscription: Subscription,
-        closing: Sequence[tuple[Terms, Rating]],
+        closing: Sequence[Posting],
         rerated: Sequence[Rerating],
         aging: Sequence[ClosedPeriod],
     ) -> Settlement:
@@ -72,10 +56,9 @@ class Settler:
                     period = one.posted(self._cut)
             settled.periods[period.key] = period
 
-        for terms, rating in closing:
-            own = Posting(terms, Bounds(), rating.lines, billed=None)
+        for own in closing:
             settled.drafts.append(self._draft([own, *adjustments]))
-            settled.subscription = _advanced(settled.subscription, terms)
+            settled.subscription = _advanced(settled.subscription, own.terms)
             adjustments = []
 
         if passed := self._let_periods_pass(settled):

@@ -53,6 +53,22 @@ class Snapshot(Struct, frozen=True):
                 sources.positions_of(sources.load(tx), now),
             )
 
+    @classmethod
+    def as_of(cls, log: Log, time: datetime) -> "Snapshot":
+        """The log, catalog and accounts as they were. It has no sources, and no checksum."""
+        with log.database.read() as tx:
+            cut = chain.cut_at(tx, time)
+            catalog, accounts = store.current_catalog(tx, cut), store.accounts_at(tx, time)
+        return cls(
+            time,
+            Head(cut, "", 0),
+            View(log.database, cut),
+            0,
+            catalog,
+            accounts,
+            Positions(None, ()),
+        )
+
     def overtaken(self, tx: Connection, customers: Collection[str]) -> set[str]:
         """Those of the customers whose terms or periods have changed since."""
         if store.catalog_version(tx) != self.version:

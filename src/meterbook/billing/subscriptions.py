@@ -101,9 +101,12 @@ class Subscriptions:
             if plan and time == old.start:
                 table["plan"] = plan
             elif plan and plan != _plan_at(old, time):
-                if old.progress and time < old.progress.closed_through:
+                if old.progress and time < old.progress.closed_through and not manner.retroactive:
                     closed = rfc3339(old.progress.closed_through)
-                    raise Refused(f"{customer} is invoiced through {closed}; change it from then")
+                    raise Refused(
+                        f"{customer} is invoiced through {closed}; change it from then, or use"
+                        " --retroactive and then `meterbook reprice`"
+                    )
                 others = [{"at": one.at, "plan": one.plan} for one in old.changes if one.at != time]
                 table["changes"] = [*others, {"at": time, "plan": plan}]
 

@@ -8,7 +8,6 @@ from typing import get_args
 from msgspec.structs import replace
 
 from meterbook.billing import backfills, closed, late, uncovered
-from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.shortfall import Reason, Unbilled
 from meterbook.billing.snapshot import Snapshot
@@ -31,13 +30,11 @@ def unbilled(log: Log) -> list[Unbilled]:
     snapshot = Snapshot.take(log)
     view, catalog = snapshot.view, snapshot.catalog
     accounts = with_defaults(view, catalog, snapshot.accounts, FOREVER)
-    stale = snapshot.touched_periods()
     with log.database.read() as tx:
-        stale |= closed.load(tx, periods.c.pending | periods.c.leftovers)
         staged = [one.name for one in staging.listed(tx) if one.state == "staged"]
         conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
     found = [
-        *_late(snapshot, list(stale.values())),
+        *of_closed_periods(snapshot),
         *_blocking(snapshot, accounts),
         *(backfills.worth(log, snapshot, staged, Standing.WAIVED)[1] if staged else ()),
         *_conflicting(snapshot, accounts, conflicts),
@@ -50,8 +47,14 @@ def unbilled(log: Log) -> list[Unbilled]:
     )
 
 
-def _late(snapshot: Snapshot, stale: Sequence[ClosedPeriod]) -> Iterator[Unbilled]:
+def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     """Each reason is priced on top of those before it, so that together they make the whole."""
+    found = snapshot.touched_periods()
+    with snapshot.view.database.read() as tx:
+        found |= closed.load(
+            tx, periods.c.pending | periods.c.leftovers, customers=snapshot.accounts
+        )
+    stale = list(found.values())
     jobs = late.jobs_for(snapshot.view, stale)
     layered = [replace(job, up_to=standing) for standing in _LAYERS for job in jobs]
     measured = measure(snapshot.view, [*jobs, *layered])

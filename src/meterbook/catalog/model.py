@@ -1,6 +1,6 @@
 """The catalog, with inheritance and defaults resolved. A percentage is held as its number."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Literal
@@ -95,6 +95,10 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         filtered = [name for one in (self.where, *self.unless) for name in one]
         return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *filtered]))
 
+    def named(self, values: Sequence[str | None]) -> dict[str, str | None]:
+        """The values of its dimensions, by name."""
+        return dict(zip(self.dimensions, values, strict=True))
+
     def as_count(self) -> "Meter":
         """A meter that only counts the events that this one reads."""
         return Meter(
@@ -136,6 +140,11 @@ class Plan(Struct, frozen=True):
     @property
     def meters(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(price.meter for price in self.prices))
+
+    @property
+    def review_floor(self) -> Decimal:
+        floor = self.policy.review_floor
+        return self.currency.from_minor_units(100) if floor is None else floor
 
     def price_for(self, meter: str, dimensions: Mapping[str, str | None]) -> int | None:
         """The place in `prices` of the first that takes this usage."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from itertools import count
 from typing import Any
 
@@ -15,15 +16,16 @@ from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import parse_toml
 from meterbook.errors import NotFound
 from meterbook.storage import rows
-from meterbook.storage.schema import catalogs, customers, subscriptions
+from meterbook.storage.schema import account_history, catalogs, customers, subscriptions
 
 
 def catalog_version(tx: Connection) -> int:
     return int(tx.scalar(select(func.max(catalogs.c.version))) or 0)
 
 
-def current_catalog(tx: Connection) -> Catalog:
-    body = tx.scalar(select(catalogs.c.body).order_by(catalogs.c.version.desc()).limit(1))
+def current_catalog(tx: Connection, cut: int | None = None) -> Catalog:
+    query = select(catalogs.c.body).order_by(catalogs.c.version.desc()).limit(1)
+    body = tx.scalar(query if cut is None else query.where(catalogs.c.seq <= cut))
     return codec.decode(body, Catalog) if body else Catalog()
 
 
@@ -59,7 +61,7 @@ def revisions(tx: Connection, ids: Collection[str] | None = None) -> dict[str, i
     return {row.id: row.revision for row in rows.among(tx, query, customers.c.id, ids)}
 
 
-def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
+def save_accounts(tx: Connection, accounts: Sequence[Account], now: datetime) -> list[Account]:
     """Store the accounts at their next revision, and give new subscriptions their ids."""
     ids = count(rows.next_id(tx, subscriptions))
     saved = [
@@ -90,7 +92,16 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         for one in account.subscriptions
     ]
     rows.add(tx, subscriptions, subscription_rows)
+    past = [{"customer": one.customer.id, "at": now, "body": codec.encode(one)} for one in saved]
+    rows.add_numbered(tx, account_history, past)
     return saved
+
+
+def accounts_at(tx: Connection, time: datetime) -> dict[str, Account]:
+    past = account_history.c
+    latest = select(func.max(past.id)).where(past.at <= time).group_by(past.customer)
+    found = tx.execute(select(past.customer, past.body).where(past.id.in_(latest)))
+    return {customer: codec.decode(body, Account) for customer, body in found}
 
 
 def mark_examined(tx: Connection, ids: Collection[str], cut: int) -> None:

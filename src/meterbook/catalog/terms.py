@@ -1,6 +1,6 @@
 """From a subscription and a catalog to the terms of each period."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from itertools import pairwise
@@ -36,6 +36,10 @@ class Terms(Struct, frozen=True):
     @property
     def policy(self) -> Policy:
         return self.slices[-1].plan.policy
+
+    @property
+    def review_floor(self) -> Decimal:
+        return self.slices[-1].plan.review_floor
 
     @property
     def closes_at(self) -> datetime:
@@ -76,11 +80,15 @@ def open_periods(
             label=calendar.label(period),
             timezone=customer.timezone,
             slices=slices,
-            meters={name: catalog.meters[name] for one in slices for name in one.plan.meters},
+            meters=meters_of(catalog, slices),
             discount=subscription.discount,
             tax=customer.tax,
         )
         start = period.end
+
+
+def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:
+    return {name: catalog.meters[name] for one in slices for name in one.plan.meters}
 
 
 def slices_of(

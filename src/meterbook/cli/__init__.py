@@ -3,10 +3,10 @@
 import io
 import sys
 
-from meterbook.cli import billing, books, events, terms
+from meterbook.cli import audit, billing, books, events, finance, monitor, terms
 from meterbook.cli.frame import app
 
-__all__ = ["app", "billing", "books", "events", "main", "terms"]
+__all__ = ["app", "audit", "billing", "books", "events", "finance", "main", "monitor", "terms"]
 
 
 def main() -> None:

@@ -43,27 +43,11 @@ def history(session: Session) -> Report:
     return Report(decisions, table([">seq", "when", "who", "what", "why"], rows), kind=Decision)
 
 
-@command(app, "verify")
-def verify(
-    session: Session,
-    number: Annotated[
-        str | None, typer.Argument(metavar="[NUMBER]", help="One document. Default: all.")
-    ] = None,
-) -> Report:
-    """Check the log against its checksums, and recompute documents from it."""
-    from meterbook.cli.text import counted
-    from meterbook.log.integrity import Mismatch
-
-    result = session.open().verify(number)
-    verdict = (
-        f"mismatches: {len(result.mismatches):,}" if result.mismatches else "everything matches"
-    )
-    checked = f"{counted(result.checked, 'document')} and {counted(result.events, 'event')}"
-    text = [
-        *(f"{one.where}: {one.problem}" for one in result.mismatches),
-        f"Checked {checked}; {verdict}.",
-    ]
-    return Report(result, text, result.mismatches, Mismatch, bool(result.mismatches))
+@command(app, "refresh")
+def refresh(session: Session) -> Report:
+    """Bring the rollups up to date, so that usage is quick. It is exact either way."""
+    result = session.open().refresh()
+    return Report(result, [f"Refreshed {result.buckets:,} rollups, up to seq {result.cut}."])
 
 
 @command(app, "compact")

@@ -7,6 +7,7 @@ import typer
 
 from meterbook.cli.frame import (
     DryRun,
+    Limit,
     OptionalReason,
     Reason,
     Report,
@@ -14,6 +15,7 @@ from meterbook.cli.frame import (
     app,
     command,
     group,
+    more,
     say,
 )
 from meterbook.cli.inputs import Files, file_options, progress_bar
@@ -34,18 +36,7 @@ Id = Annotated[str | None, typer.Option("--id", metavar="ID", help="The event's 
 ImportId = Annotated[
     int | None, typer.Option("--import", metavar="ID", min=0, max=1 << 62, help="An import's id.")
 ]
-Limit = Annotated[
-    int | None,
-    typer.Option(
-        metavar="N",
-        min=1,
-        max=1 << 31,
-        help="At most this many. Default: 100, or all with --json and --csv.",
-    ),
-]
 Everything = Annotated[bool, typer.Option("--all", help="Also those that have been dealt with.")]
-
-_ON_A_PAGE = 100
 
 
 @command(app, "ingest", file_options)
@@ -103,14 +94,6 @@ def ingest(
     )
 
 
-def _limit(session: Session, limit: int | None) -> int | None:
-    return limit or (None if session.for_a_program else _ON_A_PAGE)
-
-
-def _more(found: int, limit: int | None) -> list[str]:
-    return [f"The first {found:,}; --limit shows more."] if found == limit else []
-
-
 @command(events, "list")
 def list_events(
     session: Session,
@@ -132,7 +115,7 @@ def list_events(
     from meterbook.codec import encode
     from meterbook.log.events import StoredEvent
 
-    limit = _limit(session, limit)
+    limit = session.limit(limit)
     found = session.open().events.list(
         customer=customer,
         type=kind,
@@ -156,7 +139,7 @@ def list_events(
         for e in found
     )
     headers = [">seq", "customer", "type", "id", "occurred", "ingested", "counts", "data"]
-    return Report(found, [*table(headers, rows), *_more(len(found), limit)], kind=StoredEvent)
+    return Report(found, [*table(headers, rows), *more(len(found), limit)], kind=StoredEvent)
 
 
 @command(events, "imports")
@@ -192,13 +175,13 @@ def rejected(
     from meterbook.cli.text import table
     from meterbook.log.set_aside import KeptReject
 
-    limit = _limit(session, limit)
+    limit = session.limit(limit)
     found = session.open().events.rejected(import_id=import_id, all=everything, limit=limit)
     rows = (
         (str(one.import_id), one.file, str(one.row), one.reason, one.content[:200]) for one in found
     )
     text = table([">import", "file", ">row", "reason", "content"], rows)
-    return Report(found, [*text, *_more(len(found), limit)], kind=KeptReject)
+    return Report(found, [*text, *more(len(found), limit)], kind=KeptReject)
 
 
 @command(events, "conflicts")
@@ -212,11 +195,11 @@ def conflicts(
     from meterbook.cli.text import table
     from meterbook.log.set_aside import KeptConflict
 
-    limit = _limit(session, limit)
+    limit = session.limit(limit)
     found = session.open().events.conflicts(import_id=import_id, all=everything, limit=limit)
     rows = ((c.file, str(c.row), c.customer, c.type, c.id, c.difference) for c in found)
     text = table(["file", ">row", "customer", "type", "id", "stands -> delivered"], rows)
-    return Report(found, [*text, *_more(len(found), limit)], kind=KeptConflict)
+    return Report(found, [*text, *more(len(found), limit)], kind=KeptConflict)
 
 
 @command(events, "dismiss")

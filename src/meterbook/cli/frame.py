@@ -43,6 +43,23 @@ DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
 ]
 
+Limit = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N",
+        min=1,
+        max=1 << 31,
+        help="At most this many. Default: 100, or all with --json and --csv.",
+    ),
+]
+Number = Annotated[str, typer.Argument(metavar="NUMBER", help="A document's number.")]
+OneCustomer = Annotated[
+    str | None, typer.Option("--customer", metavar="ID", help="Only this customer.")
+]
+From = Annotated[str | None, typer.Option("--from", metavar="TIME", help="From this time.")]
+To = Annotated[str | None, typer.Option("--to", metavar="TIME", help="Up to this time.")]
+
+_ON_A_PAGE = 100
 _COMMON = {
     "books": (BooksOption, None),
     "by": (
@@ -91,6 +108,9 @@ class Session:
             raise Refused(f"METERBOOK_NOW: {error}") from None
         return lambda: now
 
+    def limit(self, given: int | None) -> int | None:
+        return given or (None if self.for_a_program else _ON_A_PAGE)
+
     def open(
         self, *, create: bool = False, keep: bool = True, sandbox: bool | None = None
     ) -> "Books":
@@ -116,6 +136,10 @@ class Session:
         if test_clock and not books.sandbox:
             raise Refused(f"{only_sandbox}; these are live")
         return books
+
+
+def more(found: int, limit: int | None) -> list[str]:
+    return [f"The first {found:,}; --limit shows more."] if found == limit else []
 
 
 def group(name: str, about: str) -> typer.Typer:

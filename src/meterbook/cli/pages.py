@@ -8,12 +8,12 @@ from meterbook.billing.documents import Invoice
 from meterbook.billing.edits import Edited
 from meterbook.billing.reviews import Review
 from meterbook.billing.shortfall import Unbilled
-from meterbook.billing.status import Status
-from meterbook.cli.text import counted, indented, shown, some, table
+from meterbook.cli.text import counted, indented, named, shown, some, table
 from meterbook.intake.ingest import Ingested
 from meterbook.log.events import Voiding
 from meterbook.log.outcomes import Counts
 from meterbook.log.sources import SourcePosition
+from meterbook.monitor.status import Status
 from meterbook.pricing.lines import Line
 from meterbook.replay.bill import Bill
 from meterbook.reports import as_plain
@@ -49,7 +49,7 @@ def _joined(*parts: str | None) -> str:
     return ", ".join(line for part in parts if part for line in part.splitlines())
 
 
-def lines(listed: Sequence[Line], total_label: str, total: object) -> Iterator[str]:
+def lines(listed: Sequence[Line], total_label: str = "", total: object = None) -> Iterator[str]:
     rows: list[Sequence[object]] = []
     for line in listed:
         quantity = "" if line.quantity is None else line.quantity
@@ -60,12 +60,12 @@ def lines(listed: Sequence[Line], total_label: str, total: object) -> Iterator[s
             rows.append((f"  {bound}", tier.quantity, _price(line, tier.unit_price) + flat, ""))
         if line.included and not line.adjustment_for_period:
             rows.append(("  included", line.included, "", ""))
-        for use in line.breakdown if len(line.breakdown) > 1 else ():
-            named = ", ".join(
-                f"{key}: {value or '(none)'}" for key, value in use.dimensions.items()
-            )
-            rows.append((f"  {named}", use.quantity, "", ""))
-    return table(["", ">quantity", ">price", ">amount"], [*rows, (total_label, "", "", total)])
+        if len(line.breakdown) > 1:
+            rows += ((f"  {named(use.dimensions)}", use.quantity, "", "") for use in line.breakdown)
+    return table(
+        ["", ">quantity", ">price", ">amount"],
+        [*rows, (total_label, "", "", total)] if total_label else rows,
+    )
 
 
 def _price(line: Line, price: object) -> str:
@@ -205,7 +205,7 @@ def reviews(listed: Sequence[Review]) -> Iterator[str]:
             r.billed,
             r.limit,
             r.late_events,
-            r.state,
+            f"{r.state}; {r.detail}" if r.detail else r.state,
         )
         for r in listed
     )
@@ -284,6 +284,11 @@ def _tasks(state: Status) -> Iterator[str]:
     if state.held:
         first = "" if all(one.id for one in state.held) else "`meterbook close`, then "
         yield f"{counted(len(state.held), 'adjustment')} held: {first}`meterbook reviews list`"
+    if state.discrepancies:
+        yield f"Differences in money: {len(state.discrepancies):,}; `meterbook reviews list`"
+    yield from (f"Alert: {one.message}" for one in state.alerts[:5])
+    if len(state.alerts) > 5:
+        yield f"{len(state.alerts) - 5:,} more alerts: `meterbook alerts`"
     if state.staged_backfills:
         yield f"Staged backfills, {some(state.staged_backfills)}: `meterbook backfills show NAME`"
     if state.rejected:

@@ -1,6 +1,6 @@
 """Plain text for a terminal."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 
@@ -60,3 +60,7 @@ def some(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (
         f" and {len(names) - most:,} more" if len(names) > most else ""
     )
+
+
+def named(dimensions: Mapping[str, str | None]) -> str:
+    return ", ".join(f"{name}: {value or '(none)'}" for name, value in dimensions.items())

@@ -59,7 +59,7 @@ def draft(
             raise InvalidFile(f"{file.name}: {notes[-1]}")
         terms = _terms(types, notes)
         try:
-            _sample(file, options, Wanted.by(parse(terms).catalog))
+            _sample(file, options, Wanted.by(parse(terms).catalog.meters.values()))
         except InvalidFile:  # the column that showed how numbers are written has no meter
             with_points = _sample(file, replace(options, decimal="."), Wanted())
             options = replace(

@@ -74,7 +74,7 @@ def ingest(
     @cache
     def wanted() -> Wanted:
         with log.database.read() as tx:
-            return Wanted.by(store.current_catalog(tx))
+            return Wanted.by(store.current_catalog(tx).meters.values())
 
     with closing(Spool()) as spool:
         # Every file is read before any is stored, so that a refusal changes nothing.

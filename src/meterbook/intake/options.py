@@ -1,12 +1,12 @@
 """How to read a file, and what the catalog will look for in it."""
 
 import codecs
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Literal, get_args
 
 from msgspec import Struct
 
-from meterbook.catalog.model import Catalog
+from meterbook.catalog.model import Meter
 from meterbook.errors import Refused, quoted
 from meterbook.formula import field_path
 from meterbook.instants import zone_named
@@ -68,11 +68,10 @@ class Wanted(Struct, frozen=True):
     everything_is_text: bool = False
 
     @classmethod
-    def by(cls, catalog: Catalog) -> "Wanted":
+    def by(cls, meters: Collection[Meter]) -> "Wanted":
         def headers(names: Sequence[str]) -> frozenset[str]:
             return frozenset(".".join(field_path(name)) for name in names)
 
-        meters = catalog.meters.values()
         numbers = headers([name for meter in meters for name in meter.number_fields])
         return cls(numbers, headers([name for meter in meters for name in meter.fields]) - numbers)
 

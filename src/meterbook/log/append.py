@@ -134,7 +134,7 @@ def _store(
         return last.seq
     last_seq: int = stored["seq"][-1].as_py()
     segments.store(tx, files, now)
-    chain.record_batch(tx, last, last_seq, stored.num_rows, digest)
+    chain.record_batch(tx, last, last_seq, stored.num_rows, digest, now)
     return last_seq
 
 

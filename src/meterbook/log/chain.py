@@ -85,12 +85,29 @@ def head_of(tx: Connection) -> Head:
     return Head(*tx.execute(_READ_HEAD).one())
 
 
+def cut_at(tx: Connection, time: datetime) -> int:
+    """The last seq that had been committed by a time."""
+    ends = ((batches.c.last_seq, batches.c.at), (decisions.c.seq, decisions.c.at))
+    found = (
+        tx.scalar(select(seq).where(at <= time).order_by(seq.desc()).limit(1)) for seq, at in ends
+    )
+    return max(int(one or 0) for one in found)
+
+
 def last_decision(tx: Connection, kind: str) -> int:
     return int(tx.scalar(select(func.max(decisions.c.seq)).where(decisions.c.kind == kind)) or 0)
 
 
-def record_batch(tx: Connection, last: Head, last_seq: int, events: int, digest: str) -> None:
-    row = {"first_seq": last.seq + 1, "last_seq": last_seq, "events": events, "digest": digest}
+def record_batch(
+    tx: Connection, last: Head, last_seq: int, events: int, digest: str, now: datetime
+) -> None:
+    row = {
+        "first_seq": last.seq + 1,
+        "last_seq": last_seq,
+        "events": events,
+        "digest": digest,
+        "at": now,
+    }
     checksum = codec.checksum(last.checksum, row)
     rows.add(tx, batches, [{**row, "checksum": checksum}])
     moved = {"seq": last_seq, "checksum": checksum, "events": last.events + events}

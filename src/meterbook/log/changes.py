@@ -32,12 +32,17 @@ class Move(Struct, frozen=True):
     occurred_at: int
 
 
-def touched(view: View, watches: Mapping[str, Watch]) -> dict[str, set[tuple[int, int]]]:
-    """For each customer, first and last times that between them cover every change."""
+def touched(
+    view: View, watches: Mapping[str, Watch], within: int = _HOUR
+) -> dict[str, set[tuple[int, int]]]:
+    """For each customer, first and last times that between them cover every change.
+
+    No pair crosses a multiple of `within` microseconds.
+    """
     found: dict[str, set[tuple[int, int]]] = defaultdict(set)
     after = min((watch.after for watch in watches.values()), default=view.cut)
     if after < view.cut:
-        for customer, seq, first, last in _changes(view, watches, after):
+        for customer, seq, first, last in _changes(view, watches, after, within):
             watch = watches.get(customer)
             if watch and seq > watch.after and first < watch.before:
                 found[customer].add((first, last))
@@ -49,17 +54,17 @@ def everything(view: View) -> tuple[dict[str, set[tuple[int, int]]], Counter[str
     found, counts = defaultdict(set), Counter[str]()
     for events in view.versions(Scope(), []):
         counts.update(events["customer"].to_pylist())
-        for customer, _, first, last in _by_hour(events):
+        for customer, _, first, last in _grouped(events, _HOUR):
             found[customer].add((first, last))
     return found, counts
 
 
 def _changes(
-    view: View, watches: Mapping[str, Watch], after: int
+    view: View, watches: Mapping[str, Watch], after: int, within: int
 ) -> Iterator[tuple[str, int, int, int]]:
     times = {customer: (0, watch.before) for customer, watch in watches.items()}
     for events in view.versions(Scope(times, after=after), []):
-        yield from _by_hour(events)
+        yield from _grouped(events, within)
     with view.database.read() as tx:
         voided = tx.execute(
             select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)
@@ -78,16 +83,16 @@ def _changes(
     for void in voided:
         scope = Scope(times, after=void.first_seq - 1, through=void.last_seq)
         for events in view.versions(scope, ["import_id"]):
-            for customer, _, first, last in _by_hour(
-                events.filter(pc.field("import_id") == void.id)
+            for customer, _, first, last in _grouped(
+                events.filter(pc.field("import_id") == void.id), within
             ):
                 yield customer, void.seq, first, last
 
 
-def _by_hour(events: pa.Table) -> Iterator[tuple[str, int, int, int]]:
-    hours = events.append_column("hour", pc.divide(events["occurred_at"], _HOUR))
+def _grouped(events: pa.Table, within: int) -> Iterator[tuple[str, int, int, int]]:
+    placed = events.append_column("place", pc.divide(events["occurred_at"], within))
     ends = [("seq", "max"), ("occurred_at", "min"), ("occurred_at", "max")]
-    grouped = hours.group_by(["customer", "hour"], use_threads=False).aggregate(ends)
+    grouped = placed.group_by(["customer", "place"], use_threads=False).aggregate(ends)
     columns = ("customer", "seq_max", "occurred_at_min", "occurred_at_max")
     return zip(*(grouped[name].to_pylist() for name in columns), strict=True)
 

@@ -50,6 +50,7 @@ class Import(Struct, kw_only=True):
     started_at: datetime
     finished_at: datetime | None = None
     voided: bool = False
+    received: int = 0  # rows
     counts: Counts = field(default_factory=Counts)
     # Its events lie between these seqs, perhaps among others'.
     first_seq: int = 0
@@ -85,6 +86,7 @@ def _advance(tx: Connection, record: Import, parcel: Parcel, now: datetime) -> N
     chunk = parcel.chunk(record.chunks)
     record.chunks += 1
     record.finished_at = now if record.chunks == len(parcel) else None
+    record.received += chunk.events.num_rows + len(chunk.rejects)
     record.counts.rejected += len(chunk.rejects)
     set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
     events = arrived(chunk.events, to_micros(now), record.source, record.id)

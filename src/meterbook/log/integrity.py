@@ -26,6 +26,11 @@ _MOST_NAMED = 10
 class Mismatch(Struct, frozen=True):
     where: str
     problem: str
+    # Where a document's figure differs from its recomputation:
+    document: str | None = None
+    field: str | None = None
+    issued: Any = None
+    recomputed: Any = None
 
 
 class Integrity(Struct, frozen=True):

@@ -146,6 +146,11 @@ def list_conflicts(
     ]
 
 
+def rejects_by_import(tx: Connection) -> dict[int, int]:
+    counted = select(rejects.c.import_id, func.count()).group_by(rejects.c.import_id)
+    return dict(tx.execute(counted).all())
+
+
 def open_counts(tx: Connection) -> tuple[int, int]:
     """How many rejects, and how many conflicts, nobody has dealt with."""
     count = select(func.count())

@@ -12,13 +12,14 @@ from sqlalchemy import Connection, delete, select
 from meterbook import codec, names
 from meterbook.catalog.model import Position, SourceRule
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
-from meterbook.instants import MICROSECOND, When, instant_of, rfc3339
+from meterbook.instants import MICROSECOND, When, instant_of, rfc3339, to_micros
 from meterbook.log.chain import Log
 from meterbook.storage import rows
-from meterbook.storage.schema import sources
+from meterbook.storage.schema import heartbeats, sources
 
 # How far ahead a producer's clock may be and still be believed.
 SKEW = timedelta(minutes=5)
+_MINUTE = timedelta(minutes=1) // MICROSECOND
 
 
 class Source(Struct, frozen=True):
@@ -103,6 +104,12 @@ def record_delivery(tx: Connection, name: str, now: datetime, reach: datetime | 
     save(tx, [load(tx).get(name, Source(name, now)).delivered(now, reach)])
 
 
+def past_heartbeats(tx: Connection) -> list[tuple[int, str, int]]:
+    """When, from which source and up to what time: the last heartbeat of each minute."""
+    beats = tx.execute(select(heartbeats.c.at, heartbeats.c.source, heartbeats.c.reach))
+    return [(at, source, reach) for at, source, reach in beats]
+
+
 def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> None:
     """Bring the sources in line with a new catalog."""
     known = load(tx)
@@ -135,6 +142,8 @@ class Sources:
             if reach > now + SKEW:
                 raise Refused(f"a heartbeat cannot vouch for {rfc3339(reach)}: it is in the future")
             save(tx, [load(tx).get(name, Source(name, now)).heard(now, reach)])
+            beat = {"source": name, "minute": to_micros(now) // _MINUTE, "at": to_micros(now)}
+            rows.put(tx, heartbeats, [beat | {"reach": to_micros(reach)}])
         return self.list()
 
     def retire(self, name: str, reason: str | None = None) -> Positions:

@@ -1,15 +1,26 @@
 """What metering is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import IntEnum
+from typing import Protocol
 
+import pyarrow as pa
 from msgspec import Struct
 
 from meterbook.catalog.model import Meter
 from meterbook.catalog.terms import Terms
+from meterbook.instants import to_micros
+from meterbook.log.scope import Scope
 from meterbook.periods import Span
+from meterbook.pricing.months import monthly_slices
 from meterbook.pricing.usage import Usage
+
+
+class Events(Protocol):
+    """What metering reads: the log at a cut, or an evidence bundle."""
+
+    def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]: ...
 
 
 class Standing(IntEnum):
@@ -27,6 +38,7 @@ class Waiver(Struct, frozen=True):
     after: int
     through: int
     spared: tuple[int, ...] = ()  # those among them that had been corrected or voided
+    age_cut: int | None = None  # events that were then too old were not billable, so not waived
 
     def covers(self, origin: int) -> bool:
         return self.after < origin <= self.through and origin not in self.spared
@@ -54,6 +66,8 @@ class Job(Struct, frozen=True):
     up_to: Standing = Standing.BILLABLE  # the last standing that is measured
     since: int = 0  # billable events after this seq are counted as recent
     carry: bool = True  # whether time-weighted levels carry in from before
+    # If slices were cut again at the ends of months: the one that each is part of.
+    places: Sequence[int] = ()
 
     @classmethod
     def of(
@@ -62,12 +76,21 @@ class Job(Struct, frozen=True):
         bounds: Bounds | None = None,
         since: int = 0,
     ) -> "Job":
-        slices = [one.span for one in terms.slices]
-        return cls(terms.customer, slices, terms.meters, bounds or Bounds(), since=since)
+        places, slices = zip(*monthly_slices(terms), strict=True)
+        spans = [one.span for one in slices]
+        return cls(
+            terms.customer, spans, terms.meters, bounds or Bounds(), since=since, places=places
+        )
+
+    @property
+    def edges(self) -> list[int]:
+        """Where its slices begin and end, if each follows the last."""
+        return [to_micros(self.slices[0].start), *(to_micros(one.end) for one in self.slices)]
 
 
 class Measurement(Struct):
     usage: Usage
+    monthly: Usage = {}  # the same, before slices that were cut by month are joined again
     # The rest is about the events in the job's time that any of its meters reads.
     events: dict[Standing, int] = {}
     recent: int = 0

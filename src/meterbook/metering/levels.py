@@ -8,20 +8,22 @@ import pyarrow as pa
 
 from meterbook import decimals
 from meterbook.catalog.model import Meter
-from meterbook.instants import to_micros
 from meterbook.log.rehearsal import FIRST_REHEARSED
-from meterbook.log.view import View
 from meterbook.metering import sql, tables
-from meterbook.metering.jobs import Job
+from meterbook.metering.jobs import Events, Job
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import Dimensions, MeterUsage, Tally
 from meterbook.workbench import Workbench, workbench
 
 # A level in units of 10^-12, times microseconds, can pass 128 bits; so it is summed in two halves.
-_HALF = 10**15
+HALF = 10**15
+IN_UNITS = f"""CAST(trunc(value) AS HUGEINT) * {10**decimals.PLACES}
+    + CAST((value - trunc(value)) * {10**decimals.PLACES} AS HUGEINT)"""
 
 
-def add_areas(views: Sequence[View], meter: Meter, jobs: Sequence[tuple[Job, MeterUsage]]) -> None:
+def add_areas(
+    views: Sequence[Events], meter: Meter, jobs: Sequence[tuple[Job, MeterUsage]]
+) -> None:
     """Put each slice's area into usage that already counts the period's own events."""
     # Jobs that see the same events share a lane, so that many periods cost one pass.
     lanes: dict[object, int] = {}
@@ -30,10 +32,10 @@ def add_areas(views: Sequence[View], meter: Meter, jobs: Sequence[tuple[Job, Met
         lane = lanes.setdefault((job.customer, job.bounds, job.up_to), len(lanes))
         if lane == len(lane_jobs):
             lane_jobs.append(job)
-        edges += ((lane, number, at) for at in _edges(job))
+        edges += ((lane, number, at) for at in job.edges)
     with workbench() as bench:
         bench.register("lanes", tables.bounds_table(lane_jobs, lane=pa.arange(0, len(lanes))))
-        times = [(job.customer, 0, _edges(job)[-1]) for job, _ in jobs]
+        times = [(job.customer, 0, job.edges[-1]) for job, _ in jobs]
         if not _load_reports(bench, views, meter, times):
             return
         columns = map(pa.array, zip(*edges, strict=True))
@@ -42,24 +44,23 @@ def add_areas(views: Sequence[View], meter: Meter, jobs: Sequence[tuple[Job, Met
     areas: dict[tuple[int, Dimensions], dict[int, int]] = {}
     for number, dimensions, edge, since, level, high, low, broken_at, broken_seq in found:
         job, usage = jobs[number]
-        area = 0 if since is None else high * _HALF + low + level * (edge - since)
+        area = 0 if since is None else high * HALF + low + level * (edge - since)
         areas.setdefault((number, tuple(dimensions)), {})[edge] = area
-        if edge == _edges(job)[0] and broken_at is not None and broken_at >= (since or 0):
+        if edge == job.edges[0] and broken_at is not None and broken_at >= (since or 0):
             usage.add_unreadable(1, broken_seq)  # the level that would carry in
     for (number, dimensions), up_to in areas.items():
         job, usage = jobs[number]
-        for place, (start, end) in enumerate(pairwise(_edges(job))):
+        for place, (start, end) in enumerate(pairwise(job.edges)):
             if area := up_to[end] - up_to[start]:
-                exact = Decimal(area).scaleb(-decimals.PLACES, decimals.EXACT)
-                usage.add((place, dimensions), Tally(0, exact))
+                usage.add((place, dimensions), Tally(0, from_units(area)))
 
 
-def _edges(job: Job) -> list[int]:
-    return [to_micros(job.slices[0].start), *(to_micros(span.end) for span in job.slices)]
+def from_units(area: int) -> Decimal:
+    return Decimal(area).scaleb(-decimals.PLACES, decimals.EXACT)
 
 
 def _load_reports(
-    bench: Workbench, views: Sequence[View], meter: Meter, times: Sequence[tuple[str, int, int]]
+    bench: Workbench, views: Sequence[Events], meter: Meter, times: Sequence[tuple[str, int, int]]
 ) -> bool:
     fields = sql.Fields([meter])
     visible = sql.measured(sql.standing(FIRST_REHEARSED))
@@ -72,8 +73,7 @@ def _load_reports(
             {"INSERT INTO reports" if loaded else "CREATE TEMP TABLE reports AS"}
             SELECT lane, CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS series, seq,
                 occurred_at AS since,
-                CAST(trunc(value) AS HUGEINT) * {10**decimals.PLACES}
-                    + CAST((value - trunc(value)) * {10**decimals.PLACES} AS HUGEINT) AS level
+                {IN_UNITS} AS level
             FROM {values.exact(bench)} JOIN lanes ON customer = owner WHERE {visible}""")
         loaded = True
     return loaded
@@ -92,8 +92,8 @@ _AT_EACH_EDGE = f"""
         FROM points WINDOW w AS (PARTITION BY id ORDER BY since)
     ), running AS (
         SELECT id, since, level,
-            sum(earlier // {_HALF} * lasted) OVER w AS high,
-            sum(earlier % {_HALF} * lasted) OVER w AS low
+            sum(earlier // {HALF} * lasted) OVER w AS high,
+            sum(earlier % {HALF} * lasted) OVER w AS low
         FROM steps WINDOW w AS (PARTITION BY id ORDER BY since ROWS UNBOUNDED PRECEDING)
     ), broken AS (
         SELECT id, since, min(seq) AS seq FROM known WHERE level IS NULL GROUP BY ALL

@@ -10,24 +10,14 @@ from meterbook import codec
 from meterbook.catalog.model import Meter
 from meterbook.instants import from_micros, to_micros
 from meterbook.log.rehearsal import FIRST_REHEARSED
-from meterbook.log.view import View
 from meterbook.metering import levels, sql, tables
-from meterbook.metering.jobs import Job, Measurement, Standing
+from meterbook.metering.jobs import Events, Job, Measurement, Standing
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import MeterUsage, Tally
 from meterbook.workbench import Workbench, workbench
 
-_AGGREGATES = {
-    "sum": "sum(value), 0",
-    "avg": "sum(value), 0",
-    "max": "max(value), 0",
-    "min": "min(value), 0",
-    "latest": "(max((occurred_at, value)) FILTER (value IS NOT NULL))[2],"
-    " max(occurred_at) FILTER (value IS NOT NULL)",
-}
 
-
-def measure(view: View, jobs: Sequence[Job], staged: View | None = None) -> list[Measurement]:
+def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> list[Measurement]:
     """Each job's usage at the view's cut. `staged` adds a rehearsed backfill's events."""
     results = [
         Measurement({name: MeterUsage(one.aggregation) for name, one in job.meters.items()})
@@ -44,6 +34,10 @@ def measure(view: View, jobs: Sequence[Job], staged: View | None = None) -> list
             wanted = [(jobs[job], usage) for job, its in usages.items() for usage in its]
             if carried := [one for one in wanted if one[0].carry]:
                 levels.add_areas(views, meter, carried)
+    for job, result in zip(jobs, results, strict=True):
+        result.monthly = result.usage
+        if len(set(job.places)) < len(job.places):
+            result.usage = {name: one.regrouped(job.places) for name, one in result.usage.items()}
     return results
 
 
@@ -73,7 +67,7 @@ class _Scan:
         self._sql = [sql.MeterSql(meter, self._fields) for meter, _ in meters]
         self._uniques: dict[int, list[str]] = {}
 
-    def run(self, views: Sequence[View]) -> None:
+    def run(self, views: Sequence[Events]) -> None:
         slices = [
             (number, place, to_micros(span.start), to_micros(span.end))
             for number, job in enumerate(self._jobs)
@@ -145,7 +139,7 @@ class _Scan:
         cell = ", ".join(["job", "slice", *values.dimensions])
 
         def cells(source: str) -> list[Any]:
-            aggregate = _AGGREGATES.get(meter.aggregation, "0, 0")
+            aggregate = sql.AGGREGATES.get(meter.aggregation, "0, 0")
             counts = "count(*) - count(value), min(seq) FILTER (value IS NULL), count(value)"
             query = f"SELECT {counts}, {aggregate}, {cell} FROM {source} GROUP BY {cell}"
             return self._bench.execute(query).fetchall()

@@ -13,6 +13,16 @@ from meterbook.metering.jobs import Standing
 MISSPELLED = "spelled another way"
 NUMBER = f"DECIMAL(38, {decimals.PLACES})"
 
+# A value for each aggregation that has one, and the time of the latest.
+AGGREGATES = {
+    "sum": "sum(value), 0",
+    "avg": "sum(value), 0",
+    "max": "max(value), 0",
+    "min": "min(value), 0",
+    "latest": "(max((occurred_at, value)) FILTER (value IS NOT NULL))[2],"
+    " max(occurred_at) FILTER (value IS NOT NULL)",
+}
+
 # SQL takes the plain cases. Whatever it leaves null, `formula.evaluate` decides exactly.
 _PLAIN_NUMBER = r"-?[0-9]{1,18}(\.[0-9]{1,12})?"
 _FINEST_SCALE = 24
@@ -37,9 +47,9 @@ def comparable(text: str) -> str:
 def standing(rehearsed_from: int) -> str:
     """An event's `Standing`, given its job's bounds."""
     origin = "coalesce(corrects, seq)"
-    waived = (
-        f"w.after < {origin} AND {origin} <= w.through AND NOT list_contains(w.spared, {origin})"
-    )
+    waived = f"""w.after < {origin} AND {origin} <= w.through
+        AND NOT list_contains(w.spared, {origin})
+        AND (backfill OR w.age_cut IS NULL OR {origin} <= w.age_cut)"""
     return f"""CASE
         WHEN seq > {rehearsed_from} THEN {Standing.STAGED}
         WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(ageless, seq)

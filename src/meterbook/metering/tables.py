@@ -8,14 +8,15 @@ import pyarrow as pa
 
 from meterbook.catalog.model import Meter
 from meterbook.log.scope import Scope
-from meterbook.log.view import View
-from meterbook.metering.jobs import Job
+from meterbook.metering.jobs import Events, Job
 from meterbook.workbench import gathered
 
 _ROWS_AT_ONCE = 750_000
 _COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]
 _SEQS = pa.list_(pa.int64())
-_WAIVER = pa.struct({"after": pa.int64(), "through": pa.int64(), "spared": _SEQS})
+_WAIVER = pa.struct(
+    {"after": pa.int64(), "through": pa.int64(), "spared": _SEQS, "age_cut": pa.int64()}
+)
 
 
 def bounds_table(jobs: Sequence[Job], **more: pa.Array) -> pa.Table:
@@ -35,7 +36,7 @@ def bounds_table(jobs: Sequence[Job], **more: pa.Array) -> pa.Table:
 
 
 def events_for(
-    views: Sequence[View], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
+    views: Sequence[Events], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
 ) -> Iterator[pa.Table]:
     """The standing events that cover each customer's times, a large part at a time."""
     hull: dict[str, tuple[int, int]] = {}

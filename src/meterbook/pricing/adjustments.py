@@ -14,12 +14,12 @@ from meterbook.pricing.rating import tiers_added
 
 def differences(billed: Sequence[Line], rated: Sequence[Line]) -> list[Line]:
     """One line for each that changed, holding the change."""
-    old, new = {line.ref: line for line in billed}, {line.ref: line for line in rated}
+    old, new = ({line.identity: line for line in one} for one in (billed, rated))
     changes = []
-    for ref in {**new, **old}:
-        line = new.get(ref) or old[ref]
+    for key in {**new, **old}:
+        line = new.get(key) or old[key]
         absent = replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=())
-        was, now = old.get(ref, absent), new.get(ref, absent)
+        was, now = old.get(key, absent), new.get(key, absent)
         amount = minus(now.amount, was.amount)
         quantity = trimmed(minus(now.quantity or ZERO, was.quantity or ZERO))
         if amount or quantity:
@@ -37,11 +37,12 @@ def differences(billed: Sequence[Line], rated: Sequence[Line]) -> list[Line]:
 
 def quantities(terms: Terms, lines: Sequence[Line]) -> dict[str, Decimal]:
     """The lines' quantities by meter."""
-    by_slice: dict[str, dict[str, Decimal]] = defaultdict(dict)
+    by_slice: dict[str, dict[int | None, Decimal]] = defaultdict(dict)
     for line in lines:
         if line.meter and line.quantity:
             # Each slice's line shows all of a level, so slices must not be added.
-            part = line.ref.split(".")[1] if terms.meters[line.meter].is_level else ""
+            meter = terms.meters.get(line.meter)
+            part = line.slice if meter and meter.is_level else None
             sums = by_slice[line.meter]
             sums[part] = total([sums.get(part, ZERO), line.quantity])
     return {meter: trimmed([*sums.values()][-1]) for meter, sums in by_slice.items()}

@@ -42,3 +42,17 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     plan: str | None = None
     # Which line of its period this is. An adjustment has the `ref` of the line that it corrects.
     ref: str
+
+    @property
+    def slice(self) -> int | None:
+        """For a fee or usage: the place of its slice in the period."""
+        return int(self.ref.split(".")[1]) if self.kind in ("fee", "usage") else None
+
+    @property
+    def price_place(self) -> int | None:
+        return int(self.ref.split(".")[2]) if self.kind == "usage" else None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for one line in two ratings of a period, unless new terms changed its price."""
+        return self.ref, self.meter, self.plan, self.model, self.unit_price, self.per, self.included

@@ -16,7 +16,7 @@ from meterbook.money import percent_of
 from meterbook.periods import describe
 from meterbook.pricing.lines import DimensionUse, Line, TierUse
 from meterbook.pricing.models import charge, tiers_used
-from meterbook.pricing.usage import Cell, Dimensions, Usage
+from meterbook.pricing.usage import Cell, Usage, by_dimensions
 
 
 class Rating(Struct, frozen=True):
@@ -59,7 +59,7 @@ def unpriced_cells(terms: Terms, usage: Usage) -> dict[str, list[Cell]]:
     for name, meter in terms.meters.items():
         for place, dimensions in usage[name].tallies:
             plan = terms.slices[place].plan
-            named = dict(zip(meter.dimensions, dimensions, strict=True))
+            named = meter.named(dimensions)
             if plan.price_for(name, named) is None and name in plan.meters:
                 unpriced[name].append((place, dimensions))
     return dict(unpriced)
@@ -98,7 +98,7 @@ def _usage_lines(
         left_out = set(unpriced.get(name, ()))
         for cell in usage[name].tallies:
             if cell not in left_out:
-                named = dict(zip(terms.meters[name].dimensions, cell[1], strict=True))
+                named = terms.meters[name].named(cell[1])
                 routed[plan.price_for(name, named)].append(cell)
     for number, price in enumerate(plan.prices):
         line = _PricedSlice(terms, usage, place, price).line(routed[number], number)
@@ -168,15 +168,11 @@ class _PricedSlice:
     def _breakdown(self, cells: Sequence[Cell]) -> tuple[DimensionUse, ...]:
         if not self._meter.dimensions:
             return ()
-        grouped: dict[Dimensions, list[Cell]] = defaultdict(list)
-        for cell in cells:
-            grouped[cell[1]].append(cell)
         uses = []
-        for dimensions in sorted(grouped, key=lambda values: [value or "" for value in values]):
-            own = grouped[dimensions]
+        for dimensions, own in by_dimensions(cells).items():
             if self._meter.is_level or (self._place, dimensions) in own:
                 before, after = self._bounds(own)
-                named = dict(zip(self._meter.dimensions, dimensions, strict=True))
+                named = self._meter.named(dimensions)
                 uses.append(DimensionUse(named, trimmed(minus(after, before))))
         return tuple(uses)
 

@@ -1,10 +1,11 @@
 """Metered usage, and how its parts combine into one quantity."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook import decimals
 from meterbook.catalog.model import Aggregation
@@ -52,6 +53,16 @@ class MeterUsage(Struct):
         self.unreadable += events
         self.first_unreadable = min(first_seq, self.first_unreadable or first_seq)
 
+    def regrouped(self, places: Sequence[int]) -> "MeterUsage":
+        """The same usage in fewer slices. `places` has the new place of each present one."""
+        whole = replace(self, tallies={}, distinct={})
+        for (place, dimensions), tally in self.tallies.items():
+            whole.add((places[place], dimensions), tally)
+        for cells, count in self.distinct.items():
+            moved = frozenset((places[place], dimensions) for place, dimensions in cells)
+            whole.distinct[moved] = whole.distinct.get(moved, 0) + count
+        return whole
+
     def events(self, cells: Collection[Cell]) -> int:
         return sum(self.tallies[cell].events for cell in cells)
 
@@ -74,6 +85,13 @@ class MeterUsage(Struct):
                 return decimals.trimmed(Fraction(whole.value) / whole_period_micros)
             case _:
                 return decimals.trimmed(whole.value)
+
+
+def by_dimensions(cells: Iterable[Cell]) -> dict[Dimensions, list[Cell]]:
+    grouped: dict[Dimensions, list[Cell]] = {}
+    for cell in sorted(cells, key=lambda cell: [value or "" for value in cell[1]]):
+        grouped.setdefault(cell[1], []).append(cell)
+    return grouped
 
 
 # By meter.

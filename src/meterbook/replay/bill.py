@@ -56,7 +56,7 @@ def bill(
         books = stack.enter_context(Books(stack.enter_context(setup.scratch()), clock=now))
         edits.apply(books.log, catalog, Manner(dry_run=True))  # its mistakes, before a long read
         spool = stack.enter_context(closing(Spool()))
-        wanted = partial(Wanted.by, catalog.catalog)
+        wanted = partial(Wanted.by, catalog.catalog.meters.values())
         reader = Reader(spool, options, wanted, to_micros(now()), progress, replay=True)
         parcels = [reader.file(one) for one in files]
         if not any(one.events or one.rejects for one in parcels):

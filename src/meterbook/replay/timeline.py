@@ -103,6 +103,7 @@ class Replay:
                 for chunk in map(parcel.chunk, range(len(parcel))):
                     set_aside.keep_rejects(tx, chunk.rejects, record.id, log.now())
                 record.counts.rejected, record.finished_at = parcel.rejects, log.now()
+                record.received = parcel.events + parcel.rejects
                 imports.save(tx, self._imports.setdefault(record.id, record))
         done = previous = 0
         for events in self._arrivals.in_order(self._unnamed):

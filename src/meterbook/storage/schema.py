@@ -65,7 +65,7 @@ batches = Table(
     "batches",
     metadata,
     _id("last_seq"),
-    *_required(first_seq=BigInteger, events=BigInteger, digest=Text, checksum=Text),
+    *_required(first_seq=BigInteger, events=BigInteger, at=Instant, digest=Text, checksum=Text),
 )
 
 decisions = Table(
@@ -124,7 +124,13 @@ imports = Table(
     metadata,
     _id(),
     *_required(file=Text, digest=Text, correction=Boolean, actor=Text, started_at=Instant),
-    *_required(chunks=BigInteger, counts=Text, first_seq=BigInteger, last_seq=BigInteger),
+    *_required(
+        received=BigInteger,
+        chunks=BigInteger,
+        counts=Text,
+        first_seq=BigInteger,
+        last_seq=BigInteger,
+    ),
     *_optional(source=Text, backfill=Text, reach=BigInteger, finished_at=Instant),
     Index("imports_by_finish", "finished_at"),
 )
@@ -220,3 +226,47 @@ reviews = Table(
     *_required(state=Text, body=Text),
     Index("reviews_by_state", "state"),
 )
+
+entries = Table(
+    "entries",
+    metadata,
+    _id(),
+    *_required(document=Text, booked_at=Instant, customer=Text, subscription_id=BigInteger),
+    *_required(account=Text, currency=Text, amount=Text, period_start=Instant, period_end=Instant),
+    *_optional(adjustment_for_period=Instant, usage_month=Text, month=Text),
+)
+
+# Each account as it stood after every change, so that an earlier report can be made again.
+account_history = Table(
+    "account_history", metadata, _id(), *_required(customer=Text, at=Instant, body=Text)
+)
+
+heartbeats = Table(
+    "heartbeats",
+    metadata,
+    Column("source", Text, primary_key=True),
+    Column("minute", BigInteger, primary_key=True),
+    *_required(at=BigInteger, reach=BigInteger),
+)
+
+rollups = Table(
+    "rollups",
+    metadata,
+    Column("customer", Text, primary_key=True),
+    Column("meter", Text, primary_key=True),
+    Column("day", BigInteger, primary_key=True),
+    *_required(checksum=Text, body=LargeBinary),
+    Index("rollups_by_day", "day"),
+)
+
+# `claim` is the cut of the latest refresh to begin.
+rollup_positions = Table(
+    "rollup_positions",
+    metadata,
+    Column("meter", Text, primary_key=True),
+    *_required(seq=BigInteger, claim=BigInteger),
+)
+
+reconciliations = Table("reconciliations", metadata, _id(), *_required(body=Text))
+
+alerts = Table("alerts", metadata, _id(), *_required(open=Boolean, body=Text))

@@ -18,6 +18,8 @@ down_revision = None
 # Tables whose rows never change, each with what identifies a row.
 _APPEND_ONLY = {
     "documents": ("id", "number"),
+    "entries": ("id",),
+    "account_history": ("id",),
     "decisions": ("seq",),
     "batches": ("last_seq",),
     "catalogs": ("version",),
@@ -81,6 +83,7 @@ def _create_tables() -> None:
         _id("last_seq"),
         Column("first_seq", BigInteger, nullable=False),
         Column("events", BigInteger, nullable=False),
+        Column("at", BigInteger, nullable=False),
         Column("digest", Text, nullable=False),
         Column("checksum", Text, nullable=False),
     )
@@ -146,6 +149,7 @@ def _create_tables() -> None:
         Column("correction", Boolean, nullable=False),
         Column("actor", Text, nullable=False),
         Column("started_at", BigInteger, nullable=False),
+        Column("received", BigInteger, nullable=False),
         Column("chunks", BigInteger, nullable=False),
         Column("counts", Text, nullable=False),
         Column("first_seq", BigInteger, nullable=False),
@@ -263,4 +267,56 @@ def _create_tables() -> None:
         Column("state", Text, nullable=False),
         Column("body", Text, nullable=False),
         Index("reviews_by_state", "state"),
+    )
+    op.create_table(
+        "entries",
+        _id("id"),
+        Column("document", Text, nullable=False),
+        Column("booked_at", BigInteger, nullable=False),
+        Column("customer", Text, nullable=False),
+        Column("subscription_id", BigInteger, nullable=False),
+        Column("account", Text, nullable=False),
+        Column("currency", Text, nullable=False),
+        Column("amount", Text, nullable=False),
+        Column("period_start", BigInteger, nullable=False),
+        Column("period_end", BigInteger, nullable=False),
+        Column("adjustment_for_period", BigInteger),
+        Column("usage_month", Text),
+        Column("month", Text),
+    )
+    op.create_table(
+        "account_history",
+        _id("id"),
+        Column("customer", Text, nullable=False),
+        Column("at", BigInteger, nullable=False),
+        Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "heartbeats",
+        Column("source", Text, primary_key=True),
+        Column("minute", BigInteger, primary_key=True),
+        Column("at", BigInteger, nullable=False),
+        Column("reach", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "rollups",
+        Column("customer", Text, primary_key=True),
+        Column("meter", Text, primary_key=True),
+        Column("day", BigInteger, primary_key=True),
+        Column("checksum", Text, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+        Index("rollups_by_day", "day"),
+    )
+    op.create_table(
+        "rollup_positions",
+        Column("meter", Text, primary_key=True),
+        Column("seq", BigInteger, nullable=False),
+        Column("claim", BigInteger, nullable=False),
+    )
+    op.create_table("reconciliations", _id("id"), Column("body", Text, nullable=False))
+    op.create_table(
+        "alerts",
+        _id("id"),
+        Column("open", Boolean, nullable=False),
+        Column("body", Text, nullable=False),
     )

@@ -15,6 +15,8 @@ from meterbook.log import imports, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.sources import SourcePosition
+from meterbook.monitor import alerts
+from meterbook.monitor.alerts import Alert
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -29,6 +31,8 @@ class Status(Struct, frozen=True, kw_only=True):
     ready: int  # documents that a close would issue now
     blocked: Sequence[Blocked]
     held: Sequence[Review]  # with no id where the next close has yet to open the review
+    discrepancies: Sequence[Review]
+    alerts: Sequence[Alert]
     staged_backfills: Sequence[str]
     rejected: int
     conflicts: int
@@ -42,7 +46,7 @@ def status(log: Log) -> Status:
     snapshot, preview = Snapshot.take(log), close(log, Request(dry_run=True))
     catalog, streams = snapshot.catalog, snapshot.view.streams()
     with log.database.read() as tx:
-        opened = {(one.key, one.signature): one for one in reviews.load(tx)}
+        opened = {(one.key, one.detail or one.signature): one for one in reviews.load(tx)}
         backfills = {one.name: one.state for one in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
@@ -60,6 +64,8 @@ def status(log: Log) -> Status:
         ready=len(preview.issued),
         blocked=preview.blocked,
         held=[opened.get((one.key, one.signature), one) for one in preview.held],
+        discrepancies=[one for one in opened.values() if one.kind == "discrepancy"],
+        alerts=alerts.check(log),
         staged_backfills=[name for name, state in backfills.items() if state == "staged"],
         rejected=rejected,
         conflicts=conflicts,

@@ -1,0 +1,167 @@
+"""Compares the events of a document's period with the customer's own log."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from meterbook import codec
+from meterbook.billing import invoices
+from meterbook.event import essence, request_identity
+from meterbook.formula import field_value
+from meterbook.instants import from_micros, rfc3339, to_micros
+from meterbook.intake.files import FilePath
+from meterbook.intake.ingest import Problem
+from meterbook.intake.options import FileOptions, Wanted, no_progress
+from meterbook.intake.reading import Reader
+from meterbook.intake.spool import Spool
+from meterbook.log.chain import Log
+from meterbook.log.events import current_view, with_standing
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.metering.readings import billable_events
+
+_Event = dict[str, Any]
+_COLUMNS = ["type", "id", "request_id", "occurred_at", "data"]
+
+
+class Disagreement(Struct, frozen=True):
+    kind: Literal["missing_here", "missing_there", "different"]
+    type: str
+    id: str
+    occurred_at: datetime
+    row: int | None  # in their file
+    detail: str
+
+
+class Comparison(Struct, frozen=True):
+    number: str
+    same: int
+    disagreements: Sequence[Disagreement]
+    # Their rows that are for another customer, period or type, or that repeat an earlier row.
+    ignored: int
+    rejected: int
+    problems: Sequence[Problem]
+
+
+def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comparison:
+    with log.database.read() as tx:
+        basis = invoices.find(tx, number).basis
+    posting = basis.postings[0]
+    terms, job = posting.terms, Job.of(posting.terms, posting.bounds)
+    types, wanted = {one.event for one in terms.meters.values()}, Wanted.by(terms.meters.values())
+    within = range(job.edges[0], job.edges[-1])
+    parts = billable_events(View(log.database, basis.cut), job)
+    ours = _Index(
+        [
+            one
+            for part in parts
+            for one in part.select(_COLUMNS).to_pylist()
+            if one["occurred_at"] in within
+        ]
+    )
+    found, strays, same, seen = [], [], 0, set[tuple[str, str]]()
+    with closing(Spool()) as spool:
+        parcel = Reader(spool, options, lambda: wanted, to_micros(log.now()), no_progress).file(
+            path
+        )
+        theirs = [
+            one
+            for chunk in map(parcel.chunk, range(len(parcel)))
+            for one in chunk.events.select([*_COLUMNS, "customer", "row", "by_content"]).to_pylist()
+            if one["customer"] == terms.customer and one["type"] in types
+        ]
+    # Rows that match exactly go first, so that a row with no id cannot take another's partner.
+    for event in sorted(theirs, key=lambda one: not ours.has_twin(one, wanted.fields)):
+        if not seen.isdisjoint(_keys(event)):
+            continue
+        seen.update(_keys(event))
+        if partner := ours.take(event, wanted.fields):
+            if detail := _difference(partner, event, wanted.fields):
+                found.append(_disagreement("different", event, detail))
+            same += not detail
+        elif event["occurred_at"] in within:
+            strays.append(event)
+    found += _missing_here(log, job, strays)
+    compared = same + len(found)
+    found += (
+        _disagreement("missing_there", one, "billed, but not in the file") for one in ours.left()
+    )
+    problems = [Problem(parcel.name, one.row, one.reason) for one in parcel.first_rejects]
+    found.sort(key=lambda one: (one.occurred_at, one.id))
+    return Comparison(number, same, found, parcel.events - compared, parcel.rejects, problems)
+
+
+def _keys(event: _Event) -> list[tuple[str, str]]:
+    request = event["request_id"] and request_identity(event["request_id"], event["occurred_at"])
+    return [(event["type"], key) for key in (event["id"], request) if key]
+
+
+class _Index:
+    def __init__(self, events: Sequence[_Event]) -> None:
+        self._events = dict(enumerate(events))
+        self._by_key = {key: place for place, one in self._events.items() for key in _keys(one)}
+        self._by_moment = defaultdict(list)
+        for place, one in self._events.items():
+            self._by_moment[one["type"], one["occurred_at"]].append(place)
+
+    def _partners(self, event: _Event, fields: frozenset[str]) -> list[int]:
+        places = [self._by_key[key] for key in _keys(event) if key in self._by_key]
+        if event["by_content"]:
+            places += self._by_moment.get((event["type"], event["occurred_at"]), ())
+        free = [place for place in places if place in self._events]
+        return sorted(free, key=lambda place: bool(_difference(self._events[place], event, fields)))
+
+    def has_twin(self, event: _Event, fields: frozenset[str]) -> bool:
+        best = self._partners(event, fields)[:1] if event["by_content"] else []
+        return any(not _difference(self._events[place], event, fields) for place in best)
+
+    def take(self, event: _Event, fields: frozenset[str]) -> _Event | None:
+        return next(map(self._events.pop, self._partners(event, fields)), None)
+
+    def left(self) -> Sequence[_Event]:
+        return list(self._events.values())
+
+
+def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
+    """How they differ in time, and in the metered fields that the customer's log has."""
+    found = []
+    if ours["occurred_at"] != theirs["occurred_at"]:
+        here, there = (rfc3339(from_micros(one["occurred_at"])) for one in (ours, theirs))
+        found.append(f"occurred_at: {here} here, {there} there")
+    if ours["data"] != theirs["data"]:
+        mine, other = (codec.decode_exact(essence(one["data"])) for one in (ours, theirs))
+        for name in sorted(fields):
+            here, there = field_value(mine, name), field_value(other, name)
+            if there is not None and here != there:
+                found.append(f"{name}: {here} here, {there} there")
+    return "; ".join(found)
+
+
+def _missing_here(log: Log, job: Job, strays: Sequence[_Event]) -> Iterator[Disagreement]:
+    if not strays:
+        return
+    view, known = current_view(log), dict[tuple[str, str], bool]()
+    for part in view.versions(
+        Scope({job.customer: (job.edges[0], job.edges[-1])}), [*_COLUMNS, "corrects", "import_id"]
+    ):
+        for one in with_standing(view, part).select([*_COLUMNS[:4], "standing"]).to_pylist():
+            for key in _keys(one):
+                known[key] = known.get(key) or one["standing"]
+    why = {
+        None: "never received",
+        True: "received, but not in time for this document",
+        False: "voided",
+    }
+    for event in strays:
+        state = next((known[key] for key in _keys(event) if key in known), None)
+        yield _disagreement("missing_here", event, why[state])
+
+
+def _disagreement(kind: Any, event: _Event, detail: str) -> Disagreement:
+    at = from_micros(event["occurred_at"])
+    return Disagreement(kind, event["type"], event["id"], at, event.get("row"), detail)

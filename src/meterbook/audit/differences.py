@@ -1,0 +1,187 @@
+"""The comparisons that `reconcile` makes."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from decimal import Decimal
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import select
+
+from meterbook.audit.verify import verify
+from meterbook.billing import invoices, ledger
+from meterbook.catalog import store
+from meterbook.decimals import ZERO, minus, total
+from meterbook.instants import from_micros
+from meterbook.log import chain, imports, set_aside, staging
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering import rollups
+from meterbook.metering.summaries import DAY, Piece, summarize
+from meterbook.reports import as_plain
+from meterbook.storage import schema
+from meterbook.storage.database import Database
+
+
+class Difference(Struct, frozen=True, kw_only=True):
+    kind: Literal["rollup", "log", "document", "ledger", "counts"]
+    where: str
+    stored: Any
+    recomputed: Any
+    document: str | None = None
+    amount: Decimal | None = None  # recomputed less stored, where it is money
+    done: str | None = None  # what the run did about it
+
+
+def of_documents(database: Database) -> Iterator[Difference]:
+    for one in verify(database).mismatches:
+        if one.document is None:
+            yield Difference(kind="log", where=one.where, stored=one.problem, recomputed=None)
+            continue
+        amount = (
+            minus(Decimal(one.recomputed), Decimal(one.issued)) if one.field == "total" else None
+        )
+        yield Difference(
+            kind="document",
+            where=one.where,
+            stored=one.issued,
+            recomputed=one.recomputed,
+            document=one.document,
+            amount=amount,
+        )
+
+
+def of_ledger(database: Database) -> Iterator[Difference]:
+    with database.read() as tx:
+        locks: list[str | None] = [None, *ledger.locks(tx)]
+        booked = defaultdict(list)
+        for entry in ledger.booked(tx):
+            booked[entry.document].append(entry)
+        for one in invoices.each(tx):
+            number = str(one.invoice.number)
+            found = booked.pop(number, [])
+            versions = [
+                list(ledger.entries_of(one.subscription_id, one.basis, one.invoice, lock))
+                for lock in locks
+            ]
+            if found not in versions:
+                yield from _entries_apart(
+                    number, found, max(versions, key=lambda due: len(set(due) & set(found)))
+                )
+    for number, found in booked.items():
+        yield from _entries_apart(number, found, [])
+
+
+def _entries_apart(
+    number: str, found: list[ledger.Entry], due: list[ledger.Entry]
+) -> Iterator[Difference]:
+    sides: list[dict[ledger.Entry, list[Decimal]]] = [defaultdict(list), defaultdict(list)]
+    for side, entries in zip(sides, (found, due), strict=True):
+        for entry in entries:
+            side[replace(entry, amount=ZERO)].append(entry.amount)
+    for entry in sides[0] | sides[1]:
+        stored, recomputed = (total(side[entry]) if entry in side else None for side in sides)
+        if stored != recomputed:
+            where = f"{number}, {entry.account}" + (f" in {entry.month}" if entry.month else "")
+            amount = minus(recomputed or ZERO, stored or ZERO)
+            yield Difference(
+                kind="ledger",
+                where=where,
+                stored=stored,
+                recomputed=recomputed,
+                document=number,
+                amount=amount,
+            )
+
+
+def of_counts(database: Database) -> Iterator[Difference]:
+    with database.read() as tx:
+        view, listed = View(database, chain.head_of(tx).seq), imports.listed(tx)
+        rejects = set_aside.rejects_by_import(tx)
+        waiting = {one.name for one in staging.listed(tx) if one.state != "approved"}
+    stored = Counter[int]()
+    for part in view.versions(Scope(), ["import_id"]):
+        stored.update(
+            {one["values"]: one["counts"] for one in part["import_id"].value_counts().to_pylist()}
+        )
+    for one in listed:
+        counts = one.counts
+        outcomes = (
+            counts.accepted
+            + counts.duplicate
+            + counts.conflict
+            + counts.corrected
+            + counts.rejected
+        )
+        pairs = {
+            "rows received, against their outcomes": (
+                one.received,
+                one.received if one.backfill in waiting else outcomes,
+            ),
+            "events taken, against those in the log": (
+                counts.accepted + counts.corrected,
+                stored[one.id],
+            ),
+            "rows rejected, against those kept": (counts.rejected, rejects.get(one.id, 0)),
+        }
+        for what, (said, found) in pairs.items():
+            if said != found:
+                yield Difference(
+                    kind="counts",
+                    where=f"import {one.id} ({one.file}): {what}",
+                    stored=said,
+                    recomputed=found,
+                )
+
+
+def of_rollups(
+    database: Database, only: Collection[Piece] | None = None
+) -> Iterator[tuple[Piece, Difference]]:
+    """Stored rollups against the log, for every day or only some."""
+    table = schema.rollups
+    with database.read() as tx:
+        catalog, reached = store.current_catalog(tx), rollups.positions(tx)
+        days = select(table.c.customer, table.c.day).distinct()
+        pieces = (
+            set(only) if only is not None else {rollups.whole_day(*row) for row in tx.execute(days)}
+        )
+        view = View(database, chain.head_of(tx).seq)
+    named = {rollups.key_of(meter): name for name, meter in catalog.meters.items()}
+    meters = {key: catalog.meters[name] for key, name in named.items() if reached.get(key)}
+    customers = view.streams()
+    pieces |= rollups.changed_days(view, customers, 0) if only is None else set()
+    for batch in rollups.in_batches(pieces):
+        within = (
+            table.c.day.between(batch[0][1] // DAY, batch[-1][1] // DAY),
+            table.c.meter.in_(meters),
+        )
+        with database.read() as tx:
+            stored = {bucket: rest for bucket, *rest in rollups.stored(tx, *within)}
+            view, reached = View(database, chain.head_of(tx).seq), rollups.positions(tx)
+        # A day that has changed since the last refresh is not yet meant to be right.
+        behind = min((reached.get(key, 0) for key in meters), default=view.cut)
+        settled = set(batch) - rollups.changed_days(view, customers, behind)
+        fresh = summarize(view, meters, settled)
+        for bucket in sorted(stored.keys() | fresh.keys()):
+            summary, sound = stored.get(bucket, (None, True))
+            if bucket[1] in settled and (not sound or _plain(summary) != _plain(fresh.get(bucket))):
+                key, (customer, start, _) = bucket
+                where = f"{named[key]} of {customer} on {from_micros(start):%Y-%m-%d}"
+                where += "" if sound else " (its checksum fails)"
+                yield (
+                    bucket[1],
+                    Difference(
+                        kind="rollup",
+                        where=where,
+                        stored=_plain(summary),
+                        recomputed=_plain(fresh.get(bucket)),
+                    ),
+                )
+
+
+def _plain(summary: Any) -> dict[str, Any] | None:
+    if summary is None:
+        return None
+    series = [{k: v for k, v in asdict(one).items() if v or k == "value"} for one in summary.series]
+    return {"series": as_plain(series), "unreadable": summary.unreadable}

@@ -1,0 +1,205 @@
+"""A bundle from which a customer can recompute one document, with no access to the books."""
+
+import csv
+import io
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import file_digest
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any, cast
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
+
+import pyarrow as pa
+from msgspec import Struct
+
+from meterbook import codec, reports
+from meterbook.audit.replay import Verification, replayed
+from meterbook.billing import invoices
+from meterbook.billing.documents import Basis, Invoice
+from meterbook.catalog.model import Meter
+from meterbook.errors import Damaged, InvalidFile
+from meterbook.event import LARGEST_EVENT
+from meterbook.formula import field_path
+from meterbook.instants import from_micros, in_zone, rfc3339, to_micros
+from meterbook.intake.columns import folded
+from meterbook.intake.files import FilePath
+from meterbook.log.integrity import Mismatch
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.metering.readings import billable_events
+from meterbook.new_files import new_file
+from meterbook.storage.database import Database
+
+_INVOICE, _TERMS, _EVENTS, _SUMS = "invoice.json", "terms.json", "events.csv", "SHA256SUMS"
+_HEADER = [
+    "seq",
+    "id",
+    "request_id",
+    "type",
+    "occurred_at",
+    "ingested_at",
+    "corrects",
+    "backfill",
+    "data",
+]
+_METERED = pa.schema(
+    {
+        "seq": pa.int64(),
+        "corrects": pa.int64(),
+        "backfill": pa.bool_(),
+        "customer": pa.string(),
+        "type": pa.string(),
+        "occurred_at": pa.int64(),
+        "data": pa.string(),
+    }
+)
+_LARGEST_JSON = 256 << 20
+_MOST_NAMED = 10
+
+
+class Bundle(Struct, frozen=True):
+    number: str
+    file: str
+    events: int
+
+
+def write_bundle(database: Database, number: str, path: Path) -> Bundle:
+    with database.read() as tx:
+        document = invoices.find(tx, number)
+    events = 0
+    with new_file(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as bundle:
+        bundle.writestr(_INVOICE, codec.encode(document.invoice))
+        bundle.writestr(_TERMS, document.basis_text)
+        with io.TextIOWrapper(
+            bundle.open(_EVENTS, "w", force_zip64=True), "utf-8", newline=""
+        ) as file:
+            (writer := csv.writer(file)).writerow([*_HEADER, "checksum"])
+            for row in _rows(View(database, document.basis.cut), document.basis):
+                writer.writerow([*row, _row_checksum(row)])
+                events += 1
+        bundle.writestr(
+            _SUMS,
+            "".join(f"{_digest(bundle, name)}  {name}\n" for name in (_INVOICE, _TERMS, _EVENTS)),
+        )
+    return Bundle(number, str(path), events)
+
+
+def _rows(view: View, basis: Basis) -> Iterator[list[str]]:
+    meters = [meter for one in basis.postings for meter in one.terms.meters.values()]
+    paths = {
+        kind: _paths(one for one in meters if one.event == kind)
+        for kind in {one.event for one in meters}
+    }
+    written = set[int]()  # a carried level can be in several periods
+    for posting in basis.postings:
+        for part in billable_events(view, Job.of(posting.terms, posting.bounds)):
+            for event in part.sort_by("seq").select(_HEADER).to_pylist():
+                if event["seq"] in written:
+                    continue
+                if any(meter.carries_over for meter in meters):
+                    written.add(event["seq"])
+                event |= {
+                    name: rfc3339(from_micros(event[name]))
+                    for name in _HEADER
+                    if name.endswith("_at")
+                }
+                event["data"] = _only(codec.decode_exact(event["data"]), paths[event["type"]])
+                yield list(map(reports.cell, event.values()))
+
+
+def _paths(meters: Iterable[Meter]) -> set[tuple[str, ...]]:
+    nested = [field_path(name) for meter in meters for name in meter.fields]
+    return {tuple(map(folded, path)) for one in nested for path in (one, [".".join(one)])}
+
+
+def _only(data: dict[str, Any], paths: set[tuple[str, ...]]) -> dict[str, Any]:
+    """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
+    kept = {}
+    for key, value in data.items():
+        if inner := {path[1:] for path in paths if path[0] == folded(key)}:
+            kept[key] = (
+                _only(value, inner) if () not in inner and isinstance(value, dict) else value
+            )
+    return kept
+
+
+def _row_checksum(row: Sequence[str]) -> str:
+    return codec.checksum(row)[:16]
+
+
+def _digest(bundle: ZipFile, name: str) -> str:
+    with bundle.open(name) as file:
+        return file_digest(cast(io.BufferedIOBase, file), "sha256").hexdigest()
+
+
+def verify_bundle(path: FilePath) -> Verification:
+    try:
+        with ZipFile(path) as bundle:
+            return _verified(bundle)
+    except (BadZipFile, zlib.error, EOFError, KeyError, UnicodeError, csv.Error, Damaged) as error:
+        return Verification(0, 0, [Mismatch(str(path), f"it is not a whole bundle: {error}")])
+    except OSError as error:
+        raise InvalidFile(f"{path}: {error.strerror}") from error
+
+
+def _verified(bundle: ZipFile) -> Verification:
+    def text(name: str) -> str:
+        with bundle.open(name) as file:
+            return file.read(_LARGEST_JSON).decode()
+
+    found = [
+        Mismatch(name, f"it does not match {_SUMS}")
+        for name in (_INVOICE, _TERMS, _EVENTS)
+        if f"{_digest(bundle, name)}  {name}" not in text(_SUMS).splitlines()
+    ]
+    invoice, basis = codec.decode(text(_INVOICE), Invoice), codec.decode(text(_TERMS), Basis)
+    if codec.checksum(text(_TERMS)) != invoice.checksums.basis:
+        found.append(Mismatch(_TERMS, "they are not the terms that the invoice was issued with"))
+        return Verification(0, 0, found)
+    with io.TextIOWrapper(bundle.open(_EVENTS), "utf-8-sig", newline="") as file:
+        events = _Events(list(_read(file, invoice.customer, found)))
+    found += replayed(events, [(invoice, basis)])
+    return Verification(1, sum(map(len, events.parts)), found)
+
+
+def _read(file: IO[str], customer: str, found: list[Mismatch]) -> Iterator[pa.Table]:
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_EVENT))
+    rows, bad = [], 0
+    for number, cells in enumerate(islice(csv.reader(file), 1, None), 2):
+        event = dict(zip(_HEADER, map(reports.from_cell, cells), strict=False))
+        try:
+            sound = cells[-1] == _row_checksum(cells[:-1])
+            codec.decode(event["data"], dict)
+            seqs = int(event["seq"]), int(event["corrects"]) if event["corrects"] else None
+            at = to_micros(in_zone(event["occurred_at"]))
+            rows.append(
+                (*seqs, event["backfill"] == "true", customer, event["type"], at, event["data"])
+            )
+        except (LookupError, ValueError, Damaged):
+            sound = False
+        if not sound and (bad := bad + 1) <= _MOST_NAMED:
+            found.append(
+                Mismatch(
+                    f"{_EVENTS}, row {number} (event {event.get('id')})", "it has been changed"
+                )
+            )
+        if len(rows) == 100_000:
+            yield _table(rows)
+            rows = []
+    if rows:
+        yield _table(rows)
+
+
+def _table(rows: Sequence[tuple[Any, ...]]) -> pa.Table:
+    return pa.table(list(map(pa.array, zip(*rows, strict=True), _METERED.types)), schema=_METERED)
+
+
+class _Events(Struct, frozen=True):
+    """A bundle's events, where metering would read the log."""
+
+    parts: Sequence[pa.Table]
+
+    def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
+        return iter(self.parts)

@@ -1,0 +1,187 @@
+"""From a line of a document to its tiers, its days and its raw events."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from functools import cache
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.billing import invoices
+from meterbook.billing.documents import Posting
+from meterbook.billing.invoices import Document
+from meterbook.catalog.terms import Terms
+from meterbook.decimals import trimmed
+from meterbook.errors import NotFound
+from meterbook.instants import from_micros
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.metering.measure import measure
+from meterbook.metering.readings import READING, readings
+from meterbook.periods import Span, split
+from meterbook.pricing.lines import Line
+from meterbook.pricing.usage import Dimensions, Usage
+from meterbook.storage.database import Database
+
+
+class DayUse(Struct, frozen=True):
+    day: date  # on the customer's clock
+    dimensions: dict[str, str | None]
+    quantity: Decimal  # the aggregate of that day alone
+    events: int
+
+
+class Reading(Struct, frozen=True):
+    seq: int
+    id: str
+    occurred_at: datetime
+    ingested_at: datetime
+    source: str | None
+    value: Decimal | str | None
+    dimensions: dict[str, str | None]
+    change: Literal["added", "removed"] | None  # on an adjustment
+
+
+class LineStory(Struct, frozen=True, kw_only=True):
+    number: int
+    line: Line
+    # On an adjustment: the period's line as it had been billed, and as it now is.
+    before: Line | None = None
+    after: Line | None = None
+    days: Sequence[DayUse] = ()
+    # Given for a line that is asked for alone. On an adjustment, only those that changed it.
+    event_count: int | None = None
+    events: Sequence[Reading] = ()
+
+
+class Explanation(Struct, frozen=True):
+    number: str
+    customer: str
+    period: str
+    currency: str
+    lines: Sequence[LineStory]
+
+
+def explain(database: Database, number: str, line: int | None, limit: int | None) -> Explanation:
+    with database.read() as tx:
+        document = invoices.find(tx, number)
+    invoice, view = document.invoice, View(database, document.basis.cut)
+    if line is not None and not 1 <= line <= len(invoice.lines):
+        raise NotFound(f"{number} has lines 1 to {len(invoice.lines)}")
+    postings = {
+        None if one.billed is None else one.terms.period.start: one
+        for one in document.basis.postings
+    }
+    chosen = {n: one for n, one in enumerate(invoice.lines, 1) if line in (None, n)}
+    metered = {one.meter for one in chosen.values() if not one.adjustment_for_period}
+    days = _Days(view, postings[None], metered) if None in postings else None
+    stories = []
+    for place, one in chosen.items():
+        story = LineStory(number=place, line=one)
+        posting = postings.get(one.adjustment_for_period)
+        if posting and posting.billed is not None:
+            story = replace(
+                story, before=_same(one, posting.billed), after=_same(one, posting.rated)
+            )
+        elif days and one.meter:
+            story = replace(story, days=days.of(one))
+        if posting and one.meter and line:
+            events = _events(database, document, posting, story)
+            story = replace(
+                story, event_count=len(events), events=_listed(events.slice(0, limit), one, posting)
+            )
+        stories.append(story)
+    return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
+
+
+def _same(line: Line, among: Sequence[Line]) -> Line | None:
+    return next((one for one in among if one.identity == line.identity), None)
+
+
+def _reach(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions], bool]]:
+    """The time whose events make a usage line's quantity, and which of them its price takes."""
+    one, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
+
+    def takes(dimensions: Dimensions) -> bool:
+        named = meter.named(dimensions)
+        return one.plan.price_for(line.meter or "", named) == line.price_place
+
+    return terms.period if meter.is_level else one.span, takes
+
+
+class _Days:
+    def __init__(self, view: View, posting: Posting, meters: set[str | None]) -> None:
+        self._terms = terms = posting.terms
+        self._zone = ZoneInfo(terms.timezone)
+        self._spans = [day for one in terms.slices for day in split(one.span, "day", self._zone)]
+        wanted = {name: meter for name, meter in terms.meters.items() if name in meters}
+        self._usage: Usage = measure(
+            view, [Job(terms.customer, self._spans, wanted, posting.bounds)]
+        )[0].usage
+
+    def of(self, line: Line) -> list[DayUse]:
+        usage, meter = self._usage[line.meter or ""], self._terms.meters[line.meter or ""]
+        span, takes = _reach(self._terms, line)
+        days = defaultdict(list)
+        for cell in usage.tallies:
+            if span.holds(start := self._spans[cell[0]].start) and takes(cell[1]):
+                days[start.astimezone(self._zone).date(), cell[1]].append(cell)
+        whole = self._terms.whole_period.micros
+        return [
+            DayUse(day, meter.named(dimensions), usage.quantity(cells, whole), usage.events(cells))
+            for (day, dimensions), cells in sorted(
+                days.items(), key=lambda one: (one[0][0], repr(one[0][1]))
+            )
+        ]
+
+
+def _events(database: Database, document: Document, posting: Posting, story: LineStory) -> pa.Table:
+    line = story.line
+    if posting.billed is None:
+        return _marked(_line_events(View(database, document.basis.cut), posting, line), None)
+    with database.read() as tx:
+        cut, earlier = invoices.previous_posting(tx, document, posting)
+    none = READING.empty_table()
+    before = _line_events(View(database, cut), earlier, line) if story.before else none
+    after = _line_events(View(database, document.basis.cut), posting, line) if story.after else none
+    added = after.filter(pc.invert(pc.is_in(after["seq"], before["seq"].combine_chunks())))
+    removed = before.filter(pc.invert(pc.is_in(before["seq"], after["seq"].combine_chunks())))
+    both = pa.concat_tables([_marked(removed, "removed"), _marked(added, "added")])
+    return both.sort_by([("occurred_at", "ascending"), ("seq", "ascending")])
+
+
+def _marked(events: pa.Table, change: str | None) -> pa.Table:
+    return events.append_column("change", pa.repeat(pa.scalar(change, pa.string()), len(events)))
+
+
+def _line_events(view: View, posting: Posting, line: Line) -> pa.Table:
+    terms = posting.terms
+    meter, (span, takes) = terms.meters[line.meter or ""], _reach(terms, line)
+    # An earlier slice's events can move a later one's tiers, so they explain its adjustments.
+    spans = [terms.period if line.adjustment_for_period else span]
+    events = readings(view, Job(terms.customer, spans, {}, posting.bounds), meter)
+    takes = cache(takes)
+    taken = pa.array([takes(tuple(one)) for one in events["dimensions"].to_pylist()], pa.bool_())
+    return events.filter(pc.and_(taken, pc.is_valid(events["value"])))
+
+
+def _listed(events: pa.Table, line: Line, posting: Posting) -> list[Reading]:
+    meter = posting.terms.meters.get(line.meter or "")
+
+    def reading(row: dict[str, Any]) -> Reading:
+        times = from_micros(row["occurred_at"]), from_micros(row["ingested_at"])
+        value = (
+            row["value"]
+            if meter and meter.aggregation == "unique_count"
+            else trimmed(Decimal(row["value"]))
+        )
+        named = dict(zip(meter.dimensions if meter else (), row["dimensions"], strict=False))
+        return Reading(row["seq"], row["id"], *times, row["source"], value, named, row["change"])
+
+    return list(map(reading, events.to_pylist()))

@@ -1,0 +1,92 @@
+"""Compares everything that is stored with what it should be, and mends what is only derived."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from meterbook import codec
+from meterbook.audit import differences
+from meterbook.audit.differences import Difference
+from meterbook.billing import invoices, reviews
+from meterbook.errors import Damaged, NotFound
+from meterbook.log.chain import Log
+from meterbook.metering import rollups
+from meterbook.storage import rows
+from meterbook.storage.database import Database
+from meterbook.storage.schema import reconciliations
+
+_WAITS = (0, 1, 2, 4)  # seconds before each rebuild of a wrong rollup
+
+
+class Reconciliation(Struct, frozen=True):
+    id: int
+    at: datetime
+    actor: str
+    diffs: Sequence[Difference]
+
+
+def reconcile(
+    log: Log, threshold: Decimal | None, sleep: Callable[[float], None] = time.sleep
+) -> Reconciliation:
+    database = log.database
+    found = list(differences.of_documents(database))
+    checks = {
+        "the ledger": differences.of_ledger(database),
+        "the counts": differences.of_counts(database),
+        "the rollups": _mended_rollups(database, sleep),
+    }
+    for what, check in checks.items():
+        try:
+            found.extend(check)
+        except Damaged as error:
+            found.append(
+                Difference(kind="log", where=what, stored=f"not checked: {error}", recomputed=None)
+            )
+    with database.write() as tx:
+        diffs = [_reviewed(tx, one, threshold, log.now()) for one in found]
+        run = Reconciliation(rows.next_id(tx, reconciliations), log.now(), log.actor, diffs)
+        rows.add(tx, reconciliations, [{"id": run.id, "body": codec.encode(run)}])
+    return run
+
+
+def runs(database: Database) -> list[Reconciliation]:
+    query = select(reconciliations.c.body).order_by(reconciliations.c.id)
+    with database.read() as tx:
+        return [codec.decode(body, Reconciliation) for body in tx.scalars(query)]
+
+
+def _mended_rollups(database: Database, sleep: Callable[[float], None]) -> Iterator[Difference]:
+    rollups.refresh(database)
+    found = list(differences.of_rollups(database))
+    wrong = {piece for piece, _ in found}
+    for wait in _WAITS:
+        if wrong:
+            sleep(wait)
+            rollups.refresh(database, rebuild=wrong)
+            wrong = {piece for piece, _ in differences.of_rollups(database, wrong)}
+    for piece, one in found:
+        yield replace(
+            one, done=f"still wrong after {len(_WAITS)} rebuilds" if piece in wrong else "rebuilt"
+        )
+
+
+def _reviewed(
+    tx: Connection, one: Difference, threshold: Decimal | None, now: datetime
+) -> Difference:
+    if one.amount is None or one.document is None:
+        return one
+    try:
+        document = invoices.find(tx, one.document)
+    except (NotFound, Damaged):
+        return one
+    limit = document.basis.postings[0].terms.review_floor if threshold is None else threshold
+    if one.amount.copy_abs() <= limit:
+        return one
+    detail = f"{one.where}: stored as {one.stored}, recomputed as {one.recomputed}"
+    review = reviews.of_discrepancy(tx, document, one.amount, limit, detail, now)
+    return replace(one, done=f"review {review.id} is {review.state}")

@@ -1,0 +1,59 @@
+"""Recomputes documents from events and their frozen terms, and lists what differs."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.billing.documents import Basis, Invoice, Posting, compose
+from meterbook.errors import Damaged
+from meterbook.log.integrity import Mismatch
+from meterbook.metering.jobs import Events, Job
+from meterbook.metering.measure import measure
+from meterbook.pricing.rating import rate
+from meterbook.reports import as_plain
+
+# Wording may improve between versions; the document's checksum guards it instead.
+_NOT_RECOMPUTED = {"number", "description", "checksums"}
+
+
+class Verification(Struct, frozen=True):
+    checked: int  # documents
+    events: int
+    mismatches: Sequence[Mismatch]
+
+
+def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iterator[Mismatch]:
+    jobs = [Job.of(one.terms, one.bounds) for _, basis in documents for one in basis.postings]
+    try:
+        measured = iter(measure(events, jobs))
+    except Damaged:
+        for invoice, _ in documents:
+            yield Mismatch(str(invoice.number), "it cannot be recomputed from a damaged log")
+        return
+    for invoice, basis in documents:
+        postings = []
+        for old in basis.postings:
+            new = Posting.of(
+                old.terms, old.bounds, one := next(measured), rate(old.terms, one.usage)
+            )
+            postings.append(replace(new, billed=old.billed, billed_months=old.billed_months))
+        again = compose(replace(basis, postings=tuple(postings)))
+        issued = as_plain(invoice) | {"months": as_plain([one.months for one in basis.postings])}
+        recomputed = as_plain(again) | {"months": as_plain([one.months for one in postings])}
+        for path, was, now in _differences(issued, recomputed, ""):
+            problem = f"issued as {was}, recomputed as {now}"
+            yield Mismatch(f"{invoice.number}, {path}", problem, invoice.number, path, was, now)
+
+
+def _differences(issued: Any, again: Any, path: str) -> Iterator[tuple[str, object, object]]:
+    if isinstance(issued, dict) and isinstance(again, dict):
+        for key in (key for key in issued if key not in _NOT_RECOMPUTED):
+            yield from _differences(issued[key], again.get(key), f"{path}.{key}" if path else key)
+    elif isinstance(issued, list) and isinstance(again, list):
+        for place, pair in enumerate(zip_longest(issued, again)):
+            yield from _differences(*pair, f"{path}[{place}]")
+    elif issued != again:
+        yield path, issued, again

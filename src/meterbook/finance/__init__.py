@@ -1,0 +1,1 @@
+"""What usage is worth: spend so far, revenue by month, and other prices."""

@@ -1,0 +1,121 @@
+"""Revenue by the month of the usage."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from msgspec import Struct
+
+from meterbook.billing import closed, late, ledger
+from meterbook.billing.closed import ClosedPeriod
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.elapsed import elapsed_terms
+from meterbook.billing.snapshot import Snapshot
+from meterbook.decimals import ZERO, minus, total
+from meterbook.errors import Refused
+from meterbook.instants import When, instant_of
+from meterbook.log.chain import Log
+from meterbook.metering.jobs import Job
+from meterbook.metering.measure import measure
+from meterbook.money import Currency
+from meterbook.periods import month_of
+from meterbook.pricing.months import Months, added, by_month
+from meterbook.pricing.rating import rate
+from meterbook.storage.schema import entries, periods
+
+
+class MonthRevenue(Struct, frozen=True, kw_only=True):
+    """All before tax."""
+
+    month: str
+    currency: str
+    recognized: Decimal  # invoiced at any time, for this month's usage; with its catch-ups
+    catch_ups: dict[str, Decimal]  # the part of that which is for each locked month
+    accrued: Decimal  # earned, but not yet invoiced
+    invoiced: Decimal  # on documents issued in this month, in UTC
+    locked: bool
+
+
+class _Sums(Struct):
+    recognized: list[Decimal] = []
+    catch_ups: dict[str, list[Decimal]] = {}
+    accrued: list[Decimal] = []
+    invoiced: list[Decimal] = []
+
+
+def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
+    if as_of and instant_of(as_of) > log.now():
+        raise Refused("--as-of must not be in the future")
+    snapshot = Snapshot.as_of(log, instant_of(as_of)) if as_of else Snapshot.take(log)
+    earlier = _closed_periods(snapshot, every=bool(as_of))
+    sums: dict[tuple[str, str], _Sums] = defaultdict(_Sums)
+    billed: dict[closed.PeriodKey, Months] = {one.key: {} for one in earlier}
+    with log.database.read() as tx:
+        locked = ledger.locked_through(tx, snapshot.now)
+        for entry in ledger.booked(
+            tx, entries.c.account == "revenue", entries.c.booked_at <= snapshot.now
+        ):
+            amount, usage_month = minus(ZERO, entry.amount), entry.usage_month or ""
+            row = sums[entry.month or "", entry.currency]
+            row.recognized.append(amount)
+            if entry.month != usage_month:
+                row.catch_ups.setdefault(usage_month, []).append(amount)
+            sums[month_of(entry.booked_at, UTC), entry.currency].invoiced.append(amount)
+            if (months := billed.get((entry.subscription_id, entry.period_start))) is not None:
+                months[usage_month] = total([amount], months.get(usage_month, ZERO))
+    for currency, months in _accruals(snapshot, earlier, billed):
+        for month, amount in months.items():
+            sums[ledger.recognizing(month, locked), currency].accrued.append(amount)
+    return [_row(*key, sums[key], locked) for key in sorted(sums)]
+
+
+def _row(month: str, code: str, sums: _Sums, locked: str | None) -> MonthRevenue:
+    add = Currency.of(code).total
+    return MonthRevenue(
+        month=month,
+        currency=code,
+        recognized=add(sums.recognized),
+        catch_ups={one: add(amounts) for one, amounts in sorted(sums.catch_ups.items())},
+        accrued=add(sums.accrued),
+        invoiced=add(sums.invoiced),
+        locked=month <= (locked or ""),
+    )
+
+
+def _closed_periods(snapshot: Snapshot, every: bool) -> list[ClosedPeriod]:
+    """The closed periods that may have something due, as they stood at the snapshot."""
+    through: dict[int | None, datetime] = {
+        one.id: one.progress.closed_through
+        for account in snapshot.accounts.values()
+        for one in account.subscriptions
+        if one.progress
+    }
+    found = {} if every else snapshot.touched_periods()
+    with snapshot.view.database.read() as tx:
+        found |= closed.load(tx) if every else closed.load(tx, periods.c.pending)
+    return [
+        one.as_at(snapshot.head.seq)
+        for one in found.values()
+        if one.subscription_id in through and one.terms.period.end <= through[one.subscription_id]
+    ]
+
+
+def _accruals(
+    snapshot: Snapshot, earlier: Sequence[ClosedPeriod], billed: dict[closed.PeriodKey, Months]
+) -> Iterator[tuple[str, Months]]:
+    view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
+    running = [
+        terms
+        for account in with_defaults(view, catalog, snapshot.accounts, now).values()
+        for one in account.subscriptions
+        for terms in elapsed_terms(catalog, account, one, now)
+    ]
+    every = [
+        *((one.terms, billed[one.key]) for one in earlier),
+        *((terms, {}) for terms in running),
+    ]
+    jobs = [*late.jobs_for(view, earlier), *map(Job.of, running)]
+    for (terms, before), measured in zip(every, measure(view, jobs), strict=True):
+        if (amount := rate(terms, measured.usage).amount) != total(before.values()):
+            yield terms.currency.code, added(before, by_month(terms, measured.monthly, amount))

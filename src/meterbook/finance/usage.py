@@ -1,0 +1,119 @@
+"""Current quantities and spend."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from msgspec import Struct
+
+from meterbook.billing.customers import unknown
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.model import Meter
+from meterbook.catalog.terms import open_periods
+from meterbook.errors import Refused
+from meterbook.instants import FOREVER, MICROSECOND, When, instant_of
+from meterbook.log.chain import Log
+from meterbook.metering.jobs import Job
+from meterbook.metering.live import measure_live
+from meterbook.periods import Span
+from meterbook.pricing.lines import DimensionUse, Line
+from meterbook.pricing.rating import rate
+from meterbook.pricing.usage import MeterUsage, by_dimensions
+
+
+class MeterUse(Struct, frozen=True):
+    meter: str
+    quantity: Decimal
+    events: int
+    unreadable: int
+    breakdown: Sequence[DimensionUse]
+
+
+class PeriodUse(Struct, frozen=True, kw_only=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    period: str | None = None
+    meters: Sequence[MeterUse]
+    # For an open period: what its invoice would come to before tax, with no more usage.
+    currency: str | None = None
+    spend: Decimal | None = None
+    lines: Sequence[Line] = ()
+    unpriced: Sequence[str] = ()  # meters with usage that `spend` leaves out
+
+
+def usage(log: Log, customer: str | None, start: When | None, end: When | None) -> list[PeriodUse]:
+    if end and not start:
+        raise Refused("--to needs --from")
+    return _between(log, customer, start, end) if start else _in_open_periods(log, customer)
+
+
+def _in_open_periods(log: Log, customer: str | None) -> list[PeriodUse]:
+    only = None if customer is None else [customer]
+    snapshot = Snapshot.take(log, only)
+    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
+    if customer and customer not in accounts and customer not in snapshot.view.streams():
+        raise unknown(log, customer)
+    periods = [
+        terms
+        for _, account in sorted(accounts.items())
+        for one in account.subscriptions
+        for terms in open_periods(
+            snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
+        )
+    ]
+    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for one in periods]
+    found = {}
+    for number, usage in measure_live(log.database, jobs):
+        terms = periods[number]
+        rating = rate(terms, usage)
+        found[number] = PeriodUse(
+            customer=terms.customer,
+            period_start=terms.period.start,
+            period_end=terms.period.end,
+            period=terms.label,
+            meters=[
+                _use(name, one, usage[name], terms.whole_period)
+                for name, one in terms.meters.items()
+            ],
+            currency=terms.currency.code,
+            spend=rating.amount,
+            lines=rating.lines,
+            unpriced=list(rating.unpriced),
+        )
+    return [found[number] for number in sorted(found)]
+
+
+def _between(log: Log, customer: str | None, start: When, end: When | None) -> list[PeriodUse]:
+    """Every meter's quantity over any span, for each customer with events. There is no spend."""
+    snapshot = Snapshot.take(log, None if customer is None else [customer])
+    streams, jobs = snapshot.view.streams(), []
+    if customer and customer not in streams and customer not in snapshot.accounts:
+        raise unknown(log, customer)
+    for name in [customer] if customer else sorted(streams):
+        zone = snapshot.accounts[name].customer.zone if name in snapshot.accounts else UTC
+        span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
+        if span.start >= span.end:
+            raise Refused("--from must be before --to, which is the present by default")
+        jobs.append(Job(name, [span], snapshot.catalog.meters))
+    found = []
+    for number, usage in measure_live(log.database, jobs):
+        job, (span,) = jobs[number], jobs[number].slices
+        meters = [_use(name, one, usage[name], span) for name, one in job.meters.items()]
+        found.append(
+            PeriodUse(
+                customer=job.customer, period_start=span.start, period_end=span.end, meters=meters
+            )
+        )
+    return found
+
+
+def _use(name: str, meter: Meter, usage: MeterUsage, whole: Span) -> MeterUse:
+    breakdown = [
+        DimensionUse(meter.named(dimensions), usage.quantity(cells, whole.micros))
+        for dimensions, cells in by_dimensions(usage.tallies).items()
+        if dimensions
+    ]
+    quantity = usage.quantity(usage.tallies, whole.micros)
+    return MeterUse(name, quantity, usage.events(usage.tallies), usage.unreadable, breakdown)

@@ -1,0 +1,121 @@
+"""Usage up to the present, from the rollups and the part of the log that they have yet to see."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from itertools import pairwise
+
+from meterbook.catalog.model import Meter
+from meterbook.decimals import EXACT, ZERO
+from meterbook.log import chain
+from meterbook.log.view import View
+from meterbook.metering import rollups
+from meterbook.metering.jobs import Job
+from meterbook.metering.summaries import DAY, Piece, Summary, summarize
+from meterbook.pricing.usage import Cell, Dimensions, MeterUsage, Tally, Usage
+from meterbook.storage import schema
+from meterbook.storage.database import Database
+
+_CUSTOMERS_AT_ONCE = 250
+
+_Summaries = list[tuple[Piece, Summary]]
+
+
+def measure_live(database: Database, jobs: Sequence[Job]) -> Iterator[tuple[int, Usage]]:
+    """Each job's number, with what `measure` would give it with no bounds."""
+    numbers = defaultdict(list)
+    for number, job in enumerate(jobs):
+        numbers[job.customer].append(number)
+    customers = sorted(numbers)
+    for start in range(0, len(customers), _CUSTOMERS_AT_ONCE):
+        some = [n for name in customers[start : start + _CUSTOMERS_AT_ONCE] for n in numbers[name]]
+        summaries = _summaries(database, [jobs[number] for number in some])
+        for number in some:
+            job = jobs[number]
+            yield (
+                number,
+                {
+                    name: _combined(
+                        meter, summaries[rollups.key_of(meter), job.customer], job.edges
+                    )
+                    for name, meter in job.meters.items()
+                },
+            )
+
+
+def _summaries(database: Database, jobs: Sequence[Job]) -> dict[tuple[str, str], _Summaries]:
+    """By meter's key and customer: summaries in order, none of which spans a job's edge."""
+    meters = {rollups.key_of(one): one for job in jobs for one in job.meters.values()}
+    edges: dict[str, set[int]] = defaultdict(set)
+    for job in jobs:
+        edges[job.customer].update(job.edges)
+    first, last = min(map(min, edges.values())) // DAY, max(map(max, edges.values())) // DAY
+    carried, table = [key for key, one in meters.items() if one.carries_over], schema.rollups
+    wanted = table.c.customer.in_(edges), table.c.meter.in_(meters), table.c.day <= last
+    with database.read() as tx:
+        view, reached = View(database, chain.head_of(tx).seq), rollups.positions(tx)
+        stored = list(
+            rollups.stored(tx, *wanted, (table.c.day >= first) | table.c.meter.in_(carried))
+        )
+    behind = min((reached.get(key, 0) for key in meters), default=view.cut)
+    redo = rollups.changed_days(view, edges, behind) | {
+        day for (_, day), _, sound in stored if not sound
+    }
+    # A day that holds an edge, as in most time zones, is summarized in parts.
+    redo |= {
+        rollups.whole_day(name, at // DAY) for name, its in edges.items() for at in its if at % DAY
+    }
+    pieces = [
+        (name, *ends)
+        for name, start, end in redo
+        if (carried or start >= first * DAY) and start <= last * DAY
+        for ends in pairwise(sorted({start, end, *(at for at in edges[name] if start < at < end)}))
+    ]
+    every = {bucket: one for bucket, one, _ in stored if one and bucket[1] not in redo}
+    found: dict[tuple[str, str], _Summaries] = defaultdict(list)
+    for (key, piece), summary in sorted(
+        (every | summarize(view, meters, pieces)).items(), key=lambda one: one[0]
+    ):
+        found[key, piece[0]].append((piece, summary))
+    return found
+
+
+def _combined(meter: Meter, summaries: _Summaries, edges: Sequence[int]) -> MeterUsage:
+    usage, seen = MeterUsage(meter.aggregation), defaultdict(set)
+    for (_, start, _), summary in summaries:
+        if not edges[0] <= start < edges[-1]:
+            continue
+        place = bisect_right(edges, start) - 1
+        usage.unreadable += summary.unreadable
+        for one in summary.series:
+            cell: Cell = place, one.dimensions
+            usage.add(cell, Tally(one.events, ZERO if meter.carries_over else one.value, one.at))
+            for value in one.distinct:
+                seen[value].add(cell)
+    usage.distinct = Counter(map(frozenset, seen.values()))
+    if meter.carries_over:
+        for place, (start, end) in enumerate(pairwise(edges)):
+            for dimensions, area in _areas(summaries, start, end).items():
+                if area:
+                    usage.add((place, dimensions), Tally(0, area))
+    return usage
+
+
+def _areas(summaries: _Summaries, start: int, end: int) -> dict[Dimensions, Decimal]:
+    areas: dict[Dimensions, Decimal] = defaultdict(lambda: ZERO)
+    standing: dict[Dimensions, tuple[Decimal, int]] = {}  # each level, and since when
+
+    def extend(dimensions: Dimensions, until: int) -> None:
+        level, since = standing.get(dimensions, (ZERO, start))
+        areas[dimensions] = EXACT.fma(level, until - max(since, start), areas[dimensions])
+
+    for (_, first, last), summary in summaries:
+        for one in summary.series if first < end else ():
+            if first >= start:
+                extend(one.dimensions, one.at)
+                areas[one.dimensions] = EXACT.add(areas[one.dimensions], one.area)
+            standing[one.dimensions] = one.value, last
+    for dimensions in standing:
+        extend(dimensions, end)
+    return areas

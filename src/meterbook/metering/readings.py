@@ -1,0 +1,78 @@
+"""The single events behind a quantity."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from meterbook.catalog.model import Meter
+from meterbook.log.rehearsal import FIRST_REHEARSED
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering import sql, tables
+from meterbook.metering.jobs import Job, Standing
+from meterbook.metering.values import Values
+from meterbook.workbench import fill, gathered, streamed, workbench
+
+_COLUMNS = [
+    "seq",
+    "id",
+    "request_id",
+    "type",
+    "occurred_at",
+    "ingested_at",
+    "source",
+    "corrects",
+    "backfill",
+]
+_NUMBERS = {"seq", "occurred_at", "ingested_at", "corrects"}
+READING = pa.schema(
+    [
+        *(
+            (
+                one,
+                pa.int64() if one in _NUMBERS else pa.bool_() if one == "backfill" else pa.string(),
+            )
+            for one in _COLUMNS
+        ),
+        ("value", pa.string()),  # null where the event is unreadable
+        ("dimensions", pa.list_(pa.string())),
+    ]
+)
+
+
+def billable_events(view: View, job: Job) -> Iterator[pa.Table]:
+    """The job's billable events of its meters' types, with earlier reports of a carried level."""
+    meters = job.meters.values()
+    carried = {one.event for one in meters if one.carries_over}
+    start, end = job.edges[0], job.edges[-1]
+    scope = Scope({job.customer: (0 if carried else start, end)}, {one.event for one in meters})
+    before = f"type IN ({', '.join(map(sql.literal, carried))})" if carried else "false"
+    query = f"""
+        SELECT part.* FROM part, bounds
+        WHERE {sql.standing(FIRST_REHEARSED)} = {Standing.BILLABLE}
+            AND (occurred_at >= {start} OR {before})"""
+    with workbench() as bench:
+        bench.register("bounds", tables.bounds_table([job]))
+        for part in gathered(view.standing(scope, [*_COLUMNS, "data"]), 200_000):
+            bench.register("part", part)
+            yield from streamed(bench, query, part.schema, part.num_rows)
+
+
+def readings(view: View, job: Job, meter: Meter) -> pa.Table:
+    """The events that a meter reads in a job, in order of time, with the levels that carry in."""
+    fields, start = sql.Fields([meter]), job.edges[0]
+    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    with workbench() as bench:
+        only = replace(job, meters={"": meter})
+        if not fill(bench, "readings", fields.added_to("part"), billable_events(view, only)):
+            return READING.empty_table()
+        series = ", ".join([f"occurred_at >= {start}", *values.dimensions])
+        carries_in = f"""QUALIFY occurred_at >= {start} OR 1 = row_number() OVER (
+            PARTITION BY {series} ORDER BY value IS NULL, occurred_at DESC, value DESC)"""
+        query = f"""
+            SELECT {", ".join(_COLUMNS)}, CAST(value AS VARCHAR) AS value,
+                CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS dimensions
+            FROM (FROM {values.exact(bench)} {carries_in if meter.carries_over else ""})
+            ORDER BY occurred_at, seq"""
+        return pa.concat_tables([READING.empty_table(), *streamed(bench, query, READING, 100_000)])

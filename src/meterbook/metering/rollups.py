@@ -1,0 +1,146 @@
+"""Continuous aggregates: a summary for each meter, customer and UTC day, with a checksum.
+
+They serve `usage`. No invoice is ever made from them.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, bindparam, delete, select
+from xxhash import xxh3_128_hexdigest
+
+from meterbook import codec
+from meterbook.catalog import store
+from meterbook.catalog.model import Meter
+from meterbook.log import chain, changes
+from meterbook.log.scope import ALWAYS
+from meterbook.log.view import View
+from meterbook.metering.summaries import DAY, Piece, Summary, summarize
+from meterbook.storage import rows
+from meterbook.storage.database import Database
+from meterbook.storage.schema import rollup_positions, rollups
+
+_PIECES_AT_ONCE = 8_000
+
+# A meter's key, and a whole day of one customer's.
+Bucket = tuple[str, Piece]
+
+
+class Refreshed(Struct, frozen=True):
+    cut: int
+    buckets: int
+
+
+def key_of(meter: Meter) -> str:
+    """What a meter computes, whatever it is called. A changed meter is a new one."""
+    return codec.checksum(replace(meter, description=None))[:24]
+
+
+def whole_day(customer: str, day: int) -> Piece:
+    return customer, day * DAY, (day + 1) * DAY
+
+
+def changed_days(view: View, customers: Iterable[str], after: int) -> set[Piece]:
+    watch = changes.Watch(after, ALWAYS[1])
+    touched = changes.touched(view, dict.fromkeys(customers, watch), DAY)
+    return {
+        whole_day(customer, first // DAY)
+        for customer, times in touched.items()
+        for first, _ in times
+    }
+
+
+def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    """Few enough to hold in memory, and close together in the log, however it is sorted."""
+    batch: list[Piece] = []
+    for _, same_day in groupby(sorted(pieces, key=lambda one: one[1]), key=lambda one: one[1]):
+        batch += same_day
+        if len(batch) >= _PIECES_AT_ONCE:
+            yield batch
+            batch = []
+    if batch:
+        yield batch
+
+
+def positions(tx: Connection) -> dict[str, int]:
+    """For each meter's key, the cut up to which its rollups are right."""
+    return {row.meter: row.seq for row in tx.execute(select(rollup_positions))}
+
+
+def refresh(database: Database, rebuild: Collection[Piece] = ()) -> Refreshed:
+    """Recompute the days that the log has changed, those of a new meter, and those named."""
+    with database.write() as tx:
+        view = View(database, chain.head_of(tx).seq)
+        meters = {key_of(one): one for one in store.current_catalog(tx).meters.values()}
+        reached = dict.fromkeys(meters, 0) | positions(tx)
+        for table in (rollups, rollup_positions):
+            tx.execute(delete(table).where(table.c.meter.in_(reached.keys() - meters.keys())))
+        _save_positions(tx, {key: reached[key] for key in meters}, view.cut)
+    buckets = 0
+    for after, keys in groupby(sorted(meters, key=reached.__getitem__), key=reached.__getitem__):
+        behind = {key: meters[key] for key in keys}
+        for batch in in_batches(changed_days(view, view.streams(), after) | set(rebuild)):
+            fresh = summarize(view, behind, batch)
+            with database.write() as tx:
+                if not _is_claimed(tx, view.cut):
+                    return Refreshed(view.cut, buckets)
+                _replace(tx, [(key, piece) for key in behind for piece in batch], fresh)
+            buckets += len(fresh)
+    with database.write() as tx:
+        if _is_claimed(tx, view.cut):
+            _save_positions(tx, dict.fromkeys(meters, view.cut), view.cut)
+    return Refreshed(view.cut, buckets)
+
+
+def _save_positions(tx: Connection, reached: Mapping[str, int], claim: int) -> None:
+    rows.put(
+        tx,
+        rollup_positions,
+        [{"meter": k, "seq": seq, "claim": claim} for k, seq in reached.items()],
+    )
+
+
+def _is_claimed(tx: Connection, cut: int) -> bool:
+    """False once a refresh at a later cut has begun: this one's rows would then be stale."""
+    return set(tx.scalars(select(rollup_positions.c.claim))) == {cut}
+
+
+def _replace(tx: Connection, buckets: Sequence[Bucket], fresh: Mapping[Bucket, Summary]) -> None:
+    def place(bucket: Bucket) -> dict[str, Any]:
+        return {"customer": bucket[1][0], "meter": bucket[0], "day": bucket[1][1] // DAY}
+
+    if emptied := [place(one) for one in buckets if one not in fresh]:
+        same = [one == bindparam(one.name) for one in rollups.primary_key]
+        tx.execute(delete(rollups).where(*same), emptied)
+    bodies = {bucket: msgspec.msgpack.encode(summary) for bucket, summary in fresh.items()}
+    rows.put(
+        tx,
+        rollups,
+        [
+            place(one) | {"body": body, "checksum": _checksum(one, body)}
+            for one, body in bodies.items()
+        ],
+    )
+
+
+def _checksum(bucket: Bucket, body: bytes) -> str:
+    return xxh3_128_hexdigest(msgspec.msgpack.encode(bucket) + body)
+
+
+_decode = msgspec.msgpack.Decoder(Summary).decode
+
+
+def stored(tx: Connection, *conditions: Any) -> Iterator[tuple[Bucket, Summary | None, bool]]:
+    """Each bucket, with its summary if that can be read, and whether its checksum holds."""
+    for row in tx.execute(select(rollups).where(*conditions)):
+        bucket = row.meter, whole_day(row.customer, row.day)
+        try:
+            summary = _decode(row.body)
+        except (msgspec.DecodeError, TypeError, ValueError):
+            yield bucket, None, False
+        else:
+            yield bucket, summary, _checksum(bucket, row.body) == row.checksum

@@ -1,0 +1,1 @@
+"""Watching arrivals: status, lateness, alerts, and the choice of a policy."""

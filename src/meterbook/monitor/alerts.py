@@ -1,0 +1,112 @@
+"""Alerts: stored, fired once, and resolved when their condition has passed."""
+
+from collections.abc import Collection, Iterator
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from meterbook import codec
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.terms import open_periods
+from meterbook.instants import to_micros
+from meterbook.log import chain
+from meterbook.log.chain import Log
+from meterbook.log.scope import Scope
+from meterbook.monitor import signals
+from meterbook.monitor.arrivals import in_log, load_arrivals
+from meterbook.monitor.signals import Kind, Subject
+from meterbook.storage import rows, schema
+from meterbook.workbench import workbench
+
+_STALLED_AFTER = timedelta(hours=6)
+
+
+class Alert(Struct, frozen=True):
+    id: int
+    kind: Kind
+    subject: str
+    message: str
+    fired_at: datetime
+    resolved_at: datetime | None = None
+
+
+def check(log: Log) -> list[Alert]:
+    """Fire and resolve alerts, and give those that are open."""
+    snapshot = Snapshot.take(log)
+    with log.database.read() as tx:
+        firing = _open(tx)
+    found = dict(_conditions(snapshot, firing))
+    if found.keys() == firing.keys():
+        return list(firing.values())
+    with log.database.write() as tx:
+        firing, first = _open(tx), rows.next_id(tx, schema.alerts)
+        new = (subject for subject in found if subject not in firing)
+        changed = [
+            Alert(n, *subject, found[subject], snapshot.now) for n, subject in enumerate(new, first)
+        ]
+        changed += (
+            replace(one, resolved_at=snapshot.now)
+            for key, one in firing.items()
+            if key not in found
+        )
+        rows.put(
+            tx,
+            schema.alerts,
+            [
+                {"id": one.id, "open": not one.resolved_at, "body": codec.encode(one)}
+                for one in changed
+            ],
+        )
+        return list(_open(tx).values())
+
+
+def every(log: Log) -> list[Alert]:
+    with log.database.read() as tx:
+        return [
+            codec.decode(one, Alert)
+            for one in tx.scalars(select(schema.alerts.c.body).order_by(schema.alerts.c.id))
+        ]
+
+
+def _open(tx: Connection) -> dict[Subject, Alert]:
+    query = select(schema.alerts.c.body).where(schema.alerts.c.open).order_by(schema.alerts.c.id)
+    return {
+        (one.kind, one.subject): one
+        for one in (codec.decode(body, Alert) for body in tx.scalars(query))
+    }
+
+
+def _conditions(snapshot: Snapshot, firing: Collection[Subject]) -> Iterator[tuple[Subject, str]]:
+    now, view = snapshot.now, snapshot.view
+    yield from _stalls(snapshot)
+    with view.database.read() as tx:
+        scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
+    with workbench() as bench:
+        load_arrivals(bench, in_log(view, scope))
+        within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"
+        bench.execute(f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}")
+        yield from signals.shifts(bench, now, firing)
+        yield from signals.always_late(bench)
+        yield from signals.volume_drops(
+            bench, now, {one.name for one in snapshot.positions.sources if one.active}
+        )
+
+
+def _stalls(snapshot: Snapshot) -> Iterator[tuple[Subject, str]]:
+    overdue = snapshot.now - _STALLED_AFTER
+    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue)
+    watermark = snapshot.positions.watermark
+    waiting = [
+        terms
+        for account in accounts.values()
+        for one in account.subscriptions
+        for terms in open_periods(snapshot.catalog, account.customer, one, overdue)
+        if terms.closes_at <= overdue and not (watermark and terms.closes_at <= watermark)
+    ]
+    if waiting:
+        first = min(waiting, key=lambda terms: terms.closes_at)
+        for name in snapshot.positions.behind(first.closes_at):
+            yield ("stalled", name), f"the source {name} is holding up the close of {first.label}"
