@@ -109,7 +109,7 @@ def test_against_the_customers_own_log(disputed, tmp_path):
         ("different", "=b", "units: 60 here, 6 there"),
         ("missing_there", "c", "billed, but not in the file"),
         ("missing_here", "late", "received, but not in time for this document"),
-        ("missing_here", "lost", "never received"),
+        ("missing_here", "lost", "not in the log"),
     ]
 
 
@@ -173,6 +173,7 @@ def test_a_bundle_verifies_alone_and_holds_nothing_of_anyone_elses(
             '"total":"15.00"',
             {"invoice.json", "INV-000002, total"},
         ),
+        ("events.csv", "\n2,", "\n99999999999999999999999,", {"events.csv, row 2 (event a)"}),
         ("terms.json", '"up_to":"50"', '"up_to":"5"', {"terms.json"}),
     ],
 )
@@ -276,3 +277,38 @@ def test_counts_that_do_not_add_up_are_found(lite):
         ("counts", 3, 2),
         ("counts", 1, 0),
     ]
+
+
+def test_revenue_moved_out_of_a_locked_month_is_found(disputed):
+    disputed.ledger.lock("2026-03", "reported")
+    drop_guard(disputed, "entries")
+    change(
+        disputed,
+        "UPDATE entries SET month = '2026-04' WHERE document = 'INV-000002' AND month > ''",
+    )
+    assert [one.where for one in disputed.reconcile().diffs] == [
+        "INV-000002, revenue in 2026-04",
+        "INV-000002, revenue in 2026-03",
+    ]
+
+
+def test_against_covers_the_events_of_an_adjustment_too(disputed, tmp_path):
+    theirs = write(tmp_path / "theirs.jsonl", [use(1, "03-20", "late"), use(5, "03-11", "c")])
+    (found,) = disputed.compare("INV-000004", theirs).disagreements
+    assert (found.id, found.detail) == ("late", "units: 10 here, 1 there")
+
+
+def test_a_bundle_has_no_price_or_filter_that_names_another(lite, tmp_path):
+    meter = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["org"]'
+    meter += '\nunless = { org = ["initech", "test"] }'
+    lite.terms(
+        catalog(
+            'where = { org = "globex" }, price = "0.37" }, { meter = "units", price = 1',
+            meter=meter,
+        )
+    )
+    lite.send(use(5, "03-10", org="acme"), use(9, "03-10", "internal", org="test"))
+    lite.evidence(lite.invoice_on("04-02").number, tmp_path / "bundle.zip")
+    whole = "".join(contents(tmp_path / "bundle.zip").values())
+    assert [word for word in ("globex", "0.37", "initech", "internal") if word in whole] == []
+    assert verify_bundle(tmp_path / "bundle.zip").mismatches == []

@@ -167,7 +167,7 @@ def test_reprice_shows_the_difference_and_confirming_approves_it(shop):
     assert shop.history()[-1].reason == "the contract"
     assert shop.invoices.show(march.number) == march
     assert shop.reconcile().diffs == []
-    assert [shop.explain(note.number, line).lines[0].event_count for line in (2, 3)] == [2, 1]
+    assert [shop.explain(note.number, line).lines[0].event_count for line in (2, 3)] == [1, 0]
 
 
 def test_reprice_applies_a_plan_change_that_was_missed(lite):
@@ -222,3 +222,29 @@ def test_simulate_prices_with_a_new_meter_changes_nothing(spring, tmp_path):
     ]
     assert str(spring.simulate_prices(other, start="2026-04-01")[0].simulated) == "35.00"
     assert (spring.history(), spring.export_catalog()) == before
+
+
+def test_a_locked_month_keeps_what_an_open_period_had_earned_in_it(shop):
+    shop.terms(catalog(plan='interval = "quarter"', subscription="start = 2026-01-01"))
+    shop.send(use(100, "01-10"), use(50, "02-10"))
+    shop.at("02-15").ledger.lock("2026-01", "reported")
+    shop.send(use(3, "01-11"))
+    assert [(one.month, str(one.accrued)) for one in shop.revenue()] == [
+        ("2026-01", "100.00"),
+        ("2026-02", "53.00"),
+    ]
+    shop.close_on("04-02")
+    january, february, *_ = shop.revenue()
+    assert (str(january.recognized), str(january.accrued)) == ("100.00", "0.00")
+    assert (str(february.recognized), str(february.accrued), february.catch_ups) == (
+        "53.00",
+        "0.00",
+        {"2026-01": 3},
+    )
+    assert shop.reconcile().diffs == []
+
+
+def test_simulate_prices_compares_the_same_time_when_the_interval_differs(spring, tmp_path):
+    other = write(tmp_path / "new.toml", catalog(plan='interval = "quarter"'))
+    (effect,) = spring.at("05-02").simulate_prices(other)
+    assert (str(effect.current), str(effect.difference)) == ("107.00", "0.00")

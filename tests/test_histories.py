@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from fractions import Fraction
 from itertools import count
 from random import Random
+from tempfile import TemporaryDirectory
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 import naive
-from meterbook import Refused
+from meterbook import Refused, verify_bundle
 from scenario import Shop, outcomes, time
 
 PRICES = {
@@ -335,6 +336,10 @@ class Histories(RuleBasedStateMachine):
                 self.order_and_repeats_change_no_invoice()
                 self.the_ledger_balances_and_follows_the_usage()
                 self.rollups_agree_with_raw_events(refresh=False)
+                for invoice in self.shop.invoices.list()[-2:]:
+                    with TemporaryDirectory() as folder:
+                        bundle = self.shop.evidence(invoice.number, f"{folder}/bundle.zip")
+                        assert verify_bundle(bundle.file).mismatches == []
                 assert self.shop.reconcile().diffs == []  # with verify, for invariant 4
 
 

@@ -52,11 +52,12 @@ def test_percentiles_with_backfills_and_files_apart(shop):
     ]
     assert report.recommended_grace == "5m"
     assert "needlessly long" in report.warnings[0]
-    assert shop.lateness("other").events == 0
+    with pytest.raises(Refused, match="no customer"):
+        shop.lateness("other")
 
 
 def test_a_grace_below_p95_and_an_event_past_the_age_bound_are_warned_of(lite):
-    lite.terms(catalog())
+    lite.terms(catalog(more='[plans.unused]\ncurrency = "USD"\npolicy = { grace = "9h" }'))
     deliver(lite.at("06-10"), [1] * 180 + [8 * 3_600] * 19 + [90 * 86_400])
     report = lite.lateness()
     assert report.recommended_grace == "1d"
@@ -105,7 +106,7 @@ def fired(shop):
 def test_a_shift_of_p99_from_two_minutes_to_two_hours_alerts_once_and_resolves(shop):
     days(shop.at("03-01"), 3, usual)
     assert fired(shop) == []
-    days(shop, 2, lambda: [1] * 97 + [7_200] * 3)
+    days(shop, 4, lambda: [1] * 97 + [7_200] * 3)
     assert fired(shop) == [("source_shift", "api", False), ("customer_shift", "acme", False)]
     assert (
         "p99 lateness of the source api has gone from 2m to 2h" in shop.status().alerts[0].message
@@ -151,7 +152,7 @@ def test_a_source_that_stalls_the_close(lite):
 @pytest.mark.parametrize("left", [0, 2])
 def test_a_sudden_drop_in_volume(lite, left):
     days(lite.at("03-01"), 5, lambda: [1] * 25)
-    days(lite, 1, lambda: [1] * left)
+    days(lite, 6, lambda: [1] * left)
     assert fired(lite) == [("volume_drop", "api", False)]
     days(lite, 1, lambda: [1] * 25)
     assert fired(lite) == [("volume_drop", "api", True)]
@@ -221,3 +222,37 @@ def test_the_policy_in_words(lite):
     )
     assert all(words in other for words in ("1 day and 1 hour", "has been invoiced is not billed"))
     assert [one.plans for one in lite.policy(customer="acme")] == [["basic"]]
+
+
+def test_a_weekend_is_no_drop_but_a_silent_weekday_is(lite):
+    def office_hours():
+        return (
+            [1]
+            * 10
+            * (lite.now - timedelta(hours=1) < time("03-12"))
+            * ((lite.now - timedelta(hours=1)).weekday() < 5)
+        )
+
+    days(lite.at("02-23"), 17, office_hours)
+    days(lite, 1, office_hours)
+    assert [one.fired_at for one in lite.alerts()] == [time("03-13")]
+    assert [one.fired_at for one in lite.alerts(all=True) if one.fired_at > time("03-03")] == [
+        time("03-13")
+    ]
+
+
+def test_a_quiet_source_alerts_too(lite):
+    days(lite.at("03-01"), 6, lambda: [120] * 4)
+    days(lite, 1, lambda: [7_200] * 4)
+    assert ("source_shift", "api", False) in fired(lite)
+
+
+def test_simulate_grace_sees_early_corrections_and_the_age_bound_after_an_end(lite):
+    lite.terms(catalog(subscription="start = 2026-03-01\nend = 2026-04-01"))
+    lite.send(use(1_000, "03-10", "a"), source="api")
+    lite.at("03-12").send(use(100, "03-10", "a"), correct=True, reason="recount")
+    for month in range(4, 8):
+        lite.close_on(f"0{month}-02")
+    lite.at("08-01").send(use(7, "03-11"), source="api")
+    found = [(one.corrections, str(one.lost["USD"])) for one in lite.simulate_grace("6h")]
+    assert found == [(0, "7.00")] * 4 + [(0, "0.00")]

@@ -21,7 +21,6 @@ from meterbook.billing.customers import Customers
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.horizon import Request
 from meterbook.billing.invoices import Invoices
-from meterbook.billing.ledger import Ledger
 from meterbook.billing.reprice import Repriced, reprice
 from meterbook.billing.reviews import Reviews
 from meterbook.billing.shortfall import Unbilled
@@ -29,6 +28,7 @@ from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled
 from meterbook.catalog import export, parse
 from meterbook.errors import Refused
+from meterbook.finance.ledger import Ledger
 from meterbook.finance.revenue import MonthRevenue, revenue
 from meterbook.finance.simulation import PriceEffect, simulate_prices
 from meterbook.finance.usage import PeriodUse, usage

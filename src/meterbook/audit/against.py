@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from meterbook import codec
 from meterbook.billing import invoices
+from meterbook.billing.invoices import Document
 from meterbook.event import essence, request_identity
 from meterbook.formula import field_value
 from meterbook.instants import from_micros, rfc3339, to_micros
@@ -23,7 +24,8 @@ from meterbook.log.events import current_view, with_standing
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
-from meterbook.metering.readings import billable_events
+from meterbook.metering.readings import billable_events, readings
+from meterbook.storage.database import Database
 
 _Event = dict[str, Any]
 _COLUMNS = ["type", "id", "request_id", "occurred_at", "data"]
@@ -50,20 +52,12 @@ class Comparison(Struct, frozen=True):
 
 def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comparison:
     with log.database.read() as tx:
-        basis = invoices.find(tx, number).basis
-    posting = basis.postings[0]
-    terms, job = posting.terms, Job.of(posting.terms, posting.bounds)
-    types, wanted = {one.event for one in terms.meters.values()}, Wanted.by(terms.meters.values())
+        document = invoices.find(tx, number)
+    terms, cut = document.basis.postings[0].terms, document.basis.cut
+    meters = [meter for one in document.basis.postings for meter in one.terms.meters.values()]
+    types, wanted, job = {one.event for one in meters}, Wanted.by(meters), Job.of(terms)
     within = range(job.edges[0], job.edges[-1])
-    parts = billable_events(View(log.database, basis.cut), job)
-    ours = _Index(
-        [
-            one
-            for part in parts
-            for one in part.select(_COLUMNS).to_pylist()
-            if one["occurred_at"] in within
-        ]
-    )
+    ours = _Index(list({one["seq"]: one for one in _billed(log.database, document)}.values()))
     found, strays, same, seen = [], [], 0, set[tuple[str, str]]()
     with closing(Spool()) as spool:
         parcel = Reader(spool, options, lambda: wanted, to_micros(log.now()), no_progress).file(
@@ -86,7 +80,7 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
             same += not detail
         elif event["occurred_at"] in within:
             strays.append(event)
-    found += _missing_here(log, job, strays)
+    found += _missing_here(log, job, cut, strays)
     compared = same + len(found)
     found += (
         _disagreement("missing_there", one, "billed, but not in the file") for one in ours.left()
@@ -94,6 +88,24 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
     problems = [Problem(parcel.name, one.row, one.reason) for one in parcel.first_rejects]
     found.sort(key=lambda one: (one.occurred_at, one.id))
     return Comparison(number, same, found, parcel.events - compared, parcel.rejects, problems)
+
+
+def _billed(database: Database, document: Document) -> Iterator[_Event]:
+    """All of its own period, the levels that carry in, and what it adds to other periods."""
+    view = View(database, document.basis.cut)
+    for place, posting in enumerate(document.basis.postings):
+        job, since = Job.of(posting.terms, posting.bounds), 0
+        if place:
+            with database.read() as tx:
+                since, _ = invoices.previous_posting(tx, document, posting)
+        levels = (readings(view, job, one) for one in job.meters.values() if one.carries_over)
+        carried = {seq for one in levels for seq in one["seq"].to_pylist()}
+        for part in billable_events(view, job):
+            for event in part.select([*_COLUMNS, "seq"]).to_pylist():
+                if event["seq"] > since and (
+                    event["occurred_at"] >= job.edges[0] or event["seq"] in carried
+                ):
+                    yield event
 
 
 def _keys(event: _Event) -> list[tuple[str, str]]:
@@ -142,24 +154,26 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
     return "; ".join(found)
 
 
-def _missing_here(log: Log, job: Job, strays: Sequence[_Event]) -> Iterator[Disagreement]:
-    if not strays:
-        return
-    view, known = current_view(log), dict[tuple[str, str], bool]()
-    for part in view.versions(
-        Scope({job.customer: (job.edges[0], job.edges[-1])}), [*_COLUMNS, "corrects", "import_id"]
-    ):
-        for one in with_standing(view, part).select([*_COLUMNS[:4], "standing"]).to_pylist():
+def _missing_here(log: Log, job: Job, cut: int, strays: Sequence[_Event]) -> Iterator[Disagreement]:
+    view, scope = current_view(log), Scope({job.customer: (job.edges[0], job.edges[-1])})
+    known: dict[tuple[str, str], tuple[bool, bool]] = {}
+    for part in view.versions(scope, [*_COLUMNS, "corrects", "import_id"]) if strays else ():
+        for one in with_standing(view, part).select([*_COLUMNS[:4], "standing", "seq"]).to_pylist():
             for key in _keys(one):
-                known[key] = known.get(key) or one["standing"]
-    why = {
-        None: "never received",
-        True: "received, but not in time for this document",
-        False: "voided",
-    }
+                known[key] = max(
+                    known.get(key, (False, False)), (one["standing"], one["seq"] <= cut)
+                )
     for event in strays:
-        state = next((known[key] for key in _keys(event) if key in known), None)
-        yield _disagreement("missing_here", event, why[state])
+        match next((known[key] for key in _keys(event) if key in known), None):
+            case None:
+                why = "not in the log"
+            case (False, _):
+                why = "voided"
+            case (_, False):
+                why = "received, but not in time for this document"
+            case _:
+                why = "received, but not billable: filtered out, too old or waived"
+        yield _disagreement("missing_here", event, why)
 
 
 def _disagreement(kind: Any, event: _Event, detail: str) -> Disagreement:

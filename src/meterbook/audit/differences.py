@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from decimal import Decimal
+from functools import cache, partial
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from sqlalchemy import select
 
 from meterbook.audit.verify import verify
 from meterbook.billing import invoices, ledger
+from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
 from meterbook.decimals import ZERO, minus, total
 from meterbook.instants import from_micros
@@ -54,21 +56,18 @@ def of_documents(database: Database) -> Iterator[Difference]:
 
 def of_ledger(database: Database) -> Iterator[Difference]:
     with database.read() as tx:
-        locks: list[str | None] = [None, *ledger.locks(tx)]
+        locks_at = cache(partial(Locks, load_locks(tx)))
         booked = defaultdict(list)
         for entry in ledger.booked(tx):
             booked[entry.document].append(entry)
         for one in invoices.each(tx):
             number = str(one.invoice.number)
             found = booked.pop(number, [])
-            versions = [
-                list(ledger.entries_of(one.subscription_id, one.basis, one.invoice, lock))
-                for lock in locks
-            ]
-            if found not in versions:
-                yield from _entries_apart(
-                    number, found, max(versions, key=lambda due: len(set(due) & set(found)))
-                )
+            due = list(
+                ledger.entries_of(one.subscription_id, one.basis, one.invoice, locks_at(one.seq))
+            )
+            if found != due:
+                yield from _entries_apart(number, found, due)
     for number, found in booked.items():
         yield from _entries_apart(number, found, [])
 

@@ -3,7 +3,7 @@
 import csv
 import io
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from hashlib import file_digest
 from itertools import islice
 from pathlib import Path
@@ -14,18 +14,16 @@ import pyarrow as pa
 from msgspec import Struct
 
 from meterbook import codec, reports
+from meterbook.audit.redaction import Redactor
 from meterbook.audit.replay import Verification, replayed
 from meterbook.billing import invoices
 from meterbook.billing.documents import Basis, Invoice
-from meterbook.catalog.model import Meter
 from meterbook.errors import Damaged, InvalidFile
 from meterbook.event import LARGEST_EVENT
-from meterbook.formula import field_path
 from meterbook.instants import from_micros, in_zone, rfc3339, to_micros
-from meterbook.intake.columns import folded
 from meterbook.intake.files import FilePath
 from meterbook.log.integrity import Mismatch
-from meterbook.log.scope import Scope
+from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import billable_events
@@ -68,61 +66,36 @@ class Bundle(Struct, frozen=True):
 def write_bundle(database: Database, number: str, path: Path) -> Bundle:
     with database.read() as tx:
         document = invoices.find(tx, number)
-    events = 0
+    events, redactor = 0, Redactor(document.basis)
     with new_file(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as bundle:
         bundle.writestr(_INVOICE, codec.encode(document.invoice))
-        bundle.writestr(_TERMS, document.basis_text)
         with io.TextIOWrapper(
             bundle.open(_EVENTS, "w", force_zip64=True), "utf-8", newline=""
         ) as file:
             (writer := csv.writer(file)).writerow([*_HEADER, "checksum"])
-            for row in _rows(View(database, document.basis.cut), document.basis):
+            for row in _rows(View(database, document.basis.cut), document.basis, redactor):
                 writer.writerow([*row, _row_checksum(row)])
                 events += 1
-        bundle.writestr(
-            _SUMS,
-            "".join(f"{_digest(bundle, name)}  {name}\n" for name in (_INVOICE, _TERMS, _EVENTS)),
-        )
+        bundle.writestr(_TERMS, codec.encode(redactor.terms()))
+        sums = (f"{_digest(bundle, name)}  {name}\n" for name in (_INVOICE, _TERMS, _EVENTS))
+        bundle.writestr(_SUMS, "".join(sums))
     return Bundle(number, str(path), events)
 
 
-def _rows(view: View, basis: Basis) -> Iterator[list[str]]:
-    meters = [meter for one in basis.postings for meter in one.terms.meters.values()]
-    paths = {
-        kind: _paths(one for one in meters if one.event == kind)
-        for kind in {one.event for one in meters}
-    }
+def _rows(view: View, basis: Basis, redactor: Redactor) -> Iterator[list[str]]:
+    carries = any(one.terms.carries_over for one in basis.postings)
     written = set[int]()  # a carried level can be in several periods
     for posting in basis.postings:
         for part in billable_events(view, Job.of(posting.terms, posting.bounds)):
             for event in part.sort_by("seq").select(_HEADER).to_pylist():
                 if event["seq"] in written:
                     continue
-                if any(meter.carries_over for meter in meters):
+                if carries:
                     written.add(event["seq"])
-                event |= {
-                    name: rfc3339(from_micros(event[name]))
-                    for name in _HEADER
-                    if name.endswith("_at")
-                }
-                event["data"] = _only(codec.decode_exact(event["data"]), paths[event["type"]])
+                for name in ("occurred_at", "ingested_at"):
+                    event[name] = rfc3339(from_micros(event[name]))
+                event["data"] = redactor.data(event["type"], event["data"])
                 yield list(map(reports.cell, event.values()))
-
-
-def _paths(meters: Iterable[Meter]) -> set[tuple[str, ...]]:
-    nested = [field_path(name) for meter in meters for name in meter.fields]
-    return {tuple(map(folded, path)) for one in nested for path in (one, [".".join(one)])}
-
-
-def _only(data: dict[str, Any], paths: set[tuple[str, ...]]) -> dict[str, Any]:
-    """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
-    kept = {}
-    for key, value in data.items():
-        if inner := {path[1:] for path in paths if path[0] == folded(key)}:
-            kept[key] = (
-                _only(value, inner) if () not in inner and isinstance(value, dict) else value
-            )
-    return kept
 
 
 def _row_checksum(row: Sequence[str]) -> str:
@@ -155,9 +128,8 @@ def _verified(bundle: ZipFile) -> Verification:
         if f"{_digest(bundle, name)}  {name}" not in text(_SUMS).splitlines()
     ]
     invoice, basis = codec.decode(text(_INVOICE), Invoice), codec.decode(text(_TERMS), Basis)
-    if codec.checksum(text(_TERMS)) != invoice.checksums.basis:
-        found.append(Mismatch(_TERMS, "they are not the terms that the invoice was issued with"))
-        return Verification(0, 0, found)
+    if any(one.where == _TERMS for one in found):
+        return Verification(0, 0, found)  # terms that have been edited may make no sense
     with io.TextIOWrapper(bundle.open(_EVENTS), "utf-8-sig", newline="") as file:
         events = _Events(list(_read(file, invoice.customer, found)))
     found += replayed(events, [(invoice, basis)])
@@ -173,6 +145,8 @@ def _read(file: IO[str], customer: str, found: list[Mismatch]) -> Iterator[pa.Ta
             sound = cells[-1] == _row_checksum(cells[:-1])
             codec.decode(event["data"], dict)
             seqs = int(event["seq"]), int(event["corrects"]) if event["corrects"] else None
+            if any(abs(one or 0) > ALWAYS[1] for one in seqs):
+                raise ValueError(seqs)
             at = to_micros(in_zone(event["occurred_at"]))
             rows.append(
                 (*seqs, event["backfill"] == "true", customer, event["type"], at, event["data"])

@@ -147,9 +147,10 @@ def _events(database: Database, document: Document, posting: Posting, story: Lin
         return _marked(_line_events(View(database, document.basis.cut), posting, line), None)
     with database.read() as tx:
         cut, earlier = invoices.previous_posting(tx, document, posting)
-    none = READING.empty_table()
-    before = _line_events(View(database, cut), earlier, line) if story.before else none
-    after = _line_events(View(database, document.basis.cut), posting, line) if story.after else none
+    if earlier.terms != posting.terms and not story.after:
+        return _marked(READING.empty_table(), None)  # it reverses a line of terms that have gone
+    before = _line_events(View(database, cut), replace(posting, bounds=earlier.bounds), line)
+    after = _line_events(View(database, document.basis.cut), posting, line)
     added = after.filter(pc.invert(pc.is_in(after["seq"], before["seq"].combine_chunks())))
     removed = before.filter(pc.invert(pc.is_in(before["seq"], after["seq"].combine_chunks())))
     both = pa.concat_tables([_marked(removed, "removed"), _marked(added, "added")])

@@ -12,6 +12,7 @@ from meterbook.billing import ledger
 from meterbook.billing.documents import Basis, Invoice, Posting
 from meterbook.catalog.model import Numbering
 from meterbook.errors import Damaged, NotFound, quoted
+from meterbook.log import chain
 from meterbook.log.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import documents
@@ -19,15 +20,15 @@ from meterbook.storage.schema import documents
 
 class Document(Struct, frozen=True):
     id: int
+    seq: int  # where the log stood when it was stored
     subscription_id: int
     invoice: Invoice
     basis: Basis
-    basis_text: str  # as it was stored, and as its checksum covers it
 
     @classmethod
     def of(cls, row: Any) -> "Document":
         invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
-        return cls(row.id, row.subscription_id, invoice, basis, row.basis)
+        return cls(row.id, row.seq, row.subscription_id, invoice, basis)
 
 
 def issue(
@@ -36,7 +37,7 @@ def issue(
     """Number and store the documents, each given with its subscription's id and its basis."""
     series = {"invoice": numbering.invoice, "credit_note": numbering.credit_note}
     last = {kind: _last_serial(tx, one.prefix) or one.first - 1 for kind, one in series.items()}
-    issued, stored = [], []
+    issued, stored, seq = [], [], chain.head_of(tx).seq
     for subscription_id, basis, draft in drafts:
         last[draft.kind] += 1
         prefix, serial = series[draft.kind].prefix, last[draft.kind]
@@ -51,6 +52,7 @@ def issue(
                 "customer": invoice.customer,
                 "subscription_id": subscription_id,
                 "cut": invoice.cut,
+                "seq": seq,
                 "body": body,
                 "basis": codec.encode(basis),
                 "checksum": codec.checksum(body),
@@ -58,7 +60,7 @@ def issue(
         )
     rows.add_numbered(tx, documents, stored)
     ledger.book(
-        tx, [(key, basis, one) for (key, basis, _), one in zip(drafts, issued, strict=True)]
+        tx, [(key, basis, one) for (key, basis, _), one in zip(drafts, issued, strict=True)], seq
     )
     return issued
 

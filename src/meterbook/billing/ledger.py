@@ -1,8 +1,7 @@
 """The double-entry ledger. Its entries are written with each document, and never change."""
 
-import re
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -10,18 +9,13 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import Connection, select
 
-from meterbook import codec, decimals, names
-from meterbook.billing.documents import Basis, Invoice
+from meterbook import decimals
+from meterbook.billing.documents import Basis, Invoice, Posting
+from meterbook.billing.locks import Locks, load_locks
 from meterbook.decimals import ZERO, minus, plain
-from meterbook.errors import Refused, quoted
-from meterbook.instants import FOREVER, When, instant_of
-from meterbook.log.chain import Log
-from meterbook.periods import month_after, month_of
 from meterbook.pricing.months import added
 from meterbook.storage import rows
-from meterbook.storage.schema import decisions, entries
-
-_LOCK = "ledger.lock"
+from meterbook.storage.schema import entries
 
 Account = Literal["receivable", "revenue", "tax"]
 
@@ -59,7 +53,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 
 
 def entries_of(
-    subscription_id: int, basis: Basis, invoice: Invoice, locked: str | None
+    subscription_id: int, basis: Basis, invoice: Invoice, locks: Locks
 ) -> Iterator[Entry]:
     shared: dict[str, Any] = {
         "document": invoice.number,
@@ -72,7 +66,7 @@ def entries_of(
     yield Entry(**shared | own, account="receivable", amount=invoice.total)
     for posting in basis.postings:
         period = posting.terms.period
-        for month, amount in added(posting.billed_months, posting.months).items():
+        for usage_month, month, amount in _recognized(posting, subscription_id, locks):
             yield Entry(
                 **shared,
                 account="revenue",
@@ -80,30 +74,36 @@ def entries_of(
                 period_start=period.start,
                 period_end=period.end,
                 adjustment_for_period=None if posting.billed is None else period.start,
-                usage_month=month,
-                month=recognizing(month, locked),
+                usage_month=usage_month,
+                month=month,
             )
     if invoice.tax:
         yield Entry(**shared | own, account="tax", amount=minus(ZERO, invoice.tax))
 
 
-def recognizing(usage_month: str, locked: str | None) -> str:
-    return max(usage_month, month_after(locked)) if locked else usage_month
+def _recognized(
+    posting: Posting, subscription_id: int, locks: Locks
+) -> Iterator[tuple[str, str, Decimal]]:
+    """Each month of usage, with a month that recognizes it, and the amount."""
+    terms = posting.terms
+    if posting.billed is not None:
+        for month, amount in added(posting.billed_months, posting.months).items():
+            yield month, locks.recognizing(month), amount
+        return
+    for month, whole in posting.months.items():
+        parts = locks.first_invoiced(
+            terms.customer, subscription_id, terms.period.start, month, whole
+        )
+        yield from ((month, recognizing, amount) for recognizing, amount in parts if amount)
 
 
-def book(tx: Connection, issued: Sequence[tuple[int, Basis, Invoice]]) -> None:
-    locked = locked_through(tx) if issued else None
-    made = (entry for one in issued for entry in entries_of(*one, locked))
-    rows.add_numbered(tx, entries, [asdict(one) | {"amount": plain(one.amount)} for one in made])
-
-
-def locks(tx: Connection, as_of: datetime = FOREVER) -> list[str]:
-    query = select(decisions.c.detail).where(decisions.c.kind == _LOCK, decisions.c.at <= as_of)
-    return [codec.decode(detail, dict)["month"] for detail in tx.scalars(query)]
-
-
-def locked_through(tx: Connection, as_of: datetime = FOREVER) -> str | None:
-    return max(locks(tx, as_of), default=None)
+def book(tx: Connection, issued: Sequence[tuple[int, Basis, Invoice]], seq: int) -> None:
+    if issued:
+        in_force = Locks(load_locks(tx), seq)
+        made = (entry for one in issued for entry in entries_of(*one, in_force))
+        rows.add_numbered(
+            tx, entries, [asdict(one) | {"amount": plain(one.amount)} for one in made]
+        )
 
 
 def booked(tx: Connection, *conditions: Any) -> Iterator[Entry]:
@@ -111,27 +111,3 @@ def booked(tx: Connection, *conditions: Any) -> Iterator[Entry]:
     query = select(*columns).where(*conditions).order_by(entries.c.id)
     for row in tx.execute(query.execution_options(yield_per=5_000)).mappings():
         yield Entry(**{**row, "amount": decimals.parse(row["amount"]) or ZERO})
-
-
-class Ledger:
-    def __init__(self, log: Log) -> None:
-        self._log = log
-
-    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[Entry]:
-        """The entries that were booked from `start` up to `end`."""
-        within = [entries.c.booked_at >= instant_of(start)] if start else []
-        within += [entries.c.booked_at < instant_of(end)] if end else []
-        with self._log.database.read() as tx:
-            return list(booked(tx, *within))
-
-    def lock(self, month: str, reason: str) -> None:
-        """Fix the revenue of a month and all before it. Later changes go to the month after."""
-        reason = names.reason(reason)
-        if not re.fullmatch(r"20[0-9]{2}-(0[1-9]|1[0-2])", month):
-            raise Refused(f"{quoted(month)} is not a month; write one like 2026-03")
-        with self._log.database.write() as tx:
-            if month >= month_of(self._log.now(), UTC):
-                raise Refused(f"{month} has not ended")
-            if month <= (locked := locked_through(tx) or ""):
-                raise Refused(f"revenue is already locked through {locked}")
-            self._log.decide(tx, _LOCK, f"locked revenue through {month}", reason, month=month)

@@ -11,6 +11,7 @@ from meterbook.billing import closed, late, ledger
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.elapsed import elapsed_terms
+from meterbook.billing.locks import Accrual, Locks, load_locks
 from meterbook.billing.snapshot import Snapshot
 from meterbook.decimals import ZERO, minus, total
 from meterbook.errors import Refused
@@ -52,7 +53,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     sums: dict[tuple[str, str], _Sums] = defaultdict(_Sums)
     billed: dict[closed.PeriodKey, Months] = {one.key: {} for one in earlier}
     with log.database.read() as tx:
-        locked = ledger.locked_through(tx, snapshot.now)
+        locks = Locks(load_locks(tx), snapshot.head.seq)
         for entry in ledger.booked(
             tx, entries.c.account == "revenue", entries.c.booked_at <= snapshot.now
         ):
@@ -64,13 +65,30 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
             sums[month_of(entry.booked_at, UTC), entry.currency].invoiced.append(amount)
             if (months := billed.get((entry.subscription_id, entry.period_start))) is not None:
                 months[usage_month] = total([amount], months.get(usage_month, ZERO))
-    for currency, months in _accruals(snapshot, earlier, billed):
+    for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
-            sums[ledger.recognizing(month, locked), currency].accrued.append(amount)
-    return [_row(*key, sums[key], locked) for key in sorted(sums)]
+            sums[locks.recognizing(month), currency].accrued.append(amount)
+    for one in open_accruals(snapshot):
+        sums[locks.recognizing(one.month), one.currency].accrued.append(one.amount)
+    # A locked month keeps what it had accrued, until the period is invoiced.
+    for one in locks.accruals:
+        if not _is_invoiced(one, snapshot):
+            sums[one.month, one.currency].accrued.append(one.amount)
+            sums[locks.recognizing(one.month), one.currency].accrued.append(minus(ZERO, one.amount))
+    return [_row(*key, sums[key], locks.through) for key in sorted(sums)]
 
 
-def _row(month: str, code: str, sums: _Sums, locked: str | None) -> MonthRevenue:
+def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
+    account = snapshot.accounts.get(accrual.customer)
+    return any(
+        accrual.subscription_id in (one.id, None)
+        and one.start <= accrual.period_start < one.progress.closed_through
+        for one in (account.subscriptions if account else ())
+        if one.progress
+    )
+
+
+def _row(month: str, code: str, sums: _Sums, locked: str) -> MonthRevenue:
     add = Currency.of(code).total
     return MonthRevenue(
         month=month,
@@ -79,7 +97,7 @@ def _row(month: str, code: str, sums: _Sums, locked: str | None) -> MonthRevenue
         catch_ups={one: add(amounts) for one, amounts in sorted(sums.catch_ups.items())},
         accrued=add(sums.accrued),
         invoiced=add(sums.invoiced),
-        locked=month <= (locked or ""),
+        locked=month <= locked,
     )
 
 
@@ -101,21 +119,30 @@ def _closed_periods(snapshot: Snapshot, every: bool) -> list[ClosedPeriod]:
     ]
 
 
-def _accruals(
+def _due(
     snapshot: Snapshot, earlier: Sequence[ClosedPeriod], billed: dict[closed.PeriodKey, Months]
 ) -> Iterator[tuple[str, Months]]:
+    for one in late.rerate(snapshot.view, earlier):
+        before = billed[one.period.key]
+        if one.rating.amount != total(before.values()):
+            yield one.period.terms.currency.code, added(before, one.posting().months)
+
+
+def open_accruals(snapshot: Snapshot) -> list[Accrual]:
+    """What each open period has earned so far, by month."""
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
-        terms
+        (one.id, terms)
         for account in with_defaults(view, catalog, snapshot.accounts, now).values()
         for one in account.subscriptions
         for terms in elapsed_terms(catalog, account, one, now)
     ]
-    every = [
-        *((one.terms, billed[one.key]) for one in earlier),
-        *((terms, {}) for terms in running),
+    measured = measure(view, [Job.of(terms) for _, terms in running])
+    return [
+        Accrual(
+            terms.customer, subscription_id, terms.period.start, terms.currency.code, month, amount
+        )
+        for (subscription_id, terms), one in zip(running, measured, strict=True)
+        for month, amount in by_month(terms, one.monthly, rate(terms, one.usage).amount).items()
+        if amount
     ]
-    jobs = [*late.jobs_for(view, earlier), *map(Job.of, running)]
-    for (terms, before), measured in zip(every, measure(view, jobs), strict=True):
-        if (amount := rate(terms, measured.usage).amount) != total(before.values()):
-            yield terms.currency.code, added(before, by_month(terms, measured.monthly, amount))

@@ -1,6 +1,6 @@
 """What past periods would have cost under another catalog."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -57,6 +57,7 @@ def simulate_prices(
         [one for one in side if since <= one.period.start and one.period.end <= until]
         for side in (old, new)
     ]
+    sides = _over_the_same_time(sides)
     amounts: dict[tuple[str, Currency], list[list[Decimal]]] = defaultdict(lambda: [[], []])
     left_out: dict[str, set[str]] = defaultdict(set)
     measured = iter(measure(view, [Job.of(terms) for side in sides for terms in side]))
@@ -84,6 +85,25 @@ def simulate_prices(
             )
         )
     return sorted(effects, key=lambda one: (one.customer, one.currency))
+
+
+def _over_the_same_time(sides: list[list[Terms]]) -> list[list[Terms]]:
+    """Where a customer's periods differ in length, keep those between shared boundaries."""
+    edges: list[dict[str, set[datetime]]] = [defaultdict(set) for _ in sides]
+    for its, side in zip(edges, sides, strict=True):
+        for terms in side:
+            its[terms.customer] |= {terms.period.start, terms.period.end}
+    lengths = {(one.customer, one.slices[-1].plan.interval) for side in sides for one in side}
+    differing = Counter(customer for customer, _ in lengths)
+
+    def is_shared(terms: Terms) -> bool:
+        shared = edges[0][terms.customer] & edges[1][terms.customer]
+        within = bool(shared) and min(shared) <= terms.period.start < terms.period.end <= max(
+            shared
+        )
+        return differing[terms.customer] == 1 or within
+
+    return [list(filter(is_shared, side)) for side in sides]
 
 
 def _from_scratch(snapshot: Snapshot, file: CatalogFile) -> dict[str, Account]:

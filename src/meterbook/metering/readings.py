@@ -42,16 +42,20 @@ READING = pa.schema(
 
 
 def billable_events(view: View, job: Job) -> Iterator[pa.Table]:
-    """The job's billable events of its meters' types, with earlier reports of a carried level."""
+    """The job's billable events that its meters read, with earlier reports of a carried level."""
     meters = job.meters.values()
-    carried = {one.event for one in meters if one.carries_over}
+    carried = any(one.carries_over for one in meters)
     start, end = job.edges[0], job.edges[-1]
     scope = Scope({job.customer: (0 if carried else start, end)}, {one.event for one in meters})
-    before = f"type IN ({', '.join(map(sql.literal, carried))})" if carried else "false"
+    fields = sql.Fields(list(meters))
+    read = [
+        sql.MeterSql(one, fields).reads() + f" AND occurred_at >= {start}" * (not one.carries_over)
+        for one in meters
+    ]
     query = f"""
         SELECT part.* FROM part, bounds
         WHERE {sql.standing(FIRST_REHEARSED)} = {Standing.BILLABLE}
-            AND (occurred_at >= {start} OR {before})"""
+            AND seq IN (SELECT seq FROM ({fields.added_to("part")}) WHERE {" OR ".join(read)})"""
     with workbench() as bench:
         bench.register("bounds", tables.bounds_table([job]))
         for part in gathered(view.standing(scope, [*_COLUMNS, "data"]), 200_000):

@@ -146,6 +146,8 @@ class MeterSql:
     def _matches(self, wanted: Filter) -> str:
         tests = [
             f"coalesce({comparable(self.text(name))}, '') IN ({', '.join(map(literal, values))})"
+            if values
+            else "false"
             for name, values in wanted.items()
         ]
         return f"({' AND '.join(tests) or 'true'})"

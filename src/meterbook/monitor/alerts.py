@@ -1,6 +1,6 @@
 """Alerts: stored, fired once, and resolved when their condition has passed."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
 from msgspec import Struct
@@ -17,10 +17,11 @@ from meterbook.log.chain import Log
 from meterbook.log.scope import Scope
 from meterbook.monitor import signals
 from meterbook.monitor.arrivals import in_log, load_arrivals
-from meterbook.monitor.signals import Kind, Subject
+from meterbook.monitor.signals import Kind, Normal, Signal, Subject
 from meterbook.storage import rows, schema
 from meterbook.workbench import workbench
 
+_NEW_NORMAL_AFTER = timedelta(days=14)
 _STALLED_AFTER = timedelta(hours=6)
 
 
@@ -30,6 +31,8 @@ class Alert(Struct, frozen=True):
     subject: str
     message: str
     fired_at: datetime
+    # What was normal when it fired: it is judged by that, not by a past that it has since shaped.
+    normal: Normal = {}
     resolved_at: datetime | None = None
 
 
@@ -38,14 +41,24 @@ def check(log: Log) -> list[Alert]:
     snapshot = Snapshot.take(log)
     with log.database.read() as tx:
         firing = _open(tx)
-    found = dict(_conditions(snapshot, firing))
+    found = dict(
+        _conditions(
+            snapshot,
+            {
+                key: one.normal
+                for key, one in firing.items()
+                if snapshot.now - one.fired_at < _NEW_NORMAL_AFTER
+            },
+        )
+    )
     if found.keys() == firing.keys():
         return list(firing.values())
     with log.database.write() as tx:
         firing, first = _open(tx), rows.next_id(tx, schema.alerts)
         new = (subject for subject in found if subject not in firing)
         changed = [
-            Alert(n, *subject, found[subject], snapshot.now) for n, subject in enumerate(new, first)
+            Alert(n, *subject, found[subject][0], snapshot.now, found[subject][1])
+            for n, subject in enumerate(new, first)
         ]
         changed += (
             replace(one, resolved_at=snapshot.now)
@@ -79,7 +92,7 @@ def _open(tx: Connection) -> dict[Subject, Alert]:
     }
 
 
-def _conditions(snapshot: Snapshot, firing: Collection[Subject]) -> Iterator[tuple[Subject, str]]:
+def _conditions(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     now, view = snapshot.now, snapshot.view
     yield from _stalls(snapshot)
     with view.database.read() as tx:
@@ -91,11 +104,11 @@ def _conditions(snapshot: Snapshot, firing: Collection[Subject]) -> Iterator[tup
         yield from signals.shifts(bench, now, firing)
         yield from signals.always_late(bench)
         yield from signals.volume_drops(
-            bench, now, {one.name for one in snapshot.positions.sources if one.active}
+            bench, now, {one.name for one in snapshot.positions.sources if one.active}, firing
         )
 
 
-def _stalls(snapshot: Snapshot) -> Iterator[tuple[Subject, str]]:
+def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
     overdue = snapshot.now - _STALLED_AFTER
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue)
     watermark = snapshot.positions.watermark
@@ -109,4 +122,7 @@ def _stalls(snapshot: Snapshot) -> Iterator[tuple[Subject, str]]:
     if waiting:
         first = min(waiting, key=lambda terms: terms.closes_at)
         for name in snapshot.positions.behind(first.closes_at):
-            yield ("stalled", name), f"the source {name} is holding up the close of {first.label}"
+            yield (
+                ("stalled", name),
+                (f"the source {name} is holding up the close of {first.label}", {}),
+            )

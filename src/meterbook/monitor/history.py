@@ -7,7 +7,7 @@ from typing import Any
 
 from meterbook.billing.snapshot import Snapshot
 from meterbook.instants import MICROSECOND, from_micros, to_micros
-from meterbook.log import sources
+from meterbook.log import chain, sources
 from meterbook.log.scope import Scope
 from meterbook.log.sources import Source
 from meterbook.monitor.arrivals import in_log, load_arrivals
@@ -27,8 +27,9 @@ class History:
                 FROM arrivals WHERE NOT backfill GROUP BY source, ingested_at // {_MINUTE}
                 ORDER BY 1""").fetchall()
         self._now, self._last_cut = to_micros(snapshot.now), snapshot.head.seq
+        self._database = snapshot.view.database
         self._arrived = [row[0] for row in minutes]
-        self._cuts = list(accumulate((row[2] for row in minutes), max))
+        self._cuts: list[int] = list(accumulate((row[2] for row in minutes), max))
         with snapshot.view.database.read() as tx:
             self._retired = {
                 name: one.heard_at for name, one in sources.load(tx).items() if one.retired
@@ -47,7 +48,9 @@ class History:
         if to_micros(time) >= self._now:
             return self._last_cut
         place = bisect_right(self._arrived, to_micros(time))
-        return int(self._cuts[place - 1]) if place else 0
+        # Replayed books commit many arrivals at once, so their events say more than their batches.
+        with self._database.read() as tx:
+            return max(chain.cut_at(tx, time), self._cuts[place - 1] if place else 0)
 
     def passed(self, watermark: datetime) -> datetime | None:
         """When the watermark first reached a time."""

@@ -15,10 +15,12 @@ from msgspec.structs import asdict
 
 from meterbook.billing import closed
 from meterbook.billing.closed import ClosedPeriod
+from meterbook.billing.customers import unknown
 from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.snapshot import Snapshot
 from meterbook.billing.unbilled import of_closed_periods
-from meterbook.catalog.model import Catalog
+from meterbook.catalog.model import Plan, Policy
+from meterbook.catalog.terms import slices_of
 from meterbook.decimals import ZERO, minus, round_half_up, total
 from meterbook.errors import Refused
 from meterbook.instants import (
@@ -38,7 +40,7 @@ from meterbook.log.chain import Log
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.monitor.arrivals import ARRIVALS, in_log, load_arrivals
 from meterbook.monitor.spread import Bin, Spread, histogram, in_words, seconds, spreads
-from meterbook.periods import usual_length
+from meterbook.periods import Span, usual_length
 from meterbook.workbench import workbench
 
 _MARGIN = 2  # times p99
@@ -86,10 +88,27 @@ def lateness(log: Log, customer: str | None, start: When | None, end: When | Non
     ]
     scope = Scope({customer: (times[0], times[1])} if customer else None)
     within = (pc.field("occurred_at") >= times[0]) & (pc.field("occurred_at") < times[1])
+    if customer and customer not in snapshot.accounts and customer not in snapshot.view.streams():
+        raise unknown(log, customer)
     costs = _costs(snapshot, range(*times), customer)
     return _report(
-        (one.filter(within) for one in in_log(snapshot.view, scope)), snapshot.catalog, costs
+        (one.filter(within) for one in in_log(snapshot.view, scope)),
+        _plans_in_use(snapshot, customer),
+        costs,
     )
+
+
+def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
+    catalog, now = snapshot.catalog, Span(snapshot.now, snapshot.now + MICROSECOND)
+    plans = {
+        plan.name: plan
+        for account in snapshot.accounts.values()
+        for one in account.subscriptions
+        if not one.finished and (plan := slices_of(catalog, account.customer, one, now)[0].plan)
+    }
+    if catalog.default_subscription and not (customer and plans):
+        plans[catalog.default_subscription.plan] = catalog.plans[catalog.default_subscription.plan]
+    return list((plans or catalog.plans).values())
 
 
 def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Clock) -> Lateness:
@@ -117,11 +136,11 @@ def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Cl
                 yield pa.table(columns, schema=ARRIVALS)
 
     with closing(Spool()) as spool:
-        return _report(claimed(spool), Catalog(), [])
+        return _report(claimed(spool), [], [])
 
 
 def _report(
-    arrivals: Iterable[pa.Table], catalog: Catalog, costs: Sequence[PeriodCost]
+    arrivals: Iterable[pa.Table], plans: Sequence[Plan], costs: Sequence[PeriodCost]
 ) -> Lateness:
     with workbench() as bench:
         load_arrivals(bench, arrivals)
@@ -130,9 +149,7 @@ def _report(
         groups = [spreads(bench, name, _LIVE) for name in ("source", "customer", month)]
         bins, apart = histogram(bench, _LIVE), spreads(bench, "path", f"NOT {_LIVE}")
     # Where plans differ, the strictest is the one that lateness hurts first.
-    policies = [(plan.policy, plan.interval) for plan in catalog.plans.values()] or [
-        (catalog.policy, "month")
-    ]
+    policies = [(plan.policy, plan.interval) for plan in plans] or [(Policy(), "month")]
     grace = min(policy.grace for policy, _ in policies)
     bound = min(
         policy.grace + policy.max_age_periods * usual_length(interval)
@@ -149,9 +166,7 @@ def _report(
         grace_seconds=seconds(grace // MICROSECOND),
         recommended_grace=format_duration(advised) if advised else None,
         age_bound_seconds=seconds(bound // MICROSECOND),
-        warnings=list(_warnings(overall, grace, bound, advised))
-        if advised and catalog.plans
-        else [],
+        warnings=list(_warnings(overall, grace, bound, advised)) if advised and plans else [],
         periods=costs,
     )
 

@@ -1,7 +1,9 @@
 """The conditions that raise alerts. Each is about a shift, never about one event."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timedelta
+from itertools import starmap
+from statistics import median_low
 from typing import Literal
 
 from meterbook.instants import MICROSECOND, to_micros
@@ -11,108 +13,113 @@ from meterbook.workbench import Workbench
 Kind = Literal["source_shift", "customer_shift", "always_late", "stalled", "volume_drop"]
 # An alert's kind, and the source or customer that it is about.
 Subject = tuple[Kind, str]
+# The figures that a subject must come back to.
+Normal = dict[str, int]
+Signal = tuple[Subject, tuple[str, Normal]]
 
 _DAY, _HOUR, _MINUTE = (
     one // MICROSECOND for one in (timedelta(days=1), timedelta(hours=1), timedelta(minutes=1))
 )
-WINDOW = timedelta(days=8)  # the last day, and a week to compare it with
+WINDOW = timedelta(days=10)  # the last day, and enough to see a whole week before it
 _FEWEST_EVENTS = 20
 _FEWEST_LATE = 5
-# Standard errors by which the share of late events must have grown, to fire and to stay open.
-_FIRES, _STAYS = 4, 2
+_STANDARD_ERRORS = 4
+_PERCENTILES = {"p95": 0.95, "p99": 0.99}
 
 
-def shifts(
-    bench: Workbench, now: datetime, firing: Collection[Subject]
-) -> Iterator[tuple[Subject, str]]:
+def shifts(bench: Workbench, now: datetime, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     """Sources and customers whose p95 or p99 has doubled against their own past."""
     kinds: dict[str, Kind] = {"source": "source_shift", "customer": "customer_shift"}
     for column, kind in kinds.items():
-        for name, recent, past, *by_percentile in bench.execute(
-            _shift_query(column, now)
-        ).fetchall():
-            margin = _STAYS if (kind, name) in firing else _FIRES
+        for name, recent, past, *found in bench.execute(_shift_query(column, now)).fetchall():
+            normal = firing.get((kind, name), {})
             for label, (was, is_now, limit, over, were_over) in zip(
-                ("p95", "p99"), by_percentile, strict=True
+                _PERCENTILES, found, strict=True
             ):
-                if is_now > limit and _has_grown(over, recent, were_over, past, margin):
+                goes_on = label in normal and is_now > normal[label]
+                if goes_on or (is_now > limit and _has_grown(over, recent, were_over, past)):
                     change = f"from {in_words(seconds(was))} to {in_words(seconds(is_now))}"
-                    yield (
-                        (kind, name),
-                        f"the {label} lateness of the {column} {name} has gone {change}",
-                    )
+                    words = f"the {label} lateness of the {column} {name} has gone {change}"
+                    yield (kind, name), (words, {label: limit})
                     break
 
 
 def _shift_query(column: str, now: datetime) -> str:
-    # The last day, but never more than half, so that a young source has a past too.
-    def figures(n: int) -> str:
+    def figures(n: int, percentile: float) -> str:
         limit = f"greatest(2 * was[{n}], was[{n}] + {_MINUTE})"
         return f"""(
-            any_value(was[{n}]), quantile_disc(late, {(0.95, 0.99)[n - 1]}) FILTER (recent),
+            any_value(was[{n}]), quantile_disc(late, {percentile}) FILTER (recent),
             any_value({limit}), count(*) FILTER (recent AND late > {limit}),
             count(*) FILTER (NOT recent AND late > {limit}))"""
 
+    # Recent is the last day, or the last few events of a quiet one. It is never more than half, so
+    # that a young source has a past too.
     return f"""
-        WITH middles AS (
-            SELECT {column} AS name, quantile_disc(seq, 0.5) AS middle FROM watched GROUP BY 1
+        WITH marks AS (
+            SELECT {column} AS name, quantile_disc(seq, 0.5) AS middle,
+                max(seq, {_FEWEST_EVENTS})[-1] AS last_few
+            FROM watched GROUP BY 1
         ), sided AS (
-            SELECT name, late, ingested_at > {to_micros(now) - _DAY} AND seq > middle AS recent
-            FROM watched JOIN middles ON {column} = name
+            SELECT name, late,
+                seq > middle AND (ingested_at > {to_micros(now) - _DAY} OR seq >= last_few)
+                    AS recent
+            FROM watched JOIN marks ON {column} = name
         ), past AS (
-            SELECT name, quantile_disc(late, [0.95, 0.99]) AS was FROM sided WHERE NOT recent
-            GROUP BY name
+            SELECT name, quantile_disc(late, {list(_PERCENTILES.values())}) AS was
+            FROM sided WHERE NOT recent GROUP BY name
         )
-        SELECT name, count(*) FILTER (recent) AS n, count(*) - n, {figures(1)}, {figures(2)}
+        SELECT name, count(*) FILTER (recent) AS n, count(*) - n,
+            {", ".join(starmap(figures, enumerate(_PERCENTILES.values(), 1)))}
         FROM sided JOIN past USING (name)
         GROUP BY name HAVING n >= {_FEWEST_EVENTS} ORDER BY name"""
 
 
-def _has_grown(over: int, recent: int, were_over: int, past: int, margin: int) -> bool:
+def _has_grown(over: int, recent: int, were_over: int, past: int) -> bool:
     """A test of two proportions: in a few hundred events, a percentile can double by chance."""
     pooled = (over + were_over) / (recent + past)
     error = (pooled * (1 - pooled) * (1 / recent + 1 / past)) ** 0.5
-    return over >= _FEWEST_LATE and bool(over / recent - were_over / past > margin * error)
+    return over >= _FEWEST_LATE and bool(
+        over / recent - were_over / past > _STANDARD_ERRORS * error
+    )
 
 
-def always_late(bench: Workbench) -> Iterator[tuple[Subject, str]]:
+def always_late(bench: Workbench) -> Iterator[Signal]:
     """Customers with nine events in ten over an hour late, unless all customers are like that."""
     query = "SELECT customer, count(*), quantile_disc(late, [0.1, 0.5]) FROM watched GROUP BY 1"
     found = sorted(bench.execute(query).fetchall())
-    medians = sorted(median for _, _, (_, median) in found)
-    usual = medians[(len(medians) - 1) // 2] if len(medians) > 1 else 0
+    usual = median_low(median for _, _, (_, median) in found) if len(found) > 1 else 0
     for name, events, (least, median) in found:
         if events >= _FEWEST_EVENTS and least > _HOUR and median > 2 * usual:
+            typical = in_words(seconds(median))
             yield (
                 ("always_late", name),
-                f"the customer {name} is nearly always late,"
-                f" typically by {in_words(seconds(median))}",
+                (f"the customer {name} is always late, by about {typical}", {}),
             )
 
 
 def volume_drops(
-    bench: Workbench, now: datetime, active: Collection[str]
-) -> Iterator[tuple[Subject, str]]:
-    """Sources that delivered under a quarter of their quietest day, of at least three before."""
-    days_ago = f"({to_micros(now)} - ingested_at) // {_DAY}"
-    days: dict[str, dict[int, int]] = {}
-    for name, day, events in bench.execute(
-        f"SELECT source, {days_ago}, count(*) FROM watched GROUP BY ALL"
-    ).fetchall():
-        days.setdefault(name, {})[day] = events
+    bench: Workbench, now: datetime, active: Collection[str], firing: Mapping[Subject, Normal]
+) -> Iterator[Signal]:
+    """Sources whose last day has under a quarter of the events that it should have."""
+    age = f"({to_micros(now)} - ingested_at) // {_DAY}"
+    query = f"SELECT source, {age}, count(*) FROM watched GROUP BY ALL"
+    days: dict[str, dict[int, int]] = {name: {} for name in active}
+    for name, days_ago, events in bench.execute(query).fetchall():
+        days.get(name, {})[days_ago] = events
     for name, counts in sorted(days.items()):
-        # Its first day may be partial. Days of silence since it last spoke belong to the drop.
-        latest = max(min(counts), 1) + (min(counts) > 0)
-        earlier = [counts.get(day, 0) for day in range(latest, max(counts))]
-        quietest, today = min(earlier, default=0), counts.get(0, 0)
-        if (
-            name in active
-            and len(earlier) >= 3
-            and quietest >= _FEWEST_EVENTS
-            and 4 * today < quietest
-        ):
-            yield (
-                ("volume_drop", name),
-                f"the source {name} delivered {today:,} events in a day,"
-                f" against at least {quietest:,} before",
+        usual = firing.get(("volume_drop", name), {}).get("events") or _usual_volume(counts)
+        if usual >= _FEWEST_EVENTS and 4 * (today := counts.get(0, 0)) < usual:
+            words = (
+                f"the source {name} delivered {today:,} events in a day, against {usual:,} before"
             )
+            yield ("volume_drop", name), (words, {"events": usual})
+
+
+def _usual_volume(counts: Mapping[int, int]) -> int:
+    """From the events of each day ago. It errs low, so that a weekend is no drop."""
+    first = max(counts, default=0)  # that day may be partial
+    # Days of silence since it last spoke belong to the drop.
+    earlier = [counts.get(day, 0) for day in range(max(min(counts, default=0), 1), first)]
+    if len(earlier) < 3:
+        return 0
+    return max(min(earlier), min(counts.get(7, 0), median_low(earlier)))

@@ -15,7 +15,7 @@ from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.documents import Posting
 from meterbook.billing.snapshot import Snapshot
-from meterbook.catalog.terms import Terms, open_periods
+from meterbook.catalog.terms import Terms, calendar_of, open_periods
 from meterbook.decimals import ZERO, minus
 from meterbook.errors import Refused
 from meterbook.instants import MICROSECOND, format_duration, from_micros, parse_duration, to_micros
@@ -89,6 +89,17 @@ def _periods(snapshot: Snapshot) -> Iterator[_Period]:
                 yield one.id or -place, terms
 
 
+def _after_ends(snapshot: Snapshot) -> Iterator[tuple[int, datetime]]:
+    """Where each period would have ended after a subscription did: they count for the age bound."""
+    for account in snapshot.accounts.values():
+        for one in account.subscriptions:
+            if one.id and one.end:
+                calendar = calendar_of(snapshot.catalog, account.customer, one)
+                period = calendar.period_at(one.end - MICROSECOND)
+                while (period := calendar.period_at(period.end)).end <= snapshot.now:
+                    yield one.id, period.end
+
+
 def _last_arrivals(snapshot: Snapshot, periods: Sequence[_Period]) -> list[datetime]:
     spans = [
         (terms.customer, to_micros(terms.period.start), to_micros(terms.period.end))
@@ -121,7 +132,11 @@ class _Simulation:
         self, grace: timedelta | None, strategy: Strategy, times: Sequence[datetime]
     ) -> Outcome:
         self._corrections = self._holds = 0
-        billed = self._punctual if strategy == "wait" else self._billed(strategy, times)
+        billed = (
+            self._punctual
+            if strategy == "wait"
+            else self._billed(grace or timedelta(), strategy, times)
+        )
         lost: dict[Currency, list[Decimal]] = defaultdict(list)
         for (_, terms), right, amount in zip(self._periods, self._punctual, billed, strict=True):
             lost[terms.currency].append(minus(right, amount))
@@ -140,16 +155,23 @@ class _Simulation:
             lost={currency.code: currency.total(amounts) for currency, amounts in lost.items()},
         )
 
-    def _billed(self, strategy: Strategy, times: Sequence[datetime]) -> list[Decimal]:
+    def _billed(
+        self, grace: timedelta, strategy: Strategy, times: Sequence[datetime]
+    ) -> list[Decimal]:
         runs: dict[datetime, list[int]] = defaultdict(list)
         for place, time in enumerate(times):
             runs[time].append(place)
+        after_end = defaultdict(list)
+        for subscription_id, end in _after_ends(self._snapshot):
+            if passed := self._history.passed(end + grace):
+                after_end[passed].append(subscription_id)
         now, first = self._snapshot.now, min(times)
         daily = (first + timedelta(days=n) for n in range((now - first).days + 1))
         state: dict[int, ClosedPeriod] = {}
-        for time in sorted({*runs, now, *(daily if strategy == "amendment" else ())}):
+        for time in sorted({*runs, *after_end, now, *(daily if strategy == "amendment" else ())}):
             view = View(self._snapshot.view.database, self._history.cut_at(time))
             closing = Counter(self._periods[place][0] for place in runs[time])
+            closing.update(after_end[time])
             if strategy in ("next_invoice", "amendment"):
                 # At the last, what is still due is counted as if the next invoice had come.
                 everyone = strategy == "amendment" or time == now

@@ -254,6 +254,7 @@ def _create_tables() -> None:
         Column("customer", Text, nullable=False),
         Column("subscription_id", BigInteger, nullable=False),
         Column("cut", BigInteger, nullable=False),
+        Column("seq", BigInteger, nullable=False),
         Column("body", Text, nullable=False),
         Column("basis", Text, nullable=False),
         Column("checksum", Text, nullable=False),

@@ -1,0 +1,106 @@
+"""Takes out of a bundle whatever is not the customer's own."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+from msgspec.structs import replace
+
+from meterbook import codec, names
+from meterbook.billing.documents import Basis, Posting
+from meterbook.catalog.model import Filter, Meter, Price
+from meterbook.formula import field_path, field_value
+from meterbook.intake.columns import folded
+
+_Paths = frozenset[tuple[str, ...]]
+
+
+class Redactor:
+    """Show it every event of the bundle, then ask it for the terms."""
+
+    def __init__(self, basis: Basis) -> None:
+        self._basis = basis
+        meters = [meter for one in basis.postings for meter in one.terms.meters.values()]
+        self._paths = {
+            one.event: _paths(each for each in meters if each.event == one.event) for one in meters
+        }
+        self._chosen_by = {
+            name: ".".join(field_path(name))
+            for one in meters
+            for name in (*one.dimensions, *one.where, *(key for each in one.unless for key in each))
+        }
+        self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
+
+    def data(self, kind: str, data: str) -> str:
+        """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
+        kept = _only(codec.decode_exact(data), self._paths[kind])
+        for name, header in self._chosen_by.items():
+            if (value := field_value(kept, header)) is not None:
+                self._seen[name].add(
+                    _comparable(value if isinstance(value, str) else codec.encode(value))
+                )
+        return codec.encode(kept)
+
+    def terms(self) -> Basis:
+        """Filters keep only values that these events have, and a price that none can match goes."""
+        return replace(self._basis, postings=tuple(map(self._posting, self._basis.postings)))
+
+    def _posting(self, posting: Posting) -> Posting:
+        terms = posting.terms
+        on_invoice = {(line.slice, line.price_place) for line in posting.rated}
+
+        def price(place: int, number: int, one: Price) -> Price:
+            where = self._narrowed(one.where, terms.meters[one.meter])
+            if (place, number) in on_invoice or all(where.values()):
+                return replace(one, where=where)
+            return Price(one.meter, where=dict.fromkeys(where, ()))  # it keeps its place
+
+        slices = tuple(
+            replace(
+                one,
+                plan=replace(
+                    one.plan,
+                    prices=tuple(price(place, *each) for each in enumerate(one.plan.prices)),
+                ),
+            )
+            for place, one in enumerate(terms.slices)
+        )
+        meters = {name: self._meter(meter) for name, meter in terms.meters.items()}
+        return replace(posting, terms=replace(terms, slices=slices, meters=meters))
+
+    def _meter(self, meter: Meter) -> Meter:
+        unless = (self._narrowed(one, meter) for one in meter.unless)
+        where = self._narrowed(meter.where, meter)
+        return replace(meter, where=where, unless=tuple(one for one in unless if all(one.values())))
+
+    def _narrowed(self, wanted: Filter, meter: Meter) -> Filter:
+        return {
+            name: tuple(
+                one for one in values if one in self._seen[name] or one == meter.default.get(name)
+            )
+            for name, values in wanted.items()
+        }
+
+
+_comparable = lru_cache(maxsize=10_000)(names.comparable)
+
+
+def _paths(meters: Iterable[Meter]) -> _Paths:
+    nested = [field_path(name) for meter in meters for name in meter.fields]
+    return frozenset(tuple(map(folded, path)) for one in nested for path in (one, [".".join(one)]))
+
+
+def _only(data: dict[str, Any], paths: _Paths) -> dict[str, Any]:
+    kept = {}
+    for key, value in data.items():
+        if inner := _below(paths, key):
+            kept[key] = (
+                _only(value, inner) if () not in inner and isinstance(value, dict) else value
+            )
+    return kept
+
+
+@lru_cache(maxsize=10_000)
+def _below(paths: _Paths, key: str) -> _Paths:
+    return frozenset(path[1:] for path in paths if path[0] == folded(key))

@@ -1,0 +1,45 @@
+"""What a person does with the ledger: read its journal, and lock a month."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC
+
+from meterbook import names
+from meterbook.billing import ledger, locks
+from meterbook.billing.ledger import Entry
+from meterbook.billing.locks import Locks
+from meterbook.billing.snapshot import Snapshot
+from meterbook.errors import Refused, quoted
+from meterbook.finance.revenue import open_accruals
+from meterbook.instants import When, instant_of
+from meterbook.log import chain
+from meterbook.log.chain import Log
+from meterbook.periods import month_of
+from meterbook.storage.schema import entries
+
+
+class Ledger:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[Entry]:
+        """The entries that were booked from `start` up to `end`."""
+        within = [entries.c.booked_at >= instant_of(start)] if start else []
+        within += [entries.c.booked_at < instant_of(end)] if end else []
+        with self._log.database.read() as tx:
+            return list(ledger.booked(tx, *within))
+
+    def lock(self, month: str, reason: str) -> None:
+        """Fix the revenue of a month and all before it. Later changes go to the month after."""
+        reason, snapshot = names.reason(reason), Snapshot.take(self._log)
+        if not re.fullmatch(r"20[0-9]{2}-(0[1-9]|1[0-2])", month):
+            raise Refused(f"{quoted(month)} is not a month; write one like 2026-03")
+        if month >= month_of(snapshot.now, UTC):
+            raise Refused(f"{month} has not ended")
+        accruals = open_accruals(snapshot)
+        with self._log.database.write() as tx:
+            if month <= (locked := Locks(locks.load_locks(tx), chain.head_of(tx).seq).through):
+                raise Refused(f"revenue is already locked through {locked}")
+            fixed = [one for one in accruals if locked < one.month <= month]
+            summary = f"locked revenue through {month}"
+            self._log.decide(tx, locks.LOCK, summary, reason, month=month, accruals=fixed)
