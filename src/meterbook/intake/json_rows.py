@@ -25,7 +25,7 @@ from meterbook.intake.validation import Row, Validator
 Block = tuple[range, str]
 
 _decode_lines = msgspec.json.Decoder(Fields, float_hook=Decimal).decode_lines
-_BLOCK = 1 << 19
+_BLOCK = 1 << 20
 _LISTS = ("events", "records", "items", "results", "rows", "data", "value")
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*").match
 _UNREADABLE = (ValueError, ArithmeticError, RecursionError)

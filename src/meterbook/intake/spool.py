@@ -87,7 +87,7 @@ class Parcel:
         self.first_rejects += piece.rejects[: REJECTS_SHOWN - len(self.first_rejects)]
 
     def _note_names(self, events: pa.Table) -> None:
-        if len(self.customers) < _MOST_NOTED:
+        if self.events < 20 * _MOST_NOTED:
             self.customers.update(pc.unique(events["customer"]).to_pylist())
         for kind in pc.unique(events["type"]).to_pylist():
             if kind not in self.samples and len(self.samples) < _SAMPLE:

@@ -4,6 +4,7 @@ These are plain subprocesses: multiprocessing would import the caller's main mod
 workers can outlive a parent that is killed. One of these ends as soon as its input does.
 """
 
+import gc
 import os
 import pickle
 import sys
@@ -55,6 +56,7 @@ def validated(blocks: Iterable[Block], validator: Validator) -> Iterator[Chunk]:
 
 
 def _serve() -> None:
+    gc.set_threshold(100_000)  # a block makes many objects at once, and next to no cycles
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         fresh, block = pickle.load(sys.stdin.buffer)
         validator = pickle.loads(fresh)
