@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from itertools import compress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -97,8 +98,8 @@ def _commit(
             )
             for one in changed
         ],
-        snapshot.now,
     )
+    store.remember(tx, list(compress(saved, map(_advances, changed))), snapshot.now)
     settlements = [
         (subscription.id or 0, settlement)
         for account, one in zip(saved, changed, strict=True)

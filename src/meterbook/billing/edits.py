@@ -96,7 +96,7 @@ def edit(
             if file:
                 store.add_catalog(tx, catalog, new_tables, seq)
                 sources.declare(tx, catalog.sources, log.now())
-            store.save_accounts(tx, list(edited.values()), log.now())
+            store.remember(tx, store.save_accounts(tx, list(edited.values())), log.now())
         return result
 
     return until_not_overtaken(attempt)

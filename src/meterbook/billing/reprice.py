@@ -77,7 +77,7 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
                     new, approved=after.due, unreviewed=ZERO, settled_cut=snapshot.head.seq
                 )
                 closed.save(tx, [replace(decided, pending=True, superseded=earlier)])
-                store.save_accounts(tx, [account], log.now())
+                store.save_accounts(tx, [account])
                 reviews.bring_up_to_date(tx, snapshot, {old.key}, [])
         return result
 

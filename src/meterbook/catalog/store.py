@@ -61,7 +61,7 @@ def revisions(tx: Connection, ids: Collection[str] | None = None) -> dict[str, i
     return {row.id: row.revision for row in rows.among(tx, query, customers.c.id, ids)}
 
 
-def save_accounts(tx: Connection, accounts: Sequence[Account], now: datetime) -> list[Account]:
+def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
     """Store the accounts at their next revision, and give new subscriptions their ids."""
     ids = count(rows.next_id(tx, subscriptions))
     saved = [
@@ -92,9 +92,13 @@ def save_accounts(tx: Connection, accounts: Sequence[Account], now: datetime) ->
         for one in account.subscriptions
     ]
     rows.add(tx, subscriptions, subscription_rows)
-    past = [{"customer": one.customer.id, "at": now, "body": codec.encode(one)} for one in saved]
-    rows.add_numbered(tx, account_history, past)
     return saved
+
+
+def remember(tx: Connection, accounts: Sequence[Account], now: datetime) -> None:
+    """Keep these versions of accounts whose terms or progress have changed."""
+    past = [{"customer": one.customer.id, "at": now, "body": codec.encode(one)} for one in accounts]
+    rows.add_numbered(tx, account_history, past)
 
 
 def accounts_at(tx: Connection, time: datetime) -> dict[str, Account]:

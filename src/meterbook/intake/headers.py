@@ -1,7 +1,7 @@
 """Finds the header among the first rows of a table."""
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -32,6 +32,12 @@ class Header(Struct, frozen=True):
     @property
     def is_sure(self) -> bool:
         return self.known >= _SURE
+
+
+class Grid(Struct, frozen=True):
+    header: Header
+    delimiter: str | None  # None for a spreadsheet
+    rows: Callable[[], Iterator[Cells]]  # all of them, from the top; each call starts again
 
 
 def as_header(number: int, cells: Sequence[Any], known: Collection[str]) -> Header:

@@ -7,12 +7,13 @@ from meterbook import codec
 from meterbook.errors import InvalidFile, quoted
 from meterbook.event import FIELDS
 from meterbook.intake import columns, number_styles
+from meterbook.intake.csv_grid import csv_grid
 from meterbook.intake.faults import BadRow
 from meterbook.intake.files import InputFile
-from meterbook.intake.grids import Grid, grid_of
-from meterbook.intake.headers import Cells, Header, as_header
+from meterbook.intake.headers import Cells, Grid, Header, as_header
 from meterbook.intake.options import DecimalMark, FileOptions, Wanted
 from meterbook.intake.shapes import with_data_unpacked
+from meterbook.intake.sheet_grid import sheet_grid
 from meterbook.intake.validation import Row
 
 
@@ -21,7 +22,9 @@ def rows(
 ) -> Iterator[Row]:
     """The table's rows. A header that spells one of the `known` names takes that spelling."""
     folded = set(map(columns.folded, known))
-    if (grid := grid_of(file, folded, options.sheet)) is None:
+    is_sheet = file.format == "sheet"
+    grid = sheet_grid(file, folded, options.sheet) if is_sheet else csv_grid(file, folded)
+    if grid is None:
         return
     body = partial(_body, file.name, grid)
     try:

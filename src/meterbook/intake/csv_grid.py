@@ -1,40 +1,23 @@
-"""The header and the cells of a CSV file or a spreadsheet."""
+"""The header and the cells of a CSV file."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Collection, Iterator
-from datetime import date, time, timedelta
-from decimal import Decimal
+from collections.abc import Collection, Iterator
 from typing import IO
 
-from msgspec import Struct
-from python_calamine import CalamineError, CalamineWorkbook, CellError
-
-from meterbook.errors import InvalidFile, did_you_mean, quoted
+from meterbook.errors import InvalidFile
 from meterbook.event import LARGEST_EVENT
 from meterbook.intake import headers
 from meterbook.intake.faults import BadRow
 from meterbook.intake.files import InputFile
-from meterbook.intake.headers import Cells, Header
+from meterbook.intake.headers import Cells, Grid
 
 _DELIMITERS = ",;\t|"
 _FATAL = "spoils the rows after it"
-_DIGITS_KEPT = 10**15  # by a spreadsheet
 
 
-class Grid(Struct, frozen=True):
-    header: Header
-    delimiter: str | None  # None for a spreadsheet
-    rows: Callable[[], Iterator[Cells]]  # all of them, from the top; each call starts again
-
-
-def grid_of(file: InputFile, known: Collection[str], sheet: str | None) -> Grid | None:
-    """The file's table, or None if it is empty. `known` holds folded names."""
-    return _sheet_grid(file, known, sheet) if file.format == "sheet" else _csv_grid(file, known)
-
-
-def _csv_grid(file: InputFile, known: Collection[str]) -> Grid | None:
+def csv_grid(file: InputFile, known: Collection[str]) -> Grid | None:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_EVENT))
     with file.text(newline="") as text:
         sample = text.read(LARGEST_EVENT)
@@ -99,52 +82,3 @@ def _unpadded(line: str, delimiter: str) -> list[str] | BadRow:
     except csv.Error as error:
         return BadRow(f"is not valid CSV: {error}", "not CSV", content=line)
     return list(map(str.strip, cells))
-
-
-def _sheet_grid(file: InputFile, known: Collection[str], name: str | None) -> Grid | None:
-    try:
-        workbook = CalamineWorkbook.from_filelike(file.binary())
-        if name and name not in workbook.sheet_names:
-            hint = did_you_mean(name, workbook.sheet_names)
-            raise InvalidFile(f"{file.name}: has no sheet {quoted(name)}{hint}")
-        titles = [name] if name else workbook.sheet_names
-        sheets = {one: workbook.get_sheet_by_name(one, load_merged_cells=False) for one in titles}
-    except CalamineError as error:
-        raise InvalidFile(f"{file.name}: cannot be read as a spreadsheet: {error}") from error
-
-    def rows(title: str) -> Iterator[Cells]:
-        cells = sheets[title].iter_rows(preserve_errors=True) if sheets[title].height else iter(())
-        return enumerate((list(map(_cell, row)) for row in cells), 1)
-
-    found = {one: header for one in sheets if (header := headers.find(rows(one), known))}
-    if not found:
-        return None
-    title, best = max(found.items(), key=lambda option: option[1].merit)
-    alike = [
-        one
-        for one, header in found.items()
-        if header.is_sure
-        or header.merit == best.merit
-        or (header.filled >= best.filled and not header.all_words)
-    ]
-    if len(alike) > 1:
-        listed = ", ".join(map(quoted, alike))
-        raise InvalidFile(
-            f"{file.name}: the sheets {listed} could each be meant; name one with --sheet"
-        )
-    return Grid(best, None, lambda: rows(title))
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, str):
-        return value.strip()
-    if isinstance(value, float):
-        # A spreadsheet holds a double; its shortest decimal is what was typed.
-        return (
-            int(value) if value.is_integer() and abs(value) < _DIGITS_KEPT else Decimal(repr(value))
-        )
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, CellError):
-        return value.value
-    return str(value) if isinstance(value, timedelta) else value
