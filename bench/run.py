@@ -233,7 +233,9 @@ def main():
             postgresql = db.info.parameter_status("server_version").split()[0]
         versions = f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}"
         print(f"{os.cpu_count()} cores, {versions}, PostgreSQL {postgresql}")
-        bench = Bench(given.files or Path(folder), server, given.scale)
+        files = given.files or Path(folder)
+        files.mkdir(parents=True, exist_ok=True)
+        bench = Bench(files, server, given.scale)
         for part in given.only or ["ingestion", "closing", "growth"]:
             bench.ingestion(given.rounds) if part == "ingestion" else getattr(bench, part)()
 
