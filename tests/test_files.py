@@ -504,10 +504,8 @@ def test_a_date_and_a_time_in_two_columns(books, ingest):
 def test_a_default_hides_no_spreadsheet_error_and_no_field_in_another_spelling(lite, tmp_path):
     lite.terms(catalog(meter='aggregation = "sum"\nvalue = "units"\ndefault = { units = 0 }'))
     lite.send(use(None, "03-10", "odd", Units=500), use(None, "03-10"), use("", "03-10"))
-    workbook(
-        tmp_path / "usage.xlsx",
-        Usage=[HEADER, *([one, "acme", "use", ROWS[0][3], one] for one in ("#REF!", "=100*2"))],
-    )
+    rows = [["a", "acme", "use", ROWS[0][3], "#REF!"], ["b", "acme", "use", ROWS[0][3], "=100*2"]]
+    workbook(tmp_path / "usage.xlsx", Usage=[HEADER, *rows])
     lite.ingest(tmp_path / "usage.xlsx")
     assert "did you mean 'Units'" in lite.close_on("04-02").blocked[0].reason
     assert lite.not_billed() == [("unreadable", None, 3)]
