@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from meterbook import Books, Manner
 from meterbook.cli import app
+from meterbook.event import STORED
 from meterbook.log import segments
 from meterbook.log.scope import Scope
 from meterbook.storage import schema
@@ -157,7 +158,7 @@ def rewrite_last_segment(shop, change):
         old = segments.pin(tx, Scope())[-1]
         rows = change(segments.from_parquet(segments.fetch(tx, old)).to_pylist())
         tx.execute(update(schema.segments).where(schema.segments.c.id == old.id), {"live": False})
-        segments.store(tx, segments.pack(pa.Table.from_pylist(rows, segments.STORED)), shop.now)
+        segments.store(tx, segments.pack(pa.Table.from_pylist(rows, STORED)), shop.now)
 
 
 def drop_guard(shop, table):

@@ -43,6 +43,17 @@ ARRIVAL = [
     pa.field("import_id", pa.int64()),
 ]
 
+# An event as the log keeps it and hands it out.
+STORED = pa.schema(
+    [
+        pa.field("seq", pa.int64()),
+        *CONTENT,
+        *ARRIVAL,
+        pa.field("corrects", pa.int64()),  # on a correction, the seq of the event's first version
+        pa.field("backfill", pa.bool_()),  # that first version came in an approved backfill
+    ]
+)
+
 # A batch on its way to the log.
 INCOMING = pa.schema(
     [

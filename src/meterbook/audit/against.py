@@ -28,7 +28,8 @@ from meterbook.metering.readings import billable_events, readings
 from meterbook.storage.database import Database
 
 _Event = dict[str, Any]
-_COLUMNS = ["type", "id", "request_id", "occurred_at", "data"]
+_IDENTITY = ["type", "id", "request_id", "occurred_at"]
+_COLUMNS = [*_IDENTITY, "data"]
 
 
 class Disagreement(Struct, frozen=True):
@@ -157,8 +158,8 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
 def _missing_here(log: Log, job: Job, cut: int, strays: Sequence[_Event]) -> Iterator[Disagreement]:
     view, scope = current_view(log), Scope({job.customer: (job.edges[0], job.edges[-1])})
     known: dict[tuple[str, str], tuple[bool, bool]] = {}
-    for part in view.versions(scope, [*_COLUMNS, "corrects", "import_id"]) if strays else ():
-        for one in with_standing(view, part).select([*_COLUMNS[:4], "standing", "seq"]).to_pylist():
+    for part in view.versions(scope, [*_IDENTITY, "corrects", "import_id"]) if strays else ():
+        for one in with_standing(view, part).select([*_IDENTITY, "standing", "seq"]).to_pylist():
             for key in _keys(one):
                 known[key] = max(
                     known.get(key, (False, False)), (one["standing"], one["seq"] <= cut)

@@ -19,12 +19,13 @@ from meterbook.audit.replay import Verification, replayed
 from meterbook.billing import invoices
 from meterbook.billing.documents import Basis, Invoice
 from meterbook.errors import Damaged, InvalidFile
-from meterbook.event import LARGEST_EVENT
+from meterbook.event import LARGEST_EVENT, STORED
 from meterbook.instants import from_micros, in_zone, rfc3339, to_micros
 from meterbook.intake.files import FilePath
 from meterbook.log.integrity import Mismatch
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.view import View
+from meterbook.metering import tables
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import billable_events
 from meterbook.new_files import new_file
@@ -42,17 +43,7 @@ _HEADER = [
     "backfill",
     "data",
 ]
-_METERED = pa.schema(
-    {
-        "seq": pa.int64(),
-        "corrects": pa.int64(),
-        "backfill": pa.bool_(),
-        "customer": pa.string(),
-        "type": pa.string(),
-        "occurred_at": pa.int64(),
-        "data": pa.string(),
-    }
-)
+_METERED = pa.schema(map(STORED.field, [*tables.COLUMNS, "data"]))
 _LARGEST_JSON = 256 << 20
 _MOST_NAMED = 10
 
@@ -122,10 +113,11 @@ def _verified(bundle: ZipFile) -> Verification:
         with bundle.open(name) as file:
             return file.read(_LARGEST_JSON).decode()
 
+    sums = text(_SUMS).splitlines()
     found = [
         Mismatch(name, f"it does not match {_SUMS}")
         for name in (_INVOICE, _TERMS, _EVENTS)
-        if f"{_digest(bundle, name)}  {name}" not in text(_SUMS).splitlines()
+        if f"{_digest(bundle, name)}  {name}" not in sums
     ]
     invoice, basis = codec.decode(text(_INVOICE), Invoice), codec.decode(text(_TERMS), Basis)
     if any(one.where == _TERMS for one in found):

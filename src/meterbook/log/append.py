@@ -10,7 +10,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from meterbook import codec
-from meterbook.event import ARRIVAL, INCOMING, Reject
+from meterbook.event import ARRIVAL, INCOMING, STORED, Reject
 from meterbook.instants import from_micros
 from meterbook.log import chain, keys, segments, set_aside
 from meterbook.log.outcomes import Counts, Delivered, Judge, Mode
@@ -100,7 +100,7 @@ def _delivered(events: pa.Table) -> list[Delivered]:
 def _to_store(batch: pa.Table, doubtful: pa.Array, judge: Judge, mode: Mode) -> pa.Table:
     kept = {event.seq for event in judge.accepted} | {event.seq for event, _ in judge.corrections}
     dropped = pa.array([seq for seq in doubtful.to_pylist() if seq not in kept], pa.int64())
-    batch = batch.select(segments.STORED.names[:-2])
+    batch = batch.select(STORED.names[:-2])
     batch = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], dropped)))
     corrections = pa.array([event.seq for event, _ in judge.corrections], pa.int64())
     which = pc.index_in(batch["seq"], corrections)

@@ -9,11 +9,12 @@ from msgspec import Struct
 from sqlalchemy import delete, func, select, update
 
 from meterbook.errors import Damaged, Refused
+from meterbook.event import STORED
 from meterbook.instants import from_micros
 from meterbook.log import segments
 from meterbook.log.chain import Log
 from meterbook.log.scope import Scope
-from meterbook.log.segments import SEGMENT_ROWS, STORED, Segment
+from meterbook.log.segments import SEGMENT_ROWS, Segment
 from meterbook.storage import rows, schema
 from meterbook.workbench import Workbench, gathered, load, streamed, workbench
 

@@ -14,12 +14,12 @@ from sqlalchemy import insert
 
 from meterbook import codec, names
 from meterbook.errors import Refused
+from meterbook.event import STORED
 from meterbook.instants import When, from_micros, instant_of, to_micros
 from meterbook.log import chain, imports, keys, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.scope import ALWAYS, Scope
-from meterbook.log.segments import STORED
 from meterbook.log.set_aside import KeptConflict, KeptReject
 from meterbook.log.versions import Versions
 from meterbook.log.view import View

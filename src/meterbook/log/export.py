@@ -5,10 +5,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from meterbook.event import EXPORT_MARK
+from meterbook.event import EXPORT_MARK, STORED
 from meterbook.log.events import with_standing
 from meterbook.log.scope import ALWAYS, Scope
-from meterbook.log.segments import STORED
 from meterbook.log.view import View
 from meterbook.new_files import new_file
 from meterbook.workbench import gathered

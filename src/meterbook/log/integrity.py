@@ -12,10 +12,10 @@ from sqlalchemy import Connection, select
 
 from meterbook import codec
 from meterbook.errors import Damaged
-from meterbook.event import fingerprint_of
+from meterbook.event import STORED, fingerprint_of
 from meterbook.log import chain, keys, segments
 from meterbook.log.scope import Scope
-from meterbook.log.segments import SEGMENT_ROWS, STORED
+from meterbook.log.segments import SEGMENT_ROWS
 from meterbook.storage import key_index, schema
 from meterbook.storage.database import Database
 from meterbook.workbench import Workbench, load, streamed, workbench

@@ -15,23 +15,12 @@ from sqlalchemy import Connection, func, select
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.errors import Damaged
-from meterbook.event import ARRIVAL, CONTENT
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import head, segment_files, segments
 
 SEGMENT_ROWS = 50_000
 _SEGMENT_BYTES = 48 << 20
-
-STORED = pa.schema(
-    [
-        pa.field("seq", pa.int64()),
-        *CONTENT,
-        *ARRIVAL,
-        pa.field("corrects", pa.int64()),  # on a correction, the seq of the event's first version
-        pa.field("backfill", pa.bool_()),  # that first version came in an approved backfill
-    ]
-)
 
 
 class Ranges(Struct, frozen=True):

@@ -6,6 +6,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from meterbook.catalog.model import Meter
+from meterbook.event import STORED
 from meterbook.log.rehearsal import FIRST_REHEARSED
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
@@ -25,16 +26,9 @@ _COLUMNS = [
     "corrects",
     "backfill",
 ]
-_NUMBERS = {"seq", "occurred_at", "ingested_at", "corrects"}
 READING = pa.schema(
     [
-        *(
-            (
-                one,
-                pa.int64() if one in _NUMBERS else pa.bool_() if one == "backfill" else pa.string(),
-            )
-            for one in _COLUMNS
-        ),
+        *map(STORED.field, _COLUMNS),
         ("value", pa.string()),  # null where the event is unreadable
         ("dimensions", pa.list_(pa.string())),
     ]

@@ -12,7 +12,7 @@ from meterbook.metering.jobs import Events, Job
 from meterbook.workbench import gathered
 
 _ROWS_AT_ONCE = 750_000
-_COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]
+COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]
 _SEQS = pa.list_(pa.int64())
 _WAIVER = pa.struct(
     {"after": pa.int64(), "through": pa.int64(), "spared": _SEQS, "age_cut": pa.int64()}
@@ -43,6 +43,6 @@ def events_for(
     for customer, start, end in times:
         first, last = hull.get(customer, (start, end))
         hull[customer] = min(first, start), max(last, end)
-    columns = [*_COLUMNS, "data"] if any(meter.fields for meter in meters) else _COLUMNS
+    columns = [*COLUMNS, "data"] if any(meter.fields for meter in meters) else COLUMNS
     scans = (view.standing(Scope(hull, {one.event for one in meters}), columns) for view in views)
     return gathered((part.select(columns) for part in chain(*scans)), _ROWS_AT_ONCE)
