@@ -16,10 +16,12 @@ from pathlib import Path
 import psycopg
 
 import postgres_server
+import serving
 import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
+PARTS = ["ingestion", "closing", "growth", "serving"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -210,6 +212,17 @@ class Bench:
         idle = (f"{one * 1000:.0f} ms, {many * 1000:.0f} ms" for _, (one, many) in found)
         row("a close with nothing to do, after 1 month and after 24", *idle)
 
+    def serving(self):
+        found = []
+        for design in DATABASES:
+            with self.books(design) as location:
+                library = alone(serving.library_rate, location, self.count(0.2))
+            with self.books(design) as location:
+                found.append(alone(serving.over_http, location, self.count(0.2), library))
+        heading("over HTTP", *DATABASES)
+        for work in found[0]:
+            row(work, *(one[work] for one in found))
+
     def _whole_job(self, design, path, customers):
         with self.books(design, customers) as location:
             imported = with_peak(trials.bulk, design, location, path)
@@ -219,7 +232,7 @@ class Bench:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["ingestion", "closing", "growth"], action="append")
+    parser.add_argument("--only", choices=PARTS, action="append")
     parser.add_argument("--scale", type=float, default=1, help="multiplies every number of events")
     parser.add_argument("--rounds", type=int, default=3, help="of ingestion; the median is shown")
     parser.add_argument("--files", type=Path, help="a folder in which to keep the generated files")
@@ -236,7 +249,7 @@ def main():
         files = given.files or Path(folder)
         files.mkdir(parents=True, exist_ok=True)
         bench = Bench(files, server, given.scale)
-        for part in given.only or ["ingestion", "closing", "growth"]:
+        for part in given.only or PARTS:
             bench.ingestion(given.rounds) if part == "ingestion" else getattr(bench, part)()
 
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import postgres_server
-from scenario import Cli, Shop
+import served
+from scenario import Cli, Shop, catalog
 
 settings.register_profile(
     "seeded",
@@ -61,6 +62,22 @@ def lite(tmp_path):
     """Sandbox books on SQLite, for what the database has no part in."""
     with Shop(str(tmp_path / "lite.db")) as opened:
         yield opened
+
+
+@pytest.fixture
+def site(lite, tmp_path):
+    """The server on a thread of this process, on SQLite books that have the usual catalog."""
+    lite.terms(catalog())
+    with served.on_a_thread(lite.at("03-20"), tmp_path) as running:
+        yield running
+
+
+@pytest.fixture
+def any_site(shop, tmp_path):
+    """As `site`, on each database."""
+    shop.terms(catalog())
+    with served.on_a_thread(shop.at("03-20"), tmp_path) as running:
+        yield running
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -27,8 +28,8 @@ def find_binaries():
 
 
 class Server:
-    def __init__(self, binaries, port, password):
-        self.binaries = binaries
+    def __init__(self, binaries, port, password, start, crash):
+        self.binaries, self.start, self.crash = binaries, start, crash
         self._base = f"postgresql://meterbook:{password}@127.0.0.1:{port}"
         self._numbers = count()
 
@@ -66,8 +67,10 @@ def running(binaries, **settings):
         run("initdb", "data", *access, "--encoding=UTF8", "--no-locale", "--no-sync")
         settings |= {"listen_addresses": "127.0.0.1", "port": port, "unix_socket_directories": ""}
         options = " ".join(f"-c {name}='{value}'" for name, value in settings.items())
-        run("pg_ctl", "start", "-D", "data", "--wait", "--log=log", "-o", options)
+        start = partial(run, "pg_ctl", "start", "-D", "data", "--wait", "--log=log", "-o", options)
+        crash = partial(run, "pg_ctl", "stop", "-D", "data", "--wait", "--mode=immediate")
+        start()
         try:
-            yield Server(binaries, port, password)
+            yield Server(binaries, port, password, start, crash)
         finally:
-            run("pg_ctl", "stop", "-D", "data", "--wait", "--mode=immediate")
+            crash()

@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -62,3 +63,10 @@ def test_the_guides_commands_run(checkout, page):
     for line in "".join(blocks(f"docs/{page}", "sh")).replace("\\\n", " ").splitlines():
         command, _, comment = line.removeprefix("meterbook ").partition("#")
         checkout(command, 1 if "exits with 1" in comment else 0)
+
+
+def test_the_sdk_example_runs(site, checkout):
+    (example,) = blocks("docs/producers.md", "python")
+    site.at(f"{datetime.now(UTC):%Y-%m-%dT%H:%M}")
+    exec(example, {"url": site.url, "key": site.key("ingest")})
+    assert [one.id for one in site.shop.events.list()] == ["req-81"]

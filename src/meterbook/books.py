@@ -1,12 +1,14 @@
 """`Books`: the library's front door. It wires the parts together and holds no rule."""
 
 import getpass
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from copy import copy
 from decimal import Decimal
 from pathlib import Path
 from typing import Self
 
 from meterbook import names
+from meterbook.access.keys import Keys
 from meterbook.audit import reconcile as reconciling
 from meterbook.audit.against import Comparison, compare
 from meterbook.audit.evidence import Bundle, write_bundle
@@ -16,7 +18,7 @@ from meterbook.audit.replay import Verification
 from meterbook.audit.verify import verify
 from meterbook.billing import edits
 from meterbook.billing.backfills import Backfills
-from meterbook.billing.close import Closing, close
+from meterbook.billing.close import Closing, close, preview
 from meterbook.billing.customers import Customers
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.horizon import Request
@@ -27,6 +29,7 @@ from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled
 from meterbook.catalog import export, parse
+from meterbook.connectors.webhooks import Webhooks
 from meterbook.errors import Refused
 from meterbook.finance.ledger import Ledger
 from meterbook.finance.revenue import MonthRevenue, revenue
@@ -80,10 +83,21 @@ class Books:
         except BaseException:
             database.close()
             raise
+        self._wire()
+
+    def _wire(self) -> None:
+        self.keys, self.webhooks = Keys(self.log), Webhooks(self.log)
         self.customers, self.subscriptions = Customers(self.log), Subscriptions(self.log)
         self.events, self.sources = Events(self.log), Sources(self.log)
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
+
+    def acting_as(self, actor: str) -> Self:
+        """The same open books, with another name in the history."""
+        other = copy(self)
+        other.log = self.log.acting_as(actor)
+        other._wire()
+        return other
 
     def __enter__(self) -> Self:
         return self
@@ -153,14 +167,18 @@ class Books:
         """Close the periods that the watermark allows, or that had ended by `through`."""
         return close(self.log, Request(through, force, reason, dry_run))
 
+    def preview(self, *customers: str) -> Closing:
+        """What every period that has begun would come to now; for everyone if none is named."""
+        return preview(self.log, customers or None)
+
     def unbilled(self) -> Sequence[Unbilled]:
         return unbilled(self.log)
 
     def status(self) -> Status:
         return status(self.log)
 
-    def history(self) -> Sequence[Decision]:
-        return self.log.history()
+    def history(self, *, after: int = 0, limit: int | None = None) -> Sequence[Decision]:
+        return self.log.history(after, limit)
 
     def verify(self, number: str | None = None) -> Verification:
         return verify(self.log.database, number)
@@ -197,7 +215,11 @@ class Books:
         return reprice(self.log, number, too_old, confirm, reason)
 
     def usage(
-        self, customer: str | None = None, *, start: When | None = None, end: When | None = None
+        self,
+        customer: str | Collection[str] | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
     ) -> Sequence[PeriodUse]:
         """Quantities and spend in open periods; or, with `start`, quantities over any span."""
         return usage(self.log, customer, start, end)

@@ -20,6 +20,14 @@ class InvalidFile(Refused):
     """A file cannot be read, or can be read in more than one way."""
 
 
+class TooLarge(Refused):
+    """A request is past a stated limit."""
+
+
+class Unauthorized(Refused):
+    """The key is missing, unknown or revoked."""
+
+
 class InvalidTerms(Refused):
     """A catalog, customer or subscription has mistakes. `problems` lists them all."""
 

@@ -63,6 +63,7 @@ INCOMING = pa.schema(
         pa.field("request_key", pa.binary()),  # null unless it differs from `key`
         pa.field("fingerprint", pa.int64()),
         pa.field("by_content", pa.bool_()),  # the id was made from the row's content
+        pa.field("stamped", pa.bool_()),  # it came with no time, and was given that of its arrival
     ]
 )
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
@@ -24,6 +25,14 @@ _LONGEST_DURATION = timedelta(days=3_660)
 
 def system_clock() -> datetime:
     return datetime.now(UTC)
+
+
+@dataclass(frozen=True)
+class StoppedClock:
+    now: datetime
+
+    def __call__(self) -> datetime:
+        return self.now
 
 
 def to_micros(instant: datetime) -> int:

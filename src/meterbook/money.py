@@ -31,6 +31,9 @@ class Currency(Struct, frozen=True):
     def total(self, amounts: Iterable[Decimal]) -> Decimal:
         return self.round(decimals.total(amounts))
 
+    def minor(self, amount: Decimal) -> int:
+        return int(self.round(amount).scaleb(self.places, decimals.EXACT))
+
     def from_minor_units(self, units: int) -> Decimal:
         return self.round(Fraction(units, 10**self.places))
 

@@ -16,7 +16,7 @@ from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
 from meterbook.decimals import ZERO, minus, total
 from meterbook.instants import from_micros
-from meterbook.log import chain, imports, set_aside, staging
+from meterbook.log import chain, imports, producers, set_aside, staging
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering import rollups
@@ -27,7 +27,7 @@ from meterbook.storage.database import Database
 
 
 class Difference(Struct, frozen=True, kw_only=True):
-    kind: Literal["rollup", "log", "document", "ledger", "counts"]
+    kind: Literal["rollup", "log", "document", "ledger", "counts", "producer"]
     where: str
     stored: Any
     recomputed: Any
@@ -132,6 +132,18 @@ def of_counts(database: Database) -> Iterator[Difference]:
                     stored=said,
                     recomputed=found,
                 )
+
+
+def of_producers(database: Database) -> Iterator[Difference]:
+    with database.read() as tx:
+        short = producers.listed(tx, schema.producers.c.missing > 0)
+    for one in short:
+        yield Difference(
+            kind="producer",
+            where=f"producer {one.id} of {one.source}: events sent, against those that arrived",
+            stored=one.sent,
+            recomputed=one.sent - one.missing,
+        )
 
 
 def of_rollups(

@@ -17,7 +17,7 @@ from meterbook.billing import invoices
 from meterbook.billing.documents import Posting
 from meterbook.billing.invoices import Document
 from meterbook.catalog.terms import Terms
-from meterbook.decimals import trimmed
+from meterbook.decimals import plain, trimmed
 from meterbook.errors import NotFound
 from meterbook.instants import from_micros
 from meterbook.log.view import View
@@ -43,7 +43,7 @@ class Reading(Struct, frozen=True):
     occurred_at: datetime
     ingested_at: datetime
     source: str | None
-    value: Decimal | str | None
+    value: str | None  # a number, or what a unique count counts
     dimensions: dict[str, str | None]
     change: Literal["added", "removed"] | None  # on an adjustment
 
@@ -180,7 +180,7 @@ def _listed(events: pa.Table, line: Line, posting: Posting) -> list[Reading]:
         value = (
             row["value"]
             if meter and meter.aggregation == "unique_count"
-            else trimmed(Decimal(row["value"]))
+            else plain(trimmed(Decimal(row["value"])))
         )
         named = dict(zip(meter.dimensions if meter else (), row["dimensions"], strict=False))
         return Reading(row["seq"], row["id"], *times, row["source"], value, named, row["change"])

@@ -38,6 +38,7 @@ def reconcile(
     checks = {
         "the ledger": differences.of_ledger(database),
         "the counts": differences.of_counts(database),
+        "the producers": differences.of_producers(database),
         "the rollups": _mended_rollups(database, sleep),
     }
     for what, check in checks.items():

@@ -1,7 +1,7 @@
 """A close run: plan at one cut, then commit briefly."""
 
-from collections.abc import Collection, Sequence
-from datetime import datetime
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 from itertools import compress
 
 from msgspec import Struct
@@ -21,6 +21,10 @@ from meterbook.catalog import store
 from meterbook.instants import rfc3339
 from meterbook.log.chain import Log
 
+_LONGEST_PERIOD = timedelta(days=367)
+# The accounts in one transaction: in all, and of those that change.
+_PART, _CHANGES_IN_A_PART = 1_000, 50
+
 
 class Closing(Struct):
     issued: list[Invoice] = []
@@ -30,35 +34,72 @@ class Closing(Struct):
     held: list[Review] = []
     watermark: datetime | None = None
     next_close: datetime | None = None  # the watermark at which the next period closes
+    # After a scheduled run: the customer and start of each period whose issue is manual.
+    left_to_a_person: list[tuple[str, datetime]] = []
 
 
 def close(log: Log, request: Request) -> Closing:
-    result = Closing()
-    left: Collection[str] | None = None  # everyone
+    result, left, begun = Closing(), request.customers, False
 
     def attempt() -> Closing:
-        nonlocal left
+        nonlocal left, begun
         snapshot = Snapshot.take(log, left)
         horizon = Horizon.of(request, snapshot.positions, snapshot.now)
         plan = planning.plan(snapshot, horizon, left)
-        if left is None:
+        if not begun:
             _note_waiting(result, snapshot, plan)
         if request.dry_run:
             return _previewed(result, snapshot, plan.accounts)
-        with log.database.write() as tx:
-            overtaken = snapshot.overtaken(tx, [one.account.customer.id for one in plan.accounts])
-            fresh = [one for one in plan.accounts if one.account.customer.id not in overtaken]
-            issued, held = _commit(tx, snapshot, fresh)
-            if horizon.closed_by != "watermark" and any(map(_advances, fresh)):
-                _record_decision(log, tx, horizon, snapshot, issued)
-        result.issued += issued
-        result.held += held
-        result.blocked += (blocked for one in fresh for blocked in one.blocked)
-        if left := overtaken:
+        begun, left = True, set(map(_customer, plan.accounts))
+        undecided = horizon.closed_by != "watermark"
+        for part in _in_parts(plan.accounts):
+            with log.database.write() as tx:
+                overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
+                fresh = [one for one in part if _customer(one) not in overtaken]
+                issued, held = _commit(tx, snapshot, fresh)
+                if undecided and any(map(_advances, fresh)):
+                    _record_decision(log, tx, horizon, snapshot, plan.accounts)
+                    undecided = False
+            result.issued += issued
+            result.held += held
+            result.blocked += (blocked for one in fresh for blocked in one.blocked)
+            left -= set(map(_customer, fresh))
+            if left:
+                log.database.give_way()
+        if left:
             raise Overtaken
         return result
 
     return until_not_overtaken(attempt)
+
+
+def preview(log: Log, customers: Collection[str] | None) -> Closing:
+    """The documents of every period that has begun, as they would be with no more usage."""
+    return close(log, Request(log.now() + _LONGEST_PERIOD, dry_run=True, customers=customers))
+
+
+def _customer(plan: AccountPlan) -> str:
+    return plan.account.customer.id
+
+
+def _drafts(plans: Iterable[AccountPlan]) -> list[Draft]:
+    drafts = (draft for one in plans for each in one.settlements for draft in each.drafts)
+    return sorted(drafts, key=_numbering_order)
+
+
+def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
+    """Few enough for a brief transaction, but never so as to put numbers out of order."""
+    spans = [([*map(_numbering_order, _drafts([one]))], one) for one in plans]
+    part, weight, reached = list[AccountPlan](), 0, list[tuple[datetime, str]]()
+    for order, one in sorted(spans, key=lambda span: span[0][:1]):
+        if weight >= _PART and reached <= order[:1]:
+            yield part
+            part, weight = [], 0
+        part.append(one)
+        weight += _PART // _CHANGES_IN_A_PART if _changes_anything(one) else 1
+        reached = max(reached, order[-1:])
+    if part:
+        yield part
 
 
 def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> None:
@@ -66,12 +107,12 @@ def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> N
     result.next_close = min((one.closes_at for one in plan.waiting), default=None)
     ended = [one.closes_at for one in plan.waiting if one.period.end <= snapshot.now]
     result.waiting_for = snapshot.positions.behind(min(ended)) if ended else []
+    result.left_to_a_person = [(one.customer, one.period.start) for one in plan.left_to_a_person]
 
 
 def _previewed(result: Closing, snapshot: Snapshot, plans: Sequence[AccountPlan]) -> Closing:
     settlements = [settlement for one in plans for settlement in one.settlements]
-    drafts = sorted((draft for one in settlements for draft in one.drafts), key=_numbering_order)
-    result.issued = [draft.invoice for draft in drafts]
+    result.issued = [draft.invoice for draft in _drafts(plans)]
     result.blocked = [blocked for one in plans for blocked in one.blocked]
     result.held = [Review.of(held, None, snapshot) for one in settlements for held in one.held]
     return result
@@ -130,9 +171,9 @@ def _advances(plan: AccountPlan) -> bool:
 
 
 def _record_decision(
-    log: Log, tx: Connection, horizon: Horizon, snapshot: Snapshot, issued: Sequence[Invoice]
+    log: Log, tx: Connection, horizon: Horizon, snapshot: Snapshot, plans: Sequence[AccountPlan]
 ) -> None:
-    closing = [one.period_end for one in issued if not one.amends]
+    closing = [one.invoice.period_end for one in _drafts(plans) if not one.invoice.amends]
     through = min(horizon.time or snapshot.now, max([snapshot.now, *closing]))
     behind = snapshot.positions.behind(through) if horizon.closed_by == "forced" else []
     summary = f"closed through {rfc3339(through)}"

@@ -4,6 +4,7 @@ Each edit is written as the catalog would write it, so that both are read by the
 """
 
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from meterbook.intake import customer_rows
 from meterbook.intake.files import FilePath
 from meterbook.intake.options import FileOptions
 from meterbook.log.chain import Log
+from meterbook.log.events import current_view
 
 
 class Details(TypedDict, total=False):
@@ -33,7 +35,8 @@ class Details(TypedDict, total=False):
     hold: bool | None
     timezone: str | None
     tax: str | None
-    external_ids: Mapping[str, str] | None
+    spend_thresholds: Sequence[str | int | Decimal] | None
+    external_ids: Mapping[str, str] | Sequence[str] | None
     metadata: Mapping[str, Any] | None
 
 
@@ -41,16 +44,24 @@ class Customers:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    def list(self) -> Sequence[Customer]:
+    def list(self, *, after: str = "", limit: int | None = None) -> Sequence[Customer]:
         with self._log.database.read() as tx:
-            return [account.customer for account in store.load_accounts(tx).values()]
+            return store.page_of_customers(tx, after, limit)
 
-    def show(self, customer: str) -> Customer:
+    def ids(self, *, after: str = "", limit: int | None = None) -> Sequence[str]:
+        """Also of those that only events have named."""
+        with self._log.database.read() as tx:
+            return store.page_of_ids(tx, after, limit)
+
+    def find(self, customer: str) -> Customer | None:
         with self._log.database.read() as tx:
             found = store.load_accounts(tx, [customer])
-        if customer not in found:
+        return found[customer].customer if customer in found else None
+
+    def show(self, customer: str) -> Customer:
+        if (found := self.find(customer)) is None:
             raise unknown(self._log, customer)
-        return found[customer].customer
+        return found
 
     def add(self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]) -> Edited:
         """Add a customer. Adding the same one again changes nothing."""
@@ -59,7 +70,7 @@ class Customers:
         def propose(snapshot: Snapshot) -> list[Account]:
             old = snapshot.accounts.get(customer)
             new = _with_details(old or Account(Customer(customer)), details)
-            if old and new != old:
+            if old and new != old and old.customer != Customer(customer):
                 raise Refused(f"the customer {customer} exists; use `meterbook customers change`")
             return [new]
 
@@ -71,8 +82,7 @@ class Customers:
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> list[Account]:
-            if customer not in snapshot.accounts and customer not in snapshot.view.streams():
-                raise unknown(self._log, customer)
+            check_known(self._log, customer)
             return [
                 _with_details(
                     snapshot.accounts.get(customer) or Account(Customer(customer)), details
@@ -102,6 +112,14 @@ class Customers:
             return list(accounts.values())
 
         return edit(self._log, "customer.import", {row.customer for row in rows}, propose, manner)
+
+
+def check_known(log: Log, customer: str) -> None:
+    """Refuse a name that is neither a customer's nor in any event."""
+    with log.database.read() as tx:
+        stored = store.revisions(tx, [customer])
+    if not (stored or current_view(log).streams([customer])):
+        raise unknown(log, customer)
 
 
 def unknown(log: Log, customer: str) -> NotFound:

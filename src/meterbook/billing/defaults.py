@@ -42,7 +42,7 @@ def with_defaults(
     ):
         return served
     jobs, offers = [], {}
-    streams = view.streams()
+    streams = view.streams(customers)
     for name, types in staged.streams().items() if staged else ():
         streams.setdefault(name, set()).update(types)
     for name, types in streams.items():

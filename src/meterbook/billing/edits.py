@@ -5,13 +5,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
+from sqlalchemy import Connection
 
-from meterbook import names
+from meterbook import codec, names
+from meterbook.billing import retries
 from meterbook.billing.defaults import giving_way
 from meterbook.billing.elapsed import Repricing, repricings
 from meterbook.billing.invoices import numbering_problems
-from meterbook.billing.snapshot import Snapshot, until_not_overtaken
-from meterbook.catalog import export, store
+from meterbook.billing.retries import Once
+from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
+from meterbook.catalog import export, external_ids, store
 from meterbook.catalog.account import Account
 from meterbook.catalog.checks import problems_of
 from meterbook.catalog.export import Change
@@ -32,6 +35,7 @@ class Manner(Struct, frozen=True):
     retroactive: bool = False
     dry_run: bool = False
     reason: str | None = None
+    once: Once | None = None
 
 
 class Edited(Struct, frozen=True):
@@ -65,16 +69,27 @@ def edit(
     file: CatalogFile | None = None,
 ) -> Edited:
     """Make the edit that `propose` works out. `customers` are all that it can concern."""
-    reason = manner.reason and names.reason(manner.reason)
+    reason, once = manner.reason and names.reason(manner.reason), manner.once
+
+    def remember(tx: Connection, result: Edited) -> None:
+        if once:
+            if retries.earlier_answer(tx, log.actor, once):
+                raise Overtaken
+            retries.remember(tx, log.actor, once, codec.encode(result), log.now())
 
     def attempt() -> Edited:
         snapshot = Snapshot.take(log, customers)
+        with log.database.read() as tx:
+            if once and (answer := retries.earlier_answer(tx, log.actor, once)):
+                return codec.decode(answer, Edited)
         stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
         proposed = giving_way(snapshot, {one.customer.id: one for one in propose(snapshot)})
         edited = {name: one for name, one in proposed.items() if _differs(one, stored.get(name))}
         with log.database.read() as tx:
             old_tables = store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering_problems(tx, catalog.numbering)] if file else []
+            details = [one.customer for one in edited.values()]
+            problems += external_ids.problems(tx, details)
         _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
         new_tables = file.tables if file else old_tables
         changes = export.differences(
@@ -82,7 +97,11 @@ def edit(
             export.with_customers(new_tables, edited.values()),
         )
         if not changes and not edited:
-            return Edited(snapshot.version, [], [])
+            result = Edited(snapshot.version, [], [])
+            if once and not manner.dry_run:
+                with log.database.write() as tx:
+                    remember(tx, result)
+            return result
         repriced = repricings(snapshot, catalog, edited)
         if repriced and not manner.retroactive:
             raise _refusal(repriced)
@@ -91,6 +110,10 @@ def edit(
             return result
         with log.database.write() as tx:
             snapshot.check(tx, {*store.revisions(tx), *edited} if file else set(edited))
+            if any(external_ids.problems(tx, details)):
+                raise Overtaken
+            external_ids.save(tx, details)
+            remember(tx, result)
             summary = _summary(result, file is not None)
             seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)
             if file:

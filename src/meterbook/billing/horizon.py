@@ -1,11 +1,13 @@
 """Which periods a close run may close."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from msgspec import Struct
 
 from meterbook import names
 from meterbook.billing.documents import ClosedBy
+from meterbook.catalog.model import Policy
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.log.sources import Positions
@@ -17,6 +19,8 @@ class Request(Struct, frozen=True):
     force: bool = False
     reason: str | None = None
     dry_run: bool = False
+    customers: Collection[str] | None = None  # None is everyone
+    scheduled: bool = False  # no person asked for it
     # For billing files: no period closes that began after their last event; once they are known
     # to be complete, every other period does.
     last_event: datetime | None = None
@@ -28,6 +32,7 @@ class Horizon(Struct, frozen=True):
     time: datetime | None  # the watermark, or the time that a person gave
     begun_by: datetime
     reason: str | None = None
+    scheduled: bool = False
 
     @classmethod
     def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
@@ -37,7 +42,8 @@ class Horizon(Struct, frozen=True):
         if request.through is None:
             if request.force:
                 raise Refused("--force needs --through TIME, to say how far to close")
-            return cls("watermark", positions.watermark and min(positions.watermark, now), begun_by)
+            watermark = positions.watermark and min(positions.watermark, now)
+            return cls("watermark", watermark, begun_by, scheduled=request.scheduled)
         through = instant_of(request.through)
         reason = names.reason(request.reason) if request.force or request.reason else None
         behind = positions.behind(through)
@@ -53,6 +59,9 @@ class Horizon(Struct, frozen=True):
                     " Wait for them, or close without them: --force --reason TEXT"
                 )
         return cls("forced" if behind else "through", through, begun_by, reason)
+
+    def leaves_to_a_person(self, policy: Policy) -> bool:
+        return self.scheduled and policy.issue == "manual"
 
     def allows(self, period: Span, grace: timedelta) -> bool:
         wait = grace if self.closed_by == "watermark" else timedelta()

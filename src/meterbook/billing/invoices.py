@@ -12,7 +12,7 @@ from meterbook.billing import ledger
 from meterbook.billing.documents import Basis, Invoice, Posting
 from meterbook.catalog.model import Numbering
 from meterbook.errors import Damaged, NotFound, quoted
-from meterbook.log import chain
+from meterbook.log import chain, outbox
 from meterbook.log.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import documents
@@ -62,6 +62,8 @@ def issue(
     ledger.book(
         tx, [(key, basis, one) for (key, basis, _), one in zip(drafts, issued, strict=True)], seq
     )
+    if issued:
+        outbox.announce(tx, "invoice.issued", issued, issued[0].issued_at)
     return issued
 
 
@@ -119,12 +121,16 @@ class Invoices:
     def __init__(self, log: Log) -> None:
         self._database = log.database
 
-    def list(self, customer: str | None = None) -> Sequence[Invoice]:
-        """Invoices and credit notes, in the order that they were issued."""
-        query = select(documents.c.body).order_by(documents.c.id)
+    def list(
+        self, customer: str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> Sequence[Invoice]:
+        """Invoices and credit notes, in the order that they were issued. `after` is a number."""
+        query = select(documents.c.body).order_by(documents.c.id).limit(limit)
         if customer is not None:
             query = query.where(documents.c.customer == customer)
         with self._database.read() as tx:
+            if after:
+                query = query.where(documents.c.id > find(tx, after).id)
             return [codec.decode(body, Invoice) for body in tx.scalars(query)]
 
     def show(self, number: str) -> Invoice:

@@ -33,6 +33,7 @@ class Plan(Struct, frozen=True):
     accounts: list[AccountPlan]
     # The first period of each subscription that the horizon does not allow to close.
     waiting: list[Terms]
+    left_to_a_person: list[Terms]
 
 
 class _Due(Struct, frozen=True):
@@ -44,7 +45,7 @@ class _Due(Struct, frozen=True):
 def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None) -> Plan:
     view = snapshot.view
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
-    due, waiting = _due(snapshot, horizon, accounts.values())
+    due, waiting, manual = _due(snapshot, horizon, accounts.values())
     advancing = {
         one.account.customer.id
         for one in due
@@ -84,22 +85,25 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
             settler.settle(one.subscription, closing, rerated[key], aging[key])
         )
         plans[customer.id].blocked.extend(blocked)
-    return Plan(list(plans.values()), waiting)
+    return Plan(list(plans.values()), waiting, manual)
 
 
 def _due(
     snapshot: Snapshot, horizon: Horizon, accounts: Iterable[Account]
-) -> tuple[list[_Due], list[Terms]]:
-    due, waiting = [], []
+) -> tuple[list[_Due], list[Terms], list[Terms]]:
+    due, waiting, manual = [], list[Terms](), list[Terms]()
+
     for account in accounts:
         for subscription in account.subscriptions:
             due.append(_Due(account, subscription, []))
+            before = len(manual)
             for terms in open_periods(snapshot.catalog, account.customer, subscription, FOREVER):
                 if not horizon.allows(terms.period, terms.policy.grace):
                     waiting.append(terms)
                     break
-                due[-1].periods.append(terms)
-    return due, waiting
+                is_left = len(manual) > before or horizon.leaves_to_a_person(terms.policy)
+                (manual if is_left else due[-1].periods).append(terms)
+    return due, waiting, manual
 
 
 def _until_blocked(

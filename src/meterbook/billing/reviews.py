@@ -18,6 +18,7 @@ from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
 from meterbook.catalog import store
 from meterbook.decimals import EXACT, ZERO, plain
 from meterbook.errors import NotFound, Refused
+from meterbook.log import outbox
 from meterbook.log.chain import Log
 from meterbook.log.view import View
 from meterbook.metering.jobs import Waiver
@@ -92,12 +93,16 @@ def _find(tx: Connection, review_id: int) -> Review:
 def _save(tx: Connection, changed: Sequence[Review]) -> None:
     stored = [{"id": one.id, "state": one.state, "body": codec.encode(one)} for one in changed]
     rows.put(tx, schema.reviews, stored)
+    if opened := [one for one in changed if one.state == "open"]:
+        outbox.announce(tx, "review.opened", opened, opened[0].opened_at)
 
 
 def bring_up_to_date(
     tx: Connection, snapshot: Snapshot, examined: Collection[PeriodKey], held: Sequence[Rerating]
 ) -> list[Review]:
     """Leave each held period with one open review that shows it as it is, and the others none."""
+    if not examined:
+        return []
     outdated = {
         one.key: one for one in load(tx) if one.key in examined and one.kind == "late_usage"
     }

@@ -12,7 +12,7 @@ from meterbook.billing.horizon import Horizon
 from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
-from meterbook.catalog.terms import Terms, calendar_of
+from meterbook.catalog.terms import Terms, calendar_of, chosen_plans
 from meterbook.periods import Span
 
 
@@ -42,13 +42,14 @@ class Settler:
     ) -> Settlement:
         settled = Settlement(subscription)
         adjustments = []
+        manual = _is_manual(self._snapshot, self._horizon, subscription)
         for one in sorted(rerated, key=lambda one: one.period.key):
             period = one.examined()
             if one.held:
                 settled.held.append(one)
             elif one.due and not self._customer.hold:
                 if subscription.finished or period.terms.policy.adjustments == "amendment":
-                    if one.may_amend(self._snapshot.now):
+                    if one.may_amend(self._snapshot.now) and not manual:
                         settled.drafts.append(self._draft([one.posting()], amends=period.invoice))
                         period = replace(one.posted(self._cut), amended_at=self._snapshot.now)
                 elif closing:
@@ -100,12 +101,22 @@ def ends_after_finish(
     snapshot: Snapshot, horizon: Horizon, customer: Customer, subscription: Subscription
 ) -> Iterator[datetime]:
     """Once a subscription has finished, its calendar goes on for the age bound alone."""
-    if subscription.finished and (progress := subscription.progress) and not customer.hold:
+    stands = customer.hold or _is_manual(snapshot, horizon, subscription)
+    if subscription.finished and (progress := subscription.progress) and not stands:
         calendar = calendar_of(snapshot.catalog, customer, subscription)
         period = calendar.period_at(progress.aged_through)
         while horizon.allows(period, progress.grace):
             yield period.end
             period = calendar.period_at(period.end)
+
+
+def _is_manual(snapshot: Snapshot, horizon: Horizon, subscription: Subscription) -> bool:
+    """By today's catalog: who issues documents is no part of a closed period's terms."""
+    if not horizon.scheduled:
+        return False
+    catalog, at = snapshot.catalog, subscription.open_span.start
+    plan = catalog.plans.get(chosen_plans(subscription, Span(at, at))[0][1])
+    return horizon.leaves_to_a_person(plan.policy if plan else catalog.policy)
 
 
 def _advanced(subscription: Subscription, terms: Terms) -> Subscription:

@@ -1,6 +1,6 @@
 """Subscriptions: added, changed and ended, now or at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -41,8 +41,8 @@ class Subscriptions:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    def list(self, customer: str | None = None) -> Sequence[Listed]:
-        only = None if customer is None else [customer]
+    def list(self, customer: str | Collection[str] | None = None) -> Sequence[Listed]:
+        only = [customer] if isinstance(customer, str) else customer
         snapshot = Snapshot.take(self._log, only)
         accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
         return [
@@ -67,13 +67,20 @@ class Subscriptions:
         discount: str | None = None,
         bill_from: When | None = None,
     ) -> Edited:
-        """Subscribe a customer, adding them if the books do not know them."""
+        """Subscribe a customer, adding them if the books do not know them.
+
+        With no `start`, a customer who is already on the plan stays on it, so a retry adds nothing.
+        """
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> Sequence[Account]:
             account = snapshot.accounts.get(customer) or Account(Customer(customer))
             given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
             table = {"plan": plan, "start": start or snapshot.now, **given}
+            for one in () if start else account.subscriptions:
+                running = one.span.holds(snapshot.now) and not one.default_start
+                if running and _plan_at(one, snapshot.now) == plan:
+                    table |= {"plan": one.plan, "start": one.start}
             account = subscribed(account, section := Section(table, "subscription", []), snapshot)
             if section.problems:
                 raise InvalidTerms(section.problems)
@@ -120,8 +127,10 @@ class Subscriptions:
         at: When | None = None,
         subscription: int | None = None,
     ) -> Edited:
-        def revise(_: Subscription, table: dict[str, Any], time: datetime) -> None:
-            table["end"] = time
+        """End a subscription. With no `at`, one that has already ended is left as it is."""
+
+        def revise(old: Subscription, table: dict[str, Any], time: datetime) -> None:
+            table["end"] = time if at else min(time, old.span.end)
 
         return self._revise("subscription.end", customer, subscription, at, revise, manner)
 
@@ -140,6 +149,9 @@ class Subscriptions:
             if (account := _served(snapshot, customer)) is None:
                 raise unknown(self._log, customer)
             time = instant_of(at, account.customer.zone) if at else snapshot.now
+            ended = [one.span.end <= time for one in account.subscriptions]
+            if kind == "subscription.end" and not (at or subscription_id) and ended and all(ended):
+                return []
             old = _chosen(account, subscription_id, time)
             table = subscription_table(old, account.customer.zone)
             revise(old, table, time)
@@ -175,7 +187,8 @@ def _chosen(account: Account, subscription_id: int | None, time: datetime) -> Su
         found = [one for one in account.subscriptions if one.id == subscription_id]
     else:
         running = [one for one in account.subscriptions if not one.finished]
-        found = [one for one in running if one.start <= time <= one.span.end]
+        found = [one for one in running if one.span.holds(time)]
+        found = found or [one for one in running if one.end == time]
     if not found:
         which = f"at {rfc3339(time)}" if subscription_id is None else str(subscription_id)
         raise NotFound(

@@ -23,6 +23,7 @@ class Customer(Struct, frozen=True):
     hold: bool = False
     timezone: str = "UTC"
     tax: Decimal | None = None
+    spend_thresholds: tuple[Decimal, ...] = ()
     external_ids: dict[str, str] | tuple[str, ...] = ()
     metadata: dict[str, Any] = {}
 

@@ -37,6 +37,7 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
             hold=values.flag,
             timezone=values.zone,
             tax=values.portion,
+            spend_thresholds=values.amounts,
             external_ids=_external_ids,
             metadata=_metadata,
         ),

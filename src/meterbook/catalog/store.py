@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli_w
 from msgspec.structs import replace
-from sqlalchemy import Connection, delete, func, insert, select, update
+from sqlalchemy import Connection, delete, func, insert, select, union, update
 
 from meterbook import codec
 from meterbook.catalog.account import Account, Customer, Subscription
@@ -16,7 +16,7 @@ from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import parse_toml
 from meterbook.errors import NotFound
 from meterbook.storage import rows
-from meterbook.storage.schema import account_history, catalogs, customers, subscriptions
+from meterbook.storage.schema import account_history, catalogs, customers, streams, subscriptions
 
 
 def catalog_version(tx: Connection) -> int:
@@ -54,6 +54,18 @@ def load_accounts(tx: Connection, ids: Collection[str] | None = None) -> dict[st
         )
         for row in stored
     }
+
+
+def page_of_customers(tx: Connection, after: str, limit: int | None) -> list[Customer]:
+    query = select(customers.c.body).where(customers.c.id > after).order_by(customers.c.id)
+    return [codec.decode(body, Customer) for body in tx.scalars(query.limit(limit))]
+
+
+def page_of_ids(tx: Connection, after: str, limit: int | None) -> list[str]:
+    named = (
+        select(one.label("id")).where(one > after) for one in (customers.c.id, streams.c.customer)
+    )
+    return list(tx.scalars(union(*named).order_by("id").limit(limit)))
 
 
 def revisions(tx: Connection, ids: Collection[str] | None = None) -> dict[str, int]:

@@ -55,6 +55,10 @@ def positive(value: object) -> Decimal:
     return number
 
 
+def amounts(value: object) -> tuple[Decimal, ...]:
+    return tuple(sorted(set(map(positive, _one_or_many(value)))))
+
+
 def whole(least: int, most: int) -> Callable[[object], int]:
     def read(value: object) -> int:
         number = amount(value)

@@ -3,10 +3,21 @@
 import io
 import sys
 
-from meterbook.cli import audit, billing, books, events, finance, monitor, terms
+from meterbook.cli import audit, billing, books, events, finance, monitor, server, terms
 from meterbook.cli.frame import app
 
-__all__ = ["app", "audit", "billing", "books", "events", "finance", "main", "monitor", "terms"]
+__all__ = [
+    "app",
+    "audit",
+    "billing",
+    "books",
+    "events",
+    "finance",
+    "main",
+    "monitor",
+    "server",
+    "terms",
+]
 
 
 def main() -> None:

@@ -273,9 +273,31 @@ def heartbeat(
 
 
 @command(sources, "retire")
-def retire(session: Session, name: Name, reason: OptionalReason = None) -> Report:
+def retire(
+    session: Session,
+    name: Name,
+    producer: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only this producer. It writes off its missing events."),
+    ] = None,
+    reason: OptionalReason = None,
+) -> Report:
     """Stop waiting for a source, until it moves again."""
-    return _positions(session.open().sources.retire(name, reason))
+    return _positions(session.open().sources.retire(name, reason, producer=producer))
+
+
+@command(sources, "producers")
+def list_producers(
+    session: Session, name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
+) -> Report:
+    """List the producers that sources wait for, and those with events missing."""
+    from meterbook.cli.text import table
+    from meterbook.log.producers import Producer
+
+    found = session.open().sources.producers(name)
+    rows = ((p.source, p.id, p.running, p.reached, p.heard_at, p.sent, p.missing) for p in found)
+    headers = ["source", "producer", "running", "position", "last heard", ">sent", ">missing"]
+    return Report(found, table(headers, rows), kind=Producer)
 
 
 @command(backfills, "list")

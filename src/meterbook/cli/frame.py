@@ -98,7 +98,7 @@ class Session:
 
     @cached_property
     def clock(self) -> "Clock":
-        from meterbook.instants import in_zone, system_clock
+        from meterbook.instants import StoppedClock, in_zone, system_clock
 
         if not (given := os.environ.get("METERBOOK_NOW")):
             return system_clock
@@ -106,7 +106,7 @@ class Session:
             now = in_zone(given)
         except ValueError as error:
             raise Refused(f"METERBOOK_NOW: {error}") from None
-        return lambda: now
+        return StoppedClock(now)
 
     def limit(self, given: int | None) -> int | None:
         return given or (None if self.for_a_program else _ON_A_PAGE)

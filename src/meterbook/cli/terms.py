@@ -58,6 +58,10 @@ def details(
     hold: Annotated[
         bool | None, typer.Option("--hold/--no-hold", help="Issue nothing to them until released.")
     ] = None,
+    spend_threshold: Annotated[
+        list[str] | None,
+        _text('Announce when a period\'s spend reaches it. Repeatable; "" for none.', "AMOUNT"),
+    ] = None,
     external_id: Annotated[
         list[str] | None, _text("Their id in another system. Repeatable.", "SYSTEM=ID")
     ] = None,
@@ -81,6 +85,7 @@ def details(
         "timezone": timezone,
         "tax": tax,
         "hold": hold,
+        "spend_thresholds": list(filter(None, spend_threshold)) if spend_threshold else None,
         **{k: v for k, v in tables.items() if v},
     }
 

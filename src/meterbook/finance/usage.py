@@ -1,12 +1,12 @@
 """Current quantities and spend."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
 
-from meterbook.billing.customers import unknown
+from meterbook.billing.customers import check_known
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.model import Meter
@@ -43,18 +43,20 @@ class PeriodUse(Struct, frozen=True, kw_only=True):
     unpriced: Sequence[str] = ()  # meters with usage that `spend` leaves out
 
 
-def usage(log: Log, customer: str | None, start: When | None, end: When | None) -> list[PeriodUse]:
+def usage(
+    log: Log, customer: str | Collection[str] | None, start: When | None, end: When | None
+) -> list[PeriodUse]:
     if end and not start:
         raise Refused("--to needs --from")
-    return _between(log, customer, start, end) if start else _in_open_periods(log, customer)
+    only = [customer] if isinstance(customer, str) else customer
+    if isinstance(customer, str):
+        check_known(log, customer)
+    return _between(log, only, start, end) if start else in_open_periods(log, only)
 
 
-def _in_open_periods(log: Log, customer: str | None) -> list[PeriodUse]:
-    only = None if customer is None else [customer]
+def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
     snapshot = Snapshot.take(log, only)
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
-    if customer and customer not in accounts and customer not in snapshot.view.streams():
-        raise unknown(log, customer)
     periods = [
         terms
         for _, account in sorted(accounts.items())
@@ -85,13 +87,13 @@ def _in_open_periods(log: Log, customer: str | None) -> list[PeriodUse]:
     return [found[number] for number in sorted(found)]
 
 
-def _between(log: Log, customer: str | None, start: When, end: When | None) -> list[PeriodUse]:
+def _between(
+    log: Log, only: Collection[str] | None, start: When, end: When | None
+) -> list[PeriodUse]:
     """Every meter's quantity over any span, for each customer with events. There is no spend."""
-    snapshot = Snapshot.take(log, None if customer is None else [customer])
-    streams, jobs = snapshot.view.streams(), []
-    if customer and customer not in streams and customer not in snapshot.accounts:
-        raise unknown(log, customer)
-    for name in [customer] if customer else sorted(streams):
+    snapshot = Snapshot.take(log, only)
+    jobs = []
+    for name in sorted(snapshot.view.streams() if only is None else only):
         zone = snapshot.accounts[name].customer.zone if name in snapshot.accounts else UTC
         span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
         if span.start >= span.end:

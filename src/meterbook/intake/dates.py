@@ -29,15 +29,16 @@ _NUMERIC = re.compile(
 class DateReader:
     """With no order given, it notes what the dates show, for `settled_order` to judge."""
 
-    def __init__(self, order: DateOrder | None) -> None:
-        self._order = order
+    def __init__(self, order: DateOrder | None, alone: bool = False) -> None:
+        """With `alone`, no other date can settle the order, so only clear ones are read."""
+        self._order, self._alone = order, alone
         self._shown: dict[DateOrder, str] = {}
         self._doubtful: str | None = None
 
     def read(self, text: str, where: str) -> tuple[date, str]:
         """The date, and the text after it."""
         text = text[weekday.end() :] if (weekday := _WEEKDAY(text)) else text
-        if found := _NUMERIC(text):
+        if not self._alone and (found := _NUMERIC(text)):
             year, month, day = self._ordered(found, where)
         elif found := next(filter(None, (match(text) for match in _UNMISTAKABLE)), None):
             year, month, day = int(found["year"]), _month(found["month"]), int(found["day"])

@@ -56,12 +56,15 @@ def rows(file: InputFile, columns: Collection[str]) -> Iterator[Row]:
 def has_lines(file: InputFile, columns: Collection[str]) -> bool:
     """Whether it is JSON Lines, in which one bad line spoils no other."""
     with file.text() as text:
-        start = text.read(2 * LARGEST_EVENT).lstrip()
+        return starts_as_lines(text.read(2 * LARGEST_EVENT).lstrip(), columns)
+
+
+def starts_as_lines(start: str, columns: Collection[str]) -> bool:
     first, *others = islice(filter(str.strip, [*start.split("\n", 100), "."]), 2)
     if re.match(r"\[\s*[{\]]", start):
         return False
     try:
-        return _listed(codec.decode_exact(first), columns) is None
+        return wrapped_events(codec.decode_exact(first), columns) is None
     except _UNREADABLE:
         return not start.startswith("{") or any(one.startswith("{") for one in others)
 
@@ -110,12 +113,12 @@ def numbered(values: Iterable[object]) -> Iterator[Row]:
 
 
 def _object(value: object) -> dict[str, object] | BadRow:
-    if isinstance(value, dict):
+    if isinstance(value, dict | BadRow):
         return value
     return BadRow(f"{quoted(value)} is not a JSON object", "not JSON", content=str(value))
 
 
-def _listed(value: object, columns: Collection[str]) -> list[Any] | None:
+def wrapped_events(value: object, columns: Collection[str]) -> list[Any] | None:
     """The events of an object that only wraps them, as {"events": [...]} does."""
     if not isinstance(value, dict) or _is_event(value, columns):
         return None
@@ -149,7 +152,7 @@ class _Document:
                     raise
                 yield from self._long_wrapper()
             else:
-                listed = _listed(value, self._columns)
+                listed = wrapped_events(value, self._columns)
                 yield from [value] if listed is None else listed
 
     def _long_wrapper(self) -> Iterator[object]:

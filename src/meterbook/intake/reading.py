@@ -58,7 +58,7 @@ class Reader:
 
     def records(self, records: Iterable[Mapping[str, object]]) -> Parcel:
         listed = list(records)
-        return self._parcel(_IN_MEMORY, partial(_of_records, listed), self._options)
+        return self._parcel(_IN_MEMORY, partial(_in_pieces, listed), self._options)
 
     def _parcel(
         self, name: str, pieces: Callable[[Validator], Iterable[Chunk]], options: FileOptions
@@ -93,12 +93,18 @@ def _event_keys(options: FileOptions) -> set[str]:
     return {*FIELDS, "specversion", *options.columns} - {"data"}
 
 
-def _of_records(records: list[Any], validator: Validator) -> Iterable[Chunk]:
-    if validator.shape.as_is and len(records) <= _PIECE_ROWS:
+def _in_pieces(records: list[Any], validator: Validator) -> Iterable[Chunk]:
+    if len(records) <= _PIECE_ROWS:
+        return [of_records(records, validator)]
+    return _validated(json_rows.numbered(records), validator)
+
+
+def of_records(records: list[Any], validator: Validator) -> Chunk:
+    if validator.shape.as_is:
         with suppress(msgspec.ValidationError):  # unless each has just an event's fields
             shaped = msgspec.convert(records, list[Fields])
-            return [validator.shaped_chunk(range(1, len(records) + 1), shaped, records.__getitem__)]
-    return _validated(json_rows.numbered(records), validator)
+            return validator.shaped_chunk(range(1, len(records) + 1), shaped, records.__getitem__)
+    return validator.chunk(json_rows.numbered(records))
 
 
 def _validated(rows: Iterator[Row], validator: Validator) -> Iterator[Chunk]:

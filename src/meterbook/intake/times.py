@@ -54,9 +54,9 @@ def all_plain(values: list[object]) -> pa.Array | None:
 
 
 class TimeReader:
-    def __init__(self, timezone: str | None, order: DateOrder | None) -> None:
+    def __init__(self, timezone: str | None, order: DateOrder | None, alone: bool = False) -> None:
         self._zone = zone_named(timezone) if timezone else None
-        self.dates = DateReader(order)
+        self.dates = DateReader(order, alone)
 
     def read(self, value: object, field: str, row: int | None = None) -> int:
         try:

@@ -35,10 +35,13 @@ class Validator:
         options: FileOptions,
         wanted: Wanted,
         now: int,
-        content_id: ContentId,
+        content_id: ContentId | None = None,
         replay: bool = False,
+        live: bool = False,
     ) -> None:
-        self.times = times.TimeReader(options.timezone, options.date_order)
+        """`live` is for senders' records: each stands alone, and no file option can mend it."""
+        self.live = live
+        self.times = times.TimeReader(options.timezone, options.date_order, alone=live)
         self.shape = Shaper(options, wanted)
         self.content_id = content_id if options.id_from_content else None
         self.now, self.replay, self.meters_source = now, replay, "source" in wanted.fields
@@ -84,7 +87,8 @@ class Validator:
             text = fault.content or codec.encode(record)
         except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
             text = reprlib.repr(record)
-        return Reject(number, fault.reason, text[:LARGEST_EVENT].encode(errors="backslashreplace"))
+        reason = str(fault) if self.live else fault.reason
+        return Reject(number, reason, text[:LARGEST_EVENT].encode(errors="backslashreplace"))
 
 
 class _Piece:
@@ -108,6 +112,7 @@ class _Piece:
             "customer": self._names([one.customer for one in shaped], "customer"),
             "type": self._names([one.type for one in shaped], "type"),
             "row": pa.array(self._numbers, pa.int64()),
+            "stamped": pa.repeat(False, len(shaped)),
         }
         data = [one.data if type(one.data) is dict else as_object(one.data) for one in shaped]
         if replay:

@@ -24,7 +24,11 @@ _AMBIGUOUS = "this correction could replace several events; void those that are 
 class Appended(Struct, frozen=True):
     by_import: dict[int, Counts]
     taken: pa.Table  # the events that were not rejected
+    stored: pa.Table
     seqs: range = range(0)  # those stored lie in it
+    # Places in the batch.
+    duplicates: Sequence[int] = ()
+    conflicts: Sequence[int] = ()
 
     @property
     def counts(self) -> Counts:
@@ -41,7 +45,7 @@ def arrived(batch: pa.Table, at: int, source: str | None, import_id: int) -> pa.
 def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mode) -> Appended:
     """Write to the first log, finding repeats in all of them."""
     if not batch.num_rows:
-        return Appended({}, batch)
+        return Appended({}, batch, STORED.empty_table())
     tx = logs[0]
     last = chain.head_of(tx)
     # A repeat leaves a gap in the seqs. They only have to grow.
@@ -60,7 +64,8 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     with ThreadPoolExecutor(1) as beside:
         packing = beside.submit(lambda: _packed(_to_store(batch, doubtful, judge, mode)))
         key_index.claim(tx, _claims(offered, doubtful, judge))
-        last_seq = _store(tx, last, *packing.result(), now)
+        stored, files, digest = packing.result()
+        last_seq = _store(tx, last, stored, files, digest, now)
     sizes = pc.value_counts(batch["import_id"]).to_pylist()
     counts = judge.counts({size["values"]: size["counts"] for size in sizes})
     _keep_the_rest(tx, judge, last.seq)
@@ -68,7 +73,10 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     return Appended(
         counts,
         segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))),
+        stored,
         range(last.seq + 1, last_seq + 1),
+        [event.seq - last.seq - 1 for event, _ in judge.duplicates],
+        [event.seq - last.seq - 1 for event, _ in judge.conflicts],
     )
 
 

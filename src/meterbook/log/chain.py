@@ -45,6 +45,9 @@ class Log:
     def __init__(self, database: Database, clock: Clock, actor: str) -> None:
         self.database, self.actor, self._clock = database, actor, clock
 
+    def acting_as(self, actor: str) -> "Log":
+        return Log(self.database, self._clock, actor)
+
     def now(self) -> datetime:
         now = self._clock()
         if now.tzinfo is None:
@@ -70,9 +73,10 @@ class Log:
         tx.execute(_MOVE_HEAD, {"seq": last.seq + 1, "checksum": checksum})
         return last.seq + 1
 
-    def history(self) -> Sequence[Decision]:
+    def history(self, after: int = 0, limit: int | None = None) -> Sequence[Decision]:
+        query = select(decisions).where(decisions.c.seq > after).order_by(decisions.c.seq)
         with self.database.read() as tx:
-            found = tx.execute(select(decisions).order_by(decisions.c.seq)).all()
+            found = tx.execute(query.limit(limit)).all()
         return [
             Decision(
                 r.seq, r.kind, r.actor, r.at, r.reason, r.summary, codec.decode(r.detail, dict)

@@ -10,7 +10,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from sqlalchemy import insert
+from msgspec.structs import replace
+from sqlalchemy import Connection, insert
 
 from meterbook import codec, names
 from meterbook.errors import Refused
@@ -21,9 +22,12 @@ from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.set_aside import KeptConflict, KeptReject
-from meterbook.log.versions import Versions
+from meterbook.log.versions import Version, Versions
 from meterbook.log.view import View
+from meterbook.storage import schema
 from meterbook.storage.schema import revisions, voided_imports
+
+_FIRST_STRETCH = 50_000
 
 
 class StoredEvent(Struct, frozen=True):
@@ -67,10 +71,16 @@ def find(
 ) -> list[StoredEvent]:
     """The stored versions that pass the test, in seq order."""
     found = [with_standing(view, STORED.empty_table())]
-    for events in view.versions(scope, STORED.names):
-        found.append(with_standing(view, events if test is None else events.filter(test)))
-        if limit is not None:
-            found = [pa.concat_tables(found).sort_by("seq").slice(0, limit)]
+    # A page is looked for in ever longer stretches, so that the first needs no scan of the log.
+    step = _FIRST_STRETCH if limit and not scope.times else view.cut
+    after, last = scope.after, min(scope.through, view.cut)
+    while after < last and (limit is None or len(found[0]) < limit):
+        stretch = replace(scope, after=after, through=min(after + step, last))
+        for events in view.versions(stretch, STORED.names):
+            found.append(with_standing(view, events if test is None else events.filter(test)))
+            if limit is not None:
+                found = [pa.concat_tables(found).sort_by("seq").slice(0, limit)]
+        after, step = stretch.through, 16 * step
     return [_stored_event(row) for row in pa.concat_tables(found).sort_by("seq").to_pylist()]
 
 
@@ -86,6 +96,16 @@ def _stored_event(row: dict[str, Any]) -> StoredEvent:
     return StoredEvent(**row | times | {"data": codec.decode_exact(row["data"])})
 
 
+def void_version(
+    log: Log, tx: Connection, version: Version, event: tuple[str, str, str], reason: str
+) -> None:
+    customer, kind, name = event
+    summary = f"voided the {kind} event {name} of {customer}"
+    seq = log.decide(tx, "event.void", summary, reason, origin=version.origin)
+    void = {"seq": seq, "origin": version.origin, "customer": customer}
+    tx.execute(insert(revisions), void | {"previous_at": version.occurred_at})
+
+
 class Events:
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -99,6 +119,7 @@ class Events:
         import_id: int | None = None,
         start: When | None = None,
         end: When | None = None,
+        after: int = 0,
         limit: int | None = None,
     ) -> Sequence[StoredEvent]:
         """Stored events in the order that they arrived, voided and replaced ones too."""
@@ -108,24 +129,34 @@ class Events:
         for column, value in (("type", type), ("id", id), ("import_id", import_id)):
             if value is not None:
                 test &= pc.field(column) == value
-        scope = Scope({customer: (since, until)} if customer else None)
+        scope = Scope({customer: (since, until)} if customer else None, after=after)
         return find(current_view(self._log), scope, test, limit)
 
-    def imports(self) -> Sequence[Import]:
+    def imports(self, *, after: int = 0, limit: int | None = None) -> Sequence[Import]:
         with self._log.database.read() as tx:
-            return imports.listed(tx)
+            return imports.listed(tx, schema.imports.c.id > after, limit=limit)
 
     def rejected(
-        self, *, import_id: int | None = None, all: bool = False, limit: int | None = None
+        self,
+        *,
+        import_id: int | None = None,
+        all: bool = False,
+        skip: int = 0,
+        limit: int | None = None,
     ) -> Sequence[KeptReject]:
         with self._log.database.read() as tx:
-            return set_aside.list_rejects(tx, import_id, all, limit)
+            return set_aside.list_rejects(tx, import_id, all, limit, skip)
 
     def conflicts(
-        self, *, import_id: int | None = None, all: bool = False, limit: int | None = None
+        self,
+        *,
+        import_id: int | None = None,
+        all: bool = False,
+        skip: int = 0,
+        limit: int | None = None,
     ) -> Sequence[KeptConflict]:
         with self._log.database.read() as tx:
-            return set_aside.list_conflicts(tx, import_id, all, limit)
+            return set_aside.list_conflicts(tx, import_id, all, limit, skip)
 
     def dismiss(self, reason: str) -> dict[str, int]:
         """Mark the open rejects and conflicts as dealt with. They are still kept."""
@@ -148,10 +179,7 @@ class Events:
             if version.voided:
                 raise Refused(f"the event {name} of {customer} is already void")
             if not dry_run:
-                summary = f"voided the {kind} event {name} of {customer}"
-                seq = self._log.decide(tx, "event.void", summary, reason, origin=version.origin)
-                void = {"seq": seq, "origin": version.origin, "customer": customer}
-                tx.execute(insert(revisions), void | {"previous_at": version.occurred_at})
+                void_version(self._log, tx, version, (customer, kind, name), reason)
 
     def void_import(self, import_id: int, reason: str, *, dry_run: bool = False) -> Voiding:
         """Stop a whole import counting, and restore the versions that it replaced."""

@@ -19,6 +19,9 @@ from meterbook.log.outcomes import Counts, Mode
 from meterbook.storage import rows
 from meterbook.storage.schema import imports, voided_imports
 
+_IS_VOIDED = imports.c.id.in_(select(voided_imports.c.import_id)).label("voided")
+_LISTED = select(imports, _IS_VOIDED).order_by(imports.c.id)
+
 
 class Parcel(Protocol):
     """A file that has been read through, and found fit to import."""
@@ -130,6 +133,30 @@ def begin(log: Log, tx: Connection, parcel: Parcel, route: Route) -> Import:
     return record
 
 
+def of_hour(
+    tx: Connection, sender: str, source: str | None, backfill: str | None, now: datetime
+) -> Import:
+    """The import that takes all that a sender delivers in this hour. A void starts another."""
+    name = f"{sender}, {now:%Y-%m-%d %H}:00Z"
+    digest = codec.checksum(name, backfill)
+    if going := [one for one in listed(tx, imports.c.digest == digest) if not one.voided]:
+        going[0].finished_at = now
+        return going[0]
+    record = Import(
+        id=rows.next_id(tx, imports),
+        file=name,
+        source=source,
+        backfill=backfill,
+        correction=False,
+        actor=sender,
+        started_at=now,
+        finished_at=now,
+        digest=digest,
+    )
+    save(tx, record)
+    return record
+
+
 def save(tx: Connection, record: Import) -> None:
     row = {one.name: getattr(record, one.name) for one in imports.c}
     rows.put(tx, imports, [row | {"counts": codec.encode(record.counts)}])
@@ -141,9 +168,8 @@ def find(tx: Connection, import_id: int) -> Import:
     return found[0]
 
 
-def listed(tx: Connection, *conditions: Any) -> list[Import]:
-    voided = imports.c.id.in_(select(voided_imports.c.import_id)).label("voided")
-    query = select(imports, voided).where(*conditions).order_by(imports.c.id)
+def listed(tx: Connection, *conditions: Any, limit: int | None = None) -> list[Import]:
+    query = _LISTED.where(*conditions).limit(limit)
     return [
         Import(**{**row, "counts": codec.decode(row["counts"], Counts)})
         for row in map(dict[str, Any], tx.execute(query).mappings())

@@ -9,9 +9,10 @@ from sqlalchemy import Connection, select
 from meterbook.errors import NotFound, did_you_mean, quoted
 from meterbook.event import key_of
 from meterbook.storage import key_index, rows
-from meterbook.storage.schema import streams
+from meterbook.storage.schema import event_keys, streams
 
 _NOTHING = pa.scalar(b"")
+_MOST_STREAMS = (1 << 29) - 1  # a suffix then starts below any character of a longer id
 
 
 def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
@@ -67,6 +68,32 @@ def origin_of(tx: Connection, customer: str, kind: str, event_id: str) -> int:
     raise NotFound(
         f"{customer} has no event of type {quoted(kind)} with id {quoted(event_id)}{hint}"
     )
+
+
+def origins_of(tx: Connection, kind: str, event_id: str) -> dict[str, int]:
+    """As `origin_of`, for each customer that has such an event."""
+    key = key_of(event_id)
+    claims = select(event_keys.c.key, event_keys.c.seq).where(
+        event_keys.c.key.between(key + _suffix(0), key + _suffix(_MOST_STREAMS))
+    )
+    seqs = {int.from_bytes(k[-4:]): seq for k, seq in tx.execute(claims) if k[:-4] == key}
+    of_type = select(streams).where(streams.c.type == kind)
+    return {row.customer: seqs[row.id] for row in rows.among(tx, of_type, streams.c.id, seqs)}
+
+
+def already_claimed(tx: Connection, batch: pa.Table) -> set[int]:
+    """The places of the events whose ids the log has, under the customers that they name."""
+    customers = batch["customer"].to_pylist()
+    known = rows.among(tx, select(streams), streams.c.customer, set(customers))
+    suffixes = {(row.customer, row.type): _suffix(row.id) for row in known}
+    pairs = zip(customers, batch["type"].to_pylist(), strict=True)
+    full = {
+        at: key + suffixes[pair]
+        for at, (key, pair) in enumerate(zip(batch["key"].to_pylist(), pairs, strict=True))
+        if pair in suffixes
+    }
+    claimed = {key for key, _, _ in key_index.find(tx, pa.array(full.values(), pa.binary()))}
+    return {at for at, key in full.items() if key in claimed}
 
 
 def _suffix(stream: int) -> bytes:

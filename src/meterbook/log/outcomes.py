@@ -37,6 +37,7 @@ class Delivered(Struct, gc=False):
     request_key: bytes | None
     fingerprint: int
     by_content: bool
+    stamped: bool
     import_id: int
     ingested_at: int
 
@@ -50,7 +51,7 @@ class Delivered(Struct, gc=False):
 
     def says(self, occurred_at: int, data: str) -> bool:
         same_data = self.data == data or essence(self.data) == essence(data)
-        return self.occurred_at == occurred_at and same_data
+        return (self.stamped or self.occurred_at == occurred_at) and same_data
 
 
 # The seq and fingerprint of the first version of the event that owns a key.

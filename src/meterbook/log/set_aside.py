@@ -113,7 +113,7 @@ def repeated_by_others(
 
 
 def list_rejects(
-    tx: Connection, import_id: int | None, dismissed: bool, limit: int | None
+    tx: Connection, import_id: int | None, dismissed: bool, limit: int | None, skip: int = 0
 ) -> list[KeptReject]:
     query = select(rejects, imports.c.file).join(imports, imports.c.id == rejects.c.import_id)
     if import_id is not None:
@@ -124,12 +124,12 @@ def list_rejects(
         KeptReject(
             r.import_id, r.file, r.row, r.ingested_at, r.reason, r.content.decode(errors="replace")
         )
-        for r in tx.execute(query.order_by(rejects.c.id).limit(limit))
+        for r in tx.execute(query.order_by(rejects.c.id).limit(limit).offset(skip))
     ]
 
 
 def list_conflicts(
-    tx: Connection, import_id: int | None, settled: bool, limit: int | None
+    tx: Connection, import_id: int | None, settled: bool, limit: int | None, skip: int = 0
 ) -> list[KeptConflict]:
     query = select(conflicts, imports.c.file).join(imports, imports.c.id == conflicts.c.import_id)
     if import_id is not None:
@@ -142,7 +142,9 @@ def list_conflicts(
             *(r.customer, r.type, r.event_id, r.occurred_at, codec.decode_exact(r.data)),
             *(r.origin, r.standing_at, codec.decode_exact(r.standing_data)),
         )
-        for r in tx.execute(query.order_by(conflicts.c.import_id, conflicts.c.row).limit(limit))
+        for r in tx.execute(
+            query.order_by(conflicts.c.import_id, conflicts.c.row).limit(limit).offset(skip)
+        )
     ]
 
 

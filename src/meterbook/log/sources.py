@@ -7,19 +7,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, bindparam, delete, select
 
 from meterbook import codec, names
 from meterbook.catalog.model import Position, SourceRule
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
 from meterbook.instants import MICROSECOND, When, instant_of, rfc3339, to_micros
+from meterbook.log import producers
 from meterbook.log.chain import Log
-from meterbook.storage import rows
+from meterbook.log.producers import Producer
+from meterbook.storage import rows, schema
 from meterbook.storage.schema import heartbeats, sources
 
 # How far ahead a producer's clock may be and still be believed.
 SKEW = timedelta(minutes=5)
 _MINUTE = timedelta(minutes=1) // MICROSECOND
+_BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
 
 
 class Source(Struct, frozen=True):
@@ -29,10 +32,11 @@ class Source(Struct, frozen=True):
     rule: SourceRule = SourceRule()
     declared: bool = False
     retired: bool = False
+    shared: bool = False  # by producers, none of which it may get ahead of
 
     @property
     def active(self) -> bool:
-        awaited = self.declared or self.reached is not None
+        awaited = self.declared or self.shared or self.reached is not None
         return awaited and not self.retired and self.rule.position != "ignored"
 
     def position(self, now: datetime) -> datetime | None:
@@ -54,6 +58,14 @@ class Source(Struct, frozen=True):
 
     def delivered(self, now: datetime, reach: datetime | None) -> "Source":
         return self.heard(now, None if self.rule.position == "heartbeats" else reach)
+
+
+class ProducersWord(Struct, frozen=True):
+    """With this, a heartbeat speaks for one producer alone."""
+
+    producer: str
+    sent: int = 0  # its events that have been acknowledged, in all
+    last: bool = False  # it is stopping, and has nothing left to send
 
 
 class SourcePosition(Struct, frozen=True):
@@ -101,7 +113,41 @@ def save(tx: Connection, changed: Sequence[Source]) -> None:
 
 
 def record_delivery(tx: Connection, name: str, now: datetime, reach: datetime | None) -> None:
-    save(tx, [load(tx).get(name, Source(name, now)).delivered(now, reach)])
+    source = _named(tx, name, now)
+    save(tx, [source.delivered(now, reach and _allowed(tx, source, now, reach))])
+
+
+def record_producer(
+    tx: Connection, name: str, producer: str, now: datetime, first: int, count: int
+) -> Producer:
+    """Note that a producer's events, from number `first`, are in. The source now waits for it."""
+    known = producers.find(tx, name, producer)
+    heard = (known or Producer(name, producer, now)).delivered(now, first, count)
+    producers.save(tx, heard)
+    if not (known and known.running):
+        source = _named(tx, name, now)
+        save(tx, [replace(source, reached=source.position(now), shared=True, retired=False)])
+    return heard
+
+
+def _named(tx: Connection, name: str, now: datetime) -> Source:
+    body = tx.scalar(_BY_NAME, {"name": name})
+    return codec.decode(body, Source) if body else Source(name, now)
+
+
+def _allowed(tx: Connection, source: Source, now: datetime, reach: datetime) -> datetime | None:
+    """As far towards `reach` as all the source's running producers have come."""
+    running = producers.running(tx, source.name) if source.shared else []
+    positions = [one.position(now, source.rule.idle_after) for one in running]
+    return None if None in positions else min([reach, *filter(None, positions)])
+
+
+def _vouched(tx: Connection, name: str, now: datetime, reach: datetime) -> None:
+    source = _named(tx, name, now)
+    save(tx, [source.heard(now, allowed := _allowed(tx, source, now, reach))])
+    if allowed:
+        beat = {"source": name, "minute": to_micros(now) // _MINUTE, "at": to_micros(now)}
+        rows.put(tx, heartbeats, [beat | {"reach": to_micros(allowed)}])
 
 
 def past_heartbeats(tx: Connection) -> list[tuple[int, str, int]]:
@@ -119,7 +165,7 @@ def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> N
         if rule != source.rule and (source.reached or name in rules):
             source = replace(source, reached=source.position(now))
         source = replace(source, rule=rule, declared=name in rules)
-        if source.declared or source.reached:
+        if source.declared or source.shared or source.reached:
             save(tx, [source])
         else:
             tx.execute(delete(sources).where(sources.c.name == name))
@@ -133,29 +179,56 @@ class Sources:
         with self._log.database.read() as tx:
             return positions_of(load(tx), self._log.now())
 
-    def heartbeat(self, name: str, at: When | None = None) -> Positions:
-        """Take the producer's word that it has sent everything up to `at`, or up to now."""
+    def producers(self, name: str | None = None) -> Sequence[Producer]:
+        """Those that are running, or of whose events some are missing."""
+        table = schema.producers
+        which = [] if name is None else [table.c.source == name]
+        with self._log.database.read() as tx:
+            return producers.listed(tx, table.c.running | (table.c.missing > 0), *which)
+
+    def heartbeat(
+        self, name: str, at: When | None = None, word: ProducersWord | None = None
+    ) -> Positions:
+        """Take the word that everything up to `at`, or up to now, has been sent."""
         name = names.required(name, "source name")
         with self._log.database.write() as tx:
             now = self._log.now()
             reach = now if at is None else instant_of(at)
             if reach > now + SKEW:
                 raise Refused(f"a heartbeat cannot vouch for {rfc3339(reach)}: it is in the future")
-            save(tx, [load(tx).get(name, Source(name, now)).heard(now, reach)])
-            beat = {"source": name, "minute": to_micros(now) // _MINUTE, "at": to_micros(now)}
-            rows.put(tx, heartbeats, [beat | {"reach": to_micros(reach)}])
+            if word:
+                producer = names.required(word.producer, "producer's id")
+                heard = record_producer(tx, name, producer, now, word.sent + 1, 0)
+                producers.save(tx, replace(heard, reached=min(reach, now), running=not word.last))
+            _vouched(tx, name, now, reach)
         return self.list()
 
-    def retire(self, name: str, reason: str | None = None) -> Positions:
-        """Stop waiting for a source, until it moves again."""
+    def retire(
+        self, name: str, reason: str | None = None, *, producer: str | None = None
+    ) -> Positions:
+        """Stop waiting for a source, or for one of its producers, until it is heard from again."""
+        why, now = reason and names.reason(reason), self._log.now()
         with self._log.database.write() as tx:
             known = load(tx)
             if name not in known:
                 raise NotFound(f"there is no source {quoted(name)}{did_you_mean(name, known)}")
-            if not (source := known[name]).retired:
-                save(tx, [replace(source, retired=True, reached=source.position(self._log.now()))])
-                why = reason and names.reason(reason)
-                self._log.decide(
-                    tx, "source.retire", f"retired the source {name}", why, source=name
-                )
+            if producer is not None:
+                self._retire_producer(tx, name, producer, why)
+            elif not (source := known[name]).retired:
+                save(tx, [replace(source, retired=True, reached=source.position(now))])
+                stopped = (replace(one, running=False) for one in producers.running(tx, name))
+                producers.save(tx, *stopped)
+                summary = f"retired the source {name}"
+                self._log.decide(tx, "source.retire", summary, why, source=name)
         return self.list()
+
+    def _retire_producer(self, tx: Connection, name: str, producer: str, why: str | None) -> None:
+        if (found := producers.find(tx, name, producer)) is None:
+            listing = "`meterbook sources producers` lists them"
+            raise NotFound(f"the source {name} has no producer {quoted(producer)}; {listing}")
+        producers.save(tx, replace(found, running=False, missing=0))
+        summary = f"retired the producer {producer} of the source {name}"
+        summary += f", of whose events {found.missing:,} never arrived" * bool(found.missing)
+        self._log.decide(tx, "producer.retire", summary, why, source=name, producer=producer)
+        if producers.running(tx, name):
+            _vouched(tx, name, self._log.now(), self._log.now())

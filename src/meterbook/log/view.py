@@ -1,6 +1,6 @@
 """The log as it stood at a cut."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from sqlalchemy import func, select
 from meterbook.instants import from_micros
 from meterbook.log import segments
 from meterbook.log.scope import Scope
+from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import revisions, streams, voided_imports
 from meterbook.threads import in_order
@@ -74,11 +75,12 @@ class View:
             pinned = segments.pin(tx, Scope(through=self.cut))
         return from_micros(max(one.last_at for one in pinned)) if pinned else None
 
-    def streams(self) -> dict[str, set[str]]:
+    def streams(self, customers: Collection[str] | None = None) -> dict[str, set[str]]:
         """Each customer that events have named, with the types of those events."""
         types: dict[str, set[str]] = {}
         with self.database.read() as tx:
-            for customer, kind in tx.execute(select(streams.c.customer, streams.c.type)):
+            query = select(streams.c.customer, streams.c.type)
+            for customer, kind in rows.among(tx, query, streams.c.customer, customers):
                 types.setdefault(customer, set()).add(kind)
         return types
 

@@ -11,11 +11,11 @@ from meterbook import codec
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import open_periods
-from meterbook.instants import to_micros
-from meterbook.log import chain
+from meterbook.instants import EPOCH, to_micros
+from meterbook.log import chain, outbox, producers
 from meterbook.log.chain import Log
 from meterbook.log.scope import Scope
-from meterbook.monitor import signals
+from meterbook.monitor import signals, upkeep
 from meterbook.monitor.arrivals import in_log, load_arrivals
 from meterbook.monitor.signals import Kind, Normal, Signal, Subject
 from meterbook.storage import rows, schema
@@ -40,7 +40,7 @@ def check(log: Log) -> list[Alert]:
     """Fire and resolve alerts, and give those that are open."""
     snapshot = Snapshot.take(log)
     with log.database.read() as tx:
-        firing = _open(tx)
+        firing = open_ones(tx)
     found = dict(
         _conditions(
             snapshot,
@@ -54,7 +54,7 @@ def check(log: Log) -> list[Alert]:
     if found.keys() == firing.keys():
         return list(firing.values())
     with log.database.write() as tx:
-        firing, first = _open(tx), rows.next_id(tx, schema.alerts)
+        firing, first = open_ones(tx), rows.next_id(tx, schema.alerts)
         new = (subject for subject in found if subject not in firing)
         changed = [
             Alert(n, *subject, found[subject][0], snapshot.now, found[subject][1])
@@ -73,7 +73,10 @@ def check(log: Log) -> list[Alert]:
                 for one in changed
             ],
         )
-        return list(_open(tx).values())
+        fired = [one for one in changed if not one.resolved_at]
+        outbox.announce(tx, "alert.fired", fired, snapshot.now)
+        outbox.announce(tx, "alert.resolved", changed[len(fired) :], snapshot.now)
+        return list(open_ones(tx).values())
 
 
 def every(log: Log) -> list[Alert]:
@@ -84,7 +87,7 @@ def every(log: Log) -> list[Alert]:
         ]
 
 
-def _open(tx: Connection) -> dict[Subject, Alert]:
+def open_ones(tx: Connection) -> dict[Subject, Alert]:
     query = select(schema.alerts.c.body).where(schema.alerts.c.open).order_by(schema.alerts.c.id)
     return {
         (one.kind, one.subject): one
@@ -97,6 +100,8 @@ def _conditions(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterato
     yield from _stalls(snapshot)
     with view.database.read() as tx:
         scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
+        troubles = list(upkeep.troubles(tx))
+    yield from troubles
     with workbench() as bench:
         load_arrivals(bench, in_log(view, scope))
         within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"
@@ -122,7 +127,9 @@ def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
     if waiting:
         first = min(waiting, key=lambda terms: terms.closes_at)
         for name in snapshot.positions.behind(first.closes_at):
-            yield (
-                ("stalled", name),
-                (f"the source {name} is holding up the close of {first.label}", {}),
-            )
+            with snapshot.view.database.read() as tx:
+                running = producers.running(tx, name)
+            behind = [one.id for one in running if (one.reached or EPOCH) < first.closes_at]
+            words = f"the source {name} is holding up the close of {first.label}"
+            words += f"; its producers that are behind: {', '.join(behind[:3])}" * bool(behind)
+            yield ("stalled", name), (words + ", ..." * (len(behind) > 3), {})

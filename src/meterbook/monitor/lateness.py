@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from meterbook.billing import closed
 from meterbook.billing.closed import ClosedPeriod
-from meterbook.billing.customers import unknown
+from meterbook.billing.customers import check_known
 from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.snapshot import Snapshot
 from meterbook.billing.unbilled import of_closed_periods
@@ -88,8 +88,8 @@ def lateness(log: Log, customer: str | None, start: When | None, end: When | Non
     ]
     scope = Scope({customer: (times[0], times[1])} if customer else None)
     within = (pc.field("occurred_at") >= times[0]) & (pc.field("occurred_at") < times[1])
-    if customer and customer not in snapshot.accounts and customer not in snapshot.view.streams():
-        raise unknown(log, customer)
+    if customer:
+        check_known(log, customer)
     costs = _costs(snapshot, range(*times), customer)
     return _report(
         (one.filter(within) for one in in_log(snapshot.view, scope)),

@@ -10,7 +10,17 @@ from meterbook.instants import MICROSECOND, to_micros
 from meterbook.monitor.spread import in_words, seconds
 from meterbook.workbench import Workbench
 
-Kind = Literal["source_shift", "customer_shift", "always_late", "stalled", "volume_drop"]
+Kind = Literal[
+    "source_shift",
+    "customer_shift",
+    "always_late",
+    "stalled",
+    "volume_drop",
+    "task_failing",
+    "webhook_failing",
+    "events_missing",
+    "differences",
+]
 # An alert's kind, and the source or customer that it is about.
 Subject = tuple[Kind, str]
 # The figures that a subject must come back to.

@@ -15,8 +15,9 @@ from meterbook.log import imports, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.sources import SourcePosition
-from meterbook.monitor import alerts
+from meterbook.monitor import alerts, rota
 from meterbook.monitor.alerts import Alert
+from meterbook.monitor.rota import TaskState
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -40,6 +41,7 @@ class Status(Struct, frozen=True, kw_only=True):
     # Customers with events but no subscription, and types that no meter reads.
     unsubscribed: Sequence[str]
     unmetered: Sequence[str]
+    tasks: Sequence[TaskState]  # the scheduler's, if a server has run
 
 
 def status(log: Log) -> Status:
@@ -50,6 +52,7 @@ def status(log: Log) -> Status:
         backfills = {one.name: one.state for one in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
+        tasks = list(rota.load(tx).values())
     subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
     metered = {meter.event for meter in catalog.meters.values()}
     return Status(
@@ -74,4 +77,5 @@ def status(log: Log) -> Status:
         ],
         unsubscribed=[] if catalog.default_subscription else sorted(streams.keys() - subscribed),
         unmetered=sorted(set[str]().union(*streams.values()) - metered),
+        tasks=tasks,
     )

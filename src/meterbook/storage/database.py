@@ -1,6 +1,7 @@
 """Connections and transactions."""
 
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike, fspath
@@ -15,12 +16,21 @@ Location = str | PathLike[str]
 
 # A writer waits its turn behind a large batch rather than fail.
 _SQLITE_WAIT_SECONDS = 600
+_SQLITE_TURN_SECONDS = 0.03
+_NOTICE_AN_OUTAGE = {
+    "connect_timeout": 15,
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
 
 
 class Database:
     def __init__(self, location: Location, *, durable: bool = True) -> None:
         where = fspath(location)
         self.path = None if "://" in where else Path(where)
+        self._durable = durable
         if self.path:
             self.name = where
             self._engine = _sqlite(self.path, durable)
@@ -61,6 +71,11 @@ class Database:
                 tx.exec_driver_sql("SELECT 1 FROM head FOR UPDATE")
             yield tx
 
+    def give_way(self) -> None:
+        """Between one job's transactions. SQLite keeps no queue: those who wait only poll."""
+        if self.path and self._durable:
+            time.sleep(_SQLITE_TURN_SECONDS)
+
     def close(self) -> None:
         self._engine.dispose()
 
@@ -79,6 +94,7 @@ def _sqlite(path: Path, durable: bool) -> Engine:
         URL.create("sqlite", database=str(path.absolute())),
         connect_args={"timeout": _SQLITE_WAIT_SECONDS, "isolation_level": None},
         hide_parameters=True,
+        max_overflow=-1,
     )
 
     @event.listens_for(engine, "connect")
@@ -104,7 +120,8 @@ def _postgresql(location: str) -> Engine:
             isolation_level="READ COMMITTED",  # a writer must see all that it waited for
             pool_pre_ping=True,
             hide_parameters=True,
-            connect_args={} if "connect_timeout" in url.query else {"connect_timeout": 15},
+            max_overflow=-1,  # callers limit their threads; a wait here could only be a deadlock
+            connect_args={k: v for k, v in _NOTICE_AN_OUTAGE.items() if k not in url.query},
         )
     except ImportError:
         raise Refused("PostgreSQL needs its driver: install the extra 'postgres'") from None
@@ -116,6 +133,8 @@ def _postgresql(location: str) -> Engine:
             "SELECT set_config('synchronous_commit', 'on', false)"
             " WHERE current_setting('synchronous_commit') = 'off'"
         )
+        # A writer whose machine has vanished must not keep the lock for hours.
+        connection.execute("SET tcp_keepalives_idle = 15; SET tcp_keepalives_interval = 5")
         connection.commit()
 
     return engine

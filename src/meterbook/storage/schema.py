@@ -45,6 +45,10 @@ def _id(name: str = "id") -> Column[int]:
     return Column(name, kind, primary_key=True, autoincrement=False)
 
 
+def _keyed(**kinds: Any) -> list[Column[Any]]:
+    return [Column(name, kind, primary_key=True) for name, kind in kinds.items()]
+
+
 def _required(**kinds: Any) -> list[Column[Any]]:
     return [Column(name, kind, nullable=False) for name, kind in kinds.items()]
 
@@ -90,7 +94,7 @@ streams = Table(
 event_keys = Table(
     "event_keys",
     metadata,
-    Column("key", LargeBinary, primary_key=True),
+    *_keyed(key=LargeBinary),
     *_required(fingerprint=LargeBinary, seq=BigInteger),
     sqlite_with_rowid=False,
 )
@@ -103,6 +107,7 @@ segments = Table(
     *_required(first_seq=BigInteger, last_seq=BigInteger, first_at=BigInteger, last_at=BigInteger),
     *_required(first_customer=Text, last_customer=Text),
     *_optional(run=BigInteger),  # the compaction that sorted it
+    Index("segments_live", "live", "last_seq"),
 )
 
 segment_files = Table("segment_files", metadata, _id(), *_required(parquet=LargeBinary))
@@ -133,6 +138,7 @@ imports = Table(
     ),
     *_optional(source=Text, backfill=Text, reach=BigInteger, finished_at=Instant),
     Index("imports_by_finish", "finished_at"),
+    Index("imports_by_digest", "digest"),
 )
 
 # The stored events that an import delivered again, as packed seqs.
@@ -155,8 +161,7 @@ rejects = Table(
 conflicts = Table(
     "conflicts",
     metadata,
-    Column("origin", BigInteger, primary_key=True),
-    Column("fingerprint", BigInteger, primary_key=True),
+    *_keyed(origin=BigInteger, fingerprint=BigInteger),
     *_required(import_id=BigInteger, row=BigInteger, seq=BigInteger, ingested_at=Instant),
     *_required(customer=Text, type=Text, event_id=Text, occurred_at=Instant, data=Text),
     *_required(standing_at=Instant, standing_data=Text),
@@ -165,7 +170,7 @@ conflicts = Table(
 backfills = Table(
     "backfills",
     metadata,
-    Column("name", Text, primary_key=True),
+    *_keyed(name=Text),
     *_required(state=Text, opened_at=Instant),
 )
 
@@ -173,7 +178,7 @@ staged = Table(
     "staged", metadata, _id(), *_required(backfill=Text, events=BigInteger, parquet=LargeBinary)
 )
 
-sources = Table("sources", metadata, Column("name", Text, primary_key=True), *_required(body=Text))
+sources = Table("sources", metadata, *_keyed(name=Text), *_required(body=Text))
 
 catalogs = Table(
     "catalogs", metadata, _id("version"), *_required(seq=BigInteger, body=Text, toml=Text)
@@ -184,7 +189,7 @@ catalogs = Table(
 customers = Table(
     "customers",
     metadata,
-    Column("id", Text, primary_key=True),
+    *_keyed(id=Text),
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
 )
 
@@ -200,8 +205,7 @@ subscriptions = Table(
 periods = Table(
     "periods",
     metadata,
-    Column("subscription_id", BigInteger, primary_key=True),
-    Column("starts_at", Instant, primary_key=True),
+    *_keyed(subscription_id=BigInteger, starts_at=Instant),
     *_required(ends_at=Instant, customer=Text, carries=Boolean),
     *_required(aging=Boolean, pending=Boolean, leftovers=Boolean, body=Text),
     Index("periods_by_customer", "customer", "ends_at"),
@@ -245,17 +249,14 @@ account_history = Table(
 heartbeats = Table(
     "heartbeats",
     metadata,
-    Column("source", Text, primary_key=True),
-    Column("minute", BigInteger, primary_key=True),
+    *_keyed(source=Text, minute=BigInteger),
     *_required(at=BigInteger, reach=BigInteger),
 )
 
 rollups = Table(
     "rollups",
     metadata,
-    Column("customer", Text, primary_key=True),
-    Column("meter", Text, primary_key=True),
-    Column("day", BigInteger, primary_key=True),
+    *_keyed(customer=Text, meter=Text, day=BigInteger),
     *_required(checksum=Text, body=LargeBinary),
     Index("rollups_by_day", "day"),
 )
@@ -264,10 +265,69 @@ rollups = Table(
 rollup_positions = Table(
     "rollup_positions",
     metadata,
-    Column("meter", Text, primary_key=True),
+    *_keyed(meter=Text),
     *_required(seq=BigInteger, claim=BigInteger),
 )
 
 reconciliations = Table("reconciliations", metadata, _id(), *_required(body=Text))
 
 alerts = Table("alerts", metadata, _id(), *_required(open=Boolean, body=Text))
+
+producers = Table(
+    "producers",
+    metadata,
+    *_keyed(source=Text, id=Text),
+    *_required(heard_at=Instant, running=Boolean, sent=BigInteger, missing=BigInteger),
+    *_optional(reached=Instant),
+    Index("producers_running", "source", "running"),
+)
+
+external_ids = Table(
+    "external_ids",
+    metadata,
+    *_keyed(id=Text, system=Text),
+    *_required(customer=Text),
+    Index("external_ids_by_customer", "customer"),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    _id(),
+    *_required(name=Text, scope=Text, hash=Text, created_at=Instant),
+    *_optional(source=Text, revoked_at=Instant),
+    UniqueConstraint("hash", name="api_keys_hash_once"),
+)
+
+passes = Table(
+    "passes",
+    metadata,
+    *_keyed(hash=Text),
+    *_required(key_id=BigInteger, purpose=Text, expires_at=Instant),
+)
+
+# The edits that came with an idempotency key.
+requests = Table(
+    "requests",
+    metadata,
+    *_keyed(actor=Text, key=Text),
+    *_required(asked=Text, answer=Text, at=Instant),
+)
+
+endpoints = Table(
+    "endpoints", metadata, _id(), *_required(url=Text, secret=Text, topics=Text, active=Boolean)
+)
+
+notices = Table(
+    "notices",
+    metadata,
+    _id(),
+    *_required(endpoint=BigInteger, message_id=Text, topic=Text, at=Instant, body=Text),
+    *_required(state=Text, attempts=BigInteger, due_at=Instant),
+    *_optional(error=Text),
+    Index("notices_due", "state", "due_at"),
+)
+
+announced = Table("announced", metadata, *_keyed(topic=Text, subject=Text))
+
+tasks = Table("tasks", metadata, *_keyed(name=Text), *_required(body=Text), *_optional(result=Text))

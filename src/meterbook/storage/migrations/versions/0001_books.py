@@ -128,6 +128,7 @@ def _create_tables() -> None:
         Column("first_customer", Text, nullable=False),
         Column("last_customer", Text, nullable=False),
         Column("run", BigInteger),
+        Index("segments_live", "live", "last_seq"),
     )
     op.create_table("segment_files", _id("id"), Column("parquet", LargeBinary, nullable=False))
     op.create_table(
@@ -158,6 +159,7 @@ def _create_tables() -> None:
         Column("backfill", Text),
         Column("reach", BigInteger),
         Column("finished_at", BigInteger),
+        Index("imports_by_digest", "digest"),
         Index("imports_by_finish", "finished_at"),
     )
     op.create_table(
@@ -320,4 +322,81 @@ def _create_tables() -> None:
         _id("id"),
         Column("open", Boolean, nullable=False),
         Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "producers",
+        Column("source", Text, primary_key=True),
+        Column("id", Text, primary_key=True),
+        Column("heard_at", BigInteger, nullable=False),
+        Column("running", Boolean, nullable=False),
+        Column("sent", BigInteger, nullable=False),
+        Column("missing", BigInteger, nullable=False),
+        Column("reached", BigInteger),
+        Index("producers_running", "source", "running"),
+    )
+    op.create_table(
+        "external_ids",
+        Column("id", Text, primary_key=True),
+        Column("system", Text, primary_key=True),
+        Column("customer", Text, nullable=False),
+        Index("external_ids_by_customer", "customer"),
+    )
+    op.create_table(
+        "api_keys",
+        _id("id"),
+        Column("name", Text, nullable=False),
+        Column("scope", Text, nullable=False),
+        Column("hash", Text, nullable=False),
+        Column("created_at", BigInteger, nullable=False),
+        Column("source", Text),
+        Column("revoked_at", BigInteger),
+        UniqueConstraint("hash", name="api_keys_hash_once"),
+    )
+    op.create_table(
+        "passes",
+        Column("hash", Text, primary_key=True),
+        Column("key_id", BigInteger, nullable=False),
+        Column("purpose", Text, nullable=False),
+        Column("expires_at", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "requests",
+        Column("actor", Text, primary_key=True),
+        Column("key", Text, primary_key=True),
+        Column("asked", Text, nullable=False),
+        Column("answer", Text, nullable=False),
+        Column("at", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "endpoints",
+        _id("id"),
+        Column("url", Text, nullable=False),
+        Column("secret", Text, nullable=False),
+        Column("topics", Text, nullable=False),
+        Column("active", Boolean, nullable=False),
+    )
+    op.create_table(
+        "notices",
+        _id("id"),
+        Column("endpoint", BigInteger, nullable=False),
+        Column("message_id", Text, nullable=False),
+        Column("topic", Text, nullable=False),
+        Column("at", BigInteger, nullable=False),
+        Column("body", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("attempts", BigInteger, nullable=False),
+        Column("due_at", BigInteger, nullable=False),
+        Column("error", Text),
+        Index("notices_due", "state", "due_at"),
+    )
+    op.create_table(
+        "announced",
+        Column("topic", Text, primary_key=True),
+        Column("subject", Text, primary_key=True),
+    )
+    op.create_table(
+        "tasks",
+        Column("name", Text, primary_key=True),
+        Column("body", Text, nullable=False),
+        Column("result", Text),
     )

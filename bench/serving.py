@@ -1,0 +1,137 @@
+"""The server under load. The load is bytes made beforehand, so that it costs little itself."""
+
+import asyncio
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+
+import httpx
+import msgspec
+
+import usage
+from meterbook import Books
+from trials import timed
+
+CONNECTIONS, STEADY_RATE = 32, 100
+
+
+def library_rate(location, count):
+    books = Books(location)
+    first, *batches = usage.batches(usage.events(count + 1_000, True), 1_000)
+    books.record(first, source="api")
+    return count / timed(lambda: [books.record(one, source="api") for one in batches])
+
+
+@contextmanager
+def running(location):
+    """The server as it comes, scheduler and all. Gives its process and its port."""
+    command = [sys.executable, "-m", "meterbook", "serve", "--port", "0", "--books", location]
+    with tempfile.NamedTemporaryFile("r") as log, subprocess.Popen(command, stderr=log) as server:
+        try:
+            while "reconcile" not in (text := Path(log.name).read_text()):  # the last first task
+                assert server.poll() is None, text
+                time.sleep(0.1)
+            yield server, int(json.loads(text.partition("\n")[0])["address"].rpartition(":")[2])
+        finally:
+            server.terminate()
+
+
+def resident_bytes(pid):
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
+def helpers_bytes(pid):
+    listed = Path(f"/proc/{pid}/task").glob("*/children")
+    return sum(resident_bytes(child) for one in listed for child in one.read_text().split())
+
+
+class Load:
+    def __init__(self, port, key):
+        self.port, self.key, self.seed = port, key, 0
+
+    def requests(self, count, size):
+        self.seed += 1
+        head = f"POST /v1/events HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.key}"
+        events = usage.events(count * size, True, seed=self.seed)
+        bodies = map(msgspec.json.encode, usage.batches(events, size))
+        return [f"{head}\r\nContent-Length: {len(one)}\r\n\r\n".encode() + one for one in bodies]
+
+    async def _connection(self, requests, waits):
+        """Each request comes with when it is due. Its wait counts from then, not from sending."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        for due, request in requests:
+            if due:
+                await asyncio.sleep(due - time.perf_counter())
+            writer.write(request)
+            head = await reader.readuntil(b"\r\n\r\n")
+            body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+            assert head.startswith(b"HTTP/1.1 200"), body
+            waits.append(time.perf_counter() - due)
+        writer.close()
+
+    async def _send(self, requests, connections):
+        waits = []
+        await asyncio.gather(*(self._connection(requests, waits) for _ in range(connections)))
+        return waits
+
+    def rate(self, count, size, connections):
+        requests = iter([(0, one) for one in self.requests(count // size, size)])
+        return count / timed(asyncio.run, self._send(requests, connections))
+
+    def p99_during(self, work):
+        """Of requests for 10 events that come at a steady rate, whatever the server does."""
+        requests = self.requests(STEADY_RATE * 120, 10)
+
+        async def beside():
+            working, start = asyncio.create_task(asyncio.to_thread(work)), time.perf_counter()
+            paced = ((start + n / STEADY_RATE, one) for n, one in enumerate(requests))
+            waits = await self._send(takewhile(lambda _: not working.done(), paced), 64)
+            await working
+            return statistics.quantiles(waits, n=100)[98], len(waits) / STEADY_RATE
+
+        return asyncio.run(beside())
+
+
+def over_http(location, count, library):
+    key = Books(location).keys.create("bench", "admin", "api").key
+    with running(location) as (server, port):
+        load = Load(port, key)
+        load.rate(5_000, 100, CONNECTIONS)
+        batches = load.rate(count, 100, CONNECTIONS)
+        memory = [(resident_bytes(server.pid), helpers_bytes(server.pid))]
+        one, many = load.rate(count // 200, 1, 1), load.rate(count // 10, 1, 64)
+        rates = []
+        for _ in range(9):
+            rates.append(load.rate(count, 100, CONNECTIONS))
+            memory.append((resident_bytes(server.pid), helpers_bytes(server.pid)))
+        at_rest, _ = load.p99_during(lambda: time.sleep(20))
+
+        def close():
+            said = {"through": usage.MONTH[1].isoformat(), "force": True, "reason": "bench"}
+            url, auth = f"http://127.0.0.1:{port}/v1/close", {"Authorization": f"Bearer {key}"}
+            answer = httpx.post(url, json=said, headers=auth, timeout=600)
+            assert answer.content.count(b'"number":"INV-') == 1_000
+
+        closing, seconds = load.p99_during(close)
+    own, helpers = zip(*memory, strict=True)
+    return {
+        "the library, batches of 1,000, events a second": f"{library:,.0f}",
+        "batches of 100 on 32 connections": f"{batches:,.0f} ({batches / library:.2f}x)",
+        "the same, over nine more runs": f"{statistics.harmonic_mean(rates):,.0f}",
+        "single events on one connection": f"{one:,.0f}",
+        "single events on 64": f"{many:,.0f} ({many / one:.1f}x)",
+        "p99 at rest": f"{at_rest * 1000:.0f} ms",
+        "p99 during a close": f"{closing * 1000:.0f} ms ({closing / at_rest:.1f}x)",
+        "that close": f"{seconds:.0f} s",
+        "the server's memory after runs 1, 5, 10": ", ".join(
+            f"{own[n] >> 20} MB" for n in (0, 4, 9)
+        ),
+        "its helpers'": ", ".join(f"{helpers[n] >> 20} MB" for n in (0, 4, 9)),
+    }

@@ -1,0 +1,113 @@
+"""API keys. Only a key's hash is stored."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from hashlib import sha256
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select, update
+
+from meterbook import names
+from meterbook.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.log.chain import Log
+from meterbook.storage import rows
+from meterbook.storage.schema import api_keys
+
+KeyScope = Literal["ingest", "read", "approve", "admin"]
+
+_INCLUDES: dict[KeyScope, tuple[KeyScope, ...]] = {
+    "ingest": ("ingest",),
+    "read": ("read",),
+    "approve": ("read", "approve"),
+    "admin": get_args(KeyScope),
+}
+
+
+class Key(Struct, frozen=True):
+    id: int
+    name: str
+    scope: KeyScope
+    source: str | None
+    created_at: datetime
+    revoked_at: datetime | None = None
+
+    def may(self, scope: KeyScope) -> bool:
+        return scope in _INCLUDES[self.scope]
+
+
+class NewKey(Struct, frozen=True):
+    key: str  # the secret, which is shown only this once
+    name: str
+    scope: KeyScope
+    source: str | None
+
+
+def hashed(secret: str) -> str:
+    # A secret is 256 random bits, so a slow hash would add nothing.
+    return sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def listed(tx: Connection, *conditions: Any) -> list[Key]:
+    columns = [api_keys.c[name] for name in Key.__struct_fields__]
+    return [Key(*row) for row in tx.execute(select(*columns).where(*conditions).order_by("id"))]
+
+
+def valid(tx: Connection, *conditions: Any) -> Key | None:
+    return next(iter(listed(tx, api_keys.c.revoked_at.is_(None), *conditions)), None)
+
+
+def revoked_among(tx: Connection, ids: Collection[int]) -> set[int]:
+    return set(ids).intersection(tx.scalars(_REVOKED))
+
+
+_REVOKED = select(api_keys.c.id).where(api_keys.c.revoked_at.is_not(None))
+
+
+class Keys:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self) -> Sequence[Key]:
+        with self._log.database.read() as tx:
+            return listed(tx)
+
+    def identify(self, secret: str) -> Key | None:
+        with self._log.database.read() as tx:
+            return valid(tx, api_keys.c.hash == hashed(secret))
+
+    def create(self, name: str, scope: KeyScope, source: str | None = None) -> NewKey:
+        """An ingest key with no source given is a source of its own name."""
+        name = names.required(name, "key name")
+        if scope not in _INCLUDES:
+            raise Refused(f"{quoted(scope)} is not a scope; they are {', '.join(_INCLUDES)}")
+        if source is not None:
+            source = names.required(source, "source name")
+            if "ingest" not in _INCLUDES[scope]:
+                raise Refused(f"a key with the scope {scope} sends no events, so has no source")
+        elif scope == "ingest":
+            source = name
+        secret = f"mb_{scope}_{secrets.token_hex(32)}"
+        with self._log.database.write() as tx:
+            if listed(tx, api_keys.c.name == name):
+                raise Refused(f"the name {quoted(name)} is taken; the history knows a key by it")
+            key = Key(rows.next_id(tx, api_keys), name, scope, source, self._log.now())
+            rows.add(tx, api_keys, [{**asdict(key), "hash": hashed(secret)}])
+            summary = f"created the {scope} key {name}"
+            self._log.decide(tx, "key.create", summary, key=name, scope=scope, source=source)
+        return NewKey(secret, name, scope, source)
+
+    def revoke(self, name: str, reason: str | None = None) -> Key:
+        why = reason and names.reason(reason)
+        with self._log.database.write() as tx:
+            known = {one.name: one for one in listed(tx)}
+            if name not in known:
+                raise NotFound(f"there is no key {quoted(name)}{did_you_mean(name, known)}")
+            if not (key := known[name]).revoked_at:
+                key = replace(key, revoked_at=self._log.now())
+                revoked = {"revoked_at": key.revoked_at}
+                tx.execute(update(api_keys).where(api_keys.c.id == key.id), revoked)
+                self._log.decide(tx, "key.revoke", f"revoked the key {name}", why, key=name)
+        return key

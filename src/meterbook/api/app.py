@@ -1,0 +1,75 @@
+"""Puts the routes together."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from litestar import Litestar, Response, Router, get
+from litestar.datastructures import State
+from litestar.types import ControllerRouterHandler
+
+from meterbook import codec
+from meterbook.api import audit, billing, described, events, ingestion, probes, terms
+from meterbook.api.calls import Call, Service
+from meterbook.api.compat import lago, metronome, openmeter, orb, stripe
+from meterbook.api.front import decode_path
+from meterbook.api.gate import refuse_unknown_parameters, require_key
+from meterbook.api.problems import as_problem
+from meterbook.api.receiving import LARGEST_BODY
+
+
+class ExactResponse(Response[Any]):
+    """JSON as the commands print it."""
+
+    def render(self, content: Any, media_type: str, enc_hook: Any = None) -> bytes:
+        if isinstance(content, bytes | str) or content is None:
+            return super().render(content or b"", media_type)
+        return codec.encode(content).encode()
+
+
+def version_one() -> Router:
+    parts = (ingestion, terms, billing, events, audit)
+    return Router(
+        "/v1",
+        route_handlers=[
+            Router("/", route_handlers=one.ROUTES, tags=[one.__name__.rpartition(".")[2]])
+            for one in parts
+        ],
+        guards=[require_key, refuse_unknown_parameters],
+    )
+
+
+def openapi_document() -> dict[str, Any]:
+    """From an app of its own, whose pages, which load scripts from elsewhere, are never served."""
+    app = Litestar(
+        [version_one()],
+        openapi_config=described.config(),
+        request_class=Call,
+        plugins=[described.DecimalsAreText()],
+        logging_config=None,
+    )
+    return described.finished(app.openapi_schema.to_schema())
+
+
+@get("/openapi.json", sync_to_thread=True)
+def openapi() -> dict[str, Any]:
+    return _described()
+
+
+_described = cache(openapi_document)
+
+
+def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Litestar:
+    vendors = [one.router() for one in (stripe, openmeter, lago, orb, metronome)]
+    compat = Router("/compat", route_handlers=vendors, guards=[require_key])
+    return Litestar(
+        [version_one(), compat, openapi, *probes.ROUTES, *more],
+        guards=[decode_path],
+        state=State({"service": service}),
+        request_class=Call,
+        response_class=ExactResponse,
+        request_max_body_size=LARGEST_BODY,
+        exception_handlers={Exception: as_problem},
+        openapi_config=None,
+        logging_config=None,
+    )

@@ -1,0 +1,184 @@
+"""The routes about what is billed: usage, previews, the close, invoices, reviews and backfills."""
+
+from asyncio import to_thread
+from typing import Annotated
+
+from litestar import get, post
+from litestar.params import JSONBody
+from msgspec import Meta, Struct
+
+from meterbook.api.calls import Call
+from meterbook.api.paging import (
+    PAGE,
+    AfterName,
+    AfterNumber,
+    Everything,
+    From,
+    Id,
+    Limit,
+    Name,
+    OneCustomer,
+    Page,
+    To,
+    by_number,
+    by_place,
+    page,
+)
+from meterbook.api.terms import customers_page
+from meterbook.billing.backfills import Preview
+from meterbook.billing.blocks import Blocked
+from meterbook.billing.close import Closing
+from meterbook.billing.documents import Invoice
+from meterbook.billing.reviews import Review
+from meterbook.billing.shortfall import Unbilled
+from meterbook.books import Books
+from meterbook.finance.usage import PeriodUse
+from meterbook.log.outcomes import Counts
+from meterbook.log.staging import Backfill
+
+
+class Why(Struct, forbid_unknown_fields=True):
+    reason: str
+
+
+class ReviewDecision(Why):
+    ids: Annotated[list[int], Meta(min_length=1, max_length=1_000)]
+
+
+class CloseRequest(Struct, forbid_unknown_fields=True):
+    through: str | None = None
+    force: bool = False
+    reason: str | None = None
+    dry_run: bool = False
+
+
+class Previews(Struct, frozen=True):
+    data: list[Invoice]
+    blocked: list[Blocked]  # periods that have no preview, and why
+    next: str | None
+
+
+@get("/usage", needs="read", summary="Show usage and spend")
+async def usage(
+    request: Call,
+    customer: OneCustomer = None,
+    start: From = None,
+    end: To = None,
+    after: AfterName = "",
+    limit: Limit = PAGE,
+) -> Page[PeriodUse]:
+    """For open periods; or, with `from`, quantities over any span."""
+    some = await to_thread(customers_page, request, customer, after, limit)
+    if customer:
+        found = await to_thread(request.books.usage, customer, start=start, end=end)
+    else:
+        found = await request.heavy(Books.usage, some.data, start=start, end=end)
+    return Page(list(found), some.next)
+
+
+@get("/previews", needs="read", summary="Preview the coming invoices")
+async def previews(
+    request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
+) -> Previews:
+    some = await to_thread(customers_page, request, customer, after, limit)
+    found = await request.heavy(Books.preview, *some.data) if some.data else Closing()
+    return Previews(found.issued, found.blocked, some.next)
+
+
+@post("/close", status_code=200, needs="approve", summary="Run a close")
+async def close(request: Call, data: JSONBody[CloseRequest | None] = None) -> Closing:
+    said = data or CloseRequest()
+    return await request.heavy(
+        Books.close, said.through, force=said.force, reason=said.reason, dry_run=said.dry_run
+    )
+
+
+@get("/invoices", sync_to_thread=True, needs="read", summary="List invoices and credit notes")
+def list_invoices(
+    request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
+) -> Page[Invoice]:
+    found = request.books.invoices.list(customer, after=after, limit=limit + 1)
+    return page(found, limit, lambda one: one.number)
+
+
+@get("/invoices/{number:str}", sync_to_thread=True, needs="read", summary="Show a document")
+def show_invoice(request: Call, number: Name) -> Invoice:
+    return request.books.invoices.show(number)
+
+
+@get("/unbilled", needs="read", summary="List what is not billed")
+async def unbilled(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Unbilled]:
+    return by_place((await request.heavy(Books.unbilled))[after:], after, limit)
+
+
+@get("/reviews", sync_to_thread=True, needs="read", summary="List reviews")
+def list_reviews(
+    request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[Review]:
+    return by_number(request.books.reviews.list(all=all), after, limit, lambda one: one.id)
+
+
+@get("/reviews/{review:int}", sync_to_thread=True, needs="read", summary="Show a review")
+def show_review(request: Call, review: Id) -> Review:
+    return request.books.reviews.show(review)
+
+
+@post(
+    "/reviews/approve",
+    status_code=200,
+    sync_to_thread=True,
+    needs="approve",
+    summary="Approve reviews",
+)
+def approve_reviews(request: Call, data: JSONBody[ReviewDecision]) -> list[Review]:
+    return list(request.books.reviews.approve(*data.ids, reason=data.reason))
+
+
+@post(
+    "/reviews/waive", status_code=200, sync_to_thread=True, needs="approve", summary="Waive reviews"
+)
+def waive_reviews(request: Call, data: JSONBody[ReviewDecision]) -> list[Review]:
+    return list(request.books.reviews.waive(*data.ids, reason=data.reason))
+
+
+@get("/backfills", sync_to_thread=True, needs="read", summary="List backfills")
+def list_backfills(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Backfill]:
+    return by_place(request.books.backfills.list()[after:], after, limit)
+
+
+@get("/backfills/{name:str}", needs="read", summary="Show what a backfill is worth")
+async def show_backfill(request: Call, name: Name) -> Preview:
+    return await request.heavy(worth_of_backfill, name)
+
+
+@post(
+    "/backfills/{name:str}/approve", status_code=200, needs="approve", summary="Approve a backfill"
+)
+async def approve_backfill(request: Call, name: Name, data: JSONBody[Why]) -> Counts:
+    return await request.heavy(approved_backfill, name, data.reason)
+
+
+@post(
+    "/backfills/{name:str}/reject",
+    status_code=204,
+    sync_to_thread=True,
+    needs="approve",
+    summary="Reject a backfill",
+)
+def reject_backfill(request: Call, name: Name, data: JSONBody[Why]) -> None:
+    request.books.backfills.reject(name, data.reason)
+
+
+def worth_of_backfill(books: Books, name: str) -> Preview:
+    return books.backfills.show(name)
+
+
+def approved_backfill(books: Books, name: str, reason: str) -> Counts:
+    return books.backfills.approve(name, reason)
+
+
+ROUTES = [
+    *(usage, previews, close, list_invoices, show_invoice, unbilled),
+    *(list_reviews, show_review, approve_reviews, waive_reviews),
+    *(list_backfills, show_backfill, approve_backfill, reject_backfill),
+]

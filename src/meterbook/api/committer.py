@@ -1,0 +1,85 @@
+"""Commits together the deliveries that came while the last commit was being made."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from msgspec import Struct
+
+from meterbook.api.metrics import Metrics
+from meterbook.errors import MeterbookError, Unavailable
+from meterbook.intake.deliveries import Delivery, Receipt, commit
+from meterbook.log.chain import Log
+
+MOST_WAITING_EVENTS = 100_000
+MOST_WAITING_BYTES = 128 << 20
+_MOST_IN_A_COMMIT = 20_000
+
+
+class Busy(MeterbookError):
+    """The server has too much waiting. Nothing was stored."""
+
+
+class Room:
+    """A budget that requests draw on while they wait."""
+
+    def __init__(self, most: int) -> None:
+        self.most, self.used = most, 0
+
+    @contextmanager
+    def taken(self, amount: int) -> Iterator[None]:
+        if self.used + amount > self.most:
+            raise Busy("the server has too much waiting; send this again shortly")
+        self.used += amount
+        try:
+            yield
+        finally:
+            self.used -= amount
+
+
+class _Waiting(Struct, frozen=True):
+    delivery: Delivery
+    answer: asyncio.Future[Receipt]
+
+
+class Committer:
+    def __init__(self, log: Log, metrics: Metrics) -> None:
+        self.events, self.bytes = Room(MOST_WAITING_EVENTS), Room(MOST_WAITING_BYTES)
+        self._log, self._metrics = log, metrics
+        self._waiting: deque[_Waiting] = deque()
+        self._writer = ThreadPoolExecutor(1, "committer")
+        self._working: asyncio.Task[None] | None = None
+
+    async def deliver(self, delivery: Delivery) -> Receipt:
+        """Returns once the delivery is durable."""
+        with self.events.taken(len(delivery.records)):
+            self._waiting.append(waiting := _Waiting(delivery, asyncio.Future()))
+            if self._working is None or self._working.done():
+                self._working = asyncio.create_task(self._work())
+            return await asyncio.shield(waiting.answer)
+
+    async def _work(self) -> None:
+        while self._waiting:
+            group, events = [], 0
+            while self._waiting and events < _MOST_IN_A_COMMIT:
+                group.append(self._waiting.popleft())
+                events += len(group[-1].delivery.records)
+            work = self._writer.submit(self._commit, [one.delivery for one in group])
+            for one, answer in zip(group, await asyncio.wrap_future(work), strict=True):
+                if isinstance(answer, Receipt):
+                    one.answer.set_result(answer)
+                else:
+                    one.answer.set_exception(answer)
+
+    def _commit(self, deliveries: Sequence[Delivery]) -> Sequence[Receipt | Exception]:
+        try:
+            committed = commit(self._log, deliveries)
+            self._metrics.committed(deliveries, committed)
+        except Exception as error:
+            if isinstance(error, Unavailable) or len(deliveries) == 1:
+                return [error] * len(deliveries)
+            # Whatever is wrong with one delivery must not fail the others.
+            return [self._commit([one])[0] for one in deliveries]
+        return committed.answers

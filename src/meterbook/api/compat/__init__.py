@@ -1,0 +1,1 @@
+"""Other billers' ingestion calls, each translated into a delivery."""

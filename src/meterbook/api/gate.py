@@ -1,0 +1,64 @@
+"""Lets a request in only with a key whose scope allows the route."""
+
+import asyncio
+import base64
+from contextlib import suppress
+from typing import Any
+
+from litestar.connection import ASGIConnection
+from litestar.exceptions import PermissionDeniedException, ValidationException
+from litestar.handlers import BaseRouteHandler
+
+from meterbook.access import keys, passes
+from meterbook.access.keys import Key
+from meterbook.api.calls import Service
+from meterbook.errors import Unauthorized, did_you_mean, quoted
+
+Connection = ASGIConnection[Any, Any, Any, Any]
+
+
+async def require_key(connection: Connection, handler: BaseRouteHandler) -> None:
+    """A route that names no scope `needs` an admin key."""
+    service: Service = connection.app.state.service
+    secret, needs = secret_of(connection), handler.opt.get("needs", "admin")
+    key: Key | None = None
+    if handler.opt.get("delivers"):
+        key = service.senders.get(keys.hashed(secret))
+    if not (key and key.may(needs)):
+        key = await asyncio.to_thread(service.books.keys.identify, secret)
+        if key and key.may("ingest"):
+            service.senders[keys.hashed(secret)] = key
+    if not key and (purpose := handler.opt.get("takes_pass")):
+        key = await asyncio.to_thread(passes.holder, service.books.log, secret, purpose)
+    if not key:
+        raise Unauthorized("this key is unknown, or has been revoked")
+    connection.scope["user"] = key
+    if not key.may(needs):
+        raise PermissionDeniedException(f"this needs the scope {needs}; the key has {key.scope}")
+
+
+def secret_of(connection: Connection) -> str:
+    scheme, _, given = connection.headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer" and given.strip():
+        return given.strip()
+    if scheme.lower() == "basic":  # the key is the user's name, as with Stripe
+        with suppress(ValueError):
+            return base64.b64decode(given).decode().partition(":")[0]
+    raise Unauthorized("send a key, as in Authorization: Bearer KEY")
+
+
+async def refuse_unknown_parameters(connection: Connection, handler: BaseRouteHandler) -> None:
+    """A filter that is misspelled, blank or given twice must not quietly widen the answer."""
+    if not connection.scope["query_string"]:
+        return
+    known = [
+        getattr(one.kwarg_definition, "name", None) or name
+        for name, one in handler.parsed_fn_signature.parameters.items()
+        if name not in ("request", "data", *connection.path_params)
+    ]
+    for name in connection.query_params:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise ValidationException(f"there is no parameter {quoted(name)}{hint}")
+        if len(given := connection.query_params.getall(name)) > 1 or not given[0].strip():
+            raise ValidationException(f"the parameter {name} must have one value")

@@ -1,0 +1,77 @@
+"""Errors as problem details (RFC 9457)."""
+
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import structlog
+from litestar import Request, Response
+from litestar.exceptions import HTTPException
+from msgspec import Struct
+
+from meterbook import codec, errors
+from meterbook.api.committer import Busy
+
+PROBLEM_JSON = "application/problem+json"
+
+_STATUSES: dict[type[Exception], int] = {
+    errors.Unauthorized: 401,
+    errors.NotFound: 404,
+    errors.TooLarge: 413,
+    errors.InvalidFile: 400,
+    errors.RetroactiveEdit: 409,
+    errors.Refused: 422,
+    Busy: 429,
+}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "2"},
+}
+_logger = structlog.get_logger()
+
+
+class Problem(Struct, frozen=True, omit_defaults=True):
+    status: int
+    title: str
+    detail: str
+    errors: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, status: int, detail: str, errors: Sequence[str] = ()) -> "Problem":
+        return cls(status, HTTPStatus(status).phrase, detail, errors)
+
+
+def problem_of(error: Exception) -> Problem:
+    """What may be said to the sender. The cause of a failure on this side goes to the log."""
+    for kind, status in _STATUSES.items():
+        if isinstance(error, kind):
+            return Problem.of(status, str(error), getattr(error, "problems", ()))
+    if isinstance(error, HTTPException) and error.status_code < 500:
+        listed = error.extra if isinstance(error.extra, list) else []
+        mistakes = [f"{one.get('key') or 'body'}: {one['message']}" for one in listed]
+        return Problem.of(error.status_code, "; ".join(mistakes) or error.detail, mistakes)
+    if isinstance(error, errors.Unavailable):
+        _logger.error("books unavailable", cause=str(error))
+        return Problem.of(503, "the books cannot be used just now; it is safe to send this again")
+    _logger.error("request failed", exc_info=error)
+    return Problem.of(500, "the server failed, and its log says why")
+
+
+def answering(
+    shape: Callable[[Problem], object], media_type: str = "application/json", **on_retry: str
+) -> Callable[[Request[Any, Any, Any], Exception], Response[str]]:
+    """An exception handler that gives each problem a shape."""
+
+    def handle(_: Request[Any, Any, Any], error: Exception) -> Response[str]:
+        problem = problem_of(error)
+        headers = {**_HEADERS.get(problem.status, {}), **(getattr(error, "headers", None) or {})}
+        if "Retry-After" in headers:
+            headers |= {name.replace("_", "-"): value for name, value in on_retry.items()}
+        body = codec.encode(shape(problem))
+        return Response(body, status_code=problem.status, media_type=media_type, headers=headers)
+
+    return handle
+
+
+as_problem = answering(lambda problem: problem, PROBLEM_JSON)

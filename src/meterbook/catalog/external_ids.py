@@ -1,0 +1,55 @@
+"""What other systems call each customer."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from sqlalchemy import Connection, delete, select
+
+from meterbook.catalog import store
+from meterbook.catalog.account import Customer
+from meterbook.catalog.section import key_path
+from meterbook.errors import quoted
+from meterbook.storage import rows
+from meterbook.storage.schema import external_ids
+
+_ANY_SYSTEM = ""  # for ids that are given as a list
+# Events arrive under these systems' ids, so each of them must name one customer.
+SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
+
+
+def _claims(customer: Customer) -> set[tuple[str, str]]:
+    if isinstance(ids := customer.external_ids, dict):
+        return {(one, system) for system, one in ids.items() if system in SENDERS}
+    return {(one, _ANY_SYSTEM) for one in ids}
+
+
+def problems(tx: Connection, changed: Sequence[Customer]) -> Iterator[str]:
+    names = {one.id for one in changed}
+    wanted = {name for one in changed for name, _ in _claims(one)}
+    stored = rows.among(tx, select(external_ids), external_ids.c.id, wanted)
+    owners = {(row.id, row.system): row.customer for row in stored if row.customer not in names}
+    for one in changed:
+        for claim in sorted(_claims(one)):
+            if (owner := owners.setdefault(claim, one.id)) != one.id:
+                path = key_path("customers", one.id)
+                yield f"{path}.external_ids: {quoted(claim[0])} already stands for {owner}"
+
+
+def save(tx: Connection, changed: Sequence[Customer]) -> None:
+    for part in rows.in_parts([one.id for one in changed]):
+        tx.execute(delete(external_ids).where(external_ids.c.customer.in_(part)))
+    claimed = [
+        {"id": name, "system": system, "customer": one.id}
+        for one in changed
+        for name, system in _claims(one)
+    ]
+    rows.add(tx, external_ids, claimed)
+
+
+def customers_called(tx: Connection, system: str, names: Collection[str]) -> dict[str, str]:
+    """The customer that each name stands for, where it is not simply their own id."""
+    query = select(external_ids).where(external_ids.c.system.in_([system, _ANY_SYSTEM]))
+    found = list(rows.among(tx, query, external_ids.c.id, names))
+    listed = {row.id: row.customer for row in found if row.system == _ANY_SYSTEM}
+    own = store.revisions(tx, listed)
+    named = {row.id: row.customer for row in found if row.system == system}
+    return {name: customer for name, customer in listed.items() if name not in own} | named

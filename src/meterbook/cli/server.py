@@ -1,0 +1,135 @@
+"""Commands about the server: serve, keys and webhooks."""
+
+from typing import Annotated, Any
+
+import typer
+
+from meterbook.cli.frame import Limit, OptionalReason, Report, Session, app, command, group, more
+
+keys = group("keys", "Keys to the server.")
+webhooks = group("webhooks", "Endpoints that the server tells what happens.")
+
+Name = Annotated[str, typer.Argument(metavar="NAME")]
+Endpoint = Annotated[int, typer.Argument(metavar="ID")]
+
+
+@command(app, "serve")
+def serve(
+    session: Session,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Default: 127.0.0.1, this machine alone.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(metavar="N", min=0, max=65_535, help="Default: 8080. 0 takes a free one.")
+    ] = 8080,
+    scheduler: Annotated[
+        bool,
+        typer.Option(help="Whether this server closes periods and does the rest of the routine."),
+    ] = True,
+) -> Report:
+    """Take events over HTTP, serve the API, and run the month. SIGTERM stops it cleanly.
+
+    Example: meterbook serve --port 8080
+    """
+    from meterbook.api.helpers import Whereabouts
+    from meterbook.server.serving import serve
+
+    session.open().disconnect()
+    address = serve(Whereabouts(session.location, session.clock), host, port, scheduler)
+    return Report({"address": address}, [])
+
+
+@command(keys, "create")
+def create_key(
+    session: Session,
+    name: Name,
+    scope: Annotated[
+        str, typer.Option("--scope", metavar="SCOPE", help="ingest, read, approve or admin.")
+    ],
+    source: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The source that it speaks for. Default: the key's name."
+        ),
+    ] = None,
+) -> Report:
+    """Make a key, and print it this once. Its name is the actor in the history.
+
+    Example: meterbook keys create gateway --scope ingest --source api
+    """
+    given: Any = scope
+    made = session.open(create=True).keys.create(name, given, source)
+    return Report(made, [made.key])
+
+
+@command(keys, "list")
+def list_keys(session: Session) -> Report:
+    """List keys, without their secrets."""
+    from meterbook.access.keys import Key
+    from meterbook.cli.text import table
+
+    found = session.open().keys.list()
+    rows = ((one.name, one.scope, one.source, one.created_at, one.revoked_at) for one in found)
+    return Report(found, table(["name", "scope", "source", "created", "revoked"], rows), kind=Key)
+
+
+@command(keys, "revoke")
+def revoke_key(session: Session, name: Name, reason: OptionalReason = None) -> Report:
+    """End a key at once, on every server. The close still waits for its source."""
+    return Report(session.open().keys.revoke(name, reason), [f"Revoked {name}."])
+
+
+@command(webhooks, "add")
+def add_webhook(
+    session: Session,
+    url: Annotated[str, typer.Argument(metavar="URL")],
+    topic: Annotated[
+        list[str] | None,
+        typer.Option("--topic", metavar="TOPIC", help="Only this one. Repeatable. Default: all."),
+    ] = None,
+) -> Report:
+    """Add an endpoint, and print its signing secret this once.
+
+    Example: meterbook webhooks add https://example.com/hooks --topic invoice.issued
+    """
+    made = session.open().webhooks.add(url, topic or ())
+    return Report(made, [f"Added webhook {made.id}. Its secret is {made.secret}"])
+
+
+@command(webhooks, "list")
+def list_webhooks(session: Session) -> Report:
+    """List endpoints, with the notices that each is owed."""
+    from meterbook.cli.text import table
+    from meterbook.connectors.webhooks import Endpoint
+
+    found = session.open().webhooks.list()
+    rows = ((str(e.id), e.url, " ".join(e.topics) or "all", e.waiting, e.failed) for e in found)
+    return Report(
+        found, table([">id", "url", "topics", ">waiting", ">failed"], rows), kind=Endpoint
+    )
+
+
+@command(webhooks, "notices")
+def list_notices(session: Session, endpoint: Endpoint, limit: Limit = None) -> Report:
+    """List an endpoint's notices, the newest first."""
+    from meterbook.cli.text import table
+    from meterbook.connectors.webhooks import Notice
+
+    found = session.open().webhooks.notices(endpoint, limit := session.limit(limit))
+    rows = ((n.message_id, n.topic, n.at, n.state, n.attempts, n.error) for n in found)
+    text = table(["id", "topic", "at", "state", ">attempts", "last error"], rows)
+    return Report(found, [*text, *more(len(found), limit)], kind=Notice)
+
+
+@command(webhooks, "retry")
+def retry_webhook(session: Session, endpoint: Endpoint) -> Report:
+    """Have the server send again, now, all that an endpoint has not taken."""
+    count = session.open().webhooks.retry(endpoint)
+    return Report({"notices": count}, [f"Notices now due: {count:,}."])
+
+
+@command(webhooks, "remove")
+def remove_webhook(session: Session, endpoint: Endpoint) -> Report:
+    """Remove an endpoint, and the notices that it is owed."""
+    session.open().webhooks.remove(endpoint)
+    return Report({"id": endpoint}, [f"Removed webhook {endpoint}."])

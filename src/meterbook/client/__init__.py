@@ -1,0 +1,7 @@
+"""The producer's SDK. It imports none of the engine."""
+
+from meterbook.client.client import Client
+from meterbook.client.sender import Problem
+from meterbook.client.spool import SpoolFailed, SpoolFull
+
+__all__ = ["Client", "Problem", "SpoolFailed", "SpoolFull"]

@@ -1,0 +1,171 @@
+"""Empties a spool into the server, on a thread of its own."""
+
+import gzip
+import json
+import logging
+import os
+import random
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from decimal import Decimal
+from threading import Event, Thread
+from typing import Any, Literal
+
+import httpx
+
+from meterbook.client.forks import Step
+from meterbook.client.spool import Spool
+from meterbook.instants import Clock, from_micros, rfc3339, to_micros
+
+logger = logging.getLogger("meterbook.client")
+
+_MOST_BYTES = 900_000  # under the 1 MiB that proxies allow by default
+_TIMEOUT_SECONDS = 30
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 30
+_OUTCOMES = ("accepted", "duplicate", "conflict", "rejected")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """An event that will not be billed as it was sent."""
+
+    outcome: Literal["conflict", "rejected"]
+    reason: str
+    event: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: httpx.URL
+    key: str = field(repr=False)
+    tls: ssl.SSLContext
+    clock: Clock
+    batch_size: int
+    flush_seconds: float
+    heartbeat_seconds: float
+    on_problem: Callable[[Problem], None] | None
+
+
+class _NotTaken(Exception):
+    def __init__(self, response: httpx.Response) -> None:
+        super().__init__(f"the server answered {response.status_code}: {response.text[:300]}")
+        asked = response.headers.get("retry-after", "")
+        self.wait_seconds = min(int(asked), 300) if asked.isdecimal() else 0
+
+
+class Sender(Thread):
+    def __init__(self, spool: Spool, settings: Settings) -> None:
+        super().__init__(name="meterbook-sender", daemon=True)
+        self.wake, self.stopping = Event(), Event()
+        self.last_error: str | None = None
+        self._spool, self._settings, self._batch_size = spool, settings, settings.batch_size
+        self._beat_due, self._unforked = 0.0, Step()
+        self._http = self._connected()
+
+    def run(self) -> None:
+        failures = 0
+        with self._http as http:
+            while not self.stopping.is_set():
+                self.wake.clear()
+                try:
+                    with self._unforked:
+                        more = self._step(http)
+                except Exception as error:
+                    self._wait_after(error, failures := failures + 1)
+                else:
+                    failures, self.last_error = 0, None
+                    self.wake.wait(0 if more else self._settings.flush_seconds)
+
+    def sign_off(self, timeout: float) -> None:
+        """A last heartbeat. With no client and no event left, the source stops waiting for it."""
+        try:
+            alone, (sent, added) = self._spool.leave(), self._spool.counts()
+            with self._connected(timeout) as http:
+                self._beat(http, last=alone and sent == added)
+        except Exception as error:
+            logger.warning("could not sign off, so the close will wait for this spool: %s", error)
+
+    def _connected(self, timeout: float = _TIMEOUT_SECONDS) -> httpx.Client:
+        headers = {"Authorization": f"Bearer {self._settings.key}"}
+        url, tls = self._settings.url, self._settings.tls
+        return httpx.Client(base_url=url, headers=headers, timeout=timeout, verify=tls)
+
+    def _step(self, http: httpx.Client) -> bool:
+        """Send one batch, and a heartbeat if one is due. Says whether to go straight on."""
+        with self._spool.turn_to_send() as ours:
+            if not ours:
+                return False
+            self._spool.sync()
+            first, events = self._spool.oldest(self._batch_size, _MOST_BYTES)
+            if events:
+                self._send(http, first, events)
+            if time.monotonic() >= self._beat_due:
+                self._beat_due = time.monotonic() + self._settings.heartbeat_seconds
+                self._beat(http)
+        sent, added = self._spool.counts()
+        return bool(events) and (sent < first + len(events) - 1 or added - sent >= len(events))
+
+    def _send(self, http: httpx.Client, first: int, events: list[bytes]) -> None:
+        response = http.post(
+            "v1/events",
+            content=gzip.compress(b"[%b]" % b",".join(events), 1),
+            headers={
+                "Content-Type": "application/json",
+                "Content-Encoding": "gzip",
+                "Meterbook-Producer": self._spool.producer,
+                "Meterbook-First": str(first),
+            },
+        )
+        if response.status_code == 413 and len(events) > 1:
+            self._batch_size = len(events) // 2
+            return
+        if response.status_code == 413:
+            self._set_aside(events[0])
+        else:
+            for one in _receipt(response, len(events))["problems"]:
+                self._report(one["outcome"], one["reason"], events[one["index"]])
+        self._spool.acknowledge(first + len(events) - 1)
+
+    def _set_aside(self, event: bytes) -> None:
+        """It must not hold up those behind it, and the server has no copy."""
+        with (path := self._spool.folder / "too-large.jsonl").open("ab") as file:
+            file.write(event + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self._batch_size = self._settings.batch_size
+        self._report("rejected", f"too large for a proxy on the way; it is kept in {path}", event)
+
+    def _report(self, outcome: Literal["conflict", "rejected"], reason: str, event: bytes) -> None:
+        problem = Problem(outcome, reason, json.loads(event, parse_float=Decimal))
+        logger.error("event %r: %s: %s", problem.event["id"], outcome, reason)
+        try:
+            if self._settings.on_problem:
+                self._settings.on_problem(problem)
+        except Exception:
+            logger.exception("on_problem failed")
+
+    def _beat(self, http: httpx.Client, last: bool = False) -> None:
+        at = self._spool.vouchable(lambda: to_micros(self._settings.clock()))
+        word = {"producer": self._spool.producer, "sent": self._spool.counts()[0], "last": last}
+        response = http.post("v1/heartbeats", json={"at": rfc3339(from_micros(at)), **word})
+        if response.status_code != 200:
+            raise _NotTaken(response)
+
+    def _wait_after(self, error: Exception, failures: int) -> None:
+        self.last_error = f"{type(error).__name__}: {error}".removeprefix("_NotTaken: ")
+        logger.warning("will try again, and nothing is lost: %s", self.last_error)
+        longest = min(_FIRST_WAIT_SECONDS * 2 ** min(failures, 10), _LONGEST_WAIT_SECONDS)
+        asked = getattr(error, "wait_seconds", 0)
+        self.stopping.wait(asked + random.uniform(longest / 4, longest))
+
+
+def _receipt(response: httpx.Response, events: int) -> Any:
+    """Only an answer that accounts for every event counts: a proxy's own 200 does not."""
+    with suppress(ValueError, LookupError, TypeError):
+        receipt = response.json()
+        if response.status_code in (200, 422) and sum(receipt[one] for one in _OUTCOMES) == events:
+            return receipt
+    raise _NotTaken(response)

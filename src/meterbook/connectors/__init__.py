@@ -1,0 +1,1 @@
+"""What the books send to other systems."""

@@ -1,0 +1,111 @@
+"""The endpoints that are told what happens in the books, and the notices that each is owed."""
+
+import base64
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal, get_args
+
+from msgspec import Struct
+from sqlalchemy import Connection, delete, func, select, update
+
+from meterbook.addresses import private_url
+from meterbook.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.instants import EPOCH
+from meterbook.log.chain import Log
+from meterbook.log.outbox import Topic
+from meterbook.storage import rows
+from meterbook.storage.schema import endpoints, notices
+
+State = Literal["waiting", "delivered", "failed"]
+
+
+class Endpoint(Struct, frozen=True):
+    id: int
+    url: str
+    topics: Sequence[str]  # none means all
+    waiting: int
+    failed: int
+
+
+class NewEndpoint(Struct, frozen=True):
+    id: int
+    url: str
+    secret: str
+
+
+class Notice(Struct, frozen=True):
+    message_id: str
+    endpoint: int
+    topic: Topic
+    at: datetime
+    state: State
+    attempts: int
+    error: str | None
+
+
+def listed(tx: Connection) -> list[Endpoint]:
+    owed = select(notices.c.endpoint, notices.c.state, func.count())
+    owed = owed.where(notices.c.state.in_(["waiting", "failed"]))
+    counts = {(one, state): n for one, state, n in tx.execute(owed.group_by("endpoint", "state"))}
+    return [
+        Endpoint(
+            *(row.id, row.url, row.topics.split()),
+            *(counts.get((row.id, state), 0) for state in ("waiting", "failed")),
+        )
+        for row in tx.execute(select(endpoints).where(endpoints.c.active).order_by("id"))
+    ]
+
+
+class Webhooks:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self) -> Sequence[Endpoint]:
+        with self._log.database.read() as tx:
+            return listed(tx)
+
+    def add(self, url: str, topics: Sequence[str] = ()) -> NewEndpoint:
+        """The endpoint is told of what happens from now on."""
+        host = private_url(url).host
+        for topic in topics:
+            if topic not in (known := get_args(Topic)):
+                hint = did_you_mean(topic, known) or f"; they are {', '.join(known)}"
+                raise Refused(f"{quoted(topic)} is not a topic{hint}")
+        secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
+        with self._log.database.write() as tx:
+            new = NewEndpoint(rows.next_id(tx, endpoints), url, secret)
+            row = {"id": new.id, "url": url, "secret": secret, "topics": " ".join(topics)}
+            rows.add(tx, endpoints, [{**row, "active": True}])
+            # The host alone: the rest of an address often holds a token.
+            self._log.decide(tx, "webhook.add", f"added webhook {new.id}, at {host}")
+        return new
+
+    def remove(self, endpoint: int) -> None:
+        with self._log.database.write() as tx:
+            _check_known(tx, endpoint)
+            gone = {"active": False, "url": "", "secret": ""}
+            tx.execute(update(endpoints).where(endpoints.c.id == endpoint), gone)
+            tx.execute(delete(notices).where(notices.c.endpoint == endpoint))
+            self._log.decide(tx, "webhook.remove", f"removed webhook {endpoint}")
+
+    def notices(self, endpoint: int, limit: int | None = None) -> Sequence[Notice]:
+        """The newest first."""
+        query = select(*(notices.c[name] for name in Notice.__struct_fields__))
+        query = query.where(notices.c.endpoint == endpoint).order_by(notices.c.id.desc())
+        with self._log.database.read() as tx:
+            _check_known(tx, endpoint)
+            return [Notice(*row) for row in tx.execute(query.limit(limit))]
+
+    def retry(self, endpoint: int) -> int:
+        """Make all that has not been delivered due now."""
+        owed = (notices.c.endpoint == endpoint) & (notices.c.state != "delivered")
+        with self._log.database.write() as tx:
+            _check_known(tx, endpoint)
+            afresh = {"state": "waiting", "attempts": 0, "due_at": EPOCH}
+            return tx.execute(update(notices).where(owed), afresh).rowcount
+
+
+def _check_known(tx: Connection, endpoint: int) -> None:
+    if endpoint not in tx.scalars(select(endpoints.c.id).where(endpoints.c.active)).all():
+        raise NotFound(f"there is no webhook {endpoint}; `meterbook webhooks list` shows them")

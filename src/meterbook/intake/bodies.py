@@ -1,0 +1,58 @@
+"""Records from the body of a request."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from meterbook import codec
+from meterbook.errors import InvalidFile, TooLarge
+from meterbook.event import FIELDS
+from meterbook.intake import json_rows
+from meterbook.intake.faults import BadRow
+from meterbook.intake.shapes import Record
+
+MOST_EVENTS = 10_000
+
+_EVENT_KEYS = {*FIELDS, "specversion"} - {"data"}
+
+
+def text_of(body: bytes) -> str:
+    try:
+        return body.decode("utf-8-sig")
+    except UnicodeError as error:
+        raise InvalidFile(f"the body is not UTF-8: {error}") from None
+
+
+def json_of(text: str) -> Any:
+    try:
+        return codec.decode_exact(text)
+    except RecursionError:
+        raise InvalidFile("the body nests too deep") from None
+    except (ValueError, ArithmeticError) as error:
+        detail = str(error).removeprefix("JSON is malformed: ")
+        raise InvalidFile(f"the body is not valid JSON: {detail}") from None
+
+
+def records_of(body: bytes) -> list[Record | BadRow]:
+    """From one event, an array of them, or JSON Lines."""
+    text = text_of(body)
+    try:
+        value = json_of(text)
+    except InvalidFile:
+        lines = text.strip()
+        if "\n" not in lines or not json_rows.starts_as_lines(lines, _EVENT_KEYS):
+            raise
+        numbers = range(lines.count("\n") + 1)
+        _check_count(len(numbers) - lines.count("\n\n") - lines.count("\n\r\n"))
+        return [record for _, record in json_rows.line_rows(numbers, lines)]
+    listed = value if isinstance(value, list) else json_rows.wrapped_events(value, _EVENT_KEYS)
+    return objects([value] if listed is None else listed)
+
+
+def objects(values: Sequence[object]) -> list[Record | BadRow]:
+    _check_count(len(values))
+    return [record for _, record in json_rows.numbered(values)]
+
+
+def _check_count(events: int) -> None:
+    if events > MOST_EVENTS:
+        raise TooLarge(f"a request may hold at most {MOST_EVENTS:,} events; send smaller batches")

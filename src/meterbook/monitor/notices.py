@@ -1,0 +1,86 @@
+"""Announces states that last: spend past a threshold, and periods that wait for a person."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from datetime import datetime
+from decimal import Decimal
+
+from msgspec import Struct
+
+from meterbook import codec
+from meterbook.billing.close import Closing, close
+from meterbook.billing.horizon import Request
+from meterbook.catalog import store
+from meterbook.decimals import ZERO, total, trimmed
+from meterbook.finance.usage import in_open_periods
+from meterbook.log import outbox
+from meterbook.log.chain import Log
+
+
+class SpendReached(Struct, frozen=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    currency: str
+    threshold: Decimal
+    spend: Decimal
+
+
+def announce_spend(log: Log) -> int:
+    """Each of a customer's thresholds is announced once a period."""
+    with log.database.read() as tx:
+        thresholds = {
+            name: account.customer.spend_thresholds
+            for name, account in store.load_accounts(tx).items()
+            if account.customer.spend_thresholds
+        }
+    spends: dict[tuple[str, datetime, datetime, str], list[Decimal]] = defaultdict(list)
+    for one in in_open_periods(log, thresholds) if thresholds else ():
+        period = one.customer, one.period_start, one.period_end, one.currency or ""
+        spends[period].append(one.spend or ZERO)
+    reached = [
+        SpendReached(*period, threshold, total(amounts))
+        for period, amounts in spends.items()
+        for threshold in thresholds[period[0]]
+        if total(amounts) >= threshold
+    ]
+    facts = {
+        _subject(one.customer, one.period_start, one.currency, trimmed(one.threshold)): one
+        for one in reached
+    }
+    return _announce(log, "spend.reached", facts)
+
+
+def announce_waiting(log: Log, closing: Closing) -> None:
+    """After a scheduled close: what is blocked, and a preview of what only a person may issue."""
+    _announce(
+        log,
+        "invoice.blocked",
+        {_subject(one.customer, one.period_start): one for one in closing.blocked},
+    )
+    left = {_subject(*one): one[0] for one in closing.left_to_a_person}
+    with log.database.read() as tx:
+        new = outbox.unannounced(tx, "invoice.ready", left)
+    if new:
+        preview = close(log, Request(dry_run=True, customers={left[one] for one in new}))
+        _announce(log, "invoice.ready", dict(_previews(preview)))
+        blocked = {_subject(one.customer, one.period_start): one for one in preview.blocked}
+        _announce(log, "invoice.blocked", blocked)
+
+
+def _previews(preview: Closing) -> Iterator[tuple[str, object]]:
+    for one in preview.issued:
+        if not one.amends:
+            yield _subject(one.customer, one.period_start), one
+
+
+def _subject(*parts: object) -> str:
+    return codec.encode(parts)
+
+
+def _announce(log: Log, topic: outbox.Topic, facts: Mapping[str, object]) -> int:
+    with log.database.read() as tx:
+        if not outbox.unannounced(tx, topic, facts):
+            return 0
+    with log.database.write() as tx:
+        return outbox.announce_once(tx, topic, facts, log.now())

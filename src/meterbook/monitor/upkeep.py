@@ -1,0 +1,35 @@
+"""Alerts about the work that runs by itself."""
+
+from collections.abc import Iterator
+
+from sqlalchemy import Connection, func, select
+
+from meterbook import codec
+from meterbook.log import producers
+from meterbook.monitor import rota
+from meterbook.monitor.signals import Signal
+from meterbook.storage import schema
+
+_ATTEMPTS_WORTH_TELLING = 4
+
+
+def troubles(tx: Connection) -> Iterator[Signal]:
+    for task in rota.load(tx).values():
+        if task.failures:
+            yield ("task_failing", task.name), (f"the task {task.name} fails: {task.error}", {})
+    notices = schema.notices.c
+    owed = select(notices.endpoint, func.count()).where(
+        notices.state.in_(["waiting", "failed"]), notices.attempts >= _ATTEMPTS_WORTH_TELLING
+    )
+    for endpoint, count in tx.execute(owed.group_by(notices.endpoint)).all():
+        words = f"webhook {endpoint} keeps failing; notices not delivered: {count:,}"
+        yield ("webhook_failing", str(endpoint)), (words, {})
+    for one in producers.listed(tx, schema.producers.c.missing > 0):
+        words = f"the producer {one.id} of {one.source} sent events that never arrived"
+        yield ("events_missing", f"{one.source}/{one.id}"), (f"{words}: {one.missing:,}", {})
+    runs = schema.reconciliations.c
+    if body := tx.scalar(select(runs.body).order_by(runs.id.desc()).limit(1)):
+        run = codec.decode(body, dict)
+        if any(one["done"] != "rebuilt" and one["kind"] != "producer" for one in run["diffs"]):
+            words = f"reconciliation {run['id']} found differences that it could not mend"
+            yield ("differences", "reconcile"), (words, {})

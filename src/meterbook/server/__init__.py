@@ -1,0 +1,1 @@
+"""`meterbook serve`: the process, and the work that it does by itself."""

@@ -1,0 +1,104 @@
+"""Runs the routine and sends webhooks, beside any other servers on the same books."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
+from functools import partial
+from threading import Event, Thread
+from uuid import uuid4
+
+import httpx
+import structlog
+
+from meterbook.api import helpers
+from meterbook.api.helpers import Helpers, Whereabouts
+from meterbook.connectors.courier import Courier
+from meterbook.errors import MeterbookError
+from meterbook.instants import EPOCH, system_clock
+from meterbook.monitor.rota import LEASE, Rota
+from meterbook.server.routine import Task
+from meterbook.storage.database import Database
+
+_TICK_SECONDS = 1
+_ACTOR = "scheduler"
+_logger = structlog.get_logger()
+
+
+class Scheduler:
+    def __init__(
+        self, where: Whereabouts, database: Database, lanes: Sequence[Sequence[Task]]
+    ) -> None:
+        self._rota, self._courier = Rota(database, uuid4().hex), Courier(database, system_clock)
+        self._stopping = Event()
+        self._posting: dict[int, Thread] = {}
+        steps = [partial(self._run_next, lane, Helpers(where, 1)) for lane in lanes]
+        self._threads = [
+            Thread(target=self._repeat, args=[step], daemon=True) for step in (*steps, self._post)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        """A task that is running is cut short, and left for the next server."""
+        self._stopping.set()
+        for thread in [*self._threads, *self._posting.values()]:
+            thread.join(2 * _TICK_SECONDS)
+
+    def _repeat(self, step: Callable[[], bool]) -> None:
+        """`step` says whether it found something to do."""
+        failing = False
+        while not self._stopping.is_set():
+            try:
+                busy, failing = step(), False
+            except Exception as error:
+                if not failing:
+                    _log_failure("scheduler failed", error)
+                busy, failing = False, True
+            if not busy:
+                self._stopping.wait(_TICK_SECONDS)
+
+    def _run_next(self, lane: Sequence[Task], helper: Helpers) -> bool:
+        tasks = {one.name: one for one in lane}
+        if not (name := self._rota.claim(list(tasks), started := system_clock())):
+            return False
+        work, renewed = helper.start(_ACTOR, tasks[name]), started
+        while wait([work], _TICK_SECONDS / 4).not_done:
+            if self._stopping.is_set():
+                self._rota.hold(name, EPOCH)
+                return False
+            if (now := system_clock()) > renewed + LEASE / 3:
+                self._rota.hold(name, (renewed := now) + LEASE)
+        try:
+            result = helpers.outcome(work)
+        except Exception as error:
+            _log_failure("task failed", error, task=name)
+            cause = str(error) if isinstance(error, MeterbookError) else type(error).__name__
+            self._rota.failed(name, system_clock(), cause)
+        else:
+            self._rota.succeeded(name, tasks[name].every, started, now := system_clock(), result)
+            _logger.info("task done", task=name, ms=round((now - started).total_seconds() * 1000))
+        return True
+
+    def _post(self) -> bool:
+        """A thread for each endpoint, so that one which hangs delays no other."""
+        for endpoint in self._courier.endpoints_owed():
+            if not (endpoint in self._posting and self._posting[endpoint].is_alive()):
+                self._posting[endpoint] = Thread(target=self._post_to, args=[endpoint], daemon=True)
+                self._posting[endpoint].start()
+        return False
+
+    def _post_to(self, endpoint: int) -> None:
+        try:
+            with httpx.Client() as http:
+                while not self._stopping.is_set() and self._courier.deliver_next(endpoint, http):
+                    pass
+        except Exception as error:
+            _log_failure("webhook failed", error, webhook=endpoint)
+
+
+def _log_failure(event: str, error: Exception, **about: object) -> None:
+    if isinstance(error, MeterbookError):
+        _logger.error(event, cause=str(error), **about)
+    else:
+        _logger.error(event, exc_info=error, **about)

@@ -1,0 +1,231 @@
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from meterbook.api import app
+from meterbook.monitor.rota import Rota
+from meterbook.server.routine import LANES
+from scenario import catalog, lines, use
+from served import Process
+
+PLANS = """
+    [plans.small]
+    currency = "USD"
+    fee = 31
+    [plans.large]
+    currency = "USD"
+    fee = 310
+"""
+
+
+def ok(response):
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def every(client, path, **params):
+    found, page = [], {"next": None}
+    while page := ok(client.get(path, params=params)):
+        found += page["data"]
+        if not page["next"]:
+            break
+        params["after"] = page["next"]
+    return found
+
+
+def test_an_app_signs_up_upgrades_and_cancels_and_every_call_is_retried(any_site):
+    site, who = any_site, {"customer": "org/7 é"}
+    site.shop.terms(catalog(more=PLANS))
+
+    def twice(day, path, **said):
+        first = ok(site.at(day).admin.post(path, json=said))
+        again = ok(site.at(f"{day}T00:00:05").admin.post(path, json=said))
+        assert (bool(first["changes"]), again["changes"]) == (True, [])
+        return again
+
+    twice("03-20", "/v1/customers", id="org/7 é", name="Seven", metadata={"tier": "1.10"})
+    twice("03-21", "/v1/subscriptions", **who, plan="small")
+    now = twice("03-25", "/v1/subscriptions/change", **who, plan="large")
+    assert [one["plan"] for one in now["subscriptions"]] == ["large"]
+    assert ok(site.read.get("/v1/usage", params=who))["data"][0]["spend"] == "74.00"
+    twice("03-27", "/v1/subscriptions/end", **who)
+    ok(site.admin.patch("/v1/customers/org%2F7%20%C3%A9", json={"tax": "10%"}))
+    assert ok(site.read.get("/v1/customers/org%2F7%20%C3%A9"))["metadata"] == {"tier": "1.10"}
+    (preview,) = ok(site.read.get("/v1/previews", params=who))["data"]
+    assert (preview["number"], preview["total"]) == (None, "26.40")
+    invoice = site.shop.close_on("03-28").issued[0]
+    assert lines(invoice) == [("fee", "4.00"), ("fee", "20.00"), ("tax", "2.40")]
+    assert {one.actor for one in site.shop.history() if "subscription" in one.kind} == {"admin"}
+
+
+def test_an_idempotency_key_stops_a_late_retry_from_undoing_what_came_after(any_site):
+    site = any_site
+    site.shop.terms(catalog(more=PLANS))
+    client = site.admin
+
+    def change(key, plan):
+        said = {"customer": "acme", "plan": plan}
+        return client.post("/v1/subscriptions/change", json=said, headers={"Idempotency-Key": key})
+
+    with ThreadPoolExecutor(4) as pool:
+        answers = [ok(one) for one in pool.map(change, ["k1"] * 4, ["small"] * 4)]
+    assert answers[0]["changes"]
+    assert answers == [answers[0]] * 4
+    site.at("03-21")
+    ok(change("k2", "large"))
+    site.at("03-22")
+    assert ok(change("k1", "small"))["subscriptions"][0]["plan"] == "large"
+    assert "a different request" in change("k1", "basic").json()["detail"]
+
+
+def test_a_month_through_the_api(site):
+    site.send(use(100, "03-10", "first"))
+    ok(site.at("04-02").ingest.post("/v1/heartbeats"))
+    assert ok(site.read.get("/v1/status"))["ready"] == 1
+    (invoice,) = ok(site.approve.post("/v1/close"))["issued"]
+    assert (invoice["total"], ok(site.read.get("/v1/invoices/INV-000001"))) == ("100.00", invoice)
+    site.send(use(50, "03-30"))
+    ok(site.approve.post("/v1/close"))
+    assert [(one["id"], one["amount"]) for one in every(site.read, "/v1/reviews")] == [(1, "50.00")]
+    assert [one["reason"] for one in every(site.read, "/v1/unbilled")] == ["held"]
+    ok(site.approve.post("/v1/reviews/approve", json={"ids": [1], "reason": "confirmed"}))
+    last = every(site.read, "/v1/history", limit=2)[-1]
+    assert (last["kind"], last["actor"]) == ("review.approve", "approve")
+    story = ok(site.read.get("/v1/invoices/INV-000001/explanation?line=1"))["lines"][0]
+    assert [one["id"] for one in story["events"]] == ["first"]
+    assert ok(site.read.get("/v1/invoices/INV-000001/verification"))["mismatches"] == []
+    assert ok(site.read.get("/v1/lateness"))["max_seconds"] == "864000"
+    run = ok(site.approve.post("/v1/reconciliations"))
+    assert (run["diffs"], every(site.read, "/v1/reconciliations")) == ([], [run])
+    assert ok(site.read.get("/v1/revenue"))[0]["accrued"] == "50.00"
+
+
+def test_pages_give_everything_once(any_site):
+    site, names = any_site, ["a", "B", "c/", "Ä", "acme", "é", "z"]
+    site.shop.terms(catalog(more='[default_subscription]\nplan = "basic"\nstart = 2026-03-01'))
+    site.send(*(use(1, "03-10", customer=name) for name in names), *[{}] * 5)
+    for path in ("usage", "subscriptions", "previews", "events"):
+        listed = every(site.read, f"/v1/{path}", limit=2)
+        assert sorted(one["customer"] for one in listed) == sorted(names)
+    site.shop.close_on("04-02")
+    assert sorted(one["id"] for one in every(site.read, "/v1/customers", limit=3)) == sorted(names)
+    numbers = [one["number"] for one in every(site.read, "/v1/invoices", limit=1)]
+    assert numbers == [f"INV-00000{n}" for n in range(1, 8)]
+    rejected = every(site.read, "/v1/events/rejected", limit=2)
+    assert [one["row"] for one in rejected] == [8, 9, 10, 11, 12]
+
+
+def test_mistakes_are_problem_details_that_name_the_cause(site):
+    site.send(use(1, "03-10"))
+    backdated = {"customer": "acme", "discount": "10%"}
+    for answer, status, words in [
+        (site.read.get("/v1/invoices?custmer=acme"), 400, "did you mean 'customer'"),
+        (site.read.get("/v1/events?customer="), 400, "one value"),
+        (site.read.get("/v1/invoices?customer=%00"), 400, "NUL"),
+        (site.read.get("/v1/invoices?limit=0"), 400, "limit"),
+        (site.read.get("/v1/customers/acne"), 404, "did you mean 'acme'"),
+        (site.read.get("/v1/nothing"), 404, "Not Found"),
+        (site.admin.post("/v1/customers", json={"id": "x", "nmae": "X"}), 400, "nmae"),
+        (site.admin.post("/v1/customers", json={"id": "x", "tax": 0.1}), 400, "tax"),
+        (site.admin.post("/v1/customers", json={"id": "x", "tax": "8"}), 422, "percent sign"),
+        (site.admin.post("/v1/subscriptions/change", json=backdated), 409, "already passed"),
+        (site.approve.post("/v1/close", json={"through": "2027-01-01"}), 422, "in the future"),
+    ]:
+        assert answer.headers["content-type"] == "application/problem+json"
+        assert (answer.status_code, words in answer.json()["detail"]) == (status, True), answer.text
+
+
+# What each scope may call, written out apart from the routes' own marks.
+OPEN = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
+FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*)"
+FOR_READ = r"GET .*"
+FOR_APPROVE = r"GET .*|POST /v1/(close|reconciliations|reviews/.*|backfills/.*)"
+
+
+def test_every_route_with_no_key_and_with_each_scope(site):
+    routes = [
+        (method, re.sub(r"\{.*?\}", "1", route.path))
+        for route in app.build(site.service).routes
+        for method in route.methods - {"OPTIONS"}
+    ]
+    assert len(routes) > 50
+    strangers = [site.with_key(None), site.with_key("mb_admin_" + "0" * 64)]
+    allowed = {"ingest": FOR_INGEST, "read": FOR_READ, "approve": FOR_APPROVE, "admin": ".*"}
+    for method, path in routes:
+        if (name := f"{method} {path}") in OPEN:
+            assert strangers[0].request(method, path).status_code == 200
+            continue
+        for client in strangers:
+            assert client.request(method, path, json={}).status_code == 401, name
+        for scope, pattern in allowed.items():
+            status = getattr(site, scope).request(method, path, json={}).status_code
+            assert (status not in (401, 403)) == bool(re.fullmatch(pattern, name)), (scope, name)
+            assert status < 500, name
+
+
+def test_only_a_keys_hash_is_stored(cli):
+    made = cli.json("keys create gateway --scope ingest")
+    assert made["source"] == "gateway"
+    assert "is taken" in cli("keys create gateway --scope read", 2).stderr
+    assert "is not a scope" in cli("keys create other --scope root", 2).stderr
+    cli("keys revoke gateway")
+    assert cli.json("keys list")[0]["revoked_at"]
+    stored = b"".join(one.read_bytes() for one in Path().glob("meterbook.db*"))
+    assert (b"gateway" in stored, made["key"][-64:].encode() in stored) == (True, False)
+
+
+def test_metrics(site):
+    event = use(100, "03-19T23:59:30")
+    site.send(event, event, {})
+    site.shop.close_on("04-02")
+    site.at("04-02").send(use(50, "03-30"))
+    site.shop.close()
+    (task,) = (one for lane in LANES for one in lane if one.name == "unbilled")
+    now = site.at("04-02T00:01").shop.now
+    Rota(site.shop.log.database, "one").succeeded(task.name, task.every, now, now, task(site.shop))
+    found = {
+        (one.name.removeprefix("meterbook_"), *one.labels.values()): one.value
+        for family in text_string_to_metric_families(site.read.get("/metrics").text)
+        for one in family.samples
+    }
+    expected = {
+        ("events_total", "accepted", "api"): 2,
+        ("events_total", "duplicate", "api"): 1,
+        ("events_total", "rejected", "api"): 1,
+        ("lateness_seconds_bucket", "10.0", "api"): 0,
+        ("lateness_seconds_bucket", "60.0", "api"): 1,
+        ("lateness_seconds_count", "api"): 2,
+        ("lateness_seconds_sum", "api"): 30 + 3 * 86_400,
+        ("watermark_lag_seconds",): 60,
+        ("held_minor_units", "USD"): 5_000,
+        ("unbilled_minor_units", "USD", "held"): 5_000,
+        ("database_up",): 1,
+    }
+    assert {key: found.get(key) for key in expected} == expected
+
+
+@pytest.mark.parametrize("new_location", ["postgresql"], indirect=True)  # the stricter of the two
+def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(shop, tmp_path):
+    shop.terms(catalog())
+    shop.send(use(100, "03-10"), {**use(1, "03-10", "")}, source="api")
+    shop.close_on("04-02")
+    shop.send(use(50, "03-10", "late"), use(51, "03-10", "late"))
+    shop.close()
+    with Process(shop, tmp_path, "--no-scheduler") as server:
+        command = [
+            *(Path(sys.executable).with_name("schemathesis"), "run"),
+            *(f"{server.site.url}/openapi.json", "--seed=1", "--no-color", "--no-shrink"),
+            f"--header=Authorization: Bearer {server.site.key('admin', 'api')}",
+            "--checks=not_a_server_error,response_schema_conformance,content_type_conformance",
+            f"--max-examples={os.environ.get('METERBOOK_TEST_EXAMPLES', 5)}",
+            "--phases=coverage,fuzzing",
+        ]
+        run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+    assert re.search(r"Tested: [3-9]\d", run.stdout)

@@ -1,0 +1,230 @@
+import gzip
+import json
+import subprocess
+import sys
+from decimal import Decimal
+from uuid import UUID
+
+import pytest
+
+from meterbook import Refused
+from meterbook.client import Client, SpoolFull
+from scenario import time, totals
+from served import eventually, free_port, stub
+
+
+@pytest.fixture
+def connect(site, tmp_path):
+    key, made = site.key("ingest", "api"), []
+
+    def client(spool="spool", url=site.url, **more):
+        settings = {"heartbeat_seconds": 0.05, "flush_seconds": 0.02, **more}
+        made.append(
+            Client(url, key, spool=tmp_path / spool, clock=lambda: site.shop.now, **settings)
+        )
+        return made[-1]
+
+    yield client
+    for one in made:
+        one.close(0)
+
+
+def watermark(site):
+    return site.shop.sources.list().watermark
+
+
+def spend(site):
+    return str(site.shop.usage("acme")[0].spend)
+
+
+def passing_on(site, meddle):
+    """A proxy. `meddle(path, events, forward)` answers each request."""
+
+    def answer(method, path, headers, body):
+        def forward():
+            answered = site.ingest.post(path, content=body, headers=dict(headers))
+            return answered.status_code, answered.content
+
+        events = json.loads(gzip.decompress(body)) if path == "/v1/events" else []
+        return meddle(path, events, forward)
+
+    return stub(answer)
+
+
+def test_it_imports_none_of_the_engine():
+    program = "import sys, meterbook.client; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"duckdb", "pyarrow", "sqlalchemy", "litestar", "meterbook.books"}.isdisjoint(loaded)
+
+
+def test_ids_are_settled_when_the_event_happens(site, connect):
+    client = connect()
+    twins = [client.track("acme", "use", {"units": 1}) for _ in range(2)]
+    requests = [client.track("acme", "use", {"units": 2}, request_id="r") for _ in range(2)]
+    assert (len(set(twins)), len(set(requests)), UUID(twins[0]).version) == (2, 1, 7)
+    assert connect("other").track("acme", "use", {"units": 2}, request_id="r") == requests[0]
+    client.track("acme", "use", {"units": Decimal("0.005")}, id="own", occurred_at=time("03-02"))
+    assert client.flush()
+    assert {one.occurred_at for one in site.shop.events.list()} == {time("03-02"), time("03-20")}
+    assert spend(site) == "4.01"
+
+
+def test_what_cannot_be_an_event_raises_and_what_the_server_rejects_is_reported(site, connect):
+    problems = []
+    client = connect(on_problem=problems.append)
+    for data in ({"units": float("nan")}, {"units": Decimal("inf")}, {"x": "y" * (1 << 20)}):
+        with pytest.raises(Refused):
+            client.track("acme", "use", data)
+    with pytest.raises(Refused, match="time zone"):
+        client.track("acme", "use", occurred_at=time("03-01").replace(tzinfo=None))
+    client.track("acme", "use", {"units": 1}, id="a")
+    client.track("acme", "use", {"units": 2}, id="a")
+    client.track("acme", "use", {"units": 4}, id="b", occurred_at=time("09-01"))
+    assert client.close()
+    assert [(one.outcome, one.event["id"]) for one in problems] == [
+        ("conflict", "a"),
+        ("rejected", "b"),
+    ]
+    assert (spend(site), site.shop.reconcile().diffs) == ("1.00", [])
+
+
+def test_a_key_is_not_sent_in_the_clear(tmp_path):
+    with pytest.raises(Refused, match="use https"):
+        Client("http://billing.invalid", "key", spool=tmp_path)
+
+
+def test_a_full_spool_raises_and_keeps_what_it_had(site, connect):
+    offline, taken = connect(url=f"http://127.0.0.1:{free_port()}", max_spool_bytes=64 << 10), []
+    with pytest.raises(SpoolFull):
+        taken.extend(offline.track("acme", "use", {"units": 1}) for _ in range(1_000))
+    assert (offline.pending, offline.close(0)) == (len(taken), False)
+    online = connect(max_spool_bytes=64 << 10)
+    assert online.flush()
+    online.track("acme", "use", {"units": 1})
+    assert (online.close(), spend(site)) == (True, f"{len(taken) + 1}.00")
+    assert len(taken) > 100
+
+
+def test_only_a_receipt_empties_the_spool(site, connect, monkeypatch):
+    monkeypatch.setattr("meterbook.client.sender._LONGEST_WAIT_SECONDS", 0.01)
+    mishaps = [
+        lambda forward: (200, b"<html>Welcome</html>"),
+        lambda forward: (200, b'{"accepted": 0, "duplicate": 0, "conflict": 0, "rejected": 0}'),
+        lambda forward: (401, b"{}"),
+        lambda forward: (429, b"{}", ("Retry-After", 0)),
+        lambda forward: forward() and None,  # stored, but the answer is lost
+    ]
+
+    def meddle(path, events, forward):
+        return mishaps.pop(0)(forward) if events and mishaps else forward()
+
+    with passing_on(site, meddle) as url:
+        client = connect(url=url)
+        client.track("acme", "use", {"units": 3})
+        assert client.close()
+    assert (mishaps, spend(site), site.shop.reconcile().diffs) == ([], "3.00", [])
+    assert site.shop.events.imports()[0].counts.duplicate == 1
+
+
+def test_a_proxys_limit_splits_a_batch_and_one_event_over_it_holds_up_no_other(
+    site, connect, tmp_path
+):
+    def meddle(path, events, forward):
+        return (413, b"") if len(json.dumps(events)) > 1_000 else forward()
+
+    problems = []
+    with passing_on(site, meddle) as url:
+        client = connect(url=url, on_problem=problems.append, flush_seconds=5)
+        for n in range(20):
+            client.track("acme", "use", {"units": 1, "note": "x" * 2_000 * (n == 7)}, id=str(n))
+        assert client.close()
+    assert ([one.event["id"] for one in problems], spend(site)) == (["7"], "19.00")
+    assert [one.stored - one.recomputed for one in site.shop.reconcile().diffs] == [1]
+    assert site.shop.ingest(tmp_path / "spool/too-large.jsonl").accepted == 1
+
+
+def test_a_quiet_producer_does_not_stall_the_close_and_a_backlogged_one_does(
+    site, connect, monkeypatch
+):
+    monkeypatch.setattr("meterbook.client.sender._LONGEST_WAIT_SECONDS", 0.01)
+    taken = 1
+
+    def meddle(path, events, forward):
+        return (503, b"") if events and events[0]["data"]["units"] > taken else forward()
+
+    with passing_on(site, meddle) as url:
+        quiet, backlogged = connect("quiet"), connect("backlogged", url, batch_size=1)
+        eventually(lambda: len(site.shop.sources.producers()) == 2)
+        site.at("03-31")
+        for units in (1, 2, 4):
+            backlogged.track("acme", "use", {"units": units})
+        site.at("04-02")
+        quiet.track("acme", "use", {"units": 100})
+        assert quiet.flush()
+        eventually(lambda: time("04-02") in {p.reached for p in site.shop.sources.producers()})
+        assert (site.shop.close().waiting_for, "503" in backlogged.last_error) == (["api"], True)
+        taken = 4
+        eventually(lambda: watermark(site) == time("04-02"))
+    assert totals(site.shop.close()) == ["7.00"]
+
+
+def test_the_last_client_on_a_spool_signs_the_producer_off(site, connect):
+    first, second = connect(), connect()
+    assert first.producer == second.producer
+    first.close()
+    assert [one.running for one in site.shop.sources.producers()] == [True]
+    second.close()
+    assert site.shop.sources.producers() == []
+    with pytest.raises(Refused, match="closed"):
+        second.track("acme", "use")
+
+
+PRODUCER = """
+import os, sys, threading
+from datetime import UTC, datetime
+from meterbook.client import Client
+
+client = Client(*sys.argv[1:3], spool=sys.argv[3], clock=lambda: datetime(2026, 3, 20, tzinfo=UTC))
+
+def track(count):
+    for _ in range(count):
+        client.track("acme", "use", {"units": 1})
+"""
+
+
+def producer(program, *arguments):
+    command = [sys.executable, "-c", PRODUCER + program, *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_threads_and_forks_lose_and_double_nothing(site, tmp_path):
+    program = """
+threads = [threading.Thread(target=track, args=[500]) for _ in range(4)]
+for one in threads:
+    one.start()
+for n in range(6):
+    if not os.fork():
+        track(100)
+        os._exit(0) if n % 2 else (client.close(), os._exit(0))
+for one in threads:
+    one.join()
+assert [os.wait()[1] for _ in range(6)] == [0] * 6
+"""
+    with producer(program, site.url, site.key("ingest"), tmp_path / "spool") as process:
+        assert process.wait(60) == 0
+    assert (spend(site), site.shop.reconcile().diffs) == ("2600.00", [])
+    assert site.shop.sources.producers() == []  # it signed off as it exited
+
+
+def test_a_producer_that_is_killed_during_an_outage_loses_nothing(site, connect, tmp_path):
+    program = "for n in range(1, 10**6):\n    track(1)\n    print(n, flush=True)"
+    down = f"http://127.0.0.1:{free_port()}"
+    with producer(program, down, "key", tmp_path / "spool") as process:
+        for _ in range(2_500):
+            process.stdout.readline()
+        process.kill()
+        tracked = 2_500 + process.stdout.read().count("\n")
+    assert connect().close()
+    # It may have been killed between a `track` and its word of it.
+    assert spend(site) in (f"{tracked}.00", f"{tracked + 1}.00")
+    assert site.shop.reconcile().diffs == []

@@ -1,0 +1,215 @@
+"""What the server does by itself: the scheduler's tasks, and webhooks."""
+
+import json
+import threading
+from contextlib import contextmanager
+from datetime import timedelta
+
+import httpx
+import pytest
+from sqlalchemy import select
+from standardwebhooks import Webhook
+
+from meterbook import Unavailable
+from meterbook.api import helpers
+from meterbook.api.helpers import Whereabouts
+from meterbook.billing import closed
+from meterbook.connectors.courier import WAITS, Courier
+from meterbook.instants import StoppedClock, system_clock
+from meterbook.monitor import rota
+from meterbook.monitor.rota import LEASE, Rota
+from meterbook.server.routine import LANES, Task
+from meterbook.server.scheduler import Scheduler
+from meterbook.storage import schema
+from scenario import catalog, time, totals, use
+from served import dying, eventually, refusing, stub
+
+TASKS = {one.name: one for lane in LANES for one in lane}
+NEVER_CALLED = "http://127.0.0.1:1/hooks"
+
+
+def told(shop):
+    with shop.log.database.read() as tx:
+        bodies = tx.scalars(select(schema.notices.c.body).order_by(schema.notices.c.id)).all()
+    return [(one["type"], one["data"]) for one in map(json.loads, bodies)]
+
+
+def scheduled_close(shop, when):
+    shop.at(when).sources.heartbeat("api")
+    return json.loads(TASKS["close"](shop))["issued"]
+
+
+def test_manual_issue_gets_previews_and_waits_for_a_person(shop):
+    auto = """
+        [plans.auto]
+        extends = "basic"
+        policy = { issue = "automatic" }
+        [customers.other]
+        subscriptions = [{ plan = "auto", start = 2026-03-01, end = 2026-04-01 }]"""
+    shop.terms(catalog(policy='issue = "manual"\nadjustments = "amendment"', more=auto))
+    shop.webhooks.add(NEVER_CALLED, ["invoice.ready", "review.opened"])
+    shop.send(use(100, "03-10"))
+    assert [scheduled_close(shop, "04-02") for _ in range(2)] == [1, 0]
+    assert [one.customer for one in shop.invoices.list()] == ["other"]
+    ((topic, preview),) = told(shop)
+    assert (topic, preview["number"], preview["total"]) == ("invoice.ready", None, "100.00")
+    assert totals(shop.close()) == ["100.00"]
+    shop.send(use(5, "03-11"))
+    assert scheduled_close(shop, "04-03") == 0  # nor does it issue an amendment
+    shop.send(use(50, "03-11"))
+    assert (scheduled_close(shop, "04-03"), told(shop)[-1][0]) == (0, "review.opened")
+
+
+def test_under_manual_issue_the_scheduler_lets_no_usage_grow_too_old(lite):
+    ended = "start = 2026-03-01\nend = 2026-04-01"
+    lite.terms(catalog(policy='issue = "manual"', subscription=ended))
+    lite.send(use(100, "03-10"))
+    lite.close_on("04-02")
+    scheduled_close(lite, "09-01")
+    lite.send(use(5, "03-11"))
+    assert totals(lite.close()) == ["5.00"]
+
+
+def test_a_blocked_period_is_announced_once(lite):
+    lite.terms(catalog(customer="hold = true"))
+    lite.webhooks.add(NEVER_CALLED)
+    assert [scheduled_close(lite, "04-02") for _ in range(2)] == [0, 0]
+    assert [(topic, one["customer"]) for topic, one in told(lite)] == [("invoice.blocked", "acme")]
+
+
+def test_each_spend_threshold_is_announced_once_a_period(shop):
+    shop.terms(catalog(customer="spend_thresholds = [10, 25.50]"))
+    shop.webhooks.add(NEVER_CALLED, ["spend.reached"])
+    for units, day in (("9.99", "03-02"), ("0.01", "03-03"), (1, "03-04"), (30, "04-02")):
+        shop.send(use(units, day))
+        TASKS["spend"](shop)
+    assert [
+        (one["period_start"][5:7], one["threshold"], one["spend"]) for _, one in told(shop)
+    ] == [
+        ("03", "10", "10.00"),
+        ("04", "10", "30.00"),
+        ("04", "25.50", "30.00"),
+    ]
+    assert shop.apply_text(shop.export_catalog()).changes == []
+
+
+def test_a_notice_is_written_with_its_fact_or_not_at_all(shop, monkeypatch):
+    def crash(*_):
+        raise Unavailable("the disk is gone")
+
+    shop.terms(catalog())
+    shop.webhooks.add(NEVER_CALLED)
+    with monkeypatch.context() as patch:
+        patch.setattr(closed, "save", crash)  # after the invoice and its notice, before the commit
+        with pytest.raises(Unavailable):
+            shop.close_on("04-02")
+    assert told(shop) == []
+    shop.close()
+    assert [(topic, one["number"]) for topic, one in told(shop)] == [
+        ("invoice.issued", "INV-000001")
+    ]
+    shop.at("05-03").alerts()
+    shop.close_on("05-03")
+    shop.alerts()
+    assert [topic for topic, _ in told(shop)[1:]] == [
+        "alert.fired",
+        "invoice.issued",
+        "alert.resolved",
+    ]
+
+
+def test_a_webhook_is_signed_and_retried_with_backoff_under_one_id(shop):
+    heard, statuses = [], [500, 302, *[503] * (len(WAITS) - 1), 204]
+
+    def listen(method, path, headers, body):
+        heard.append((dict(headers), body))
+        return statuses.pop(0), b"", ("Location", "/elsewhere")
+
+    shop.terms(catalog())
+    now = system_clock()
+    courier = Courier(shop.log.database, lambda: now)
+    with stub(listen) as url, httpx.Client() as http:
+        secret = shop.webhooks.add(f"{url}/hooks?token=private", ["invoice.issued"]).secret
+        shop.close_on("04-02")
+        for wait in WAITS:
+            assert courier.deliver_next(1, http)
+            now += wait - timedelta(seconds=1)
+            assert courier.endpoints_owed() == []
+            now += wait / 4 + timedelta(seconds=1)
+        assert [courier.deliver_next(1, http) for _ in range(2)] == [True, False]
+        assert (shop.webhooks.list()[0].failed, shop.alerts()[0].kind) == (1, "webhook_failing")
+        now = system_clock()
+        assert (shop.webhooks.retry(1), courier.deliver_next(1, http)) == (1, True)
+    assert [(one.state, one.error) for one in shop.webhooks.notices(1)] == [("delivered", None)]
+    assert len({headers["webhook-id"] for headers, _ in heard}) == 1
+    assert Webhook(secret).verify(heard[-1][1], heard[-1][0])["data"]["number"] == "INV-000001"
+    assert "private" not in repr(shop.history())
+
+
+def test_webhook_commands(cli):
+    cli("init")
+    assert "use https" in cli("webhooks add http://hooks.invalid/a", 2).stderr
+    assert "did you mean" in cli(f"webhooks add {NEVER_CALLED} --topic invoice.isued", 2).stderr
+    assert cli.json(f"webhooks add {NEVER_CALLED}")["secret"].startswith("whsec_")
+    assert "whsec_" not in cli("webhooks list --json").stdout
+    assert (cli.json("webhooks notices 1"), cli.json("webhooks retry 1")) == ([], {"notices": 0})
+    cli("webhooks remove 1")
+    assert cli.json("webhooks list") == []
+
+
+def test_a_lease_keeps_other_servers_off_until_it_ends(shop):
+    one, other = (Rota(shop.log.database, name) for name in ("one", "other"))
+    now, minute = time("03-01"), timedelta(minutes=1)
+    assert [each.claim(["close"], now) for each in (one, other)] == ["close", None]
+    one.hold("close", now + 2 * LEASE)
+    assert other.claim(["close"], now + LEASE) is None
+    now += 2 * LEASE
+    assert other.claim(["close"], now) == "close"  # the first has died
+    other.succeeded("close", minute, now, now := now + minute, "{}")
+    assert [one.claim(["close"], now + n * minute) for n in (4, 5)] == [None, "close"]
+
+
+@contextmanager
+def scheduling(shop, *tasks):
+    where = Whereabouts(shop.location, StoppedClock(shop.now))
+    (scheduler := Scheduler(where, shop.log.database, [tasks] if tasks else [])).start()
+    try:
+        yield
+    finally:
+        scheduler.stop()
+        helpers.end_all()
+
+
+def test_a_task_that_fails_is_seen_and_stops_no_other(lite):
+    def states():
+        with lite.log.database.read() as tx:
+            return rota.load(tx)
+
+    lite.terms(catalog())
+    lite.send(use(7, "03-10"))
+    lite.at("04-02").sources.heartbeat("api")
+    failing = [Task(one.__name__, timedelta(hours=1), one) for one in (refusing, dying)]
+    with scheduling(lite, *failing, *TASKS.values()):
+        eventually(lambda: sum(bool(one.succeeded_at) for one in states().values()) == len(TASKS))
+    assert [str(one.total) for one in lite.invoices.list()] == ["7.00"]
+    assert [one.actor for one in lite.reconciliations()] == ["scheduler"]
+    assert [one.message for one in lite.status().alerts] == [
+        "the task dying fails: the helper process died; it may have run out of memory",
+        "the task refusing fails: the printer is on fire",
+    ]
+
+
+def test_an_endpoint_that_hangs_delays_no_other(lite):
+    released, heard = threading.Event(), []
+    lite.terms(catalog())
+    with (
+        stub(lambda *_: released.wait(60) and (204, b"")) as slow,
+        stub(lambda *request: heard.append(request) or (204, b"")) as quick,
+    ):
+        lite.webhooks.add(slow)
+        lite.webhooks.add(quick)
+        lite.close_on("05-02")
+        with scheduling(lite):
+            eventually(lambda: len(heard) == 2, seconds=10)
+            released.set()
+            eventually(lambda: not any(one.waiting for one in lite.webhooks.list()))
