@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test bench lint check docs pins
+.PHONY: demo demo-web test bench lint check docs screenshot pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
+
+demo-web: .venv/run
+	$(BIN)/python tools/demo_web.py $(ARGS)
 
 test: .venv/dev
 	$(BIN)/pytest -n auto $(ARGS)
@@ -23,6 +26,9 @@ check: lint test
 # Rewrites the generated parts of the docs.
 docs: .venv/dev
 	$(BIN)/python tools/command_reference.py > docs/commands.md
+
+screenshot: .venv/dev
+	PYTHONPATH=tests $(BIN)/python tools/screenshot.py docs/console.png
 
 # Pins every dependency at its newest version. Needs uv.
 pins:

@@ -15,13 +15,14 @@ from pathlib import Path
 
 import psycopg
 
+import pages
 import postgres_server
 import serving
 import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "growth", "serving"]
+PARTS = ["ingestion", "closing", "growth", "serving", "pages"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -222,6 +223,16 @@ class Bench:
         heading("over HTTP", *DATABASES)
         for work in found[0]:
             row(work, *(one[work] for one in found))
+
+    def pages(self):
+        (path,), found = self.files((10, True, 10_000)), []
+        for design in DATABASES:
+            with self.books(design, customers=0) as location:
+                kept = alone(pages.prepare, location, path, 10_000)
+                found.append(alone(pages.times, location, kept["a full scan"]) | kept)
+        heading(f"{self.count(10):,} events, 10,000 customers", *DATABASES)
+        for work in found[0]:
+            row(work, *(x if isinstance(x := one[work], str) else f"{x:.1f} s" for one in found))
 
     def _whole_job(self, design, path, customers):
         with self.books(design, customers) as location:

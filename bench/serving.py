@@ -30,12 +30,14 @@ def library_rate(location, count):
 
 
 @contextmanager
-def running(location):
-    """The server as it comes, scheduler and all. Gives its process and its port."""
+def running(location, scheduled=True):
+    """Gives the server's process and its port, once it has done its first tasks."""
     command = [sys.executable, "-m", "meterbook", "serve", "--port", "0", "--books", location]
+    command += [] if scheduled else ["--no-scheduler"]
+    awaited = "reconcile" if scheduled else "listening"
     with tempfile.NamedTemporaryFile("r") as log, subprocess.Popen(command, stderr=log) as server:
         try:
-            while "reconcile" not in (text := Path(log.name).read_text()):  # the last first task
+            while awaited not in (text := Path(log.name).read_text()):
                 assert server.poll() is None, text
                 time.sleep(0.1)
             yield server, int(json.loads(text.partition("\n")[0])["address"].rpartition(":")[2])

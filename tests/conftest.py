@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+import browsing
 import postgres_server
 import served
 from scenario import Cli, Shop, catalog
@@ -78,6 +79,14 @@ def any_site(shop, tmp_path):
     shop.terms(catalog())
     with served.on_a_thread(shop.at("03-20"), tmp_path) as running:
         yield running
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if browsing.find_chromium() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not installed")
+    with browsing.chromium() as launched:
+        yield launched
 
 
 @pytest.fixture

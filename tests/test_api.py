@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from meterbook import Refused
 from meterbook.api import app
 from meterbook.monitor.rota import Rota
 from meterbook.server.routine import LANES
@@ -145,7 +146,7 @@ def test_mistakes_are_problem_details_that_name_the_cause(site):
 OPEN = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
 FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*)"
 FOR_READ = r"GET .*"
-FOR_APPROVE = r"GET .*|POST /v1/(close|reconciliations|reviews/.*|backfills/.*)"
+FOR_APPROVE = r"GET .*|POST /v1/(close|reconciliations|reviews/.*|backfills/.*|portal-links.*)"
 
 
 def test_every_route_with_no_key_and_with_each_scope(site):
@@ -229,3 +230,44 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(shop, tm
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert re.search(r"Tested: [3-9]\d", run.stdout)
+
+
+def test_a_table_of_details_is_changed_key_by_key(site):
+    for ids in ({"stripe": "c1", "lago": "l"}, {"stripe": "c2"}, {"orb": "o", "lago": ""}):
+        answer = ok(site.admin.patch("/v1/customers/acme", json={"external_ids": ids}))
+        assert answer["changes"]
+    assert answer["customer"]["external_ids"] == {"stripe": "c2", "orb": "o"}
+
+
+def test_a_retry_on_a_server_whose_clock_is_behind_adds_nothing(lite):
+    lite.terms(catalog(more=PLANS))
+    held = lite.subscriptions
+    for day, edit in [
+        ("03-20", lambda: held.add("b", "small")),
+        ("03-21", lambda: held.change("b", "large")),
+        ("03-22", lambda: held.end("b")),
+    ]:
+        for clock, changes in (("00:00:01", True), ("00:00:00.9", False)):
+            lite.at(f"{day}T{clock}")
+            assert bool(edit().changes) == changes
+    held.add("b", "small", start="2026-05-01")
+    assert held.end("b").changes == []
+    with pytest.raises(Refused, match="already has the plan small from"):
+        held.add("b", "small")
+
+
+def test_a_cancellation_and_a_downgrade_can_be_taken_back(site):
+    site.shop.terms(catalog(more=PLANS))
+
+    def post(path, **said):
+        return site.admin.post(f"/v1/subscriptions{path}", json={"customer": "b", **said})
+
+    ok(post("", plan="large"))
+    site.at("03-21")
+    ok(post("/change", plan="small", at="2026-04-01"))
+    ok(post("/end", at="2026-05-01"))
+    assert "resume that subscription" in post("", plan="large").json()["detail"]
+    assert post("/end", at="").status_code == 422
+    ok(post("/resume"))
+    (now,) = ok(post("/change", plan="large"))["subscriptions"]
+    assert (now["end"], now["changes"]) == (None, [])

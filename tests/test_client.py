@@ -2,6 +2,8 @@ import gzip
 import json
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from uuid import UUID
 
@@ -72,7 +74,8 @@ def test_ids_are_settled_when_the_event_happens(site, connect):
 def test_what_cannot_be_an_event_raises_and_what_the_server_rejects_is_reported(site, connect):
     problems = []
     client = connect(on_problem=problems.append)
-    for data in ({"units": float("nan")}, {"units": Decimal("inf")}, {"x": "y" * (1 << 20)}):
+    deep = json.loads('{"a":' * 33 + "1" + "}" * 33)
+    for data in ({"units": float("nan")}, {"units": Decimal("inf")}, {"x": "y" * (1 << 20)}, deep):
         with pytest.raises(Refused):
             client.track("acme", "use", data)
     with pytest.raises(Refused, match="time zone"):
@@ -228,3 +231,35 @@ def test_a_producer_that_is_killed_during_an_outage_loses_nothing(site, connect,
     # It may have been killed between a `track` and its word of it.
     assert spend(site) in (f"{tracked}.00", f"{tracked + 1}.00")
     assert site.shop.reconcile().diffs == []
+
+
+def test_clients_that_stop_together_sign_off(site, connect):
+    clients = [connect() for _ in range(6)]
+    eventually(site.shop.sources.producers)
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(Client.close, clients))
+    assert site.shop.sources.producers() == []
+    connect().close(sign_off=False)
+    assert len(site.shop.sources.producers()) == 1
+
+
+def test_a_heartbeat_that_fails_is_seen_and_holds_up_no_event(site, connect):
+    with passing_on(site, lambda _, events, forward: forward() if events else (403, b"")) as url:
+        client = connect(url=url, heartbeat_seconds=60)
+        for _ in range(2):
+            client.track("acme", "use", {"units": 1})
+            assert client.flush()
+        assert "403" in client.last_error
+        client.close()
+
+
+def test_closing_from_a_signal_handler_inside_track_does_not_wait_for_itself(site, tmp_path):
+    def clock():
+        if threading.current_thread() is threading.main_thread() and not closes:
+            closes.append(client.close())
+        return site.shop.now
+
+    closes = []
+    with Client(site.url, site.key("ingest"), spool=tmp_path / "spool", clock=clock) as client:
+        client.track("acme", "use", {"units": 1})
+    assert (closes, spend(site)) == ([False], "1.00")

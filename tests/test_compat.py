@@ -185,6 +185,10 @@ def test_a_retry_across_the_linking_of_an_id_is_not_a_second_event(any_site):
     site.shop.customers.change("acme", external_ids=["cus_1"])
     for name in ("early", "later"):
         as_stripe(site, **stripe_form(name, 1))
+    site.shop.customers.change("acme", external_ids=["cus_2"])
+    site.shop.customers.add("other", external_ids=["cus_1"])
+    for name in ("early", "later"):
+        as_stripe(site, **stripe_form(name, 1))
     stored = [(one.id, one.customer) for one in site.shop.events.list()]
     assert stored == [("early", "cus_1"), ("later", "acme")]
     assert site.shop.not_billed() == [("no_subscription", None, 1)]

@@ -279,3 +279,16 @@ def test_a_revoked_key_stops_at_once(any_site):
         assert site.ingest.post("/v1/events", json=use(5, "03-10")).status_code == 401
     assert site.read.get("/v1/invoices").status_code == 401
     assert march(site) == ["1.00"]
+
+
+def test_text_that_postgresql_cannot_hold_is_the_senders_mistake(any_site):
+    odd = {**use(1, "03-10"), "a\0": 1, "data": {"a\0": 2}}
+    assert any_site.send(odd, use(1, "03-10")) == {"accepted": 1, "rejected": 1}
+    retiring = any_site.admin.post("/v1/sources/api/retire", json={"producer": "a\0"})
+    assert retiring.status_code in (404, 422)
+
+
+def test_retiring_the_last_running_producer_lets_the_source_reach_those_that_signed_off(site):
+    beat(site, "dead", "03-10")
+    beat(site, "fast clock", "03-21", last=True)
+    assert site.shop.sources.retire("api", producer="dead").watermark == time("03-20")

@@ -36,7 +36,7 @@ def told(shop):
 
 def scheduled_close(shop, when):
     shop.at(when).sources.heartbeat("api")
-    return json.loads(TASKS["close"](shop))["issued"]
+    return int(TASKS["close"](shop))
 
 
 def test_manual_issue_gets_previews_and_waits_for_a_person(shop):
@@ -82,7 +82,7 @@ def test_each_spend_threshold_is_announced_once_a_period(shop):
     shop.webhooks.add(NEVER_CALLED, ["spend.reached"])
     for units, day in (("9.99", "03-02"), ("0.01", "03-03"), (1, "03-04"), (30, "04-02")):
         shop.send(use(units, day))
-        TASKS["spend"](shop)
+        TASKS["thresholds"](shop)
     assert [
         (one["period_start"][5:7], one["threshold"], one["spend"]) for _, one in told(shop)
     ] == [
@@ -213,3 +213,17 @@ def test_an_endpoint_that_hangs_delays_no_other(lite):
             eventually(lambda: len(heard) == 2, seconds=10)
             released.set()
             eventually(lambda: not any(one.waiting for one in lite.webhooks.list()))
+
+
+def test_manual_issue_holds_when_it_comes_with_a_dated_plan(lite):
+    dated = """
+        [plans.next]
+        extends = "basic"
+        replaces = "basic"
+        from = 2026-03-01
+        policy = { issue = "manual", adjustments = "amendment" }"""
+    lite.terms(catalog(more=dated))
+    lite.send(use(100, "03-10"))
+    lite.close_on("04-02")
+    lite.send(use(5, "03-11"))
+    assert (scheduled_close(lite, "04-03"), totals(lite.close())) == (0, ["5.00"])

@@ -9,12 +9,14 @@ from typing import Self
 
 from meterbook import names
 from meterbook.access.keys import Keys
+from meterbook.access.portal import PortalLinks
 from meterbook.audit import reconcile as reconciling
 from meterbook.audit.against import Comparison, compare
 from meterbook.audit.evidence import Bundle, write_bundle
 from meterbook.audit.explain import Explanation, explain
 from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
+from meterbook.audit.trace import Trace, trace
 from meterbook.audit.verify import verify
 from meterbook.billing import edits
 from meterbook.billing.backfills import Backfills
@@ -51,6 +53,7 @@ from meterbook.monitor.lateness import Lateness, lateness
 from meterbook.monitor.policy import Statement, policy
 from meterbook.monitor.status import Status, status
 from meterbook.monitor.strategies import Outcome, simulate_grace
+from meterbook.rendering import documents
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -87,6 +90,7 @@ class Books:
 
     def _wire(self) -> None:
         self.keys, self.webhooks = Keys(self.log), Webhooks(self.log)
+        self.portal = PortalLinks(self.log)
         self.customers, self.subscriptions = Customers(self.log), Subscriptions(self.log)
         self.events, self.sources = Events(self.log), Sources(self.log)
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
@@ -180,13 +184,23 @@ class Books:
     def history(self, *, after: int = 0, limit: int | None = None) -> Sequence[Decision]:
         return self.log.history(after, limit)
 
-    def verify(self, number: str | None = None) -> Verification:
-        return verify(self.log.database, number)
+    def verify(self, number: str | None = None, *, whole_log: bool = True) -> Verification:
+        return verify(self.log.database, number, whole_log)
 
     def explain(
-        self, number: str, line: int | None = None, *, limit: int | None = None
+        self, number: str, line: int | None = None, *, skip: int = 0, limit: int | None = None
     ) -> Explanation:
-        return explain(self.log.database, number, line, limit)
+        return explain(self.log.database, number, line, skip, limit)
+
+    def trace(self, event_id: str) -> Sequence[Trace]:
+        """The events with an id, each with where it was billed."""
+        return trace(self.log, event_id)
+
+    def render(self, number: str, path: FilePath) -> None:
+        """Write a document to a new .pdf or .html file."""
+        documents.write(
+            self.invoices.show(number), self.invoices.related(number).corrects, Path(path)
+        )
 
     def compare(
         self, number: str, path: FilePath, options: FileOptions = FileOptions()

@@ -43,6 +43,11 @@ def reason(text: str | None) -> str:
     return required(text, "reason", longest=4_000)
 
 
+def folded(text: str) -> str:
+    """For searching: the same whatever its letter case or width."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def comparable(value: str | int | Decimal) -> str:
     """The text by which filters, dimensions and unique counts compare a value.
 

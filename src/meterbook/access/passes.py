@@ -9,13 +9,19 @@ from sqlalchemy import delete, select
 
 from meterbook.access import keys
 from meterbook.access.keys import Key
+from meterbook.addresses import private_url
+from meterbook.errors import NotFound, quoted
 from meterbook.log.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import api_keys, passes
 
-Purpose = Literal["stream"]
+Purpose = Literal["stream", "link", "session"]
 
-_LIFE: dict[Purpose, timedelta] = {"stream": timedelta(minutes=15)}
+_LIFE: dict[Purpose, timedelta] = {
+    "stream": timedelta(minutes=15),
+    "link": timedelta(minutes=15),
+    "session": timedelta(hours=12),
+}
 
 
 class Pass(Struct, frozen=True):
@@ -40,3 +46,19 @@ def holder(log: Log, secret: str, purpose: Purpose) -> Key | None:
     )
     with log.database.read() as tx:
         return keys.valid(tx, api_keys.c.id.in_(current))
+
+
+def end(log: Log, secret: str) -> bool:
+    """False if it had already been ended."""
+    with log.database.write() as tx:
+        return bool(tx.execute(delete(passes).where(passes.c.hash == keys.hashed(secret))).rowcount)
+
+
+def sign_in_link(log: Log, name: str, base_url: str) -> str:
+    """An address that signs in to the console once, as a key."""
+    base = private_url(base_url)
+    with log.database.read() as tx:
+        key = keys.valid(tx, api_keys.c.name == name)
+    if not (key and key.may("read")):
+        raise NotFound(f"there is no valid key {quoted(name)} that may read")
+    return f"{str(base).rstrip('/')}/console/sign-in?link={issue(log, key, 'link').secret}"

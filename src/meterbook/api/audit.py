@@ -1,9 +1,6 @@
 """The routes that explain and check the books."""
 
-from typing import Annotated
-
 from litestar import get, post
-from litestar.params import QueryParameter
 
 from meterbook.api.calls import Call
 from meterbook.api.paging import (
@@ -38,14 +35,16 @@ async def explain(
     request: Call,
     number: Name,
     line: Number = None,
-    limit: Annotated[int, QueryParameter(ge=1, le=100_000, description="Of events.")] = PAGE,
+    after: AfterNumber = 0,
+    limit: Limit = PAGE,
 ) -> Explanation:
-    return await request.heavy(Books.explain, number, line, limit=limit)
+    """With `line`, its events too: `limit` of them, after the first `after`."""
+    return await request.heavy(Books.explain, number, line, skip=after, limit=limit)
 
 
 @get("/invoices/{number:str}/verification", needs="read", summary="Recompute a document")
 async def verify(request: Call, number: Name) -> Verification:
-    return await request.heavy(Books.verify, number)
+    return await request.heavy(Books.verify, number, whole_log=False)
 
 
 @get("/lateness", needs="read", summary="Report on lateness")

@@ -3,11 +3,12 @@
 from asyncio import to_thread
 from typing import Annotated
 
-from litestar import get, post
+from litestar import Response, get, post
 from litestar.params import JSONBody
 from msgspec import Meta, Struct
 
 from meterbook.api.calls import Call
+from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import (
     PAGE,
     AfterName,
@@ -106,6 +107,16 @@ def show_invoice(request: Call, number: Name) -> Invoice:
     return request.books.invoices.show(number)
 
 
+@get("/invoices/{number:str}/pdf", needs="read", media_type=PDF, summary="Render a document")
+async def render_invoice(request: Call, number: Name) -> Response[bytes]:
+    return download(await request.heavy(pdf_of, number), f"{number}.pdf", PDF)
+
+
+@get("/invoices/{number:str}/evidence", needs="read", media_type=ZIP, summary="Bundle its evidence")
+async def evidence(request: Call, number: Name) -> Response[bytes]:
+    return download(await request.heavy(evidence_of, number), f"{number}.zip", ZIP)
+
+
 @get("/unbilled", needs="read", summary="List what is not billed")
 async def unbilled(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Unbilled]:
     return by_place((await request.heavy(Books.unbilled))[after:], after, limit)
@@ -178,7 +189,7 @@ def approved_backfill(books: Books, name: str, reason: str) -> Counts:
 
 
 ROUTES = [
-    *(usage, previews, close, list_invoices, show_invoice, unbilled),
+    *(usage, previews, close, list_invoices, show_invoice, render_invoice, evidence, unbilled),
     *(list_reviews, show_review, approve_reviews, waive_reviews),
     *(list_backfills, show_backfill, approve_backfill, reject_backfill),
 ]

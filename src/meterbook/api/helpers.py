@@ -1,5 +1,6 @@
 """Helper processes for heavy work. On a thread it would hold up every request that comes."""
 
+import asyncio
 import multiprocessing
 import os
 import signal
@@ -7,19 +8,24 @@ from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from functools import cache
-from threading import Lock, Thread
-from typing import TypeVar
+from functools import cache, partial
+from threading import RLock, Thread
+from time import monotonic
+from typing import Any, Concatenate, ParamSpec, TypeVar
 from weakref import WeakSet
 
 from msgspec import Struct
 
+from meterbook.api.committer import Room
 from meterbook.books import Books
 from meterbook.errors import Unavailable
 from meterbook.instants import Clock
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
+_MOST_WAITING = 64
+_LONG_SECONDS = 8
 _pools: WeakSet[ProcessPoolExecutor] = WeakSet()
 
 
@@ -35,16 +41,42 @@ class Whereabouts(Struct, frozen=True):
 
 class Helpers:
     def __init__(self, where: Whereabouts, most: int) -> None:
-        self._where, self._most, self._lock = where, most, Lock()
-        self._pool = self._new_pool()
+        self._where, self._most, self._lock = where, most, RLock()
+        self._pool, self._waiting = self._new_pool(), Room(_MOST_WAITING)
 
     def start(self, actor: str, work: Callable[[Books], T]) -> Future[T]:
         """`work` is pickled. If its process dies, the result is BrokenProcessPool."""
         with self._lock:
-            with suppress(BrokenProcessPool):
-                return self._pool.submit(_do, self._where, actor, work)
-            self._pool = self._new_pool()
-            return self._pool.submit(_do, self._where, actor, work)
+            try:
+                started = self._pool.submit(_do, self._where, actor, work)
+            except BrokenProcessPool:
+                self._pool = self._new_pool()
+                started = self._pool.submit(_do, self._where, actor, work)
+            started.add_done_callback(
+                partial(self._retire_after_long_work, self._pool, monotonic())
+            )
+        return started
+
+    def _retire_after_long_work(self, pool: ProcessPoolExecutor, since: float, _: object) -> None:
+        """Only a process that ends gives back all the memory that a large job took."""
+        with self._lock:
+            if monotonic() - since > _LONG_SECONDS and pool is self._pool:
+                self._pool = self._new_pool()
+                pool.shutdown(wait=False)
+
+    async def call(
+        self,
+        actor: str,
+        work: Callable[Concatenate[Books, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        with self._waiting.taken(1):
+            started = self.start(actor, partial(_on, work, args, kwargs))
+            with suppress(Exception):
+                await asyncio.wrap_future(started)
+            return outcome(started)
 
     def _new_pool(self) -> ProcessPoolExecutor:
         pool = ProcessPoolExecutor(self._most, multiprocessing.get_context("spawn"), _begin)
@@ -89,3 +121,7 @@ def _books(where: Whereabouts) -> Books:
 
 def _do(where: Whereabouts, actor: str, work: Callable[[Books], T]) -> T:
     return work(_books(where).acting_as(actor))
+
+
+def _on(work: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], books: Books) -> T:
+    return work(books, *args, **kwargs)

@@ -10,11 +10,12 @@ from msgspec.structs import asdict
 from meterbook import codec, names
 from meterbook.api.calls import Call
 from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page, page
-from meterbook.billing.customers import Details, check_known
+from meterbook.billing.customers import Details
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.retries import Once
 from meterbook.billing.subscriptions import Listed
 from meterbook.catalog.account import Customer
+from meterbook.log.known import check_known
 
 IdempotencyKey = Annotated[
     str | None,
@@ -61,9 +62,12 @@ class NewSubscription(Edit, kw_only=True):
     bill_from: str | None = None
 
 
-class Ending(Edit, kw_only=True):
+class OneSubscription(Edit, kw_only=True):
     customer: str
     subscription: int | None = None  # needed only where the customer has several
+
+
+class Ending(OneSubscription, kw_only=True):
     at: str | None = None
 
 
@@ -189,6 +193,17 @@ def end_subscription(
     return _edited(request, data.customer, result)
 
 
+@post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
+def resume_subscription(
+    request: Call, data: JSONBody[OneSubscription], key: IdempotencyKey = None
+) -> EditedCustomer:
+    manner = manner_of(request, data, key)
+    result = request.books.subscriptions.resume(
+        data.customer, manner, subscription=data.subscription
+    )
+    return _edited(request, data.customer, result)
+
+
 @get("/catalog", sync_to_thread=True, needs="read", summary="Export the catalog")
 def export_catalog(request: Call) -> CatalogText:
     return CatalogText(request.books.export_catalog())
@@ -202,5 +217,5 @@ def apply_catalog(request: Call, data: JSONBody[NewCatalog], key: IdempotencyKey
 ROUTES = [
     *(list_customers, show_customer, add_customer, change_customer),
     *(list_subscriptions, add_subscription, change_subscription, end_subscription),
-    *(export_catalog, apply_catalog),
+    *(resume_subscription, export_catalog, apply_catalog),
 ]

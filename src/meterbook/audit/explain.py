@@ -68,7 +68,9 @@ class Explanation(Struct, frozen=True):
     lines: Sequence[LineStory]
 
 
-def explain(database: Database, number: str, line: int | None, limit: int | None) -> Explanation:
+def explain(
+    database: Database, number: str, line: int | None, skip: int, limit: int | None
+) -> Explanation:
     with database.read() as tx:
         document = invoices.find(tx, number)
     invoice, view = document.invoice, View(database, document.basis.cut)
@@ -94,7 +96,9 @@ def explain(database: Database, number: str, line: int | None, limit: int | None
         if posting and one.meter and line:
             events = _events(database, document, posting, story)
             story = replace(
-                story, event_count=len(events), events=_listed(events.slice(0, limit), one, posting)
+                story,
+                event_count=len(events),
+                events=_listed(events.slice(min(skip, len(events)), limit), one, posting),
             )
         stories.append(story)
     return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
@@ -104,7 +108,7 @@ def _same(line: Line, among: Sequence[Line]) -> Line | None:
     return next((one for one in among if one.identity == line.identity), None)
 
 
-def _reach(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions], bool]]:
+def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions], bool]]:
     """The time whose events make a usage line's quantity, and which of them its price takes."""
     one, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
 
@@ -127,7 +131,7 @@ class _Days:
 
     def of(self, line: Line) -> list[DayUse]:
         usage, meter = self._usage[line.meter or ""], self._terms.meters[line.meter or ""]
-        span, takes = _reach(self._terms, line)
+        span, takes = reach_of(self._terms, line)
         days = defaultdict(list)
         for cell in usage.tallies:
             if span.holds(start := self._spans[cell[0]].start) and takes(cell[1]):
@@ -163,7 +167,7 @@ def _marked(events: pa.Table, change: str | None) -> pa.Table:
 
 def _line_events(view: View, posting: Posting, line: Line) -> pa.Table:
     terms = posting.terms
-    meter, (span, takes) = terms.meters[line.meter or ""], _reach(terms, line)
+    meter, (span, takes) = terms.meters[line.meter or ""], reach_of(terms, line)
     # An earlier slice's events can move a later one's tiers, so they explain its adjustments.
     spans = [terms.period if line.adjustment_for_period else span]
     events = readings(view, Job(terms.customer, spans, {}, posting.bounds), meter)

@@ -16,7 +16,7 @@ from meterbook.pricing.rating import rate
 from meterbook.reports import as_plain
 
 # Wording may improve between versions; the document's checksum guards it instead.
-_NOT_RECOMPUTED = {"number", "description", "checksums"}
+_NOT_RECOMPUTED = {"number", "description", "adjusted_period", "checksums"}
 
 
 class Verification(Struct, frozen=True):

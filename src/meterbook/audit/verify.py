@@ -11,22 +11,26 @@ from meterbook.billing import closed, invoices
 from meterbook.billing.closed import PeriodKey
 from meterbook.billing.invoices import Document
 from meterbook.errors import Damaged
-from meterbook.log import integrity
+from meterbook.log import chain, integrity
 from meterbook.log.integrity import Mismatch
 from meterbook.log.view import View
 from meterbook.storage.database import Database
 from meterbook.storage.schema import documents
 
 
-def verify(database: Database, number: str | None = None) -> Verification:
+def verify(database: Database, number: str | None = None, whole_log: bool = True) -> Verification:
+    """Without `whole_log`, the chain's stored checksums are trusted, and not worked out again."""
     with database.read() as tx:
         wanted = _wanted(tx, number)
         cuts = tx.scalars(select(documents.c.cut).where(wanted).distinct().order_by("cut")).all()
         last_id = tx.scalar(select(func.max(documents.c.id))) or 0
         found = [] if number else list(_gaps(tx))
         expected = {} if number else _billed_by_period(tx)
-    log = integrity.check(database)
-    found += log.mismatches
+        checksums, events = chain.checksums_at(tx, cuts), 0
+    if whole_log:
+        log = integrity.check(database)
+        found += log.mismatches
+        checksums, events = log.checksums, log.events
     billed: dict[PeriodKey, str] = {}
     checked = 0
     for cut in cuts:
@@ -38,7 +42,7 @@ def verify(database: Database, number: str | None = None) -> Verification:
         checked += sum(number in (None, row.number) for row in rows)
         stored = [one for row in rows if (one := _opened(row, found))]
         for one in stored:
-            found += _unlinked(one, billed, log.checksums)
+            found += _unlinked(one, billed, checksums)
         chosen = [
             (one.invoice, one.basis) for one in stored if number in (None, one.invoice.number)
         ]
@@ -49,7 +53,7 @@ def verify(database: Database, number: str | None = None) -> Verification:
             found.append(
                 Mismatch(where, "its documents do not add up to what it records as billed")
             )
-    return Verification(checked, log.events, found)
+    return Verification(checked, events, found)
 
 
 def _wanted(tx: Connection, number: str | None) -> Any:

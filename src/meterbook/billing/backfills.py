@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from decimal import Decimal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from meterbook.billing.defaults import with_defaults
 from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import open_periods
+from meterbook.decimals import ZERO, total
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, from_micros
 from meterbook.log import changes, imports, staging
@@ -33,6 +35,15 @@ class Preview(Struct, frozen=True):
     staged: int
     counts: Counts  # what approving it now would give
     worth: Sequence[Unbilled]
+
+    @property
+    def totals(self) -> dict[str, Decimal]:
+        """By currency."""
+        codes = {one.currency for one in self.worth if one.currency}
+        return {
+            code: total(one.amount or ZERO for one in self.worth if one.currency == code)
+            for code in sorted(codes)
+        }
 
 
 def worth(
@@ -95,23 +106,28 @@ class Backfills:
         counts, entries = worth(self._log, Snapshot.take(self._log), waiting, Standing.BILLABLE)
         return Preview(name, found.state, found.opened_at, found.staged, counts, entries)
 
-    def approve(self, name: str, reason: str) -> Counts:
-        """Add what is staged to the log, less any repeats, all in one transaction."""
+    def approve(self, name: str, reason: str, *, staged: int | None = None) -> Counts:
+        """Add what is staged to the log, less any repeats, all in one transaction.
+
+        With `staged`, it is refused unless that is still how many events there are.
+        """
         reason, log = names.reason(reason), self._log
         with log.database.write() as tx:
-            staged = _undecided(tx, name)
+            size = _undecided(tx, name).staged
+            if staged not in (None, size):
+                raise Refused(f"the backfill {name} now has {size:,} events; look at it again")
             if cut_short := [one.file for one in imports.cut_short(tx) if one.backfill == name]:
                 raise Refused(f"{cut_short[0]} is only partly staged; ingest it again to finish")
-            summary = f"approved the backfill {name}: {staged.staged:,} staged events"
+            summary = f"approved the backfill {name}: {size:,} staged events"
             log.decide(tx, "backfill.approve", summary, reason, backfill=name)
-            total = Counts()
+            counts = Counts()
             for batch in staging.batches(tx, name):
                 record = imports.find(tx, batch["import_id"][0].as_py())
                 record.add(appended := append([tx], batch, log.now(), Mode(backfill=True)))
                 imports.save(tx, record)
-                total += appended.counts
+                counts += appended.counts
             staging.end(tx, name, "approved")
-        return total
+        return counts
 
     def reject(self, name: str, reason: str) -> None:
         reason = names.reason(reason)

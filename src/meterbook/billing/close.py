@@ -23,7 +23,7 @@ from meterbook.log.chain import Log
 
 _LONGEST_PERIOD = timedelta(days=367)
 # The accounts in one transaction: in all, and of those that change.
-_PART, _CHANGES_IN_A_PART = 1_000, 50
+_PART, _CHANGES_IN_A_PART = 1_000, 25
 
 
 class Closing(Struct):
@@ -34,6 +34,8 @@ class Closing(Struct):
     held: list[Review] = []
     watermark: datetime | None = None
     next_close: datetime | None = None  # the watermark at which the next period closes
+    next_period: str | None = None
+    next_period_end: datetime | None = None
     # After a scheduled run: the customer and start of each period whose issue is manual.
     left_to_a_person: list[tuple[str, datetime]] = []
 
@@ -104,7 +106,9 @@ def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
 
 def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> None:
     result.watermark = snapshot.positions.watermark
-    result.next_close = min((one.closes_at for one in plan.waiting), default=None)
+    if first := min(plan.waiting, key=lambda one: one.closes_at, default=None):
+        result.next_close, result.next_period_end = first.closes_at, first.period.end
+        result.next_period = first.label
     ended = [one.closes_at for one in plan.waiting if one.period.end <= snapshot.now]
     result.waiting_for = snapshot.positions.behind(min(ended)) if ended else []
     result.left_to_a_person = [(one.customer, one.period.start) for one in plan.left_to_a_person]

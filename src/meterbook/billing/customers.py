@@ -16,12 +16,12 @@ from meterbook.catalog import store
 from meterbook.catalog.account import Account, Customer
 from meterbook.catalog.customers import customer_table, read_listing, read_subscription
 from meterbook.catalog.section import Section, key_path
-from meterbook.errors import InvalidTerms, NotFound, Refused, did_you_mean, quoted
+from meterbook.errors import InvalidTerms, Refused
 from meterbook.intake import customer_rows
 from meterbook.intake.files import FilePath
 from meterbook.intake.options import FileOptions
 from meterbook.log.chain import Log
-from meterbook.log.events import current_view
+from meterbook.log.known import check_known, unknown
 
 
 class Details(TypedDict, total=False):
@@ -47,6 +47,25 @@ class Customers:
     def list(self, *, after: str = "", limit: int | None = None) -> Sequence[Customer]:
         with self._log.database.read() as tx:
             return store.page_of_customers(tx, after, limit)
+
+    def search(self, words: str, *, after: str = "", limit: int) -> Sequence[Customer]:
+        """Those with each of the words in their id, their name or an external id."""
+        wanted = names.folded(words).split()
+        found: list[Customer] = []
+        while len(found) < limit and (
+            some := self.list(after=after, limit=2_000 if wanted else limit)
+        ):
+            after = some[-1].id
+            for one in some:
+                ids = one.external_ids
+                known_as = [
+                    one.id,
+                    one.name or "",
+                    *(ids.values() if isinstance(ids, dict) else ids),
+                ]
+                if all(word in names.folded(" ".join(known_as)) for word in wanted):
+                    found.append(one)
+        return found[:limit]
 
     def ids(self, *, after: str = "", limit: int | None = None) -> Sequence[str]:
         """Also of those that only events have named."""
@@ -114,20 +133,6 @@ class Customers:
         return edit(self._log, "customer.import", {row.customer for row in rows}, propose, manner)
 
 
-def check_known(log: Log, customer: str) -> None:
-    """Refuse a name that is neither a customer's nor in any event."""
-    with log.database.read() as tx:
-        stored = store.revisions(tx, [customer])
-    if not (stored or current_view(log).streams([customer])):
-        raise unknown(log, customer)
-
-
-def unknown(log: Log, customer: str) -> NotFound:
-    with log.database.read() as tx:
-        hint = did_you_mean(customer, store.revisions(tx))
-    return NotFound(f"there is no customer {quoted(customer)}{hint}")
-
-
 def _with_details(account: Account, details: Mapping[str, object]) -> Account:
     path, problems = key_path("customers", account.customer.id), list[str]()
     account = _detailed(account, details, path, problems)
@@ -142,7 +147,7 @@ def _detailed(
     table = customer_table(account.customer)
     for key, value in details.items():
         if isinstance(value, Mapping) and isinstance(table.get(key), dict):
-            table[key] |= value
+            table[key] = {k: v for k, v in (table[key] | dict(value)).items() if v != ""}
         elif value is not None:
             table[key] = None if value == "" else value
     listing = read_listing(account.customer.id, Section(table, path, problems), plans=())

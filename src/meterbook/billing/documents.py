@@ -137,6 +137,7 @@ def _lines(posting: Posting, billed_in: str) -> Iterator[Line]:
             line,
             description=f"{words}: {line.description}",
             adjustment_for_period=terms.period.start,
+            adjusted_period=terms.label,
             tax_rate=terms.tax,
         )
 
@@ -156,7 +157,7 @@ def _tax_lines(lines: Sequence[Line], currency: Currency) -> list[Line]:
     return [
         Line(
             kind="tax",
-            description=f"Tax at {plain(rate)}% on {plain(base)}",
+            description=f"Tax at {plain(rate)}% on {base:,f}",
             amount=currency.round(percent_of(base, rate)),
             tax_rate=rate,
             ref=f"tax.{place}",

@@ -1,21 +1,24 @@
 """Issued documents: their gapless numbers, and looking them up."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
-from meterbook import codec
-from meterbook.billing import ledger
+from meterbook import codec, names
+from meterbook.billing import closed, ledger
 from meterbook.billing.documents import Basis, Invoice, Posting
 from meterbook.catalog.model import Numbering
 from meterbook.errors import Damaged, NotFound, quoted
 from meterbook.log import chain, outbox
 from meterbook.log.chain import Log
+from meterbook.periods import month_of
 from meterbook.storage import rows
-from meterbook.storage.schema import documents
+from meterbook.storage.schema import documents, periods
 
 
 class Document(Struct, frozen=True):
@@ -53,6 +56,12 @@ def issue(
                 "subscription_id": subscription_id,
                 "cut": invoice.cut,
                 "seq": seq,
+                "kind": invoice.kind,
+                "month": month_of(invoice.period_start, ZoneInfo(invoice.timezone)),
+                "adjusts": any(line.adjustment_for_period for line in invoice.lines),
+                "words": names.folded(
+                    f"{invoice.number} {invoice.customer} {invoice.bill_to.name}"
+                ),
                 "body": body,
                 "basis": codec.encode(basis),
                 "checksum": codec.checksum(body),
@@ -117,6 +126,21 @@ def previous_posting(tx: Connection, document: Document, posting: Posting) -> tu
     raise Damaged(f"the first invoice for {posting.terms.label} is missing")
 
 
+class Search(Struct, frozen=True):
+    words: str = ""  # each must be in the number, or the customer's id or name
+    customer: str | None = None
+    kind: str | None = None
+    month: str | None = None
+    adjusting: bool = False
+
+
+class Related(Struct, frozen=True):
+    """A document's ties to others, through adjustments."""
+
+    corrects: dict[datetime, str]  # the first invoice of each period that it adjusts
+    corrected_by: list[Invoice]
+
+
 class Invoices:
     def __init__(self, log: Log) -> None:
         self._database = log.database
@@ -132,6 +156,39 @@ class Invoices:
             if after:
                 query = query.where(documents.c.id > find(tx, after).id)
             return [codec.decode(body, Invoice) for body in tx.scalars(query)]
+
+    def search(self, wanted: Search, before: str | None, limit: int) -> Sequence[Invoice]:
+        """The newest first. `before` is a number."""
+        columns = documents.c
+        tests = [
+            columns.words.contains(one, autoescape=True)
+            for one in names.folded(wanted.words).split()
+        ]
+        for name in ("customer", "kind", "month"):
+            tests += [columns[name] == value] if (value := getattr(wanted, name)) else []
+        tests += [columns.adjusts] * wanted.adjusting
+        with self._database.read() as tx:
+            tests += [columns.id < find(tx, before).id] if before else []
+            query = select(columns.body).where(*tests).order_by(columns.id.desc()).limit(limit)
+            return [codec.decode(body, Invoice) for body in tx.scalars(query)]
+
+    def related(self, number: str) -> Related:
+        with self._database.read() as tx:
+            one = find(tx, number)
+            starts = {line.adjustment_for_period for line in one.invoice.lines} - {None}
+            its = periods.c.subscription_id == one.subscription_id, periods.c.starts_at.in_(starts)
+            corrects = {key[1]: period.invoice for key, period in closed.load(tx, *its).items()}
+            query = select(documents.c.body).where(
+                documents.c.customer == one.invoice.customer,
+                documents.c.subscription_id == one.subscription_id,
+                documents.c.id > one.id,
+                documents.c.adjusts,
+            )
+            later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
+        own = one.invoice.period_start
+        return Related(
+            corrects, [it for it in later if any(n.adjustment_for_period == own for n in it.lines)]
+        )
 
     def show(self, number: str) -> Invoice:
         with self._database.read() as tx:

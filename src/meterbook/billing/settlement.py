@@ -12,7 +12,8 @@ from meterbook.billing.horizon import Horizon
 from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
-from meterbook.catalog.terms import Terms, calendar_of, chosen_plans
+from meterbook.catalog.terms import Terms, calendar_of, chosen_plans, slices_of
+from meterbook.instants import MICROSECOND
 from meterbook.periods import Span
 
 
@@ -42,7 +43,7 @@ class Settler:
     ) -> Settlement:
         settled = Settlement(subscription)
         adjustments = []
-        manual = _is_manual(self._snapshot, self._horizon, subscription)
+        manual = _is_manual(self._snapshot, self._horizon, self._customer, subscription)
         for one in sorted(rerated, key=lambda one: one.period.key):
             period = one.examined()
             if one.held:
@@ -101,7 +102,7 @@ def ends_after_finish(
     snapshot: Snapshot, horizon: Horizon, customer: Customer, subscription: Subscription
 ) -> Iterator[datetime]:
     """Once a subscription has finished, its calendar goes on for the age bound alone."""
-    stands = customer.hold or _is_manual(snapshot, horizon, subscription)
+    stands = customer.hold or _is_manual(snapshot, horizon, customer, subscription)
     if subscription.finished and (progress := subscription.progress) and not stands:
         calendar = calendar_of(snapshot.catalog, customer, subscription)
         period = calendar.period_at(progress.aged_through)
@@ -110,13 +111,17 @@ def ends_after_finish(
             period = calendar.period_at(period.end)
 
 
-def _is_manual(snapshot: Snapshot, horizon: Horizon, subscription: Subscription) -> bool:
+def _is_manual(
+    snapshot: Snapshot, horizon: Horizon, customer: Customer, subscription: Subscription
+) -> bool:
     """By today's catalog: who issues documents is no part of a closed period's terms."""
     if not horizon.scheduled:
         return False
     catalog, at = snapshot.catalog, subscription.open_span.start
-    plan = catalog.plans.get(chosen_plans(subscription, Span(at, at))[0][1])
-    return horizon.leaves_to_a_person(plan.policy if plan else catalog.policy)
+    if chosen_plans(subscription, Span(at, at))[0][1] not in catalog.plans:
+        return horizon.leaves_to_a_person(catalog.policy)
+    (next_up,) = slices_of(catalog, customer, subscription, Span(at, at + MICROSECOND))
+    return horizon.leaves_to_a_person(next_up.plan.policy)
 
 
 def _advanced(subscription: Subscription, terms: Terms) -> Subscription:

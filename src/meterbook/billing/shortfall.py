@@ -32,6 +32,9 @@ class Unbilled(Struct, frozen=True, kw_only=True):
     period: str | None = None
     reason: Reason
     amount: Decimal | None = None  # before tax; None where the terms give no price
+    # What the period rates without it, and with it.
+    before: Decimal | None = None
+    after: Decimal | None = None
     currency: str | None = None
     events: int
     quantities: dict[str, Decimal] = {}
@@ -57,6 +60,8 @@ class Unbilled(Struct, frozen=True, kw_only=True):
         amount = terms.currency.total(line.amount for line in changes)
         more = {
             "amount": amount,
+            "before": terms.currency.total(line.amount for line in lower),
+            "after": terms.currency.total(line.amount for line in upper),
             "currency": terms.currency.code,
             "quantities": quantities(terms, changes),
         }

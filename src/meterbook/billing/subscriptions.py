@@ -1,7 +1,7 @@
 """Subscriptions: added, changed and ended, now or at a time."""
 
 from collections.abc import Callable, Collection, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook import names
-from meterbook.billing.customers import subscribed, unknown
+from meterbook.billing.customers import subscribed
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.edits import Edited, Manner, edit
 from meterbook.billing.snapshot import Snapshot
@@ -20,7 +20,10 @@ from meterbook.catalog.terms import chosen_plans
 from meterbook.errors import InvalidTerms, NotFound, Refused
 from meterbook.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.log.chain import Log
+from meterbook.log.known import unknown
 from meterbook.periods import Align, Span
+
+_CLOCKS_DIFFER = timedelta(seconds=2)
 
 
 class Listed(Struct, frozen=True):
@@ -76,11 +79,10 @@ class Subscriptions:
         def propose(snapshot: Snapshot) -> Sequence[Account]:
             account = snapshot.accounts.get(customer) or Account(Customer(customer))
             given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
-            table = {"plan": plan, "start": start or snapshot.now, **given}
-            for one in () if start else account.subscriptions:
-                running = one.span.holds(snapshot.now) and not one.default_start
-                if running and _plan_at(one, snapshot.now) == plan:
-                    table |= {"plan": one.plan, "start": one.start}
+            now = _present(account, snapshot.now)
+            table = {"plan": plan, "start": now if start is None else start, **given}
+            if start is None and (same := _already_on(account, plan, now, end is not None)):
+                table |= {"plan": same.plan, "start": same.start}
             account = subscribed(account, section := Section(table, "subscription", []), snapshot)
             if section.problems:
                 raise InvalidTerms(section.problems)
@@ -98,13 +100,18 @@ class Subscriptions:
         discount: str | None = None,
         subscription: int | None = None,
     ) -> Edited:
-        """Move to another plan at a time. A discount holds for every open period."""
+        """Move to a plan at a time; or now, in place of any change that is still to come.
+
+        A discount holds for every open period.
+        """
         if plan is None and discount is None:
             raise Refused("give a plan or a discount to change to")
 
         def revise(old: Subscription, table: dict[str, Any], time: datetime) -> None:
             if discount is not None:
                 table["discount"] = discount or None
+            kept = [one for one in old.changes if one.at <= time or at is not None or not plan]
+            table["changes"] = [{"at": one.at, "plan": one.plan} for one in kept]
             if plan and time == old.start:
                 table["plan"] = plan
             elif plan and plan != _plan_at(old, time):
@@ -114,7 +121,7 @@ class Subscriptions:
                         f"{customer} is invoiced through {closed}; change it from then, or use"
                         " --retroactive and then `meterbook reprice`"
                     )
-                others = [{"at": one.at, "plan": one.plan} for one in old.changes if one.at != time]
+                others = [one for one in table["changes"] if one["at"] != time]
                 table["changes"] = [*others, {"at": time, "plan": plan}]
 
         return self._revise("subscription.change", customer, subscription, at, revise, manner)
@@ -130,9 +137,19 @@ class Subscriptions:
         """End a subscription. With no `at`, one that has already ended is left as it is."""
 
         def revise(old: Subscription, table: dict[str, Any], time: datetime) -> None:
-            table["end"] = time if at else min(time, old.span.end)
+            table["end"] = min(time, old.span.end) if at is None else time
 
         return self._revise("subscription.end", customer, subscription, at, revise, manner)
+
+    def resume(
+        self, customer: str, manner: Manner = Manner(), *, subscription: int | None = None
+    ) -> Edited:
+        """Take back an end that is still to come."""
+
+        def revise(_: Subscription, table: dict[str, Any], __: datetime) -> None:
+            table.pop("end", None)
+
+        return self._revise("subscription.resume", customer, subscription, None, revise, manner)
 
     def _revise(
         self,
@@ -148,9 +165,11 @@ class Subscriptions:
         def propose(snapshot: Snapshot) -> Sequence[Account]:
             if (account := _served(snapshot, customer)) is None:
                 raise unknown(self._log, customer)
-            time = instant_of(at, account.customer.zone) if at else snapshot.now
-            ended = [one.span.end <= time for one in account.subscriptions]
-            if kind == "subscription.end" and not (at or subscription_id) and ended and all(ended):
+            now = _present(account, snapshot.now)
+            time = now if at is None else instant_of(at, account.customer.zone)
+            ended = [one.span.end <= now for one in account.subscriptions if one.start <= now]
+            is_retry = at is None and subscription_id is None and ended and all(ended)
+            if kind == "subscription.end" and is_retry:
                 return []
             old = _chosen(account, subscription_id, time)
             table = subscription_table(old, account.customer.zone)
@@ -160,6 +179,28 @@ class Subscriptions:
             return [replace(account, subscriptions=held)]
 
         return edit(self._log, kind, [customer], propose, manner)
+
+
+def _present(account: Account, now: datetime) -> datetime:
+    """Not before an edit that has just been made by a server whose clock is a little ahead."""
+    times = [
+        time
+        for one in account.subscriptions
+        for time in (one.start, one.span.end, *(change.at for change in one.changes))
+    ]
+    return max([now, *(time for time in times if time <= now + _CLOCKS_DIFFER)])
+
+
+def _already_on(account: Account, plan: str, now: datetime, ending: bool) -> Subscription | None:
+    for one in account.subscriptions:
+        if now < one.span.end and not one.default_start and _plan_at(one, now) == plan:
+            who = f"{account.customer.id} already has the plan {plan}"
+            if one.start > now:
+                raise Refused(f"{who} from {rfc3339(one.start)}; to add another, give its start")
+            if one.end and not ending:
+                raise Refused(f"{who} until {rfc3339(one.end)}; to go on, resume that subscription")
+            return one
+    return None
 
 
 def _served(snapshot: Snapshot, customer: str) -> Account | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, select, update
 
 from meterbook.catalog import store
 from meterbook.catalog.account import Customer
@@ -14,6 +14,7 @@ from meterbook.storage.schema import external_ids
 _ANY_SYSTEM = ""  # for ids that are given as a list
 # Events arrive under these systems' ids, so each of them must name one customer.
 SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
+_CURRENT = select(external_ids).where(external_ids.c.current)
 
 
 def _claims(customer: Customer) -> set[tuple[str, str]]:
@@ -25,7 +26,7 @@ def _claims(customer: Customer) -> set[tuple[str, str]]:
 def problems(tx: Connection, changed: Sequence[Customer]) -> Iterator[str]:
     names = {one.id for one in changed}
     wanted = {name for one in changed for name, _ in _claims(one)}
-    stored = rows.among(tx, select(external_ids), external_ids.c.id, wanted)
+    stored = rows.among(tx, _CURRENT, external_ids.c.id, wanted)
     owners = {(row.id, row.system): row.customer for row in stored if row.customer not in names}
     for one in changed:
         for claim in sorted(_claims(one)):
@@ -36,20 +37,29 @@ def problems(tx: Connection, changed: Sequence[Customer]) -> Iterator[str]:
 
 def save(tx: Connection, changed: Sequence[Customer]) -> None:
     for part in rows.in_parts([one.id for one in changed]):
-        tx.execute(delete(external_ids).where(external_ids.c.customer.in_(part)))
+        tx.execute(
+            update(external_ids).where(external_ids.c.customer.in_(part)), {"current": False}
+        )
     claimed = [
-        {"id": name, "system": system, "customer": one.id}
+        {"id": name, "system": system, "customer": one.id, "current": True}
         for one in changed
         for name, system in _claims(one)
     ]
-    rows.add(tx, external_ids, claimed)
+    rows.put(tx, external_ids, claimed)
 
 
 def customers_called(tx: Connection, system: str, names: Collection[str]) -> dict[str, str]:
     """The customer that each name stands for, where it is not simply their own id."""
-    query = select(external_ids).where(external_ids.c.system.in_([system, _ANY_SYSTEM]))
+    query = _CURRENT.where(external_ids.c.system.in_([system, _ANY_SYSTEM]))
     found = list(rows.among(tx, query, external_ids.c.id, names))
     listed = {row.id: row.customer for row in found if row.system == _ANY_SYSTEM}
     own = store.revisions(tx, listed)
     named = {row.id: row.customer for row in found if row.system == system}
     return {name: customer for name, customer in listed.items() if name not in own} | named
+
+
+def once_called(tx: Connection, system: str, names: Collection[str]) -> list[tuple[str, str]]:
+    """Each name, with a customer that it no longer stands for."""
+    columns = external_ids.c
+    query = select(external_ids).where(columns.system.in_([system, _ANY_SYSTEM]), ~columns.current)
+    return [(row.id, row.customer) for row in rows.among(tx, query, columns.id, names)]

@@ -10,7 +10,8 @@ from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
 from meterbook.cli import pages
 from meterbook.cli.frame import more
-from meterbook.cli.text import counted, indented, named, shown, table
+from meterbook.cli.text import indented, table
+from meterbook.display import counted, named, shown
 from meterbook.reports import as_plain
 
 

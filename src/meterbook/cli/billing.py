@@ -22,7 +22,6 @@ from meterbook.cli.inputs import Files, file_options, progress_bar
 from meterbook.errors import Refused
 
 if TYPE_CHECKING:
-    from meterbook.billing.documents import Invoice
     from meterbook.intake.options import FileOptions
 
 invoices = group("invoices", "Issued invoices and credit notes.")
@@ -38,7 +37,8 @@ def bill(
     files: Files,
     config: Annotated[str, typer.Option(metavar="FILE", help="The catalog.")],
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write each document here, as JSON and text.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each document here, as PDF, HTML and JSON."),
     ] = None,
     keep: Annotated[
         str | None, typer.Option(metavar="PATH|URL", help="Keep the books here, as a sandbox.")
@@ -52,6 +52,7 @@ def bill(
     Example: meterbook bill usage.jsonl --config billing.toml
     """
     from meterbook.cli import pages
+    from meterbook.rendering.documents import write_all
     from meterbook.replay.bill import bill
 
     try:
@@ -63,10 +64,10 @@ def bill(
     result = bill(
         *files, config=config, options=options, clock=session.clock, keep=keep, progress=progress
     )
-    if out:
-        for invoice in result.issued:
-            _write(invoice, out)
-    unsettled = result.events.needs_a_person or bool(result.blocked)
+    unwritten = write_all(result.issued, out) if out else []
+    for problem in unwritten[:5]:
+        say(problem)
+    unsettled = result.events.needs_a_person or bool(result.blocked or unwritten)
     return Report(
         result,
         pages.bill(result),
@@ -90,17 +91,6 @@ def draft(
     if not sys.stdout.isatty():
         say(f"Set the prices, save the catalog as billing.toml, then run:\n  {result.command}")
     return Report(result, result.catalog.split("\n")[:-1])
-
-
-def _write(invoice: "Invoice", folder: Path) -> None:
-    from meterbook.cli import pages, text
-    from meterbook.reports import write_json
-
-    name = str(invoice.number).replace("/", "-")
-    with (folder / f"{name}.json").open("w", encoding="utf-8") as stream:
-        write_json(invoice, stream)
-    page = "".join(f"{text.printable(line)}\n" for line in pages.invoice_in_full(invoice))
-    (folder / f"{name}.txt").write_text(page, encoding="utf-8")
 
 
 @command(app, "close")
@@ -171,6 +161,20 @@ def show_invoice(
 
     invoice = session.open().invoices.show(number)
     return Report(invoice, pages.invoice_in_full(invoice), pages.line_rows(invoice))
+
+
+@command(invoices, "render")
+def render_invoice(
+    session: Session,
+    number: Annotated[str, typer.Argument(metavar="NUMBER")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new .pdf or .html file.")],
+) -> Report:
+    """Write a document as the customer is to see it.
+
+    Example: meterbook invoices render INV-000042 --out INV-000042.pdf
+    """
+    session.open().render(number, out)
+    return Report({"number": number, "file": out}, [f"Wrote {out}."])
 
 
 @command(reviews, "list")

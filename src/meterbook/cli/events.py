@@ -248,7 +248,7 @@ def void(
 
 def _positions(positions: "Positions") -> Report:
     from meterbook.cli import pages
-    from meterbook.cli.text import shown
+    from meterbook.display import shown
     from meterbook.log.sources import SourcePosition
 
     watermark = shown(positions.watermark) if positions.watermark else "none"

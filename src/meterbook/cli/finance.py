@@ -47,7 +47,8 @@ def usage(
 
 
 def _usage(found: Sequence["PeriodUse"]) -> Iterator[str]:
-    from meterbook.cli.text import indented, named, shown, table
+    from meterbook.cli.text import indented, table
+    from meterbook.display import named, shown
 
     for one in found:
         span = one.period or f"{shown(one.period_start)} to {shown(one.period_end)}"
@@ -74,7 +75,8 @@ def revenue(
     ] = None,
 ) -> Report:
     """Report revenue by the month of the usage, beside what is accrued and what was invoiced."""
-    from meterbook.cli.text import shown, table
+    from meterbook.cli.text import table
+    from meterbook.display import shown
     from meterbook.finance.revenue import MonthRevenue
 
     def remark(one: MonthRevenue) -> str:
@@ -148,7 +150,8 @@ def reprice(
     Example: meterbook reprice INV-000042 --confirm --reason "the discount began in March"
     """
     from meterbook.cli import pages
-    from meterbook.cli.text import indented, shown
+    from meterbook.cli.text import indented
+    from meterbook.display import shown
 
     one = session.open().reprice(number, too_old=too_old, confirm=confirm, reason=reason)
     text = [

@@ -3,20 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from meterbook.cli.text import counted, indented, shown, table
+from meterbook.cli.text import indented, table
+from meterbook.display import counted, shown
 from meterbook.monitor.lateness import Lateness
 from meterbook.monitor.spread import Spread, in_words
-from meterbook.monitor.strategies import Outcome
+from meterbook.monitor.strategies import STRATEGIES, Outcome
 
 _BAR = 40
 _MOST_ROWS = 10
-_STRATEGIES = {
-    "next_invoice": "adjust on the next invoice",
-    "amendment": "amend",
-    "discard": "discard late usage",
-    "clock": "close by the clock, and discard",
-    "wait": "wait for everything",
-}
 
 
 def lateness(report: Lateness) -> Iterator[str]:
@@ -117,7 +111,7 @@ def strategies(outcomes: Sequence[Outcome]) -> Iterator[str]:
     rows = (
         (
             o.grace,
-            _STRATEGIES[o.strategy],
+            STRATEGIES[o.strategy],
             in_words(o.mean_delay_seconds),
             in_words(o.max_delay_seconds),
             o.corrections,

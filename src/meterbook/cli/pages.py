@@ -8,7 +8,8 @@ from meterbook.billing.documents import Invoice
 from meterbook.billing.edits import Edited
 from meterbook.billing.reviews import Review
 from meterbook.billing.shortfall import Unbilled
-from meterbook.cli.text import counted, indented, named, shown, some, table
+from meterbook.cli.text import indented, table
+from meterbook.display import counted, named, shown, some
 from meterbook.intake.ingest import Ingested
 from meterbook.log.events import Voiding
 from meterbook.log.outcomes import Counts

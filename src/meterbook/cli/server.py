@@ -1,14 +1,35 @@
-"""Commands about the server: serve, keys and webhooks."""
+"""Commands about the server: serve, keys, portal and webhooks."""
 
 from typing import Annotated, Any
 
 import typer
 
-from meterbook.cli.frame import Limit, OptionalReason, Report, Session, app, command, group, more
+from meterbook.cli.frame import (
+    Limit,
+    OneCustomer,
+    OptionalReason,
+    Report,
+    Session,
+    app,
+    command,
+    group,
+    more,
+)
 
 keys = group("keys", "Keys to the server.")
 webhooks = group("webhooks", "Endpoints that the server tells what happens.")
+portal = group("portal", "Links to the customers' portal.")
 
+_HERE = "http://127.0.0.1:8080"
+Url = Annotated[
+    str,
+    typer.Option(
+        "--url",
+        metavar="URL",
+        envvar="METERBOOK_URL",
+        help=f"The server's address. Default: $METERBOOK_URL, or {_HERE}.",
+    ),
+]
 Name = Annotated[str, typer.Argument(metavar="NAME")]
 Endpoint = Annotated[int, typer.Argument(metavar="ID")]
 
@@ -27,7 +48,7 @@ def serve(
         typer.Option(help="Whether this server closes periods and does the rest of the routine."),
     ] = True,
 ) -> Report:
-    """Take events over HTTP, serve the API, and run the month. SIGTERM stops it cleanly.
+    """Take events over HTTP, serve the API and the console, and run the month.
 
     Example: meterbook serve --port 8080
     """
@@ -77,6 +98,51 @@ def list_keys(session: Session) -> Report:
 def revoke_key(session: Session, name: Name, reason: OptionalReason = None) -> Report:
     """End a key at once, on every server. The close still waits for its source."""
     return Report(session.open().keys.revoke(name, reason), [f"Revoked {name}."])
+
+
+@command(keys, "link")
+def sign_in_link(session: Session, name: Name, url: Url = _HERE) -> Report:
+    """Print an address that signs in to the console as a key, once, within 15 minutes."""
+    from meterbook.access.passes import sign_in_link
+
+    link = sign_in_link(session.open().log, name, url)
+    return Report({"url": link}, [link])
+
+
+@command(portal, "link")
+def portal_link(
+    session: Session,
+    customer: Annotated[str, typer.Argument(metavar="CUSTOMER")],
+    expires_in: Annotated[str, typer.Option(metavar="DURATION", help="Default: 30d.")] = "30d",
+    url: Url = _HERE,
+) -> Report:
+    """Print an address that shows one customer their own usage and invoices."""
+    from meterbook.addresses import private_url
+
+    base = str(private_url(url)).rstrip("/")
+    made = session.open().portal.create(customer, expires_in)
+    said = {"id": made.id, "url": base + made.path, "expires_at": made.expires_at}
+    return Report(said, [base + made.path])
+
+
+@command(portal, "list")
+def list_portal_links(session: Session, customer: OneCustomer = None) -> Report:
+    """List the links that still work, without their secrets."""
+    from meterbook.access.portal import PortalLink
+    from meterbook.cli.text import table
+
+    found = session.open().portal.list(customer)
+    rows = ((str(one.id), one.customer, one.created_at, one.expires_at) for one in found)
+    return Report(found, table([">id", "customer", "created", "expires"], rows), kind=PortalLink)
+
+
+@command(portal, "revoke")
+def revoke_portal_link(
+    session: Session, link: Annotated[int, typer.Argument(metavar="ID")]
+) -> Report:
+    """End a link at once."""
+    session.open().portal.revoke(link)
+    return Report({"id": link}, [f"Revoked link {link}."])
 
 
 @command(webhooks, "add")

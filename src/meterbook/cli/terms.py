@@ -252,3 +252,11 @@ def end_subscription(
 ) -> Report:
     """End a subscription. Its last period closes like any other."""
     return _edited(session.open().subscriptions.end(customer, how, at=at, subscription=which), how)
+
+
+@command(subscriptions, "resume", manner)
+def resume_subscription(
+    session: Session, how: "Manner", customer: Customer, which: Which = None
+) -> Report:
+    """Take back an end that is still to come."""
+    return _edited(session.open().subscriptions.resume(customer, how, subscription=which), how)

@@ -1,10 +1,10 @@
 """Plain text for a terminal."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
-from decimal import Decimal
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
+
+from meterbook.display import shown
 
 
 def printable(line: str) -> str:
@@ -14,22 +14,6 @@ def printable(line: str) -> str:
     return "".join(
         one if one.isprintable() or one in "\u200d\xa0" else ascii(one)[1:-1] for one in line
     )
-
-
-def shown(value: object) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, datetime):
-        return f"{value:%Y-%m-%d %H:%M:%S}Z"
-    if isinstance(value, Decimal):
-        return f"{value:,f}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'' if number == 1 else 's'}"
 
 
 def table(
@@ -54,13 +38,3 @@ def table(
 
 def indented(lines: Iterable[str]) -> Iterator[str]:
     return (f"  {line}" for line in lines)
-
-
-def some(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (
-        f" and {len(names) - most:,} more" if len(names) > most else ""
-    )
-
-
-def named(dimensions: Mapping[str, str | None]) -> str:
-    return ", ".join(f"{name}: {value or '(none)'}" for name, value in dimensions.items())

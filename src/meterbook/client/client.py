@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from pathlib import Path
-from threading import Lock
+from threading import RLock, get_ident
 from typing import Self
 
 import httpx
@@ -53,7 +53,8 @@ class Client:
         )
         self._spool = Spool(Path(spool).expanduser().absolute(), max_spool_bytes)
         self._senders: dict[int, Sender] = {}
-        self._starting: dict[int, Lock] = {}
+        self._starting: dict[int, RLock] = {}
+        self._tracking: set[int] = set()
         self._closed = False
         self._sender()
         atexit.register(self.close)
@@ -116,7 +117,11 @@ class Client:
                 sender.wake.set()
             return micros, events.encoded(event)
 
-        self._spool.add(make)
+        self._tracking.add(get_ident())
+        try:
+            self._spool.add(make)
+        finally:
+            self._tracking.discard(get_ident())
         return str(event["id"])
 
     def flush(self, timeout: float = 30) -> bool:
@@ -129,9 +134,13 @@ class Client:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def close(self, timeout: float = 10) -> bool:
-        """Flush, and sign off. False if events stay in the spool, for the next client to send."""
-        if self._closed:
+    def close(self, timeout: float = 10, *, sign_off: bool = True) -> bool:
+        """Flush and stop. False if events stay in the spool, for the next client to send.
+
+        Without `sign_off`, the source goes on waiting for this spool, as across a restart.
+        """
+        # A signal's handler may have interrupted `track`, whose lock a flush would wait for.
+        if self._closed or get_ident() in self._tracking:
             return False
         atexit.unregister(self.close)
         # A fork that tracked nothing has nothing to finish.
@@ -144,13 +153,13 @@ class Client:
             sender.wake.set()
             sender.join(timeout if flushed else 0)
             if flushed:
-                sender.sign_off(max(timeout, 1))
+                sender.leave(max(timeout, 1), sign_off)
         self._spool.close()
         return flushed
 
     def _sender(self) -> Sender:
         """This process's own. No thread, and no lock that one held, comes through a fork."""
-        with self._starting.setdefault(pid := os.getpid(), Lock()):
+        with self._starting.setdefault(pid := os.getpid(), RLock()):
             if not (pid in self._senders and self._senders[pid].is_alive()):
                 self._spool.join()
                 (sender := Sender(self._spool, self._settings)).start()

@@ -9,7 +9,7 @@ from uuid import UUID
 
 from meterbook.errors import Refused
 
-_LARGEST = 1 << 20
+_LARGEST, _DEEPEST = 1 << 20, 32
 
 
 def encoded(value: Mapping[str, object]) -> bytes:
@@ -20,7 +20,16 @@ def encoded(value: Mapping[str, object]) -> bytes:
         raise Refused(f"the event cannot be written as JSON: {error}") from error
     if len(text) > _LARGEST:
         raise Refused(f"the event is larger than {_LARGEST >> 20} MiB")
+    if text.count(b"{") + text.count(b"[") > _DEEPEST and _is_too_deep(json.loads(text)):
+        raise Refused(f"the event's data nests more than {_DEEPEST} deep")
     return text
+
+
+def _is_too_deep(value: object, depth: int = 0) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    inner = value.values() if isinstance(value, dict) else value
+    return depth > _DEEPEST or any(_is_too_deep(one, depth + 1) for one in inner)
 
 
 def _as_text(value: object) -> object:

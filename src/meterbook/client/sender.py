@@ -63,6 +63,7 @@ class Sender(Thread):
         self.last_error: str | None = None
         self._spool, self._settings, self._batch_size = spool, settings, settings.batch_size
         self._beat_due, self._unforked = 0.0, Step()
+        self._beat_error: str | None = None
         self._http = self._connected()
 
     def run(self) -> None:
@@ -76,15 +77,16 @@ class Sender(Thread):
                 except Exception as error:
                     self._wait_after(error, failures := failures + 1)
                 else:
-                    failures, self.last_error = 0, None
+                    failures, self.last_error = 0, self._beat_error
                     self.wake.wait(0 if more else self._settings.flush_seconds)
 
-    def sign_off(self, timeout: float) -> None:
+    def leave(self, timeout: float, for_good: bool) -> None:
         """A last heartbeat. With no client and no event left, the source stops waiting for it."""
         try:
-            alone, (sent, added) = self._spool.leave(), self._spool.counts()
-            with self._connected(timeout) as http:
-                self._beat(http, last=alone and sent == added)
+            with self._spool.leaving() as alone, self._connected(timeout) as http:
+                if alone:
+                    sent, added = self._spool.counts()
+                    self._beat(http, last=for_good and sent == added)
         except Exception as error:
             logger.warning("could not sign off, so the close will wait for this spool: %s", error)
 
@@ -99,12 +101,13 @@ class Sender(Thread):
             if not ours:
                 return False
             self._spool.sync()
+            # First, so that the source waits for this producer even if its events cannot get in.
+            if time.monotonic() >= self._beat_due:
+                self._beat_due = time.monotonic() + self._settings.heartbeat_seconds
+                self._try_to_beat(http)
             first, events = self._spool.oldest(self._batch_size, _MOST_BYTES)
             if events:
                 self._send(http, first, events)
-            if time.monotonic() >= self._beat_due:
-                self._beat_due = time.monotonic() + self._settings.heartbeat_seconds
-                self._beat(http)
         sent, added = self._spool.counts()
         return bool(events) and (sent < first + len(events) - 1 or added - sent >= len(events))
 
@@ -147,6 +150,15 @@ class Sender(Thread):
         except Exception:
             logger.exception("on_problem failed")
 
+    def _try_to_beat(self, http: httpx.Client) -> None:
+        try:
+            self._beat(http)
+        except (_NotTaken, httpx.HTTPError) as error:
+            self._beat_error = _in_words(error)
+            logger.warning("a heartbeat failed: %s", self._beat_error)
+        else:
+            self._beat_error = None
+
     def _beat(self, http: httpx.Client, last: bool = False) -> None:
         at = self._spool.vouchable(lambda: to_micros(self._settings.clock()))
         word = {"producer": self._spool.producer, "sent": self._spool.counts()[0], "last": last}
@@ -155,11 +167,15 @@ class Sender(Thread):
             raise _NotTaken(response)
 
     def _wait_after(self, error: Exception, failures: int) -> None:
-        self.last_error = f"{type(error).__name__}: {error}".removeprefix("_NotTaken: ")
+        self.last_error = _in_words(error)
         logger.warning("will try again, and nothing is lost: %s", self.last_error)
         longest = min(_FIRST_WAIT_SECONDS * 2 ** min(failures, 10), _LONGEST_WAIT_SECONDS)
         asked = getattr(error, "wait_seconds", 0)
         self.stopping.wait(asked + random.uniform(longest / 4, longest))
+
+
+def _in_words(error: Exception) -> str:
+    return str(error) if isinstance(error, _NotTaken) else f"{type(error).__name__}: {error}"
 
 
 def _receipt(response: httpx.Response, events: int) -> Any:

@@ -53,8 +53,7 @@ class Spool:
     def _set_up(self) -> str:
         host = re.sub(r"[^A-Za-z0-9.-]", "", socket.gethostname())[:64]
         # Under a lock, since SQLite does not wait its turn to change a journal's mode.
-        alone = Link(self.folder / "setup.db", "BEGIN EXCLUSIVE;", _WAIT_SECONDS)
-        with closing(alone), alone.use(), self._sending.use() as db:
+        with self._one_at_a_time(), self._sending.use() as db:
             db.execute("PRAGMA journal_mode = WAL")
             self._path.chmod(0o600)
             db.executescript(_TABLES.format(producer=f"{host}-{token_hex(6)}"))
@@ -107,14 +106,17 @@ class Spool:
             db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def join(self) -> None:
-        with self._explained():
+        with self._explained(), self._one_at_a_time():
             self._presence.open()
 
-    def leave(self) -> bool:
-        """Whether this was the last client on the spool."""
-        self._presence.close()
-        with self._locked("EXCLUSIVE") as alone:
-            return alone
+    @contextmanager
+    def leaving(self) -> Iterator[bool]:
+        """Says whether this was the spool's last client. None comes or goes meanwhile."""
+        with self._one_at_a_time():
+            self._presence.close()
+            with self._locked("EXCLUSIVE") as alone:
+                pass
+            yield alone
 
     def turn_to_send(self) -> AbstractContextManager[bool]:
         """It only saves work: what two processes both send is stored once."""
@@ -133,6 +135,13 @@ class Spool:
             yield locked
         finally:
             self._turn.close()
+
+    @contextmanager
+    def _one_at_a_time(self) -> Iterator[None]:
+        with closing(Link(self.folder / "door.db", "", _WAIT_SECONDS)) as door:
+            with door.use() as db:
+                db.execute("BEGIN EXCLUSIVE")
+            yield
 
     @staticmethod
     def _last(db: sqlite3.Connection) -> int:

@@ -6,7 +6,6 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from meterbook.billing.customers import check_known
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.model import Meter
@@ -14,6 +13,7 @@ from meterbook.catalog.terms import open_periods
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, MICROSECOND, When, instant_of
 from meterbook.log.chain import Log
+from meterbook.log.known import check_known
 from meterbook.metering.jobs import Job
 from meterbook.metering.live import measure_live
 from meterbook.periods import Span

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
+from meterbook import names
 from meterbook.errors import nearest
 
 # What other systems call an event's fields, likeliest first. They only guide a search.
@@ -22,7 +23,7 @@ LIKELY_NAMES = frozenset(" ".join(_OTHER_NAMES.values()).split())
 
 def folded(name: str) -> str:
     """A header without its letter case, spaces or punctuation."""
-    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name
+    return re.sub(r"[\W_]+", "", names.folded(name)) or name
 
 
 def matched(headers: Sequence[str], wanted: Collection[str]) -> list[str]:
@@ -30,16 +31,16 @@ def matched(headers: Sequence[str], wanted: Collection[str]) -> list[str]:
     own = [unicodedata.normalize("NFC", header.strip()) for header in headers]
     own = [one if one in wanted else one.removeprefix("data.") for one in own]
     missing = {folded(name): name for name in sorted(wanted) if name not in own}
-    names = [one if one in wanted else missing.get(folded(one), one) for one in own]
+    given = [one if one in wanted else missing.get(folded(one), one) for one in own]
     seen = Counter[str]()
-    for place, name in enumerate(names):
+    for place, name in enumerate(given):
         seen[name] += 1
         if name in wanted and seen[name] > 1:
-            both = f"{headers[names.index(name)]!r} and {headers[place]!r}"
+            both = f"{headers[given.index(name)]!r} and {headers[place]!r}"
             raise ValueError(f"two columns could be {name}: {both}; rename one")
         if not name or seen[name] > 1:
-            names[place] = f"{name or 'column'}_{place + 1}"
-    return names
+            given[place] = f"{name or 'column'}_{place + 1}"
+    return given
 
 
 def likely_column(field: str, columns: Iterable[str]) -> str | None:

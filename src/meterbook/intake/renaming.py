@@ -1,7 +1,6 @@
 """From the names that a vendor's events give customers to the books' own."""
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from sqlalchemy import Connection
 
 from meterbook.catalog import external_ids
@@ -9,11 +8,14 @@ from meterbook.log import keys
 
 
 def to_own_ids(tx: Connection, events: pa.Table, vendor: str) -> pa.Table:
-    own = external_ids.customers_called(tx, vendor, pc.unique(events["customer"]).to_pylist())
-    if not own:
-        return events
-    # An event that was first stored before its id was linked must stay a repeat of that one.
-    stored = keys.already_claimed(tx, events)
     names = events["customer"].to_pylist()
-    renamed = [name if at in stored else own.get(name, name) for at, name in enumerate(names)]
+    own = external_ids.customers_called(tx, vendor, set(names))
+    renamed = [own.get(name, name) for name in names]
+    # A retry must stay a repeat, although its name has been linked, or unlinked, since.
+    earlier = [*((name, name) for name in own), *external_ids.once_called(tx, vendor, set(names))]
+    while earlier:
+        then = dict(earlier)
+        for at in keys.already_claimed(tx, events, [then.get(name) for name in names]):
+            renamed[at] = then[names[at]]
+        earlier = [pair for pair in earlier if then[pair[0]] != pair[1]]
     return events.set_column(0, "customer", pa.array(renamed, pa.string()))

@@ -21,6 +21,8 @@ from meterbook.intake.shapes import Fields, Record, Shaper, as_object, missing
 
 T = TypeVar("T")
 
+_LONGEST_REASON = 2_000
+
 # A row's number in its file, and the record or why there is none.
 Row = tuple[int, Record | BadRow]
 ContentId = Callable[[str, str, int, str], str]
@@ -88,7 +90,10 @@ class Validator:
         except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
             text = reprlib.repr(record)
         reason = str(fault) if self.live else fault.reason
-        return Reject(number, reason, text[:LARGEST_EVENT].encode(errors="backslashreplace"))
+        reason = reason.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+        return Reject(
+            number, reason[:_LONGEST_REASON], text[:LARGEST_EVENT].encode(errors="backslashreplace")
+        )
 
 
 class _Piece:

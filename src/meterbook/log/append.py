@@ -18,6 +18,7 @@ from meterbook.log.versions import Versions
 from meterbook.storage import key_index, rows
 from meterbook.storage.schema import revisions
 
+_WORTH_A_THREAD = 500
 _AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
 
 
@@ -60,12 +61,15 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     judge = Judge(known, Versions(logs), mode)
     judge.decide(_delivered(batch.filter(pc.is_in(batch["seq"], doubtful))))
 
-    # The files are made while the database takes the keys.
+    def packed() -> tuple[pa.Table, list[segments.Packed], str]:
+        return _packed(_to_store(batch, doubtful, judge, mode))
+
+    # A large batch's files are made while the database takes its keys.
     with ThreadPoolExecutor(1) as beside:
-        packing = beside.submit(lambda: _packed(_to_store(batch, doubtful, judge, mode)))
+        packing = beside.submit(packed).result if batch.num_rows >= _WORTH_A_THREAD else packed
         key_index.claim(tx, _claims(offered, doubtful, judge))
-        stored, files, digest = packing.result()
-        last_seq = _store(tx, last, stored, files, digest, now)
+        stored, files, digest = packing()
+    last_seq = _store(tx, last, stored, files, digest, now)
     sizes = pc.value_counts(batch["import_id"]).to_pylist()
     counts = judge.counts({size["values"]: size["counts"] for size in sizes})
     _keep_the_rest(tx, judge, last.seq)

@@ -6,10 +6,8 @@ from sqlalchemy import select
 
 from meterbook import names
 from meterbook.errors import NotFound, Refused, quoted
-from meterbook.log import keys
 from meterbook.log.chain import Log
-from meterbook.log.events import current_view, find, void_version
-from meterbook.log.scope import ALWAYS, Scope
+from meterbook.log.events import current_view, void_version, with_id
 from meterbook.log.versions import Versions
 from meterbook.storage.schema import imports
 
@@ -20,14 +18,10 @@ def cancel(log: Log, source: str | None, kind: str, event_id: str) -> None:
     """Void the source's own event of that type and id, whoever its customer is."""
     kind = names.required(kind, "type")
     event_id = names.required(event_id, "event id", names.LONGEST_ID)
-    with log.database.read() as tx:
-        origins = keys.origins_of(tx, kind, event_id)
-    view = current_view(log)
     own = [
         event
-        for customer, seq in origins.items()
-        for event in find(view, Scope({customer: ALWAYS}, after=seq - 1, through=seq))
-        if event.source == source
+        for event in with_id(current_view(log), event_id)
+        if (event.source, event.type, event.corrects) == (source, kind, None)
     ]
     if not own:
         raise NotFound(f"this source has sent no {quoted(kind)} event with id {quoted(event_id)}")

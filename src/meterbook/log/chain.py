@@ -1,6 +1,6 @@
 """The order of the log. Each batch and decision takes the next seqs, and extends one checksum."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
 from hashlib import sha256
 from typing import Any
@@ -96,6 +96,15 @@ def cut_at(tx: Connection, time: datetime) -> int:
         tx.scalar(select(seq).where(at <= time).order_by(seq.desc()).limit(1)) for seq, at in ends
     )
     return max(int(one or 0) for one in found)
+
+
+def checksums_at(tx: Connection, cuts: Collection[int]) -> dict[int, str]:
+    found = {0: ""}
+    for table, seq in ((batches, batches.c.last_seq), (decisions, decisions.c.seq)):
+        found |= {
+            row[0]: row[1] for row in rows.among(tx, select(seq, table.c.checksum), seq, cuts)
+        }
+    return found
 
 
 def last_decision(tx: Connection, kind: str) -> int:

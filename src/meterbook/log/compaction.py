@@ -133,3 +133,4 @@ def _delete_replaced(log: Log) -> int:
         if not ids:
             return deleted
         deleted += len(ids)
+        log.database.give_way()

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, insert
+from sqlalchemy import Connection, insert, select
 
 from meterbook import codec, names
 from meterbook.errors import Refused
@@ -24,7 +24,7 @@ from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.set_aside import KeptConflict, KeptReject
 from meterbook.log.versions import Version, Versions
 from meterbook.log.view import View
-from meterbook.storage import schema
+from meterbook.storage import rows, schema
 from meterbook.storage.schema import revisions, voided_imports
 
 _FIRST_STRETCH = 50_000
@@ -82,6 +82,20 @@ def find(
                 found = [pa.concat_tables(found).sort_by("seq").slice(0, limit)]
         after, step = stretch.through, 16 * step
     return [_stored_event(row) for row in pa.concat_tables(found).sort_by("seq").to_pylist()]
+
+
+def with_id(view: View, event_id: str, most: int | None = None) -> list[StoredEvent]:
+    """Every version of the events that have an id. The keys say where they are."""
+    with view.database.read() as tx:
+        origins = dict(sorted(keys.origins_of(tx, event_id).items())[:most])
+        corrections = select(revisions.c.customer, revisions.c.seq, revisions.c.origin).where(
+            revisions.c.import_id.is_not(None)
+        )
+        later = rows.among(tx, corrections, revisions.c.origin, origins.values())
+        places = [(customer, seq) for (customer, _), seq in origins.items()]
+        places += ((row.customer, row.seq) for row in later)
+    scopes = (Scope({name: ALWAYS}, after=seq - 1, through=seq) for name, seq in sorted(places))
+    return [event for scope in scopes for event in find(view, scope)]
 
 
 def with_standing(view: View, events: pa.Table) -> pa.Table:

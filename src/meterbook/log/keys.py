@@ -70,21 +70,20 @@ def origin_of(tx: Connection, customer: str, kind: str, event_id: str) -> int:
     )
 
 
-def origins_of(tx: Connection, kind: str, event_id: str) -> dict[str, int]:
-    """As `origin_of`, for each customer that has such an event."""
+def origins_of(tx: Connection, event_id: str) -> dict[tuple[str, str], int]:
+    """As `origin_of`, for each customer and type that has an event with this id."""
     key = key_of(event_id)
     claims = select(event_keys.c.key, event_keys.c.seq).where(
         event_keys.c.key.between(key + _suffix(0), key + _suffix(_MOST_STREAMS))
     )
     seqs = {int.from_bytes(k[-4:]): seq for k, seq in tx.execute(claims) if k[:-4] == key}
-    of_type = select(streams).where(streams.c.type == kind)
-    return {row.customer: seqs[row.id] for row in rows.among(tx, of_type, streams.c.id, seqs)}
+    found = rows.among(tx, select(streams), streams.c.id, seqs)
+    return {(row.customer, row.type): seqs[row.id] for row in found}
 
 
-def already_claimed(tx: Connection, batch: pa.Table) -> set[int]:
-    """The places of the events whose ids the log has, under the customers that they name."""
-    customers = batch["customer"].to_pylist()
-    known = rows.among(tx, select(streams), streams.c.customer, set(customers))
+def already_claimed(tx: Connection, batch: pa.Table, customers: Sequence[str | None]) -> set[int]:
+    """The places of the events whose ids the log has, under these customers."""
+    known = rows.among(tx, select(streams), streams.c.customer, set(customers) - {None})
     suffixes = {(row.customer, row.type): _suffix(row.id) for row in known}
     pairs = zip(customers, batch["type"].to_pylist(), strict=True)
     full = {

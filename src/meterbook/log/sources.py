@@ -194,7 +194,8 @@ class Sources:
         with self._log.database.write() as tx:
             now = self._log.now()
             reach = now if at is None else instant_of(at)
-            if reach > now + SKEW:
+            # A producer whose clock is fast is believed up to now, since refusing would stall it.
+            if reach > now + SKEW and not word:
                 raise Refused(f"a heartbeat cannot vouch for {rfc3339(reach)}: it is in the future")
             if word:
                 producer = names.required(word.producer, "producer's id")
@@ -230,5 +231,7 @@ class Sources:
         summary = f"retired the producer {producer} of the source {name}"
         summary += f", of whose events {found.missing:,} never arrived" * bool(found.missing)
         self._log.decide(tx, "producer.retire", summary, why, source=name, producer=producer)
-        if producers.running(tx, name):
-            _vouched(tx, name, self._log.now(), self._log.now())
+        table = schema.producers.c
+        furthest = select(table.reached).where(table.source == name, table.reached.is_not(None))
+        if reach := tx.scalar(furthest.order_by(table.reached.desc()).limit(1)):
+            _vouched(tx, name, self._log.now(), reach)

@@ -65,6 +65,15 @@ def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
         yield segments.from_parquet(parquet)
 
 
+def first_events(tx: Connection, name: str, count: int) -> pa.Table | None:
+    found: list[pa.Table] = []
+    for batch in batches(tx, name):
+        found.append(batch)
+        if sum(map(len, found)) >= count:
+            break
+    return pa.concat_tables(found)[:count] if found else None
+
+
 def end(tx: Connection, name: str, state: State) -> None:
     tx.execute(update(backfills).where(backfills.c.name == name), {"state": state})
     if state == "approved":  # a rejected one keeps its events, as the record of what was refused

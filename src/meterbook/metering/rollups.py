@@ -25,6 +25,7 @@ from meterbook.storage.database import Database
 from meterbook.storage.schema import rollup_positions, rollups
 
 _PIECES_AT_ONCE = 8_000
+_BUCKETS_IN_A_WRITE = 1_000
 
 # A meter's key, and a whole day of one customer's.
 Bucket = tuple[str, Piece]
@@ -85,10 +86,12 @@ def refresh(database: Database, rebuild: Collection[Piece] = ()) -> Refreshed:
         behind = {key: meters[key] for key in keys}
         for batch in in_batches(changed_days(view, view.streams(), after) | set(rebuild)):
             fresh = summarize(view, behind, batch)
-            with database.write() as tx:
-                if not _is_claimed(tx, view.cut):
+            every = [(key, piece) for piece in sorted(batch) for key in behind]
+            for start in range(0, len(every), _BUCKETS_IN_A_WRITE):
+                if not _replace(
+                    database, view.cut, every[start : start + _BUCKETS_IN_A_WRITE], fresh
+                ):
                     return Refreshed(view.cut, buckets)
-                _replace(tx, [(key, piece) for key in behind for piece in batch], fresh)
             buckets += len(fresh)
     with database.write() as tx:
         if _is_claimed(tx, view.cut):
@@ -109,22 +112,28 @@ def _is_claimed(tx: Connection, cut: int) -> bool:
     return set(tx.scalars(select(rollup_positions.c.claim))) == {cut}
 
 
-def _replace(tx: Connection, buckets: Sequence[Bucket], fresh: Mapping[Bucket, Summary]) -> None:
+def _replace(
+    database: Database, cut: int, buckets: Sequence[Bucket], fresh: Mapping[Bucket, Summary]
+) -> bool:
+    """False, with nothing written, if a later refresh has taken over."""
+
     def place(bucket: Bucket) -> dict[str, Any]:
         return {"customer": bucket[1][0], "meter": bucket[0], "day": bucket[1][1] // DAY}
 
-    if emptied := [place(one) for one in buckets if one not in fresh]:
-        same = [one == bindparam(one.name) for one in rollups.primary_key]
-        tx.execute(delete(rollups).where(*same), emptied)
-    bodies = {bucket: msgspec.msgpack.encode(summary) for bucket, summary in fresh.items()}
-    rows.put(
-        tx,
-        rollups,
-        [
-            place(one) | {"body": body, "checksum": _checksum(one, body)}
-            for one, body in bodies.items()
-        ],
-    )
+    emptied = [place(one) for one in buckets if one not in fresh]
+    bodies = {one: msgspec.msgpack.encode(fresh[one]) for one in buckets if one in fresh}
+    filled = [
+        place(one) | {"body": body, "checksum": _checksum(one, body)}
+        for one, body in bodies.items()
+    ]
+    with database.write() as tx:
+        if not _is_claimed(tx, cut):
+            return False
+        if emptied:
+            same = [one == bindparam(one.name) for one in rollups.primary_key]
+            tx.execute(delete(rollups).where(*same), emptied)
+        rows.put(tx, rollups, filled)
+    return True
 
 
 def _checksum(bucket: Bucket, body: bytes) -> str:

@@ -6,26 +6,17 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from meterbook import codec
 from meterbook.billing import reviews
-from meterbook.billing.shortfall import Unbilled
 from meterbook.connectors import webhooks
 from meterbook.log import sources
 from meterbook.log.chain import Log
 from meterbook.log.sources import Positions
 from meterbook.money import Currency
-from meterbook.monitor import alerts, rota
+from meterbook.monitor import alerts, figures, rota
 from meterbook.monitor.rota import TaskState
 
 # Whole numbers under their labels. Money is in minor units.
 Tally = Counter[tuple[str, ...]]
-
-
-class CloseSummary(Struct, frozen=True):
-    """What the scheduler keeps of its last close."""
-
-    issued: int = 0
-    blocked: int = 0
 
 
 class Gauges(Struct, frozen=True):
@@ -45,12 +36,12 @@ def read(log: Log) -> Gauges:
     now = log.now()
     with log.database.read() as tx:
         opened, endpoints = reviews.load(tx), webhooks.listed(tx)
-        unbilled = codec.decode(rota.result_of(tx, "unbilled") or "[]", list[Unbilled])
+        unbilled, outlook = figures.UNBILLED.stored(tx), figures.OUTLOOK.stored(tx)
         found = Gauges(
             now,
             sources.positions_of(sources.load(tx), now),
             len(opened),
-            codec.decode(rota.result_of(tx, "close") or "{}", CloseSummary).blocked,
+            len(outlook.value.blocked) if outlook else 0,
             list(rota.load(tx).values()),
             *(Tally() for _ in range(5)),
         )
@@ -58,7 +49,7 @@ def read(log: Log) -> Gauges:
     for review in opened:
         if review.kind == "late_usage":
             found.held[review.currency,] += abs(Currency.of(review.currency).minor(review.amount))
-    for one in unbilled:
+    for one in unbilled.value if unbilled else ():
         found.unbilled_events[one.reason,] += one.events
         if one.currency and one.amount is not None:
             found.unbilled[one.reason, one.currency] += Currency.of(one.currency).minor(one.amount)

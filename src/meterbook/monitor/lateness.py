@@ -15,7 +15,6 @@ from msgspec.structs import asdict
 
 from meterbook.billing import closed
 from meterbook.billing.closed import ClosedPeriod
-from meterbook.billing.customers import check_known
 from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.snapshot import Snapshot
 from meterbook.billing.unbilled import of_closed_periods
@@ -37,6 +36,7 @@ from meterbook.intake.options import FileOptions, Wanted, no_progress
 from meterbook.intake.reading import Reader
 from meterbook.intake.spool import Spool
 from meterbook.log.chain import Log
+from meterbook.log.known import check_known
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.monitor.arrivals import ARRIVALS, in_log, load_arrivals
 from meterbook.monitor.spread import Bin, Spread, histogram, in_words, seconds, spreads
@@ -72,6 +72,7 @@ class Lateness(Spread, frozen=True, kw_only=True):
     by_source: Sequence[Spread]
     by_customer: Sequence[Spread]
     by_period: Sequence[Spread]  # by the month of the event, in UTC
+    by_day: Sequence[Spread]  # by the day of arrival, in UTC; the last 90 that had any
     apart: Sequence[Spread]  # backfills, and files with no source
     grace_seconds: Decimal
     recommended_grace: str | None
@@ -146,7 +147,8 @@ def _report(
         load_arrivals(bench, arrivals)
         (overall,) = spreads(bench, "path", _LIVE) or [Spread(name="live")]
         month = "strftime(make_timestamp(occurred_at), '%Y-%m')"
-        groups = [spreads(bench, name, _LIVE) for name in ("source", "customer", month)]
+        day = "CAST(CAST(make_timestamp(ingested_at) AS DATE) AS VARCHAR)"
+        groups = [spreads(bench, name, _LIVE) for name in ("source", "customer", month, day)]
         bins, apart = histogram(bench, _LIVE), spreads(bench, "path", f"NOT {_LIVE}")
     # Where plans differ, the strictest is the one that lateness hurts first.
     policies = [(plan.policy, plan.interval) for plan in plans] or [(Policy(), "month")]
@@ -162,6 +164,7 @@ def _report(
         by_source=groups[0],
         by_customer=groups[1],
         by_period=groups[2],
+        by_day=groups[3][-90:],
         apart=apart,
         grace_seconds=seconds(grace // MICROSECOND),
         recommended_grace=format_duration(advised) if advised else None,

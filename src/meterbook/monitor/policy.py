@@ -7,7 +7,6 @@ from datetime import timedelta
 
 from msgspec import Struct
 
-from meterbook.billing.customers import unknown
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.model import Plan, Policy
@@ -16,6 +15,7 @@ from meterbook.decimals import plain
 from meterbook.errors import NotFound, did_you_mean, quoted
 from meterbook.instants import FOREVER, MICROSECOND, format_duration
 from meterbook.log.chain import Log
+from meterbook.log.known import unknown
 from meterbook.periods import Span
 
 

@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, update
 
 from meterbook import codec
 from meterbook.instants import EPOCH
@@ -73,7 +73,7 @@ class Rota:
         # A task that has grown slow is run less often, so that it cannot crowd out ingestion.
         rest = max(every, min(5 * (now - started), _LONGEST_REST))
         with self._database.write() as tx:
-            _save(tx, TaskState(name, now + rest, succeeded_at=now), result)
+            _save(tx, TaskState(name, now + rest, succeeded_at=now), result=result)
 
     def failed(self, name: str, now: datetime, error: str) -> None:
         with self._database.write() as tx:
@@ -82,6 +82,14 @@ class Rota:
             _save(tx, TaskState(name, due_at, None, task.succeeded_at, task.failures + 1, error))
 
 
-def _save(tx: Connection, task: TaskState, result: str | None = None) -> None:
-    row = {"name": task.name, "body": codec.encode(task)}
-    rows.put(tx, tasks, [{**row, "result": result or result_of(tx, task.name)}])
+def _save(tx: Connection, task: TaskState, **more: str) -> None:
+    row = {"body": codec.encode(task), **more}
+    if not tx.execute(update(tasks).where(tasks.c.name == task.name), row).rowcount:
+        rows.add(tx, tasks, [{"name": task.name, **row}])
+
+
+def hasten(database: Database, name: str) -> None:
+    """Make a task due now, unless it is running."""
+    with database.write() as tx:
+        if (task := load(tx).get(name)) and not task.holder:
+            _save(tx, replace(task, due_at=EPOCH))

@@ -11,7 +11,7 @@ from meterbook.decimals import round_half_up, trimmed
 from meterbook.instants import MICROSECOND, format_duration, parse_duration
 from meterbook.workbench import Workbench
 
-_BINS = {"100ms": timedelta(milliseconds=100)} | {
+BINS = {"100ms": timedelta(milliseconds=100)} | {
     text: parse_duration(text)
     for text in ("1s", "10s", "1m", "10m", "1h", "6h", "1d", "3d", "7d", "30d")
 }
@@ -67,12 +67,12 @@ def spreads(bench: Workbench, name: str, where: str) -> list[Spread]:
 
 
 def histogram(bench: Workbench, where: str) -> Sequence[Bin]:
-    limits = [one // MICROSECOND for one in _BINS.values()]
+    limits = [one // MICROSECOND for one in BINS.values()]
     place = " + ".join(f"CAST(late > {limit} AS INTEGER)" for limit in limits)
     counts = dict(
         bench.execute(f"SELECT {place}, count(*) FROM arrivals WHERE {where} GROUP BY 1").fetchall()
     )
-    bins = [(f"up to {label}", seconds(limit)) for label, limit in zip(_BINS, limits, strict=True)]
+    bins = [(f"up to {label}", seconds(limit)) for label, limit in zip(BINS, limits, strict=True)]
     every: list[tuple[str, Decimal | None]] = [*bins, ("later", None)]
     return [
         Bin(*one, counts.get(n, 0))

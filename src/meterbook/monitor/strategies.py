@@ -33,6 +33,13 @@ from meterbook.pricing.rating import rate
 from meterbook.workbench import workbench
 
 Strategy = Literal["next_invoice", "amendment", "discard", "clock", "wait"]
+STRATEGIES = {
+    "next_invoice": "adjust on the next invoice",
+    "amendment": "amend",
+    "discard": "discard late usage",
+    "clock": "close by the clock, and discard",
+    "wait": "wait for everything",
+}
 
 # A number for a subscription, and one of its periods.
 _Period = tuple[int, Terms]

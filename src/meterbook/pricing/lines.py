@@ -32,6 +32,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     quantity: Decimal | None = None
     amount: Decimal
     adjustment_for_period: datetime | None = None
+    adjusted_period: str | None = None  # that period's name
     model: PriceModel | None = None
     unit_price: Decimal | None = None  # None where there are tiers
     per: Decimal | None = None  # for a package, its size
@@ -42,6 +43,13 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     plan: str | None = None
     # Which line of its period this is. An adjustment has the `ref` of the line that it corrects.
     ref: str
+
+    @property
+    def item(self) -> str:
+        """The description, without the words that make it an adjustment."""
+        if self.adjusted_period is None:
+            return self.description
+        return self.description.partition(": ")[2]
 
     @property
     def slice(self) -> int | None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
@@ -9,8 +11,8 @@ from meterbook import codec
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
 from meterbook.books import Books
-from meterbook.monitor import notices
-from meterbook.monitor.gauges import CloseSummary
+from meterbook.monitor import figures, notices
+from meterbook.monitor.figures import Report
 
 
 class Task(Struct, frozen=True):
@@ -22,13 +24,13 @@ class Task(Struct, frozen=True):
         return codec.encode(self.work(books))
 
 
-def _close(books: Books) -> CloseSummary:
+def _close(books: Books) -> int:
     closing = close(books.log, Request(scheduled=True))
     notices.announce_waiting(books.log, closing)
-    return CloseSummary(len(closing.issued), len(closing.blocked))
+    return len(closing.issued)
 
 
-def _spend(books: Books) -> int:
+def _thresholds(books: Books) -> int:
     return notices.announce_spend(books.log)
 
 
@@ -36,19 +38,32 @@ def _reconcile(books: Books) -> int:
     return len(books.reconcile().diffs)
 
 
+def _work_out(report: Report[Any], books: Books) -> object:
+    return report.afresh(books.log)
+
+
+def _keeping(report: Report[Any], every: timedelta) -> Task:
+    return Task(report.name, every, partial(_work_out, report))
+
+
 # Each lane has a process of its own, so that a long check delays no invoice.
 LANES = [
     [
         Task("close", timedelta(seconds=15), _close),
-        Task("spend", timedelta(seconds=30), _spend),
+        Task("thresholds", timedelta(seconds=30), _thresholds),
+        _keeping(figures.OUTLOOK, timedelta(minutes=1)),
     ],
     [
         Task("refresh", timedelta(minutes=1), Books.refresh),
         Task("compact", timedelta(minutes=2), Books.compact),
+        _keeping(figures.SPEND, timedelta(minutes=5)),
     ],
     [
         Task("alerts", timedelta(minutes=5), Books.alerts),
-        Task("unbilled", timedelta(minutes=15), Books.unbilled),
+        _keeping(figures.UNBILLED, timedelta(minutes=15)),
+        _keeping(figures.LATENESS, timedelta(hours=1)),
+        _keeping(figures.REVENUE, timedelta(hours=1)),
+        _keeping(figures.POLICIES, timedelta(days=1)),
         Task("reconcile", timedelta(days=1), _reconcile),
     ],
 ]

@@ -13,6 +13,7 @@ from meterbook.api import app, helpers
 from meterbook.api.calls import Service
 from meterbook.api.front import Front
 from meterbook.api.helpers import Whereabouts
+from meterbook.console import site
 from meterbook.errors import Refused
 from meterbook.server import logs, routine
 from meterbook.server.scheduler import Scheduler
@@ -50,7 +51,7 @@ def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
 
 def server_of(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
-        Front(app.build(service), service.metrics),
+        Front(app.build(service, site.routes()), service.metrics),
         interface="asgi3",
         ws="none",
         log_config=None,

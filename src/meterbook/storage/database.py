@@ -16,7 +16,7 @@ Location = str | PathLike[str]
 
 # A writer waits its turn behind a large batch rather than fail.
 _SQLITE_WAIT_SECONDS = 600
-_SQLITE_TURN_SECONDS = 0.03
+_SQLITE_TURN_SECONDS = 0.01
 _NOTICE_AN_OUTAGE = {
     "connect_timeout": 15,
     "keepalives_idle": 15,
@@ -66,7 +66,7 @@ class Database:
         """The one write transaction. It is durable when the block ends."""
         with self.connect() as tx, tx.begin():
             if self.path:
-                tx.exec_driver_sql("BEGIN IMMEDIATE")
+                _take_turn(tx.connection.driver_connection)
             else:
                 tx.exec_driver_sql("SELECT 1 FROM head FOR UPDATE")
             yield tx
@@ -84,9 +84,28 @@ class Database:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_NOTADB:
             return Refused(f"{self.name} does not hold Meterbook books: {cause}")
+        if isinstance(error, self._engine.dialect.loaded_dbapi.DataError):  # no outage, so no retry
+            return Refused(f"the books cannot hold a value that was given: {cause}")
         if code == sqlite3.SQLITE_CORRUPT:
             return Damaged(f"{self.name} is damaged: {cause}; restore it from a backup")
         return Unavailable(f"the books at {self.name} cannot be used: {cause}")
+
+
+def _take_turn(connection: Any) -> None:
+    """Begin to write. Left to itself, SQLite would look for the lock only ten times a second."""
+    deadline = time.monotonic() + _SQLITE_WAIT_SECONDS
+    connection.execute("PRAGMA busy_timeout = 2")
+    try:
+        while True:
+            try:
+                connection.execute("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
+                if not busy or time.monotonic() > deadline:
+                    raise
+    finally:
+        connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_SECONDS * 1_000}")
 
 
 def _sqlite(path: Path, durable: bool) -> Engine:

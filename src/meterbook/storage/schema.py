@@ -218,6 +218,8 @@ documents = Table(
     _id(),
     *_required(number=Text, prefix=Text, serial=BigInteger, customer=Text),
     *_required(subscription_id=BigInteger, cut=BigInteger, seq=BigInteger),
+    # For searching. `month` is of its period's start; `words` are its names, in folded case.
+    *_required(kind=Text, month=Text, adjusts=Boolean, words=Text),
     *_required(body=Text, basis=Text, checksum=Text),
     UniqueConstraint("number", name="documents_number_once"),
     Index("documents_by_series", "prefix", "serial"),
@@ -285,8 +287,8 @@ producers = Table(
 external_ids = Table(
     "external_ids",
     metadata,
-    *_keyed(id=Text, system=Text),
-    *_required(customer=Text),
+    *_keyed(id=Text, system=Text, customer=Text),
+    *_required(current=Boolean),
     Index("external_ids_by_customer", "customer"),
 )
 
@@ -304,6 +306,15 @@ passes = Table(
     metadata,
     *_keyed(hash=Text),
     *_required(key_id=BigInteger, purpose=Text, expires_at=Instant),
+)
+
+portal_links = Table(
+    "portal_links",
+    metadata,
+    _id(),
+    *_required(hash=Text, customer=Text, created_at=Instant, expires_at=Instant, revoked=Boolean),
+    UniqueConstraint("hash", name="portal_links_hash_once"),
+    Index("portal_links_by_customer", "customer"),
 )
 
 # The edits that came with an idempotency key.

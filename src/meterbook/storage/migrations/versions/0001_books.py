@@ -257,6 +257,10 @@ def _create_tables() -> None:
         Column("subscription_id", BigInteger, nullable=False),
         Column("cut", BigInteger, nullable=False),
         Column("seq", BigInteger, nullable=False),
+        Column("kind", Text, nullable=False),
+        Column("month", Text, nullable=False),
+        Column("adjusts", Boolean, nullable=False),
+        Column("words", Text, nullable=False),
         Column("body", Text, nullable=False),
         Column("basis", Text, nullable=False),
         Column("checksum", Text, nullable=False),
@@ -338,7 +342,8 @@ def _create_tables() -> None:
         "external_ids",
         Column("id", Text, primary_key=True),
         Column("system", Text, primary_key=True),
-        Column("customer", Text, nullable=False),
+        Column("customer", Text, primary_key=True),
+        Column("current", Boolean, nullable=False),
         Index("external_ids_by_customer", "customer"),
     )
     op.create_table(
@@ -358,6 +363,17 @@ def _create_tables() -> None:
         Column("key_id", BigInteger, nullable=False),
         Column("purpose", Text, nullable=False),
         Column("expires_at", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "portal_links",
+        _id("id"),
+        Column("hash", Text, nullable=False),
+        Column("customer", Text, nullable=False),
+        Column("created_at", BigInteger, nullable=False),
+        Column("expires_at", BigInteger, nullable=False),
+        Column("revoked", Boolean, nullable=False),
+        UniqueConstraint("hash", name="portal_links_hash_once"),
+        Index("portal_links_by_customer", "customer"),
     )
     op.create_table(
         "requests",

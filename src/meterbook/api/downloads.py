@@ -1,0 +1,28 @@
+"""A document's files, as answers."""
+
+import re
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from litestar import Response
+
+from meterbook.books import Books
+from meterbook.rendering import documents
+
+PDF, ZIP = "application/pdf", "application/zip"
+
+
+def pdf_of(books: Books, number: str) -> bytes:
+    return documents.as_pdf(books.invoices.show(number), books.invoices.related(number).corrects)
+
+
+def evidence_of(books: Books, number: str) -> bytes:
+    with TemporaryDirectory(prefix="meterbook-") as folder:
+        books.evidence(number, path := Path(folder, "evidence.zip"))
+        return path.read_bytes()
+
+
+def download(content: bytes, name: str, media_type: str) -> Response[bytes]:
+    plain_name = re.sub(r"[^A-Za-z0-9._-]", "-", name)
+    headers = {"Content-Disposition": f'attachment; filename="{plain_name}"'}
+    return Response(content, media_type=media_type, headers=headers)

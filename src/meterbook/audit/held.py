@@ -1,0 +1,59 @@
+"""What a person needs to see before deciding on a held adjustment."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from meterbook.billing import closed, late
+from meterbook.billing.reviews import Review, Reviews
+from meterbook.log.chain import Log
+from meterbook.log.events import StoredEvent, current_view, find
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.metering.readings import billable_events
+from meterbook.pricing.lines import Line
+
+
+class Held(Struct, frozen=True):
+    review: Review
+    # Each line of the period: as it has been billed, and as it now rates.
+    lines: Sequence[tuple[Line | None, Line | None]] = ()
+    changed: int = 0  # events that have come or gone since it was last billed
+    events: Sequence[StoredEvent] = ()  # a page of them; those that have gone are not standing
+    outdated: bool = False  # its events have changed since the review was opened
+
+
+def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
+    review = Reviews(log).show(review_id)
+    if review.kind != "late_usage" or review.state != "open":
+        return Held(review)
+    with log.database.read() as tx:
+        period = closed.find(tx, review.key)
+    view = current_view(log)
+    (now,) = late.rerate(view, [period])
+    job = Job.of(period.terms, now.bounds)
+    before, after = (_seqs(one, job) for one in (View(log.database, period.posted_cut), view))
+    changed = pa.concat_arrays(
+        [
+            one.filter(pc.invert(pc.is_in(one, other)))
+            for one, other in ((before, after), (after, before))
+        ]
+    )
+    page = changed.sort()[skip : skip + limit].to_pylist()
+    events = []
+    if page:
+        scope = Scope({review.customer: (0, job.edges[-1])}, after=page[0] - 1, through=page[-1])
+        events = find(view, scope, pc.field("seq").isin(page))
+    old, new = ({line.identity: line for line in one} for one in (period.billed, now.rating.lines))
+    lines = [(old.get(key), new.get(key)) for key in {**new, **old}]
+    return Held(review, lines, len(changed), events, now.signature != review.signature)
+
+
+def _seqs(view: View, job: Job) -> pa.Array:
+    parts = billable_events(view, job) if job.meters else ()
+    return pa.chunked_array(
+        [one for part in parts for one in part["seq"].chunks], pa.int64()
+    ).combine_chunks()

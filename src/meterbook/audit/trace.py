@@ -1,0 +1,81 @@
+"""From an event to the lines that billed it."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from sqlalchemy import select
+
+from meterbook import names
+from meterbook.audit.explain import reach_of
+from meterbook.billing.documents import Posting
+from meterbook.billing.invoices import Document
+from meterbook.instants import MICROSECOND
+from meterbook.log.chain import Log
+from meterbook.log.events import StoredEvent, current_view, with_id
+from meterbook.log.view import View
+from meterbook.metering.jobs import Job
+from meterbook.metering.readings import readings
+from meterbook.periods import Span
+from meterbook.pricing.lines import Line
+from meterbook.storage.schema import documents
+
+_MOST_WITH_ONE_ID = 20
+
+
+class Billed(Struct, frozen=True):
+    number: str
+    # Each line's number and words. There are none if it changed no quantity, as in a peak.
+    lines: Sequence[tuple[int, str]]
+    late: bool
+
+
+class Trace(Struct, frozen=True):
+    event: StoredEvent
+    billed: Sequence[Billed]  # the first document of each subscription to count it
+    closed: bool  # whether a period that holds it has been invoiced
+
+
+def trace(log: Log, event_id: str) -> list[Trace]:
+    view, wanted = current_view(log), names.required(event_id, "event id", 2 * names.LONGEST_ID)
+    return [_trace(view, one) for one in with_id(view, wanted, _MOST_WITH_ONE_ID)]
+
+
+def _trace(view: View, event: StoredEvent) -> Trace:
+    query = select(documents).where(documents.c.customer == event.customer).order_by("id")
+    with view.database.read() as tx:
+        holding = [
+            (one, posting)
+            for one in map(Document.of, tx.execute(query))
+            for posting in one.basis.postings
+            if posting.terms.period.holds(event.occurred_at)
+        ]
+    billed: dict[int, Billed] = {}
+    for one, posting in holding:
+        if one.subscription_id not in billed and one.basis.cut >= event.seq:
+            counting = list(_counting(View(view.database, one.basis.cut), posting, event))
+            late = posting.billed is not None
+            period = posting.terms.period.start if late else None
+            lines = [
+                (place, line.description)
+                for place, line in enumerate(one.invoice.lines, 1)
+                if line.adjustment_for_period == period
+                and line.identity in {each.identity for each in counting}
+            ]
+            if counting:
+                billed[one.subscription_id] = Billed(str(one.invoice.number), lines, late)
+    return Trace(event, list(billed.values()), bool(holding))
+
+
+def _counting(view: View, posting: Posting, event: StoredEvent) -> Iterator[Line]:
+    """The period's lines whose quantity the event is part of."""
+    terms, instant = posting.terms, Span(event.occurred_at, event.occurred_at + MICROSECOND)
+    for name, meter in terms.meters.items():
+        if meter.event != event.type:
+            continue
+        found = readings(view, Job(event.customer, [instant], {}, posting.bounds), meter)
+        for row in found.to_pylist():
+            if row["seq"] == event.seq and row["value"] is not None:
+                for line in (one for one in posting.rated if one.meter == name):
+                    span, takes = reach_of(terms, line)
+                    if span.holds(event.occurred_at) and takes(tuple(row["dimensions"])):
+                        yield line

@@ -1,0 +1,70 @@
+"""The pages for support: finding a customer, and all about one."""
+
+from asyncio import to_thread
+from typing import Any
+
+from litestar import Response, get, post
+from msgspec.structs import replace
+
+from meterbook.api.calls import Call
+from meterbook.api.paging import AfterName, Text
+from meterbook.billing.invoices import Search
+from meterbook.books import Books
+from meterbook.catalog.account import Customer
+from meterbook.console.pages import ROWS, go_to, under
+from meterbook.console.sessions import HOME, field, page
+from meterbook.errors import Refused
+from meterbook.log.known import check_known
+from meterbook.monitor.arrivals import recent_arrivals
+from meterbook.rendering.sheet import sheet_of
+
+_INVOICES_SHOWN = 12
+
+
+def details_of(books: Books, name: str) -> Customer:
+    return books.customers.find(name) or Customer(name)
+
+
+@get("/customers", sync_to_thread=True)
+def listed(request: Call, q: Text = None, after: AfterName = "") -> Response[str]:
+    found = request.books.customers.search(q or "", after=after, limit=ROWS + 1)
+    return page(request, "customers.html", found=found, q=q or "")
+
+
+def _everything(books: Books, name: str) -> dict[str, Any]:
+    check_known(books.log, name)
+    coming = books.preview(name)
+    return {
+        "customer": details_of(books, name),
+        "subscriptions": books.subscriptions.list(name),
+        "usage": books.usage(name),
+        "previews": [sheet_of(one, {}) for one in coming.issued[:_INVOICES_SHOWN]],
+        "coming": replace(coming, issued=[]),
+        "found": books.invoices.search(Search(customer=name), None, _INVOICES_SHOWN + 1),
+        "arrivals": recent_arrivals(books.log, name),
+        "links": books.portal.list(name),
+    }
+
+
+@get("/customer")
+async def shown(request: Call, id: Text = None) -> Response[str]:
+    return page(request, "customer.html", **await request.heavy(_everything, id or ""))
+
+
+@post("/portal-links")
+async def make_link(request: Call) -> Response[str]:
+    customer, life = await field(request, "customer"), await field(request, "expires_in")
+    link = await to_thread(request.books.portal.create, customer, life)
+    origin = request.headers.get("origin") or str(request.base_url).rstrip("/")
+    return page(request, "portal_link.html", link=link, origin=origin)
+
+
+@post("/portal-links/revoke")
+async def revoke_link(request: Call) -> Response[str]:
+    if not ((link := await field(request, "link")).isdecimal() and len(link) < 19):
+        raise Refused("there is no such link")
+    await to_thread(request.books.portal.revoke, int(link))
+    return go_to(under(HOME, "customer", id=await field(request, "customer")))
+
+
+ROUTES = [listed, shown, make_link, revoke_link]

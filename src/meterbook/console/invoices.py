@@ -1,0 +1,77 @@
+"""The pages about documents."""
+
+from asyncio import to_thread
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+from litestar import Response, get
+from litestar.params import QueryParameter
+
+from meterbook.api.calls import Call
+from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
+from meterbook.api.paging import AfterNumber, Id, Name, Text
+from meterbook.billing.invoices import Search
+from meterbook.books import Books
+from meterbook.console.pages import ROWS
+from meterbook.console.sessions import page
+from meterbook.rendering.sheet import row_of, sheet_of
+
+
+def document(books: Books, number: str) -> dict[str, Any]:
+    invoice, related = books.invoices.show(number), books.invoices.related(number)
+    return {"invoice": invoice, "related": related, "sheet": sheet_of(invoice, related.corrects)}
+
+
+def line_of(books: Books, number: str, line: int, after: int) -> dict[str, Any]:
+    (story,) = books.explain(number, line, skip=after, limit=ROWS).lines
+    invoice = books.invoices.show(number)
+    return {
+        "invoice": invoice,
+        "zone": ZoneInfo(invoice.timezone),
+        "story": story,
+        "row": row_of(line, story.line),
+        "after": after,
+    }
+
+
+@get("/invoices", sync_to_thread=True)
+def listed(
+    request: Call,
+    q: Text = None,
+    customer: Text = None,
+    kind: Text = None,
+    month: Text = None,
+    before: Text = None,
+) -> Response[str]:
+    adjusting = kind == "adjusting"
+    wanted = Search((q or "")[:500], customer, None if adjusting else kind, month, adjusting)
+    found = request.books.invoices.search(wanted, before, ROWS + 1)
+    asked = {"q": q or "", "customer": customer, "kind": kind, "month": month or ""}
+    return page(request, "invoices.html", found=found, asked=asked)
+
+
+@get("/invoices/{number:str}")
+async def shown(
+    request: Call, number: Name, verify: Annotated[bool, QueryParameter()] = False
+) -> Response[str]:
+    checked = await request.heavy(Books.verify, number, whole_log=False) if verify else None
+    found = await to_thread(document, request.books, number)
+    return page(request, "invoice.html", checked=checked, **found)
+
+
+@get("/invoices/{number:str}/lines/{line:int}")
+async def line(request: Call, number: Name, line: Id, after: AfterNumber = 0) -> Response[str]:
+    return page(request, "line.html", **await request.heavy(line_of, number, line, after))
+
+
+@get("/invoices/{number:str}/pdf")
+async def pdf(request: Call, number: Name) -> Response[bytes]:
+    return download(await request.heavy(pdf_of, number), f"{number}.pdf", PDF)
+
+
+@get("/invoices/{number:str}/evidence")
+async def evidence(request: Call, number: Name) -> Response[bytes]:
+    return download(await request.heavy(evidence_of, number), f"{number}.zip", ZIP)
+
+
+ROUTES = [listed, shown, line, pdf, evidence]

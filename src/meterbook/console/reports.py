@@ -1,0 +1,111 @@
+"""The pages about the whole books: the overview, lateness, reconciliation and revenue."""
+
+from asyncio import to_thread
+from typing import Any
+
+from litestar import Response, get, post
+from msgspec.structs import replace
+
+from meterbook.api.calls import Call
+from meterbook.api.paging import AfterNumber, Number
+from meterbook.billing import reviews
+from meterbook.books import Books
+from meterbook.console.pages import ROWS, go_to, under
+from meterbook.console.sessions import HOME, field, page
+from meterbook.errors import NotFound
+from meterbook.log import imports, set_aside, staging
+from meterbook.monitor import alerts, figures, rota
+from meterbook.monitor.strategies import STRATEGIES
+
+_PAGE_OF = {
+    "lateness": "lateness",
+    "policies": "lateness",
+    "revenue": "revenue",
+    "unbilled": "events",
+}
+
+
+def _overview(books: Books) -> dict[str, Any]:
+    with books.log.database.read() as tx:
+        needs = {
+            "reviews": reviews.load(tx),
+            "alerts": list(alerts.open_ones(tx).values()),
+            "backfills": [one for one in staging.listed(tx) if one.state == "staged"],
+            "set_aside": set_aside.open_counts(tx),
+            "unfinished": imports.cut_short(tx),
+        }
+    unbilled = figures.UNBILLED.read(books.log)
+    return needs | {
+        "positions": books.sources.list(),
+        "outlook": figures.OUTLOOK.read(books.log),
+        "spend": figures.SPEND.read(books.log),
+        "uncovered": sum(
+            one.events
+            for one in (unbilled.value if unbilled else ())
+            if one.reason in ("no_subscription", "unmetered")
+        ),
+    }
+
+
+@get("/")
+async def overview(request: Call, issued: Number = None) -> Response[str]:
+    return page(request, "overview.html", issued=issued, **await request.heavy(_overview))
+
+
+def _close(books: Books) -> int:
+    issued = len(books.close().issued)
+    for report in (figures.OUTLOOK, figures.SPEND):
+        rota.hasten(books.log.database, report.name)
+    return issued
+
+
+@post("/close")
+async def close(request: Call) -> Response[str]:
+    return go_to(f"{HOME}?issued={await request.heavy(_close)}")
+
+
+@post("/figures", needs="read")
+async def work_out_again(request: Call) -> Response[str]:
+    if (name := await field(request, "name")) not in figures.NAMES:
+        raise NotFound("there is no such report")
+    await to_thread(rota.hasten, request.books.log.database, name)
+    return go_to(under(HOME, *[_PAGE_OF[name]] if name in _PAGE_OF else []))
+
+
+def _lateness(books: Books) -> dict[str, Any]:
+    report, latest = figures.LATENESS.read(books.log), []
+    if report:
+        latest = sorted(report.value.by_customer, key=lambda one: one.p99_seconds or 0)[::-1][:15]
+        report = replace(report, value=replace(report.value, by_customer=latest))
+    return {"report": report, "policies": figures.POLICIES.read(books.log)}
+
+
+@get("/lateness")
+async def lateness(request: Call) -> Response[str]:
+    return page(request, "lateness.html", strategies=STRATEGIES, **await request.heavy(_lateness))
+
+
+def _revenue(books: Books) -> object:
+    return figures.REVENUE.read(books.log)
+
+
+@get("/revenue")
+async def revenue(request: Call) -> Response[str]:
+    return page(request, "revenue.html", report=await request.heavy(_revenue))
+
+
+@get("/reconciliations", sync_to_thread=True)
+def reconciliations(request: Call, run: Number = None, after: AfterNumber = 0) -> Response[str]:
+    runs = list(reversed(request.books.reconciliations()))
+    shown = next((one for one in runs if run in (None, one.id)), None)
+    if run and not shown:
+        raise NotFound(f"there is no reconciliation {run}")
+    return page(request, "reconciliations.html", runs=runs[:ROWS], run=shown, after=after)
+
+
+@post("/reconciliations")
+async def reconcile(request: Call) -> Response[str]:
+    return go_to(under(HOME, "reconciliations", run=(await request.heavy(Books.reconcile)).id))
+
+
+ROUTES = [overview, close, work_out_again, lateness, revenue, reconciliations, reconcile]

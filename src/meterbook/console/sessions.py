@@ -1,0 +1,106 @@
+"""Signing in to the console, and checking each request that follows."""
+
+from asyncio import to_thread
+from hashlib import sha256
+from secrets import compare_digest
+from typing import Any
+from urllib.parse import urlsplit
+
+from litestar import Response, get, post
+from litestar.datastructures import Cookie
+from litestar.exceptions import PermissionDeniedException
+from litestar.handlers import BaseRouteHandler
+
+from meterbook.access import passes
+from meterbook.access.keys import Key
+from meterbook.addresses import is_loopback
+from meterbook.api.calls import Call
+from meterbook.api.paging import Text
+from meterbook.console.pages import go_to, render
+from meterbook.errors import Unauthorized
+
+HOME, SIGN_IN = "/console", "/console/sign-in"
+_COOKIE = "meterbook_session"
+
+
+async def require_session(request: Any, handler: BaseRouteHandler) -> None:
+    secret = request.cookies.get(_COOKIE, "")
+    key = secret and await to_thread(passes.holder, request.service.books.log, secret, "session")
+    if not key:
+        raise Unauthorized("sign in")
+    request.scope["user"] = key
+    changes = request.method != "GET"
+    if changes:
+        _refuse_other_sites(request)
+        if not compare_digest((await field(request, "csrf")).encode(), _token(request).encode()):
+            raise PermissionDeniedException("that form is out of date; go back and reload it")
+    if not key.may(needs := handler.opt.get("needs", "approve" if changes else "read")):
+        raise PermissionDeniedException(f"this needs the scope {needs}; your key has {key.scope}")
+
+
+def _token(request: Call) -> str:
+    """Only a page of this session can hold it, and it does not give the session away."""
+    return sha256(f"csrf {request.cookies[_COOKIE]}".encode()).hexdigest()
+
+
+def _refuse_other_sites(request: Call) -> None:
+    if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
+        raise PermissionDeniedException("that form was sent from another site")
+
+
+async def fields(request: Call, name: str) -> list[str]:
+    return [one for one in (await request.form()).getall(name, []) if isinstance(one, str)]
+
+
+async def field(request: Call, name: str) -> str:
+    return next(iter(await fields(request, name)), "")
+
+
+def page(request: Call, name: str, status: int = 200, **values: object) -> Response[str]:
+    """A page of the console, for whoever is signed in."""
+    books = request.service.books
+    frame = {"key": request.user, "csrf": _token(request), "here": request.scope["path"]}
+    return render(name, status, **frame, sandbox=books.sandbox, now=books.log.now(), **values)
+
+
+def _signed_in(request: Call, key: Key) -> Response[str]:
+    session, response = passes.issue(request.service.books.log, key, "session"), go_to(HOME)
+    secure = not _is_plain_and_local(request)
+    response.set_cookie(Cookie(_COOKIE, HOME, session.secret, secure=secure, httponly=True))
+    return response
+
+
+def _is_plain_and_local(request: Call) -> bool:
+    """Safari drops a Secure cookie there. Behind a proxy, only `Origin` is the browser's word."""
+    if origin := request.headers.get("origin"):
+        address = urlsplit(origin)
+        return address.scheme == "http" and is_loopback(address.hostname or "")
+    return request.service.books.sandbox and is_loopback(request.url.hostname or "")
+
+
+@get(SIGN_IN, sync_to_thread=True)
+def sign_in_form(request: Call, link: Text = None) -> Response[str]:
+    log = request.service.books.log
+    if link and (key := passes.holder(log, link, "link")) and passes.end(log, link):
+        return _signed_in(request, key)
+    problem = link and "That link has been used, or has expired."
+    return render("sign_in.html", 401 if link else 200, problem=problem)
+
+
+@post(SIGN_IN)
+async def sign_in(request: Call) -> Response[str]:
+    _refuse_other_sites(request)
+    key = await to_thread(
+        request.service.books.keys.identify, (await field(request, "key")).strip()
+    )
+    if key and key.may("read"):
+        return await to_thread(_signed_in, request, key)
+    problem = "An ingest key cannot read." if key else "That key is unknown, or has been revoked."
+    return render("sign_in.html", 403 if key else 401, problem=problem)
+
+
+@post("/sign-out", sync_to_thread=True, needs="read")
+def sign_out(request: Call) -> Response[str]:
+    passes.end(request.service.books.log, request.cookies[_COOKIE])
+    (response := go_to(SIGN_IN)).delete_cookie(_COOKIE, HOME)
+    return response

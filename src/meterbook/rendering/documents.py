@@ -1,0 +1,65 @@
+"""Documents as files."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from meterbook.billing.documents import Invoice
+from meterbook.errors import Refused
+from meterbook.new_files import new_file
+from meterbook.rendering.sheet import sheet_of
+from meterbook.reports import write_json
+
+# The first invoice of each period that a document adjusts, by the period's start.
+Corrects = Mapping[datetime, str]
+
+
+def as_pdf(invoice: Invoice, corrects: Corrects) -> bytes:
+    from meterbook.rendering.pdf import to_pdf  # slow to import
+
+    return to_pdf(sheet_of(invoice, corrects), invoice.issued_at)
+
+
+def as_html(invoice: Invoice, corrects: Corrects) -> bytes:
+    return bytes(_template().render(sheet=sheet_of(invoice, corrects)).encode())
+
+
+@cache
+def _template() -> Any:
+    from meterbook.rendering.templating import environment
+
+    return environment().get_template("document.html")
+
+
+_FORMATS = {".pdf": as_pdf, ".html": as_html}
+
+
+def write(invoice: Invoice, corrects: Corrects, path: Path) -> None:
+    if (render := _FORMATS.get(path.suffix.lower())) is None:
+        raise Refused(f"{path}: the name must end in .pdf or .html")
+    with new_file(path) as partial:
+        partial.write_bytes(render(invoice, corrects))
+
+
+def write_all(issued: Sequence[Invoice], folder: Path) -> list[str]:
+    """Every format of every document. Gives the reason for each PDF that could not be made."""
+    first: dict[str, dict[datetime, str]] = {}
+    problems = []
+    for invoice in issued:
+        name, corrects = (
+            str(invoice.number).replace("/", "-"),
+            first.setdefault(invoice.customer, {}),
+        )
+        corrects.setdefault(invoice.period_start, str(invoice.number))
+        with (folder / f"{name}.json").open("w", encoding="utf-8") as stream:
+            write_json(invoice, stream)
+        for suffix, render in _FORMATS.items():
+            path = folder / f"{name}{suffix}"
+            try:
+                path.write_bytes(render(invoice, corrects))
+            except Refused as error:
+                path.unlink(missing_ok=True)  # one from an earlier run would pass for this
+                problems.append(str(error))
+    return problems
