@@ -60,7 +60,11 @@ def test_a_line_leads_to_its_tiers_its_days_and_its_events(disputed):
         (10, 40, 1),
         (11, 3, 1),
     ]
-    assert [(one.id, one.value) for one in story.events] == [("=b", 60), ("a", 40), ("wrong", 3)]
+    assert [(one.id, one.value) for one in story.events] == [
+        ("=b", "60"),
+        ("a", "40"),
+        ("wrong", "3"),
+    ]
     first = story.events[0]
     assert (first.occurred_at, first.ingested_at, first.source) == (
         time("03-10T06:59"),

@@ -86,7 +86,7 @@ def test_the_example_shows_an_adjustment_a_hold_and_usage_that_came_too_late(cli
         ("held", "30.48"),
     ]
     assert (
-        "Usage for January 2026, billed in February" in Path("invoices/INV-000004.txt").read_text()
+        "Usage for January 2026, billed in February" in Path("invoices/INV-000004.json").read_text()
     )
     assert json.loads(Path("invoices/INV-000004.json").read_text()) == result["issued"][3]
     assert cli.json("verify --books kept.db") == {"checked": 6, "events": 154, "mismatches": []}
