@@ -4,7 +4,9 @@ import os
 import shutil
 from contextlib import contextmanager
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
+
+expect.set_options(timeout=30_000)  # a first page may have to start a helper process
 
 WIDE, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 700}
 

@@ -106,6 +106,7 @@ class Model:
         self.staged, self.closed = [], []
         self.calendar = self.month_of(terms.start)[0]  # where the next period to count begins
         self.finished = False
+        self.prepaid, self.drawn = terms.grant, Fraction(0)
 
     def month_of(self, instant):
         local = instant.astimezone(self.zone)
@@ -258,15 +259,26 @@ class Model:
         for period in new:
             period.first = period.billed = self.rate(period, self.events(period))
             period.settled = self.tick
+            self.closed.append(period)
             documents.append(self.document(period, False, {None: period.first, **adjustments}))
             adjustments = {}
         for period in earlier:
             period.later += passed
-        self.closed += new
         for period in self.closed:
             if period.age_tick is None and period.later >= self.terms.max_age:
                 period.age_tick = self.tick
+        self.expire(now)
         return documents
+
+    def expire(self, now):
+        covered = self.covered()
+        is_over = self.finished or self.calendar >= self.terms.expires
+        settled = all(one.age_tick is not None and not self.due(one) for one in covered)
+        if is_over and settled and self.terms.expires + GRACE <= now:
+            self.prepaid = self.drawn
+
+    def covered(self):
+        return [one for one in self.closed if one.start < self.terms.expires]
 
     def post(self, period):
         due = self.due(period)
@@ -275,7 +287,10 @@ class Model:
         return due
 
     def document(self, period, amends, amounts):
-        net = sum(amounts.values())
+        """One grant pays all that it can of what its periods have been billed."""
+        before = self.drawn
+        self.drawn = min(self.prepaid, sum(max(one.billed, 0) for one in self.covered()))
+        net = sum(amounts.values()) - (self.drawn - before)
         return period.start, amends, amounts, net + rounded(net * Fraction(self.terms.tax, 100))
 
     def approve(self, period):

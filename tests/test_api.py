@@ -146,7 +146,10 @@ def test_mistakes_are_problem_details_that_name_the_cause(site):
 OPEN = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
 FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*)"
 FOR_READ = r"GET .*"
-FOR_APPROVE = r"GET .*|POST /v1/(close|reconciliations|reviews/.*|backfills/.*|portal-links.*)"
+FOR_APPROVE = (
+    r"GET .*|POST /v1/(close|reconciliations|charges|credits"
+    r"|(reviews|backfills|portal-links|one-offs|grants|invoices|payments).*)"
+)
 
 
 def test_every_route_with_no_key_and_with_each_scope(site):

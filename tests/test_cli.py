@@ -92,6 +92,9 @@ def test_a_month_by_command(run):
 
 
 REPORTS = [
+    "prepaid list",
+    "one-offs list",
+    "sync list",
     "status",
     "history",
     "unbilled",
@@ -147,6 +150,8 @@ def test_every_report_is_text_json_and_csv_and_users_text_stays_text(run):
     run("events void --customer acme --type use --id m --reason=-1+1")
     run("sources heartbeat feed")
     run("close")
+    run("prepaid add --customer acme --amount 5 --free --reason =deal")
+    run("charge --customer acme --amount 5 --reason @work")
     cells = set()
     for report in REPORTS:
         assert "\x1b" not in run(report).stdout

@@ -292,3 +292,29 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
         assert shop.verify("INV-000004", whole_log=False).mismatches == []
         assert [one.billed[0].number for one in shop.trace("evt-160")] == ["INV-000004"]
     assert {len(one.times) for one in scopes} == {1}
+
+
+def test_a_grant_a_credit_and_a_reissue_from_the_customers_page(site, browser):
+    site.shop.send(use(100, "03-10"))
+    site.at("04-02").shop.close_on("04-02")
+    site.shop.customers.change("acme", name="Acme Ltd")
+    page = browser.new_page()
+    browsing.sign_in(page, site.url, site.key("approve"))
+    page.goto(f"{site.url}/console/customer?id=acme")
+    for opener, kind, amount in [("Add a grant", "free", "40"), ("Add a charge or", "credit", "3")]:
+        form = page.locator("details", has_text=opener)
+        form.locator("summary").click()
+        form.get_by_label("Kind").select_option(kind)
+        form.get_by_label("Amount").fill(amount)
+        form.get_by_label("Reason").fill("goodwill")
+        form.get_by_role("button").click()
+    expect(page.locator("#money")).to_contain_text("40.00 USD")
+    expect(page.get_by_role("row", name="waits for the next invoice")).to_contain_text("-3.00 USD")
+    page.get_by_role("link", name="INV-000001").click()
+    page.get_by_text("Reissue it with").click()
+    page.get_by_label("Reason").fill("wrong name")
+    page.get_by_role("button", name="Reissue").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Invoice INV-000002")
+    page.goto(site.url + site.shop.portal.create("acme").path)
+    expect(page.locator("section", has_text="Prepaid credit")).to_contain_text("40.00 USD")
+    page.close()

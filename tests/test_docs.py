@@ -57,7 +57,7 @@ def test_generated_files_are_current(tool, made):
     assert printed == (ROOT / made).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["disputes.md", "grace.md", "month-end.md"])
+@pytest.mark.parametrize("page", ["contracts.md", "disputes.md", "grace.md", "month-end.md"])
 def test_the_guides_commands_run(checkout, page):
     checkout.at("04-05")
     for line in "".join(blocks(f"docs/{page}", "sh")).replace("\\\n", " ").splitlines():

@@ -48,6 +48,9 @@ class Terms:
     max_age: int
     review_above: int
     adjustments: str
+    grant: int
+    expires: datetime
+    free: bool
 
     def toml(self):
         text = f"""[policy]
@@ -101,6 +104,9 @@ CHOICES = {
     "max_age": [1, 0, 2, 50],
     "review_above": [20, 5, 100_000],
     "adjustments": ["next_invoice", "amendment"],
+    "grant": [60, 0, 300, 5_000],
+    "expires": [time("02-10"), time("04-10"), time("2040-01-01")],
+    "free": [False, True],
 }
 TERMS = st.builds(
     Terms,
@@ -125,7 +131,7 @@ def as_record(event):
 def amounts_by_period(invoice):
     amounts = defaultdict(Fraction)
     for line in invoice.lines:
-        if line.kind != "tax":
+        if line.kind not in ("tax", "prepaid"):
             amounts[line.adjustment_for_period] += Fraction(line.amount)
     return dict(amounts)
 
@@ -140,13 +146,19 @@ class Histories(RuleBasedStateMachine):
     @initialize(terms=TERMS, seed=st.integers(0, 2**32))
     def begin(self, terms, seed):
         self.model, self.chance = naive.Model(terms), Random(seed)
-        self.shop.terms(terms.toml())
+        self.open(self.shop)
         self.shop.at("01-31")
+        self.grants = 1
         self.deliver()
         self.first_events = [one.versions[0][0] for one in self.model.records]
         self.shop.at("02-02")
         self.close(hours=0)
-        self.first_invoices = self.shop.invoices.list()
+        self.first_invoices = [it for it in self.shop.invoices.list() if it.purpose == "period"]
+
+    def open(self, shop):
+        shop.terms((terms := self.model.terms).toml())
+        if terms.grant:
+            shop.prepaid.add("acme", terms.grant, "deal", expires=terms.expires, free=terms.free)
 
     def new_event(self):
         chance, number = self.chance, len(self.sent)
@@ -241,7 +253,10 @@ class Histories(RuleBasedStateMachine):
             (one.period_start, bool(one.amends), amounts_by_period(one), Fraction(one.total))
             for one in issued
         ]
-        assert found == self.model.close(self.shop.now)
+        known = 4 if self.grants == 1 else 3  # the model has only the first grant
+        assert [one[:known] for one in found] == [
+            it[:known] for it in self.model.close(self.shop.now)
+        ]
         reviews = {one.period_start: Fraction(one.amount) for one in self.shop.reviews.list()}
         assert reviews == {one.start: one.review[0] for one in self.model.closed if one.review}
         self.seen.update(
@@ -262,6 +277,59 @@ class Histories(RuleBasedStateMachine):
             else:
                 assert getattr(self.model, decision)(period)
                 self.seen[decision] += 1
+
+    @precondition(lambda self: self.model.terms.grant == 300)
+    @rule(days=one_of(1, 45, 900), backdated=one_of(False, True))
+    def another_grant(self, days, backdated):
+        how = {"start": "2026-01-01"} if backdated else {}
+        expires = self.shop.now + timedelta(days=days)
+        self.shop.prepaid.add("acme", 40, "top-up", expires=expires, free=backdated, **how)
+        self.grants += 1
+
+    @precondition(lambda self: self.model.closed)
+    @rule()
+    def reissue(self):
+        issued = self.shop.invoices.list()
+        self.shop.customers.change("acme", name=f"Acme {len(issued)}")
+        void = {one.cancels for one in issued}
+        standing = [one for one in issued if not one.cancels and one.number not in void]
+        self.shop.reissue(self.chance.choice(standing).number, "wrong name")
+
+    @rule()
+    def no_balance_is_below_zero(self):
+        drawn, deferred = defaultdict(Fraction), Fraction(0)
+        for invoice in self.shop.invoices.list():
+            for line in invoice.lines if invoice.purpose != "prepaid" else ():
+                drawn[line.grant] -= Fraction(line.amount)
+        for one in self.shop.balances():
+            assert Fraction(one.drawn) == drawn[one.id] >= 0
+            assert min(one.left, one.available) >= 0
+            deferred += 0 if one.free else Fraction(one.left)
+            self.seen.update(["expired"] * bool(one.expired))
+        journal = self.shop.ledger.journal()
+        assert sum(Fraction(it.amount) for it in journal if it.account == "deferred") == -deferred
+
+    def late_delivery_costs_what_punctual_delivery_would(self):
+        """With one grant, and no bound reached."""
+        if not (self.model.terms.grant and self.model.terms.max_age == 50 and self.grants == 1):
+            return
+        self.decide("approve", fresh=True)
+        self.close(hours=24 * 32)
+        if any(one.amount for one in self.shop.unbilled() if one.reason != "backfill"):
+            return
+        with Shop(self.new_location()) as punctual:
+            self.open(punctual)
+            punctual.now = self.shop.now
+            punctual.record(
+                map(as_record, filter(None, map(self.model.standing, self.model.records)))
+            )
+            punctual.close_on(self.shop.now.isoformat())
+            paid = [
+                sum(Fraction(it.subtotal) for it in one.invoices.list())
+                for one in (punctual, self.shop)
+            ]
+        assert paid[0] == paid[1]
+        self.seen["punctual"] += 1
 
     @rule()
     def compact(self):
@@ -288,9 +356,11 @@ class Histories(RuleBasedStateMachine):
         by_document, by_period = defaultdict(Fraction), defaultdict(Fraction)
         booked = {one.number: one.issued_at for one in self.shop.invoices.list()}
         for entry in self.shop.ledger.journal():
+            if entry.origin == "expiry":
+                booked[entry.document] = entry.booked_at
             assert entry.booked_at == booked[entry.document]
             by_document[entry.document] += Fraction(entry.amount)
-            if entry.account == "revenue":
+            if entry.origin == "rating":
                 by_period[entry.period_start] -= Fraction(entry.amount)
         assert by_document == dict.fromkeys(booked, 0)
         assert [by_period[one.start] for one in self.model.closed] == [
@@ -323,7 +393,7 @@ class Histories(RuleBasedStateMachine):
         events = self.first_events * 2
         self.chance.shuffle(events)
         with Shop(self.new_location()) as other:
-            other.terms(self.model.terms.toml())
+            self.open(other)
             for start in range(0, len(events), 3):
                 other.at("01-31").record(map(as_record, events[start : start + 3]))
             again = other.close_on("02-02").issued
@@ -333,6 +403,8 @@ class Histories(RuleBasedStateMachine):
         with self.shop:
             if hasattr(self, "first_invoices"):
                 self.nothing_is_dropped_without_a_figure()
+                self.late_delivery_costs_what_punctual_delivery_would()
+                self.no_balance_is_below_zero()
                 self.order_and_repeats_change_no_invoice()
                 self.the_ledger_balances_and_follows_the_usage()
                 self.rollups_agree_with_raw_events(refresh=False)
@@ -375,4 +447,6 @@ def test_fixed_histories_reach_every_case_that_matters(tmp_path):
         "waived",
         "backfill",
         "all billed",
+        "expired",
+        "punctual",
     }

@@ -33,6 +33,9 @@ def make(location):
         for customer, name in NEWCOMERS.items():
             books.customers.add(customer, name=name)
             books.subscriptions.add(customer, "pro", start="2026-04-01")
+        books.prepaid.add("cobalt", 500, "annual commitment", expires="2027-04-01")
+        books.prepaid.add("acme", 25, "conference offer", expires="2026-07-01", free=True)
+        books.one_offs.credit("acme", 10, "Outage of 3 March")
         (replayed,) = books.sources.list().sources
         books.sources.retire(replayed.name, "the example's file has ended")
         for hour in range(8, (NOW - APRIL) // timedelta(hours=1) + 1, 8):

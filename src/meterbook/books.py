@@ -1,6 +1,7 @@
 """`Books`: the library's front door. It wires the parts together and holds no rule."""
 
 import getpass
+import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
 from decimal import Decimal
@@ -25,14 +26,19 @@ from meterbook.billing.customers import Customers
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.horizon import Request
 from meterbook.billing.invoices import Invoices
+from meterbook.billing.one_offs import OneOffs
+from meterbook.billing.prepaid import Prepaid
+from meterbook.billing.reissue import Reissued, reissue
 from meterbook.billing.reprice import Repriced, reprice
 from meterbook.billing.reviews import Reviews
 from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled
 from meterbook.catalog import export, parse
+from meterbook.connectors.payments import Payments
 from meterbook.connectors.webhooks import Webhooks
 from meterbook.errors import Refused
+from meterbook.finance.balances import Balance, balances
 from meterbook.finance.ledger import Ledger
 from meterbook.finance.revenue import MonthRevenue, revenue
 from meterbook.finance.simulation import PriceEffect, simulate_prices
@@ -63,7 +69,7 @@ class Books:
     """Open books at a file path or a postgresql:// URL.
 
     `actor` is named in the history. With `create`, books that do not exist are made; if `sandbox`
-    is given, it is the kind that they must be.
+    is given, it is the kind that they must be. `settings` hold the keys of payment processors.
     """
 
     def __init__(
@@ -74,7 +80,9 @@ class Books:
         actor: str | None = None,
         create: bool = True,
         sandbox: bool | None = None,
+        settings: Mapping[str, str] = os.environ,
     ) -> None:
+        self._settings = settings
         database = location if isinstance(location, Database) else Database(location)
         self.log = Log(database, clock, names.required(actor or _user(), "name for the actor"))
         try:
@@ -95,6 +103,8 @@ class Books:
         self.events, self.sources = Events(self.log), Sources(self.log)
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
+        self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
+        self.payments = Payments(self.log, self._settings, self.sandbox)
 
     def acting_as(self, actor: str) -> Self:
         """The same open books, with another name in the history."""
@@ -213,7 +223,7 @@ class Books:
 
     def reconcile(self, threshold: Decimal | None = None) -> Reconciliation:
         """A difference in money opens a review if it is above `threshold`, or the review floor."""
-        return reconciling.reconcile(self.log, threshold)
+        return reconciling.reconcile(self.log, threshold, downstream=self.payments.compared())
 
     def reconciliations(self) -> Sequence[Reconciliation]:
         return reconciling.runs(self.log.database)
@@ -227,6 +237,14 @@ class Books:
         reason: str | None = None,
     ) -> Repriced:
         return reprice(self.log, number, too_old, confirm, reason)
+
+    def reissue(self, number: str, reason: str) -> Reissued:
+        """Cancel a document, and issue it again with today's names and addresses."""
+        return reissue(self.log, number, reason)
+
+    def balances(self, customer: str | None = None) -> Sequence[Balance]:
+        """Prepaid grants, with what usage that is not yet billed would leave of each."""
+        return balances(self.log, customer)
 
     def usage(
         self,

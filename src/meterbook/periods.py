@@ -98,6 +98,10 @@ def describe(span: Span, zone: ZoneInfo) -> str:
     return _day(first) if first.date() == last.date() else f"{_day(first)} to {_day(last)}"
 
 
+def day_of(instant: datetime, zone: ZoneInfo) -> str:
+    return _day(instant.astimezone(zone))
+
+
 def _day(local: datetime) -> str:
     return f"{local.day} {local:%B %Y}"
 

@@ -9,7 +9,17 @@ from litestar.datastructures import State
 from litestar.types import ControllerRouterHandler
 
 from meterbook import codec
-from meterbook.api import audit, billing, described, events, ingestion, portal_links, probes, terms
+from meterbook.api import (
+    audit,
+    billing,
+    contracts,
+    described,
+    events,
+    ingestion,
+    portal_links,
+    probes,
+    terms,
+)
 from meterbook.api.calls import Call, Service
 from meterbook.api.compat import lago, metronome, openmeter, orb, stripe
 from meterbook.api.front import decode_path
@@ -28,7 +38,7 @@ class ExactResponse(Response[Any]):
 
 
 def version_one() -> Router:
-    parts = (ingestion, terms, billing, events, audit, portal_links)
+    parts = (ingestion, terms, billing, contracts, events, audit, portal_links)
     return Router(
         "/v1",
         route_handlers=[

@@ -91,10 +91,13 @@ class EditedCustomer(Edited, frozen=True):
     subscriptions: list[Listed]
 
 
+def once_of(request: Call, body: Struct, key: str | None) -> Once | None:
+    asked = codec.checksum(request.method, request.scope["path"], body)
+    return None if key is None else Once(names.required(key, "idempotency key"), asked)
+
+
 def manner_of(request: Call, edit: Edit, key: str | None) -> Manner:
-    asked = codec.checksum(request.method, request.scope["path"], edit)
-    once = None if key is None else Once(names.required(key, "idempotency key"), asked)
-    return Manner(edit.retroactive, edit.dry_run, edit.reason, once)
+    return Manner(edit.retroactive, edit.dry_run, edit.reason, once_of(request, edit, key))
 
 
 def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:

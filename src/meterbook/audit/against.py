@@ -54,7 +54,7 @@ class Comparison(Struct, frozen=True):
 def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comparison:
     with log.database.read() as tx:
         document = invoices.find(tx, number)
-    terms, cut = document.basis.postings[0].terms, document.basis.cut
+    terms, cut = document.own_posting().terms, document.basis.cut
     meters = [meter for one in document.basis.postings for meter in one.terms.meters.values()]
     types, wanted, job = {one.event for one in meters}, Wanted.by(meters), Job.of(terms)
     within = range(job.edges[0], job.edges[-1])

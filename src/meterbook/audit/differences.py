@@ -12,6 +12,7 @@ from sqlalchemy import select
 
 from meterbook.audit.verify import verify
 from meterbook.billing import invoices, ledger
+from meterbook.billing.expiry import expiries
 from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
 from meterbook.decimals import ZERO, minus, total
@@ -27,7 +28,7 @@ from meterbook.storage.database import Database
 
 
 class Difference(Struct, frozen=True, kw_only=True):
-    kind: Literal["rollup", "log", "document", "ledger", "counts", "producer"]
+    kind: Literal["rollup", "log", "document", "ledger", "counts", "producer", "processor"]
     where: str
     stored: Any
     recomputed: Any
@@ -63,13 +64,14 @@ def of_ledger(database: Database) -> Iterator[Difference]:
         for one in invoices.each(tx):
             number = str(one.invoice.number)
             found = booked.pop(number, [])
-            due = list(
-                ledger.entries_of(one.subscription_id, one.basis, one.invoice, locks_at(one.seq))
-            )
-            if found != due:
+            if found != (due := [*ledger.entries_of(one.basis, one.invoice, locks_at(one.seq))]):
                 yield from _entries_apart(number, found, due)
-    for number, found in booked.items():
-        yield from _entries_apart(number, found, [])
+        expired = defaultdict(list)
+        for seq, expiry in expiries(tx):
+            for entry in expiry.entries(locks_at(seq)):
+                expired[entry.document].append(entry)
+    for number in booked | expired:
+        yield from _entries_apart(number, booked.get(number, []), expired.get(number, []))
 
 
 def _entries_apart(

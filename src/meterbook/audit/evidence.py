@@ -17,7 +17,8 @@ from meterbook import codec, reports
 from meterbook.audit.redaction import Redactor
 from meterbook.audit.replay import Verification, replayed
 from meterbook.billing import invoices
-from meterbook.billing.documents import Basis, Invoice
+from meterbook.billing.basis import Basis
+from meterbook.billing.documents import Invoice
 from meterbook.errors import Damaged, InvalidFile
 from meterbook.event import LARGEST_EVENT, STORED
 from meterbook.instants import from_micros, in_zone, rfc3339, to_micros

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.billing import invoices
-from meterbook.billing.documents import Posting
+from meterbook.billing.basis import Posting
 from meterbook.billing.invoices import Document
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import plain, trimmed
@@ -86,7 +86,7 @@ def explain(
     stories = []
     for place, one in chosen.items():
         story = LineStory(number=place, line=one)
-        posting = postings.get(one.adjustment_for_period)
+        posting = None if one.kind == "prepaid" else postings.get(one.adjustment_for_period)
         if posting and posting.billed is not None:
             story = replace(
                 story, before=_same(one, posting.billed), after=_same(one, posting.rated)

@@ -1,7 +1,7 @@
 """Compares everything that is stored with what it should be, and mends what is only derived."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 
@@ -13,6 +13,7 @@ from meterbook import codec
 from meterbook.audit import differences
 from meterbook.audit.differences import Difference
 from meterbook.billing import invoices, reviews
+from meterbook.decimals import ZERO
 from meterbook.errors import Damaged, NotFound
 from meterbook.log.chain import Log
 from meterbook.metering import rollups
@@ -31,8 +32,12 @@ class Reconciliation(Struct, frozen=True):
 
 
 def reconcile(
-    log: Log, threshold: Decimal | None, sleep: Callable[[float], None] = time.sleep
+    log: Log,
+    threshold: Decimal | None,
+    sleep: Callable[[float], None] = time.sleep,
+    downstream: Iterable[tuple[str, str | None, str]] = (),
 ) -> Reconciliation:
+    """`downstream` is where payment processors differ: the place, ours, and theirs."""
     database = log.database
     found = list(differences.of_documents(database))
     checks = {
@@ -40,6 +45,10 @@ def reconcile(
         "the counts": differences.of_counts(database),
         "the producers": differences.of_producers(database),
         "the rollups": _mended_rollups(database, sleep),
+        "the payment processors": (
+            Difference(kind="processor", where=where, stored=theirs, recomputed=ours)
+            for where, ours, theirs in downstream
+        ),
     }
     for what, check in checks.items():
         try:
@@ -85,7 +94,8 @@ def _reviewed(
         document = invoices.find(tx, one.document)
     except (NotFound, Damaged):
         return one
-    limit = document.basis.postings[0].terms.review_floor if threshold is None else threshold
+    floors = (posting.terms.review_floor for posting in document.basis.postings)
+    limit = next(floors, ZERO) if threshold is None else threshold
     if one.amount.copy_abs() <= limit:
         return one
     detail = f"{one.where}: stored as {one.stored}, recomputed as {one.recomputed}"

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meterbook import codec, names
-from meterbook.billing.documents import Basis, Posting
+from meterbook.billing.basis import Basis, Posting
 from meterbook.catalog.model import Filter, Meter, Price
 from meterbook.formula import field_path, field_value
 from meterbook.intake.columns import folded

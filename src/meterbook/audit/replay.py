@@ -7,7 +7,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.billing.documents import Basis, Invoice, Posting, compose
+from meterbook.billing.basis import Basis, Posting
+from meterbook.billing.documents import Invoice, compose
 from meterbook.errors import Damaged
 from meterbook.log.integrity import Mismatch
 from meterbook.metering.jobs import Events, Job
@@ -16,7 +17,7 @@ from meterbook.pricing.rating import rate
 from meterbook.reports import as_plain
 
 # Wording may improve between versions; the document's checksum guards it instead.
-_NOT_RECOMPUTED = {"number", "description", "adjusted_period", "checksums"}
+_NOT_RECOMPUTED = {"number", "description", "adjusted_period", "advance_period", "checksums"}
 
 
 class Verification(Struct, frozen=True):

@@ -7,7 +7,7 @@ from sqlalchemy import select
 
 from meterbook import names
 from meterbook.audit.explain import reach_of
-from meterbook.billing.documents import Posting
+from meterbook.billing.basis import Posting
 from meterbook.billing.invoices import Document
 from meterbook.instants import MICROSECOND
 from meterbook.log.chain import Log
@@ -41,14 +41,17 @@ def trace(log: Log, event_id: str) -> list[Trace]:
 
 
 def _trace(view: View, event: StoredEvent) -> Trace:
-    query = select(documents).where(documents.c.customer == event.customer).order_by("id")
+    query = select(documents).where(documents.c.customer == event.customer)
     with view.database.read() as tx:
-        holding = [
-            (one, posting)
-            for one in map(Document.of, tx.execute(query))
-            for posting in one.basis.postings
-            if posting.terms.period.holds(event.occurred_at)
-        ]
+        theirs = [*map(Document.of, tx.execute(query.order_by("cut", "id")))]
+    cancelled = {one.basis.cancels for one in theirs}
+    holding = [
+        (one, posting)
+        for one in theirs
+        if not one.basis.cancels and one.invoice.number not in cancelled
+        for posting in one.basis.postings
+        if posting.terms.period.holds(event.occurred_at)
+    ]
     billed: dict[int, Billed] = {}
     for one, posting in holding:
         if one.subscription_id not in billed and one.basis.cut >= event.seq:

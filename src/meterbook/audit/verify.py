@@ -7,8 +7,8 @@ from sqlalchemy import Connection, func, select
 
 from meterbook import codec
 from meterbook.audit.replay import Verification, replayed
-from meterbook.billing import closed, invoices
-from meterbook.billing.closed import PeriodKey
+from meterbook.audit.succession import Standing, Succession
+from meterbook.billing import invoices
 from meterbook.billing.invoices import Document
 from meterbook.errors import Damaged
 from meterbook.log import chain, integrity
@@ -25,14 +25,13 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
         cuts = tx.scalars(select(documents.c.cut).where(wanted).distinct().order_by("cut")).all()
         last_id = tx.scalar(select(func.max(documents.c.id))) or 0
         found = [] if number else list(_gaps(tx))
-        expected = {} if number else _billed_by_period(tx)
+        recorded = None if number else Standing.stored(tx)
         checksums, events = chain.checksums_at(tx, cuts), 0
     if whole_log:
         log = integrity.check(database)
         found += log.mismatches
         checksums, events = log.checksums, log.events
-    billed: dict[PeriodKey, str] = {}
-    checked = 0
+    succession, checked = Succession(checksums), 0
     for cut in cuts:
         with database.read() as tx:
             at_cut = select(documents).where(
@@ -42,17 +41,12 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
         checked += sum(number in (None, row.number) for row in rows)
         stored = [one for row in rows if (one := _opened(row, found))]
         for one in stored:
-            found += _unlinked(one, billed, checksums)
+            found += succession.follow(one)
         chosen = [
             (one.invoice, one.basis) for one in stored if number in (None, one.invoice.number)
         ]
         found += replayed(View(database, cut), chosen)
-    for key in sorted(billed.keys() | expected.keys()) if not number else ():
-        if billed.get(key) != expected.get(key):
-            where = f"subscription {key[0]}, the period from {key[1]:%Y-%m-%d %H:%M} UTC"
-            found.append(
-                Mismatch(where, "its documents do not add up to what it records as billed")
-            )
+    found += succession.unlike(recorded) if recorded else ()
     return Verification(checked, events, found)
 
 
@@ -63,14 +57,7 @@ def _wanted(tx: Connection, number: str | None) -> Any:
     one = tx.execute(select(documents).where(documents.c.number == number)).first()
     if one is None:
         raise invoices.unknown(number)
-    theirs = (documents.c.customer == one.customer) & (
-        documents.c.subscription_id == one.subscription_id
-    )
-    return theirs & (documents.c.id <= one.id)
-
-
-def _billed_by_period(tx: Connection) -> dict[PeriodKey, str]:
-    return {period.key: codec.checksum(period.billed) for period in closed.each(tx)}
+    return (documents.c.customer == one.customer) & (documents.c.id <= one.id)
 
 
 def _gaps(tx: Connection) -> Iterator[Mismatch]:
@@ -95,19 +82,3 @@ def _opened(row: Any, found: list[Mismatch]) -> Document | None:
     if codec.checksum(row.basis) != invoice.checksums.basis:
         found.append(Mismatch(row.number, "its frozen terms are not the ones it was issued with"))
     return document
-
-
-def _unlinked(
-    one: Document, billed: dict[PeriodKey, str], log: dict[int, str]
-) -> Iterator[Mismatch]:
-    """A document must stand on the log as it was, and on what earlier documents billed."""
-    number = str(one.invoice.number)
-    if log.get(one.basis.cut) != one.basis.log_checksum:
-        yield Mismatch(number, f"the log up to seq {one.basis.cut} is not the one it was issued on")
-    for posting in one.basis.postings:
-        key = one.subscription_id, posting.terms.period.start
-        if billed.get(key) != (None if posting.billed is None else codec.checksum(posting.billed)):
-            yield Mismatch(
-                number, f"it does not follow the earlier documents for {posting.terms.label}"
-            )
-        billed[key] = codec.checksum(posting.rated)

@@ -8,16 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook.billing import closed, invoices, planning, reviews
+from meterbook.billing import advances, closed, expiry, invoices, planning, reviews
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
-from meterbook.billing.documents import Invoice
+from meterbook.billing.documents import Draft, Invoice
+from meterbook.billing.finishing import Finishing
 from meterbook.billing.horizon import Horizon, Request
 from meterbook.billing.planning import AccountPlan
 from meterbook.billing.reviews import Review
-from meterbook.billing.settlement import Draft
 from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
 from meterbook.catalog import store
+from meterbook.catalog.account import Account
 from meterbook.instants import rfc3339
 from meterbook.log.chain import Log
 
@@ -59,7 +60,8 @@ def close(log: Log, request: Request) -> Closing:
                 overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
                 fresh = [one for one in part if _customer(one) not in overtaken]
                 issued, held = _commit(tx, snapshot, fresh)
-                if undecided and any(map(_advances, fresh)):
+                expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
+                if undecided and any(map(_progresses, fresh)):
                     _record_decision(log, tx, horizon, snapshot, plan.accounts)
                     undecided = False
             result.issued += issued
@@ -85,8 +87,17 @@ def _customer(plan: AccountPlan) -> str:
 
 
 def _drafts(plans: Iterable[AccountPlan]) -> list[Draft]:
-    drafts = (draft for one in plans for each in one.settlements for draft in each.drafts)
-    return sorted(drafts, key=_numbering_order)
+    return sorted((draft for one in plans for draft in one.drafts), key=_numbering_order)
+
+
+def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
+    """As the run leaves them."""
+    return {
+        _customer(one): replace(
+            one.account, subscriptions=tuple(each.subscription for each in one.settlements)
+        )
+        for one in plans
+    }
 
 
 def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
@@ -116,14 +127,17 @@ def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> N
 
 def _previewed(result: Closing, snapshot: Snapshot, plans: Sequence[AccountPlan]) -> Closing:
     settlements = [settlement for one in plans for settlement in one.settlements]
-    result.issued = [draft.invoice for draft in _drafts(plans)]
+    with snapshot.view.database.read() as tx:
+        finished = Finishing(tx, snapshot, _accounts(plans), _drafts(plans))
+    result.issued = [draft.invoice for draft in finished.drafts]
     result.blocked = [blocked for one in plans for blocked in one.blocked]
     result.held = [Review.of(held, None, snapshot) for one in settlements for held in one.held]
     return result
 
 
 def _numbering_order(draft: Draft) -> tuple[datetime, str]:
-    return draft.invoice.period_end, draft.invoice.customer
+    one = draft.invoice
+    return one.period_start if one.purpose == "advance" else one.period_end, one.customer
 
 
 def _commit(
@@ -134,30 +148,24 @@ def _commit(
     store.mark_examined(tx, [one.account.customer.id for one in plans], cut)
     # `examined` may step back here: a period that closes at this cut has seen nothing after it.
     saved = store.save_accounts(
-        tx,
-        [
-            replace(
-                one.account,
-                examined=cut,
-                subscriptions=tuple(s.subscription for s in one.settlements),
-            )
-            for one in changed
-        ],
+        tx, [replace(one, examined=cut) for one in _accounts(changed).values()]
     )
-    store.remember(tx, list(compress(saved, map(_advances, changed))), snapshot.now)
+    store.remember(tx, list(compress(saved, map(_progresses, changed))), snapshot.now)
     settlements = [
         (subscription.id or 0, settlement)
         for account, one in zip(saved, changed, strict=True)
         for subscription, settlement in zip(account.subscriptions, one.settlements, strict=True)
     ]
-    drafts = [(key, draft) for key, one in settlements for draft in one.drafts]
-    drafts.sort(key=lambda pair: _numbering_order(pair[1]))
-    numbering = snapshot.catalog.numbering
-    issued = invoices.issue(tx, numbering, [(key, one.basis, one.invoice) for key, one in drafts])
+    drafts = [draft for one in changed for draft in one.refunds]
+    drafts += (_of_subscription(key, draft) for key, one in settlements for draft in one.drafts)
+    finished = Finishing(tx, snapshot, _accounts(plans), sorted(drafts, key=_numbering_order))
+    issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
+    finished.save(tx, issued)
+    advances.save(tx, bases := [draft.basis for draft in finished.drafts])
     new = [
-        ClosedPeriod.first(key, invoice.number or "", draft.basis.postings[0], cut)
-        for (key, draft), invoice in zip(drafts, issued, strict=True)
-        if not invoice.amends
+        ClosedPeriod.first(basis.subscription_id, str(invoice.number), basis.postings[0], cut)
+        for basis, invoice in zip(bases, issued, strict=True)
+        if basis.purpose == "period"
     ]
     earlier = [period for _, one in settlements for period in one.periods.values()]
     closed.save(tx, [*new, *earlier])
@@ -165,11 +173,18 @@ def _commit(
     return issued, reviews.bring_up_to_date(tx, snapshot, {one.key for one in earlier}, held)
 
 
+def _of_subscription(subscription_id: int, draft: Draft) -> Draft:
+    """A default subscription has no id until its first document is committed."""
+    if draft.basis.subscription_id:
+        return draft
+    return Draft.of(replace(draft.basis, subscription_id=subscription_id))
+
+
 def _changes_anything(plan: AccountPlan) -> bool:
-    return _advances(plan) or any(one.periods for one in plan.settlements)
+    return _progresses(plan) or bool(plan.drafts) or any(one.periods for one in plan.settlements)
 
 
-def _advances(plan: AccountPlan) -> bool:
+def _progresses(plan: AccountPlan) -> bool:
     """Whether a period closes, or counts as closed for the age bound."""
     return tuple(one.subscription for one in plan.settlements) != plan.account.subscriptions
 
@@ -177,7 +192,7 @@ def _advances(plan: AccountPlan) -> bool:
 def _record_decision(
     log: Log, tx: Connection, horizon: Horizon, snapshot: Snapshot, plans: Sequence[AccountPlan]
 ) -> None:
-    closing = [one.invoice.period_end for one in _drafts(plans) if not one.invoice.amends]
+    closing = [one.invoice.period_end for one in _drafts(plans) if one.invoice.purpose == "period"]
     through = min(horizon.time or snapshot.now, max([snapshot.now, *closing]))
     behind = snapshot.positions.behind(through) if horizon.closed_by == "forced" else []
     summary = f"closed through {rfc3339(through)}"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from meterbook import codec
-from meterbook.billing.documents import Posting
+from meterbook.billing.basis import Posting
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO
 from meterbook.instants import from_micros, to_micros

@@ -1,4 +1,4 @@
-"""An invoice or credit note, and the frozen basis that it is a pure function of."""
+"""An invoice or credit note, composed from its basis."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,58 +11,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook import codec
-from meterbook.catalog.account import Customer
+from meterbook.billing.basis import Basis, BillTo, ClosedBy, Purpose
 from meterbook.catalog.model import Seller
-from meterbook.catalog.terms import Terms
-from meterbook.decimals import plain
-from meterbook.metering.jobs import Bounds, Measurement
+from meterbook.decimals import ZERO, minus, plain
 from meterbook.money import Currency, percent_of
-from meterbook.pricing.adjustments import differences
+from meterbook.pricing.adjustments import differences, reversal
+from meterbook.pricing.advance import less_advance, lines_of
 from meterbook.pricing.lines import Line
-from meterbook.pricing.months import Months, by_month
-from meterbook.pricing.rating import Rating
+from meterbook.pricing.prepaid import Charge
 
-ClosedBy = Literal["watermark", "through", "forced"]
-
-
-class BillTo(Struct, frozen=True):
-    name: str
-    address: str | None
-    tax_id: str | None
-    po_number: str | None
-    note: str | None
-
-    @classmethod
-    def of(cls, one: Customer) -> "BillTo":
-        return cls(one.name or one.id, one.address, one.tax_id, one.po_number, one.note)
-
-
-class Posting(Struct, frozen=True):
-    """What one document says about one period."""
-
-    terms: Terms
-    bounds: Bounds
-    rated: tuple[Line, ...]  # the whole period, at the document's cut
-    billed: tuple[Line, ...] | None  # what earlier documents came to; None on its first invoice
-    months: Months  # `rated`, by the month of the usage
-    billed_months: Months
-
-    @classmethod
-    def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
-        return cls(
-            terms, bounds, rating.lines, None, by_month(terms, measured.monthly, rating.amount), {}
-        )
-
-
-class Basis(Struct, frozen=True):
-    postings: tuple[Posting, ...]  # the document's own period first
-    seller: Seller
-    bill_to: BillTo
-    issued_at: datetime
-    cut: int
-    log_checksum: str
-    closed_by: ClosedBy | None  # None on an amendment, which closes nothing
-    amends: str | None = None
+_PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"}
 
 
 class Checksums(Struct, frozen=True):
@@ -73,6 +31,7 @@ class Checksums(Struct, frozen=True):
 class Invoice(Struct, frozen=True, kw_only=True):
     number: str | None  # None on a preview
     kind: Literal["invoice", "credit_note"]
+    purpose: Purpose
     customer: str
     currency: str
     period_start: datetime
@@ -80,6 +39,8 @@ class Invoice(Struct, frozen=True, kw_only=True):
     period: str
     timezone: str
     amends: str | None
+    cancels: str | None
+    replaces: str | None
     issued_at: datetime
     issue_date: date
     due_date: date
@@ -93,24 +54,49 @@ class Invoice(Struct, frozen=True, kw_only=True):
     cut: int
     checksums: Checksums
 
+    @property
+    def tie(self) -> str:
+        """What it does to another document."""
+        ties = {"cancels": self.cancels, "replaces": self.replaces, "amends": self.amends}
+        return next((f"{verb} {number}" for verb, number in ties.items() if number), "")
+
+    @property
+    def remark(self) -> str:
+        """What sets it apart from the plain invoice of a period."""
+        adjusts = any(line.adjustment_for_period for line in self.lines)
+        return self.tie or _PURPOSES.get(self.purpose, "with adjustments" * adjusts)
+
+
+class Draft(Struct, frozen=True):
+    basis: Basis
+    invoice: Invoice
+
+    @classmethod
+    def of(cls, basis: Basis) -> "Draft":
+        return cls(basis, compose(basis))
+
 
 def compose(basis: Basis) -> Invoice:
-    own = basis.postings[0].terms
-    currency, issued = own.currency, basis.issued_at.astimezone(ZoneInfo(own.timezone))
-    billed_in = f"{issued:%B}" if basis.amends else _short(own.label)
-    lines = [line for posting in basis.postings for line in _lines(posting, billed_in)]
+    heading = basis.heading
+    currency, issued = heading.currency, basis.issued_at.astimezone(ZoneInfo(heading.timezone))
+    billed_in = f"{issued:%B}" if basis.amends else _short(heading.label)
+    lines = sorted(_lines(basis, billed_in), key=_section)
+    lines = [*map(reversal, lines)] if basis.cancels else lines
     taxes = _tax_lines(lines, currency)
     total = currency.total(line.amount for line in [*lines, *taxes])
     return Invoice(
         number=None,
-        kind="credit_note" if total < 0 else "invoice",
-        customer=own.customer,
+        kind="credit_note" if total < 0 or (basis.cancels and not total) else "invoice",
+        purpose=basis.purpose,
+        customer=heading.customer,
         currency=currency.code,
-        period_start=own.period.start,
-        period_end=own.period.end,
-        period=own.label,
-        timezone=own.timezone,
+        period_start=heading.period.start,
+        period_end=heading.period.end,
+        period=heading.label,
+        timezone=heading.timezone,
         amends=basis.amends,
+        cancels=basis.cancels,
+        replaces=basis.replaces,
         issued_at=basis.issued_at,
         issue_date=issued.date(),
         due_date=issued.date() + timedelta(days=basis.seller.days_to_pay),
@@ -126,19 +112,63 @@ def compose(basis: Basis) -> Invoice:
     )
 
 
-def _lines(posting: Posting, billed_in: str) -> Iterator[Line]:
-    terms = posting.terms
-    if posting.billed is None:
-        yield from (replace(line, tax_rate=terms.tax) for line in posting.rated)
-        return
-    for line in differences(posting.billed, posting.rated):
-        words = f"{line.kind.capitalize()} for {terms.label}, billed in {billed_in}"
-        yield replace(
+def _section(line: Line) -> tuple[bool, bool, datetime | None]:
+    """Its own period, then the adjustments by period, then what is billed in advance."""
+    adjusted = line.adjustment_for_period
+    return bool(line.advance_for_period), bool(adjusted), adjusted
+
+
+def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
+    charges, ahead = basis.charges(), basis.advance or basis.advanced
+    own = charges[0] if basis.purpose == "period" else None
+    coming = charges[-1] if basis.advance or (ahead and not own) else None
+
+    def placed(line: Line, charge: Charge) -> Line:
+        start = charge.period.start
+        if own and charge.key == own.key:
+            return line
+        if coming and charge.key == coming.key:
+            words = f"In advance for {charge.label}: {line.description}"
+            return replace(
+                line, description=words, advance_for_period=start, advance_period=charge.label
+            )
+        words = f"{line.kind.capitalize()} for {charge.label}, billed in {billed_in}"
+        return replace(
             line,
             description=f"{words}: {line.description}",
-            adjustment_for_period=terms.period.start,
-            adjusted_period=terms.label,
-            tax_rate=terms.tax,
+            adjustment_for_period=start,
+            adjusted_period=charge.label,
+        )
+
+    for posting, charge in zip(basis.postings, charges, strict=False):
+        changed = posting.rated
+        if posting.billed is not None:
+            changed = tuple(differences(posting.billed, posting.rated))
+        taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
+        yield from less_advance(taxed, basis.advanced) if charge is own else taxed
+    if coming:
+        fees = less_advance(lines_of(basis.advance), None if own else basis.advanced)
+        yield from (placed(line, coming) for line in fees)
+    for draw in basis.draws():
+        grant, way = draw.fund, "Paid from" if draw.amount > 0 else "Returned to"
+        words = f"{way} {'free ' * grant.free}grant {grant.id}, which has {grant.balance:,f} left"
+        line = Line(
+            kind="prepaid",
+            description=words,
+            amount=basis.heading.currency.round(minus(ZERO, draw.amount)),
+            tax_rate=draw.charge.tax,
+            grant=grant.id,
+            ref=f"draw.{grant.id}",
+        )
+        yield placed(line, draw.charge)
+    for item in basis.items:
+        yield Line(
+            kind=item.kind,
+            description=item.description,
+            amount=item.amount,
+            tax_rate=item.tax,
+            grant=item.id if item.kind == "prepaid" else None,
+            ref=f"{item.kind}.{item.id}",
         )
 
 

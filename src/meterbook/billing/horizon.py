@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from msgspec import Struct
 
 from meterbook import names
-from meterbook.billing.documents import ClosedBy
+from meterbook.billing.basis import ClosedBy
 from meterbook.catalog.model import Policy
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, When, instant_of, rfc3339
@@ -62,6 +62,10 @@ class Horizon(Struct, frozen=True):
 
     def leaves_to_a_person(self, policy: Policy) -> bool:
         return self.scheduled and policy.issue == "manual"
+
+    def present(self, now: datetime) -> datetime:
+        """For what needs no usage, and so no watermark: a fee in advance."""
+        return min(now, self.begun_by, (self.closed_by != "watermark" and self.time) or now)
 
     def allows(self, period: Span, grace: timedelta) -> bool:
         wait = grace if self.closed_by == "watermark" else timedelta()

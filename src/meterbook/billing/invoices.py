@@ -6,14 +6,18 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, astuple, replace
 from sqlalchemy import Connection, func, select
 
 from meterbook import codec, names
-from meterbook.billing import closed, ledger
-from meterbook.billing.documents import Basis, Invoice, Posting
-from meterbook.catalog.model import Numbering
-from meterbook.errors import Damaged, NotFound, quoted
+from meterbook.billing import closed, handovers, ledger
+from meterbook.billing.basis import Basis, Posting
+from meterbook.billing.documents import Draft, Invoice
+from meterbook.billing.handovers import Handover
+from meterbook.billing.ledger import Entry
+from meterbook.billing.locks import Locks, load_locks
+from meterbook.catalog.model import Catalog, Numbering
+from meterbook.errors import Damaged, NotFound, Refused, quoted
 from meterbook.log import chain, outbox
 from meterbook.log.chain import Log
 from meterbook.periods import month_of
@@ -33,27 +37,34 @@ class Document(Struct, frozen=True):
         invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
         return cls(row.id, row.seq, row.subscription_id, invoice, basis)
 
+    def own_posting(self) -> Posting:
+        if not self.basis.postings:
+            raise Refused(f"{self.invoice.number} bills no usage; name a period's invoice")
+        return self.basis.postings[0]
 
-def issue(
-    tx: Connection, numbering: Numbering, drafts: Sequence[tuple[int, Basis, Invoice]]
-) -> list[Invoice]:
-    """Number and store the documents, each given with its subscription's id and its basis."""
-    series = {"invoice": numbering.invoice, "credit_note": numbering.credit_note}
+
+def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Invoice]:
+    """Number the documents, store them and book them."""
+    if not drafts:
+        return []
+    series = asdict(catalog.numbering)
     last = {kind: _last_serial(tx, one.prefix) or one.first - 1 for kind, one in series.items()}
-    issued, stored, seq = [], [], chain.head_of(tx).seq
-    for subscription_id, basis, draft in drafts:
+    issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
+    locks = Locks(load_locks(tx), seq)
+    for basis, draft in map(astuple, drafts):
         last[draft.kind] += 1
         prefix, serial = series[draft.kind].prefix, last[draft.kind]
         invoice = replace(draft, number=f"{prefix}{serial:0{series[draft.kind].digits}}")
         body = codec.encode(invoice)
         issued.append(invoice)
+        made += ledger.entries_of(basis, invoice, locks)
         stored.append(
             {
                 "number": invoice.number,
                 "prefix": prefix,
                 "serial": serial,
                 "customer": invoice.customer,
-                "subscription_id": subscription_id,
+                "subscription_id": basis.subscription_id,
                 "cut": invoice.cut,
                 "seq": seq,
                 "kind": invoice.kind,
@@ -64,15 +75,14 @@ def issue(
                 ),
                 "body": body,
                 "basis": codec.encode(basis),
+                "replaces": basis.replaces,
                 "checksum": codec.checksum(body),
             }
         )
     rows.add_numbered(tx, documents, stored)
-    ledger.book(
-        tx, [(key, basis, one) for (key, basis, _), one in zip(drafts, issued, strict=True)], seq
-    )
-    if issued:
-        outbox.announce(tx, "invoice.issued", issued, issued[0].issued_at)
+    ledger.book(tx, made)
+    handovers.queue(tx, catalog, issued)
+    outbox.announce(tx, "invoice.issued", issued, issued[0].issued_at)
     return issued
 
 
@@ -107,6 +117,11 @@ def find(tx: Connection, number: str) -> Document:
     return Document.of(row)
 
 
+def replacement_of(tx: Connection, number: str) -> str | None:
+    found: str | None = tx.scalar(select(documents.c.number).where(documents.c.replaces == number))
+    return found
+
+
 def each(tx: Connection) -> Iterator[Document]:
     query = select(documents).order_by(documents.c.id).execution_options(yield_per=500)
     return map(Document.of, tx.execute(query))
@@ -117,9 +132,9 @@ def previous_posting(tx: Connection, document: Document, posting: Posting) -> tu
     earlier = select(documents).where(
         documents.c.customer == document.invoice.customer,
         documents.c.subscription_id == document.subscription_id,
-        documents.c.id < document.id,
+        documents.c.cut < document.basis.cut,
     )
-    for one in map(Document.of, tx.execute(earlier.order_by(documents.c.id.desc())).all()):
+    for one in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
         for found in one.basis.postings:
             if found.terms.period == posting.terms.period:
                 return one.basis.cut, found
@@ -135,10 +150,12 @@ class Search(Struct, frozen=True):
 
 
 class Related(Struct, frozen=True):
-    """A document's ties to others, through adjustments."""
+    """What the books know of a document, beyond what it says."""
 
     corrects: dict[datetime, str]  # the first invoice of each period that it adjusts
     corrected_by: list[Invoice]
+    replaced_by: str | None
+    handover: Handover | None
 
 
 class Invoices:
@@ -181,14 +198,15 @@ class Invoices:
             query = select(documents.c.body).where(
                 documents.c.customer == one.invoice.customer,
                 documents.c.subscription_id == one.subscription_id,
-                documents.c.id > one.id,
+                documents.c.cut > one.basis.cut,
                 documents.c.adjusts,
             )
             later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
-        own = one.invoice.period_start
-        return Related(
-            corrects, [it for it in later if any(n.adjustment_for_period == own for n in it.lines)]
-        )
+            replaced_by, handover = replacement_of(tx, number), handovers.find(tx, number)
+        own, void = one.invoice.period_start, {it.cancels for it in later}
+        standing = (it for it in later if not it.cancels and it.number not in void)
+        adjusting = [it for it in standing if own in (n.adjustment_for_period for n in it.lines)]
+        return Related(corrects, adjusting, replaced_by, handover)
 
     def show(self, number: str) -> Invoice:
         with self._database.read() as tx:

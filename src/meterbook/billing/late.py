@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook import codec
+from meterbook.billing.basis import Posting
 from meterbook.billing.closed import ClosedPeriod, bounds_of
-from meterbook.billing.documents import Posting
 from meterbook.decimals import EXACT, ZERO, minus
 from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Job, Measurement, Standing

@@ -1,23 +1,38 @@
 """The double-entry ledger. Its entries are written with each document, and never change."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
 from meterbook import decimals
-from meterbook.billing.documents import Basis, Invoice, Posting
-from meterbook.billing.locks import Locks, load_locks
+from meterbook.billing.basis import Basis, Posting
+from meterbook.billing.documents import Invoice
+from meterbook.billing.locks import Locks
 from meterbook.decimals import ZERO, minus, plain
+from meterbook.instants import MICROSECOND
+from meterbook.periods import Span, month_of
+from meterbook.pricing.advance import amount_of
 from meterbook.pricing.months import added
 from meterbook.storage import rows
 from meterbook.storage.schema import entries
 
-Account = Literal["receivable", "revenue", "tax"]
+Account = Literal["receivable", "deferred", "revenue", "tax"]
+# Why revenue was earned, or was deferred.
+Origin = Literal["rating", "one_off", "advance", "grant", "free_grant", "expiry"]
+
+_WORDS = {
+    "one_off": "one-off",
+    "advance": "fee in advance",
+    "grant": "prepaid",
+    "free_grant": "free credit",
+    "expiry": "prepaid expired",
+}
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -26,6 +41,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     customer: str
     subscription_id: int
     account: Account
+    origin: Origin | None = None
     currency: str
     amount: Decimal  # a debit; negative for a credit
     period_start: datetime
@@ -48,37 +64,70 @@ class Entry(Struct, frozen=True, kw_only=True):
     def label(self) -> str:
         if self.month != self.usage_month:
             return f"catch-up in {self.month} for {self.usage_month}"
-        kind = "adjustment" if self.adjustment_for_period else "usage"
-        return f"{kind} for {self.month}" if self.month else ""
+        if self.origin != "rating":
+            return _WORDS.get(self.origin or "", "")
+        return f"{'adjustment' if self.adjustment_for_period else 'usage'} for {self.month}"
 
 
-def entries_of(
-    subscription_id: int, basis: Basis, invoice: Invoice, locks: Locks
-) -> Iterator[Entry]:
-    shared: dict[str, Any] = {
-        "document": invoice.number,
-        "booked_at": invoice.issued_at,
-        "customer": invoice.customer,
-        "subscription_id": subscription_id,
-        "currency": invoice.currency,
-    }
-    own: dict[str, Any] = {"period_start": invoice.period_start, "period_end": invoice.period_end}
-    yield Entry(**shared | own, account="receivable", amount=invoice.total)
+def entries_of(basis: Basis, invoice: Invoice, locks: Locks) -> Iterator[Entry]:
+    owed = Entry(
+        document=str(invoice.number),
+        booked_at=invoice.issued_at,
+        customer=invoice.customer,
+        subscription_id=basis.subscription_id,
+        account="receivable",
+        currency=invoice.currency,
+        amount=invoice.total,
+        period_start=invoice.period_start,
+        period_end=invoice.period_end,
+    )
+    yield owed
+    for one in _credited(basis, owed, locks):
+        yield one if basis.cancels else replace(one, amount=minus(ZERO, one.amount))
+    if invoice.tax:
+        yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
+
+
+def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
+    """Where the subtotal goes, each with the amount to credit."""
+    zone = ZoneInfo(basis.heading.timezone)
+
+    def deferred(origin: Origin, period: Span, amount: Decimal) -> Entry:
+        within = replace(owed, period_start=period.start, period_end=period.end)
+        return replace(within, account="deferred", origin=origin, amount=amount)
+
+    def earned(origin: Origin, period: Span, amount: Decimal, at: datetime) -> Entry:
+        entry, month = deferred(origin, period, amount), month_of(at, zone)
+        return replace(entry, account="revenue", usage_month=month, month=locks.recognizing(month))
+
     for posting in basis.postings:
         period = posting.terms.period
-        for usage_month, month, amount in _recognized(posting, subscription_id, locks):
-            yield Entry(
-                **shared,
+        for usage_month, month, amount in _recognized(posting, basis.subscription_id, locks):
+            yield replace(
+                deferred("rating", period, amount),
                 account="revenue",
-                amount=minus(ZERO, amount),
-                period_start=period.start,
-                period_end=period.end,
                 adjustment_for_period=None if posting.billed is None else period.start,
                 usage_month=usage_month,
                 month=month,
             )
-    if invoice.tax:
-        yield Entry(**shared | own, account="tax", amount=minus(ZERO, invoice.tax))
+    if basis.advanced:
+        yield deferred("advance", basis.advanced.period, minus(ZERO, amount_of(basis.advanced)))
+    if basis.advance:
+        yield deferred("advance", basis.advance.period, amount_of(basis.advance))
+    for draw in basis.draws():
+        period, amount = draw.charge.period, minus(ZERO, draw.amount)
+        if draw.fund.free:  # nobody paid, so it comes off the revenue
+            yield replace(
+                earned("free_grant", period, amount, period.end - MICROSECOND),
+                subscription_id=draw.charge.subscription_id,
+            )
+        else:
+            yield deferred("grant", period, amount)
+    for item in basis.items:
+        if item.kind == "manual":
+            yield earned("one_off", basis.heading.period, item.amount, basis.issued_at)
+        else:
+            yield deferred("grant", basis.heading.period, item.amount)
 
 
 def _recognized(
@@ -97,13 +146,8 @@ def _recognized(
         yield from ((month, recognizing, amount) for recognizing, amount in parts if amount)
 
 
-def book(tx: Connection, issued: Sequence[tuple[int, Basis, Invoice]], seq: int) -> None:
-    if issued:
-        in_force = Locks(load_locks(tx), seq)
-        made = (entry for one in issued for entry in entries_of(*one, in_force))
-        rows.add_numbered(
-            tx, entries, [asdict(one) | {"amount": plain(one.amount)} for one in made]
-        )
+def book(tx: Connection, made: Iterable[Entry]) -> None:
+    rows.add_numbered(tx, entries, [asdict(one) | {"amount": plain(one.amount)} for one in made])
 
 
 def booked(tx: Connection, *conditions: Any) -> Iterator[Entry]:

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import islice
+from itertools import islice, starmap
 
 from msgspec import Struct
 
-from meterbook.billing import blocks, closed, late
+from meterbook.billing import advances, blocks, closed, late
+from meterbook.billing.basis import Posting
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
-from meterbook.billing.documents import Posting
+from meterbook.billing.documents import Draft
 from meterbook.billing.horizon import Horizon
 from meterbook.billing.settlement import Settlement, Settler, ends_after_finish
 from meterbook.billing.snapshot import Snapshot
@@ -27,6 +28,11 @@ class AccountPlan(Struct, frozen=True):
     account: Account
     settlements: list[Settlement]  # one for each of its subscriptions
     blocked: list[Blocked]
+    refunds: list[Draft]  # of fees in advance, for subscriptions that have been taken away
+
+    @property
+    def drafts(self) -> list[Draft]:
+        return [*self.refunds, *(draft for one in self.settlements for draft in one.drafts)]
 
 
 class Plan(Struct, frozen=True):
@@ -56,6 +62,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
     with view.database.read() as tx:
         stale |= closed.load(tx, periods.c.pending, customers=customers)
         aging = _by_subscription(closed.load(tx, periods.c.aging, customers=advancing).values())
+        advanced = advances.load(tx, customers)
 
     # One scan serves the periods that close and those that are rated again.
     earlier = list(stale.values())
@@ -68,7 +75,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
     for rerating in late.reratings(earlier, late_jobs, list(islice(measured, len(earlier)))):
         rerated[rerating.period.subscription_id].append(rerating)
 
-    plans = {name: AccountPlan(account, [], []) for name, account in accounts.items()}
+    plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
     for one in due:
         customer, key = one.account.customer, one.subscription.id or 0
         if customer.hold:
@@ -81,10 +88,15 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
                 snapshot, one.periods, list(islice(measured, len(one.periods)))
             )
         settler = Settler(snapshot, horizon, customer)
+        ahead = advanced.get(customer.id, {}).pop(key, None)
         plans[customer.id].settlements.append(
-            settler.settle(one.subscription, closing, rerated[key], aging[key])
+            settler.settle(one.subscription, closing, rerated[key], aging[key], ahead)
         )
         plans[customer.id].blocked.extend(blocked)
+    for name in advanced.keys() & accounts.keys():
+        if not (customer := accounts[name].customer).hold:
+            settler = Settler(snapshot, horizon, customer)
+            plans[name].refunds.extend(starmap(settler.refund, advanced[name].items()))
     return Plan(list(plans.values()), waiting, manual)
 
 

@@ -40,12 +40,12 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
     why = names.reason(reason) if confirm else None
     with log.database.read() as tx:
         document = invoices.find(tx, number)
-    customer = document.invoice.customer
+    customer, start = document.invoice.customer, document.own_posting().terms.period.start
 
     def attempt() -> Repriced:
         snapshot = Snapshot.take(log, [customer])
         with log.database.read() as tx:
-            old = closed.find(tx, (document.subscription_id, document.invoice.period_start))
+            old = closed.find(tx, (document.subscription_id, start))
         account, new = _under_todays_terms(snapshot, old)
         if too_old and old.age_cut is not None:
             new = replace(new, age_cut=snapshot.head.seq)

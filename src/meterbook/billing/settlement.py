@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.billing.basis import Basis, BillTo, Heading, Posting, Purpose
 from meterbook.billing.closed import ClosedPeriod, PeriodKey
-from meterbook.billing.documents import Basis, BillTo, Invoice, Posting, compose
+from meterbook.billing.documents import Draft
 from meterbook.billing.horizon import Horizon
 from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
-from meterbook.catalog.terms import Terms, calendar_of, chosen_plans, slices_of
-from meterbook.instants import MICROSECOND
+from meterbook.catalog.terms import Terms, calendar_of, chosen_plans, open_periods, slices_of
+from meterbook.instants import FOREVER, MICROSECOND
 from meterbook.periods import Span
-
-
-class Draft(Struct, frozen=True):
-    basis: Basis
-    invoice: Invoice
+from meterbook.pricing.advance import fees_ahead, in_force
 
 
 class Settlement(Struct):
@@ -40,6 +38,7 @@ class Settler:
         closing: Sequence[Posting],
         rerated: Sequence[Rerating],
         aging: Sequence[ClosedPeriod],
+        advanced: Terms | None,
     ) -> Settlement:
         settled = Settlement(subscription)
         adjustments = []
@@ -51,17 +50,34 @@ class Settler:
             elif one.due and not self._customer.hold:
                 if subscription.finished or period.terms.policy.adjustments == "amendment":
                     if one.may_amend(self._snapshot.now) and not manual:
-                        settled.drafts.append(self._draft([one.posting()], amends=period.invoice))
+                        amendment = {"postings": (one.posting(),), "amends": period.invoice}
+                        settled.drafts.append(
+                            self._draft("amendment", subscription.id, period.terms, **amendment)
+                        )
                         period = replace(one.posted(self._cut), amended_at=self._snapshot.now)
                 elif closing:
                     adjustments.append(one.posting())
                     period = one.posted(self._cut)
             settled.periods[period.key] = period
 
+        any_ahead = advanced or self._snapshot.catalog.bills_ahead
+        if any_ahead and not (self._customer.hold or manual):
+            advanced = self._bill_ahead(settled, advanced, bool(closing))
         for own in closing:
-            settled.drafts.append(self._draft([own, *adjustments]))
-            settled.subscription = _advanced(settled.subscription, own.terms)
-            adjustments = []
+            settled.subscription = _closed_through(settled.subscription, own.terms)
+            advance = fees_ahead(self._first_open(settled.subscription)) if any_ahead else None
+            settled.drafts.append(
+                self._draft(
+                    "period",
+                    subscription.id,
+                    own.terms,
+                    postings=(own, *adjustments),
+                    advanced=advanced,
+                    advance=advance,
+                    closed_by=self._horizon.closed_by,
+                )
+            )
+            adjustments, advanced = [], advance
 
         if passed := self._let_periods_pass(settled):
             for period in aging:
@@ -70,32 +86,74 @@ class Settler:
                 )
         return settled
 
-    def _draft(self, postings: Sequence[Posting], amends: str | None = None) -> Draft:
+    def refund(self, subscription_id: int | None, advanced: Terms) -> Draft:
+        """Of fees that were billed ahead for a period that the terms no longer have."""
+        return self._draft("advance", subscription_id, advanced, advanced=advanced)
+
+    def _first_open(self, subscription: Subscription) -> Terms | None:
+        catalog = self._snapshot.catalog
+        return next(open_periods(catalog, self._customer, subscription, FOREVER), None)
+
+    def _bill_ahead(
+        self, settled: Settlement, advanced: Terms | None, closes: bool
+    ) -> Terms | None:
+        """Bill the first open period's fees, or a change in them. Gives what then stands billed."""
+        subscription, horizon = settled.subscription, self._horizon
+        first = self._first_open(subscription)
+        if advanced and not (first and _same_period(first, advanced)):
+            settled.drafts.append(self.refund(subscription.id, advanced))
+            advanced = None
+        if first is None:
+            return None
+        start, now = first.period.start, horizon.present(self._snapshot.now)
+        # This document would fix where a default subscription begins, and events may yet move that.
+        if not (subscription.id or horizon.allows(Span(start, start), first.policy.grace)):
+            return None
+        due = fees_ahead(first)
+        # Once the period has ended, its own invoice settles any difference.
+        if advanced and (closes or first.period.end <= now):
+            return advanced
+        if in_force(due, now) == in_force(advanced, now):
+            return advanced
+        change = self._draft("advance", subscription.id, first, advanced=advanced, advance=due)
+        if not change.invoice.lines:
+            return advanced
+        settled.drafts.append(change)
+        return due
+
+    def _draft(
+        self, purpose: Purpose, subscription_id: int | None, terms: Terms, **parts: Any
+    ) -> Draft:
         snapshot = self._snapshot
         basis = Basis(
-            postings=tuple(postings),
+            purpose=purpose,
+            heading=Heading.of(terms),
+            subscription_id=subscription_id or 0,
             seller=snapshot.catalog.seller,
             bill_to=BillTo.of(self._customer),
             issued_at=snapshot.now,
             cut=self._cut,
             log_checksum=snapshot.head.checksum,
-            closed_by=None if amends else self._horizon.closed_by,
-            amends=amends,
+            **parts,
         )
-        return Draft(basis, compose(basis))
+        return Draft.of(basis)
 
     def _let_periods_pass(self, settled: Settlement) -> int:
         """How many periods this run counts toward the age bound."""
         subscription = settled.subscription
         if not (progress := subscription.progress):
             return 0
-        closed = sum(not draft.basis.amends for draft in settled.drafts)
+        closed = sum(draft.basis.purpose == "period" for draft in settled.drafts)
         ends = list(ends_after_finish(self._snapshot, self._horizon, self._customer, subscription))
         if ends:
             settled.subscription = replace(
                 subscription, progress=replace(progress, aged_through=ends[-1])
             )
         return closed + len(ends)
+
+
+def _same_period(one: Terms, other: Terms) -> bool:
+    return (one.period.start, one.currency) == (other.period.start, other.currency)
 
 
 def ends_after_finish(
@@ -124,7 +182,7 @@ def _is_manual(
     return horizon.leaves_to_a_person(next_up.plan.policy)
 
 
-def _advanced(subscription: Subscription, terms: Terms) -> Subscription:
+def _closed_through(subscription: Subscription, terms: Terms) -> Subscription:
     covered = list(subscription.progress.covered) if subscription.progress else []
     for one in terms.slices:
         start = one.span.start

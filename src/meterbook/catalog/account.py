@@ -31,6 +31,9 @@ class Customer(Struct, frozen=True):
     def zone(self) -> ZoneInfo:
         return ZoneInfo(self.timezone)
 
+    def id_at(self, system: str) -> str | None:
+        return self.external_ids.get(system) if isinstance(self.external_ids, dict) else None
+
 
 class PlanChange(Struct, frozen=True):
     at: datetime

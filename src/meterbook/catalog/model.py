@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -17,6 +18,8 @@ Aggregation = Literal[
 PriceModel = Literal["unit", "graduated", "volume", "package"]
 Adjustments = Literal["next_invoice", "amendment"]
 Issue = Literal["automatic", "manual"]
+FeeTiming = Literal["arrears", "advance"]
+Collection = Literal["send_invoice", "charge_automatically"]
 Position = Literal["events", "heartbeats", "ignored"]
 
 # Each field must have one of its values.
@@ -55,6 +58,10 @@ class Numbering(Struct, frozen=True):
 class SourceRule(Struct, frozen=True):
     position: Position = "events"
     idle_after: timedelta | None = None
+
+
+class SyncRule(Struct, frozen=True):
+    collection: Collection = "send_invoice"
 
 
 class Meter(Struct, frozen=True, omit_defaults=True):
@@ -132,6 +139,7 @@ class Plan(Struct, frozen=True):
     currency: Currency
     interval: Interval = "month"
     fee: Decimal | None = None
+    fee_timing: FeeTiming = "arrears"
     minimum: Decimal | None = None
     prices: tuple[Price, ...] = ()
     policy: Policy = Policy()
@@ -140,6 +148,10 @@ class Plan(Struct, frozen=True):
     @property
     def meters(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(price.meter for price in self.prices))
+
+    @property
+    def fee_in_advance(self) -> Decimal | None:
+        return self.fee if self.fee_timing == "advance" else None
 
     @property
     def review_floor(self) -> Decimal:
@@ -169,12 +181,17 @@ class DefaultSubscription(Struct, frozen=True):
     discount: Decimal | None = None
 
 
-class Catalog(Struct, frozen=True):
+class Catalog(Struct, frozen=True, dict=True):
     policy: Policy = Policy()
     seller: Seller = Seller()
     numbering: Numbering = Numbering()
     sources: dict[str, SourceRule] = {}
+    sync: dict[str, SyncRule] = {}  # by payment processor
     meters: dict[str, Meter] = {}
     plans: dict[str, Plan] = {}
     replacements: tuple[Replacement, ...] = ()
     default_subscription: DefaultSubscription | None = None
+
+    @cached_property
+    def bills_ahead(self) -> bool:
+        return any(plan.fee_in_advance for plan in self.plans.values())

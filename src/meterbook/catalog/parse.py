@@ -5,7 +5,7 @@ import tomllib
 from decimal import Decimal
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -15,6 +15,7 @@ from meterbook.catalog.customers import Listing, read_listing
 from meterbook.catalog.meters import read_meter
 from meterbook.catalog.model import (
     Catalog,
+    Collection,
     DefaultSubscription,
     Numbering,
     Policy,
@@ -22,11 +23,13 @@ from meterbook.catalog.model import (
     Seller,
     Series,
     SourceRule,
+    SyncRule,
 )
 from meterbook.catalog.plans import read_plans, read_policy
 from meterbook.catalog.section import Section
 from meterbook.errors import InvalidFile, quoted
 from meterbook.periods import Align
+from meterbook.processor_names import ProcessorName
 
 
 class CatalogFile(Struct, frozen=True):
@@ -68,6 +71,7 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
         seller=_read_seller(root.table("seller")),
         numbering=_read_numbering(root.table("numbering")),
         sources={name: _read_source(one) for name, one in root.named_tables("sources").items()},
+        sync=_read_sync(root.table("sync")),
         meters=meters,
         plans=plans,
         replacements=replacements,
@@ -130,6 +134,16 @@ def _read_source(section: Section) -> SourceRule:
     given = section.given(position=values.choice(Position), idle_after=values.duration)
     section.finish()
     return SourceRule(**given)
+
+
+def _read_sync(section: Section) -> dict[str, SyncRule]:
+    rules: dict[str, SyncRule] = {}
+    for name in get_args(ProcessorName):
+        given = (one := section.table(name)).given(collection=values.choice(Collection))
+        one.finish()
+        rules |= {name: SyncRule(**given)} if name in section else {}
+    section.finish()
+    return rules
 
 
 def _read_default(section: Section, plans: set[str]) -> DefaultSubscription | None:

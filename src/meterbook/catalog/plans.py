@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from meterbook.catalog import values
 from meterbook.catalog.model import (
     Adjustments,
+    FeeTiming,
     Filter,
     Issue,
     Meter,
@@ -81,6 +82,7 @@ def _read_plan(section: Section, base: Plan, meters: Mapping[str, Meter]) -> Pla
         currency=lambda value: Currency.of(values.text(value)),
         interval=values.choice(Interval),
         fee=values.amount,
+        fee_timing=values.choice(FeeTiming),
         minimum=values.amount,
         description=values.text,
     )

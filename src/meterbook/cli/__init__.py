@@ -3,7 +3,18 @@
 import io
 import sys
 
-from meterbook.cli import audit, billing, books, events, finance, monitor, server, terms
+from meterbook.cli import (
+    audit,
+    billing,
+    books,
+    contracts,
+    events,
+    finance,
+    monitor,
+    payments,
+    server,
+    terms,
+)
 from meterbook.cli.frame import app
 
 __all__ = [
@@ -11,10 +22,12 @@ __all__ = [
     "audit",
     "billing",
     "books",
+    "contracts",
     "events",
     "finance",
     "main",
     "monitor",
+    "payments",
     "server",
     "terms",
 ]

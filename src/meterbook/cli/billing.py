@@ -159,8 +159,26 @@ def show_invoice(
     """Show one document with its lines."""
     from meterbook.cli import pages
 
-    invoice = session.open().invoices.show(number)
-    return Report(invoice, pages.invoice_in_full(invoice), pages.line_rows(invoice))
+    documents = session.open().invoices
+    invoice, related = documents.show(number), documents.related(number)
+    return Report(invoice, pages.invoice_in_full(invoice, related), pages.line_rows(invoice))
+
+
+@command(invoices, "reissue")
+def reissue_invoice(
+    session: Session, number: Annotated[str, typer.Argument(metavar="NUMBER")], reason: Reason
+) -> Report:
+    """Cancel a document by credit note, and issue it again with today's names and addresses.
+
+    Mend the details first, with `customers change` or the catalog. No amount changes.
+
+    Example: meterbook invoices reissue INV-000042 --reason "wrong company name"
+    """
+    from meterbook.cli import pages
+
+    result = session.open().reissue(number, reason)
+    both = [result.cancellation, result.replacement]
+    return Report(result, pages.invoice_table(both), pages.invoice_rows(both))
 
 
 @command(invoices, "render")

@@ -86,8 +86,15 @@ def revenue(
         return "; ".join([*["locked"] * one.locked, *catch_ups])
 
     found = session.open().revenue(as_of)
-    rows = ((r.month, r.currency, r.recognized, r.accrued, r.invoiced, remark(r)) for r in found)
-    text = table(["month", "", ">recognized", ">accrued", ">invoiced", ""], rows, "No revenue yet.")
+    rows = (
+        (r.month, r.currency, r.recognized, r.accrued, r.invoiced, r.deferred, remark(r))
+        for r in found
+    )
+    text = table(
+        ["month", "", ">recognized", ">accrued", ">invoiced", ">deferred", ""],
+        rows,
+        "No revenue yet.",
+    )
     return Report(found, text, kind=MonthRevenue)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from meterbook.billing.close import Closing
 from meterbook.billing.documents import Invoice
 from meterbook.billing.edits import Edited
+from meterbook.billing.invoices import Related
 from meterbook.billing.reviews import Review
 from meterbook.billing.shortfall import Unbilled
 from meterbook.cli.text import indented, table
@@ -24,12 +25,12 @@ _MOST_IN_FULL = 12
 
 def invoice(one: Invoice) -> Iterator[str]:
     title = "Credit note" if one.kind == "credit_note" else "Invoice"
-    amends = f", amending {one.amends}" if one.amends else ""
-    yield f"{title} {one.number or '(preview)'}: {one.bill_to.name}, {one.period}{amends}"
+    tie = f", which {one.tie}" if one.tie else ""
+    yield f"{title} {one.number or '(preview)'}: {one.bill_to.name}, {one.period}{tie}"
     yield from indented(lines(one.lines, f"Total {one.currency}", one.total))
 
 
-def invoice_in_full(one: Invoice) -> Iterator[str]:
+def invoice_in_full(one: Invoice, related: Related) -> Iterator[str]:
     yield from invoice(one)
     seller, buyer = one.seller, one.bill_to
     facts = {
@@ -40,6 +41,9 @@ def invoice_in_full(one: Invoice) -> Iterator[str]:
         "Period": f"{shown(one.period_start)} to {shown(one.period_end)} ({one.timezone})",
         "Issued": f"{one.issue_date}, due {one.due_date}",
         "Terms": _joined(seller.payment_terms, seller.footer),
+        "Void": related.replaced_by and f"cancelled, and reissued as {related.replaced_by}",
+        "Payment": related.handover
+        and f"{related.handover.state}, at {related.handover.processor}",
         "Cut": f"seq {one.cut}" + (f", closed by: {one.closed_by}" if one.closed_by else ""),
     }
     yield ""
@@ -77,21 +81,15 @@ def _price(line: Line, price: object) -> str:
 
 def invoice_table(listed: Sequence[Invoice]) -> Iterator[str]:
     rows = (
-        (one.number or "(preview)", one.customer, one.period, one.total, one.currency, _remark(one))
+        (one.number or "(preview)", one.customer, one.period, one.total, one.currency, one.remark)
         for one in listed
     )
     return table(["number", "customer", "period", ">total", "", ""], rows, "No invoices.")
 
 
-def _remark(one: Invoice) -> str:
-    if one.amends:
-        return f"amends {one.amends}"
-    return "with adjustments" if any(line.adjustment_for_period for line in one.lines) else ""
-
-
 def invoice_rows(listed: Sequence[Invoice]) -> Iterator[dict[str, Any]]:
     wanted = ["number", "kind", "customer", "period_start", "period_end", "issue_date", "due_date"]
-    wanted += ["currency", "subtotal", "tax", "total", "amends"]
+    wanted += ["currency", "subtotal", "tax", "total", "amends", "cancels", "replaces", "purpose"]
     return ({key: getattr(one, key) for key in wanted} for one in listed)
 
 

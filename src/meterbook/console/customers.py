@@ -2,6 +2,7 @@
 
 from asyncio import to_thread
 from typing import Any
+from uuid import uuid4
 
 from litestar import Response, get, post
 from msgspec.structs import replace
@@ -12,8 +13,7 @@ from meterbook.billing.invoices import Search
 from meterbook.books import Books
 from meterbook.catalog.account import Customer
 from meterbook.console.pages import ROWS, go_to, under
-from meterbook.console.sessions import HOME, field, page
-from meterbook.errors import Refused
+from meterbook.console.sessions import HOME, field, number_field, page
 from meterbook.log.known import check_known
 from meterbook.monitor.arrivals import recent_arrivals
 from meterbook.rendering.sheet import sheet_of
@@ -42,6 +42,9 @@ def _everything(books: Books, name: str) -> dict[str, Any]:
         "coming": replace(coming, issued=[]),
         "found": books.invoices.search(Search(customer=name), None, _INVOICES_SHOWN + 1),
         "arrivals": recent_arrivals(books.log, name),
+        "grants": books.balances(name),
+        "one_offs": books.one_offs.list(name, all=True),
+        "form_id": uuid4().hex,
         "links": books.portal.list(name),
     }
 
@@ -61,9 +64,7 @@ async def make_link(request: Call) -> Response[str]:
 
 @post("/portal-links/revoke")
 async def revoke_link(request: Call) -> Response[str]:
-    if not ((link := await field(request, "link")).isdecimal() and len(link) < 19):
-        raise Refused("there is no such link")
-    await to_thread(request.books.portal.revoke, int(link))
+    await to_thread(request.books.portal.revoke, await number_field(request, "link"))
     return go_to(under(HOME, "customer", id=await field(request, "customer")))
 
 

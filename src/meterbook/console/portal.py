@@ -61,6 +61,7 @@ def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
     return {
         "usage": [(one, [row_of(0, line) for line in one.lines]) for one in books.usage(customer)],
         "found": books.invoices.search(Search(customer=customer), before, ROWS + 1),
+        "grants": [one for one in books.balances(customer) if one.state != "ended"],
         "policy": books.policy(customer=customer) if subscribed else [],
     }
 

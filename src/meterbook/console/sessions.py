@@ -17,7 +17,7 @@ from meterbook.addresses import is_loopback
 from meterbook.api.calls import Call
 from meterbook.api.paging import Text
 from meterbook.console.pages import go_to, render
-from meterbook.errors import Unauthorized
+from meterbook.errors import Refused, Unauthorized
 
 HOME, SIGN_IN = "/console", "/console/sign-in"
 _COOKIE = "meterbook_session"
@@ -54,6 +54,12 @@ async def fields(request: Call, name: str) -> list[str]:
 
 async def field(request: Call, name: str) -> str:
     return next(iter(await fields(request, name)), "")
+
+
+async def number_field(request: Call, name: str) -> int:
+    if not ((given := await field(request, name)).isdecimal() and len(given) < 19):
+        raise Refused(f"the {name} must be a number")
+    return int(given)
 
 
 def page(request: Call, name: str, status: int = 200, **values: object) -> Response[str]:

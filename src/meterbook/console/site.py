@@ -8,7 +8,16 @@ from litestar import Response, Router, get
 from litestar.types import ControllerRouterHandler
 
 from meterbook.api.problems import problem_of
-from meterbook.console import customers, events, invoices, portal, reports, reviews, sessions
+from meterbook.console import (
+    contracts,
+    customers,
+    events,
+    invoices,
+    portal,
+    reports,
+    reviews,
+    sessions,
+)
 from meterbook.console.pages import go_to, render
 from meterbook.console.sessions import HOME, SIGN_IN
 
@@ -47,7 +56,7 @@ def _explain(request: Any, error: Exception) -> Response[str]:
 
 
 def routes() -> list[ControllerRouterHandler]:
-    parts = (reports, invoices, reviews, customers, events)
+    parts = (reports, invoices, reviews, customers, contracts, events)
     inside = Router(
         HOME,
         route_handlers=[sessions.sign_out, *(route for one in parts for route in one.ROUTES)],

@@ -33,8 +33,9 @@ class MonthRevenue(Struct, frozen=True, kw_only=True):
     currency: str
     recognized: Decimal  # invoiced at any time, for this month's usage; with its catch-ups
     catch_ups: dict[str, Decimal]  # the part of that which is for each locked month
-    accrued: Decimal  # earned, but not yet invoiced
+    accrued: Decimal  # earned in periods that are open, or due as an adjustment
     invoiced: Decimal  # on documents issued in this month, in UTC
+    deferred: Decimal  # at its end: prepaid money and fees in advance that no period has yet taken
     locked: bool
 
 
@@ -43,6 +44,7 @@ class _Sums(Struct):
     catch_ups: dict[str, list[Decimal]] = {}
     accrued: list[Decimal] = []
     invoiced: list[Decimal] = []
+    deferred: list[Decimal] = []  # the changes
 
 
 def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
@@ -54,16 +56,20 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     billed: dict[closed.PeriodKey, Months] = {one.key: {} for one in earlier}
     with log.database.read() as tx:
         locks = Locks(load_locks(tx), snapshot.head.seq)
-        for entry in ledger.booked(
-            tx, entries.c.account == "revenue", entries.c.booked_at <= snapshot.now
-        ):
+        credited = entries.c.account.in_(["revenue", "deferred"])
+        for entry in ledger.booked(tx, credited, entries.c.booked_at <= snapshot.now):
             amount, usage_month = minus(ZERO, entry.amount), entry.usage_month or ""
+            booked = sums[month_of(entry.booked_at, UTC), entry.currency]
+            booked.invoiced.append(amount)
+            if entry.account == "deferred":
+                booked.deferred.append(amount)
+                continue
             row = sums[entry.month or "", entry.currency]
             row.recognized.append(amount)
             if entry.month != usage_month:
                 row.catch_ups.setdefault(usage_month, []).append(amount)
-            sums[month_of(entry.booked_at, UTC), entry.currency].invoiced.append(amount)
-            if (months := billed.get((entry.subscription_id, entry.period_start))) is not None:
+            months = billed.get((entry.subscription_id, entry.period_start))
+            if months is not None and entry.origin == "rating":
                 months[usage_month] = total([amount], months.get(usage_month, ZERO))
     for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
@@ -75,7 +81,11 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
         if not _is_invoiced(one, snapshot):
             sums[one.month, one.currency].accrued.append(one.amount)
             sums[locks.recognizing(one.month), one.currency].accrued.append(minus(ZERO, one.amount))
-    return [_row(*key, sums[key], locks.through) for key in sorted(sums)]
+    found, deferred = [], dict[str, Decimal]()
+    for month, code in sorted(sums):
+        deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
+        found.append(_row(month, code, sums[month, code], deferred[code], locks.through))
+    return found
 
 
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
@@ -88,15 +98,16 @@ def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
     )
 
 
-def _row(month: str, code: str, sums: _Sums, locked: str) -> MonthRevenue:
+def _row(month: str, code: str, sums: _Sums, deferred: Decimal, locked: str) -> MonthRevenue:
     add = Currency.of(code).total
     return MonthRevenue(
         month=month,
         currency=code,
         recognized=add(sums.recognized),
-        catch_ups={one: add(amounts) for one, amounts in sorted(sums.catch_ups.items())},
+        catch_ups={one: add(its) for one, its in sorted(sums.catch_ups.items()) if add(its)},
         accrued=add(sums.accrued),
         invoiced=add(sums.invoiced),
+        deferred=add([deferred]),
         locked=month <= locked,
     )
 

@@ -1,6 +1,6 @@
 """Current quantities and spend."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.model import Meter
-from meterbook.catalog.terms import open_periods
+from meterbook.catalog.terms import Terms, open_periods
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, MICROSECOND, When, instant_of
 from meterbook.log.chain import Log
@@ -18,8 +18,8 @@ from meterbook.metering.jobs import Job
 from meterbook.metering.live import measure_live
 from meterbook.periods import Span
 from meterbook.pricing.lines import DimensionUse, Line
-from meterbook.pricing.rating import rate
-from meterbook.pricing.usage import MeterUsage, by_dimensions
+from meterbook.pricing.rating import Rating, rate
+from meterbook.pricing.usage import MeterUsage, Usage, by_dimensions
 
 
 class MeterUse(Struct, frozen=True):
@@ -55,22 +55,8 @@ def usage(
 
 
 def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
-    snapshot = Snapshot.take(log, only)
-    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
-    periods = [
-        terms
-        for _, account in sorted(accounts.items())
-        for one in account.subscriptions
-        for terms in open_periods(
-            snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
-        )
-    ]
-    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for one in periods]
-    found = {}
-    for number, usage in measure_live(log.database, jobs):
-        terms = periods[number]
-        rating = rate(terms, usage)
-        found[number] = PeriodUse(
+    found = [
+        PeriodUse(
             customer=terms.customer,
             period_start=terms.period.start,
             period_end=terms.period.end,
@@ -84,7 +70,27 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
             lines=rating.lines,
             unpriced=list(rating.unpriced),
         )
-    return [found[number] for number in sorted(found)]
+        for _, terms, usage, rating in open_ratings(Snapshot.take(log, only), only)
+    ]
+    return sorted(found, key=lambda one: (one.customer, one.period_start, one.period_end))
+
+
+def open_ratings(
+    snapshot: Snapshot, only: Collection[str] | None
+) -> Iterator[tuple[int, Terms, Usage, Rating]]:
+    """Each period that has begun and not closed, with its subscription's id, from the rollups."""
+    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
+    periods = [
+        (one.id or 0, terms)
+        for _, account in sorted(accounts.items())
+        for one in account.subscriptions
+        for terms in open_periods(
+            snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
+        )
+    ]
+    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for _, one in periods]
+    for number, usage in measure_live(snapshot.view.database, jobs):
+        yield *periods[number], usage, rate(periods[number][1], usage)
 
 
 def _between(

@@ -16,6 +16,7 @@ Topic = Literal[
     "invoice.issued",
     "invoice.ready",
     "invoice.blocked",
+    "invoice.paid",
     "review.opened",
     "alert.fired",
     "alert.resolved",

@@ -11,6 +11,7 @@ from meterbook import codec
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import open_periods
+from meterbook.finance.balances import balances, running_low
 from meterbook.instants import EPOCH, to_micros
 from meterbook.log import chain, outbox, producers
 from meterbook.log.chain import Log
@@ -43,6 +44,7 @@ def check(log: Log) -> list[Alert]:
         firing = open_ones(tx)
     found = dict(
         _conditions(
+            log,
             snapshot,
             {
                 key: one.normal
@@ -95,13 +97,16 @@ def open_ones(tx: Connection) -> dict[Subject, Alert]:
     }
 
 
-def _conditions(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
+def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     now, view = snapshot.now, snapshot.view
     yield from _stalls(snapshot)
     with view.database.read() as tx:
         scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
         troubles = list(upkeep.troubles(tx))
     yield from troubles
+    for (customer, currency), left in running_low(balances(log, None), now):
+        words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
+        yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
     with workbench() as bench:
         load_arrivals(bench, in_log(view, scope))
         within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"

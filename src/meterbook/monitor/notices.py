@@ -70,7 +70,7 @@ def announce_waiting(log: Log, closing: Closing) -> None:
 
 def _previews(preview: Closing) -> Iterator[tuple[str, object]]:
     for one in preview.issued:
-        if not one.amends:
+        if one.purpose == "period":
             yield _subject(one.customer, one.period_start), one
 
 

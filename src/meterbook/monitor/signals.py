@@ -20,6 +20,8 @@ Kind = Literal[
     "webhook_failing",
     "events_missing",
     "differences",
+    "prepaid_low",
+    "sync_failing",
 ]
 # An alert's kind, and the source or customer that it is about.
 Subject = tuple[Kind, str]

@@ -11,9 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.billing import closed, late
+from meterbook.billing.basis import Posting
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
-from meterbook.billing.documents import Posting
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import Terms, calendar_of, open_periods
 from meterbook.decimals import ZERO, minus

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import Connection, func, select
 
 from meterbook import codec
+from meterbook.billing import handovers
 from meterbook.log import producers
 from meterbook.monitor import rota
 from meterbook.monitor.signals import Signal
@@ -24,6 +25,10 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     for endpoint, count in tx.execute(owed.group_by(notices.endpoint)).all():
         words = f"webhook {endpoint} keeps failing; notices not delivered: {count:,}"
         yield ("webhook_failing", str(endpoint)), (words, {})
+    for stuck in handovers.load(tx, schema.handovers.c.state == "waiting"):
+        if stuck.failures >= _ATTEMPTS_WORTH_TELLING:
+            words = f"{stuck.number} cannot be sent to {stuck.processor}: {stuck.error}"
+            yield ("sync_failing", stuck.customer), (words, {})
     for one in producers.listed(tx, schema.producers.c.missing > 0):
         words = f"the producer {one.id} of {one.source} sent events that never arrived"
         yield ("events_missing", f"{one.source}/{one.id}"), (f"{words}: {one.missing:,}", {})

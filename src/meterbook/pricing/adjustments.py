@@ -18,21 +18,29 @@ def differences(billed: Sequence[Line], rated: Sequence[Line]) -> list[Line]:
     changes = []
     for key in {**new, **old}:
         line = new.get(key) or old[key]
-        absent = replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=())
-        was, now = old.get(key, absent), new.get(key, absent)
-        amount = minus(now.amount, was.amount)
-        quantity = trimmed(minus(now.quantity or ZERO, was.quantity or ZERO))
-        if amount or quantity:
-            changes.append(
-                replace(
-                    line,
-                    amount=amount,
-                    quantity=None if line.quantity is None else quantity,
-                    tiers=tuple(tiers_added(was.tiers, now.tiers)),
-                    breakdown=_breakdown_added(was, now),
-                )
-            )
+        change = _change(line, old.get(key) or _absent(line), new.get(key) or _absent(line))
+        if change.amount or change.quantity:
+            changes.append(change)
     return changes
+
+
+def reversal(line: Line) -> Line:
+    return _change(line, line, _absent(line))
+
+
+def _absent(line: Line) -> Line:
+    return replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=())
+
+
+def _change(line: Line, was: Line, now: Line) -> Line:
+    quantity = trimmed(minus(now.quantity or ZERO, was.quantity or ZERO))
+    return replace(
+        line,
+        amount=minus(now.amount, was.amount),
+        quantity=None if line.quantity is None else quantity,
+        tiers=tuple(tiers_added(was.tiers, now.tiers)),
+        breakdown=_breakdown_added(was, now),
+    )
 
 
 def quantities(terms: Terms, lines: Sequence[Line]) -> dict[str, Decimal]:

@@ -33,6 +33,9 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     amount: Decimal
     adjustment_for_period: datetime | None = None
     adjusted_period: str | None = None  # that period's name
+    advance_for_period: datetime | None = None
+    advance_period: str | None = None
+    grant: int | None = None
     model: PriceModel | None = None
     unit_price: Decimal | None = None  # None where there are tiers
     per: Decimal | None = None  # for a package, its size
@@ -46,8 +49,8 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def item(self) -> str:
-        """The description, without the words that make it an adjustment."""
-        if self.adjusted_period is None:
+        """The description, without the words that make it an adjustment or an advance."""
+        if not (self.adjusted_period or self.advance_period):
             return self.description
         return self.description.partition(": ")[2]
 

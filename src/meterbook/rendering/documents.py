@@ -52,7 +52,8 @@ def write_all(issued: Sequence[Invoice], folder: Path) -> list[str]:
             str(invoice.number).replace("/", "-"),
             first.setdefault(invoice.customer, {}),
         )
-        corrects.setdefault(invoice.period_start, str(invoice.number))
+        if invoice.purpose == "period":
+            corrects.setdefault(invoice.period_start, str(invoice.number))
         with (folder / f"{name}.json").open("w", encoding="utf-8") as stream:
             write_json(invoice, stream)
         for suffix, render in _FORMATS.items():

@@ -69,9 +69,11 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
     facts = {
         "Issued": invoice.number and day(invoice.issue_date),
         "Due": invoice.number and invoice.total > 0 and day(invoice.due_date),
-        "Period": period,
+        "Period": invoice.purpose not in ("one_off", "prepaid") and period,
         "Time zone": invoice.timezone.replace("_", " "),
         "Amends": invoice.amends,
+        "Cancels": invoice.cancels,
+        "Replaces": invoice.replaces,
         "Purchase order": buyer.po_number,
         "Payment terms": invoice.total > 0 and seller.payment_terms,
     }
@@ -102,14 +104,17 @@ def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
 
 def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[Section]:
     numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
-    for start, group in groupby(numbered, lambda one: one[1].adjustment_for_period):
+    for (start, ahead), group in groupby(
+        numbered, lambda one: (one[1].adjustment_for_period, one[1].advance_period)
+    ):
         lines = list(group)
         rows = [row_of(*one) for one in lines]
-        if start is None:
-            yield Section(invoice.period[0].upper() + invoice.period[1:], None, rows)
-        else:
+        if start:
             title = f"Adjustments for {lines[0][1].adjusted_period}"
             yield Section(title, corrects.get(start), rows)
+        else:
+            title = f"In advance for {ahead}" if ahead else invoice.period
+            yield Section(title[0].upper() + title[1:], None, rows)
 
 
 def row_of(number: int, line: Line) -> Row:

@@ -1,6 +1,6 @@
 """The month's routine: what the server does by itself, and how often."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from meterbook import codec
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
 from meterbook.books import Books
+from meterbook.connectors.payments import has_key
 from meterbook.monitor import figures, notices
 from meterbook.monitor.figures import Report
 
@@ -32,6 +33,10 @@ def _close(books: Books) -> int:
 
 def _thresholds(books: Books) -> int:
     return notices.announce_spend(books.log)
+
+
+def _sync(books: Books) -> int:
+    return books.payments.keep_up()
 
 
 def _reconcile(books: Books) -> int:
@@ -67,3 +72,9 @@ LANES = [
         Task("reconcile", timedelta(days=1), _reconcile),
     ],
 ]
+
+
+def lanes(settings: Mapping[str, str]) -> list[list[Task]]:
+    """A server without a payment processor's key leaves the sending to one that has it."""
+    sending = [Task("sync", timedelta(minutes=1), _sync)]
+    return [*LANES, sending] if has_key(settings) else LANES

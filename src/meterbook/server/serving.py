@@ -1,6 +1,7 @@
 """Listens, serves until told to stop, and then finishes what it has begun."""
 
 import gc
+import os
 import signal
 import socket
 import sys
@@ -34,7 +35,8 @@ def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
         signal.signal(stop, server.handle_exit)
     gc.freeze()  # what has been imported need not be looked through at each collection
     sys.setswitchinterval(0.001)  # a commit takes the interpreter's lock back hundreds of times
-    scheduler = Scheduler(where, service.books.log.database, routine.LANES if scheduled else [])
+    lanes = routine.lanes(os.environ) if scheduled else []
+    scheduler = Scheduler(where, service.books.log.database, lanes)
     _logger.info("listening", address=address, books=service.books.log.database.name)
     if not is_loopback(host):
         _logger.warning("other machines can connect, in plain HTTP; put a TLS proxy in front")

@@ -221,9 +221,51 @@ documents = Table(
     # For searching. `month` is of its period's start; `words` are its names, in folded case.
     *_required(kind=Text, month=Text, adjusts=Boolean, words=Text),
     *_required(body=Text, basis=Text, checksum=Text),
+    *_optional(replaces=Text),
+    UniqueConstraint("replaces", name="documents_replaced_once"),
     UniqueConstraint("number", name="documents_number_once"),
     Index("documents_by_series", "prefix", "serial"),
     Index("documents_by_customer", "customer"),
+)
+
+advances = Table(
+    "advances",
+    metadata,
+    *_keyed(customer=Text, subscription_id=BigInteger),
+    *_required(body=Text),
+)
+
+# `lapses_at` is its expiry, while it has a balance.
+grants = Table(
+    "grants",
+    metadata,
+    _id(),
+    *_required(customer=Text, body=Text),
+    *_optional(lapses_at=Instant),
+    Index("grants_by_customer", "customer"),
+)
+
+shares = Table(
+    "shares",
+    metadata,
+    *_keyed(customer=Text, currency=Text, starts_at=Instant, subscription_id=BigInteger),
+    *_required(body=Text),
+)
+
+one_offs = Table(
+    "one_offs",
+    metadata,
+    _id(),
+    *_required(customer=Text, waiting=Boolean, body=Text),
+    Index("one_offs_by_customer", "customer"),
+)
+
+handovers = Table(
+    "handovers",
+    metadata,
+    *_keyed(number=Text),
+    *_required(processor=Text, state=Text, body=Text),
+    Index("handovers_by_state", "state"),
 )
 
 reviews = Table(
@@ -240,7 +282,7 @@ entries = Table(
     _id(),
     *_required(document=Text, booked_at=Instant, customer=Text, subscription_id=BigInteger),
     *_required(account=Text, currency=Text, amount=Text, period_start=Instant, period_end=Instant),
-    *_optional(adjustment_for_period=Instant, usage_month=Text, month=Text),
+    *_optional(origin=Text, adjustment_for_period=Instant, usage_month=Text, month=Text),
 )
 
 # Each account as it stood after every change, so that an earlier report can be made again.

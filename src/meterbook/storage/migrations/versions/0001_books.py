@@ -130,7 +130,11 @@ def _create_tables() -> None:
         Column("run", BigInteger),
         Index("segments_live", "live", "last_seq"),
     )
-    op.create_table("segment_files", _id("id"), Column("parquet", LargeBinary, nullable=False))
+    op.create_table(
+        "segment_files",
+        _id("id"),
+        Column("parquet", LargeBinary, nullable=False),
+    )
     op.create_table(
         "revisions",
         _id("seq"),
@@ -141,7 +145,11 @@ def _create_tables() -> None:
         Column("occurred_at", BigInteger),
         Index("revisions_by_origin", "origin"),
     )
-    op.create_table("voided_imports", _id("import_id"), Column("seq", BigInteger, nullable=False))
+    op.create_table(
+        "voided_imports",
+        _id("import_id"),
+        Column("seq", BigInteger, nullable=False),
+    )
     op.create_table(
         "imports",
         _id("id"),
@@ -210,7 +218,9 @@ def _create_tables() -> None:
         Column("parquet", LargeBinary, nullable=False),
     )
     op.create_table(
-        "sources", Column("name", Text, primary_key=True), Column("body", Text, nullable=False)
+        "sources",
+        Column("name", Text, primary_key=True),
+        Column("body", Text, nullable=False),
     )
     op.create_table(
         "catalogs",
@@ -264,9 +274,49 @@ def _create_tables() -> None:
         Column("body", Text, nullable=False),
         Column("basis", Text, nullable=False),
         Column("checksum", Text, nullable=False),
+        Column("replaces", Text),
         UniqueConstraint("number", name="documents_number_once"),
+        UniqueConstraint("replaces", name="documents_replaced_once"),
         Index("documents_by_customer", "customer"),
         Index("documents_by_series", "prefix", "serial"),
+    )
+    op.create_table(
+        "advances",
+        Column("customer", Text, primary_key=True),
+        Column("subscription_id", BigInteger, primary_key=True),
+        Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "grants",
+        _id("id"),
+        Column("customer", Text, nullable=False),
+        Column("body", Text, nullable=False),
+        Column("lapses_at", BigInteger),
+        Index("grants_by_customer", "customer"),
+    )
+    op.create_table(
+        "shares",
+        Column("customer", Text, primary_key=True),
+        Column("currency", Text, primary_key=True),
+        Column("starts_at", BigInteger, primary_key=True),
+        Column("subscription_id", BigInteger, primary_key=True),
+        Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "one_offs",
+        _id("id"),
+        Column("customer", Text, nullable=False),
+        Column("waiting", Boolean, nullable=False),
+        Column("body", Text, nullable=False),
+        Index("one_offs_by_customer", "customer"),
+    )
+    op.create_table(
+        "handovers",
+        Column("number", Text, primary_key=True),
+        Column("processor", Text, nullable=False),
+        Column("state", Text, nullable=False),
+        Column("body", Text, nullable=False),
+        Index("handovers_by_state", "state"),
     )
     op.create_table(
         "reviews",
@@ -287,6 +337,7 @@ def _create_tables() -> None:
         Column("amount", Text, nullable=False),
         Column("period_start", BigInteger, nullable=False),
         Column("period_end", BigInteger, nullable=False),
+        Column("origin", Text),
         Column("adjustment_for_period", BigInteger),
         Column("usage_month", Text),
         Column("month", Text),
@@ -320,7 +371,11 @@ def _create_tables() -> None:
         Column("seq", BigInteger, nullable=False),
         Column("claim", BigInteger, nullable=False),
     )
-    op.create_table("reconciliations", _id("id"), Column("body", Text, nullable=False))
+    op.create_table(
+        "reconciliations",
+        _id("id"),
+        Column("body", Text, nullable=False),
+    )
     op.create_table(
         "alerts",
         _id("id"),

@@ -1,0 +1,108 @@
+"""Checks that each document takes up where the earlier ones left off."""
+
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook import codec
+from meterbook.billing import advances, closed, grants
+from meterbook.billing.basis import Basis
+from meterbook.billing.closed import PeriodKey
+from meterbook.billing.invoices import Document
+from meterbook.decimals import ZERO, total
+from meterbook.log.integrity import Mismatch
+
+
+class Standing(Struct):
+    """What documents leave behind for later ones to build on."""
+
+    billed: dict[PeriodKey, str] = {}  # a checksum of each period's lines
+    advanced: dict[tuple[str, int], str] = {}  # and of each subscription's fees in advance
+    drawn: dict[int, Decimal] = {}  # by grant
+
+    @classmethod
+    def stored(cls, tx: Connection) -> "Standing":
+        return cls(
+            {period.key: codec.checksum(period.billed) for period in closed.each(tx)},
+            {
+                (customer, subscription_id): codec.checksum(terms)
+                for customer, theirs in advances.load(tx, None).items()
+                for subscription_id, terms in theirs.items()
+            },
+            {one.id: one.drawn for one in grants.load(tx)},
+        )
+
+
+class Succession:
+    """Give it the documents in the order of their cuts."""
+
+    def __init__(self, log_checksums: Mapping[int, str]) -> None:
+        self._log, self._standing = log_checksums, Standing()
+        self._at_this_cut: dict[str, Basis] = {}
+        self._one_offs: set[int] = set()
+
+    def follow(self, one: Document) -> Iterator[Mismatch]:
+        number, basis = str(one.invoice.number), one.basis
+        if self._log.get(basis.cut) != basis.log_checksum:
+            yield Mismatch(number, f"the log up to seq {basis.cut} is not the one it was issued on")
+        if next(iter(self._at_this_cut.values()), basis).cut != basis.cut:
+            self._at_this_cut.clear()
+        self._at_this_cut[number] = basis
+        if original := basis.cancels or basis.replaces:
+            if not _is_copy_of(basis, self._at_this_cut.get(original)):
+                yield Mismatch(number, f"it does not bill what {original} did")
+            return
+        for what in self._broken_links(basis):
+            yield Mismatch(number, f"it does not follow the earlier documents for {what}")
+
+    def _broken_links(self, basis: Basis) -> Iterator[str]:
+        standing = self._standing
+        for posting in basis.postings:
+            key = basis.subscription_id, posting.terms.period.start
+            if standing.billed.get(key) != _checksum(posting.billed):
+                yield posting.terms.label
+            standing.billed[key] = codec.checksum(posting.rated)
+        if basis.purpose in ("period", "advance"):
+            subscription = basis.heading.customer, basis.subscription_id
+            if standing.advanced.pop(subscription, None) != _checksum(basis.advanced):
+                yield "its fees in advance"
+            if basis.advance:
+                standing.advanced[subscription] = codec.checksum(basis.advance)
+        for fund in basis.purse.funds if basis.purse else ():
+            if fund.drawn != standing.drawn.get(fund.id, ZERO):
+                yield f"grant {fund.id}"
+        for draw in basis.draws():
+            grant = draw.fund.id
+            standing.drawn[grant] = total([draw.amount], standing.drawn.get(grant, ZERO))
+        for item in (one for one in basis.items if one.kind == "manual"):
+            if item.id in self._one_offs:
+                yield f"one-off {item.id}"
+            self._one_offs.add(item.id)
+
+    def unlike(self, stored: Standing) -> Iterator[Mismatch]:
+        """After the last document."""
+        found, problem = self._standing, "its documents do not add up to what it records as"
+        for key in sorted(found.billed.keys() | stored.billed.keys()):
+            if found.billed.get(key) != stored.billed.get(key):
+                where = f"subscription {key[0]}, the period from {key[1]:%Y-%m-%d %H:%M} UTC"
+                yield Mismatch(where, f"{problem} billed")
+        for own in sorted(found.advanced.keys() | stored.advanced.keys()):
+            if found.advanced.get(own) != stored.advanced.get(own):
+                yield Mismatch(f"subscription {own[1]}", f"{problem} billed in advance")
+        for grant in sorted(found.drawn.keys() | stored.drawn.keys()):
+            if found.drawn.get(grant, ZERO) != stored.drawn.get(grant):
+                yield Mismatch(f"grant {grant}", f"{problem} drawn")
+
+
+def _checksum(value: object) -> str | None:
+    return None if value is None else codec.checksum(value)
+
+
+def _is_copy_of(copy: Basis, original: Basis | None) -> bool:
+    own = ("seller", "bill_to", "issued_at", "cancels", "replaces")
+    return bool(original) and original == replace(
+        copy, **{name: getattr(original, name) for name in own}
+    )

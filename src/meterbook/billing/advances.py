@@ -1,0 +1,34 @@
+"""The fees that stand billed in advance: for each subscription, those of at most one period."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from sqlalchemy import Connection, bindparam, delete, select
+
+from meterbook import codec
+from meterbook.billing.basis import Basis
+from meterbook.catalog.terms import Terms
+from meterbook.storage import rows
+from meterbook.storage.schema import advances
+
+
+def load(tx: Connection, customers: Collection[str] | None) -> dict[str, dict[int, Terms]]:
+    """By customer, and then by subscription."""
+    found: dict[str, dict[int, Terms]] = defaultdict(dict)
+    for row in rows.among(tx, select(advances), advances.c.customer, customers):
+        found[row.customer][row.subscription_id] = codec.decode(row.body, Terms)
+    return found
+
+
+def save(tx: Connection, issued: Iterable[Basis]) -> None:
+    left = {
+        (one.heading.customer, one.subscription_id): one.advance
+        for one in issued
+        if one.advance or one.advanced
+    }
+    keys = {key: {"customer": key[0], "subscription_id": key[1]} for key in left}
+    if settled := [keys[key] for key, terms in left.items() if not terms]:
+        same = (column == bindparam(column.name) for column in advances.primary_key)
+        tx.execute(delete(advances).where(*same), settled)
+    standing = [keys[key] | {"body": codec.encode(terms)} for key, terms in left.items() if terms]
+    rows.put(tx, advances, standing)

@@ -1,0 +1,120 @@
+"""The frozen basis of a document: all that it is a pure function of."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+
+from meterbook.catalog.account import Customer
+from meterbook.catalog.model import Seller
+from meterbook.catalog.terms import Terms
+from meterbook.decimals import ZERO, total
+from meterbook.metering.jobs import Bounds, Measurement
+from meterbook.money import Currency
+from meterbook.periods import Span
+from meterbook.pricing import prepaid
+from meterbook.pricing.advance import amount_of
+from meterbook.pricing.lines import Line
+from meterbook.pricing.months import Months, by_month
+from meterbook.pricing.prepaid import Charge, Draw, Purse
+from meterbook.pricing.rating import Rating
+
+ClosedBy = Literal["watermark", "through", "forced"]
+# Only a document whose purpose is "period" closes one.
+Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid"]
+
+
+class BillTo(Struct, frozen=True):
+    name: str
+    address: str | None
+    tax_id: str | None
+    po_number: str | None
+    note: str | None
+
+    @classmethod
+    def of(cls, one: Customer) -> "BillTo":
+        return cls(one.name or one.id, one.address, one.tax_id, one.po_number, one.note)
+
+
+class Heading(Struct, frozen=True):
+    """Whom and what time a document is for."""
+
+    customer: str
+    currency: Currency
+    timezone: str
+    period: Span
+    label: str
+
+    @classmethod
+    def of(cls, terms: Terms) -> "Heading":
+        return cls(terms.customer, terms.currency, terms.timezone, terms.period, terms.label)
+
+
+class Posting(Struct, frozen=True):
+    """What one document says about one period."""
+
+    terms: Terms
+    bounds: Bounds
+    rated: tuple[Line, ...]  # the whole period, at the document's cut
+    billed: tuple[Line, ...] | None  # what earlier documents came to; None on its first invoice
+    months: Months  # `rated`, by the month of the usage
+    billed_months: Months
+
+    @classmethod
+    def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
+        return cls(
+            terms, bounds, rating.lines, None, by_month(terms, measured.monthly, rating.amount), {}
+        )
+
+
+class Item(Struct, frozen=True):
+    """A line that a person asked for: a one-off, or the sale or refund of a grant."""
+
+    kind: Literal["manual", "prepaid"]
+    id: int
+    description: str
+    amount: Decimal
+    tax: Decimal | None
+
+
+class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    purpose: Purpose
+    heading: Heading
+    subscription_id: int = 0  # 0 where it is of none
+    postings: tuple[Posting, ...] = ()  # the document's own period first
+    advanced: Terms | None = None  # the fees that had been billed ahead; it takes them off
+    advance: Terms | None = None  # those that it leaves billed ahead
+    items: tuple[Item, ...] = ()
+    purse: Purse | None = None  # as it finds it
+    seller: Seller
+    bill_to: BillTo
+    issued_at: datetime
+    cut: int
+    log_checksum: str
+    closed_by: ClosedBy | None = None
+    amends: str | None = None
+    # A reissue makes two copies of a basis: one that reverses it, and one that stands for it.
+    cancels: str | None = None
+    replaces: str | None = None
+
+    @property
+    def is_copy(self) -> bool:
+        return bool(self.cancels or self.replaces)
+
+    def charges(self) -> list[Charge]:
+        """What it does to the bill for each period's fees and usage."""
+        return [Charge.of(self.subscription_id, *one) for one in self._changes()]
+
+    def _changes(self) -> Iterator[tuple[Terms, Decimal, Decimal]]:
+        advanced = amount_of(self.advanced)
+        for one in self.postings:
+            before = advanced if one.billed is None else total(it.amount for it in one.billed)
+            yield one.terms, before, total(line.amount for line in one.rated)
+        if ahead := self.advance or (None if self.postings else self.advanced):
+            yield ahead, ZERO if self.postings else advanced, amount_of(self.advance)
+
+    def draws(self) -> list[Draw]:
+        purse = self.purse
+        return prepaid.draws(purse, prepaid.pay(purse, self.charges())) if purse else []

@@ -1,0 +1,118 @@
+"""What is left of a grant expires only when no usage can draw on it any more."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select
+
+from meterbook import codec
+from meterbook.billing import closed, grants, ledger
+from meterbook.billing.grants import Grant
+from meterbook.billing.horizon import Horizon
+from meterbook.billing.ledger import Entry
+from meterbook.billing.locks import Locks, load_locks
+from meterbook.billing.snapshot import Snapshot
+from meterbook.billing.standalone import currency_of
+from meterbook.catalog.account import Account
+from meterbook.decimals import ZERO, minus, plain, total
+from meterbook.log.chain import Log
+from meterbook.periods import Span, month_of
+from meterbook.storage import schema
+from meterbook.storage.schema import decisions, periods
+
+_EXPIRY = "prepaid.expire"
+
+
+class Expiry(Struct, frozen=True, kw_only=True):
+    grant: int
+    free: bool
+    customer: str
+    timezone: str
+    currency: str
+    amount: Decimal
+    valid: Span
+    at: datetime
+
+    def entries(self, locks: Locks) -> Iterator[Entry]:
+        """Money that was paid and never used is revenue from the day that it can no longer be."""
+        if self.free:
+            return
+        month = month_of(self.at, ZoneInfo(self.timezone))
+        released = Entry(
+            document=f"expiry of grant {self.grant}",
+            booked_at=self.at,
+            customer=self.customer,
+            subscription_id=0,
+            account="deferred",
+            origin="expiry",
+            currency=self.currency,
+            amount=self.amount,
+            period_start=self.valid.start,
+            period_end=self.valid.end,
+        )
+        yield released
+        yield replace(
+            released,
+            account="revenue",
+            amount=minus(ZERO, self.amount),
+            usage_month=month,
+            month=locks.recognizing(month),
+        )
+
+
+def expire(
+    log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, accounts: Mapping[str, Account]
+) -> None:
+    """`accounts` are as a close run leaves them, in whose transaction this is."""
+    for grant in grants.load(tx, schema.grants.c.lapses_at <= snapshot.now, customers=accounts):
+        account, end = accounts[grant.customer], grant.expires or snapshot.now
+        reached = horizon.allows(Span(end, end), snapshot.catalog.policy.grace)
+        if not reached or account.customer.hold or _may_be_drawn(tx, snapshot, account, grant, end):
+            continue
+        expiry = Expiry(
+            grant=grant.id,
+            free=grant.free,
+            customer=grant.customer,
+            timezone=account.customer.timezone,
+            currency=grant.currency,
+            amount=grant.balance,
+            valid=Span(min(grant.start or grant.added_at, end), end),
+            at=snapshot.now,
+        )
+        what = f"{plain(expiry.amount)} {grant.currency} of grant {grant.id}"
+        seq = log.decide(tx, _EXPIRY, f"{what} expired, for {grant.customer}", **asdict(expiry))
+        ledger.book(tx, expiry.entries(Locks(load_locks(tx), seq)))
+        grants.save(tx, [replace(grant, expired=total([grant.expired, expiry.amount]))])
+
+
+def _may_be_drawn(
+    tx: Connection, snapshot: Snapshot, account: Account, grant: Grant, end: datetime
+) -> bool:
+    if any(
+        one.open_span.start < min(end, one.open_span.end)
+        and currency_of(snapshot.catalog, one).code == grant.currency
+        for one in account.subscriptions
+    ):
+        return True
+    unsettled = closed.load(
+        tx,
+        periods.c.aging | periods.c.pending,
+        periods.c.starts_at < end,
+        customers=[grant.customer],
+    )
+    return any(
+        grant.covers(one.terms.period.start)
+        and one.terms.currency.code == grant.currency
+        and (one.pending or one.terms.meters)
+        for one in unsettled.values()
+    )
+
+
+def expiries(tx: Connection) -> Sequence[tuple[int, Expiry]]:
+    """Each with its seq."""
+    query = select(decisions.c.seq, decisions.c.detail).where(decisions.c.kind == _EXPIRY)
+    return [(seq, codec.decode(one, Expiry)) for seq, one in tx.execute(query.order_by("seq"))]

@@ -1,0 +1,53 @@
+"""The last step before a close run's drafts are numbered: one-offs join them, and grants pay."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.billing import grants, one_offs
+from meterbook.billing.documents import Draft, Invoice
+from meterbook.billing.grants import Holder, Purses
+from meterbook.billing.one_offs import OneOff
+from meterbook.billing.snapshot import Snapshot
+from meterbook.billing.standalone import basis_of, coming_currencies
+from meterbook.catalog.account import Account
+from meterbook.money import Currency
+
+
+class Finishing:
+    """`accounts` are as the run leaves them, and `drafts` in the order of their numbers."""
+
+    def __init__(
+        self,
+        tx: Connection,
+        snapshot: Snapshot,
+        accounts: Mapping[str, Account],
+        drafts: Sequence[Draft],
+    ) -> None:
+        billed = {one.invoice.customer for one in drafts}
+        self._purses = Purses.of(grants.load(tx, customers=billed))
+        self._one_offs = one_offs.waiting(tx, accounts)
+        waiting: dict[Holder, list[OneOff]] = defaultdict(list)
+        for one in self._one_offs:
+            waiting[one.customer, one.currency].append(one)
+        self.drafts = []
+        for draft in drafts:
+            basis, customer = self._purses.paying(tx, draft.basis), draft.invoice.customer
+            if basis.purpose == "period" and (
+                joining := waiting.pop((customer, draft.invoice.currency), None)
+            ):
+                items = tuple(one.item(accounts[customer].customer) for one in joining)
+                basis = replace(basis, items=items)
+            self.drafts.append(draft if basis is draft.basis else Draft.of(basis))
+        for (customer, code), stranded in waiting.items():
+            details, held = accounts[customer].customer, accounts[customer].subscriptions
+            if not details.hold and code not in coming_currencies(snapshot.catalog, held):
+                items = tuple(one.item(details) for one in stranded)
+                alone = basis_of(snapshot, details, Currency.of(code), "one_off", *items)
+                self.drafts.append(Draft.of(alone))
+
+    def save(self, tx: Connection, issued: Sequence[Invoice]) -> None:
+        self._purses.save(tx)
+        one_offs.mark_billed(tx, self._one_offs, issued)

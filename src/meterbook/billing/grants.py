@@ -1,0 +1,120 @@
+"""Prepaid grants in the database, and what documents draw on them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select
+
+from meterbook import codec
+from meterbook.billing.basis import Basis
+from meterbook.pricing import prepaid
+from meterbook.pricing.prepaid import Charge, Fund, Purse, Share
+from meterbook.storage import rows
+from meterbook.storage.schema import grants, shares
+
+# A customer, and a currency's code.
+Holder = tuple[str, str]
+
+
+class Grant(Fund, frozen=True, kw_only=True):
+    customer: str
+    currency: str
+    tax: Decimal | None  # the rate that it was sold at
+    alert_below: Decimal
+    added_at: datetime
+    reason: str
+    invoice: str | None = None  # None for a free one
+
+    @property
+    def holder(self) -> Holder:
+        return self.customer, self.currency
+
+    @property
+    def fund(self) -> Fund:
+        """Without what a document must not carry to the customer."""
+        return Fund(**{name: getattr(self, name) for name in Fund.__struct_fields__})
+
+
+def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = None) -> list[Grant]:
+    query = select(grants.c.body).where(*conditions).order_by(grants.c.id)
+    found = rows.among(tx, query, grants.c.customer, customers)
+    return [codec.decode(row.body, Grant) for row in found]
+
+
+def save(tx: Connection, changed: Iterable[Grant]) -> None:
+    stored = [
+        {
+            "id": one.id,
+            "customer": one.customer,
+            "lapses_at": one.expires if one.balance else None,
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    rows.put(tx, grants, stored)
+
+
+class Purses(Struct):
+    """Some customers' grants, as one document after another leaves them."""
+
+    grants: dict[Holder, dict[int, Grant]]
+    _changed: dict[Holder, dict[tuple[datetime, int], Share]]
+
+    @classmethod
+    def of(cls, held: Iterable[Grant]) -> "Purses":
+        by_holder: dict[Holder, dict[int, Grant]] = defaultdict(dict)
+        for one in held:
+            by_holder[one.holder][one.id] = one
+        return cls(dict(by_holder), defaultdict(dict))
+
+    def paying(self, tx: Connection, basis: Basis) -> Basis:
+        holder = basis.heading.customer, basis.heading.currency.code
+        if holder not in self.grants:
+            return basis
+        return replace(basis, purse=self.pay(tx, holder, basis.charges()))
+
+    def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Purse | None:
+        """Gives the purse as it was before, if any grant covers the charges."""
+        held = self.grants[holder]
+        if not any(one.covers(each.period.start) for one in held.values() for each in charges):
+            return None
+        known = _load_shares(tx, holder, charges) | self._changed[holder]
+        before = Purse(tuple(one.fund for one in held.values()), tuple(known.values()))
+        after = prepaid.pay(before, charges)
+        held |= {one.id: replace(held[one.id], **asdict(one)) for one in after.funds}
+        self._changed[holder] |= {
+            one.charge.key: one for one in after.shares if one != known.get(one.charge.key)
+        }
+        return prepaid.at_stake(before, after, charges)
+
+    def save(self, tx: Connection) -> None:
+        save(tx, (one for holder in self._changed for one in self.grants[holder].values()))
+        stored = [
+            {
+                "customer": customer,
+                "currency": currency,
+                "starts_at": start,
+                "subscription_id": subscription_id,
+                "body": codec.encode(share),
+            }
+            for (customer, currency), changed in self._changed.items()
+            for (start, subscription_id), share in changed.items()
+        ]
+        rows.put(tx, shares, stored)
+
+
+def _load_shares(
+    tx: Connection, holder: Holder, charges: Sequence[Charge]
+) -> dict[tuple[datetime, int], Share]:
+    query = select(shares.c.body).where(
+        shares.c.customer == holder[0], shares.c.currency == holder[1]
+    )
+    if all(one.after >= one.before for one in charges):  # else any period may draw what goes back
+        query = query.where(shares.c.starts_at >= min(one.period.start for one in charges))
+    found = (codec.decode(body, Share) for body in tx.scalars(query))
+    return {one.charge.key: one for one in found}

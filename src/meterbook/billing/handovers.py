@@ -1,0 +1,77 @@
+"""The documents that are owed to a payment processor, and how each stands there."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+from sqlalchemy import Connection, select
+
+from meterbook import codec
+from meterbook.billing.documents import Invoice
+from meterbook.catalog import store
+from meterbook.catalog.model import Catalog
+from meterbook.storage import rows
+from meterbook.storage.schema import documents, handovers
+
+# "carried" is too small to charge: the processor adds it to the customer's next invoice.
+Payment = Literal["open", "paid", "carried", "credited", "void", "uncollectible"]
+State = Literal["waiting", "skipped"] | Payment
+UNSETTLED = ("open", "uncollectible")
+
+
+class Handover(Struct, frozen=True, kw_only=True):
+    number: str
+    customer: str
+    processor: str
+    state: State = "waiting"
+    queued_at: datetime
+    live: bool | None = None  # whether it went to the processor's live mode, or its test mode
+    remote_id: str | None = None
+    url: str | None = None  # where the customer can pay
+    paid_at: datetime | None = None
+    failures: int = 0
+    failed_at: datetime | None = None
+    error: str | None = None
+
+
+def queue(tx: Connection, catalog: Catalog, issued: Sequence[Invoice]) -> None:
+    """As they are issued, so that linking a customer never sends what was settled another way."""
+    if not catalog.sync:
+        return
+    accounts = store.load_accounts(tx, {one.customer for one in issued})
+    owed: list[Handover] = []
+    for one in issued:
+        linked = [name for name in catalog.sync if accounts[one.customer].customer.id_at(name)]
+        owed += (first(one, name, one.issued_at) for name in linked[:1])
+    save(tx, owed)
+
+
+def first(invoice: Invoice, processor: str, now: datetime) -> Handover:
+    return Handover(
+        number=str(invoice.number), customer=invoice.customer, processor=processor, queued_at=now
+    )
+
+
+def load(tx: Connection, *conditions: Any) -> list[Handover]:
+    """In the order of their documents."""
+    query = select(handovers.c.body).join(documents, documents.c.number == handovers.c.number)
+    found = tx.scalars(query.where(*conditions).order_by(documents.c.id))
+    return [codec.decode(body, Handover) for body in found]
+
+
+def find(tx: Connection, number: str) -> Handover | None:
+    return next(iter(load(tx, handovers.c.number == number)), None)
+
+
+def save(tx: Connection, changed: Iterable[Handover]) -> None:
+    stored = [
+        {
+            "number": one.number,
+            "processor": one.processor,
+            "state": one.state,
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    rows.put(tx, handovers, stored)

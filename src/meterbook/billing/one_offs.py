@@ -1,0 +1,139 @@
+"""One-off charges and credits."""
+
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal, TypedDict, Unpack
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from meterbook import codec, names
+from meterbook.billing.basis import Item
+from meterbook.billing.documents import Invoice
+from meterbook.billing.retries import Once
+from meterbook.billing.standalone import Amount, Dealing, basis_of, coming_currencies, deal, money
+from meterbook.catalog.account import Customer
+from meterbook.decimals import plain
+from meterbook.errors import NotFound, Refused
+from meterbook.log.chain import Log
+from meterbook.storage import rows
+from meterbook.storage.schema import one_offs
+
+
+class OneOff(Struct, frozen=True, kw_only=True):
+    id: int
+    customer: str
+    currency: str
+    amount: Decimal  # negative for a credit
+    description: str
+    added_at: datetime
+    state: Literal["waiting", "billed", "withdrawn"] = "waiting"
+    document: str | None = None  # the first that it was on
+
+    def item(self, customer: Customer) -> Item:
+        return Item("manual", self.id, self.description, self.amount, customer.tax)
+
+
+class Options(TypedDict, total=False):
+    description: str | None  # for the customer to read; by default, the reason
+    currency: str | None
+    now: bool  # on a document of its own
+    once: Once | None
+
+
+def load(
+    tx: Connection, *conditions: Any, customers: Collection[str] | None = None
+) -> list[OneOff]:
+    query = select(one_offs.c.body).where(*conditions).order_by(one_offs.c.id)
+    found = rows.among(tx, query, one_offs.c.customer, customers)
+    return [codec.decode(row.body, OneOff) for row in found]
+
+
+def waiting(tx: Connection, customers: Collection[str] | None) -> list[OneOff]:
+    return load(tx, one_offs.c.waiting, customers=customers)
+
+
+def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
+    stored = [
+        {
+            "id": one.id,
+            "customer": one.customer,
+            "waiting": one.state == "waiting",
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    rows.put(tx, one_offs, stored)
+
+
+def mark_billed(tx: Connection, were_waiting: Sequence[OneOff], issued: Iterable[Invoice]) -> None:
+    by_ref = {f"manual.{one.id}": one for one in were_waiting}
+    _save(
+        tx,
+        (
+            replace(by_ref[line.ref], state="billed", document=invoice.number)
+            for invoice in (issued if by_ref else ())
+            for line in invoice.lines
+            if line.ref in by_ref
+        ),
+    )
+
+
+class OneOffs:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self, customer: str | None = None, *, all: bool = False) -> Sequence[OneOff]:
+        """Those that wait for an invoice, or all that there have been."""
+        only = None if customer is None else [customer]
+        with self._log.database.read() as tx:
+            return load(tx, customers=only) if all else waiting(tx, only)
+
+    def charge(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> OneOff:
+        """It goes on the next invoice; or on its own, with `now` or if none is to come."""
+        return self._add("charge", customer, amount, names.reason(reason), how)
+
+    def credit(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> OneOff:
+        return self._add("credit", customer, amount, names.reason(reason), how)
+
+    def _add(self, kind: str, customer: str, amount: Amount, reason: str, how: Options) -> OneOff:
+        words = names.required(how.get("description") or reason, "description", 4_000)
+
+        def work(dealing: Dealing) -> OneOff:
+            tx, snapshot, account = dealing.tx, dealing.snapshot, dealing.account
+            size = money(amount, currency := dealing.currency(how.get("currency")))
+            one = OneOff(
+                id=rows.next_id(tx, one_offs),
+                customer=account.customer.id,
+                currency=currency.code,
+                amount=size if kind == "charge" else size.copy_negate(),
+                description=words,
+                added_at=snapshot.now,
+            )
+            summary = f"{kind} {one.id}: {plain(size)} {one.currency} for {one.customer}"
+            self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one)
+            is_coming = one.currency in coming_currencies(snapshot.catalog, account.subscriptions)
+            if how.get("now") or not (is_coming or account.customer.hold):
+                item = one.item(account.customer)
+                basis = basis_of(snapshot, account.customer, currency, "one_off", item)
+                one = replace(one, state="billed", document=dealing.issue(basis))
+            _save(tx, [one])
+            return one
+
+        return deal(self._log, customer, OneOff, work, how.get("once"))
+
+    def withdraw(self, one_off: int, reason: str) -> OneOff:
+        """Take back one that is still waiting."""
+        reason = names.reason(reason)
+        with self._log.database.write() as tx:
+            if not (0 < one_off < 1 << 62 and (found := load(tx, one_offs.c.id == one_off))):
+                raise NotFound(f"there is no one-off {one_off}")
+            if (one := found[0]).state != "waiting":
+                remedy = f" on {one.document}; add its opposite instead" if one.document else ""
+                raise Refused(f"one-off {one.id} was already {one.state}{remedy}")
+            summary = f"withdrew one-off {one.id} of {one.customer}"
+            self._log.decide(tx, "one_off.withdraw", summary, reason, one_off=one.id)
+            _save(tx, [one := replace(one, state="withdrawn")])
+        return one

@@ -1,0 +1,145 @@
+"""What a person does with prepaid money: grant it, and take it back."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import TypedDict, Unpack
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook import names
+from meterbook.billing import grants
+from meterbook.billing.basis import Item
+from meterbook.billing.grants import Grant
+from meterbook.billing.retries import Once
+from meterbook.billing.standalone import Amount, Dealing, basis_of, currency_of, deal, money
+from meterbook.catalog.account import Subscription
+from meterbook.decimals import ZERO, plain, total
+from meterbook.errors import NotFound, Refused
+from meterbook.instants import MICROSECOND, When, instant_of, rfc3339
+from meterbook.log.chain import Log
+from meterbook.money import Currency, percent_of
+from meterbook.periods import day_of
+from meterbook.storage import rows, schema
+
+_LOW_PERCENT = Decimal(10)
+
+
+class Options(TypedDict, total=False):
+    """Times with no offset are on the customer's clock."""
+
+    start: When | None  # by default it covers every period that has not closed
+    expires: When | None
+    free: bool
+    currency: str | None
+    description: str | None  # on its invoice
+    alert_below: Amount | None
+    once: Once | None
+
+
+class Prepaid:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def add(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> Grant:
+        """Unless it is free, it is invoiced at once."""
+        reason = names.reason(reason)
+        words = names.required(how.get("description") or "Prepaid credit", "description", 4_000)
+
+        def work(dealing: Dealing) -> Grant:
+            grant = _new_grant(dealing, amount, reason, how)
+            what = f"{plain(grant.amount)} {grant.currency} for {grant.customer}"
+            summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
+            self._log.decide(dealing.tx, "prepaid.add", summary, reason, grant=grant)
+            if not grant.free:
+                zone, about = dealing.account.customer.zone, f"{words}: grant {grant.id}"
+                if grant.expires:
+                    about += (
+                        f", for periods that begin by {day_of(grant.expires - MICROSECOND, zone)}"
+                    )
+                grant = replace(grant, invoice=_bill(dealing, grant, about, grant.amount))
+            grants.save(dealing.tx, [grant])
+            return grant
+
+        return deal(self._log, customer, Grant, work, how.get("once"))
+
+    def revoke(self, grant: int, reason: str) -> Grant:
+        """Take back what is left. If it was paid for, that is refunded on a credit note."""
+        reason = names.reason(reason)
+
+        def work(dealing: Dealing) -> Grant:
+            one = _find(dealing.tx, grant)
+            if not (left := one.balance):
+                raise Refused(f"grant {one.id} has nothing left")
+            summary = f"revoked grant {one.id} of {one.customer}: {plain(left)} {one.currency}"
+            self._log.decide(
+                dealing.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left
+            )
+            if not one.free:
+                words = f"Refund of what was left of grant {one.id}, bought on {one.invoice}"
+                _bill(dealing, one, words, left.copy_negate())
+            grants.save(dealing.tx, [one := replace(one, revoked=total([one.revoked, left]))])
+            return one
+
+        with self._log.database.read() as tx:
+            customer = _find(tx, grant).customer
+        return deal(self._log, customer, Grant, work)
+
+
+def _find(tx: Connection, grant: int) -> Grant:
+    if not (0 < grant < 1 << 62 and (found := grants.load(tx, schema.grants.c.id == grant))):
+        raise NotFound(f"there is no grant {grant}; `meterbook prepaid list` shows them")
+    return found[0]
+
+
+def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> Grant:
+    customer, currency = dealing.account.customer, dealing.currency(how.get("currency"))
+    size, nothing = money(amount, currency), currency.round(ZERO)
+    start, expires = (
+        instant_of(one, customer.zone) if one else None
+        for one in (how.get("start"), how.get("expires"))
+    )
+    start = start or _first_open(
+        [
+            one
+            for one in dealing.account.subscriptions
+            if currency_of(dealing.snapshot.catalog, one) == currency
+        ]
+    )
+    if start and expires and expires <= start:
+        raise Refused(f"it would cover no period: it must expire after {rfc3339(start)}")
+    low = how.get("alert_below")
+    return Grant(
+        id=rows.next_id(dealing.tx, schema.grants),
+        customer=customer.id,
+        currency=currency.code,
+        free=bool(how.get("free")),
+        start=start,
+        expires=expires,
+        amount=size,
+        drawn=nothing,
+        expired=nothing,
+        revoked=nothing,
+        tax=customer.tax,
+        alert_below=(
+            currency.round(percent_of(size, _LOW_PERCENT))
+            if low is None
+            else money(low, currency, "amount to alert below", zero=True)
+        ),
+        added_at=dealing.snapshot.now,
+        reason=reason,
+    )
+
+
+def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
+    """Where the periods that have not closed begin; None if that is all of them."""
+    if not (closed := [one.progress.closed_through for one in subscriptions if one.progress]):
+        return None
+    return min([max(closed), *(one.open_span.start for one in subscriptions if not one.finished)])
+
+
+def _bill(dealing: Dealing, grant: Grant, words: str, amount: Decimal) -> str:
+    item = Item("prepaid", grant.id, words, amount, grant.tax)
+    customer, currency = dealing.account.customer, Currency.of(grant.currency)
+    return dealing.issue(basis_of(dealing.snapshot, customer, currency, "prepaid", item))

@@ -1,0 +1,127 @@
+"""What one-offs and grants share: a customer's money, and a document that is of no period."""
+
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import TypeVar
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from meterbook import codec, names
+from meterbook.billing import invoices, retries
+from meterbook.billing.basis import Basis, BillTo, Heading, Item, Purpose
+from meterbook.billing.defaults import with_defaults
+from meterbook.billing.documents import Draft
+from meterbook.billing.retries import Once
+from meterbook.billing.snapshot import Snapshot, until_not_overtaken
+from meterbook.catalog import store, values
+from meterbook.catalog.account import Account, Customer, Subscription
+from meterbook.catalog.model import Catalog
+from meterbook.errors import Refused, quoted
+from meterbook.instants import FOREVER
+from meterbook.log.chain import Log
+from meterbook.log.known import check_known
+from meterbook.money import Currency
+from meterbook.periods import Calendar
+
+T = TypeVar("T")
+Amount = str | int | Decimal
+
+
+def currency_of(catalog: Catalog, subscription: Subscription) -> Currency:
+    return (subscription.progress or catalog.plans[subscription.plan]).currency
+
+
+def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -> set[str]:
+    """Those in which there is an invoice to come."""
+    return {currency_of(catalog, one).code for one in subscriptions if not one.finished}
+
+
+def basis_of(
+    snapshot: Snapshot, customer: Customer, currency: Currency, purpose: Purpose, *items: Item
+) -> Basis:
+    """Its period is the day that it is issued on."""
+    days = Calendar("day", "calendar", snapshot.now, customer.zone)
+    today = days.period_at(snapshot.now)
+    return Basis(
+        purpose=purpose,
+        heading=Heading(customer.id, currency, customer.timezone, today, days.label(today)),
+        items=items,
+        seller=snapshot.catalog.seller,
+        bill_to=BillTo.of(customer),
+        issued_at=snapshot.now,
+        cut=snapshot.head.seq,
+        log_checksum=snapshot.head.checksum,
+    )
+
+
+class Dealing(Struct, frozen=True):
+    """A write transaction about one customer, whose account stays as it is until the end."""
+
+    tx: Connection
+    snapshot: Snapshot
+    account: Account  # with its default subscription
+
+    def currency(self, code: str | None) -> Currency:
+        if code:
+            try:
+                return Currency.of(code.strip())
+            except ValueError as error:
+                raise Refused(str(error)) from None
+        catalog, held = self.snapshot.catalog, self.account.subscriptions
+        default = catalog.default_subscription
+        found = (
+            {currency_of(catalog, one) for one in held if not one.finished}
+            or {currency_of(catalog, one) for one in held}
+            or ({catalog.plans[default.plan].currency} if default else None)
+            or {plan.currency for plan in catalog.plans.values()}
+        )
+        if len(found) != 1:
+            could = " or ".join(sorted(one.code for one in found)) or "any"
+            raise Refused(f"the currency could be {could}; give it with --currency")
+        return found.pop()
+
+    def issue(self, basis: Basis) -> str:
+        if self.account.customer.hold:
+            raise Refused(f"{basis.heading.customer} is on hold, and gets no documents")
+        (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [Draft.of(basis)])
+        return str(invoice.number)
+
+
+def deal(
+    log: Log, customer: str, kind: type[T], work: Callable[[Dealing], T], once: Once | None = None
+) -> T:
+    """With `once`, a request that is sent again gets its first answer, and changes nothing."""
+    check_known(log, customer := names.required(customer, "customer"))
+
+    def attempt() -> T:
+        snapshot = Snapshot.take(log, [customer])
+        stored = snapshot.accounts.get(customer) or Account(Customer(customer))
+        served = with_defaults(
+            snapshot.view, snapshot.catalog, {customer: stored}, FOREVER, [customer]
+        )
+        with log.database.write() as tx:
+            if once and (answer := retries.earlier_answer(tx, log.actor, once)):
+                return codec.decode(answer, kind)
+            snapshot.check(tx, [customer])
+            # A close that has not seen this must start again.
+            if stored.revision:
+                store.bump_revision(tx, customer)
+            else:
+                store.remember(tx, store.save_accounts(tx, [stored]), snapshot.now)
+            result = work(Dealing(tx, snapshot, served[customer]))
+            if once:
+                retries.remember(tx, log.actor, once, codec.encode(result), snapshot.now)
+            return result
+
+    return until_not_overtaken(attempt)
+
+
+def money(amount: Amount, currency: Currency, what: str = "amount", zero: bool = False) -> Decimal:
+    try:
+        rounded = currency.round(values.amount(amount))
+    except ValueError as error:
+        raise Refused(f"the {what}: {error}") from None
+    if not (rounded or zero):
+        raise Refused(f"the {what} {quoted(amount)} comes to nothing in {currency.code}")
+    return rounded

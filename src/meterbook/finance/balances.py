@@ -1,0 +1,91 @@
+"""What is left of each prepaid grant, with the usage that no document has billed yet."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from msgspec.structs import asdict
+
+from meterbook.billing import advances, closed, grants, late
+from meterbook.billing.grants import Grant, Holder, Purses
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.terms import Terms
+from meterbook.decimals import minus, total
+from meterbook.finance.usage import open_ratings
+from meterbook.log.chain import Log
+from meterbook.log.known import check_known
+from meterbook.pricing.advance import amount_of
+from meterbook.pricing.prepaid import Charge
+from meterbook.storage.schema import periods
+
+
+class Balance(Grant, frozen=True, kw_only=True):
+    # A lapsed grant is past its expiry, and is kept for the late usage of the periods it covers.
+    state: Literal["valid", "lapsed", "ended"]
+    left: Decimal  # by the documents
+    unbilled: Decimal  # what open periods, and adjustments pending or held, would draw
+    available: Decimal
+
+
+def balances(log: Log, customer: str | None) -> list[Balance]:
+    if customer is not None:
+        check_known(log, customer)
+    while True:
+        with log.database.read() as tx:
+            held = grants.load(tx, customers=None if customer is None else [customer])
+        if not held:
+            return []
+        snapshot = Snapshot.take(log, names := {one.customer for one in held})
+        unbilled, purses = _unbilled(snapshot), Purses.of(held)
+        with log.database.read() as tx:
+            # A close in between would have its usage counted twice, or not at all.
+            if grants.load(tx, customers=names) != held:
+                continue
+            for holder in unbilled.keys() & purses.grants.keys():
+                purses.pay(tx, holder, unbilled[holder])
+        return [_balance(one, purses.grants[one.holder][one.id], snapshot.now) for one in held]
+
+
+def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
+    lapsed = now.expires and now.expires <= at
+    return Balance(
+        **asdict(now),
+        state="ended" if not (now.balance or billed.balance) else "lapsed" if lapsed else "valid",
+        left=now.balance,
+        unbilled=minus(billed.drawn, now.drawn),
+        available=billed.balance,
+    )
+
+
+def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
+    stale, found = snapshot.touched_periods(), defaultdict(list)
+    with snapshot.view.database.read() as tx:
+        stale |= closed.load(tx, periods.c.pending, customers=snapshot.accounts)
+        advanced = advances.load(tx, snapshot.accounts)
+
+    def add(subscription_id: int, terms: Terms, before: Decimal, after: Decimal) -> None:
+        found[terms.customer, terms.currency.code].append(
+            Charge.of(subscription_id, terms, before, after)
+        )
+
+    for one in late.rerate(snapshot.view, list(stale.values())):
+        period = one.period
+        add(period.subscription_id, period.terms, period.billed_amount, one.rating.amount)
+    for subscription_id, terms, _, rating in open_ratings(snapshot, snapshot.accounts):
+        ahead = advanced[terms.customer].get(subscription_id)
+        billed = amount_of(ahead if ahead and ahead.period.start == terms.period.start else None)
+        add(subscription_id, terms, billed, rating.amount)
+    return found
+
+
+def running_low(found: Sequence[Balance], now: datetime) -> Iterator[tuple[Holder, Decimal]]:
+    """Those whose grants together are down to the newest one's mark, and not yet wholly billed."""
+    usable = defaultdict(list)
+    for one in found:
+        if one.state != "ended" and not (one.expires and one.expires <= now):
+            usable[one.holder].append(one)
+    for holder, theirs in usable.items():
+        if (available := total(one.available for one in theirs)) <= theirs[-1].alert_below:
+            yield holder, available
