@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-web test bench lint check docs screenshot pins
+.PHONY: demo demo-web test test-flink simulate bench lint check docs screenshot pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
@@ -12,7 +12,16 @@ demo-web: .venv/run
 test: .venv/dev
 	$(BIN)/pytest -n auto $(ARGS)
 
+# The jobs are small, so the JVM's optimizing compiler would only take a core.
+test-flink: .venv/dev
+	$(BIN)/meterbook flink setup
+	JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 $(BIN)/pytest -m flink $(ARGS)
+
+simulate: .venv/dev
+	PYTHONPATH=tests $(BIN)/python tools/simulate.py $(SEED) $(ARGS)
+
 bench: .venv/dev
+	$(BIN)/meterbook flink setup
 	PYTHONPATH=tests $(BIN)/python bench/run.py $(ARGS)
 
 lint: .venv/dev

@@ -18,11 +18,12 @@ import psycopg
 import pages
 import postgres_server
 import serving
+import streams
 import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "growth", "serving", "pages"]
+PARTS = ["ingestion", "closing", "growth", "serving", "pages", "kafka", "flink"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -233,6 +234,23 @@ class Bench:
         heading(f"{self.count(10):,} events, 10,000 customers", *DATABASES)
         for work in found[0]:
             row(work, *(x if isinstance(x := one[work], str) else f"{x:.1f} s" for one in found))
+
+    def kafka(self):
+        heading("batches of 1,000, events a second", "the library", "the consumer")
+        for design in DATABASES:
+            rates = {serving.library_rate: [], streams.consumer_rate: []}
+            for work in [*rates] * 3:
+                with self.books(design) as location:
+                    rates[work].append(alone(work, location, self.count(0.2)))
+            library, consumer = map(statistics.median, rates.values())
+            row(design, f"{library:,.0f}", f"{consumer:,.0f} ({consumer / library:.2f}x)")
+
+    def flink(self):
+        (path,) = self.files((1, True, 1_000))
+        found = [alone(streams.on_flink, path, self.count(1), slots) for slots in (1, 2)]
+        heading(f"Flink, {self.count(1):,} events", "one slot", "two")
+        for work in found[0]:
+            row(work, *(one[work] for one in found))
 
     def _whole_job(self, design, path, customers):
         with self.books(design, customers) as location:

@@ -87,7 +87,7 @@ def quantity(aggregation, events, period, until):
 
 
 def cost(model, scale, q):
-    """The four prices that `test_histories.PRICES` writes, each times `scale`."""
+    """The four prices that `histories.PRICES` writes, each times `scale`."""
     if model == "unit":
         return scale * q * Fraction(1, 3)
     q = max(q, 0)
@@ -105,7 +105,7 @@ class Model:
         self.records, self.owners, self.voided_imports = [], {}, set()
         self.staged, self.closed = [], []
         self.calendar = self.month_of(terms.start)[0]  # where the next period to count begins
-        self.finished = False
+        self.finished, self.rated = False, {}
         self.prepaid, self.drawn = terms.grant, Fraction(0)
 
     def month_of(self, instant):
@@ -123,6 +123,9 @@ class Model:
     def standing(self, record):
         latest = self.latest(record)
         return latest[0] if latest and latest[2] > record.voided_at else None
+
+    def every_standing(self):
+        return [event for event in map(self.standing, self.records) if event]
 
     def deliver(self, event, import_id, correct=False, backfill=False):
         self.tick += 1
@@ -159,6 +162,13 @@ class Model:
     # Rating
 
     def rate(self, period, events):
+        events = [one for one in events if one.at < period.end]
+        key = period.start, *map(id, events)
+        if key not in self.rated:  # which keeps the events, so that no other takes their ids
+            self.rated[key] = self.rate_afresh(period, events), events
+        return self.rated[key][0]
+
+    def rate_afresh(self, period, events):
         terms = self.terms
         edges = [period.start, period.end]
         if terms.change and period.start < terms.change < period.end:
@@ -228,7 +238,7 @@ class Model:
 
     # Closing
 
-    def close(self, now):
+    def close(self, now, watermark):
         """Each document as (its period's start, whether it amends, amounts by period, total)."""
         self.tick += 1
         earlier, new, passed = list(self.closed), [], 0
@@ -236,7 +246,7 @@ class Model:
         while True:
             first, following = self.month_of(self.calendar)
             end = following if self.finished else min(following, self.terms.end or following)
-            if end + GRACE > now:
+            if end + GRACE > watermark:
                 break
             if not self.finished:
                 new.append(Period(max(first, self.terms.start), end, seconds(first, following)))
@@ -267,14 +277,14 @@ class Model:
         for period in self.closed:
             if period.age_tick is None and period.later >= self.terms.max_age:
                 period.age_tick = self.tick
-        self.expire(now)
+        self.expire(watermark)
         return documents
 
-    def expire(self, now):
+    def expire(self, watermark):
         covered = self.covered()
         is_over = self.finished or self.calendar >= self.terms.expires
         settled = all(one.age_tick is not None and not self.due(one) for one in covered)
-        if is_over and settled and self.terms.expires + GRACE <= now:
+        if is_over and settled and self.terms.expires + GRACE <= watermark:
             self.prepaid = self.drawn
 
     def covered(self):

@@ -9,6 +9,8 @@ import pytest
 from sqlalchemy import text
 
 from meterbook import Manner, Refused, verify_bundle
+from meterbook.billing.close import close
+from meterbook.billing.horizon import Request
 from scenario import Shop, catalog, lines, time, totals, use
 
 LENIENT = "review_floor = 1000"
@@ -366,3 +368,77 @@ def test_a_request_that_is_sent_again_adds_nothing(site):
         "-50.00",
         "50.00",
     ]
+
+
+@pytest.mark.parametrize(
+    "edit", [{"subscription": "start = 2026-03-01"}, {"customer": 'timezone = "Asia/Tokyo"'}]
+)
+def test_a_first_period_that_moves_earlier_is_billed_ahead_once(lite, edit):
+    lite.terms(catalog(plan=ADVANCE, subscription="start = 2026-03-10"))
+    lite.close_on("03-11")
+    terms = {"plan": ADVANCE, "subscription": "start = 2026-03-10"} | edit
+    lite.terms(catalog(**terms), retroactive=True)
+    refund, again = lite.close().issued
+    assert (refund.total, lite.close().issued) == (-22, [])
+    assert ledger(lite) == {"deferred": again.total}
+
+
+def test_a_grant_waits_for_usage_that_would_begin_a_default_subscription(lite):
+    lite.terms(catalog(more='[default_subscription]\nplan = "basic"\nstart = 2026-01-01'))
+    for name in ("late", "silent"):
+        lite.at("03-01").customers.add(name)
+        lite.prepaid.add(name, 105, "deal", expires="2026-04-01")
+    lite.close_on("04-02")
+    lite.send(use(100, "03-30", customer="late"))
+    assert totals(lite.close()) == ["0.00"]
+    lite.close_on("07-03")
+    assert [one.expired for one in lite.balances()] == [5, 105]
+
+
+def test_a_free_grant_comes_off_the_months_that_earned_what_it_paid(lite):
+    lite.terms(
+        catalog(plan=ADVANCE, subscription='start = 2026-03-15\nalign = "start"\nend = 2026-04-15')
+    )
+    lite.at("03-15").prepaid.add("acme", 131, "welcome", free=True)
+    assert (totals(lite.close()), ledger(lite)) == (["0.00"], {})
+    lite.send(use(100, "03-20"))
+    lite.close_on("04-16")
+    assert [(one.recognized, one.deferred) for one in lite.revenue()] == [(0, 0), (0, 0)]
+
+
+@pytest.mark.parametrize(("free", "credit"), [(False, "-5.00"), (True, "0.00")])
+def test_a_credit_does_not_revive_a_revoked_grant(lite, free, credit):
+    lite.terms(catalog())
+    lite.at("03-01").prepaid.add("acme", 100, "deal", free=free)
+    lite.send(use(60, "03-10"))
+    lite.close_on("04-02")
+    lite.prepaid.revoke(1, "they left")
+    lite.send(use(-5, "03-11"))
+    assert (totals(lite.close_on("05-02")), balances(lite)) == (
+        [credit],
+        [("0.00", "0.00", "ended")],
+    )
+    assert ledger(lite) == ({} if free else {"revenue": 55})
+
+
+def test_the_scheduler_issues_nothing_that_is_left_to_a_person(lite):
+    lite.terms(toml := catalog(plan=ADVANCE, policy='issue = "manual"'))
+    lite.at("02-27").one_offs.charge("acme", 500, "setup")
+    assert totals(lite.close_on("03-02")) == ["531.00"]
+    lite.one_offs.charge("acme", 7, "exit")
+    lite.terms(toml.partition("[[customers")[0] + "subscriptions = []", retroactive=True)
+    assert close(lite.log, Request(scheduled=True)).issued == []
+    assert totals(lite.close()) == ["-31.00", "7.00"]
+
+
+def test_a_grant_counts_only_while_it_is_valid_and_as_it_was_granted(lite):
+    lite.at("03-10").terms(catalog())
+    with pytest.raises(Refused, match="would cover no period"):
+        lite.prepaid.add("acme", 500, "slip", expires="2026-01-01")
+    lite.prepaid.add("acme", 100, "deal")
+    lite.prepaid.add("acme", 200, "renewal", start="2027-01-01")
+    lite.send(use(99, "03-10"))
+    assert [one.kind for one in lite.alerts()] == ["prepaid_low"]
+    with lite.log.database.write() as tx:
+        tx.execute(text("""UPDATE grants SET body = replace(body, '"200.00"', '"900.00"')"""))
+    assert [one.where for one in lite.verify().mismatches] == ["grant 2"]

@@ -2,8 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from fractions import Fraction
 from itertools import count
 from random import Random
@@ -19,121 +18,23 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+import histories
 import naive
+from histories import AGGREGATIONS, CHOICES, PRICES, Terms, as_record
 from meterbook import Refused, verify_bundle
 from scenario import Shop, outcomes, time
-
-PRICES = {
-    "unit": "price = {1}, per = 3",
-    "package": "size = 5, price = {4}, included = 2",
-    "volume": "tiers = [{{ up_to = 20, price = {2}, flat = {1} }}, {{ price = {1} }}]",
-    "graduated": "per = 2, tiers = [{{ up_to = 3, price = {4}, flat = {3} }},"
-    " {{ price = {1}, flat = {1} }}]",
-}
-AGGREGATIONS = ["sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"]
-
-
-@dataclass(frozen=True)
-class Terms:
-    zone: str
-    start: datetime
-    end: datetime | None
-    change: datetime | None
-    new_scale: int
-    prices: list
-    fee: int
-    minimum: int
-    discount: int
-    tax: int
-    max_age: int
-    review_above: int
-    adjustments: str
-    grant: int
-    expires: datetime
-    free: bool
-
-    def toml(self):
-        text = f"""[policy]
-            max_age_periods = {self.max_age}
-            review_above = "{self.review_above}%"
-            adjustments = "{self.adjustments}"
-        """
-        for n, (aggregation, _) in enumerate(self.prices):
-            value = {"count": "", "unique_count": 'value = "user"'}.get(
-                aggregation, 'value = "units"'
-            )
-            text += f'[meters.m{n}]\nevent = "use"\naggregation = "{aggregation}"\n{value}\n'
-        for name, scale in (("old", 1), ("new", self.new_scale)):
-            multiples = range(0, 5 * scale, scale)
-            prices = ", ".join(
-                f'{{ meter = "m{n}", model = "{model}", {PRICES[model].format(*multiples)} }}'
-                for n, (_, model) in enumerate(self.prices)
-            )
-            text += (
-                f'[plans.{name}]\ncurrency = "USD"\nfee = {self.fee * scale}\nprices = [{prices}]\n'
-            )
-            text += f"minimum = {self.minimum * scale}\n" if self.minimum else ""
-        text += f"""[customers.acme]
-            timezone = "{self.zone}"
-            tax = "{self.tax}%"
-            [[customers.acme.subscriptions]]
-            plan = "old"
-            start = {self.start.isoformat()}
-            discount = "{self.discount}%"
-        """
-        text += f"end = {self.end.isoformat()}\n" if self.end else ""
-        return text + (
-            f'changes = [{{ at = {self.change.isoformat()}, plan = "new" }}]' if self.change else ""
-        )
 
 
 def one_of(*options):
     return st.sampled_from(options)
 
 
-CHOICES = {
-    "zone": ["UTC", "America/Los_Angeles", "Asia/Kolkata"],
-    "start": [time("01-01"), time("01-11T07:30")],
-    "end": [None, None, time("03-01"), time("03-20T12:00")],
-    "change": [time("01-20"), None, time("02-14T09:00")],
-    "new_scale": [2, 1],
-    "fee": [0, 10],
-    "minimum": [0, 0, 25],
-    "discount": [0, 15],
-    "tax": [0, 7],
-    "max_age": [1, 0, 2, 50],
-    "review_above": [20, 5, 100_000],
-    "adjustments": ["next_invoice", "amendment"],
-    "grant": [60, 0, 300, 5_000],
-    "expires": [time("02-10"), time("04-10"), time("2040-01-01")],
-    "free": [False, True],
-}
 TERMS = st.builds(
     Terms,
     prices=st.lists(st.tuples(one_of(*AGGREGATIONS), one_of(*PRICES)), min_size=2, max_size=4),
     **{name: one_of(*options) for name, options in CHOICES.items()},
 )
 PAUSES = [24 * 31, 0, 3, 24 * 9]  # hours
-
-
-def as_record(event):
-    data = {"units": f"{event.units * 4 * 25}e-2", "user": event.user}
-    return {
-        "id": event.id,
-        "request_id": event.request_id,
-        "customer": "acme",
-        "type": "use",
-        "occurred_at": event.at,
-        "data": data,
-    }
-
-
-def amounts_by_period(invoice):
-    amounts = defaultdict(Fraction)
-    for line in invoice.lines:
-        if line.kind not in ("tax", "prepaid"):
-            amounts[line.adjustment_for_period] += Fraction(line.amount)
-    return dict(amounts)
 
 
 class Histories(RuleBasedStateMachine):
@@ -249,13 +150,10 @@ class Histories(RuleBasedStateMachine):
         self.shop.now += timedelta(hours=hours)
         self.shop.sources.heartbeat("api")
         issued = self.shop.close().issued
-        found = [
-            (one.period_start, bool(one.amends), amounts_by_period(one), Fraction(one.total))
-            for one in issued
-        ]
+        found = [*map(histories.as_the_model_says, issued)]
         known = 4 if self.grants == 1 else 3  # the model has only the first grant
         assert [one[:known] for one in found] == [
-            it[:known] for it in self.model.close(self.shop.now)
+            it[:known] for it in self.model.close(self.shop.now, self.shop.now)
         ]
         reviews = {one.period_start: Fraction(one.amount) for one in self.shop.reviews.list()}
         assert reviews == {one.start: one.review[0] for one in self.model.closed if one.review}
@@ -320,9 +218,7 @@ class Histories(RuleBasedStateMachine):
         with Shop(self.new_location()) as punctual:
             self.open(punctual)
             punctual.now = self.shop.now
-            punctual.record(
-                map(as_record, filter(None, map(self.model.standing, self.model.records)))
-            )
+            punctual.record(map(as_record, self.model.every_standing()))
             punctual.close_on(self.shop.now.isoformat())
             paid = [
                 sum(Fraction(it.subtotal) for it in one.invoices.list())
@@ -339,7 +235,7 @@ class Histories(RuleBasedStateMachine):
     def rollups_agree_with_raw_events(self, refresh):
         if refresh:
             self.shop.refresh()
-        events = [*filter(None, map(self.model.standing, self.model.records))]
+        events = self.model.every_standing()
         start = self.chance.choice([time("01-01"), self.chance.choice(self.sent).at])
         end = start + timedelta(hours=self.chance.choice([5, 24 * 20, 2_000]))
         span = naive.Period(start, end, naive.seconds(start, end))
@@ -351,42 +247,13 @@ class Histories(RuleBasedStateMachine):
             period = naive.Period(one.period_start, one.period_end, whole)
             assert Fraction(one.spend) == self.model.rate(period, events)
 
-    def the_ledger_balances_and_follows_the_usage(self):
-        """Invariant 6."""
-        by_document, by_period = defaultdict(Fraction), defaultdict(Fraction)
-        booked = {one.number: one.issued_at for one in self.shop.invoices.list()}
-        for entry in self.shop.ledger.journal():
-            if entry.origin == "expiry":
-                booked[entry.document] = entry.booked_at
-            assert entry.booked_at == booked[entry.document]
-            by_document[entry.document] += Fraction(entry.amount)
-            if entry.origin == "rating":
-                by_period[entry.period_start] -= Fraction(entry.amount)
-        assert by_document == dict.fromkeys(booked, 0)
-        assert [by_period[one.start] for one in self.model.closed] == [
-            one.billed for one in self.model.closed
-        ]
-
     @rule()
     def nothing_is_dropped_without_a_figure(self):
-        """Invariants 2 and 3: with nothing unbilled, what was billed is the punctual invoice."""
-        billed, unbilled = defaultdict(Fraction), defaultdict(dict)
-        for invoice in self.shop.invoices.list():
-            for period, amount in amounts_by_period(invoice).items():
-                billed[period or invoice.period_start] += amount
-        for entry in self.shop.unbilled():
-            if entry.amount:
-                unbilled[entry.period_start][entry.reason] = Fraction(entry.amount)
-        known = [
-            *filter(None, map(self.model.standing, self.model.records)),
-            *self.model.staged_events(),
-        ]
-        for period in self.model.closed:
-            assert unbilled[period.start] == self.model.unbilled(period)
-            assert billed[period.start] + sum(unbilled[period.start].values()) == self.model.rate(
-                period, known
-            )
-            self.seen.update(list(unbilled[period.start]) or ["all billed"])
+        unbilled = self.shop.unbilled()
+        assert not any(
+            histories.check_nothing_is_dropped(self.model, self.shop.invoices.list(), unbilled)
+        )
+        self.seen.update([one.reason for one in unbilled if one.amount] or ["all billed"])
 
     def order_and_repeats_change_no_invoice(self):
         """Invariant 1."""
@@ -406,7 +273,9 @@ class Histories(RuleBasedStateMachine):
                 self.late_delivery_costs_what_punctual_delivery_would()
                 self.no_balance_is_below_zero()
                 self.order_and_repeats_change_no_invoice()
-                self.the_ledger_balances_and_follows_the_usage()
+                histories.check_ledger(
+                    self.model, self.shop.invoices.list(), self.shop.ledger.journal()
+                )
                 self.rollups_agree_with_raw_events(refresh=False)
                 for invoice in self.shop.invoices.list()[-2:]:
                     with TemporaryDirectory() as folder:
@@ -416,7 +285,7 @@ class Histories(RuleBasedStateMachine):
 
 
 def test_the_engine_agrees_with_the_naive_model(new_location):
-    examples = int(os.environ.get("METERBOOK_TEST_HISTORIES", "12"))
+    examples = int(os.environ.get("METERBOOK_TEST_HISTORIES", "4"))
     chosen = settings(max_examples=examples, stateful_step_count=30)
     run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
 

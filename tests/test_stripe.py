@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 
 import fake_stripe
-from meterbook import Refused
+from meterbook import Books, Refused
 from meterbook.connectors.handing import Part, folded
 from meterbook.connectors.processors import stripe as connector
 from meterbook.periods import Span
@@ -299,3 +299,58 @@ def test_refusals(lite, stripe, monkeypatch, key, more, cause):
         sync(lite)
     lite.reconcile()
     assert stripe.requests == []
+
+
+def reissued(shop):
+    shop.customers.change("acme", name="Acme Ltd")
+    shop.reissue("INV-000001", "wrong name")
+
+
+def test_a_cancellation_is_found_again_once_its_invoice_shows_as_credited(lite, stripe):
+    march(lite)
+    sync(lite)
+    reissued(lite)
+    stripe.faults[stripe.posts + 1] = "500 after"
+    assert [one.state for one in sync(lite).settled] == ["credited"]
+    sync(lite)
+    assert [one[1:] for one in stripe.documents()[1:]] == [
+        ("credit_note", "issued", 10000),
+        ("invoice", "open", 10000),
+    ]
+
+
+def test_a_reissue_of_what_is_void_at_stripe_is_collected(lite, stripe):
+    march(lite)
+    sync(lite)
+    stripe.every("invoice")[0]["status"] = "void"
+    reissued(lite)
+    assert [one.state for one in sync(lite).sent] == ["skipped", "open"]
+
+
+def test_a_reissue_of_what_was_settled_another_way_is_not_sent(lite, stripe):
+    march(lite)
+    lite.payments.skip("INV-000001", "paid by transfer")
+    reissued(lite)
+    assert (sync(lite).sent, stripe.documents()) == ([], [])
+
+
+def test_reconcile_sees_a_skipped_document_that_reached_stripe(lite, stripe):
+    march(lite)
+    stripe.faults = {3: "500 after"}
+    sync(lite)
+    lite.payments.skip("INV-000001", "paid by transfer")
+    assert lite.reconcile().diffs[0].stored.startswith("skipped here, but open there")
+
+
+def test_what_a_test_key_sent_has_not_been_sent(tmp_path, stripe, monkeypatch):
+    with Books(tmp_path / "live.db", clock=lambda: time("2020-04-02")) as books:
+        books.apply_text(catalog(customer=LINKED, more=SYNC))
+        books.one_offs.charge("acme", 5, "setup", now=True)
+        sync(books)
+        stripe.objects, stripe.keys = {}, {}
+        monkeypatch.setenv("METERBOOK_STRIPE_KEY", "sk_live_1")
+        assert sync(books).never_queued == 1
+        assert [one.live for one in sync(books, "INV-000001").sent] == [True]
+        monkeypatch.setenv("METERBOOK_STRIPE_KEY", "sk_test_1")
+        with pytest.raises(Refused, match="give a live key"):
+            sync(books)

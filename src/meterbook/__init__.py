@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from meterbook.audit.evidence import verify_bundle
     from meterbook.billing.edits import Manner
     from meterbook.books import Books
+    from meterbook.connectors.kafka import Topic
     from meterbook.intake.options import FileOptions
     from meterbook.replay.bill import bill
 
@@ -32,6 +33,7 @@ __all__ = [
     "NotFound",
     "Refused",
     "RetroactiveEdit",
+    "Topic",
     "Unavailable",
     "bill",
     "verify_bundle",
@@ -42,6 +44,7 @@ _HOMES = {
     "Books": "books",
     "FileOptions": "intake.options",
     "Manner": "billing.edits",
+    "Topic": "connectors.kafka",
     "bill": "replay.bill",
     "verify_bundle": "audit.evidence",
 }

@@ -11,6 +11,7 @@ from meterbook import codec
 from meterbook.billing import advances, closed, grants
 from meterbook.billing.basis import Basis
 from meterbook.billing.closed import PeriodKey
+from meterbook.billing.grants import Grant
 from meterbook.billing.invoices import Document
 from meterbook.decimals import ZERO, total
 from meterbook.log.integrity import Mismatch
@@ -22,9 +23,12 @@ class Standing(Struct):
     billed: dict[PeriodKey, str] = {}  # a checksum of each period's lines
     advanced: dict[tuple[str, int], str] = {}  # and of each subscription's fees in advance
     drawn: dict[int, Decimal] = {}  # by grant
+    altered: set[int] = set()  # grants whose terms are not those that the history has
 
     @classmethod
     def stored(cls, tx: Connection) -> "Standing":
+        held = grants.load(tx)
+        granted = {*map(_terms_of, grants.as_granted(tx))}
         return cls(
             {period.key: codec.checksum(period.billed) for period in closed.each(tx)},
             {
@@ -32,7 +36,8 @@ class Standing(Struct):
                 for customer, theirs in advances.load(tx, None).items()
                 for subscription_id, terms in theirs.items()
             },
-            {one.id: one.drawn for one in grants.load(tx)},
+            {one.id: one.drawn for one in held},
+            {terms[0] for terms in granted ^ {*map(_terms_of, held)}},
         )
 
 
@@ -92,9 +97,15 @@ class Succession:
         for own in sorted(found.advanced.keys() | stored.advanced.keys()):
             if found.advanced.get(own) != stored.advanced.get(own):
                 yield Mismatch(f"subscription {own[1]}", f"{problem} billed in advance")
+        for grant in sorted(stored.altered):
+            yield Mismatch(f"grant {grant}", "it is not the one that was granted")
         for grant in sorted(found.drawn.keys() | stored.drawn.keys()):
             if found.drawn.get(grant, ZERO) != stored.drawn.get(grant):
                 yield Mismatch(f"grant {grant}", f"{problem} drawn")
+
+
+def _terms_of(one: Grant) -> tuple[int, str]:
+    return one.id, codec.checksum(one.holder, one.amount, one.free, one.start, one.expires)
 
 
 def _checksum(value: object) -> str | None:

@@ -1,11 +1,11 @@
 """The frozen basis of a document: all that it is a pure function of."""
 
-from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook.catalog.account import Customer
 from meterbook.catalog.model import Seller
@@ -105,15 +105,16 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""
-        return [Charge.of(self.subscription_id, *one) for one in self._changes()]
-
-    def _changes(self) -> Iterator[tuple[Terms, Decimal, Decimal]]:
-        advanced = amount_of(self.advanced)
+        advanced, found = amount_of(self.advanced), []
         for one in self.postings:
             before = advanced if one.billed is None else total(it.amount for it in one.billed)
-            yield one.terms, before, total(line.amount for line in one.rated)
+            after = total(line.amount for line in one.rated)
+            charge = Charge.of(self.subscription_id, one.terms, before, after)
+            found.append(replace(charge, months=one.months))
         if ahead := self.advance or (None if self.postings else self.advanced):
-            yield ahead, ZERO if self.postings else advanced, amount_of(self.advance)
+            before = ZERO if self.postings else advanced
+            found.append(Charge.of(self.subscription_id, ahead, before, amount_of(self.advance)))
+        return found
 
     def draws(self) -> list[Draw]:
         purse = self.purse

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import compress
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -52,14 +53,14 @@ def close(log: Log, request: Request) -> Closing:
         if not begun:
             _note_waiting(result, snapshot, plan)
         if request.dry_run:
-            return _previewed(result, snapshot, plan.accounts)
+            return _previewed(result, snapshot, horizon, plan.accounts)
         begun, left = True, set(map(_customer, plan.accounts))
         undecided = horizon.closed_by != "watermark"
         for part in _in_parts(plan.accounts):
             with log.database.write() as tx:
                 overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
                 fresh = [one for one in part if _customer(one) not in overtaken]
-                issued, held = _commit(tx, snapshot, fresh)
+                issued, held = _commit(tx, snapshot, horizon, fresh)
                 expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
                 if undecided and any(map(_progresses, fresh)):
                     _record_decision(log, tx, horizon, snapshot, plan.accounts)
@@ -125,10 +126,12 @@ def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> N
     result.left_to_a_person = [(one.customer, one.period.start) for one in plan.left_to_a_person]
 
 
-def _previewed(result: Closing, snapshot: Snapshot, plans: Sequence[AccountPlan]) -> Closing:
+def _previewed(
+    result: Closing, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
+) -> Closing:
     settlements = [settlement for one in plans for settlement in one.settlements]
     with snapshot.view.database.read() as tx:
-        finished = Finishing(tx, snapshot, _accounts(plans), _drafts(plans))
+        finished = Finishing(tx, snapshot, horizon, _accounts(plans), _drafts(plans))
     result.issued = [draft.invoice for draft in finished.drafts]
     result.blocked = [blocked for one in plans for blocked in one.blocked]
     result.held = [Review.of(held, None, snapshot) for one in settlements for held in one.held]
@@ -136,12 +139,11 @@ def _previewed(result: Closing, snapshot: Snapshot, plans: Sequence[AccountPlan]
 
 
 def _numbering_order(draft: Draft) -> tuple[datetime, str]:
-    one = draft.invoice
-    return one.period_start if one.purpose == "advance" else one.period_end, one.customer
+    return draft.rank, draft.invoice.customer
 
 
 def _commit(
-    tx: Connection, snapshot: Snapshot, plans: Sequence[AccountPlan]
+    tx: Connection, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
 ) -> tuple[list[Invoice], list[Review]]:
     cut = snapshot.head.seq
     changed = [one for one in plans if _changes_anything(one)]
@@ -158,7 +160,9 @@ def _commit(
     ]
     drafts = [draft for one in changed for draft in one.refunds]
     drafts += (_of_subscription(key, draft) for key, one in settlements for draft in one.drafts)
-    finished = Finishing(tx, snapshot, _accounts(plans), sorted(drafts, key=_numbering_order))
+    finished = Finishing(
+        tx, snapshot, horizon, _accounts(plans), sorted(drafts, key=_numbering_order)
+    )
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
     advances.save(tx, bases := [draft.basis for draft in finished.drafts])
@@ -177,7 +181,7 @@ def _of_subscription(subscription_id: int, draft: Draft) -> Draft:
     """A default subscription has no id until its first document is committed."""
     if draft.basis.subscription_id:
         return draft
-    return Draft.of(replace(draft.basis, subscription_id=subscription_id))
+    return Draft.of(replace(draft.basis, subscription_id=subscription_id), draft.rank)
 
 
 def _changes_anything(plan: AccountPlan) -> bool:
@@ -198,5 +202,5 @@ def _record_decision(
     summary = f"closed through {rfc3339(through)}"
     summary += f" without waiting for {', '.join(behind)}" if behind else ""
     kind = "close.force" if behind else "close.through"
-    detail = {"through": through, "behind": behind, "cut": snapshot.head.seq}
+    detail: Any = {"through": through, "behind": behind, "cut": snapshot.head.seq}
     log.decide(tx, kind, f"{summary}; invoices: {len(closing):,}", horizon.reason, **detail)

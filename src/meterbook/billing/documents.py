@@ -70,10 +70,11 @@ class Invoice(Struct, frozen=True, kw_only=True):
 class Draft(Struct, frozen=True):
     basis: Basis
     invoice: Invoice
+    rank: datetime  # a run numbers by this, then by customer, and then as they were drafted
 
     @classmethod
-    def of(cls, basis: Basis) -> "Draft":
-        return cls(basis, compose(basis))
+    def of(cls, basis: Basis, rank: datetime | None = None) -> "Draft":
+        return cls(basis, compose(basis), rank or basis.heading.period.end)
 
 
 def compose(basis: Basis) -> Invoice:

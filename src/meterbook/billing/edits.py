@@ -23,8 +23,9 @@ from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import CatalogFile
 from meterbook.catalog.section import key_path
 from meterbook.errors import InvalidTerms, RetroactiveEdit
-from meterbook.log import sources
+from meterbook.log import chain, sources
 from meterbook.log.chain import Log
+from meterbook.metering import flink_rules
 
 _MOST_SHOWN = 10
 
@@ -88,6 +89,7 @@ def edit(
         with log.database.read() as tx:
             old_tables = store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering_problems(tx, catalog.numbering)] if file else []
+            problems += flink_rules.problems(tx, catalog) if file else ()
             details = [one.customer for one in edited.values()]
             problems += external_ids.problems(tx, details)
         _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
@@ -118,6 +120,9 @@ def edit(
             seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)
             if file:
                 store.add_catalog(tx, catalog, new_tables, seq)
+                if any(flink_rules.problems(tx, catalog)):
+                    raise Overtaken
+                chain.give_to_flink(tx, catalog.flink)
                 sources.declare(tx, catalog.sources, log.now())
             store.remember(tx, store.save_accounts(tx, list(edited.values())), log.now())
         return result

@@ -1,7 +1,7 @@
 """What is left of a grant expires only when no usage can draw on it any more."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -18,9 +18,10 @@ from meterbook.billing.locks import Locks, load_locks
 from meterbook.billing.snapshot import Snapshot
 from meterbook.billing.standalone import currency_of
 from meterbook.catalog.account import Account
+from meterbook.catalog.model import Catalog
 from meterbook.decimals import ZERO, minus, plain, total
 from meterbook.log.chain import Log
-from meterbook.periods import Span, month_of
+from meterbook.periods import Span, month_of, usual_length
 from meterbook.storage import schema
 from meterbook.storage.schema import decisions, periods
 
@@ -70,7 +71,8 @@ def expire(
     """`accounts` are as a close run leaves them, in whose transaction this is."""
     for grant in grants.load(tx, schema.grants.c.lapses_at <= snapshot.now, customers=accounts):
         account, end = accounts[grant.customer], grant.expires or snapshot.now
-        reached = horizon.allows(Span(end, end), snapshot.catalog.policy.grace)
+        last = end + _for_a_default(snapshot.catalog, account)
+        reached = horizon.allows(Span(end, last), snapshot.catalog.policy.grace)
         if not reached or account.customer.hold or _may_be_drawn(tx, snapshot, account, grant, end):
             continue
         expiry = Expiry(
@@ -87,6 +89,14 @@ def expire(
         seq = log.decide(tx, _EXPIRY, f"{what} expired, for {grant.customer}", **asdict(expiry))
         ledger.book(tx, expiry.entries(Locks(load_locks(tx), seq)))
         grants.save(tx, [replace(grant, expired=total([grant.expired, expiry.amount]))])
+
+
+def _for_a_default(catalog: Catalog, account: Account) -> timedelta:
+    """Late usage may yet begin a default subscription, so wait as long as its periods would."""
+    if account.subscriptions or not catalog.default_subscription:
+        return timedelta()
+    plan = catalog.plans[catalog.default_subscription.plan]
+    return min(usual_length(plan.interval) * (plan.policy.max_age_periods + 1), timedelta(36_500))
 
 
 def _may_be_drawn(

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from meterbook.billing import grants, one_offs
 from meterbook.billing.documents import Draft, Invoice
 from meterbook.billing.grants import Holder, Purses
+from meterbook.billing.horizon import Horizon
 from meterbook.billing.one_offs import OneOff
 from meterbook.billing.snapshot import Snapshot
 from meterbook.billing.standalone import basis_of, coming_currencies
@@ -23,6 +24,7 @@ class Finishing:
         self,
         tx: Connection,
         snapshot: Snapshot,
+        horizon: Horizon,
         accounts: Mapping[str, Account],
         drafts: Sequence[Draft],
     ) -> None:
@@ -35,12 +37,14 @@ class Finishing:
         self.drafts = []
         for draft in drafts:
             basis, customer = self._purses.paying(tx, draft.basis), draft.invoice.customer
-            if basis.purpose == "period" and (
+            if (basis.purpose == "period" or basis.advance) and (
                 joining := waiting.pop((customer, draft.invoice.currency), None)
             ):
                 items = tuple(one.item(accounts[customer].customer) for one in joining)
                 basis = replace(basis, items=items)
             self.drafts.append(draft if basis is draft.basis else Draft.of(basis))
+        if horizon.leaves_to_a_person(snapshot.catalog.policy):
+            return
         for (customer, code), stranded in waiting.items():
             details, held = accounts[customer].customer, accounts[customer].subscriptions
             if not details.hold and code not in coming_currencies(snapshot.catalog, held):

@@ -12,10 +12,13 @@ from sqlalchemy import Connection, select
 
 from meterbook import codec
 from meterbook.billing.basis import Basis
+from meterbook.decimals import total
 from meterbook.pricing import prepaid
 from meterbook.pricing.prepaid import Charge, Fund, Purse, Share
 from meterbook.storage import rows
-from meterbook.storage.schema import grants, shares
+from meterbook.storage.schema import decisions, grants, shares
+
+GRANTING = "prepaid.add"
 
 # A customer, and a currency's code.
 Holder = tuple[str, str]
@@ -44,6 +47,12 @@ def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = N
     query = select(grants.c.body).where(*conditions).order_by(grants.c.id)
     found = rows.among(tx, query, grants.c.customer, customers)
     return [codec.decode(row.body, Grant) for row in found]
+
+
+def as_granted(tx: Connection) -> list[Grant]:
+    """From the history."""
+    query = select(decisions.c.detail).where(decisions.c.kind == GRANTING)
+    return [codec.decode(one, dict[str, Grant])["grant"] for one in tx.scalars(query)]
 
 
 def save(tx: Connection, changed: Iterable[Grant]) -> None:
@@ -86,7 +95,10 @@ class Purses(Struct):
         known = _load_shares(tx, holder, charges) | self._changed[holder]
         before = Purse(tuple(one.fund for one in held.values()), tuple(known.values()))
         after = prepaid.pay(before, charges)
-        held |= {one.id: replace(held[one.id], **asdict(one)) for one in after.funds}
+        for one in after.funds:
+            # A grant that was revoked stays so, whatever comes back to it.
+            revoked = total([one.revoked, one.balance]) if one.revoked else one.revoked
+            held[one.id] = replace(held[one.id], **asdict(one) | {"revoked": revoked})
         self._changed[holder] |= {
             one.charge.key: one for one in after.shares if one != known.get(one.charge.key)
         }

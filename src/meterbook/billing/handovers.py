@@ -43,8 +43,16 @@ def queue(tx: Connection, catalog: Catalog, issued: Sequence[Invoice]) -> None:
     owed: list[Handover] = []
     for one in issued:
         linked = [name for name in catalog.sync if accounts[one.customer].customer.id_at(name)]
-        owed += (first(one, name, one.issued_at) for name in linked[:1])
+        if linked and not _copies_what_stayed_here(tx, one):
+            owed.append(first(one, linked[0], one.issued_at))
     save(tx, owed)
+
+
+def _copies_what_stayed_here(tx: Connection, invoice: Invoice) -> bool:
+    if not (number := invoice.cancels or invoice.replaces):
+        return False
+    original = find(tx, number)
+    return not original or (original.state == "skipped" and not original.remote_id)
 
 
 def first(invoice: Invoice, processor: str, now: datetime) -> Handover:
@@ -70,6 +78,7 @@ def save(tx: Connection, changed: Iterable[Handover]) -> None:
             "number": one.number,
             "processor": one.processor,
             "state": one.state,
+            "live": one.live,
             "body": codec.encode(one),
         }
         for one in changed

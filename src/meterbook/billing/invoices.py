@@ -51,7 +51,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     last = {kind: _last_serial(tx, one.prefix) or one.first - 1 for kind, one in series.items()}
     issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
-    for basis, draft in map(astuple, drafts):
+    for basis, draft, _ in map(astuple, drafts):
         last[draft.kind] += 1
         prefix, serial = series[draft.kind].prefix, last[draft.kind]
         invoice = replace(draft, number=f"{prefix}{serial:0{series[draft.kind].digits}}")

@@ -15,10 +15,10 @@ from meterbook.billing.basis import Basis, Posting
 from meterbook.billing.documents import Invoice
 from meterbook.billing.locks import Locks
 from meterbook.decimals import ZERO, minus, plain
-from meterbook.instants import MICROSECOND
 from meterbook.periods import Span, month_of
 from meterbook.pricing.advance import amount_of
-from meterbook.pricing.months import added
+from meterbook.pricing.months import Months, added, spread
+from meterbook.pricing.prepaid import Charge, Share, pay
 from meterbook.storage import rows
 from meterbook.storage.schema import entries
 
@@ -90,14 +90,13 @@ def entries_of(basis: Basis, invoice: Invoice, locks: Locks) -> Iterator[Entry]:
 
 def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
     """Where the subtotal goes, each with the amount to credit."""
-    zone = ZoneInfo(basis.heading.timezone)
 
     def deferred(origin: Origin, period: Span, amount: Decimal) -> Entry:
         within = replace(owed, period_start=period.start, period_end=period.end)
         return replace(within, account="deferred", origin=origin, amount=amount)
 
-    def earned(origin: Origin, period: Span, amount: Decimal, at: datetime) -> Entry:
-        entry, month = deferred(origin, period, amount), month_of(at, zone)
+    def earned(origin: Origin, period: Span, amount: Decimal, month: str) -> Entry:
+        entry = deferred(origin, period, amount)
         return replace(entry, account="revenue", usage_month=month, month=locks.recognizing(month))
 
     for posting in basis.postings:
@@ -114,20 +113,43 @@ def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
         yield deferred("advance", basis.advanced.period, minus(ZERO, amount_of(basis.advanced)))
     if basis.advance:
         yield deferred("advance", basis.advance.period, amount_of(basis.advance))
-    for draw in basis.draws():
-        period, amount = draw.charge.period, minus(ZERO, draw.amount)
-        if draw.fund.free:  # nobody paid, so it comes off the revenue
-            yield replace(
-                earned("free_grant", period, amount, period.end - MICROSECOND),
-                subscription_id=draw.charge.subscription_id,
-            )
-        else:
-            yield deferred("grant", period, amount)
+    for draw in (one for one in basis.draws() if not one.fund.free):
+        yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
+    for charge, month, amount in _given_away(basis):
+        entry = (
+            earned("free_grant", charge.period, amount, month)
+            if month
+            else deferred("free_grant", charge.period, amount)
+        )
+        yield replace(entry, subscription_id=charge.subscription_id)
     for item in basis.items:
         if item.kind == "manual":
-            yield earned("one_off", basis.heading.period, item.amount, basis.issued_at)
+            month = month_of(basis.issued_at, ZoneInfo(basis.heading.timezone))
+            yield earned("one_off", basis.heading.period, item.amount, month)
         else:
             yield deferred("grant", basis.heading.period, item.amount)
+
+
+def _given_away(basis: Basis) -> Iterator[tuple[Charge, str, Decimal]]:
+    """Nobody paid for a free grant, so what it covers comes off the months that earned it.
+
+    Until its period closes it has no month, and comes off the fee that is deferred.
+    """
+    if not (before := basis.purse):
+        return
+    free = {one.id for one in before.funds if one.free}
+
+    def by_month(share: Share | None) -> Months:
+        if not (share and (given := decimals.total(share.drawn.get(it, ZERO) for it in free))):
+            return {}
+        return spread(given, share.charge.months or {"": given}, basis.heading.currency)
+
+    earlier = {one.charge.key: one for one in before.shares}
+    for share in pay(before, basis.charges()).shares:
+        for month, amount in added(
+            by_month(share), by_month(earlier.get(share.charge.key))
+        ).items():
+            yield share.charge, month, amount
 
 
 def _recognized(

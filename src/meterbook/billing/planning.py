@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from itertools import islice, starmap
+from itertools import islice
 
 from msgspec import Struct
 
@@ -96,7 +96,11 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
     for name in advanced.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
             settler = Settler(snapshot, horizon, customer)
-            plans[name].refunds.extend(starmap(settler.refund, advanced[name].items()))
+            plans[name].refunds.extend(
+                settler.refund(key, terms)
+                for key, terms in advanced[name].items()
+                if not horizon.leaves_to_a_person(terms.policy)
+            )
     return Plan(list(plans.values()), waiting, manual)
 
 

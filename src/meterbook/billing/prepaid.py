@@ -51,7 +51,7 @@ class Prepaid:
             grant = _new_grant(dealing, amount, reason, how)
             what = f"{plain(grant.amount)} {grant.currency} for {grant.customer}"
             summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
-            self._log.decide(dealing.tx, "prepaid.add", summary, reason, grant=grant)
+            self._log.decide(dealing.tx, grants.GRANTING, summary, reason, grant=grant)
             if not grant.free:
                 zone, about = dealing.account.customer.zone, f"{words}: grant {grant.id}"
                 if grant.expires:
@@ -107,8 +107,10 @@ def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> G
             if currency_of(dealing.snapshot.catalog, one) == currency
         ]
     )
-    if start and expires and expires <= start:
-        raise Refused(f"it would cover no period: it must expire after {rfc3339(start)}")
+    begins = (one.open_span.start for one in dealing.account.subscriptions)
+    earliest = start or min(begins, default=dealing.snapshot.now)
+    if expires and expires <= earliest:
+        raise Refused(f"it would cover no period: it must expire after {rfc3339(earliest)}")
     low = how.get("alert_below")
     return Grant(
         id=rows.next_id(dealing.tx, schema.grants),
@@ -142,4 +144,5 @@ def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
 def _bill(dealing: Dealing, grant: Grant, words: str, amount: Decimal) -> str:
     item = Item("prepaid", grant.id, words, amount, grant.tax)
     customer, currency = dealing.account.customer, Currency.of(grant.currency)
-    return dealing.issue(basis_of(dealing.snapshot, customer, currency, "prepaid", item))
+    basis = basis_of(dealing.snapshot, customer, currency, "prepaid", item)
+    return dealing.issue(replace(basis, amends=grant.invoice))

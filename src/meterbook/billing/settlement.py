@@ -15,7 +15,7 @@ from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
 from meterbook.catalog.terms import Terms, calendar_of, chosen_plans, open_periods, slices_of
-from meterbook.instants import FOREVER, MICROSECOND
+from meterbook.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.periods import Span
 from meterbook.pricing.advance import fees_ahead, in_force
 
@@ -88,7 +88,10 @@ class Settler:
 
     def refund(self, subscription_id: int | None, advanced: Terms) -> Draft:
         """Of fees that were billed ahead for a period that the terms no longer have."""
-        return self._draft("advance", subscription_id, advanced, advanced=advanced)
+        # Before whatever takes its place, which may be for an earlier period.
+        return replace(
+            self._draft("advance", subscription_id, advanced, advanced=advanced), rank=EPOCH
+        )
 
     def _first_open(self, subscription: Subscription) -> Terms | None:
         catalog = self._snapshot.catalog

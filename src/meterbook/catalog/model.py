@@ -60,6 +60,12 @@ class SourceRule(Struct, frozen=True):
     idle_after: timedelta | None = None
 
 
+class FlinkRule(Struct, frozen=True):
+    types: tuple[str, ...] = ()
+    archive: str = ""
+    local_up_to: int = 1_000_000
+
+
 class SyncRule(Struct, frozen=True):
     collection: Collection = "send_invoice"
 
@@ -187,6 +193,7 @@ class Catalog(Struct, frozen=True, dict=True):
     numbering: Numbering = Numbering()
     sources: dict[str, SourceRule] = {}
     sync: dict[str, SyncRule] = {}  # by payment processor
+    flink: FlinkRule = FlinkRule()
     meters: dict[str, Meter] = {}
     plans: dict[str, Plan] = {}
     replacements: tuple[Replacement, ...] = ()

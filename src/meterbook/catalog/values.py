@@ -30,6 +30,10 @@ def name(value: object) -> str:
     return cleaned
 
 
+def name_list(value: object) -> tuple[str, ...]:
+    return tuple(sorted(set(map(name, _one_or_many(value)))))
+
+
 def flag(value: object) -> bool:
     spelled = str(value).lower()
     if spelled not in ("true", "false"):

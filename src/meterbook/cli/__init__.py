@@ -13,6 +13,7 @@ from meterbook.cli import (
     monitor,
     payments,
     server,
+    streams,
     terms,
 )
 from meterbook.cli.frame import app
@@ -29,6 +30,7 @@ __all__ = [
     "monitor",
     "payments",
     "server",
+    "streams",
     "terms",
 ]
 

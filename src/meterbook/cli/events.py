@@ -286,6 +286,13 @@ def retire(
     return _positions(session.open().sources.retire(name, reason, producer=producer))
 
 
+@command(sources, "accept-loss")
+def accept_loss(session: Session, name: Name, reason: Reason) -> Report:
+    """Let a partition whose offsets Kafka has dropped go on from the first that it still has."""
+    one = session.open().kafka.accept_loss(name, reason)
+    return Report(one, [f"{name} goes on from offset {one.next:,}."])
+
+
 @command(sources, "producers")
 def list_producers(
     session: Session, name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None

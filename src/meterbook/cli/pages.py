@@ -270,6 +270,7 @@ def status(state: Status) -> Iterator[str]:
     if state.ready:
         yield f"{counted(state.ready, 'document')} ready to issue: run `meterbook close`."
     yield _waiting(state)
+    yield from indented(state.advice[:8])
     yield ""
     tasks = list(_tasks(state))
     yield "Needs a person:" if tasks else "Nothing needs a person."

@@ -67,8 +67,11 @@ class Processor(Protocol):
     def fit(self, invoice: Invoice, parts: Sequence[Part]) -> Sequence[Part]:
         """The parts as it would send them. It needs no key."""
 
-    def send(self, parcel: Parcel, begun: Callable[[str], None]) -> Remote:
-        """However often it is called and wherever it is cut short, one document results."""
+    def send(self, parcel: Parcel, begun: Callable[[str], None]) -> Remote | None:
+        """However often it is called and wherever it is cut short, one document results.
+
+        None results if it cancels one that is void there.
+        """
 
     def settled(self, ids: Collection[str]) -> Iterator[Remote]:
         """At least those of these documents that are no longer open."""

@@ -113,6 +113,8 @@ def _apart(
         return f"not sent: {ours.error or 'no run has tried'}" if is_late else None
     if not (standing := [one for one in there if one.state not in ("draft", "void")]):
         return None if not ours or ours.state == "skipped" else "void" if there else "missing"
+    if ours and ours.state == "skipped":
+        return f"skipped here, but {standing[0].state} there as {standing[0].id}"
     found = [(one.total, one.currency, one.checksum) for one in standing]
     if invoice and found == [(invoice.total, invoice.currency, invoice.checksums.basis)]:
         return None

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import select
+from sqlalchemy import delete, select
 
 from meterbook.billing import handovers, invoices
 from meterbook.billing.handovers import UNSETTLED, Handover
@@ -57,6 +57,8 @@ class Sync:
         """`also` are documents that were never queued. `patient` backs off after a failure."""
         result, now = Synced(), self._log.now()
         self._live = not dry_run and self._link.is_live()
+        if not dry_run:
+            self._keep_to_one_mode()
         theirs = defaultdict(list)
         for one in self._waiting(also, dry_run):
             theirs[one.customer].append(one)
@@ -78,6 +80,16 @@ class Sync:
             except Failed as error:
                 result.problem = str(error)
         return result
+
+    def _keep_to_one_mode(self) -> None:
+        """What went to the test mode has not been sent, and a test must not empty a live queue."""
+        columns = schema.handovers.c
+        other = columns.processor == self._name, columns.live == (not self._live)
+        with self._log.database.write() as tx:
+            if self._live:
+                tx.execute(delete(schema.handovers).where(*other))
+            elif tx.scalar(select(columns.number).where(*other).limit(1)):
+                raise Refused(f"these books collect real money at {self._name}; give a live key")
 
     def never_queued(self, since: datetime | None = None) -> list[str]:
         """The documents of linked customers that no run would send."""
@@ -146,12 +158,11 @@ class Sync:
             document = invoices.find(tx, one.number)
             invoice, customer = document.invoice, self._remote_customer(tx, one.customer, Failed)
             corrected = handovers.find(tx, invoice.cancels or invoice.amends or "")
-        is_there = corrected and corrected.state not in ("waiting", "skipped", "credited")
         return Parcel(
             invoice=invoice,
             parts=self._processor.fit(invoice, handing.parts_of(document)),
             customer=customer,
-            corrects=corrected.remote_id if corrected and is_there else None,
+            corrects=corrected.remote_id if corrected else None,
             begun=one.remote_id,
             since=self._link.real(invoice.issued_at),
         )
@@ -167,6 +178,8 @@ class Sync:
             self._update(one, remote_id=remote_id, live=self._live)
 
         remote = self._processor.send(parcel := self._parcel(one), begun)
+        if remote is None:
+            return self._update(one, state="skipped", error=None)
         if (remote.total, remote.currency) != (parcel.invoice.total, parcel.invoice.currency):
             raise Failed(f"{remote.id} is there for {plain(remote.total)} {remote.currency}")
         self._outages = 0
@@ -194,7 +207,7 @@ class Sync:
             unsettled = {
                 one.remote_id or "": one
                 for one in self._load(tx, *UNSETTLED)
-                if one.live == self._live and one.number not in just_sent
+                if one.number not in just_sent
             }
         for remote in self._processor.settled(unsettled):
             if remote.state != unsettled[remote.id].state:

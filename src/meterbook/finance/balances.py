@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec.structs import asdict
 
@@ -23,7 +23,7 @@ from meterbook.storage.schema import periods
 
 class Balance(Grant, frozen=True, kw_only=True):
     # A lapsed grant is past its expiry, and is kept for the late usage of the periods it covers.
-    state: Literal["valid", "lapsed", "ended"]
+    state: Literal["upcoming", "valid", "lapsed", "ended"]
     left: Decimal  # by the documents
     unbilled: Decimal  # what open periods, and adjustments pending or held, would draw
     available: Decimal
@@ -49,10 +49,10 @@ def balances(log: Log, customer: str | None) -> list[Balance]:
 
 
 def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
-    lapsed = now.expires and now.expires <= at
+    state: Any = "valid" if now.covers(at) else "upcoming" if at < (now.start or at) else "lapsed"
     return Balance(
         **asdict(now),
-        state="ended" if not (now.balance or billed.balance) else "lapsed" if lapsed else "valid",
+        state=state if now.balance or billed.balance else "ended",
         left=now.balance,
         unbilled=minus(billed.drawn, now.drawn),
         available=billed.balance,
@@ -80,11 +80,11 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
     return found
 
 
-def running_low(found: Sequence[Balance], now: datetime) -> Iterator[tuple[Holder, Decimal]]:
+def running_low(found: Sequence[Balance]) -> Iterator[tuple[Holder, Decimal]]:
     """Those whose grants together are down to the newest one's mark, and not yet wholly billed."""
     usable = defaultdict(list)
     for one in found:
-        if one.state != "ended" and not (one.expires and one.expires <= now):
+        if one.state == "valid":
             usable[one.holder].append(one)
     for holder, theirs in usable.items():
         if (available := total(one.available for one in theirs)) <= theirs[-1].alert_below:

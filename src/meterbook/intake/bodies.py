@@ -1,5 +1,6 @@
 """Records from the body of a request."""
 
+import base64
 from collections.abc import Sequence
 from typing import Any
 
@@ -46,6 +47,20 @@ def records_of(body: bytes) -> list[Record | BadRow]:
         return [record for _, record in json_rows.line_rows(numbers, lines)]
     listed = value if isinstance(value, list) else json_rows.wrapped_events(value, _EVENT_KEYS)
     return objects([value] if listed is None else listed)
+
+
+def binary_cloud_event(attributes: Record, content_type: str | None, body: bytes) -> Record | None:
+    """If the body is only an event's data, and its attributes came beside it."""
+    media_type = (content_type or "application/json").partition(";")[0].strip().lower()
+    if "specversion" not in attributes or media_type.startswith("application/cloudevents"):
+        return None
+    if not body:
+        return attributes
+    if media_type.endswith(("/json", "+json")):
+        return attributes | {"data": json_of(text_of(body))}
+    if media_type.startswith("text/"):
+        return attributes | {"data": text_of(body)}
+    return attributes | {"data_base64": base64.b64encode(body).decode()}
 
 
 def objects(values: Sequence[object]) -> list[Record | BadRow]:

@@ -183,6 +183,10 @@ class _Batch:
             receipt, index = place_of(reject.row)
             receipt.rejected += 1
             receipt.problems.append(Problem(index, "rejected", reject.reason))
+        for at, reason in appended.rejected:
+            receipt, index = place_of(rows[at])
+            receipt.rejected += 1
+            receipt.problems.append(Problem(index, "rejected", reason))
         for at in appended.conflicts:
             receipt, index = place_of(rows[at])
             receipt.conflict += 1

@@ -13,13 +13,14 @@ from meterbook import codec
 from meterbook.event import ARRIVAL, INCOMING, STORED, Reject
 from meterbook.instants import from_micros
 from meterbook.log import chain, keys, segments, set_aside
-from meterbook.log.outcomes import Counts, Delivered, Judge, Mode
+from meterbook.log.archive import Archive, Key
+from meterbook.log.outcomes import Claim, Counts, Delivered, Judge, Mode
 from meterbook.log.versions import Versions
 from meterbook.storage import key_index, rows
-from meterbook.storage.schema import revisions
+from meterbook.storage.schema import revisions, shared_keys
 
 _WORTH_A_THREAD = 500
-_AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
+_OF_FLINK = "the catalog gives this type to Flink; deliver it with `meterbook flink archive`"
 
 
 class Appended(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Appended(Struct, frozen=True):
     # Places in the batch.
     duplicates: Sequence[int] = ()
     conflicts: Sequence[int] = ()
+    rejected: Sequence[tuple[int, str]] = ()
 
     @property
     def counts(self) -> Counts:
@@ -59,7 +61,14 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     }
     doubtful = _doubtful(batch, offered, list(known))
     judge = Judge(known, Versions(logs), mode)
-    judge.decide(_delivered(batch.filter(pc.is_in(batch["seq"], doubtful))))
+    if types := (last if len(logs) == 1 else chain.head_of(logs[-1])).flink.types:
+        theirs = batch["seq"].filter(pc.is_in(batch["type"], pa.array(types)))
+        doubtful = pc.unique(pa.chunked_array([doubtful, *theirs.chunks]))
+    events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
+    if any(one.type in types for one in events):
+        _decide_beside_flink(logs, judge, known, events, mode)
+    else:
+        judge.decide(events)
 
     def packed() -> tuple[pa.Table, list[segments.Packed], str]:
         return _packed(_to_store(batch, doubtful, judge, mode))
@@ -73,7 +82,7 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     sizes = pc.value_counts(batch["import_id"]).to_pylist()
     counts = judge.counts({size["values"]: size["counts"] for size in sizes})
     _keep_the_rest(tx, judge, last.seq)
-    rejected = pa.array([event.seq for event in judge.ambiguous], pa.int64())
+    rejected = pa.array([event.seq for event, _ in judge.rejected], pa.int64())
     return Appended(
         counts,
         segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))),
@@ -81,7 +90,34 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         range(last.seq + 1, last_seq + 1),
         [event.seq - last.seq - 1 for event, _ in judge.duplicates],
         [event.seq - last.seq - 1 for event, _ in judge.conflicts],
+        [(event.seq - last.seq - 1, reason) for event, reason in judge.rejected],
     )
+
+
+def _decide_beside_flink(
+    logs: Sequence[Connection],
+    judge: Judge,
+    known: dict[bytes, Claim],
+    events: Sequence[Delivered],
+    mode: Mode,
+) -> None:
+    """Of Flink's types it takes only backfills and corrections: it reads the whole archive."""
+    archive, taken, named = Archive.of(logs[-1]), [], dict[bytes, Key]()
+    for one in events:
+        is_theirs = one.type in archive.rule.types
+        if is_theirs and (one.by_content or not (mode.backfill or mode.correction)):
+            judge.rejected.append((one, _OF_FLINK))
+        else:
+            taken.append(one)
+            named |= one.named_keys if is_theirs else {}
+    owners = archive.owners(set(named.values())) if named else {}
+    known |= {key: (owners[name], 0) for key, name in named.items() if name in owners}
+    judge.decide(taken)
+    claimed = ((named[key], seq) for key, (seq, _) in judge.new_claims.items() if key in named)
+    shared = [
+        dict(zip(("customer", "type", "id"), name, strict=True), seq=seq) for name, seq in claimed
+    ]
+    rows.add(logs[0], shared_keys, shared)
 
 
 def _offered_claims(batch: pa.Table) -> pa.Table:
@@ -165,9 +201,9 @@ def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
     rows.add(tx, revisions, replaced)
     set_aside.keep_conflicts(tx, judge.conflicts, seq)
     set_aside.keep_repeats(tx, judge.duplicates)
-    for event in judge.ambiguous:
+    for event, reason in judge.rejected:
         at = from_micros(event.occurred_at)
         said = {"id": event.id, "customer": event.customer, "type": event.type, "occurred_at": at}
         content = codec.encode({**said, "data": codec.decode_exact(event.data)}).encode()
-        reject = Reject(event.row, _AMBIGUOUS, content)
+        reject = Reject(event.row, reason, content)
         set_aside.keep_rejects(tx, [reject], event.import_id, from_micros(event.ingested_at))

@@ -8,16 +8,18 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, func, select, update
 
 from meterbook import codec
+from meterbook.catalog.model import FlinkRule
 from meterbook.errors import Refused
 from meterbook.instants import Clock
 from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import batches, decisions, head
 
-_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events)
+_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events, head.c.flink)
 _MOVE_HEAD = update(head)
 
 
@@ -26,7 +28,8 @@ class Head(Struct, frozen=True):
 
     seq: int
     checksum: str
-    events: int
+    events: int  # in the database
+    flink: FlinkRule = FlinkRule()
 
 
 class Decision(Struct, frozen=True):
@@ -55,12 +58,18 @@ class Log:
         return now.astimezone(UTC)
 
     def decide(
-        self, tx: Connection, kind: str, summary: str, reason: str | None = None, **detail: object
+        self,
+        tx: Connection,
+        kind: str,
+        summary: str,
+        reason: str | None = None,
+        skip: int = 0,
+        **detail: object,
     ) -> int:
-        """Append a decision, and give its seq."""
+        """Append a decision, and give its seq. It stands for the `skip` seqs before it too."""
         last = head_of(tx)
         row = {
-            "seq": last.seq + 1,
+            "seq": (seq := last.seq + skip + 1),
             "kind": kind,
             "actor": self.actor,
             "at": self.now(),
@@ -70,8 +79,8 @@ class Log:
         }
         checksum = codec.checksum(last.checksum, row)
         rows.add(tx, decisions, [{**row, "checksum": checksum}])
-        tx.execute(_MOVE_HEAD, {"seq": last.seq + 1, "checksum": checksum})
-        return last.seq + 1
+        tx.execute(_MOVE_HEAD, {"seq": seq, "checksum": checksum})
+        return seq
 
     def history(self, after: int = 0, limit: int | None = None) -> Sequence[Decision]:
         query = select(decisions).where(decisions.c.seq > after).order_by(decisions.c.seq)
@@ -86,7 +95,12 @@ class Log:
 
 
 def head_of(tx: Connection) -> Head:
-    return Head(*tx.execute(_READ_HEAD).one())
+    *counts, flink = tx.execute(_READ_HEAD).one()
+    return replace(Head(*counts), flink=codec.decode(flink, FlinkRule)) if flink else Head(*counts)
+
+
+def give_to_flink(tx: Connection, rule: FlinkRule) -> None:
+    tx.execute(_MOVE_HEAD, {"flink": codec.encode(rule)})
 
 
 def cut_at(tx: Connection, time: datetime) -> int:

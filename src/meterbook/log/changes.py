@@ -8,12 +8,11 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from sqlalchemy import select
 
+from meterbook.instants import HOUR
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.storage import rows
-from meterbook.storage.schema import imports, revisions, voided_imports
-
-_HOUR = 3_600_000_000
+from meterbook.storage.schema import archived, imports, revisions, voided_imports
 
 
 class Watch(Struct, frozen=True):
@@ -33,7 +32,7 @@ class Move(Struct, frozen=True):
 
 
 def touched(
-    view: View, watches: Mapping[str, Watch], within: int = _HOUR
+    view: View, watches: Mapping[str, Watch], within: int = HOUR
 ) -> dict[str, set[tuple[int, int]]]:
     """For each customer, first and last times that between them cover every change.
 
@@ -54,18 +53,36 @@ def everything(view: View) -> tuple[dict[str, set[tuple[int, int]]], Counter[str
     found, counts = defaultdict(set), Counter[str]()
     for events in view.versions(Scope(), []):
         counts.update(events["customer"].to_pylist())
-        for customer, _, first, last in _grouped(events, _HOUR):
+        for customer, _, first, last in _grouped(events, HOUR):
             found[customer].add((first, last))
     return found, counts
+
+
+def beyond_archive(view: View, scope: Scope) -> Iterator[tuple[str, int]]:
+    """Customers and times at which the archive's own events are not the whole story."""
+    for events in view.in_database().versions(scope, []):
+        yield from ((customer, first) for customer, _, first, _ in _grouped(events, HOUR))
+    void = set(view.withdrawn.imports.to_pylist())
+    spoilt = [
+        one.seq
+        for one in view.archive(scope).manifests
+        if any(it.import_id in void for it in one.parts)
+    ]
+    with view.database.read() as tx:
+        yield from tx.execute(select(revisions.c.customer, revisions.c.previous_at))
+        hours = select(archived.c.customer, archived.c.first_at)
+        yield from ((row[0], row[1]) for row in rows.among(tx, hours, archived.c.seq, spoilt))
 
 
 def _changes(
     view: View, watches: Mapping[str, Watch], after: int, within: int
 ) -> Iterator[tuple[str, int, int, int]]:
     times = {customer: (0, watch.before) for customer, watch in watches.items()}
-    for events in view.versions(Scope(times, after=after), []):
+    for events in view.in_database().versions(Scope(times, after=after), []):
         yield from _grouped(events, within)
+    hours = select(archived.c.customer, archived.c.seq, archived.c.first_at, archived.c.last_at)
     with view.database.read() as tx:
+        in_archive = tx.execute(hours.where(archived.c.seq.between(after + 1, view.cut))).all()
         voided = tx.execute(
             select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)
             .join(imports, imports.c.id == voided_imports.c.import_id)
@@ -78,6 +95,7 @@ def _changes(
             undone = select(revisions.c.origin).where(revisions.c.import_id == void.id)
             restored = tx.execute(revised.where(revisions.c.origin.in_(undone)))
             recent = [*recent, *((customer, void.seq, at) for customer, _, at in restored)]  # type: ignore[list-item]
+    yield from (tuple(row) for row in in_archive)
     for customer, seq, at in recent:
         yield customer, seq, at, at
     for void in voided:

@@ -2,18 +2,19 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from meterbook import codec
 from meterbook.errors import Damaged
 from meterbook.event import STORED, fingerprint_of
 from meterbook.log import chain, keys, segments
+from meterbook.log.archive import Archive, Kind
 from meterbook.log.scope import Scope
 from meterbook.log.segments import SEGMENT_ROWS
 from meterbook.storage import key_index, schema
@@ -46,7 +47,9 @@ def check(database: Database) -> Integrity:
         decisions = tx.execute(select(schema.decisions)).all()
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
-        pinned = segments.pin(tx, Scope())
+        pinned, archive = segments.pin(tx, Scope()), Archive.of(tx)
+        hours = select(schema.archived.c.seq, func.sum(schema.archived.c.events)).group_by("seq")
+        summed = dict(tx.execute(hours).all())
     entries = {row.last_seq: row for row in batches} | {row.seq: row for row in decisions}
     found = list(_broken_links(entries, last))
     with workbench() as bench:
@@ -56,8 +59,9 @@ def check(database: Database) -> Integrity:
         ).fetchall()
         found += _changed_batches(database, bench, batches)
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
+    found += _changed_archive(archive, summed)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
-    return Integrity(last.events, found, checksums)
+    return Integrity(last.events + sum(it.events for it in archive.manifests), found, checksums)
 
 
 def _broken_links(entries: dict[int, Any], last: chain.Head) -> Iterator[Mismatch]:
@@ -71,6 +75,18 @@ def _broken_links(entries: dict[int, Any], last: chain.Head) -> Iterator[Mismatc
         checksum = stored
     if (seq, checksum) != (last.seq, last.checksum):
         yield Mismatch(f"the log after seq {seq}", f"it should go on to seq {last.seq}")
+
+
+def _changed_archive(archive: Archive, summed: dict[int, int]) -> Iterator[Mismatch]:
+    for one in archive.manifests:
+        where = f"the archive's batch {one.batch}"
+        if summed.get(one.seq, 0) != one.events:
+            yield Mismatch(where, "its counts by hour do not add up")
+        for kind in get_args(Kind):
+            try:
+                archive.check(one, kind)
+            except Damaged as error:
+                yield Mismatch(where, str(error))
 
 
 def _readable(

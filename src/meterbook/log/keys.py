@@ -1,6 +1,6 @@
 """An event's full keys: its id's bytes, then a number for its customer and type."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -29,6 +29,10 @@ def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
         joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
         batch = batch.set_column(batch.schema.get_field_index(name), name, joined)
     return batch
+
+
+def number_streams(tx: Connection, pairs: Iterable[tuple[str, str]]) -> None:
+    _numbered(["\0".join(pair) for pair in sorted(pairs)], [tx])
 
 
 def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, bytes]:

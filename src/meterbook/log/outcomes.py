@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from meterbook.event import essence, fingerprint_of
+from meterbook.event import essence, fingerprint_of, request_identity
 from meterbook.log.versions import Moment, Version, Versions
+
+_AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
 
 
 class Counts(Struct):
@@ -40,10 +42,18 @@ class Delivered(Struct, gc=False):
     stamped: bool
     import_id: int
     ingested_at: int
+    request_id: str | None = None
 
     @property
     def keys(self) -> tuple[bytes, ...]:
         return (self.key, self.request_key) if self.request_key else (self.key,)
+
+    @property
+    def named_keys(self) -> dict[bytes, tuple[str, str, str]]:
+        """Its keys, each as the archive spells it."""
+        second = request_identity(self.request_id, self.occurred_at) if self.request_id else ""
+        spelled = ((self.customer, self.type, name) for name in (self.id, second))
+        return dict(zip(self.keys, spelled, strict=False))
 
     @property
     def moment(self) -> Moment:
@@ -77,7 +87,7 @@ class Judge:
         self.duplicates: list[tuple[Delivered, int]] = []
         self.conflicts: list[tuple[Delivered, Version]] = []
         self.corrections: list[tuple[Delivered, Version]] = []
-        self.ambiguous: list[Delivered] = []
+        self.rejected: list[tuple[Delivered, str]] = []  # each with the reason
 
     def decide(self, events: Sequence[Delivered]) -> None:
         self._prefetch(events)
@@ -102,7 +112,7 @@ class Judge:
             "duplicate": [event for event, _ in self.duplicates],
             "conflict": [event for event, _ in self.conflicts],
             "corrected": [event for event, _ in self.corrections],
-            "rejected": self.ambiguous,
+            "rejected": [event for event, _ in self.rejected],
         }
         tallies = {
             name: Counter(one.import_id for one in events) for name, events in others.items()
@@ -199,7 +209,7 @@ class Judge:
 
     def _correct(self, event: Delivered, versions: Sequence[Version]) -> bool:
         if len(versions) > 1:
-            self.ambiguous.append(event)
+            self.rejected.append((event, _AMBIGUOUS))
             return False
         self.corrections.append((event, versions[0]))
         new = replace(versions[0], occurred_at=event.occurred_at, data=event.data)

@@ -11,6 +11,7 @@ from sqlalchemy import Connection, bindparam, delete, select
 
 from meterbook import codec, names
 from meterbook.catalog.model import Position, SourceRule
+from meterbook.catalog.section import key_path
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
 from meterbook.instants import MICROSECOND, When, instant_of, rfc3339, to_micros
 from meterbook.log import producers
@@ -25,6 +26,30 @@ _MINUTE = timedelta(minutes=1) // MICROSECOND
 _BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
 
 
+class Partition(Struct, frozen=True):
+    """Of a Kafka topic."""
+
+    feed: str  # what the books call the topic
+    number: int
+    origin: str
+    next: int  # the offset to read
+    at_end: bool = False  # when a reader last looked
+    lost_to: int | None = None  # where the brokers' offsets begin, if they do not hold `next`
+
+    @property
+    def loss(self) -> str | None:
+        if self.lost_to is None:
+            return None
+        name = f"{self.feed}/{self.number}"
+        what = f"Kafka no longer has offsets {self.next:,} to {self.lost_to - 1:,}"
+        if self.lost_to < self.next:
+            what = f"it now ends before offset {self.next:,}, so it was cut short or made anew"
+        return (
+            f"{name} has stopped: {what}. Deliver those events some other way, then run"
+            f" `meterbook sources accept-loss {name}`"
+        )
+
+
 class Source(Struct, frozen=True):
     name: str
     heard_at: datetime
@@ -33,17 +58,36 @@ class Source(Struct, frozen=True):
     declared: bool = False
     retired: bool = False
     shared: bool = False  # by producers, none of which it may get ahead of
+    partition: Partition | None = None
+    partitioned: bool = False  # it names a topic, whose partitions now stand for it
 
     @property
     def active(self) -> bool:
-        awaited = self.declared or self.shared or self.reached is not None
+        declared = self.declared and not self.partitioned
+        awaited = declared or self.shared or bool(self.partition or self.reached)
         return awaited and not self.retired and self.rule.position != "ignored"
 
     def position(self, now: datetime) -> datetime | None:
+        # A partition is idle only when a reader finds it so: its silence may be the reader's.
+        return self.reached if self.partition else self.if_idle(now)
+
+    def if_idle(self, now: datetime) -> datetime | None:
         idle_after = self.rule.idle_after
         if idle_after is None or self.retired or now - self.heard_at < idle_after:
             return self.reached
         return max(now - idle_after, self.reached or now - idle_after)
+
+    @property
+    def advice(self) -> str | None:
+        """For when it holds up a close."""
+        if not (partition := self.partition):
+            return None
+        if partition.at_end and not self.rule.idle_after:
+            return (
+                f"{self.name} has no more messages. If a partition can be quiet, set idle_after"
+                f" under [sources.{key_path('', partition.feed)}]"
+            )
+        return partition.loss
 
     def idle_through(self, time: datetime) -> datetime:
         """When silence alone would take it to a position."""
@@ -75,6 +119,8 @@ class SourcePosition(Struct, frozen=True):
     retired: bool
     moved_by: Position
     heard_at: datetime
+    offset: int | None = None  # of a partition: the next to read
+    advice: str | None = None
 
 
 class Positions(Struct, frozen=True):
@@ -89,7 +135,9 @@ class Positions(Struct, frozen=True):
 def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
     listed = tuple(
         SourcePosition(
-            name, one.position(now), one.active, one.retired, one.rule.position, one.heard_at
+            *(name, one.position(now), one.active, one.retired, one.rule.position, one.heard_at),
+            one.partition.next if one.partition else None,
+            one.advice,
         )
         for name, one in sorted(known.items())
     )
@@ -113,7 +161,7 @@ def save(tx: Connection, changed: Sequence[Source]) -> None:
 
 
 def record_delivery(tx: Connection, name: str, now: datetime, reach: datetime | None) -> None:
-    source = _named(tx, name, now)
+    source = named(tx, name, now)
     save(tx, [source.delivered(now, reach and _allowed(tx, source, now, reach))])
 
 
@@ -125,12 +173,12 @@ def record_producer(
     heard = (known or Producer(name, producer, now)).delivered(now, first, count)
     producers.save(tx, heard)
     if not (known and known.running):
-        source = _named(tx, name, now)
+        source = named(tx, name, now)
         save(tx, [replace(source, reached=source.position(now), shared=True, retired=False)])
     return heard
 
 
-def _named(tx: Connection, name: str, now: datetime) -> Source:
+def named(tx: Connection, name: str, now: datetime) -> Source:
     body = tx.scalar(_BY_NAME, {"name": name})
     return codec.decode(body, Source) if body else Source(name, now)
 
@@ -143,7 +191,7 @@ def _allowed(tx: Connection, source: Source, now: datetime, reach: datetime) -> 
 
 
 def _vouched(tx: Connection, name: str, now: datetime, reach: datetime) -> None:
-    source = _named(tx, name, now)
+    source = named(tx, name, now)
     save(tx, [source.heard(now, allowed := _allowed(tx, source, now, reach))])
     if allowed:
         beat = {"source": name, "minute": to_micros(now) // _MINUTE, "at": to_micros(now)}
@@ -159,13 +207,15 @@ def past_heartbeats(tx: Connection) -> list[tuple[int, str, int]]:
 def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> None:
     """Bring the sources in line with a new catalog."""
     known = load(tx)
+    feeds = {one.partition.feed for one in known.values() if one.partition}
     for name in {*known, *rules}:
         source = known.get(name, Source(name, now))
-        rule = rules.get(name, SourceRule())
+        of_topic = rules.get(source.partition.feed) if source.partition else None
+        rule = rules.get(name) or of_topic or SourceRule()
         if rule != source.rule and (source.reached or name in rules):
             source = replace(source, reached=source.position(now))
-        source = replace(source, rule=rule, declared=name in rules)
-        if source.declared or source.shared or source.reached:
+        source = replace(source, rule=rule, declared=name in rules, partitioned=name in feeds)
+        if source.declared or source.shared or source.reached or source.partition:
             save(tx, [source])
         else:
             tx.execute(delete(sources).where(sources.c.name == name))

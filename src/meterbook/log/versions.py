@@ -11,6 +11,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from meterbook.log import segments
+from meterbook.log.archive import Archive
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import imports, revisions, voided_imports
@@ -108,10 +109,15 @@ class Versions:
         scope = Scope(dict.fromkeys(customers, ALWAYS), after=ordered[0] - 1, through=ordered[-1])
         columns = ["occurred_at", "data", "import_id", "backfill"]
         sieve, wanted = segments.Sieve(scope, columns), pa.array(ordered, pa.int64())
-        for tx in self._logs:
-            for segment in segments.pin(tx, scope):
-                if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
-                    events = sieve(segment, segments.fetch(tx, segment))
-                    events = events.filter(pc.is_in(events["seq"], wanted))
-                    values = zip(*(events[name].to_pylist() for name in columns), strict=True)
-                    yield from zip(events["seq"].to_pylist(), values, strict=True)
+
+        def candidates() -> Iterator[pa.Table]:
+            for tx in self._logs:
+                for segment in segments.pin(tx, scope):
+                    if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
+                        yield sieve(segment, segments.fetch(tx, segment))
+            yield from Archive.of(self._logs[-1], scope).read(scope, columns)
+
+        for events in candidates():
+            events = events.filter(pc.is_in(events["seq"], wanted))
+            values = zip(*(events[name].to_pylist() for name in columns), strict=True)
+            yield from zip(events["seq"].to_pylist(), values, strict=True)

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from sqlalchemy import func, select
 
 from meterbook.instants import from_micros
-from meterbook.log import segments
+from meterbook.log import chain, segments
+from meterbook.log.archive import Archive
 from meterbook.log.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.database import Database
@@ -19,7 +20,7 @@ from meterbook.storage.schema import revisions, streams, voided_imports
 from meterbook.threads import in_order
 
 
-class _Withdrawn(Struct, frozen=True):
+class Withdrawn(Struct, frozen=True):
     imports: pa.Array
     # Versions of each origin stop counting below its floor.
     origins: pa.Array
@@ -29,8 +30,17 @@ class _Withdrawn(Struct, frozen=True):
 class View:
     """Reads in short transactions, so that a long scan holds nothing up."""
 
-    def __init__(self, database: Database, cut: int) -> None:
-        self.database, self.cut = database, cut
+    def __init__(self, database: Database, cut: int, with_archive: bool = True) -> None:
+        self.database, self.cut, self._with_archive = database, cut, with_archive
+
+    def in_database(self) -> "View":
+        return View(self.database, self.cut, with_archive=False)
+
+    def archive(self, scope: Scope) -> Archive:
+        if not self._with_archive:
+            return Archive()
+        with self.database.read() as tx:
+            return Archive.of(tx, replace(scope, through=min(scope.through, self.cut)))
 
     def versions(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Every stored version in the scope, voided and replaced ones too, in no set order."""
@@ -38,6 +48,7 @@ class View:
         with self.database.read() as tx:
             segments.check_complete(tx)
             pinned = segments.pin(tx, scope)
+            archive = Archive.of(tx, scope) if self._with_archive else Archive()
         sieve = segments.Sieve(scope, columns)
 
         def opened(segment: segments.Segment) -> pa.Table:
@@ -46,6 +57,7 @@ class View:
             return sieve(segment, parquet)
 
         yield from filter(len, in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned))
+        yield from archive.read(scope, columns)
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The events in the scope that count at the cut."""
@@ -53,7 +65,7 @@ class View:
             yield segments.keep(events, *self.tests_of_standing(events))
 
     def tests_of_standing(self, events: pa.Table) -> list[pa.ChunkedArray]:
-        withdrawn, tests = self._withdrawn, []
+        withdrawn, tests = self.withdrawn, []
         if len(withdrawn.imports):
             tests.append(pc.invert(pc.is_in(events["import_id"], withdrawn.imports)))
         if len(withdrawn.origins):
@@ -67,7 +79,7 @@ class View:
         theirs = (revisions.c.customer == customer) & (revisions.c.origin > after)
         with self.database.read() as tx:
             ever = set(tx.scalars(select(revisions.c.origin).where(theirs)))
-        return sorted(ever.intersection(self._withdrawn.origins.to_pylist()))
+        return sorted(ever.intersection(self.withdrawn.origins.to_pylist()))
 
     def last_at(self) -> datetime | None:
         """When the latest stored event happened."""
@@ -85,7 +97,12 @@ class View:
         return types
 
     @cached_property
-    def _withdrawn(self) -> _Withdrawn:
+    def flink_types(self) -> Sequence[str]:
+        with self.database.read() as tx:
+            return chain.head_of(tx).flink.types
+
+    @cached_property
+    def withdrawn(self) -> Withdrawn:
         voided = select(voided_imports.c.import_id).where(voided_imports.c.seq <= self.cut)
         in_force = revisions.c.import_id.is_(None) | revisions.c.import_id.not_in(voided)
         floors = (
@@ -96,4 +113,4 @@ class View:
         with self.database.read() as tx:
             imports, found = tx.scalars(voided).all(), tx.execute(floors).all()
         columns = imports, [row[0] for row in found], [row[1] for row in found]
-        return _Withdrawn(*(pa.array(column, pa.int64()) for column in columns))
+        return Withdrawn(*(pa.array(column, pa.int64()) for column in columns))

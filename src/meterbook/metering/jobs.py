@@ -10,11 +10,11 @@ from msgspec import Struct
 
 from meterbook.catalog.model import Meter
 from meterbook.catalog.terms import Terms
-from meterbook.instants import to_micros
+from meterbook.instants import FOREVER, from_micros, to_micros
 from meterbook.log.scope import Scope
 from meterbook.periods import Span
 from meterbook.pricing.months import monthly_slices
-from meterbook.pricing.usage import Usage
+from meterbook.pricing.usage import MeterUsage, Usage
 
 
 class Events(Protocol):
@@ -97,3 +97,17 @@ class Measurement(Struct):
     first_at: datetime | None = None
     # The count, sum and sum of squares of the billable seqs. It changes when they do.
     signature: tuple[int, int, int] = (0, 0, 0)
+
+    def count(
+        self, standing: Standing, events: int, first: int, recent: int, seqs: int, squares: int
+    ) -> None:
+        self.events[standing] = self.events.get(standing, 0) + events
+        self.first_at = min(from_micros(first), self.first_at or FOREVER)
+        if standing == Standing.BILLABLE:
+            before = self.signature
+            self.signature = before[0] + events, before[1] + seqs, before[2] + squares
+            self.recent += recent
+
+
+# A meter, and by each job's number the usage that it fills: a job may have it under several names.
+Shared = tuple[Meter, dict[int, list[MeterUsage]]]

@@ -7,11 +7,11 @@ from typing import Any
 import pyarrow as pa
 
 from meterbook import codec
-from meterbook.catalog.model import Meter
-from meterbook.instants import from_micros, to_micros
+from meterbook.instants import to_micros
 from meterbook.log.rehearsal import FIRST_REHEARSED
-from meterbook.metering import levels, sql, tables
-from meterbook.metering.jobs import Events, Job, Measurement, Standing
+from meterbook.log.view import View
+from meterbook.metering import levels, on_flink, sql, tables
+from meterbook.metering.jobs import Events, Job, Measurement, Shared, Standing
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import MeterUsage, Tally
 from meterbook.workbench import Workbench, workbench
@@ -27,8 +27,11 @@ def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> 
     if not meters:
         return results
     views = [view, staged] if staged else [view]
+    if isinstance(view, View) and not staged:
+        meters = on_flink.take_share(view, jobs, meters, results)
     with workbench() as bench:
-        _Scan(bench, jobs, meters, results).run(views)
+        if meters:
+            _Scan(bench, jobs, meters, results).run(views)
     for meter, usages in meters:
         if meter.carries_over:
             wanted = [(jobs[job], usage) for job, its in usages.items() for usage in its]
@@ -41,12 +44,8 @@ def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> 
     return results
 
 
-# A meter, and by each job's number the usage that it fills: a job may have it under several names.
-_Shared = tuple[Meter, dict[int, list[MeterUsage]]]
-
-
-def _distinct_meters(jobs: Sequence[Job], results: Sequence[Measurement]) -> list[_Shared]:
-    distinct: dict[bytes, _Shared] = {}
+def _distinct_meters(jobs: Sequence[Job], results: Sequence[Measurement]) -> list[Shared]:
+    distinct: dict[bytes, Shared] = {}
     for number, (job, result) in enumerate(zip(jobs, results, strict=True)):
         for name, meter in job.meters.items():
             _, usages = distinct.setdefault(codec.encode_sorted(meter), (meter, {}))
@@ -59,7 +58,7 @@ class _Scan:
         self,
         bench: Workbench,
         jobs: Sequence[Job],
-        meters: Sequence[_Shared],
+        meters: Sequence[Shared],
         results: Sequence[Measurement],
     ) -> None:
         self._bench, self._jobs, self._meters, self._results = bench, jobs, meters, results
@@ -123,13 +122,7 @@ class _Scan:
                 sum(seq) {billable}, sum((seq & 2147483647) * (seq & 2147483647)) {billable}
             FROM readings WHERE {read} GROUP BY ALL"""
         for job, code, events, first, recent, *sums in self._bench.execute(query).fetchall():
-            result, standing, first_at = self._results[job], Standing(code), from_micros(first)
-            result.events[standing] = result.events.get(standing, 0) + events
-            result.first_at = min(first_at, result.first_at or first_at)
-            if standing == Standing.BILLABLE:
-                count, seqs, squares = result.signature
-                result.signature = count + events, seqs + sums[0], squares + sums[1]
-                result.recent += recent
+            self._results[job].count(Standing(code), events, first, recent, *sums)
 
     def _tally(self, number: int) -> None:
         meter, usages = self._meters[number]

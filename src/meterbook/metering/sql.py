@@ -1,13 +1,15 @@
-"""A meter as SQL expressions over the text of an event's fields."""
+"""A meter as SQL expressions over the text of an event's fields, for DuckDB or for Flink."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
+from typing import NamedTuple
 
 from meterbook import decimals, names
 from meterbook.catalog.model import Filter, Meter
 from meterbook.formula import Formula, field_path
 from meterbook.metering.jobs import Standing
+from meterbook.sql_text import literal
 
 # Stands for a field that an event has only in another spelling. It is no number.
 MISSPELLED = "spelled another way"
@@ -23,39 +25,74 @@ AGGREGATES = {
     " max(occurred_at) FILTER (value IS NOT NULL)",
 }
 
-# SQL takes the plain cases. Whatever it leaves null, `formula.evaluate` decides exactly.
-_PLAIN_NUMBER = r"-?[0-9]{1,18}(\.[0-9]{1,12})?"
-_FINEST_SCALE = 24
+
+class Size(NamedTuple):
+    """Of a number: its most digits before the point, and after."""
+
+    whole: int
+    places: int
 
 
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+class Dialect:
+    """DuckDB's. SQL takes the plain cases; whatever it leaves null, `formula.evaluate` decides."""
+
+    # What counts as a plain field: the first of these with which a formula is exact.
+    field_sizes: Sequence[Size] = (Size(18, decimals.PLACES),)
+
+    def matches(self, text: str, pattern: str) -> str:
+        return f"regexp_full_match({text}, {literal(pattern)})"
+
+    def normalized(self, text: str) -> str:
+        return f"nfc_normalize({text})"
+
+    def decimal(self, size: Size) -> str:
+        return f"DECIMAL(38, {size.places})"
+
+    def is_exact(self, size: Size) -> bool:
+        return size.places <= 2 * decimals.PLACES
+
+    def rounded(self, number: str, size: Size) -> str:
+        """At 12 places, or null if it is too large."""
+        rounded = f"TRY(CAST({number} AS {NUMBER}))"
+        return f"CASE WHEN abs({rounded}) < {decimals.LIMIT} THEN {rounded} END"
+
+    def among(self, seq: str, seqs: str) -> str:
+        return f"list_contains({seqs}, {seq})"
+
+    def any_waiver(self, test: Callable[[str], str]) -> str:
+        """`test` is given what goes before the name of a waiver's field."""
+        return f"waivers IS NOT NULL AND len(list_filter(waivers, lambda w: {test('w.')})) > 0"
 
 
-def comparable(text: str) -> str:
+DUCKDB = Dialect()
+
+
+def comparable(text: str, dialect: Dialect = DUCKDB) -> str:
     """`names.comparable`, for stored events."""
     return f"""CASE
         WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
-        WHEN starts_with({text}, '-0') AND regexp_full_match({text}, {literal(names.NEGATIVE_ZERO)})
-            THEN '0'
-        WHEN ends_with({text}, '0') AND contains({text}, '.')
-            AND regexp_full_match({text}, {literal(names.FRACTION_PATTERN)})
+        WHEN {text} LIKE '-0%' AND {dialect.matches(text, names.NEGATIVE_ZERO)} THEN '0'
+        WHEN {text} LIKE '%0' AND {text} LIKE '%.%'
+            AND {dialect.matches(text, names.FRACTION_PATTERN)}
             THEN rtrim(rtrim({text}, '0'), '.')
-        ELSE nfc_normalize({text}) END"""
+        ELSE {dialect.normalized(text)} END"""
 
 
-def standing(rehearsed_from: int) -> str:
+def standing(rehearsed_from: int, dialect: Dialect = DUCKDB) -> str:
     """An event's `Standing`, given its job's bounds."""
     origin = "coalesce(corrects, seq)"
-    waived = f"""w.after < {origin} AND {origin} <= w.through
-        AND NOT list_contains(w.spared, {origin})
-        AND (backfill OR w.age_cut IS NULL OR {origin} <= w.age_cut)"""
+
+    def waived(w: str) -> str:
+        return f"""{w}after < {origin} AND {origin} <= {w}through
+            AND NOT {dialect.among(origin, f"{w}spared")}
+            AND (backfill OR {w}age_cut IS NULL OR {origin} <= {w}age_cut)"""
+
     return f"""CASE
         WHEN seq > {rehearsed_from} THEN {Standing.STAGED}
-        WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(ageless, seq)
+        WHEN {origin} > age_cut AND NOT backfill AND NOT {dialect.among("seq", "ageless")}
             THEN {Standing.TOO_OLD}
-        WHEN waivers IS NULL OR list_contains(moved_in, seq) THEN {Standing.BILLABLE}
-        WHEN len(list_filter(waivers, lambda w: {waived})) > 0 THEN {Standing.WAIVED}
+        WHEN {dialect.any_waiver(waived)} AND NOT {dialect.among("seq", "moved_in")}
+            THEN {Standing.WAIVED}
         ELSE {Standing.BILLABLE} END"""
 
 
@@ -73,6 +110,9 @@ class Fields:
         self._defaulted = {
             name for one in meters for name in one.number_fields if name in one.default
         }
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
 
     def __getitem__(self, name: str) -> str:
         return self._columns[name]
@@ -95,10 +135,14 @@ class Fields:
         return f"SELECT {', '.join(columns)} FROM (SELECT *, {found} AS found FROM {events})"
 
 
+def any_spelling(key: str) -> str:
+    letters = "[-_ .]*".join(re.findall(r"[^\W_]", key)) or "\\b\\B"
+    return f"[-_ .]*{letters}[-_ .]*"
+
+
 def _misspelled(key: str) -> str:
     """So that a default of 0 for `tokens` cannot hide an event's `Tokens`."""
-    letters = "[-_ .]*".join(re.findall(r"[^\W_]", key)) or "\\b\\B"
-    loosely, exactly = literal(f'(?i)"[-_ .]*{letters}[-_ .]*":'), literal(f'{key}":')
+    loosely, exactly = literal(f'(?i)"{any_spelling(key)}":'), literal(f'{key}":')
     other = f"regexp_matches(data, {loosely}) AND NOT contains(data, {exactly})"
     return f"CASE WHEN {other} THEN {literal(MISSPELLED)} END"
 
@@ -107,13 +151,20 @@ def _pointer(path: Iterable[str]) -> str:
     return literal("".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path))
 
 
+class _Inexact(Exception):
+    pass
+
+
 class MeterSql:
-    def __init__(self, meter: Meter, fields: Fields) -> None:
-        self.meter, self._fields = meter, fields
+    def __init__(self, meter: Meter, fields: Fields, dialect: Dialect = DUCKDB) -> None:
+        self.meter, self._fields, self._dialect = meter, fields, dialect
 
     def text(self, field: str) -> str:
         column, default = self._fields[field], self.meter.default.get(field)
         return column if default is None else f"coalesce({column}, {literal(default)})"
+
+    def _comparable(self, field: str) -> str:
+        return comparable(self.text(field), self._dialect)
 
     def reads(self) -> str:
         """Whether the meter reads an event."""
@@ -121,50 +172,65 @@ class MeterSql:
         return " AND ".join([*tests, *(f"NOT {self._matches(one)}" for one in self.meter.unless)])
 
     def dimensions(self) -> list[str]:
-        return [comparable(self.text(name)) for name in self.meter.dimensions]
+        return list(map(self._comparable, self.meter.dimensions))
 
     def value(self) -> str:
         """An event's value; null if it is unreadable, or if SQL cannot be sure of it."""
+        return self.plain_value() or f"CAST(NULL AS {NUMBER})"
+
+    def plain_value(self) -> str | None:
+        """None if SQL could never be sure of it."""
         expression = self.meter.expression
         if expression is None:
             return "1"
         if not self.meter.number_fields and isinstance(expression, str):
-            return comparable(self.text(expression))
-        number, scale = self._number(expression)
-        if scale > _FINEST_SCALE:
-            return f"CAST(NULL AS {NUMBER})"
-        if not isinstance(expression, str):
-            rounded = f"TRY(CAST({number} AS {NUMBER}))"
-            number = f"CASE WHEN abs({rounded}) < {decimals.LIMIT} THEN {rounded} END"
-        # Every field is tested first: least() and greatest() would skip a missing one.
-        plain = [
-            f"regexp_full_match({self.text(name)}, {literal(_PLAIN_NUMBER)})"
-            for name in self.meter.value_fields
-        ]
-        return f"CASE WHEN {' AND '.join(plain) or 'true'} THEN {number} END"
+            return self._comparable(expression)
+        for field in self._dialect.field_sizes:
+            try:
+                number, size = self._number(expression, field)
+            except _Inexact:
+                continue
+            if not isinstance(expression, str):
+                number = self._dialect.rounded(number, size)
+            # Every field is tested first: least() and greatest() would skip a missing one.
+            pattern = rf"-?[0-9]{{1,{field.whole}}}(\.[0-9]{{1,{field.places}}})?"
+            plain = (
+                self._dialect.matches(self.text(it), pattern) for it in self.meter.value_fields
+            )
+            return f"CASE WHEN {' AND '.join(plain) or 'true'} THEN {number} END"
+        return None
 
     def _matches(self, wanted: Filter) -> str:
         tests = [
-            f"coalesce({comparable(self.text(name))}, '') IN ({', '.join(map(literal, values))})"
+            f"coalesce({self._comparable(name)}, '') IN ({', '.join(map(literal, values))})"
             if values
             else "false"
             for name, values in wanted.items()
         ]
         return f"({' AND '.join(tests) or 'true'})"
 
-    def _number(self, formula: Formula) -> tuple[str, int]:
-        """An expression, and the decimal places that it needs in order to be exact."""
+    def _number(self, formula: Formula, field: Size) -> tuple[str, Size]:
+        """An expression, and the size that it needs in order to be exact."""
         if isinstance(formula, Decimal):
-            places = len(format(formula, "f").partition(".")[2])
-            return f"CAST('{formula:f}' AS DECIMAL(38, {places}))", places
+            whole, _, places = f"{formula:f}".partition(".")
+            size = Size(len(whole), len(places))
+            return self._cast(f"'{formula:f}'", size), size
         if isinstance(formula, str):
-            return f"CAST({self.text(formula)} AS {NUMBER})", decimals.PLACES
-        operands, scales = zip(*map(self._number, formula.operands), strict=True)
+            return self._cast(self.text(formula), field), field
+        operands, sizes = zip(*(self._number(it, field) for it in formula.operands), strict=True)
+        wholes, scales = zip(*sizes, strict=True)
         if formula.name == "*":
-            return f"({operands[0]} * {operands[1]})", sum(scales)
-        # One type for all, or DuckDB would settle on one with fewer places and round.
-        scale = max(scales)
-        alike = [f"CAST({one} AS DECIMAL(38, {scale}))" for one in operands]
+            size = Size(sum(wholes) + 1, sum(scales))
+            return self._cast(f"{operands[0]} * {operands[1]}", size), size
+        # One type for all, or the engine would settle on one with fewer places and round.
+        size = Size(max(wholes), max(scales))
+        alike = [self._cast(one, size) for one in operands]
         if formula.name in ("+", "-"):
-            return f"({alike[0]} {formula.name} {alike[1]})", scale
-        return f"{'least' if formula.name == 'min' else 'greatest'}({', '.join(alike)})", scale
+            size = Size(size.whole + 1, size.places)
+            return self._cast(f"{alike[0]} {formula.name} {alike[1]}", size), size
+        return f"{'least' if formula.name == 'min' else 'greatest'}({', '.join(alike)})", size
+
+    def _cast(self, number: str, size: Size) -> str:
+        if not self._dialect.is_exact(size):
+            raise _Inexact
+        return f"CAST({number} AS {self._dialect.decimal(size)})"

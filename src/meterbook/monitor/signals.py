@@ -20,6 +20,7 @@ Kind = Literal[
     "webhook_failing",
     "events_missing",
     "differences",
+    "offsets_lost",
     "prepaid_low",
     "sync_failing",
 ]

@@ -11,7 +11,7 @@ from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
 from meterbook.billing.reviews import Review
 from meterbook.billing.snapshot import Snapshot
-from meterbook.log import imports, set_aside, staging
+from meterbook.log import archive, imports, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.sources import SourcePosition
@@ -29,6 +29,7 @@ class Status(Struct, frozen=True, kw_only=True):
     sources: Sequence[SourcePosition]
     next_close: datetime | None  # the watermark at which the next period closes
     waiting_for: Sequence[str]
+    advice: Sequence[str]  # about those
     ready: int  # documents that a close would issue now
     blocked: Sequence[Blocked]
     held: Sequence[Review]  # with no id where the next close has yet to open the review
@@ -52,18 +53,24 @@ def status(log: Log) -> Status:
         backfills = {one.name: one.state for one in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
+        archived = archive.count(tx)
         tasks = list(rota.load(tx).values())
     subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
     metered = {meter.event for meter in catalog.meters.values()}
     return Status(
         now=snapshot.now,
         catalog_version=snapshot.version,
-        events=snapshot.head.events,
+        events=snapshot.head.events + archived,
         customers=len(snapshot.accounts),
         watermark=preview.watermark,
         sources=snapshot.positions.sources,
         next_close=preview.next_close,
         waiting_for=preview.waiting_for,
+        advice=[
+            one.advice
+            for one in snapshot.positions.sources
+            if one.advice and one.name in preview.waiting_for
+        ],
         ready=len(preview.issued),
         blocked=preview.blocked,
         held=[opened.get((one.key, one.signature), one) for one in preview.held],

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, func, select
 
 from meterbook import codec
 from meterbook.billing import handovers
-from meterbook.log import producers
+from meterbook.log import producers, sources
 from meterbook.monitor import rota
 from meterbook.monitor.signals import Signal
 from meterbook.storage import schema
@@ -25,6 +25,9 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     for endpoint, count in tx.execute(owed.group_by(notices.endpoint)).all():
         words = f"webhook {endpoint} keeps failing; notices not delivered: {count:,}"
         yield ("webhook_failing", str(endpoint)), (words, {})
+    for name, source in sources.load(tx).items():
+        if source.partition and (loss := source.partition.loss):
+            yield ("offsets_lost", name), (loss, {})
     for stuck in handovers.load(tx, schema.handovers.c.state == "waiting"):
         if stuck.failures >= _ATTEMPTS_WORTH_TELLING:
             words = f"{stuck.number} cannot be sent to {stuck.processor}: {stuck.error}"

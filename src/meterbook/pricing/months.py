@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meterbook.catalog.terms import Slice, Terms
 from meterbook.decimals import ZERO, minus
-from meterbook.money import percent_of
+from meterbook.money import Currency, percent_of
 from meterbook.periods import month_of, split
 from meterbook.pricing.rating import rate
 from meterbook.pricing.usage import Usage
@@ -51,3 +51,11 @@ def by_month(terms: Terms, monthly_usage: Usage, amount: Decimal) -> Months:
 def added(before: Months, after: Months) -> Months:
     changes = {one: minus(after.get(one, ZERO), before.get(one, ZERO)) for one in after | before}
     return {month: change for month, change in changes.items() if change}
+
+
+def spread(amount: Decimal, over: Months, currency: Currency) -> Months:
+    """In proportion to the months that earned anything."""
+    *others, last = [month for month, earned in over.items() if earned > 0] or over
+    whole = sum(Fraction(over[month]) for month in (*others, last))
+    parts = {it: currency.round(Fraction(amount) * Fraction(over[it]) / whole) for it in others}
+    return parts | {last: minus(amount, currency.total(parts.values()))}

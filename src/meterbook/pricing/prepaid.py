@@ -12,6 +12,7 @@ from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, minus, total
 from meterbook.instants import EPOCH, FOREVER
 from meterbook.periods import Span
+from meterbook.pricing.months import Months
 
 
 class Fund(Struct, frozen=True, kw_only=True):
@@ -43,6 +44,7 @@ class Charge(Struct, frozen=True):
     tax: Decimal | None
     before: Decimal
     after: Decimal
+    months: Months = {}  # `after`, by the month that earned it; none until the period has closed
 
     @classmethod
     def of(cls, subscription_id: int, terms: Terms, before: Decimal, after: Decimal) -> "Charge":
@@ -99,6 +101,8 @@ def pay(purse: Purse, charges: Sequence[Charge]) -> Purse:
         floors = {key: asked for key, one in funds.items() if one.covers(charge.period.start)}
         share, credit = replace(share, charge=charge), minus(charge.before, charge.after)
         for grant in reversed(funds):
+            if funds[grant].revoked and not funds[grant].free:
+                continue  # the customer has had the rest of their money back, and gets this too
             if (back := min(credit, share.drawn.get(grant, ZERO))) > 0:
                 share, credit = draw(share, grant, minus(ZERO, back)), minus(credit, back)
         floors = {key: min(one, share.unpaid) for key, one in (floors | share.floors).items()}

@@ -67,13 +67,15 @@ class Processor:
             raise Failed(f"Stripe cannot charge exactly {plain(invoice.total)} {code}")
         return fitted
 
-    def send(self, parcel: Parcel, begun: Callable[[str], None]) -> Remote:
+    def send(self, parcel: Parcel, begun: Callable[[str], None]) -> Remote | None:
         # First, so that a rival run that credits it meanwhile is found by the look that follows.
         corrected = None
         if parcel.corrects and parcel.invoice.total < 0:
             corrected = self._call(self._api.invoices.retrieve, parcel.corrects)
         credit, found = _minor(parcel.invoice.total.copy_abs(), parcel.invoice.currency), None
         if corrected and not (found := self._credit_note(parcel) or self._invoice(parcel)):
+            if corrected["status"] == "void" and parcel.invoice.cancels:
+                return None
             given = (corrected[f"{when}_payment_credit_notes_amount"] for when in ("pre", "post"))
             if corrected["status"] != "void" and credit <= corrected["total"] - sum(given):
                 found = self._credit(parcel, corrected, credit)

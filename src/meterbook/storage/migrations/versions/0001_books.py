@@ -77,6 +77,7 @@ def _create_tables() -> None:
         Column("checksum", Text, nullable=False),
         Column("events", BigInteger, nullable=False),
         Column("sandbox", Boolean, nullable=False),
+        Column("flink", Text),
     )
     op.create_table(
         "batches",
@@ -134,6 +135,22 @@ def _create_tables() -> None:
         "segment_files",
         _id("id"),
         Column("parquet", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "archived",
+        Column("seq", BigInteger, primary_key=True),
+        Column("customer", Text, primary_key=True),
+        Column("type", Text, primary_key=True),
+        Column("first_at", BigInteger, primary_key=True),
+        Column("last_at", BigInteger, nullable=False),
+        Column("events", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "shared_keys",
+        Column("customer", Text, primary_key=True),
+        Column("type", Text, primary_key=True),
+        Column("id", Text, primary_key=True),
+        Column("seq", BigInteger, nullable=False),
     )
     op.create_table(
         "revisions",
@@ -316,6 +333,7 @@ def _create_tables() -> None:
         Column("processor", Text, nullable=False),
         Column("state", Text, nullable=False),
         Column("body", Text, nullable=False),
+        Column("live", Boolean),
         Index("handovers_by_state", "state"),
     )
     op.create_table(

@@ -1,0 +1,1 @@
+"""Runs Flink SQL. What the SQL says is up to `intake` and `metering`."""

@@ -1,0 +1,137 @@
+"""Takes a topic's messages into the log, each partition's offset with its events."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Protocol
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from meterbook import codec
+from meterbook.errors import InvalidFile
+from meterbook.event import LARGEST_EVENT, Chunk
+from meterbook.instants import from_micros, to_micros
+from meterbook.intake import bodies
+from meterbook.intake.faults import BadRow
+from meterbook.intake.options import FileOptions, Wanted
+from meterbook.intake.scalars import too_large
+from meterbook.intake.shapes import Fields, Record
+from meterbook.intake.validation import Validator
+from meterbook.log import imports, partitions, set_aside, sources, staging
+from meterbook.log.append import append, arrived
+from meterbook.log.chain import Log
+from meterbook.log.outcomes import Counts, Mode
+
+_decode = msgspec.json.Decoder(Fields, float_hook=Decimal).decode
+
+
+class Message(Protocol):
+    def offset(self) -> Any: ...
+    def value(self) -> Any: ...
+    def headers(self) -> Any: ...
+
+
+class Stretch(Struct):
+    """What was read of one partition. Offsets may have gaps, so `stop` can be past the last."""
+
+    partition: int
+    start: int
+    stop: int
+    messages: list[Message] = []
+
+
+class Consumed(Counts, kw_only=True):
+    staged: int = 0
+    lost: Sequence[str] = ()  # what is wrong with each partition that has stopped
+
+    def count(self, more: Counts) -> None:
+        for name in Counts.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(more, name))
+
+    @property
+    def needs_a_person(self) -> bool:
+        return bool(self.rejected or self.conflict or self.lost)
+
+
+def commit(log: Log, feed: str, stretches: Sequence[Stretch], tally: Consumed) -> set[int]:
+    """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
+    chunks, stale = [_validated(one.messages, log.now()) for one in stretches], set()
+    with log.database.write() as tx:
+        now, taken = log.now(), []
+        for one, chunk in zip(stretches, chunks, strict=True):
+            name = partitions.name_of(feed, one.partition)
+            reach = pc.max(sources.reaches(arrived(chunk.events, to_micros(now), name, 0))).as_py()
+            offsets, reach = range(one.start, one.stop), reach and from_micros(reach)
+            if not partitions.advance(tx, feed, one.partition, offsets, now, reach):
+                stale.add(one.partition)
+            elif one.messages:
+                taken.append((imports.of_hour(tx, name, name, None, now), chunk))
+        counts = _take(tx, taken, now)
+    tally.count(counts)
+    return stale
+
+
+def replay(log: Log, feed: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
+    """It moves no offset and no source."""
+    chunk = _validated(stretch.messages, log.now())
+    with log.database.write() as tx:
+        name = f"{partitions.name_of(feed, stretch.partition)}, replayed"
+        record = imports.of_hour(tx, name, None, backfill, now := log.now())
+        counts = _take(tx, [(record, chunk)], now)
+    tally.count(counts)
+    tally.staged += chunk.events.num_rows if backfill else 0
+
+
+def _take(tx: Connection, taken: Sequence[tuple[imports.Import, Chunk]], now: datetime) -> Counts:
+    parts, counts = [], Counts()
+    for record, chunk in taken:
+        record.received += chunk.events.num_rows + len(chunk.rejects)
+        record.counts.rejected += len(chunk.rejects)
+        counts.rejected += len(chunk.rejects)
+        set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
+        events = arrived(chunk.events, to_micros(now), record.source, record.id)
+        if record.backfill:
+            staging.stage(tx, record.backfill, events, now)
+        else:
+            parts.append(events)
+    appended = append([tx], pa.concat_tables(parts), now, Mode()) if parts else None
+    for record, _ in taken:
+        if appended:
+            record.add(appended)
+        imports.save(tx, record)
+    return counts + appended.counts if appended else counts
+
+
+def _validated(messages: Sequence[Message], now: datetime) -> Chunk:
+    """A row's number is its offset."""
+    validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
+    offsets, values = [one.offset() for one in messages], [one.value() for one in messages]
+    with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # unless all are plain
+        shaped = list(map(_decode, values))
+        return validator.shaped_chunk(offsets, shaped, lambda at: codec.decode_exact(values[at]))
+    records = (record_of(one.value(), one.headers() or ()) for one in messages)
+    return validator.chunk(zip(offsets, records, strict=True))
+
+
+def record_of(value: bytes | None, headers: Sequence[tuple[str, bytes | None]]) -> Record | BadRow:
+    """A message is one event: a JSON object, or a CloudEvent's data with its attributes beside."""
+    said = {name: (one or b"").decode(errors="replace") for name, one in headers}
+    attributes = {name[3:]: one for name, one in said.items() if name.startswith("ce_")}
+    body = value or b""
+    content = body[:LARGEST_EVENT].decode(errors="backslashreplace") or "(no value)"
+    if len(body) > LARGEST_EVENT:
+        return too_large(content)
+    try:
+        if event := bodies.binary_cloud_event(attributes, said.get("content-type"), body):
+            return event
+        record = bodies.json_of(bodies.text_of(body))
+    except InvalidFile as error:
+        return BadRow(str(error).replace("the body", "the message"), content=content)
+    if isinstance(record, dict):
+        return record
+    return BadRow("a message must hold one event, as a JSON object", content=content)

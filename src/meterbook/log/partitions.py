@@ -1,0 +1,99 @@
+"""Kafka partitions as sources. Each keeps its offset beside its position, in one row."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook import names
+from meterbook.errors import Refused
+from meterbook.log import sources
+from meterbook.log.chain import Log
+from meterbook.log.sources import Partition, Source
+
+
+def name_of(feed: str, number: int) -> str:
+    return f"{feed}/{number}"
+
+
+def of_feed(tx: Connection, feed: str) -> dict[int, Partition]:
+    held = (one.partition for one in sources.load(tx).values())
+    return {one.number: one for one in held if one and one.feed == feed}
+
+
+def declare(log: Log, feed: str, origin: str, earliest: Mapping[int, int]) -> dict[int, Partition]:
+    """Make the close wait for every partition. `origin` names the cluster and the topic."""
+    with log.database.write() as tx:
+        known, now = of_feed(tx, feed), log.now()
+        if other := {one.origin for one in known.values()} - {origin}:
+            raise Refused(
+                f"the offsets of {feed} are those of {other.pop()}, not of {origin};"
+                " give this topic a name of its own with --source"
+            )
+        whole = sources.named(tx, feed, now)
+        for number in earliest.keys() - known.keys():
+            # One that is added later began at 0, so anything less than all of it is a loss.
+            partition = Partition(feed, number, origin, 0 if known else earliest[number])
+            source = sources.named(tx, name_of(feed, number), now)
+            rule = source.rule if source.declared else whole.rule
+            sources.save(tx, [replace(source, rule=rule, partition=partition)])
+        if whole.declared:
+            sources.save(tx, [replace(whole, partitioned=True)])
+        return of_feed(tx, feed)
+
+
+def _source(tx: Connection, feed: str, number: int, now: datetime) -> tuple[Source, Partition]:
+    source = sources.named(tx, name_of(feed, number), now)
+    if source.partition is None:
+        raise Refused(f"{source.name} has not been declared")
+    return source, source.partition
+
+
+def advance(
+    tx: Connection, feed: str, number: int, offsets: range, now: datetime, reach: datetime | None
+) -> bool:
+    """Compare and swap. False, with nothing changed, if another reader has moved the offset."""
+    source, partition = _source(tx, feed, number, now)
+    if partition.next != offsets.start:
+        return False
+    moved = replace(partition, next=offsets.stop, at_end=False, lost_to=None)
+    sources.save(tx, [replace(source.delivered(now, reach), partition=moved)])
+    return True
+
+
+def found_ends(log: Log, feed: str, ends: Mapping[int, int], asked_at: datetime) -> None:
+    """A live reader has asked the brokers where partitions end. Only this lets one be idle."""
+    with log.database.write() as tx:
+        for number, end in ends.items():
+            source, partition = _source(tx, feed, number, asked_at)
+            at_end = partition.next >= end and partition.lost_to is None
+            seen = replace(source, partition=replace(partition, at_end=at_end))
+            if at_end:
+                seen = replace(seen, reached=source.if_idle(asked_at))
+            if seen != source:
+                sources.save(tx, [seen])
+
+
+def check_kept(log: Log, feed: str, number: int, kept: range) -> bool:
+    """Whether the brokers still have the next offset. If not, the partition stops."""
+    with log.database.write() as tx:
+        source, partition = _source(tx, feed, number, log.now())
+        if kept.start <= partition.next <= kept.stop:
+            return True
+        lost = replace(partition, lost_to=kept.start, at_end=False)
+        sources.save(tx, [replace(source, partition=lost)])
+        return False
+
+
+def accept_loss(log: Log, name: str, reason: str) -> Partition:
+    reason = names.reason(reason)
+    with log.database.write() as tx:
+        source = sources.load(tx).get(name)
+        if not (source and (partition := source.partition) and partition.lost_to is not None):
+            raise Refused(f"{name} is not a partition that has lost offsets")
+        summary = f"{name} goes on from offset {partition.lost_to}, in place of {partition.next}"
+        log.decide(tx, "source.accept_loss", summary, reason, source=name, partition=partition)
+        resumed = replace(partition, next=partition.lost_to, lost_to=None)
+        sources.save(tx, [replace(source, partition=resumed)])
+        return resumed

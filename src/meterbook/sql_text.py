@@ -1,0 +1,5 @@
+"""Users' text inside SQL, for DuckDB and Flink alike."""
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,193 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from threading import Event
+
+import pytest
+from msgspec.structs import replace
+
+import brokers
+from meterbook import Refused, Unavailable
+from meterbook.connectors.kafka import client
+from meterbook.intake import messages
+from meterbook.intake.messages import Consumed, Stretch
+from meterbook.log import partitions
+from scenario import catalog, outcomes, start, time, totals, use
+from served import eventually
+
+
+@pytest.fixture
+def kafka():
+    return brokers.Kafka()
+
+
+@contextmanager
+def consuming(shop, kafka):
+    stop, warnings = Event(), []
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(shop.kafka.consume, kafka.topic, stop=stop, warn=warnings.append)
+        try:
+            yield warnings
+        finally:
+            stop.set()
+        running.result()
+
+
+def offsets(shop):
+    return [one.offset for one in shop.sources.list().sources if one.offset is not None]
+
+
+def test_one_partition_that_is_behind_holds_the_close(lite, kafka):
+    lite.terms(catalog(more="[sources.usage]"))
+    assert lite.at("04-02").close().waiting_for == ["usage"]
+    for partition in range(3):
+        kafka.send(partition, use(10, "03-10"), use(1, "04-01T07:00"))
+    kafka.send(3, use(5, "03-20"))
+    with consuming(lite, kafka):
+        eventually(lambda: offsets(lite) == [2, 2, 2, 1])
+        held = lite.close()
+        assert (held.issued, held.waiting_for) == ([], ["usage/3"])
+        (advice,) = eventually(lambda: lite.status().advice)
+        assert "set idle_after under [sources.usage]" in advice
+        kafka.send(3, use(7, "03-31"), use(1, "04-01T07:00"))
+        assert eventually(lambda: totals(lite.close())) == ["42.00"]
+    assert kafka.committed() == [2, 2, 2, 3]
+    assert lite.reconcile().diffs == []
+
+
+def test_a_partition_is_idle_only_while_a_live_consumer_is_at_its_end(lite, kafka):
+    lite.at("03-20").terms(catalog(more='[sources.usage]\nidle_after = "1h"'))
+    kafka.send(0, use(10, "03-10"))
+    with consuming(lite, kafka):
+        eventually(lambda: offsets(lite) == [1, 0, 0, 0])
+        lite.at("03-25")
+        eventually(lambda: lite.sources.list().watermark == time("03-24T23:00"))
+    assert lite.at("04-05").close().waiting_for == [f"usage/{n}" for n in range(4)]
+
+
+def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
+    shop.at("04-02").terms(catalog())
+    events = [use(n, "03-10") for n in range(1, 2_001)]
+    # It has stored a batch's events and offset, and has yet to commit.
+    dies = (
+        "import os, itertools; from meterbook.intake import messages\n"
+        "take, turns = messages._take, itertools.count()\n"
+        "messages._take = lambda *given: (counts := take(*given), counts.accepted"
+        " and next(turns) == 2 and os.kill(os.getpid(), 9))[0]"
+    )
+    command = ["consume", *kafka.arguments(tmp_path), "--batch", "50", "--json"]
+    with start(shop, *command, prelude=dies) as doomed, start(shop, *command) as survivor:
+        try:
+            eventually(lambda: kafka.committed() == [0] * 4)
+            for partition in range(4):  # each event is on two of them
+                kafka.send(partition, *events[partition % 2 :: 2], use(0, "04-01T07:00"))
+            assert doomed.wait(90) == -9
+            eventually(lambda: offsets(shop) == [1_001] * 4)
+        finally:
+            doomed.kill()
+            survivor.terminate()
+        assert 0 < json.load(survivor.stdout)["accepted"] < 2_004
+    assert totals(shop.close()) == ["2001000.00"]
+    counts = [one.counts for one in shop.events.imports()]
+    assert (sum(it.accepted for it in counts), sum(it.duplicate for it in counts)) == (2_004, 2_000)
+
+
+class Message:
+    def __init__(self, offset, event):
+        self.offset, self.value = lambda: offset, lambda: json.dumps(event).encode()
+
+
+def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
+    partitions.declare(shop.at("04-02").log, "usage", "here", {0: 7, 1: 0})
+    first = Stretch(0, 7, 12, [Message(9, use(1, "03-10"))])
+    assert messages.commit(shop.log, "usage", [first], tally := Consumed()) == set()
+    stale = Stretch(0, 7, 20, [Message(19, use(2, "04-01"))])
+    other = Stretch(1, 0, 1, [Message(0, use(4, "03-10"))])
+    assert messages.commit(shop.log, "usage", [stale, other], tally) == {0}
+    assert (tally.accepted, offsets(shop)) == (2, [12, 1])
+    assert shop.sources.list().watermark == time("03-10")
+    partitions.declare(shop.log, "usage", "here", {2: 30})
+    assert (offsets(shop), shop.sources.list().watermark) == ([12, 1, 0], None)
+    with pytest.raises(Refused, match="those of here, not of there"):
+        partitions.declare(shop.log, "usage", "there", {})
+
+
+def test_bad_messages_are_kept_and_a_replay_adds_nothing_twice(lite, kafka, cli, tmp_path):
+    lite.at("04-02").terms(catalog())
+    kafka.send(2, use(1, "03-10"), b"\xff\xfe", None, b"{", [1], {"id": "x"}, use(2, "03-10"))
+    said = {"specversion": "1.0", "id": "c", "source": "s", "type": "use", "subject": "acme"}
+    headers = {f"ce_{name}": value for name, value in said.items()}
+    kafka.send(2, {"units": 4}, headers=headers | {"ce_time": "2026-03-10T00:00:00Z"})
+    command = f"consume {' '.join(kafka.arguments(tmp_path))} --books {lite.location}"
+    result = cli.at("04-02").json(f"{command} --until-end", 1)
+    assert (result["accepted"], result["rejected"]) == (3, 5)
+    assert [(one.file[:7], one.row, one.content) for one in lite.events.rejected()][:3] == [
+        ("usage/2", 1, "\\xff\\xfe"),
+        ("usage/2", 2, "(no value)"),
+        ("usage/2", 3, "{"),
+    ]
+    kafka.send(2, use(8, "03-11"))
+    staged = lite.kafka.replay(kafka.topic, offset=6, only=[2], backfill="again")
+    assert (staged.staged, offsets(lite)[2]) == (3, 8)
+    assert outcomes(lite.backfills.show("again").counts) == {"accepted": 1, "duplicate": 2}
+    assert outcomes(lite.kafka.replay(kafka.topic, offset=6)) == {"accepted": 1, "duplicate": 2}
+    assert (totals(lite.preview())[0], offsets(lite)[2]) == ("15.00", 8)
+
+
+@pytest.mark.skipif(not brokers.REAL, reason="the mock cluster cannot find an offset by time")
+def test_a_replay_from_a_time(lite, kafka):
+    for day in ("03-10", "03-20"):
+        kafka.send(1, use(1, day), timestamp=int(time(day).timestamp()) * 1_000)
+    assert lite.at("04-02").kafka.replay(kafka.topic, since="2026-03-15").accepted == 1
+
+
+@pytest.mark.skipif(brokers.REAL, reason="it relies on the mock cluster's retention of 5 MB")
+def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite, kafka):
+    lite.at("04-02").terms(catalog(more='[sources.usage]\nidle_after = "1h"'))
+    partitions.declare(
+        lite.log, "usage", client.Client(kafka.topic).layout()[0], dict.fromkeys(range(4), 0)
+    )
+    for _ in range(8):
+        kafka.send(1, use(1, "03-10", padding="x" * 900_000))
+    kafka.send(0, use(100, "03-10"))
+    with consuming(lite.at("04-03"), kafka) as warnings:
+        eventually(lambda: warnings and offsets(lite)[0] == 1)
+        assert "usage/1 has stopped: Kafka no longer has offsets 0 to 2" in warnings[0]
+        lite.at("04-04")
+        eventually(lambda: lite.close().waiting_for == ["usage/1"])
+        assert (offsets(lite)[1], "offsets_lost" in [it.kind for it in lite.alerts()]) == (0, True)
+        lite.kafka.accept_loss("usage/1", "sent again from the warehouse")
+        eventually(lambda: offsets(lite)[1] == 8)
+        lite.at("04-05")
+        assert eventually(lambda: totals(lite.close())) == ["105.00"]
+
+
+@pytest.mark.parametrize("strategy", ["range", "cooperative-sticky"])
+def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy):
+    kafka.topic = replace(kafka.topic, settings={"partition.assignment.strategy": strategy})
+    lite.at("04-02").terms(catalog())
+    commit, failures = messages.commit, [Unavailable("the books are down")]
+
+    def failing(*given):
+        if failures:
+            raise failures.pop()
+        return commit(*given)
+
+    monkeypatch.setattr(messages, "commit", failing)
+    kafka.send(0, use(1, "03-10"), use(2, "03-10"))
+    with consuming(lite, kafka) as warnings:
+        eventually(lambda: offsets(lite) == [2, 0, 0, 0])
+    assert (warnings, totals(lite.preview())[0]) == (["the books are down; trying again"], "3.00")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"name": "absent"}, "the topic 'absent'"),
+        ({"settings": {"auto.offset.reset": "latest"}}, "it must be error"),
+        ({"settings": {"sasl.mechanizm": "PLAIN"}}, "No such configuration property"),
+    ],
+)
+def test_a_mistake_is_refused(lite, kafka, change, cause):
+    with pytest.raises(Refused, match=cause):
+        lite.kafka.consume(replace(kafka.topic, **change), until_end=True)
