@@ -1,5 +1,6 @@
 import decimal
 import os
+import shutil
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
@@ -51,17 +52,36 @@ def new_location(request, tmp_path):
             yield lambda: stack.enter_context(server.database())
 
 
-@pytest.fixture
-def shop(new_location):
+@pytest.fixture(scope="session")
+def empty_file(tmp_path_factory):
+    """Copying new books is much quicker than making them."""
+    Shop(str(path := tmp_path_factory.mktemp("empty") / "books.db")).disconnect()
+    return path
+
+
+@pytest.fixture(scope="session")
+def empty_database(postgres):
+    with postgres.database() as url:
+        Shop(url).disconnect()
+        yield url.rpartition("/")[2]
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def shop(request, tmp_path, empty_file):
     """Sandbox books on each database."""
-    with Shop(new_location()) as opened:
-        yield opened
+    with ExitStack() as stack:
+        if request.param == "sqlite":
+            location = str(shutil.copy(empty_file, tmp_path / "shop.db"))
+        else:
+            server, template = map(request.getfixturevalue, ["postgres", "empty_database"])
+            location = stack.enter_context(server.database(template))
+        yield stack.enter_context(Shop(location))
 
 
 @pytest.fixture
-def lite(tmp_path):
+def lite(tmp_path, empty_file):
     """Sandbox books on SQLite, for what the database has no part in."""
-    with Shop(str(tmp_path / "lite.db")) as opened:
+    with Shop(str(shutil.copy(empty_file, tmp_path / "lite.db"))) as opened:
         yield opened
 
 

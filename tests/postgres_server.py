@@ -8,7 +8,6 @@ import subprocess
 import tempfile
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import psycopg
@@ -31,16 +30,15 @@ class Server:
     def __init__(self, binaries, port, password, start, crash):
         self.binaries, self.start, self.crash = binaries, start, crash
         self._base = f"postgresql://meterbook:{password}@127.0.0.1:{port}"
-        self._numbers = count()
 
     def url(self, database="postgres"):
         return f"{self._base}/{database}"
 
     @contextmanager
-    def database(self):
-        name = f"books_{next(self._numbers)}"
+    def database(self, template="template1"):
+        name = f"books_{os.getpid()}_{secrets.token_hex(4)}"
         with psycopg.connect(self.url(), autocommit=True) as admin:
-            admin.execute(f"CREATE DATABASE {name}")
+            admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
             try:
                 yield self.url(name)
             finally:

@@ -192,7 +192,7 @@ def test_one_history_gives_the_same_books_on_both(tmp_path, monkeypatch):
 
 
 def plain_usage(count, first=0):
-    return [use(n % 7, f"03-{n % 28 + 1:02}", f"e{n}") for n in range(first, first + count)]
+    return [use(n % 7, f"03-{n % 28 + 1:02}", f"p{n}") for n in range(first, first + count)]
 
 
 @pytest.mark.flink
@@ -258,11 +258,14 @@ def test_from_kafka_through_flink_to_an_invoice(lite, tmp_path):
     kafka, events = brokers.Kafka(), plain_usage(1_000)
     lite.at("04-02").terms(catalog(more=flink(tmp_path)))
     for partition in range(3):
-        kafka.send(partition, *events[partition::3], use(0, "04-01T07:00"))
-    kafka.send(0, b"\xff", json.dumps(use(3, "03-10"), indent=1))
+        kafka.send(partition, *events[partition::3])
+        kafka.send(partition, use(0, "04-01T07:00"))
+    kafka.send(0, b"\xff")
+    kafka.send(0, json.dumps(use(3, "03-10"), indent=1))
     assert outcomes(lite.flink.archive_topic(kafka.topic)) == {"accepted": 1_004, "rejected": 1}
     assert (lite.events.rejected()[0].row, lite.close().waiting_for) == (335, ["usage/3"])
-    kafka.send(3, *events[:100], use(0, "04-01T07:00"))
+    kafka.send(3, *events[:100])
+    kafka.send(3, use(0, "04-01T07:00"))
     assert outcomes(lite.flink.archive_topic(kafka.topic)) == {"accepted": 1, "duplicate": 100}
     assert (totals(lite.close()), lite.verify().mismatches) == (["3000.00"], [])
 

@@ -1,7 +1,9 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from threading import Event
+from time import sleep
 
 import pytest
 from msgspec.structs import replace
@@ -136,9 +138,11 @@ def test_bad_messages_are_kept_and_a_replay_adds_nothing_twice(lite, kafka, cli,
 
 @pytest.mark.skipif(not brokers.REAL, reason="the mock cluster cannot find an offset by time")
 def test_a_replay_from_a_time(lite, kafka):
-    for day in ("03-10", "03-20"):
-        kafka.send(1, use(1, day), timestamp=int(time(day).timestamp()) * 1_000)
-    assert lite.at("04-02").kafka.replay(kafka.topic, since="2026-03-15").accepted == 1
+    kafka.send(1, use(1, "03-10"))
+    sleep(1)
+    since = datetime.now(UTC)
+    kafka.send(1, use(1, "03-10"))
+    assert lite.at("04-02").kafka.replay(kafka.topic, since=since).accepted == 1
 
 
 @pytest.mark.skipif(brokers.REAL, reason="it relies on the mock cluster's retention of 5 MB")

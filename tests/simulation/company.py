@@ -1,0 +1,324 @@
+"""The year itself. The model is told of a thing just when the books commit it."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from datetime import timedelta
+from fractions import Fraction
+from itertools import count
+from random import Random
+
+import histories
+import naive
+from histories import AGGREGATIONS, CHOICES, PRICES, Terms
+from meterbook import Refused
+from meterbook.log import partitions
+from scenario import Shop, time
+from simulation import producers
+from simulation.faults import FaultyBooks
+from simulation.producers import SKEWS, Producer
+from simulation.rivals import Rivals
+
+START, END = time("01-01"), time("2027-01-01")
+SOURCES = ["api", "warehouse", "usage/0", "usage/1"]
+_BELIEVED = timedelta(minutes=5)
+
+
+def _terms(chance, customer):
+    def sometime(first, last):
+        return START + timedelta(hours=chance.randint(24 * first, 24 * last))
+
+    chosen = {name: chance.choice(options) for name, options in CHOICES.items()} | {
+        "change": chance.choice([None, sometime(20, 200), sometime(20, 200)]),
+        "end": chance.choice([None, None, sometime(210, 330)]),
+        "expires": sometime(40, 400),
+    }
+    prices = [(chance.choice(AGGREGATIONS), chance.choice([*PRICES])) for _ in range(2)]
+    return Terms(
+        prices=[("sum", "unit"), *prices[: chance.randint(0, 2)]], customer=customer, **chosen
+    )
+
+
+class Company:
+    def __init__(self, seed, new_location, folder):
+        self.chance = chance = Random(seed)
+        self.new_location, self.folder = new_location, folder
+        self.books = FaultyBooks(new_location(), Random(f"faults {seed}"))
+        self.models = {name: naive.Model(_terms(chance, name)) for name in ("acme", "bolt", "core")}
+        self.rivals, self.seen = Rivals(self.models), self.books.seen
+        self.positions, self.expected = dict.fromkeys(SOURCES), defaultdict(list)
+        self.producers = [Producer(name, chance.choice(SKEWS), 0.02) for name in SOURCES]
+        self.phone = Producer("api", chance.choice(SKEWS), 0.3)  # its source does not wait for it
+        self.topic, self.names, self.backfill = ([], []), count(), 0
+        self.edits = []
+        self.first_events = self.told_later = None
+
+    @property
+    def shop(self):
+        return self.books.shop
+
+    def open(self):
+        every = [model.terms for model in self.models.values()]
+        plain = (replace(one, change=None, end=None).toml() for one in every)
+        self.shop.terms("[sources.api]\n[sources.warehouse]\n" + "".join(plain))
+        partitions.declare(self.shop.log, "usage", "simulated", {0: 0, 1: 0})
+        self.key = self.shop.keys.identify(self.shop.keys.create("api", "ingest").key)
+        for one in every:
+            if one.grant:
+                self.shop.prepaid.add(
+                    one.customer, one.grant, "deal", expires=one.expires, free=one.free
+                )
+            if one.change:
+                self.edits.append(
+                    (one.change, "change", one.customer, {"plan": f"{one.customer}-new"})
+                )
+            if one.end:
+                self.edits.append((one.end, "end", one.customer, {}))
+        self.edits.sort(key=lambda edit: edit[0])
+
+    def run(self):
+        """Gives the money, by how it was billed."""
+        try:
+            self.open()
+            while self.shop.now < END:
+                self.step()
+            return self.finish()
+        finally:
+            self.shop.disconnect()
+
+    def step(self):
+        chance, before = self.chance, self.shop.now
+        hours = chance.choice([5, 30, 24 * 11, 24 * 19, 24 * 26, 24 * 33])
+        while self.edits and self.edits[0][0] <= before + timedelta(hours=hours):
+            at, verb, name, more = self.edits.pop(0)
+            self.insist(lambda shop: getattr(shop.subscriptions, verb)(name, at=at, **more))  # noqa: B023
+        self.shop.now += timedelta(hours=hours)
+        for _ in range(1 + hours // 40):
+            at = before + timedelta(seconds=chance.randrange(hours * 3_600))
+            producer = chance.choice([*self.producers, self.phone, self.phone])
+            producer.use(chance, f"e{next(self.names)}", chance.choice([*self.models]), at)
+        for producer in chance.sample([*self.producers, self.phone], 5):
+            if producer.is_online(chance, self.shop.now):
+                self.send(producer)
+        self.rivals.pass_time(self.shop.now)
+        chance.choice([self.void, self.correct, self.stage, self.compact, *[lambda: None] * 3])()
+        if self.is_worth_closing() or chance.random() < 0.2:
+            self.close(chance.choice([None, None, "events", "close", "compaction"]))
+            self.decide()
+
+    def insist(self, work, then=lambda: None):
+        """Until its caller hears of success. `then` follows each time that it is committed."""
+        heard = False
+        while not heard:
+            committed, heard = self.books.attempt(work)
+            if committed:
+                then()
+
+    def once(self, work):
+        """As a person would, who looks before trying again."""
+        while not self.books.attempt(work)[0]:
+            pass
+
+    # Events
+
+    def arrived(self, batch, source, **how):
+        now = self.shop.now
+        for customer, event in batch:
+            self.seen[self.models[customer].deliver(event, 0, **how)] += 1
+            if source:
+                self.rivals.deliver(customer, event)
+                if event.at <= now + _BELIEVED:
+                    self.move(source, min(event.at, now))
+
+    def move(self, source, to):
+        self.positions[source] = max(self.positions[source] or to, to)
+
+    def send(self, producer):
+        batch, source = producer.batch(self.chance), producer.source
+        if source.startswith("usage"):
+            self.topic[int(source[-1])].extend(batch * self.chance.choice([1] * 9 + [2]))
+            self.consume(int(source[-1]))
+        elif batch and source == "api":
+            self.insist(
+                lambda shop: producers.over_http(shop, self.key, batch),
+                lambda: self.arrived(batch, source),
+            )
+        elif batch:
+            self.insist(
+                lambda shop: producers.as_a_file(shop, self.folder, batch),
+                lambda: self.arrived(batch, source),
+            )
+        producer.acknowledged()
+        if producer is not self.phone and self.chance.random() < 0.6:
+            now = self.shop.now
+            self.insist(lambda shop: shop.sources.heartbeat(source), lambda: self.move(source, now))
+
+    def consume(self, number):
+        partition = self.topic[number]
+        while (start := producers.offset_in(self.shop, number)) < len(partition):
+            if self.books.attempt(
+                lambda shop: producers.from_kafka(shop, number, partition, start)
+            )[0]:
+                self.arrived(partition[start:], f"usage/{number}")
+                if self.chance.random() < 0.1:  # a consumer that has not heard of the rebalance
+                    assert producers.from_kafka(self.shop, number, partition, start)
+
+    def some_record(self):
+        name = self.chance.choice([*self.models])
+        standing = [one for one in self.models[name].records if self.models[name].standing(one)]
+        return name, self.chance.choice(standing[-12:]) if standing else None
+
+    def void(self):
+        name, record = self.some_record()
+        if record:
+            self.once(lambda shop: shop.events.void(name, "use", record.versions[0][0].id, "wrong"))
+            self.models[name].void(record)
+
+    def correct(self):
+        name, record = self.some_record()
+        if record:
+            batch = [
+                (name, replace(record.versions[0][0], units=Fraction(self.chance.randint(0, 30))))
+            ]
+            self.insist(
+                lambda shop: shop.record(producers.records(batch), correct=True, reason="recount"),
+                lambda: self.arrived(batch, None, correct=True),
+            )
+
+    def stage(self):
+        chance, name = self.chance, f"b{self.backfill}"
+        if any(model.staged for model in self.models.values()):
+            self.once(lambda shop: shop.backfills.approve(name, "found"))
+            for customer, model in self.models.items():
+                self.arrived([(customer, event) for event, _ in model.staged], None, backfill=True)
+                model.staged = []
+            self.backfill += 1
+            return
+        lost = Producer(None, timedelta(), 0, sent=self.phone.sent)
+        for _ in range(3):
+            at = START + (self.shop.now - START) * chance.randrange(100) / 100
+            lost.use(chance, f"e{next(self.names)}", chance.choice([*self.models]), at)
+        batch = lost.batch(chance)
+        self.insist(lambda shop: shop.record(producers.records(batch), backfill=name))
+        for customer, event in batch:
+            self.models[customer].staged.append((event, 0))
+
+    def compact(self):
+        self.books.attempt(lambda shop: (shop.compact(), shop.refresh()), self.send_at_once)
+
+    def send_at_once(self):
+        """From the phone, in the middle of other work."""
+        batch = self.phone.batch(self.chance)
+        if batch:
+            producers.over_http(self.shop, self.key, batch)
+            self.phone.acknowledged()
+        if self.told_later is None:
+            self.arrived(batch, "api")
+        else:
+            self.told_later += batch
+
+    # Closing
+
+    @property
+    def watermark(self):
+        return None if None in self.positions.values() else min(self.positions.values())
+
+    def is_worth_closing(self):
+        ends = (model.month_of(model.calendar)[1] for model in self.models.values())
+        return self.watermark and min(ends) <= self.watermark
+
+    def model_closes(self):
+        for name, model in self.models.items():
+            self.expected[name] += model.close(self.shop.now, self.watermark or START)
+        if self.first_events is None and (model := self.models["acme"]).closed:
+            self.first_events = model.every_standing()
+
+    def close(self, rival=None):
+        assert self.shop.sources.list().watermark == self.watermark
+        rivals = {
+            "events": self.send_at_once,
+            "close": lambda: (self.shop.close(), self.model_closes()),
+            "compaction": lambda: self.shop.compact(),
+        }
+        heard = False
+        while not heard:
+            self.told_later = []  # they are past this run's cut
+            committed, heard = self.books.attempt(Shop.close, rivals.get(rival))
+            if committed:
+                self.model_closes()
+            late, self.told_later, rival = self.told_later, None, None
+            self.arrived(late, "api")
+        issued = [one for one in self.shop.invoices.list() if one.purpose != "prepaid"]
+        for name in self.models:
+            found = [histories.as_the_model_says(one) for one in issued if one.customer == name]
+            assert found == self.expected[name], f"the documents of {name}"
+        assert {(it.customer, it.period_start): it.amount for it in self.shop.reviews.list()} == {
+            (name, period.start): period.review[0]
+            for name, model in self.models.items()
+            for period in model.closed
+            if period.review
+        }
+
+    def decide(self):
+        for review in self.shop.reviews.list():
+            decision = self.chance.choice(["approve"] * 6 + ["waive", None])
+            model = self.models[review.customer]
+            (period,) = (one for one in model.closed if one.start == review.period_start)
+            if decision:
+                assert self.is_taken(decision, review.id) == getattr(model, decision)(period)
+
+    def is_taken(self, decision, review):
+        try:
+            self.once(lambda shop: getattr(shop.reviews, decision)(review, reason="seen"))
+        except Refused:
+            return False
+        self.seen[decision] += 1
+        return True
+
+    # The invariants
+
+    def finish(self):
+        self.shop.now += timedelta(days=1)
+        for producer in [self.phone, *self.producers] * 2:
+            self.send(producer)
+        self.rivals.pass_time(self.shop.now)
+        self.close()
+        shop, money = self.shop, Counter()
+        invoices, unbilled, journal = shop.invoices.list(), shop.unbilled(), shop.ledger.journal()
+        firsts = Counter((one.customer, one.id) for one in shop.events.list() if not one.corrects)
+        assert firsts == {  # 5
+            (name, one.versions[0][0].id): 1
+            for name, model in self.models.items()
+            for one in model.records
+        }
+        for name, model in self.models.items():
+            own = (
+                [it for it in some if it.customer == name] for some in (invoices, unbilled, journal)
+            )
+            documents, figures, entries = own
+            wrong = histories.check_nothing_is_dropped(model, documents, figures)  # 2 and 3
+            histories.check_ledger(model, documents, entries)  # 6
+            money["meterbook"] += sum(map(abs, wrong))
+            for one in (it for it in figures if it.amount and it.reason != "backfill"):
+                self.seen[one.reason] += 1
+                money[one.reason] += abs(Fraction(one.amount))
+        assert money["meterbook"] == 0
+        assert shop.reconcile().diffs == []  # 4
+        self.check_order_does_not_matter(
+            next(it for it in invoices if (it.customer, it.purpose) == ("acme", "period"))
+        )
+        return dict(money) | self.rivals.misbilled()
+
+    def check_order_does_not_matter(self, first):
+        """Invariant 1."""
+        events = [("acme", one) for one in self.first_events] * 2
+        self.chance.shuffle(events)
+        with Shop(self.new_location()) as other:
+            other.terms(self.models["acme"].terms.toml())
+            other.now = self.shop.now
+            for part in (events[::2], events[1::2]):
+                other.record(producers.records(part))
+            (again,) = other.close(first.period_end, dry_run=True).issued
+        rated = (
+            [it for it in one.lines if it.kind not in ("prepaid", "tax")] for one in (again, first)
+        )
+        assert next(rated) == next(rated)

@@ -1,0 +1,77 @@
+"""Runs simulated years, and prints the money that each pipeline would have misbilled."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from itertools import count
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import postgres_server
+from simulation.company import Company
+
+ROWS = {
+    "meterbook": "Meterbook",
+    "by the clock": "a pipeline that closes by the clock",
+    "with repeats": "a pipeline that does not deduplicate",
+}
+
+
+def year(server, seed):
+    with ExitStack() as stack:
+        folder, numbers = Path(stack.enter_context(TemporaryDirectory())), count()
+
+        def new_location():
+            path = str(folder / f"{next(numbers)}.db")
+            return stack.enter_context(server.database()) if server else path
+
+        company = Company(seed, new_location, folder)
+        try:
+            return company.run(), company.seen
+        except Exception:
+            traceback.print_exc()
+            print(
+                f"Seed {seed} fails on {company.shop.now:%d %B}: make simulate SEED={seed}",
+                flush=True,
+            )
+            return {}, Counter(failed=1)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seed", type=int, nargs="?", default=1, help="the first")
+    parser.add_argument("--seeds", type=int, default=1, help="how many")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="at once")
+    parser.add_argument("--postgresql", action="store_true")
+    given, money, seen = parser.parse_args(), Counter(), Counter()
+    with ExitStack() as stack:
+        binaries = given.postgresql and postgres_server.find_binaries()
+        server = binaries and stack.enter_context(postgres_server.running(binaries, fsync="off"))
+        pool = stack.enter_context(ProcessPoolExecutor(given.jobs, get_context("spawn")))
+        seeds = range(given.seed, given.seed + given.seeds)
+        for its_money, its_cases in pool.map(partial(year, server), seeds):
+            money.update(its_money)
+            seen.update(its_cases)
+
+    def shown(amount):
+        return f"{float(amount):,.2f} ({float(amount / (money['right'] or 1)):.2%})"
+
+    print(f"{given.seeds - seen['failed']} of {given.seeds} seeds pass.")
+    print(", ".join(f"{number:,} {what}" for what, number in seen.most_common() if what))
+    print(f"Punctual invoices would have come to {float(money['right']):,.2f}. Misbilled:")
+    for key, words in ROWS.items():
+        print(f"  {words}: {shown(money[key])}")
+    print("Listed by Meterbook as not billed:")
+    for reason in ("too_old", "waived", "held", "pending"):
+        print(f"  {reason}: {shown(money[reason])}")
+    return bool(seen["failed"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
