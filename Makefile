@@ -35,6 +35,7 @@ check: lint test
 # Rewrites the generated parts of the docs.
 docs: .venv/dev
 	$(BIN)/python tools/command_reference.py > docs/commands.md
+	$(BIN)/python tools/catalog_reference.py > docs/catalog-keys.md
 
 screenshot: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tools/screenshot.py docs/console.png

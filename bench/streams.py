@@ -22,8 +22,8 @@ def consumer_rate(location, count):
     for number, batch in enumerate(usage.batches(usage.events(count, True), 5_000)):
         kafka.send(number % 4, *map(msgspec.json.encode, batch))
 
-    def noted(log, feed, stretches, tally):
-        stale = commit(log, feed, stretches, tally)
+    def noted(log, topic, stretches, tally):
+        stale = commit(log, topic, stretches, tally)
         if any(one.messages for one in stretches):
             commits.append((time.perf_counter(), tally.accepted + tally.duplicate))
         return stale

@@ -1,4 +1,5 @@
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -6,14 +7,19 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
+from typer.main import get_command
+
+import brokers
+import fake_stripe
+from meterbook.cli import app
+from scenario import write
 
 ROOT = Path(__file__).parents[1]
 
 
 def blocks(page, language):
-    return re.findall(
-        rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL
-    )
+    found = re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
+    return [text for its_language, text in found if its_language == language]
 
 
 @pytest.fixture
@@ -49,6 +55,7 @@ def test_the_catalog_pages_examples_make_one_catalog(lite):
     ("tool", "made"),
     [
         ("command_reference.py", "docs/commands.md"),
+        ("catalog_reference.py", "docs/catalog-keys.md"),
         ("demo_usage.py", "examples/ai-api/usage.jsonl"),
     ],
 )
@@ -63,6 +70,53 @@ def test_the_guides_commands_run(checkout, page):
     for line in "".join(blocks(f"docs/{page}", "sh")).replace("\\\n", " ").splitlines():
         command, _, comment = line.removeprefix("meterbook ").partition("#")
         checkout(command, 1 if "exits with 1" in comment else 0)
+
+
+# These wait to be stopped, or need Java; their own tests run them.
+ONLY_PARSED = ("serve", "flink", "sources retire api --producer")
+
+
+def commands_of(page):
+    return re.findall(r"(?m)^meterbook ([^#\n]*)", "".join(blocks(f"docs/{page}", "")))
+
+
+@pytest.mark.parametrize(
+    "page", [it.name for it in sorted(ROOT.glob("docs/*.md")) if commands_of(it.name)]
+)
+def test_every_other_command_in_the_docs(checkout, page):
+    kafka = brokers.Kafka() if page == "kafka.md" else None
+    example = Path("examples/ai-api/billing.toml").read_text(encoding="utf-8") + "\n[sync.stripe]"
+    checkout.at("04-05")("init --sandbox")
+    checkout(f"apply {write('billing.toml', example)}")
+    checkout("charge --customer acme --amount 1 --reason postage --now")
+    with fake_stripe.running() as stripe:
+        checkout.env |= {"METERBOOK_STRIPE_KEY": "sk_test_1", "METERBOOK_STRIPE_URL": stripe.url}
+        for line in commands_of(page):
+            line = line.replace("INV-000042", "INV-000001").replace("init", "init --sandbox")
+            if line.startswith(ONLY_PARSED):
+                parsed(line)
+            elif line.startswith("consume"):
+                checkout(f"{line.replace('kafka:9092', kafka.topic.brokers)} --until-end")
+            else:
+                checkout(line)
+
+
+def parsed(line):
+    command, words = get_command(app), shlex.split(line)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    command.make_context("meterbook", words)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
+                known = {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles}
+                assert anchor in known, (page.name, anchor)
 
 
 def test_the_sdk_example_runs(site, checkout):

@@ -162,7 +162,8 @@ def test_one_history_gives_the_same_books_on_both(tmp_path, monkeypatch):
         plain = [one for one in sent if one["type"] == "use" and "id" in one]
         revised = plain[0] | {"data": plain[0]["data"] | {"units": 6}}
         both(lambda shop: outcomes(shop.record([revised], correct=True, reason="recount")))
-        both(lambda shop: shop.events.void_import(shop.events.imports()[3].id, "wrong").voided)
+        assert both(lambda shop: shop.events.void_import(1, "look", dry_run=True).also_delivered)
+        both(lambda shop: shop.events.void_import(4, "wrong").voided)
         assert both(close)[2] > 0
         for shop in (here, there):
             for one in shop.reviews.list():
@@ -293,6 +294,7 @@ def test_a_type_belongs_to_one_side(shop, tmp_path):
     with pytest.raises(InvalidTerms, match="the database has events of the type 'other'"):
         shop.terms(catalog(more=flink(tmp_path).replace('"use"', '"use", "other"')))
     assert "JSON_VALUE(`data`, 'lax $[\"units\"]')" in shop.flink.sql()
+    shop.terms(catalog())  # it has none of Flink's yet
 
 
 def test_a_sum_that_may_have_overflowed_is_an_error():

@@ -14,7 +14,7 @@ from meterbook.connectors.kafka import client
 from meterbook.intake import messages
 from meterbook.intake.messages import Consumed, Stretch
 from meterbook.log import partitions
-from scenario import catalog, outcomes, start, time, totals, use
+from scenario import catalog, outcomes, start, time, totals, use, write
 from served import eventually
 
 
@@ -58,7 +58,8 @@ def test_one_partition_that_is_behind_holds_the_close(lite, kafka):
 
 
 def test_a_partition_is_idle_only_while_a_live_consumer_is_at_its_end(lite, kafka):
-    lite.at("03-20").terms(catalog(more='[sources.usage]\nidle_after = "1h"'))
+    lite.terms(catalog(more='[sources.usage]\nidle_after = "1h"\nposition = "partitions"'))
+    assert lite.at("03-20").sources.list().watermark is None
     kafka.send(0, use(10, "03-10"))
     with consuming(lite, kafka):
         eventually(lambda: offsets(lite) == [1, 0, 0, 0])
@@ -97,6 +98,7 @@ def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
 class Message:
     def __init__(self, offset, event):
         self.offset, self.value = lambda: offset, lambda: json.dumps(event).encode()
+        self.headers = list
 
 
 def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
@@ -195,3 +197,28 @@ def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy
 def test_a_mistake_is_refused(lite, kafka, change, cause):
     with pytest.raises(Refused, match=cause):
         lite.kafka.consume(replace(kafka.topic, **change), until_end=True)
+
+
+def test_a_partition_that_was_made_anew_stays_stopped(lite):
+    partitions.declare(lite.at("04-02").log, "usage", "here", {0: 10})
+    assert not partitions.check_kept(lite.log, "usage", 0, range(5))
+    assert not partitions.check_kept(lite.log, "usage", 0, range(12))
+    grown = Stretch(0, 10, 12, [Message(11, use(1, "03-10"))])
+    assert messages.commit(lite.log, "usage", [grown], Consumed()) == {0}
+    assert lite.kafka.accept_loss("usage/0", "made anew").next == 0
+
+
+def test_the_consumer_does_not_pass_an_event_of_flinks(lite):
+    lite.at("04-02").terms(catalog(more='[flink]\ntypes = "use"\narchive = "/archive"'))
+    partitions.declare(lite.log, "usage", "here", {0: 0})
+    with pytest.raises(Refused, match="read it with `meterbook flink archive`"):
+        messages.commit(
+            lite.log, "usage", [Stretch(0, 0, 1, [Message(0, use(1, "04-01"))])], Consumed()
+        )
+    assert (offsets(lite), lite.sources.list().watermark) == ([0], None)
+
+
+def test_a_slip_in_the_settings_shows_no_secret(cli):
+    write("kafka.properties", "sasl.password: hunter2==")
+    refusal = cli("consume --brokers 127.0.0.1:1 --topic t --settings kafka.properties", 2).stderr
+    assert refusal == "error: kafka.properties, line 1: is not KEY=VALUE\n"

@@ -9,7 +9,7 @@ import pytest
 
 import fake_stripe
 from meterbook import Books, Refused
-from meterbook.connectors.handing import Part, folded
+from meterbook.connectors.processor import OutgoingLine, folded
 from meterbook.connectors.processors import stripe as connector
 from meterbook.periods import Span
 from scenario import Shop, catalog, start, time, use
@@ -161,10 +161,10 @@ def test_300_lines_are_folded(lite, stripe):
 
 def test_folding_keeps_periods_apart_while_there_is_room():
     days = [Span(time(f"03-0{n}"), time(f"03-0{n + 1}")) for n in (1, 2, 3)]
-    parts = [Part("line", Decimal(1), day) for day in days for _ in range(3)]
-    assert [(one.amount, one.period) for one in folded(parts, 3)] == [(3, day) for day in days]
+    lines = [OutgoingLine("line", Decimal(1), day) for day in days for _ in range(3)]
+    assert [(one.amount, one.period) for one in folded(lines, 3)] == [(3, day) for day in days]
     last_two = Span(days[1].start, days[2].end)
-    assert [(one.amount, one.period) for one in folded(parts, 2)] == [(3, days[0]), (6, last_two)]
+    assert [(one.amount, one.period) for one in folded(lines, 2)] == [(3, days[0]), (6, last_two)]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """DuckDB, for work on columns that may not fit in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from tempfile import TemporaryDirectory
@@ -82,3 +82,8 @@ def fill(bench: Workbench, name: str, query: str, parts: Iterable[pa.Table]) -> 
         )
         made = True
     return made
+
+
+def table_of(rows: Iterable[Sequence[object]], *names: str) -> pa.Table:
+    """From at least one row."""
+    return pa.table(list(map(pa.array, zip(*rows, strict=True))), names=names)

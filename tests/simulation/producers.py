@@ -73,13 +73,15 @@ def as_a_file(shop, folder, batch):
 
 def offset_in(shop, number):
     with shop.log.database.read() as tx:
-        return partitions.of_feed(tx, "usage")[number].next
+        return partitions.of_topic(tx, "usage")[number].next
 
 
 def from_kafka(shop, number, partition, start):
     """All of a consumer's way but the broker. Gives whether it was fenced."""
     fetched = [
-        SimpleNamespace(offset=lambda n=n: n, value=lambda one=one: json.dumps(one).encode())
+        SimpleNamespace(
+            offset=lambda n=n: n, value=lambda one=one: json.dumps(one).encode(), headers=list
+        )
         for n, one in enumerate(records(partition[start:]), start)
     ]
     stretch = messages.Stretch(number, start, len(partition), fetched)

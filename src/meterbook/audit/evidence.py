@@ -31,6 +31,7 @@ from meterbook.metering.jobs import Job
 from meterbook.metering.readings import billable_events
 from meterbook.new_files import new_file
 from meterbook.storage.database import Database
+from meterbook.workbench import table_of
 
 _INVOICE, _TERMS, _EVENTS, _SUMS = "invoice.json", "terms.json", "events.csv", "SHA256SUMS"
 _HEADER = [
@@ -160,7 +161,7 @@ def _read(file: IO[str], customer: str, found: list[Mismatch]) -> Iterator[pa.Ta
 
 
 def _table(rows: Sequence[tuple[Any, ...]]) -> pa.Table:
-    return pa.table(list(map(pa.array, zip(*rows, strict=True), _METERED.types)), schema=_METERED)
+    return table_of(rows, *_METERED.names).cast(_METERED)
 
 
 class _Events(Struct, frozen=True):

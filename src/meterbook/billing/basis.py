@@ -99,10 +99,6 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cancels: str | None = None
     replaces: str | None = None
 
-    @property
-    def is_copy(self) -> bool:
-        return bool(self.cancels or self.replaces)
-
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""
         advanced, found = amount_of(self.advanced), []

@@ -20,7 +20,7 @@ Adjustments = Literal["next_invoice", "amendment"]
 Issue = Literal["automatic", "manual"]
 FeeTiming = Literal["arrears", "advance"]
 Collection = Literal["send_invoice", "charge_automatically"]
-Position = Literal["events", "heartbeats", "ignored"]
+Position = Literal["events", "heartbeats", "partitions", "ignored"]
 
 # Each field must have one of its values.
 Filter = dict[str, tuple[str, ...]]

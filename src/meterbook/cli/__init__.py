@@ -2,37 +2,19 @@
 
 import io
 import sys
+from importlib import import_module
 
-from meterbook.cli import (
-    audit,
-    billing,
-    books,
-    contracts,
-    events,
-    finance,
-    monitor,
-    payments,
-    server,
-    streams,
-    terms,
-)
 from meterbook.cli.frame import app
 
-__all__ = [
-    "app",
-    "audit",
-    "billing",
-    "books",
-    "contracts",
-    "events",
-    "finance",
-    "main",
-    "monitor",
-    "payments",
-    "server",
-    "streams",
-    "terms",
+__all__ = ["app", "main"]
+
+# Each adds its commands as it is imported, so this is their order in the help.
+_TOPICS = [
+    *("billing", "books", "terms", "events", "sources", "backfills", "contracts"),
+    *("audit", "finance", "monitor", "server", "payments", "streams"),
 ]
+for _topic in _TOPICS:
+    import_module(f"meterbook.cli.{_topic}")
 
 
 def main() -> None:

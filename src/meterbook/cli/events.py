@@ -1,4 +1,4 @@
-"""Commands about events and how they arrive: ingest, events, sources and backfills."""
+"""Commands about events: ingest, and events."""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -23,13 +23,9 @@ from meterbook.errors import Refused
 
 if TYPE_CHECKING:
     from meterbook.intake.options import FileOptions
-    from meterbook.log.sources import Positions
 
 events = group("events", "Stored, rejected and conflicting events.")
-sources = group("sources", "Delivery paths, and the watermark that they set.")
-backfills = group("backfills", "Staged events that wait for approval.")
 
-Name = Annotated[str, typer.Argument(metavar="NAME")]
 Customer = Annotated[str | None, typer.Option(metavar="ID", help="The event's customer.")]
 Type = Annotated[str | None, typer.Option("--type", metavar="TYPE", help="The event's type.")]
 Id = Annotated[str | None, typer.Option("--id", metavar="ID", help="The event's id.")]
@@ -244,108 +240,3 @@ def void(
         return Report(stored.void_import(import_id, reason), [outcome])
     voiding = stored.void_import(import_id, reason, dry_run=dry_run)
     return Report(voiding, [*pages.voiding(voiding), outcome])
-
-
-def _positions(positions: "Positions") -> Report:
-    from meterbook.cli import pages
-    from meterbook.display import shown
-    from meterbook.log.sources import SourcePosition
-
-    watermark = shown(positions.watermark) if positions.watermark else "none"
-    text = [*pages.sources(positions.sources), f"Watermark: {watermark}"]
-    return Report(positions, text, positions.sources, SourcePosition)
-
-
-@command(sources, "list")
-def list_sources(session: Session) -> Report:
-    """Show each source's position, and the watermark."""
-    return _positions(session.open().sources.list())
-
-
-@command(sources, "heartbeat")
-def heartbeat(
-    session: Session,
-    name: Name,
-    at: Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")] = None,
-) -> Report:
-    """Say that a source has delivered everything up to a time."""
-    return _positions(session.open().sources.heartbeat(name, at))
-
-
-@command(sources, "retire")
-def retire(
-    session: Session,
-    name: Name,
-    producer: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="Only this producer. It writes off its missing events."),
-    ] = None,
-    reason: OptionalReason = None,
-) -> Report:
-    """Stop waiting for a source, until it moves again."""
-    return _positions(session.open().sources.retire(name, reason, producer=producer))
-
-
-@command(sources, "accept-loss")
-def accept_loss(session: Session, name: Name, reason: Reason) -> Report:
-    """Let a partition whose offsets Kafka has dropped go on from the first that it still has."""
-    one = session.open().kafka.accept_loss(name, reason)
-    return Report(one, [f"{name} goes on from offset {one.next:,}."])
-
-
-@command(sources, "producers")
-def list_producers(
-    session: Session, name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
-) -> Report:
-    """List the producers that sources wait for, and those with events missing."""
-    from meterbook.cli.text import table
-    from meterbook.log.producers import Producer
-
-    found = session.open().sources.producers(name)
-    rows = ((p.source, p.id, p.running, p.reached, p.heard_at, p.sent, p.missing) for p in found)
-    headers = ["source", "producer", "running", "position", "last heard", ">sent", ">missing"]
-    return Report(found, table(headers, rows), kind=Producer)
-
-
-@command(backfills, "list")
-def list_backfills(session: Session) -> Report:
-    """List backfills."""
-    from meterbook.cli.text import table
-    from meterbook.log.staging import Backfill
-
-    found = session.open().backfills.list()
-    rows = ((one.name, one.state, one.opened_at, one.staged) for one in found)
-    return Report(found, table(["name", "state", "opened", ">staged"], rows), kind=Backfill)
-
-
-@command(backfills, "show")
-def show_backfill(session: Session, name: Name) -> Report:
-    """Show what approving a backfill would add to each period."""
-    from meterbook.billing.shortfall import Unbilled
-    from meterbook.cli import pages
-
-    preview = session.open().backfills.show(name)
-    text = [f"The backfill {name} is {preview.state}."]
-    if preview.state == "staged":
-        text += [
-            f"Approving it now: {pages.counts(preview.counts)}.",
-            *pages.unbilled(preview.worth),
-        ]
-    return Report(preview, text, preview.worth, Unbilled)
-
-
-@command(backfills, "approve")
-def approve_backfill(session: Session, name: Name, reason: Reason) -> Report:
-    """Add a backfill to the log. It is billable at any age, but the size bound still holds."""
-    from meterbook.cli import pages
-
-    counts = session.open().backfills.approve(name, reason)
-    text = [f"Approved {name}: {pages.counts(counts)}."]
-    return Report(counts, text, needs_a_person=bool(counts.conflict))
-
-
-@command(backfills, "reject")
-def reject_backfill(session: Session, name: Name, reason: Reason) -> Report:
-    """End a backfill without billing it."""
-    session.open().backfills.reject(name, reason)
-    return Report({"name": name, "state": "rejected"}, [f"Rejected {name}."])

@@ -52,6 +52,7 @@ Limit = Annotated[
         help="At most this many. Default: 100, or all with --json and --csv.",
     ),
 ]
+Name = Annotated[str, typer.Argument(metavar="NAME")]
 Number = Annotated[str, typer.Argument(metavar="NUMBER", help="A document's number.")]
 OneCustomer = Annotated[
     str | None, typer.Option("--customer", metavar="ID", help="Only this customer.")

@@ -60,7 +60,7 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
 
     for one in result.planned:
         yield f"{one.number}: {one.total:,f} {one.currency}, to {one.to} for {one.customer}"
-        rows = ((it.description, it.period.start, it.period.end, it.amount) for it in one.parts)
+        rows = ((it.description, it.period.start, it.period.end, it.amount) for it in one.lines)
         yield from indented(table(["", "from", "until", ">amount"], rows, "No lines."))
     if changed := [*result.sent, *result.settled, *result.failed]:
         yield from _table(changed)

@@ -1,5 +1,6 @@
 """Commands for Kafka and Flink: consume, and flink."""
 
+import re
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,7 +53,7 @@ def _settings(path: Path | None) -> dict[str, str]:
     for number, line in enumerate(map(str.strip, lines), 1):
         key, equals, value = line.partition("=")
         if line and not line.startswith("#"):
-            if not equals:  # the line itself may be a secret
+            if not (equals and re.fullmatch(r"[\w.-]+", key.strip())):  # it may be a secret
                 raise Refused(f"{path}, line {number}: is not KEY=VALUE")
             found[key.strip()] = value.strip()
     return found

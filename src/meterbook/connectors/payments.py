@@ -13,7 +13,7 @@ from meterbook.billing.documents import Invoice
 from meterbook.billing.handovers import UNSETTLED, Handover
 from meterbook.catalog import store
 from meterbook.catalog.model import SyncRule
-from meterbook.connectors.handing import Failed, Link, Remote
+from meterbook.connectors.processor import Failed, Link, Remote
 from meterbook.connectors.sync import Sync, Synced
 from meterbook.decimals import plain
 from meterbook.errors import NotFound, Refused, quoted

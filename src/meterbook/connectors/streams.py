@@ -9,7 +9,7 @@ from meterbook.connectors.kafka import Topic
 from meterbook.errors import Refused
 from meterbook.instants import When
 from meterbook.intake import archiving
-from meterbook.intake.archived_files import FileFeed
+from meterbook.intake.archived_files import Files
 from meterbook.intake.files import FilePath
 from meterbook.intake.messages import Consumed
 from meterbook.log import partitions
@@ -70,7 +70,7 @@ class Flink:
     def archive(self, *files: FilePath, source: str | None = None) -> Consumed:
         """Files of JSON Lines, in the order given, as one batch."""
         name = None if source is None else names.required(source, "source name")
-        return archiving.archive(self._log, FileFeed(files, name))
+        return archiving.archive(self._log, Files(files, name))
 
     def archive_topic(self, topic: Topic, java_settings: Mapping[str, str] = {}) -> Consumed:
         """What is unread, as one batch. `java_settings` are for Flink's own Kafka client."""

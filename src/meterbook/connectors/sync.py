@@ -9,13 +9,20 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import delete, select
+from sqlalchemy import Connection, delete, select
 
 from meterbook.billing import handovers, invoices
 from meterbook.billing.handovers import UNSETTLED, Handover
 from meterbook.catalog import store
-from meterbook.connectors import handing
-from meterbook.connectors.handing import Failed, Link, Parcel, Part, Remote, Unreachable
+from meterbook.connectors.processor import (
+    Failed,
+    Link,
+    Outgoing,
+    OutgoingLine,
+    Remote,
+    Unreachable,
+    lines_of,
+)
 from meterbook.decimals import plain
 from meterbook.errors import Refused
 from meterbook.log import outbox
@@ -33,7 +40,7 @@ class Planned(Struct, frozen=True):
     to: str  # the processor's id for the customer
     currency: str
     total: Decimal
-    parts: Sequence[Part]
+    lines: Sequence[OutgoingLine]
 
 
 class Synced(Struct, kw_only=True):
@@ -125,11 +132,11 @@ class Sync:
                 handovers.save(tx, added)
             return self._load(tx, "waiting")
 
-    def _load(self, tx: Any, *states: str) -> list[Handover]:
+    def _load(self, tx: Connection, *states: str) -> list[Handover]:
         columns = schema.handovers.c
         return handovers.load(tx, columns.processor == self._name, columns.state.in_(states))
 
-    def _remote_customer(self, tx: Any, customer: str, error: type[Exception]) -> str:
+    def _remote_customer(self, tx: Connection, customer: str, error: type[Exception]) -> str:
         if found := store.load_accounts(tx, [customer])[customer].customer.id_at(self._name):
             return found
         raise error(f"{customer} has no external id for {self._name}")
@@ -153,14 +160,14 @@ class Sync:
                 yield replace(one, **failed) if dry_run else self._update(one, **failed)
                 return
 
-    def _parcel(self, one: Handover) -> Parcel:
+    def _outgoing(self, one: Handover) -> Outgoing:
         with self._log.database.read() as tx:
             document = invoices.find(tx, one.number)
             invoice, customer = document.invoice, self._remote_customer(tx, one.customer, Failed)
             corrected = handovers.find(tx, invoice.cancels or invoice.amends or "")
-        return Parcel(
+        return Outgoing(
             invoice=invoice,
-            parts=self._processor.fit(invoice, handing.parts_of(document)),
+            lines=self._processor.fit(invoice, lines_of(document)),
             customer=customer,
             corrects=corrected.remote_id if corrected else None,
             begun=one.remote_id,
@@ -168,19 +175,24 @@ class Sync:
         )
 
     def _plan(self, one: Handover) -> Planned:
-        invoice = (parcel := self._parcel(one)).invoice
+        invoice = (outgoing := self._outgoing(one)).invoice
         return Planned(
-            one.number, one.customer, parcel.customer, invoice.currency, invoice.total, parcel.parts
+            one.number,
+            one.customer,
+            outgoing.customer,
+            invoice.currency,
+            invoice.total,
+            outgoing.lines,
         )
 
     def _send(self, one: Handover) -> Handover:
         def begun(remote_id: str) -> None:
             self._update(one, remote_id=remote_id, live=self._live)
 
-        remote = self._processor.send(parcel := self._parcel(one), begun)
+        remote = self._processor.send(outgoing := self._outgoing(one), begun)
         if remote is None:
             return self._update(one, state="skipped", error=None)
-        if (remote.total, remote.currency) != (parcel.invoice.total, parcel.invoice.currency):
+        if (remote.total, remote.currency) != (outgoing.invoice.total, outgoing.invoice.currency):
             raise Failed(f"{remote.id} is there for {plain(remote.total)} {remote.currency}")
         self._outages = 0
         return self._record(one, remote)

@@ -100,6 +100,10 @@ class Runner:
         if not answer:
             raise Unavailable("Flink's process has stopped")
         if failure := json.loads(answer):
+            if "any factory for identifier 'kafka'" in failure:
+                raise Refused(
+                    "Flink needs its Kafka connector; name its folder in METERBOOK_FLINK_JARS"
+                )
             causes = re.findall(r"^(?:Caused by)?: (.*)", failure, re.MULTILINE) or [failure]
             raise Unavailable(f"the Flink job failed: {causes[-1][:1_000]}")
 

@@ -16,7 +16,7 @@ from meterbook.log.archive import Part
 from meterbook.storage.folders import Folder
 
 
-class FileFeed(Struct):
+class Files(Struct):
     paths: Sequence[FilePath]
     source: str | None
 

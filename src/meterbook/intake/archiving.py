@@ -21,15 +21,15 @@ from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.validation import Validator
 from meterbook.log import sources
 from meterbook.log.archive import Archive, Kind, Part
-from meterbook.log.batches import Findings, add_batch
 from meterbook.log.chain import Log
+from meterbook.log.manifests import Findings, add_batch
 from meterbook.storage.folders import Folder
 from meterbook.storage.schema import shared_keys
 
 _AT_ONCE = 5_000
 
 
-class Feed(Protocol):
+class Lines(Protocol):
     """Where a batch's lines come from."""
 
     def copy(self, script: Script, raw: Folder) -> Sequence[Part]:
@@ -39,7 +39,7 @@ class Feed(Protocol):
         """In the batch's transaction."""
 
 
-def archive(log: Log, feed: Feed) -> Consumed:
+def archive(log: Log, lines: Lines) -> Consumed:
     with log.database.read() as tx:
         before = Archive.of(tx)
         keys = [dict(row) for row in tx.execute(select(shared_keys)).mappings()]
@@ -53,7 +53,7 @@ def archive(log: Log, feed: Feed) -> Consumed:
     try:
         with workplace(before) as work:
             sorting = Script("sort lines", work / "sort")
-            if not (parts := feed.copy(sorting, before.folder("raw", batch))):
+            if not (parts := lines.copy(sorting, before.folder("raw", batch))):
                 return Consumed()
             plain_lines.sort(sorting, before.rule.types, started + FURTHEST_AHEAD)
             sorting.lines_into("plain", work / "candidates", "SELECT * FROM plain_lines")
@@ -84,9 +84,9 @@ def archive(log: Log, feed: Feed) -> Consumed:
                 repeats.UNCOMMITTED,
                 started,
                 others,
-                *([*judging.rows(one)] for one in ("outcomes", "doubtful", "hours")),
+                *([*judging.rows(one)] for one in ("outcomes", "doubtful", "copies", "hours")),
             )
-        files = {kind: _sealed(before.folder(kind, batch)) for kind in ("raw", "events")}
+        files = {kind: before.folder(kind, batch).sealed() for kind in ("raw", "events")}
         with log.database.write() as tx:
             now = Archive.of(tx)
             if (
@@ -95,7 +95,7 @@ def archive(log: Log, feed: Feed) -> Consumed:
                 tx.scalar(select(func.count()).select_from(shared_keys)),
             ) != (before.rule, len(before.manifests), len(keys)):
                 raise Unavailable("the archive changed while this batch was read; run it again")
-            counts = add_batch(log, tx, before, findings, files, feed.move)
+            counts = add_batch(log, tx, before, findings, files, lines.move)
             written = (
                 True  # if the commit fails it may still have been made, so the files must stay
             )
@@ -104,11 +104,6 @@ def archive(log: Log, feed: Feed) -> Consumed:
             before.folder(kind, batch).remove()
     (tally := Consumed()).count(counts)
     return tally
-
-
-def _sealed(folder: Folder) -> dict[str, str]:
-    folder.make_durable()
-    return {name: folder.checksum(name) for name in folder.names()}
 
 
 def _validate_odd_lines(work: Folder, types: Sequence[str], now: int) -> list[Chunk]:

@@ -13,7 +13,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from meterbook import codec
-from meterbook.errors import InvalidFile
+from meterbook.errors import InvalidFile, Refused, quoted
 from meterbook.event import LARGEST_EVENT, Chunk
 from meterbook.instants import from_micros, to_micros
 from meterbook.intake import bodies
@@ -22,7 +22,7 @@ from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.scalars import too_large
 from meterbook.intake.shapes import Fields, Record
 from meterbook.intake.validation import Validator
-from meterbook.log import imports, partitions, set_aside, sources, staging
+from meterbook.log import chain, imports, partitions, set_aside, sources, staging
 from meterbook.log.append import append, arrived
 from meterbook.log.chain import Log
 from meterbook.log.outcomes import Counts, Mode
@@ -58,16 +58,22 @@ class Consumed(Counts, kw_only=True):
         return bool(self.rejected or self.conflict or self.lost)
 
 
-def commit(log: Log, feed: str, stretches: Sequence[Stretch], tally: Consumed) -> set[int]:
+def commit(log: Log, topic: str, stretches: Sequence[Stretch], tally: Consumed) -> set[int]:
     """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
     chunks, stale = [_validated(one.messages, log.now()) for one in stretches], set()
     with log.database.write() as tx:
-        now, taken = log.now(), []
+        now, taken, of_flink = log.now(), [], chain.head_of(tx).flink.types
+        for kind in of_flink and {it for one in chunks for it in one.events["type"].to_pylist()}:
+            if kind in of_flink:  # passing its offset would lose it
+                raise Refused(
+                    f"{topic} has events of the type {quoted(kind)}, which the catalog gives to"
+                    " Flink; read it with `meterbook flink archive`"
+                )
         for one, chunk in zip(stretches, chunks, strict=True):
-            name = partitions.name_of(feed, one.partition)
+            name = partitions.name_of(topic, one.partition)
             reach = pc.max(sources.reaches(arrived(chunk.events, to_micros(now), name, 0))).as_py()
             offsets, reach = range(one.start, one.stop), reach and from_micros(reach)
-            if not partitions.advance(tx, feed, one.partition, offsets, now, reach):
+            if not partitions.advance(tx, topic, one.partition, offsets, now, reach):
                 stale.add(one.partition)
             elif one.messages:
                 taken.append((imports.of_hour(tx, name, name, None, now), chunk))
@@ -76,11 +82,11 @@ def commit(log: Log, feed: str, stretches: Sequence[Stretch], tally: Consumed) -
     return stale
 
 
-def replay(log: Log, feed: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
+def replay(log: Log, topic: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
     """It moves no offset and no source."""
     chunk = _validated(stretch.messages, log.now())
     with log.database.write() as tx:
-        name = f"{partitions.name_of(feed, stretch.partition)}, replayed"
+        name = f"{partitions.name_of(topic, stretch.partition)}, replayed"
         record = imports.of_hour(tx, name, None, backfill, now := log.now())
         counts = _take(tx, [(record, chunk)], now)
     tally.count(counts)
@@ -111,10 +117,12 @@ def _validated(messages: Sequence[Message], now: datetime) -> Chunk:
     """A row's number is its offset."""
     validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
     offsets, values = [one.offset() for one in messages], [one.value() for one in messages]
-    with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # unless all are plain
-        shaped = list(map(_decode, values))
-        return validator.shaped_chunk(offsets, shaped, lambda at: codec.decode_exact(values[at]))
-    records = (record_of(one.value(), one.headers() or ()) for one in messages)
+    headers = [one.headers() or () for one in messages]
+    if all(name != "ce_specversion" for its in headers for name, _ in its):
+        with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # if all are plain
+            shaped = list(map(_decode, values))
+            return validator.shaped_chunk(offsets, shaped, lambda n: codec.decode_exact(values[n]))
+    records = map(record_of, values, headers)
     return validator.chunk(zip(offsets, records, strict=True))
 
 

@@ -83,6 +83,11 @@ def find(
         " FROM judged WHERE outcome = 'doubtful'",
     )
     script.wanted(
+        "copies",
+        "part INT, seq BIGINT",
+        "SELECT DISTINCT part, a_seq FROM judged WHERE outcome = 'duplicate'",
+    )
+    script.wanted(
         "outcomes",
         "part INT, outcome STRING, events BIGINT, digest BIGINT, reach BIGINT",
         f"""SELECT part, outcome, {DIGEST},

@@ -1,7 +1,8 @@
 """The archive: events that Flink keeps in files, each batch of them one entry in the log.
 
-A batch has three folders of tab-separated lines. `raw` is what was delivered. `events` are those
-that were accepted. `aliases` are the keys that its repeats claimed for other events.
+A batch has four folders of tab-separated lines. `raw` is what was delivered. `events` are those
+that were accepted. `aliases` are the keys that its repeats claimed for other events, and
+`repeats` says which import delivered which event again.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -26,7 +27,7 @@ from meterbook.storage.folders import Folder
 from meterbook.storage.schema import archived, decisions
 
 ENTRY = "archive.add"
-Kind = Literal["raw", "events", "aliases"]
+Kind = Literal["raw", "events", "aliases", "repeats"]
 
 _TEXT, _NUMBER = pa.string(), pa.int64()
 # `n` is a line's number in its batch, from 1. `request_key` is empty unless it is a second key.
@@ -37,6 +38,11 @@ EVENT_COLUMNS = {
     **dict.fromkeys(["id", "request_id", "request_key", "data"], _TEXT),
 }
 ALIAS_COLUMNS = {"seq": _NUMBER, **dict.fromkeys(["customer", "type", "id"], _TEXT)}
+_COLUMNS = {
+    "events": EVENT_COLUMNS,
+    "aliases": ALIAS_COLUMNS,
+    "repeats": {"import_id": _NUMBER, "seq": _NUMBER},
+}
 
 _decode_lines = msgspec.json.Decoder(float_hook=Decimal).decode_lines
 
@@ -112,7 +118,7 @@ class Archive(Struct, frozen=True):
 
     def check(self, manifest: Manifest, kind: Kind) -> None:
         folder, listed = self.folder(kind, manifest.batch), manifest.files[kind]
-        if (found := {name: folder.checksum(name) for name in folder.names()}) != listed:
+        if (found := folder.checksums()) != listed:
             name = min(set(found.items()) ^ set(listed.items()))[0]
             raise Damaged(f"{folder.address}/{name} is missing, or is not as it was archived")
 
@@ -120,10 +126,7 @@ class Archive(Struct, frozen=True):
         from pyarrow import csv
 
         self.check(manifest, kind)
-        columns, folder = (
-            EVENT_COLUMNS if kind == "events" else ALIAS_COLUMNS,
-            self.folder(kind, manifest.batch),
-        )
+        columns, folder = _COLUMNS[kind], self.folder(kind, manifest.batch)
         options = (
             csv.ReadOptions(column_names=list(columns), block_size=8 * LARGEST_EVENT),
             csv.ParseOptions(delimiter="\t", quote_char=False),
@@ -152,6 +155,14 @@ class Archive(Struct, frozen=True):
             for row in lines.select(["customer", "type", column, "seq"]).to_pylist():
                 found[row["customer"], row["type"], row[column]] = row["seq"]
         return {key: seq for key, seq in found.items() if key in keys}
+
+    def repeated_by_others(self, import_id: int, seqs: range) -> Iterator[tuple[int, list[int]]]:
+        """Other imports, each with events among the seqs that it delivered again."""
+        wanted = (pc.field("seq") >= seqs.start) & (pc.field("seq") < seqs.stop)
+        for lines in (it for one in self.manifests for it in self._tables(one, "repeats")):
+            theirs = lines.filter(wanted & (pc.field("import_id") != import_id))
+            for row in theirs.group_by("import_id").aggregate([("seq", "list")]).to_pylist():
+                yield row["import_id"], row["seq_list"]
 
     def _claims(self) -> Iterator[tuple[pa.Table, str]]:
         for manifest in self.manifests:

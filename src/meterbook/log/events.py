@@ -227,6 +227,8 @@ class Events:
             if record.backfill and staging.find(tx, record.backfill).state != "approved":
                 raise Refused(f"import {import_id} is only staged; reject its backfill instead")
             repeats = list(set_aside.repeated_by_others(tx, import_id, record.last_seq))
+            later = Archive.of(tx, Scope(after=record.first_seq))
+        repeats += later.repeated_by_others(import_id, range(record.first_seq, record.last_seq + 1))
         by_customer, corrections = Counter[str](), 0
         shared: dict[int, str] = {}
         repeated = pa.array({seq for _, seqs in repeats for seq in seqs}, pa.int64())

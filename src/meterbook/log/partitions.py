@@ -13,60 +13,60 @@ from meterbook.log.chain import Log
 from meterbook.log.sources import Partition, Source
 
 
-def name_of(feed: str, number: int) -> str:
-    return f"{feed}/{number}"
+def name_of(topic: str, number: int) -> str:
+    return f"{topic}/{number}"
 
 
-def of_feed(tx: Connection, feed: str) -> dict[int, Partition]:
+def of_topic(tx: Connection, topic: str) -> dict[int, Partition]:
     held = (one.partition for one in sources.load(tx).values())
-    return {one.number: one for one in held if one and one.feed == feed}
+    return {one.number: one for one in held if one and one.topic == topic}
 
 
-def declare(log: Log, feed: str, origin: str, earliest: Mapping[int, int]) -> dict[int, Partition]:
+def declare(log: Log, topic: str, origin: str, earliest: Mapping[int, int]) -> dict[int, Partition]:
     """Make the close wait for every partition. `origin` names the cluster and the topic."""
     with log.database.write() as tx:
-        known, now = of_feed(tx, feed), log.now()
+        known, now = of_topic(tx, topic), log.now()
         if other := {one.origin for one in known.values()} - {origin}:
             raise Refused(
-                f"the offsets of {feed} are those of {other.pop()}, not of {origin};"
+                f"the offsets of {topic} are those of {other.pop()}, not of {origin};"
                 " give this topic a name of its own with --source"
             )
-        whole = sources.named(tx, feed, now)
+        whole = sources.named(tx, topic, now)
         for number in earliest.keys() - known.keys():
             # One that is added later began at 0, so anything less than all of it is a loss.
-            partition = Partition(feed, number, origin, 0 if known else earliest[number])
-            source = sources.named(tx, name_of(feed, number), now)
+            partition = Partition(topic, number, origin, 0 if known else earliest[number])
+            source = sources.named(tx, name_of(topic, number), now)
             rule = source.rule if source.declared else whole.rule
             sources.save(tx, [replace(source, rule=rule, partition=partition)])
         if whole.declared:
             sources.save(tx, [replace(whole, partitioned=True)])
-        return of_feed(tx, feed)
+        return of_topic(tx, topic)
 
 
-def _source(tx: Connection, feed: str, number: int, now: datetime) -> tuple[Source, Partition]:
-    source = sources.named(tx, name_of(feed, number), now)
+def _source(tx: Connection, topic: str, number: int, now: datetime) -> tuple[Source, Partition]:
+    source = sources.named(tx, name_of(topic, number), now)
     if source.partition is None:
         raise Refused(f"{source.name} has not been declared")
     return source, source.partition
 
 
 def advance(
-    tx: Connection, feed: str, number: int, offsets: range, now: datetime, reach: datetime | None
+    tx: Connection, topic: str, number: int, offsets: range, now: datetime, reach: datetime | None
 ) -> bool:
     """Compare and swap. False, with nothing changed, if another reader has moved the offset."""
-    source, partition = _source(tx, feed, number, now)
-    if partition.next != offsets.start:
+    source, partition = _source(tx, topic, number, now)
+    if partition.next != offsets.start or partition.lost_to is not None:
         return False
-    moved = replace(partition, next=offsets.stop, at_end=False, lost_to=None)
+    moved = replace(partition, next=offsets.stop, at_end=False)
     sources.save(tx, [replace(source.delivered(now, reach), partition=moved)])
     return True
 
 
-def found_ends(log: Log, feed: str, ends: Mapping[int, int], asked_at: datetime) -> None:
+def found_ends(log: Log, topic: str, ends: Mapping[int, int], asked_at: datetime) -> None:
     """A live reader has asked the brokers where partitions end. Only this lets one be idle."""
     with log.database.write() as tx:
         for number, end in ends.items():
-            source, partition = _source(tx, feed, number, asked_at)
+            source, partition = _source(tx, topic, number, asked_at)
             at_end = partition.next >= end and partition.lost_to is None
             seen = replace(source, partition=replace(partition, at_end=at_end))
             if at_end:
@@ -75,11 +75,11 @@ def found_ends(log: Log, feed: str, ends: Mapping[int, int], asked_at: datetime)
                 sources.save(tx, [seen])
 
 
-def check_kept(log: Log, feed: str, number: int, kept: range) -> bool:
-    """Whether the brokers still have the next offset. If not, the partition stops."""
+def check_kept(log: Log, topic: str, number: int, kept: range) -> bool:
+    """Whether the brokers still have the next offset. If not, it stops until a person acts."""
     with log.database.write() as tx:
-        source, partition = _source(tx, feed, number, log.now())
-        if kept.start <= partition.next <= kept.stop:
+        source, partition = _source(tx, topic, number, log.now())
+        if kept.start <= partition.next <= kept.stop and partition.lost_to is None:
             return True
         lost = replace(partition, lost_to=kept.start, at_end=False)
         sources.save(tx, [replace(source, partition=lost)])

@@ -29,7 +29,7 @@ _BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
 class Partition(Struct, frozen=True):
     """Of a Kafka topic."""
 
-    feed: str  # what the books call the topic
+    topic: str  # what the books call the topic
     number: int
     origin: str
     next: int  # the offset to read
@@ -40,7 +40,7 @@ class Partition(Struct, frozen=True):
     def loss(self) -> str | None:
         if self.lost_to is None:
             return None
-        name = f"{self.feed}/{self.number}"
+        name = f"{self.topic}/{self.number}"
         what = f"Kafka no longer has offsets {self.next:,} to {self.lost_to - 1:,}"
         if self.lost_to < self.next:
             what = f"it now ends before offset {self.next:,}, so it was cut short or made anew"
@@ -69,7 +69,8 @@ class Source(Struct, frozen=True):
 
     def position(self, now: datetime) -> datetime | None:
         # A partition is idle only when a reader finds it so: its silence may be the reader's.
-        return self.reached if self.partition else self.if_idle(now)
+        of_kafka = self.partition or self.rule.position == "partitions"
+        return self.reached if of_kafka else self.if_idle(now)
 
     def if_idle(self, now: datetime) -> datetime | None:
         idle_after = self.rule.idle_after
@@ -85,7 +86,7 @@ class Source(Struct, frozen=True):
         if partition.at_end and not self.rule.idle_after:
             return (
                 f"{self.name} has no more messages. If a partition can be quiet, set idle_after"
-                f" under [sources.{key_path('', partition.feed)}]"
+                f" under [sources.{key_path('', partition.topic)}], with position = 'partitions'"
             )
         return partition.loss
 
@@ -207,14 +208,14 @@ def past_heartbeats(tx: Connection) -> list[tuple[int, str, int]]:
 def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> None:
     """Bring the sources in line with a new catalog."""
     known = load(tx)
-    feeds = {one.partition.feed for one in known.values() if one.partition}
+    topics = {one.partition.topic for one in known.values() if one.partition}
     for name in {*known, *rules}:
         source = known.get(name, Source(name, now))
-        of_topic = rules.get(source.partition.feed) if source.partition else None
-        rule = rules.get(name) or of_topic or SourceRule()
+        inherited = rules.get(source.partition.topic) if source.partition else None
+        rule = rules.get(name) or inherited or SourceRule()
         if rule != source.rule and (source.reached or name in rules):
             source = replace(source, reached=source.position(now))
-        source = replace(source, rule=rule, declared=name in rules, partitioned=name in feeds)
+        source = replace(source, rule=rule, declared=name in rules, partitioned=name in topics)
         if source.declared or source.shared or source.reached or source.partition:
             save(tx, [source])
         else:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, union
 
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.section import key_path
@@ -12,13 +12,14 @@ from meterbook.formula import field_path
 from meterbook.log import chain
 from meterbook.metering import sql
 from meterbook.metering.flink_sql import Flink
-from meterbook.storage.schema import streams
+from meterbook.storage.schema import archived, shared_keys, streams
 
 
 def problems(tx: Connection, catalog: Catalog) -> Iterator[str]:
     types, before = set(catalog.flink.types), set(chain.head_of(tx).flink.types)
-    used = select(streams.c.type).where(streams.c.type.in_(types ^ before)).distinct()
-    for kind in tx.scalars(used):
+    moving = ((streams, types - before), (archived, before - types), (shared_keys, before - types))
+    used = (select(table.c.type).where(table.c.type.in_(kinds)) for table, kinds in moving)
+    for kind in tx.scalars(union(*used)):
         holder = "Flink" if kind in before else "the database"
         yield (
             f"flink.types: {holder} has events of the type {quoted(kind)}, so it cannot change"

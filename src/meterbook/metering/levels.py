@@ -13,7 +13,7 @@ from meterbook.metering import sql, tables
 from meterbook.metering.jobs import Events, Job
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import Dimensions, MeterUsage, Tally
-from meterbook.workbench import Workbench, workbench
+from meterbook.workbench import Workbench, table_of, workbench
 
 # A level in units of 10^-12, times microseconds, can pass 128 bits; so it is summed in two halves.
 HALF = 10**15
@@ -38,8 +38,7 @@ def add_areas(
         times = [(job.customer, 0, job.edges[-1]) for job, _ in jobs]
         if not _load_reports(bench, views, meter, times):
             return
-        columns = map(pa.array, zip(*edges, strict=True))
-        bench.register("edges", pa.table(list(columns), names=["lane", "job", "edge"]))
+        bench.register("edges", table_of(edges, "lane", "job", "edge"))
         found = bench.execute(_AT_EACH_EDGE).fetchall()
     areas: dict[tuple[int, Dimensions], dict[int, int]] = {}
     for number, dimensions, edge, since, level, high, low, broken_at, broken_seq in found:

@@ -14,7 +14,7 @@ from meterbook.metering import levels, on_flink, sql, tables
 from meterbook.metering.jobs import Events, Job, Measurement, Shared, Standing
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import MeterUsage, Tally
-from meterbook.workbench import Workbench, workbench
+from meterbook.workbench import Workbench, table_of, workbench
 
 
 def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> list[Measurement]:
@@ -93,7 +93,7 @@ class _Scan:
             for bucket in range(one[2] // width, (one[3] - 1) // width + 1)
         ]
         names = ("job", "slice", "lo", "hi", "bucket")
-        columns = dict(zip(names, map(pa.array, zip(*rows, strict=True)), strict=True))
+        columns = dict(zip(names, table_of(rows, *names).columns, strict=True))
         numbers = [row[0] for row in rows]
         for place, (_, usages) in enumerate(self._meters):
             columns[f"uses{place}"] = pa.array([number in usages for number in numbers])

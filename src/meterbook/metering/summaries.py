@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-import pyarrow as pa
 from msgspec import Struct
 
 from meterbook import decimals
@@ -13,7 +12,7 @@ from meterbook.log.view import View
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import Dimensions
-from meterbook.workbench import Workbench, fill, workbench
+from meterbook.workbench import Workbench, fill, table_of, workbench
 
 DAY = 86_400_000_000
 
@@ -47,8 +46,8 @@ def summarize(
     if not listed or not meters:
         return found
     with workbench() as bench:
-        columns = [pa.arange(0, len(listed)), *map(pa.array, zip(*listed, strict=True))]
-        bench.register("pieces", pa.table(columns, names=["piece", "owner", "lo", "hi"]))
+        numbered = ((number, *piece) for number, piece in enumerate(listed))
+        bench.register("pieces", table_of(numbered, "piece", "owner", "lo", "hi"))
         readings = f"""
             SELECT * EXCLUDE (seq, corrects, backfill, customer, owner, lo)
             FROM ({fields.added_to("part")}) JOIN pieces

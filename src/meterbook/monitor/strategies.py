@@ -6,7 +6,6 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Literal
 
-import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -30,7 +29,7 @@ from meterbook.monitor.arrivals import in_log, load_arrivals
 from meterbook.monitor.history import History
 from meterbook.monitor.spread import seconds
 from meterbook.pricing.rating import rate
-from meterbook.workbench import workbench
+from meterbook.workbench import table_of, workbench
 
 Strategy = Literal["next_invoice", "amendment", "discard", "clock", "wait"]
 STRATEGIES = {
@@ -112,10 +111,10 @@ def _last_arrivals(snapshot: Snapshot, periods: Sequence[_Period]) -> list[datet
         (terms.customer, to_micros(terms.period.start), to_micros(terms.period.end))
         for _, terms in periods
     ]
-    columns = [pa.arange(0, len(spans)), *map(pa.array, zip(*spans, strict=True))]
+    numbered = ((place, *span) for place, span in enumerate(spans))
     with workbench() as bench:
         load_arrivals(bench, in_log(snapshot.view, Scope()))
-        bench.register("periods", pa.table(columns, names=["place", "owner", "lo", "hi"]))
+        bench.register("periods", table_of(numbered, "place", "owner", "lo", "hi"))
         found = bench.execute("""
             SELECT greatest(max(ingested_at), any_value(hi)) FROM periods LEFT JOIN arrivals
                 ON customer = owner AND lo <= occurred_at AND occurred_at < hi AND NOT backfill

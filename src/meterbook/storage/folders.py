@@ -73,17 +73,17 @@ class Folder(Struct, frozen=True):
         system, path = self._opened()
         system.delete_file(f"{path}/{name}")
 
-    def checksum(self, name: str) -> str:
-        with io.BufferedReader(self.open(name)) as file:
-            return file_digest(file, "sha256").hexdigest()
+    def checksums(self) -> dict[str, str]:
+        found = {}
+        for name in self.names():
+            with io.BufferedReader(self.open(name)) as file:
+                found[name] = file_digest(file, "sha256").hexdigest()
+        return found
 
-    def make_durable(self) -> None:
-        """An object store does this by itself. A disk does not."""
-        if "://" not in self.address:
-            for path in (
-                *(f"{self.address}/{name}" for name in self.names()),
-                self.address,
-                f"{self.address}/..",
-            ):
-                os.fsync(descriptor := os.open(path, os.O_RDONLY))
+    def sealed(self) -> dict[str, str]:
+        """Its checksums, once its files are durable. An object store sees to that by itself."""
+        if (found := self.checksums()) and "://" not in self.address:
+            for name in (*found, ".", "..", "../.."):
+                os.fsync(descriptor := os.open(f"{self.address}/{name}", os.O_RDONLY))
                 os.close(descriptor)
+        return found

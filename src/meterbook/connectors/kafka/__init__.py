@@ -15,5 +15,5 @@ class Topic(Struct, frozen=True):
     settings: Mapping[str, str] = {}  # librdkafka's
 
     @property
-    def feed(self) -> str:
+    def known_as(self) -> str:
         return names.required(self.source or self.name, "source name", names.LONGEST_NAME - 12)

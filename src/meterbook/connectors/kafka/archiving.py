@@ -25,18 +25,20 @@ def archive_topic(log: Log, topic: Topic, java_settings: Mapping[str, str]) -> C
         unread = {
             number: range(known[number].next, offsets.stop)
             for number, offsets in kept.items()
-            if partitions.check_kept(log, topic.feed, number, offsets)
+            if partitions.check_kept(log, topic.known_as, number, offsets)
         }
-        tally = archiving.archive(log, _Feed(client, unread, kept, java_settings))
-        partitions.found_ends(log, topic.feed, {n: one.stop for n, one in kept.items()}, asked_at)
+        tally = archiving.archive(log, _Unread(client, unread, kept, java_settings))
+        partitions.found_ends(
+            log, topic.known_as, {n: one.stop for n, one in kept.items()}, asked_at
+        )
         with log.database.read() as tx:
-            known = partitions.of_feed(tx, topic.feed)
+            known = partitions.of_topic(tx, topic.known_as)
         client.mirror({number: one.next for number, one in known.items()})
     tally.lost = [one.loss for one in known.values() if one.loss]
     return tally
 
 
-class _Feed:
+class _Unread:
     def __init__(
         self,
         client: Client,
@@ -53,7 +55,7 @@ class _Feed:
         for number, offsets in self._offsets.items():
             if offsets:
                 name, before = (
-                    partitions.name_of(topic.feed, number),
+                    partitions.name_of(topic.known_as, number),
                     parts[-1].last if parts else 0,
                 )
                 parts.append(Part(name, name, before + 1, before + len(offsets), offsets.start))
@@ -102,5 +104,7 @@ class _Feed:
 
     def move(self, tx: Connection, part: Part, now: datetime, reach: datetime | None) -> None:
         number = int(part.name.rpartition("/")[2])
-        if not partitions.advance(tx, self._topic.feed, number, self._offsets[number], now, reach):
+        if not partitions.advance(
+            tx, self._topic.known_as, number, self._offsets[number], now, reach
+        ):
             raise Unavailable(f"another reader has moved {part.name}; run it again")

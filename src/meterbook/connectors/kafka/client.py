@@ -88,10 +88,10 @@ class Client:
         """Every partition, each a source by the time that this returns."""
         origin, numbers = self.layout()
         with log.database.read() as tx:
-            known = partitions.of_feed(tx, self.topic.feed)
+            known = partitions.of_topic(tx, self.topic.known_as)
         new = {number: self.kept(number).start for number in numbers if number not in known}
         if new or any(one.origin != origin for one in known.values()):
-            return partitions.declare(log, self.topic.feed, origin, new)
+            return partitions.declare(log, self.topic.known_as, origin, new)
         return known
 
     def mirror(self, offsets: Mapping[int, int]) -> None:

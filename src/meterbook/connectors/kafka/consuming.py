@@ -31,7 +31,11 @@ def consume(
 class _Member:
     def __init__(self, log: Log, client: Client, warn: Callable[[str], None]) -> None:
         self._log, self._client, self._warn = log, client, warn
-        self._feed, self._consumer, self._tally = client.topic.feed, client.consumer, Consumed()
+        self._known_as, self._consumer, self._tally = (
+            client.topic.known_as,
+            client.consumer,
+            Consumed(),
+        )
         self._own: set[int] = set()
         # Where each partition that is being read stands. One that is not here is paused.
         self._next: dict[int, int] = {}
@@ -121,7 +125,7 @@ class _Member:
                 if not error:
                     stretch.messages.append(message)
         if moved := [one for one in stretches.values() if one.stop > one.start]:
-            broken |= messages.commit(self._log, self._feed, moved, self._tally)
+            broken |= messages.commit(self._log, self._known_as, moved, self._tally)
             self._next |= {one.partition: one.stop for one in moved}
         if broken:
             self._pause(broken)
@@ -139,18 +143,18 @@ class _Member:
         kept = {number: self._client.kept(number) for number in self._own}
         for number, offsets in kept.items():
             at = self._next.get(number, known[number].next)
-            is_whole = offsets.start <= at <= offsets.stop
-            if not (is_whole or partitions.check_kept(self._log, self._feed, number, offsets)):
+            is_whole = offsets.start <= at <= offsets.stop and not known[number].loss
+            if not (is_whole or partitions.check_kept(self._log, self._known_as, number, offsets)):
                 self._pause([number])
             elif number not in self._next:
                 self._next[number] = known[number].next
                 self._start([number])
         ends = {number: offsets.stop for number, offsets in kept.items()}
-        partitions.found_ends(self._log, self._feed, ends, asked_at)
+        partitions.found_ends(self._log, self._known_as, ends, asked_at)
         if self._next:
             self._client.mirror(self._next)
         with self._log.database.read() as tx:
-            known = partitions.of_feed(tx, self._feed)
+            known = partitions.of_topic(tx, self._known_as)
         for loss in {known[number].loss or "" for number in self._own} - {"", *self._told}:
             self._told.add(loss)
             self._warn(loss)

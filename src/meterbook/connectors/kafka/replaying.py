@@ -44,11 +44,11 @@ def replay(
                     asked = [client.at(number, millis or 0)]
                     start = client.consumer.offsets_for_times(asked, PATIENCE)[0].offset
             if 0 <= start < kept.start:
-                name = partitions.name_of(topic.feed, number)
+                name = partitions.name_of(topic.known_as, number)
                 tally.lost = [*tally.lost, f"Kafka has nothing of {name} before {kept.start:,}"]
             wanted = range(max(start, kept.start) if start >= 0 else kept.stop, kept.stop)
             for stretch in _read(client, number, wanted) if wanted else ():
-                messages.replay(log, topic.feed, stretch, backfill, tally)
+                messages.replay(log, topic.known_as, stretch, backfill, tally)
     return tally
 
 

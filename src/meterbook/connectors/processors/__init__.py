@@ -1,1 +1,1 @@
-"""Payment processors. Each module has a class `Processor`, as `handing` describes it."""
+"""Payment processors. Each module has a class `Processor`, as `connectors.processor` describes."""

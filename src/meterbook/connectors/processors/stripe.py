@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property, partial
-from itertools import chain, count
+from itertools import chain
 from threading import Lock
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,7 +16,14 @@ import stripe
 from meterbook.addresses import is_loopback
 from meterbook.billing.documents import Invoice
 from meterbook.catalog.model import SyncRule
-from meterbook.connectors.handing import Failed, Parcel, Part, Remote, Unreachable, folded
+from meterbook.connectors.processor import (
+    Failed,
+    Outgoing,
+    OutgoingLine,
+    Remote,
+    Unreachable,
+    folded,
+)
 from meterbook.decimals import EXACT, plain
 from meterbook.errors import Refused
 from meterbook.instants import MICROSECOND, from_micros, to_micros
@@ -59,33 +66,33 @@ class Processor:
         addresses: Any = {"api": self._url} if self._url else {}
         return stripe.StripeClient(self._key, base_addresses=addresses, max_network_retries=0).v1
 
-    def fit(self, invoice: Invoice, parts: Sequence[Part]) -> Sequence[Part]:
-        code, fitted = invoice.currency, folded(parts, _MOST_ITEMS)
+    def fit(self, invoice: Invoice, lines: Sequence[OutgoingLine]) -> Sequence[OutgoingLine]:
+        code, fitted = invoice.currency, folded(lines, _MOST_ITEMS)
         for one in fitted:
             _minor(one.amount, code)
         if _minor(invoice.total, code) % 10 and _PLACES.get(code) == 3:
             raise Failed(f"Stripe cannot charge exactly {plain(invoice.total)} {code}")
         return fitted
 
-    def send(self, parcel: Parcel, begun: Callable[[str], None]) -> Remote | None:
+    def send(self, outgoing: Outgoing, begun: Callable[[str], None]) -> Remote | None:
         # First, so that a rival run that credits it meanwhile is found by the look that follows.
         corrected = None
-        if parcel.corrects and parcel.invoice.total < 0:
-            corrected = self._call(self._api.invoices.retrieve, parcel.corrects)
-        credit, found = _minor(parcel.invoice.total.copy_abs(), parcel.invoice.currency), None
-        if corrected and not (found := self._credit_note(parcel) or self._invoice(parcel)):
-            if corrected["status"] == "void" and parcel.invoice.cancels:
+        if outgoing.corrects and outgoing.invoice.total < 0:
+            corrected = self._call(self._api.invoices.retrieve, outgoing.corrects)
+        credit, found = _minor(outgoing.invoice.total.copy_abs(), outgoing.invoice.currency), None
+        if corrected and not (found := self._credit_note(outgoing) or self._invoice(outgoing)):
+            if corrected["status"] == "void" and outgoing.invoice.cancels:
                 return None
             given = (corrected[f"{when}_payment_credit_notes_amount"] for when in ("pre", "post"))
             if corrected["status"] != "void" and credit <= corrected["total"] - sum(given):
-                found = self._credit(parcel, corrected, credit)
+                found = self._credit(outgoing, corrected, credit)
         if found and found["object"] == "credit_note":
             return _remote(found)
         # Where there is no one invoice to credit, a negative one goes to the customer's balance.
-        return _remote(self._bill(parcel, begun))
+        return _remote(self._bill(outgoing, begun))
 
-    def _credit(self, parcel: Parcel, corrected: Object, amount: int) -> Object:
-        invoice = parcel.invoice
+    def _credit(self, outgoing: Outgoing, corrected: Object, amount: int) -> Object:
+        invoice = outgoing.invoice
         what = f"Cancels {invoice.cancels}" if invoice.cancels else f"Adjusts {invoice.period}"
         asked = {
             "invoice": corrected["id"],
@@ -95,13 +102,13 @@ class Processor:
             "metadata": _marks(invoice),
         }
         create = partial(self._call, self._api.credit_notes.create, asked)
-        return self._once(invoice, "credit", partial(self._credit_note, parcel), create)
+        return self._once(invoice, "credit", partial(self._credit_note, outgoing), create)
 
-    def _bill(self, parcel: Parcel, begun: Callable[[str], None]) -> Object:
-        invoice, number, api = parcel.invoice, str(parcel.invoice.number), self._api.invoices
+    def _bill(self, outgoing: Outgoing, begun: Callable[[str], None]) -> Object:
+        invoice, number, api = outgoing.invoice, str(outgoing.invoice.number), self._api.invoices
         sent_out = self._rule.collection == "send_invoice"
         asked = {
-            "customer": parcel.customer,
+            "customer": outgoing.customer,
             "currency": invoice.currency.lower(),
             "number": number if len(number) <= _LONGEST_NUMBER else None,
             "description": f"{number}: {invoice.period}",
@@ -114,13 +121,13 @@ class Processor:
             "metadata": _marks(invoice),
         }
         create = partial(self._call, api.create, asked)
-        draft = self._once(invoice, "draft", partial(self._invoice, parcel), create)
+        draft = self._once(invoice, "draft", partial(self._invoice, outgoing), create)
         if draft["status"] != "draft":
             return draft
         begun(draft["id"])
-        if draft["customer"] != parcel.customer:
+        if draft["customer"] != outgoing.customer:
             raise Failed(f"its draft {draft['id']} is another customer's; delete it at Stripe")
-        self._add_items(parcel, draft["id"])
+        self._add_items(outgoing, draft["id"])
 
         def finalized() -> Object | None:
             found = self._call(api.retrieve, draft["id"])
@@ -134,31 +141,31 @@ class Processor:
         finalize = partial(self._call, api.finalize_invoice, draft["id"], {"auto_advance": True})
         return self._once(invoice, f"{draft['id']}-finalize", finalized, finalize)
 
-    def _add_items(self, parcel: Parcel, draft: str) -> None:
-        invoice, api = parcel.invoice, self._api.invoice_items
+    def _add_items(self, outgoing: Outgoing, draft: str) -> None:
+        invoice, api = outgoing.invoice, self._api.invoice_items
 
         def items() -> dict[str | None, Object]:
             return {one["metadata"].get(_LINE): one for one in self._listed(api, invoice=draft)}
 
         there = items()
-        for place, part in enumerate(parcel.parts, 1):
+        for place, line in enumerate(outgoing.lines, 1):
             asked = {
-                "customer": parcel.customer,
+                "customer": outgoing.customer,
                 "invoice": draft,
                 "currency": invoice.currency.lower(),
-                "amount": _minor(part.amount, invoice.currency),
-                "description": part.description[:_LONGEST_DESCRIPTION],
+                "amount": _minor(line.amount, invoice.currency),
+                "description": line.description[:_LONGEST_DESCRIPTION],
                 "discountable": False,
                 "period": {  # Stripe's includes its end
-                    "start": _seconds(part.period.start),
-                    "end": _seconds(part.period.end - MICROSECOND),
+                    "start": _seconds(line.period.start),
+                    "end": _seconds(line.period.end - MICROSECOND),
                 },
-                "metadata": {_LINE: (line := str(place))},
+                "metadata": {_LINE: (mark := str(place))},
             }
-            if line not in there:
-                look = partial(lambda line: items().get(line), line)
+            if mark not in there:
+                look = partial(lambda mark: items().get(mark), mark)
                 create = partial(self._call, api.create, asked)
-                self._once(invoice, f"{draft}-{line}", look, create, has_looked=True)
+                self._once(invoice, f"{draft}-{mark}", look, create, has_looked=True)
 
     def _once(
         self,
@@ -172,23 +179,27 @@ class Processor:
 
         Every run tries the same keys in the same order, which keeps two at once from both creating.
         """
-        for attempt in count():
+        attempt = 0
+        while True:
             if (attempt or not has_looked) and (found := look()):
                 return found
             try:
                 return create(key=f"meterbook-{invoice.checksums.basis[:32]}-{step}-{attempt}")
             except _KeyUsed:
-                continue
-        raise AssertionError
+                attempt += 1
 
-    def _invoice(self, parcel: Parcel) -> Object | None:
-        begun = parcel.begun and self._fetched(parcel.begun)
+    def _invoice(self, outgoing: Outgoing) -> Object | None:
+        begun = outgoing.begun and self._fetched(outgoing.begun)
         # Not by search, which can be an hour behind.
-        theirs = self._listed(self._api.invoices, customer=parcel.customer, **_made(parcel.since))
-        return _ours(parcel.invoice, chain([begun] if begun else [], theirs))
+        theirs = self._listed(
+            self._api.invoices, customer=outgoing.customer, **_made(outgoing.since)
+        )
+        return _ours(outgoing.invoice, chain([begun] if begun else [], theirs))
 
-    def _credit_note(self, parcel: Parcel) -> Object | None:
-        return _ours(parcel.invoice, self._listed(self._api.credit_notes, invoice=parcel.corrects))
+    def _credit_note(self, outgoing: Outgoing) -> Object | None:
+        return _ours(
+            outgoing.invoice, self._listed(self._api.credit_notes, invoice=outgoing.corrects)
+        )
 
     def _fetched(self, invoice_id: str) -> Object | None:
         return self._call(self._api.invoices.retrieve, invoice_id, may_be_missing=True) or None
@@ -217,7 +228,8 @@ class Processor:
     def _call(
         self, method: Any, *arguments: object, key: str | None = None, may_be_missing: bool = False
     ) -> Object:
-        for pause in (*_BACKOFF, None):
+        pauses = iter(_BACKOFF)
+        while True:
             self._wait_for_turn()
             try:
                 answer = method(*arguments, options={"idempotency_key": key} if key else {})
@@ -226,14 +238,13 @@ class Processor:
                     raise _KeyUsed from None
                 if may_be_missing and error.http_status == 404:
                     return {}
-                if pause is None or error.http_status not in (None, 409, 429):
+                if error.http_status not in (None, 409, 429) or not (pause := next(pauses, 0)):
                     raise _explained(error) from None
                 time.sleep(pause * random.uniform(0.5, 1))
                 continue
             if _is_replay(answer.last_response.headers):  # what it made may since have been deleted
                 raise _KeyUsed
             return dict(answer.last_response.data)
-        raise AssertionError
 
     def _wait_for_turn(self) -> None:
         with self._turn:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import pyarrow.compute as pc
 from msgspec import Struct
@@ -14,7 +14,7 @@ from meterbook.event import Chunk
 from meterbook.instants import from_micros, to_micros
 from meterbook.log import archive, chain, imports, keys, set_aside, sources
 from meterbook.log.append import append, arrived
-from meterbook.log.archive import Archive, Manifest, Part
+from meterbook.log.archive import Archive, Kind, Manifest, Part
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.outcomes import Claim, Counts, Delivered, Judge, Mode
@@ -35,6 +35,7 @@ class Findings(Struct, frozen=True):
     others: Sequence[Chunk]  # rejects, and events of types that the database keeps
     outcomes: Sequence[Any]
     doubtful: Sequence[Any]
+    copies: Sequence[Any]
     hours: Sequence[Any]
 
 
@@ -49,13 +50,13 @@ def add_batch(
             Counts() if row["outcome"] == "doubtful" else Counts(**{row["outcome"]: row["events"]})
         )
         commit.reached(record, row["reach"])
-    folder = before.folder("aliases", found.batch)
-    if aliases := commit.judge_repeats():
-        folder.write("aliases", aliases)
-        folder.make_durable()
-    manifest = commit.manifest(
-        {**files, "aliases": {it: folder.checksum(it) for it in folder.names()}}
-    )
+    aliases, repeats = commit.judge_repeats()
+    for kind, lines in zip(("aliases", "repeats"), (aliases, repeats), strict=True):
+        folder = before.folder(cast(Kind, kind), found.batch)
+        if lines:
+            folder.write(kind, lines)
+        files = {**files, kind: folder.sealed()}
+    manifest = commit.manifest(files)
     summary = f"archived {manifest.events:,} events as the batch {found.batch}"
     seq = log.decide(tx, archive.ENTRY, summary, skip=found.parts[-1].last, **asdict(manifest))
     rows.add(tx, archived, [{**row, "seq": seq} for row in found.hours])
@@ -120,8 +121,12 @@ class _Commit:
             last_at=max((row["last_at"] for row in found.hours), default=0),
         )
 
-    def judge_repeats(self) -> list[bytes]:
-        """Those that are no exact copy, by the rules for any repeat. Gives the keys they claim."""
+    def _committed(self, seq: int) -> int:
+        uncommitted = self._found.uncommitted
+        return seq - uncommitted + self._base if seq > uncommitted else seq
+
+    def judge_repeats(self) -> tuple[list[bytes], list[bytes]]:
+        """Those that are no exact copy, by the rules for any repeat. Gives aliases and repeats."""
         events = [self._delivered(row["line"]) for row in self._found.doubtful]
         doubtful, versions = {one.seq for one in events}, Versions([self._tx])
         claims: dict[bytes, Claim] = {}
@@ -129,8 +134,7 @@ class _Commit:
         for event, row in zip(events, self._found.doubtful, strict=True):
             for key, side in zip(event.keys, "ab", strict=False):
                 seq, at, data = (row[f"{side}_{name}"] for name in ("seq", "at", "data"))
-                seq -= self._found.uncommitted - self._base if seq > self._found.uncommitted else 0
-                if seq not in doubtful:  # else the judge will come to it
+                if (seq := self._committed(seq)) not in doubtful:  # else the judge will come to it
                     claims[key] = seq, 0
                     if data and seq not in revised:
                         data = archive.canonical([data])[0].as_py()
@@ -143,7 +147,12 @@ class _Commit:
         for event, _ in judge.conflicts:
             by_id[event.import_id].counts.conflict += 1
         set_aside.keep_conflicts(self._tx, judge.conflicts, self._base)
-        return [b"%d\t%s" % (seq, key) for key, (seq, _) in judge.new_claims.items()]
+        again = {(event.import_id, origin) for event, origin in judge.duplicates}
+        again |= {
+            (self.records[it["part"]].id, self._committed(it["seq"])) for it in self._found.copies
+        }
+        aliases = [b"%d\t%s" % (seq, key) for key, (seq, _) in judge.new_claims.items()]
+        return aliases, [b"%d\t%d" % one for one in sorted(again)]
 
     def _delivered(self, line: str) -> Delivered:
         n, customer, kind, at, name, _, second, data = line.split("\t")

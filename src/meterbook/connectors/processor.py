@@ -27,16 +27,16 @@ class Unreachable(Failed):
     """Nor is it likely to, for anyone, just now."""
 
 
-class Part(Struct, frozen=True):
+class OutgoingLine(Struct, frozen=True):
     description: str
     amount: Decimal
     period: Span
     is_tax: bool = False
 
 
-class Parcel(Struct, frozen=True, kw_only=True):
+class Outgoing(Struct, frozen=True, kw_only=True):
     invoice: Invoice
-    parts: Sequence[Part]
+    lines: Sequence[OutgoingLine]
     customer: str  # the processor's id for them
     corrects: str | None  # its id for the document that this one amends or cancels
     begun: str | None  # its id for this one, if an earlier try came that far
@@ -64,10 +64,10 @@ class Processor(Protocol):
     def is_live(self) -> bool:
         """Whether its key moves real money. It refuses if there is no key."""
 
-    def fit(self, invoice: Invoice, parts: Sequence[Part]) -> Sequence[Part]:
-        """The parts as it would send them. It needs no key."""
+    def fit(self, invoice: Invoice, lines: Sequence[OutgoingLine]) -> Sequence[OutgoingLine]:
+        """The lines as it would send them. It needs no key."""
 
-    def send(self, parcel: Parcel, begun: Callable[[str], None]) -> Remote | None:
+    def send(self, outgoing: Outgoing, begun: Callable[[str], None]) -> Remote | None:
         """However often it is called and wherever it is cut short, one document results.
 
         None results if it cancels one that is void there.
@@ -104,13 +104,13 @@ class Link(Struct, frozen=True):
         return None if self.sandbox else time
 
 
-def parts_of(document: Document) -> list[Part]:
+def lines_of(document: Document) -> list[OutgoingLine]:
     """Its lines, each with the period that it is for."""
     basis = document.basis
     charges = [*basis.charges(), *(one.charge for one in basis.draws())]
     periods = {one.period.start: one.period for one in reversed(charges)}
     return [
-        Part(
+        OutgoingLine(
             line.description + (f" ({shown(line.quantity)})" if line.meter else ""),
             line.amount,
             periods[start]
@@ -122,12 +122,12 @@ def parts_of(document: Document) -> list[Part]:
     ]
 
 
-def folded(parts: Sequence[Part], most: int) -> list[Part]:
+def folded(lines: Sequence[OutgoingLine], most: int) -> list[OutgoingLine]:
     """At most that many. The last give way to one for each period, and tax stays apart."""
-    if len(parts) <= most:
-        return list(parts)
-    taxes, kept = [one for one in parts if one.is_tax], [one for one in parts if not one.is_tax]
-    room, rest = most - len(taxes), defaultdict[Span, list[Part]](list)
+    if len(lines) <= most:
+        return list(lines)
+    taxes, kept = [one for one in lines if one.is_tax], [one for one in lines if not one.is_tax]
+    room, rest = most - len(taxes), defaultdict[Span, list[OutgoingLine]](list)
     while kept and len(kept) + len(rest) > room:
         rest[kept[-1].period].append(kept.pop())
     groups = [rest[period] for period in sorted(rest)]
@@ -136,8 +136,8 @@ def folded(parts: Sequence[Part], most: int) -> list[Part]:
     return [*kept, *map(_as_one, groups), *taxes]
 
 
-def _as_one(parts: Sequence[Part]) -> Part:
-    if len(parts) == 1:
-        return parts[0]
-    span = Span(min(one.period.start for one in parts), max(one.period.end for one in parts))
-    return Part(f"{len(parts):,} more lines", total(one.amount for one in parts), span)
+def _as_one(lines: Sequence[OutgoingLine]) -> OutgoingLine:
+    if len(lines) == 1:
+        return lines[0]
+    span = Span(min(one.period.start for one in lines), max(one.period.end for one in lines))
+    return OutgoingLine(f"{len(lines):,} more lines", total(one.amount for one in lines), span)

@@ -1,0 +1,155 @@
+"""Prints docs/catalog-keys.md. The keys are the parser's own: each must have words here."""
+
+from unittest.mock import patch
+
+from meterbook.catalog import parse
+from meterbook.catalog.section import Section
+
+# One of each table. The parser asks every table for every key that it may have.
+SAMPLE = """
+    sources.NAME = {}
+    meters.NAME = {}
+    sync.stripe = {}
+    flink = {}
+    default_subscription = {}
+    plans.NAME.prices = [{ tiers = [{}] }]
+    customers.ID.subscriptions = [{ changes = [{}] }]
+"""
+PREFACE = """\
+# Catalog keys
+
+<!-- Made by `make docs`. Change tools/catalog_reference.py instead. -->
+
+[The catalog](catalog.md) has examples. A key that is not here is an error.
+
+| kind of value | written as |
+| --- | --- |
+| amount | `49`, `0.50` or `"0.50"`; always read as a decimal, and never negative |
+| percentage | `"8.5%"`, with the sign |
+| duration | `"90m"`, `"6h"`, `"1d12h"`; also `s` and `w` |
+| time | `2026-03-01` or `2026-03-01T12:00:00`, in the customer's zone unless it has an offset |
+| field | `tokens`; `usage.tokens` nests; `` `odd.name` `` is taken as it is |"""
+ON_INVOICES = "shown on invoices"
+SERIES = {
+    "prefix": "`INV-` and `CN-` by default",
+    "first": "the first number, by default 1. Once a series has begun, another needs a new prefix",
+    "digits": "6 by default",
+}
+SUBSCRIBING = {
+    "plan": "required",
+    "start": "a time; required",
+    "align": '`"calendar"`, the default, or `"start"`',
+    "discount": "a percentage off the fee and usage",
+}
+WORDS = {
+    "policy": {
+        "grace": 'how far past a period\'s end the watermark must be; `"6h"` by default',
+        "max_age_periods": "the age bound, 2 by default; with 0, late usage is never billed",
+        "review_above": 'the size bound, as a part of the first invoice; `"20%"` by default',
+        "review_floor": "the least that the size bound can be; 100 minor units by default",
+        "adjustments": '`"next_invoice"`, the default, or `"amendment"`',
+        "issue": '`"automatic"`, the default; or `"manual"`: the server prepares previews,'
+        " and a person runs the close",
+    },
+    "seller": {
+        **dict.fromkeys(["name", "tax_id"], ON_INVOICES),
+        **dict.fromkeys(["address", "footer"], "text, or a list of lines"),
+        "payment_terms": '`"Net 30"` by default; `"14 days"` and `"Due on receipt"` also do',
+    },
+    "numbering.invoice": SERIES,
+    "sources.NAME": {
+        "position": '`"events"`, the default; `"heartbeats"`, where many producers share it;'
+        ' `"partitions"`, for [a Kafka topic](kafka.md#partitions-and-the-close); or `"ignored"`',
+        "idle_after": "a duration: once silent for so long, it stands that far behind the present",
+    },
+    "meters.NAME": {
+        "event": "the type that it reads; required",
+        "aggregation": "`sum`, `count`, `unique_count`, `time_weighted`, `max`, `min`, `avg`"
+        " or `latest`; required",
+        "value": "a field. All but `count` need this or a formula",
+        "formula": "`+ - *`, `min`, `max`, brackets, constants and fields",
+        "default": "stands in for a field that is missing, null or empty. An event that has the"
+        " value only in another spelling, as `Tokens` for `tokens`, stays unreadable",
+        "where": 'every field must have one of its values; `""` matches a missing one',
+        "unless": "leaves out an event that matches the whole table, or any table of a list",
+        "dimensions": "the fields that prices may choose by, and that invoices break usage down by",
+        "description": "its name on invoices",
+    },
+    "plans.NAME": {
+        "currency": "an ISO 4217 code; required",
+        "interval": "`hour`, `day`, `week`, `month` (the default), `quarter` or `year`",
+        **dict.fromkeys(["fee", "minimum"], "an amount, for a whole period"),
+        "fee_timing": '`"arrears"`, the default, or [`"advance"`](contracts.md#fees-in-advance)',
+        "description": "the fee's name on invoices",
+        "prices": "a list; usage goes to the first that takes it",
+        "policy": "overrides any of `[policy]`. A period has the policy of its last plan",
+        "extends": "inherits all but `description`, `replaces` and `from`. Its own prices come"
+        " first, and drop any that they wholly shadow",
+        "replaces": "takes over from that plan. Plans that extend the old one are not affected",
+        "from": "the time at which it does",
+    },
+    "plans.NAME.prices[0]": {
+        "meter": "required",
+        "where": "the values of its dimensions that this price takes",
+        "model": "`unit` (the default), `graduated`, `volume` or `package`",
+        "price": "of `per` units, or of a package",
+        "per": "1 by default; it also holds for tiers",
+        "size": "the units in a package",
+        "tiers": "a list, for `graduated` and `volume`",
+        "included": "free units in each period",
+        "description": "its name on invoices",
+    },
+    "plans.NAME.prices[0].tiers[0]": {
+        "up_to": "cumulative and inclusive; the last tier has none",
+        "price": "a tier needs this, `flat` or both",
+        "flat": "added once the tier is entered",
+    },
+    "customers.ID": {
+        **dict.fromkeys(["name", "address", "tax_id", "po_number", "note"], ON_INVOICES),
+        "timezone": "UTC by default",
+        "tax": "a percentage, on every line",
+        "hold": "`true` stops all their documents",
+        "spend_thresholds": "amounts, before tax; a [webhook](api.md#webhooks) says when a"
+        " period's spend reaches each",
+        "external_ids": "a table or a list of their ids in other systems. Only [other billers'"
+        " calls](producers.md#other-billers-sdks) may name a customer by them, and `stripe` says"
+        " [whom to collect from](stripe.md)",
+        "metadata": "a table of your own, kept with the customer",
+        "subscriptions": "a list; where it is given, it is all of them",
+    },
+    "customers.ID.subscriptions[0]": SUBSCRIBING
+    | {
+        "end": "a time",
+        "bill_from": "the start of the first period to invoice; earlier ones were billed elsewhere",
+        "changes": "a list of later plans, with the same currency and interval",
+    },
+    "customers.ID.subscriptions[0].changes[0]": {"at": "a time; required", "plan": "required"},
+    "default_subscription": SUBSCRIBING,
+    "sync.stripe": {"collection": '`"send_invoice"`, the default, or `"charge_automatically"`'},
+    "flink": {
+        "types": "the event types that [Flink](flink.md) keeps and meters; required",
+        "archive": "a path from the root, or an address such as `s3://bucket/archive`; required",
+        "local_up_to": "so many events are metered with no job; 1,000,000 by default",
+    },
+}
+# Tables that only hold others, or that have the keys of another.
+UNLISTED = {"", "numbering", "numbering.credit_note", "plans.NAME.policy", "sync"}
+
+
+def main():
+    asked = {}
+    with patch.object(Section, "finish", lambda one: asked.update({one.path: set(one._asked)})):
+        parse.parse(SAMPLE)
+    keys = {path: its for path, its in asked.items() if path not in UNLISTED}
+    assert keys == {path: set(words) for path, words in WORDS.items()}, keys
+    print(PREFACE)
+    for path, words in WORDS.items():
+        also = " and `numbering.credit_note`" * (words is SERIES)
+        print(f"\n## `{path.replace('[0]', '')}`{also}\n\n| key | |\n| --- | --- |")
+        for meaning in dict.fromkeys(words.values()):
+            names = ", ".join(f"`{key}`" for key in words if words[key] == meaning)
+            print(f"| {names} | {meaning} |")
+
+
+if __name__ == "__main__":
+    main()
