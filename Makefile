@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-web test test-flink simulate bench lint check docs screenshot pins
+.PHONY: demo demo-web test test-long test-flink simulate bench lint check docs screenshot pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
@@ -9,8 +9,15 @@ demo: .venv/run
 demo-web: .venv/run
 	$(BIN)/python tools/demo_web.py $(ARGS)
 
+# One worker more than there are cores, since some tests wait. Many start Python, so compile first.
+WORKERS ?= $(shell $(BIN)/python -c 'import os; print(min(os.cpu_count() + 1, 9))')
+
 test: .venv/dev
-	$(BIN)/pytest -n auto $(ARGS)
+	@$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+test-long:
+	$(MAKE) test ARGS="-m long $(ARGS)"
 
 # The jobs are small, so the JVM's optimizing compiler would only take a core.
 test-flink: .venv/dev

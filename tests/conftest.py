@@ -1,4 +1,5 @@
 import decimal
+import gc
 import os
 import shutil
 from contextlib import ExitStack
@@ -21,6 +22,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that has been imported
 
 
 @pytest.fixture(autouse=True)

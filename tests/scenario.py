@@ -6,12 +6,14 @@ import shlex
 import subprocess
 import sys
 from datetime import UTC, datetime
+from functools import cache
 from itertools import count
 from pathlib import Path
 
 import pyarrow as pa
+import pytest
+import typer.testing
 from sqlalchemy import text, update
-from typer.testing import CliRunner
 
 from meterbook import Books, Manner
 from meterbook.cli import app
@@ -21,6 +23,17 @@ from meterbook.log.scope import Scope
 from meterbook.storage import schema
 
 _ids = count(1)
+typer.testing._get_command = cache(typer.testing._get_command)  # or each call builds every command
+
+
+def long(*case):
+    return pytest.param(*case, marks=pytest.mark.long)
+
+
+def first_on(database, fixture="shop"):
+    """For a slow test: `make test` runs it on this database, and `make test-long` on the other."""
+    (other,) = {"sqlite", "postgresql"} - {database}
+    return pytest.mark.parametrize(fixture, [database, long(other)], indirect=True)
 
 
 def time(when):
@@ -128,7 +141,9 @@ class Cli:
         return self
 
     def __call__(self, line, status=0, stdin=None):
-        result = CliRunner().invoke(app, shlex.split(line), stdin, self.env, catch_exceptions=False)
+        result = typer.testing.CliRunner().invoke(
+            app, shlex.split(line), stdin, self.env, catch_exceptions=False
+        )
         assert result.exit_code == status, result.output
         return result
 

@@ -1,9 +1,11 @@
 """Servers on loopback for tests: the real command, or the same server on a thread."""
 
 import json
+import multiprocessing
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -24,6 +26,10 @@ from meterbook.api.helpers import Whereabouts
 from meterbook.server.serving import server_of
 
 _numbers = count()
+# A helper that is spawned takes seconds to import everything. The real command still does that.
+helpers._PROCESSES = multiprocessing.get_context("forkserver")
+helpers._PROCESSES.set_forkserver_preload(["meterbook.server.serving", "served", "alembic.command"])
+_TLS = ssl.create_default_context()  # unused, but slow to make for each client
 
 
 def eventually(found, seconds=60):
@@ -67,7 +73,9 @@ class Site:
 
     def with_key(self, key):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        client = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False)
+        client = httpx.Client(
+            base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=_TLS
+        )
         return self._stack.enter_context(client)
 
     def __getattr__(self, scope):

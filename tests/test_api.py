@@ -12,7 +12,7 @@ from meterbook import Refused
 from meterbook.api import app
 from meterbook.monitor.rota import Rota
 from meterbook.server.routine import LANES
-from scenario import catalog, lines, use
+from scenario import catalog, lines, long, use
 from served import Process
 
 PLANS = """
@@ -148,7 +148,7 @@ FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*)"
 FOR_READ = r"GET .*"
 FOR_APPROVE = (
     r"GET .*|POST /v1/(close|reconciliations|charges|credits"
-    r"|(reviews|backfills|portal-links|one-offs|grants|invoices|payments).*)"
+    r"|(reviews|backfills|portal-links|one-offs|prepaid|invoices|sync).*)"
 )
 
 
@@ -214,8 +214,9 @@ def test_metrics(site):
     assert {key: found.get(key) for key in expected} == expected
 
 
-@pytest.mark.parametrize("new_location", ["postgresql"], indirect=True)  # the stricter of the two
-def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(shop, tmp_path):
+@pytest.mark.parametrize("shop", ["postgresql"], indirect=True)  # the stricter of the two
+@pytest.mark.parametrize("phases", ["fuzzing", long("coverage")])
+def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(shop, tmp_path, phases):
     shop.terms(catalog())
     shop.send(use(100, "03-10"), {**use(1, "03-10", "")}, source="api")
     shop.close_on("04-02")
@@ -227,8 +228,8 @@ def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(shop, tm
             *(f"{server.site.url}/openapi.json", "--seed=1", "--no-color", "--no-shrink"),
             f"--header=Authorization: Bearer {server.site.key('admin', 'api')}",
             "--checks=not_a_server_error,response_schema_conformance,content_type_conformance",
-            f"--max-examples={os.environ.get('METERBOOK_TEST_EXAMPLES', 5)}",
-            "--phases=coverage,fuzzing",
+            f"--max-examples={os.environ.get('METERBOOK_TEST_EXAMPLES', 3)}",
+            f"--phases={phases}",
         ]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from meterbook import Refused
-from scenario import Shop, catalog, outcomes, time, totals, use, write
+from scenario import Shop, catalog, first_on, outcomes, time, totals, use, write
 
 ROOT = Path(__file__).parents[1]
 
@@ -135,6 +135,7 @@ REPORTS = [
 ]
 
 
+@first_on("sqlite", "new_location")
 def test_every_report_is_text_json_and_csv_and_users_text_stays_text(run):
     hostile = "=cmd|' /C calc'!A0"
     run("customers change acme --name '@SUM(1) \x1b[2J[bold]'")

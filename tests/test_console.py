@@ -20,7 +20,7 @@ from meterbook.monitor import figures
 from meterbook.monitor.rota import Rota
 from meterbook.server.routine import LANES
 from meterbook.storage import schema
-from scenario import Shop, catalog, drop_guard, lines, use
+from scenario import Shop, catalog, drop_guard, first_on, lines, use
 
 HOSTILE = '"><img src=x onerror=alert(1)>/../{{7*7}}&é'
 OTHER = (
@@ -224,6 +224,7 @@ def kind_of(address):
     return re.sub(r"\d+|=[^&]*", "", address)
 
 
+@first_on("sqlite")
 def test_hostile_text_stays_text_on_every_page_that_links_reach(any_site, page):
     site, shop = any_site, any_site.shop
     meter = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["note"]'
@@ -263,6 +264,7 @@ def test_hostile_text_stays_text_on_every_page_that_links_reach(any_site, page):
     assert all(one.startswith(site.url) for one in asked)
 
 
+@pytest.mark.long
 def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
     demo_books.make(location := str(tmp_path / "demo.db"))
     monkeypatch.setitem(figures.SMALL, "events", 0)
@@ -316,5 +318,5 @@ def test_a_grant_a_credit_and_a_reissue_from_the_customers_page(site, browser):
     page.get_by_role("button", name="Reissue").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Invoice INV-000002")
     page.goto(site.url + site.shop.portal.create("acme").path)
-    expect(page.locator("section", has_text="Prepaid credit")).to_contain_text("40.00 USD")
+    expect(page.locator("section", has_text="Prepaid money")).to_contain_text("40.00 USD")
     page.close()

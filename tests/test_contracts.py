@@ -11,7 +11,7 @@ from sqlalchemy import text
 from meterbook import Manner, Refused, verify_bundle
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
-from scenario import Shop, catalog, lines, time, totals, use
+from scenario import Shop, catalog, lines, long, time, totals, use
 
 LENIENT = "review_floor = 1000"
 ADVANCE = 'fee = 31\nfee_timing = "advance"'
@@ -222,7 +222,7 @@ def test_a_fee_is_refunded_if_its_subscription_is_taken_away(lite):
     assert ledger(lite) == {}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 12))])
 def test_in_advance_comes_to_the_same_as_in_arrears(tmp_path, seed):
     """Through changes of plan, discount and tax, at any times, with any grant."""
     paid = []
@@ -357,13 +357,13 @@ def test_documents_of_no_period_can_be_shown_in_every_way(lite, tmp_path):
 def test_a_request_that_is_sent_again_adds_nothing(site):
     asked = {"customer": "acme", "amount": "50", "reason": "top-up"}
     http = site.approve
-    for route in ("grants", "credits", "charges"):
+    for route in ("prepaid", "credits", "charges"):
         first, again = (
             http.post(f"/v1/{route}", json=asked, headers={"Idempotency-Key": route}).json()
             for _ in range(2)
         )
         assert first == again
-    assert [one["available"] for one in http.get("/v1/grants").json()["data"]] == ["50.00"]
+    assert [one["available"] for one in http.get("/v1/prepaid").json()["data"]] == ["50.00"]
     assert [one["amount"] for one in http.get("/v1/one-offs").json()["data"]] == [
         "-50.00",
         "50.00",

@@ -81,7 +81,12 @@ def commands_of(page):
 
 
 @pytest.mark.parametrize(
-    "page", [it.name for it in sorted(ROOT.glob("docs/*.md")) if commands_of(it.name)]
+    "page",
+    [
+        one.name
+        for one in sorted(ROOT.glob("docs/*.md"))
+        if commands_of(one.name) and one.name != "commands.md"
+    ],
 )
 def test_every_other_command_in_the_docs(checkout, page):
     kafka = brokers.Kafka() if page == "kafka.md" else None
@@ -124,3 +129,10 @@ def test_the_sdk_example_runs(site, checkout):
     site.at(f"{datetime.now(UTC):%Y-%m-%dT%H:%M}")
     exec(example, {"url": site.url, "key": site.key("ingest")})
     assert [one.id for one in site.shop.events.list()] == ["req-81"]
+
+
+def test_each_commands_own_example_parses():
+    examples = commands_of("commands.md")
+    for line in examples:
+        parsed(line.partition(" > ")[0])
+    assert len(examples) > 20

@@ -19,7 +19,17 @@ from meterbook.log import segments
 from meterbook.log.events import current_view
 from meterbook.log.scope import Scope
 from meterbook.storage import schema
-from scenario import catalog, drop_guard, lines, rewrite_last_segment, start, totals, use, write
+from scenario import (
+    catalog,
+    drop_guard,
+    first_on,
+    lines,
+    rewrite_last_segment,
+    start,
+    totals,
+    use,
+    write,
+)
 
 
 def killed_after(module, function, calls):
@@ -44,6 +54,7 @@ def finish(process):
 
 
 @pytest.mark.parametrize("ids", [["--id", "n"], ["--id-from-content"]])
+@first_on("sqlite")
 def test_kill_in_mid_import_then_the_same_command(shop, tmp_path, ids):
     shop.terms(catalog())
     rows = "".join(
@@ -87,6 +98,7 @@ def test_kill_in_mid_close_then_the_same_command(shop):
     assert shop.close().issued == []
 
 
+@first_on("postgresql")
 def test_four_closes_at_once_issue_one_invoice(shop, tmp_path):
     shop.terms(catalog())
     shop.send(use(100, "03-10"), use(1, "04-02"), source="api")

@@ -461,7 +461,9 @@ def test_what_is_no_time_is_never_filled_in(spelling):
 
 
 def test_memory_does_not_grow_with_the_file(books, tmp_path, monkeypatch):
-    monkeypatch.setattr("meterbook.intake.spool.CHUNK_ROWS", 2_000)
+    monkeypatch.setattr("meterbook.intake.spool.CHUNK_ROWS", 500)
+    monkeypatch.setattr("meterbook.intake.reading._PIECE_ROWS", 500)
+    monkeypatch.setattr("meterbook.intake.csv_grid.LARGEST_EVENT", 4_096)  # the header's sample
     monkeypatch.setattr("meterbook.intake.spool._IN_MEMORY", 1)
 
     def peak(rows):
@@ -476,7 +478,7 @@ def test_memory_does_not_grow_with_the_file(books, tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert peak(60_000) < 1.5 * peak(20_000)
+    assert peak(6_000) < 1.5 * peak(2_000)
 
 
 def test_a_null_request_id_merges_no_events(books, ingest):

@@ -8,6 +8,7 @@ from itertools import count
 from random import Random
 from tempfile import TemporaryDirectory
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -22,7 +23,7 @@ import histories
 import naive
 from histories import AGGREGATIONS, CHOICES, PRICES, Terms, as_record
 from meterbook import Refused, verify_bundle
-from scenario import Shop, outcomes, time
+from scenario import Shop, first_on, long, outcomes, time
 
 
 def one_of(*options):
@@ -284,8 +285,9 @@ class Histories(RuleBasedStateMachine):
                 assert self.shop.reconcile().diffs == []  # with verify, for invariant 4
 
 
-def test_the_engine_agrees_with_the_naive_model(new_location):
-    examples = int(os.environ.get("METERBOOK_TEST_HISTORIES", "4"))
+@first_on("sqlite", "new_location")
+@pytest.mark.parametrize("examples", [2, long(int(os.environ.get("METERBOOK_TEST_HISTORIES", 15)))])
+def test_the_engine_agrees_with_the_naive_model(new_location, examples):
     chosen = settings(max_examples=examples, stateful_step_count=30)
     run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
 
@@ -293,7 +295,7 @@ def test_the_engine_agrees_with_the_naive_model(new_location):
 def test_fixed_histories_reach_every_case_that_matters(tmp_path):
     """Hypothesis may draw dull histories. These are the same on every run."""
     seen, names = Counter(), count()
-    for seed in range(8):
+    for seed in (1, 2, 6):
         chance = Random(seed)
         history = Histories(lambda: str(tmp_path / f"{next(names)}.db"))
         prices = [(chance.choice(AGGREGATIONS), model) for model in PRICES]

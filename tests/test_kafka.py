@@ -14,7 +14,7 @@ from meterbook.connectors.kafka import client
 from meterbook.intake import messages
 from meterbook.intake.messages import Consumed, Stretch
 from meterbook.log import partitions
-from scenario import catalog, outcomes, start, time, totals, use, write
+from scenario import catalog, first_on, outcomes, start, time, totals, use, write
 from served import eventually
 
 
@@ -68,6 +68,7 @@ def test_a_partition_is_idle_only_while_a_live_consumer_is_at_its_end(lite, kafk
     assert lite.at("04-05").close().waiting_for == [f"usage/{n}" for n in range(4)]
 
 
+@first_on("postgresql")
 def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
     shop.at("04-02").terms(catalog())
     events = [use(n, "03-10") for n in range(1, 2_001)]

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from meterbook import FileOptions, InvalidFile, bill
-from scenario import outcomes, write
+from scenario import long, outcomes, write
 
 OUTPUT_BY_MONTH = [226_554, 1_253_504, 538_069, 1_115_769, 509_099, 854_001, 498_073]
 CURSOR = {"map": {"occurred_at": "Date"}, "set": {"customer": "me", "type": "use"}}
@@ -53,7 +53,7 @@ def test_azure(public_data, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("files", "revised"), [("cursor-daily-exports/*.csv", 234), ("cursor-usage-events.csv", 0)]
+    ("files", "revised"), [long("cursor-daily-exports/*.csv", 234), ("cursor-usage-events.csv", 0)]
 )
 def test_cursor(public_data, tmp_path, files, revised):
     config = sums(tmp_path, ("Output Tokens", 1), ("Total Tokens", 1))
@@ -68,6 +68,7 @@ def test_cursor(public_data, tmp_path, files, revised):
     assert sum(one.events for one in result.unbilled if one.reason == "conflict") == revised
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ids", [{"id": ["Date"]}, {"id_from_content": True}])
 def test_cursor_as_corrections(public_data, lite, tmp_path, ids):
     lite.apply(sums(tmp_path, ("Cost", 1), more='unless = { Cost = "Included" }'))
@@ -114,7 +115,7 @@ def test_umts(public_data, tmp_path):
     [
         ("azure-llm-2023-code.csv", 8_819),
         ("cursor-usage-events.csv", 1_480),
-        ("ooo-umts-d3.csv", 9_600),
+        long("ooo-umts-d3.csv", 9_600),
     ],
 )
 def test_draft(public_data, cli, name, events):

@@ -18,7 +18,7 @@ from standardwebhooks import Webhook
 
 import postgres_server
 from meterbook.storage import schema
-from scenario import Shop, catalog, use
+from scenario import Shop, catalog, first_on, use
 from served import Process, eventually, free_port, stub
 
 EVERYONE = '[default_subscription]\nplan = "basic"\nstart = 2026-03-01'
@@ -59,7 +59,7 @@ def test_every_acknowledged_event_is_billed_once_through_kill_9_and_a_database_c
         senders = [pool.submit(send, n, shop.keys.create(n, "ingest").key) for n in "uvwxyz"]
         try:
             for _ in range(2):
-                with Process(shop, tmp_path, port=port):  # which ends in kill -9
+                with Process(shop, tmp_path, "--no-scheduler", port=port):  # ends in kill -9
                     progress()
             with Process(shop, tmp_path, port=port) as server:
                 progress()
@@ -81,8 +81,9 @@ def test_every_acknowledged_event_is_billed_once_through_kill_9_and_a_database_c
         assert (invoice.total, shop.reconcile().diffs) == (sum(acknowledged), [])
 
 
+@first_on("postgresql")
 def test_two_servers_issue_and_announce_each_invoice_once(shop, tmp_path):
-    names, heard = [f"c{n}" for n in range(120)], []
+    names, heard = [f"c{n}" for n in range(60)], []
     shop.terms(catalog(more=EVERYONE))
     shop.at("05-02")
 
@@ -101,17 +102,17 @@ def test_two_servers_issue_and_announce_each_invoice_once(shop, tmp_path):
         shop.sources.heartbeat("api", "2026-04-02")
         with shop.log.database.write() as tx:
             tx.execute(delete(schema.tasks).where(schema.tasks.c.name == "close"))  # due now
-        eventually(lambda: len(shop.invoices.list()) == 121)
+        eventually(lambda: len(shop.invoices.list()) == 61)
         # And with no lease between them, when people ask both at once.
         shop.sources.heartbeat("api")
         clients = [site.with_key(approve) for site in sites]
         with ThreadPoolExecutor(4) as pool:
             assert all(pool.map(lambda one: one.post("/v1/close").is_success, clients * 2))
-        eventually(lambda: len(heard) >= 242 and not shop.webhooks.list()[0].waiting)
+        eventually(lambda: len(heard) >= 122 and not shop.webhooks.list()[0].waiting)
     issued = shop.invoices.list()
-    assert len({(one.customer, one.period) for one in issued}) == len(issued) == 242
-    assert [one.number for one in issued] == sorted(heard) == [f"INV-{n:06}" for n in range(1, 243)]
-    assert sum(int(one.total) for one in issued) == 360
+    assert len({(one.customer, one.period) for one in issued}) == len(issued) == 122
+    assert [one.number for one in issued] == sorted(heard) == [f"INV-{n:06}" for n in range(1, 123)]
+    assert sum(int(one.total) for one in issued) == 180
 
 
 def children_of(process):

@@ -5,9 +5,11 @@ import sys
 from itertools import count
 from pathlib import Path
 
+from scenario import first_on
 from simulation.company import Company
 
 
+@first_on("sqlite", "new_location")
 def test_a_simulated_year_misbills_nothing(new_location, tmp_path, request):
     company = Company(2 if "sqlite" in request.node.name else 3, new_location, tmp_path)
     money = company.run()

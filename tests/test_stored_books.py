@@ -42,4 +42,4 @@ def test_they_verify_and_the_next_month_closes(stored):
     stored.reviews.approve(stored.reviews.list()[0].id, reason="real")
     stored.backfills.approve("old logs", "found")
     assert totals(stored.close_on("06-02")) == ["0", "77.00"]
-    assert (len(stored.payments.list()), differences(stored)) == (6, [])
+    assert (len(stored.sync.list()), differences(stored)) == (6, [])

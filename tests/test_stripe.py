@@ -35,7 +35,7 @@ def march(shop, units=100, **terms):
 
 
 def sync(shop, *numbers, **how):
-    return shop.payments.sync("stripe", *numbers, **how)
+    return shop.sync.run("stripe", *numbers, **how)
 
 
 def test_an_adjustment_keeps_its_own_period_and_the_payment_comes_back(shop, stripe):
@@ -59,7 +59,7 @@ def test_an_adjustment_keeps_its_own_period_and_the_payment_comes_back(shop, str
         [],
         [("INV-000001", "paid")],
     )
-    assert [one.number for one in shop.payments.list()] == ["INV-000002"]
+    assert [one.number for one in shop.sync.list()] == ["INV-000002"]
     assert [one.waiting for one in shop.webhooks.list()] == [1]
     assert shop.reconcile().diffs == []
 
@@ -88,7 +88,7 @@ def test_a_fault_at_each_step_leaves_one_right_document(lite, stripe, tmp_path, 
                 stripe.keys.clear()
             assert not sync(shop).failed
             assert stripe.documents() == BOTH
-            assert [one.state for one in shop.payments.list(all=True)] == ["open", "credited"]
+            assert [one.state for one in shop.sync.list(all=True)] == ["open", "credited"]
 
 
 class Crash(BaseException):
@@ -125,8 +125,8 @@ def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets
 def test_the_command_is_killed_once_stripe_has_finalized(lite, stripe):
     invoice_and_credit_note(lite)
     prelude = (
-        "import os; from meterbook.connectors.sync import Sync\n"
-        "Sync._record = lambda *_: os.kill(os.getpid(), 9)"
+        "import os; from meterbook.connectors.sending import Sending\n"
+        "Sending._record = lambda *_: os.kill(os.getpid(), 9)"
     )
     with start(lite, "sync", "stripe", prelude=prelude) as killed:
         assert killed.wait() == -9
@@ -191,7 +191,7 @@ def test_what_cannot_be_sent_exactly_waits_for_a_person(lite, stripe, currency, 
     lite.one_offs.charge("acme", 60, "setup", now=True)
     result = sync(lite)
     assert (f"exactly {units} {currency}" in result.failed[0].error, result.waiting) == (True, 1)
-    lite.payments.skip("INV-000001", "paid by transfer")
+    lite.sync.skip("INV-000001", "paid by transfer")
     assert [one.number for one in sync(lite).sent] == ["INV-000002"]
 
 
@@ -224,12 +224,12 @@ def test_one_customers_failure_stops_no_other_and_the_scheduler_backs_off(lite, 
     lite.customers.add("aaa", external_ids={"stripe": "cus_typo"})
     lite.subscriptions.add("aaa", "basic", start="2026-03-01")
     lite.close_on("04-02")
-    assert lite.payments.keep_up() == 1
+    assert lite.sync.keep_up() == 1
     asked = len(stripe.requests)
-    assert (lite.payments.keep_up(), len(stripe.requests)) == (0, asked)
+    assert (lite.sync.keep_up(), len(stripe.requests)) == (0, asked)
     for _ in range(3):
         lite.now += timedelta(hours=9)
-        lite.payments.keep_up()
+        lite.sync.keep_up()
     assert "No such customer: 'cus_typo'" in lite.alerts()[0].message
     assert [one.where for one in lite.reconcile().diffs] == ["INV-000001 at stripe"]
     lite.customers.change("aaa", external_ids={"stripe": "cus_other"})
@@ -329,7 +329,7 @@ def test_a_reissue_of_what_is_void_at_stripe_is_collected(lite, stripe):
 
 def test_a_reissue_of_what_was_settled_another_way_is_not_sent(lite, stripe):
     march(lite)
-    lite.payments.skip("INV-000001", "paid by transfer")
+    lite.sync.skip("INV-000001", "paid by transfer")
     reissued(lite)
     assert (sync(lite).sent, stripe.documents()) == ([], [])
 
@@ -338,7 +338,7 @@ def test_reconcile_sees_a_skipped_document_that_reached_stripe(lite, stripe):
     march(lite)
     stripe.faults = {3: "500 after"}
     sync(lite)
-    lite.payments.skip("INV-000001", "paid by transfer")
+    lite.sync.skip("INV-000001", "paid by transfer")
     assert lite.reconcile().diffs[0].stored.startswith("skipped here, but open there")
 
 

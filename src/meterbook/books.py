@@ -35,8 +35,8 @@ from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled
 from meterbook.catalog import export, parse
-from meterbook.connectors.payments import Payments
 from meterbook.connectors.streams import Flink, Kafka
+from meterbook.connectors.sync import Sync
 from meterbook.connectors.webhooks import Webhooks
 from meterbook.errors import Refused
 from meterbook.finance.balances import Balance, balances
@@ -85,7 +85,7 @@ class Books:
     ) -> None:
         self._settings = settings
         database = location if isinstance(location, Database) else Database(location)
-        self.log = Log(database, clock, names.required(actor or _user(), "name for the actor"))
+        self.log = Log(database, clock, names.required(actor or login_name(), "name for the actor"))
         try:
             self.sandbox = setup.prepare(database, create=create, sandbox=bool(sandbox))
             if sandbox not in (None, self.sandbox):
@@ -106,7 +106,7 @@ class Books:
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
         self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
         self.kafka, self.flink = Kafka(self.log), Flink(self.log)
-        self.payments = Payments(self.log, self._settings, self.sandbox)
+        self.sync = Sync(self.log, self._settings, self.sandbox)
 
     def acting_as(self, actor: str) -> Self:
         """The same open books, with another name in the history."""
@@ -225,7 +225,7 @@ class Books:
 
     def reconcile(self, threshold: Decimal | None = None) -> Reconciliation:
         """A difference in money opens a review if it is above `threshold`, or the review floor."""
-        return reconciling.reconcile(self.log, threshold, downstream=self.payments.compared())
+        return reconciling.reconcile(self.log, threshold, downstream=self.sync.compared())
 
     def reconciliations(self) -> Sequence[Reconciliation]:
         return reconciling.runs(self.log.database)
@@ -300,7 +300,7 @@ class Books:
         return compact(self.log)
 
 
-def _user() -> str:
+def login_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # a container may run under a number with no name

@@ -27,7 +27,7 @@ from meterbook.billing.handovers import Handover
 from meterbook.billing.one_offs import OneOff
 from meterbook.billing.reissue import Reissued
 from meterbook.books import Books
-from meterbook.connectors.sync import Synced
+from meterbook.connectors.sending import Synced
 from meterbook.finance.balances import Balance
 
 
@@ -46,6 +46,7 @@ class NewGrant(Money, kw_only=True):
     start: str | None = None
     expires: str | None = None
     free: bool = False
+    carried_over: bool = False
     alert_below: str | None = None
 
 
@@ -86,12 +87,12 @@ def withdraw_one_off(request: Call, one_off: Id, data: JSONBody[Why]) -> OneOff:
     return request.books.one_offs.withdraw(one_off, data.reason)
 
 
-@post("/grants", summary="Sell or give prepaid money", **_DECISION)
+@post("/prepaid", summary="Sell or give prepaid money", **_DECISION)
 def add_grant(request: Call, data: JSONBody[NewGrant], key: IdempotencyKey = None) -> Grant:
     return request.books.prepaid.add(**asdict(data), once=once_of(request, data, key))
 
 
-@get("/grants", needs="read", summary="Show prepaid balances")
+@get("/prepaid", needs="read", summary="Show prepaid balances")
 async def list_grants(
     request: Call, customer: OneCustomer = None, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Balance]:
@@ -99,7 +100,7 @@ async def list_grants(
     return by_number(found, after, limit, lambda one: one.id)
 
 
-@post("/grants/{grant:int}/revoke", summary="Take back what is left of a grant", **_DECISION)
+@post("/prepaid/{grant:int}/revoke", summary="Take back what is left of a grant", **_DECISION)
 def revoke_grant(request: Call, grant: Id, data: JSONBody[Why]) -> Grant:
     return request.books.prepaid.revoke(grant, data.reason)
 
@@ -109,29 +110,29 @@ def reissue(request: Call, number: Name, data: JSONBody[Why]) -> Reissued:
     return request.books.reissue(number, data.reason)
 
 
-@get("/payments", sync_to_thread=True, needs="read", summary="List documents at the processor")
-def list_payments(
+@get("/sync", sync_to_thread=True, needs="read", summary="List documents at the processor")
+def list_handovers(
     request: Call,
     customer: OneCustomer = None,
     all: Everything = False,
     after: AfterNumber = 0,
     limit: Limit = PAGE,
 ) -> Page[Handover]:
-    return by_place(request.books.payments.list(customer, all=all)[after:], after, limit)
+    return by_place(request.books.sync.list(customer, all=all)[after:], after, limit)
 
 
-@post("/payments/sync", summary="Send what waits to the processor", **_DECISION)
+@post("/sync", summary="Send what waits to the processor", **_DECISION)
 def sync(request: Call, data: JSONBody[SyncRequest]) -> Synced:
-    payments = request.books.payments
-    return payments.sync(data.processor, *data.numbers, since=data.since, dry_run=data.dry_run)
+    sending = request.books.sync
+    return sending.run(data.processor, *data.numbers, since=data.since, dry_run=data.dry_run)
 
 
 @post("/invoices/{number:str}/skip", summary="Keep a document from the processor", **_DECISION)
 def skip(request: Call, number: Name, data: JSONBody[Why]) -> Handover:
-    return request.books.payments.skip(number, data.reason)
+    return request.books.sync.skip(number, data.reason)
 
 
 ROUTES = [
     *(charge, credit, list_one_offs, withdraw_one_off, add_grant, list_grants, revoke_grant),
-    *(reissue, list_payments, sync, skip),
+    *(reissue, list_handovers, sync, skip),
 ]

@@ -26,6 +26,7 @@ P = ParamSpec("P")
 
 _MOST_WAITING = 64
 _LONG_SECONDS = 8
+_PROCESSES = multiprocessing.get_context("spawn")
 _pools: WeakSet[ProcessPoolExecutor] = WeakSet()
 
 
@@ -79,7 +80,7 @@ class Helpers:
             return outcome(started)
 
     def _new_pool(self) -> ProcessPoolExecutor:
-        pool = ProcessPoolExecutor(self._most, multiprocessing.get_context("spawn"), _begin)
+        pool = ProcessPoolExecutor(self._most, _PROCESSES, _begin)
         _pools.add(pool)
         return pool
 

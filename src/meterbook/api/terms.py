@@ -82,6 +82,7 @@ class CatalogText(Struct, frozen=True):
 
 class NewCatalog(Edit, kw_only=True):
     toml: str
+    overwrite: bool = False
 
 
 class EditedCustomer(Edited, frozen=True):
@@ -97,7 +98,10 @@ def once_of(request: Call, body: Struct, key: str | None) -> Once | None:
 
 
 def manner_of(request: Call, edit: Edit, key: str | None) -> Manner:
-    return Manner(edit.retroactive, edit.dry_run, edit.reason, once_of(request, edit, key))
+    overwrite = isinstance(edit, NewCatalog) and edit.overwrite
+    return Manner(
+        edit.retroactive, edit.dry_run, edit.reason, once_of(request, edit, key), overwrite
+    )
 
 
 def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:

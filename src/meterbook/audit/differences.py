@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import select
 
 from meterbook.audit.verify import verify
-from meterbook.billing import invoices, ledger
+from meterbook.billing import grants, invoices, ledger
 from meterbook.billing.expiry import expiries
 from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
@@ -66,12 +66,15 @@ def of_ledger(database: Database) -> Iterator[Difference]:
             found = booked.pop(number, [])
             if found != (due := [*ledger.entries_of(one.basis, one.invoice, locks_at(one.seq))]):
                 yield from _entries_apart(number, found, due)
-        expired = defaultdict(list)
-        for seq, expiry in expiries(tx):
-            for entry in expiry.entries(locks_at(seq)):
-                expired[entry.document].append(entry)
-    for number in booked | expired:
-        yield from _entries_apart(number, booked.get(number, []), expired.get(number, []))
+        decided = defaultdict(list)
+        for entries in (
+            *(expiry.entries(locks_at(seq)) for seq, expiry in expiries(tx)),
+            *(grant.opening_entries() for grant in grants.as_granted(tx)),
+        ):
+            for entry in entries:
+                decided[entry.document].append(entry)
+    for number in booked | decided:
+        yield from _entries_apart(number, booked.get(number, []), decided.get(number, []))
 
 
 def _entries_apart(

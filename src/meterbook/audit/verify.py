@@ -8,7 +8,7 @@ from sqlalchemy import Connection, func, select
 from meterbook import codec
 from meterbook.audit.replay import Verification, replayed
 from meterbook.audit.succession import Standing, Succession
-from meterbook.billing import invoices
+from meterbook.billing import invoices, numbering
 from meterbook.billing.invoices import Document
 from meterbook.errors import Damaged
 from meterbook.log import chain, integrity
@@ -61,13 +61,8 @@ def _wanted(tx: Connection, number: str | None) -> Any:
 
 
 def _gaps(tx: Connection) -> Iterator[Mismatch]:
-    serial = documents.c.serial
-    series = select(
-        documents.c.prefix, func.min(serial), func.max(serial), func.count(serial.distinct())
-    )
-    for prefix, first, last, count in tx.execute(series.group_by(documents.c.prefix)):
-        if missing := last - first + 1 - count:
-            yield Mismatch(f"the series {prefix}", f"{missing:,} of its numbers are missing")
+    for prefix, missing in numbering.gaps(tx):
+        yield Mismatch(f"the series {prefix}", f"{missing:,} of its numbers are missing")
 
 
 def _opened(row: Any, found: list[Mismatch]) -> Document | None:

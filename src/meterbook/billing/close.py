@@ -14,7 +14,7 @@ from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.documents import Draft, Invoice
 from meterbook.billing.finishing import Finishing
-from meterbook.billing.horizon import Horizon, Request
+from meterbook.billing.horizon import RESUME, Horizon, Request, are_restored
 from meterbook.billing.planning import AccountPlan
 from meterbook.billing.reviews import Review
 from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
@@ -44,11 +44,13 @@ class Closing(Struct):
 
 def close(log: Log, request: Request) -> Closing:
     result, left, begun = Closing(), request.customers, False
+    with log.database.read() as tx:
+        restored = are_restored(tx)
 
     def attempt() -> Closing:
         nonlocal left, begun
         snapshot = Snapshot.take(log, left)
-        horizon = Horizon.of(request, snapshot.positions, snapshot.now)
+        horizon = replace(Horizon.of(request, snapshot.positions, snapshot.now), restored=restored)
         plan = planning.plan(snapshot, horizon, left)
         if not begun:
             _note_waiting(result, snapshot, plan)
@@ -75,7 +77,11 @@ def close(log: Log, request: Request) -> Closing:
             raise Overtaken
         return result
 
-    return until_not_overtaken(attempt)
+    until_not_overtaken(attempt)
+    if restored and not (request.scheduled or request.dry_run):
+        with log.database.write() as tx:
+            log.decide(tx, RESUME, "closed for the first time since the restore")
+    return result
 
 
 def preview(log: Log, customers: Collection[str] | None) -> Closing:

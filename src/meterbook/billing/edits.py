@@ -8,13 +8,12 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from meterbook import codec, names
-from meterbook.billing import retries
+from meterbook.billing import numbering, retries
 from meterbook.billing.defaults import giving_way
 from meterbook.billing.elapsed import Repricing, repricings
-from meterbook.billing.invoices import numbering_problems
 from meterbook.billing.retries import Once
 from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
-from meterbook.catalog import export, external_ids, store
+from meterbook.catalog import export, external_ids, store, undoing
 from meterbook.catalog.account import Account
 from meterbook.catalog.checks import problems_of
 from meterbook.catalog.export import Change
@@ -22,7 +21,7 @@ from meterbook.catalog.listing import as_listed
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import CatalogFile
 from meterbook.catalog.section import key_path
-from meterbook.errors import InvalidTerms, RetroactiveEdit
+from meterbook.errors import InvalidTerms, Refused, RetroactiveEdit
 from meterbook.log import chain, sources
 from meterbook.log.chain import Log
 from meterbook.metering import flink_rules
@@ -37,6 +36,7 @@ class Manner(Struct, frozen=True):
     dry_run: bool = False
     reason: str | None = None
     once: Once | None = None
+    overwrite: bool = False  # a catalog may take back what commands have changed
 
 
 class Edited(Struct, frozen=True):
@@ -88,11 +88,13 @@ def edit(
         edited = {name: one for name, one in proposed.items() if _differs(one, stored.get(name))}
         with log.database.read() as tx:
             old_tables = store.written_tables(tx, snapshot.version)
-            problems = [*file.problems, *numbering_problems(tx, catalog.numbering)] if file else []
+            problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
             problems += flink_rules.problems(tx, catalog) if file else ()
             details = [one.customer for one in edited.values()]
             problems += external_ids.problems(tx, details)
+            undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
         _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
+        _refuse_to_undo(undone)
         new_tables = file.tables if file else old_tables
         changes = export.differences(
             export.with_customers(old_tables, (stored[name] for name in edited if name in stored)),
@@ -122,6 +124,7 @@ def edit(
                 store.add_catalog(tx, catalog, new_tables, seq)
                 if any(flink_rules.problems(tx, catalog)):
                     raise Overtaken
+                undoing.remember(tx, proposed.values())
                 chain.give_to_flink(tx, catalog.flink)
                 sources.declare(tx, catalog.sources, log.now())
             store.remember(tx, store.save_accounts(tx, list(edited.values())), log.now())
@@ -149,12 +152,22 @@ def _check(
         raise InvalidTerms(problems)
 
 
+def _refuse_to_undo(undone: Sequence[str]) -> None:
+    if undone:
+        raise Refused(
+            _listed("this would take back what a command or the API has changed:", undone)
+            + "\nBring those into the file, from `meterbook catalog export`; or use --overwrite."
+        )
+
+
+def _listed(heading: str, found: Sequence[object]) -> str:
+    more = [f"and {len(found) - _MOST_SHOWN:,} more"] * (len(found) > _MOST_SHOWN)
+    return "\n  ".join([heading, *map(str, found[:_MOST_SHOWN]), *more])
+
+
 def _refusal(repriced: Sequence[Repricing]) -> RetroactiveEdit:
-    shown = [*map(str, repriced[:_MOST_SHOWN])]
-    if len(repriced) > _MOST_SHOWN:
-        shown.append(f"and {len(repriced) - _MOST_SHOWN:,} more")
     return RetroactiveEdit(
-        "\n  ".join(["this would change the charge for time that has already passed:", *shown])
+        _listed("this would change the charge for time that has already passed:", repriced)
         + "\nMake it from a date instead (a plan with `replaces` and `from`, or a subscription's"
         " `changes`), or confirm it with --retroactive."
     )

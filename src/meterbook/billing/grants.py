@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select
 
 from meterbook import codec
 from meterbook.billing.basis import Basis
+from meterbook.billing.ledger import Entry
 from meterbook.decimals import total
 from meterbook.pricing import prepaid
 from meterbook.pricing.prepaid import Charge, Fund, Purse, Share
@@ -31,7 +32,25 @@ class Grant(Fund, frozen=True, kw_only=True):
     alert_below: Decimal
     added_at: datetime
     reason: str
-    invoice: str | None = None  # None for a free one
+    carried_over: bool = False
+    invoice: str | None = None  # None for one that is free or carried over
+
+    def opening_entries(self) -> list[Entry]:
+        """For money that another biller took. The seller's own ledger has the other side."""
+        taken = Entry(
+            document=f"grant {self.id}, carried over",
+            booked_at=self.added_at,
+            customer=self.customer,
+            subscription_id=0,
+            account="carried_over",
+            origin="carried_over",
+            currency=self.currency,
+            amount=self.amount,
+            period_start=self.added_at,
+            period_end=self.added_at,
+        )
+        deferred = replace(taken, account="deferred", amount=self.amount.copy_negate())
+        return [taken, deferred] if self.carried_over else []
 
     @property
     def holder(self) -> Holder:

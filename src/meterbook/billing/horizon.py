@@ -4,14 +4,22 @@ from collections.abc import Collection
 from datetime import datetime, timedelta
 
 from msgspec import Struct
+from sqlalchemy import Connection
 
 from meterbook import names
 from meterbook.billing.basis import ClosedBy
 from meterbook.catalog.model import Policy
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, When, instant_of, rfc3339
+from meterbook.log import chain
 from meterbook.log.sources import Positions
 from meterbook.periods import Span
+
+RESTORE, RESUME = "books.restore", "books.resume"
+
+
+def are_restored(tx: Connection) -> bool:
+    return chain.last_decision(tx, RESTORE) > chain.last_decision(tx, RESUME)
 
 
 class Request(Struct, frozen=True):
@@ -33,6 +41,7 @@ class Horizon(Struct, frozen=True):
     begun_by: datetime
     reason: str | None = None
     scheduled: bool = False
+    restored: bool = False  # from a backup, and no person has closed since
 
     @classmethod
     def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
@@ -61,7 +70,7 @@ class Horizon(Struct, frozen=True):
         return cls("forced" if behind else "through", through, begun_by, reason)
 
     def leaves_to_a_person(self, policy: Policy) -> bool:
-        return self.scheduled and policy.issue == "manual"
+        return self.scheduled and (self.restored or policy.issue == "manual")
 
     def present(self, now: datetime) -> datetime:
         """For what needs no usage, and so no watermark: a fee in advance."""

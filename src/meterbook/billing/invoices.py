@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from meterbook import codec, names
 from meterbook.billing import closed, handovers, ledger
@@ -16,7 +16,8 @@ from meterbook.billing.documents import Draft, Invoice
 from meterbook.billing.handovers import Handover
 from meterbook.billing.ledger import Entry
 from meterbook.billing.locks import Locks, load_locks
-from meterbook.catalog.model import Catalog, Numbering
+from meterbook.billing.numbering import last_serial
+from meterbook.catalog.model import Catalog
 from meterbook.errors import Damaged, NotFound, Refused, quoted
 from meterbook.log import chain, outbox
 from meterbook.log.chain import Log
@@ -48,7 +49,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     if not drafts:
         return []
     series = asdict(catalog.numbering)
-    last = {kind: _last_serial(tx, one.prefix) or one.first - 1 for kind, one in series.items()}
+    last = {kind: last_serial(tx, one) for kind, one in series.items()}
     issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
     for basis, draft, _ in map(astuple, drafts):
@@ -84,27 +85,6 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     handovers.queue(tx, catalog, issued)
     outbox.announce(tx, "invoice.issued", issued, issued[0].issued_at)
     return issued
-
-
-def _last_serial(tx: Connection, prefix: str) -> int:
-    last = select(func.max(documents.c.serial)).where(documents.c.prefix == prefix)
-    return int(tx.scalar(last) or 0)
-
-
-def numbering_problems(tx: Connection, numbering: Numbering) -> Iterator[str]:
-    for key, series in (("invoice", numbering.invoice), ("credit_note", numbering.credit_note)):
-        in_series = select(documents.c.serial, documents.c.body).where(
-            documents.c.prefix == series.prefix
-        )
-        if begun := tx.execute(in_series.order_by(documents.c.serial).limit(1)).first():
-            path = f"numbering.{key}"
-            if codec.decode(begun.body, Invoice).kind != key:
-                yield f"{path}.prefix: {series.prefix} already numbers the other kind of document"
-            elif begun.serial != series.first:
-                yield (
-                    f"{path}.first: the series {series.prefix} began at {begun.serial}, and may"
-                    " have no gaps; to start at another number, give it a new prefix"
-                )
 
 
 def unknown(number: str) -> NotFound:

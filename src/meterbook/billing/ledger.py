@@ -22,15 +22,16 @@ from meterbook.pricing.prepaid import Charge, Share, pay
 from meterbook.storage import rows
 from meterbook.storage.schema import entries
 
-Account = Literal["receivable", "deferred", "revenue", "tax"]
+Account = Literal["receivable", "deferred", "revenue", "tax", "carried_over"]
 # Why revenue was earned, or was deferred.
-Origin = Literal["rating", "one_off", "advance", "grant", "free_grant", "expiry"]
+Origin = Literal["rating", "one_off", "advance", "grant", "free_grant", "expiry", "carried_over"]
 
 _WORDS = {
     "one_off": "one-off",
     "advance": "fee in advance",
     "grant": "prepaid",
-    "free_grant": "free credit",
+    "free_grant": "free grant",
+    "carried_over": "prepaid elsewhere",
     "expiry": "prepaid expired",
 }
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook import names
-from meterbook.billing import grants
+from meterbook.billing import grants, ledger
 from meterbook.billing.basis import Item
 from meterbook.billing.grants import Grant
 from meterbook.billing.retries import Once
@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     start: When | None  # by default it covers every period that has not closed
     expires: When | None
     free: bool
+    carried_over: bool  # it was paid for elsewhere, so it is deferred with no invoice
     currency: str | None
     description: str | None  # on its invoice
     alert_below: Amount | None
@@ -43,16 +44,19 @@ class Prepaid:
         self._log = log
 
     def add(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> Grant:
-        """Unless it is free, it is invoiced at once."""
+        """Unless it is free or carried over, it is invoiced at once."""
         reason = names.reason(reason)
-        words = names.required(how.get("description") or "Prepaid credit", "description", 4_000)
+        if how.get("free") and how.get("carried_over"):
+            raise Refused("a grant is free or carried over, and not both")
+        words = names.required(how.get("description") or "Prepaid money", "description", 4_000)
 
         def work(dealing: Dealing) -> Grant:
             grant = _new_grant(dealing, amount, reason, how)
             what = f"{plain(grant.amount)} {grant.currency} for {grant.customer}"
             summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
             self._log.decide(dealing.tx, grants.GRANTING, summary, reason, grant=grant)
-            if not grant.free:
+            ledger.book(dealing.tx, grant.opening_entries())
+            if not (grant.free or grant.carried_over):
                 zone, about = dealing.account.customer.zone, f"{words}: grant {grant.id}"
                 if grant.expires:
                     about += (
@@ -77,7 +81,7 @@ class Prepaid:
                 dealing.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left
             )
             if not one.free:
-                words = f"Refund of what was left of grant {one.id}, bought on {one.invoice}"
+                words = f"Refund of what was left of grant {one.id}"
                 _bill(dealing, one, words, left.copy_negate())
             grants.save(dealing.tx, [one := replace(one, revoked=total([one.revoked, left]))])
             return one
@@ -117,6 +121,7 @@ def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> G
         customer=customer.id,
         currency=currency.code,
         free=bool(how.get("free")),
+        carried_over=bool(how.get("carried_over")),
         start=start,
         expires=expires,
         amount=size,

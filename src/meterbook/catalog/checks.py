@@ -59,7 +59,8 @@ def _own_problems(
     if subscription.bill_from and subscription.bill_from != subscription.start:
         period = calendar_of(catalog, customer, subscription).period_at(subscription.bill_from)
         if period.start != subscription.bill_from:
-            around = f"{rfc3339(period.start)} and {rfc3339(period.end)}"
+            local = (one.astimezone(customer.zone) for one in (period.start, period.end))
+            around = " and ".join(one.isoformat()[:-6].removesuffix("T00:00:00") for one in local)
             yield f"bill_from: must be the start of a period; the nearest are {around}"
 
 

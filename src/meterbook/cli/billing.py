@@ -57,7 +57,7 @@ def bill(
 
     try:
         if out:
-            out.mkdir(parents=True, exist_ok=True)
+            out.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise Refused(f"--out: {out}: {error.strerror}") from error
     progress = progress_bar(session)

@@ -1,10 +1,11 @@
 """Commands about the books as a whole."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from meterbook.cli.frame import Report, Session, app, command
+from meterbook.cli.frame import Reason, Report, Session, app, command
 
 
 @command(app, "init")
@@ -82,6 +83,38 @@ def export(
 
 @command(app, "backup")
 def backup(session: Session, file: NewFile) -> Report:
-    """Copy SQLite books while they are in use. To restore, use the copy as the books."""
+    """Copy SQLite books while they are in use."""
     session.open().backup(file)
     return Report({"file": file}, [f"Copied the books to {file}."])
+
+
+@command(app, "restore")
+def restore(
+    session: Session,
+    reason: Reason,
+    file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A SQLite backup.")] = None,
+    issued: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NUMBER", help="The last of a series to be issued. Repeatable."),
+    ] = None,
+) -> Report:
+    """Go back to a backup. The books that were there are kept beside it.
+
+    Numbers that were issued since are not used again, and keys that were revoked stay so. The
+    server then issues nothing until a person closes. After pg_restore, run it with no file.
+
+    Example: meterbook restore copy.db --reason "the disk failed"
+    """
+    from meterbook.books import login_name
+    from meterbook.display import some
+    from meterbook.restoring import restore
+
+    actor = session.actor or login_name()
+    one = restore(session.location, file, issued or (), reason, session.clock, actor)
+    text = ["Restored. Send again the events that came since, and then run `meterbook close`."]
+    text += [f"The books that were there are now {one.set_aside}."] * bool(one.set_aside)
+    if one.lost_documents:
+        text.append(f"Issued since, and not in these books: {some(one.lost_documents, 20)}.")
+    if one.revoked_again:
+        text.append(f"Revoked again: {some(one.revoked_again, 20)}.")
+    return Report(one, text, needs_a_person=bool(one.lost_documents))

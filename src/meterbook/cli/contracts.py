@@ -18,12 +18,15 @@ Amount = Annotated[str, typer.Option("--amount", metavar="AMOUNT", help="Before 
 Currency = Annotated[
     str | None, typer.Option(metavar="CODE", help="Default: that of their subscription.")
 ]
+Words = Annotated[
+    str, typer.Option("--reason", metavar="TEXT", help="Why. The customer reads it on the invoice.")
+]
 Id = Annotated[int, typer.Argument(metavar="ID")]
 
 
 def one_off_options(
     description: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The line's words. Default: the reason.")
+        str | None, typer.Option(metavar="TEXT", help="For the customer, in place of the reason.")
     ] = None,
     currency: Currency = None,
     now: Annotated[bool, typer.Option("--now", help="Issue it on a document of its own.")] = False,
@@ -33,7 +36,7 @@ def one_off_options(
 
 @command(app, "charge", one_off_options)
 def charge(
-    session: Session, options: "Options", customer: Customer, amount: Amount, reason: Reason
+    session: Session, options: "Options", customer: Customer, amount: Amount, reason: Words
 ) -> Report:
     """Add a one-off charge to the customer's next invoice.
 
@@ -44,7 +47,7 @@ def charge(
 
 @command(app, "credit", one_off_options)
 def credit(
-    session: Session, options: "Options", customer: Customer, amount: Amount, reason: Reason
+    session: Session, options: "Options", customer: Customer, amount: Amount, reason: Words
 ) -> Report:
     """Add a one-off credit to the customer's next invoice.
 
@@ -104,6 +107,9 @@ def add_grant(
         typer.Option(metavar="TIME", help="And from this. Default: all that have not closed."),
     ] = None,
     free: Annotated[bool, typer.Option("--free", help="Give it, with no invoice.")] = False,
+    carried_over: Annotated[
+        bool, typer.Option("--carried-over", help="It was paid to another biller: no invoice.")
+    ] = False,
     currency: Currency = None,
     description: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Its words on the invoice.")
@@ -116,8 +122,7 @@ def add_grant(
 
     Times with no offset are on the customer's clock.
 
-    Example: meterbook prepaid add --customer acme --amount 12000 --expires 2027-01-01 --reason
-    "Annual commitment"
+    Example: meterbook prepaid add --customer acme --amount 12000 --reason "Commitment"
     """
     one = session.open().prepaid.add(
         customer,
@@ -126,11 +131,12 @@ def add_grant(
         start=start,
         expires=expires,
         free=free,
+        carried_over=carried_over,
         currency=currency,
         description=description,
         alert_below=alert_below,
     )
-    how = f"invoiced on {one.invoice}" if one.invoice else "free"
+    how = f"invoiced on {one.invoice}" if one.invoice else "with no invoice"
     return Report(one, [f"Grant {one.id}: {one.amount:,f} {one.currency}, {how}."])
 
 
@@ -144,7 +150,7 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
     rows = (
         (
             *(str(it.id), it.customer, it.amount, it.left, it.unbilled, it.available, it.currency),
-            *(it.expires, it.state, it.invoice or "free"),
+            *(it.expires, it.state, it.invoice or ("free" if it.free else "elsewhere")),
         )
         for it in found
     )

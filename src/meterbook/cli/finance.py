@@ -131,9 +131,12 @@ def lock(
     session: Session,
     month: Annotated[str, typer.Argument(metavar="MONTH", help="As in 2026-03.")],
     reason: Reason,
+    force: Annotated[
+        bool, typer.Option("--force", help="Although periods that ended in it have not closed.")
+    ] = False,
 ) -> Report:
     """Fix the revenue of a month and all before it. Later corrections become catch-ups."""
-    session.open().ledger.lock(month, reason)
+    session.open().ledger.lock(month, reason, force=force)
     return Report({"locked_through": month}, [f"Revenue is locked through {month}."])
 
 

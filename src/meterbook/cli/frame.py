@@ -128,11 +128,15 @@ class Session:
         create = create and (not test_clock or bool(sandbox))
         opened = partial(Books, clock=self.clock, actor=self.actor)
         try:
-            books = opened(self.location, create=create and keep, sandbox=sandbox)
+            books = opened(self.location, create=False, sandbox=sandbox)
         except NotFound:
             if not create:
                 raise
-            books = opened(self.stack.enter_context(scratch()))
+            books = opened(
+                self.location if keep else self.stack.enter_context(scratch()), sandbox=sandbox
+            )
+            if keep and sandbox is None:  # its name may be a slip
+                say(f"Made new books at {books.log.database.name}.")
         self.stack.enter_context(books)
         if test_clock and not books.sandbox:
             raise Refused(f"{only_sandbox}; these are live")

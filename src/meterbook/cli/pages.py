@@ -10,6 +10,7 @@ from meterbook.billing.invoices import Related
 from meterbook.billing.reviews import Review
 from meterbook.billing.shortfall import Unbilled
 from meterbook.cli.text import indented, table
+from meterbook.decimals import total
 from meterbook.display import counted, named, shown, some
 from meterbook.intake.ingest import Ingested
 from meterbook.log.events import Voiding
@@ -20,7 +21,7 @@ from meterbook.pricing.lines import Line
 from meterbook.replay.bill import Bill
 from meterbook.reports import as_plain
 
-_MOST_IN_FULL = 12
+_MOST_IN_FULL, _MOST_CHANGES = 12, 200
 
 
 def invoice(one: Invoice) -> Iterator[str]:
@@ -111,7 +112,12 @@ def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
 
 def closing(result: Closing, dry_run: bool) -> Iterator[str]:
     yield from _issued(result.issued)
-    yield f"{'Would issue' if dry_run else 'Issued'} {counted(len(result.issued), 'document')}."
+    sums = ", ".join(
+        f"{shown(total(one.total for one in result.issued if one.currency == code))} {code}"
+        for code in sorted({one.currency for one in result.issued})
+    )
+    issued = counted(len(result.issued), "document")
+    yield f"{'Would issue' if dry_run else 'Issued'} {issued}.{f' In all: {sums}.' * bool(sums)}"
     yield from blocked(result)
     if result.held:
         yield "Held for review (`meterbook reviews`):"
@@ -231,7 +237,9 @@ def sources(listed: Sequence[SourcePosition]) -> Iterator[str]:
 
 
 def edited(result: Edited, dry_run: bool) -> Iterator[str]:
-    yield from map(str, result.changes)
+    yield from map(str, result.changes[:_MOST_CHANGES])
+    if len(result.changes) > _MOST_CHANGES:
+        yield f"and {len(result.changes) - _MOST_CHANGES:,} more, which --json or --csv shows"
     yield from (f"Retroactive: {one}" for one in result.retroactive)
     changes = counted(len(result.changes), "change")
     if not result.changes:

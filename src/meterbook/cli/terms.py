@@ -98,12 +98,22 @@ def _edited(result: "Edited", how: "Manner") -> Report:
 
 
 @command(app, "apply", manner)
-def apply(session: Session, how: "Manner", file: File) -> Report:
+def apply(
+    session: Session,
+    how: "Manner",
+    file: File,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Allow it to take back what commands have changed.")
+    ] = False,
+) -> Report:
     """Store a catalog as the next version, and show what it changes.
 
     Example: meterbook apply billing.toml --dry-run
     """
-    return _edited(session.open(create=True, keep=not how.dry_run).apply(file, how), how)
+    from msgspec.structs import replace
+
+    books = session.open(create=True, keep=not how.dry_run)
+    return _edited(books.apply(file, replace(how, overwrite=overwrite)), how)
 
 
 @command(catalog, "export")

@@ -102,8 +102,9 @@ class Client:
             raise Refused("an event needs a customer and a type")
         if id is not None and not str(id).strip():
             raise Refused("the id is blank; leave it out to have one derived")
-        if occurred_at and (occurred_at.utcoffset() is None or occurred_at < EARLIEST):
-            raise Refused("occurred_at needs a time zone, and must not be before the year 2000")
+        is_time = isinstance(occurred_at, datetime) and occurred_at.utcoffset() is not None
+        if occurred_at is not None and not (is_time and occurred_at >= EARLIEST):
+            raise Refused("occurred_at must be a datetime with a time zone, from the year 2000 on")
         sender, event = self._sender(), dict[str, object]()
 
         def make(number: int) -> tuple[int, bytes]:

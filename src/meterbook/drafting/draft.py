@@ -111,6 +111,8 @@ def _terms(types: dict[str, TypeProfile], notes: list[str]) -> str:
             "]\n",
             "# Serves each customer from the month of their first event.",
             '[default_subscription]\nplan = "standard"\nstart = 2000-01-01\n',
+            "# For invoices that are fit to send:",
+            '# [seller]\n# name = ""\n# address = ["", ""]\n# [customers.ID]\n# name = ""\n',
         ]
     )
 

@@ -6,12 +6,15 @@ from datetime import UTC
 
 from meterbook import names
 from meterbook.billing import ledger, locks
+from meterbook.billing.defaults import with_defaults
 from meterbook.billing.ledger import Entry
 from meterbook.billing.locks import Locks
 from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.terms import open_periods
+from meterbook.display import some
 from meterbook.errors import Refused, quoted
 from meterbook.finance.revenue import open_accruals
-from meterbook.instants import When, instant_of
+from meterbook.instants import MICROSECOND, When, instant_of
 from meterbook.log import chain
 from meterbook.log.chain import Log
 from meterbook.periods import month_of
@@ -29,7 +32,7 @@ class Ledger:
         with self._log.database.read() as tx:
             return list(ledger.booked(tx, *within))
 
-    def lock(self, month: str, reason: str) -> None:
+    def lock(self, month: str, reason: str, *, force: bool = False) -> None:
         """Fix the revenue of a month and all before it. Later changes go to the month after."""
         reason, snapshot = names.reason(reason), Snapshot.take(self._log)
         if not re.fullmatch(r"20[0-9]{2}-(0[1-9]|1[0-2])", month):
@@ -37,9 +40,25 @@ class Ledger:
         if month >= month_of(snapshot.now, UTC):
             raise Refused(f"{month} has not ended")
         accruals = open_accruals(snapshot)
+        if not force and (waiting := sorted(_not_closed(snapshot, month))):
+            raise Refused(
+                f"periods that ended by then have not closed, for {some(waiting)}, and a lock"
+                " cannot be undone. Close them; or lock what they have accrued, with --force"
+            )
         with self._log.database.write() as tx:
             if month <= (locked := Locks(locks.load_locks(tx), chain.head_of(tx).seq).through):
                 raise Refused(f"revenue is already locked through {locked}")
             fixed = [one for one in accruals if locked < one.month <= month]
             summary = f"locked revenue through {month}"
             self._log.decide(tx, locks.LOCK, summary, reason, month=month, accruals=fixed)
+
+
+def _not_closed(snapshot: Snapshot, month: str) -> set[str]:
+    catalog, now = snapshot.catalog, snapshot.now
+    return {
+        name
+        for name, account in with_defaults(snapshot.view, catalog, snapshot.accounts, now).items()
+        for one in account.subscriptions
+        if (first := next(open_periods(catalog, account.customer, one, now), None))
+        and month_of(first.period.end - MICROSECOND, account.customer.zone) <= month
+    }

@@ -60,7 +60,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
         for entry in ledger.booked(tx, credited, entries.c.booked_at <= snapshot.now):
             amount, usage_month = minus(ZERO, entry.amount), entry.usage_month or ""
             booked = sums[month_of(entry.booked_at, UTC), entry.currency]
-            booked.invoiced.append(amount)
+            booked.invoiced += [amount] * (entry.origin != "carried_over")
             if entry.account == "deferred":
                 booked.deferred.append(amount)
                 continue

@@ -21,6 +21,8 @@ class Producer(Struct, frozen=True):
     missing: int = 0  # of those that it sent, the events that never arrived
 
     def position(self, now: datetime, idle_after: timedelta | None) -> datetime | None:
+        if self.missing:  # it vouches for nothing until they are made good, or written off
+            return None
         if idle_after is None or now - self.heard_at < idle_after:
             return self.reached
         return max(now - idle_after, self.reached or now - idle_after)
@@ -42,6 +44,10 @@ def find(tx: Connection, source: str, name: str) -> Producer | None:
 
 def running(tx: Connection, source: str) -> list[Producer]:
     return listed(tx, producers.c.source == source, producers.c.running)
+
+
+def awaited(tx: Connection, source: str) -> list[Producer]:
+    return listed(tx, producers.c.source == source, producers.c.running | (producers.c.missing > 0))
 
 
 def listed(tx: Connection, *conditions: Any) -> list[Producer]:

@@ -185,9 +185,9 @@ def named(tx: Connection, name: str, now: datetime) -> Source:
 
 
 def _allowed(tx: Connection, source: Source, now: datetime, reach: datetime) -> datetime | None:
-    """As far towards `reach` as all the source's running producers have come."""
-    running = producers.running(tx, source.name) if source.shared else []
-    positions = [one.position(now, source.rule.idle_after) for one in running]
+    """As far towards `reach` as all the source's producers have come."""
+    awaited = producers.awaited(tx, source.name) if source.shared else []
+    positions = [one.position(now, source.rule.idle_after) for one in awaited]
     return None if None in positions else min([reach, *filter(None, positions)])
 
 
@@ -268,7 +268,9 @@ class Sources:
                 self._retire_producer(tx, name, producer, why)
             elif not (source := known[name]).retired:
                 save(tx, [replace(source, retired=True, reached=source.position(now))])
-                stopped = (replace(one, running=False) for one in producers.running(tx, name))
+                stopped = (
+                    replace(one, running=False, missing=0) for one in producers.awaited(tx, name)
+                )
                 producers.save(tx, *stopped)
                 summary = f"retired the source {name}"
                 self._log.decide(tx, "source.retire", summary, why, source=name)

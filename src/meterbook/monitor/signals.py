@@ -21,6 +21,7 @@ Kind = Literal[
     "events_missing",
     "differences",
     "offsets_lost",
+    "restored",
     "prepaid_low",
     "sync_failing",
 ]

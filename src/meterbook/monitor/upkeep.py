@@ -6,6 +6,7 @@ from sqlalchemy import Connection, func, select
 
 from meterbook import codec
 from meterbook.billing import handovers
+from meterbook.billing.horizon import are_restored
 from meterbook.log import producers, sources
 from meterbook.monitor import rota
 from meterbook.monitor.signals import Signal
@@ -28,6 +29,9 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     for name, source in sources.load(tx).items():
         if source.partition and (loss := source.partition.loss):
             yield ("offsets_lost", name), (loss, {})
+    if are_restored(tx):
+        words = "the books were restored, and the server issues nothing until a person closes"
+        yield ("restored", "books"), (words, {})
     for stuck in handovers.load(tx, schema.handovers.c.state == "waiting"):
         if stuck.failures >= _ATTEMPTS_WORTH_TELLING:
             words = f"{stuck.number} cannot be sent to {stuck.processor}: {stuck.error}"

@@ -58,7 +58,7 @@ def less_advance(lines: Sequence[Line], advanced: Terms | None) -> Iterator[Line
 def _netted(was: Line, now: Sequence[Line]) -> Iterator[Line]:
     for change in differences([was], now):
         if not now or (change.kind == "fee" and change.amount < 0):
-            words = f"{was.description}: billed in advance, and not used"
+            words = f"{was.description}: credit for what was billed in advance"
         else:
             words = f"{change.description}, less what was billed in advance"
         if change.amount:

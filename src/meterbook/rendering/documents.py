@@ -1,13 +1,15 @@
 """Documents as files."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from meterbook import codec
 from meterbook.billing.documents import Invoice
-from meterbook.errors import Refused
+from meterbook.errors import Damaged, Refused
 from meterbook.new_files import new_file
 from meterbook.rendering.sheet import sheet_of
 from meterbook.reports import write_json
@@ -45,13 +47,11 @@ def write(invoice: Invoice, corrects: Corrects, path: Path) -> None:
 
 def write_all(issued: Sequence[Invoice], folder: Path) -> list[str]:
     """Every format of every document. Gives the reason for each PDF that could not be made."""
+    _refuse_to_replace_others(issued, folder)
     first: dict[str, dict[datetime, str]] = {}
     problems = []
     for invoice in issued:
-        name, corrects = (
-            str(invoice.number).replace("/", "-"),
-            first.setdefault(invoice.customer, {}),
-        )
+        name, corrects = _name(invoice), first.setdefault(invoice.customer, {})
         if invoice.purpose == "period":
             corrects.setdefault(invoice.period_start, str(invoice.number))
         with (folder / f"{name}.json").open("w", encoding="utf-8") as stream:
@@ -64,3 +64,19 @@ def write_all(issued: Sequence[Invoice], folder: Path) -> list[str]:
                 path.unlink(missing_ok=True)  # one from an earlier run would pass for this
                 problems.append(str(error))
     return problems
+
+
+def _name(invoice: Invoice) -> str:
+    return str(invoice.number).replace("/", "-")
+
+
+def _refuse_to_replace_others(issued: Sequence[Invoice], folder: Path) -> None:
+    """Billing the same month again may replace its files. Another month's numbers are the same."""
+    for new in issued:
+        with suppress(FileNotFoundError, Damaged):
+            old = codec.decode((path := folder / f"{_name(new)}.json").read_bytes(), Invoice)
+            if (old.customer, old.period_start) != (new.customer, new.period_start):
+                raise Refused(
+                    f"{path} is of {old.customer}, for {old.period}. Name another folder; and for"
+                    " numbers that go on from those, set [numbering] in the catalog"
+                )

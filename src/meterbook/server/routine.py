@@ -11,7 +11,7 @@ from meterbook import codec
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
 from meterbook.books import Books
-from meterbook.connectors.payments import has_key
+from meterbook.connectors.sync import has_key
 from meterbook.monitor import figures, notices
 from meterbook.monitor.figures import Report
 
@@ -36,7 +36,7 @@ def _thresholds(books: Books) -> int:
 
 
 def _sync(books: Books) -> int:
-    return books.payments.keep_up()
+    return books.sync.keep_up()
 
 
 def _reconcile(books: Books) -> int:

@@ -1,7 +1,7 @@
-"""A consistent copy of SQLite books."""
+"""Copies of SQLite books."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import cast
 
@@ -23,3 +23,29 @@ def back_up(database: Database, path: Path) -> None:
     ):
         # In one step it reads one snapshot, and writers carry on beside it.
         cast(sqlite3.Connection, original.connection.driver_connection).backup(copy)
+
+
+def copy_file(source: Path, target: Path) -> None:
+    """Books that are not in use, with whatever their write-ahead log holds."""
+    try:
+        with (
+            closing(sqlite3.connect(f"{source.absolute().as_uri()}?mode=ro", uri=True)) as original,
+            closing(sqlite3.connect(target)) as copy,
+        ):
+            original.backup(copy)
+    except sqlite3.Error as error:
+        raise Refused(f"{source}: cannot be read as books: {error}") from error
+
+
+def set_aside(path: Path, new_path: Path) -> None:
+    """With its write-ahead log, which SQLite would otherwise replay onto its successor."""
+    if path.exists():
+        try:
+            with closing(sqlite3.connect(path, timeout=0)) as books:
+                books.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
+        except sqlite3.Error as error:  # any other error is the damage that is being mended
+            if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
+                raise Refused(f"{path} is in use; stop the server first") from error
+    for suffix in ("-wal", "-shm", ""):
+        with suppress(FileNotFoundError):
+            Path(f"{path}{suffix}").rename(f"{new_path}{suffix}")

@@ -207,6 +207,9 @@ customers = Table(
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
 )
 
+# Each customer as the last catalog to list them left them.
+listings = Table("listings", metadata, *_keyed(customer=Text), *_required(body=Text))
+
 subscriptions = Table(
     "subscriptions",
     metadata,

@@ -254,6 +254,11 @@ def _create_tables() -> None:
         Column("body", Text, nullable=False),
     )
     op.create_table(
+        "listings",
+        Column("customer", Text, primary_key=True),
+        Column("body", Text, nullable=False),
+    )
+    op.create_table(
         "subscriptions",
         _id("id"),
         Column("customer", Text, nullable=False),

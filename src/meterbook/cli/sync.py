@@ -19,7 +19,7 @@ from meterbook.processor_names import ProcessorName
 
 if TYPE_CHECKING:
     from meterbook.billing.handovers import Handover
-    from meterbook.connectors.sync import Synced
+    from meterbook.connectors.sending import Synced
 
 sync = group("sync", "Send documents to a payment processor, and see what is paid.")
 
@@ -36,7 +36,7 @@ def _register(name: str) -> None:
         ] = None,
         dry_run: DryRun = False,
     ) -> Report:
-        result = session.open().payments.sync(name, *numbers or (), since=since, dry_run=dry_run)
+        result = session.open().sync.run(name, *numbers or (), since=since, dry_run=dry_run)
         rows: Sequence[object] = result.planned or result.sent + result.failed + result.settled
         trouble = bool(result.failed or result.waiting or result.problem)
         return Report(result, _synced(result, dry_run), rows, needs_a_person=trouble)
@@ -69,7 +69,7 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
     if result.failed or result.waiting:
         yield f"Failed: {len(result.failed):,}. Waiting behind a failure: {result.waiting:,}."
     if result.problem:
-        yield f"Payments were not looked up: {result.problem}"
+        yield f"Sync were not looked up: {result.problem}"
     if result.never_queued:
         yield (
             f"Issued before the link, and so not sent: {result.never_queued:,}."
@@ -93,12 +93,12 @@ def list_handovers(
     """List the documents that are yet to be sent or paid."""
     from meterbook.billing.handovers import Handover
 
-    found = session.open().payments.list(customer, all=everything)
+    found = session.open().sync.list(customer, all=everything)
     return Report(found, _table(found), kind=Handover)
 
 
 @command(sync, "skip")
 def skip(session: Session, number: Number, reason: Reason) -> Report:
     """Leave a document to be settled some other way, so that the customer's later ones can go."""
-    one = session.open().payments.skip(number, reason)
+    one = session.open().sync.skip(number, reason)
     return Report(one, _table([one]))

@@ -1,0 +1,84 @@
+"""Series of numbers. They have no gaps, but for numbers that were lost with a restore."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy import Connection, func, select
+
+from meterbook import codec
+from meterbook.catalog.model import Numbering, Series
+from meterbook.errors import Refused, quoted
+from meterbook.log.chain import Log
+from meterbook.storage.schema import decisions, documents
+
+_RESERVE = "numbering.reserve"
+
+
+class Reserved(Struct, frozen=True):
+    prefix: str
+    first: int
+    last: int
+
+
+def reserved(tx: Connection, prefix: str) -> list[Reserved]:
+    details = tx.scalars(select(decisions.c.detail).where(decisions.c.kind == _RESERVE))
+    return [one for it in details if (one := codec.decode(it, Reserved)).prefix == prefix]
+
+
+def last_serial(tx: Connection, series: Series) -> int:
+    last = select(func.max(documents.c.serial)).where(documents.c.prefix == series.prefix)
+    taken = (one.last for one in reserved(tx, series.prefix))
+    return max([int(tx.scalar(last) or series.first - 1), *taken])
+
+
+def reserve(log: Log, tx: Connection, numbering: Numbering, numbers: Sequence[str]) -> None:
+    """See that no number up to these is given out."""
+    for series in asdict(numbering).values():
+        last = max((_serial(series, one) for one in numbers), default=0)
+        if last > (before := last_serial(tx, series)):
+            summary = f"reserved {series.prefix}{before + 1} to {series.prefix}{last}"
+            log.decide(tx, _RESERVE, summary, **asdict(Reserved(series.prefix, before + 1, last)))
+
+
+def check_known(numbering: Numbering, numbers: Sequence[str]) -> None:
+    for number in numbers:
+        if not any(_serial(one, number) for one in asdict(numbering).values()):
+            raise Refused(f"{quoted(number)} is in none of the catalog's series")
+
+
+def _serial(series: Series, number: str) -> int:
+    found = re.fullmatch(f"{re.escape(series.prefix)}([0-9]{{1,18}})", number)
+    return int(found[1]) if found else 0
+
+
+def gaps(tx: Connection) -> Iterator[tuple[str, int]]:
+    """Each prefix that has numbers missing, with how many."""
+    serial = documents.c.serial
+    series = select(
+        documents.c.prefix, func.min(serial), func.max(serial), func.count(serial.distinct())
+    )
+    for prefix, first, last, count in tx.execute(series.group_by(documents.c.prefix)).all():
+        inside = (one for one in reserved(tx, prefix) if first < one.first and one.last < last)
+        if missing := last - first + 1 - count - sum(it.last - it.first + 1 for it in inside):
+            yield prefix, missing
+
+
+def problems(tx: Connection, numbering: Numbering) -> Iterator[str]:
+    for key, series in asdict(numbering).items():
+        in_series = select(documents.c.serial, documents.c.kind).where(
+            documents.c.prefix == series.prefix
+        )
+        if begun := tx.execute(in_series.order_by(documents.c.serial).limit(1)).first():
+            first = min([begun.serial, *(one.first for one in reserved(tx, series.prefix))])
+            if begun.kind != key:
+                yield (
+                    f"numbering.{key}.prefix: {series.prefix} already numbers the other kind of"
+                    " document"
+                )
+            elif first != series.first:
+                yield (
+                    f"numbering.{key}.first: the series {series.prefix} began at {first}, and may"
+                    " have no gaps; to start at another number, give it a new prefix"
+                )
