@@ -461,9 +461,10 @@ def test_what_is_no_time_is_never_filled_in(spelling):
 
 
 def test_memory_does_not_grow_with_the_file(books, tmp_path, monkeypatch):
-    monkeypatch.setattr("meterbook.intake.spool.CHUNK_ROWS", 500)
-    monkeypatch.setattr("meterbook.intake.reading._PIECE_ROWS", 500)
-    monkeypatch.setattr("meterbook.intake.csv_grid.LARGEST_EVENT", 4_096)  # the header's sample
+    """With every buffer made small, so that a short file overflows them all."""
+    for name in ("spool.CHUNK_ROWS", "reading._PIECE_ROWS", "number_styles._AT_ONCE"):
+        monkeypatch.setattr(f"meterbook.intake.{name}", 500)
+    monkeypatch.setattr("meterbook.intake.csv_grid.LARGEST_EVENT", 4_096)
     monkeypatch.setattr("meterbook.intake.spool._IN_MEMORY", 1)
 
     def peak(rows):
@@ -478,7 +479,7 @@ def test_memory_does_not_grow_with_the_file(books, tmp_path, monkeypatch):
         finally:
             tracemalloc.stop()
 
-    assert peak(6_000) < 1.5 * peak(2_000)
+    assert peak(8_000) < 1.5 * peak(2_000)
 
 
 def test_a_null_request_id_merges_no_events(books, ingest):

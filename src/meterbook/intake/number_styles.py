@@ -27,6 +27,7 @@ _TO_PLAIN = {
 }
 _IP_ADDRESS = re.compile(r"(?:[0-9]{1,3}\.){3}[0-9]{1,3}").fullmatch
 _FEW_WORDS = 3
+_AT_ONCE = 10_000  # rows
 _REMEDY = "say which mark starts the decimals with --decimal . or --decimal ,"
 
 
@@ -65,7 +66,7 @@ def survey(
     rows: Iterable[tuple[int, Sequence[Any]]], columns: dict[int, Column], nulls: Collection[str]
 ) -> None:
     rows, watched = iter(rows), dict(columns)
-    while watched and (part := list(islice(rows, 10_000))):
+    while watched and (part := list(islice(rows, _AT_ONCE))):
         for place, column in list(watched.items()):
             first_rows = {cells[place]: number for number, cells in reversed(part)}
             for cell, number in sorted(first_rows.items(), key=lambda found: found[1]):

@@ -44,6 +44,8 @@ class Client:
         }
         try:
             self.consumer = kafka.Consumer(settings)
+            # On the reader's own connections, a question would wait behind each idle fetch.
+            self._asker = kafka.Consumer(settings)
         except kafka.KafkaException as error:
             raise Refused(f"the Kafka settings are wrong: {error.args[0].str()}") from None
 
@@ -52,15 +54,16 @@ class Client:
             self._trouble = error.str()
 
     def close(self) -> None:
+        self._asker.close()
         self.consumer.close()
 
     @contextmanager
     def asking(self) -> Iterator[None]:
+        self._asker.poll(0)  # or its notices would pile up
         try:
             yield
         except kafka.KafkaException as error:
-            if not self.consumer.assignment():
-                self.consumer.poll(0)  # which gives the cause, such as a failed sign-in
+            self._asker.poll(0)  # which gives the cause, such as a failed sign-in
             cause = self._trouble or error.args[0].str()
             raise Unavailable(f"Kafka at {self.topic.brokers} cannot be used: {cause}") from None
 
@@ -70,7 +73,7 @@ class Client:
     def layout(self) -> tuple[str, Collection[int]]:
         """A name for this very topic, and its partitions."""
         with self.asking():
-            cluster = self.consumer.list_topics(self.topic.name, timeout=PATIENCE)
+            cluster = self._asker.list_topics(self.topic.name, timeout=PATIENCE)
         found = cluster.topics[self.topic.name]
         if found.error and not found.partitions:
             raise NotFound(f"the topic {quoted(self.topic.name)}: {found.error.str()}")
@@ -79,10 +82,15 @@ class Client:
     def kept(self, number: int) -> range:
         """The offsets that the brokers have now."""
         with self.asking():
-            ends = self.consumer.get_watermark_offsets(self.at(number), timeout=PATIENCE)
+            ends = self._asker.get_watermark_offsets(self.at(number), timeout=PATIENCE)
         if not ends:
             raise Unavailable(f"Kafka at {self.topic.brokers} does not answer")
         return range(*ends)
+
+    def offset_at(self, number: int, millis: int) -> int:
+        """Of the first message from this time on; negative if there is none."""
+        with self.asking():
+            return self._asker.offsets_for_times([self.at(number, millis)], PATIENCE)[0].offset
 
     def declare(self, log: Log) -> dict[int, Partition]:
         """Every partition, each a source by the time that this returns."""

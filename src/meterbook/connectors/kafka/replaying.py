@@ -38,11 +38,8 @@ def replay(
         if missing := set(only) - set(numbers):
             raise NotFound(f"the topic {topic.name} has no partition {min(missing)}")
         for number in sorted(only or numbers):
-            kept, start = client.kept(number), offset
-            if start is None:
-                with client.asking():
-                    asked = [client.at(number, millis or 0)]
-                    start = client.consumer.offsets_for_times(asked, PATIENCE)[0].offset
+            kept = client.kept(number)
+            start = client.offset_at(number, millis or 0) if offset is None else offset
             if 0 <= start < kept.start:
                 name = partitions.name_of(topic.known_as, number)
                 tally.lost = [*tally.lost, f"Kafka has nothing of {name} before {kept.start:,}"]
