@@ -239,7 +239,7 @@ class Bench:
         heading("batches of 1,000, events a second", "the library", "the consumer")
         for design in DATABASES:
             rates = {serving.library_rate: [], streams.consumer_rate: []}
-            for work in [*rates] * 3:
+            for work in [*rates] * 5:
                 with self.books(design) as location:
                     rates[work].append(alone(work, location, self.count(0.2)))
             library, consumer = map(statistics.median, rates.values())

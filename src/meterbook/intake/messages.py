@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from itertools import chain
 from typing import Any, Protocol
 
 import msgspec
@@ -22,9 +23,9 @@ from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.scalars import too_large
 from meterbook.intake.shapes import Fields, Record
 from meterbook.intake.validation import Validator
-from meterbook.log import chain, imports, partitions, set_aside, sources, staging
+from meterbook.log import imports, partitions, set_aside, sources, staging
 from meterbook.log.append import append, arrived
-from meterbook.log.chain import Log
+from meterbook.log.chain import Log, head_of
 from meterbook.log.outcomes import Counts, Mode
 
 _decode = msgspec.json.Decoder(Fields, float_hook=Decimal).decode
@@ -62,7 +63,7 @@ def commit(log: Log, topic: str, stretches: Sequence[Stretch], tally: Consumed) 
     """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
     chunks, stale = [_validated(one.messages, log.now()) for one in stretches], set()
     with log.database.write() as tx:
-        now, taken, of_flink = log.now(), [], chain.head_of(tx).flink.types
+        now, taken, of_flink = log.now(), [], head_of(tx).flink.types
         for kind in of_flink and {it for one in chunks for it in one.events["type"].to_pylist()}:
             if kind in of_flink:  # passing its offset would lose it
                 raise Refused(
@@ -118,7 +119,7 @@ def _validated(messages: Sequence[Message], now: datetime) -> Chunk:
     validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
     offsets, values = [one.offset() for one in messages], [one.value() for one in messages]
     headers = [one.headers() or () for one in messages]
-    if all(name != "ce_specversion" for its in headers for name, _ in its):
+    if all(name != "ce_specversion" for name, _ in chain.from_iterable(headers)):
         with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # if all are plain
             shaped = list(map(_decode, values))
             return validator.shaped_chunk(offsets, shaped, lambda n: codec.decode_exact(values[n]))

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import pyarrow.compute as pc
 from msgspec import Struct, field
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Result, bindparam, select
 
 from meterbook import codec
 from meterbook.errors import NotFound, Refused
@@ -21,6 +21,7 @@ from meterbook.storage.schema import imports, voided_imports
 
 _IS_VOIDED = imports.c.id.in_(select(voided_imports.c.import_id)).label("voided")
 _LISTED = select(imports, _IS_VOIDED).order_by(imports.c.id)
+_BY_DIGEST = _LISTED.where(imports.c.digest == bindparam("digest"))
 
 
 class Parcel(Protocol):
@@ -139,7 +140,7 @@ def of_hour(
     """The import that takes all that a sender delivers in this hour. A void starts another."""
     name = f"{sender}, {now:%Y-%m-%d %H}:00Z"
     digest = codec.checksum(name, backfill)
-    if going := [one for one in listed(tx, imports.c.digest == digest) if not one.voided]:
+    if going := [it for it in _read(tx.execute(_BY_DIGEST, {"digest": digest})) if not it.voided]:
         going[0].finished_at = now
         return going[0]
     record = Import(
@@ -169,10 +170,13 @@ def find(tx: Connection, import_id: int) -> Import:
 
 
 def listed(tx: Connection, *conditions: Any, limit: int | None = None) -> list[Import]:
-    query = _LISTED.where(*conditions).limit(limit)
+    return _read(tx.execute(_LISTED.where(*conditions).limit(limit)))
+
+
+def _read(found: Result[Any]) -> list[Import]:
     return [
         Import(**{**row, "counts": codec.decode(row["counts"], Counts)})
-        for row in map(dict[str, Any], tx.execute(query).mappings())
+        for row in map(dict[str, Any], found.mappings())
     ]
 
 
