@@ -102,6 +102,21 @@ class Message:
         self.headers = list
 
 
+def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
+    partitions.declare(lite.at("04-02").log, "usage", "here", {0: 5, 1: 0, 2: 70})
+    bad = use(1, "03-10", "")
+    stretches = [
+        Stretch(0, 5, 9, [Message(5, use(1, "03-01")), Message(8, bad)]),
+        Stretch(1, 0, 3),
+        Stretch(2, 70, 73, [Message(70, bad), Message(71, use(1, "03-20")), Message(72, [])]),
+    ]
+    messages.commit(lite.log, "usage", stretches, Consumed())
+    rejected = [(one.file.partition(",")[0], one.row) for one in lite.events.rejected()]
+    assert sorted(rejected) == [("usage/0", 8), ("usage/2", 70), ("usage/2", 72)]
+    positions = [one.position for one in lite.sources.list().sources]
+    assert positions == [time("03-01"), None, time("03-20")]
+
+
 def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
     partitions.declare(shop.at("04-02").log, "usage", "here", {0: 7, 1: 0})
     first = Stretch(0, 7, 12, [Message(9, use(1, "03-10"))])

@@ -1,16 +1,18 @@
 """Takes a topic's messages into the log, each partition's offset with its events."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
-from itertools import chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook import codec
@@ -61,7 +63,7 @@ class Consumed(Counts, kw_only=True):
 
 def commit(log: Log, topic: str, stretches: Sequence[Stretch], tally: Consumed) -> set[int]:
     """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
-    chunks, stale = [_validated(one.messages, log.now()) for one in stretches], set()
+    chunks, stale = _validated(stretches, log.now()), set()
     with log.database.write() as tx:
         now, taken, of_flink = log.now(), [], head_of(tx).flink.types
         for kind in of_flink and {it for one in chunks for it in one.events["type"].to_pylist()}:
@@ -85,7 +87,7 @@ def commit(log: Log, topic: str, stretches: Sequence[Stretch], tally: Consumed) 
 
 def replay(log: Log, topic: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
     """It moves no offset and no source."""
-    chunk = _validated(stretch.messages, log.now())
+    (chunk,) = _validated([stretch], log.now())
     with log.database.write() as tx:
         name = f"{partitions.name_of(topic, stretch.partition)}, replayed"
         record = imports.of_hour(tx, name, None, backfill, now := log.now())
@@ -114,17 +116,31 @@ def _take(tx: Connection, taken: Sequence[tuple[imports.Import, Chunk]], now: da
     return counts + appended.counts if appended else counts
 
 
-def _validated(messages: Sequence[Message], now: datetime) -> Chunk:
-    """A row's number is its offset."""
+def _validated(stretches: Sequence[Stretch], now: datetime) -> list[Chunk]:
+    """All at once, since a batch may span many partitions. A row's number is its offset."""
+    messages = list(chain.from_iterable(one.messages for one in stretches))
+    whole, offsets = _chunk_of(messages, now), [one.offset() for one in messages]
+    places, column = whole.events["row"], whole.events.schema.get_field_index("row")
+    rows = pa.array(offsets, pa.int64()).take(places)
+    events, chunks = whole.events.set_column(column, whole.events.field(column), rows), []
+    for start, stop in pairwise(accumulate((len(one.messages) for one in stretches), initial=0)):
+        first, last = (bisect_left(places, at, key=lambda it: it.as_py()) for at in (start, stop))
+        rejects = [
+            replace(it, row=offsets[it.row]) for it in whole.rejects if start <= it.row < stop
+        ]
+        chunks.append(Chunk(events[first:last], rejects))
+    return chunks
+
+
+def _chunk_of(messages: Sequence[Message], now: datetime) -> Chunk:
+    """A row's number is its place among the messages."""
     validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
-    offsets, values = [one.offset() for one in messages], [one.value() for one in messages]
-    headers = [one.headers() or () for one in messages]
+    values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
     if all(name != "ce_specversion" for name, _ in chain.from_iterable(headers)):
         with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # if all are plain
-            shaped = list(map(_decode, values))
-            return validator.shaped_chunk(offsets, shaped, lambda n: codec.decode_exact(values[n]))
-    records = map(record_of, values, headers)
-    return validator.chunk(zip(offsets, records, strict=True))
+            shaped, places = list(map(_decode, values)), range(len(values))
+            return validator.shaped_chunk(places, shaped, lambda n: codec.decode_exact(values[n]))
+    return validator.chunk(enumerate(map(record_of, values, headers)))
 
 
 def record_of(value: bytes | None, headers: Sequence[tuple[str, bytes | None]]) -> Record | BadRow:
