@@ -9,6 +9,7 @@ from confluent_kafka import Consumer, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from meterbook import Topic
+from served import eventually
 
 REAL = os.environ.get("METERBOOK_TEST_KAFKA")
 # So that a test need not wait 45 s for a killed member to be missed.
@@ -34,6 +35,11 @@ class Kafka:
             value = json.dumps(one) if isinstance(one, dict | list) else one
             self._producer.produce(self.topic.name, value, partition=partition, **how)
         assert self._producer.flush(30) == 0
+
+    def make_again(self):
+        admin, name = AdminClient({"bootstrap.servers": REAL}), self.topic.name
+        admin.delete_topics([name])[name].result()
+        eventually(lambda: not admin.create_topics([NewTopic(name, 4, 1)])[name].exception())
 
     def committed(self):
         group = Consumer({"bootstrap.servers": self.topic.brokers, "group.id": self.topic.group})

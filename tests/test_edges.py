@@ -9,7 +9,7 @@ from meterbook.billing import closed
 from meterbook.billing.horizon import Horizon
 from meterbook.catalog.model import SourceRule
 from meterbook.instants import to_micros
-from meterbook.log.sources import Partition, ProducersWord, Source
+from meterbook.log.sources import Origin, Partition, ProducersWord, Source
 from meterbook.periods import Span
 from meterbook.pricing.usage import MeterUsage
 from scenario import catalog, lines, time, totals, use
@@ -66,8 +66,8 @@ def test_a_producer_is_listed_while_it_runs_or_events_of_its_are_missing(lite):
 
 
 def test_a_loss_names_the_offsets():
-    assert "offsets 10 to 14." in Partition("t", 0, "c", 10, lost_to=15).loss
-    assert "ends before offset 10," in Partition("t", 0, "c", 10, lost_to=9).loss
+    assert "offsets 10 to 14." in Partition("t", 0, Origin("c"), 10, lost_to=15).loss
+    assert "ends before offset 10," in Partition("t", 0, Origin("c"), 10, lost_to=9).loss
 
 
 def test_a_period_closes_if_it_had_begun_by_the_last_event():

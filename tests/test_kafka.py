@@ -14,6 +14,7 @@ from meterbook.connectors.kafka import client
 from meterbook.intake import messages
 from meterbook.intake.messages import Consumed, Stretch
 from meterbook.log import partitions
+from meterbook.log.sources import Origin
 from scenario import catalog, first_on, outcomes, start, time, totals, use, write
 from served import eventually
 
@@ -103,7 +104,7 @@ class Message:
 
 
 def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
-    partitions.declare(lite.at("04-02").log, "usage", "here", {0: 5, 1: 0, 2: 70})
+    partitions.declare(lite.at("04-02").log, "usage", Origin("here"), {0: 5, 1: 0, 2: 70})
     bad = use(1, "03-10", "")
     stretches = [
         Stretch(0, 5, 9, [Message(5, use(1, "03-01")), Message(8, bad)]),
@@ -118,7 +119,7 @@ def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
 
 
 def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
-    partitions.declare(shop.at("04-02").log, "usage", "here", {0: 7, 1: 0})
+    partitions.declare(shop.at("04-02").log, "usage", Origin("here"), {0: 7, 1: 0})
     first = Stretch(0, 7, 12, [Message(9, use(1, "03-10"))])
     assert messages.commit(shop.log, "usage", [first], tally := Consumed()) == set()
     stale = Stretch(0, 7, 20, [Message(19, use(2, "04-01"))])
@@ -126,10 +127,10 @@ def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
     assert messages.commit(shop.log, "usage", [stale, other], tally) == {0}
     assert (tally.accepted, offsets(shop)) == (2, [12, 1])
     assert shop.sources.list().watermark == time("03-10")
-    partitions.declare(shop.log, "usage", "here", {2: 30})
+    partitions.declare(shop.log, "usage", Origin("here"), {2: 30})
     assert (offsets(shop), shop.sources.list().watermark) == ([12, 1, 0], None)
     with pytest.raises(Refused, match="those of here, not of there"):
-        partitions.declare(shop.log, "usage", "there", {})
+        partitions.declare(shop.log, "usage", Origin("there"), {})
 
 
 def test_bad_messages_are_kept_and_a_replay_adds_nothing_twice(lite, kafka, cli, tmp_path):
@@ -216,7 +217,7 @@ def test_a_mistake_is_refused(lite, kafka, change, cause):
 
 
 def test_a_partition_that_was_made_anew_stays_stopped(lite):
-    partitions.declare(lite.at("04-02").log, "usage", "here", {0: 10})
+    partitions.declare(lite.at("04-02").log, "usage", Origin("here"), {0: 10})
     assert not partitions.check_kept(lite.log, "usage", 0, range(5))
     assert not partitions.check_kept(lite.log, "usage", 0, range(12))
     grown = Stretch(0, 10, 12, [Message(11, use(1, "03-10"))])
@@ -226,7 +227,7 @@ def test_a_partition_that_was_made_anew_stays_stopped(lite):
 
 def test_the_consumer_does_not_pass_an_event_of_flinks(lite):
     lite.at("04-02").terms(catalog(more='[flink]\ntypes = "use"\narchive = "/archive"'))
-    partitions.declare(lite.log, "usage", "here", {0: 0})
+    partitions.declare(lite.log, "usage", Origin("here"), {0: 0})
     with pytest.raises(Refused, match="read it with `meterbook flink archive`"):
         messages.commit(
             lite.log, "usage", [Stretch(0, 0, 1, [Message(0, use(1, "04-01"))])], Consumed()
@@ -238,3 +239,19 @@ def test_a_slip_in_the_settings_shows_no_secret(cli):
     write("kafka.properties", "sasl.password: hunter2==")
     refusal = cli("consume --brokers 127.0.0.1:1 --topic t --settings kafka.properties", 2).stderr
     assert refusal == "error: kafka.properties, line 1: is not KEY=VALUE\n"
+
+
+def test_a_topic_is_known_by_its_id_once_the_brokers_have_given_one(lite):
+    for topic_id in (None, "first", None, "first"):
+        partitions.declare(lite.log, "usage", Origin("here", topic_id), {0: 0})
+    with pytest.raises(Refused, match="deleted and made again"):
+        partitions.declare(lite.log, "usage", Origin("here", "second"), {0: 0})
+
+
+@pytest.mark.skipif(not brokers.REAL, reason="the mock cluster cannot delete a topic")
+def test_a_topic_that_was_made_again_is_not_read_from_the_old_offsets(lite, kafka):
+    kafka.send(0, use(1, "03-10"))
+    assert lite.at("04-02").kafka.consume(kafka.topic, until_end=True).accepted == 1
+    kafka.make_again()
+    with pytest.raises(Refused, match="deleted and made again"):
+        lite.kafka.consume(kafka.topic, until_end=True)

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 import postgres_server
 from meterbook.log import partitions
+from meterbook.log.sources import Origin
 from meterbook.storage.schema import FORMATS
 from scenario import Shop, catalog, use
 
@@ -54,7 +55,7 @@ def fill(shop):
     shop.refresh()
     shop.reconcile()
     shop.keys.create("gateway", "ingest")
-    partitions.declare(shop.log, "usage", "usage on the cluster one", {0: 12})
+    partitions.declare(shop.log, "usage", Origin("usage on the cluster one", "AaLLJigB"), {0: 12})
     shop.sources.retire("usage/0", "moved")
 
 

@@ -12,6 +12,7 @@ import naive
 from histories import AGGREGATIONS, CHOICES, PRICES, Terms
 from meterbook import Refused
 from meterbook.log import partitions
+from meterbook.log.sources import Origin
 from scenario import Shop, time
 from simulation import producers
 from simulation.faults import FaultyBooks
@@ -60,7 +61,7 @@ class Company:
         every = [model.terms for model in self.models.values()]
         plain = (replace(one, change=None, end=None).toml() for one in every)
         self.shop.terms("[sources.api]\n[sources.warehouse]\n" + "".join(plain))
-        partitions.declare(self.shop.log, "usage", "simulated", {0: 0, 1: 0})
+        partitions.declare(self.shop.log, "usage", Origin("simulated"), {0: 0, 1: 0})
         self.key = self.shop.keys.identify(self.shop.keys.create("api", "ingest").key)
         for one in every:
             if one.grant:

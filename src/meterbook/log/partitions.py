@@ -10,7 +10,7 @@ from meterbook import names
 from meterbook.errors import Refused
 from meterbook.log import sources
 from meterbook.log.chain import Log
-from meterbook.log.sources import Partition, Source
+from meterbook.log.sources import Origin, Partition, Source
 
 
 def name_of(topic: str, number: int) -> str:
@@ -22,15 +22,17 @@ def of_topic(tx: Connection, topic: str) -> dict[int, Partition]:
     return {one.number: one for one in held if one and one.topic == topic}
 
 
-def declare(log: Log, topic: str, origin: str, earliest: Mapping[int, int]) -> dict[int, Partition]:
-    """Make the close wait for every partition. `origin` names the cluster and the topic."""
+def declare(
+    log: Log, topic: str, origin: Origin, earliest: Mapping[int, int]
+) -> dict[int, Partition]:
+    """Make the close wait for every partition."""
     with log.database.write() as tx:
         known, now = of_topic(tx, topic), log.now()
-        if other := {one.origin for one in known.values()} - {origin}:
-            raise Refused(
-                f"the offsets of {topic} are those of {other.pop()}, not of {origin};"
-                " give this topic a name of its own with --source"
-            )
+        for number, partition in known.items():
+            _check_same(topic, partition.origin, origin)
+            if origin.id and not partition.origin.id:
+                source, _ = _source(tx, topic, number, now)
+                sources.save(tx, [replace(source, partition=replace(partition, origin=origin))])
         whole = sources.named(tx, topic, now)
         for number in earliest.keys() - known.keys():
             # One that is added later began at 0, so anything less than all of it is a loss.
@@ -41,6 +43,16 @@ def declare(log: Log, topic: str, origin: str, earliest: Mapping[int, int]) -> d
         if whole.declared:
             sources.save(tx, [replace(whole, partitioned=True)])
         return of_topic(tx, topic)
+
+
+def _check_same(topic: str, stored: Origin, found: Origin) -> None:
+    if stored.name != found.name:
+        cause = f"the offsets of {topic} are those of {stored.name}, not of {found.name}"
+    elif stored.id and found.id and stored.id != found.id:
+        cause = f"{found.name} has been deleted and made again, so the offsets of {topic} are void"
+    else:
+        return
+    raise Refused(f"{cause}; give this topic a name of its own with --source")
 
 
 def _source(tx: Connection, topic: str, number: int, now: datetime) -> tuple[Source, Partition]:

@@ -26,12 +26,19 @@ _MINUTE = timedelta(minutes=1) // MICROSECOND
 _BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
 
 
+class Origin(Struct, frozen=True):
+    """A topic on a cluster. One that is deleted and made again has the same name and a new id."""
+
+    name: str
+    id: str | None = None
+
+
 class Partition(Struct, frozen=True):
     """Of a Kafka topic."""
 
     topic: str  # what the books call the topic
     number: int
-    origin: str
+    origin: Origin
     next: int  # the offset to read
     at_end: bool = False  # when a reader last looked
     lost_to: int | None = None  # where the brokers' offsets begin, if they do not hold `next`

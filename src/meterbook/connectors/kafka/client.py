@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import confluent_kafka as kafka
+from confluent_kafka.admin import AdminClient
 
 from meterbook.connectors.kafka import Topic
 from meterbook.errors import NotFound, Refused, Unavailable, quoted
 from meterbook.log import partitions
 from meterbook.log.chain import Log
-from meterbook.log.sources import Partition
+from meterbook.log.sources import Origin, Partition
 
 PATIENCE = 15  # seconds
 # Any other value for one of these could skip a message, or bill one that was aborted.
@@ -46,6 +47,7 @@ class Client:
             self.consumer = kafka.Consumer(settings)
             # On the reader's own connections, a question would wait behind each idle fetch.
             self._asker = kafka.Consumer(settings)
+            self._admin = AdminClient(settings | {"log_level": 3})
         except kafka.KafkaException as error:
             raise Refused(f"the Kafka settings are wrong: {error.args[0].str()}") from None
 
@@ -70,14 +72,24 @@ class Client:
     def at(self, number: int, offset: int = kafka.OFFSET_INVALID) -> kafka.TopicPartition:
         return kafka.TopicPartition(self.topic.name, number, offset)
 
-    def layout(self) -> tuple[str, Collection[int]]:
-        """A name for this very topic, and its partitions."""
+    def layout(self) -> tuple[Origin, Collection[int]]:
         with self.asking():
             cluster = self._asker.list_topics(self.topic.name, timeout=PATIENCE)
         found = cluster.topics[self.topic.name]
         if found.error and not found.partitions:
             raise NotFound(f"the topic {quoted(self.topic.name)}: {found.error.str()}")
-        return f"{self.topic.name} on the cluster {cluster.cluster_id}", sorted(found.partitions)
+        name = f"{self.topic.name} on the cluster {cluster.cluster_id}"
+        topic_id = self._topic_id() if cluster.controller_id in cluster.brokers else None
+        return Origin(name, topic_id), sorted(found.partitions)
+
+    def _topic_id(self) -> str | None:
+        """It takes a controller to ask. Brokers before Kafka 2.8 give zeros."""
+        wanted = kafka.TopicCollection([self.topic.name])
+        with self.asking():
+            (answer,) = self._admin.describe_topics(wanted, request_timeout=PATIENCE).values()
+            self._admin.poll(0)
+            found = answer.result().topic_id
+        return str(found) if found and found.get_most_significant_bits() else None
 
     def kept(self, number: int) -> range:
         """The offsets that the brokers have now."""
