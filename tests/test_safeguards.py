@@ -18,18 +18,24 @@ def test_a_restore_keeps_numbers_and_revocations_and_waits_for_a_person(cli):
         shop.terms(toml := catalog())
         shop.keys.create("gateway", "ingest")
         shop.one_offs.charge("acme", 1, "before", now=True)
+        link, _ = (shop.portal.create("acme", "300d") for _ in range(2))
+        shop.webhooks.add("https://old.invalid/hooks")
         shop.send(use(10, "03-10"))
         shop.backup("copy.db")
         shop.send(use(90, "03-11"))
         shop.one_offs.charge("acme", 2, "after", now=True)
         shop.keys.revoke("gateway")
+        shop.portal.revoke(link.id)
+        shop.webhooks.remove(1)
         assert "is in use" in cli("restore copy.db --reason x", 2).stderr
         for suffix in ("", "-wal"):  # as a server that was killed leaves them
             shutil.copy(f"meterbook.db{suffix}", f"killed.db{suffix}")
     result = cli.at("04-02").json("restore copy.db --books killed.db --reason x", 1)
-    assert (result["lost_documents"], result["revoked_again"]) == (["INV-000002"], ["gateway"])
+    assert result["lost_documents"] == ["INV-000002"]
+    assert result["revoked_again"] == ["gateway", "portal link 1", "webhook 1"]
     with Shop("killed.db").at("04-02") as shop, Shop(result["set_aside"]) as before:
         assert (shop.status().events, before.status().events) == (1, 2)
+        assert ([one.id for one in shop.portal.list()], shop.webhooks.list()) == ([2], [])
         shop.sources.heartbeat("api")
         assert close(shop.log, Request(scheduled=True)).issued == []
         assert [one.kind for one in shop.alerts()] == ["restored"]

@@ -1,6 +1,6 @@
 """Goes back to a backup, without forgetting what the outside world has seen since."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -11,27 +11,31 @@ from sqlalchemy import select
 from meterbook import names
 from meterbook.access import keys
 from meterbook.access.keys import Keys
+from meterbook.access.portal import PortalLinks
 from meterbook.billing import numbering
 from meterbook.billing.horizon import RESTORE
 from meterbook.catalog import store
+from meterbook.connectors.webhooks import Webhooks
 from meterbook.errors import MeterbookError, Refused
 from meterbook.instants import Clock
 from meterbook.log.chain import Log
 from meterbook.new_files import new_file
 from meterbook.storage import backup, setup
 from meterbook.storage.database import Database
-from meterbook.storage.schema import documents
+from meterbook.storage.schema import documents, endpoints, portal_links
 
 
 class Restored(Struct, frozen=True, kw_only=True):
     set_aside: str | None  # where the books that were there have gone
     lost_documents: Sequence[str]  # issued since the backup; their numbers are not used again
-    revoked_again: Sequence[str]  # keys
+    revoked_again: Sequence[str]  # keys, portal links and webhooks
 
 
 class _Since(Struct, frozen=True):
     numbers: Sequence[str] = ()
     revoked: Sequence[str] = ()
+    links: Sequence[int] = ()  # revoked
+    webhooks: Sequence[int] = ()  # removed
     given: Sequence[str] = ()  # numbers that a person knows of
 
 
@@ -64,7 +68,12 @@ def _known_to(database: Database) -> _Since:
         setup.prepare(database)
         with database.read() as tx:
             numbers = tx.scalars(select(documents.c.number).order_by(documents.c.id)).all()
-            return _Since(numbers, [one.name for one in keys.listed(tx) if one.revoked_at])
+            return _Since(
+                numbers,
+                [one.name for one in keys.listed(tx) if one.revoked_at],
+                tx.scalars(select(portal_links.c.id).where(portal_links.c.revoked)).all(),
+                tx.scalars(select(endpoints.c.id).where(~endpoints.c.active)).all(),
+            )
     except MeterbookError:  # they are gone or damaged, which is why they are being restored
         return _Since()
 
@@ -79,9 +88,19 @@ def _marked(log: Log, since: _Since, reason: str, aside: str | None) -> Restored
         summary = f"restored the books from a backup; documents issued since: {len(lost):,}"
         log.decide(tx, RESTORE, summary, reason, lost=lost)
         numbering.reserve(log, tx, series, lost)
-        revived = [
-            one.name for one in keys.listed(tx) if one.name in since.revoked and not one.revoked_at
-        ]
-    for name in revived:
-        Keys(log).revoke(name, "it was revoked after the backup")
-    return Restored(set_aside=aside, lost_documents=lost, revoked_again=revived)
+    return Restored(set_aside=aside, lost_documents=lost, revoked_again=[*_revoke(log, since)])
+
+
+def _revoke(log: Log, since: _Since) -> Iterator[str]:
+    """All access that had been ended, and that the backup brings back."""
+    for key in Keys(log).list():
+        if key.name in since.revoked and not key.revoked_at:
+            yield Keys(log).revoke(key.name, "it was revoked after the backup").name
+    for link in PortalLinks(log).list():
+        if link.id in since.links:
+            PortalLinks(log).revoke(link.id)
+            yield f"portal link {link.id}"
+    for endpoint in Webhooks(log).list():
+        if endpoint.id in since.webhooks:
+            Webhooks(log).remove(endpoint.id)
+            yield f"webhook {endpoint.id}"

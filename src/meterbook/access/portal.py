@@ -66,7 +66,7 @@ class PortalLinks:
     def revoke(self, link: int) -> None:
         with self._log.database.write() as tx:
             which = update(portal_links).where(portal_links.c.id == link)
-            if not (0 < link < 1 << 62 and tx.execute(which, {"revoked": True}).rowcount):
+            if not (rows.is_id(link) and tx.execute(which, {"revoked": True}).rowcount):
                 raise NotFound(f"there is no portal link {link}")
             self._log.decide(tx, "portal.revoke", f"revoked portal link {link}")
 

@@ -16,12 +16,12 @@ from meterbook.billing.expiry import expiries
 from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
 from meterbook.decimals import ZERO, minus, total
-from meterbook.instants import from_micros
+from meterbook.instants import DAY, from_micros
 from meterbook.log import chain, imports, producers, set_aside, staging
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering import rollups
-from meterbook.metering.summaries import DAY, Piece, summarize
+from meterbook.metering.summaries import Piece, summarize
 from meterbook.reports import as_plain
 from meterbook.storage import schema
 from meterbook.storage.database import Database

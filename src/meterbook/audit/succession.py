@@ -17,7 +17,7 @@ from meterbook.decimals import ZERO, total
 from meterbook.log.integrity import Mismatch
 
 
-class Standing(Struct):
+class Carried(Struct):
     """What documents leave behind for later ones to build on."""
 
     billed: dict[PeriodKey, str] = {}  # a checksum of each period's lines
@@ -26,7 +26,7 @@ class Standing(Struct):
     altered: set[int] = set()  # grants whose terms are not those that the history has
 
     @classmethod
-    def stored(cls, tx: Connection) -> "Standing":
+    def stored(cls, tx: Connection) -> "Carried":
         held = grants.load(tx)
         granted = {*map(_terms_of, grants.as_granted(tx))}
         return cls(
@@ -45,7 +45,7 @@ class Succession:
     """Give it the documents in the order of their cuts."""
 
     def __init__(self, log_checksums: Mapping[int, str]) -> None:
-        self._log, self._standing = log_checksums, Standing()
+        self._log, self._carried = log_checksums, Carried()
         self._at_this_cut: dict[str, Basis] = {}
         self._one_offs: set[int] = set()
 
@@ -64,32 +64,32 @@ class Succession:
             yield Mismatch(number, f"it does not follow the earlier documents for {what}")
 
     def _broken_links(self, basis: Basis) -> Iterator[str]:
-        standing = self._standing
+        carried = self._carried
         for posting in basis.postings:
             key = basis.subscription_id, posting.terms.period.start
-            if standing.billed.get(key) != _checksum(posting.billed):
+            if carried.billed.get(key) != _checksum(posting.billed):
                 yield posting.terms.label
-            standing.billed[key] = codec.checksum(posting.rated)
+            carried.billed[key] = codec.checksum(posting.rated)
         if basis.purpose in ("period", "advance"):
             subscription = basis.heading.customer, basis.subscription_id
-            if standing.advanced.pop(subscription, None) != _checksum(basis.advanced):
+            if carried.advanced.pop(subscription, None) != _checksum(basis.advanced):
                 yield "its fees in advance"
             if basis.advance:
-                standing.advanced[subscription] = codec.checksum(basis.advance)
+                carried.advanced[subscription] = codec.checksum(basis.advance)
         for fund in basis.purse.funds if basis.purse else ():
-            if fund.drawn != standing.drawn.get(fund.id, ZERO):
+            if fund.drawn != carried.drawn.get(fund.id, ZERO):
                 yield f"grant {fund.id}"
         for draw in basis.draws():
             grant = draw.fund.id
-            standing.drawn[grant] = total([draw.amount], standing.drawn.get(grant, ZERO))
+            carried.drawn[grant] = total([draw.amount], carried.drawn.get(grant, ZERO))
         for item in (one for one in basis.items if one.kind == "manual"):
             if item.id in self._one_offs:
                 yield f"one-off {item.id}"
             self._one_offs.add(item.id)
 
-    def unlike(self, stored: Standing) -> Iterator[Mismatch]:
+    def unlike(self, stored: Carried) -> Iterator[Mismatch]:
         """After the last document."""
-        found, problem = self._standing, "its documents do not add up to what it records as"
+        found, problem = self._carried, "its documents do not add up to what it records as"
         for key in sorted(found.billed.keys() | stored.billed.keys()):
             if found.billed.get(key) != stored.billed.get(key):
                 where = f"subscription {key[0]}, the period from {key[1]:%Y-%m-%d %H:%M} UTC"

@@ -128,7 +128,7 @@ class OneOffs:
         """Take back one that is still waiting."""
         reason = names.reason(reason)
         with self._log.database.write() as tx:
-            if not (0 < one_off < 1 << 62 and (found := load(tx, one_offs.c.id == one_off))):
+            if not (rows.is_id(one_off) and (found := load(tx, one_offs.c.id == one_off))):
                 raise NotFound(f"there is no one-off {one_off}")
             if (one := found[0]).state != "waiting":
                 remedy = f" on {one.document}; add its opposite instead" if one.document else ""

@@ -92,7 +92,7 @@ class Prepaid:
 
 
 def _find(tx: Connection, grant: int) -> Grant:
-    if not (0 < grant < 1 << 62 and (found := grants.load(tx, schema.grants.c.id == grant))):
+    if not (rows.is_id(grant) and (found := grants.load(tx, schema.grants.c.id == grant))):
         raise NotFound(f"there is no grant {grant}; `meterbook prepaid list` shows them")
     return found[0]
 

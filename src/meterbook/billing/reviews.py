@@ -85,7 +85,7 @@ def load(tx: Connection, only_open: bool = True) -> list[Review]:
 
 def _find(tx: Connection, review_id: int) -> Review:
     query = select(schema.reviews.c.body).where(schema.reviews.c.id == review_id)
-    if not (0 < review_id < 1 << 62 and (body := tx.scalar(query))):
+    if not (rows.is_id(review_id) and (body := tx.scalar(query))):
         raise NotFound(f"there is no review {review_id}; `meterbook reviews list` shows them")
     return codec.decode(body, Review)
 

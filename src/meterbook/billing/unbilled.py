@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import get_args
 
 from msgspec.structs import replace
@@ -13,7 +13,8 @@ from meterbook.billing.shortfall import Reason, Unbilled
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account
 from meterbook.catalog.terms import Terms, calendar_of, open_periods
-from meterbook.instants import EPOCH, FOREVER
+from meterbook.event import FURTHEST_AHEAD
+from meterbook.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.log import set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.metering.jobs import Job, Measurement, Standing
@@ -23,7 +24,6 @@ from meterbook.pricing.rating import rate, unpriced_cells
 from meterbook.storage.schema import periods
 
 _LAYERS: dict[Standing, Reason] = {Standing.TOO_OLD: "too_old", Standing.WAIVED: "waived"}
-_FURTHEST_EVENT = timedelta(hours=24)
 
 
 def unbilled(log: Log) -> list[Unbilled]:
@@ -79,7 +79,7 @@ def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
         for account in accounts.values()
         for one in account.subscriptions
         for terms in open_periods(
-            snapshot.catalog, account.customer, one, snapshot.now + _FURTHEST_EVENT
+            snapshot.catalog, account.customer, one, snapshot.now + FURTHEST_AHEAD * MICROSECOND
         )
     ]
     for terms, measured in zip(

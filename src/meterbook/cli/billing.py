@@ -9,6 +9,8 @@ import typer
 
 from meterbook.cli.frame import (
     DryRun,
+    Number,
+    OneCustomer,
     OptionalReason,
     Reason,
     Report,
@@ -141,9 +143,7 @@ def unbilled(session: Session) -> Report:
 @command(invoices, "list")
 def list_invoices(
     session: Session,
-    customer: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only this customer's.")
-    ] = None,
+    customer: OneCustomer = None,
 ) -> Report:
     """List documents in the order that they were issued."""
     from meterbook.cli import pages
@@ -153,9 +153,7 @@ def list_invoices(
 
 
 @command(invoices, "show")
-def show_invoice(
-    session: Session, number: Annotated[str, typer.Argument(metavar="NUMBER")]
-) -> Report:
+def show_invoice(session: Session, number: Number) -> Report:
     """Show one document with its lines."""
     from meterbook.cli import pages
 
@@ -165,9 +163,7 @@ def show_invoice(
 
 
 @command(invoices, "reissue")
-def reissue_invoice(
-    session: Session, number: Annotated[str, typer.Argument(metavar="NUMBER")], reason: Reason
-) -> Report:
+def reissue_invoice(session: Session, number: Number, reason: Reason) -> Report:
     """Cancel a document by credit note, and issue it again with today's names and addresses.
 
     Mend the details first, with `customers change` or the catalog. No amount changes.
@@ -184,7 +180,7 @@ def reissue_invoice(
 @command(invoices, "render")
 def render_invoice(
     session: Session,
-    number: Annotated[str, typer.Argument(metavar="NUMBER")],
+    number: Number,
     out: Annotated[str, typer.Option(metavar="FILE", help="A new .pdf or .html file.")],
 ) -> Report:
     """Write a document as the customer is to see it.

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from meterbook.cli.frame import Reason, Report, Session, app, command
+from meterbook.cli.frame import OneCustomer, Reason, Report, Session, app, command
 
 
 @command(app, "init")
@@ -27,10 +27,10 @@ def init(
 @command(app, "status")
 def status(session: Session) -> Report:
     """Say what the close is waiting for, and what needs a person."""
-    from meterbook.cli import pages
+    from meterbook.cli import status_pages
 
     state = session.open().status()
-    return Report(state, pages.status(state))
+    return Report(state, status_pages.status(state))
 
 
 @command(app, "history")
@@ -69,9 +69,7 @@ def export(
     everything: Annotated[
         bool, typer.Option("--all", help="Also voided and replaced versions.")
     ] = False,
-    customer: Annotated[
-        str | None, typer.Option(metavar="ID", help="Only this customer's.")
-    ] = None,
+    customer: OneCustomer = None,
 ) -> Report:
     """Write the log's events as one plain Parquet file.
 
@@ -100,7 +98,7 @@ def restore(
 ) -> Report:
     """Go back to a backup. The books that were there are kept beside it.
 
-    Numbers that were issued since are not used again, and keys that were revoked stay so. The
+    Numbers that were issued since are not used again, and what was revoked stays so. The
     server then issues nothing until a person closes. After pg_restore, run it with no file.
 
     Example: meterbook restore copy.db --reason "the disk failed"

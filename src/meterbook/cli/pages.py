@@ -15,7 +15,6 @@ from meterbook.display import counted, named, shown, some
 from meterbook.intake.ingest import Ingested
 from meterbook.log.events import Voiding
 from meterbook.log.outcomes import Counts
-from meterbook.log.sources import SourcePosition
 from meterbook.monitor.status import Status
 from meterbook.pricing.lines import Line
 from meterbook.replay.bill import Bill
@@ -123,7 +122,7 @@ def closing(result: Closing, dry_run: bool) -> Iterator[str]:
         yield "Held for review (`meterbook reviews`):"
         yield from indented(reviews(result.held))
     if result.waiting_for or not (result.issued or result.blocked):
-        yield _waiting(result)
+        yield waiting(result)
 
 
 def blocked(result: Closing | Status | Bill) -> Iterator[str]:
@@ -131,7 +130,7 @@ def blocked(result: Closing | Status | Bill) -> Iterator[str]:
         yield f"Blocked: {one.customer}, the period from {shown(one.period_start)}: {one.reason}"
 
 
-def _waiting(state: Closing | Status) -> str:
+def waiting(state: Closing | Status) -> str:
     if state.next_close is None:
         return "No period is waiting to close."
     words = f"The next period closes when the watermark reaches {shown(state.next_close)}."
@@ -228,14 +227,6 @@ def reviews(listed: Sequence[Review]) -> Iterator[str]:
     return table(headers, rows, "No reviews.")
 
 
-def sources(listed: Sequence[SourcePosition]) -> Iterator[str]:
-    def state(one: SourcePosition) -> str:
-        return "active" if one.active else "retired" if one.retired else "not awaited"
-
-    rows = ((one.name, one.position, state(one), one.moved_by, one.heard_at) for one in listed)
-    return table(["source", "position", "state", "moved by", "last heard"], rows, "No sources.")
-
-
 def edited(result: Edited, dry_run: bool) -> Iterator[str]:
     yield from map(str, result.changes[:_MOST_CHANGES])
     if len(result.changes) > _MOST_CHANGES:
@@ -263,49 +254,3 @@ def voiding(one: Voiding) -> Iterator[str]:
         others = some([*map(str, one.also_delivered_by)])
         yield f"  {one.also_delivered:,} of them were also delivered by import {others}:"
         yield f"    {', '.join(one.also_delivered_ids)}"
-
-
-def status(state: Status) -> Iterator[str]:
-    held = f"{counted(state.events, 'event')}, {counted(state.customers, 'customer')}"
-    yield f"At {shown(state.now)}: {held}, catalog version {state.catalog_version}."
-    yield f"Watermark: {shown(state.watermark) if state.watermark else 'none'}"
-    lagging = sorted(
-        state.sources, key=lambda one: (not one.active, one.position is not None, one.position)
-    )
-    yield from indented(sources(lagging[:8]))
-    if len(lagging) > 8:
-        yield f"  and {len(lagging) - 8:,} more in `meterbook sources list`"
-    if state.ready:
-        yield f"{counted(state.ready, 'document')} ready to issue: run `meterbook close`."
-    yield _waiting(state)
-    yield from indented(state.advice[:8])
-    yield ""
-    tasks = list(_tasks(state))
-    yield "Needs a person:" if tasks else "Nothing needs a person."
-    yield from indented(tasks)
-
-
-def _tasks(state: Status) -> Iterator[str]:
-    yield from list(blocked(state))[:3]
-    if len(state.blocked) > 3:
-        yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"
-    if state.held:
-        first = "" if all(one.id for one in state.held) else "`meterbook close`, then "
-        yield f"{counted(len(state.held), 'adjustment')} held: {first}`meterbook reviews list`"
-    if state.discrepancies:
-        yield f"Differences in money: {len(state.discrepancies):,}; `meterbook reviews list`"
-    yield from (f"Alert: {one.message}" for one in state.alerts[:5])
-    if len(state.alerts) > 5:
-        yield f"{len(state.alerts) - 5:,} more alerts: `meterbook alerts`"
-    if state.staged_backfills:
-        yield f"Staged backfills, {some(state.staged_backfills)}: `meterbook backfills show NAME`"
-    if state.rejected:
-        yield f"{counted(state.rejected, 'rejected event')}: `meterbook events rejected`"
-    if state.conflicts:
-        yield f"{counted(state.conflicts, 'conflict')}: `meterbook events conflicts`"
-    for one in state.unfinished_imports:
-        yield f"Import {one.id} of {one.file} is unfinished; if it stopped, ingest it again"
-    if state.unsubscribed:
-        yield f"Usage with no subscription, of {some(state.unsubscribed)}: `meterbook unbilled`"
-    if state.unmetered:
-        yield f"Types that no meter reads, {some(state.unmetered)}: `meterbook unbilled`"

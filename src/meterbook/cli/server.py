@@ -6,6 +6,7 @@ import typer
 
 from meterbook.cli.frame import (
     Limit,
+    Name,
     OneCustomer,
     OptionalReason,
     Report,
@@ -30,7 +31,6 @@ Url = Annotated[
         help=f"The server's address. Default: $METERBOOK_URL, or {_HERE}.",
     ),
 ]
-Name = Annotated[str, typer.Argument(metavar="NAME")]
 Endpoint = Annotated[int, typer.Argument(metavar="ID")]
 
 

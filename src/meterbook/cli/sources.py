@@ -21,12 +21,12 @@ sources = group("sources", "Delivery paths, and the watermark that they set.")
 
 
 def _positions(positions: "Positions") -> Report:
-    from meterbook.cli import pages
+    from meterbook.cli import status_pages
     from meterbook.display import shown
     from meterbook.log.sources import SourcePosition
 
     watermark = shown(positions.watermark) if positions.watermark else "none"
-    text = [*pages.sources(positions.sources), f"Watermark: {watermark}"]
+    text = [*status_pages.sources(positions.sources), f"Watermark: {watermark}"]
     return Report(positions, text, positions.sources, SourcePosition)
 
 

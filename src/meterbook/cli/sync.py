@@ -69,7 +69,7 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
     if result.failed or result.waiting:
         yield f"Failed: {len(result.failed):,}. Waiting behind a failure: {result.waiting:,}."
     if result.problem:
-        yield f"Sync were not looked up: {result.problem}"
+        yield f"Payments were not looked up: {result.problem}"
     if result.never_queued:
         yield (
             f"Issued before the link, and so not sent: {result.never_queued:,}."

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from meterbook.cli.frame import DryRun, OptionalReason, Report, Session, app, command, group
+from meterbook.cli.frame import (
+    DryRun,
+    OneCustomer,
+    OptionalReason,
+    Report,
+    Session,
+    app,
+    command,
+    group,
+)
 from meterbook.cli.inputs import pairs, table_options
 
 if TYPE_CHECKING:
@@ -191,7 +200,7 @@ def import_customers(session: Session, how: "Manner", options: "FileOptions", fi
 @command(subscriptions, "list")
 def list_subscriptions(
     session: Session,
-    customer: Annotated[str | None, _text("Only this customer's.", "ID")] = None,
+    customer: OneCustomer = None,
 ) -> Report:
     """List subscriptions."""
     from meterbook.billing.subscriptions import Listed

@@ -164,7 +164,7 @@ def save(tx: Connection, record: Import) -> None:
 
 
 def find(tx: Connection, import_id: int) -> Import:
-    if not (0 < import_id < 1 << 62 and (found := listed(tx, imports.c.id == import_id))):
+    if not (rows.is_id(import_id) and (found := listed(tx, imports.c.id == import_id))):
         raise NotFound(f"there is no import {import_id}; `meterbook events imports` lists them")
     return found[0]
 

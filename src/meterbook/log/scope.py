@@ -1,6 +1,6 @@
 """A part of the log to read."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -15,3 +15,12 @@ class Scope(Struct, frozen=True):
     types: Collection[str] | None = None
     after: int = 0
     through: int = ALWAYS[1]
+
+    @classmethod
+    def covering(cls, times: Iterable[tuple[str, int, int]], types: Collection[str]) -> "Scope":
+        """For each customer, from their first start to their last end."""
+        hull: dict[str, tuple[int, int]] = {}
+        for customer, start, end in times:
+            first, last = hull.get(customer, (start, end))
+            hull[customer] = min(first, start), max(last, end)
+        return cls(hull, types)

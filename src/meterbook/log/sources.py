@@ -13,7 +13,7 @@ from meterbook import codec, names
 from meterbook.catalog.model import Position, SourceRule
 from meterbook.catalog.section import key_path
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
-from meterbook.instants import MICROSECOND, When, instant_of, rfc3339, to_micros
+from meterbook.instants import MICROSECOND, MINUTE, When, instant_of, rfc3339, to_micros
 from meterbook.log import producers
 from meterbook.log.chain import Log
 from meterbook.log.producers import Producer
@@ -22,7 +22,6 @@ from meterbook.storage.schema import heartbeats, sources
 
 # How far ahead a producer's clock may be and still be believed.
 SKEW = timedelta(minutes=5)
-_MINUTE = timedelta(minutes=1) // MICROSECOND
 _BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
 
 
@@ -202,7 +201,7 @@ def _vouched(tx: Connection, name: str, now: datetime, reach: datetime) -> None:
     source = named(tx, name, now)
     save(tx, [source.heard(now, allowed := _allowed(tx, source, now, reach))])
     if allowed:
-        beat = {"source": name, "minute": to_micros(now) // _MINUTE, "at": to_micros(now)}
+        beat = {"source": name, "minute": to_micros(now) // MINUTE, "at": to_micros(now)}
         rows.put(tx, heartbeats, [beat | {"reach": to_micros(allowed)}])
 
 

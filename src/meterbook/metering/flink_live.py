@@ -23,13 +23,14 @@ from meterbook.decimals import EXACT, ZERO, total
 from meterbook.errors import Refused, Unavailable
 from meterbook.flink.runner import Runner
 from meterbook.flink.script import Script, split, workplace
+from meterbook.instants import DAY
 from meterbook.log import chain, changes
 from meterbook.log.archive import EVENT_COLUMNS, Archive
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering import flink_sql, rollups
 from meterbook.metering.rollups import Bucket, Refreshed
-from meterbook.metering.summaries import DAY, Piece, Series, Summary, summarize
+from meterbook.metering.summaries import Piece, Series, Summary, summarize
 from meterbook.sql_text import literal
 from meterbook.storage.database import Database
 from meterbook.storage.folders import Folder

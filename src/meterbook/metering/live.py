@@ -8,13 +8,14 @@ from itertools import pairwise
 
 from meterbook.catalog.model import Meter
 from meterbook.decimals import EXACT, ZERO
+from meterbook.instants import DAY
 from meterbook.log import chain
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering import rollups
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
-from meterbook.metering.summaries import DAY, Piece, Summary, summarize
+from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.pricing.usage import Cell, Dimensions, MeterUsage, Tally, Usage
 from meterbook.storage import schema
 from meterbook.storage.database import Database

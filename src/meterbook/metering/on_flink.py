@@ -46,13 +46,12 @@ def take_share(
     """Fills in the usage of Flink's meters, unless the archive is small. Gives the other meters."""
     types = view.flink_types
     theirs = [one for one in meters if one[0].event in types]
-    hull: dict[str, tuple[int, int]] = {}
-    for meter, usages in theirs:
-        for job in (jobs[number] for number in usages):
-            start, end = 0 if meter.carries_over and job.carry else job.edges[0], job.edges[-1]
-            first, last = hull.get(job.customer, (start, end))
-            hull[job.customer] = min(first, start), max(last, end)
-    scope = Scope(hull, {meter.event for meter, _ in theirs})
+    times = (
+        (job.customer, 0 if meter.carries_over and job.carry else job.edges[0], job.edges[-1])
+        for meter, usages in theirs
+        for job in (jobs[number] for number in usages)
+    )
+    scope = Scope.covering(times, {meter.event for meter, _ in theirs})
     if not theirs or (archive := view.archive(scope)).is_small:
         return list(meters)
     _Metering(view, archive, scope, jobs, theirs).fill(results)

@@ -16,11 +16,12 @@ from xxhash import xxh3_128_hexdigest
 from meterbook import codec
 from meterbook.catalog import store
 from meterbook.catalog.model import Meter
+from meterbook.instants import DAY
 from meterbook.log import chain, changes
 from meterbook.log.archive import Archive
 from meterbook.log.scope import ALWAYS
 from meterbook.log.view import View
-from meterbook.metering.summaries import DAY, Piece, Summary, summarize
+from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import rollup_positions, rollups

@@ -8,13 +8,12 @@ from msgspec import Struct
 
 from meterbook import decimals
 from meterbook.catalog.model import Meter
+from meterbook.instants import DAY
 from meterbook.log.view import View
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import Dimensions
 from meterbook.workbench import Workbench, fill, table_of, workbench
-
-DAY = 86_400_000_000
 
 # A customer, and times from the first up to the second, within one UTC day.
 Piece = tuple[str, int, int]

@@ -39,10 +39,7 @@ def events_for(
     views: Sequence[Events], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
 ) -> Iterator[pa.Table]:
     """The standing events that cover each customer's times, a large part at a time."""
-    hull: dict[str, tuple[int, int]] = {}
-    for customer, start, end in times:
-        first, last = hull.get(customer, (start, end))
-        hull[customer] = min(first, start), max(last, end)
+    scope = Scope.covering(times, {one.event for one in meters})
     columns = [*COLUMNS, "data"] if any(meter.fields for meter in meters) else COLUMNS
-    scans = (view.standing(Scope(hull, {one.event for one in meters}), columns) for view in views)
+    scans = (view.standing(scope, columns) for view in views)
     return gathered((part.select(columns) for part in chain(*scans)), _ROWS_AT_ONCE)

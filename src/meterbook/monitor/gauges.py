@@ -16,7 +16,7 @@ from meterbook.monitor import alerts, figures, rota
 from meterbook.monitor.rota import TaskState
 
 # Whole numbers under their labels. Money is in minor units.
-Tally = Counter[tuple[str, ...]]
+Labelled = Counter[tuple[str, ...]]
 
 
 class Gauges(Struct, frozen=True):
@@ -25,11 +25,11 @@ class Gauges(Struct, frozen=True):
     reviews: int
     blocked: int
     tasks: Sequence[TaskState]
-    held: Tally
-    unbilled: Tally
-    unbilled_events: Tally
-    alerts: Tally
-    notices: Tally
+    held: Labelled
+    unbilled: Labelled
+    unbilled_events: Labelled
+    alerts: Labelled
+    notices: Labelled
 
 
 def read(log: Log) -> Gauges:
@@ -43,7 +43,7 @@ def read(log: Log) -> Gauges:
             len(opened),
             len(outlook.value.blocked) if outlook else 0,
             list(rota.load(tx).values()),
-            *(Tally() for _ in range(5)),
+            *(Labelled() for _ in range(5)),
         )
         found.alerts.update((kind,) for kind, _ in alerts.open_ones(tx))
     for review in opened:

@@ -1,20 +1,17 @@
 """The log's past, minute by minute: the cut, and the watermark, at any time."""
 
 from bisect import bisect_left, bisect_right
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import accumulate
 from typing import Any
 
 from meterbook.billing.snapshot import Snapshot
-from meterbook.instants import MICROSECOND, from_micros, to_micros
+from meterbook.instants import HOUR, MICROSECOND, MINUTE, from_micros, to_micros
 from meterbook.log import chain, sources
 from meterbook.log.scope import Scope
 from meterbook.log.sources import Source
 from meterbook.monitor.arrivals import in_log, load_arrivals
 from meterbook.workbench import workbench
-
-_MINUTE = timedelta(minutes=1) // MICROSECOND
-_HOUR = 60 * _MINUTE
 
 
 class History:
@@ -24,7 +21,7 @@ class History:
             load_arrivals(bench, in_log(snapshot.view, Scope()))
             minutes = bench.execute(f"""
                 SELECT max(ingested_at), source, max(seq), max(occurred_at) FILTER ({believed})
-                FROM arrivals WHERE NOT backfill GROUP BY source, ingested_at // {_MINUTE}
+                FROM arrivals WHERE NOT backfill GROUP BY source, ingested_at // {MINUTE}
                 ORDER BY 1""").fetchall()
         self._now, self._last_cut = to_micros(snapshot.now), snapshot.head.seq
         self._database = snapshot.view.database
@@ -64,7 +61,7 @@ class History:
             for name, rule in rules.items()
         }
         if any(rule.idle_after is not None for rule in rules.values()):
-            steps += ((at, None, None, None) for at in range(start, self._now, _HOUR))
+            steps += ((at, None, None, None) for at in range(start, self._now, HOUR))
         for at, move, name, reach in sorted(steps, key=lambda step: step[0]):
             now = from_micros(at)
             if move:

@@ -6,7 +6,7 @@ from itertools import starmap
 from statistics import median_low
 from typing import Literal
 
-from meterbook.instants import MICROSECOND, to_micros
+from meterbook.instants import DAY, HOUR, MINUTE, to_micros
 from meterbook.monitor.spread import in_words, seconds
 from meterbook.workbench import Workbench
 
@@ -31,9 +31,6 @@ Subject = tuple[Kind, str]
 Normal = dict[str, int]
 Signal = tuple[Subject, tuple[str, Normal]]
 
-_DAY, _HOUR, _MINUTE = (
-    one // MICROSECOND for one in (timedelta(days=1), timedelta(hours=1), timedelta(minutes=1))
-)
 WINDOW = timedelta(days=10)  # the last day, and enough to see a whole week before it
 _FEWEST_EVENTS = 20
 _FEWEST_LATE = 5
@@ -60,7 +57,7 @@ def shifts(bench: Workbench, now: datetime, firing: Mapping[Subject, Normal]) ->
 
 def _shift_query(column: str, now: datetime) -> str:
     def figures(n: int, percentile: float) -> str:
-        limit = f"greatest(2 * was[{n}], was[{n}] + {_MINUTE})"
+        limit = f"greatest(2 * was[{n}], was[{n}] + {MINUTE})"
         return f"""(
             any_value(was[{n}]), quantile_disc(late, {percentile}) FILTER (recent),
             any_value({limit}), count(*) FILTER (recent AND late > {limit}),
@@ -75,7 +72,7 @@ def _shift_query(column: str, now: datetime) -> str:
             FROM watched GROUP BY 1
         ), sided AS (
             SELECT name, late,
-                seq > middle AND (ingested_at > {to_micros(now) - _DAY} OR seq >= last_few)
+                seq > middle AND (ingested_at > {to_micros(now) - DAY} OR seq >= last_few)
                     AS recent
             FROM watched JOIN marks ON {column} = name
         ), past AS (
@@ -103,7 +100,7 @@ def always_late(bench: Workbench) -> Iterator[Signal]:
     found = sorted(bench.execute(query).fetchall())
     usual = median_low(median for _, _, (_, median) in found) if len(found) > 1 else 0
     for name, events, (least, median) in found:
-        if events >= _FEWEST_EVENTS and least > _HOUR and median > 2 * usual:
+        if events >= _FEWEST_EVENTS and least > HOUR and median > 2 * usual:
             typical = in_words(seconds(median))
             yield (
                 ("always_late", name),
@@ -115,7 +112,7 @@ def volume_drops(
     bench: Workbench, now: datetime, active: Collection[str], firing: Mapping[Subject, Normal]
 ) -> Iterator[Signal]:
     """Sources whose last day has under a quarter of the events that it should have."""
-    age = f"({to_micros(now)} - ingested_at) // {_DAY}"
+    age = f"({to_micros(now)} - ingested_at) // {DAY}"
     query = f"SELECT source, {age}, count(*) FROM watched GROUP BY ALL"
     days: dict[str, dict[int, int]] = {name: {} for name in active}
     for name, days_ago, events in bench.execute(query).fetchall():

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -17,7 +17,7 @@ from meterbook.catalog.account import Customer
 from meterbook.catalog.model import SourceRule
 from meterbook.catalog.parse import CatalogFile
 from meterbook.catalog.terms import Terms, open_periods
-from meterbook.instants import FOREVER, MICROSECOND, from_micros, to_micros
+from meterbook.instants import DAY, FOREVER, MICROSECOND, from_micros, to_micros
 from meterbook.intake.ingest import FileResult, result_of
 from meterbook.intake.options import Progress
 from meterbook.log import imports, set_aside, sources
@@ -29,7 +29,6 @@ from meterbook.log.sources import Source
 from meterbook.replay.arrivals import Arrivals
 
 _NEVER = to_micros(FOREVER)
-_DAY = timedelta(days=1) // MICROSECOND
 
 
 class TestClock:
@@ -115,7 +114,7 @@ class Replay:
         if self._late_run_at != _NEVER:
             self._close(self._late_run_at)
         if self._last_late_run:  # so that the last close is free to amend again
-            self._clock.move_to(from_micros(self._last_late_run + _DAY))
+            self._clock.move_to(from_micros(self._last_late_run + DAY))
         return list(map(result_of, self._imports.values()))
 
     def _play(self, events: pa.Table, previous: int) -> int:
@@ -138,7 +137,7 @@ class Replay:
             if source in self._may_idle:  # each of its silences counts
                 self._caught_up()
             if at < self._closed_before and self._late_runs_matter and self._late_run_at == _NEVER:
-                self._late_run_at = max(arrival, self._last_late_run + _DAY)
+                self._late_run_at = max(arrival, self._last_late_run + DAY)
             previous = arrival
         self._waiting.append(events.slice(start))
         return previous

@@ -12,6 +12,11 @@ _MOST_PARAMETERS = 10_000
 Values = Sequence[Mapping[str, Any]]
 
 
+def is_id(number: int) -> bool:
+    """Whether a row could have it. The databases refuse to look for a larger one."""
+    return 0 < number < 1 << 62
+
+
 def next_id(tx: Connection, table: Table) -> int:
     return int(tx.scalar(_last_id(table)) or 0) + 1
 
