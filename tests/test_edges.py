@@ -1,18 +1,21 @@
-"""The exact edges of the watermark, the bounds and pricing, where a `<` could pass for a `<=`."""
+"""The exact edges of the watermark, the bounds, identity and pricing: where `<` is not `<=`."""
 
 from datetime import timedelta
 
 import pytest
+from msgspec.structs import replace
 
 from meterbook import FileOptions, Refused
 from meterbook.billing import closed
-from meterbook.billing.horizon import Horizon
+from meterbook.billing.close import close
+from meterbook.billing.horizon import Horizon, Request
 from meterbook.catalog.model import SourceRule
 from meterbook.instants import to_micros
 from meterbook.log.sources import Origin, Partition, ProducersWord, Source
 from meterbook.periods import Span
+from meterbook.pricing.adjustments import quantities
 from meterbook.pricing.usage import MeterUsage
-from scenario import catalog, lines, time, totals, use
+from scenario import catalog, lines, outcomes, time, totals, use
 
 LENIENT = "review_floor = 1000"
 LEVEL = 'aggregation = "time_weighted"\nvalue = "units"'
@@ -63,6 +66,46 @@ def test_a_producer_is_listed_while_it_runs_or_events_of_its_are_missing(lite):
     lite.sources.retire("s", "its disk was lost", producer="lossy")
     assert lite.history()[-1].summary.endswith("of whose events 3 never arrived")
     assert [one.id for one in lite.sources.producers()] == ["running"]
+
+
+def test_a_delivery_does_not_take_a_source_past_its_producers(lite):
+    lite.at("03-10").sources.heartbeat("s", time("03-02"), ProducersWord("slow"))
+    lite.send(use(1, "03-09"), source="s")
+    assert position(lite) == time("03-02")
+
+
+def test_once_a_producer_is_retired_its_source_stands_where_the_others_do(lite):
+    lite.at("03-10").sources.heartbeat("s", time("03-02"), ProducersWord("crashed"))
+    lite.sources.heartbeat("s", time("03-09"), ProducersWord("sound"))
+    lite.sources.retire("s", " its disk\nwas lost ", producer="crashed")
+    assert (position(lite), lite.history()[-1].reason) == (time("03-09"), "its disk was lost")
+
+
+def test_a_source_that_leaves_the_catalog_keeps_what_idling_gained_and_takes_no_other_along(lite):
+    lite.terms(catalog(more='[sources.mobile]\nidle_after = "1d"\n[sources.unheard]'))
+    lite.send(use(1, "03-01"), source="mobile")
+    lite.at("03-10").terms(catalog())
+    found = [(one.name, one.position) for one in lite.at("03-20").sources.list().sources]
+    assert found == [("mobile", time("03-09"))]
+
+
+def test_a_topic_is_awaited_until_its_partitions_stand_for_it_and_none_idles_unread():
+    idle, heard = SourceRule("partitions", timedelta(hours=1)), time("03-01")
+    topic = Source("usage", heard, rule=idle, declared=True)
+    assert (topic.active, replace(topic, partitioned=True).active) == (True, False)
+    assert not Source("heard of only", heard).active
+    one = Source("usage/0", heard, partition=Partition("usage", 0, Origin("c"), 0))
+    assert one.advice is None
+    one = replace(one, rule=replace(idle, position="events"))
+    assert [topic.position(time("04-01")), one.position(time("04-01"))] == [None, None]
+
+
+@pytest.mark.parametrize(("issue", "scheduled"), [("automatic", 1), ("manual", 0)])
+def test_the_scheduler_leaves_only_manual_periods_to_a_person(lite, issue, scheduled):
+    lite.terms(catalog(policy=f'issue = "{issue}"'))
+    lite.at("04-02").sources.heartbeat("api")
+    assert len(close(lite.log, Request(scheduled=True)).issued) == scheduled
+    assert len(lite.close().issued) == 1 - scheduled
 
 
 def test_a_loss_names_the_offsets():
@@ -140,17 +183,53 @@ def test_a_level_that_came_too_late_is_listed_for_the_periods_that_it_would_carr
     assert [one[:2] for one in lite.not_billed()] == [("too_old", "1.00"), ("too_old", "31.00")]
 
 
+def test_an_event_that_was_too_old_stays_so_when_it_is_moved(lite):
+    lite.terms(catalog(policy=f"max_age_periods = 0\n{LENIENT}"))
+    lite.close_on("05-02")
+    lite.send(use(5, "04-10", "old"))
+    lite.send(use(5, "03-10", "old"), correct=True, reason="wrong month")
+    assert lite.not_billed() == [("too_old", "5.00", 1)]
+
+
+def test_a_waived_level_stays_waived_where_it_carries_though_it_moves_within_its_month(lite):
+    lite.terms(catalog("price = 1", meter=LEVEL))
+    lite.close_on("05-02")
+    lite.send(use(31, "03-31", "level"))
+    lite.close()
+    lite.reviews.waive(lite.reviews.list()[-1].id, reason="April is forgiven")
+    lite.send(use(31, "03-30", "level"), correct=True, reason="a day earlier")
+    assert [one[:2] for one in lite.not_billed()] == [("held", "2.00"), ("waived", "31.00")]
+
+
+def test_late_quantities_add_up_over_a_plan_change_and_a_fee_is_none_of_them(lite):
+    change = 'start = 2026-04-01\nchanges = [{ at = 2026-04-11, plan = "next" }]'
+    lite.terms(
+        catalog(plan="fee = 30", subscription=change, more='[plans.next]\nextends = "basic"')
+    )
+    april = lite.invoice_on("05-02")
+    lite.send(use(1, "04-05"), use(2, "04-20"))
+    assert [one.quantities for one in lite.unbilled()] == [{"units": 3}]
+    with lite.log.database.read() as tx:
+        assert quantities(closed.find(tx, (1, time("04-01"))).terms, april.lines) == {}
+
+
 # Identity
 
 
-def test_a_row_without_an_id_brings_back_the_voided_event_that_it_revises(lite):
-    def deliver(units, **how):
-        row = {key: one for key, one in use(units, "03-10").items() if key != "id"}
-        return lite.record([row], options=FileOptions(id_from_content=True), **how)
+def rows(shop, *units, **how):
+    events = [{key: one for key, one in use(n, "03-10").items() if key != "id"} for n in units]
+    return shop.record(events, options=FileOptions(id_from_content=True), **how)
 
+
+def test_a_row_without_an_id_conflicts_even_if_its_file_has_the_first_version_too(lite):
+    rows(lite.at("03-20"), 5)
+    assert outcomes(rows(lite, 7, 5)) == {"duplicate": 1, "conflict": 1}
+
+
+def test_a_row_without_an_id_brings_back_the_voided_event_that_it_revises(lite):
     lite.at("03-20").terms(catalog())
-    lite.events.void_import(deliver(5).import_id, "wrong")
-    assert deliver(7, correct=True, reason="revised").corrected == 1
+    lite.events.void_import(rows(lite, 5).import_id, "wrong")
+    assert rows(lite, 7, correct=True, reason="revised").corrected == 1
     assert totals(lite.close_on("04-02")) == ["7.00"]
 
 
@@ -194,6 +273,26 @@ def test_unreadable_events_add_up_and_the_first_is_named():
     for events, seq in [(2, 7), (3, 4), (1, 9)]:
         usage.add_unreadable(events, seq)
     assert (usage.unreadable, usage.first_unreadable) == (6, 4)
+
+
+def test_a_line_is_broken_down_by_its_dimensions(lite):
+    lite.terms(catalog(meter='aggregation = "sum"\nvalue = "units"\ndimensions = ["model"]'))
+    lite.send(use(1, "03-10", model="a"), use(2, "03-10", model="b"))
+    parts = lite.invoice_on("04-02").lines[0].breakdown
+    assert [(one.dimensions["model"], one.quantity) for one in parts] == [("a", 1), ("b", 2)]
+
+
+def test_lines_say_how_they_stand_to_what_was_billed_in_advance(lite):
+    plan, subscription = 'fee = 31\nfee_timing = "advance"', 'start = 2026-03-01\ndiscount = "10%"'
+    lite.terms(catalog(plan=plan, subscription=subscription))
+    lite.close_on("03-01")
+    lite.subscriptions.end("acme", at="2026-03-11")
+    lite.send(use(100, "03-10"))
+    assert [(one.description, str(one.amount)) for one in lite.invoice_on("04-02").lines] == [
+        ("Fee for plan basic: credit for what was billed in advance", "-21.00"),
+        ("units, 1 March 2026 to 10 March 2026", "100.00"),
+        ("Discount of 10%, less what was billed in advance", "-7.90"),
+    ]
 
 
 def test_a_grant_does_not_cover_the_period_that_begins_as_it_expires(lite):
