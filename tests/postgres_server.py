@@ -45,6 +45,11 @@ class Server:
                 admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
+def _run(binaries, user, folder, program, *arguments):
+    command = [binaries / program, *arguments]
+    subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+
+
 @contextmanager
 def running(binaries, **settings):
     with tempfile.TemporaryDirectory(prefix="meterbook-pg-") as folder:
@@ -53,10 +58,7 @@ def running(binaries, **settings):
         if user:
             shutil.chown(folder, user)
 
-        def run(program, *arguments):
-            command = [binaries / program, *arguments]
-            subprocess.run(command, user=user, cwd=folder, check=True, stdout=subprocess.DEVNULL)
-
+        run = partial(_run, binaries, user, folder)  # which can be sent to another process
         Path(folder, "password").write_text(password := secrets.token_hex(16))
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))

@@ -1,20 +1,31 @@
 """A few simulated years and a little fuzzing. `make simulate` runs more."""
 
+import os
 import subprocess
 import sys
 from itertools import count
 from pathlib import Path
 
-from scenario import first_on
+import pytest
+
 from simulation.company import Company
 
 
-@first_on("sqlite", "new_location")
-def test_a_simulated_year_misbills_nothing(new_location, tmp_path, request):
-    company = Company(2 if "sqlite" in request.node.name else 3, new_location, tmp_path)
+def test_a_simulated_year_misbills_nothing(tmp_path):
+    names = count()
+    company = Company(2, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path)
     money = company.run()
     assert money["meterbook"] == 0 < min(money["by the clock"], money["with repeats"])
     assert company.seen.keys() >= {"crash before", "crash after", "full disk", "race", "duplicate"}
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("postgres")
+def test_the_command_runs_years_on_postgresql():
+    tests = Path(__file__).parent
+    command = [sys.executable, tests.parent / "tools/simulate.py", "3", "--seeds=2", "--postgresql"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": tests}, text=True)
+    assert printed.startswith("2 of 2 seeds pass.")
 
 
 def test_a_seed_replays_exactly(tmp_path):
