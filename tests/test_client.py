@@ -263,3 +263,11 @@ def test_closing_from_a_signal_handler_inside_track_does_not_wait_for_itself(sit
     with Client(site.url, site.key("ingest"), spool=tmp_path / "spool", clock=clock) as client:
         client.track("acme", "use", {"units": 1})
     assert (closes, spend(site)) == ([False], "1.00")
+
+
+def test_a_closed_client_says_what_is_pending_and_keeps_no_file_open(connect, tmp_path):
+    client = connect()
+    client.track("acme", "use", {"units": 1})
+    assert client.close()
+    assert client.pending == 0
+    assert not list((tmp_path / "spool").glob("*-wal"))  # which the last connection removes

@@ -12,8 +12,9 @@ import pytest
 
 import brokers
 import flink_cluster
-from meterbook import Damaged, InvalidTerms, Refused
+from meterbook import Damaged, InvalidTerms, Refused, Unavailable
 from meterbook.catalog.model import Meter
+from meterbook.flink import home
 from meterbook.metering import flink_live, flink_sql, rollups
 from meterbook.storage import schema
 from scenario import Shop, catalog, outcomes, time, totals, use, write
@@ -301,3 +302,16 @@ def test_a_sum_that_may_have_overflowed_is_an_error():
     row = {"events": 2 * 10**8, "total": "5", "lowest": "0", "highest": str(10**18 - 1)}
     with pytest.raises(Refused, match="too large to be exact"):
         flink_sql.tally_of(Meter("use", "sum", "units"), row)
+
+
+def test_setup_on_a_python_that_is_too_new_for_flink_uses_an_older_one(tmp_path, monkeypatch):
+    monkeypatch.setattr("sysconfig.get_python_version", lambda: "3.14")
+    monkeypatch.setenv("METERBOOK_FLINK_HOME", str(tmp_path / "flink"))
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(Refused, match=r"needs python3\.12 or python3\.11 on the PATH"):
+        home.set_up()
+    (tmp_path / "python3.12").write_text("#!/bin/sh\nexit 1\n")
+    (tmp_path / "python3.12").chmod(0o700)
+    with pytest.raises(Unavailable, match=r"python3\.12 could not make an environment"):
+        home.set_up()

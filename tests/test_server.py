@@ -156,7 +156,7 @@ def test_sigterm_answers_what_has_come_and_then_stops(lite, tmp_path):
             with socket.socket() as probe:
                 return probe.connect_ex(address)
 
-        with closing(sqlite3.connect(lite.location, 60, isolation_level=None)) as other:
+        with closing(sqlite3.connect(lite.location, timeout=60, isolation_level=None)) as other:
             other.execute("BEGIN IMMEDIATE")
             waiting = pool.submit(site.ingest.post, "/v1/events", content=slowly())
             begun.wait()

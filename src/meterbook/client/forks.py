@@ -54,7 +54,10 @@ class Link:
         with self._lock:
             if self._connection is None:
                 connection = sqlite3.connect(
-                    self._path, self._wait_seconds, isolation_level=None, check_same_thread=False
+                    self._path,
+                    timeout=self._wait_seconds,
+                    isolation_level=None,
+                    check_same_thread=False,
                 )
                 try:
                     connection.executescript(self._setup)

@@ -34,7 +34,7 @@ class SpoolFull(SpoolFailed):
 
 class Spool:
     def __init__(self, folder: Path, most_bytes: int) -> None:
-        self.folder = folder
+        self.folder, self._closed = folder, False
         self._path = folder / "events.db"
         # NORMAL: a commit outlives the process at once, and the machine after the next `sync`.
         common = f"PRAGMA page_size = {_PAGE}; PRAGMA synchronous = NORMAL;"
@@ -123,6 +123,7 @@ class Spool:
         return self._locked("IMMEDIATE")
 
     def close(self) -> None:
+        self._closed = True
         for link in (self._adding, self._sending, self._presence, self._turn):
             link.close()
 
@@ -155,3 +156,6 @@ class Spool:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
                 raise SpoolFull(f"the spool at {self.folder}, or its disk, is full") from error
             raise SpoolFailed(f"the spool at {self.folder} cannot be used: {error}") from error
+        finally:
+            if self._closed:  # a sender may still be stopping, and `pending` still answers
+                self.close()
