@@ -22,9 +22,9 @@ def consumer_rate(location, count):
     for number, batch in enumerate(usage.batches(usage.events(count, True), 5_000)):
         kafka.send(number % 4, *map(msgspec.json.encode, batch))
 
-    def noted(log, topic, stretches, tally):
-        stale = commit(log, topic, stretches, tally)
-        if any(one.messages for one in stretches):
+    def noted(log, topic, batch, tally):
+        stale = commit(log, topic, batch, tally)
+        if any(one.messages for one, _ in batch):
             commits.append((time.perf_counter(), tally.accepted + tally.duplicate))
         return stale
 

@@ -1,7 +1,10 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from functools import partial
+from itertools import count
 from threading import Event
 from time import sleep
 
@@ -15,6 +18,7 @@ from meterbook.intake import messages
 from meterbook.intake.messages import Consumed, Stretch
 from meterbook.log import partitions
 from meterbook.log.sources import Origin
+from meterbook.worker import Worker
 from scenario import catalog, first_on, outcomes, start, time, totals, use, write
 from served import eventually
 
@@ -25,15 +29,22 @@ def kafka():
 
 
 @contextmanager
-def consuming(shop, kafka):
+def consuming(shop, kafka, **how):
     stop, warnings = Event(), []
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(shop.kafka.consume, kafka.topic, stop=stop, warn=warnings.append)
+        running = pool.submit(
+            shop.kafka.consume, kafka.topic, stop=stop, warn=warnings.append, **how
+        )
         try:
             yield warnings
         finally:
             stop.set()
         running.result()
+
+
+def commit(shop, stretches, tally=None):
+    batch = messages.validated(stretches, shop.now)
+    return messages.commit(shop.log, "usage", batch, Consumed() if tally is None else tally)
 
 
 def offsets(shop):
@@ -111,7 +122,7 @@ def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
         Stretch(1, 0, 3),
         Stretch(2, 70, 73, [Message(70, bad), Message(71, use(1, "03-20")), Message(72, [])]),
     ]
-    messages.commit(lite.log, "usage", stretches, Consumed())
+    commit(lite, stretches)
     rejected = [(one.file.partition(",")[0], one.row) for one in lite.events.rejected()]
     assert sorted(rejected) == [("usage/0", 8), ("usage/2", 70), ("usage/2", 72)]
     positions = [one.position for one in lite.sources.list().sources]
@@ -121,10 +132,10 @@ def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
 def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
     partitions.declare(shop.at("04-02").log, "usage", Origin("here"), {0: 7, 1: 0})
     first = Stretch(0, 7, 12, [Message(9, use(1, "03-10"))])
-    assert messages.commit(shop.log, "usage", [first], tally := Consumed()) == set()
+    assert commit(shop, [first], tally := Consumed()) == set()
     stale = Stretch(0, 7, 20, [Message(19, use(2, "04-01"))])
     other = Stretch(1, 0, 1, [Message(0, use(4, "03-10"))])
-    assert messages.commit(shop.log, "usage", [stale, other], tally) == {0}
+    assert commit(shop, [stale, other], tally) == {0}
     assert (tally.accepted, offsets(shop)) == (2, [12, 1])
     assert shop.sources.list().watermark == time("03-10")
     partitions.declare(shop.log, "usage", Origin("here"), {2: 30})
@@ -189,18 +200,35 @@ def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite,
 def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy):
     kafka.topic = replace(kafka.topic, settings={"partition.assignment.strategy": strategy})
     lite.at("04-02").terms(catalog())
-    commit, failures = messages.commit, [Unavailable("the books are down")]
+    store, failures = messages.commit, [Unavailable("the books are down")]
 
     def failing(*given):
-        if failures:
+        if failures and any(one.messages for one, _ in given[2]):
             raise failures.pop()
-        return commit(*given)
+        return store(*given)
 
     monkeypatch.setattr(messages, "commit", failing)
-    kafka.send(0, use(1, "03-10"), use(2, "03-10"))
-    with consuming(lite, kafka) as warnings:
-        eventually(lambda: offsets(lite) == [2, 0, 0, 0])
-    assert (warnings, totals(lite.preview())[0]) == (["the books are down; trying again"], "3.00")
+    kafka.send(0, *(use(2**n, "03-10") for n in range(6)))
+    with consuming(lite, kafka, batch=2) as warnings:  # so one is read after that which fails
+        eventually(lambda: offsets(lite) == [6, 0, 0, 0])
+    assert (warnings, totals(lite.preview())[0]) == (["the books are down; trying again"], "63.00")
+
+
+def test_a_backlog_loses_nothing_when_the_process_that_reads_it_dies(lite, kafka, monkeypatch):
+    lite.at("04-02").terms(catalog())
+    call, turns = Worker.call, count()
+    monkeypatch.setattr("meterbook.connectors.kafka.consuming.CORES", 2)
+    monkeypatch.setattr(
+        Worker,
+        "call",
+        lambda it, work: call(it, partial(os._exit, 1) if next(turns) == 1 else work),
+    )
+    kafka.send(0, *(b"{" if n == 2_000 else use(n, "03-10") for n in range(3_000)))
+    with consuming(lite, kafka, batch=500) as warnings:
+        eventually(lambda: offsets(lite) == [3_000, 0, 0, 0])
+    assert warnings == ["a process that was helping to read events has died; trying again"]
+    assert [one.row for one in lite.events.rejected()] == [2_000]
+    assert (totals(lite.preview())[0], next(turns) > 2) == ("4496500.00", True)
 
 
 @pytest.mark.parametrize(
@@ -221,7 +249,7 @@ def test_a_partition_that_was_made_anew_stays_stopped(lite):
     assert not partitions.check_kept(lite.log, "usage", 0, range(5))
     assert not partitions.check_kept(lite.log, "usage", 0, range(12))
     grown = Stretch(0, 10, 12, [Message(11, use(1, "03-10"))])
-    assert messages.commit(lite.log, "usage", [grown], Consumed()) == {0}
+    assert commit(lite, [grown]) == {0}
     assert lite.kafka.accept_loss("usage/0", "made anew").next == 0
 
 
@@ -229,9 +257,7 @@ def test_the_consumer_does_not_pass_an_event_of_flinks(lite):
     lite.at("04-02").terms(catalog(more='[flink]\ntypes = "use"\narchive = "/archive"'))
     partitions.declare(lite.log, "usage", Origin("here"), {0: 0})
     with pytest.raises(Refused, match="read it with `meterbook flink archive`"):
-        messages.commit(
-            lite.log, "usage", [Stretch(0, 0, 1, [Message(0, use(1, "04-01"))])], Consumed()
-        )
+        commit(lite, [Stretch(0, 0, 1, [Message(0, use(1, "04-01"))])])
     assert (offsets(lite), lite.sources.list().watermark) == ([0], None)
 
 

@@ -85,4 +85,5 @@ def from_kafka(shop, number, partition, start):
         for n, one in enumerate(records(partition[start:]), start)
     ]
     stretch = messages.Stretch(number, start, len(partition), fetched)
-    return bool(messages.commit(shop.log, "usage", [stretch], messages.Consumed()))
+    batch = messages.validated([stretch], shop.now)
+    return bool(messages.commit(shop.log, "usage", batch, messages.Consumed()))

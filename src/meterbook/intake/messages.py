@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, Protocol
 
@@ -29,6 +30,9 @@ from meterbook.log import imports, partitions, set_aside, sources, staging
 from meterbook.log.append import append, arrived
 from meterbook.log.chain import Log, head_of
 from meterbook.log.outcomes import Counts, Mode
+from meterbook.worker import Worker
+
+Headers = Sequence[tuple[str, bytes | None]]
 
 _decode = msgspec.json.Decoder(Fields, float_hook=Decimal).decode
 
@@ -48,6 +52,9 @@ class Stretch(Struct):
     messages: list[Message] = []
 
 
+Batch = Sequence[tuple[Stretch, Chunk]]
+
+
 class Consumed(Counts, kw_only=True):
     staged: int = 0
     lost: Sequence[str] = ()  # what is wrong with each partition that has stopped
@@ -61,18 +68,18 @@ class Consumed(Counts, kw_only=True):
         return bool(self.rejected or self.conflict or self.lost)
 
 
-def commit(log: Log, topic: str, stretches: Sequence[Stretch], tally: Consumed) -> set[int]:
+def commit(log: Log, topic: str, batch: Batch, tally: Consumed) -> set[int]:
     """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
-    chunks, stale = _validated(stretches, log.now()), set()
+    stale = set()
     with log.database.write() as tx:
         now, taken, of_flink = log.now(), [], head_of(tx).flink.types
-        for kind in of_flink and {it for one in chunks for it in one.events["type"].to_pylist()}:
+        for kind in of_flink and {it for _, one in batch for it in one.events["type"].to_pylist()}:
             if kind in of_flink:  # passing its offset would lose it
                 raise Refused(
                     f"{topic} has events of the type {quoted(kind)}, which the catalog gives to"
                     " Flink; read it with `meterbook flink archive`"
                 )
-        for one, chunk in zip(stretches, chunks, strict=True):
+        for one, chunk in batch:
             name = partitions.name_of(topic, one.partition)
             reach = pc.max(sources.reaches(arrived(chunk.events, to_micros(now), name, 0))).as_py()
             offsets, reach = range(one.start, one.stop), reach and from_micros(reach)
@@ -87,7 +94,7 @@ def commit(log: Log, topic: str, stretches: Sequence[Stretch], tally: Consumed) 
 
 def replay(log: Log, topic: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
     """It moves no offset and no source."""
-    (chunk,) = _validated([stretch], log.now())
+    ((_, chunk),) = validated([stretch], log.now())
     with log.database.write() as tx:
         name = f"{partitions.name_of(topic, stretch.partition)}, replayed"
         record = imports.of_hour(tx, name, None, backfill, now := log.now())
@@ -116,10 +123,12 @@ def _take(tx: Connection, taken: Sequence[tuple[imports.Import, Chunk]], now: da
     return counts + appended.counts if appended else counts
 
 
-def _validated(stretches: Sequence[Stretch], now: datetime) -> list[Chunk]:
+def validated(stretches: Sequence[Stretch], now: datetime, worker: Worker | None = None) -> Batch:
     """All at once, since a batch may span many partitions. A row's number is its offset."""
     messages = list(chain.from_iterable(one.messages for one in stretches))
-    whole, offsets = _chunk_of(messages, now), [one.offset() for one in messages]
+    values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
+    read = partial(_chunk_of, values, headers, now)
+    whole, offsets = worker.call(read) if worker else read(), [one.offset() for one in messages]
     places, column = whole.events["row"], whole.events.schema.get_field_index("row")
     rows = pa.array(offsets, pa.int64()).take(places)
     events, chunks = whole.events.set_column(column, whole.events.field(column), rows), []
@@ -129,13 +138,12 @@ def _validated(stretches: Sequence[Stretch], now: datetime) -> list[Chunk]:
             replace(it, row=offsets[it.row]) for it in whole.rejects if start <= it.row < stop
         ]
         chunks.append(Chunk(events[first:last], rejects))
-    return chunks
+    return list(zip(stretches, chunks, strict=True))
 
 
-def _chunk_of(messages: Sequence[Message], now: datetime) -> Chunk:
+def _chunk_of(values: Sequence[Any], headers: Sequence[Headers], now: datetime) -> Chunk:
     """A row's number is its place among the messages."""
     validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
-    values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
     if all(name != "ce_specversion" for name, _ in chain.from_iterable(headers)):
         with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # if all are plain
             shaped, places = list(map(_decode, values)), range(len(values))
@@ -143,7 +151,7 @@ def _chunk_of(messages: Sequence[Message], now: datetime) -> Chunk:
     return validator.chunk(enumerate(map(record_of, values, headers)))
 
 
-def record_of(value: bytes | None, headers: Sequence[tuple[str, bytes | None]]) -> Record | BadRow:
+def record_of(value: bytes | None, headers: Headers) -> Record | BadRow:
     """A message is one event: a JSON object, or a CloudEvent's data with its attributes beside."""
     said = {name: (one or b"").decode(errors="replace") for name, one in headers}
     attributes = {name[3:]: one for name, one in said.items() if name.startswith("ce_")}

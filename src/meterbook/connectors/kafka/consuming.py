@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from threading import Event
 from typing import Any
@@ -16,16 +17,19 @@ from meterbook.intake.messages import Consumed, Stretch
 from meterbook.log import partitions
 from meterbook.log.chain import Log
 from meterbook.log.sources import Partition
+from meterbook.threads import CORES
+from meterbook.worker import Worker
 
 _WAIT, _BETWEEN_ROUNDS, _AFTER_AN_OUTAGE = 0.2, 2, 2  # seconds
+_WORTH_A_WORKER = 500  # messages in a batch
 _Error = kafka.KafkaError
 
 
 def consume(
     log: Log, topic: Topic, until_end: bool, batch: int, stop: Event, warn: Callable[[str], None]
 ) -> Consumed:
-    with closing(Client(topic)) as client:
-        return _Member(log, client, warn).run(until_end, batch, stop)
+    with closing(Client(topic)) as client, closing(_Member(log, client, warn)) as member:
+        return member.run(until_end, batch, stop)
 
 
 class _Member:
@@ -36,11 +40,19 @@ class _Member:
             client.consumer,
             Consumed(),
         )
+        # One batch is committed while the next is read. Its offsets are compared and swapped, so
+        # none can be stored on top of one that failed.
+        self._committer, self._worker = ThreadPoolExecutor(1), Worker()
+        self._committing: Future[set[int]] | None = None
         self._own: set[int] = set()
         # Where each partition that is being read stands. One that is not here is paused.
         self._next: dict[int, int] = {}
         self._told: set[str] = set()
         self._joined = False
+
+    def close(self) -> None:
+        self._committer.shutdown()
+        self._worker.close()
 
     def run(self, until_end: bool, batch: int, stop: Event) -> Consumed:
         known = self._client.declare(self._log)
@@ -71,6 +83,7 @@ class _Member:
                 self._pause(self._own)
                 due = 0.0
                 stop.wait(_AFTER_AN_OUTAGE)
+        self._settle()
         if self._next:
             self._client.mirror(self._next)
         self._tally.lost = [one.loss for one in known.values() if one.loss]
@@ -103,6 +116,8 @@ class _Member:
         self._consumer.resume([one for one in places if one.partition in self._next])
 
     def _revoked(self, _: Any, taken: list[kafka.TopicPartition]) -> None:
+        if self._committing:
+            wait([self._committing])  # or the next owner would start from before it
         for one in taken:
             self._own.discard(one.partition)
             self._next.pop(one.partition, None)
@@ -124,11 +139,23 @@ class _Member:
                 stretch.stop = offset if error else offset + 1
                 if not error:
                     stretch.messages.append(message)
-        if moved := [one for one in stretches.values() if one.stop > one.start]:
-            broken |= messages.commit(self._log, self._known_as, moved, self._tally)
-            self._next |= {one.partition: one.stop for one in moved}
+        moved = [one for one in stretches.values() if one.stop > one.start]
+        worker = self._worker if len(arrived) >= _WORTH_A_WORKER and CORES > 1 else None
+        batch = messages.validated(moved, self._log.now(), worker) if moved else ()
+        self._next |= {one.partition: one.stop for one in moved}
+        self._settle()
+        if batch:
+            self._committing = self._committer.submit(
+                messages.commit, self._log, self._known_as, batch, self._tally
+            )
         if broken:
             self._pause(broken)
+
+    def _settle(self) -> None:
+        """Wait for the commit that is under way, and raise what it did."""
+        committing, self._committing = self._committing, None
+        if committing and (stale := committing.result() & self._own):
+            self._pause(stale)
 
     def _tell(self, error: kafka.KafkaError) -> None:
         denied = _Error.TOPIC_AUTHORIZATION_FAILED, _Error.GROUP_AUTHORIZATION_FAILED
@@ -139,6 +166,7 @@ class _Member:
 
     def _round(self) -> dict[int, Partition]:
         """Look for losses and ends, and read again from the books' offset where reading stopped."""
+        self._settle()
         asked_at, known = self._log.now(), self._client.declare(self._log)
         kept = {number: self._client.kept(number) for number in self._own}
         for number, offsets in kept.items():
