@@ -165,7 +165,8 @@ def test_a_quiet_producer_does_not_stall_the_close_and_a_backlogged_one_does(
         quiet.track("acme", "use", {"units": 100})
         assert quiet.flush()
         eventually(lambda: time("04-02") in {p.reached for p in site.shop.sources.producers()})
-        assert (site.shop.close().waiting_for, "503" in backlogged.last_error) == (["api"], True)
+        eventually(lambda: "503" in (backlogged.last_error or ""))
+        assert site.shop.close().waiting_for == ["api"]
         taken = 4
         eventually(lambda: watermark(site) == time("04-02"))
     assert totals(site.shop.close()) == ["7.00"]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from itertools import count
+from textwrap import dedent
 from threading import Event
 from time import sleep
 
@@ -84,28 +85,41 @@ def test_a_partition_is_idle_only_while_a_live_consumer_is_at_its_end(lite, kafk
 def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
     shop.at("04-02").terms(catalog())
     events = [use(n, "03-10") for n in range(1, 2_001)]
-    # It has stored a batch's events and offset, and has yet to commit.
-    dies = (
-        "import os, itertools; from meterbook.intake import messages\n"
-        "take, turns = messages._take, itertools.count()\n"
-        "messages._take = lambda *given: (counts := take(*given), counts.accepted"
-        " and next(turns) == 2 and os.kill(os.getpid(), 9))[0]"
-    )
+    dies = dedent(f"""
+        import itertools, os
+        from meterbook.connectors.kafka.consuming import _Member
+        from meterbook.intake import messages
+        assigned, take, turns = _Member._assigned, messages._take, itertools.count()
+
+        def joining(*given):
+            assigned(*given)
+            os.makedirs({str(joined := tmp_path / "joined")!r}, exist_ok=True)
+
+        def dying(*given):  # with a batch's events and offset stored, and not yet committed
+            if (counts := take(*given)).accepted and next(turns) == 2:
+                os.kill(os.getpid(), 9)
+            return counts
+
+        _Member._assigned, messages._take = joining, dying
+    """)
     command = ["consume", *kafka.arguments(tmp_path), "--batch", "50", "--json"]
     with start(shop, *command, prelude=dies) as doomed, start(shop, *command) as survivor:
         try:
-            eventually(lambda: kafka.committed() == [0] * 4)
-            for partition in range(4):  # each event is on two of them
-                kafka.send(partition, *events[partition % 2 :: 2], use(0, "04-01T07:00"))
+            eventually(lambda: joined.exists() and kafka.committed() == [0] * 4)
+            # Half are on two partitions. The rest are on one, so neither can be left only repeats.
+            for partition in range(4):
+                eighths = partition, (partition + 2) % 4, partition + 4
+                own = (one for n, one in enumerate(events) if n % 8 in eighths)
+                kafka.send(partition, *own, use(0, "04-01T07:00"))
             assert doomed.wait(90) == -9
-            eventually(lambda: offsets(shop) == [1_001] * 4)
+            eventually(lambda: offsets(shop) == [751] * 4)
         finally:
             doomed.kill()
             survivor.terminate()
         assert 0 < json.load(survivor.stdout)["accepted"] < 2_004
     assert totals(shop.close()) == ["2001000.00"]
     counts = [one.counts for one in shop.events.imports()]
-    assert (sum(it.accepted for it in counts), sum(it.duplicate for it in counts)) == (2_004, 2_000)
+    assert (sum(it.accepted for it in counts), sum(it.duplicate for it in counts)) == (2_004, 1_000)
 
 
 class Message:
