@@ -12,7 +12,7 @@ from meterbook import Refused
 from meterbook.api import app
 from meterbook.monitor.rota import Rota
 from meterbook.server.routine import LANES
-from scenario import catalog, lines, long, use
+from scenario import catalog, lines, use
 from served import Process
 
 PLANS = """
@@ -215,7 +215,8 @@ def test_metrics(site):
 
 
 @pytest.mark.parametrize("shop", ["postgresql"], indirect=True)  # the stricter of the two
-@pytest.mark.parametrize("phases", ["fuzzing", long("coverage")])
+@pytest.mark.parametrize("phases", ["fuzzing", "coverage"])
+@pytest.mark.long
 def test_schemathesis_finds_no_5xx_and_no_answer_that_breaks_the_schema(shop, tmp_path, phases):
     shop.terms(catalog())
     shop.send(use(100, "03-10"), {**use(1, "03-10", "")}, source="api")

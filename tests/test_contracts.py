@@ -222,7 +222,7 @@ def test_a_fee_is_refunded_if_its_subscription_is_taken_away(lite):
     assert ledger(lite) == {}
 
 
-@pytest.mark.parametrize("seed", [*range(3), *map(long, range(3, 12))])
+@pytest.mark.parametrize("seed", [0, *map(long, range(1, 12))])
 def test_in_advance_comes_to_the_same_as_in_arrears(tmp_path, seed):
     """Through changes of plan, discount and tax, at any times, with any grant."""
     paid = []

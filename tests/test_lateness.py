@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from meterbook import Refused
-from scenario import catalog, time, use
+from scenario import catalog, long, time, use
 
 
 def deliver(shop, seconds_late, source="api", customer="acme"):
@@ -121,7 +121,7 @@ def test_a_single_late_event_does_not_alert(lite):
     assert fired(lite) == []
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, long(1), long(2)])
 def test_a_steady_noisy_stream_does_not_alert(lite, seed):
     chance = Random(seed)
     days(
@@ -149,7 +149,7 @@ def test_a_source_that_stalls_the_close(lite):
     assert fired(lite) == [("stalled", "slow", True)]
 
 
-@pytest.mark.parametrize("left", [0, 2])
+@pytest.mark.parametrize("left", [long(0), 2])
 def test_a_sudden_drop_in_volume(lite, left):
     days(lite.at("03-01"), 5, lambda: [1] * 25)
     days(lite, 6, lambda: [1] * left)
@@ -224,6 +224,7 @@ def test_the_policy_in_words(lite):
     assert [one.plans for one in lite.policy(customer="acme")] == [["basic"]]
 
 
+@pytest.mark.long
 def test_a_weekend_is_no_drop_but_a_silent_weekday_is(lite):
     def office_hours():
         return (

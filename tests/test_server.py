@@ -18,12 +18,13 @@ from standardwebhooks import Webhook
 
 import postgres_server
 from meterbook.storage import schema
-from scenario import Shop, catalog, first_on, use
+from scenario import Shop, catalog, use
 from served import Process, eventually, free_port, stub
 
 EVERYONE = '[default_subscription]\nplan = "basic"\nstart = 2026-03-01'
 
 
+@pytest.mark.long
 def test_every_acknowledged_event_is_billed_once_through_kill_9_and_a_database_crash(
     postgres, tmp_path
 ):
@@ -81,7 +82,7 @@ def test_every_acknowledged_event_is_billed_once_through_kill_9_and_a_database_c
         assert (invoice.total, shop.reconcile().diffs) == (sum(acknowledged), [])
 
 
-@first_on("postgresql")
+@pytest.mark.long
 def test_two_servers_issue_and_announce_each_invoice_once(shop, tmp_path):
     names, heard = [f"c{n}" for n in range(60)], []
     shop.terms(catalog(more=EVERYONE))
