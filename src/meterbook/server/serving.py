@@ -26,27 +26,27 @@ _logger = structlog.get_logger()
 
 def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
     """Gives the address that it listened on."""
-    service, listener = Service(where), _listener(host, port)
-    address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-    logs.configure()
-    server = server_of(service)
-    # uvicorn sends itself the signal again once it has drained, which must not cut the rest short.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, server.handle_exit)
-    gc.freeze()  # what has been imported need not be looked through at each collection
-    sys.setswitchinterval(0.001)  # a commit takes the interpreter's lock back hundreds of times
-    lanes = routine.lanes(os.environ) if scheduled else []
-    scheduler = Scheduler(where, service.books.log.database, lanes)
-    _logger.info("listening", address=address, books=service.books.log.database.name)
-    if not is_loopback(host):
-        _logger.warning("other machines can connect, in plain HTTP; put a TLS proxy in front")
-    scheduler.start()
-    try:
-        server.run([listener])
-    finally:
-        scheduler.stop()
-        helpers.end_all()
-        service.books.disconnect()
+    service = Service(where)
+    with service.books, _listener(host, port) as listener:
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        logs.configure()
+        server = server_of(service)
+        # Once drained, uvicorn sends itself the signal again, which must not cut the rest short.
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, server.handle_exit)
+        gc.freeze()  # what has been imported need not be looked through at each collection
+        sys.setswitchinterval(0.001)  # a commit takes the interpreter's lock back hundreds of times
+        lanes = routine.lanes(os.environ) if scheduled else []
+        scheduler = Scheduler(where, service.books.log.database, lanes)
+        _logger.info("listening", address=address, books=service.books.log.database.name)
+        if not is_loopback(host):
+            _logger.warning("other machines can connect, in plain HTTP; put a TLS proxy in front")
+        scheduler.start()
+        try:
+            server.run([listener])
+        finally:
+            scheduler.stop()
+            helpers.end_all()
     _logger.info("stopped")
     return address
 
