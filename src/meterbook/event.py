@@ -85,6 +85,10 @@ _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12
 _LONGEST_PLAIN_KEY = 36
 
 
+def with_column(events: pa.Table, name: str, column: pa.Array | pa.ChunkedArray) -> pa.Table:
+    return events.set_column(events.schema.get_field_index(name), name, column)
+
+
 def request_identity(request_id: str, occurred_at: int) -> str:
     """The id that stands for a request at an instant. An event with no id takes it as its own."""
     return f"{rfc3339(from_micros(occurred_at))}|{request_id}"

@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 from meterbook.access import keys
 from meterbook.access.keys import Key
 from meterbook.errors import Refused, Unauthorized
-from meterbook.event import Chunk
+from meterbook.event import Chunk, with_column
 from meterbook.instants import from_micros, to_micros
 from meterbook.intake import renaming
 from meterbook.intake.faults import BadRow
@@ -102,7 +102,7 @@ class _Batch:
             for at in one.stamped
         ]
         marks = pc.is_in(checked.events["row"], pa.array(stamped, pa.int64()))
-        self._events, self._rejects = _with(checked.events, "stamped", marks), checked.rejects
+        self._events, self._rejects = with_column(checked.events, "stamped", marks), checked.rejects
         self._rows: list[int] = self._events["row"].to_pylist()
 
     def write(self, log: Log, tx: Connection) -> Appended:
@@ -149,7 +149,7 @@ class _Batch:
         low, high = bisect_right(self._rows, before), bisect_right(self._rows, last)
         shift = record.received - before
         chunk = Chunk(
-            _with(events := self._events[low:high], "row", pc.add(events["row"], shift)),
+            with_column(events := self._events[low:high], "row", pc.add(events["row"], shift)),
             [
                 replace(one, row=one.row + shift)
                 for one in self._rejects
@@ -208,7 +208,3 @@ def _refusal(tx: Connection, sender: Sender, revoked: Collection[int]) -> Refuse
     except Refused as refusal:
         return refusal
     return None
-
-
-def _with(events: pa.Table, name: str, column: pa.ChunkedArray) -> pa.Table:
-    return events.set_column(events.schema.get_field_index(name), name, column)

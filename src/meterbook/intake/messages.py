@@ -18,7 +18,7 @@ from sqlalchemy import Connection
 
 from meterbook import codec
 from meterbook.errors import InvalidFile, Refused, quoted
-from meterbook.event import LARGEST_EVENT, Chunk
+from meterbook.event import LARGEST_EVENT, Chunk, with_column
 from meterbook.instants import from_micros, to_micros
 from meterbook.intake import bodies
 from meterbook.intake.faults import BadRow
@@ -129,16 +129,17 @@ def validated(stretches: Sequence[Stretch], now: datetime, worker: Worker | None
     values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
     read = partial(_chunk_of, values, headers, now)
     whole, offsets = worker.call(read) if worker else read(), [one.offset() for one in messages]
-    places, column = whole.events["row"], whole.events.schema.get_field_index("row")
-    rows = pa.array(offsets, pa.int64()).take(places)
-    events, chunks = whole.events.set_column(column, whole.events.field(column), rows), []
-    for start, stop in pairwise(accumulate((len(one.messages) for one in stretches), initial=0)):
-        first, last = (bisect_left(places, at, key=lambda it: it.as_py()) for at in (start, stop))
+    rows = pa.array(offsets, pa.int64()).take(whole.events["row"])
+    places, events = whole.events["row"].to_pylist(), with_column(whole.events, "row", rows)
+    batch = []
+    starts = accumulate((len(one.messages) for one in stretches), initial=0)
+    for stretch, (start, stop) in zip(stretches, pairwise(starts), strict=True):
+        own = events[bisect_left(places, start) : bisect_left(places, stop)]
         rejects = [
             replace(it, row=offsets[it.row]) for it in whole.rejects if start <= it.row < stop
         ]
-        chunks.append(Chunk(events[first:last], rejects))
-    return list(zip(stretches, chunks, strict=True))
+        batch.append((stretch, Chunk(own, rejects)))
+    return batch
 
 
 def _chunk_of(values: Sequence[Any], headers: Sequence[Headers], now: datetime) -> Chunk:

@@ -4,6 +4,7 @@ import pyarrow as pa
 from sqlalchemy import Connection
 
 from meterbook.catalog import external_ids
+from meterbook.event import with_column
 from meterbook.log import keys
 
 
@@ -18,4 +19,4 @@ def to_own_ids(tx: Connection, events: pa.Table, vendor: str) -> pa.Table:
         for at in keys.already_claimed(tx, events, [then.get(name) for name in names]):
             renamed[at] = then[names[at]]
         earlier = [pair for pair in earlier if then[pair[0]] != pair[1]]
-    return events.set_column(0, "customer", pa.array(renamed, pa.string()))
+    return with_column(events, "customer", pa.array(renamed, pa.string()))

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from sqlalchemy import Connection, select
 
 from meterbook.errors import NotFound, did_you_mean, quoted
-from meterbook.event import key_of
+from meterbook.event import key_of, with_column
 from meterbook.storage import key_index, rows
 from meterbook.storage.schema import event_keys, streams
 
@@ -27,7 +27,7 @@ def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     suffixes = pa.array([known[pair] for pair in wanted], pa.binary()).take(pairs.indices)
     for name in ("key", "request_key"):
         joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
-        batch = batch.set_column(batch.schema.get_field_index(name), name, joined)
+        batch = with_column(batch, name, joined)
     return batch
 
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
-from meterbook.event import Chunk
+from meterbook.event import Chunk, with_column
 from meterbook.instants import from_micros, to_micros
 from meterbook.log import archive, chain, imports, keys, set_aside, sources
 from meterbook.log.append import append, arrived
@@ -185,9 +185,8 @@ class _Commit:
                 (pc.field("row") >= part.first) & (pc.field("row") <= part.last)
             )
             if events.num_rows:
-                place = events.schema.get_field_index("row")
-                events = events.set_column(
-                    place, "row", pc.add(events["row"], part.first_row - part.first)
+                events = with_column(
+                    events, "row", pc.add(events["row"], part.first_row - part.first)
                 )
                 events = arrived(
                     events.sort_by("row"), to_micros(self.now), record.source, record.id

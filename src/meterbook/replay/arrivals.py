@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from meterbook.event import ARRIVAL, INCOMING
+from meterbook.event import ARRIVAL, INCOMING, with_column
 from meterbook.intake.spool import CHUNK_ROWS, Parcel
 from meterbook.workbench import Workbench, load, streamed
 
@@ -29,7 +29,7 @@ class Arrivals:
         query = 'FROM arrivals ORDER BY ingested_at, import_id, "row"'
         for events in streamed(self._bench, query, _SCHEMA, CHUNK_ROWS):
             named = pc.fill_null(events["source"], unnamed_source)
-            yield events.set_column(_SCHEMA.get_field_index("source"), "source", named)
+            yield with_column(events, "source", named)
 
 
 def _stamped(parcels: Sequence[Parcel]) -> Iterator[pa.Table]:
