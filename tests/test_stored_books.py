@@ -10,7 +10,7 @@ from meterbook.storage.schema import FORMATS
 from scenario import Shop, outcomes, totals, use
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(params=FORMATS[:1])
 def stored(request, new_location):
     folder, location = Path(__file__).parent / "stored" / request.param, new_location()
     if "://" in location:

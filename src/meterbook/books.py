@@ -87,7 +87,9 @@ class Books:
         database = location if isinstance(location, Database) else Database(location)
         self.log = Log(database, clock, names.required(actor or login_name(), "name for the actor"))
         try:
-            self.sandbox = setup.prepare(database, create=create, sandbox=bool(sandbox))
+            self.sandbox = setup.prepare(
+                database, self.log.now, self.log.actor, create=create, sandbox=bool(sandbox)
+            )
             if sandbox not in (None, self.sandbox):
                 raise Refused(
                     f"the books at {database.name} are {'a sandbox' if self.sandbox else 'live'}"

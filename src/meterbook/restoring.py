@@ -49,7 +49,7 @@ def restore(
             return _marked(Log(database, clock, actor), _Since(given=issued), reason, None)
         if not (path := database.path):
             raise Refused("restore PostgreSQL books with pg_restore, then run this with no file")
-        since = _known_to(database)
+        since = _known_to(Log(database, clock, actor))
     aside = path.with_name(f"{path.name}.before-{clock():%Y%m%dT%H%M%S}")
     with new_file(path.with_name(f"{aside.name}.new")) as partial:
         backup.copy_file(copy, partial)
@@ -63,10 +63,10 @@ def restore(
     return result
 
 
-def _known_to(database: Database) -> _Since:
+def _known_to(log: Log) -> _Since:
     try:
-        setup.prepare(database)
-        with database.read() as tx:
+        setup.prepare(log.database, log.now, log.actor)
+        with log.database.read() as tx:
             numbers = tx.scalars(select(documents.c.number).order_by(documents.c.id)).all()
             return _Since(
                 numbers,
@@ -79,7 +79,7 @@ def _known_to(database: Database) -> _Since:
 
 
 def _marked(log: Log, since: _Since, reason: str, aside: str | None) -> Restored:
-    setup.prepare(log.database)
+    setup.prepare(log.database, log.now, log.actor)
     with log.database.write() as tx:
         kept = set(tx.scalars(select(documents.c.number)))
         series = store.current_catalog(tx).numbering

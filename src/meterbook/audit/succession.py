@@ -15,6 +15,9 @@ from meterbook.billing.grants import Grant
 from meterbook.billing.invoices import Document
 from meterbook.decimals import ZERO, total
 from meterbook.log.integrity import Mismatch
+from meterbook.pricing.prepaid import Share
+from meterbook.storage import checked
+from meterbook.storage.schema import shares
 
 
 class Carried(Struct):
@@ -23,20 +26,30 @@ class Carried(Struct):
     billed: dict[PeriodKey, str] = {}  # a checksum of each period's lines
     advanced: dict[tuple[str, int], str] = {}  # and of each subscription's fees in advance
     drawn: dict[int, Decimal] = {}  # by grant
+    periods: dict[PeriodKey, str] = {}  # and of the terms and months that they were billed by
+    paid: dict[int, Decimal] = {}  # by grant, as the periods that it paid for have it
     altered: set[int] = set()  # grants whose terms are not those that the history has
 
     @classmethod
     def stored(cls, tx: Connection) -> "Carried":
         held = grants.load(tx)
         granted = {*map(_terms_of, grants.as_granted(tx))}
+        billed, periods, paid = {}, {}, dict[int, Decimal]()
+        for period in closed.each(tx):
+            billed[period.key] = codec.checksum(period.billed)
+            periods[period.key] = codec.checksum(period.billed_terms, period.billed_months)
+        for share in checked.load(tx, shares, Share):
+            paid |= {key: total([one], paid.get(key, ZERO)) for key, one in share.drawn.items()}
         return cls(
-            {period.key: codec.checksum(period.billed) for period in closed.each(tx)},
+            billed,
             {
                 (customer, subscription_id): codec.checksum(terms)
                 for customer, theirs in advances.load(tx, None).items()
                 for subscription_id, terms in theirs.items()
             },
             {one.id: one.drawn for one in held},
+            periods,
+            paid,
             {terms[0] for terms in granted ^ {*map(_terms_of, held)}},
         )
 
@@ -70,6 +83,7 @@ class Succession:
             if carried.billed.get(key) != _checksum(posting.billed):
                 yield posting.terms.label
             carried.billed[key] = codec.checksum(posting.rated)
+            carried.periods[key] = codec.checksum(posting.terms, posting.months)
         if basis.purpose in ("period", "advance"):
             subscription = basis.heading.customer, basis.subscription_id
             if carried.advanced.pop(subscription, None) != _checksum(basis.advanced):
@@ -91,7 +105,7 @@ class Succession:
         """After the last document."""
         found, problem = self._carried, "its documents do not add up to what it records as"
         for key in sorted(found.billed.keys() | stored.billed.keys()):
-            if found.billed.get(key) != stored.billed.get(key):
+            if len({(side.billed.get(key), side.periods.get(key)) for side in (found, stored)}) > 1:
                 where = f"subscription {key[0]}, the period from {key[1]:%Y-%m-%d %H:%M} UTC"
                 yield Mismatch(where, f"{problem} billed")
         for own in sorted(found.advanced.keys() | stored.advanced.keys()):
@@ -100,7 +114,8 @@ class Succession:
         for grant in sorted(stored.altered):
             yield Mismatch(f"grant {grant}", "it is not the one that was granted")
         for grant in sorted(found.drawn.keys() | stored.drawn.keys()):
-            if found.drawn.get(grant, ZERO) != stored.drawn.get(grant):
+            recorded = {stored.drawn.get(grant), stored.paid.get(grant, ZERO)}
+            if recorded != {found.drawn.get(grant, ZERO)}:
                 yield Mismatch(f"grant {grant}", f"{problem} drawn")
 
 

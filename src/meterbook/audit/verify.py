@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from meterbook import codec
+from meterbook.audit.records import changed_records
 from meterbook.audit.replay import Verification, replayed
 from meterbook.audit.succession import Carried, Succession
 from meterbook.billing import invoices, numbering
@@ -25,7 +26,8 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
         cuts = tx.scalars(select(documents.c.cut).where(wanted).distinct().order_by("cut")).all()
         last_id = tx.scalar(select(func.max(documents.c.id))) or 0
         found = [] if number else list(_gaps(tx))
-        recorded = None if number else Carried.stored(tx)
+        found += (changed := changed_records(tx) if whole_log else [])
+        recorded = None if number or changed else Carried.stored(tx)
         checksums, events = chain.checksums_at(tx, cuts), 0
     if whole_log:
         log = integrity.check(database)

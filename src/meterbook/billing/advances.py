@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, delete, select
 from meterbook import codec
 from meterbook.billing.basis import Basis
 from meterbook.catalog.terms import Terms
-from meterbook.storage import rows
+from meterbook.storage import checked, rows
 from meterbook.storage.schema import advances
 
 
@@ -16,7 +16,7 @@ def load(tx: Connection, customers: Collection[str] | None) -> dict[str, dict[in
     """By customer, and then by subscription."""
     found: dict[str, dict[int, Terms]] = defaultdict(dict)
     for row in rows.among(tx, select(advances), advances.c.customer, customers):
-        found[row.customer][row.subscription_id] = codec.decode(row.body, Terms)
+        found[row.customer][row.subscription_id] = checked.body_of(advances, row, Terms)
     return found
 
 
@@ -31,4 +31,4 @@ def save(tx: Connection, issued: Iterable[Basis]) -> None:
         same = (column == bindparam(column.name) for column in advances.primary_key)
         tx.execute(delete(advances).where(*same), settled)
     standing = [keys[key] | {"body": codec.encode(terms)} for key, terms in left.items() if terms]
-    rows.put(tx, advances, standing)
+    checked.put(tx, advances, standing)

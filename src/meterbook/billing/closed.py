@@ -22,7 +22,7 @@ from meterbook.metering.jobs import Bounds, Waiver
 from meterbook.periods import Span
 from meterbook.pricing.lines import Line
 from meterbook.pricing.months import Months
-from meterbook.storage import rows
+from meterbook.storage import checked
 from meterbook.storage.schema import periods
 
 # A subscription's id, and the start of one of its periods.
@@ -81,6 +81,11 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     def billed_amount(self) -> Decimal:
         return self.terms.currency.total(line.amount for line in self.billed)
 
+    @property
+    def billed_terms(self) -> Terms:
+        """Those of `billed`: a repricing takes effect only when it is posted."""
+        return self.as_at(self.posted_cut).terms
+
     def as_at(self, cut: int) -> "ClosedPeriod":
         """With the terms and bounds that it had at an earlier cut."""
         then = next((one for one in self.superseded if one.seq > cut), self)
@@ -109,19 +114,19 @@ def save(tx: Connection, changed: Iterable[ClosedPeriod]) -> None:
         }
         for one in changed
     ]
-    rows.put(tx, periods, stored)
+    checked.put(tx, periods, stored)
 
 
 def load(
     tx: Connection, *conditions: Any, customers: Collection[str] | None = None
 ) -> dict[PeriodKey, ClosedPeriod]:
-    found = rows.among(tx, select(periods.c.body).where(*conditions), periods.c.customer, customers)
-    return {one.key: one for one in (codec.decode(row.body, ClosedPeriod) for row in found)}
+    found = checked.load(tx, periods, ClosedPeriod, *conditions, customers=customers)
+    return {one.key: one for one in found}
 
 
-def each(tx: Connection) -> Iterator[ClosedPeriod]:
-    for body in tx.scalars(select(periods.c.body).execution_options(yield_per=1_000)):
-        yield codec.decode(body, ClosedPeriod)
+def each(tx: Connection, *conditions: Any) -> Iterator[ClosedPeriod]:
+    query = select(periods).where(*conditions).execution_options(yield_per=1_000)
+    return (checked.body_of(periods, row, ClosedPeriod) for row in tx.execute(query))
 
 
 def find(tx: Connection, key: PeriodKey) -> ClosedPeriod:
@@ -138,7 +143,8 @@ def load_touched(
         later = select(periods).where(periods.c.customer == customer, periods.c.ends_at > since)
         for row in tx.execute(later):
             if is_touched(Span(row.starts_at, row.ends_at), row.carries, times):
-                found[row.subscription_id, row.starts_at] = codec.decode(row.body, ClosedPeriod)
+                period = checked.body_of(periods, row, ClosedPeriod)
+                found[period.key] = period
     return found
 
 

@@ -49,7 +49,7 @@ def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
     def propose(snapshot: Snapshot) -> list[Account]:
         return [as_listed(snapshot.accounts.get(one.customer.id), one) for one in file.listings]
 
-    return edit(log, "catalog.apply", None, propose, manner, file)
+    return edit(log, store.APPLY, None, propose, manner, file)
 
 
 def exported(log: Log, version: int | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from meterbook.billing.ledger import Entry
 from meterbook.decimals import total
 from meterbook.pricing import prepaid
 from meterbook.pricing.prepaid import Charge, Fund, Purse, Share
-from meterbook.storage import rows
+from meterbook.storage import checked
 from meterbook.storage.schema import decisions, grants, shares
 
 GRANTING = "prepaid.add"
@@ -63,9 +63,7 @@ class Grant(Fund, frozen=True, kw_only=True):
 
 
 def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = None) -> list[Grant]:
-    query = select(grants.c.body).where(*conditions).order_by(grants.c.id)
-    found = rows.among(tx, query, grants.c.customer, customers)
-    return [codec.decode(row.body, Grant) for row in found]
+    return checked.load(tx, grants, Grant, *conditions, customers=customers)
 
 
 def as_granted(tx: Connection) -> list[Grant]:
@@ -84,7 +82,7 @@ def save(tx: Connection, changed: Iterable[Grant]) -> None:
         }
         for one in changed
     ]
-    rows.put(tx, grants, stored)
+    checked.put(tx, grants, stored)
 
 
 class Purses(Struct):
@@ -136,16 +134,13 @@ class Purses(Struct):
             for (customer, currency), changed in self._changed.items()
             for (start, subscription_id), share in changed.items()
         ]
-        rows.put(tx, shares, stored)
+        checked.put(tx, shares, stored)
 
 
 def _load_shares(
     tx: Connection, holder: Holder, charges: Sequence[Charge]
 ) -> dict[tuple[datetime, int], Share]:
-    query = select(shares.c.body).where(
-        shares.c.customer == holder[0], shares.c.currency == holder[1]
-    )
+    which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
     if all(one.after >= one.before for one in charges):  # else any period may draw what goes back
-        query = query.where(shares.c.starts_at >= min(one.period.start for one in charges))
-    found = (codec.decode(body, Share) for body in tx.scalars(query))
-    return {one.charge.key: one for one in found}
+        which.append(shares.c.starts_at >= min(one.period.start for one in charges))
+    return {one.charge.key: one for one in checked.load(tx, shares, Share, *which)}

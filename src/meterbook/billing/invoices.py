@@ -22,7 +22,7 @@ from meterbook.errors import Damaged, NotFound, Refused, quoted
 from meterbook.log import chain, outbox
 from meterbook.log.chain import Log
 from meterbook.periods import month_of
-from meterbook.storage import rows
+from meterbook.storage import checked, rows
 from meterbook.storage.schema import documents, periods
 
 
@@ -37,6 +37,15 @@ class Document(Struct, frozen=True):
     def of(cls, row: Any) -> "Document":
         invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
         return cls(row.id, row.seq, row.subscription_id, invoice, basis)
+
+    @classmethod
+    def intact(cls, row: Any) -> "Document":
+        """For a document that another is to be worked out from."""
+        document = cls.of(row)
+        sums = codec.checksum(row.body), codec.checksum(row.basis)
+        if sums != (row.checksum, document.invoice.checksums.basis):
+            raise checked.damage(row.number)
+        return document
 
     def own_posting(self) -> Posting:
         if not self.basis.postings:
@@ -92,9 +101,17 @@ def unknown(number: str) -> NotFound:
 
 
 def find(tx: Connection, number: str) -> Document:
+    return Document.of(_row(tx, number))
+
+
+def find_intact(tx: Connection, number: str) -> Document:
+    return Document.intact(_row(tx, number))
+
+
+def _row(tx: Connection, number: str) -> Any:
     if (row := tx.execute(select(documents).where(documents.c.number == number)).first()) is None:
         raise unknown(number)
-    return Document.of(row)
+    return row
 
 
 def replacement_of(tx: Connection, number: str) -> str | None:
@@ -119,6 +136,16 @@ def previous_posting(tx: Connection, document: Document, posting: Posting) -> tu
             if found.terms.period == posting.terms.period:
                 return one.basis.cut, found
     raise Damaged(f"the first invoice for {posting.terms.label} is missing")
+
+
+def _as_it_stood(tx: Connection, number: str | None, referrer: Document) -> str | None:
+    """The number that a document had when another was issued, whatever has replaced it since."""
+    while number:
+        query = select(documents.c.id, documents.c.replaces).where(documents.c.number == number)
+        if (found := tx.execute(query).one()).id < referrer.id:
+            return number
+        number = found.replaces
+    return None
 
 
 class Search(Struct, frozen=True):
@@ -174,7 +201,11 @@ class Invoices:
             one = find(tx, number)
             starts = {line.adjustment_for_period for line in one.invoice.lines} - {None}
             its = periods.c.subscription_id == one.subscription_id, periods.c.starts_at.in_(starts)
-            corrects = {key[1]: period.invoice for key, period in closed.load(tx, *its).items()}
+            corrects = {
+                key[1]: first
+                for key, period in closed.load(tx, *its).items()
+                if (first := _as_it_stood(tx, period.invoice, one))
+            }
             query = select(documents.c.body).where(
                 documents.c.customer == one.invoice.customer,
                 documents.c.subscription_id == one.subscription_id,

@@ -15,6 +15,7 @@ from meterbook.billing.basis import Basis, Posting
 from meterbook.billing.documents import Invoice
 from meterbook.billing.locks import Locks
 from meterbook.decimals import ZERO, minus, plain
+from meterbook.errors import Damaged, quoted
 from meterbook.periods import Span, month_of
 from meterbook.pricing.advance import amount_of
 from meterbook.pricing.months import Months, added, spread
@@ -170,11 +171,26 @@ def _recognized(
 
 
 def book(tx: Connection, made: Iterable[Entry]) -> None:
-    rows.add_numbered(tx, entries, [asdict(one) | {"amount": plain(one.amount)} for one in made])
+    sums: dict[tuple[str, str], Decimal] = {}
+    stored = []
+    for entry in made:
+        key = entry.document, entry.currency
+        sums[key] = decimals.total([entry.amount], sums.get(key, ZERO))
+        stored.append(asdict(entry) | {"amount": plain(entry.amount)})
+    for (document, currency), off in sums.items():
+        if off:
+            raise Damaged(
+                f"the journal entry for {document} is out of balance by {plain(off)} {currency},"
+                " so nothing was written; run `meterbook verify`"
+            )
+    rows.add_numbered(tx, entries, stored)
 
 
 def booked(tx: Connection, *conditions: Any) -> Iterator[Entry]:
     columns = [entries.c[name] for name in Entry.__struct_fields__]
     query = select(*columns).where(*conditions).order_by(entries.c.id)
     for row in tx.execute(query.execution_options(yield_per=5_000)).mappings():
-        yield Entry(**{**row, "amount": decimals.parse(row["amount"]) or ZERO})
+        if (amount := decimals.parse(row["amount"])) is None:
+            what = f"{row['document']}, {row['account']}"
+            raise Damaged(f"the ledger's amount for {what} cannot be read: {quoted(row['amount'])}")
+        yield Entry(**{**row, "amount": amount})

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from meterbook import codec, names
 from meterbook.billing.basis import Item
@@ -18,7 +18,7 @@ from meterbook.catalog.account import Customer
 from meterbook.decimals import plain
 from meterbook.errors import NotFound, Refused
 from meterbook.log.chain import Log
-from meterbook.storage import rows
+from meterbook.storage import checked, rows
 from meterbook.storage.schema import one_offs
 
 
@@ -46,9 +46,7 @@ class Options(TypedDict, total=False):
 def load(
     tx: Connection, *conditions: Any, customers: Collection[str] | None = None
 ) -> list[OneOff]:
-    query = select(one_offs.c.body).where(*conditions).order_by(one_offs.c.id)
-    found = rows.among(tx, query, one_offs.c.customer, customers)
-    return [codec.decode(row.body, OneOff) for row in found]
+    return checked.load(tx, one_offs, OneOff, *conditions, customers=customers)
 
 
 def waiting(tx: Connection, customers: Collection[str] | None) -> list[OneOff]:
@@ -65,7 +63,7 @@ def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
         }
         for one in changed
     ]
-    rows.put(tx, one_offs, stored)
+    checked.put(tx, one_offs, stored)
 
 
 def mark_billed(tx: Connection, were_waiting: Sequence[OneOff], issued: Iterable[Invoice]) -> None:

@@ -23,7 +23,7 @@ def reissue(log: Log, number: str, reason: str) -> Reissued:
     """With today's details of the customer and the seller. No amount changes."""
     reason = names.reason(reason)
     with log.database.write() as tx:
-        old, catalog = invoices.find(tx, number), store.current_catalog(tx)
+        old, catalog = invoices.find_intact(tx, number), store.current_catalog(tx)
         customer = store.load_accounts(tx, [old.invoice.customer])[old.invoice.customer].customer
         if old.basis.cancels:
             raise Refused(f"{number} cancels {old.basis.cancels}, and cannot be reissued")

@@ -19,7 +19,7 @@ _CURRENT = select(external_ids).where(external_ids.c.current)
 
 def _claims(customer: Customer) -> set[tuple[str, str]]:
     if isinstance(ids := customer.external_ids, dict):
-        return {(one, system) for system, one in ids.items() if system in SENDERS}
+        return {(one, system) for system, one in ids.items()}
     return {(one, _ANY_SYSTEM) for one in ids}
 
 
@@ -30,7 +30,8 @@ def problems(tx: Connection, changed: Sequence[Customer]) -> Iterator[str]:
     owners = {(row.id, row.system): row.customer for row in stored if row.customer not in names}
     for one in changed:
         for claim in sorted(_claims(one)):
-            if (owner := owners.setdefault(claim, one.id)) != one.id:
+            owner = owners.setdefault(claim, one.id)
+            if owner != one.id and claim[1] in (*SENDERS, _ANY_SYSTEM):
                 path = key_path("customers", one.id)
                 yield f"{path}.external_ids: {quoted(claim[0])} already stands for {owner}"
 
@@ -63,3 +64,11 @@ def once_called(tx: Connection, system: str, names: Collection[str]) -> list[tup
     columns = external_ids.c
     query = select(external_ids).where(columns.system.in_([system, _ANY_SYSTEM]), ~columns.current)
     return [(row.id, row.customer) for row in rows.among(tx, query, columns.id, names)]
+
+
+def out_of_step(tx: Connection) -> list[str]:
+    """The ids that do not stand for the customers who have them."""
+    listed = {(row.id, row.system, row.customer) for row in tx.execute(_CURRENT)}
+    customers = store.page_of_customers(tx, "", None)
+    claimed = {(*claim, one.id) for one in customers for claim in _claims(one)}
+    return [f"the external id {name} of {owner}" for name, _, owner in sorted(listed ^ claimed)]

@@ -1,7 +1,7 @@
 """Catalog versions and accounts in the database."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import count
 from typing import Any
@@ -15,8 +15,19 @@ from meterbook.catalog.account import Account, Customer, Subscription
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import parse_toml
 from meterbook.errors import NotFound
-from meterbook.storage import rows
-from meterbook.storage.schema import account_history, catalogs, customers, streams, subscriptions
+from meterbook.storage import checked, rows
+from meterbook.storage.schema import (
+    account_history,
+    catalogs,
+    customers,
+    decisions,
+    head,
+    streams,
+    subscriptions,
+)
+
+# The decisions that each add a version of the catalog.
+APPLY, UPGRADE = "catalog.apply", "books.upgrade"
 
 
 def catalog_version(tx: Connection) -> int:
@@ -24,36 +35,73 @@ def catalog_version(tx: Connection) -> int:
 
 
 def current_catalog(tx: Connection, cut: int | None = None) -> Catalog:
-    query = select(catalogs.c.body).order_by(catalogs.c.version.desc()).limit(1)
-    body = tx.scalar(query if cut is None else query.where(catalogs.c.seq <= cut))
-    return codec.decode(body, Catalog) if body else Catalog()
+    query = select(catalogs).order_by(catalogs.c.version.desc()).limit(1)
+    applied = select(func.max(decisions.c.seq)).where(decisions.c.kind.in_([APPLY, UPGRADE]))
+    if cut is not None:
+        query, applied = query.where(catalogs.c.seq <= cut), applied.where(decisions.c.seq <= cut)
+    row = tx.execute(query).first()
+    if (row.seq if row else None) != tx.scalar(applied):
+        raise checked.damage("the latest catalog")
+    return checked.body_of(catalogs, row, Catalog) if row else Catalog()
 
 
 def written_tables(tx: Connection, version: int) -> dict[str, Any]:
     """A version of the catalog as its author wrote it, without customers."""
-    toml = tx.scalar(select(catalogs.c.toml).where(catalogs.c.version == version))
-    if toml is None and version:
+    row = tx.execute(select(catalogs).where(catalogs.c.version == version)).first()
+    if row is None and version:
         raise NotFound(f"there is no catalog version {version}")
-    return parse_toml(toml or "")
+    return parse_toml(checked.intact(catalogs, row).toml if row else "")
 
 
 def add_catalog(tx: Connection, catalog: Catalog, tables: dict[str, Any], seq: int) -> None:
     row = {"seq": seq, "body": codec.encode(catalog), "toml": tomli_w.dumps(tables)}
-    tx.execute(insert(catalogs), {"version": catalog_version(tx) + 1, **row})
+    numbered = {"version": catalog_version(tx) + 1, **row}
+    tx.execute(insert(catalogs), checked.with_checksum(catalogs, numbered))
 
 
 def load_accounts(tx: Connection, ids: Collection[str] | None = None) -> dict[str, Account]:
-    held = defaultdict(list)
-    query = select(subscriptions).order_by(subscriptions.c.id)
-    for row in rows.among(tx, query, subscriptions.c.customer, ids):
-        held[row.customer].append(codec.decode(row.body, Subscription))
-    stored = sorted(rows.among(tx, select(customers), customers.c.id, ids))
+    stored, held = _account_rows(tx, ids)
+    if name := next(_changed(stored, held), None):
+        raise checked.damage(name)
     return {
         row.id: Account(
-            codec.decode(row.body, Customer), tuple(held[row.id]), row.revision, row.examined
+            codec.decode(row.body, Customer),
+            tuple(codec.decode(body, Subscription) for body in held.get(row.id, ())),
+            row.revision,
+            row.examined,
         )
         for row in stored
     }
+
+
+def changed_accounts(tx: Connection) -> Iterator[str]:
+    """The name of each account that fails its checksum."""
+    return _changed(*_account_rows(tx, None))
+
+
+def _account_rows(
+    tx: Connection, ids: Collection[str] | None
+) -> tuple[list[Any], dict[str, list[str]]]:
+    """The customers' rows, and the bodies of each one's subscriptions."""
+    held = defaultdict(list)
+    query = select(subscriptions).order_by(subscriptions.c.id)
+    for row in rows.among(tx, query, subscriptions.c.customer, ids):
+        held[row.customer].append(row.body)
+    return sorted(rows.among(tx, select(customers), customers.c.id, ids)), dict(held)
+
+
+def _changed(stored: Sequence[Any], held: Mapping[str, list[str]]) -> Iterator[str]:
+    wrong = held.keys() - {row.id for row in stored}
+    wrong.update(
+        row.id
+        for row in stored
+        if row.checksum != _checksum(row.id, row.body, held.get(row.id, []))
+    )
+    return (f"the customer {name}, with their subscriptions" for name in sorted(wrong))
+
+
+def _checksum(customer: str, body: str, held: Sequence[str]) -> str:
+    return codec.checksum("customers", customer, body, held)
 
 
 def page_of_customers(tx: Connection, after: str, limit: int | None) -> list[Customer]:
@@ -75,7 +123,10 @@ def revisions(tx: Connection, ids: Collection[str] | None = None) -> dict[str, i
 
 def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
     """Store the accounts at their next revision, and give new subscriptions their ids."""
-    ids = count(rows.next_id(tx, subscriptions))
+    if not accounts:
+        return []
+    first = (tx.scalar(select(head.c.last_subscription)) or 0) + 1
+    ids = count(first)
     saved = [
         replace(
             account,
@@ -86,23 +137,19 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         )
         for account in accounts
     ]
-    customer_rows = [
-        {
-            "id": one.customer.id,
-            "revision": one.revision,
-            "examined": one.examined,
-            "body": codec.encode(one.customer),
-        }
-        for one in saved
-    ]
+    if (unused := next(ids)) > first:
+        tx.execute(update(head), {"last_subscription": unused - 1})
+    customer_rows, subscription_rows = [], list[dict[str, Any]]()
+    for account in saved:
+        name, body = account.customer.id, codec.encode(account.customer)
+        held = dict(sorted((one.id or 0, codec.encode(one)) for one in account.subscriptions))
+        progress = {"revision": account.revision, "examined": account.examined}
+        checksum = _checksum(name, body, list(held.values()))
+        customer_rows.append({"id": name, "body": body, "checksum": checksum, **progress})
+        subscription_rows += ({"id": k, "customer": name, "body": v} for k, v in held.items())
     rows.put(tx, customers, customer_rows)
     for part in rows.in_parts([account.customer.id for account in saved]):
         tx.execute(delete(subscriptions).where(subscriptions.c.customer.in_(part)))
-    subscription_rows = [
-        {"id": one.id, "customer": account.customer.id, "body": codec.encode(one)}
-        for account in saved
-        for one in account.subscriptions
-    ]
     rows.add(tx, subscriptions, subscription_rows)
     return saved
 

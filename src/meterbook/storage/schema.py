@@ -21,7 +21,7 @@ from sqlalchemy import (
 from meterbook.instants import from_micros, to_micros
 
 # The stored formats that this version can open, oldest first.
-FORMATS = ("0001",)
+FORMATS = ("0001", "0002")
 
 metadata = MetaData()
 
@@ -57,6 +57,11 @@ def _optional(**kinds: Any) -> list[Column[Any]]:
     return [Column(name, kind) for name, kind in kinds.items()]
 
 
+def _checksum() -> Column[str]:
+    """Of the row. `storage.checked` writes and tests it."""
+    return Column("checksum", Text)
+
+
 # One row. Every writer locks it first, which makes `seq` follow commit order.
 head = Table(
     "head",
@@ -64,6 +69,7 @@ head = Table(
     _id(),
     *_required(seq=BigInteger, checksum=Text, events=BigInteger, sandbox=Boolean),
     *_optional(flink=Text),  # the catalog's rule, which each commit must see
+    *_optional(last_subscription=BigInteger),  # the highest id ever given, so none is used twice
 )
 
 batches = Table(
@@ -195,7 +201,11 @@ staged = Table(
 sources = Table("sources", metadata, *_keyed(name=Text), *_required(body=Text))
 
 catalogs = Table(
-    "catalogs", metadata, _id("version"), *_required(seq=BigInteger, body=Text, toml=Text)
+    "catalogs",
+    metadata,
+    _id("version"),
+    *_required(seq=BigInteger, body=Text, toml=Text),
+    _checksum(),
 )
 
 # `revision` grows with any change to a customer's terms or periods: writers compare and swap on it.
@@ -205,6 +215,7 @@ customers = Table(
     metadata,
     *_keyed(id=Text),
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
+    _checksum(),  # of its body and its subscriptions'
 )
 
 # Each customer as the last catalog to list them left them.
@@ -225,6 +236,7 @@ periods = Table(
     *_keyed(subscription_id=BigInteger, starts_at=Instant),
     *_required(ends_at=Instant, customer=Text, carries=Boolean),
     *_required(aging=Boolean, pending=Boolean, leftovers=Boolean, body=Text),
+    _checksum(),
     Index("periods_by_customer", "customer", "ends_at"),
     Index("periods_pending", "pending"),
 )
@@ -250,6 +262,7 @@ advances = Table(
     metadata,
     *_keyed(customer=Text, subscription_id=BigInteger),
     *_required(body=Text),
+    _checksum(),
 )
 
 # `lapses_at` is its expiry, while it has a balance.
@@ -259,6 +272,7 @@ grants = Table(
     _id(),
     *_required(customer=Text, body=Text),
     *_optional(lapses_at=Instant),
+    _checksum(),
     Index("grants_by_customer", "customer"),
 )
 
@@ -267,6 +281,7 @@ shares = Table(
     metadata,
     *_keyed(customer=Text, currency=Text, starts_at=Instant, subscription_id=BigInteger),
     *_required(body=Text),
+    _checksum(),
 )
 
 one_offs = Table(
@@ -274,6 +289,7 @@ one_offs = Table(
     metadata,
     _id(),
     *_required(customer=Text, waiting=Boolean, body=Text),
+    _checksum(),
     Index("one_offs_by_customer", "customer"),
 )
 
@@ -291,7 +307,13 @@ reviews = Table(
     metadata,
     _id(),
     *_required(state=Text, body=Text),
+    _checksum(),
     Index("reviews_by_state", "state"),
+)
+
+# What each person was last shown of something that awaits a decision. `turn` puts them in order.
+shown = Table(
+    "shown", metadata, *_keyed(subject=Text, actor=Text), *_required(turn=BigInteger, body=Text)
 )
 
 entries = Table(
@@ -301,6 +323,7 @@ entries = Table(
     *_required(document=Text, booked_at=Instant, customer=Text, subscription_id=BigInteger),
     *_required(account=Text, currency=Text, amount=Text, period_start=Instant, period_end=Instant),
     *_optional(origin=Text, adjustment_for_period=Instant, usage_month=Text, month=Text),
+    Index("entries_by_period", "subscription_id", "period_start"),
 )
 
 # Each account as it stood after every change, so that an earlier report can be made again.
@@ -358,6 +381,7 @@ api_keys = Table(
     _id(),
     *_required(name=Text, scope=Text, hash=Text, created_at=Instant),
     *_optional(source=Text, revoked_at=Instant),
+    *_optional(awaited=Boolean),  # whether the close waits for its source's first delivery
     UniqueConstraint("hash", name="api_keys_hash_once"),
 )
 

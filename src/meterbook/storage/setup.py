@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Lock
@@ -9,6 +10,7 @@ from threading import Lock
 from sqlalchemy import Connection, insert, inspect, select, text
 
 from meterbook.errors import NotFound, Refused
+from meterbook.instants import Clock
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 
@@ -16,8 +18,13 @@ _ADVISORY_LOCK = 0x6D65746572  # any number, the same in every process
 _alembic = Lock()  # Alembic keeps its context in a global
 
 
-def prepare(database: Database, *, create: bool = False, sandbox: bool = False) -> bool:
-    """Make the books ready for use, and say whether they are a sandbox."""
+def prepare(
+    database: Database, clock: Clock, actor: str, *, create: bool = False, sandbox: bool = False
+) -> bool:
+    """Make the books ready for use, and say whether they are a sandbox.
+
+    The history names `actor` as the one who upgraded them.
+    """
     stored = None
     if not database.path or database.path.exists():
         with database.read() as tx:
@@ -25,7 +32,7 @@ def prepare(database: Database, *, create: bool = False, sandbox: bool = False) 
     if stored is None and not create:
         raise NotFound(f"there are no books at {database.name}; make them with `meterbook init`")
     if stored != schema.FORMATS[-1]:
-        _migrate(database, sandbox)
+        _migrate(database, sandbox, clock(), actor)
     with database.read() as tx:
         return bool(tx.execute(select(schema.head.c.sandbox)).scalar_one())
 
@@ -45,7 +52,7 @@ def _stored_format(tx: Connection, database: Database) -> str | None:
     return stored
 
 
-def _migrate(database: Database, sandbox: bool) -> None:
+def _migrate(database: Database, sandbox: bool, now: datetime, actor: str) -> None:
     from alembic import command, config  # slow to import, and rarely needed
 
     if database.path:
@@ -57,7 +64,7 @@ def _migrate(database: Database, sandbox: bool) -> None:
         else:
             tx.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
         fresh = _stored_format(tx, database) is None  # another process may have been quicker
-        settings = config.Config(attributes={"connection": tx})
+        settings = config.Config(attributes={"connection": tx, "now": now, "actor": actor})
         settings.set_main_option("script_location", "meterbook.storage:migrations")
         command.upgrade(settings, "head")
         if fresh:

@@ -1,0 +1,32 @@
+"""Checks the records that later bills depend on: terms, periods, grants and one-offs."""
+
+from collections.abc import Iterator
+
+from sqlalchemy import Connection, select
+
+from meterbook import codec
+from meterbook.billing.one_offs import OneOff
+from meterbook.catalog import external_ids, store
+from meterbook.log.integrity import Mismatch
+from meterbook.storage import checked
+from meterbook.storage.schema import catalogs, decisions, one_offs
+
+
+def changed_records(tx: Connection) -> list[Mismatch]:
+    names = [*checked.changed_rows(tx), *(accounts := list(store.changed_accounts(tx)))]
+    names += () if accounts else external_ids.out_of_step(tx)
+    return [
+        *(Mismatch(name, checked.CHANGED) for name in names),
+        *(Mismatch(name, "the history has it, and the books do not") for name in _missing(tx)),
+    ]
+
+
+def _missing(tx: Connection) -> Iterator[str]:
+    applied = select(decisions.c.seq).where(decisions.c.kind.in_([store.APPLY, store.UPGRADE]))
+    for seq in tx.scalars(applied.except_(select(catalogs.c.seq))):
+        yield f"the catalog of seq {seq}"
+    stored = set(tx.scalars(select(one_offs.c.id)))
+    added = decisions.c.kind.in_(["one_off.charge", "one_off.credit"])
+    for detail in tx.scalars(select(decisions.c.detail).where(added)):
+        if (number := codec.decode(detail, dict[str, OneOff])["one_off"].id) not in stored:
+            yield f"one-off {number}"

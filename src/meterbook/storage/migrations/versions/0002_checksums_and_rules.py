@@ -1,0 +1,199 @@
+"""Checksums on the rows that later bills depend on, and today's rules for the periods still open.
+
+It works on the JSON as format 0001 wrote it, and imports none of the records, which will change.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any
+
+from alembic import context, op
+from sqlalchemy import BigInteger, Boolean, Column, Connection, Text, text
+
+from meterbook.errors import Damaged
+from meterbook.instants import from_micros, rfc3339, to_micros
+
+revision = "0002"
+down_revision = "0001"
+
+# Each table's key, and its other columns, in the order in which the checksum takes them.
+_SEALED = {
+    "catalogs": ("version", "seq body toml"),
+    "periods": (
+        "subscription_id starts_at",
+        "ends_at customer carries aging pending leftovers body",
+    ),
+    "advances": ("customer subscription_id", "body"),
+    "grants": ("id", "customer body lapses_at"),
+    "shares": ("customer currency starts_at subscription_id", "body"),
+    "one_offs": ("id", "customer waiting body"),
+    "reviews": ("id", "state body"),
+}
+_FLAGS = ("carries", "aging", "pending", "leftovers", "waiting")
+_SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
+
+
+def upgrade() -> None:
+    tx = op.get_bind()
+    for table in (*_SEALED, "customers"):
+        op.add_column(table, Column("checksum", Text))
+    op.add_column("head", Column("last_subscription", BigInteger))
+    op.add_column("api_keys", Column("awaited", Boolean))
+    op.create_index("entries_by_period", "entries", ["subscription_id", "period_start"])
+    op.create_table(
+        "shown",
+        Column("subject", Text, primary_key=True),
+        Column("actor", Text, primary_key=True),
+        Column("turn", BigInteger, nullable=False),
+        Column("body", Text, nullable=False),
+    )
+    try:
+        _add_catalog_with_new_rules(tx)
+        _unguard_catalogs(tx)
+        _seal_rows(tx)
+        _guard_catalogs(tx)
+        _seal_customers(tx)
+        _count_subscriptions(tx)
+        _list_other_external_ids(tx)
+    except (ValueError, LookupError, TypeError) as error:
+        raise Damaged(f"the books cannot be upgraded, since a record is damaged: {error}") from None
+
+
+def _compact(value: object, sort: bool = False) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=sort)
+
+
+def _checksum(*parts: object) -> str:
+    return sha256(_compact(parts, sort=True).encode()).hexdigest()
+
+
+def _insert(tx: Connection, table: str, **row: object) -> None:
+    values = ", ".join(f":{name}" for name in row)
+    tx.execute(text(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({values})"), row)
+
+
+def _add_catalog_with_new_rules(tx: Connection) -> None:
+    """As a version of its own, so that `status` can compare it with the one before."""
+    last = tx.execute(text("SELECT * FROM catalogs ORDER BY version DESC LIMIT 1")).first()
+    if last is None:
+        return
+    catalog = json.loads(last.body)
+    for meter in catalog["meters"].values():
+        meter["allow_negative"] = False
+    for plan in catalog["plans"].values():
+        plan |= {"prorate_included": True, "pools_included": True, "rates_zero_usage": False}
+    for holder in (catalog, *catalog["plans"].values()):
+        holder["policy"]["reviews_charge"] = True
+    version = last.version + 1
+    seq = _decide(tx, f"upgraded the books to format 0002: catalog version {version}", version)
+    _insert(tx, "catalogs", version=version, seq=seq, body=_compact(catalog), toml=last.toml)
+
+
+def _decide(tx: Connection, summary: str, version: int) -> int:
+    head, given = (
+        tx.execute(text("SELECT seq, checksum FROM head")).one(),
+        context.config.attributes,
+    )
+    # The log's times must not run backwards, whatever this machine's clock says.
+    earlier = (tx.scalar(text(f"SELECT max(at) FROM {one}")) for one in ("decisions", "batches"))
+    at = max(given["now"], *(from_micros(one or 0) for one in earlier))
+    row = {
+        "seq": head.seq + 1,
+        "kind": "books.upgrade",
+        "actor": given["actor"],
+        "reason": None,
+        "summary": summary,
+        "detail": _compact({"version": version}),
+    }
+    checksum = _checksum(head.checksum, row | {"at": rfc3339(at)})
+    _insert(tx, "decisions", **row, at=to_micros(at), checksum=checksum)
+    moved = {"seq": head.seq + 1, "checksum": checksum}
+    tx.execute(text("UPDATE head SET seq = :seq, checksum = :checksum"), moved)
+    return int(head.seq + 1)
+
+
+def _unguard_catalogs(tx: Connection) -> None:
+    is_sqlite = tx.dialect.name == "sqlite"
+    name = "catalogs_no_update" if is_sqlite else "catalogs_no_change ON catalogs"
+    op.execute(f"DROP TRIGGER IF EXISTS {name}")
+
+
+def _guard_catalogs(tx: Connection) -> None:
+    if tx.dialect.name == "sqlite":
+        op.execute("""
+            CREATE TRIGGER catalogs_no_update BEFORE UPDATE ON catalogs
+            BEGIN SELECT RAISE(ABORT, 'catalogs is append-only'); END""")
+    else:
+        op.execute("""
+            CREATE TRIGGER catalogs_no_change BEFORE UPDATE OR DELETE OR TRUNCATE ON catalogs
+            FOR EACH STATEMENT EXECUTE FUNCTION refuse_change()""")
+
+
+def _each(tx: Connection, query: str) -> Iterator[Any]:
+    return iter(tx.execute(text(query).execution_options(yield_per=500)))
+
+
+def _seal_rows(tx: Connection) -> None:
+    posted = _last_postings(tx)
+    for table, (key, others) in _SEALED.items():
+        names, sums = f"{key} {others}".split(), []
+        for found in _each(tx, f"SELECT {', '.join(names)} FROM {table}"):
+            row: dict[str, Any] = {
+                k: bool(v) if k in _FLAGS else v for k, v in found._asdict().items()
+            }
+            # A period that differs from its documents gets no checksum, and so reads as damaged.
+            if table != "periods" or _agrees(json.loads(row["body"]), posted):
+                own = {name: row[name] for name in key.split()}
+                sums.append(own | {"checksum": _checksum(table, *row.values())})
+        same = " AND ".join(f"{name} = :{name}" for name in key.split())
+        if sums:
+            tx.execute(text(f"UPDATE {table} SET checksum = :checksum WHERE {same}"), sums)
+
+
+def _last_postings(tx: Connection) -> dict[tuple[int, str], str]:
+    posted = {}
+    for row in _each(tx, "SELECT basis FROM documents ORDER BY id"):
+        basis = json.loads(row.basis)
+        if not (basis.get("cancels") or basis.get("replaces")):
+            for one in basis.get("postings", ()):
+                key = basis["subscription_id"], one["terms"]["period"]["start"]
+                posted[key] = _checksum(one["terms"], one["rated"], one["months"])
+    return posted
+
+
+def _agrees(period: dict[str, Any], posted: dict[tuple[int, str], str]) -> bool:
+    repriced = (one for one in period["superseded"] if one["seq"] > period["posted_cut"])
+    terms = next(repriced, period)["terms"]
+    key = period["subscription_id"], terms["period"]["start"]
+    return posted.get(key) == _checksum(terms, period["billed"], period["billed_months"])
+
+
+def _seal_customers(tx: Connection) -> None:
+    held = defaultdict(list)
+    for row in _each(tx, "SELECT customer, body FROM subscriptions ORDER BY id"):
+        held[row.customer].append(row.body)
+    sums = [
+        {"id": row.id, "checksum": _checksum("customers", row.id, row.body, held[row.id])}
+        for row in _each(tx, "SELECT id, body FROM customers")
+    ]
+    if sums:
+        tx.execute(text("UPDATE customers SET checksum = :checksum WHERE id = :id"), sums)
+
+
+def _count_subscriptions(tx: Connection) -> None:
+    """Those that have been removed are known only to the accounts' history."""
+    last = tx.scalar(text("SELECT max(id) FROM subscriptions")) or 0
+    for row in _each(tx, "SELECT body FROM account_history"):
+        last = max([last, *(one["id"] for one in json.loads(row.body)["subscriptions"])])
+    tx.execute(text("UPDATE head SET last_subscription = :last"), {"last": last})
+
+
+def _list_other_external_ids(tx: Connection) -> None:
+    """Format 0001 listed only the ids at the billers whose calls it served."""
+    for row in tx.execute(text("SELECT id, body FROM customers")).all():
+        ids = json.loads(row.body)["external_ids"]
+        for system, name in ids.items() if isinstance(ids, dict) else ():
+            if system and system not in _SENDERS:
+                _insert(tx, "external_ids", id=name, system=system, customer=row.id, current=True)
