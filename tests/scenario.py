@@ -49,6 +49,9 @@ def use(units, at, id=None, customer="acme", type="use", request_id=None, **data
     return {**event, "data": data if units is None else {"units": units, **data}}
 
 
+SIGNED = 'aggregation = "sum"\nvalue = "units"\nallow_negative = true'
+
+
 def catalog(
     price="price = 1",
     *,

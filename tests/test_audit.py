@@ -77,7 +77,7 @@ def test_a_line_leads_to_its_tiers_its_days_and_its_events(disputed):
 
 
 def test_an_adjustment_shows_before_after_and_only_what_changed(disputed):
-    (story,) = disputed.explain("INV-000004", 2).lines
+    (story,) = disputed.explain("INV-000004", 1).lines
     assert [str(one.amount) for one in (story.before, story.after, story.line)] == [
         "153.00",
         "160.00",

@@ -24,7 +24,7 @@ def billed(cli, events, status=0, **terms):
 
 
 def test_files_are_complete_through_the_period_of_the_last_event(cli):
-    assert billed(cli, [use(2, "05-01"), use(1, "03-10")]) == ([["1.00"], ["0.00"], ["2.00"]], [])
+    assert billed(cli, [use(2, "05-01"), use(1, "03-10")]) == ([["1.00"], [], ["2.00"]], [])
     assert sorted(one.name for one in Path().iterdir()) == ["billing.toml", "usage.jsonl"]
 
 

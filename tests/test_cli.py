@@ -160,7 +160,7 @@ def test_every_report_is_text_json_and_csv_and_users_text_stays_text(run):
         header, *rows = csv.reader(io.StringIO(run(f"{report} --csv").stdout))
         assert {len(row) for row in rows} <= {len(header)}
         cells.update(cell for row in rows for cell in row)
-    assert {cell for cell in cells if cell.startswith(tuple("=+-@"))} == {"-100.00", "-100", "-5"}
+    assert {cell for cell in cells if cell.startswith(tuple("=+-@"))} == {"-100.00", "-100"}
     assert {f"'{hostile}", "'+1", "'-1+1"} <= cells
 
 

@@ -248,7 +248,7 @@ def test_the_default_subscription_begins_with_the_first_priced_event_and_is_then
     assert (invoice.customer, invoice.period, str(invoice.total)) == ("new", "March 2026", "15.00")
 
     shop.send(use(2, "02-15", customer="new"))
-    assert lines(shop.invoice_on("05-02")) == [("fee", "10.00"), ("usage", "0.00")]
+    assert lines(shop.invoice_on("05-02")) == [("fee", "10.00")]
     assert ("no_subscription", None, 2) in shop.not_billed()
 
 

@@ -8,10 +8,10 @@ from random import Random
 import pytest
 from sqlalchemy import text
 
-from meterbook import Manner, Refused, verify_bundle
+from meterbook import Damaged, Manner, Refused, verify_bundle
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
-from scenario import Shop, catalog, lines, long, time, totals, use
+from scenario import SIGNED, Shop, catalog, lines, long, time, totals, use
 
 LENIENT = "review_floor = 1000"
 ADVANCE = 'fee = 31\nfee_timing = "advance"'
@@ -77,7 +77,7 @@ def test_what_is_left_expires_only_past_the_age_bound(lite):
     lite.close_on("07-02")
     assert (balances(lite), ledger(lite)) == ([("0.00", "0.00", "ended")], {"revenue": 105})
     lite.events.void("acme", "use", "a", "wrong")
-    assert lines(lite.invoice_on("08-02"))[1:] == [
+    assert lines(lite.invoice_on("08-02")) == [
         ("usage", "-60.00", "Mar"),
         ("prepaid", "60.00", "Mar"),
     ]
@@ -122,7 +122,7 @@ def test_what_goes_back_is_offered_to_the_period_that_ran_short(lite):
     lite.send(use(88, "03-10"), use(12, "03-11", id="a"), use(50, "04-10"))
     assert totals(lite.close_on("05-02")) == ["0.00", "45.00"]
     lite.events.void("acme", "use", "a", "wrong")
-    assert lines(lite.invoice_on("06-02"))[1:] == [
+    assert lines(lite.invoice_on("06-02")) == [
         *[("usage", "-12.00", "Mar"), ("prepaid", "12.00", "Mar"), ("prepaid", "-12.00", "Apr")]
     ]
     assert ledger(lite) == {"revenue": 33}
@@ -180,8 +180,8 @@ def test_verify_sees_a_balance_that_was_changed(lite):
     with lite.log.database.write() as tx:
         tx.execute(text("""UPDATE grants SET body = replace(body, '"60.00"', '"10.00"')"""))
     assert [one.where for one in lite.verify().mismatches] == ["grant 1"]
-    lite.close_on("05-02")
-    assert "earlier documents for grant 1" in lite.verify("INV-000003").mismatches[0].problem
+    with pytest.raises(Damaged, match="grant 1"):
+        lite.close_on("05-02")
 
 
 def test_a_fee_in_advance_with_a_change_and_an_early_end(shop):
@@ -195,12 +195,12 @@ def test_a_fee_in_advance_with_a_change_and_an_early_end(shop):
     assert lines(shop.invoice_on("03-11")) == [("fee", "-21.00"), ("fee", "42.00")]
     shop.send(use(5, "03-20"))
     march = shop.invoice_on("04-02")
-    assert lines(march) == [("usage", "0.00"), ("usage", "5.00"), ("fee", "62.00")]
+    assert lines(march) == [("usage", "5.00"), ("fee", "62.00")]
     assert march.lines[2].description == "In advance for April 2026: Fee for plan big"
     assert ledger(shop) == {"revenue": 57, "deferred": 62}
     shop.subscriptions.end("acme", at="2026-04-16")
     april = shop.invoice_on("04-17")
-    assert (april.number, lines(april)) == ("CN-000001", [("fee", "-31.00"), ("usage", "0.00")])
+    assert (april.number, lines(april)) == ("CN-000001", [("fee", "-31.00")])
     assert ledger(shop) == {"revenue": 88}
 
 
@@ -257,7 +257,7 @@ def test_one_offs_wait_for_the_next_invoice_or_go_alone(shop):
     alone = shop.invoices.show(shop.one_offs.credit("acme", 5, "sorry", now=True).document)
     assert (alone.number, lines(alone)) == ("CN-000001", [("manual", "-5.00"), ("tax", "-0.50")])
     march, april = shop.close_on("05-02").issued
-    assert lines(march)[1:] == [("manual", "20.00"), ("manual", "-4.35"), ("tax", "1.57")]
+    assert lines(march) == [("manual", "20.00"), ("manual", "-4.35"), ("tax", "1.57")]
     assert (march.lines[1].description, april.total, shop.one_offs.list()) == ("Workshop", 0, [])
     assert ledger(shop) == {"revenue": Fraction("10.65"), "tax": Fraction("1.07")}
     with pytest.raises(Refused, match="already billed on INV-000001"):
@@ -408,7 +408,7 @@ def test_a_free_grant_comes_off_the_months_that_earned_what_it_paid(lite):
 
 @pytest.mark.parametrize(("free", "credit"), [(False, "-5.00"), (True, "0.00")])
 def test_a_credit_does_not_revive_a_revoked_grant(lite, free, credit):
-    lite.terms(catalog())
+    lite.terms(catalog(meter=SIGNED))
     lite.at("03-01").prepaid.add("acme", 100, "deal", free=free)
     lite.send(use(60, "03-10"))
     lite.close_on("04-02")

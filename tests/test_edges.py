@@ -15,7 +15,7 @@ from meterbook.log.sources import Origin, Partition, ProducersWord, Source
 from meterbook.periods import Span
 from meterbook.pricing.adjustments import quantities
 from meterbook.pricing.usage import MeterUsage
-from scenario import catalog, lines, outcomes, time, totals, use
+from scenario import SIGNED, catalog, lines, outcomes, time, totals, use
 
 LENIENT = "review_floor = 1000"
 LEVEL = 'aggregation = "time_weighted"\nvalue = "units"'
@@ -130,7 +130,7 @@ def test_a_fee_in_advance_waits_for_no_source_and_passes_no_time_that_was_given(
 
 
 def test_the_size_bound_of_a_negative_invoice_is_a_share_of_its_size(lite):
-    lite.terms(catalog(policy='review_above = "10%"'))
+    lite.terms(catalog(meter=SIGNED, policy='review_above = "10%"'))
     lite.send(use(-500, "03-10"))
     lite.close_on("04-02")
     lite.send(use(50, "03-11"))
@@ -250,6 +250,7 @@ def test_usage_that_just_meets_the_minimum_has_no_top_up(lite):
 )
 def test_a_line_says_what_its_price_is_for(lite, price, per):
     lite.terms(catalog(price))
+    lite.send(use(1, "03-10"))
     assert lite.invoice_on("04-02").lines[0].per == per
 
 
@@ -258,7 +259,7 @@ def test_a_slice_with_no_usage_has_no_share_of_a_volume_price(lite):
     volume = 'model = "volume", tiers = [{ price = 1 }]'
     lite.terms(catalog(volume, subscription=change, more='[plans.next]\nextends = "basic"'))
     lite.send(use(30, "04-20"))
-    assert lines(lite.invoice_on("05-02")) == [("usage", "0.00"), ("usage", "30.00")]
+    assert lines(lite.invoice_on("05-02")) == [("usage", "30.00")]
 
 
 def test_unique_users_are_counted_once_over_a_period_that_spans_months(lite):

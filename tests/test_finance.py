@@ -162,7 +162,7 @@ def test_reprice_shows_the_difference_and_confirming_approves_it(shop):
 
     shop.send(use(4, "03-12"))
     note = shop.invoice_on("05-02")
-    assert lines(note)[1:] == [("usage", "55.00", "Mar"), ("usage", "-100.00", "Mar")]
+    assert lines(note) == [("usage", "55.00", "Mar"), ("usage", "-100.00", "Mar")]
     assert shop.not_billed() == [("too_old", "2.00", 1)]
     assert shop.history()[-1].reason == "the contract"
     assert shop.invoices.show(march.number) == march

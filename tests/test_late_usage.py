@@ -21,11 +21,11 @@ def test_past_the_age_bound_usage_is_recorded_and_priced_but_not_billed(shop):
     march(shop)
     shop.close_on("05-02")
     shop.send(use(3, "03-20"))
-    assert lines(shop.invoice_on("06-02")) == [("usage", "0.00"), ("usage", "3.00", "Mar")]
+    assert lines(shop.invoice_on("06-02")) == [("usage", "3.00", "Mar")]
 
     assert shop.send(use(9, "03-21")) == {"accepted": 1}
 
-    assert lines(shop.invoice_on("07-02")) == [("usage", "0.00")]
+    assert lines(shop.invoice_on("07-02")) == []
     (entry,) = shop.unbilled()
     assert (entry.reason, entry.period_start, str(entry.amount)) == (
         "too_old",
@@ -61,14 +61,14 @@ def test_over_the_size_bound_it_is_held_until_approved(shop):
         time("03-01"),
         "21.00",
     )
-    assert lines(shop.invoice_on("05-02")) == [("usage", "0.00")]
+    assert lines(shop.invoice_on("05-02")) == []
     assert shop.not_billed() == [("held", "21.00", 1)]
     assert held(shop).id == review.id
 
     shop.reviews.approve(review.id, reason="real usage")
 
     assert shop.not_billed() == [("pending", "21.00", 1)]
-    assert lines(shop.invoice_on("06-02")) == [("usage", "0.00"), ("usage", "21.00", "Mar")]
+    assert lines(shop.invoice_on("06-02")) == [("usage", "21.00", "Mar")]
     assert (shop.reviews.list(), shop.unbilled()) == ([], [])
 
 
@@ -162,12 +162,12 @@ def test_a_backfill_is_excluded_at_any_age_until_approved(shop):
         "2.00",
         "4.00",
     ]
-    assert lines(shop.invoice_on("08-02")) == [("usage", "0.00")]
+    assert lines(shop.invoice_on("08-02")) == []
     assert shop.not_billed() == [("backfill", amount, 1) for amount in ("9.00", "2.00", "4.00")]
 
     assert shop.backfills.approve("lost", "found the logs").accepted == 3
 
-    assert lines(shop.invoice_on("09-02")) == [("usage", "0.00"), ("usage", "9.00", "Mar")]
+    assert lines(shop.invoice_on("09-02")) == [("usage", "9.00", "Mar")]
     assert shop.not_billed() == [("held", "2.00", 1), ("held", "4.00", 1)]
     with pytest.raises(Refused, match="already approved"):
         shop.send(use(1, "03-22"), backfill="lost")
@@ -192,7 +192,7 @@ def test_late_usage_is_rated_with_its_whole_period(lite):
     ]
     lite.send(use(15, "03-20"))
     april = lite.invoice_on("05-02")
-    assert lines(april)[2:] == [("usage", "10.00", "Mar"), ("minimum", "-2.00", "Mar")]
+    assert lines(april)[1:] == [("usage", "10.00", "Mar"), ("minimum", "-2.00", "Mar")]
     assert [(tier.quantity, str(tier.unit_price)) for tier in april.lines[2].tiers] == [
         (5, "1"),
         (10, "0.5"),
@@ -240,7 +240,7 @@ def test_a_correction_may_move_an_event_into_a_period_past_its_age_bound(lite):
     lite.send(use(100, "04-10"), use(7, "04-11", "moved"))
     lite.close_on("05-02")
     lite.send(use(7, "03-11", "moved"), correct=True, reason="wrong month")
-    assert lines(lite.invoice_on("06-02"))[1:] == [
+    assert lines(lite.invoice_on("06-02")) == [
         ("usage", "7.00", "Mar"),
         ("usage", "-7.00", "Apr"),
     ]
@@ -275,7 +275,7 @@ def test_a_waiver_does_not_reach_an_event_that_is_later_moved_into_its_period(li
     lite.send(use(10, "04-03", "moved"), use(500, "03-11"))
     lite.reviews.waive(held(lite).id, reason="our outage")
     lite.send(use(10, "03-30", "moved"), correct=True, reason="wrong month")
-    assert lines(lite.invoice_on("05-02")) == [("usage", "0.00"), ("usage", "10.00", "Mar")]
+    assert lines(lite.invoice_on("05-02")) == [("usage", "10.00", "Mar")]
     assert lite.not_billed() == [("waived", "500.00", 1)]
 
 
@@ -292,7 +292,7 @@ def test_a_level_that_is_moved_back_carries_through_the_periods_between(lite):
     lite.close_on("05-02")
     lite.send(use(31, "05-03", "moved"))
     lite.send(use(31, "03-22", "moved"), correct=True, reason="wrong month")
-    assert lines(lite.invoice_on("06-02"))[1:] == [
+    assert lines(lite.invoice_on("06-02")) == [
         ("usage", "10.00", "Mar"),
         ("usage", "31.00", "Apr"),
     ]

@@ -13,10 +13,11 @@ from scenario import catalog, use, write
 
 
 def quantity(shop, meter, *events, **terms):
-    shop.terms(catalog(meter=meter, **terms))
+    shop.terms(catalog(meter=f"{meter}\nallow_negative = true", **terms))
     if events:
         shop.send(*events)
-    return format(shop.close_on("04-02").issued[-1].lines[0].quantity, "f")
+    billed = shop.close_on("04-02").issued[-1].lines
+    return format(billed[0].quantity, "f") if billed else "0"
 
 
 def of(aggregation, value="units"):

@@ -7,7 +7,7 @@ import pytest
 from meterbook import Unavailable
 from meterbook.billing import planning
 from meterbook.log import segments
-from scenario import catalog, lines, time, totals, use
+from scenario import SIGNED, catalog, lines, time, totals, use
 
 UNIQUE = 'aggregation = "unique_count"\nvalue = "user"'
 
@@ -26,7 +26,7 @@ def test_no_stated_age_bound(shop):
         shop.send(use(100, f"0{month}-10"))
         shop.close_on(f"0{month + 1}-01T06:00")
     shop.send(use(4, "05-20"), use(9, "01-20"))
-    assert lines(shop.invoice_on("07-02")) == [("usage", "0.00"), ("usage", "4.00", "May")]
+    assert lines(shop.invoice_on("07-02")) == [("usage", "4.00", "May")]
     assert shop.not_billed() == [("too_old", "9.00", 1)]
 
 
@@ -157,7 +157,7 @@ def test_tax_rounded_by_line(lite):
 
 
 def test_floor_here_round_there(lite):
-    lite.terms(catalog())
+    lite.terms(catalog(meter=SIGNED))
     lite.send(use("-4.3499999999999996", "03-10"))
     note = lite.invoice_on("04-02")
     assert (note.kind, lines(note), str(note.total)) == (

@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from meterbook.periods import Calendar
-from scenario import catalog, lines, time, totals, use
+from scenario import SIGNED, catalog, lines, time, totals, use
 
 TIERS = "tiers = [{ up_to = 10, price = 2, flat = 5 }, { price = 1, flat = 7 }]"
 GRADUATED, VOLUME = f'model = "graduated", {TIERS}', f'model = "volume", {TIERS}'
@@ -37,7 +37,7 @@ CHANGE = APRIL + '\nchanges = [{ at = 2026-04-11, plan = "next" }]'
     ],
 )
 def test_price_models(lite, price, units, total):
-    lite.terms(catalog(price))
+    lite.terms(catalog(price, meter=SIGNED))
     lite.send(use(units, "03-10"))
     assert totals(lite.close_on("04-02")) == [total]
 
@@ -79,7 +79,7 @@ def test_fee_discount_minimum_and_tax_in_a_partial_period(lite):
     ],
 )
 def test_a_plan_change_slices_the_period(lite, aggregation, price, before, after, amounts):
-    meter = f'aggregation = "{aggregation}"\nvalue = "units"'
+    meter = SIGNED.replace("sum", aggregation)
     lite.terms(
         catalog(price, meter=meter, subscription=CHANGE, more='[plans.next]\nextends = "basic"')
     )
@@ -101,8 +101,8 @@ def test_each_slice_has_its_own_prices_fee_and_minimum_and_the_last_has_the_poli
         ("fee", "10.00"),
         ("usage", "8.00"),
         ("fee", "60.00"),
-        ("usage", "8.00"),
-        ("minimum", "14.00"),
+        ("usage", "0.00"),
+        ("minimum", "22.00"),
     ]
 
 

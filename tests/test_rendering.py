@@ -65,7 +65,7 @@ def test_a_long_invoice_repeats_its_headings_and_loses_no_line(lite, tmp_path):
     for number, page in enumerate(pages, 1):
         assert f"Page {number} of {len(pages)}" in page
         assert "AMOUNT March 2026" in page.replace("A M O U N T", "AMOUNT")
-    assert all(f"(m: n{n}) {n} 1.00 {n}.00" in " ".join(pages) for n in range(100))
+    assert all(f"(m: n{n}) {n} 1.00 {n}.00" in " ".join(pages) for n in range(1, 100))
     assert "4,950.00" in pages[-1]
 
 

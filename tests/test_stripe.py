@@ -12,7 +12,7 @@ from meterbook import Books, Refused
 from meterbook.connectors.processor import OutgoingLine, folded
 from meterbook.connectors.processors import stripe as connector
 from meterbook.periods import Span
-from scenario import Shop, catalog, start, time, use
+from scenario import SIGNED, Shop, catalog, start, time, use
 
 LINKED = 'external_ids = { stripe = "cus_acme" }'
 SYNC = "[sync.stripe]"
@@ -29,7 +29,7 @@ def stripe(monkeypatch):
 
 
 def march(shop, units=100, **terms):
-    shop.terms(catalog(**{"customer": LINKED, "more": SYNC} | terms))
+    shop.terms(catalog(**{"customer": LINKED, "more": SYNC, "meter": SIGNED} | terms))
     shop.send(use(units, "03-10", id="march"))
     return shop.invoice_on("04-02")
 
@@ -150,13 +150,13 @@ def test_runs_at_once_and_restored_books_create_nothing_twice(lite, stripe, tmp_
 
 def test_300_lines_are_folded(lite, stripe):
     lite.terms(catalog(customer=f'{LINKED}\ntax = "10%"', more=SYNC))
-    for n in range(1, 300):
+    for n in range(1, 301):
         lite.one_offs.charge("acme", n, "work")
     assert len(lite.invoice_on("04-02").lines) == 301
     sync(lite)
-    assert stripe.documents() == [("INV-000001", "invoice", "open", 4_933_500)]
+    assert stripe.documents() == [("INV-000001", "invoice", "open", 4_966_500)]
     *_, rest, tax = items = stripe.every("invoiceitem")
-    assert (len(items), rest["description"], tax["amount"]) == (250, "52 more lines", 448_500)
+    assert (len(items), rest["description"], tax["amount"]) == (250, "52 more lines", 451_500)
 
 
 def test_folding_keeps_periods_apart_while_there_is_room():

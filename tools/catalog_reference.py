@@ -47,6 +47,8 @@ WORDS = {
         "max_age_periods": "the age bound, 2 by default; with 0, late usage is never billed",
         "review_above": 'the size bound, as a part of the first invoice; `"20%"` by default',
         "review_floor": "the least that the size bound can be; 100 minor units by default",
+        "review_charge_above": "an amount, above which a period's own usage is"
+        ' [held for review](concepts.md#closing); `"automatic"`, the default; or `"never"`',
         "adjustments": '`"next_invoice"`, the default, or `"amendment"`',
         "issue": '`"automatic"`, the default; or `"manual"`: the server prepares previews,'
         " and a person runs the close",
@@ -70,9 +72,15 @@ WORDS = {
         "formula": "`+ - *`, `min`, `max`, brackets, constants and fields",
         "default": "stands in for a field that is missing, null or empty. An event that has the"
         " value only in another spelling, as `Tokens` for `tokens`, stays unreadable",
-        "where": 'every field must have one of its values; `""` matches a missing one',
+        "where": 'every field must have one of its values; `""` matches a missing one. There are'
+        ' no comparisons or patterns, and a value that looks like one is written `[{ label = ">5" }]`',
         "unless": "leaves out an event that matches the whole table, or any table of a list",
         "dimensions": "the fields that prices may choose by, and that invoices break usage down by",
+        "allow_negative": "`true` lets an event have a negative value, which is otherwise unreadable",
+        "billable": "`false` marks a meter that no plan prices, so that its usage is not listed as"
+        " unbilled",
+        "disclose_inputs": "`true` puts its formula, and the fields that the formula reads, into"
+        " [evidence](disputes.md#send-the-evidence)",
         "description": "its name on invoices",
     },
     "plans.NAME": {
@@ -80,11 +88,13 @@ WORDS = {
         "interval": "`hour`, `day`, `week`, `month` (the default), `quarter` or `year`",
         **dict.fromkeys(["fee", "minimum"], "an amount, for a whole period"),
         "fee_timing": '`"arrears"`, the default, or [`"advance"`](contracts.md#fees-in-advance)',
+        "prorate_included": "`false` keeps [allowances](concepts.md#allowances) whole in part of a"
+        " period",
         "description": "the fee's name on invoices",
-        "prices": "a list; usage goes to the first that takes it",
+        "prices": "a list; usage goes to the first that takes it. One that no usage can reach is refused",
         "policy": "overrides any of `[policy]`. A period has the policy of its last plan",
         "extends": "inherits all but `description`, `replaces` and `from`. Its own prices come"
-        " first, and drop any that they wholly shadow",
+        " first, and replace those that are for the same usage",
         "replaces": "takes over from that plan. Plans that extend the old one are not affected",
         "from": "the time at which it does",
     },
@@ -96,7 +106,9 @@ WORDS = {
         "per": "1 by default; it also holds for tiers",
         "size": "the units in a package",
         "tiers": "a list, for `graduated` and `volume`",
-        "included": "free units in each period",
+        "included": "free units in a whole period",
+        "inherited": '`"keep"` or `"replace"`: what becomes of more specific inherited prices whose'
+        " usage this one would take. It is required where there are any",
         "description": "its name on invoices",
     },
     "plans.NAME.prices[0].tiers[0]": {
@@ -111,8 +123,8 @@ WORDS = {
         "hold": "`true` stops all their documents",
         "spend_thresholds": "amounts, before tax; a [webhook](api.md#webhooks) says when a"
         " period's spend reaches each",
-        "external_ids": "a table or a list of their ids in other systems. Only [other billers'"
-        " calls](producers.md#other-billers-sdks) may name a customer by them, and `stripe` says"
+        "external_ids": "a table or a list of their ids in other systems. An event may"
+        " [name the customer by one](concepts.md#whose-event-it-is), and `stripe` says"
         " [whom to collect from](stripe.md)",
         "metadata": "a table of your own, kept with the customer",
         "subscriptions": "a list; where it is given, it is all of them",
@@ -121,9 +133,13 @@ WORDS = {
     | {
         "end": "a time",
         "bill_from": "the start of the first period to invoice; earlier ones were billed elsewhere",
-        "changes": "a list of later plans, with the same currency and interval",
+        "changes": "a list of later plans and discounts",
     },
-    "customers.ID.subscriptions[0].changes[0]": {"at": "a time; required", "plan": "required"},
+    "customers.ID.subscriptions[0].changes[0]": {
+        "at": "a time; required",
+        "plan": "with the same currency and interval. A change needs this, `discount` or both",
+        "discount": 'the percentage from then on; `"0%"` ends one',
+    },
     "default_subscription": SUBSCRIBING,
     "sync.stripe": {"collection": '`"send_invoice"`, the default, or `"charge_automatically"`'},
     "flink": {

@@ -1,14 +1,17 @@
 """Currencies, and the one place where an amount is rounded."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
+from typing import TypeVar
 
 import iso4217
 from msgspec import Struct
 
 from meterbook import decimals
 from meterbook.errors import quoted
+
+K = TypeVar("K")
 
 
 class Currency(Struct, frozen=True):
@@ -30,6 +33,16 @@ class Currency(Struct, frozen=True):
 
     def total(self, amounts: Iterable[Decimal]) -> Decimal:
         return self.round(decimals.total(amounts))
+
+    def allocate(self, amount: Decimal, weights: Mapping[K, Decimal]) -> dict[K, Decimal]:
+        """In proportion to the weights, in parts that add up to the amount."""
+        whole, reached, given = decimals.total(weights.values()), decimals.ZERO, decimals.ZERO
+        parts = {}
+        for key, weight in weights.items():
+            reached = decimals.total([weight], reached)
+            so_far = self.round(Fraction(amount) * Fraction(reached) / Fraction(whole))
+            parts[key], given = decimals.minus(so_far, given), so_far
+        return parts
 
     def minor(self, amount: Decimal) -> int:
         return int(self.round(amount).scaleb(self.places, decimals.EXACT))

@@ -40,7 +40,7 @@ def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iter
             new = Posting.of(
                 old.terms, old.bounds, one := next(measured), rate(old.terms, one.usage)
             )
-            postings.append(replace(new, billed=old.billed, billed_months=old.billed_months))
+            postings.append(replace(old, rated=new.rated, months=new.months))
         again = compose(replace(basis, postings=tuple(postings)))
         issued = as_plain(invoice) | {"months": as_plain([one.months for one in basis.postings])}
         recomputed = as_plain(again) | {"months": as_plain([one.months for one in postings])}

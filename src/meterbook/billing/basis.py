@@ -52,7 +52,7 @@ class Heading(Struct, frozen=True):
         return cls(terms.customer, terms.currency, terms.timezone, terms.period, terms.label)
 
 
-class Posting(Struct, frozen=True):
+class Posting(Struct, frozen=True, omit_defaults=True):
     """What one document says about one period."""
 
     terms: Terms
@@ -61,6 +61,7 @@ class Posting(Struct, frozen=True):
     billed: tuple[Line, ...] | None  # what earlier documents came to; None on its first invoice
     months: Months  # `rated`, by the month of the usage
     billed_months: Months
+    afresh: tuple[str, ...] = ()  # the refs of lines that a repricing reverses and bills again
 
     @classmethod
     def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":

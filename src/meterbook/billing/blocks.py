@@ -46,6 +46,6 @@ def by_usage(view: View, terms: Terms, usage: Usage, rating: Rating) -> Blocked 
             why = why_unreadable(view, one.first_unreadable, terms.meters[name])
             causes.append(
                 f"unreadable events: {one.unreadable:,} for the meter {name}; {why}."
-                " Correct or void them, or give the meter a default or an unless."
+                " Correct or void them, or change the meter and apply the catalog."
             )
     return Blocked(terms.customer, terms.period.start, " ".join(causes)) if causes else None

@@ -144,7 +144,7 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
     for posting, charge in zip(basis.postings, charges, strict=False):
         changed = posting.rated
         if posting.billed is not None:
-            changed = tuple(differences(posting.billed, posting.rated))
+            changed = tuple(differences(posting.billed, posting.rated, posting.afresh))
         taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
         yield from less_advance(taxed, basis.advanced) if charge is own else taxed
     if coming:

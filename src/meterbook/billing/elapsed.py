@@ -65,7 +65,10 @@ def elapsed_terms(
     catalog: Catalog, account: Account, subscription: Subscription, now: datetime
 ) -> list[Terms]:
     so_far = replace(subscription, end=min(subscription.span.end, now))
-    return list(open_periods(catalog, account.customer, so_far, now))
+    return [
+        replace(terms, goes_on=terms.period.end == now <= subscription.span.end)
+        for terms in open_periods(catalog, account.customer, so_far, now)
+    ]
 
 
 def _reading_as(terms: Terms, old: Catalog) -> Terms:

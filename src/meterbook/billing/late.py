@@ -16,6 +16,8 @@ from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Job, Measurement, Standing
 from meterbook.metering.measure import measure
 from meterbook.money import percent_of
+from meterbook.pricing.adjustments import differences, repriced
+from meterbook.pricing.lines import Line
 from meterbook.pricing.rating import Rating, rate
 
 _BETWEEN_AMENDMENTS = timedelta(days=1)
@@ -57,12 +59,21 @@ class Rerating(Struct, frozen=True):
         figures = [(line.ref, line.quantity, line.amount) for line in self.rating.lines]
         return codec.checksum(self.measured.signature, figures, self.due)
 
+    @property
+    def changes(self) -> list[Line]:
+        """The lines that posting it would give."""
+        period = self.period
+        afresh = repriced(period.billed_terms, period.terms)
+        return differences(period.billed, self.rating.lines, afresh)
+
     def may_amend(self, now: datetime) -> bool:
         return not self.period.amended_at or now - self.period.amended_at >= _BETWEEN_AMENDMENTS
 
     def posting(self) -> Posting:
         now = Posting.of(self.period.terms, self.bounds, self.measured, self.rating)
-        return replace(now, billed=self.period.billed, billed_months=self.period.billed_months)
+        period = self.period
+        afresh = repriced(period.billed_terms, period.terms)
+        return replace(now, billed=period.billed, billed_months=period.billed_months, afresh=afresh)
 
     def examined(self) -> ClosedPeriod:
         """The period after a run that posts nothing to it."""

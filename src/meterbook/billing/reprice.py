@@ -19,7 +19,7 @@ from meterbook.catalog.terms import chosen_plans, meters_of, slices_of
 from meterbook.decimals import ZERO, plain
 from meterbook.errors import InvalidTerms, Refused
 from meterbook.log.chain import Log
-from meterbook.pricing.adjustments import differences
+from meterbook.pricing.adjustments import differences, repriced
 from meterbook.pricing.lines import Line
 
 
@@ -51,7 +51,8 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
             new = replace(new, age_cut=snapshot.head.seq)
         before, after = rerate(snapshot.view, [old, new])
         _check_nothing_is_lost(before, after)
-        terms, lines = new.terms, differences(old.billed, after.rating.lines)
+        terms = new.terms
+        lines = differences(old.billed, after.rating.lines, repriced(old.billed_terms, terms))
         figures = old.billed_amount, after.rating.amount, after.due
         result = Repriced(
             old.invoice,
@@ -96,9 +97,8 @@ def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Accou
     if any((one.plan.currency, one.plan.interval) != was for one in slices):
         raise Refused("today's plan has another currency or interval than the period had")
     # The tax rate stays: what was already billed bore it.
-    terms = replace(
-        frozen, slices=slices, meters=meters_of(catalog, slices), discount=subscription.discount
-    )
+    discount = subscription.discount_at(frozen.period.start)
+    terms = replace(frozen, slices=slices, meters=meters_of(catalog, slices), discount=discount)
     progress = subscription.progress
     covered = (
         *(Coverage(one.span, one.plan.meters) for one in slices),

@@ -7,7 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection
 
 from meterbook import codec, names
 from meterbook.billing import closed
@@ -22,9 +22,8 @@ from meterbook.log import outbox
 from meterbook.log.chain import Log
 from meterbook.log.view import View
 from meterbook.metering.jobs import Waiver
-from meterbook.pricing.adjustments import differences
 from meterbook.pricing.lines import Line
-from meterbook.storage import rows, schema
+from meterbook.storage import checked, rows, schema
 
 State = Literal["open", "approved", "waived", "replaced", "withdrawn"]
 
@@ -64,7 +63,7 @@ class Review(Struct, frozen=True, kw_only=True):
             rated=held.rating.amount,
             limit=terms.currency.round(held.limit),
             late_events=held.measured.recent,
-            lines=tuple(differences(period.billed, held.rating.lines)),
+            lines=tuple(held.changes),
             invoice=period.invoice,
             opened_at=snapshot.now,
             subscription_id=period.subscription_id,
@@ -77,22 +76,20 @@ class Review(Struct, frozen=True, kw_only=True):
 
 
 def load(tx: Connection, only_open: bool = True) -> list[Review]:
-    query = select(schema.reviews.c.body).order_by(schema.reviews.c.id)
-    if only_open:
-        query = query.where(schema.reviews.c.state == "open")
-    return [codec.decode(body, Review) for body in tx.scalars(query)]
+    which = [schema.reviews.c.state == "open"] * only_open
+    return checked.load(tx, schema.reviews, Review, *which)
 
 
 def _find(tx: Connection, review_id: int) -> Review:
-    query = select(schema.reviews.c.body).where(schema.reviews.c.id == review_id)
-    if not (rows.is_id(review_id) and (body := tx.scalar(query))):
+    which = schema.reviews.c.id == review_id
+    if not (rows.is_id(review_id) and (found := checked.load(tx, schema.reviews, Review, which))):
         raise NotFound(f"there is no review {review_id}; `meterbook reviews list` shows them")
-    return codec.decode(body, Review)
+    return found[0]
 
 
 def _save(tx: Connection, changed: Sequence[Review]) -> None:
     stored = [{"id": one.id, "state": one.state, "body": codec.encode(one)} for one in changed]
-    rows.put(tx, schema.reviews, stored)
+    checked.put(tx, schema.reviews, stored)
     if opened := [one for one in changed if one.state == "open"]:
         outbox.announce(tx, "review.opened", opened, opened[0].opened_at)
 

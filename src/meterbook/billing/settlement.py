@@ -14,7 +14,7 @@ from meterbook.billing.horizon import Horizon
 from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
-from meterbook.catalog.terms import Terms, calendar_of, chosen_plans, open_periods, slices_of
+from meterbook.catalog.terms import Terms, calendar_of, open_periods, slices_of
 from meterbook.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.periods import Span
 from meterbook.pricing.advance import fees_ahead, in_force
@@ -179,7 +179,7 @@ def _is_manual(
     if not horizon.scheduled:
         return False
     catalog, at = snapshot.catalog, subscription.open_span.start
-    if chosen_plans(subscription, Span(at, at))[0][1] not in catalog.plans:
+    if subscription.plan_at(at) not in catalog.plans:
         return horizon.leaves_to_a_person(catalog.policy)
     (next_up,) = slices_of(catalog, customer, subscription, Span(at, at + MICROSECOND))
     return horizon.leaves_to_a_person(next_up.plan.policy)

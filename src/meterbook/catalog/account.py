@@ -36,8 +36,11 @@ class Customer(Struct, frozen=True):
 
 
 class PlanChange(Struct, frozen=True):
+    """A new plan, a new discount, or both. None leaves one as it was."""
+
     at: datetime
-    plan: str
+    plan: str | None = None
+    discount: Decimal | None = None
 
 
 class Coverage(Struct, frozen=True):
@@ -86,6 +89,14 @@ class Subscription(Struct, frozen=True):
     def finished(self) -> bool:
         """Whether its last period has closed."""
         return bool(self.progress and self.end and self.progress.closed_through >= self.end)
+
+    def plan_at(self, time: datetime) -> str:
+        changed = [one.plan for one in self.changes if one.plan and one.at <= time]
+        return changed[-1] if changed else self.plan
+
+    def discount_at(self, time: datetime) -> Decimal | None:
+        changed = [it.discount for it in self.changes if it.discount is not None and it.at <= time]
+        return changed[-1] if changed else self.discount
 
     def in_place_of(self, stored: "Subscription") -> "Subscription":
         """These terms, with what only the books know of the stored subscription."""

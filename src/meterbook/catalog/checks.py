@@ -36,7 +36,7 @@ def _own_problems(
     if subscription.finished:
         return
     fixed = subscription.progress
-    named = [subscription.plan, *(change.plan for change in subscription.changes)]
+    named = [subscription.plan, *(one.plan for one in subscription.changes if one.plan)]
     if missing := [plan for plan in named if plan not in catalog.plans]:
         hint = did_you_mean(missing[0], catalog.plans)
         yield f"plan: it needs the plan {missing[0]!r}, which the catalog does not have{hint}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from datetime import date, datetime, time
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -62,15 +63,18 @@ def read_subscription(
     )
     changes = []
     for one in section.listed_tables("changes"):
-        at, new_plan = one.need("at", instant), one.need("plan", values.one_of(plans, "plan"))
+        at = one.need("at", instant)
+        new = one.given(plan=values.one_of(plans, "plan"), discount=values.portion)
+        if "plan" not in one and "discount" not in one:
+            one.complain("plan", "a change needs a plan, a discount or both")
         one.finish()
-        if at and new_plan:
-            changes.append(PlanChange(at, new_plan))
+        if at and new:
+            changes.append(PlanChange(at, **new))
     changes.sort(key=lambda change: change.at)
     section.finish()
     if not start:
         return None
-    if "end" in given and given["end"] <= start:
+    if "end" in given and given["end"] < start:
         section.complain("end", "must be after start")
     if given.get("bill_from", start) < start:
         section.complain("bill_from", "must not be before start")
@@ -96,14 +100,21 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         local = instant.astimezone(zone)
         return local.date() if local.time() == time() and not local.fold else instant
 
+    def percent(discount: Decimal | None) -> str | None:
+        return None if discount is None else f"{plain(discount)}%"
+
+    changes = (
+        {"at": written(one.at), "plan": one.plan, "discount": percent(one.discount)}
+        for one in subscription.changes
+    )
     table = {
         "plan": subscription.plan,
         "start": written(subscription.start),
         "end": written(subscription.end),
         "align": subscription.align if subscription.align != "calendar" else None,
-        "discount": None if subscription.discount is None else f"{plain(subscription.discount)}%",
+        "discount": percent(subscription.discount),
         "bill_from": written(subscription.bill_from),
-        "changes": [{"at": written(one.at), "plan": one.plan} for one in subscription.changes],
+        "changes": [{key: value for key, value in one.items() if value} for one in changes],
     }
     return {key: value for key, value in table.items() if value}
 

@@ -1,5 +1,7 @@
 """Reads `[meters.*]`."""
 
+from decimal import Decimal
+
 from meterbook import decimals, formula
 from meterbook.catalog import values
 from meterbook.catalog.model import Aggregation, Meter
@@ -22,7 +24,10 @@ def read_meter(section: Section) -> Meter:
             unless=values.field_filters,
             dimensions=values.fields,
             description=values.text,
+            billable=values.flag,
+            disclose_inputs=values.flag,
         ),
+        allow_negative=bool(section.get("allow_negative", values.flag)),
     )
     if aggregation == "count":
         section.forbid(["value", "formula"], "a count takes no value; use sum to add a field up")
@@ -47,3 +52,5 @@ def _check_defaults(section: Section, meter: Meter) -> None:
             section.complain("default", f"the meter reads no field {quoted(name)}{hint}")
         elif name in meter.number_fields and decimals.parse(default) is None:
             section.complain("default", f"{name} is {quoted(default)}, which is not a number")
+        elif name == meter.value and meter.refuses_negative and Decimal(default) < 0:
+            section.complain("default", f"{name} is negative, which needs allow_negative = true")

@@ -1,4 +1,8 @@
-"""The catalog, with inheritance and defaults resolved. A percentage is held as its number."""
+"""The catalog, with inheritance and defaults resolved. A percentage is held as its number.
+
+A field's default here is what frozen terms mean when they lack the field, so it never changes.
+Where a rule has changed since, the catalog's reader gives today's default.
+"""
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
@@ -7,8 +11,10 @@ from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook import formula as formulas
+from meterbook.decimals import ZERO, plain, trimmed
 from meterbook.money import Currency
 from meterbook.periods import Align, Interval
 
@@ -33,6 +39,8 @@ class Policy(Struct, frozen=True):
     review_floor: Decimal | None = None  # None is 100 minor units
     adjustments: Adjustments = "next_invoice"
     issue: Issue = "automatic"
+    reviews_charge: bool = False  # whether a period's own usage has a size bound
+    review_charge_above: Decimal | None = None  # None goes by the customer's history
 
 
 class Seller(Struct, frozen=True):
@@ -80,6 +88,9 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     unless: tuple[Filter, ...] = ()
     dimensions: tuple[str, ...] = ()
     description: str | None = None
+    allow_negative: bool = True
+    billable: bool = True
+    disclose_inputs: bool = False
 
     @property
     def expression(self) -> formulas.Formula | None:
@@ -105,8 +116,30 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def fields(self) -> tuple[str, ...]:
-        filtered = [name for one in (self.where, *self.unless) for name in one]
-        return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *filtered]))
+        return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *self.filter_fields]))
+
+    @property
+    def refuses_negative(self) -> bool:
+        return not self.allow_negative and self.aggregation not in ("count", "unique_count")
+
+    @property
+    def filter_fields(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for one in (self.where, *self.unless) for name in one))
+
+    @property
+    def computation(self) -> "Meter":
+        """Equal for two meters that give the same quantities."""
+        return replace(self, description=None, billable=True, disclose_inputs=False)
+
+    def value_of(self, texts: Mapping[str, str | None]) -> Decimal:
+        """An event's value, from its fields. A ValueError says why the event is unreadable."""
+        value = formulas.evaluate(self.expression or ZERO, texts)
+        if value < 0 and self.refuses_negative:
+            what = self.formula or f"the field {self.value}"
+            raise ValueError(
+                f"{what} is {plain(trimmed(value))}, and the meter has no allow_negative = true"
+            )
+        return value
 
     def named(self, values: Sequence[str | None]) -> dict[str, str | None]:
         """The values of its dimensions, by name."""
@@ -136,6 +169,10 @@ class Price(Struct, frozen=True, omit_defaults=True):
     tiers: tuple[Tier, ...] = ()
     description: str | None = None
 
+    def is_for_same_usage(self, other: "Price") -> bool:
+        mine, theirs = ({k: set(v) for k, v in one.where.items()} for one in (self, other))
+        return self.meter == other.meter and mine == theirs
+
     def matches(self, dimensions: Mapping[str, str | None]) -> bool:
         return all(dimensions.get(name) in values for name, values in self.where.items())
 
@@ -150,6 +187,11 @@ class Plan(Struct, frozen=True):
     prices: tuple[Price, ...] = ()
     policy: Policy = Policy()
     description: str | None = None
+    prorate_included: bool = False
+    # Whether the period's allowances form one pool. If not, a price has its own, whole.
+    pools_included: bool = False
+    # Whether a quantity of zero needs a price, and has a line even where it costs nothing.
+    rates_zero_usage: bool = True
 
     @property
     def meters(self) -> tuple[str, ...]:

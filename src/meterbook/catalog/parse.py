@@ -63,7 +63,7 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
     if not tables:
         raise InvalidFile(f"{name}: is empty; a catalog needs meters and plans")
     root = Section(tables, "", problems := list[str]())
-    policy = read_policy(root.table("policy"), Policy())
+    policy = read_policy(root.table("policy"), Policy(reviews_charge=True))
     meters = {name: read_meter(one) for name, one in root.named_tables("meters").items()}
     plans, replacements = read_plans(root.named_tables("plans"), meters, policy)
     default = root.table("default_subscription")

@@ -1,8 +1,8 @@
-"""Reads `[plans.*]`: prices, inheritance and dated replacements."""
+"""Reads `[plans.*]`: policy, inheritance and dated replacements."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from graphlib import CycleError, TopologicalSorter
-from itertools import pairwise
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -10,30 +10,22 @@ from meterbook.catalog import values
 from meterbook.catalog.model import (
     Adjustments,
     FeeTiming,
-    Filter,
     Issue,
     Meter,
     Plan,
     Policy,
-    Price,
-    PriceModel,
     Replacement,
-    Tier,
 )
+from meterbook.catalog.prices import read_prices
 from meterbook.catalog.section import Section
-from meterbook.decimals import ZERO
-from meterbook.errors import did_you_mean, quoted
 from meterbook.instants import in_zone
 from meterbook.money import Currency
 from meterbook.periods import Interval
 
 _UNKNOWN_CURRENCY = Currency("", 2)  # stands in while the mistake is being reported
-_KEYS_OF_MODEL = {
-    "unit": ("price", "per"),
-    "package": ("price", "size"),
-    "graduated": ("tiers", "per"),
-    "volume": ("tiers", "per"),
-}
+_BLANK = Plan(
+    "", _UNKNOWN_CURRENCY, prorate_included=True, pools_included=True, rates_zero_usage=False
+)
 
 
 def read_policy(section: Section, inherited: Policy) -> Policy:
@@ -45,8 +37,19 @@ def read_policy(section: Section, inherited: Policy) -> Policy:
         adjustments=values.choice(Adjustments),
         issue=values.choice(Issue),
     )
+    given |= section.get("review_charge_above", _charge_bound) or {}
     section.finish()
     return replace(inherited, **given)
+
+
+def _charge_bound(value: object) -> dict[str, Any]:
+    limit = None
+    if value not in ("automatic", "never"):
+        try:
+            limit = values.amount(value)
+        except ValueError as error:
+            raise ValueError(f'{error}; it may also be "automatic" or "never"') from None
+    return {"reviews_charge": value != "never", "review_charge_above": limit}
 
 
 def read_plans(
@@ -54,7 +57,7 @@ def read_plans(
 ) -> tuple[dict[str, Plan], tuple[Replacement, ...]]:
     plans: dict[str, Plan] = {}
     for name, parent in _linked(sections, "extends").items():
-        base = plans[parent] if parent else Plan(name, _UNKNOWN_CURRENCY, policy=policy)
+        base = plans[parent] if parent else replace(_BLANK, policy=policy)
         plans[name] = _read_plan(sections[name], replace(base, name=name), meters)
     replacements = _read_replacements(sections, plans)
     for section in sections.values():
@@ -84,77 +87,12 @@ def _read_plan(section: Section, base: Plan, meters: Mapping[str, Meter]) -> Pla
         fee=values.amount,
         fee_timing=values.choice(FeeTiming),
         minimum=values.amount,
+        prorate_included=values.flag,
         description=values.text,
     )
-    own = [_read_price(one, meters) for one in section.listed_tables("prices")]
-    kept: dict[str, list[Filter]] = {}
-    prices = []
-    for price in [*own, *base.prices]:
-        earlier = kept.setdefault(price.meter, [])
-        if not _covered(price.where, [one for one in earlier if one.keys() <= price.where.keys()]):
-            earlier.append(price.where)
-            prices.append(price)
+    prices = read_prices(section, base.prices, meters)
     policy = read_policy(section.table("policy"), base.policy)
-    return replace(base, prices=tuple(prices), policy=policy, **{"description": None, **given})
-
-
-def _covered(wanted: Filter, earlier: Sequence[Filter]) -> bool:
-    """Whether the earlier filters, between them, take all that `wanted` would."""
-    if not earlier or not wanted:
-        return bool(earlier)
-    (name, options), *rest = wanted.items()
-    return all(
-        _covered(dict(rest), [one for one in earlier if option in one.get(name, options)])
-        for option in options
-    )
-
-
-def _read_price(section: Section, meters: Mapping[str, Meter]) -> Price:
-    price = Price(
-        meter=section.need("meter", values.one_of(meters, "meter")) or "",
-        tiers=_read_tiers(section),
-        **section.given(
-            model=values.choice(PriceModel),
-            where=values.field_filter,
-            price=values.amount,
-            per=values.positive,
-            size=values.positive,
-            included=values.amount,
-            description=values.text,
-        ),
-    )
-    if "model" not in section or section.holds("model", price.model):  # else the model is a slip
-        keys = _KEYS_OF_MODEL[price.model]
-        unused = [key for key in ("price", "per", "size", "tiers") if key not in keys]
-        section.forbid(unused, f"the {price.model} model does not use it; is model right?")
-        for key in keys:
-            if key != "per" and (key not in section or (key == "tiers" and not price.tiers)):
-                section.complain(key, f"is required by the {price.model} model")
-    if meter := meters.get(price.meter):
-        for name in price.where:
-            if name not in meter.dimensions:
-                hint = did_you_mean(name, meter.dimensions) or "; add it to the meter's dimensions"
-                section.complain("where", f"{quoted(name)} is no dimension of {price.meter}{hint}")
-    section.finish()
-    return price
-
-
-def _read_tiers(price: Section) -> tuple[Tier, ...]:
-    sections, tiers = list(price.listed_tables("tiers")), []
-    for section in sections:
-        if section is sections[-1]:
-            section.forbid(["up_to"], "the last tier must have no bound, or usage could pass it")
-        elif "up_to" not in section:
-            section.complain("up_to", "is required on every tier but the last")
-        if "price" not in section and "flat" not in section:
-            section.complain("price", "a tier needs a price, a flat amount or both")
-        given = section.given(up_to=values.amount, price=values.amount, flat=values.amount)
-        tiers.append(Tier(**{"up_to": None, "price": ZERO, "flat": ZERO, **given}))
-        section.finish()
-    bounds = [tier.up_to for tier in tiers if tier.up_to is not None]
-    if any(low >= high for low, high in pairwise(bounds)):
-        price.complain("tiers", "each up_to is cumulative, so it must exceed the one before")
-    return tuple(tiers)
+    return replace(base, prices=prices, policy=policy, **{"description": None, **given})
 
 
 def _read_replacements(

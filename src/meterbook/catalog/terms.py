@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
+from fractions import Fraction
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
@@ -10,17 +11,19 @@ from msgspec import Struct
 
 from meterbook.catalog.account import Customer, Subscription
 from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
+from meterbook.decimals import ZERO
 from meterbook.instants import in_zone
 from meterbook.money import Currency
 from meterbook.periods import Calendar, Span
 
 
-class Slice(Struct, frozen=True):
+class Slice(Struct, frozen=True, omit_defaults=True):
     span: Span
     plan: Plan
+    discount: Decimal | None = None  # where it is not the one that the period began with
 
 
-class Terms(Struct, frozen=True):
+class Terms(Struct, frozen=True, omit_defaults=True):
     """All that is needed to rate one period. A close freezes it."""
 
     customer: str
@@ -32,6 +35,19 @@ class Terms(Struct, frozen=True):
     meters: dict[str, Meter]
     discount: Decimal | None
     tax: Decimal | None
+    # Set on the part of a period that has passed: its last plan's allowance is for the rest too.
+    goes_on: bool = False
+
+    def discount_of(self, one: Slice) -> Decimal:
+        return (self.discount or ZERO) if one.discount is None else one.discount
+
+    def share_of(self, one: Slice) -> Fraction:
+        """Its length, over the whole period's."""
+        return Fraction(one.span.micros, self.whole_period.micros)
+
+    def weight_of(self, one: Slice) -> Fraction:
+        """Its length, over the time that the subscription ran in the period."""
+        return Fraction(one.span.micros, self.period.micros)
 
     @property
     def policy(self) -> Policy:
@@ -81,7 +97,7 @@ def open_periods(
             timezone=customer.timezone,
             slices=slices,
             meters=meters_of(catalog, slices),
-            discount=subscription.discount,
+            discount=subscription.discount_at(period.start),
             tax=customer.tax,
         )
         start = period.end
@@ -94,10 +110,10 @@ def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:
 def slices_of(
     catalog: Catalog, customer: Customer, subscription: Subscription, span: Span
 ) -> tuple[Slice, ...]:
-    """The span, cut wherever the plan in force changes."""
+    """The span, cut wherever the plan or the discount in force changes."""
     zone = customer.zone
     chosen = chosen_plans(subscription, span)
-    cuts = {at for at, _ in chosen}
+    cuts = {span.start, *(change.at for change in subscription.changes)}
     for _, name in chosen:
         cuts.update(in_zone(one.at, zone) for one in _successors(catalog, name))
     slices: list[Slice] = []
@@ -106,17 +122,19 @@ def slices_of(
         begun = [one for one in _successors(catalog, name) if in_zone(one.at, zone) <= start]
         if begun:
             name = max(begun, key=lambda one: in_zone(one.at, zone)).new
-        if slices and slices[-1].plan.name == name:
+        first, now = (subscription.discount_at(at) or ZERO for at in (span.start, start))
+        discount = None if now == first else now
+        if slices and (slices[-1].plan.name, slices[-1].discount) == (name, discount):
             start = slices.pop().span.start
-        slices.append(Slice(Span(start, end), catalog.plans[name]))
+        slices.append(Slice(Span(start, end), catalog.plans[name], discount))
     return tuple(slices)
 
 
 def chosen_plans(subscription: Subscription, span: Span) -> list[tuple[datetime, str]]:
     """The plans that the subscription names during the span, each with when it takes over."""
-    earlier = [change.plan for change in subscription.changes if change.at <= span.start]
-    later = [(one.at, one.plan) for one in subscription.changes if span.start < one.at < span.end]
-    return [(span.start, earlier[-1] if earlier else subscription.plan), *later]
+    changes = (one for one in subscription.changes if span.start < one.at < span.end)
+    later = [(one.at, one.plan) for one in changes if one.plan]
+    return [(span.start, subscription.plan_at(span.start)), *later]
 
 
 def _successors(catalog: Catalog, plan: str) -> Iterator[Replacement]:

@@ -1,15 +1,26 @@
 """The kinds of value in a catalog. Each reader raises a ValueError that says what is wanted."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, get_args
 
-from meterbook import decimals, formula, instants, names
+from meterbook import codec, decimals, formula, instants, names
 from meterbook.catalog.model import Filter
 from meterbook.errors import did_you_mean, quoted
 
 _MOST_PLACES = 30
+_NOT_PLAIN_TEXT = re.compile(
+    r"""
+      ^(?!<[^<>]*>$) [<>=≤≥≠~^!]    # >5, != ok; but <unknown> is a label
+    | [*|]                          # gpt-*, a|b
+    | ^%. | [^0-9 ]%$ | .\$$        # %mini, gpt%, mini$; but 10% is a label
+    | \[\^?\w-\w | \\[dws]\b        # [0-9], \d
+    | ^-?[0-9.]*[0-9]\ *\.\.+[=<]?\ *-?[0-9.]*$    # 1..5
+    """,
+    re.VERBOSE,
+)
 
 
 def text(value: object) -> str:
@@ -131,7 +142,7 @@ def fields(value: object) -> tuple[str, ...]:
 
 def field_filter(value: object) -> Filter:
     wanted = {
-        key: tuple(dict.fromkeys(map(_comparable, _one_or_many(item))))
+        key: tuple(dict.fromkeys(map(_filter_value, _one_or_many(item))))
         for key, item in _by_field(value)
     }
     if empty := [key for key, options in wanted.items() if not options]:
@@ -159,6 +170,22 @@ def _by_field(value: object, parent: str = "") -> Iterator[tuple[str, object]]:
             yield from _by_field(item, f"{parent}{key}.")
         else:
             yield field(parent + key), item
+
+
+def looks_like_a_test(text: str) -> bool:
+    """Whether a filter's value reads as a comparison or a pattern, which filters do not have."""
+    return bool(_NOT_PLAIN_TEXT.search(text))
+
+
+def _filter_value(value: object) -> str:
+    if isinstance(value, Mapping) and value.keys() == {"label"}:
+        return _comparable(value["label"])
+    if looks_like_a_test(text := _comparable(value)):
+        raise ValueError(
+            f"{quoted(text)} looks like a comparison or a pattern, but a filter only lists whole"
+            f" values. If events hold this very text, write [{{ label = {codec.encode(text)} }}]"
+        )
+    return text
 
 
 def _comparable(value: object) -> str:

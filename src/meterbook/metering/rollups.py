@@ -9,7 +9,6 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, delete, select
 from xxhash import xxh3_128_hexdigest
 
@@ -41,7 +40,7 @@ class Refreshed(Struct, frozen=True):
 
 def key_of(meter: Meter) -> str:
     """What a meter computes, whatever it is called. A changed meter is a new one."""
-    return codec.checksum(replace(meter, description=None))[:24]
+    return codec.checksum(meter.computation)[:24]
 
 
 def whole_day(customer: str, day: int) -> Piece:

@@ -34,7 +34,7 @@ class Size(NamedTuple):
 
 
 class Dialect:
-    """DuckDB's. SQL takes the plain cases; whatever it leaves null, `formula.evaluate` decides."""
+    """DuckDB's. SQL takes the plain cases; whatever it leaves null, `Meter.value_of` decides."""
 
     # What counts as a plain field: the first of these with which a formula is exact.
     field_sizes: Sequence[Size] = (Size(18, decimals.PLACES),)
@@ -192,6 +192,8 @@ class MeterSql:
                 continue
             if not isinstance(expression, str):
                 number = self._dialect.rounded(number, size)
+            if self.meter.refuses_negative:
+                number = f"CASE WHEN {number} >= 0 THEN {number} END"
             # Every field is tested first: least() and greatest() would skip a missing one.
             pattern = rf"-?[0-9]{{1,{field.whole}}}(\.[0-9]{{1,{field.places}}})?"
             plain = (

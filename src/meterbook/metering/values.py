@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from meterbook import decimals, formula
+from meterbook import decimals
 from meterbook.catalog.model import Meter
 from meterbook.errors import did_you_mean
 from meterbook.log import events
@@ -37,7 +37,7 @@ class Values:
         for row in bench.execute(f"SELECT DISTINCT {', '.join(texts)} {left_over}").fetchall():
             with suppress(ValueError):
                 fields = dict(zip(meter.value_fields, row, strict=False))
-                solved.append((*row, formula.evaluate(expression, fields)))
+                solved.append((*row, meter.value_of(fields)))
         if not solved:
             return self.quick()
         *keys, numbers = zip(*solved, strict=True)
@@ -66,7 +66,7 @@ def why_unreadable(view: View, seq: int, meter: Meter) -> str:
         for name, text in zip(meter.value_fields, row, strict=False)
     }
     try:
-        formula.evaluate(meter.expression or "", found)
+        meter.value_of(found)
     except ValueError as error:
         missing = [name for name, text in found.items() if text is None]
         hint = did_you_mean(missing[0], event.data.keys() - {missing[0]}) if missing else ""

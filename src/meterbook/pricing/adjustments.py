@@ -1,7 +1,7 @@
 """The lines that take a period from what was billed to what it now rates."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
@@ -9,19 +9,38 @@ from msgspec.structs import replace
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, minus, total, trimmed
 from meterbook.pricing.lines import DimensionUse, Line
-from meterbook.pricing.rating import tiers_added
+from meterbook.pricing.models import tiers_added
 
 
-def differences(billed: Sequence[Line], rated: Sequence[Line]) -> list[Line]:
-    """One line for each that changed, holding the change."""
+def differences(
+    billed: Sequence[Line], rated: Sequence[Line], afresh: Collection[str] = ()
+) -> list[Line]:
+    """One line for each that changed, holding the change.
+
+    A line whose price has changed, or whose ref is in `afresh`, is reversed and billed again.
+    """
     old, new = ({line.identity: line for line in one} for one in (billed, rated))
     changes = []
     for key in {**new, **old}:
         line = new.get(key) or old[key]
-        change = _change(line, old.get(key) or _absent(line), new.get(key) or _absent(line))
-        if change.amount or change.quantity:
-            changes.append(change)
-    return changes
+        was, now = old.get(key) or _absent(line), new.get(key) or _absent(line)
+        if line.ref in afresh and was != now:
+            changes += [reversal(was), _change(line, _absent(line), now)]
+        else:
+            changes.append(_change(line, was, now))
+    return [line for line in changes if line.amount or line.quantity]
+
+
+def repriced(old: Terms, new: Terms) -> tuple[str, ...]:
+    """The refs of the lines whose terms differ in a way that the lines themselves do not show."""
+    refs = []
+    for place, (was, now) in enumerate(zip(old.slices, new.slices, strict=False)):
+        for number, (one, other) in enumerate(zip(was.plan.prices, now.plan.prices, strict=False)):
+            if one.tiers != other.tiers or not one.is_for_same_usage(other):
+                refs.append(f"usage.{place}.{number}")
+        if old.discount_of(was) != new.discount_of(now):
+            refs.append(f"discount.{place}" if place else "discount")
+    return tuple(refs)
 
 
 def reversal(line: Line) -> Line:

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
-from meterbook.catalog.terms import Slice, Terms
+from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO
 from meterbook.pricing.adjustments import differences
 from meterbook.pricing.lines import Line
@@ -18,7 +18,7 @@ def fees_ahead(terms: Terms | None) -> Terms | None:
     if not (terms and any(one.plan.fee_in_advance for one in terms.slices)):
         return None
     slices = tuple(
-        Slice(one.span, replace(one.plan, fee=one.plan.fee_in_advance, minimum=None, prices=()))
+        replace(one, plan=replace(one.plan, fee=one.plan.fee_in_advance, minimum=None, prices=()))
         for one in terms.slices
     )
     return replace(terms, slices=slices, meters={})
@@ -37,7 +37,13 @@ def in_force(ahead: Terms | None, now: datetime) -> list[tuple[object, ...]]:
     if not ahead:
         return []
     return [
-        (one.span.start, min(one.span.end, now), one.plan.name, one.plan.fee, ahead.discount)
+        (
+            one.span.start,
+            min(one.span.end, now),
+            one.plan.name,
+            one.plan.fee,
+            ahead.discount_of(one),
+        )
         for one in ahead.slices
         if one.plan.fee and one.span.start <= now
     ]

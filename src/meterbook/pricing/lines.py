@@ -56,8 +56,9 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
 
     @property
     def slice(self) -> int | None:
-        """For a fee or usage: the place of its slice in the period."""
-        return int(self.ref.split(".")[1]) if self.kind in ("fee", "usage") else None
+        """For a line that is of one slice: the place of that slice in the period."""
+        what, *places = self.ref.split(".")
+        return int(places[0]) if what in ("fee", "usage", "cap") else None
 
     @property
     def price_place(self) -> int | None:

@@ -1,16 +1,17 @@
 """The four price models."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 from fractions import Fraction
 from math import ceil
 
 from meterbook.catalog.model import Price
-from meterbook.decimals import ZERO, minus
+from meterbook.decimals import ZERO, minus, trimmed
 from meterbook.pricing.lines import TierUse
 
 
 def charge(price: Price, quantity: Decimal) -> Fraction:
-    """What a quantity costs, before rounding."""
+    """What a quantity costs, before rounding. Any allowance has already been taken off it."""
     billable = _billable(price, quantity)
     if price.model == "unit":
         return Fraction(billable) * Fraction(price.price) / Fraction(price.per)
@@ -40,6 +41,17 @@ def tiers_used(price: Price, quantity: Decimal) -> list[TierUse]:
 
 
 def _billable(price: Price, quantity: Decimal) -> Decimal:
-    if price.included is not None:
-        return max(ZERO, minus(quantity, price.included))
     return quantity if price.model == "unit" else max(ZERO, quantity)
+
+
+def tiers_added(before: Sequence[TierUse], after: Sequence[TierUse]) -> list[TierUse]:
+    """What each tier gained or lost. A flat amount shows where a tier was entered or left."""
+    old, new = {use.up_to: use for use in before}, {use.up_to: use for use in after}
+    changes = []
+    for bound, use in {**old, **new}.items():
+        unused = TierUse(bound, ZERO, use.unit_price, ZERO)
+        was, now = old.get(bound, unused), new.get(bound, unused)
+        quantity, flat = trimmed(minus(now.quantity, was.quantity)), minus(now.flat, was.flat)
+        if quantity or flat:
+            changes.append(TierUse(bound, quantity, use.unit_price, flat))
+    return changes

@@ -22,7 +22,7 @@ def monthly_slices(terms: Terms) -> list[tuple[int, Slice]]:
     """The slices cut again where a month ends, each with the place of the one it is part of."""
     zone = ZoneInfo(terms.timezone)
     return [
-        (place, Slice(part, one.plan))
+        (place, replace(one, span=part))
         for place, one in enumerate(terms.slices)
         for part in split(one.span, "month", zone)
     ]
@@ -37,7 +37,7 @@ def by_month(terms: Terms, monthly_usage: Usage, amount: Decimal) -> Months:
     earned: dict[str, Fraction] = defaultdict(Fraction)
     for line in rate(replace(terms, slices=tuple(slices)), monthly_usage).lines:
         if line.slice is not None:
-            discount = percent_of(line.amount, terms.discount or ZERO)
+            discount = percent_of(line.amount, terms.discount_of(slices[line.slice]))
             earned[months[line.slice]] += Fraction(line.amount) - discount
     rest = Fraction(amount) - sum(earned.values())
     for month, one in zip(months, slices, strict=True):

@@ -1,22 +1,21 @@
 """`rate`: what a period costs, before credits and tax."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from itertools import pairwise
-from zoneinfo import ZoneInfo
+from itertools import chain
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from meterbook.catalog.model import Price
 from meterbook.catalog.terms import Terms
-from meterbook.decimals import ZERO, minus, plain, trimmed
+from meterbook.decimals import ZERO, minus, plain, total, trimmed
 from meterbook.money import percent_of
-from meterbook.periods import describe
-from meterbook.pricing.lines import DimensionUse, Line, TierUse
-from meterbook.pricing.models import charge, tiers_used
-from meterbook.pricing.usage import Cell, Usage, by_dimensions
+from meterbook.pricing.allowances import is_prorated
+from meterbook.pricing.lines import Line
+from meterbook.pricing.usage import Cell, Usage
+from meterbook.pricing.usage_lines import PricedSlice, dated
 
 
 class Rating(Struct, frozen=True):
@@ -27,171 +26,135 @@ class Rating(Struct, frozen=True):
 
 
 def rate(terms: Terms, usage: Usage) -> Rating:
-    currency = terms.currency
-    unpriced = unpriced_cells(terms, usage)
-    lines: list[Line] = []
-    for place, one in enumerate(terms.slices):
-        if one.plan.fee:
-            lines.append(_fee_line(terms, place, one.plan.fee))
-        lines += _usage_lines(terms, usage, unpriced, place)
-
-    def so_far() -> Decimal:
-        return currency.total(line.amount for line in lines)
-
-    if terms.discount and (off := currency.round(-percent_of(so_far(), terms.discount))):
-        words = f"Discount of {plain(terms.discount)}%"
-        lines.append(Line(kind="discount", description=words, amount=off, ref="discount"))
+    currency, left_out = terms.currency, _cells_without_a_price(terms, usage)
+    priced = [_priced(terms, usage, left_out, place) for place in range(len(terms.slices))]
+    by_slice = [
+        [*_fee_lines(terms, place), *filter(None, map(PricedSlice.line, prices))]
+        for place, prices in enumerate(priced)
+    ]
+    for places in _with_same_prices(terms):
+        _cap(terms, places, priced, by_slice)
+    lines = [*chain(*by_slice), *_discount_lines(terms, by_slice)]
     minimums = [
-        Fraction(one.plan.minimum) * _share(terms, place)
-        for place, one in enumerate(terms.slices)
+        Fraction(one.plan.minimum) * terms.share_of(one)
+        for one in terms.slices
         if one.plan.minimum is not None
     ]
     if minimums:
         least = currency.round(sum(minimums, Fraction()))
-        if (short := minus(least, so_far())) > 0:
+        if (short := minus(least, _sum(lines))) > 0:
             words = f"Top-up to the minimum of {plain(least)}"
             lines.append(Line(kind="minimum", description=words, amount=short, ref="minimum"))
-    return Rating(tuple(lines), so_far(), unpriced)
+    return Rating(tuple(lines), currency.round(_sum(lines)), _needing_one(terms, usage, left_out))
 
 
 def unpriced_cells(terms: Terms, usage: Usage) -> dict[str, list[Cell]]:
-    unpriced = defaultdict(list)
+    return _needing_one(terms, usage, _cells_without_a_price(terms, usage))
+
+
+def _cells_without_a_price(terms: Terms, usage: Usage) -> dict[str, list[Cell]]:
+    found = defaultdict(list)
     for name, meter in terms.meters.items():
         for place, dimensions in usage[name].tallies:
             plan = terms.slices[place].plan
-            named = meter.named(dimensions)
-            if plan.price_for(name, named) is None and name in plan.meters:
-                unpriced[name].append((place, dimensions))
-    return dict(unpriced)
+            if plan.price_for(name, meter.named(dimensions)) is None and name in plan.meters:
+                found[name].append((place, dimensions))
+    return dict(found)
 
 
-def _share(terms: Terms, place: int) -> Fraction:
-    return Fraction(terms.slices[place].span.micros, terms.whole_period.micros)
+def _needing_one(
+    terms: Terms, usage: Usage, without_a_price: dict[str, list[Cell]]
+) -> dict[str, list[Cell]]:
+    def needs_one(name: str, cell: Cell) -> bool:
+        quantity = usage[name].quantity([cell], terms.whole_period.micros)
+        return bool(quantity) or terms.slices[cell[0]].plan.rates_zero_usage
+
+    return {
+        name: needing
+        for name, cells in without_a_price.items()
+        if (needing := [cell for cell in cells if needs_one(name, cell)])
+    }
 
 
-def _dated(words: str, terms: Terms, place: int) -> str:
-    span = terms.slices[place].span
-    if span == terms.whole_period:
-        return words
-    return f"{words}, {describe(span, ZoneInfo(terms.timezone))}"
+def _sum(lines: Iterable[Line]) -> Decimal:
+    return total(line.amount for line in lines)
 
 
-def _fee_line(terms: Terms, place: int, fee: Decimal) -> Line:
-    plan, share = terms.slices[place].plan, _share(terms, place)
-    return Line(
-        kind="fee",
-        description=_dated(plan.description or f"Fee for plan {plan.name}", terms, place),
-        quantity=trimmed(share),
-        unit_price=fee,
-        amount=terms.currency.round(Fraction(fee) * share),
-        plan=plan.name,
-        ref=f"fee.{place}",
-    )
+def _fee_lines(terms: Terms, place: int) -> Iterator[Line]:
+    one = terms.slices[place]
+    plan, share = one.plan, terms.share_of(one)
+    if plan.fee:
+        yield Line(
+            kind="fee",
+            description=dated(plan.description or f"Fee for plan {plan.name}", terms, one.span),
+            quantity=trimmed(share),
+            unit_price=plan.fee,
+            amount=terms.currency.round(Fraction(plan.fee) * share),
+            plan=plan.name,
+            ref=f"fee.{place}",
+        )
 
 
-def _usage_lines(
-    terms: Terms, usage: Usage, unpriced: dict[str, list[Cell]], place: int
-) -> Iterator[Line]:
+def _priced(
+    terms: Terms, usage: Usage, left_out: dict[str, list[Cell]], place: int
+) -> list[PricedSlice]:
+    """Each of the slice's prices, with the whole period's usage that it would take."""
     plan = terms.slices[place].plan
     routed: dict[int | None, list[Cell]] = defaultdict(list)
     for name in plan.meters:
-        left_out = set(unpriced.get(name, ()))
+        unpriced = set(left_out.get(name, ()))
         for cell in usage[name].tallies:
-            if cell not in left_out:
-                named = terms.meters[name].named(cell[1])
-                routed[plan.price_for(name, named)].append(cell)
-    for number, price in enumerate(plan.prices):
-        line = _PricedSlice(terms, usage, place, price).line(routed[number], number)
-        # A plan may price dozens of models. Those that were not used stay off the invoice.
-        if line.amount or line.breakdown or not price.where:
-            yield line
+            if cell not in unpriced:
+                routed[plan.price_for(name, terms.meters[name].named(cell[1]))].append(cell)
+    return [PricedSlice(terms, usage, place, n, routed[n]) for n in range(len(plan.prices))]
 
 
-class _PricedSlice:
-    """One price in one slice. It sees the whole period, so tiers and allowances never restart."""
-
-    def __init__(self, terms: Terms, usage: Usage, place: int, price: Price) -> None:
-        self._terms, self._place, self._price = terms, place, price
-        self._meter, self._usage = terms.meters[price.meter], usage[price.meter]
-
-    def line(self, cells: Sequence[Cell], number: int) -> Line:
-        terms, price = self._terms, self._price
-        before, after = self._bounds(cells)
-        if self._meter.is_level or price.model == "volume":
-            whole = self._quantity(cells)
-            amount = charge(price, whole) * self._part_of(whole, cells)
-            tiers = tiers_used(price, whole)
-        else:
-            amount = charge(price, after) - charge(price, before)
-            amount += charge(price, ZERO) * self._weight()
-            tiers = tiers_used(price, after)
-            if self._place:
-                tiers = tiers_added(tiers_used(price, before), tiers)
-        return Line(
-            kind="usage",
-            description=_dated(self._words(), terms, self._place),
-            meter=price.meter,
-            quantity=trimmed(minus(after, before)),
-            amount=terms.currency.round(amount),
-            model=price.model,
-            unit_price=None if price.tiers else price.price,
-            per=price.size if price.model == "package" else price.per,
-            included=price.included,
-            tiers=tuple(tiers),
-            breakdown=self._breakdown(cells),
-            plan=terms.slices[self._place].plan.name,
-            ref=f"usage.{self._place}.{number}",
-        )
-
-    def _quantity(self, cells: Sequence[Cell], slices: int | None = None) -> Decimal:
-        """The aggregate over the period's first `slices` slices, or over all of them."""
-        within = cells if slices is None else [cell for cell in cells if cell[0] < slices]
-        return self._usage.quantity(within, self._terms.whole_period.micros)
-
-    def _bounds(self, cells: Sequence[Cell]) -> tuple[Decimal, Decimal]:
-        if self._meter.is_level:
-            return ZERO, self._quantity(cells)
-        return self._quantity(cells, self._place), self._quantity(cells, self._place + 1)
-
-    def _weight(self) -> Fraction:
-        return Fraction(self._terms.slices[self._place].span.micros, self._terms.period.micros)
-
-    def _part_of(self, whole: Decimal, cells: Sequence[Cell]) -> Fraction:
-        if self._meter.is_level or not whole:
-            return self._weight()
-        running = [self._quantity(cells, n) for n in range(len(self._terms.slices) + 1)]
-        added = [minus(after, before) for before, after in pairwise(running)]
-        if min(added) < 0:
-            return self._weight()
-        return Fraction(added[self._place]) / Fraction(whole)
-
-    def _breakdown(self, cells: Sequence[Cell]) -> tuple[DimensionUse, ...]:
-        if not self._meter.dimensions:
-            return ()
-        uses = []
-        for dimensions, own in by_dimensions(cells).items():
-            if self._meter.is_level or (self._place, dimensions) in own:
-                before, after = self._bounds(own)
-                named = self._meter.named(dimensions)
-                uses.append(DimensionUse(named, trimmed(minus(after, before))))
-        return tuple(uses)
-
-    def _words(self) -> str:
-        if self._price.description:
-            return self._price.description
-        what = self._meter.description or self._price.meter
-        which = "; ".join(f"{key}: {', '.join(one)}" for key, one in self._price.where.items())
-        return f"{what} ({which})" if which else what
+def _with_same_prices(terms: Terms) -> list[list[int]]:
+    """The slices whose allowances are prorated, in groups that have one fee and the same prices."""
+    groups: list[tuple[object, list[int]]] = []
+    for place, one in enumerate(terms.slices):
+        if is_prorated(one.plan) and one.span != terms.whole_period:
+            same = one.plan.fee, [replace(price, description=None) for price in one.plan.prices]
+            if (places := next((its for key, its in groups if key == same), None)) is None:
+                groups.append((same, places := []))
+            places.append(place)
+    return [places for _, places in groups]
 
 
-def tiers_added(before: Sequence[TierUse], after: Sequence[TierUse]) -> list[TierUse]:
-    """What each tier gained or lost. A flat amount shows where a tier was entered or left."""
-    old, new = {use.up_to: use for use in before}, {use.up_to: use for use in after}
-    changes = []
-    for bound, use in {**old, **new}.items():
-        unused = TierUse(bound, ZERO, use.unit_price, ZERO)
-        was, now = old.get(bound, unused), new.get(bound, unused)
-        quantity, flat = trimmed(minus(now.quantity, was.quantity)), minus(now.flat, was.flat)
-        if quantity or flat:
-            changes.append(TierUse(bound, quantity, use.unit_price, flat))
-    return changes
+def _cap(
+    terms: Terms,
+    places: Sequence[int],
+    priced: Sequence[Sequence[PricedSlice]],
+    by_slice: Sequence[list[Line]],
+) -> None:
+    """Add the lines that keep part of a period on a plan from costing more than the whole would."""
+    lost = {n: max(ZERO, total(one.lost_to_proration() for one in priced[n])) for n in places}
+    if not (in_all := total(lost.values())):
+        return
+    last, lines = terms.slices[places[-1]], [line for n in places for line in by_slice[n]]
+    used = minus(_sum(line for line in lines if line.kind == "usage"), in_all)
+    whole = Fraction(total([used, last.plan.fee or ZERO]))
+    if last.plan.minimum and (paid := 1 - Fraction(terms.discount_of(last)) / 100):
+        whole = max(whole, Fraction(last.plan.minimum) / paid)  # it holds after the discount
+    if (over := minus(_sum(lines), most := terms.currency.round(whole))) > 0:
+        for place, part in terms.currency.allocate(over, lost).items():
+            words = f"Capped at the {most:,f} that a whole period on this plan would cost"
+            cap = Line(
+                kind="discount", description=words, amount=minus(ZERO, part), ref=f"cap.{place}"
+            )
+            by_slice[place].extend([cap] if part else [])
+
+
+def _discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator[Line]:
+    """One for each rate."""
+    places = defaultdict(list)
+    for place, one in enumerate(terms.slices):
+        places[terms.discount_of(one)].append(place)
+    for percent, its in places.items():
+        discounted = _sum(line for place in its for line in by_slice[place])
+        if off := terms.currency.round(-percent_of(discounted, percent)):
+            words = f"Discount of {plain(percent)}%"
+            if len(places) > 1:
+                words += f" on {discounted:,f}"
+            ref = "discount" if 0 in its else f"discount.{its[0]}"
+            yield Line(kind="discount", description=words, amount=off, ref=ref)
