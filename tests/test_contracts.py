@@ -142,7 +142,7 @@ def test_a_grant_pays_nothing_that_was_billed_before_it(lite):
 
 def test_a_grant_that_starts_later_or_is_in_another_currency_does_not_pay(lite):
     lite.terms(catalog())
-    lite.at("03-01").prepaid.add("acme", 9, "next year", start="2026-03-02", free=True)
+    lite.at("03-01").prepaid.add("acme", 9, "next year", start="2026-03-11", free=True)
     lite.prepaid.add("acme", 9, "euros", currency="eur", free=True)
     lite.send(use(5, "03-10"), use(5, "04-10"))
     assert totals(lite.close_on("05-02")) == ["5.00", "0.00"]
@@ -196,7 +196,7 @@ def test_a_fee_in_advance_with_a_change_and_an_early_end(shop):
     shop.send(use(5, "03-20"))
     march = shop.invoice_on("04-02")
     assert lines(march) == [("usage", "5.00"), ("fee", "62.00")]
-    assert march.lines[2].description == "In advance for April 2026: Fee for plan big"
+    assert march.lines[1].description == "In advance for April 2026: Fee for plan big"
     assert ledger(shop) == {"revenue": 57, "deferred": 62}
     shop.subscriptions.end("acme", at="2026-04-16")
     april = shop.invoice_on("04-17")
@@ -258,7 +258,7 @@ def test_one_offs_wait_for_the_next_invoice_or_go_alone(shop):
     assert (alone.number, lines(alone)) == ("CN-000001", [("manual", "-5.00"), ("tax", "-0.50")])
     march, april = shop.close_on("05-02").issued
     assert lines(march) == [("manual", "20.00"), ("manual", "-4.35"), ("tax", "1.57")]
-    assert (march.lines[1].description, april.total, shop.one_offs.list()) == ("Workshop", 0, [])
+    assert (march.lines[0].description, april.total, shop.one_offs.list()) == ("Workshop", 0, [])
     assert ledger(shop) == {"revenue": Fraction("10.65"), "tax": Fraction("1.07")}
     with pytest.raises(Refused, match="already billed on INV-000001"):
         shop.one_offs.withdraw(1, "too late")
@@ -350,7 +350,7 @@ def test_documents_of_no_period_can_be_shown_in_every_way(lite, tmp_path):
         assert one.lines[0].item in page.read_text()
         with pytest.raises(Refused, match="bills no usage"):
             lite.reprice(one.number)
-    assert lite.invoices.list()[0].lines[0].description.endswith("begin by 28 February 2027")
+    assert lite.invoices.list()[0].lines[0].description.endswith("through 28 February 2027")
     assert lite.invoices.list()[2].period_end == time("04-01")
 
 

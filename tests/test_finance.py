@@ -167,7 +167,7 @@ def test_reprice_shows_the_difference_and_confirming_approves_it(shop):
     assert shop.history()[-1].reason == "the contract"
     assert shop.invoices.show(march.number) == march
     assert shop.reconcile().diffs == []
-    assert [shop.explain(note.number, line).lines[0].event_count for line in (2, 3)] == [1, 0]
+    assert [shop.explain(note.number, line).lines[0].event_count for line in (1, 2)] == [1, 0]
 
 
 def test_reprice_applies_a_plan_change_that_was_missed(lite):

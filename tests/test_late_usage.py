@@ -193,7 +193,7 @@ def test_late_usage_is_rated_with_its_whole_period(lite):
     lite.send(use(15, "03-20"))
     april = lite.invoice_on("05-02")
     assert lines(april)[1:] == [("usage", "10.00", "Mar"), ("minimum", "-2.00", "Mar")]
-    assert [(tier.quantity, str(tier.unit_price)) for tier in april.lines[2].tiers] == [
+    assert [(tier.quantity, str(tier.unit_price)) for tier in april.lines[1].tiers] == [
         (5, "1"),
         (10, "0.5"),
     ]
@@ -292,7 +292,7 @@ def test_a_level_that_is_moved_back_carries_through_the_periods_between(lite):
     lite.close_on("05-02")
     lite.send(use(31, "05-03", "moved"))
     lite.send(use(31, "03-22", "moved"), correct=True, reason="wrong month")
-    assert lines(lite.invoice_on("06-02")) == [
+    assert lines(lite.invoice_on("06-02"))[1:] == [
         ("usage", "10.00", "Mar"),
         ("usage", "31.00", "Apr"),
     ]

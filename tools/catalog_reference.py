@@ -73,10 +73,10 @@ WORDS = {
         "default": "stands in for a field that is missing, null or empty. An event that has the"
         " value only in another spelling, as `Tokens` for `tokens`, stays unreadable",
         "where": 'every field must have one of its values; `""` matches a missing one. There are'
-        ' no comparisons or patterns, and a value that looks like one is written `[{ label = ">5" }]`',
+        ' no comparisons or patterns; write a value that looks like one as `[{ label = ">5" }]`',
         "unless": "leaves out an event that matches the whole table, or any table of a list",
         "dimensions": "the fields that prices may choose by, and that invoices break usage down by",
-        "allow_negative": "`true` lets an event have a negative value, which is otherwise unreadable",
+        "allow_negative": "`true` lets an event have a negative value, which else is unreadable",
         "billable": "`false` marks a meter that no plan prices, so that its usage is not listed as"
         " unbilled",
         "disclose_inputs": "`true` puts its formula, and the fields that the formula reads, into"
@@ -91,7 +91,8 @@ WORDS = {
         "prorate_included": "`false` keeps [allowances](concepts.md#allowances) whole in part of a"
         " period",
         "description": "the fee's name on invoices",
-        "prices": "a list; usage goes to the first that takes it. One that no usage can reach is refused",
+        "prices": "a list; usage goes to the first that takes it. One that no usage can reach"
+        " is refused",
         "policy": "overrides any of `[policy]`. A period has the policy of its last plan",
         "extends": "inherits all but `description`, `replaces` and `from`. Its own prices come"
         " first, and replace those that are for the same usage",

@@ -11,7 +11,7 @@ from meterbook.billing.basis import Basis, Posting
 from meterbook.billing.documents import Invoice, compose
 from meterbook.errors import Damaged
 from meterbook.log.integrity import Mismatch
-from meterbook.metering.jobs import Events, Job
+from meterbook.metering.jobs import Events
 from meterbook.metering.measure import measure
 from meterbook.pricing.rating import rate
 from meterbook.reports import as_plain
@@ -27,7 +27,7 @@ class Verification(Struct, frozen=True):
 
 
 def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iterator[Mismatch]:
-    jobs = [Job.of(one.terms, one.bounds) for _, basis in documents for one in basis.postings]
+    jobs = [one.job() for _, basis in documents for one in basis.postings]
     try:
         measured = iter(measure(events, jobs))
     except Damaged:
@@ -40,13 +40,20 @@ def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iter
             new = Posting.of(
                 old.terms, old.bounds, one := next(measured), rate(old.terms, one.usage)
             )
-            postings.append(replace(old, rated=new.rated, months=new.months))
+            postings.append(replace(old, rated=new.rated, months=new.months, earned=new.earned))
         again = compose(replace(basis, postings=tuple(postings)))
-        issued = as_plain(invoice) | {"months": as_plain([one.months for one in basis.postings])}
-        recomputed = as_plain(again) | {"months": as_plain([one.months for one in postings])}
+        issued = as_plain(invoice) | _splits(basis.postings)
+        recomputed = as_plain(again) | _splits(postings)
         for path, was, now in _differences(issued, recomputed, ""):
             problem = f"issued as {was}, recomputed as {now}"
             yield Mismatch(f"{invoice.number}, {path}", problem, invoice.number, path, was, now)
+
+
+def _splits(postings: Sequence[Posting]) -> dict[str, Any]:
+    return {
+        "months": as_plain([one.months for one in postings]),
+        "earned": as_plain([list(one.earned.values()) for one in postings]),
+    }
 
 
 def _differences(issued: Any, again: Any, path: str) -> Iterator[tuple[str, object, object]]:

@@ -120,7 +120,9 @@ class Succession:
 
 
 def _terms_of(one: Grant) -> tuple[int, str]:
-    return one.id, codec.checksum(one.holder, one.amount, one.free, one.start, one.expires)
+    return one.id, codec.checksum(
+        one.holder, one.amount, one.free, one.start, one.expires, one.cuts
+    )
 
 
 def _checksum(value: object) -> str | None:

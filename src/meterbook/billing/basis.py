@@ -10,15 +10,15 @@ from msgspec.structs import replace
 from meterbook.catalog.account import Customer
 from meterbook.catalog.model import Seller
 from meterbook.catalog.terms import Terms
-from meterbook.decimals import ZERO, total
-from meterbook.metering.jobs import Bounds, Measurement
+from meterbook.decimals import total
+from meterbook.metering.jobs import Bounds, Job, Measurement
 from meterbook.money import Currency
 from meterbook.periods import Span
 from meterbook.pricing import prepaid
-from meterbook.pricing.advance import amount_of
+from meterbook.pricing.advance import billed_ahead
 from meterbook.pricing.lines import Line
-from meterbook.pricing.months import Months, by_month
-from meterbook.pricing.prepaid import Charge, Draw, Purse
+from meterbook.pricing.months import Earned, Months, by_month, earned_by
+from meterbook.pricing.prepaid import Billed, Charge, Draw, Purse
 from meterbook.pricing.rating import Rating
 
 ClosedBy = Literal["watermark", "through", "forced"]
@@ -62,12 +62,18 @@ class Posting(Struct, frozen=True, omit_defaults=True):
     months: Months  # `rated`, by the month of the usage
     billed_months: Months
     afresh: tuple[str, ...] = ()  # the refs of lines that a repricing reverses and bills again
+    earned: Earned = {}
+    billed_earned: Earned = {}
 
     @classmethod
     def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
+        split = terms, measured.finer, rating.amount, measured.cuts
         return cls(
-            terms, bounds, rating.lines, None, by_month(terms, measured.monthly, rating.amount), {}
+            terms, bounds, rating.lines, None, by_month(*split), {}, earned=earned_by(*split)
         )
+
+    def job(self) -> Job:
+        return Job.of(self.terms, self.bounds, cuts=self.earned)
 
 
 class Item(Struct, frozen=True):
@@ -89,6 +95,7 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     advance: Terms | None = None  # those that it leaves billed ahead
     items: tuple[Item, ...] = ()
     purse: Purse | None = None  # as it finds it
+    cuts: tuple[datetime, ...] = ()  # where grants start or expire, in the time of those fees
     seller: Seller
     bill_to: BillTo
     issued_at: datetime
@@ -102,15 +109,17 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""
-        advanced, found = amount_of(self.advanced), []
+        advanced, found = billed_ahead(self.advanced, self.cuts), []
         for one in self.postings:
-            before = advanced if one.billed is None else total(it.amount for it in one.billed)
-            after = total(line.amount for line in one.rated)
+            before, after = advanced, Billed(total(line.amount for line in one.rated), one.earned)
+            if one.billed is not None:
+                before = Billed(total(line.amount for line in one.billed), one.billed_earned)
             charge = Charge.of(self.subscription_id, one.terms, before, after)
             found.append(replace(charge, months=one.months))
         if ahead := self.advance or (None if self.postings else self.advanced):
-            before = ZERO if self.postings else advanced
-            found.append(Charge.of(self.subscription_id, ahead, before, amount_of(self.advance)))
+            before = Billed() if self.postings else advanced
+            after = billed_ahead(self.advance, self.cuts)
+            found.append(Charge.of(self.subscription_id, ahead, before, after))
         return found
 
     def draws(self) -> list[Draw]:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook.billing import advances, closed, expiry, invoices, planning, reviews
+from meterbook.billing import advances, closed, expiry, grants, invoices, planning, reviews
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.documents import Draft, Invoice
@@ -137,6 +137,10 @@ def _previewed(
 ) -> Closing:
     settlements = [settlement for one in plans for settlement in one.settlements]
     with snapshot.view.database.read() as tx:
+        # The drafts were cut for the grants that the snapshot had.
+        billed = {draft.invoice.customer for draft in _drafts(plans)}
+        if holding := {one.customer for one in grants.load(tx, customers=billed)}:
+            snapshot.check(tx, holding)
         finished = Finishing(tx, snapshot, horizon, _accounts(plans), _drafts(plans))
     result.issued = [draft.invoice for draft in finished.drafts]
     result.blocked = [blocked for one in plans for blocked in one.blocked]

@@ -21,7 +21,7 @@ from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Waiver
 from meterbook.periods import Span
 from meterbook.pricing.lines import Line
-from meterbook.pricing.months import Months
+from meterbook.pricing.months import Earned, Months
 from meterbook.storage import checked
 from meterbook.storage.schema import periods
 
@@ -56,6 +56,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     leftovers: bool = False  # it may hold usage that will not be billed
     adjustments: int = 0  # how many have been posted
     superseded: tuple[Superseded, ...] = ()
+    billed_earned: Earned = {}
 
     @classmethod
     def first(cls, subscription_id: int, number: str, own: Posting, cut: int) -> "ClosedPeriod":
@@ -67,6 +68,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
             first_amount=own.terms.currency.total(line.amount for line in own.rated),
             billed=own.rated,
             billed_months=own.months,
+            billed_earned=own.earned,
             posted_cut=cut,
             settled_cut=cut,
             periods_to_age=own.terms.policy.max_age_periods,
@@ -89,7 +91,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     def as_at(self, cut: int) -> "ClosedPeriod":
         """With the terms and bounds that it had at an earlier cut."""
         then = next((one for one in self.superseded if one.seq > cut), self)
-        waivers = tuple(one for one in self.waivers if one.through < cut)
+        waivers = tuple(one for one in self.waivers if (one.made_at or one.through) < cut)
         return replace(self, terms=then.terms, age_cut=then.age_cut, waivers=waivers)
 
     def aged(self, later_periods: int, cut: int) -> "ClosedPeriod":

@@ -115,7 +115,7 @@ def _may_be_drawn(
         customers=[grant.customer],
     )
     return any(
-        grant.covers(one.terms.period.start)
+        grant.covers(one.terms.period)
         and one.terms.currency.code == grant.currency
         and (one.pending or one.terms.meters)
         for one in unsettled.values()

@@ -41,7 +41,7 @@ class Finishing:
                 joining := waiting.pop((customer, draft.invoice.currency), None)
             ):
                 items = tuple(one.item(accounts[customer].customer) for one in joining)
-                basis = replace(basis, items=items)
+                basis = replace(basis, items=(*basis.items, *items))
             self.drafts.append(draft if basis is draft.basis else Draft.of(basis))
         if horizon.leaves_to_a_person(snapshot.catalog.policy):
             return

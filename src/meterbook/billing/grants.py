@@ -11,9 +11,10 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
 from meterbook import codec
-from meterbook.billing.basis import Basis
+from meterbook.billing.basis import Basis, Item
 from meterbook.billing.ledger import Entry
-from meterbook.decimals import total
+from meterbook.catalog.terms import Terms
+from meterbook.decimals import minus
 from meterbook.pricing import prepaid
 from meterbook.pricing.prepaid import Charge, Fund, Purse, Share
 from meterbook.storage import checked
@@ -23,6 +24,8 @@ GRANTING = "prepaid.add"
 
 # A customer, and a currency's code.
 Holder = tuple[str, str]
+# The instants at which each holder's grants start or expire.
+Cuts = dict[Holder, set[datetime]]
 
 
 class Grant(Fund, frozen=True, kw_only=True):
@@ -52,6 +55,10 @@ class Grant(Fund, frozen=True, kw_only=True):
         deferred = replace(taken, account="deferred", amount=self.amount.copy_negate())
         return [taken, deferred] if self.carried_over else []
 
+    def refund(self, amount: Decimal) -> Item:
+        words = f"Refund of what was left of grant {self.id}"
+        return Item("prepaid", self.id, words, amount.copy_negate(), self.tax)
+
     @property
     def holder(self) -> Holder:
         return self.customer, self.currency
@@ -64,6 +71,17 @@ class Grant(Fund, frozen=True, kw_only=True):
 
 def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = None) -> list[Grant]:
     return checked.load(tx, grants, Grant, *conditions, customers=customers)
+
+
+def cuts(tx: Connection, customers: Collection[str] | None) -> Cuts:
+    found: Cuts = defaultdict(set)
+    for grant in load(tx, customers=customers):
+        found[grant.holder].update(grant.cuts)
+    return found
+
+
+def holder_of(terms: Terms) -> Holder:
+    return terms.customer, terms.currency.code
 
 
 def as_granted(tx: Connection) -> list[Grant]:
@@ -102,20 +120,26 @@ class Purses(Struct):
         holder = basis.heading.customer, basis.heading.currency.code
         if holder not in self.grants:
             return basis
-        return replace(basis, purse=self.pay(tx, holder, basis.charges()))
+        before = dict(self.grants[holder])
+        purse = self.pay(tx, holder, basis.charges())
+        refunds = (
+            one.refund(returned)
+            for key, one in self.grants[holder].items()
+            if not one.free and (returned := minus(one.revoked, before[key].revoked))
+        )
+        return replace(basis, purse=purse, items=(*basis.items, *refunds))
 
     def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Purse | None:
         """Gives the purse as it was before, if any grant covers the charges."""
         held = self.grants[holder]
-        if not any(one.covers(each.period.start) for one in held.values() for each in charges):
+        if not any(one.covers(each.period) for one in held.values() for each in charges):
             return None
         known = _load_shares(tx, holder, charges) | self._changed[holder]
-        before = Purse(tuple(one.fund for one in held.values()), tuple(known.values()))
+        funds = tuple(one.fund for one in held.values())
+        before = Purse(funds, tuple(known.values()), returns_to_revoked=True)
         after = prepaid.pay(before, charges)
         for one in after.funds:
-            # A grant that was revoked stays so, whatever comes back to it.
-            revoked = total([one.revoked, one.balance]) if one.revoked else one.revoked
-            held[one.id] = replace(held[one.id], **asdict(one) | {"revoked": revoked})
+            held[one.id] = replace(held[one.id], **asdict(one))
         self._changed[holder] |= {
             one.charge.key: one for one in after.shares if one != known.get(one.charge.key)
         }
@@ -141,6 +165,7 @@ def _load_shares(
     tx: Connection, holder: Holder, charges: Sequence[Charge]
 ) -> dict[tuple[datetime, int], Share]:
     which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
-    if all(one.after >= one.before for one in charges):  # else any period may draw what goes back
+    # If anything may go back to a grant, any period may draw it.
+    if all(one.after >= one.before and not one.earned_before for one in charges):
         which.append(shares.c.starts_at >= min(one.period.start for one in charges))
     return {one.charge.key: one for one in checked.load(tx, shares, Share, *which)}

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook import codec
+from meterbook.billing import grants
 from meterbook.billing.basis import Posting
 from meterbook.billing.closed import ClosedPeriod, bounds_of
 from meterbook.decimals import EXACT, ZERO, minus
@@ -18,22 +20,37 @@ from meterbook.metering.measure import measure
 from meterbook.money import percent_of
 from meterbook.pricing.adjustments import differences, repriced
 from meterbook.pricing.lines import Line
+from meterbook.pricing.months import Earned, earned_by
 from meterbook.pricing.rating import Rating, rate
 
 _BETWEEN_AMENDMENTS = timedelta(days=1)
 
 
-class Rerating(Struct, frozen=True):
+class Rerating(Struct, frozen=True, dict=True):
     """A closed period, rated again on its billable events at a later cut."""
 
     period: ClosedPeriod
     bounds: Bounds
     measured: Measurement
     rating: Rating
+    billed_earned: Earned  # also at cuts that grants have made since it was last posted to
 
     @property
     def due(self) -> Decimal:
         return minus(self.rating.amount, self.period.billed_amount)
+
+    @cached_property
+    def earned(self) -> Earned:
+        measured = self.measured
+        return earned_by(self.period.terms, measured.finer, self.rating.amount, measured.cuts)
+
+    @property
+    def is_due(self) -> bool:
+        """Usage that moves into or out of a grant's time changes who pays, if not the amount."""
+        billed = self.period.billed_earned
+        return bool(self.due) or any(
+            self.earned.get(cut, was) != was for cut, was in billed.items()
+        )
 
     @property
     def unreviewed(self) -> Decimal:
@@ -73,7 +90,13 @@ class Rerating(Struct, frozen=True):
         now = Posting.of(self.period.terms, self.bounds, self.measured, self.rating)
         period = self.period
         afresh = repriced(period.billed_terms, period.terms)
-        return replace(now, billed=period.billed, billed_months=period.billed_months, afresh=afresh)
+        return replace(
+            now,
+            billed=period.billed,
+            billed_months=period.billed_months,
+            billed_earned=self.billed_earned,
+            afresh=afresh,
+        )
 
     def examined(self) -> ClosedPeriod:
         """The period after a run that posts nothing to it."""
@@ -86,13 +109,14 @@ class Rerating(Struct, frozen=True):
             or (period.terms.carries_over and self.bounds != Bounds())
         )
         approved = period.approved if self.due else None
-        return replace(period, pending=bool(self.due), leftovers=leftovers, approved=approved)
+        return replace(period, pending=self.is_due, leftovers=leftovers, approved=approved)
 
     def posted(self, cut: int) -> ClosedPeriod:
         return replace(
             self.examined(),
             billed=self.rating.lines,
             billed_months=self.posting().months,
+            billed_earned=self.earned,
             adjustments=self.period.adjustments + 1,
             posted_cut=cut,
             settled_cut=cut,
@@ -103,21 +127,38 @@ class Rerating(Struct, frozen=True):
 
 
 def jobs_for(view: View, closed: Sequence[ClosedPeriod]) -> list[Job]:
+    if not closed:
+        return []
+    with view.database.read() as tx:
+        cuts = grants.cuts(tx, {one.terms.customer for one in closed})
     return [
-        Job.of(period.terms, bounds, since=period.posted_cut)
+        Job.of(period.terms, bounds, period.posted_cut, cuts[grants.holder_of(period.terms)])
         for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
     ]
 
 
 def reratings(
-    closed: Sequence[ClosedPeriod], jobs: Sequence[Job], measured: Sequence[Measurement]
+    view: View, closed: Sequence[ClosedPeriod], jobs: Sequence[Job], measured: Sequence[Measurement]
 ) -> list[Rerating]:
-    return [
-        Rerating(period, job.bounds, one, rate(period.terms, one.usage))
+    found = (
+        Rerating(period, job.bounds, one, rate(period.terms, one.usage), period.billed_earned)
         for period, job, one in zip(closed, jobs, measured, strict=True)
-    ]
+    )
+    return [_with_new_cuts(view, one) for one in found]
+
+
+def _with_new_cuts(view: View, one: Rerating) -> Rerating:
+    """A grant that starts inside a closed period must know how much of its time was billed."""
+    period, cuts = one.period, one.measured.cuts
+    if set(cuts) <= period.billed_earned.keys() or not one.is_due:
+        return one
+    then, earlier = period.as_at(period.posted_cut), View(view.database, period.posted_cut)
+    (bounds,) = bounds_of(earlier, [then])
+    (measured,) = measure(earlier, [Job.of(then.terms, bounds, cuts=cuts)])
+    earned = earned_by(then.terms, measured.finer, period.billed_amount, cuts)
+    return replace(one, billed_earned=earned | period.billed_earned)
 
 
 def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:
     jobs = jobs_for(view, closed)
-    return reratings(closed, jobs, measure(view, jobs))
+    return reratings(view, closed, jobs, measure(view, jobs))

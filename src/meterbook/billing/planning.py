@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from meterbook.billing import advances, blocks, closed, late
+from meterbook.billing import advances, blocks, closed, grants, late
 from meterbook.billing.basis import Posting
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
@@ -62,17 +62,20 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
     with view.database.read() as tx:
         stale |= closed.load(tx, periods.c.pending, customers=customers)
         aging = _by_subscription(closed.load(tx, periods.c.aging, customers=advancing).values())
-        advanced = advances.load(tx, customers)
+        advanced, cuts = advances.load(tx, customers), grants.cuts(tx, customers)
 
     # One scan serves the periods that close and those that are rated again.
     earlier = list(stale.values())
     late_jobs = late.jobs_for(view, earlier)
     new_jobs = [
-        Job.of(terms) for one in due if not one.account.customer.hold for terms in one.periods
+        Job.of(terms, cuts=cuts[grants.holder_of(terms)])
+        for one in due
+        if not one.account.customer.hold
+        for terms in one.periods
     ]
     measured = iter(measure(view, [*late_jobs, *new_jobs]))
     rerated = defaultdict(list)
-    for rerating in late.reratings(earlier, late_jobs, list(islice(measured, len(earlier)))):
+    for rerating in late.reratings(view, earlier, late_jobs, list(islice(measured, len(earlier)))):
         rerated[rerating.period.subscription_id].append(rerating)
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
@@ -87,7 +90,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
             closing, blocked = _until_blocked(
                 snapshot, one.periods, list(islice(measured, len(one.periods)))
             )
-        settler = Settler(snapshot, horizon, customer)
+        settler = Settler(snapshot, horizon, customer, cuts)
         ahead = advanced.get(customer.id, {}).pop(key, None)
         plans[customer.id].settlements.append(
             settler.settle(one.subscription, closing, rerated[key], aging[key], ahead)
@@ -95,7 +98,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
         plans[customer.id].blocked.extend(blocked)
     for name in advanced.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
-            settler = Settler(snapshot, horizon, customer)
+            settler = Settler(snapshot, horizon, customer, cuts)
             plans[name].refunds.extend(
                 settler.refund(key, terms)
                 for key, terms in advanced[name].items()

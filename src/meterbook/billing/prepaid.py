@@ -48,6 +48,8 @@ class Prepaid:
         reason = names.reason(reason)
         if how.get("free") and how.get("carried_over"):
             raise Refused("a grant is free or carried over, and not both")
+        if how.get("description") and (how.get("free") or how.get("carried_over")):
+            raise Refused("a description is for the invoice, and this grant has none")
         words = names.required(how.get("description") or "Prepaid money", "description", 4_000)
 
         def work(dealing: Dealing) -> Grant:
@@ -59,10 +61,9 @@ class Prepaid:
             if not (grant.free or grant.carried_over):
                 zone, about = dealing.account.customer.zone, f"{words}: grant {grant.id}"
                 if grant.expires:
-                    about += (
-                        f", for periods that begin by {day_of(grant.expires - MICROSECOND, zone)}"
-                    )
-                grant = replace(grant, invoice=_bill(dealing, grant, about, grant.amount))
+                    about += f", valid through {day_of(grant.expires - MICROSECOND, zone)}"
+                sale = Item("prepaid", grant.id, about, grant.amount, grant.tax)
+                grant = replace(grant, invoice=_bill(dealing, grant, sale))
             grants.save(dealing.tx, [grant])
             return grant
 
@@ -81,8 +82,7 @@ class Prepaid:
                 dealing.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left
             )
             if not one.free:
-                words = f"Refund of what was left of grant {one.id}"
-                _bill(dealing, one, words, left.copy_negate())
+                _bill(dealing, one, one.refund(left))
             grants.save(dealing.tx, [one := replace(one, revoked=total([one.revoked, left]))])
             return one
 
@@ -124,6 +124,7 @@ def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> G
         carried_over=bool(how.get("carried_over")),
         start=start,
         expires=expires,
+        whole_periods=False,
         amount=size,
         drawn=nothing,
         expired=nothing,
@@ -146,8 +147,7 @@ def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
     return min([max(closed), *(one.open_span.start for one in subscriptions if not one.finished)])
 
 
-def _bill(dealing: Dealing, grant: Grant, words: str, amount: Decimal) -> str:
-    item = Item("prepaid", grant.id, words, amount, grant.tax)
+def _bill(dealing: Dealing, grant: Grant, item: Item) -> str:
     customer, currency = dealing.account.customer, Currency.of(grant.currency)
     basis = basis_of(dealing.snapshot, customer, currency, "prepaid", item)
     return dealing.issue(replace(basis, amends=grant.invoice))

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from meterbook.billing.basis import Basis, BillTo, Heading, Posting, Purpose
 from meterbook.billing.closed import ClosedPeriod, PeriodKey
 from meterbook.billing.documents import Draft
+from meterbook.billing.grants import Cuts, holder_of
 from meterbook.billing.horizon import Horizon
 from meterbook.billing.late import Rerating
 from meterbook.billing.snapshot import Snapshot
@@ -28,9 +29,11 @@ class Settlement(Struct):
 
 
 class Settler:
-    def __init__(self, snapshot: Snapshot, horizon: Horizon, customer: Customer) -> None:
+    def __init__(
+        self, snapshot: Snapshot, horizon: Horizon, customer: Customer, cuts: Cuts
+    ) -> None:
         self._snapshot, self._horizon, self._customer = snapshot, horizon, customer
-        self._cut = snapshot.head.seq
+        self._cut, self._grant_cuts = snapshot.head.seq, cuts
 
     def settle(
         self,
@@ -47,7 +50,7 @@ class Settler:
             period = one.examined()
             if one.held:
                 settled.held.append(one)
-            elif one.due and not self._customer.hold:
+            elif one.is_due and not self._customer.hold:
                 if subscription.finished or period.terms.policy.adjustments == "amendment":
                     if one.may_amend(self._snapshot.now) and not manual:
                         amendment = {"postings": (one.posting(),), "amends": period.invoice}
@@ -127,7 +130,8 @@ class Settler:
     def _draft(
         self, purpose: Purpose, subscription_id: int | None, terms: Terms, **parts: Any
     ) -> Draft:
-        snapshot = self._snapshot
+        snapshot, cuts = self._snapshot, self._grant_cuts[holder_of(terms)]
+        ahead = filter(None, [parts.get("advanced"), parts.get("advance")])
         basis = Basis(
             purpose=purpose,
             heading=Heading.of(terms),
@@ -137,6 +141,7 @@ class Settler:
             issued_at=snapshot.now,
             cut=self._cut,
             log_checksum=snapshot.head.checksum,
+            cuts=tuple(sorted({cut for one in ahead for cut in one.inside(cuts)})),
             **parts,
         )
         return Draft.of(basis)

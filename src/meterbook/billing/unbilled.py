@@ -58,9 +58,9 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     jobs = late.jobs_for(snapshot.view, stale)
     layered = [replace(job, up_to=standing) for standing in _LAYERS for job in jobs]
     measured = measure(snapshot.view, [*jobs, *layered])
-    for place, one in enumerate(late.reratings(stale, jobs, measured[: len(jobs)])):
+    for place, one in enumerate(late.reratings(snapshot.view, stale, jobs, measured[: len(jobs)])):
         terms, lower = one.period.terms, one.rating.lines
-        if one.due:
+        if one.is_due:
             reason: Reason = "held" if one.held else "pending"
             yield Unbilled.between(terms, reason, one.measured.recent, one.period.billed, lower)
         layers = measured[len(jobs) + place :: len(jobs)]

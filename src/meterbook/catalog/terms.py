@@ -41,6 +41,10 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     def discount_of(self, one: Slice) -> Decimal:
         return (self.discount or ZERO) if one.discount is None else one.discount
 
+    def inside(self, times: Iterable[datetime]) -> tuple[datetime, ...]:
+        """Those that would cut the period, in order."""
+        return tuple(sorted({one for one in times if self.period.start < one < self.period.end}))
+
     def share_of(self, one: Slice) -> Fraction:
         """Its length, over the whole period's."""
         return Fraction(one.span.micros, self.whole_period.micros)

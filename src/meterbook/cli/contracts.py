@@ -100,11 +100,11 @@ def add_grant(
     amount: Amount,
     reason: Reason,
     expires: Annotated[
-        str | None, typer.Option(metavar="TIME", help="It covers periods that begin before this.")
+        str | None, typer.Option(metavar="TIME", help="It pays for what happens before this.")
     ] = None,
     start: Annotated[
         str | None,
-        typer.Option(metavar="TIME", help="And from this. Default: all that have not closed."),
+        typer.Option(metavar="TIME", help="And from this. Default: where the open periods begin."),
     ] = None,
     free: Annotated[bool, typer.Option("--free", help="Give it, with no invoice.")] = False,
     carried_over: Annotated[

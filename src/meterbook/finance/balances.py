@@ -13,11 +13,15 @@ from meterbook.billing.grants import Grant, Holder, Purses
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import minus, total
-from meterbook.finance.usage import open_ratings
+from meterbook.finance.usage import begun_periods
 from meterbook.log.chain import Log
 from meterbook.log.known import check_known
-from meterbook.pricing.advance import amount_of
-from meterbook.pricing.prepaid import Charge
+from meterbook.metering.jobs import Job
+from meterbook.metering.live import measure_live
+from meterbook.pricing.advance import billed_ahead
+from meterbook.pricing.months import earned_by
+from meterbook.pricing.prepaid import Billed, Charge
+from meterbook.pricing.rating import rate
 from meterbook.storage.schema import periods
 
 
@@ -49,7 +53,9 @@ def balances(log: Log, customer: str | None) -> list[Balance]:
 
 
 def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
-    state: Any = "valid" if now.covers(at) else "upcoming" if at < (now.start or at) else "lapsed"
+    state: Any = (
+        "valid" if now.valid.holds(at) else "upcoming" if at < (now.start or at) else "lapsed"
+    )
     return Balance(
         **asdict(now),
         state=state if now.balance or billed.balance else "ended",
@@ -63,20 +69,30 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
     stale, found = snapshot.touched_periods(), defaultdict(list)
     with snapshot.view.database.read() as tx:
         stale |= closed.load(tx, periods.c.pending, customers=snapshot.accounts)
-        advanced = advances.load(tx, snapshot.accounts)
+        advanced, cuts = advances.load(tx, snapshot.accounts), grants.cuts(tx, snapshot.accounts)
 
-    def add(subscription_id: int, terms: Terms, before: Decimal, after: Decimal) -> None:
-        found[terms.customer, terms.currency.code].append(
-            Charge.of(subscription_id, terms, before, after)
-        )
+    def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
+        found[grants.holder_of(terms)].append(Charge.of(subscription_id, terms, before, after))
 
     for one in late.rerate(snapshot.view, list(stale.values())):
-        period = one.period
-        add(period.subscription_id, period.terms, period.billed_amount, one.rating.amount)
-    for subscription_id, terms, _, rating in open_ratings(snapshot, snapshot.accounts):
+        if one.is_due:
+            period, rated = one.period, Billed(one.rating.amount, one.earned)
+            billed = Billed(period.billed_amount, one.billed_earned)
+            add(period.subscription_id, period.terms, billed, rated)
+    begun = begun_periods(snapshot, snapshot.accounts)
+    jobs = [Job.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
+    for number, finer in measure_live(snapshot.view.database, jobs):
+        (subscription_id, terms), job = begun[number], jobs[number]
+        amount = rate(terms, {name: it.regrouped(job.places) for name, it in finer.items()}).amount
         ahead = advanced[terms.customer].get(subscription_id)
-        billed = amount_of(ahead if ahead and ahead.period.start == terms.period.start else None)
-        add(subscription_id, terms, billed, rating.amount)
+        is_its_own = ahead and ahead.period.start == terms.period.start
+        billed = billed_ahead(ahead if is_its_own else None, job.cuts)
+        add(
+            subscription_id,
+            terms,
+            billed,
+            Billed(amount, earned_by(terms, finer, amount, job.cuts)),
+        )
     return found
 
 

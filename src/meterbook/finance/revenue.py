@@ -154,6 +154,6 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
             terms.customer, subscription_id, terms.period.start, terms.currency.code, month, amount
         )
         for (subscription_id, terms), one in zip(running, measured, strict=True)
-        for month, amount in by_month(terms, one.monthly, rate(terms, one.usage).amount).items()
+        for month, amount in by_month(terms, one.finer, rate(terms, one.usage).amount).items()
         if amount
     ]

@@ -70,17 +70,15 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
             lines=rating.lines,
             unpriced=list(rating.unpriced),
         )
-        for _, terms, usage, rating in open_ratings(Snapshot.take(log, only), only)
+        for terms, usage, rating in _open_ratings(Snapshot.take(log, only), only)
     ]
     return sorted(found, key=lambda one: (one.customer, one.period_start, one.period_end))
 
 
-def open_ratings(
-    snapshot: Snapshot, only: Collection[str] | None
-) -> Iterator[tuple[int, Terms, Usage, Rating]]:
-    """Each period that has begun and not closed, with its subscription's id, from the rollups."""
+def begun_periods(snapshot: Snapshot, only: Collection[str] | None) -> list[tuple[int, Terms]]:
+    """Each period that has begun and not closed, with its subscription's id."""
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
-    periods = [
+    return [
         (one.id or 0, terms)
         for _, account in sorted(accounts.items())
         for one in account.subscriptions
@@ -88,9 +86,16 @@ def open_ratings(
             snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
         )
     ]
-    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for _, one in periods]
+
+
+def _open_ratings(
+    snapshot: Snapshot, only: Collection[str] | None
+) -> Iterator[tuple[Terms, Usage, Rating]]:
+    """From the rollups."""
+    periods = [terms for _, terms in begun_periods(snapshot, only)]
+    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for one in periods]
     for number, usage in measure_live(snapshot.view.database, jobs):
-        yield *periods[number], usage, rate(periods[number][1], usage)
+        yield periods[number], usage, rate(periods[number], usage)
 
 
 def _between(

@@ -1,6 +1,6 @@
 """What metering is asked, and what it answers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from enum import IntEnum
 from typing import Protocol
@@ -13,7 +13,7 @@ from meterbook.catalog.terms import Terms
 from meterbook.instants import FOREVER, from_micros, to_micros
 from meterbook.log.scope import Scope
 from meterbook.periods import Span
-from meterbook.pricing.months import monthly_slices
+from meterbook.pricing.months import finer_slices
 from meterbook.pricing.usage import MeterUsage, Usage
 
 
@@ -39,6 +39,7 @@ class Waiver(Struct, frozen=True):
     through: int
     spared: tuple[int, ...] = ()  # those among them that had been corrected or voided
     age_cut: int | None = None  # events that were then too old were not billable, so not waived
+    made_at: int | None = None  # the cut, where that is later than `through`
 
     def covers(self, origin: int) -> bool:
         return self.after < origin <= self.through and origin not in self.spared
@@ -66,8 +67,9 @@ class Job(Struct, frozen=True):
     up_to: Standing = Standing.BILLABLE  # the last standing that is measured
     since: int = 0  # billable events after this seq are counted as recent
     carry: bool = True  # whether time-weighted levels carry in from before
-    # If slices were cut again at the ends of months: the one that each is part of.
+    # If slices were cut again, at the ends of months and at `cuts`: the one that each is part of.
     places: Sequence[int] = ()
+    cuts: Sequence[datetime] = ()
 
     @classmethod
     def of(
@@ -75,11 +77,18 @@ class Job(Struct, frozen=True):
         terms: Terms,
         bounds: Bounds | None = None,
         since: int = 0,
+        cuts: Iterable[datetime] = (),
     ) -> "Job":
-        places, slices = zip(*monthly_slices(terms), strict=True)
+        places, slices = zip(*finer_slices(terms, inside := terms.inside(cuts)), strict=True)
         spans = [one.span for one in slices]
         return cls(
-            terms.customer, spans, terms.meters, bounds or Bounds(), since=since, places=places
+            terms.customer,
+            spans,
+            terms.meters,
+            bounds or Bounds(),
+            since=since,
+            places=places,
+            cuts=inside,
         )
 
     @property
@@ -90,7 +99,8 @@ class Job(Struct, frozen=True):
 
 class Measurement(Struct):
     usage: Usage
-    monthly: Usage = {}  # the same, before slices that were cut by month are joined again
+    finer: Usage = {}  # the same, before slices that were cut again are joined
+    cuts: Sequence[datetime] = ()  # its job's
     # The rest is about the events in the job's time that any of its meters reads.
     events: dict[Standing, int] = {}
     recent: int = 0

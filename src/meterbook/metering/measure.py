@@ -38,7 +38,7 @@ def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> 
             if carried := [one for one in wanted if one[0].carry]:
                 levels.add_areas(views, meter, carried)
     for job, result in zip(jobs, results, strict=True):
-        result.monthly = result.usage
+        result.finer, result.cuts = result.usage, job.cuts
         if len(set(job.places)) < len(job.places):
             result.usage = {name: one.regrouped(job.places) for name, one in result.usage.items()}
     return results

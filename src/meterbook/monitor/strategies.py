@@ -223,7 +223,9 @@ class _Simulation:
         ]
         jobs = [Job.of(state[n].terms, Bounds(state[n].age_cut)) for n in stale]
         for place, one in zip(
-            stale, late.reratings([state[n] for n in stale], jobs, measure(view, jobs)), strict=True
+            stale,
+            late.reratings(view, [state[n] for n in stale], jobs, measure(view, jobs)),
+            strict=True,
         ):
             if one.due:
                 self._corrections += 1

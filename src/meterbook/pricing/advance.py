@@ -1,6 +1,6 @@
 """Fees in advance. `rate` knows nothing of them: the close takes off what was billed ahead."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 
@@ -10,6 +10,8 @@ from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO
 from meterbook.pricing.adjustments import differences
 from meterbook.pricing.lines import Line
+from meterbook.pricing.months import earned_by
+from meterbook.pricing.prepaid import Billed
 from meterbook.pricing.rating import rate
 
 
@@ -26,6 +28,12 @@ def fees_ahead(terms: Terms | None) -> Terms | None:
 
 def amount_of(ahead: Terms | None) -> Decimal:
     return rate(ahead, {}).amount if ahead else ZERO
+
+
+def billed_ahead(ahead: Terms | None, cuts: Collection[datetime]) -> Billed:
+    """Fees are earned by time."""
+    amount = amount_of(ahead)
+    return Billed(amount, earned_by(ahead, {}, amount, cuts) if ahead else {})
 
 
 def lines_of(ahead: Terms | None) -> list[Line]:

@@ -1,51 +1,79 @@
-"""Splits a period's rating among the calendar months that its usage happened in."""
+"""Splits a period's rating by when its usage happened: by month, and at other instants."""
 
 from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
 from meterbook.catalog.terms import Slice, Terms
 from meterbook.decimals import ZERO, minus
+from meterbook.instants import MICROSECOND
 from meterbook.money import Currency, percent_of
-from meterbook.periods import month_of, split
+from meterbook.periods import Span, month_of, split
 from meterbook.pricing.rating import rate
 from meterbook.pricing.usage import Usage
 
 # Amounts by month, as in "2026-03", on the customer's clock.
 Months = dict[str, Decimal]
+# What a period had earned by each instant inside it at which a grant starts or expires.
+Earned = dict[datetime, Decimal]
 
 
-def monthly_slices(terms: Terms) -> list[tuple[int, Slice]]:
-    """The slices cut again where a month ends, each with the place of the one it is part of."""
+def finer_slices(terms: Terms, cuts: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
+    """The slices cut again at `cuts` and at months' ends, each with the place of its whole."""
     zone = ZoneInfo(terms.timezone)
     return [
-        (place, replace(one, span=part))
+        (place, replace(one, span=Span(start, end)))
         for place, one in enumerate(terms.slices)
-        for part in split(one.span, "month", zone)
+        for month in split(one.span, "month", zone)
+        for start, end in pairwise(sorted({month.start, *filter(month.holds, cuts), month.end}))
     ]
 
 
-def by_month(terms: Terms, monthly_usage: Usage, amount: Decimal) -> Months:
-    """A month's end is treated as a change to the same plan. A minimum is spread by time."""
-    zone, slices = ZoneInfo(terms.timezone), [one for _, one in monthly_slices(terms)]
-    months = [month_of(one.span.start, zone) for one in slices]
-    if months[0] == months[-1]:
-        return {months[0]: amount}
+def by_month(
+    terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime] = ()
+) -> Months:
+    """`usage` is in the finer slices."""
+    zone = ZoneInfo(terms.timezone)
+    last = month_of(terms.period.end - MICROSECOND, zone)
+    if month_of(terms.period.start, zone) == last:
+        return {last: amount}
     earned: dict[str, Fraction] = defaultdict(Fraction)
-    for line in rate(replace(terms, slices=tuple(slices)), monthly_usage).lines:
-        if line.slice is not None:
-            discount = percent_of(line.amount, terms.discount_of(slices[line.slice]))
-            earned[months[line.slice]] += Fraction(line.amount) - discount
-    rest = Fraction(amount) - sum(earned.values())
-    for month, one in zip(months, slices, strict=True):
-        earned[month] += rest * Fraction(one.span.micros, terms.period.micros)
-    amounts = {
-        month: terms.currency.round(earned[month]) for month in months if month != months[-1]
+    for span, part in _earned(terms, usage, amount, cuts).items():
+        earned[month_of(span.start, zone)] += part
+    amounts = {month: terms.currency.round(one) for month, one in earned.items() if month != last}
+    return amounts | {last: minus(amount, terms.currency.total(amounts.values()))}
+
+
+def earned_by(terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]) -> Earned:
+    """`usage` is in the finer slices."""
+    if not (inside := terms.inside(cuts)):
+        return {}
+    parts = _earned(terms, usage, amount, inside).items()
+    return {
+        cut: terms.currency.round(sum((one for span, one in parts if span.end <= cut), Fraction()))
+        for cut in inside
     }
-    return amounts | {months[-1]: minus(amount, terms.currency.total(amounts.values()))}
+
+
+def _earned(
+    terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]
+) -> dict[Span, Fraction]:
+    """Each cut is treated as a change to the same plan. A minimum is spread by time."""
+    slices = [one for _, one in finer_slices(terms, cuts)]
+    earned = {one.span: Fraction() for one in slices}
+    for line in rate(replace(terms, slices=tuple(slices)), usage).lines:
+        if line.slice is not None:
+            one = slices[line.slice]
+            discount = percent_of(line.amount, terms.discount_of(one))
+            earned[one.span] += Fraction(line.amount) - discount
+    rest = Fraction(amount) - sum(earned.values())
+    return {one.span: earned[one.span] + rest * terms.weight_of(one) for one in slices}
 
 
 def added(before: Months, after: Months) -> Months:

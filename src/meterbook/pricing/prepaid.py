@@ -1,18 +1,18 @@
 """Which prepaid grants pay for which periods."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, minus, total
 from meterbook.instants import EPOCH, FOREVER
 from meterbook.periods import Span
-from meterbook.pricing.months import Months
+from meterbook.pricing.months import Earned, Months
 
 
 class Fund(Struct, frozen=True, kw_only=True):
@@ -26,16 +26,34 @@ class Fund(Struct, frozen=True, kw_only=True):
     drawn: Decimal
     expired: Decimal
     revoked: Decimal
+    # Whether it pays for all of each period that begins while it is valid, and none of any other.
+    # Only grants of format 0001 do, and they lack the field.
+    whole_periods: bool = True
 
     @property
     def balance(self) -> Decimal:
         return minus(self.amount, total([self.drawn, self.expired, self.revoked]))
 
-    def covers(self, period_start: datetime) -> bool:
-        return (self.start or EPOCH) <= period_start < (self.expires or FOREVER)
+    @property
+    def valid(self) -> Span:
+        return Span(self.start or EPOCH, self.expires or FOREVER)
+
+    @property
+    def cuts(self) -> tuple[datetime, ...]:
+        """Where it cuts a period."""
+        return () if self.whole_periods else tuple(filter(None, [self.start, self.expires]))
+
+    def window(self, period: Span) -> Span:
+        """The part of a period that it pays for, which may be empty."""
+        if self.whole_periods:
+            return period if self.valid.holds(period.start) else Span(period.start, period.start)
+        return Span(*(min(max(one, period.start), period.end) for one in astuple(self.valid)))
+
+    def covers(self, period: Span) -> bool:
+        return self.window(period).micros > 0
 
 
-class Charge(Struct, frozen=True):
+class Charge(Struct, frozen=True, omit_defaults=True):
     """What a period has been billed in all, before tax: until a document, and with it."""
 
     subscription_id: int
@@ -45,14 +63,36 @@ class Charge(Struct, frozen=True):
     before: Decimal
     after: Decimal
     months: Months = {}  # `after`, by the month that earned it; none until the period has closed
+    earned_before: Earned = {}
+    earned_after: Earned = {}
 
     @classmethod
-    def of(cls, subscription_id: int, terms: Terms, before: Decimal, after: Decimal) -> "Charge":
-        return cls(subscription_id, terms.period, terms.label, terms.tax, before, after)
+    def of(cls, subscription_id: int, terms: Terms, before: "Billed", after: "Billed") -> "Charge":
+        about = subscription_id, terms.period, terms.label, terms.tax
+        if before.amount:  # fees in advance may have been billed for less time than it now has
+            cuts = after.earned.keys() - before.earned.keys()
+            before = replace(
+                before, earned=dict.fromkeys(sorted(cuts), before.amount) | before.earned
+            )
+        return cls(*about, before.amount, after.amount, {}, before.earned, after.earned)
 
     @property
     def key(self) -> tuple[datetime, int]:
         return self.period.start, self.subscription_id
+
+    def undone(self) -> "Charge":
+        """As it stood before the document."""
+        return replace(self, after=self.before, earned_after=self.earned_before)
+
+    def earned_by(self, time: datetime) -> Decimal:
+        if time <= self.period.start or not (self.after or self.earned_after):
+            return ZERO
+        return self.after if time >= self.period.end else self.earned_after[time]
+
+
+class Billed(Struct, frozen=True):
+    amount: Decimal = ZERO
+    earned: Earned = {}
 
 
 class Share(Struct, frozen=True):
@@ -60,12 +100,28 @@ class Share(Struct, frozen=True):
 
     charge: Charge  # the latest
     drawn: dict[int, Decimal] = {}
-    # What the customer had been asked to pay when the grant came. It never pays that back.
+    # What the customer had been asked to pay, of the time that the grant covers, when the grant
+    # came. It never pays that back.
     floors: dict[int, Decimal] = {}
 
-    @property
-    def unpaid(self) -> Decimal:
-        return max(ZERO, minus(self.charge.after, total(self.drawn.values())))
+    def room(self, grant: int, funds: Mapping[int, Fund]) -> Decimal:
+        """How much more a grant could pay; negative if it has paid too much.
+
+        In any stretch of the period, the grants that are valid only inside it can together pay no
+        more than the stretch has earned. The tightest stretch around this grant's window decides.
+        """
+        charge, period = self.charge, self.charge.period
+        own = funds[grant].window(period)
+        paid = [(funds[key].window(period), amount) for key, amount in self.drawn.items()]
+        around = [own, period, *(window for window, _ in paid)]
+        return min(
+            minus(
+                minus(charge.earned_by(end), charge.earned_by(start)),
+                total(amount for one, amount in paid if start <= one.start and one.end <= end),
+            )
+            for start in {one.start for one in around if one.start <= own.start}
+            for end in {one.end for one in around if one.end >= own.end}
+        )
 
 
 class Purse(Struct, frozen=True):
@@ -73,6 +129,9 @@ class Purse(Struct, frozen=True):
 
     funds: tuple[Fund, ...]
     shares: tuple[Share, ...]
+    # Whether a credit goes back to a sold grant that has been revoked, to be refunded from there at
+    # the grant's own tax rate. Documents of format 0001 lack the field, and paid it out directly.
+    returns_to_revoked: bool = False
 
 
 class Draw(Struct, frozen=True):
@@ -89,30 +148,59 @@ def pay(purse: Purse, charges: Sequence[Charge]) -> Purse:
     """
     funds = {one.id: one for one in sorted(purse.funds, key=_soonest_to_expire)}
     shares = {one.charge.key: one for one in purse.shares}
-
-    def draw(share: Share, grant: int, amount: Decimal) -> Share:
-        funds[grant] = replace(funds[grant], drawn=total([funds[grant].drawn, amount]))
-        drawn = share.drawn | {grant: total([share.drawn.get(grant, ZERO), amount])}
-        return replace(share, drawn={key: one for key, one in drawn.items() if one})
+    had = {key: share.drawn for key, share in shares.items()}
 
     for charge in charges:
-        share = shares.get(charge.key) or Share(charge)
-        asked = replace(share, charge=replace(charge, after=charge.before)).unpaid
-        floors = {key: asked for key, one in funds.items() if one.covers(charge.period.start)}
-        share, credit = replace(share, charge=charge), minus(charge.before, charge.after)
-        for grant in reversed(funds):
-            if funds[grant].revoked and not funds[grant].free:
-                continue  # the customer has had the rest of their money back, and gets this too
-            if (back := min(credit, share.drawn.get(grant, ZERO))) > 0:
-                share, credit = draw(share, grant, minus(ZERO, back)), minus(credit, back)
-        floors = {key: min(one, share.unpaid) for key, one in (floors | share.floors).items()}
+        share = replace(shares.get(charge.key) or Share(charge), charge=charge.undone())
+        new = (key for key in funds if key not in share.floors and funds[key].covers(charge.period))
+        floors = {key: share.room(key, funds) for key in new} | share.floors
+        share = _give_back(purse, funds, replace(share, charge=charge))
+        floors |= {
+            key: max(ZERO, min(floors[key], share.room(key, funds)))
+            for key in funds
+            if floors.get(key)
+        }
         shares[charge.key] = replace(share, floors=floors)
+
     for key, share in sorted(shares.items()):
-        for grant in (one for one in funds if one in shares[key].floors):
-            if (amount := min(funds[grant].balance, minus(share.unpaid, share.floors[grant]))) > 0:
-                share = draw(share, grant, amount)
+        for grant in (one for one in funds if one in shares[key].floors and funds[one].balance > 0):
+            amount = min(funds[grant].balance, minus(share.room(grant, funds), share.floors[grant]))
+            if funds[grant].revoked and purse.returns_to_revoked:  # it pays for nothing new
+                gave_back = minus(had.get(key, {}).get(grant, ZERO), share.drawn.get(grant, ZERO))
+                amount = min(amount, gave_back)
+            if amount > 0:
+                share = _draw(funds, share, grant, amount)
         shares[key] = share
-    return Purse(tuple(funds.values()), tuple(shares.values()))
+    # A grant that was revoked stays so, whatever comes back to it.
+    left = (
+        replace(one, revoked=total([one.revoked, one.balance])) if one.revoked else one
+        for one in funds.values()
+    )
+    return replace(purse, funds=tuple(left), shares=tuple(shares.values()))
+
+
+def _draw(funds: dict[int, Fund], share: Share, grant: int, amount: Decimal) -> Share:
+    funds[grant] = replace(funds[grant], drawn=total([funds[grant].drawn, amount]))
+    drawn = share.drawn | {grant: total([share.drawn.get(grant, ZERO), amount])}
+    return replace(share, drawn={key: one for key, one in drawn.items() if one})
+
+
+def _give_back(purse: Purse, funds: dict[int, Fund], share: Share) -> Share:
+    """A credit, and then whatever a grant has paid for usage that is no longer in its time."""
+    paying = [
+        one.id
+        for one in reversed(funds.values())
+        if one.id in share.drawn and (purse.returns_to_revoked or one.free or not one.revoked)
+    ]
+    credit = minus(share.charge.before, share.charge.after)
+    for grant in paying:
+        if (back := min(credit, share.drawn[grant])) > 0:
+            share, credit = _draw(funds, share, grant, minus(ZERO, back)), minus(credit, back)
+    # The narrowest first: once it has given back its excess, a wider one may have none.
+    for grant in sorted(paying, key=lambda one: funds[one].window(share.charge.period).micros):
+        if (back := min(share.drawn.get(grant, ZERO), minus(ZERO, share.room(grant, funds)))) > 0:
+            share = _draw(funds, share, grant, minus(ZERO, back))
+    return share
 
 
 def _soonest_to_expire(fund: Fund) -> tuple[datetime, bool, int]:
@@ -144,4 +232,5 @@ def at_stake(before: Purse, after: Purse, charges: Sequence[Charge]) -> Purse:
     keys = {one.key for one in (*charges, *(draw.charge for draw in moved))}
     shares = tuple(one for one in before.shares if one.charge.key in keys)
     used = {one.fund.id for one in moved}.union(*(one.drawn for one in shares))
-    return Purse(tuple(one for one in before.funds if one.balance or one.id in used), shares)
+    funds = tuple(one for one in before.funds if one.balance or one.id in used)
+    return replace(before, funds=funds, shares=shares)
