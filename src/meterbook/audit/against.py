@@ -11,6 +11,7 @@ from msgspec import Struct
 from meterbook import codec
 from meterbook.billing import invoices
 from meterbook.billing.invoices import Document
+from meterbook.catalog.external_ids import Directory
 from meterbook.event import essence, request_identity
 from meterbook.formula import field_value
 from meterbook.instants import from_micros, rfc3339, to_micros
@@ -68,8 +69,12 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
             one
             for chunk in map(parcel.chunk, range(len(parcel)))
             for one in chunk.events.select([*_COLUMNS, "customer", "row", "by_content"]).to_pylist()
-            if one["customer"] == terms.customer and one["type"] in types
+            if one["type"] in types
         ]
+    with log.database.read() as tx:
+        directory = Directory(tx, names := {one["customer"] for one in theirs})
+    own = {name for name in names if terms.customer in directory.owners(name, None)}
+    theirs = [one for one in theirs if one["customer"] in own or one["customer"] == terms.customer]
     # Rows that match exactly go first, so that a row with no id cannot take another's partner.
     for event in sorted(theirs, key=lambda one: not ours.has_twin(one, wanted.fields)):
         if not seen.isdisjoint(_keys(event)):

@@ -1,19 +1,22 @@
 """What other systems call each customer."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, exists, select, update
 
 from meterbook.catalog import store
-from meterbook.catalog.account import Customer
+from meterbook.catalog.account import Account, Customer
 from meterbook.catalog.section import key_path
 from meterbook.errors import quoted
 from meterbook.storage import rows
-from meterbook.storage.schema import external_ids
+from meterbook.storage.schema import external_ids, streams
 
 _ANY_SYSTEM = ""  # for ids that are given as a list
-# Events arrive under these systems' ids, so each of them must name one customer.
+# These systems' calls are served, so each of their ids must name one customer.
 SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
+_ANY = select(external_ids.c.id).limit(1)
 _CURRENT = select(external_ids).where(external_ids.c.current)
 
 
@@ -23,17 +26,43 @@ def _claims(customer: Customer) -> set[tuple[str, str]]:
     return {(one, _ANY_SYSTEM) for one in ids}
 
 
-def problems(tx: Connection, changed: Sequence[Customer]) -> Iterator[str]:
-    names = {one.id for one in changed}
-    wanted = {name for one in changed for name, _ in _claims(one)}
-    stored = rows.among(tx, _CURRENT, external_ids.c.id, wanted)
-    owners = {(row.id, row.system): row.customer for row in stored if row.customer not in names}
-    for one in changed:
-        for claim in sorted(_claims(one)):
-            owner = owners.setdefault(claim, one.id)
-            if owner != one.id and claim[1] in (*SENDERS, _ANY_SYSTEM):
-                path = key_path("customers", one.id)
-                yield f"{path}.external_ids: {quoted(claim[0])} already stands for {owner}"
+def problems(
+    tx: Connection, stored: Mapping[str, Account], edited: Mapping[str, Account]
+) -> Iterator[str]:
+    """Only what an edit adds is looked at, so that a clash in stored books stops no other edit."""
+    had = {name: _claims(stored[name].customer) if name in stored else set() for name in edited}
+    has = {name: _claims(account.customer) for name, account in edited.items()}
+    new = {name for name in edited if name not in stored or not has_own_terms(stored[name])}
+    wanted = {one for name in edited for one, _ in has[name] - had[name]}
+    found = rows.among(tx, _CURRENT, external_ids.c.id, wanted | new)
+    claims = {(row.id, row.system, row.customer) for row in found if row.customer not in edited}
+    claims |= {(*claim, name) for name, its in has.items() for claim in its}
+    accounts = store.load_accounts(tx, wanted) | dict(edited)
+    by_id = defaultdict(list)
+    for one, system, owner in sorted(claims):
+        by_id[one].append((system, owner))
+    for name, account in edited.items():
+        path = key_path("customers", name)
+        for one, system in sorted(has[name] - had[name]):
+            rivals = [owner for its, owner in by_id[one] if its == system and owner != name]
+            if one != name and one in accounts and has_own_terms(accounts[one]):
+                yield f"{path}.external_ids: {quoted(one)} is another customer's own id"
+            elif rivals and system in (*SENDERS, _ANY_SYSTEM):
+                yield f"{path}.external_ids: {quoted(one)} already stands for {rivals[0]}"
+        # Where the edit also adds the link, it has been reported from that side.
+        owners = [
+            owner
+            for system, owner in by_id[name]
+            if owner != name and (owner not in edited or (name, system) in had[owner])
+        ]
+        if owners and name in new and has_own_terms(account):
+            yield f"{path}: {quoted(name)} is an external id of {owners[0]}"
+
+
+def has_own_terms(account: Account) -> bool:
+    """False for a name that only events gave, and that only the default subscription serves."""
+    by_default = account.subscriptions and all(one.default_start for one in account.subscriptions)
+    return not by_default or account.customer != Customer(account.customer.id)
 
 
 def save(tx: Connection, changed: Sequence[Customer]) -> None:
@@ -49,26 +78,51 @@ def save(tx: Connection, changed: Sequence[Customer]) -> None:
     rows.put(tx, external_ids, claimed)
 
 
-def customers_called(tx: Connection, system: str, names: Collection[str]) -> dict[str, str]:
-    """The customer that each name stands for, where it is not simply their own id."""
-    query = _CURRENT.where(external_ids.c.system.in_([system, _ANY_SYSTEM]))
-    found = list(rows.among(tx, query, external_ids.c.id, names))
-    listed = {row.id: row.customer for row in found if row.system == _ANY_SYSTEM}
-    own = store.revisions(tx, listed)
-    named = {row.id: row.customer for row in found if row.system == system}
-    return {name: customer for name, customer in listed.items() if name not in own} | named
+class Directory:
+    """Whose events are whose, for some names that events give."""
 
+    def __init__(self, tx: Connection, names: Collection[str]) -> None:
+        self._links: dict[str, list[Any]] = defaultdict(list)
+        self._aliases: dict[str, set[str]] = defaultdict(set)
+        self._customers: set[str] = set()
+        columns = external_ids.c
+        if not tx.execute(_ANY).first():  # the usual case, on the path of every event
+            return
+        for row in rows.among(tx, select(external_ids), columns.id, names):
+            self._links[row.id].append(row)
+        owners = {*names, *(row.customer for its in self._links.values() for row in its)}
+        with_events = _CURRENT.where(exists().where(streams.c.customer == columns.id))
+        used = list(rows.among(tx, with_events, columns.customer, owners))
+        accounts = store.load_accounts(tx, {*self._links, *(row.id for row in used)}).items()
+        self._customers = {name for name, account in accounts if has_own_terms(account)}
+        for row in used:
+            if row.id not in self._customers:
+                self._aliases[row.customer].add(row.id)
 
-def once_called(tx: Connection, system: str, names: Collection[str]) -> list[tuple[str, str]]:
-    """Each name, with a customer that it no longer stands for."""
-    columns = external_ids.c
-    query = select(external_ids).where(columns.system.in_([system, _ANY_SYSTEM]), ~columns.current)
-    return [(row.id, row.customer) for row in rows.among(tx, query, columns.id, names)]
+    def __bool__(self) -> bool:
+        return bool(self._links or self._aliases)
+
+    def owners(self, name: str, vendor: str | None) -> list[str]:
+        """The customers whom a name could mean. On a vendor's route, that vendor's id decides."""
+        links = [row for row in self._links.get(name, ()) if row.current]
+        if by_vendor := [row.customer for row in links if row.system == vendor]:
+            return by_vendor
+        own = {name} if not links or name in self._customers else set()
+        return sorted(own.union(row.customer for row in links))
+
+    def earlier_owners(self, name: str, owner: str) -> list[str]:
+        """The other names that an event of this owner may have been stored under, before a link."""
+        former = {row.customer for row in self._links.get(name, ()) if not row.current}
+        return sorted({name, *former, *self._aliases.get(owner, ())} - {owner})
 
 
 def out_of_step(tx: Connection) -> list[str]:
     """The ids that do not stand for the customers who have them."""
-    listed = {(row.id, row.system, row.customer) for row in tx.execute(_CURRENT)}
+    stored = {(row.id, row.system, row.customer) for row in tx.execute(_CURRENT)}
     customers = store.page_of_customers(tx, "", None)
     claimed = {(*claim, one.id) for one in customers for claim in _claims(one)}
-    return [f"the external id {name} of {owner}" for name, _, owner in sorted(listed ^ claimed)]
+    return [f"the external id {name} of {owner}" for name, _, owner in sorted(stored ^ claimed)]
+
+
+def listed(tx: Connection) -> set[str]:
+    return {row.id for row in tx.execute(_CURRENT)}

@@ -1,7 +1,7 @@
 """Takes a batch of lines into the archive: two Flink jobs, and then one transaction."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, Protocol, get_args
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from sqlalchemy import Connection, func, select
 
+from meterbook.catalog.external_ids import Directory
 from meterbook.errors import Refused, Unavailable
 from meterbook.event import FURTHEST_AHEAD, Chunk, request_identity
 from meterbook.flink.script import Script, check_whole, workplace
@@ -21,6 +22,7 @@ from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.validation import Validator
 from meterbook.log import sources
 from meterbook.log.archive import Archive, Kind, Part
+from meterbook.log.attribution import attribute
 from meterbook.log.chain import Log
 from meterbook.log.manifests import Findings, add_batch
 from meterbook.storage.folders import Folder
@@ -39,7 +41,8 @@ class Lines(Protocol):
         """In the batch's transaction."""
 
 
-def archive(log: Log, lines: Lines) -> Consumed:
+def archive(log: Log, lines: Lines, linked: Collection[str] = ()) -> Consumed:
+    """Lines that name `linked` customers go through one process, which knows whose they are."""
     with log.database.read() as tx:
         before = Archive.of(tx)
         keys = [dict(row) for row in tx.execute(select(shared_keys)).mappings()]
@@ -55,11 +58,11 @@ def archive(log: Log, lines: Lines) -> Consumed:
             sorting = Script("sort lines", work / "sort")
             if not (parts := lines.copy(sorting, before.folder("raw", batch))):
                 return Consumed()
-            plain_lines.sort(sorting, before.rule.types, started + FURTHEST_AHEAD)
+            plain_lines.sort(sorting, before.rule.types, started + FURTHEST_AHEAD, linked)
             sorting.lines_into("plain", work / "candidates", "SELECT * FROM plain_lines")
             sorting.lines_into("odd", work / "odd", "SELECT * FROM odd_lines")
             sorting.run()
-            others = _validate_odd_lines(work, before.rule.types, started)
+            others = _validate_odd_lines(log, work, before.rule.types, started)
 
             judging, believed = (
                 Script("find repeats", work / "judge"),
@@ -86,6 +89,10 @@ def archive(log: Log, lines: Lines) -> Consumed:
                 others,
                 *([*judging.rows(one)] for one in ("outcomes", "doubtful", "copies", "hours")),
             )
+        if not linked and (
+            found := _linked_among(log, {one["customer"] for one in findings.hours})
+        ):
+            return archive(log, lines, found)
         files = {kind: before.folder(kind, batch).sealed() for kind in ("raw", "events")}
         with log.database.write() as tx:
             now = Archive.of(tx)
@@ -106,7 +113,17 @@ def archive(log: Log, lines: Lines) -> Consumed:
     return tally
 
 
-def _validate_odd_lines(work: Folder, types: Sequence[str], now: int) -> list[Chunk]:
+def _linked_among(log: Log, names: Collection[str]) -> set[str]:
+    with log.database.read() as tx:
+        directory = Directory(tx, names)
+    return {
+        name
+        for name in names
+        if directory.owners(name, None) != [name] or directory.earlier_owners(name, name)
+    }
+
+
+def _validate_odd_lines(log: Log, work: Folder, types: Sequence[str], now: int) -> list[Chunk]:
     """Flink's events join the candidates. Gives the rejects, and the events of other types."""
     others, lines = [], (work / "odd").lines()
     validator = Validator(FileOptions(), Wanted(), now, live=True)
@@ -117,7 +134,12 @@ def _validate_odd_lines(work: Folder, types: Sequence[str], now: int) -> list[Ch
                 for n, form, text in some
             )
             theirs = pc.is_in(chunk.events["type"], pa.array(types))
-            file.write("".join(map(_line, chunk.events.filter(theirs).to_pylist())).encode())
+            with log.database.read() as tx:
+                whose = attribute([tx], chunk.events)
+            # What could be several customers' goes with the others, to be rejected among them.
+            clear = pa.array([at not in whose.ambiguous for at in range(len(theirs))], pa.bool_())
+            theirs = pc.and_(theirs, clear)
+            file.write("".join(map(_line, whose.batch.filter(theirs).to_pylist())).encode())
             others.append(Chunk(chunk.events.filter(pc.invert(theirs)), chunk.rejects))
     return others
 

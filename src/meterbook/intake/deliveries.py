@@ -18,7 +18,6 @@ from meterbook.access.keys import Key
 from meterbook.errors import Refused, Unauthorized
 from meterbook.event import Chunk, with_column
 from meterbook.instants import from_micros, to_micros
-from meterbook.intake import renaming
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.reading import of_records
@@ -26,6 +25,7 @@ from meterbook.intake.shapes import Record
 from meterbook.intake.validation import Validator
 from meterbook.log import imports, set_aside, sources, staging
 from meterbook.log.append import Appended, append, arrived
+from meterbook.log.attribution import VENDOR
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.outcomes import Mode
@@ -120,8 +120,8 @@ class _Batch:
             if (which := (key.id, sender.backfill)) not in records:
                 records[which] = imports.of_hour(tx, key.name, key.source, sender.backfill, now)
             events, own_rows = self._take(tx, places, records[which], now)
-            if sender.vendor:
-                events = renaming.to_own_ids(tx, events, sender.vendor)
+            vendor = pa.repeat(pa.scalar(sender.vendor, pa.string()), events.num_rows)
+            events = events.append_column(VENDOR, vendor)
             if sender.backfill:
                 staging.stage(tx, sender.backfill, events, now)
                 continue

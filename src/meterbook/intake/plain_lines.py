@@ -3,6 +3,8 @@
 Anything else, right or wrong, is left to `Validator`, so that there is only one set of rules.
 """
 
+from collections.abc import Collection
+
 from meterbook import names
 from meterbook.flink.script import TAB, Script, joined, matches, once
 from meterbook.instants import EARLIEST, to_micros
@@ -48,8 +50,11 @@ NUMBER, MESSAGE = (
 )
 
 
-def sort(script: Script, types: tuple[str, ...], latest: int) -> None:
-    """From the view `raw_lines`, make `plain_lines` in the archive's form, and `odd_lines`."""
+def sort(script: Script, types: tuple[str, ...], latest: int, linked: Collection[str]) -> None:
+    """From the view `raw_lines`, make `plain_lines` in the archive's form, and `odd_lines`.
+
+    A line is odd if its customer's name is `linked` to another.
+    """
     is_plain = f"CHAR_LENGTH(line) < {_LONGEST} AND " + matches("line", rf"[0-9]+\tt\t{_EVENT}")
     script.view(
         "messages",
@@ -72,6 +77,7 @@ def sort(script: Script, types: tuple[str, ...], latest: int) -> None:
     script.view("timed", f"SELECT * FROM {once('said', occurred_at=_micros('said_occurred_at'))}")
     sound = f"""COALESCE(said_customer IS NOT NULL
         AND COALESCE(said_id, said_request_id) IS NOT NULL
+        AND said_customer NOT IN ({", ".join(map(literal, ["", *sorted(linked)]))})
         AND said_type IN ({", ".join(map(literal, types))})
         AND occurred_at BETWEEN {to_micros(EARLIEST)} AND {latest}, FALSE)"""
     script.view("odd_lines", f"SELECT line FROM timed WHERE NOT {sound}")

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 from meterbook import codec
-from meterbook.catalog import store
+from meterbook.catalog import external_ids, store
 from meterbook.catalog.model import Catalog
 from meterbook.errors import nearest, quoted
 from meterbook.formula import field_path
@@ -19,7 +19,7 @@ _MOST_SEARCHES = 50  # each goes through every known name
 def slips(log: Log, parcels: Sequence[Parcel]) -> list[str]:
     with log.database.read() as tx:
         catalog, known = store.current_catalog(tx), store.revisions(tx).keys()
-    customers = {name for one in parcels for name in one.customers}
+        customers = {name for one in parcels for name in one.customers} - external_ids.listed(tx)
     samples = {kind: data for one in parcels for kind, data in one.samples.items()}
     found = (
         _types(catalog, samples),

@@ -7,6 +7,7 @@ from datetime import datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook import codec
@@ -14,6 +15,7 @@ from meterbook.event import ARRIVAL, INCOMING, STORED, Reject
 from meterbook.instants import from_micros
 from meterbook.log import chain, keys, segments, set_aside
 from meterbook.log.archive import Archive, Key
+from meterbook.log.attribution import attribute
 from meterbook.log.outcomes import Claim, Counts, Delivered, Judge, Mode
 from meterbook.log.versions import Versions
 from meterbook.storage import key_index, rows
@@ -53,7 +55,10 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     last = chain.head_of(tx)
     # A repeat leaves a gap in the seqs. They only have to grow.
     seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
-    batch = keys.with_full_keys(batch, logs).append_column("seq", seqs)
+    whose = attribute(logs, batch, mode.correction)
+    mode = replace(mode, carried=whose.by_any_name(mode.carried))
+    batch = keys.with_full_keys(whose.batch, logs).append_column("seq", seqs)
+    unowned = {last.seq + 1 + at: reason for at, reason in whose.ambiguous.items()}
 
     offered = _offered_claims(batch)
     known = {
@@ -64,7 +69,11 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     if types := (last if len(logs) == 1 else chain.head_of(logs[-1])).flink.types:
         theirs = batch["seq"].filter(pc.is_in(batch["type"], pa.array(types)))
         doubtful = pc.unique(pa.chunked_array([doubtful, *theirs.chunks]))
+    if unowned:
+        doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
     events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
+    judge.rejected += ((one, unowned[one.seq]) for one in events if one.seq in unowned)
+    events = [one for one in events if one.seq not in unowned]
     if any(one.type in types for one in events):
         _decide_beside_flink(logs, judge, known, events, mode)
     else:

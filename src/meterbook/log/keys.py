@@ -1,6 +1,7 @@
 """An event's full keys: its id's bytes, then a number for its customer and type."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -85,18 +86,26 @@ def origins_of(tx: Connection, event_id: str) -> dict[tuple[str, str], int]:
     return {(row.customer, row.type): seqs[row.id] for row in found}
 
 
-def already_claimed(tx: Connection, batch: pa.Table, customers: Sequence[str | None]) -> set[int]:
-    """The places of the events whose ids the log has, under these customers."""
-    known = rows.among(tx, select(streams), streams.c.customer, set(customers) - {None})
+def claimed_under(
+    logs: Sequence[Connection], batch: pa.Table, customers: Mapping[int, str]
+) -> dict[int, int]:
+    """For the events at some places, each under a customer: the seqs of those that the log has."""
+    named = set(customers.values())
+    known = (
+        row for tx in logs for row in rows.among(tx, select(streams), streams.c.customer, named)
+    )
     suffixes = {(row.customer, row.type): _suffix(row.id) for row in known}
-    pairs = zip(customers, batch["type"].to_pylist(), strict=True)
-    full = {
-        at: key + suffixes[pair]
-        for at, (key, pair) in enumerate(zip(batch["key"].to_pylist(), pairs, strict=True))
-        if pair in suffixes
-    }
-    claimed = {key for key, _, _ in key_index.find(tx, pa.array(full.values(), pa.binary()))}
-    return {at for at, key in full.items() if key in claimed}
+    chosen = batch.select(["type", "key", "request_key"]).take(
+        pa.array(list(customers), pa.int64())
+    )
+    places = defaultdict(list)
+    for (at, customer), event in zip(customers.items(), chosen.to_pylist(), strict=True):
+        if suffix := suffixes.get((customer, event["type"])):
+            for key in filter(None, [event["key"], event["request_key"]]):
+                places[key + suffix].append(at)
+    wanted = pa.array(sorted(places), pa.binary())
+    found = (claim for tx in logs for claim in key_index.find(tx, wanted))
+    return {at: seq for key, seq, _ in found for at in places[key]}
 
 
 def _suffix(stream: int) -> bytes:

@@ -71,7 +71,7 @@ def first_events(tx: Connection, name: str, count: int) -> pa.Table | None:
         found.append(batch)
         if sum(map(len, found)) >= count:
             break
-    return pa.concat_tables(found)[:count] if found else None
+    return pa.concat_tables(found, promote_options="default")[:count] if found else None
 
 
 def end(tx: Connection, name: str, state: State) -> None:
