@@ -94,7 +94,9 @@ class Keys:
             if listed(tx, api_keys.c.name == name):
                 raise Refused(f"the name {quoted(name)} is taken; the history knows a key by it")
             key = Key(rows.next_id(tx, api_keys), name, scope, source, self._log.now())
-            rows.add(tx, api_keys, [{**asdict(key), "hash": hashed(secret)}])
+            rows.add(
+                tx, api_keys, [{**asdict(key), "hash": hashed(secret), "awaited": bool(source)}]
+            )
             summary = f"created the {scope} key {name}"
             self._log.decide(tx, "key.create", summary, key=name, scope=scope, source=source)
         return NewKey(secret, name, scope, source)

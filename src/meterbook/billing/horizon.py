@@ -42,6 +42,7 @@ class Horizon(Struct, frozen=True):
     reason: str | None = None
     scheduled: bool = False
     restored: bool = False  # from a backup, and no person has closed since
+    ended_by: datetime = FOREVER  # later periods wait for a source's first delivery
 
     @classmethod
     def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
@@ -51,8 +52,16 @@ class Horizon(Struct, frozen=True):
         if request.through is None:
             if request.force:
                 raise Refused("--force needs --through TIME, to say how far to close")
+            if request.reason:
+                raise Refused("--reason goes with --through: the watermark needs none")
             watermark = positions.watermark and min(positions.watermark, now)
-            return cls("watermark", watermark, begun_by, scheduled=request.scheduled)
+            return cls(
+                "watermark",
+                watermark,
+                begun_by,
+                scheduled=request.scheduled,
+                ended_by=positions.awaited_from,
+            )
         through = instant_of(request.through)
         reason = names.reason(request.reason) if request.force or request.reason else None
         behind = positions.behind(through)
@@ -78,4 +87,5 @@ class Horizon(Struct, frozen=True):
 
     def allows(self, period: Span, grace: timedelta) -> bool:
         wait = grace if self.closed_by == "watermark" else timedelta()
-        return bool(self.time and period.end + wait <= self.time and period.start <= self.begun_by)
+        reached = self.time and period.end + wait <= self.time
+        return bool(reached and period.start <= self.begun_by and period.end <= self.ended_by)

@@ -50,7 +50,7 @@ class Snapshot(Struct, frozen=True):
                 store.catalog_version(tx),
                 store.current_catalog(tx),
                 store.load_accounts(tx, customers),
-                sources.positions_of(sources.load(tx), now),
+                sources.positions(tx, now),
             )
 
     @classmethod

@@ -1,7 +1,9 @@
 """Sources, their positions, and the watermark."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,7 +15,7 @@ from meterbook import codec, names
 from meterbook.catalog.model import Position, SourceRule
 from meterbook.catalog.section import key_path
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
-from meterbook.instants import MICROSECOND, MINUTE, When, instant_of, rfc3339, to_micros
+from meterbook.instants import FOREVER, MICROSECOND, MINUTE, When, instant_of, rfc3339, to_micros
 from meterbook.log import producers
 from meterbook.log.chain import Log
 from meterbook.log.producers import Producer
@@ -128,15 +130,27 @@ class SourcePosition(Struct, frozen=True):
     heard_at: datetime
     offset: int | None = None  # of a partition: the next to read
     advice: str | None = None
+    # While it has a key and has delivered nothing: periods that end after this wait for it.
+    awaited_from: datetime | None = None
 
 
 class Positions(Struct, frozen=True):
     watermark: datetime | None
     sources: tuple[SourcePosition, ...]
 
-    def behind(self, time: datetime) -> list[str]:
-        active = (one for one in self.sources if one.active)
-        return [one.name for one in active if one.position is None or one.position < time]
+    @property
+    def awaited_from(self) -> datetime:
+        """No period that ends after this can close, since a source has yet to begin."""
+        return min(filter(None, (one.awaited_from for one in self.sources)), default=FOREVER)
+
+    def behind(self, time: datetime, period_end: datetime | None = None) -> list[str]:
+        """The sources that hold back a period which closes at `time`."""
+        return [
+            one.name
+            for one in self.sources
+            if (one.active and (one.position is None or one.position < time))
+            or (one.awaited_from and one.awaited_from < (period_end or time))
+        ]
 
 
 def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
@@ -150,6 +164,37 @@ def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
     )
     active = [one.position for one in listed if one.active]
     return Positions(None if None in active else min(filter(None, active), default=None), listed)
+
+
+def positions(tx: Connection, now: datetime) -> Positions:
+    """With the sources that have a key, and have yet to deliver."""
+    known, silent = load(tx), {}
+    for name, key in _awaited_keys(tx).items():
+        source = known.setdefault(name, Source(name, key.created_at))
+        if not (source.active or source.retired or source.rule.position == "ignored"):
+            silent[name] = key
+
+    def awaited(one: SourcePosition) -> SourcePosition:
+        if (key := silent.get(one.name)) is None:
+            return one
+        advice = (
+            f"{one.name} has the key {key.name}, and has delivered nothing yet. Send an event or a"
+            f" heartbeat with it; or, if it is not in use, `meterbook keys revoke"
+            f" {shlex.quote(key.name)}` or `meterbook sources retire {shlex.quote(one.name)}`"
+        )
+        return replace(one, awaited_from=key.created_at, advice=advice)
+
+    found = positions_of(known, now)
+    return replace(found, sources=tuple(map(awaited, found.sources)))
+
+
+def _awaited_keys(tx: Connection) -> dict[str, Any]:
+    """The oldest key of each source that has one."""
+    keys = schema.api_keys.c
+    query = select(keys.source, keys.name, keys.created_at).where(
+        keys.awaited, keys.revoked_at.is_(None)
+    )
+    return {row.source: row for row in tx.execute(query.order_by(keys.created_at.desc()))}
 
 
 def reaches(events: pa.Table) -> pa.ChunkedArray:
@@ -193,8 +238,8 @@ def named(tx: Connection, name: str, now: datetime) -> Source:
 def _allowed(tx: Connection, source: Source, now: datetime, reach: datetime) -> datetime | None:
     """As far towards `reach` as all the source's producers have come."""
     awaited = producers.awaited(tx, source.name) if source.shared else []
-    positions = [one.position(now, source.rule.idle_after) for one in awaited]
-    return None if None in positions else min([reach, *filter(None, positions)])
+    reached = [one.position(now, source.rule.idle_after) for one in awaited]
+    return None if None in reached else min([reach, *filter(None, reached)])
 
 
 def _vouched(tx: Connection, name: str, now: datetime, reach: datetime) -> None:
@@ -213,7 +258,7 @@ def past_heartbeats(tx: Connection) -> list[tuple[int, str, int]]:
 
 def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> None:
     """Bring the sources in line with a new catalog."""
-    known = load(tx)
+    known, keyed = load(tx), _awaited_keys(tx)
     topics = {one.partition.topic for one in known.values() if one.partition}
     for name in {*known, *rules}:
         source = known.get(name, Source(name, now))
@@ -222,7 +267,8 @@ def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> N
         if rule != source.rule and (source.reached or name in rules):
             source = replace(source, reached=source.position(now))
         source = replace(source, rule=rule, declared=name in rules, partitioned=name in topics)
-        if source.declared or source.shared or source.reached or source.partition:
+        in_use = source.declared or source.shared or source.reached or source.partition
+        if in_use or (source.retired and name in keyed):
             save(tx, [source])
         else:
             tx.execute(delete(sources).where(sources.c.name == name))
@@ -234,7 +280,7 @@ class Sources:
 
     def list(self) -> Positions:
         with self._log.database.read() as tx:
-            return positions_of(load(tx), self._log.now())
+            return positions(tx, self._log.now())
 
     def producers(self, name: str | None = None) -> Sequence[Producer]:
         """Those that are running, or of whose events some are missing."""
@@ -267,7 +313,7 @@ class Sources:
         """Stop waiting for a source, or for one of its producers, until it is heard from again."""
         why, now = reason and names.reason(reason), self._log.now()
         with self._log.database.write() as tx:
-            known = load(tx)
+            known = {one: Source(one, now) for one in _awaited_keys(tx)} | load(tx)
             if name not in known:
                 raise NotFound(f"there is no source {quoted(name)}{did_you_mean(name, known)}")
             if producer is not None:

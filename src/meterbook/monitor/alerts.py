@@ -121,17 +121,17 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
 def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
     overdue = snapshot.now - _STALLED_AFTER
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue)
-    watermark = snapshot.positions.watermark
+    positions = snapshot.positions
     waiting = [
         terms
         for account in accounts.values()
         for one in account.subscriptions
         for terms in open_periods(snapshot.catalog, account.customer, one, overdue)
-        if terms.closes_at <= overdue and not (watermark and terms.closes_at <= watermark)
+        if terms.closes_at <= overdue and positions.behind(terms.closes_at, terms.period.end)
     ]
     if waiting:
         first = min(waiting, key=lambda terms: terms.closes_at)
-        for name in snapshot.positions.behind(first.closes_at):
+        for name in positions.behind(first.closes_at, first.period.end):
             with snapshot.view.database.read() as tx:
                 running = producers.running(tx, name)
             behind = [one.id for one in running if (one.reached or EPOCH) < first.closes_at]

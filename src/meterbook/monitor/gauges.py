@@ -39,7 +39,7 @@ def read(log: Log) -> Gauges:
         unbilled, outlook = figures.UNBILLED.stored(tx), figures.OUTLOOK.stored(tx)
         found = Gauges(
             now,
-            sources.positions_of(sources.load(tx), now),
+            sources.positions(tx, now),
             len(opened),
             len(outlook.value.blocked) if outlook else 0,
             list(rota.load(tx).values()),
