@@ -13,7 +13,7 @@ from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page
 from meterbook.billing.customers import Details
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.retries import Once
-from meterbook.billing.subscriptions import Listed
+from meterbook.billing.subscriptions import Later, Listed
 from meterbook.catalog.account import Customer
 from meterbook.log.known import check_known
 
@@ -68,12 +68,13 @@ class OneSubscription(Edit, kw_only=True):
 
 
 class Ending(OneSubscription, kw_only=True):
-    at: str | None = None
+    at: str | None = None  # a time, or "period-end"
 
 
 class SubscriptionChange(Ending, kw_only=True):
     plan: str | None = None
     discount: str | None = None
+    later: Later | None = None  # required where later changes are scheduled
 
 
 class CatalogText(Struct, frozen=True):
@@ -85,7 +86,7 @@ class NewCatalog(Edit, kw_only=True):
     overwrite: bool = False
 
 
-class EditedCustomer(Edited, frozen=True):
+class EditedCustomer(Edited, frozen=True, kw_only=True):
     """What changed, and the customer as they now are."""
 
     customer: Customer | None
@@ -185,6 +186,7 @@ def change_subscription(
         manner_of(request, data, key),
         at=data.at,
         discount=data.discount,
+        later=data.later,
         subscription=data.subscription,
     )
     return _edited(request, data.customer, result)

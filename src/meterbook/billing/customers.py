@@ -3,7 +3,7 @@
 Each edit is written as the catalog would write it, so that both are read by the same rules.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, TypedDict, Unpack
 
@@ -16,9 +16,7 @@ from meterbook.catalog import store
 from meterbook.catalog.account import Account, Customer
 from meterbook.catalog.customers import customer_table, read_listing, read_subscription
 from meterbook.catalog.section import Section, key_path
-from meterbook.catalog.terms import calendar_of
-from meterbook.display import some
-from meterbook.errors import InvalidTerms, Refused, RetroactiveEdit
+from meterbook.errors import InvalidTerms, Refused
 from meterbook.intake import customer_rows
 from meterbook.intake.files import FilePath
 from meterbook.intake.options import FileOptions
@@ -130,28 +128,9 @@ class Customers:
                     accounts[row.customer] = subscribed(accounts[row.customer], section, snapshot)
             if problems:
                 raise InvalidTerms(problems)
-            if not manner.retroactive:
-                _refuse_history(snapshot, accounts.values())
             return list(accounts.values())
 
         return edit(self._log, "customer.import", {row.customer for row in rows}, propose, manner)
-
-
-def _refuse_history(snapshot: Snapshot, accounts: Iterable[Account]) -> None:
-    """Customers in a table mostly come from another biller, which has billed their past."""
-    past = [
-        account.customer.id
-        for account in accounts
-        for one in account.subscriptions
-        if not (one.id or one.bill_from)
-        and calendar_of(snapshot.catalog, account.customer, one).period_at(one.start).end
-        <= snapshot.now
-    ]
-    if past:
-        raise RetroactiveEdit(
-            f"this would invoice periods that have ended, for {some(past)}. Give each a bill_from,"
-            " the start of the first period to invoice; or confirm it with --retroactive"
-        )
 
 
 def _with_details(account: Account, details: Mapping[str, object]) -> Account:
@@ -184,4 +163,6 @@ def subscribed(account: Account, section: Section, snapshot: Snapshot) -> Accoun
             keys = [key for key in ("end", "align", "discount", "bill_from") if key in section]
             held[place] = replace(old, **{key: getattr(new, key) for key in keys})
             return replace(account, subscriptions=tuple(held))
+    if new.end == new.start:
+        section.complain("end", "must be after start")
     return replace(account, subscriptions=(*held, new))

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Customer, Subscription
 from meterbook.catalog.model import Catalog, DefaultSubscription
-from meterbook.catalog.terms import calendar_of, slices_of
-from meterbook.instants import FOREVER, in_zone
+from meterbook.catalog.terms import Terms, calendar_of, open_periods, slices_of
+from meterbook.instants import FOREVER, MICROSECOND, in_zone
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
@@ -65,8 +65,22 @@ def with_defaults(
     return served
 
 
+def begun_periods(snapshot: Snapshot, only: Collection[str] | None) -> list[tuple[int, Terms]]:
+    """Each period that has begun and not closed, with its subscription's id."""
+    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
+    return [
+        (one.id or 0, terms)
+        for _, account in sorted(accounts.items())
+        for one in account.subscriptions
+        for terms in open_periods(
+            snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
+        )
+    ]
+
+
 def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, Account]:
     """The edited accounts, with a default subscription ended where the customer's own begins."""
+    edited = {name: _without_empty(account) for name, account in edited.items()}
     taking_over = {name for name, account in edited.items() if _own_start(account)}
     served = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, taking_over)
 
@@ -86,10 +100,15 @@ def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, A
             else one
             for one in (*account.subscriptions, *unstored)
         ]
-        # One that never ran has nothing to bill.
-        return replace(account, subscriptions=tuple(one for one in held if one.end != one.start))
+        return _without_empty(replace(account, subscriptions=tuple(held)))
 
     return {name: revised(name, account) for name, account in edited.items()}
+
+
+def _without_empty(account: Account) -> Account:
+    """A subscription that ends as it starts never ran, and is taken away."""
+    running = tuple(one for one in account.subscriptions if one.end != one.start)
+    return replace(account, subscriptions=running)
 
 
 def _own_start(account: Account) -> datetime | None:

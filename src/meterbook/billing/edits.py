@@ -9,8 +9,9 @@ from sqlalchemy import Connection
 
 from meterbook import codec, names
 from meterbook.billing import numbering, retries
+from meterbook.billing.backdating import refuse_backdating
 from meterbook.billing.defaults import giving_way
-from meterbook.billing.elapsed import Repricing, repricings
+from meterbook.billing.elapsed import Repricing, repricings, served
 from meterbook.billing.retries import Once
 from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
 from meterbook.catalog import export, external_ids, store, undoing
@@ -20,11 +21,14 @@ from meterbook.catalog.export import Change
 from meterbook.catalog.listing import as_listed
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import CatalogFile
+from meterbook.catalog.schedule import Scheduled, scheduled
 from meterbook.catalog.section import key_path
 from meterbook.errors import InvalidTerms, Refused, RetroactiveEdit
 from meterbook.log import chain, sources
 from meterbook.log.chain import Log
 from meterbook.metering import flink_rules
+from meterbook.storage import rows
+from meterbook.storage.schema import documents
 
 _MOST_SHOWN = 10
 
@@ -43,6 +47,7 @@ class Edited(Struct, frozen=True):
     version: int  # of the catalog, after the edit
     changes: Sequence[Change]
     retroactive: Sequence[Repricing]
+    scheduled: Sequence[Scheduled] = ()  # after an edit of subscriptions: all that is still to come
 
 
 def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
@@ -90,8 +95,8 @@ def edit(
             old_tables = store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
             problems += flink_rules.problems(tx, catalog) if file else ()
-            details = [one.customer for one in edited.values()]
-            problems += external_ids.problems(tx, details)
+            problems += external_ids.problems(tx, stored, edited)
+            has_documents = rows.next_id(tx, documents) > 1
             undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
         _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
         _refuse_to_undo(undone)
@@ -100,29 +105,38 @@ def edit(
             export.with_customers(old_tables, (stored[name] for name in edited if name in stored)),
             export.with_customers(new_tables, edited.values()),
         )
+        shown = proposed.values() if kind.startswith("subscription.") else ()
+        to_come = [one for it in shown for one in scheduled(catalog, it, snapshot.now)]
         if not changes and not edited:
-            result = Edited(snapshot.version, [], [])
+            result = Edited(snapshot.version, [], [], to_come)
             if once and not manner.dry_run:
                 with log.database.write() as tx:
                     remember(tx, result)
             return result
-        repriced = repricings(snapshot, catalog, edited)
+        old, new = served(snapshot, catalog, edited)
+        repriced = repricings(snapshot, catalog, edited, old, new)
         if repriced and not manner.retroactive:
             raise _refusal(repriced)
-        result = Edited(snapshot.version + bool(file and not manner.dry_run), changes, repriced)
+        # Until they have a document, books are being set up, and a catalog may begin anywhere.
+        if not manner.retroactive and (has_documents or not file):
+            refuse_backdating(catalog, old, new, snapshot.now)
+        version = snapshot.version + bool(file and not manner.dry_run)
+        result = Edited(version, changes, repriced, to_come)
         if manner.dry_run:
             return result
         with log.database.write() as tx:
             snapshot.check(tx, {*store.revisions(tx), *edited} if file else set(edited))
-            if any(external_ids.problems(tx, details)):
+            if any(external_ids.problems(tx, stored, edited)):
                 raise Overtaken
-            external_ids.save(tx, details)
+            external_ids.save(tx, [one.customer for one in edited.values()])
             remember(tx, result)
             summary = _summary(result, file is not None)
             seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)
             if file:
                 store.add_catalog(tx, catalog, new_tables, seq)
-                if any(flink_rules.problems(tx, catalog)):
+                if any(
+                    [*flink_rules.problems(tx, catalog), *numbering.problems(tx, catalog.numbering)]
+                ):
                     raise Overtaken
                 undoing.remember(tx, proposed.values())
                 chain.give_to_flink(tx, catalog.flink)

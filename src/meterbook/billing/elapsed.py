@@ -32,16 +32,29 @@ class Repricing(Struct, frozen=True):
         return f"{where}: {self.before} would become {self.after}, for {self.charge}"
 
 
-def repricings(
+def served(
     snapshot: Snapshot, catalog: Catalog, edited: Mapping[str, Account]
-) -> list[Repricing]:
-    """How the charge for open periods, up to now, differs under the new catalog and accounts."""
+) -> tuple[dict[str, Account], dict[str, Account]]:
+    """The accounts that an edit may concern, with their defaults: before it, and after."""
     view, now = snapshot.view, snapshot.now
     affected = None if catalog != snapshot.catalog else set(edited)
     old = with_defaults(view, snapshot.catalog, snapshot.accounts, now, affected)
     new = with_defaults(view, catalog, {**snapshot.accounts, **edited}, now, affected)
-    pairs = []
-    for name in old if affected is None else old.keys() & affected:
+    if affected is None:
+        return old, new
+    return {k: v for k, v in old.items() if k in affected}, {name: new[name] for name in edited}
+
+
+def repricings(
+    snapshot: Snapshot,
+    catalog: Catalog,
+    edited: Mapping[str, Account],
+    old: Mapping[str, Account],
+    new: Mapping[str, Account],
+) -> list[Repricing]:
+    """How the charge for open periods, up to now, differs under the new catalog and accounts."""
+    view, now, pairs = snapshot.view, snapshot.now, []
+    for name in old:
         for subscription in old[name].subscriptions:
             if subscription.id is None and name in edited and not _only_default(edited[name]):
                 continue  # a customer is being added

@@ -16,7 +16,7 @@ from meterbook.billing.documents import Draft, Invoice
 from meterbook.billing.handovers import Handover
 from meterbook.billing.ledger import Entry
 from meterbook.billing.locks import Locks, load_locks
-from meterbook.billing.numbering import last_serial
+from meterbook.billing.numbering import last_serial, spelled
 from meterbook.catalog.model import Catalog
 from meterbook.errors import Damaged, NotFound, Refused, quoted
 from meterbook.log import chain, outbox
@@ -64,7 +64,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     for basis, draft, _ in map(astuple, drafts):
         last[draft.kind] += 1
         prefix, serial = series[draft.kind].prefix, last[draft.kind]
-        invoice = replace(draft, number=f"{prefix}{serial:0{series[draft.kind].digits}}")
+        invoice = replace(draft, number=spelled(series[draft.kind], serial))
         body = codec.encode(invoice)
         issued.append(invoice)
         made += ledger.entries_of(basis, invoice, locks)

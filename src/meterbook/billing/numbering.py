@@ -65,8 +65,28 @@ def gaps(tx: Connection) -> Iterator[tuple[str, int]]:
             yield prefix, missing
 
 
+def spelled(series: Series, serial: int) -> str:
+    return f"{series.prefix}{serial:0{series.digits}}"
+
+
+def _spelled_by_another(tx: Connection, series: Series) -> Iterator[str]:
+    """The numbers of other series that this one has yet to reach."""
+    last, columns = last_serial(tx, series), documents.c
+    others = select(columns.number).where(
+        columns.prefix != series.prefix, columns.number.startswith(series.prefix, autoescape=True)
+    )
+    for number in tx.scalars(others.order_by(columns.id)).all():
+        if (serial := _serial(series, number)) > last and spelled(series, serial) == number:
+            yield number
+
+
 def problems(tx: Connection, numbering: Numbering) -> Iterator[str]:
     for key, series in asdict(numbering).items():
+        if taken := next(_spelled_by_another(tx, series), None):
+            yield (
+                f"numbering.{key}: this series would come to the number {taken}, which a document"
+                " already has; give it another prefix, or other digits"
+            )
         in_series = select(documents.c.serial, documents.c.kind).where(
             documents.c.prefix == series.prefix
         )

@@ -34,7 +34,7 @@ def currency_of(catalog: Catalog, subscription: Subscription) -> Currency:
 
 def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -> set[str]:
     """Those in which there is an invoice to come."""
-    return {currency_of(catalog, one).code for one in subscriptions if not one.finished}
+    return {currency_of(catalog, one).code for one in subscriptions if one.open_span.micros > 0}
 
 
 def basis_of(

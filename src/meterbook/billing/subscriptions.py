@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,15 +13,21 @@ from meterbook.billing.customers import subscribed
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.edits import Edited, Manner, edit
 from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog import values
 from meterbook.catalog.account import Account, Customer, PlanChange, Subscription
-from meterbook.catalog.customers import read_subscription, subscription_table
+from meterbook.catalog.schedule import Scheduled, scheduled
 from meterbook.catalog.section import Section
-from meterbook.catalog.terms import chosen_plans
-from meterbook.errors import InvalidTerms, NotFound, Refused
+from meterbook.catalog.terms import calendar_of
+from meterbook.decimals import ZERO, plain
+from meterbook.display import some
+from meterbook.errors import InvalidTerms, NotFound, Refused, quoted
 from meterbook.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.log.chain import Log
 from meterbook.log.known import unknown
 from meterbook.periods import Align, Span
+
+PERIOD_END = "period-end"
+Later = Literal["keep", "drop"]
 
 _CLOCKS_DIFFER = timedelta(seconds=2)
 
@@ -33,11 +39,12 @@ class Listed(Struct, frozen=True):
     start: datetime
     end: datetime | None
     align: Align
-    discount: Decimal | None
+    discount: Decimal | None  # the one that holds now
     bill_from: datetime | None
     changes: tuple[PlanChange, ...]
     default: bool
     closed_through: datetime | None
+    scheduled: Sequence[Scheduled]
 
 
 class Subscriptions:
@@ -50,9 +57,15 @@ class Subscriptions:
         accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
         return [
             Listed(
-                *(one.id, name, _plan_at(one, snapshot.now), one.start, one.end, one.align),
-                *(one.discount, one.bill_from, one.changes, bool(one.default_start)),
+                *(one.id, name, one.plan_at(snapshot.now), one.start, one.end, one.align),
+                *(
+                    one.discount_at(snapshot.now),
+                    one.bill_from,
+                    one.changes,
+                    bool(one.default_start),
+                ),
                 one.progress.closed_through if one.progress else None,
+                scheduled(snapshot.catalog, replace(account, subscriptions=(one,)), snapshot.now),
             )
             for name, account in sorted(accounts.items())
             for one in account.subscriptions
@@ -81,8 +94,12 @@ class Subscriptions:
             given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
             now = _present(account, snapshot.now)
             table = {"plan": plan, "start": now if start is None else start, **given}
+            if start == PERIOD_END:
+                theirs = _served(snapshot, customer) or account
+                table["start"] = _period_end(snapshot, theirs, _chosen(theirs, None, now), now)
             if start is None and (same := _already_on(account, plan, now, end is not None)):
                 table |= {"plan": same.plan, "start": same.start}
+                _check_same_discount(customer, same, discount, now)
             account = subscribed(account, section := Section(table, "subscription", []), snapshot)
             if section.problems:
                 raise InvalidTerms(section.problems)
@@ -98,31 +115,34 @@ class Subscriptions:
         *,
         at: When | None = None,
         discount: str | None = None,
+        later: str | None = None,
         subscription: int | None = None,
     ) -> Edited:
-        """Move to a plan at a time; or now, in place of any change that is still to come.
+        """Move to a plan or a discount: now, at a time, or at "period-end".
 
-        A discount holds for every open period.
+        If changes of the same kind are set for after that, `later` says "keep" or "drop". A
+        retroactive discount with no `at` holds from the subscription's start.
         """
         if plan is None and discount is None:
             raise Refused("give a plan or a discount to change to")
+        if later not in (None, *get_args(Later)):
+            raise Refused(f"later changes must be given as keep or drop, not {quoted(later)}")
 
-        def revise(old: Subscription, table: dict[str, Any], time: datetime) -> None:
-            if discount is not None:
-                table["discount"] = discount or None
-            kept = [one for one in old.changes if one.at <= time or at is not None or not plan]
-            table["changes"] = [{"at": one.at, "plan": one.plan} for one in kept]
-            if plan and time == old.start:
-                table["plan"] = plan
-            elif plan and plan != _plan_at(old, time):
-                if old.progress and time < old.progress.closed_through and not manner.retroactive:
-                    closed = rfc3339(old.progress.closed_through)
-                    raise Refused(
-                        f"{customer} is invoiced through {closed}; change it from then, or use"
-                        " --retroactive and then `meterbook reprice`"
-                    )
-                others = [one for one in table["changes"] if one["at"] != time]
-                table["changes"] = [*others, {"at": time, "plan": plan}]
+        def revise(old: Subscription, time: datetime, snapshot: Snapshot) -> Subscription:
+            table = {"plan": plan, "discount": "0%" if discount == "" else discount}
+            section = Section(table, "subscription", [])
+            plans = values.one_of(snapshot.catalog.plans, "plan")
+            given = section.given(plan=plans, discount=values.portion)
+            if section.problems:
+                raise InvalidTerms(section.problems)
+            _check_in_reach(customer, old, time, manner)
+            new = old
+            for key, value in given.items():
+                since = (
+                    old.start if key == "discount" and at is None and manner.retroactive else time
+                )
+                new = _changed(new, key, value, Span(since, time), later)
+            return new
 
         return self._revise("subscription.change", customer, subscription, at, revise, manner)
 
@@ -134,10 +154,23 @@ class Subscriptions:
         at: When | None = None,
         subscription: int | None = None,
     ) -> Edited:
-        """End a subscription. With no `at`, one that has already ended is left as it is."""
+        """End a subscription: now, at a time, or at "period-end". At its start, take it away.
 
-        def revise(old: Subscription, table: dict[str, Any], time: datetime) -> None:
-            table["end"] = min(time, old.span.end) if at is None else time
+        With no time given, one that ends sooner is left as it is.
+        """
+
+        def revise(old: Subscription, time: datetime, _: Snapshot) -> Subscription:
+            if time < old.start:
+                raise Refused(
+                    f"it starts at {rfc3339(old.start)}, and cannot end before that;"
+                    " to take it away, end it at its start"
+                )
+            if time == old.start and old.default_start:
+                raise Refused(
+                    "a default subscription would begin again if it were taken away; end it later,"
+                    " or give the customer a subscription of their own"
+                )
+            return replace(old, end=min(time, old.span.end) if at in (None, PERIOD_END) else time)
 
         return self._revise("subscription.end", customer, subscription, at, revise, manner)
 
@@ -146,8 +179,8 @@ class Subscriptions:
     ) -> Edited:
         """Take back an end that is still to come."""
 
-        def revise(_: Subscription, table: dict[str, Any], __: datetime) -> None:
-            table.pop("end", None)
+        def revise(old: Subscription, _: datetime, __: Snapshot) -> Subscription:
+            return replace(old, end=None)
 
         return self._revise("subscription.resume", customer, subscription, None, revise, manner)
 
@@ -157,7 +190,7 @@ class Subscriptions:
         customer: str,
         subscription_id: int | None,
         at: When | None,
-        revise: Callable[[Subscription, dict[str, Any], datetime], None],
+        revise: Callable[[Subscription, datetime, Snapshot], Subscription],
         manner: Manner,
     ) -> Edited:
         customer = names.required(customer, "customer")
@@ -166,19 +199,74 @@ class Subscriptions:
             if (account := _served(snapshot, customer)) is None:
                 raise unknown(self._log, customer)
             now = _present(account, snapshot.now)
-            time = now if at is None else instant_of(at, account.customer.zone)
+            time = now if at is None or at == PERIOD_END else instant_of(at, account.customer.zone)
             ended = [one.span.end <= now for one in account.subscriptions if one.start <= now]
             is_retry = at is None and subscription_id is None and ended and all(ended)
             if kind == "subscription.end" and is_retry:
                 return []
             old = _chosen(account, subscription_id, time)
-            table = subscription_table(old, account.customer.zone)
-            revise(old, table, time)
-            new = _read(table, account, snapshot).in_place_of(old)
+            if at == PERIOD_END:
+                time = _period_end(snapshot, account, old, now)
+            new = revise(old, time, snapshot)
             held = tuple(new if one is old else one for one in account.subscriptions)
             return [replace(account, subscriptions=held)]
 
         return edit(self._log, kind, [customer], propose, manner)
+
+
+def _check_in_reach(customer: str, old: Subscription, time: datetime, manner: Manner) -> None:
+    if not old.span.holds(time):
+        until = f" until {rfc3339(old.end)}" if old.end else ""
+        raise Refused(
+            f"the subscription runs from {rfc3339(old.start)}{until}, so a change at"
+            f" {rfc3339(time)} would do nothing"
+        )
+    if old.progress and time < old.progress.closed_through and not manner.retroactive:
+        raise Refused(
+            f"{customer} is invoiced through {rfc3339(old.progress.closed_through)}; change it from"
+            " then, or use --retroactive and then `meterbook reprice`"
+        )
+
+
+def _changed(
+    old: Subscription, key: str, value: Any, over: Span, later: str | None
+) -> Subscription:
+    """With a new plan or discount, in place of its changes from `over.start` to `over.end`."""
+    its_own = [one.at for one in old.changes if getattr(one, key) is not None]
+    following = [at for at in its_own if at > over.end]
+    if following and later is None and over.end not in its_own:
+        steps = (one for one in old.changes if one.at in following)
+        listed = some([f"{_shown(one, key)} at {rfc3339(one.at)}" for one in steps])
+        raise Refused(
+            f"later changes of {key} are scheduled: {listed}. Say whether they stay or go, with"
+            " --later keep or --later drop"
+        )
+    changes = {
+        one.at: replace(one, **{key: None})
+        if over.start <= one.at and (one.at <= over.end or later == "drop")
+        else one
+        for one in old.changes
+    }
+    new, at = replace(old, changes=tuple(changes.values())), over.start
+    in_force = new.plan_at(at) if key == "plan" else new.discount_at(at) or ZERO
+    if at == old.start:
+        new = replace(new, **{key: value or None})
+    elif value != in_force:
+        changes[at] = replace(changes.get(at) or PlanChange(at), **{key: value})
+    kept = (changes[at] for at in sorted(changes) if changes[at] != PlanChange(at))
+    return replace(new, changes=tuple(kept))
+
+
+def _shown(change: PlanChange, key: str) -> str:
+    return str(change.plan) if key == "plan" else f"{plain(change.discount or ZERO)}%"
+
+
+def _period_end(
+    snapshot: Snapshot, account: Account, subscription: Subscription, now: datetime
+) -> datetime:
+    """Of the period that it is in, or of its first if it has yet to start."""
+    calendar = calendar_of(snapshot.catalog, account.customer, subscription)
+    return calendar.period_at(max(now, subscription.start)).end
 
 
 def _present(account: Account, now: datetime) -> datetime:
@@ -193,7 +281,7 @@ def _present(account: Account, now: datetime) -> datetime:
 
 def _already_on(account: Account, plan: str, now: datetime, ending: bool) -> Subscription | None:
     for one in account.subscriptions:
-        if now < one.span.end and not one.default_start and _plan_at(one, now) == plan:
+        if now < one.span.end and not one.default_start and one.plan_at(now) == plan:
             who = f"{account.customer.id} already has the plan {plan}"
             if one.start > now:
                 raise Refused(f"{who} from {rfc3339(one.start)}; to add another, give its start")
@@ -203,23 +291,26 @@ def _already_on(account: Account, plan: str, now: datetime, ending: bool) -> Sub
     return None
 
 
+def _check_same_discount(
+    customer: str, running: Subscription, discount: str | None, now: datetime
+) -> None:
+    """Adding again is a retry. It must not pass for a change that reaches back to the start."""
+    given = Section({"discount": discount}, "", []).get("discount", values.portion)
+    if given is not None and {given} != {
+        running.discount or ZERO,
+        running.discount_at(now) or ZERO,
+    }:
+        raise Refused(
+            f"{customer} already has this plan, with another discount;"
+            " use `meterbook subscriptions change --discount`"
+        )
+
+
 def _served(snapshot: Snapshot, customer: str) -> Account | None:
     accounts = with_defaults(
         snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, [customer]
     )
     return accounts.get(customer)
-
-
-def _read(table: dict[str, Any], account: Account, snapshot: Snapshot) -> Subscription:
-    section = Section(table, "subscription", problems := list[str]())
-    subscription = read_subscription(section, account.customer.zone, snapshot.catalog.plans)
-    if problems or not subscription:
-        raise InvalidTerms(problems)
-    return subscription
-
-
-def _plan_at(subscription: Subscription, time: datetime) -> str:
-    return chosen_plans(subscription, Span(time, time))[0][1]
 
 
 def _chosen(account: Account, subscription_id: int | None, time: datetime) -> Subscription:

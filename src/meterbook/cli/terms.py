@@ -29,7 +29,9 @@ subscriptions = group(
 
 File = Annotated[str, typer.Argument(metavar="FILE")]
 Customer = Annotated[str, typer.Argument(metavar="CUSTOMER")]
-At = Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")]
+At = Annotated[
+    str | None, typer.Option(metavar="TIME", help="A time, or period-end. Default: now.")
+]
 Discount = Annotated[str | None, typer.Option(metavar="PERCENT", help="As in 10%.")]
 Which = Annotated[
     int | None,
@@ -208,10 +210,28 @@ def list_subscriptions(
 
     found = session.open().subscriptions.list(customer)
     rows = (
-        (str(s.id or "-"), s.customer, s.plan, s.start, s.end, s.closed_through, s.default)
+        (
+            str(s.id or "-"),
+            s.customer,
+            s.plan,
+            s.start,
+            s.end,
+            s.closed_through,
+            s.default,
+            "; ".join(map(str, s.scheduled)),
+        )
         for s in found
     )
-    headers = [">id", "customer", "plan", "start", "end", "invoiced through", "default"]
+    headers = [
+        ">id",
+        "customer",
+        "plan",
+        "start",
+        "end",
+        "invoiced through",
+        "default",
+        "scheduled",
+    ]
     return Report(found, table(headers, rows), kind=Listed)
 
 
@@ -222,7 +242,13 @@ def add_subscription(
     customer: Customer,
     plan: Annotated[str, _text("The plan.", "NAME")],
     start: Annotated[
-        str | None, typer.Option("--start", "--at", metavar="TIME", help="Default: now.")
+        str | None,
+        typer.Option(
+            "--start",
+            "--at",
+            metavar="TIME",
+            help="A time, or period-end for that of their present subscription. Default: now.",
+        ),
     ] = None,
     end: Annotated[str | None, _text("When it ends.", "TIME")] = None,
     align: Annotated[str | None, _text("Where periods begin.", "calendar|start")] = None,
@@ -256,12 +282,21 @@ def change_subscription(
     plan: Annotated[str | None, _text("The plan to move to.", "NAME")] = None,
     at: At = None,
     discount: Discount = None,
+    later: Annotated[
+        str | None, _text("What becomes of changes that are set for after this one.", "keep|drop")
+    ] = None,
     which: Which = None,
 ) -> Report:
-    """Move a subscription to another plan, or change the discount on its open periods."""
+    """Move a subscription to another plan or discount, and show all that is then scheduled.
+
+    With --retroactive and no --at, a discount holds from the subscription's start.
+
+    Example: meterbook subscriptions change acme --plan pro --at period-end
+    """
     held = session.open().subscriptions
     return _edited(
-        held.change(customer, plan, how, at=at, discount=discount, subscription=which), how
+        held.change(customer, plan, how, at=at, discount=discount, later=later, subscription=which),
+        how,
     )
 
 
@@ -269,7 +304,10 @@ def change_subscription(
 def end_subscription(
     session: Session, how: "Manner", customer: Customer, at: At = None, which: Which = None
 ) -> Report:
-    """End a subscription. Its last period closes like any other."""
+    """End a subscription. Its last period closes like any other.
+
+    Ending it at its start takes it away, and the next close credits what was billed ahead.
+    """
     return _edited(session.open().subscriptions.end(customer, how, at=at, subscription=which), how)
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal
 from msgspec.structs import asdict
 
 from meterbook.billing import advances, closed, grants, late
+from meterbook.billing.defaults import begun_periods
 from meterbook.billing.grants import Grant, Holder, Purses
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import minus, total
-from meterbook.finance.usage import begun_periods
 from meterbook.log.chain import Log
 from meterbook.log.known import check_known
 from meterbook.metering.jobs import Job

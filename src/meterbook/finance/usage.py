@@ -6,12 +6,12 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from meterbook.billing.defaults import with_defaults
+from meterbook.billing.defaults import begun_periods
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.model import Meter
-from meterbook.catalog.terms import Terms, open_periods
+from meterbook.catalog.terms import Terms
 from meterbook.errors import Refused
-from meterbook.instants import FOREVER, MICROSECOND, When, instant_of
+from meterbook.instants import When, instant_of
 from meterbook.log.chain import Log
 from meterbook.log.known import check_known
 from meterbook.metering.jobs import Job
@@ -73,19 +73,6 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
         for terms, usage, rating in _open_ratings(Snapshot.take(log, only), only)
     ]
     return sorted(found, key=lambda one: (one.customer, one.period_start, one.period_end))
-
-
-def begun_periods(snapshot: Snapshot, only: Collection[str] | None) -> list[tuple[int, Terms]]:
-    """Each period that has begun and not closed, with its subscription's id."""
-    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
-    return [
-        (one.id or 0, terms)
-        for _, account in sorted(accounts.items())
-        for one in account.subscriptions
-        for terms in open_periods(
-            snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
-        )
-    ]
 
 
 def _open_ratings(
