@@ -49,6 +49,7 @@ def use(units, at, id=None, customer="acme", type="use", request_id=None, **data
     return {**event, "data": data if units is None else {"units": units, **data}}
 
 
+ANY_SIZE = 'review_charge_above = "never"'
 SIGNED = 'aggregation = "sum"\nvalue = "units"\nallow_negative = true'
 
 

@@ -124,7 +124,7 @@ def test_pages_give_everything_once(any_site):
 
 def test_mistakes_are_problem_details_that_name_the_cause(site):
     site.send(use(1, "03-10"))
-    backdated = {"customer": "acme", "discount": "10%"}
+    backdated = {"customer": "acme", "discount": "10%", "at": "2026-03-05"}
     for answer, status, words in [
         (site.read.get("/v1/invoices?custmer=acme"), 400, "did you mean 'customer'"),
         (site.read.get("/v1/events?customer="), 400, "one value"),
@@ -274,5 +274,6 @@ def test_a_cancellation_and_a_downgrade_can_be_taken_back(site):
     assert "resume that subscription" in post("", plan="large").json()["detail"]
     assert post("/end", at="").status_code == 422
     ok(post("/resume"))
-    (now,) = ok(post("/change", plan="large"))["subscriptions"]
+    assert "keep or" in post("/change", plan="large").json()["detail"]
+    (now,) = ok(post("/change", plan="large", later="drop"))["subscriptions"]
     assert (now["end"], now["changes"]) == (None, [])

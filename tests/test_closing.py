@@ -1,6 +1,6 @@
 import pytest
 
-from meterbook import Refused
+from meterbook import Manner, Refused
 from scenario import catalog, lines, time, totals, use
 
 
@@ -233,7 +233,7 @@ def test_usage_of_an_unknown_customer_waits_for_a_subscription(shop):
     assert "did you mean 'acme'" in stranger.detail
     assert (unmetered.reason, unmetered.events) == ("unmetered", 1)
     assert "did you mean 'use'" in unmetered.detail
-    shop.subscriptions.add("acmee", "basic", start="2026-03-01")
+    shop.subscriptions.add("acmee", "basic", manner=Manner(retroactive=True), start="2026-03-01")
     assert totals(shop.close()) == ["8.00"]
 
 

@@ -84,7 +84,7 @@ def test_approve_by_keyboard_and_follow_the_adjustment_to_its_events(site, page)
     site.at("05-02").shop.sources.heartbeat("api")
     browsing.sign_in(page, site.url, site.key("approve"))  # a session does not last a month
     page.get_by_role("button", name="Close now").click()
-    assert lines(site.shop.invoices.show("INV-000003"))[1:] == [("usage", "50.00", "Mar")]
+    assert lines(site.shop.invoices.show("INV-000003")) == [("usage", "50.00", "Mar")]
     page.get_by_role("link", name="Invoices").click()
     page.get_by_label("Number or customer").fill("ACME")
     page.get_by_label("Kind").select_option("With adjustments")

@@ -185,7 +185,7 @@ def test_a_backfill_is_staged_and_moves_nothing_until_it_is_approved(any_site):
     site, event = any_site, use(7, "03-10")
     for _ in range(2):
         assert site.send(event, params={"backfill": "old/logs"}) == {"staged": 1}
-    assert (site.shop.events.list(), site.shop.sources.list().sources) == ([], ())
+    assert (site.shop.events.list(), site.shop.sources.list().watermark) == ([], None)
     worth = site.read.get("/v1/backfills/old%2Flogs").json()["worth"]
     assert [(one["amount"], one["events"]) for one in worth] == [("7.00", 1)]
     approved = site.approve.post("/v1/backfills/old%2Flogs/approve", json={"reason": "checked"})

@@ -9,11 +9,11 @@ from meterbook import formula, names
 from meterbook.catalog.model import Meter
 from meterbook.metering import sql, tables
 from meterbook.workbench import workbench
-from scenario import catalog, use, write
+from scenario import ANY_SIZE, catalog, use, write
 
 
 def quantity(shop, meter, *events, **terms):
-    shop.terms(catalog(meter=f"{meter}\nallow_negative = true", **terms))
+    shop.terms(catalog(meter=f"{meter}\nallow_negative = true", policy=ANY_SIZE, **terms))
     if events:
         shop.send(*events)
     billed = shop.close_on("04-02").issued[-1].lines

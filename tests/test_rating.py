@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from meterbook.periods import Calendar
-from scenario import SIGNED, catalog, lines, time, totals, use
+from scenario import ANY_SIZE, SIGNED, catalog, lines, time, totals, use
 
 TIERS = "tiers = [{ up_to = 10, price = 2, flat = 5 }, { price = 1, flat = 7 }]"
 GRADUATED, VOLUME = f'model = "graduated", {TIERS}', f'model = "volume", {TIERS}'
@@ -37,7 +37,7 @@ CHANGE = APRIL + '\nchanges = [{ at = 2026-04-11, plan = "next" }]'
     ],
 )
 def test_price_models(lite, price, units, total):
-    lite.terms(catalog(price, meter=SIGNED))
+    lite.terms(catalog(price, meter=SIGNED, policy=ANY_SIZE))
     lite.send(use(units, "03-10"))
     assert totals(lite.close_on("04-02")) == [total]
 

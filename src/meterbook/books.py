@@ -30,7 +30,7 @@ from meterbook.billing.one_offs import OneOffs
 from meterbook.billing.prepaid import Prepaid
 from meterbook.billing.reissue import Reissued, reissue
 from meterbook.billing.reprice import Repriced, reprice
-from meterbook.billing.reviews import Reviews
+from meterbook.billing.review_decisions import Reviews
 from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled

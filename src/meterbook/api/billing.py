@@ -46,6 +46,10 @@ class ReviewDecision(Why):
     ids: Annotated[list[int], Meta(min_length=1, max_length=1_000)]
 
 
+class BackfillDecision(Why):
+    staged: int | None = None  # as it was shown; the decision is refused if that has changed
+
+
 class CloseRequest(Struct, forbid_unknown_fields=True):
     through: str | None = None
     force: bool = False
@@ -165,8 +169,8 @@ async def show_backfill(request: Call, name: Name) -> Preview:
 @post(
     "/backfills/{name:str}/approve", status_code=200, needs="approve", summary="Approve a backfill"
 )
-async def approve_backfill(request: Call, name: Name, data: JSONBody[Why]) -> Counts:
-    return await request.heavy(approved_backfill, name, data.reason)
+async def approve_backfill(request: Call, name: Name, data: JSONBody[BackfillDecision]) -> Counts:
+    return await request.heavy(approved_backfill, name, data)
 
 
 @post(
@@ -176,16 +180,16 @@ async def approve_backfill(request: Call, name: Name, data: JSONBody[Why]) -> Co
     needs="approve",
     summary="Reject a backfill",
 )
-def reject_backfill(request: Call, name: Name, data: JSONBody[Why]) -> None:
-    request.books.backfills.reject(name, data.reason)
+def reject_backfill(request: Call, name: Name, data: JSONBody[BackfillDecision]) -> None:
+    request.books.backfills.reject(name, data.reason, staged=data.staged)
 
 
 def worth_of_backfill(books: Books, name: str) -> Preview:
     return books.backfills.show(name)
 
 
-def approved_backfill(books: Books, name: str, reason: str) -> Counts:
-    return books.backfills.approve(name, reason)
+def approved_backfill(books: Books, name: str, said: BackfillDecision) -> Counts:
+    return books.backfills.approve(name, said.reason, staged=said.staged)
 
 
 ROUTES = [

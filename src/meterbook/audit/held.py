@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from meterbook.billing import closed, late
-from meterbook.billing.reviews import Review, Reviews
+from meterbook.billing.review_decisions import Reviews
+from meterbook.billing.reviews import Review
 from meterbook.log.chain import Log
 from meterbook.log.events import StoredEvent, current_view, find
 from meterbook.log.scope import Scope

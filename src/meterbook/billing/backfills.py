@@ -8,16 +8,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook import names
+from meterbook import codec, names
 from meterbook.billing import closed, late
+from meterbook.billing.charge_bound import over_the_bound
 from meterbook.billing.defaults import with_defaults
-from meterbook.billing.shortfall import Unbilled
+from meterbook.billing.shortfall import Unbilled, left_out
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.terms import open_periods
-from meterbook.decimals import ZERO, total
+from meterbook.decimals import ZERO, plain, total
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, from_micros
-from meterbook.log import changes, imports, staging
+from meterbook.log import changes, imports, shown, staging
 from meterbook.log.append import append
 from meterbook.log.chain import Log
 from meterbook.log.outcomes import Counts, Mode
@@ -25,7 +26,12 @@ from meterbook.log.rehearsal import rehearse
 from meterbook.log.staging import Backfill
 from meterbook.metering.jobs import Job, Standing
 from meterbook.metering.measure import measure
+from meterbook.money import Currency
 from meterbook.pricing.rating import rate
+
+# Live usage in an open period moves the rounding of its lines, by so many minor units at most.
+_ROUNDING = 5
+_WILL_BE_HELD = "over the size bound, so it will be held for review"
 
 
 class Preview(Struct, frozen=True):
@@ -34,7 +40,8 @@ class Preview(Struct, frozen=True):
     opened_at: datetime
     staged: int
     counts: Counts  # what approving it now would give
-    worth: Sequence[Unbilled]
+    worth: Sequence[Unbilled]  # with what no price would take, and what cannot be read
+    held: bool = False  # whether a size bound would hold some of it for review
 
     @property
     def totals(self) -> dict[str, Decimal]:
@@ -44,6 +51,30 @@ class Preview(Struct, frozen=True):
             code: total(one.amount or ZERO for one in self.worth if one.currency == code)
             for code in sorted(codes)
         }
+
+
+class _Shown(Struct, frozen=True):
+    """The figures that a decision on a backfill is about."""
+
+    staged: int
+    accepted: int
+    amounts: dict[str, int]  # in minor units, by customer, period and reason
+
+    @classmethod
+    def of(cls, preview: Preview) -> "_Shown":
+        amounts: dict[str, int] = {}
+        for one in preview.worth:
+            key = codec.encode([one.customer, one.period_start, one.reason, one.currency])
+            minor = Currency.of(one.currency).minor(one.amount or ZERO) if one.currency else 0
+            amounts[key] = amounts.get(key, 0) + minor
+        return cls(preview.staged, preview.counts.accepted, amounts)
+
+    def differs_from(self, other: "_Shown") -> bool:
+        if (self.staged, self.accepted) != (other.staged, other.accepted):
+            return True
+        return self.amounts.keys() != other.amounts.keys() or any(
+            abs(amount - other.amounts[key]) > _ROUNDING for key, amount in self.amounts.items()
+        )
 
 
 def worth(
@@ -76,12 +107,21 @@ def worth(
         without = measure(view, [replace(job, up_to=on_top_of) for job in jobs])
         with_it = measure(view, [replace(job, up_to=on_top_of) for job in jobs], staged)
     found = []
-    for terms, lower, upper in zip(every, without, with_it, strict=True):
+    for period, job, terms, lower, upper in zip(
+        [*earlier, *[None] * len(running)], jobs, every, without, with_it, strict=True
+    ):
         added = upper.events.get(Standing.STAGED, 0)
         events[terms.customer] -= added
-        lines = rate(terms, lower.usage).lines, rate(terms, upper.usage).lines
-        if (entry := Unbilled.between(terms, "backfill", added, *lines)).events or entry.amount:
-            found.append(entry)
+        before, after = rate(terms, lower.usage), rate(terms, upper.usage)
+        entry = Unbilled.between(terms, "backfill", added, before.lines, after.lines)
+        if entry.amount and on_top_of == Standing.BILLABLE:
+            if period:
+                held = late.Rerating(period, job.bounds, upper, after, period.billed_earned).held
+            else:
+                held = bool(over_the_bound(view, 0, terms, upper, after))
+            entry = replace(entry, detail=_WILL_BE_HELD if held else None)
+        if entry.events or entry.amount:
+            found += [entry, *left_out(terms, upper.usage, lower.usage)]
     detail = "no period of a subscription prices these events"
     found += (
         Unbilled(customer=name, reason="backfill", events=count, detail=detail)
@@ -100,22 +140,41 @@ class Backfills:
             return staging.listed(tx)
 
     def show(self, name: str) -> Preview:
+        """A decision that follows is refused if the backfill is no longer as this shows it."""
+        preview = self._preview(name)
+        if preview.state == "staged":
+            shown.remember(self._log, _subject(name), _Shown.of(preview))
+        return preview
+
+    def _preview(self, name: str) -> Preview:
         with self._log.database.read() as tx:
             found = staging.find(tx, name)
         waiting = [name] if found.state == "staged" else []
         counts, entries = worth(self._log, Snapshot.take(self._log), waiting, Standing.BILLABLE)
-        return Preview(name, found.state, found.opened_at, found.staged, counts, entries)
+        held = any(one.detail == _WILL_BE_HELD for one in entries)
+        return Preview(name, found.state, found.opened_at, found.staged, counts, entries, held)
+
+    def _as_shown(self, name: str, staged: int | None) -> int | None:
+        """How many events the person deciding saw. Refuses if their worth has changed since."""
+        with self._log.database.read() as tx:
+            staging.check_open(tx, name)
+            seen = shown.last(tx, _subject(name), self._log.actor, _Shown)
+        if seen and seen.differs_from(_Shown.of(now := self._preview(name))):
+            sums = ", ".join(f"{plain(one)} {code}" for code, one in now.totals.items())
+            raise Refused(
+                f"the backfill {name} has changed since it was shown: it now has {now.staged:,}"
+                f" events, worth {sums or 'nothing'}; look at it again"
+            )
+        return seen.staged if seen and staged is None else staged
 
     def approve(self, name: str, reason: str, *, staged: int | None = None) -> Counts:
         """Add what is staged to the log, less any repeats, all in one transaction.
 
         With `staged`, it is refused unless that is still how many events there are.
         """
-        reason, log = names.reason(reason), self._log
+        reason, log, staged = names.reason(reason), self._log, self._as_shown(name, staged)
         with log.database.write() as tx:
-            size = _undecided(tx, name).staged
-            if staged not in (None, size):
-                raise Refused(f"the backfill {name} now has {size:,} events; look at it again")
+            size = _take_for_decision(tx, name, staged)
             if cut_short := [one.file for one in imports.cut_short(tx) if one.backfill == name]:
                 raise Refused(f"{cut_short[0]} is only partly staged; ingest it again to finish")
             summary = f"approved the backfill {name}: {size:,} staged events"
@@ -129,14 +188,24 @@ class Backfills:
             staging.end(tx, name, "approved")
         return counts
 
-    def reject(self, name: str, reason: str) -> None:
-        reason = names.reason(reason)
+    def reject(self, name: str, reason: str, *, staged: int | None = None) -> None:
+        reason, staged = names.reason(reason), self._as_shown(name, staged)
         with self._log.database.write() as tx:
-            summary = f"rejected the backfill {name}: {_undecided(tx, name).staged:,} staged events"
+            size = _take_for_decision(tx, name, staged)
+            summary = f"rejected the backfill {name}: {size:,} staged events"
             self._log.decide(tx, "backfill.reject", summary, reason, backfill=name)
             staging.end(tx, name, "rejected")
 
 
-def _undecided(tx: Connection, name: str) -> Backfill:
+def _subject(name: str) -> str:
+    return f"backfill {name}"
+
+
+def _take_for_decision(tx: Connection, name: str, expected: int | None) -> int:
+    """How many events it has, which must be as many as were expected."""
     staging.check_open(tx, name)
-    return staging.find(tx, name)
+    size = staging.find(tx, name).staged
+    if expected not in (None, size):
+        raise Refused(f"the backfill {name} now has {size:,} events; look at it again")
+    shown.forget(tx, _subject(name))
+    return size

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from msgspec import Struct
 
+from meterbook.billing.charge_bound import LargeCharge
 from meterbook.catalog.terms import Terms
 from meterbook.log.view import View
 from meterbook.metering.values import why_unreadable
@@ -18,11 +19,23 @@ class Blocked(Struct, frozen=True):
     customer: str
     period_start: datetime
     reason: str
+    subscription: int | None = None  # None for a default subscription with no invoice yet
 
 
 def on_hold(terms: Terms) -> Blocked:
     remedy = f"release it with `meterbook customers change {shlex.quote(terms.customer)} --no-hold`"
     return Blocked(terms.customer, terms.period.start, f"the customer is on hold; {remedy}")
+
+
+def by_size(large: LargeCharge) -> Blocked:
+    terms = large.terms
+    return Blocked(
+        terms.customer,
+        terms.period.start,
+        f"held for review: it comes to {large.rating.amount:,f} {terms.currency.code}, and its"
+        f" usage is above the bound of {large.limit:,f}. Void or correct the events that are wrong,"
+        " or approve it; see `meterbook reviews list`.",
+    )
 
 
 def by_usage(view: View, terms: Terms, usage: Usage, rating: Rating) -> Blocked | None:

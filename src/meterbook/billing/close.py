@@ -38,8 +38,9 @@ class Closing(Struct):
     next_close: datetime | None = None  # the watermark at which the next period closes
     next_period: str | None = None
     next_period_end: datetime | None = None
-    # After a scheduled run: the customer and start of each period whose issue is manual.
-    left_to_a_person: list[tuple[str, datetime]] = []
+    # After a scheduled run: the customer, start and subscription of each period left to a person.
+    left_to_a_person: list[tuple[str, datetime, int | None]] = []
+    issued_for: list[int | None] = []  # on a preview, the subscription of each of `issued`
 
 
 def close(log: Log, request: Request) -> Closing:
@@ -55,8 +56,8 @@ def close(log: Log, request: Request) -> Closing:
         if not begun:
             _note_waiting(result, snapshot, plan)
         if request.dry_run:
-            return _previewed(result, snapshot, horizon, plan.accounts)
-        begun, left = True, set(map(_customer, plan.accounts))
+            return _previewed(result, snapshot, horizon, plan)
+        scope, begun, left = left, True, set(map(_customer, plan.accounts))
         undecided = horizon.closed_by != "watermark"
         for part in _in_parts(plan.accounts):
             with log.database.write() as tx:
@@ -73,6 +74,9 @@ def close(log: Log, request: Request) -> Closing:
             left -= set(map(_customer, fresh))
             if left:
                 log.database.give_way()
+        not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
+        held = reviews.hold_charges(log, scope, plan.large, not_due)
+        result.held += (one for one in held if one.customer not in left)
         if left:
             raise Overtaken
         return result
@@ -127,14 +131,17 @@ def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> N
     if first := min(plan.waiting, key=lambda one: one.closes_at, default=None):
         result.next_close, result.next_period_end = first.closes_at, first.period.end
         result.next_period = first.label
-    ended = [one.closes_at for one in plan.waiting if one.period.end <= snapshot.now]
-    result.waiting_for = snapshot.positions.behind(min(ended)) if ended else []
-    result.left_to_a_person = [(one.customer, one.period.start) for one in plan.left_to_a_person]
+    ended = [(it.closes_at, it.period.end) for it in plan.waiting if it.period.end <= snapshot.now]
+    result.waiting_for = snapshot.positions.behind(*min(ended)) if ended else []
+    result.left_to_a_person = [
+        (one.customer, one.period.start, key) for key, one in plan.left_to_a_person
+    ]
 
 
 def _previewed(
-    result: Closing, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
+    result: Closing, snapshot: Snapshot, horizon: Horizon, plan: planning.Plan
 ) -> Closing:
+    plans = plan.accounts
     settlements = [settlement for one in plans for settlement in one.settlements]
     with snapshot.view.database.read() as tx:
         # The drafts were cut for the grants that the snapshot had.
@@ -145,6 +152,8 @@ def _previewed(
     result.issued = [draft.invoice for draft in finished.drafts]
     result.blocked = [blocked for one in plans for blocked in one.blocked]
     result.held = [Review.of(held, None, snapshot) for one in settlements for held in one.held]
+    result.held += (Review.of_charge(one, None, snapshot.now) for one in plan.large)
+    result.issued_for = [draft.basis.subscription_id or None for draft in finished.drafts]
     return result
 
 

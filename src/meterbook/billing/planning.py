@@ -2,13 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from meterbook.billing import advances, blocks, closed, grants, late
+from meterbook.billing import advances, blocks, closed, grants, late, reviews
 from meterbook.billing.basis import Posting
 from meterbook.billing.blocks import Blocked
+from meterbook.billing.charge_bound import LargeCharge, over_the_bound
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.documents import Draft
@@ -18,6 +21,7 @@ from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Subscription
 from meterbook.catalog.terms import Terms, open_periods
 from meterbook.instants import FOREVER
+from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Job, Measurement
 from meterbook.metering.measure import measure
 from meterbook.pricing.rating import rate
@@ -39,7 +43,8 @@ class Plan(Struct, frozen=True):
     accounts: list[AccountPlan]
     # The first period of each subscription that the horizon does not allow to close.
     waiting: list[Terms]
-    left_to_a_person: list[Terms]
+    left_to_a_person: list[tuple[int | None, Terms]]  # each with its subscription's id
+    large: list[LargeCharge]
 
 
 class _Due(Struct, frozen=True):
@@ -79,6 +84,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
         rerated[rerating.period.subscription_id].append(rerating)
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
+    large = list[LargeCharge]()
     for one in due:
         customer, key = one.account.customer, one.subscription.id or 0
         if customer.hold:
@@ -87,15 +93,14 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
                 [blocks.on_hold(terms) for terms in one.periods[:1]],
             )
         else:
-            closing, blocked = _until_blocked(
-                snapshot, one.periods, list(islice(measured, len(one.periods)))
-            )
+            its_own = list(islice(measured, len(one.periods)))
+            closing, blocked = _until_blocked(view, key, one.periods, its_own, large)
         settler = Settler(snapshot, horizon, customer, cuts)
         ahead = advanced.get(customer.id, {}).pop(key, None)
         plans[customer.id].settlements.append(
             settler.settle(one.subscription, closing, rerated[key], aging[key], ahead)
         )
-        plans[customer.id].blocked.extend(blocked)
+        plans[customer.id].blocked.extend(replace(it, subscription=key or None) for it in blocked)
     for name in advanced.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
             settler = Settler(snapshot, horizon, customer, cuts)
@@ -104,13 +109,13 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
                 for key, terms in advanced[name].items()
                 if not horizon.leaves_to_a_person(terms.policy)
             )
-    return Plan(list(plans.values()), waiting, manual)
+    return Plan(list(plans.values()), waiting, manual, large)
 
 
 def _due(
     snapshot: Snapshot, horizon: Horizon, accounts: Iterable[Account]
-) -> tuple[list[_Due], list[Terms], list[Terms]]:
-    due, waiting, manual = [], list[Terms](), list[Terms]()
+) -> tuple[list[_Due], list[Terms], list[tuple[int | None, Terms]]]:
+    due, waiting, manual = [], list[Terms](), list[tuple[int | None, Terms]]()
 
     for account in accounts:
         for subscription in account.subscriptions:
@@ -120,20 +125,33 @@ def _due(
                 if not horizon.allows(terms.period, terms.policy.grace):
                     waiting.append(terms)
                     break
-                is_left = len(manual) > before or horizon.leaves_to_a_person(terms.policy)
-                (manual if is_left else due[-1].periods).append(terms)
+                if len(manual) > before or horizon.leaves_to_a_person(terms.policy):
+                    manual.append((subscription.id, terms))
+                else:
+                    due[-1].periods.append(terms)
     return due, waiting, manual
 
 
 def _until_blocked(
-    snapshot: Snapshot, due: Sequence[Terms], measured: Sequence[Measurement]
+    view: View,
+    subscription_id: int,
+    due: Sequence[Terms],
+    measured: Sequence[Measurement],
+    large: list[LargeCharge],
 ) -> tuple[list[Posting], list[Blocked]]:
-    closing: list[Posting] = []
+    """The periods that can close. One that its size holds back is added to `large`."""
+    closing, history = list[Posting](), list[tuple[Terms, Decimal]]()
     for terms, one in zip(due, measured, strict=True):
         rating = rate(terms, one.usage)
-        if blocked := blocks.by_usage(snapshot.view, terms, one.usage, rating):
+        if blocked := blocks.by_usage(view, terms, one.usage, rating):
             return closing, [blocked]
+        if over := over_the_bound(view, subscription_id, terms, one, rating, history):
+            with view.database.read() as tx:
+                if not reviews.is_approved(tx, over):
+                    large.append(over)
+                    return closing, [blocks.by_size(over)]
         closing.append(Posting.of(terms, Bounds(), one, rating))
+        history.append((terms, rating.amount))
     return closing, []
 
 

@@ -18,6 +18,8 @@ from meterbook.catalog.checks import problems_of
 from meterbook.catalog.terms import chosen_plans, meters_of, slices_of
 from meterbook.decimals import ZERO, plain
 from meterbook.errors import InvalidTerms, Refused
+from meterbook.instants import rfc3339
+from meterbook.log import shown
 from meterbook.log.chain import Log
 from meterbook.pricing.adjustments import differences, repriced
 from meterbook.pricing.lines import Line
@@ -64,9 +66,18 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
             lines,
             confirm,
         )
-        if confirm:
+        subject = f"reprice {document.subscription_id} {rfc3339(start)} {too_old=}"
+        if not confirm:
+            shown.remember(log, subject, after.due)
+        else:
             with log.database.write() as tx:
                 snapshot.check(tx, [customer])
+                if (seen := shown.last(tx, subject, log.actor, Decimal)) not in (None, after.due):
+                    raise Refused(
+                        f"repricing {number} now makes {plain(after.due)} {result.currency} due,"
+                        f" and {seen} was shown; look at it again without --confirm"
+                    )
+                shown.forget(tx, subject)
                 summary = (
                     f"repriced {customer}, {terms.label}: {plain(after.due)} {result.currency}"
                 )

@@ -1,27 +1,28 @@
-"""Reviews of adjustments that are over the size bound."""
+"""Reviews of amounts that are over a size bound, and how a close keeps them up to date."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from decimal import Decimal
+from fractions import Fraction
+from itertools import count
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook import codec, names
-from meterbook.billing import closed
-from meterbook.billing.closed import ClosedPeriod, PeriodKey
+from meterbook import codec
+from meterbook.billing.charge_bound import LargeCharge
+from meterbook.billing.closed import PeriodKey
 from meterbook.billing.invoices import Document
-from meterbook.billing.late import Rerating, rerate
-from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
-from meterbook.catalog import store
-from meterbook.decimals import EXACT, ZERO, plain
-from meterbook.errors import NotFound, Refused
+from meterbook.billing.late import Rerating
+from meterbook.billing.snapshot import Snapshot
+from meterbook.catalog.terms import Terms
+from meterbook.decimals import EXACT, ZERO, minus
+from meterbook.errors import NotFound
 from meterbook.log import outbox
 from meterbook.log.chain import Log
-from meterbook.log.view import View
-from meterbook.metering.jobs import Waiver
+from meterbook.money import percent_of
 from meterbook.pricing.lines import Line
 from meterbook.storage import checked, rows, schema
 
@@ -42,7 +43,9 @@ class Review(Struct, frozen=True, kw_only=True):
     lines: tuple[Line, ...]
     invoice: str
     # A discrepancy is money that `reconcile` found to differ. Approving it only acknowledges it.
-    kind: Literal["late_usage", "discrepancy"] = "late_usage"
+    # A large charge is a whole period's first invoice, which has no number yet.
+    kind: Literal["late_usage", "discrepancy", "large_charge"] = "late_usage"
+    approved: Decimal | None = None  # the part of `amount` that an earlier review let through
     detail: str | None = None
     state: State = "open"
     opened_at: datetime
@@ -68,6 +71,37 @@ class Review(Struct, frozen=True, kw_only=True):
             opened_at=snapshot.now,
             subscription_id=period.subscription_id,
             signature=held.signature,
+            approved=minus(held.due, held.unreviewed) or None,
+        )
+
+    @classmethod
+    def of_charge(cls, large: LargeCharge, review_id: int | None, now: datetime) -> "Review":
+        terms = large.terms
+        return cls(
+            id=review_id,
+            kind="large_charge",
+            detail="the period's usage is far above what is usual",
+            customer=terms.customer,
+            period_start=terms.period.start,
+            period=terms.label,
+            currency=terms.currency.code,
+            amount=large.rating.amount,
+            billed=terms.currency.round(ZERO),
+            rated=large.rating.amount,
+            limit=large.limit,
+            late_events=0,
+            lines=large.rating.lines,
+            invoice="",
+            opened_at=now,
+            subscription_id=large.subscription_id,
+            signature=large.signature,
+        )
+
+    def is_charge_of(self, terms: Terms) -> bool:
+        """By its meters, since a default subscription has no id until its first invoice."""
+        which = self.kind, self.customer, self.period_start
+        return which == ("large_charge", terms.customer, terms.period.start) and any(
+            line.meter in terms.meters for line in self.lines
         )
 
     @property
@@ -80,14 +114,14 @@ def load(tx: Connection, only_open: bool = True) -> list[Review]:
     return checked.load(tx, schema.reviews, Review, *which)
 
 
-def _find(tx: Connection, review_id: int) -> Review:
+def find(tx: Connection, review_id: int) -> Review:
     which = schema.reviews.c.id == review_id
     if not (rows.is_id(review_id) and (found := checked.load(tx, schema.reviews, Review, which))):
         raise NotFound(f"there is no review {review_id}; `meterbook reviews list` shows them")
     return found[0]
 
 
-def _save(tx: Connection, changed: Sequence[Review]) -> None:
+def save(tx: Connection, changed: Sequence[Review]) -> None:
     stored = [{"id": one.id, "state": one.state, "body": codec.encode(one)} for one in changed]
     checked.put(tx, schema.reviews, stored)
     if opened := [one for one in changed if one.state == "open"]:
@@ -111,7 +145,54 @@ def bring_up_to_date(
             changed.append(review := Review.of(rerating, next_id, snapshot))
             next_id += 1
         current.append(review)
-    _save(tx, [*changed, *(replace(one, state="withdrawn") for one in outdated.values())])
+    save(tx, [*changed, *(replace(one, state="withdrawn") for one in outdated.values())])
+    return current
+
+
+def is_approved(tx: Connection, large: LargeCharge) -> bool:
+    """Usage that has come since may add as much as it could have added, unreviewed, when late."""
+    approved = checked.load(tx, schema.reviews, Review, schema.reviews.c.state == "approved")
+    leeway = large.terms.policy.review_above
+    return any(
+        abs(Fraction(large.rating.amount))
+        <= abs(Fraction(one.amount) + percent_of(one.amount, leeway))
+        for one in approved
+        if one.is_charge_of(large.terms)
+    )
+
+
+def hold_charges(
+    log: Log,
+    customers: Collection[str] | None,
+    held: Sequence[LargeCharge],
+    not_due: Sequence[Terms],
+) -> list[Review]:
+    """Leave each large charge with one open review. Periods that are `not_due` keep theirs."""
+
+    def changes(tx: Connection) -> tuple[list[Review], list[Review]]:
+        outdated = [
+            one
+            for one in load(tx)
+            if one.kind == "large_charge"
+            and (customers is None or one.customer in customers)
+            and not any(map(one.is_charge_of, not_due))
+        ]
+        ids, current, changed = count(rows.next_id(tx, schema.reviews)), [], list[Review]()
+        for large in held:
+            if review := next((one for one in outdated if one.is_charge_of(large.terms)), None):
+                outdated.remove(review)
+            if review is None or review.signature != large.signature:
+                changed += [replace(review, state="replaced")] if review else []
+                changed.append(review := Review.of_charge(large, next(ids), log.now()))
+            current.append(review)
+        return current, [*changed, *(replace(one, state="withdrawn") for one in outdated)]
+
+    with log.database.read() as tx:
+        current, changed = changes(tx)
+    if changed:
+        with log.database.write() as tx:
+            current, changed = changes(tx)
+            save(tx, changed)
     return current
 
 
@@ -141,104 +222,5 @@ def of_discrepancy(
         subscription_id=document.subscription_id,
         signature="",
     )
-    _save(tx, [review])
+    save(tx, [review])
     return review
-
-
-class Reviews:
-    def __init__(self, log: Log) -> None:
-        self._log = log
-
-    def list(self, *, all: bool = False) -> Sequence[Review]:
-        with self._log.database.read() as tx:
-            return load(tx, only_open=not all)
-
-    def show(self, review_id: int) -> Review:
-        with self._log.database.read() as tx:
-            return _find(tx, review_id)
-
-    def approve(self, *ids: int, reason: str) -> Sequence[Review]:
-        """Let the amounts be posted by the next close."""
-        return self._decide(ids, "approved", names.reason(reason), _approved)
-
-    def waive(self, *ids: int, reason: str) -> Sequence[Review]:
-        """Give up the late events: they will never be billed in these periods."""
-        return self._decide(ids, "waived", names.reason(reason), _waived)
-
-    def _decide(
-        self,
-        ids: Sequence[int],
-        state: State,
-        reason: str,
-        outcome: Callable[[View, Sequence[Review], Sequence[Rerating]], Sequence[ClosedPeriod]],
-    ) -> Sequence[Review]:
-        log = self._log
-
-        def attempt() -> Sequence[Review]:
-            shown = [self.show(one) for one in dict.fromkeys(ids)]
-            snapshot = Snapshot.take(log, customers := {one.customer for one in shown})
-            for one in shown:
-                _check_open(one, state)
-            late = [one for one in shown if one.kind == "late_usage"]
-            with log.database.read() as tx:
-                periods = [closed.find(tx, one.key) for one in late]
-            rerated = rerate(snapshot.view, periods)
-            for review, rerating in zip(late, rerated, strict=True):
-                _check_unchanged(review, rerating)
-            changed = outcome(snapshot.view, late, rerated)
-            decided = [replace(one, state=state) for one in shown]
-            with log.database.write() as tx:
-                snapshot.check(tx, customers)
-                if any(_find(tx, one.id or 0) != one for one in shown):
-                    raise Overtaken
-                for one in decided:
-                    what = f"{plain(one.amount)} {one.currency} for {one.customer}, {one.period}"
-                    kind = "review.approve" if state == "approved" else "review.waive"
-                    log.decide(tx, kind, f"{state} review {one.id}: {what}", reason, review=one.id)
-                    store.bump_revision(tx, one.customer)
-                closed.save(tx, changed)
-                _save(tx, decided)
-            return decided
-
-        return until_not_overtaken(attempt)
-
-
-def _check_open(review: Review, decision: State) -> None:
-    if review.state != "open":
-        raise Refused(f"review {review.id} was already {review.state}")
-    if review.kind == "discrepancy" and decision == "waived":
-        raise Refused(f"review {review.id} is a discrepancy; approve it once it is explained")
-
-
-def _check_unchanged(review: Review, now: Rerating) -> None:
-    if review.signature != now.signature:
-        raise Refused(
-            f"the events of {review.customer} for {review.period} have changed since review"
-            f" {review.id} was opened; run `meterbook close` to replace it, then decide again"
-        )
-
-
-def _approved(view: View, _: Sequence[Review], rerated: Sequence[Rerating]) -> list[ClosedPeriod]:
-    return [
-        replace(one.period, approved=one.due, unreviewed=ZERO, settled_cut=view.cut)
-        for one in rerated
-    ]
-
-
-def _waived(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> list[ClosedPeriod]:
-    changed = []
-    for review, one in zip(shown, rerated, strict=True):
-        if one.due < 0:
-            raise Refused(f"review {review.id} is a credit to the customer, which cannot be waived")
-        after = one.period.settled_cut
-        waiver = Waiver(
-            after, view.cut, tuple(view.revised(review.customer, after)), one.period.age_cut
-        )
-        changed.append(replace(one.period, waivers=(*one.period.waivers, waiver), unreviewed=ZERO))
-    for review, without in zip(shown, rerate(view, changed), strict=True):
-        if without.due >= review.amount:
-            raise Refused(
-                f"waiving review {review.id} would not lower what is due: it comes from voids or"
-                " corrections, not from late events"
-            )
-    return changed

@@ -1,6 +1,6 @@
 """One entry of the report on unbilled usage."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -8,8 +8,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from meterbook.catalog.terms import Terms
+from meterbook.decimals import minus
 from meterbook.pricing.adjustments import differences, quantities
 from meterbook.pricing.lines import Line
+from meterbook.pricing.rating import unpriced_cells
+from meterbook.pricing.usage import MeterUsage, Usage
 
 Reason = Literal[
     "pending",
@@ -66,3 +69,28 @@ class Unbilled(Struct, frozen=True, kw_only=True):
             "quantities": quantities(terms, changes),
         }
         return cls.within(terms, reason, events, **more)
+
+
+def left_out(terms: Terms, usage: Usage, known: Usage | None = None) -> Iterator[Unbilled]:
+    """The usage that has no price or cannot be read; with `known`, only what it adds to that.
+
+    An event can feed several meters, so the count is that of the meter with most.
+    """
+    whole, events, amounts = terms.whole_period.micros, [], {}
+    for name, cells in unpriced_cells(terms, usage).items():
+        before = known[name] if known else MeterUsage(usage[name].aggregation)
+        earlier = [cell for cell in cells if cell in before.tallies]
+        if added := minus(usage[name].quantity(cells, whole), before.quantity(earlier, whole)):
+            amounts[name] = added
+        if (more := usage[name].events(cells) - before.events(earlier)) or not known:
+            events.append(more)
+    if events:
+        yield Unbilled.within(terms, "unpriced", max(events), quantities=amounts)
+    unreadable = {
+        name: count
+        for name, one in usage.items()
+        if (count := one.unreadable - (known[name].unreadable if known else 0))
+    }
+    if unreadable:
+        detail = ", ".join(f"{count:,} for {name}" for name, count in unreadable.items())
+        yield Unbilled.within(terms, "unreadable", max(unreadable.values()), detail=detail)

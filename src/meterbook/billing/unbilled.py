@@ -7,20 +7,20 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from meterbook.billing import backfills, closed, late, uncovered
+from meterbook.billing import backfills, closed, late, reviews, uncovered
 from meterbook.billing.defaults import with_defaults
-from meterbook.billing.shortfall import Reason, Unbilled
+from meterbook.billing.shortfall import Reason, Unbilled, left_out
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account
-from meterbook.catalog.terms import Terms, calendar_of, open_periods
+from meterbook.catalog.terms import calendar_of, open_periods
 from meterbook.event import FURTHEST_AHEAD
 from meterbook.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.log import set_aside, staging
 from meterbook.log.chain import Log
-from meterbook.metering.jobs import Job, Measurement, Standing
+from meterbook.metering.jobs import Job, Standing
 from meterbook.metering.measure import measure
 from meterbook.periods import Span
-from meterbook.pricing.rating import rate, unpriced_cells
+from meterbook.pricing.rating import rate
 from meterbook.storage.schema import periods
 
 _LAYERS: dict[Standing, Reason] = {Standing.TOO_OLD: "too_old", Standing.WAIVED: "waived"}
@@ -33,10 +33,11 @@ def unbilled(log: Log) -> list[Unbilled]:
     with log.database.read() as tx:
         staged = [one.name for one in staging.listed(tx) if one.state == "staged"]
         conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
+    worth = backfills.worth(log, snapshot, staged, Standing.WAIVED)[1] if staged else []
     found = [
         *of_closed_periods(snapshot),
         *_blocking(snapshot, accounts),
-        *(backfills.worth(log, snapshot, staged, Standing.WAIVED)[1] if staged else ()),
+        *(one for one in worth if one.reason == "backfill"),
         *_conflicting(snapshot, accounts, conflicts),
         *uncovered.unmetered(view, catalog),
         *uncovered.outside_subscriptions(view, catalog, accounts),
@@ -70,10 +71,12 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
             if entry.events or entry.amount:
                 yield entry
             lower = upper
-        yield from _left_out(terms, layers[-1])
+        yield from left_out(terms, layers[-1].usage)
 
 
 def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
+    with snapshot.view.database.read() as tx:
+        held = [one for one in reviews.load(tx) if one.kind == "large_charge"]
     running = [
         terms
         for account in accounts.values()
@@ -85,20 +88,10 @@ def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
     for terms, measured in zip(
         running, measure(snapshot.view, [*map(Job.of, running)]), strict=True
     ):
-        yield from _left_out(terms, measured)
-
-
-def _left_out(terms: Terms, measured: Measurement) -> Iterator[Unbilled]:
-    """An event can feed several meters, so the count is that of the meter with most."""
-    usage = measured.usage
-    if unpriced := unpriced_cells(terms, usage):
-        whole = terms.whole_period.micros
-        amounts = {name: usage[name].quantity(cells, whole) for name, cells in unpriced.items()}
-        events = max(usage[name].events(cells) for name, cells in unpriced.items())
-        yield Unbilled.within(terms, "unpriced", events, quantities=amounts)
-    if unreadable := {name: one.unreadable for name, one in usage.items() if one.unreadable}:
-        detail = ", ".join(f"{count:,} for {name}" for name, count in unreadable.items())
-        yield Unbilled.within(terms, "unreadable", max(unreadable.values()), detail=detail)
+        yield from left_out(terms, measured.usage)
+        if any(review.is_charge_of(terms) for review in held):
+            lines = rate(terms, measured.usage).lines
+            yield Unbilled.between(terms, "held", sum(measured.events.values()), (), lines)
 
 
 def _conflicting(

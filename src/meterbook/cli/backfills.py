@@ -41,7 +41,10 @@ def show_backfill(session: Session, name: Name) -> Report:
 
 @command(backfills, "approve")
 def approve_backfill(session: Session, name: Name, reason: Reason) -> Report:
-    """Add a backfill to the log. It is billable at any age, but the size bound still holds."""
+    """Add a backfill to the log. It is billable at any age, but the size bound still holds.
+
+    It is refused if the backfill has changed since `backfills show` showed it.
+    """
     from meterbook.cli import pages
 
     counts = session.open().backfills.approve(name, reason)
@@ -51,6 +54,6 @@ def approve_backfill(session: Session, name: Name, reason: Reason) -> Report:
 
 @command(backfills, "reject")
 def reject_backfill(session: Session, name: Name, reason: Reason) -> Report:
-    """End a backfill without billing it."""
+    """End a backfill without billing it, unless it has changed since it was shown."""
     session.open().backfills.reject(name, reason)
     return Report({"name": name, "state": "rejected"}, [f"Rejected {name}."])

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from meterbook.intake.options import FileOptions
 
 invoices = group("invoices", "Issued invoices and credit notes.")
-reviews = group("reviews", "Adjustments that are held for a person to decide.")
+reviews = group("reviews", "Amounts that are held for a person to decide.")
 
 ReviewIds = Annotated[list[int], typer.Argument(metavar="ID...")]
 
@@ -230,7 +230,10 @@ def approve(session: Session, ids: ReviewIds, reason: Reason) -> Report:
 
 @command(reviews, "waive")
 def waive(session: Session, ids: ReviewIds, reason: Reason) -> Report:
-    """Give up the late events of held adjustments, for good. All are waived, or none."""
+    """Give up the late events of held adjustments, for good. All are waived, or none.
+
+    What was approved before, backfills included, stays due.
+    """
     from meterbook.cli import pages
 
     decided = session.open().reviews.waive(*ids, reason=reason)

@@ -199,9 +199,18 @@ def conflicts(
 
 
 @command(events, "dismiss")
-def dismiss(session: Session, reason: Reason) -> Report:
-    """Mark the open rejects and conflicts as dealt with. They are still kept."""
-    done = session.open().events.dismiss(reason)
+def dismiss(
+    session: Session,
+    reason: Reason,
+    unseen: Annotated[
+        bool, typer.Option("--unseen", help="Also those that have come since they were listed.")
+    ] = False,
+) -> Report:
+    """Mark the open rejects and conflicts as dealt with. They are still kept.
+
+    It is refused if more have come since they were listed.
+    """
+    done = session.open().events.dismiss(reason, unseen=unseen)
     return Report(
         done, [f"Dismissed {done['rejected']:,} rejected and {done['conflict']:,} conflicting."]
     )

@@ -209,7 +209,7 @@ def reviews(listed: Sequence[Review]) -> Iterator[str]:
             r.billed,
             r.limit,
             r.late_events,
-            f"{r.state}; {r.detail}" if r.detail else r.state,
+            "; ".join(filter(None, [r.state, r.detail, _approved_before(r)])),
         )
         for r in listed
     )
@@ -227,11 +227,18 @@ def reviews(listed: Sequence[Review]) -> Iterator[str]:
     return table(headers, rows, "No reviews.")
 
 
+def _approved_before(review: Review) -> str | None:
+    if review.approved and review.state == "open":
+        return f"{shown(review.approved)} of it was approved before, and a waiver leaves that"
+    return None
+
+
 def edited(result: Edited, dry_run: bool) -> Iterator[str]:
     yield from map(str, result.changes[:_MOST_CHANGES])
     if len(result.changes) > _MOST_CHANGES:
         yield f"and {len(result.changes) - _MOST_CHANGES:,} more, which --json or --csv shows"
     yield from (f"Retroactive: {one}" for one in result.retroactive)
+    yield from (f"Scheduled: {one}" for one in result.scheduled[:_MOST_CHANGES])
     changes = counted(len(result.changes), "change")
     if not result.changes:
         yield "Nothing to change."

@@ -11,6 +11,8 @@ from meterbook.monitor.status import Status
 
 def sources(listed: Sequence[SourcePosition]) -> Iterator[str]:
     def state(one: SourcePosition) -> str:
+        if one.awaited_from:
+            return "yet to deliver"
         return "active" if one.active else "retired" if one.retired else "not awaited"
 
     rows = ((one.name, one.position, state(one), one.moved_by, one.heard_at) for one in listed)
@@ -43,7 +45,7 @@ def _tasks(state: Status) -> Iterator[str]:
         yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"
     if state.held:
         first = "" if all(one.id for one in state.held) else "`meterbook close`, then "
-        yield f"{counted(len(state.held), 'adjustment')} held: {first}`meterbook reviews list`"
+        yield f"{counted(len(state.held), 'amount')} held: {first}`meterbook reviews list`"
     if state.discrepancies:
         yield f"Differences in money: {len(state.discrepancies):,}; `meterbook reviews list`"
     yield from (f"Alert: {one.message}" for one in state.alerts[:5])

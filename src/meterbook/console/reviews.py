@@ -95,12 +95,11 @@ async def backfill(request: Call, name: Text = None) -> Response[str]:
 
 
 def _decide_backfill(books: Books, decision: str, name: str, staged: str, reason: str) -> str:
-    if decision == "approve":
-        books.backfills.approve(name, reason, staged=int(staged) if staged.isdecimal() else 0)
-    elif decision == "reject":
-        books.backfills.reject(name, reason)
-    else:
+    if decision not in ("approve", "reject"):
         raise Refused("choose to approve or to reject")
+    getattr(books.backfills, decision)(
+        name, reason, staged=int(staged) if staged.isdecimal() else 0
+    )
     return under(HOME, "reviews", done="approved" if decision == "approve" else "rejected")
 
 

@@ -17,7 +17,7 @@ from meterbook import codec, names
 from meterbook.errors import Refused
 from meterbook.event import STORED
 from meterbook.instants import When, from_micros, instant_of, to_micros
-from meterbook.log import chain, imports, keys, set_aside, staging
+from meterbook.log import chain, imports, keys, set_aside, shown, staging
 from meterbook.log.archive import Archive
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
@@ -166,7 +166,10 @@ class Events:
         limit: int | None = None,
     ) -> Sequence[KeptReject]:
         with self._log.database.read() as tx:
-            return set_aside.list_rejects(tx, import_id, all, limit, skip)
+            found = set_aside.list_rejects(tx, import_id, all, limit, skip)
+            state = set_aside.open_state(tx)
+        shown.remember(self._log, set_aside.DISMISSAL, state)
+        return found
 
     def conflicts(
         self,
@@ -177,13 +180,26 @@ class Events:
         limit: int | None = None,
     ) -> Sequence[KeptConflict]:
         with self._log.database.read() as tx:
-            return set_aside.list_conflicts(tx, import_id, all, limit, skip)
+            found = set_aside.list_conflicts(tx, import_id, all, limit, skip)
+            state = set_aside.open_state(tx)
+        shown.remember(self._log, set_aside.DISMISSAL, state)
+        return found
 
-    def dismiss(self, reason: str) -> dict[str, int]:
-        """Mark the open rejects and conflicts as dealt with. They are still kept."""
+    def dismiss(self, reason: str, *, unseen: bool = False) -> dict[str, int]:
+        """Mark the open rejects and conflicts as dealt with. They are still kept.
+
+        Without `unseen`, it is refused if more have come since they were listed.
+        """
         reason = names.reason(reason)
         with self._log.database.write() as tx:
-            rejects, conflicts = set_aside.open_counts(tx)
+            rejects, conflicts, last_reject = set_aside.open_state(tx)
+            seen = shown.last(tx, set_aside.DISMISSAL, self._log.actor, tuple[int, int, int])
+            if seen and not unseen and (last_reject > seen[2] or conflicts > seen[1]):
+                raise Refused(
+                    f"there are now {rejects:,} rejected and {conflicts:,} conflicting events, and"
+                    f" {seen[0]:,} and {seen[1]:,} were shown. List them again, or add --unseen"
+                )
+            shown.forget(tx, set_aside.DISMISSAL)
             summary = f"dismissed {rejects:,} rejected and {conflicts:,} conflicting events"
             self._log.decide(tx, set_aside.DISMISSAL, summary, reason)
         return {"rejected": rejects, "conflict": conflicts}

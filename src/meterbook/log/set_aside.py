@@ -162,6 +162,12 @@ def open_counts(tx: Connection) -> tuple[int, int]:
     )
 
 
+def open_state(tx: Connection) -> tuple[int, int, int]:
+    """It changes whenever a reject or a conflict is added to those that are open."""
+    last_reject = tx.scalar(select(func.max(rejects.c.id)).where(_open_rejects(tx))) or 0
+    return (*open_counts(tx), int(last_reject))
+
+
 def _open_rejects(tx: Connection) -> ColumnElement[bool]:
     return rejects.c.seq >= chain.last_decision(tx, DISMISSAL)
 

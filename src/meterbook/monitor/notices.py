@@ -1,13 +1,14 @@
 """Announces states that last: spend past a threshold, and periods that wait for a person."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 
 from msgspec import Struct
 
 from meterbook import codec
+from meterbook.billing.blocks import Blocked
 from meterbook.billing.close import Closing, close
 from meterbook.billing.horizon import Request
 from meterbook.catalog import store
@@ -56,7 +57,7 @@ def announce_waiting(log: Log, closing: Closing) -> None:
     _announce(
         log,
         "invoice.blocked",
-        {_subject(one.customer, one.period_start): one for one in closing.blocked},
+        _by_period(closing.blocked),
     )
     left = {_subject(*one): one[0] for one in closing.left_to_a_person}
     with log.database.read() as tx:
@@ -64,14 +65,17 @@ def announce_waiting(log: Log, closing: Closing) -> None:
     if new:
         preview = close(log, Request(dry_run=True, customers={left[one] for one in new}))
         _announce(log, "invoice.ready", dict(_previews(preview)))
-        blocked = {_subject(one.customer, one.period_start): one for one in preview.blocked}
-        _announce(log, "invoice.blocked", blocked)
+        _announce(log, "invoice.blocked", _by_period(preview.blocked))
+
+
+def _by_period(blocked: Sequence[Blocked]) -> dict[str, Blocked]:
+    return {_subject(one.customer, one.period_start, one.subscription): one for one in blocked}
 
 
 def _previews(preview: Closing) -> Iterator[tuple[str, object]]:
-    for one in preview.issued:
+    for one, subscription in zip(preview.issued, preview.issued_for, strict=True):
         if one.purpose == "period":
-            yield _subject(one.customer, one.period_start), one
+            yield _subject(one.customer, one.period_start, subscription), one
 
 
 def _subject(*parts: object) -> str:

@@ -49,7 +49,7 @@ def status(log: Log) -> Status:
     snapshot, preview = Snapshot.take(log), close(log, Request(dry_run=True))
     catalog, streams = snapshot.catalog, snapshot.view.streams()
     with log.database.read() as tx:
-        opened = {(one.key, one.detail or one.signature): one for one in reviews.load(tx)}
+        opened = {(one.key, one.signature or one.detail): one for one in reviews.load(tx)}
         backfills = {one.name: one.state for one in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
@@ -69,7 +69,7 @@ def status(log: Log) -> Status:
         advice=[
             one.advice
             for one in snapshot.positions.sources
-            if one.advice and one.name in preview.waiting_for
+            if one.advice and (one.awaited_from or one.name in preview.waiting_for)
         ],
         ready=len(preview.issued),
         blocked=preview.blocked,
