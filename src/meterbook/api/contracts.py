@@ -42,6 +42,18 @@ class NewOneOff(Money, kw_only=True):
     now: bool = False
 
 
+class NewCredit(Why, kw_only=True):
+    """It needs a customer and an amount, or an invoice."""
+
+    customer: str | None = None
+    amount: str | None = None
+    invoice: str | None = None
+    line: int | None = None
+    currency: str | None = None
+    description: str | None = None
+    now: bool = False
+
+
 class NewGrant(Money, kw_only=True):
     start: str | None = None
     expires: str | None = None
@@ -65,8 +77,8 @@ def charge(request: Call, data: JSONBody[NewOneOff], key: IdempotencyKey = None)
     return request.books.one_offs.charge(**asdict(data), once=once_of(request, data, key))
 
 
-@post("/credits", summary="Add a one-off credit", **_DECISION)
-def credit(request: Call, data: JSONBody[NewOneOff], key: IdempotencyKey = None) -> OneOff:
+@post("/credits", summary="Add a one-off credit, or credit an invoice", **_DECISION)
+def credit(request: Call, data: JSONBody[NewCredit], key: IdempotencyKey = None) -> OneOff:
     return request.books.one_offs.credit(**asdict(data), once=once_of(request, data, key))
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import select
 
 from meterbook.audit.verify import verify
-from meterbook.billing import grants, invoices, ledger
+from meterbook.billing import grants, invoices, ledger, releases
 from meterbook.billing.expiry import expiries
 from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
@@ -70,6 +70,7 @@ def of_ledger(database: Database) -> Iterator[Difference]:
         for entries in (
             *(expiry.entries(locks_at(seq)) for seq, expiry in expiries(tx)),
             *(grant.opening_entries() for grant in grants.as_granted(tx)),
+            releases.decided(tx),
         ):
             for entry in entries:
                 decided[entry.document].append(entry)

@@ -96,10 +96,9 @@ class Succession:
         for draw in basis.draws():
             grant = draw.fund.id
             carried.drawn[grant] = total([draw.amount], carried.drawn.get(grant, ZERO))
-        for item in (one for one in basis.items if one.kind == "manual"):
-            if item.id in self._one_offs:
-                yield f"one-off {item.id}"
-            self._one_offs.add(item.id)
+        own = {item.id for item in basis.items if item.kind == "manual"}
+        yield from (f"one-off {number}" for number in sorted(own & self._one_offs))
+        self._one_offs |= own
 
     def unlike(self, stored: Carried) -> Iterator[Mismatch]:
         """After the last document."""

@@ -76,14 +76,37 @@ class Posting(Struct, frozen=True, omit_defaults=True):
         return Job.of(self.terms, self.bounds, cuts=self.earned)
 
 
-class Item(Struct, frozen=True):
-    """A line that a person asked for: a one-off, or the sale or refund of a grant."""
+class ChargeKey(Struct, frozen=True):
+    """Something that was charged for, over all the documents that billed it."""
 
-    kind: Literal["manual", "prepaid"]
+    # A period's fee in advance is apart from the rest of the period, since it is paid apart.
+    kind: Literal["advance", "period", "one_off", "grant"]
+    id: int  # of the subscription, the one-off or the grant
+    period_start: datetime | None = None
+
+
+class ReturnedTax(Struct, frozen=True):
+    """All the tax that was left of a charge, which a credit of `amount` gives back."""
+
+    charge: ChargeKey
+    rate: Decimal
+    amount: Decimal
+    tax: Decimal
+
+
+class Item(Struct, frozen=True, omit_defaults=True):
+    """A line that is not a rating: a one-off, or the sale or refund of a grant.
+
+    An offset withholds a credit, as far as a person has already given it.
+    """
+
+    kind: Literal["manual", "prepaid", "offset"]
     id: int
     description: str
     amount: Decimal
     tax: Decimal | None
+    against: ChargeKey | None = None
+    deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
 
 
 class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -94,6 +117,7 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     advanced: Terms | None = None  # the fees that had been billed ahead; it takes them off
     advance: Terms | None = None  # those that it leaves billed ahead
     items: tuple[Item, ...] = ()
+    returned_tax: tuple[ReturnedTax, ...] = ()
     purse: Purse | None = None  # as it finds it
     cuts: tuple[datetime, ...] = ()  # where grants start or expire, in the time of those fees
     seller: Seller

@@ -9,7 +9,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook.billing import advances, closed, expiry, grants, invoices, planning, reviews
+from meterbook.billing import (
+    advances,
+    closed,
+    expiry,
+    grants,
+    invoices,
+    planning,
+    releases,
+    reviews,
+)
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.documents import Draft, Invoice
@@ -63,7 +72,7 @@ def close(log: Log, request: Request) -> Closing:
             with log.database.write() as tx:
                 overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
                 fresh = [one for one in part if _customer(one) not in overtaken]
-                issued, held = _commit(tx, snapshot, horizon, fresh)
+                issued, held = _commit(log, tx, snapshot, horizon, fresh)
                 expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
                 if undecided and any(map(_progresses, fresh)):
                     _record_decision(log, tx, horizon, snapshot, plan.accounts)
@@ -162,7 +171,7 @@ def _numbering_order(draft: Draft) -> tuple[datetime, str]:
 
 
 def _commit(
-    tx: Connection, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
+    log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
 ) -> tuple[list[Invoice], list[Review]]:
     cut = snapshot.head.seq
     changed = [one for one in plans if _changes_anything(one)]
@@ -185,6 +194,8 @@ def _commit(
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
     advances.save(tx, bases := [draft.basis for draft in finished.drafts])
+    if snapshot.catalog.bills_ahead or any(basis.advanced for basis in bases):
+        releases.release(log, tx, _accounts(plans), bases, horizon.present(snapshot.now))
     new = [
         ClosedPeriod.first(basis.subscription_id, str(invoice.number), basis.postings[0], cut)
         for basis, invoice in zip(bases, issued, strict=True)

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from meterbook import codec
 from meterbook.billing.basis import Basis, BillTo, ClosedBy, Purpose
 from meterbook.catalog.model import Seller
-from meterbook.decimals import ZERO, minus, plain
-from meterbook.money import Currency, percent_of
+from meterbook.decimals import ZERO, minus, plain, total
+from meterbook.money import percent_of
 from meterbook.pricing.adjustments import differences, reversal
 from meterbook.pricing.advance import less_advance, lines_of
 from meterbook.pricing.lines import Line
@@ -83,11 +83,11 @@ def compose(basis: Basis) -> Invoice:
     billed_in = f"{issued:%B}" if basis.amends else _short(heading.label)
     lines = sorted(_lines(basis, billed_in), key=_section)
     lines = [*map(reversal, lines)] if basis.cancels else lines
-    taxes = _tax_lines(lines, currency)
-    total = currency.total(line.amount for line in [*lines, *taxes])
+    taxes = _tax_lines(lines, basis)
+    owed = currency.total(line.amount for line in [*lines, *taxes])
     return Invoice(
         number=None,
-        kind="credit_note" if total < 0 or (basis.cancels and not total) else "invoice",
+        kind="credit_note" if owed < 0 or (basis.cancels and not owed) else "invoice",
         purpose=basis.purpose,
         customer=heading.customer,
         currency=currency.code,
@@ -103,7 +103,7 @@ def compose(basis: Basis) -> Invoice:
         due_date=issued.date() + timedelta(days=basis.seller.days_to_pay),
         subtotal=currency.total(line.amount for line in lines),
         tax=currency.total(line.amount for line in taxes),
-        total=total,
+        total=owed,
         lines=(*lines, *taxes),
         seller=basis.seller,
         bill_to=basis.bill_to,
@@ -164,7 +164,7 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
         yield placed(line, draw.charge)
     for item in basis.items:
         yield Line(
-            kind=item.kind,
+            kind="prepaid" if item.kind == "prepaid" else "manual",
             description=item.description,
             amount=item.amount,
             tax_rate=item.tax,
@@ -179,8 +179,16 @@ def _short(label: str) -> str:
     return month if len(rest) == 1 and month.isalpha() else label
 
 
-def _tax_lines(lines: Sequence[Line], currency: Currency) -> list[Line]:
-    taxed = defaultdict(list)
+def _tax_lines(lines: Sequence[Line], basis: Basis) -> list[Line]:
+    currency, taxed = basis.heading.currency, defaultdict(list)
+
+    def tax_on(base: Decimal, rate: Decimal) -> Decimal:
+        returned = [one for one in basis.returned_tax if one.rate == rate]
+        amount, tax = total(it.amount for it in returned), total(it.tax for it in returned)
+        if basis.cancels:
+            amount, tax = minus(ZERO, amount), minus(ZERO, tax)
+        return currency.total([currency.round(percent_of(minus(base, amount), rate)), tax])
+
     for line in lines:
         if line.tax_rate:
             taxed[line.tax_rate].append(line.amount)
@@ -189,7 +197,7 @@ def _tax_lines(lines: Sequence[Line], currency: Currency) -> list[Line]:
         Line(
             kind="tax",
             description=f"Tax at {plain(rate)}% on {base:,f}",
-            amount=currency.round(percent_of(base, rate)),
+            amount=tax_on(base, rate),
             tax_rate=rate,
             ref=f"tax.{place}",
         )

@@ -1,4 +1,6 @@
-"""The last step before a close run's drafts are numbered: one-offs join them, and grants pay."""
+"""The last step before a close run's drafts are numbered: one-offs join them, grants pay, and
+credits are kept within their charges.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -7,6 +9,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.billing import grants, one_offs
+from meterbook.billing.credits import Crediting
 from meterbook.billing.documents import Draft, Invoice
 from meterbook.billing.grants import Holder, Purses
 from meterbook.billing.horizon import Horizon
@@ -34,7 +37,7 @@ class Finishing:
         waiting: dict[Holder, list[OneOff]] = defaultdict(list)
         for one in self._one_offs:
             waiting[one.customer, one.currency].append(one)
-        self.drafts = []
+        self.drafts, crediting = [], Crediting(tx)
         for draft in drafts:
             basis, customer = self._purses.paying(tx, draft.basis), draft.invoice.customer
             if (basis.purpose == "period" or basis.advance) and (
@@ -42,6 +45,7 @@ class Finishing:
             ):
                 items = tuple(one.item(accounts[customer].customer) for one in joining)
                 basis = replace(basis, items=(*basis.items, *items))
+            basis = crediting.settled(basis)
             self.drafts.append(draft if basis is draft.basis else Draft.of(basis))
         if horizon.leaves_to_a_person(snapshot.catalog.policy):
             return

@@ -23,7 +23,7 @@ from meterbook.log import chain, outbox
 from meterbook.log.chain import Log
 from meterbook.periods import month_of
 from meterbook.storage import checked, rows
-from meterbook.storage.schema import documents, periods
+from meterbook.storage.schema import documents, one_offs, periods
 
 
 class Document(Struct, frozen=True):
@@ -119,6 +119,20 @@ def replacement_of(tx: Connection, number: str) -> str | None:
     return found
 
 
+def numbers_of(tx: Connection, document: Document) -> set[str]:
+    """Its number, and those that it had before any reissue."""
+    numbers, number = set(), document.invoice.number
+    while number:
+        numbers.add(number)
+        number = tx.scalar(select(documents.c.replaces).where(documents.c.number == number))
+    return numbers
+
+
+def of_customer(tx: Connection, customer: str) -> Iterator[Document]:
+    query = select(documents).where(documents.c.customer == customer).order_by(documents.c.id)
+    return map(Document.intact, tx.execute(query).all())
+
+
 def each(tx: Connection) -> Iterator[Document]:
     query = select(documents).order_by(documents.c.id).execution_options(yield_per=500)
     return map(Document.of, tx.execute(query))
@@ -154,6 +168,13 @@ class Search(Struct, frozen=True):
     kind: str | None = None
     month: str | None = None
     adjusting: bool = False
+
+
+class _Credit(Struct, frozen=True):
+    """As much of a one-off as says which invoice it credits."""
+
+    document: str | None = None
+    invoice: str | None = None
 
 
 class Related(Struct, frozen=True):
@@ -212,12 +233,17 @@ class Invoices:
                 documents.c.cut > one.basis.cut,
                 documents.c.adjusts,
             )
+            credited = checked.load(tx, one_offs, _Credit, customers=[one.invoice.customer])
+            own_numbers = numbers_of(tx, one)
+            notes = [
+                find(tx, str(it.document)).invoice for it in credited if it.invoice in own_numbers
+            ]
             later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
             replaced_by, handover = replacement_of(tx, number), handovers.find(tx, number)
         own, void = one.invoice.period_start, {it.cancels for it in later}
         standing = (it for it in later if not it.cancels and it.number not in void)
         adjusting = [it for it in standing if own in (n.adjustment_for_period for n in it.lines)]
-        return Related(corrects, adjusting, replaced_by, handover)
+        return Related(corrects, [*adjusting, *notes], replaced_by, handover)
 
     def show(self, number: str) -> Invoice:
         with self._database.read() as tx:

@@ -125,7 +125,10 @@ def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
         )
         yield replace(entry, subscription_id=charge.subscription_id)
     for item in basis.items:
-        if item.kind == "manual":
+        if item.against and item.deferred:
+            entry = deferred("one_off", item.deferred, item.amount)
+            yield replace(entry, subscription_id=item.against.id)
+        elif item.kind != "prepaid":
             month = month_of(basis.issued_at, ZoneInfo(basis.heading.timezone))
             yield earned("one_off", basis.heading.period, item.amount, month)
         else:

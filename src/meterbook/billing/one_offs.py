@@ -10,7 +10,9 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook import codec, names
+from meterbook.billing import invoices
 from meterbook.billing.basis import Item
+from meterbook.billing.credits import against_invoice
 from meterbook.billing.documents import Invoice
 from meterbook.billing.retries import Once
 from meterbook.billing.standalone import Amount, Dealing, basis_of, coming_currencies, deal, money
@@ -31,6 +33,7 @@ class OneOff(Struct, frozen=True, kw_only=True):
     added_at: datetime
     state: Literal["waiting", "billed", "withdrawn"] = "waiting"
     document: str | None = None  # the first that it was on
+    invoice: str | None = None  # the one that it is a credit against
 
     def item(self, customer: Customer) -> Item:
         return Item("manual", self.id, self.description, self.amount, customer.tax)
@@ -93,8 +96,72 @@ class OneOffs:
         """It goes on the next invoice; or on its own, with `now` or if none is to come."""
         return self._add("charge", customer, amount, names.reason(reason), how)
 
-    def credit(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> OneOff:
-        return self._add("credit", customer, amount, names.reason(reason), how)
+    def credit(
+        self,
+        customer: str | None,
+        amount: Amount | None,
+        reason: str,
+        *,
+        invoice: str | None = None,
+        line: int | None = None,
+        **how: Unpack[Options],
+    ) -> OneOff:
+        """With `invoice`, it is a credit note against that, by default for all that is left."""
+        reason = names.reason(reason)
+        if invoice is not None:
+            return self._credit_invoice(customer, invoice, amount, line, reason, how)
+        if customer is None or amount is None or line is not None:
+            raise Refused("give a customer and an amount; or an invoice, and perhaps its line")
+        return self._add("credit", customer, amount, reason, how)
+
+    def _credit_invoice(
+        self,
+        customer: str | None,
+        number: str,
+        amount: Amount | None,
+        line: int | None,
+        reason: str,
+        how: Options,
+    ) -> OneOff:
+        words = names.required(how.get("description") or reason, "description", 4_000)
+        with self._log.database.read() as tx:
+            document = invoices.find_intact(tx, number)
+        owner, currency = document.invoice.customer, document.basis.heading.currency
+        if (
+            customer not in (None, owner)
+            or (how.get("currency") or currency.code).upper() != currency.code
+        ):
+            raise Refused(f"{number} is an invoice to {owner}, in {currency.code}")
+        size = None if amount is None else money(amount, currency)
+
+        def work(dealing: Dealing) -> OneOff:
+            tx, snapshot = dealing.tx, dealing.snapshot
+            items = against_invoice(
+                tx, document, key := rows.next_id(tx, one_offs), words, size, line
+            )
+            one = OneOff(
+                id=key,
+                customer=owner,
+                currency=currency.code,
+                amount=currency.total(item.amount for item in items),
+                description=words,
+                added_at=snapshot.now,
+                invoice=number,
+            )
+            self._record(tx, "credit", one, reason)
+            basis = basis_of(snapshot, dealing.account.customer, currency, "one_off", *items)
+            note = dealing.issue(replace(basis, amends=number))
+            _save(tx, [one := replace(one, state="billed", document=note)])
+            return one
+
+        return deal(self._log, owner, OneOff, work, how.get("once"))
+
+    def _record(self, tx: Connection, kind: str, one: OneOff, reason: str) -> None:
+        summary = (
+            f"{kind} {one.id}: {plain(one.amount.copy_abs())} {one.currency} for {one.customer}"
+        )
+        summary += f", against {one.invoice}" * bool(one.invoice)
+        self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one)
 
     def _add(self, kind: str, customer: str, amount: Amount, reason: str, how: Options) -> OneOff:
         words = names.required(how.get("description") or reason, "description", 4_000)
@@ -110,8 +177,7 @@ class OneOffs:
                 description=words,
                 added_at=snapshot.now,
             )
-            summary = f"{kind} {one.id}: {plain(size)} {one.currency} for {one.customer}"
-            self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one)
+            self._record(tx, kind, one, reason)
             is_coming = one.currency in coming_currencies(snapshot.catalog, account.subscriptions)
             if how.get("now") or not (is_coming or account.customer.hold):
                 item = one.item(account.customer)

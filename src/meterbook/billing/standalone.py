@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 from meterbook import codec, names
 from meterbook.billing import invoices, retries
 from meterbook.billing.basis import Basis, BillTo, Heading, Item, Purpose
+from meterbook.billing.credits import Crediting
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.documents import Draft
 from meterbook.billing.retries import Once
@@ -84,7 +85,8 @@ class Dealing(Struct, frozen=True):
     def issue(self, basis: Basis) -> str:
         if self.account.customer.hold:
             raise Refused(f"{basis.heading.customer} is on hold, and gets no documents")
-        (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [Draft.of(basis)])
+        draft = Draft.of(Crediting(self.tx).settled(basis))
+        (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [draft])
         return str(invoice.number)
 
 

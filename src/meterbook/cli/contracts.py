@@ -47,13 +47,35 @@ def charge(
 
 @command(app, "credit", one_off_options)
 def credit(
-    session: Session, options: "Options", customer: Customer, amount: Amount, reason: Words
+    session: Session,
+    options: "Options",
+    reason: Words,
+    customer: Annotated[
+        str | None, typer.Option(metavar="ID", help="Whose. With --invoice it is not needed.")
+    ] = None,
+    amount: Annotated[
+        str | None,
+        typer.Option(
+            "--amount",
+            metavar="AMOUNT",
+            help="Before tax. With --invoice, default: all that is left.",
+        ),
+    ] = None,
+    invoice: Annotated[
+        str | None, typer.Option(metavar="NUMBER", help="Issue a credit note against this invoice.")
+    ] = None,
+    line: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Only the charge that this line is of.")
+    ] = None,
 ) -> Report:
-    """Add a one-off credit to the customer's next invoice.
+    """Credit an invoice, or add a one-off credit to the customer's next one.
+
+    To refund something that was billed, name its invoice, so that it cannot be refunded twice.
 
     Example: meterbook credit --customer acme --amount 25 --reason "Outage of 3 March"
     """
-    return _added(session.open().one_offs.credit(customer, amount, reason, **options))
+    adding = session.open().one_offs
+    return _added(adding.credit(customer, amount, reason, invoice=invoice, line=line, **options))
 
 
 def _added(one: "OneOff") -> Report:

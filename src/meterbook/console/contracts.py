@@ -49,6 +49,7 @@ async def add_grant(request: Call) -> Response[str]:
         amount,
         reason,
         currency=currency,
+        start=await field(request, "start"),
         expires=await field(request, "expires"),
         free=await field(request, "kind") == "free",
         once=once,
@@ -68,4 +69,12 @@ async def reissue(request: Call, number: Name) -> Response[str]:
     return go_to(under(HOME, "invoices", result.replacement.number))
 
 
-ROUTES = [add_one_off, withdraw, add_grant, revoke, reissue]
+@post("/invoices/{number:str}/credit")
+async def credit_invoice(request: Call, number: Name) -> Response[str]:
+    (_, amount, reason), _, once = await _money(request)
+    credit = request.books.one_offs.credit
+    one = await to_thread(credit, None, amount or None, reason, invoice=number, once=once)
+    return go_to(under(HOME, "invoices", one.document))
+
+
+ROUTES = [add_one_off, withdraw, add_grant, revoke, reissue, credit_invoice]

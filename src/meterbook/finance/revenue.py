@@ -7,20 +7,22 @@ from decimal import Decimal
 
 from msgspec import Struct
 
-from meterbook.billing import closed, late, ledger
+from meterbook.billing import closed, late, ledger, releases
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.elapsed import elapsed_terms
+from meterbook.billing.ledger import Entry
 from meterbook.billing.locks import Accrual, Locks, load_locks
 from meterbook.billing.snapshot import Snapshot
 from meterbook.decimals import ZERO, minus, total
 from meterbook.errors import Refused
-from meterbook.instants import When, instant_of
+from meterbook.instants import MICROSECOND, When, instant_of
 from meterbook.log.chain import Log
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
 from meterbook.money import Currency
 from meterbook.periods import month_of
+from meterbook.pricing.advance import fees_ahead
 from meterbook.pricing.months import Months, added, by_month
 from meterbook.pricing.rating import rate
 from meterbook.storage.schema import entries, periods
@@ -35,7 +37,7 @@ class MonthRevenue(Struct, frozen=True, kw_only=True):
     catch_ups: dict[str, Decimal]  # the part of that which is for each locked month
     accrued: Decimal  # earned in periods that are open, or due as an adjustment
     invoiced: Decimal  # on documents issued in this month, in UTC
-    deferred: Decimal  # at its end: prepaid money and fees in advance that no period has yet taken
+    deferred: Decimal  # at its end: prepaid money and fees in advance that have not been earned
     locked: bool
 
 
@@ -56,13 +58,15 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     billed: dict[closed.PeriodKey, Months] = {one.key: {} for one in earlier}
     with log.database.read() as tx:
         locks = Locks(load_locks(tx), snapshot.head.seq)
+        fees = list[Entry]()
         credited = entries.c.account.in_(["revenue", "deferred"])
         for entry in ledger.booked(tx, credited, entries.c.booked_at <= snapshot.now):
             amount, usage_month = minus(ZERO, entry.amount), entry.usage_month or ""
             booked = sums[month_of(entry.booked_at, UTC), entry.currency]
             booked.invoiced += [amount] * (entry.origin != "carried_over")
+            fees += [entry] * releases.is_about_a_fee(entry)
             if entry.account == "deferred":
-                booked.deferred.append(amount)
+                booked.deferred += [amount] * (not releases.is_about_a_fee(entry))
                 continue
             row = sums[entry.month or "", entry.currency]
             row.recognized.append(amount)
@@ -71,6 +75,8 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
             months = billed.get((entry.subscription_id, entry.period_start))
             if months is not None and entry.origin == "rating":
                 months[usage_month] = total([amount], months.get(usage_month, ZERO))
+    for month, currency, amount in _deferred_fees(snapshot, fees):
+        sums[month, currency].deferred.append(amount)
     for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
             sums[locks.recognizing(month), currency].accrued.append(amount)
@@ -86,6 +92,32 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
         deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
         found.append(_row(month, code, sums[month, code], deferred[code], locks.through))
     return found
+
+
+def _deferred_fees(
+    snapshot: Snapshot, booked: Sequence[Entry]
+) -> Iterator[tuple[str, str, Decimal]]:
+    """The changes in deferred fees, each with its month and currency.
+
+    A fee leaves in the month that earns it, whenever a close comes to book that.
+    """
+    held = releases.deferrals(booked)
+    for entry in (one for one in booked if one.account == "deferred"):
+        month = entry.month or month_of(entry.booked_at, UTC)
+        if not entry.month and entry.booked_at >= entry.period_end:
+            account = snapshot.accounts.get(entry.customer)
+            zone = account.customer.zone if account else UTC
+            month = month_of(entry.period_end - MICROSECOND, zone)
+        first = held[entry.subscription_id, entry.period_start].first_month
+        yield max(month, first), entry.currency, minus(ZERO, entry.amount)
+    for account in snapshot.accounts.values() if held else ():
+        for one in account.subscriptions:
+            if deferral := held.get((one.id or 0, one.open_span.start)):
+                elapsed = elapsed_terms(snapshot.catalog, account, one, snapshot.now)
+                if fees := fees_ahead(next(iter(elapsed), None)):
+                    for month, amount in deferral.due(fees).items():
+                        month = max(month, deferral.first_month)
+                        yield month, fees.currency.code, minus(ZERO, amount)
 
 
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
@@ -140,7 +172,7 @@ def _due(
 
 
 def open_accruals(snapshot: Snapshot) -> list[Accrual]:
-    """What each open period has earned so far, by month."""
+    """What each open period has earned so far, by month, less the fees that have been released."""
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
         (one.id, terms)
@@ -149,11 +181,17 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         for terms in elapsed_terms(catalog, account, one, now)
     ]
     measured = measure(view, [Job.of(terms) for _, terms in running])
+    with view.database.read() as tx:
+        held = releases.deferrals(
+            ledger.booked(tx, entries.c.origin == "advance", entries.c.booked_at <= now)
+        )
     return [
         Accrual(
             terms.customer, subscription_id, terms.period.start, terms.currency.code, month, amount
         )
         for (subscription_id, terms), one in zip(running, measured, strict=True)
-        for month, amount in by_month(terms, one.finer, rate(terms, one.usage).amount).items()
-        if amount
+        for month, amount in added(
+            held[subscription_id or 0, terms.period.start].released,
+            by_month(terms, one.finer, rate(terms, one.usage).amount),
+        ).items()
     ]
