@@ -23,7 +23,7 @@ text that a spreadsheet would run as a formula gets an apostrophe in front.
 | exit status | meaning |
 | --- | --- |
 | 0 | done |
-| 1 | done, but there are rejected or conflicting events, a blocked close or a mismatch |
+| 1 | done, but events were rejected, in conflict or not billed by `bill`; or a block or mismatch |
 | 2 | refused, with nothing changed |
 | 3 | failed: the database cannot be reached or is damaged. It is safe to run the command again |
 

@@ -28,7 +28,7 @@ from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.view import View
 from meterbook.metering import tables
 from meterbook.metering.jobs import Job
-from meterbook.metering.readings import billable_events
+from meterbook.metering.readings import billable_events, values_of
 from meterbook.new_files import new_file
 from meterbook.storage.database import Database
 from meterbook.workbench import table_of
@@ -80,6 +80,7 @@ def _rows(view: View, basis: Basis, redactor: Redactor) -> Iterator[list[str]]:
     written = set[int]()  # a carried level can be in several periods
     for posting in basis.postings:
         for part in billable_events(view, Job.of(posting.terms, posting.bounds)):
+            values = {key: values_of(part, meter) for key, meter in redactor.private.items()}
             for event in part.sort_by("seq").select(_HEADER).to_pylist():
                 if event["seq"] in written:
                     continue
@@ -87,7 +88,10 @@ def _rows(view: View, basis: Basis, redactor: Redactor) -> Iterator[list[str]]:
                     written.add(event["seq"])
                 for name in ("occurred_at", "ingested_at"):
                     event[name] = rfc3339(from_micros(event[name]))
-                event["data"] = redactor.data(event["type"], event["data"])
+                metered = {
+                    key: its[seq] for key, its in values.items() if (seq := event["seq"]) in its
+                }
+                event["data"] = redactor.data(event["type"], event["data"], metered)
                 yield list(map(reports.cell, event.values()))
 
 

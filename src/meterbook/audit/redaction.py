@@ -1,7 +1,7 @@
 """Takes out of a bundle whatever is not the customer's own."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from meterbook import codec, names
 from meterbook.billing.basis import Basis, Posting
 from meterbook.catalog.model import Filter, Meter, Price
-from meterbook.formula import field_path, field_value
+from meterbook.formula import field_name, field_path, field_value
 from meterbook.intake.columns import folded
 
 _Paths = frozenset[tuple[str, ...]]
@@ -20,8 +20,10 @@ class Redactor:
     """Show it every event of the bundle, then ask it for the terms."""
 
     def __init__(self, basis: Basis) -> None:
-        self._basis = basis
-        meters = [meter for one in basis.postings for meter in one.terms.meters.values()]
+        # The meters whose formulas stay ours, each under the field that has its value instead.
+        self.private: dict[str, Meter] = {}
+        self._basis = replace(basis, postings=tuple(map(self._without_formulas, basis.postings)))
+        meters = [meter for one in self._basis.postings for meter in one.terms.meters.values()]
         self._paths = {
             one.event: _paths(each for each in meters if each.event == one.event) for one in meters
         }
@@ -32,9 +34,24 @@ class Redactor:
         }
         self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
 
-    def data(self, kind: str, data: str) -> str:
+    def _without_formulas(self, posting: Posting) -> Posting:
+        """A formula and its inputs may show what the usage cost us, and so our margin."""
+        meters = dict(posting.terms.meters)
+        for name, meter in meters.items():
+            if meter.formula and not meter.disclose_inputs:
+                key = f"metered: {name.replace('`', '')}"
+                while self.private.setdefault(key, meter) != meter:  # another period's differs
+                    key += "+"
+                default = {k: v for k, v in meter.default.items() if k in meter.dimensions}
+                # Filters may name inputs, and are not needed: what they leave out gets no value.
+                plain = replace(meter, formula=None, where={}, unless=(), default=default)
+                meters[name] = replace(plain, value=field_name(f"`{key}`"))
+        return replace(posting, terms=replace(posting.terms, meters=meters))
+
+    def data(self, kind: str, data: str, metered: Mapping[str, str]) -> str:
         """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
         kept = _only(codec.decode_exact(data), self._paths[kind])
+        kept = {key: one for key, one in kept.items() if key not in self.private} | dict(metered)
         for name, header in self._chosen_by.items():
             if (value := field_value(kept, header)) is not None:
                 self._seen[name].add(

@@ -67,7 +67,7 @@ def close(log: Log, request: Request) -> Closing:
         if request.dry_run:
             return _previewed(result, snapshot, horizon, plan)
         scope, begun, left = left, True, set(map(_customer, plan.accounts))
-        undecided = horizon.closed_by != "watermark"
+        undecided = horizon.closed_by != "watermark" or bool(horizon.reason)
         for part in _in_parts(plan.accounts):
             with log.database.write() as tx:
                 overtaken = snapshot.overtaken(tx, list(map(_customer, part)))

@@ -47,23 +47,22 @@ class Horizon(Struct, frozen=True):
     @classmethod
     def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
         begun_by = request.last_event or now
+        if request.force and request.through is None:
+            raise Refused("--force needs --through TIME, to say how far to close")
+        reason = names.reason(request.reason) if request.force or request.reason else None
         if request.complete:
             return cls("through", FOREVER, begun_by, "the files are complete")
         if request.through is None:
-            if request.force:
-                raise Refused("--force needs --through TIME, to say how far to close")
-            if request.reason:
-                raise Refused("--reason goes with --through: the watermark needs none")
             watermark = positions.watermark and min(positions.watermark, now)
             return cls(
                 "watermark",
                 watermark,
                 begun_by,
+                reason,
                 scheduled=request.scheduled,
                 ended_by=positions.awaited_from,
             )
         through = instant_of(request.through)
-        reason = names.reason(request.reason) if request.force or request.reason else None
         behind = positions.behind(through)
         if not request.dry_run:  # a preview may look ahead
             if through > now:

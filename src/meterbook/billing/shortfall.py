@@ -23,6 +23,8 @@ Reason = Literal[
     "conflict",
     "unpriced",
     "unreadable",
+    "not_in_plan",
+    "filtered",
     "unmetered",
     "no_subscription",
     "billed_elsewhere",
@@ -42,6 +44,8 @@ class Unbilled(Struct, frozen=True, kw_only=True):
     events: int
     quantities: dict[str, Decimal] = {}
     detail: str | None = None
+    # Whether these are whole events that nothing bills, and that the catalog does not exclude.
+    unexpected: bool = False
 
     @classmethod
     def within(cls, terms: Terms, reason: Reason, events: int, **more: Any) -> "Unbilled":

@@ -39,8 +39,7 @@ def unbilled(log: Log) -> list[Unbilled]:
         *_blocking(snapshot, accounts),
         *(one for one in worth if one.reason == "backfill"),
         *_conflicting(snapshot, accounts, conflicts),
-        *uncovered.unmetered(view, catalog),
-        *uncovered.outside_subscriptions(view, catalog, accounts),
+        *uncovered.uncovered(snapshot, accounts),
     ]
     order = get_args(Reason).index
     return sorted(

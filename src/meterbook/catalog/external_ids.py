@@ -16,8 +16,8 @@ from meterbook.storage.schema import external_ids, streams
 _ANY_SYSTEM = ""  # for ids that are given as a list
 # These systems' calls are served, so each of their ids must name one customer.
 SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
-_ANY = select(external_ids.c.id).limit(1)
-_CURRENT = select(external_ids).where(external_ids.c.current)
+_EVERY = select(external_ids)
+_CURRENT = _EVERY.where(external_ids.c.current)
 
 
 def _claims(customer: Customer) -> set[tuple[str, str]]:
@@ -86,11 +86,11 @@ class Directory:
         self._aliases: dict[str, set[str]] = defaultdict(set)
         self._customers: set[str] = set()
         columns = external_ids.c
-        if not tx.execute(_ANY).first():  # the usual case, on the path of every event
-            return
-        for row in rows.among(tx, select(external_ids), columns.id, names):
+        for row in rows.among(tx, _EVERY, columns.id, names):
             self._links[row.id].append(row)
-        owners = {*names, *(row.customer for its in self._links.values() for row in its)}
+        if not self._links:  # the usual case, on the path of every event
+            return
+        owners = {row.customer for its in self._links.values() for row in its}
         with_events = _CURRENT.where(exists().where(streams.c.customer == columns.id))
         used = list(rows.among(tx, with_events, columns.customer, owners))
         accounts = store.load_accounts(tx, {*self._links, *(row.id for row in used)}).items()
@@ -100,7 +100,7 @@ class Directory:
                 self._aliases[row.customer].add(row.id)
 
     def __bool__(self) -> bool:
-        return bool(self._links or self._aliases)
+        return bool(self._links)
 
     def owners(self, name: str, vendor: str | None) -> list[str]:
         """The customers whom a name could mean. On a vendor's route, that vendor's id decides."""
@@ -113,7 +113,8 @@ class Directory:
     def earlier_owners(self, name: str, owner: str) -> list[str]:
         """The other names that an event of this owner may have been stored under, before a link."""
         former = {row.customer for row in self._links.get(name, ()) if not row.current}
-        return sorted({name, *former, *self._aliases.get(owner, ())} - {owner})
+        aliases = self._aliases.get(owner, ()) if name != owner else ()
+        return sorted({name, *former, *aliases} - {owner})
 
 
 def out_of_step(tx: Connection) -> list[str]:

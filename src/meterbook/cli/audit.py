@@ -53,6 +53,7 @@ def explain(
     """
     from meterbook.audit.against import Disagreement
     from meterbook.cli import audit_pages
+    from meterbook.intake.options import FileOptions
 
     if against and line:
         raise Refused("--against compares the whole period, so it takes no --line")
@@ -61,6 +62,8 @@ def explain(
         differs = bool(compared.disagreements or compared.rejected)
         text = audit_pages.comparison(compared, session.limit(limit))
         return Report(compared, text, compared.disagreements, Disagreement, differs)
+    if options != FileOptions():
+        raise Refused("options for reading a file go with --against")
     result = session.open().explain(number, line, limit=session.limit(limit))
     rows = result.lines[0].events if line else audit_pages.day_rows(result)
     return Report(result, audit_pages.explanation(result, in_full=bool(line)), rows)
@@ -76,7 +79,7 @@ def evidence(
 ) -> Report:
     """Write a bundle from which the customer can recompute a document.
 
-    It holds the document, its terms, the metered fields of its events, and checksums.
+    It holds the document, its terms, the metered values of its events, and checksums.
     """
     bundle = session.open().evidence(number, out or f"{number.replace('/', '-')}.zip")
     return Report(bundle, [f"Wrote {bundle.file}, with {bundle.events:,} events."])
@@ -98,6 +101,8 @@ def reconcile(
     from meterbook.audit.differences import Difference
     from meterbook.cli import audit_pages
 
+    if runs and threshold:
+        raise Refused("--threshold is for a new run, and --runs only lists those that are stored")
     if runs:
         stored = session.open().reconciliations()
         return Report(stored, (line for run in stored for line in audit_pages.reconciliation(run)))

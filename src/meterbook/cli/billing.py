@@ -32,7 +32,7 @@ reviews = group("reviews", "Amounts that are held for a person to decide.")
 ReviewIds = Annotated[list[int], typer.Argument(metavar="ID...")]
 
 
-@command(app, "bill", file_options)
+@command(app, "bill", file_options, uses_books=False)
 def bill(
     session: Session,
     options: "FileOptions",
@@ -49,7 +49,8 @@ def bill(
     """Bill files in one step, on throwaway books.
 
     The files are taken as complete. If they have an ingested_at field, they are replayed in that
-    order, so grace, adjustments and holds appear as they would have.
+    order, so grace, adjustments and holds appear as they would have. It exits with 1 if there are
+    rows that nothing bills, unless a meter's `unless` leaves them out.
 
     Example: meterbook bill usage.jsonl --config billing.toml
     """
@@ -70,6 +71,7 @@ def bill(
     for problem in unwritten[:5]:
         say(problem)
     unsettled = result.events.needs_a_person or bool(result.blocked or unwritten)
+    unsettled |= any(one.unexpected for one in result.unbilled)
     return Report(
         result,
         pages.bill(result),
@@ -79,7 +81,7 @@ def bill(
     )
 
 
-@command(app, "draft", file_options)
+@command(app, "draft", file_options, uses_books=False)
 def draft(
     session: Session, options: "FileOptions", file: Annotated[str, typer.Argument(metavar="FILE")]
 ) -> Report:

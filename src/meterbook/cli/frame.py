@@ -84,7 +84,7 @@ class Report:
     rows: Iterable[object] | None = None  # for --csv; by default the value, or its items
     kind: type | None = None  # of the rows, so that an empty table still has its header
     needs_a_person: bool = False
-    notes: Iterable[str] = ()  # what the rows leave out, for standard error beside --csv
+    notes: Iterable[str] = ()  # for standard error, beside --json or --csv
 
 
 Command = Callable[..., Report]
@@ -178,7 +178,7 @@ def _version(asked: bool) -> None:
 
 
 def command(
-    parent: typer.Typer, name: str, *shared: Callable[..., object]
+    parent: typer.Typer, name: str, *shared: Callable[..., object], uses_books: bool = True
 ) -> Callable[[Command], Command]:
     """Register a command. It takes a Session, then the result of each `shared` set of options."""
 
@@ -196,6 +196,8 @@ def command(
             def work() -> int:
                 if as_json and as_csv:
                     raise Refused("choose one of --json and --csv")
+                if not uses_books and (books or by or context.find_root().obj):
+                    say(f"{name} opens no books, so --books and --by have no effect on it.")
                 made = [one(**{key: given.pop(key) for key in _parameters(one)}) for one in shared]
                 with session.stack:
                     report = function(session, *made, **given)
@@ -254,9 +256,9 @@ def _show(report: Report, as_json: bool, as_csv: bool) -> None:
     elif as_csv:
         whole = report.value if isinstance(report.value, list | tuple) else [report.value]
         write_csv(whole if report.rows is None else report.rows, sys.stdout, report.kind)
-        for note in report.notes:
-            say(note)
     else:
         for line in report.text:
             print(text.printable(line))
+    for note in report.notes if as_json or as_csv else ():
+        say(note)
     sys.stdout.flush()

@@ -96,7 +96,7 @@ def list_keys(session: Session) -> Report:
 
 @command(keys, "revoke")
 def revoke_key(session: Session, name: Name, reason: OptionalReason = None) -> Report:
-    """End a key at once, on every server. The close still waits for its source."""
+    """End a key at once, on every server. The close still waits for a source that has delivered."""
     return Report(session.open().keys.revoke(name, reason), [f"Revoked {name}."])
 
 

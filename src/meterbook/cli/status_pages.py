@@ -46,6 +46,11 @@ def _tasks(state: Status) -> Iterator[str]:
     if state.held:
         first = "" if all(one.id for one in state.held) else "`meterbook close`, then "
         yield f"{counted(len(state.held), 'amount')} held: {first}`meterbook reviews list`"
+    if changed := state.changed_by_upgrade:
+        yield "The upgrade changed these open periods; the changelog says how to keep an old rule:"
+        yield from indented(map(str, changed[:20]))
+        if len(changed) > 20:
+            yield f"  and {len(changed) - 20:,} more: `meterbook status --json`"
     if state.discrepancies:
         yield f"Differences in money: {len(state.discrepancies):,}; `meterbook reviews list`"
     yield from (f"Alert: {one.message}" for one in state.alerts[:5])

@@ -2,6 +2,7 @@
 
 from asyncio import to_thread
 from typing import Annotated, Any
+from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 from litestar import Response, get
@@ -56,7 +57,7 @@ async def shown(
 ) -> Response[str]:
     checked = await request.heavy(Books.verify, number, whole_log=False) if verify else None
     found = await to_thread(document, request.books, number)
-    return page(request, "invoice.html", checked=checked, **found)
+    return page(request, "invoice.html", checked=checked, form_id=uuid4().hex, **found)
 
 
 @get("/invoices/{number:str}/lines/{line:int}")

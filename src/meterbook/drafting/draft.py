@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from meterbook import codec
 from meterbook.catalog.export import to_toml
 from meterbook.catalog.parse import parse
+from meterbook.catalog.values import looks_like_a_test
 from meterbook.drafting.options import as_arguments, completed
 from meterbook.drafting.profile import FEW, FieldProfile, TypeProfile, profile
 from meterbook.errors import InvalidFile
@@ -74,7 +75,8 @@ def draft(
         ]
     )
     notes.insert(
-        0, "Every price is a placeholder. Set yours, and delete those that you do not charge."
+        0,
+        "Every price is a placeholder. Set yours, and delete the meters and prices you do not need.",
     )
     # A file's own text must not be able to end a comment's line.
     comments = ["Bill the file with:", f"  {command}", "", *notes]
@@ -102,6 +104,9 @@ def _terms(types: dict[str, TypeProfile], notes: list[str]) -> str:
                 word for words in meter.get("unless", {}).values() for word in words if word
             ]:
                 notes.append(f"The meter {name} leaves out events whose {label} is in {left_out}.")
+                meters[name]["unless"] = {label: list(map(_as_label, left_out))}
+            if "allow_negative" in meter:
+                notes.append(f"The meter {name} has negative values, which lower the bill.")
             prices.append(f"  {{ meter = {codec.encode(name)}, {price} }},")
     return "\n".join(
         [
@@ -115,6 +120,10 @@ def _terms(types: dict[str, TypeProfile], notes: list[str]) -> str:
             '# [seller]\n# name = ""\n# address = ["", ""]\n# [customers.ID]\n# name = ""\n',
         ]
     )
+
+
+def _as_label(word: str) -> object:
+    return {"label": word} if looks_like_a_test(word) else word
 
 
 def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -142,6 +151,8 @@ def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
         # A word with digits in it, such as 1.2k, is a quantity: it must block the close.
         if words := sorted(one for one in fields[name].words if not any(map(str.isdigit, one))):
             meter["unless"] = {name: words}
+        if fields[name].has_negative:
+            meter["allow_negative"] = True
         yield name, meter, 'price = "1.00"' + ", per = 1_000_000" * (fields[name].largest >= 1_000)
     for name in people:
         absent = {"unless": {name: ""}} if fields[name].present < found.events else {}

@@ -18,6 +18,7 @@ class FieldProfile(Struct):
     present: int = 0
     numbers: int = 0
     largest: Decimal = decimals.ZERO
+    has_negative: bool = False
     words: set[str] = set()  # values that are no number; one more than FEW means many
 
     def see(self, value: str | int | Decimal) -> None:
@@ -27,6 +28,7 @@ class FieldProfile(Struct):
         if number is not None and decimals.as_reading(number) is not None:
             self.numbers += 1
             self.largest = max(self.largest, number)
+            self.has_negative |= number < 0
         elif len(self.words) <= FEW:
             self.words.add(text)
 

@@ -112,6 +112,12 @@ def cut_at(tx: Connection, time: datetime) -> int:
     return max(int(one or 0) for one in found)
 
 
+def events_in(tx: Connection, after: int, through: int) -> int:
+    """How many events the database took between two cuts."""
+    between = batches.c.last_seq > after, batches.c.last_seq <= through
+    return int(tx.scalar(select(func.sum(batches.c.events)).where(*between)) or 0)
+
+
 def checksums_at(tx: Connection, cuts: Collection[int]) -> dict[int, str]:
     found = {0: ""}
     for table, seq in ((batches, batches.c.last_seq), (decisions, decisions.c.seq)):

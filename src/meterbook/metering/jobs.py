@@ -23,6 +23,17 @@ class Events(Protocol):
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]: ...
 
 
+class FilteredOut(Meter, frozen=True, omit_defaults=True):
+    """Counts the events of a type that none of some meters reads, by their filters' fields."""
+
+    meters: tuple[Meter, ...] = ()
+
+    @classmethod
+    def by(cls, meters: Sequence[Meter]) -> "FilteredOut":
+        fields = tuple(dict.fromkeys(name for one in meters for name in one.filter_fields))
+        return cls(meters[0].event, "count", dimensions=fields, meters=tuple(meters))
+
+
 class Standing(IntEnum):
     """Why an event is billed or not, in the order that unbilled usage is priced."""
 

@@ -6,6 +6,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from meterbook.catalog.model import Meter
+from meterbook.decimals import plain, trimmed
 from meterbook.event import STORED
 from meterbook.log.rehearsal import FIRST_REHEARSED
 from meterbook.log.scope import Scope
@@ -55,6 +56,16 @@ def billable_events(view: View, job: Job) -> Iterator[pa.Table]:
         for part in gathered(view.standing(scope, [*_COLUMNS, "data"]), 200_000):
             bench.register("part", part)
             yield from streamed(bench, query, part.schema, part.num_rows)
+
+
+def values_of(events: pa.Table, meter: Meter) -> dict[int, str]:
+    """By seq: the value that a meter with a formula gives each event that it can read."""
+    fields = sql.Fields([meter])
+    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    with workbench() as bench:
+        fill(bench, "readings", fields.added_to("part"), [events])
+        found = bench.execute(f"SELECT seq, value FROM {values.exact(bench)}").fetchall()
+    return {seq: plain(trimmed(value)) for seq, value in found if value is not None}
 
 
 def readings(view: View, job: Job, meter: Meter) -> pa.Table:

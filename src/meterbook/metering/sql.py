@@ -8,7 +8,7 @@ from typing import NamedTuple
 from meterbook import decimals, names
 from meterbook.catalog.model import Filter, Meter
 from meterbook.formula import Formula, field_path
-from meterbook.metering.jobs import Standing
+from meterbook.metering.jobs import FilteredOut, Standing
 from meterbook.sql_text import literal
 
 # Stands for a field that an event has only in another spelling. It is no number.
@@ -169,7 +169,10 @@ class MeterSql:
     def reads(self) -> str:
         """Whether the meter reads an event."""
         tests = [f"type = {literal(self.meter.event)}", self._matches(self.meter.where)]
-        return " AND ".join([*tests, *(f"NOT {self._matches(one)}" for one in self.meter.unless)])
+        tests += (f"NOT {self._matches(one)}" for one in self.meter.unless)
+        for other in self.meter.meters if isinstance(self.meter, FilteredOut) else ():
+            tests.append(f"NOT ({MeterSql(other, self._fields, self._dialect).reads()})")
+        return " AND ".join(tests)
 
     def dimensions(self) -> list[str]:
         return list(map(self._comparable, self.meter.dimensions))

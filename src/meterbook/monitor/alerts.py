@@ -19,6 +19,7 @@ from meterbook.log.scope import Scope
 from meterbook.monitor import signals, upkeep
 from meterbook.monitor.arrivals import in_log, load_arrivals
 from meterbook.monitor.signals import Kind, Normal, Signal, Subject
+from meterbook.monitor.unbilled_rises import rises
 from meterbook.storage import rows, schema
 from meterbook.workbench import workbench
 
@@ -100,6 +101,7 @@ def open_ones(tx: Connection) -> dict[Subject, Alert]:
 def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     now, view = snapshot.now, snapshot.view
     yield from _stalls(snapshot)
+    yield from rises(snapshot, firing)
     with view.database.read() as tx:
         scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
         troubles = list(upkeep.troubles(tx))

@@ -24,6 +24,8 @@ Kind = Literal[
     "restored",
     "prepaid_low",
     "sync_failing",
+    "filtered",
+    "not_in_plan",
 ]
 # An alert's kind, and the source or customer that it is about.
 Subject = tuple[Kind, str]
@@ -32,7 +34,7 @@ Normal = dict[str, int]
 Signal = tuple[Subject, tuple[str, Normal]]
 
 WINDOW = timedelta(days=10)  # the last day, and enough to see a whole week before it
-_FEWEST_EVENTS = 20
+FEWEST_EVENTS = 20
 _FEWEST_LATE = 5
 _STANDARD_ERRORS = 4
 _PERCENTILES = {"p95": 0.95, "p99": 0.99}
@@ -48,7 +50,7 @@ def shifts(bench: Workbench, now: datetime, firing: Mapping[Subject, Normal]) ->
                 _PERCENTILES, found, strict=True
             ):
                 goes_on = label in normal and is_now > normal[label]
-                if goes_on or (is_now > limit and _has_grown(over, recent, were_over, past)):
+                if goes_on or (is_now > limit and has_grown(over, recent, were_over, past)):
                     change = f"from {in_words(seconds(was))} to {in_words(seconds(is_now))}"
                     words = f"the {label} lateness of the {column} {name} has gone {change}"
                     yield (kind, name), (words, {label: limit})
@@ -68,7 +70,7 @@ def _shift_query(column: str, now: datetime) -> str:
     return f"""
         WITH marks AS (
             SELECT {column} AS name, quantile_disc(seq, 0.5) AS middle,
-                max(seq, {_FEWEST_EVENTS})[-1] AS last_few
+                max(seq, {FEWEST_EVENTS})[-1] AS last_few
             FROM watched GROUP BY 1
         ), sided AS (
             SELECT name, late,
@@ -82,10 +84,10 @@ def _shift_query(column: str, now: datetime) -> str:
         SELECT name, count(*) FILTER (recent) AS n, count(*) - n,
             {", ".join(starmap(figures, enumerate(_PERCENTILES.values(), 1)))}
         FROM sided JOIN past USING (name)
-        GROUP BY name HAVING n >= {_FEWEST_EVENTS} ORDER BY name"""
+        GROUP BY name HAVING n >= {FEWEST_EVENTS} ORDER BY name"""
 
 
-def _has_grown(over: int, recent: int, were_over: int, past: int) -> bool:
+def has_grown(over: int, recent: int, were_over: int, past: int) -> bool:
     """A test of two proportions: in a few hundred events, a percentile can double by chance."""
     pooled = (over + were_over) / (recent + past)
     error = (pooled * (1 - pooled) * (1 / recent + 1 / past)) ** 0.5
@@ -100,7 +102,7 @@ def always_late(bench: Workbench) -> Iterator[Signal]:
     found = sorted(bench.execute(query).fetchall())
     usual = median_low(median for _, _, (_, median) in found) if len(found) > 1 else 0
     for name, events, (least, median) in found:
-        if events >= _FEWEST_EVENTS and least > HOUR and median > 2 * usual:
+        if events >= FEWEST_EVENTS and least > HOUR and median > 2 * usual:
             typical = in_words(seconds(median))
             yield (
                 ("always_late", name),
@@ -119,7 +121,7 @@ def volume_drops(
         days.get(name, {})[days_ago] = events
     for name, counts in sorted(days.items()):
         usual = firing.get(("volume_drop", name), {}).get("events") or _usual_volume(counts)
-        if usual >= _FEWEST_EVENTS and 4 * (today := counts.get(0, 0)) < usual:
+        if usual >= FEWEST_EVENTS and 4 * (today := counts.get(0, 0)) < usual:
             words = (
                 f"the source {name} delivered {today:,} events in a day, against {usual:,} before"
             )

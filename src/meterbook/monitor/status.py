@@ -18,6 +18,7 @@ from meterbook.log.sources import SourcePosition
 from meterbook.monitor import alerts, rota
 from meterbook.monitor.alerts import Alert
 from meterbook.monitor.rota import TaskState
+from meterbook.monitor.upgrade import ChangedByUpgrade, changed_by_upgrade
 
 
 class Status(Struct, frozen=True, kw_only=True):
@@ -42,6 +43,7 @@ class Status(Struct, frozen=True, kw_only=True):
     # Customers with events but no subscription, and types that no meter reads.
     unsubscribed: Sequence[str]
     unmetered: Sequence[str]
+    changed_by_upgrade: Sequence[ChangedByUpgrade]
     tasks: Sequence[TaskState]  # the scheduler's, if a server has run
 
 
@@ -84,5 +86,6 @@ def status(log: Log) -> Status:
         ],
         unsubscribed=[] if catalog.default_subscription else sorted(streams.keys() - subscribed),
         unmetered=sorted(set[str]().union(*streams.values()) - metered),
+        changed_by_upgrade=changed_by_upgrade(snapshot),
         tasks=tasks,
     )
