@@ -130,11 +130,15 @@ class Purses(Struct):
         return replace(basis, purse=purse, items=(*basis.items, *refunds))
 
     def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Purse | None:
-        """Gives the purse as it was before, if any grant covers the charges."""
+        """Gives the purse as it was before, if any grant has a part in the charges."""
         held = self.grants[holder]
-        if not any(one.covers(each.period) for one in held.values() for each in charges):
+        covered = any(one.covers(each.period) for one in held.values() for each in charges)
+        if not (covered or any(each.before for each in charges)):
             return None
         known = _load_shares(tx, holder, charges) | self._changed[holder]
+        # A period that has been cut short may have left the time of a grant that paid ahead for it.
+        if not (covered or any(each.key in known for each in charges)):
+            return None
         funds = tuple(one.fund for one in held.values())
         before = Purse(funds, tuple(known.values()), returns_to_revoked=True)
         after = prepaid.pay(before, charges)

@@ -109,6 +109,7 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
                 for key, terms in advanced[name].items()
                 if not horizon.leaves_to_a_person(terms.policy)
             )
+    large.sort(key=lambda one: (one.terms.customer, one.terms.period))
     return Plan(list(plans.values()), waiting, manual, large)
 
 

@@ -76,7 +76,7 @@ def draft(
     )
     notes.insert(
         0,
-        "Every price is a placeholder. Set yours, and delete the meters and prices you do not need.",
+        "Every price is a placeholder. Set yours, and delete each meter that you do not bill.",
     )
     # A file's own text must not be able to end a comment's line.
     comments = ["Bill the file with:", f"  {command}", "", *notes]

@@ -45,7 +45,7 @@ def attribute(logs: Sequence[Connection], batch: pa.Table, correction: bool = Fa
     names = [chosen[pair] for pair in pairs]
     # A repeat must stay a repeat, although its name has been linked, or unlinked, since.
     places = {
-        at: [names[at], *others[pair]]
+        at: list(dict.fromkeys([names[at], *owners[pair], *others[pair]]))
         for at, pair in enumerate(pairs)
         if others[pair] or len(owners[pair]) > 1
     }
