@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from datetime import UTC, datetime
+from fractions import Fraction
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -94,6 +95,11 @@ def lines(invoice):
 
 def totals(closing):
     return [str(one.total) for one in closing.issued]
+
+
+def paid(books):
+    """What all the documents come to."""
+    return sum(Fraction(one.total) for one in books.invoices.list())
 
 
 def outcomes(result):

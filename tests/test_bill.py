@@ -152,7 +152,7 @@ def test_the_replay_ages_periods_when_live_books_would(cli):
         arriving(use(1, f"0{month}-02", type="ping"), f"0{month}-02") for month in range(4, 8)
     ]
     ended = "start = 2026-03-01\nend = 2026-04-01"
-    assert ("too_old", "9.00") in billed(cli, [first, *others, late], subscription=ended)[1]
+    assert ("too_old", "9.00") in billed(cli, [first, *others, late], 1, subscription=ended)[1]
     idle, last = '[sources.feed]\nidle_after = "1h"', arriving(use(1, "07-11"), "07-11")
     assert billed(cli, [first, late, last], more=idle)[1] == [("too_old", "9.00")]
     assert billed(cli, [first, late], more=idle) == ([["100.00"]], [("pending", "9.00")])
@@ -168,7 +168,7 @@ def test_names_that_are_nearly_known_are_pointed_out_even_beside_csv(cli):
         use(1, "03-10", type="Use."),
         use(None, "03-10", customer="acmee"),
     ]
-    notes = cli(f"bill {write('usage.jsonl', events)} --config billing.toml --csv").stderr
+    notes = cli(f"bill {write('usage.jsonl', events)} --config billing.toml --csv", 1).stderr
     assert "no meter reads the type 'Use.'; did you mean 'use'?" in notes
     assert "no meter reads the field 'unit'; did you mean 'units'?" in notes
     assert "the customer 'acmee' is unknown; did you mean 'acme'?" in notes

@@ -317,6 +317,12 @@ def test_a_grant_a_credit_and_a_reissue_from_the_customers_page(site, browser):
     page.get_by_label("Reason").fill("wrong name")
     page.get_by_role("button", name="Reissue").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Invoice INV-000002")
+    page.get_by_text("Credit it").click()
+    page.get_by_label("Amount before tax").fill("4")
+    page.get_by_label("Why, for the customer").fill("a discount that we forgot")
+    page.get_by_role("button", name="Issue the credit note").click()
+    expect(page.get_by_role("heading", level=1)).to_have_text("Credit note CN-000002")
+    assert site.shop.invoices.show("CN-000002").total == -4
     page.goto(site.url + site.shop.portal.create("acme").path)
     expect(page.locator("section", has_text="Prepaid money")).to_contain_text("40.00 USD")
     page.close()

@@ -22,6 +22,7 @@ from served import eventually
 
 slow = pytest.mark.timeout(900)
 
+SUM = 'aggregation = "sum"\nvalue = "units"'
 METERS = {
     "sum": 'formula = "max(units - cached, 0) * 1.5"\ndefault.cached = 0\ndimensions = "model"',
     "count": 'where = { model = ["large", "café", 2] }\nunless = { internal = true }',
@@ -33,7 +34,7 @@ METERS = {
     "latest": 'value = "units"',
 }
 CATALOG = "".join(
-    f'[meters.{name}]\nevent = "use"\naggregation = "{name}"\n{rest}\n'
+    f'[meters.{name}]\nevent = "use"\naggregation = "{name}"\nallow_negative = true\n{rest}\n'
     for name, rest in METERS.items()
 )
 PRICES = ", ".join(f'{{ meter = "{name}", price = 1 }}' for name in ("pings", *METERS))
@@ -191,6 +192,22 @@ def test_one_history_gives_the_same_books_on_both(tmp_path, monkeypatch):
         name.write_text(name.read_text().replace("large", "LARGE", 1))
         with pytest.raises(Damaged, match="not as it was archived"):
             there.reprice("INV-000001")
+
+
+@pytest.mark.flink
+@slow
+def test_an_external_id_names_its_customer_in_the_archive(lite, tmp_path):
+    lite.terms(catalog(meter=f"{SUM}\nunless = {{ test = true }}", more=flink(tmp_path)))
+    early = use(1, "03-10", customer="cus_1")
+    lite.at("03-20").flink.archive(write(tmp_path / "a.jsonl", [early]))
+    lite.customers.change("acme", external_ids={"stripe": "cus_1", "crm": "7"})
+    lite.customers.add("bolt", external_ids={"crm": "7"})
+    later = [use(2, "03-11", customer="cus_1"), use(4, "03-11"), use(8, "03-11", customer="7")]
+    later.append(use(16, "03-12", test=True))
+    archived = lite.flink.archive(write(tmp_path / "b.jsonl", [early, *later]))
+    assert outcomes(archived) == {"accepted": 3, "duplicate": 1, "rejected": 1}
+    assert totals(lite.close_on("04-02")) == ["6.00"]
+    assert lite.not_billed() == [("filtered", None, 1), ("no_subscription", None, 1)]
 
 
 def plain_usage(count, first=0):

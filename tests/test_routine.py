@@ -60,6 +60,21 @@ def test_manual_issue_gets_previews_and_waits_for_a_person(shop):
     assert (scheduled_close(shop, "04-03"), told(shop)[-1][0]) == (0, "review.opened")
 
 
+def test_each_of_two_subscriptions_is_announced_as_ready(shop):
+    support = """
+        [[customers.acme.subscriptions]]
+        plan = "support"
+        start = 2026-03-01
+        [plans.support]
+        currency = "USD"
+        fee = 7"""
+    shop.terms(catalog(policy='issue = "manual"', more=support))
+    shop.webhooks.add(NEVER_CALLED, ["invoice.ready"])
+    shop.send(use(100, "03-10"))
+    assert [scheduled_close(shop, "04-02") for _ in range(2)] == [0, 0]
+    assert sorted(preview["total"] for _, preview in told(shop)) == ["100.00", "7.00"]
+
+
 def test_under_manual_issue_the_scheduler_lets_no_usage_grow_too_old(lite):
     ended = "start = 2026-03-01\nend = 2026-04-01"
     lite.terms(catalog(policy='issue = "manual"', subscription=ended))
