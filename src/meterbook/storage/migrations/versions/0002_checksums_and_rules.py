@@ -32,7 +32,10 @@ _SEALED = {
     "reviews": ("id", "state body"),
 }
 _FLAGS = ("carries", "aging", "pending", "leftovers", "waiting")
-_SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
+_LINK = """
+    INSERT INTO external_ids (id, system, customer, current)
+    VALUES (:id, :system, :customer, :current)
+    ON CONFLICT (id, system, customer) DO UPDATE SET current = excluded.current"""
 
 
 def upgrade() -> None:
@@ -195,5 +198,5 @@ def _list_other_external_ids(tx: Connection) -> None:
     for row in tx.execute(text("SELECT id, body FROM customers")).all():
         ids = json.loads(row.body)["external_ids"]
         for system, name in ids.items() if isinstance(ids, dict) else ():
-            if system and system not in _SENDERS:
-                _insert(tx, "external_ids", id=name, system=system, customer=row.id, current=True)
+            link = {"id": name, "system": system, "customer": row.id, "current": True}
+            tx.execute(text(_LINK), link)
