@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 
 from meterbook import Refused, verify_bundle
-from scenario import catalog, lines, paid, totals, use, write
+from scenario import SIGNED, catalog, lines, paid, totals, use, write
 
 APRIL, LENIENT = "start = 2026-04-01", "review_floor = 1000"
 ADVANCE = 'fee = 90\nfee_timing = "advance"'
@@ -66,6 +66,22 @@ def test_usage_that_is_moved_out_of_a_grants_time_is_no_longer_paid_by_it(lite):
     assert totals(lite.close_on("05-02")) == ["0.00"]
     lite.send(use(40, "04-25", "a"), correct=True, reason="the wrong day")
     assert (totals(lite.close_on("06-02")), ledger(lite)) == (["40.00"], {"revenue": 40})
+
+
+def test_a_move_that_changes_nothing_that_is_paid_issues_nothing(lite):
+    april(lite, policy='adjustments = "amendment"')
+    lite.prepaid.add("acme", 5, "welcome", free=True, expires="2026-04-20")
+    lite.send(use(30, "04-02"), use(10, "04-12", "a"))
+    lite.close_on("05-02")
+    lite.send(use(10, "04-25", "a"), correct=True, reason="the wrong day")
+    assert (lite.close().issued, lite.not_billed(), ledger(lite)) == ([], [], {"revenue": 35})
+
+
+def test_negative_usage_outside_a_grants_time_does_not_lower_what_it_pays(lite):
+    valid = {"start": "2026-04-10", "expires": "2026-04-20"}
+    april(lite, meter=SIGNED).prepaid.add("acme", 50, "welcome", free=True, **valid)
+    lite.send(use(-10, "04-02"), use(40, "04-12"), use(20, "04-25"))
+    assert totals(lite.close_on("05-02")) == ["10.00"]
 
 
 def test_a_grant_that_starts_inside_a_closed_period_pays_only_its_late_usage(lite):

@@ -214,6 +214,23 @@ def test_the_allowances_of_a_period_form_one_pool(shop, first, second, used, owe
     assert totals(shop.close_on("05-02")) == [owed]
 
 
+def test_a_change_to_the_same_terms_does_not_move_the_cap(lite):
+    tiers = 'model = "volume", tiers = [{ up_to = 100, price = 2, flat = 10 }, { price = 1 }]'
+    change = f'{APRIL}\nend = 2026-04-21\nchanges = [{{ at = 2026-04-11, plan = "same" }}]'
+    same = '[plans.same]\nextends = "basic"'
+    lite.terms(catalog(f"{tiers}, included = 30", plan="fee = 30", subscription=change, more=same))
+    lite.send(use(15, "04-02"), use(15, "04-12"))
+    assert totals(lite.close_on("05-02")) == ["40.00"]
+
+
+@pytest.mark.parametrize(("included", "owed"), [(10, "30.00"), (0, "35.00")])
+def test_a_negative_quantity_before_an_allowance_is_credited_once(lite, included, owed):
+    toml = changing((0, "price = 1"), (0, f"price = 1, included = {included}"))
+    lite.terms(toml.replace('value = "units"', 'value = "units"\nallow_negative = true'))
+    lite.send(use(-20, "04-02"), use(55, "04-20"))
+    assert totals(lite.close_on("05-02")) == [owed]
+
+
 def test_a_unique_count_keeps_its_whole_allowance(lite):
     meter = 'aggregation = "unique_count"\nvalue = "user"'
     late = "start = 2026-04-28"

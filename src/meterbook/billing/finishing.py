@@ -46,7 +46,8 @@ class Finishing:
                 items = tuple(one.item(accounts[customer].customer) for one in joining)
                 basis = replace(basis, items=(*basis.items, *items))
             basis = crediting.settled(basis)
-            self.drafts.append(draft if basis is draft.basis else Draft.of(basis))
+            finished = draft if basis is draft.basis else Draft.of(basis)
+            self.drafts += [] if _says_nothing(finished) else [finished]
         if horizon.leaves_to_a_person(snapshot.catalog.policy):
             return
         for (customer, code), stranded in waiting.items():
@@ -59,3 +60,11 @@ class Finishing:
     def save(self, tx: Connection, issued: Sequence[Invoice]) -> None:
         self._purses.save(tx)
         one_offs.mark_billed(tx, self._one_offs, issued)
+
+
+def _says_nothing(draft: Draft) -> bool:
+    """As when usage has moved out of a grant's time, and the grant is spent either way."""
+    unchanged = (
+        (one.rated, one.months) == (one.billed, one.billed_months) for one in draft.basis.postings
+    )
+    return draft.basis.purpose == "amendment" and not draft.invoice.lines and all(unchanged)

@@ -33,6 +33,8 @@ def pool_of(terms: Terms, plan: Plan, price: Price) -> Pool:
     """What all the period's slices bring for the usage that this price takes."""
     if not plan.pools_included:
         return Pool(price.included or ZERO, [price.included is not None] * len(terms.slices))
+    if price.included == 0:  # it draws on no other plan's allowance, but it never gives a credit
+        return Pool(ZERO, [_included(one, price) == 0 for one in terms.slices])
     brought = [_brought(terms, one, price) for one in terms.slices]
     return Pool(trimmed(sum(brought, Fraction())), list(map(bool, brought)))
 
@@ -41,9 +43,12 @@ def is_prorated(plan: Plan) -> bool:
     return bool(plan.prorate_included and plan.fee)
 
 
+def _included(one: Slice, price: Price) -> Decimal | None:
+    return next((it.included for it in one.plan.prices if it.is_for_same_usage(price)), None)
+
+
 def _brought(terms: Terms, one: Slice, price: Price) -> Fraction:
-    included = next((it.included for it in one.plan.prices if it.is_for_same_usage(price)), None)
-    if not included:
+    if not (included := _included(one, price)):
         return Fraction()
     to_come = Span(terms.period.end, terms.whole_period.end).micros if terms.goes_on else 0
     length = one.span.micros + (to_come if one is terms.slices[-1] else 0)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from itertools import product
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -113,14 +114,15 @@ class Share(Struct, frozen=True):
         charge, period = self.charge, self.charge.period
         own = funds[grant].window(period)
         paid = [(funds[key].window(period), amount) for key, amount in self.drawn.items()]
-        around = [own, period, *(window for window, _ in paid)]
+        around = [own, *(window for window, _ in paid)]
+        starts = {one.start for one in around if one.start <= own.start}
+        ends = {one.end for one in around if one.end >= own.end}
         return min(
             minus(
                 minus(charge.earned_by(end), charge.earned_by(start)),
                 total(amount for one, amount in paid if start <= one.start and one.end <= end),
             )
-            for start in {one.start for one in around if one.start <= own.start}
-            for end in {one.end for one in around if one.end >= own.end}
+            for start, end in [*product(starts, ends), (period.start, period.end)]
         )
 
 

@@ -128,8 +128,8 @@ def _cap(
     by_slice: Sequence[list[Line]],
 ) -> None:
     """Add the lines that keep part of a period on a plan from costing more than the whole would."""
-    lost = {n: max(ZERO, total(one.lost_to_proration() for one in priced[n])) for n in places}
-    if not (in_all := total(lost.values())):
+    lost = {n: total(one.lost_to_proration() for one in priced[n]) for n in places}
+    if (in_all := total(lost.values())) <= 0:
         return
     last, lines = terms.slices[places[-1]], [line for n in places for line in by_slice[n]]
     used = minus(_sum(line for line in lines if line.kind == "usage"), in_all)
@@ -137,7 +137,8 @@ def _cap(
     if last.plan.minimum and (paid := 1 - Fraction(terms.discount_of(last)) / 100):
         whole = max(whole, Fraction(last.plan.minimum) / paid)  # it holds after the discount
     if (over := minus(_sum(lines), most := terms.currency.round(whole))) > 0:
-        for place, part in terms.currency.allocate(over, lost).items():
+        weights = {place: amount for place, amount in lost.items() if amount > 0}
+        for place, part in terms.currency.allocate(over, weights).items():
             words = f"Capped at the {most:,f} that a whole period on this plan would cost"
             cap = Line(
                 kind="discount", description=words, amount=minus(ZERO, part), ref=f"cap.{place}"

@@ -94,8 +94,6 @@ class PricedSlice:
     def _counted(self, pool: Pool) -> tuple[Fraction, list[TierUse]]:
         price, place = self._price, self._place
         billable = pool.beyond(self._running) if any(pool.drawing) else self._running
-        if price.included is not None:
-            billable = [max(ZERO, one) for one in billable]
         if price.model == "volume":
             part = self._part_of(billable if self._slice.plan.pools_included else self._running)
             return charge(price, billable[-1]) * part, tiers_used(price, billable[-1])
