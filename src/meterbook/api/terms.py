@@ -13,8 +13,9 @@ from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page
 from meterbook.billing.customers import Details
 from meterbook.billing.edits import Edited, Manner
 from meterbook.billing.retries import Once
-from meterbook.billing.subscriptions import Later, Listed
+from meterbook.billing.subscriptions import Listed
 from meterbook.catalog.account import Customer
+from meterbook.catalog.changes import Later
 from meterbook.log.known import check_known
 
 IdempotencyKey = Annotated[

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any, Literal, get_args
+from typing import get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,11 +15,11 @@ from meterbook.billing.edits import Edited, Manner, edit
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog import values
 from meterbook.catalog.account import Account, Customer, PlanChange, Subscription
+from meterbook.catalog.changes import Later, with_change
 from meterbook.catalog.schedule import Scheduled, scheduled
 from meterbook.catalog.section import Section
 from meterbook.catalog.terms import calendar_of
-from meterbook.decimals import ZERO, plain
-from meterbook.display import some
+from meterbook.decimals import ZERO
 from meterbook.errors import InvalidTerms, NotFound, Refused, quoted
 from meterbook.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.log.chain import Log
@@ -27,7 +27,6 @@ from meterbook.log.known import unknown
 from meterbook.periods import Align, Span
 
 PERIOD_END = "period-end"
-Later = Literal["keep", "drop"]
 
 _CLOCKS_DIFFER = timedelta(seconds=2)
 
@@ -141,7 +140,7 @@ class Subscriptions:
                 since = (
                     old.start if key == "discount" and at is None and manner.retroactive else time
                 )
-                new = _changed(new, key, value, Span(since, time), later)
+                new = with_change(new, key, value, Span(since, time), later)
             return new
 
         return self._revise("subscription.change", customer, subscription, at, revise, manner)
@@ -226,39 +225,6 @@ def _check_in_reach(customer: str, old: Subscription, time: datetime, manner: Ma
             f"{customer} is invoiced through {rfc3339(old.progress.closed_through)}; change it from"
             " then, or use --retroactive and then `meterbook reprice`"
         )
-
-
-def _changed(
-    old: Subscription, key: str, value: Any, over: Span, later: str | None
-) -> Subscription:
-    """With a new plan or discount, in place of its changes from `over.start` to `over.end`."""
-    its_own = [one.at for one in old.changes if getattr(one, key) is not None]
-    following = [at for at in its_own if at > over.end]
-    if following and later is None and over.end not in its_own:
-        steps = (one for one in old.changes if one.at in following)
-        listed = some([f"{_shown(one, key)} at {rfc3339(one.at)}" for one in steps])
-        raise Refused(
-            f"later changes of {key} are scheduled: {listed}. Say whether they stay or go, with"
-            " --later keep or --later drop"
-        )
-    changes = {
-        one.at: replace(one, **{key: None})
-        if over.start <= one.at and (one.at <= over.end or later == "drop")
-        else one
-        for one in old.changes
-    }
-    new, at = replace(old, changes=tuple(changes.values())), over.start
-    in_force = new.plan_at(at) if key == "plan" else new.discount_at(at) or ZERO
-    if at == old.start:
-        new = replace(new, **{key: value or None})
-    elif value != in_force:
-        changes[at] = replace(changes.get(at) or PlanChange(at), **{key: value})
-    kept = (changes[at] for at in sorted(changes) if changes[at] != PlanChange(at))
-    return replace(new, changes=tuple(kept))
-
-
-def _shown(change: PlanChange, key: str) -> str:
-    return str(change.plan) if key == "plan" else f"{plain(change.discount or ZERO)}%"
 
 
 def _period_end(
