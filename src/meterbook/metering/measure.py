@@ -20,7 +20,9 @@ from meterbook.workbench import Workbench, table_of, workbench
 def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> list[Measurement]:
     """Each job's usage at the view's cut. `staged` adds a rehearsed backfill's events."""
     results = [
-        Measurement({name: MeterUsage(one.aggregation) for name, one in job.meters.items()})
+        Measurement(
+            {name: MeterUsage(one.aggregation) for name, one in job.meters.items()}, cuts=job.cuts
+        )
         for job in jobs
     ]
     meters = _distinct_meters(jobs, results)
@@ -38,7 +40,7 @@ def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> 
             if carried := [one for one in wanted if one[0].carry]:
                 levels.add_areas(views, meter, carried)
     for job, result in zip(jobs, results, strict=True):
-        result.finer, result.cuts = result.usage, job.cuts
+        result.finer = result.usage
         if len(set(job.places)) < len(job.places):
             result.usage = {name: one.regrouped(job.places) for name, one in result.usage.items()}
     return results
