@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 
 from meterbook import FileOptions, Refused
-from scenario import catalog, outcomes, time, totals, use, write
+from scenario import catalog, outcomes, paid, time, totals, use, write
 
 SUM = 'aggregation = "sum"\nvalue = "units"'
 ONLY_OK = f'{SUM}\nwhere = {{ status = ["ok"] }}'
@@ -126,7 +126,9 @@ def test_an_id_that_could_be_two_customers_is_rejected(shop):
     shop.send(first := use(1, "03-10", customer="42"))
     shop.customers.add("bolt", external_ids={"erp": "42"})
     assert shop.send(first, use(2, "03-10", customer="42")) == {"duplicate": 1, "rejected": 1}
-    assert "could be acme or bolt" in shop.events.rejected()[0].reason
+    assert (
+        "could be acme or bolt" in shop.record([use(2, "03-10", customer="42")]).problems[0].reason
+    )
     assert shop.reconcile().diffs == []
 
 
@@ -144,6 +146,19 @@ def test_linking_never_bills_a_file_twice(shop, tmp_path, ids):
     assert totals(shop.close_on("04-02")) == ["0.00", "10.00"]
     assert shop.send(use(3, "04-10", customer="cus_1")) == {"accepted": 1}
     assert totals(shop.close_on("05-02")) == ["3.00", "0.00"]
+
+
+@pytest.mark.parametrize(("more", "outcome"), [(DEFAULT, "duplicate"), ("", "accepted")])
+def test_an_event_that_comes_again_under_the_customers_own_id_is_billed_once(lite, more, outcome):
+    lite.terms(catalog(more=more))
+    lite.send(use(10, "03-10", "x", "cus_1"), use(5, "03-10", "y", "cus_1"))
+    lite.customers.change("acme", external_ids=["cus_1"])
+    lite.events.void("cus_1", "use", "y", "to be moved")
+    assert [lite.send(use(10, "03-10", "x")), lite.send(use(5, "03-10", "y"))] == [
+        *[{outcome: 1}, {"accepted": 1}]
+    ]
+    lite.close_on("04-02")
+    assert paid(lite) == 15
 
 
 def test_events_from_before_a_link_can_be_moved_to_the_customer(lite):

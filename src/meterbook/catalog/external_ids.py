@@ -18,6 +18,7 @@ _ANY_SYSTEM = ""  # for ids that are given as a list
 SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
 _EVERY = select(external_ids)
 _CURRENT = _EVERY.where(external_ids.c.current)
+_WITH_EVENTS = _CURRENT.where(exists().where(streams.c.customer == external_ids.c.id))
 
 
 def _claims(customer: Customer) -> set[tuple[str, str]]:
@@ -84,36 +85,41 @@ class Directory:
     def __init__(self, tx: Connection, names: Collection[str]) -> None:
         self._links: dict[str, list[Any]] = defaultdict(list)
         self._aliases: dict[str, set[str]] = defaultdict(set)
-        self._customers: set[str] = set()
         columns = external_ids.c
         for row in rows.among(tx, _EVERY, columns.id, names):
             self._links[row.id].append(row)
-        if not self._links:  # the usual case, on the path of every event
-            return
-        owners = {row.customer for its in self._links.values() for row in its}
-        with_events = _CURRENT.where(exists().where(streams.c.customer == columns.id))
-        used = list(rows.among(tx, with_events, columns.customer, owners))
-        accounts = store.load_accounts(tx, {*self._links, *(row.id for row in used)}).items()
-        self._customers = {name for name, account in accounts if has_own_terms(account)}
+        owners = {*names, *(row.customer for its in self._links.values() for row in its)}
+        used = list(rows.among(tx, _WITH_EVENTS, columns.customer, owners))
+        accounts = store.load_accounts(tx, {*self._links, *(row.id for row in used)})
+        self._customers = {name for name, account in accounts.items() if has_own_terms(account)}
+        # Those whose earlier events have a subscription, and so are billed where they are.
+        has_default = used and store.current_catalog(tx).default_subscription
+        self._billed = {row.id for row in used if has_default or row.id in accounts}
         for row in used:
             if row.id not in self._customers:
                 self._aliases[row.customer].add(row.id)
 
     def __bool__(self) -> bool:
-        return bool(self._links)
+        return bool(self._links or self._aliases)
+
+    def is_linked(self, name: str) -> bool:
+        """Whether it is an external id, or ever was."""
+        return name in self._links
 
     def owners(self, name: str, vendor: str | None) -> list[str]:
-        """The customers whom a name could mean. On a vendor's route, that vendor's id decides."""
+        """The customers whom a name could mean. The vendor's id comes first, and then one's own."""
         links = [row for row in self._links.get(name, ()) if row.current]
         if by_vendor := [row.customer for row in links if row.system == vendor]:
             return by_vendor
-        own = {name} if not links or name in self._customers else set()
-        return sorted(own.union(row.customer for row in links))
+        if not links or name in self._customers:
+            return [name]
+        return sorted({row.customer for row in links})
 
     def earlier_owners(self, name: str, owner: str) -> list[str]:
         """The other names that an event of this owner may have been stored under, before a link."""
         former = {row.customer for row in self._links.get(name, ()) if not row.current}
-        aliases = self._aliases.get(owner, ()) if name != owner else ()
+        aliases = self._aliases.get(owner, set())
+        aliases = aliases & self._billed if name == owner else aliases
         return sorted({name, *former, *aliases} - {owner})
 
 

@@ -16,7 +16,7 @@ from meterbook.intake.options import FileOptions, Progress, Wanted
 from meterbook.intake.reading import Reader
 from meterbook.intake.slips import slips
 from meterbook.intake.spool import REJECTS_SHOWN, Parcel, Spool
-from meterbook.log import imports, staging
+from meterbook.log import imports, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Route
 from meterbook.log.outcomes import Counts
@@ -98,6 +98,13 @@ def summed(log: Log, results: Sequence[FileResult], parcels: Sequence[Parcel]) -
         *(sum(getattr(one, name) for one in results) for name in Counts.__struct_fields__)
     )
     problems = [Problem(one.name, r.row, r.reason) for one in parcels for r in one.first_rejects]
+    if total.rejected > sum(one.rejects for one in parcels):  # some only the log could judge
+        with log.database.read() as tx:
+            stored = (one.import_id for one in results if one.import_id and one.rejected)
+            kept = (
+                it for one in stored for it in set_aside.list_rejects(tx, one, True, REJECTS_SHOWN)
+            )
+            problems = [Problem(one.file, one.row, one.reason) for one in kept] or problems
     last = results[-1].import_id if results else None
     return Ingested(
         **asdict(total),

@@ -1,7 +1,7 @@
 """Whose event it is: from the name that it gives, perhaps an external id, to a customer's own."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -49,7 +49,9 @@ def attribute(logs: Sequence[Connection], batch: pa.Table, correction: bool = Fa
         for at, pair in enumerate(pairs)
         if others[pair] or len(owners[pair]) > 1
     }
-    stored = _stored_under(logs, batch, places, correction)
+    # Once it is void under its old name, a correction or the customer's own id brings it back.
+    reviving = {at for at in places if correction or not directory.is_linked(given[at])}
+    stored = _stored_under(logs, batch, places, reviving)
     ambiguous, called = {}, defaultdict(set)
     for at in places:
         names[at] = stored.get(at, names[at])
@@ -69,7 +71,7 @@ def _stored_under(
     logs: Sequence[Connection],
     batch: pa.Table,
     places: Mapping[int, Sequence[str]],
-    correction: bool,
+    reviving: Collection[int],
 ) -> dict[int, str]:
     """For each event that the log has under one of its names, the first such name."""
     found: dict[int, str] = {}
@@ -78,10 +80,10 @@ def _stored_under(
             at: its[turn] for at, its in places.items() if turn < len(its) and at not in found
         }
         origins = keys.claimed_under(logs, batch, trying) | _in_archive(logs[-1], batch, trying)
-        # Once it is void under its old name, a correction brings it back as the customer's.
-        if correction and turn:
-            (versions := Versions(logs)).load(origins.values(), {trying[at] for at in origins})
-            origins = {k: v for k, v in origins.items() if not versions.get(v, trying[k]).voided}
+        if doubtful := {at: seq for at, seq in origins.items() if turn and at in reviving}:
+            (versions := Versions(logs)).load(doubtful.values(), {trying[at] for at in doubtful})
+            void = {at for at, seq in doubtful.items() if versions.get(seq, trying[at]).voided}
+            origins = {at: seq for at, seq in origins.items() if at not in void}
         found |= {at: trying[at] for at in origins}
     return found
 
