@@ -102,6 +102,7 @@ def test_period_end_is_on_the_customers_clock_and_never_extends(lite):
     held = lite.at("04-10").subscriptions
     assert held.end("acme", at="period-end").scheduled[0].at == time("04-30T15:00")
     assert held.add("acme", "mid", start="period-end").scheduled[1].at == time("04-30T15:00")
+    assert held.add("bolt", "mid", end="period-end").scheduled[0].at == time("05-01")
     held.end("acme", at="2026-04-20")
     assert held.end("acme", at="period-end").changes == []
 
@@ -131,6 +132,8 @@ def test_no_path_invoices_ten_years_without_being_told(shop, tmp_path):
     table = write(tmp_path / "c.csv", "customer,plan,start\nbolt,basic,2016-04-01\n")
     for backdate in (
         lambda: shop.subscriptions.add("bolt", "basic", start="2016-04-01"),
+        lambda: shop.subscriptions.add("bolt", "basic", start="2016-04-01", bill_from="2017-01-01"),
+        lambda: shop.terms(f'{toml}[default_subscription]\nplan = "basic"\nstart = 2017-01-01'),
         lambda: shop.customers.import_file(table),
         lambda: shop.terms(toml + old),
         lambda: shop.terms(toml + old.replace("bolt", "core"), overwrite=True),

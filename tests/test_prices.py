@@ -61,7 +61,7 @@ def test_a_price_that_can_never_be_reached_is_refused(lite, toml, cause):
 
 
 @pytest.mark.parametrize(
-    "value", [">200000", "<= 5", "!=ok", "gpt-*", "a|b", "%mini", "1..5", "^a"]
+    "value", [">200000", "<= 5", "!=ok", "gpt-*", "a|b", "%mini", "1..5", "^a", "500+"]
 )
 def test_a_comparison_or_a_pattern_is_refused_unless_it_is_a_label(lite, value):
     def price(written):
@@ -73,6 +73,12 @@ def test_a_comparison_or_a_pattern_is_refused_unless_it_is_a_label(lite, value):
     lite.terms(price(f'[{{ label = "{value}" }}, "<unknown>", "10%", "gpt-4.1", "2xx", "c[1m]"]'))
     lite.send(use(3, "04-10", model=value))
     assert totals(lite.close_on("05-02")) == ["6.00"]
+
+
+def test_a_comparison_as_a_table_is_refused(lite):
+    with pytest.raises(InvalidTerms, match=r"size\.gt looks like a comparison"):
+        lite.terms(priced(LARGE, meter=f"{BY_MODEL}\nwhere = {{ size = {{ gt = 5 }} }}"))
+    assert lite.terms(priced(LARGE, meter=f'{BY_MODEL}\nwhere = {{ "size.gt" = 5 }}')).changes
 
 
 def test_what_was_not_used_has_no_line_and_needs_no_price(shop):

@@ -1,13 +1,33 @@
 """Whether an edit would have periods that are already over invoiced for the first time."""
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 
-from meterbook.catalog.account import Account, Subscription
+from meterbook.billing.defaults import offered
+from meterbook.catalog.account import Account, Customer, Subscription
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.terms import open_periods
 from meterbook.display import some
 from meterbook.errors import RetroactiveEdit
+from meterbook.instants import in_zone
+
+# A `bill_from` says that the past is meant, unless it is this far back.
+_A_SLIP_IN_THE_YEAR = timedelta(days=3 * 366)
+
+
+def refuse_earlier_default(old: Catalog, new: Catalog, now: datetime) -> None:
+    """One misdated event would begin a subscription back there, and bill every period since."""
+    if not (default := new.default_subscription):
+        return
+    was, nobody = old.default_subscription, Customer("")
+    if was and in_zone(was.start) <= in_zone(default.start):
+        return
+    first = next(open_periods(new, nobody, offered(default, nobody), now), None)
+    if first and first.period.end <= now:
+        raise RetroactiveEdit(
+            "the default subscription could invoice periods that have ended. Start it with the"
+            " present period, or confirm it with --retroactive"
+        )
 
 
 def refuse_backdating(
@@ -26,10 +46,10 @@ def _backdated(
     catalog: Catalog, old: Account | None, new: Account, now: datetime
 ) -> Iterator[Subscription]:
     for one in new.subscriptions:
-        if one.progress or one.bill_from:
+        if one.progress or (one.bill_from and now - one.bill_from < _A_SLIP_IN_THE_YEAR):
             continue
         earlier = (it for it in (old.subscriptions if old else ()) if _is_same(it, one))
-        if any(it.open_span.start <= one.start for it in earlier):
+        if any(it.open_span.start <= one.open_span.start for it in earlier):
             continue
         first = next(open_periods(catalog, new.customer, one, now), None)
         if first and first.period.end <= now:

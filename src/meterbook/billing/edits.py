@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from meterbook import codec, names
 from meterbook.billing import numbering, retries
-from meterbook.billing.backdating import refuse_backdating
+from meterbook.billing.backdating import refuse_backdating, refuse_earlier_default
 from meterbook.billing.defaults import giving_way
 from meterbook.billing.elapsed import Repricing, repricings, served
 from meterbook.billing.retries import Once
@@ -120,6 +120,7 @@ def edit(
         # Until they have a document, books are being set up, and a catalog may begin anywhere.
         if not manner.retroactive and (has_documents or not file):
             refuse_backdating(catalog, old, new, snapshot.now)
+            refuse_earlier_default(snapshot.catalog, catalog, snapshot.now)
         version = snapshot.version + bool(file and not manner.dry_run)
         result = Edited(version, changes, repriced, to_come)
         if manner.dry_run:
@@ -182,8 +183,8 @@ def _listed(heading: str, found: Sequence[object]) -> str:
 def _refusal(repriced: Sequence[Repricing]) -> RetroactiveEdit:
     return RetroactiveEdit(
         _listed("this would change the charge for time that has already passed:", repriced)
-        + "\nMake it from a date instead (a plan with `replaces` and `from`, or a subscription's"
-        " `changes`), or confirm it with --retroactive."
+        + "\nConfirm it with --retroactive, or make it from now or later: with --at, a"
+        " subscription's `changes`, or a plan with `replaces` and `from`."
     )
 
 

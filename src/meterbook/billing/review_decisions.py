@@ -93,7 +93,8 @@ def _summary(one: Review) -> str:
 
 def _check_open(review: Review, decision: State) -> None:
     if review.state != "open":
-        raise Refused(f"review {review.id} was already {review.state}")
+        hint = "; `meterbook reviews list` has the new one" * (review.state == "replaced")
+        raise Refused(f"review {review.id} was already {review.state}{hint}")
     if review.kind == "discrepancy" and decision == "waived":
         raise Refused(f"review {review.id} is a discrepancy; approve it once it is explained")
     if review.kind == "large_charge" and decision == "waived":

@@ -16,6 +16,7 @@ from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog import values
 from meterbook.catalog.account import Account, Customer, PlanChange, Subscription
 from meterbook.catalog.changes import Later, with_change
+from meterbook.catalog.customers import read_subscription
 from meterbook.catalog.schedule import Scheduled, scheduled
 from meterbook.catalog.section import Section
 from meterbook.catalog.terms import calendar_of
@@ -99,6 +100,12 @@ class Subscriptions:
             if start is None and (same := _already_on(account, plan, now, end is not None)):
                 table |= {"plan": same.plan, "start": same.start}
                 _check_same_discount(customer, same, discount, now)
+            if end == PERIOD_END:
+                table["end"] = None
+                if new := read_subscription(
+                    Section(table, "", []), account.customer.zone, snapshot.catalog.plans
+                ):
+                    table["end"] = _period_end(snapshot, account, new, now)
             account = subscribed(account, section := Section(table, "subscription", []), snapshot)
             if section.problems:
                 raise InvalidTerms(section.problems)

@@ -11,9 +11,11 @@ from meterbook.catalog.model import Filter
 from meterbook.errors import did_you_mean, quoted
 
 _MOST_PLACES = 30
+_OPERATOR = re.compile(r"(?i)\.(\$\w+|[<>=!]+|[gl]te?|[gln]e|n?eq|like|regex|contains|between)$")
 _NOT_PLAIN_TEXT = re.compile(
     r"""
       ^(?!<[^<>]*>$) [<>=≤≥≠~^!]    # >5, != ok; but <unknown> is a label
+    | ^[0-9][0-9.,_]*\+$           # 200000+
     | [*|]                          # gpt-*, a|b
     | ^%. | [^0-9 ]%$ | .\$$        # %mini, gpt%, mini$; but 10% is a label
     | \[\^?\w-\w | \\[dws]\b        # [0-9], \d
@@ -141,6 +143,12 @@ def fields(value: object) -> tuple[str, ...]:
 
 
 def field_filter(value: object) -> Filter:
+    for key, _ in _by_field(value):
+        if _OPERATOR.search(key) and isinstance(value, Mapping) and key not in value:
+            raise ValueError(
+                f"{key} looks like a comparison, but a filter only lists whole values. If events"
+                f" have this very field, put its whole name in quotes: {codec.encode(key)}"
+            )
     wanted = {
         key: tuple(dict.fromkeys(map(_filter_value, _one_or_many(item))))
         for key, item in _by_field(value)

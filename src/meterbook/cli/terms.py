@@ -250,7 +250,7 @@ def add_subscription(
             help="A time, or period-end for that of their present subscription. Default: now.",
         ),
     ] = None,
-    end: Annotated[str | None, _text("When it ends.", "TIME")] = None,
+    end: Annotated[str | None, _text("A time, or period-end.", "TIME")] = None,
     align: Annotated[str | None, _text("Where periods begin.", "calendar|start")] = None,
     discount: Discount = None,
     bill_from: Annotated[
@@ -306,7 +306,8 @@ def end_subscription(
 ) -> Report:
     """End a subscription. Its last period closes like any other.
 
-    Ending it at its start takes it away, and the next close credits what was billed ahead.
+    Ending it at its start takes it away, and the next close credits what was billed ahead. Once
+    it has earned something, that needs --retroactive.
     """
     return _edited(session.open().subscriptions.end(customer, how, at=at, subscription=which), how)
 
