@@ -153,6 +153,7 @@ def test_what_was_withheld_is_settled(lite):
     credit(lite, lite.invoice_on("05-02").number)
     lite.events.void("acme", "use", "a", "wrong")
     assert totals(lite.close_on("05-03")) == ["0.00"]
+    assert [one.recognized for one in lite.revenue()] == [100, -100]
     lite.send(use(30, "04-11"))
     assert totals(lite.close_on("05-05")) == ["30.00"]
 
@@ -194,11 +195,62 @@ def test_a_credit_goes_to_the_charge_that_it_names_or_equals(lite):
     assert ledger(lite) == {"revenue": 110}
 
 
-def test_a_grant_that_was_credited_is_not_refunded_again(lite):
+def test_a_credit_against_its_sale_comes_off_the_grant(lite):
     grant = april(lite, customer=TAXED).prepaid.add("acme", 100, "deal")
-    credit(lite, grant.invoice, 30)
-    lite.prepaid.revoke(grant.id, "they left")
-    assert (paid(lite), ledger(lite)) == (0, {})
+    assert credit(lite, grant.invoice, 30).total == -33
+    lite.send(use(80, "04-10"))
+    assert totals(lite.close_on("05-02")) == ["11.00"]
+    with pytest.raises(Refused, match=r"only 0\.00 USD is left"):
+        credit(lite, grant.invoice)
+    assert ledger(lite) == {"revenue": 80, "tax": 8}
+
+
+@pytest.mark.parametrize(("fee", "owed"), [(180, 120), (30, 20)])
+@pytest.mark.parametrize("closes", [["04-11", "05-02"], ["05-02"]])
+def test_a_refunded_fee_is_not_credited_again_on_a_change_of_plan(lite, fee, owed, closes):
+    april(lite, plan=ADVANCE, more=f'[plans.next]\nextends = "basic"\nfee = {fee}')
+    credit(lite, lite.invoice_on("04-01").number)
+    lite.at("04-11").subscriptions.change("acme", "next")
+    lite.subscriptions.end("acme", at="period-end")
+    for when in closes:
+        lite.close_on(when)
+    assert (paid(lite), ledger(lite)) == (owed, {"revenue": owed})
+
+
+@pytest.mark.parametrize(("used", "owed"), [(2_000, 0), (2_100, 10), (500, 0)])
+def test_a_refund_of_the_fee_covers_what_the_fee_included(lite, used, owed):
+    terms = {"price": 'included = 2000, price = "0.10"', "plan": ADVANCE.replace("90", "200")}
+    credit(lite, april(lite, **terms).invoice_on("04-01").number)
+    lite.send(use(used, "04-01T12:00"))
+    lite.at("04-02").subscriptions.end("acme")
+    lite.close_on("04-03")
+    assert (paid(lite), ledger(lite).get("revenue", 0)) == (owed, owed)
+
+
+@pytest.mark.parametrize(
+    ("discount", "then", "last"),
+    [
+        ("", {}, "114.00"),  # May's fee, and 5 of usage, at 20%
+        ("", {"at": "2026-04-11"}, "-60.00"),  # 66.00 back, and 6.00 of usage
+        ('discount = "10%"', {"at": "2026-04-11"}, "-54.00"),
+    ],
+)
+def test_a_fee_in_advance_keeps_the_tax_that_it_was_billed_with(shop, discount, then, last):
+    april(shop, plan=ADVANCE, customer=TAXED, subscription=f"{APRIL}\n{discount}").close()
+    shop.customers.change("acme", tax="20%")
+    if then:
+        shop.subscriptions.end("acme", **then)
+    shop.send(use(5, "04-05"))
+    invoice = shop.invoice_on("05-02")
+    assert (str(invoice.total), ledger(shop).keys() >= {"revenue", "tax"}) == (last, True)
+    if then and not discount:
+        assert [(one.amount, one.tax_rate) for one in invoice.lines[:2]] == [(-60, 10), (5, 20)]
+
+
+def test_a_grant_pays_for_its_days_of_a_plan_with_no_usage(shop):
+    shop.terms(catalog(plan="fee = 30", subscription=APRIL).replace("prices =", "# prices ="))
+    shop.at("04-01").prepaid.add("acme", 50, "welcome", free=True, expires="2026-04-16")
+    assert (totals(shop.close_on("05-02")), ledger(shop)) == (["15.00"], {"revenue": 15})
 
 
 def test_an_invoice_is_credited_by_command(cli):
@@ -244,6 +296,14 @@ def test_a_yearly_fee_is_released_as_time_passes(shop):
     )
 
 
+def test_a_month_that_is_locked_before_its_release_stays_as_it_was_reported(lite):
+    yearly(lite).close()
+    lite.at("02-01").ledger.lock("2026-01", "reported")
+    before = months(lite)[0]
+    lite.close_on("03-02")
+    assert months(lite)[0] == before == (0, 17, 348)
+
+
 def test_a_whole_year_leaves_nothing_deferred(lite):
     yearly(lite).close()
     lite.subscriptions.end("acme", at="period-end")
@@ -264,6 +324,7 @@ def test_only_what_was_paid_for_is_released(lite, by):
     else:
         credit(lite, yearly(lite).invoice_on("01-15").number, 73)
     lite.close_on("02-01")
+    assert [one.accrued for one in lite.at("02-11").revenue()] == [0, 8]
     assert ledger(lite) == {"deferred": Fraction("278.40"), "revenue": Fraction("13.60")}
     lite.subscriptions.end("acme", at="period-end")
     lite.close_on("2027-02-01")

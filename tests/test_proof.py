@@ -63,6 +63,17 @@ def test_a_record_that_is_gone_is_found(lite, table):
     assert lite.verify().mismatches
 
 
+@pytest.mark.parametrize(
+    "statement",
+    ["DELETE FROM advances", "DELETE FROM one_offs", "UPDATE one_offs SET waiting = false"],
+)
+def test_no_invoice_is_issued_without_a_fee_or_a_one_off_that_has_gone(shop, statement):
+    busy(shop)
+    run(shop, statement)
+    with pytest.raises(Damaged):
+        shop.close_on("05-02")
+
+
 def test_an_entry_that_does_not_balance_is_never_written(shop):
     busy(shop)
     journal = shop.ledger.journal()

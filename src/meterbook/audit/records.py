@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sqlalchemy import Connection, select
 
 from meterbook import codec
-from meterbook.billing.one_offs import OneOff
+from meterbook.billing.one_offs import ADDING, OneOff
 from meterbook.catalog import external_ids, store
 from meterbook.log.integrity import Mismatch
 from meterbook.storage import checked
@@ -26,7 +26,7 @@ def _missing(tx: Connection) -> Iterator[str]:
     for seq in tx.scalars(applied.except_(select(catalogs.c.seq))):
         yield f"the catalog of seq {seq}"
     stored = set(tx.scalars(select(one_offs.c.id)))
-    added = decisions.c.kind.in_(["one_off.charge", "one_off.credit"])
+    added = decisions.c.kind.in_(ADDING)
     for detail in tx.scalars(select(decisions.c.detail).where(added)):
         if (number := codec.decode(detail, dict[str, OneOff])["one_off"].id) not in stored:
             yield f"one-off {number}"

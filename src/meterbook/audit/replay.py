@@ -40,7 +40,15 @@ def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iter
             new = Posting.of(
                 old.terms, old.bounds, one := next(measured), rate(old.terms, one.usage)
             )
-            postings.append(replace(old, rated=new.rated, months=new.months, earned=new.earned))
+            postings.append(
+                replace(
+                    old,
+                    rated=new.rated,
+                    months=new.months,
+                    earned=new.earned,
+                    prorated=new.prorated,
+                )
+            )
         again = compose(replace(basis, postings=tuple(postings)))
         issued = as_plain(invoice) | _splits(basis.postings)
         recomputed = as_plain(again) | _splits(postings)
@@ -53,6 +61,7 @@ def _splits(postings: Sequence[Posting]) -> dict[str, Any]:
     return {
         "months": as_plain([one.months for one in postings]),
         "earned": as_plain([list(one.earned.values()) for one in postings]),
+        "prorated": as_plain([sorted(one.prorated.items()) for one in postings]),
     }
 
 

@@ -1,13 +1,15 @@
 """The fees that stand billed in advance: for each subscription, those of at most one period."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from sqlalchemy import Connection, bindparam, delete, select
 
 from meterbook import codec
+from meterbook.billing import invoices
 from meterbook.billing.basis import Basis
 from meterbook.catalog.terms import Terms
+from meterbook.pricing.advance import fees_ahead
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import advances
 
@@ -32,3 +34,20 @@ def save(tx: Connection, issued: Iterable[Basis]) -> None:
         tx.execute(delete(advances).where(*same), settled)
     standing = [keys[key] | {"body": codec.encode(terms)} for key, terms in left.items() if terms]
     checked.put(tx, advances, standing)
+
+
+def check_none_is_lost(tx: Connection, to_issue: Sequence[Basis]) -> None:
+    """Were the record of a fee in advance gone, the fee would be billed a second time."""
+    firsts = {(one.heading.customer, one.subscription_id): one for one in reversed(to_issue)}
+    for (customer, subscription_id), basis in firsts.items():
+        has_fee = basis.advance or any(fees_ahead(one.terms) for one in basis.postings[:1])
+        if has_fee and not basis.advanced and basis.purpose != "amendment":
+            earlier = [
+                one.basis
+                for one in invoices.of_customer(tx, customer)
+                if one.subscription_id == subscription_id
+                and one.basis.purpose in ("period", "advance")
+                and not (one.basis.cancels or one.basis.replaces)
+            ]
+            if earlier and earlier[-1].advance:
+                raise checked.damage(f"subscription {subscription_id}, its fees in advance")

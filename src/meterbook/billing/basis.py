@@ -64,12 +64,20 @@ class Posting(Struct, frozen=True, omit_defaults=True):
     afresh: tuple[str, ...] = ()  # the refs of lines that a repricing reverses and bills again
     earned: Earned = {}
     billed_earned: Earned = {}
+    prorated: dict[str, Decimal] = {}  # as the rating has it
 
     @classmethod
     def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
         split = terms, measured.finer, rating.amount, measured.cuts
         return cls(
-            terms, bounds, rating.lines, None, by_month(*split), {}, earned=earned_by(*split)
+            terms,
+            bounds,
+            rating.lines,
+            None,
+            by_month(*split),
+            {},
+            earned=earned_by(*split),
+            prorated=rating.prorated,
         )
 
     def job(self) -> Job:
@@ -83,6 +91,7 @@ class ChargeKey(Struct, frozen=True):
     kind: Literal["advance", "period", "one_off", "grant"]
     id: int  # of the subscription, the one-off or the grant
     period_start: datetime | None = None
+    plan: str | None = None  # of a fee in advance
 
 
 class ReturnedTax(Struct, frozen=True):
@@ -97,10 +106,11 @@ class ReturnedTax(Struct, frozen=True):
 class Item(Struct, frozen=True, omit_defaults=True):
     """A line that is not a rating: a one-off, or the sale or refund of a grant.
 
-    An offset withholds a credit, as far as a person has already given it.
+    An offset withholds a credit, as far as a person has already given it. A pair of the kind
+    "retax" moves a credit to the tax rate that its charge bore.
     """
 
-    kind: Literal["manual", "prepaid", "offset"]
+    kind: Literal["manual", "prepaid", "offset", "retax"]
     id: int
     description: str
     amount: Decimal
@@ -119,6 +129,8 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     items: tuple[Item, ...] = ()
     returned_tax: tuple[ReturnedTax, ...] = ()
     purse: Purse | None = None  # as it finds it
+    # Whether fees that were billed ahead keep their tax. In format 0001 a new rate reached them.
+    keeps_tax: bool = False
     cuts: tuple[datetime, ...] = ()  # where grants start or expire, in the time of those fees
     seller: Seller
     bill_to: BillTo
@@ -130,6 +142,14 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # A reissue makes two copies of a basis: one that reverses it, and one that stands for it.
     cancels: str | None = None
     replaces: str | None = None
+
+    @property
+    def taken_off(self) -> Terms | None:
+        """The fees that had been billed ahead, at the tax rate at which it takes them off."""
+        now = self.postings[0].terms if self.postings else self.advance
+        if self.advanced and now and self.keeps_tax:
+            return replace(self.advanced, tax=now.tax)
+        return self.advanced
 
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""

@@ -191,9 +191,10 @@ def _commit(
     finished = Finishing(
         tx, snapshot, horizon, _accounts(plans), sorted(drafts, key=_numbering_order)
     )
+    advances.check_none_is_lost(tx, bases := [draft.basis for draft in finished.drafts])
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
-    advances.save(tx, bases := [draft.basis for draft in finished.drafts])
+    advances.save(tx, bases)
     if snapshot.catalog.bills_ahead or any(basis.advanced for basis in bases):
         releases.release(log, tx, _accounts(plans), bases, horizon.present(snapshot.now))
     new = [

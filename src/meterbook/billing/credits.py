@@ -7,16 +7,21 @@ from decimal import Decimal
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook.billing import advances, invoices
+from meterbook.billing import advances, grants, invoices
 from meterbook.billing.basis import Basis, ChargeKey, Item, ReturnedTax
 from meterbook.billing.charges import Charges, Part, added, credited_by, to_pay_by_period
+from meterbook.billing.documents import Invoice
 from meterbook.billing.grants import Holder
 from meterbook.billing.invoices import Document
+from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, minus, plain, total
+from meterbook.display import some
 from meterbook.errors import Refused
 from meterbook.money import percent_of
-from meterbook.pricing.advance import amount_of, fees_ahead
+from meterbook.periods import Span
+from meterbook.pricing.advance import by_plan, fees_ahead
 from meterbook.pricing.lines import Line
+from meterbook.storage import schema
 
 
 class Crediting:
@@ -50,18 +55,18 @@ def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
 def _may_credit(basis: Basis) -> bool:
     if any(one.amount < 0 and (one.against or one.kind == "prepaid") for one in basis.items):
         return True
-    # A fee that is credited may hide behind the usage of its period.
-    if any(one.afresh or (one.billed and fees_ahead(one.terms)) for one in basis.postings):
+    # A fee that is credited may hide behind another plan's, or behind the usage of its period.
+    if any(one.billed and fees_ahead(one.terms) for one in basis.postings):
         return True
-    ahead = basis.advanced
-    if ahead and basis.postings:
-        own = basis.postings[0].terms
-        if own.tax != ahead.tax or amount_of(fees_ahead(own)) < amount_of(ahead):
-            return True
+    now = by_plan(fees_ahead(basis.postings[0].terms) if basis.postings else basis.advance)
+    if any(now.get(plan, ZERO) < fee for plan, fee in by_plan(basis.advanced).items()):
+        return True
     return any(amount < 0 for amount in to_pay_by_period(basis).values())
 
 
 def _within_charges(basis: Basis, charges: Charges) -> Basis:
+    if pairs := list(_retaxing(charges.billed_by(basis), charges)):
+        basis = replace(basis, items=(*basis.items, *pairs))
     billed = charges.billed_by(basis)
     if offsets := list(_offsets(basis, billed, charges)):
         basis = replace(basis, items=(*basis.items, *offsets))
@@ -75,26 +80,59 @@ def _within_charges(basis: Basis, charges: Charges) -> Basis:
     return replace(basis, returned_tax=tuple(returned)) if returned else basis
 
 
+def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
+    """A period's lines bear today's tax rate, but its fee may have been billed at another."""
+    for (key, rate), amount in billed.items():
+        beyond = minus(ZERO, total([charges.balances[key, rate].charged, amount]))
+        for _, other in charges.parts_of(key) if key.kind == "advance" else ():
+            if other != rate and (moved := min(beyond, charges.balances[key, other].charged)) > 0:
+                words = f"Credit for a fee that was billed with tax at {plain(other)}%"
+                yield Item(
+                    "retax", key.id, f"{words}: taken off this rate", moved, rate or None, key
+                )
+                yield Item("retax", key.id, words, moved.copy_negate(), other or None, key)
+                beyond = minus(beyond, moved)
+
+
 def _offsets(basis: Basis, billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
     for (key, rate), amount in billed.items():
         balance = charges.balances[key, rate]
         beyond = minus(ZERO, total([balance.left, amount]))
-        if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) <= 0:
-            continue
-        ahead = basis.advanced
-        is_deferred = ahead and key == ChargeKey(
-            "advance", basis.subscription_id, ahead.period.start
+        if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
+            words = "Not credited again: a credit note has already refunded this"
+            deferred = _deferred(key, basis.subscription_id, basis.advanced)
+            yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
+
+
+def _deferred(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:
+    """The period of the fees that stand billed ahead, if this charge is one of them."""
+    if ahead and (key.kind, key.id, key.period_start) == (
+        "advance",
+        subscription_id,
+        ahead.period.start,
+    ):
+        return ahead.period
+    return None
+
+
+def check_can_be_credited(tx: Connection, invoice: Invoice) -> None:
+    if invoice.kind != "invoice":
+        raise Refused(f"{invoice.number} is a credit note; name the invoice to credit")
+    if later := invoices.replacement_of(tx, str(invoice.number)):
+        raise Refused(f"{invoice.number} was cancelled, and reissued as {later}; credit that")
+
+
+def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | None) -> Item:
+    """Money that goes back can no longer be spent, so it comes off the grant."""
+    (grant,) = grants.load(tx, schema.grants.c.id == sale.basis.items[0].id)
+    if not grant.balance or (amount or ZERO) > grant.balance:
+        raise Refused(
+            f"{sale.invoice.number} sold grant {grant.id}, of which only {plain(grant.balance)}"
+            f" {grant.currency} is left to credit"
         )
-        period = ahead.period if ahead and is_deferred else None
-        words = "Not credited again: a credit note has already refunded this"
-        yield Item("offset", key.id, words, withheld, rate or None, key, period)
-        # A fee that is billed again at a new tax rate takes its refund along.
-        for (other, new_rate), again in billed.items():
-            if other == key and again > 0:
-                words, moved = "Refunded before, and not charged again", min(withheld, again)
-                yield Item(
-                    "offset", key.id, words, moved.copy_negate(), new_rate or None, key, period
-                )
+    amount = amount or grant.balance
+    grants.save(tx, [replace(grant, refunded=total([grant.refunded, amount]))])
+    return grant.refund(amount, f"{words} (taken off grant {grant.id})")
 
 
 def against_invoice(
@@ -123,27 +161,31 @@ def against_invoice(
         )
     equal = [part for part, one in left.items() if one == amount]
     parts = currency.allocate(amount or most, {equal[0]: most} if len(equal) == 1 else left)
-    standing = {
-        ChargeKey("advance", key, terms.period.start): terms.period
-        for key, terms in advances.load(tx, [document.invoice.customer])[
-            document.invoice.customer
-        ].items()
-    }
+    standing = advances.load(tx, [customer := document.invoice.customer])[customer]
     return [
-        Item("manual", one_off, words, one.copy_negate(), rate or None, key, standing.get(key))
+        Item(
+            "manual",
+            one_off,
+            words if len(parts) == 1 else f"{words} ({_named(document, (key, rate))})",
+            one.copy_negate(),
+            rate or None,
+            key,
+            _deferred(key, key.id, standing.get(key.id)),
+        )
         for (key, rate), one in parts.items()
         if one
     ]
 
 
+def _named(document: Document, part: Part) -> str:
+    lines = enumerate(document.invoice.lines, 1)
+    own = [str(n) for n, it in lines if it.kind != "tax" and _charge_of_line(document, n) == part]
+    return f"for line{'s' * (len(own) != 1)} {some(own)}"
+
+
 def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], Decimal]:
     """What can still be credited of each of an invoice's charges, and of all of them together."""
-    invoice = document.invoice
-    if invoice.kind != "invoice":
-        raise Refused(f"{invoice.number} is a credit note; name the invoice to credit")
-    if later := invoices.replacement_of(tx, str(invoice.number)):
-        raise Refused(f"{invoice.number} was cancelled, and reissued as {later}; credit that")
-    numbers = invoices.numbers_of(tx, document)
+    invoice, numbers = document.invoice, invoices.numbers_of(tx, document)
     charges, billed, credited = Charges(), dict[Part, Decimal](), dict[Part, Decimal]()
     for one in _originals(tx, (invoice.customer, invoice.currency)):
         if one.invoice.number in numbers:
@@ -163,12 +205,15 @@ def _charge_of_line(document: Document, number: int) -> Part:
     if not 1 <= number <= len(lines) or (line := lines[number - 1]).kind == "tax":
         raise Refused(f"{document.invoice.number} has no line {number} that charges for something")
     rate, basis = line.tax_rate or ZERO, document.basis
-    if not line.ref.startswith(("manual.", "prepaid.")):
-        start = line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
-        posted = (one.terms for one in basis.postings if one.terms.period.start == start)
-        terms = next(posted, None)
-        is_ahead = not terms or (
-            line.kind == "fee" and terms.slices[line.slice or 0].plan.fee_in_advance
-        )
-        return ChargeKey("advance" if is_ahead else "period", basis.subscription_id, start), rate
-    return ChargeKey("grant" if line.grant else "one_off", int(line.ref.split(".")[1])), rate
+    if line.ref.startswith("manual."):
+        return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
+    start = line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
+    every = [*(one.terms for one in basis.postings), basis.advance, basis.advanced]
+    slices = (
+        one for terms in every if terms and terms.period.start == start for one in terms.slices
+    )
+    ahead = [one.plan.name for one in slices if one.plan.fee_in_advance]
+    plan = line.plan if line.kind == "fee" and line.plan in ahead else None
+    if ahead and line.advance_for_period:  # also its discount, and what grants paid of it
+        plan = plan or ahead[-1]
+    return ChargeKey("advance" if plan else "period", basis.subscription_id, start, plan), rate

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook import codec
-from meterbook.billing.basis import Basis, BillTo, ClosedBy, Purpose
+from meterbook.billing.basis import Basis, BillTo, ClosedBy, Item, Purpose
 from meterbook.catalog.model import Seller
 from meterbook.decimals import ZERO, minus, plain, total
 from meterbook.money import percent_of
@@ -81,7 +81,7 @@ def compose(basis: Basis) -> Invoice:
     heading = basis.heading
     currency, issued = heading.currency, basis.issued_at.astimezone(ZoneInfo(heading.timezone))
     billed_in = f"{issued:%B}" if basis.amends else _short(heading.label)
-    lines = sorted(_lines(basis, billed_in), key=_section)
+    lines = sorted(_with_retaxing(basis, list(_lines(basis, billed_in))), key=_section)
     lines = [*map(reversal, lines)] if basis.cancels else lines
     taxes = _tax_lines(lines, basis)
     owed = currency.total(line.amount for line in [*lines, *taxes])
@@ -146,9 +146,9 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
         if posting.billed is not None:
             changed = tuple(differences(posting.billed, posting.rated, posting.afresh))
         taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
-        yield from less_advance(taxed, basis.advanced) if charge is own else taxed
+        yield from less_advance(taxed, basis.taken_off) if charge is own else taxed
     if coming:
-        fees = less_advance(lines_of(basis.advance), None if own else basis.advanced)
+        fees = less_advance(lines_of(basis.advance), None if own else basis.taken_off)
         yield from (placed(line, coming) for line in fees)
     for draw in basis.draws():
         grant, way = draw.fund, "Paid from" if draw.amount > 0 else "Returned to"
@@ -162,15 +162,33 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
             ref=f"draw.{grant.id}",
         )
         yield placed(line, draw.charge)
-    for item in basis.items:
-        yield Line(
-            kind="prepaid" if item.kind == "prepaid" else "manual",
-            description=item.description,
-            amount=item.amount,
-            tax_rate=item.tax,
-            grant=item.id if item.kind == "prepaid" else None,
-            ref=f"{item.kind}.{item.id}",
+    yield from (_line_of(item) for item in basis.items if item.kind != "retax")
+
+
+def _line_of(item: Item) -> Line:
+    return Line(
+        kind="prepaid" if item.kind == "prepaid" else "manual",
+        description=item.description,
+        amount=item.amount,
+        tax_rate=item.tax,
+        grant=item.id if item.kind == "prepaid" else None,
+        ref=f"{item.kind}.{item.id}",
+    )
+
+
+def _with_retaxing(basis: Basis, lines: list[Line]) -> list[Line]:
+    """A credit that is one whole line simply takes its other rate. Any other needs its pair."""
+    pairs = [item for item in basis.items if item.kind == "retax"]
+    for off, onto in zip(pairs[::2], pairs[1::2], strict=True):
+        credit = "fee", onto.amount, off.tax or ZERO
+        same = (
+            n for n, it in enumerate(lines) if (it.kind, it.amount, it.tax_rate or ZERO) == credit
         )
+        if (place := next(same, None)) is None:
+            lines += [_line_of(off), _line_of(onto)]
+        else:
+            lines[place] = replace(lines[place], tax_rate=onto.tax)
+    return lines
 
 
 def _short(label: str) -> str:

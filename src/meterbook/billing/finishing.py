@@ -32,6 +32,8 @@ class Finishing:
         drafts: Sequence[Draft],
     ) -> None:
         billed = {one.invoice.customer for one in drafts}
+        if billed:
+            one_offs.check(tx, billed)
         self._purses = Purses.of(grants.load(tx, customers=billed))
         self._one_offs = one_offs.waiting(tx, accounts)
         waiting: dict[Holder, list[OneOff]] = defaultdict(list)

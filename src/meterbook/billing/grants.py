@@ -55,8 +55,8 @@ class Grant(Fund, frozen=True, kw_only=True):
         deferred = replace(taken, account="deferred", amount=self.amount.copy_negate())
         return [taken, deferred] if self.carried_over else []
 
-    def refund(self, amount: Decimal) -> Item:
-        words = f"Refund of what was left of grant {self.id}"
+    def refund(self, amount: Decimal, words: str = "") -> Item:
+        words = words or f"Refund of what was left of grant {self.id}"
         return Item("prepaid", self.id, words, amount.copy_negate(), self.tax)
 
     @property
@@ -123,7 +123,7 @@ class Purses(Struct):
         before = dict(self.grants[holder])
         purse = self.pay(tx, holder, basis.charges())
         refunds = (
-            one.refund(returned)
+            one.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
             for key, one in self.grants[holder].items()
             if not one.free and (returned := minus(one.revoked, before[key].revoked))
         )
@@ -140,7 +140,7 @@ class Purses(Struct):
         if not (covered or any(each.key in known for each in charges)):
             return None
         funds = tuple(one.fund for one in held.values())
-        before = Purse(funds, tuple(known.values()), returns_to_revoked=True)
+        before = Purse(funds, tuple(known.values()), returns_to_revoked=True, keeps_tax=True)
         after = prepaid.pay(before, charges)
         for one in after.funds:
             held[one.id] = replace(held[one.id], **asdict(one))

@@ -11,7 +11,7 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
 from meterbook import decimals
-from meterbook.billing.basis import Basis, Posting
+from meterbook.billing.basis import Basis, Item, Posting
 from meterbook.billing.documents import Invoice
 from meterbook.billing.locks import Locks
 from meterbook.decimals import ZERO, minus, plain
@@ -128,11 +128,21 @@ def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
         if item.against and item.deferred:
             entry = deferred("one_off", item.deferred, item.amount)
             yield replace(entry, subscription_id=item.against.id)
-        elif item.kind != "prepaid":
-            month = month_of(basis.issued_at, ZoneInfo(basis.heading.timezone))
-            yield earned("one_off", basis.heading.period, item.amount, month)
-        else:
+        elif item.kind in ("manual", "offset"):
+            for month, amount in _months_of(basis, item).items():
+                yield earned("one_off", basis.heading.period, amount, month)
+        elif item.kind == "prepaid":
             yield deferred("grant", basis.heading.period, item.amount)
+
+
+def _months_of(basis: Basis, item: Item) -> Months:
+    """An offset goes with the credit that it withholds. A one-off is of the day it is billed."""
+    for posting in basis.postings if item.kind == "offset" and item.against else ():
+        credited = added(posting.months, posting.billed_months)
+        is_its_own = item.against and posting.terms.period.start == item.against.period_start
+        if is_its_own and any(amount > 0 for amount in credited.values()):
+            return spread(item.amount, credited, basis.heading.currency)
+    return {month_of(basis.issued_at, ZoneInfo(basis.heading.timezone)): item.amount}
 
 
 def _given_away(basis: Basis) -> Iterator[tuple[Charge, str, Decimal]]:

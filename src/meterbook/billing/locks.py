@@ -29,6 +29,8 @@ class Accrual(Struct, frozen=True):
 class Lock(Struct, frozen=True):
     month: str
     accruals: Sequence[Accrual]
+    # Whether the month was reported with its fees in advance released. In format 0001 none was.
+    with_releases: bool = False
 
 
 def load_locks(tx: Connection) -> dict[int, Lock]:
@@ -41,6 +43,8 @@ class Locks:
     def __init__(self, locks: dict[int, Lock], cut: int) -> None:
         in_force = [lock for seq, lock in locks.items() if seq <= cut]
         self.through = max((lock.month for lock in in_force), default="")
+        without = max((lock.month for lock in in_force if not lock.with_releases), default="")
+        self.releasing_from = without and month_after(without)
         self.accruals = [one for lock in in_force for one in lock.accruals]
         self._amounts = {
             (one.customer, one.subscription_id, one.period_start, one.month): one.amount

@@ -7,12 +7,11 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import Connection
+from sqlalchemy import Connection, func, select
 
 from meterbook import codec, names
-from meterbook.billing import invoices
-from meterbook.billing.basis import Item
-from meterbook.billing.credits import against_invoice
+from meterbook.billing import credits, invoices
+from meterbook.billing.basis import Item, Purpose
 from meterbook.billing.documents import Invoice
 from meterbook.billing.retries import Once
 from meterbook.billing.standalone import Amount, Dealing, basis_of, coming_currencies, deal, money
@@ -21,7 +20,9 @@ from meterbook.decimals import plain
 from meterbook.errors import NotFound, Refused
 from meterbook.log.chain import Log
 from meterbook.storage import checked, rows
-from meterbook.storage.schema import one_offs
+from meterbook.storage.schema import decisions, one_offs
+
+ADDING = ("one_off.charge", "one_off.credit")
 
 
 class OneOff(Struct, frozen=True, kw_only=True):
@@ -54,6 +55,14 @@ def load(
 
 def waiting(tx: Connection, customers: Collection[str] | None) -> list[OneOff]:
     return load(tx, one_offs.c.waiting, customers=customers)
+
+
+def check(tx: Connection, customers: Collection[str]) -> None:
+    """Before an invoice: one that has gone, or that only seems billed, would be left off it."""
+    load(tx, customers=customers)
+    decided = select(func.count()).where(decisions.c.kind.in_(ADDING))
+    if tx.scalar(select(func.count()).select_from(one_offs)) != tx.scalar(decided):
+        raise checked.damage("a one-off")
 
 
 def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
@@ -136,9 +145,12 @@ class OneOffs:
 
         def work(dealing: Dealing) -> OneOff:
             tx, snapshot = dealing.tx, dealing.snapshot
-            items = against_invoice(
-                tx, document, key := rows.next_id(tx, one_offs), words, size, line
-            )
+            credits.check_can_be_credited(tx, document.invoice)
+            key, purpose = rows.next_id(tx, one_offs), document.basis.purpose
+            if purpose == "prepaid":
+                items = [credits.against_grant(tx, document, words, size)]
+            else:
+                items = credits.against_invoice(tx, document, key, words, size, line)
             one = OneOff(
                 id=key,
                 customer=owner,
@@ -149,7 +161,8 @@ class OneOffs:
                 invoice=number,
             )
             self._record(tx, "credit", one, reason)
-            basis = basis_of(snapshot, dealing.account.customer, currency, "one_off", *items)
+            kind: Purpose = "prepaid" if purpose == "prepaid" else "one_off"
+            basis = basis_of(snapshot, dealing.account.customer, currency, kind, *items)
             note = dealing.issue(replace(basis, amends=number))
             _save(tx, [one := replace(one, state="billed", document=note)])
             return one

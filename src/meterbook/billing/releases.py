@@ -43,6 +43,17 @@ class Deferral(Struct):
     released: Months = {}
     first_month: str = ""  # in which it was first billed, in UTC
 
+    def not_accruing(self, fees: Terms | None) -> Months:
+        """Of what `fees` rate by month, the part that is released already or will never be paid."""
+        months = dict(self.released)
+        if fees and self.billed and (unpaid := total([self.given_away, self.credited])):
+            for month, amount in by_month(fees, {}, amount_of(fees)).items():
+                part = fees.currency.round(
+                    Fraction(amount) * Fraction(unpaid) / Fraction(self.billed)
+                )
+                months[month] = total([part], months.get(month, ZERO))
+        return months
+
     def due(self, fees: Terms) -> Months:
         """What each month with no release yet has earned. `fees` may be for part of its time."""
         net = Fraction(minus(self.billed, total([self.given_away, self.credited])))
@@ -144,7 +155,7 @@ class _Transfer(Struct, frozen=True):
 
     def entries(self, locks: Locks, now: datetime) -> Iterator[Entry]:
         month, fees = locks.recognizing(self.month), self.fees
-        dated = None if self.is_final else month
+        dated = None if self.is_final else self.month
         taken = Entry(
             document=_name(self.subscription_id, fees.period.start),
             booked_at=now,

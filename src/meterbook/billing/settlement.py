@@ -142,6 +142,7 @@ class Settler:
             cut=self._cut,
             log_checksum=snapshot.head.checksum,
             cuts=tuple(sorted({cut for one in ahead for cut in one.inside(cuts)})),
+            keeps_tax=bool(parts.get("advanced")),
             **parts,
         )
         return Draft.of(basis)

@@ -80,7 +80,8 @@ def credit(
 
 def _added(one: "OneOff") -> Report:
     where = f"Issued on {one.document}" if one.document else "It will be on the next invoice"
-    return Report(one, [f"One-off {one.id}: {one.amount:,f} {one.currency}. {where}."])
+    where += f", against {one.invoice}" * bool(one.invoice)
+    return Report(one, [f"One-off {one.id}: {one.amount:,f} {one.currency} before tax. {where}."])
 
 
 @command(one_offs, "list")

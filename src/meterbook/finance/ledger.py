@@ -50,7 +50,9 @@ class Ledger:
                 raise Refused(f"revenue is already locked through {locked}")
             fixed = [one for one in accruals if locked < one.month <= month]
             summary = f"locked revenue through {month}"
-            self._log.decide(tx, locks.LOCK, summary, reason, month=month, accruals=fixed)
+            self._log.decide(
+                tx, locks.LOCK, summary, reason, month=month, accruals=fixed, with_releases=True
+            )
 
 
 def _not_closed(snapshot: Snapshot, month: str) -> set[str]:

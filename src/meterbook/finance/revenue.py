@@ -75,7 +75,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
             months = billed.get((entry.subscription_id, entry.period_start))
             if months is not None and entry.origin == "rating":
                 months[usage_month] = total([amount], months.get(usage_month, ZERO))
-    for month, currency, amount in _deferred_fees(snapshot, fees):
+    for month, currency, amount in _deferred_fees(snapshot, fees, locks):
         sums[month, currency].deferred.append(amount)
     for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
@@ -95,7 +95,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
 
 
 def _deferred_fees(
-    snapshot: Snapshot, booked: Sequence[Entry]
+    snapshot: Snapshot, booked: Sequence[Entry], locks: Locks
 ) -> Iterator[tuple[str, str, Decimal]]:
     """The changes in deferred fees, each with its month and currency.
 
@@ -109,14 +109,15 @@ def _deferred_fees(
             zone = account.customer.zone if account else UTC
             month = month_of(entry.period_end - MICROSECOND, zone)
         first = held[entry.subscription_id, entry.period_start].first_month
-        yield max(month, first), entry.currency, minus(ZERO, entry.amount)
+        month = max(month, first, min(locks.releasing_from, month_of(entry.booked_at, UTC)))
+        yield month, entry.currency, minus(ZERO, entry.amount)
     for account in snapshot.accounts.values() if held else ():
         for one in account.subscriptions:
             if deferral := held.get((one.id or 0, one.open_span.start)):
                 elapsed = elapsed_terms(snapshot.catalog, account, one, snapshot.now)
                 if fees := fees_ahead(next(iter(elapsed), None)):
                     for month, amount in deferral.due(fees).items():
-                        month = max(month, deferral.first_month)
+                        month = max(month, deferral.first_month, locks.releasing_from)
                         yield month, fees.currency.code, minus(ZERO, amount)
 
 
@@ -172,7 +173,7 @@ def _due(
 
 
 def open_accruals(snapshot: Snapshot) -> list[Accrual]:
-    """What each open period has earned so far, by month, less the fees that have been released."""
+    """What each open period has earned so far, by month, less fees released or never paid."""
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
         (one.id, terms)
@@ -183,7 +184,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     measured = measure(view, [Job.of(terms) for _, terms in running])
     with view.database.read() as tx:
         held = releases.deferrals(
-            ledger.booked(tx, entries.c.origin == "advance", entries.c.booked_at <= now)
+            ledger.booked(tx, entries.c.origin != "rating", entries.c.booked_at <= now)
         )
     return [
         Accrual(
@@ -191,7 +192,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         )
         for (subscription_id, terms), one in zip(running, measured, strict=True)
         for month, amount in added(
-            held[subscription_id or 0, terms.period.start].released,
+            held[subscription_id or 0, terms.period.start].not_accruing(fees_ahead(terms)),
             by_month(terms, one.finer, rate(terms, one.usage).amount),
         ).items()
     ]

@@ -3,11 +3,13 @@
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
+from fractions import Fraction
 
 from msgspec.structs import replace
 
 from meterbook.catalog.terms import Terms
-from meterbook.decimals import ZERO
+from meterbook.decimals import ZERO, total
+from meterbook.money import percent_of
 from meterbook.pricing.adjustments import differences
 from meterbook.pricing.lines import Line
 from meterbook.pricing.months import earned_by
@@ -28,6 +30,19 @@ def fees_ahead(terms: Terms | None) -> Terms | None:
 
 def amount_of(ahead: Terms | None) -> Decimal:
     return rate(ahead, {}).amount if ahead else ZERO
+
+
+def by_plan(ahead: Terms | None) -> dict[str, Decimal]:
+    """Each plan's part of the fees, after its discount."""
+    if not ahead:
+        return {}
+    rating, parts = rate(ahead, {}), dict[str, Decimal]()
+    for line in (one for one in rating.lines if one.plan):
+        off = percent_of(line.amount, ahead.discount_of(ahead.slices[line.slice or 0]))
+        net = ahead.currency.round(Fraction(line.amount) - off)
+        parts[str(line.plan)] = total([net], parts.get(str(line.plan), ZERO))
+    # The discount was rounded as one line.
+    return ahead.currency.allocate(rating.amount, parts) if any(parts.values()) else {}
 
 
 def billed_ahead(ahead: Terms | None, cuts: Collection[datetime]) -> Billed:

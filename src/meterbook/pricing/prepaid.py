@@ -27,13 +27,14 @@ class Fund(Struct, frozen=True, kw_only=True):
     drawn: Decimal
     expired: Decimal
     revoked: Decimal
+    refunded: Decimal = ZERO  # by credits against its sale
     # Whether it pays for all of each period that begins while it is valid, and none of any other.
     # Only grants of format 0001 do, and they lack the field.
     whole_periods: bool = True
 
     @property
     def balance(self) -> Decimal:
-        return minus(self.amount, total([self.drawn, self.expired, self.revoked]))
+        return minus(self.amount, total([self.drawn, self.expired, self.revoked, self.refunded]))
 
     @property
     def valid(self) -> Span:
@@ -134,6 +135,7 @@ class Purse(Struct, frozen=True):
     # Whether a credit goes back to a sold grant that has been revoked, to be refunded from there at
     # the grant's own tax rate. Documents of format 0001 lack the field, and paid it out directly.
     returns_to_revoked: bool = False
+    keeps_tax: bool = False  # as on its document's basis
 
 
 class Draw(Struct, frozen=True):
@@ -211,14 +213,14 @@ def _soonest_to_expire(fund: Fund) -> tuple[datetime, bool, int]:
 
 
 def draws(before: Purse, after: Purse) -> list[Draw]:
-    """What moved. If a period's tax rate has changed, its draws go back and are made again."""
+    """What moved. Where a fee is billed again at a new tax rate, so are its draws."""
     moved: dict[tuple[object, ...], list[Decimal]] = defaultdict(list)
     about = {}
     funds = {one.id: one for one in after.funds}
     for purse in (before, after):
         for share in purse.shares:
             for grant, amount in share.drawn.items():
-                key = share.charge.key, share.charge.tax, grant
+                key = share.charge.key, None if before.keeps_tax else share.charge.tax, grant
                 moved[key].append(amount if purse is after else minus(ZERO, amount))
                 about[key] = funds[grant], share.charge
     found = (Draw(*about[key], total(moved[key])) for key in about)

@@ -23,6 +23,8 @@ class Rating(Struct, frozen=True):
     amount: Decimal
     # Usage that no price of its own slice's plan takes, by meter. It is in no line.
     unpriced: dict[str, list[Cell]]
+    # By plan with a fee in advance: the usage that only a prorated allowance makes billable.
+    prorated: dict[str, Decimal] = {}
 
 
 def rate(terms: Terms, usage: Usage) -> Rating:
@@ -32,8 +34,12 @@ def rate(terms: Terms, usage: Usage) -> Rating:
         [*_fee_lines(terms, place), *filter(None, map(PricedSlice.line, prices))]
         for place, prices in enumerate(priced)
     ]
+    prorated: dict[str, Decimal] = {}
     for places in _with_same_prices(terms):
-        _cap(terms, places, priced, by_slice)
+        for place, amount in _cap(terms, places, priced, by_slice).items():
+            if (one := terms.slices[place]).plan.fee_in_advance and amount:
+                net = currency.round(Fraction(amount) - percent_of(amount, terms.discount_of(one)))
+                prorated[one.plan.name] = total([net], prorated.get(one.plan.name, ZERO))
     lines = [*chain(*by_slice), *_discount_lines(terms, by_slice)]
     minimums = [
         Fraction(one.plan.minimum) * terms.share_of(one)
@@ -45,7 +51,8 @@ def rate(terms: Terms, usage: Usage) -> Rating:
         if (short := minus(least, _sum(lines))) > 0:
             words = f"Top-up to the minimum of {plain(least)}"
             lines.append(Line(kind="minimum", description=words, amount=short, ref="minimum"))
-    return Rating(tuple(lines), currency.round(_sum(lines)), _needing_one(terms, usage, left_out))
+    unpriced = _needing_one(terms, usage, left_out)
+    return Rating(tuple(lines), currency.round(_sum(lines)), unpriced, prorated)
 
 
 def unpriced_cells(terms: Terms, usage: Usage) -> dict[str, list[Cell]]:
@@ -126,11 +133,14 @@ def _cap(
     places: Sequence[int],
     priced: Sequence[Sequence[PricedSlice]],
     by_slice: Sequence[list[Line]],
-) -> None:
-    """Add the lines that keep part of a period on a plan from costing more than the whole would."""
+) -> dict[int, Decimal]:
+    """Add the lines that keep part of a period on a plan from costing more than the whole would.
+
+    Gives what each slice then pays because its allowances are prorated.
+    """
     lost = {n: total(one.lost_to_proration() for one in priced[n]) for n in places}
     if (in_all := total(lost.values())) <= 0:
-        return
+        return {}
     last, lines = terms.slices[places[-1]], [line for n in places for line in by_slice[n]]
     used = minus(_sum(line for line in lines if line.kind == "usage"), in_all)
     whole = Fraction(total([used, last.plan.fee or ZERO]))
@@ -140,10 +150,13 @@ def _cap(
         weights = {place: amount for place, amount in lost.items() if amount > 0}
         for place, part in terms.currency.allocate(over, weights).items():
             words = f"Capped at the {most:,f} that a whole period on this plan would cost"
+            words += ", before the discount" * bool(terms.discount_of(last))
             cap = Line(
                 kind="discount", description=words, amount=minus(ZERO, part), ref=f"cap.{place}"
             )
             by_slice[place].extend([cap] if part else [])
+            lost[place] = minus(lost[place], part)
+    return lost
 
 
 def _discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator[Line]:
