@@ -128,7 +128,8 @@ def load(
 
 def each(tx: Connection, *conditions: Any) -> Iterator[ClosedPeriod]:
     query = select(periods).where(*conditions).execution_options(yield_per=1_000)
-    return (checked.body_of(periods, row, ClosedPeriod) for row in tx.execute(query))
+    with tx.execute(query) as found:
+        yield from (checked.body_of(periods, row, ClosedPeriod) for row in found)
 
 
 def find(tx: Connection, key: PeriodKey) -> ClosedPeriod:

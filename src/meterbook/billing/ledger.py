@@ -202,8 +202,9 @@ def book(tx: Connection, made: Iterable[Entry]) -> None:
 def booked(tx: Connection, *conditions: Any) -> Iterator[Entry]:
     columns = [entries.c[name] for name in Entry.__struct_fields__]
     query = select(*columns).where(*conditions).order_by(entries.c.id)
-    for row in tx.execute(query.execution_options(yield_per=5_000)).mappings():
-        if (amount := decimals.parse(row["amount"])) is None:
-            what = f"{row['document']}, {row['account']}"
-            raise Damaged(f"the ledger's amount for {what} cannot be read: {quoted(row['amount'])}")
-        yield Entry(**{**row, "amount": amount})
+    with tx.execute(query.execution_options(yield_per=5_000)) as found:
+        for row in found.mappings():
+            if (amount := decimals.parse(row["amount"])) is None:
+                what = f"{row['document']}, {row['account']}"
+                raise Damaged(f"the amount for {what} cannot be read: {quoted(row['amount'])}")
+            yield Entry(**{**row, "amount": amount})
