@@ -247,6 +247,73 @@ def test_a_fee_in_advance_keeps_the_tax_that_it_was_billed_with(shop, discount, 
         assert [(one.amount, one.tax_rate) for one in invoice.lines[:2]] == [(-60, 10), (5, 20)]
 
 
+BIG = '[plans.big]\nextends = "basic"\nfee = 180'
+INCLUDING = {"price": 'included = 2000, price = "0.10"', "plan": ADVANCE.replace("90", "200")}
+
+
+def test_two_grants_never_pay_a_fee_that_was_billed_before_them(lite):
+    april(lite, plan=ADVANCE).close()
+    lite.prepaid.add("acme", 500, "welcome", free=True)
+    lite.prepaid.add("acme", 100, "more", free=True, start="2026-04-21")
+    lite.send(use(100, "04-25"))
+    lite.subscriptions.end("acme", at="period-end")
+    assert (totals(lite.close_on("05-02")), ledger(lite)) == (["0.00"], {"revenue": 90})
+
+
+def test_two_grants_never_pay_usage_that_was_billed_before_them(lite):
+    april(lite).send(use(60, "04-05"), use(30, "04-25"))
+    lite.close_on("05-02")
+    for start in ("2026-04-01", "2026-04-21"):
+        lite.prepaid.add("acme", 500, "sorry", free=True, start=start)
+    lite.send(use(100, "04-26"))
+    assert (totals(lite.close_on("06-02")), ledger(lite)) == (["0.00"], {"revenue": 90})
+
+
+@pytest.mark.parametrize(("refunded", "last"), [(False, "-60.00"), (True, "0.00")])
+def test_a_grant_pays_the_usage_and_the_unused_fee_goes_back(lite, refunded, last):
+    invoice = april(lite, plan=ADVANCE).invoice_on("04-01")
+    if refunded:
+        credit(lite, invoice.number)
+    lite.prepaid.add("acme", 500, "welcome", free=True)
+    lite.send(use(100, "04-05"))
+    lite.at("04-11").subscriptions.end("acme")
+    assert [one.available for one in lite.balances()] == [400]
+    assert (totals(lite.close_on("05-02")), lite.balances()[0].left) == ([last], 400)
+
+
+def test_a_fee_that_went_back_because_a_grant_paid_is_not_refunded_again(lite):
+    april(lite, **INCLUDING).prepaid.add("acme", 500, "trial", free=True, expires="2026-04-02")
+    invoice = lite.invoice_on("04-01")
+    lite.send(use(2_000, "04-01T05:00"))
+    lite.at("04-02").subscriptions.end("acme")
+    lite.close_on("04-03")
+    with pytest.raises(Refused, match="nothing is left"):
+        credit(lite, invoice.number)
+    assert (paid(lite), ledger(lite)) == (0, {})
+
+
+def test_a_refunded_fee_covers_its_included_usage_also_when_that_is_late(lite):
+    credit(lite, april(lite, **INCLUDING).invoice_on("04-01").number)
+    lite.at("04-02").subscriptions.end("acme")
+    lite.close_on("04-03")
+    lite.send(use(2_000, "04-01T05:00"))
+    assert (totals(lite.close_on("04-05")), ledger(lite)) == (["0.00"], {})
+
+
+def test_both_invoices_of_an_upgrade_can_be_credited_in_full(lite):
+    first = april(lite, plan=ADVANCE, customer=TAXED, more=BIG).invoice_on("04-01")
+    lite.at("04-11").subscriptions.change("acme", "big")
+    second = lite.invoice_on("04-12")
+    assert [credit(lite, one.number).total for one in (first, second)] == [-99, -66]
+    lite.subscriptions.end("acme", at="period-end")
+    assert (totals(lite.close_on("05-02")), ledger(lite)) == (["0.00"], {})
+
+
+def test_a_line_is_credited_for_no_more_than_was_paid_for_it(lite):
+    april(lite, plan="fee = 90", subscription=f'{APRIL}\ndiscount = "10%"').send(use(100, "04-05"))
+    assert credit(lite, lite.invoice_on("05-02").number, line=1).total == -81
+
+
 def test_a_grant_pays_for_its_days_of_a_plan_with_no_usage(shop):
     shop.terms(catalog(plan="fee = 30", subscription=APRIL).replace("prices =", "# prices ="))
     shop.at("04-01").prepaid.add("acme", 50, "welcome", free=True, expires="2026-04-16")

@@ -41,7 +41,7 @@ def busy(shop):
         ("DELETE FROM subscriptions", "the customer acme"),
         (edit("advances", '"31"', '"13"'), "its fees in advance"),
         (edit("grants", '"amount":"40.00"', '"amount":"90.00"'), "grant 1"),
-        (edit("shares", '"40.00"', '"4.00"'), "what grants paid"),
+        (edit("shares", '"9.00"', '"4.00"'), "what grants paid"),
         (edit("one_offs", '"8.00"', '"80.00"'), "one-off 1"),
     ],
 )

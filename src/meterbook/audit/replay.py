@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook import codec
 from meterbook.billing.basis import Basis, Posting
 from meterbook.billing.documents import Invoice, compose
 from meterbook.errors import Damaged
@@ -46,7 +47,7 @@ def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iter
                     rated=new.rated,
                     months=new.months,
                     earned=new.earned,
-                    prorated=new.prorated,
+                    fees=new.fees,
                 )
             )
         again = compose(replace(basis, postings=tuple(postings)))
@@ -61,7 +62,7 @@ def _splits(postings: Sequence[Posting]) -> dict[str, Any]:
     return {
         "months": as_plain([one.months for one in postings]),
         "earned": as_plain([list(one.earned.values()) for one in postings]),
-        "prorated": as_plain([sorted(one.prorated.items()) for one in postings]),
+        "fees": [codec.encode(one.fees) for one in postings],
     }
 
 

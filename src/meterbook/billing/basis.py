@@ -1,5 +1,6 @@
 """The frozen basis of a document: all that it is a pure function of."""
 
+from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal
@@ -15,7 +16,7 @@ from meterbook.metering.jobs import Bounds, Job, Measurement
 from meterbook.money import Currency
 from meterbook.periods import Span
 from meterbook.pricing import prepaid
-from meterbook.pricing.advance import billed_ahead
+from meterbook.pricing.advance import billed_ahead, fees_in
 from meterbook.pricing.lines import Line
 from meterbook.pricing.months import Earned, Months, by_month, earned_by
 from meterbook.pricing.prepaid import Billed, Charge, Draw, Purse
@@ -64,7 +65,8 @@ class Posting(Struct, frozen=True, omit_defaults=True):
     afresh: tuple[str, ...] = ()  # the refs of lines that a repricing reverses and bills again
     earned: Earned = {}
     billed_earned: Earned = {}
-    prorated: dict[str, Decimal] = {}  # as the rating has it
+    fees: dict[str, Billed] = {}  # the parts of `rated` that are each plan's fee in advance
+    billed_fees: dict[str, Billed] = {}
 
     @classmethod
     def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
@@ -77,7 +79,7 @@ class Posting(Struct, frozen=True, omit_defaults=True):
             by_month(*split),
             {},
             earned=earned_by(*split),
-            prorated=rating.prorated,
+            fees=fees_in(terms, measured.finer, measured.cuts),
         )
 
     def job(self) -> Job:
@@ -153,19 +155,31 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""
-        advanced, found = billed_ahead(self.advanced, self.cuts), []
+        return [Charge.of(self.subscription_id, *sides) for sides, _ in self._periods()]
+
+    def parts(self) -> list[Charge]:
+        """The same, with each plan's fee in advance apart. These are what grants pay."""
+        return [
+            replace(part, months=months)
+            for sides, months in self._periods()
+            for part in Charge.parts(self.subscription_id, *sides)
+        ]
+
+    def _periods(self) -> Iterator[tuple[tuple[Terms, Billed, Billed], Months]]:
+        advanced = billed_ahead(self.advanced, self.cuts)
         for one in self.postings:
-            before, after = advanced, Billed(total(line.amount for line in one.rated), one.earned)
+            before, after = (
+                advanced,
+                Billed(total(it.amount for it in one.rated), one.earned, one.fees),
+            )
             if one.billed is not None:
-                before = Billed(total(line.amount for line in one.billed), one.billed_earned)
-            charge = Charge.of(self.subscription_id, one.terms, before, after)
-            found.append(replace(charge, months=one.months))
+                billed = total(line.amount for line in one.billed)
+                before = Billed(billed, one.billed_earned, one.billed_fees)
+            yield (one.terms, before, after), one.months
         if ahead := self.advance or (None if self.postings else self.advanced):
             before = Billed() if self.postings else advanced
-            after = billed_ahead(self.advance, self.cuts)
-            found.append(Charge.of(self.subscription_id, ahead, before, after))
-        return found
+            yield (ahead, before, billed_ahead(self.advance, self.cuts)), {}
 
     def draws(self) -> list[Draw]:
         purse = self.purse
-        return prepaid.draws(purse, prepaid.pay(purse, self.charges())) if purse else []
+        return prepaid.draws(purse, prepaid.pay(purse, self.parts())) if purse else []

@@ -3,16 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
-from operator import itemgetter
+from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from meterbook.billing.basis import Basis, ChargeKey, Posting
-from meterbook.catalog.terms import Terms
+from meterbook.billing.basis import Basis, ChargeKey
 from meterbook.decimals import ZERO, minus, total
 from meterbook.money import percent_of
-from meterbook.pricing.advance import by_plan, fees_ahead
+from meterbook.pricing.prepaid import Charge
 
 # A charge, and a tax rate that it was billed at.
 Part = tuple[ChargeKey, Decimal]
@@ -23,6 +21,7 @@ class Balance(Struct):
 
     charged: Decimal = ZERO  # less the credits that the rules gave
     credited: Decimal = ZERO  # by a person, less what that has since offset
+    withheld: Decimal = ZERO  # by those offsets
     tax: Decimal = ZERO
 
     @property
@@ -35,94 +34,54 @@ class Charges:
 
     def __init__(self, documents: Iterable[Basis] = ()) -> None:
         self.balances: dict[Part, Balance] = defaultdict(Balance)
-        self._closed: dict[ChargeKey, dict[str, Decimal]] = {}  # each period's fees, by plan
-        self._fee_parts: dict[ChargeKey, set[Part]] = defaultdict(set)  # by period
+        self._parts: dict[ChargeKey, dict[Part, None]] = defaultdict(dict)
         for basis in documents:
             self.add(basis)
 
-    def parts_of(self, key: ChargeKey) -> list[Part]:
-        """A fee in advance, at each rate that it has been billed at."""
-        period = ChargeKey("period", key.id, key.period_start)
-        return sorted((one for one in self._fee_parts[period] if one[0] == key), key=itemgetter(1))
+    def of_same_period(self, key: ChargeKey) -> list[Part]:
+        """All that has been billed for a charge's period, this charge included, at each rate."""
+        return list(self._parts[whole_of(key)])
 
     def add(self, basis: Basis) -> None:
-        billed, credited = self.billed_by(basis), credited_by(basis)
+        billed, credited = billed_by(basis), credited_by(basis)
         for part, amount in billed.items():
             self.balances[part].charged = total([amount], self.balances[part].charged)
-            if (key := part[0]).kind == "advance":
-                self._fee_parts[ChargeKey("period", key.id, key.period_start)].add(part)
+            self._parts[whole_of(part[0])][part] = None
         for part, amount in credited.items():
             self.balances[part].credited = minus(self.balances[part].credited, amount)
+        for item in basis.items:
+            if item.kind == "offset" and item.against:
+                balance = self.balances[item.against, item.tax or ZERO]
+                balance.withheld = total([item.amount], balance.withheld)
         for part, tax in _tax_by_part(basis, added(billed, credited)).items():
             self.balances[part].tax = total([tax], self.balances[part].tax)
-        for posting in basis.postings:
-            self._closed[_period(basis, posting.terms)] = _fees_of(posting)
-
-    def billed_by(self, basis: Basis) -> dict[Part, Decimal]:
-        """What the next document adds to each charge, apart from credits against an invoice."""
-        billed: dict[Part, Decimal] = {}
-        posted = {_period(basis, one.terms) for one in basis.postings}
-        for (period, rate), rest in to_pay_by_period(basis).items():
-            fees = {}
-            # Grants may have paid some of a fee, and only what the customer paid is a charge.
-            changes = self._fee_changes(basis, period, rate)
-            for plan, change in sorted(changes.items(), key=lambda one: one[1] > 0):
-                key = replace(period, kind="advance", plan=plan)
-                paid = total(self.balances[part].charged for part in self.parts_of(key))
-                fee = (
-                    min(change, max(ZERO, rest))
-                    if change > 0
-                    else max(change, min(ZERO, minus(ZERO, paid)))
-                )
-                fees[key, rate], rest = fee, minus(rest, fee)
-            owner = period
-            if period not in self._closed and period not in posted:
-                # Until it closes, all that a period has been billed is its fees.
-                earlier = sorted(self._fee_parts[period], key=lambda one: (one[0].plan, one[1]))
-                owner = next((key for key, _ in [*fees, *earlier]), period)
-            billed = added(billed, {(owner, rate): rest}, fees)
-        for item in basis.items:
-            if item.kind == "retax" or not item.against:
-                key = ChargeKey("grant" if item.kind == "prepaid" else "one_off", item.id)
-                billed = added(billed, {(item.against or key, item.tax or ZERO): item.amount})
-        return {part: amount for part, amount in billed.items() if amount}
-
-    def _fee_changes(self, basis: Basis, period: ChargeKey, rate: Decimal) -> dict[str, Decimal]:
-        """By plan, what a document changes of one period's fees in advance, at one tax rate."""
-        sides = [(basis.advance, by_plan(basis.advance), dict[str, Decimal]())]
-        sides.append((basis.taken_off, {}, by_plan(basis.taken_off)))
-        sides += ((it.terms, _fees_of(it), self._closed.get(period, {})) for it in basis.postings)
-        changes: dict[str, Decimal] = {}
-        for terms, now, was in sides:
-            if terms and (_period(basis, terms), terms.tax or ZERO) == (period, rate):
-                for plan in now | was:
-                    change = minus(now.get(plan, ZERO), was.get(plan, ZERO))
-                    changes[plan] = total([change], changes.get(plan, ZERO))
-        return changes
 
 
-def _period(basis: Basis, terms: Terms) -> ChargeKey:
-    return ChargeKey("period", basis.subscription_id, terms.period.start)
+def whole_of(key: ChargeKey) -> ChargeKey:
+    """For a fee in advance, its period."""
+    return ChargeKey("period", key.id, key.period_start) if key.kind == "advance" else key
 
 
-def _fees_of(posting: Posting) -> dict[str, Decimal]:
-    """Usage that the whole fee would have included stands in for the fee that was not charged."""
-    fees = by_plan(fees_ahead(posting.terms))
-    return {plan: total([fee, posting.prorated.get(plan, ZERO)]) for plan, fee in fees.items()}
-
-
-def to_pay_by_period(basis: Basis) -> dict[Part, Decimal]:
-    """What a document's lines for each period come to, with the period's fees in advance."""
+def billed_by(basis: Basis) -> dict[Part, Decimal]:
+    """What a document adds to each charge, apart from credits against an invoice."""
     amounts: dict[Part, list[Decimal]] = defaultdict(list)
-    for place, charge in enumerate(basis.charges()):
-        key = ChargeKey("period", charge.subscription_id, charge.period.start)
-        tax_before = ahead.tax if (ahead := basis.taken_off) and not place else charge.tax
-        amounts[key, charge.tax or ZERO].append(charge.after)
-        amounts[key, tax_before or ZERO].append(minus(ZERO, charge.before))
+
+    def add(charge: Charge, tax: Decimal | None, amount: Decimal) -> None:
+        kind: Any = "advance" if charge.plan else "period"
+        key = ChargeKey(kind, charge.subscription_id, charge.period.start, charge.plan)
+        amounts[key, tax or ZERO].append(amount)
+
+    ahead = basis.taken_off
+    for charge in basis.parts():
+        was_ahead = ahead and ahead.period.start == charge.period.start
+        add(charge, charge.tax, charge.after)
+        add(charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before))
     for draw in basis.draws():
-        key = ChargeKey("period", draw.charge.subscription_id, draw.charge.period.start)
-        amounts[key, draw.charge.tax or ZERO].append(minus(ZERO, draw.amount))
-    return {part: total(its) for part, its in amounts.items()}
+        add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
+    for item in (one for one in basis.items if one.kind == "retax" or not one.against):
+        own = ChargeKey("grant" if item.kind == "prepaid" else "one_off", item.id)
+        amounts[item.against or own, item.tax or ZERO].append(item.amount)
+    return {part: amount for part, its in amounts.items() if (amount := total(its))}
 
 
 def credited_by(basis: Basis) -> dict[Part, Decimal]:

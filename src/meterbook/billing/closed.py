@@ -22,6 +22,7 @@ from meterbook.metering.jobs import Bounds, Waiver
 from meterbook.periods import Span
 from meterbook.pricing.lines import Line
 from meterbook.pricing.months import Earned, Months
+from meterbook.pricing.prepaid import Billed
 from meterbook.storage import checked
 from meterbook.storage.schema import periods
 
@@ -57,6 +58,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     adjustments: int = 0  # how many have been posted
     superseded: tuple[Superseded, ...] = ()
     billed_earned: Earned = {}
+    billed_fees: dict[str, Billed] = {}
 
     @classmethod
     def first(cls, subscription_id: int, number: str, own: Posting, cut: int) -> "ClosedPeriod":
@@ -69,6 +71,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
             billed=own.rated,
             billed_months=own.months,
             billed_earned=own.earned,
+            billed_fees=own.fees,
             posted_cut=cut,
             settled_cut=cut,
             periods_to_age=own.terms.policy.max_age_periods,
@@ -82,6 +85,10 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     @property
     def billed_amount(self) -> Decimal:
         return self.terms.currency.total(line.amount for line in self.billed)
+
+    @property
+    def as_billed(self) -> Billed:
+        return Billed(self.billed_amount, self.billed_earned, self.billed_fees)
 
     @property
     def billed_terms(self) -> Terms:

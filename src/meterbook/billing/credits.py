@@ -3,13 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
+from fractions import Fraction
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.billing import advances, grants, invoices
 from meterbook.billing.basis import Basis, ChargeKey, Item, ReturnedTax
-from meterbook.billing.charges import Charges, Part, added, credited_by, to_pay_by_period
+from meterbook.billing.charges import Charges, Part, added, billed_by, credited_by, whole_of
 from meterbook.billing.documents import Invoice
 from meterbook.billing.grants import Holder
 from meterbook.billing.invoices import Document
@@ -19,7 +20,6 @@ from meterbook.display import some
 from meterbook.errors import Refused
 from meterbook.money import percent_of
 from meterbook.periods import Span
-from meterbook.pricing.advance import by_plan, fees_ahead
 from meterbook.pricing.lines import Line
 from meterbook.storage import schema
 
@@ -53,21 +53,22 @@ def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
 
 
 def _may_credit(basis: Basis) -> bool:
-    if any(one.amount < 0 and (one.against or one.kind == "prepaid") for one in basis.items):
+    if any(item.against for item in basis.items):
         return True
-    # A fee that is credited may hide behind another plan's, or behind the usage of its period.
-    if any(one.billed and fees_ahead(one.terms) for one in basis.postings):
-        return True
-    now = by_plan(fees_ahead(basis.postings[0].terms) if basis.postings else basis.advance)
-    if any(now.get(plan, ZERO) < fee for plan, fee in by_plan(basis.advanced).items()):
-        return True
-    return any(amount < 0 for amount in to_pay_by_period(basis).values())
+    billed = billed_by(basis).items()
+    # A fee that rises may be one that was refunded, and then offset as it fell.
+    first = basis.advance and (basis.postings or not basis.advanced) and basis.advance.period.start
+    return any(
+        (amount < 0 and key.kind != "one_off")
+        or (key.kind == "advance" and key.period_start != first)
+        for (key, _), amount in billed
+    )
 
 
 def _within_charges(basis: Basis, charges: Charges) -> Basis:
-    if pairs := list(_retaxing(charges.billed_by(basis), charges)):
+    if pairs := list(_retaxing(billed_by(basis), charges)):
         basis = replace(basis, items=(*basis.items, *pairs))
-    billed = charges.billed_by(basis)
+    billed = billed_by(basis)
     if offsets := list(_offsets(basis, billed, charges)):
         basis = replace(basis, items=(*basis.items, *offsets))
     returned = []
@@ -84,7 +85,7 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
     """A period's lines bear today's tax rate, but its fee may have been billed at another."""
     for (key, rate), amount in billed.items():
         beyond = minus(ZERO, total([charges.balances[key, rate].charged, amount]))
-        for _, other in charges.parts_of(key) if key.kind == "advance" else ():
+        for other in (its for one, its in charges.of_same_period(key) if one == key):
             if other != rate and (moved := min(beyond, charges.balances[key, other].charged)) > 0:
                 words = f"Credit for a fee that was billed with tax at {plain(other)}%"
                 yield Item(
@@ -98,20 +99,19 @@ def _offsets(basis: Basis, billed: dict[Part, Decimal], charges: Charges) -> Ite
     for (key, rate), amount in billed.items():
         balance = charges.balances[key, rate]
         beyond = minus(ZERO, total([balance.left, amount]))
+        deferred = _deferred(key, basis.subscription_id, basis.advanced)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
-            deferred = _deferred(key, basis.subscription_id, basis.advanced)
             yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
+        elif key.kind == "advance" and (again := min(amount, balance.withheld)) > 0:
+            words = "Not charged again: a credit note has refunded this"
+            yield Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
 
 
 def _deferred(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:
     """The period of the fees that stand billed ahead, if this charge is one of them."""
-    if ahead and (key.kind, key.id, key.period_start) == (
-        "advance",
-        subscription_id,
-        ahead.period.start,
-    ):
-        return ahead.period
+    if ahead and (key.id, key.period_start) == (subscription_id, ahead.period.start):
+        return ahead.period if key.plan or not ahead.fees_apart else None
     return None
 
 
@@ -149,6 +149,7 @@ def against_invoice(
     if line is not None:
         wanted = _charge_of_line(document, line)
         left = {part: one for part, one in left.items() if part == wanted}
+        most = min(most, _paid_for(document, document.invoice.lines[line - 1]))
     most = currency.round(min(most, total(left.values())))
     what = f"line {line} of {number}" if line else number
     if most <= 0:
@@ -180,7 +181,7 @@ def against_invoice(
 def _named(document: Document, part: Part) -> str:
     lines = enumerate(document.invoice.lines, 1)
     own = [str(n) for n, it in lines if it.kind != "tax" and _charge_of_line(document, n) == part]
-    return f"for line{'s' * (len(own) != 1)} {some(own)}"
+    return f"for line{'s' * (len(own) != 1)} {some(own)}" if own else "for what took its place"
 
 
 def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], Decimal]:
@@ -189,15 +190,37 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     charges, billed, credited = Charges(), dict[Part, Decimal](), dict[Part, Decimal]()
     for one in _originals(tx, (invoice.customer, invoice.currency)):
         if one.invoice.number in numbers:
-            billed = charges.billed_by(one.basis)
+            billed = billed_by(one.basis)
         elif one.invoice.amends in numbers and one.basis.purpose == "one_off":
             credited = added(credited, credited_by(one.basis))
         charges.add(one.basis)
-    left = {
-        part: min(one, charges.balances[part].left) for part, one in added(billed, credited).items()
-    }
+    own, left = added(billed, credited), dict[Part, Decimal]()
+    for whole in dict.fromkeys(whole_of(key) for key, _ in billed):
+        parts = charges.of_same_period(whole)
+        left |= {it: max(ZERO, min(own.get(it, ZERO), charges.balances[it].left)) for it in parts}
+        # What a later document credited may have gone to pay for the period's other charges.
+        spare = minus(total(own.get(it, ZERO) for it in parts), total(left[it] for it in parts))
+        for part in parts:
+            if (more := min(spare, minus(charges.balances[part].left, left[part]))) > 0:
+                left[part], spare = total([left[part], more]), minus(spare, more)
     most = total(credited.values(), invoice.subtotal)
     return {part: one for part, one in left.items() if one > 0}, most
+
+
+def _terms_of(document: Document, line: Line) -> Terms | None:
+    basis = document.basis
+    start = line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
+    every = [*(one.terms for one in basis.postings), basis.advance, basis.advanced]
+    return next((terms for terms in every if terms and terms.period.start == start), None)
+
+
+def _paid_for(document: Document, line: Line) -> Decimal:
+    """A line's amount, less its share of any discount."""
+    terms = _terms_of(document, line)
+    if not terms or line.slice is None or line.slice >= len(terms.slices):
+        return line.amount
+    off = percent_of(line.amount, terms.discount_of(terms.slices[line.slice]))
+    return terms.currency.round(Fraction(line.amount) - off)
 
 
 def _charge_of_line(document: Document, number: int) -> Part:
@@ -208,11 +231,9 @@ def _charge_of_line(document: Document, number: int) -> Part:
     if line.ref.startswith("manual."):
         return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
     start = line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
-    every = [*(one.terms for one in basis.postings), basis.advance, basis.advanced]
-    slices = (
-        one for terms in every if terms and terms.period.start == start for one in terms.slices
-    )
-    ahead = [one.plan.name for one in slices if one.plan.fee_in_advance]
+    terms = _terms_of(document, line)
+    apart = terms.slices if terms and terms.fees_apart else ()
+    ahead = [one.plan.name for one in apart if one.plan.fee_in_advance]
     plan = line.plan if line.kind == "fee" and line.plan in ahead else None
     if ahead and line.advance_for_period:  # also its discount, and what grants paid of it
         plan = plan or ahead[-1]

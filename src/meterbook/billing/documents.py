@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from itertools import groupby
 from typing import Literal
 from zoneinfo import ZoneInfo
 
@@ -18,7 +19,7 @@ from meterbook.money import percent_of
 from meterbook.pricing.adjustments import differences, reversal
 from meterbook.pricing.advance import less_advance, lines_of
 from meterbook.pricing.lines import Line
-from meterbook.pricing.prepaid import Charge
+from meterbook.pricing.prepaid import Charge, Draw
 
 _PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"}
 
@@ -126,9 +127,9 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
 
     def placed(line: Line, charge: Charge) -> Line:
         start = charge.period.start
-        if own and charge.key == own.key:
+        if own and charge.period_key == own.period_key:
             return line
-        if coming and charge.key == coming.key:
+        if coming and charge.period_key == coming.period_key:
             words = f"In advance for {charge.label}: {line.description}"
             return replace(
                 line, description=words, advance_for_period=start, advance_period=charge.label
@@ -150,7 +151,7 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
     if coming:
         fees = less_advance(lines_of(basis.advance), None if own else basis.taken_off)
         yield from (placed(line, coming) for line in fees)
-    for draw in basis.draws():
+    for draw in _by_period(basis.draws()):
         grant, way = draw.fund, "Paid from" if draw.amount > 0 else "Returned to"
         words = f"{way} {'free ' * grant.free}grant {grant.id}, which has {grant.balance:,f} left"
         line = Line(
@@ -163,6 +164,14 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
         )
         yield placed(line, draw.charge)
     yield from (_line_of(item) for item in basis.items if item.kind != "retax")
+
+
+def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
+    """One for each grant and period, whichever of the period's charges it paid."""
+    for _, alike in groupby(draws, lambda it: (it.charge.period_key, it.fund.id, it.charge.tax)):
+        first, *others = alike
+        if amount := total((one.amount for one in others), first.amount):
+            yield replace(first, amount=amount)
 
 
 def _line_of(item: Item) -> Line:

@@ -107,7 +107,7 @@ class Purses(Struct):
     """Some customers' grants, as one document after another leaves them."""
 
     grants: dict[Holder, dict[int, Grant]]
-    _changed: dict[Holder, dict[tuple[datetime, int], Share]]
+    _changed: dict[Holder, dict[tuple[datetime, int, str], Share]]
 
     @classmethod
     def of(cls, held: Iterable[Grant]) -> "Purses":
@@ -121,7 +121,7 @@ class Purses(Struct):
         if holder not in self.grants:
             return basis
         before = dict(self.grants[holder])
-        purse = self.pay(tx, holder, basis.charges())
+        purse = self.pay(tx, holder, basis.parts())
         refunds = (
             one.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
             for key, one in self.grants[holder].items()
@@ -157,17 +157,18 @@ class Purses(Struct):
                 "currency": currency,
                 "starts_at": start,
                 "subscription_id": subscription_id,
+                "plan": plan,
                 "body": codec.encode(share),
             }
             for (customer, currency), changed in self._changed.items()
-            for (start, subscription_id), share in changed.items()
+            for (start, subscription_id, plan), share in changed.items()
         ]
         checked.put(tx, shares, stored)
 
 
 def _load_shares(
     tx: Connection, holder: Holder, charges: Sequence[Charge]
-) -> dict[tuple[datetime, int], Share]:
+) -> dict[tuple[datetime, int, str], Share]:
     which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
     # If anything may go back to a grant, any period may draw it.
     if all(one.after >= one.before and not one.earned_before for one in charges):

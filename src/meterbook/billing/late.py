@@ -19,8 +19,10 @@ from meterbook.metering.jobs import Bounds, Job, Measurement, Standing
 from meterbook.metering.measure import measure
 from meterbook.money import percent_of
 from meterbook.pricing.adjustments import differences, repriced
+from meterbook.pricing.advance import fees_in
 from meterbook.pricing.lines import Line
 from meterbook.pricing.months import Earned, earned_by
+from meterbook.pricing.prepaid import Billed
 from meterbook.pricing.rating import Rating, rate
 
 _BETWEEN_AMENDMENTS = timedelta(days=1)
@@ -33,7 +35,7 @@ class Rerating(Struct, frozen=True, dict=True):
     bounds: Bounds
     measured: Measurement
     rating: Rating
-    billed_earned: Earned  # also at cuts that grants have made since it was last posted to
+    billed: Billed  # also at the cuts that grants have made since it was last posted to
 
     @property
     def due(self) -> Decimal:
@@ -43,6 +45,11 @@ class Rerating(Struct, frozen=True, dict=True):
     def earned(self) -> Earned:
         measured = self.measured
         return earned_by(self.period.terms, measured.finer, self.rating.amount, measured.cuts)
+
+    @cached_property
+    def rated(self) -> Billed:
+        fees = fees_in(self.period.terms, self.measured.finer, self.measured.cuts)
+        return Billed(self.rating.amount, self.earned, fees)
 
     @property
     def is_due(self) -> bool:
@@ -94,7 +101,8 @@ class Rerating(Struct, frozen=True, dict=True):
             now,
             billed=period.billed,
             billed_months=period.billed_months,
-            billed_earned=self.billed_earned,
+            billed_earned=self.billed.earned,
+            billed_fees=self.billed.fees,
             afresh=afresh,
         )
 
@@ -117,6 +125,7 @@ class Rerating(Struct, frozen=True, dict=True):
             billed=self.rating.lines,
             billed_months=self.posting().months,
             billed_earned=self.earned,
+            billed_fees=self.rated.fees,
             adjustments=self.period.adjustments + 1,
             posted_cut=cut,
             settled_cut=cut,
@@ -141,7 +150,7 @@ def reratings(
     view: View, closed: Sequence[ClosedPeriod], jobs: Sequence[Job], measured: Sequence[Measurement]
 ) -> list[Rerating]:
     found = (
-        Rerating(period, job.bounds, one, rate(period.terms, one.usage), period.billed_earned)
+        Rerating(period, job.bounds, one, rate(period.terms, one.usage), period.as_billed)
         for period, job, one in zip(closed, jobs, measured, strict=True)
     )
     return [_with_new_cuts(view, one) for one in found]
@@ -156,7 +165,8 @@ def _with_new_cuts(view: View, one: Rerating) -> Rerating:
     (bounds,) = bounds_of(earlier, [then])
     (measured,) = measure(earlier, [Job.of(then.terms, bounds, cuts=cuts)])
     earned = earned_by(then.terms, measured.finer, period.billed_amount, cuts)
-    return replace(one, billed_earned=earned | period.billed_earned)
+    fees = fees_in(then.terms, measured.finer, cuts)
+    return replace(one, billed=Billed(period.billed_amount, earned | period.billed_earned, fees))
 
 
 def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:

@@ -138,7 +138,8 @@ def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
 def _months_of(basis: Basis, item: Item) -> Months:
     """An offset goes with the credit that it withholds. A one-off is of the day it is billed."""
     for posting in basis.postings if item.kind == "offset" and item.against else ():
-        credited = added(posting.months, posting.billed_months)
+        sides = posting.months, posting.billed_months
+        credited = added(*(sides if item.amount > 0 else sides[::-1]))
         is_its_own = item.against and posting.terms.period.start == item.against.period_start
         if is_its_own and any(amount > 0 for amount in credited.values()):
             return spread(item.amount, credited, basis.heading.currency)
@@ -160,7 +161,7 @@ def _given_away(basis: Basis) -> Iterator[tuple[Charge, str, Decimal]]:
         return spread(given, share.charge.months or {"": given}, basis.heading.currency)
 
     earlier = {one.charge.key: one for one in before.shares}
-    for share in pay(before, basis.charges()).shares:
+    for share in pay(before, basis.parts()).shares:
         for month, amount in added(
             by_month(share), by_month(earlier.get(share.charge.key))
         ).items():

@@ -18,7 +18,7 @@ from meterbook.catalog.account import Coverage, Customer, Progress, Subscription
 from meterbook.catalog.terms import Terms, calendar_of, open_periods, slices_of
 from meterbook.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.periods import Span
-from meterbook.pricing.advance import fees_ahead, in_force
+from meterbook.pricing.advance import charged_as, fees_ahead, in_force
 
 
 class Settlement(Struct):
@@ -67,6 +67,8 @@ class Settler:
         if any_ahead and not (self._customer.hold or manual):
             advanced = self._bill_ahead(settled, advanced, bool(closing))
         for own in closing:
+            if advanced and not advanced.fees_apart:
+                own = replace(own, terms=charged_as(own.terms, advanced), fees={})
             settled.subscription = _closed_through(settled.subscription, own.terms)
             advance = fees_ahead(self._first_open(settled.subscription)) if any_ahead else None
             settled.drafts.append(
@@ -115,7 +117,7 @@ class Settler:
         # This document would fix where a default subscription begins, and events may yet move that.
         if not (subscription.id or horizon.allows(Span(start, start), first.policy.grace)):
             return None
-        due = fees_ahead(first)
+        due = fees_ahead(charged_as(first, advanced))
         # Once the period has ended, its own invoice settles any difference.
         if advanced and (closes or first.period.end <= now):
             return advanced

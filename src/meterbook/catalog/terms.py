@@ -37,6 +37,8 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     tax: Decimal | None
     # Set on the part of a period that has passed: its last plan's allowance is for the rest too.
     goes_on: bool = False
+    # Whether each plan's fee in advance is a charge of its own. In format 0001 a period was one.
+    fees_apart: bool = False
 
     def discount_of(self, one: Slice) -> Decimal:
         return (self.discount or ZERO) if one.discount is None else one.discount
@@ -103,6 +105,7 @@ def open_periods(
             meters=meters_of(catalog, slices),
             discount=subscription.discount_at(period.start),
             tax=customer.tax,
+            fees_apart=any(one.plan.fee_in_advance for one in slices),
         )
         start = period.end
 

@@ -65,7 +65,7 @@ def credit(
         str | None, typer.Option(metavar="NUMBER", help="Issue a credit note against this invoice.")
     ] = None,
     line: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Only the charge that this line is of.")
+        int | None, typer.Option(metavar="N", min=1, help="Only this line of the invoice.")
     ] = None,
 ) -> Report:
     """Credit an invoice, or add a one-off credit to the customer's next one.

@@ -18,7 +18,7 @@ from meterbook.log.chain import Log
 from meterbook.log.known import check_known
 from meterbook.metering.jobs import Job
 from meterbook.metering.live import measure_live
-from meterbook.pricing.advance import billed_ahead
+from meterbook.pricing.advance import billed_ahead, charged_as, fees_in
 from meterbook.pricing.months import earned_by
 from meterbook.pricing.prepaid import Billed, Charge
 from meterbook.pricing.rating import rate
@@ -72,13 +72,11 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
         advanced, cuts = advances.load(tx, snapshot.accounts), grants.cuts(tx, snapshot.accounts)
 
     def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
-        found[grants.holder_of(terms)].append(Charge.of(subscription_id, terms, before, after))
+        found[grants.holder_of(terms)].extend(Charge.parts(subscription_id, terms, before, after))
 
     for one in late.rerate(snapshot.view, list(stale.values())):
         if one.is_due:
-            period, rated = one.period, Billed(one.rating.amount, one.earned)
-            billed = Billed(period.billed_amount, one.billed_earned)
-            add(period.subscription_id, period.terms, billed, rated)
+            add(one.period.subscription_id, one.period.terms, one.billed, one.rated)
     begun = begun_periods(snapshot, snapshot.accounts)
     jobs = [Job.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
     for number, finer in measure_live(snapshot.view.database, jobs):
@@ -86,13 +84,9 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
         amount = rate(terms, {name: it.regrouped(job.places) for name, it in finer.items()}).amount
         ahead = advanced[terms.customer].get(subscription_id)
         is_its_own = ahead and ahead.period.start == terms.period.start
-        billed = billed_ahead(ahead if is_its_own else None, job.cuts)
-        add(
-            subscription_id,
-            terms,
-            billed,
-            Billed(amount, earned_by(terms, finer, amount, job.cuts)),
-        )
+        terms = charged_as(terms, ahead := ahead if is_its_own else None)
+        split = earned_by(terms, finer, amount, job.cuts), fees_in(terms, finer, job.cuts)
+        add(subscription_id, terms, billed_ahead(ahead, job.cuts), Billed(amount, *split))
     return found
 
 

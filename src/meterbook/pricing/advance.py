@@ -10,11 +10,13 @@ from msgspec.structs import replace
 from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, total
 from meterbook.money import percent_of
+from meterbook.periods import Span
 from meterbook.pricing.adjustments import differences
 from meterbook.pricing.lines import Line
-from meterbook.pricing.months import earned_by
+from meterbook.pricing.months import earned_by, finer_slices
 from meterbook.pricing.prepaid import Billed
 from meterbook.pricing.rating import rate
+from meterbook.pricing.usage import Usage
 
 
 def fees_ahead(terms: Terms | None) -> Terms | None:
@@ -28,27 +30,64 @@ def fees_ahead(terms: Terms | None) -> Terms | None:
     return replace(terms, slices=slices, meters={})
 
 
+def charged_as(terms: Terms, advanced: Terms | None) -> Terms:
+    """A period goes on as it began: with its fees in advance as charges of their own, or not."""
+    return replace(terms, fees_apart=advanced.fees_apart) if advanced else terms
+
+
 def amount_of(ahead: Terms | None) -> Decimal:
     return rate(ahead, {}).amount if ahead else ZERO
 
 
-def by_plan(ahead: Terms | None) -> dict[str, Decimal]:
-    """Each plan's part of the fees, after its discount."""
-    if not ahead:
-        return {}
-    rating, parts = rate(ahead, {}), dict[str, Decimal]()
-    for line in (one for one in rating.lines if one.plan):
-        off = percent_of(line.amount, ahead.discount_of(ahead.slices[line.slice or 0]))
-        net = ahead.currency.round(Fraction(line.amount) - off)
-        parts[str(line.plan)] = total([net], parts.get(str(line.plan), ZERO))
-    # The discount was rounded as one line.
-    return ahead.currency.allocate(rating.amount, parts) if any(parts.values()) else {}
-
-
 def billed_ahead(ahead: Terms | None, cuts: Collection[datetime]) -> Billed:
     """Fees are earned by time."""
+    if not ahead:
+        return Billed()
     amount = amount_of(ahead)
-    return Billed(amount, earned_by(ahead, {}, amount, cuts) if ahead else {})
+    return Billed(amount, earned_by(ahead, {}, amount, cuts), fees_in(ahead, {}, cuts))
+
+
+def fees_in(terms: Terms, usage: Usage, cuts: Collection[datetime]) -> dict[str, Billed]:
+    """Each plan's fee in advance, after its discount. `usage` is in the finer slices.
+
+    Usage that the whole fee would have included stands in for the part of the fee not charged.
+    """
+    if not (terms.fees_apart and (ahead := fees_ahead(terms))):
+        return {}
+    currency, inside = terms.currency, terms.inside(cuts)
+    places, slices = zip(*finer_slices(terms, inside), strict=True)
+    whole = {name: one.regrouped(places) for name, one in usage.items()}
+    fees = _by_plan(ahead, {})
+    # The discount was rounded as one line, and the plans' parts must add up to what was billed.
+    rounded = {plan: currency.round(sum(its.values(), Fraction())) for plan, its in fees.items()}
+    amounts = currency.allocate(amount_of(ahead), rounded) if any(rounded.values()) else rounded
+    coarse, fine = _by_plan(terms, whole), _by_plan(replace(terms, slices=slices), usage)
+    found = {}
+    for plan, fee in amounts.items():
+        prorated = sum(coarse[plan].values(), Fraction()) - sum(fees[plan].values())
+        amount, in_all = total([fee, currency.round(prorated)]), sum(fine[plan].values())
+        before = {
+            cut: sum((one for span, one in fine[plan].items() if span.end <= cut), Fraction())
+            for cut in inside
+        }
+        earned = {
+            cut: currency.round(Fraction(amount) * one / (in_all or 1))
+            for cut, one in before.items()
+        }
+        found[plan] = Billed(amount, earned)
+    return found
+
+
+def _by_plan(terms: Terms, usage: Usage) -> dict[str, dict[Span, Fraction]]:
+    """For each plan that bills in advance: each slice's fee and prorated usage, after discount."""
+    rating, found = rate(terms, usage), dict[str, dict[Span, Fraction]]()
+    for line in (one for one in rating.lines if one.kind == "fee"):
+        one = terms.slices[place := line.slice or 0]
+        if one.plan.fee_in_advance:
+            amount = total([line.amount, rating.prorated.get(place, ZERO)])
+            net = Fraction(amount) - percent_of(amount, terms.discount_of(one))
+            found.setdefault(one.plan.name, {})[one.span] = net
+    return found
 
 
 def lines_of(ahead: Terms | None) -> list[Line]:

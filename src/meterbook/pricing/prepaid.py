@@ -67,20 +67,38 @@ class Charge(Struct, frozen=True, omit_defaults=True):
     months: Months = {}  # `after`, by the month that earned it; none until the period has closed
     earned_before: Earned = {}
     earned_after: Earned = {}
+    plan: str | None = None  # if it is only this plan's fee in advance
 
     @classmethod
     def of(cls, subscription_id: int, terms: Terms, before: "Billed", after: "Billed") -> "Charge":
         about = subscription_id, terms.period, terms.label, terms.tax
-        if before.amount:  # fees in advance may have been billed for less time than it now has
+        if (
+            before.amount or before.earned
+        ):  # fees in advance may have been billed for less time than it now has
             cuts = after.earned.keys() - before.earned.keys()
             before = replace(
                 before, earned=dict.fromkeys(sorted(cuts), before.amount) | before.earned
             )
         return cls(*about, before.amount, after.amount, {}, before.earned, after.earned)
 
+    @classmethod
+    def parts(
+        cls, subscription_id: int, terms: Terms, before: "Billed", after: "Billed"
+    ) -> list["Charge"]:
+        """The rest of the period, and then each plan's fee in advance."""
+        parts = [cls.of(subscription_id, terms, before.without_fees(), after.without_fees())]
+        for plan in before.fees | after.fees:
+            sides = (side.fees.get(plan, Billed()) for side in (before, after))
+            parts.append(replace(cls.of(subscription_id, terms, *sides), plan=plan))
+        return parts
+
     @property
-    def key(self) -> tuple[datetime, int]:
+    def period_key(self) -> tuple[datetime, int]:
         return self.period.start, self.subscription_id
+
+    @property
+    def key(self) -> tuple[datetime, int, str]:
+        return *self.period_key, self.plan or ""
 
     def undone(self) -> "Charge":
         """As it stood before the document."""
@@ -92,19 +110,34 @@ class Charge(Struct, frozen=True, omit_defaults=True):
         return self.after if time >= self.period.end else self.earned_after[time]
 
 
-class Billed(Struct, frozen=True):
+class Billed(Struct, frozen=True, omit_defaults=True):
     amount: Decimal = ZERO
     earned: Earned = {}
+    fees: dict[str, "Billed"] = {}  # the parts of it that are each plan's fee in advance
+
+    def without_fees(self) -> "Billed":
+        fees = self.fees.values()
+        earned = {
+            cut: minus(amount, total(one.earned[cut] for one in fees))
+            for cut, amount in self.earned.items()
+        }
+        return Billed(minus(self.amount, total(one.amount for one in fees)), earned)
 
 
 class Share(Struct, frozen=True):
-    """The part that grants have had in paying for a period. Both tables are by grant."""
+    """The part that grants have had in paying for a period. The tables are by grant."""
 
     charge: Charge  # the latest
     drawn: dict[int, Decimal] = {}
     # What the customer had been asked to pay, of the time that the grant covers, when the grant
     # came. It never pays that back.
     floors: dict[int, Decimal] = {}
+    # The same, of the whole period. Where a grant covers all of that, `floors` says it already.
+    whole_floors: dict[int, Decimal] = {}
+
+    @property
+    def unpaid(self) -> Decimal:
+        return minus(self.charge.after, total(self.drawn.values()))
 
     def room(self, grant: int, funds: Mapping[int, Fund]) -> Decimal:
         """How much more a grant could pay; negative if it has paid too much.
@@ -156,7 +189,9 @@ def pay(purse: Purse, charges: Sequence[Charge]) -> Purse:
 
     for charge in charges:
         share = replace(shares.get(charge.key) or Share(charge), charge=charge.undone())
-        new = (key for key in funds if key not in share.floors and funds[key].covers(charge.period))
+        new = [key for key in funds if key not in share.floors and funds[key].covers(charge.period)]
+        partial = (key for key in new if funds[key].window(charge.period) != charge.period)
+        whole = dict.fromkeys(partial, share.unpaid) | share.whole_floors
         floors = {key: share.room(key, funds) for key in new} | share.floors
         share = _give_back(purse, funds, replace(share, charge=charge))
         floors |= {
@@ -164,11 +199,13 @@ def pay(purse: Purse, charges: Sequence[Charge]) -> Purse:
             for key in funds
             if floors.get(key)
         }
-        shares[charge.key] = replace(share, floors=floors)
+        whole = {key: max(ZERO, min(one, share.unpaid)) for key, one in whole.items()}
+        shares[charge.key] = replace(share, floors=floors, whole_floors=whole)
 
     for key, share in sorted(shares.items()):
         for grant in (one for one in funds if one in shares[key].floors and funds[one].balance > 0):
             amount = min(funds[grant].balance, minus(share.room(grant, funds), share.floors[grant]))
+            amount = min(amount, minus(share.unpaid, share.whole_floors.get(grant, ZERO)))
             if funds[grant].revoked and purse.returns_to_revoked:  # it pays for nothing new
                 gave_back = minus(had.get(key, {}).get(grant, ZERO), share.drawn.get(grant, ZERO))
                 amount = min(amount, gave_back)
@@ -226,7 +263,7 @@ def draws(before: Purse, after: Purse) -> list[Draw]:
     found = (Draw(*about[key], total(moved[key])) for key in about)
     return sorted(
         (one for one in found if one.amount),
-        key=lambda one: (one.charge.key, _soonest_to_expire(one.fund)),
+        key=lambda one: (one.charge.period_key, _soonest_to_expire(one.fund), one.charge.key),
     )
 
 

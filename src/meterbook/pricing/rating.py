@@ -23,8 +23,8 @@ class Rating(Struct, frozen=True):
     amount: Decimal
     # Usage that no price of its own slice's plan takes, by meter. It is in no line.
     unpriced: dict[str, list[Cell]]
-    # By plan with a fee in advance: the usage that only a prorated allowance makes billable.
-    prorated: dict[str, Decimal] = {}
+    # By slice, before its discount: the usage that only a prorated allowance makes billable.
+    prorated: dict[int, Decimal] = {}
 
 
 def rate(terms: Terms, usage: Usage) -> Rating:
@@ -34,12 +34,9 @@ def rate(terms: Terms, usage: Usage) -> Rating:
         [*_fee_lines(terms, place), *filter(None, map(PricedSlice.line, prices))]
         for place, prices in enumerate(priced)
     ]
-    prorated: dict[str, Decimal] = {}
+    prorated: dict[int, Decimal] = {}
     for places in _with_same_prices(terms):
-        for place, amount in _cap(terms, places, priced, by_slice).items():
-            if (one := terms.slices[place]).plan.fee_in_advance and amount:
-                net = currency.round(Fraction(amount) - percent_of(amount, terms.discount_of(one)))
-                prorated[one.plan.name] = total([net], prorated.get(one.plan.name, ZERO))
+        prorated |= _cap(terms, places, priced, by_slice)
     lines = [*chain(*by_slice), *_discount_lines(terms, by_slice)]
     minimums = [
         Fraction(one.plan.minimum) * terms.share_of(one)

@@ -280,6 +280,7 @@ shares = Table(
     "shares",
     metadata,
     *_keyed(customer=Text, currency=Text, starts_at=Instant, subscription_id=BigInteger),
+    *_keyed(plan=Text),  # of a fee in advance; empty for the rest of the period
     *_required(body=Text),
     _checksum(),
 )

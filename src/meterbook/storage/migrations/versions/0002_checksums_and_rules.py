@@ -27,7 +27,7 @@ _SEALED = {
     ),
     "advances": ("customer subscription_id", "body"),
     "grants": ("id", "customer body lapses_at"),
-    "shares": ("customer currency starts_at subscription_id", "body"),
+    "shares": ("customer currency starts_at subscription_id plan", "body"),
     "one_offs": ("id", "customer waiting body"),
     "reviews": ("id", "state body"),
 }
@@ -40,6 +40,7 @@ _LINK = """
 
 def upgrade() -> None:
     tx = op.get_bind()
+    _key_shares_by_plan()
     for table in (*_SEALED, "customers"):
         op.add_column(table, Column("checksum", Text))
     op.add_column("head", Column("last_subscription", BigInteger))
@@ -62,6 +63,24 @@ def upgrade() -> None:
         _list_other_external_ids(tx)
     except (ValueError, LookupError, TypeError) as error:
         raise Damaged(f"the books cannot be upgraded, since a record is damaged: {error}") from None
+
+
+def _key_shares_by_plan() -> None:
+    """SQLite cannot change a primary key, so the table is made again."""
+    op.execute("CREATE TABLE old_shares AS SELECT * FROM shares")
+    op.drop_table("shares")
+    op.create_table(
+        "shares",
+        Column("customer", Text, primary_key=True),
+        Column("currency", Text, primary_key=True),
+        Column("starts_at", BigInteger, primary_key=True),
+        Column("subscription_id", BigInteger, primary_key=True),
+        Column("plan", Text, primary_key=True),
+        Column("body", Text, nullable=False),
+    )
+    kept = "customer, currency, starts_at, subscription_id"
+    op.execute(f"INSERT INTO shares SELECT {kept}, '', body FROM old_shares")
+    op.drop_table("old_shares")
 
 
 def _compact(value: object, sort: bool = False) -> str:
