@@ -1,147 +1,440 @@
 """Terms that both the engine and the naive model can bill, and the checks between the two."""
 
-from collections import defaultdict
-from dataclasses import dataclass
-from datetime import datetime
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 from fractions import Fraction
 
+from meterbook import Refused
+from naive.log import Event
+from naive.model import Model
+from naive.terms import Contract, Grant, Meter, Plan, Price, Subscription
 from scenario import time
 
 PRICES = {
     "unit": "price = {1}, per = 3",
-    "package": "size = 5, price = {4}, included = 2",
+    "package": "size = 5, price = {4}",
     "volume": "tiers = [{{ up_to = 20, price = {2}, flat = {1} }}, {{ price = {1} }}]",
     "graduated": "per = 2, tiers = [{{ up_to = 3, price = {4}, flat = {3} }},"
     " {{ price = {1}, flat = {1} }}]",
 }
 AGGREGATIONS = ["sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"]
-
-
-@dataclass(frozen=True)
-class Terms:
-    zone: str
-    start: datetime
-    end: datetime | None
-    change: datetime | None
-    new_scale: int
-    prices: list
-    fee: int
-    minimum: int
-    discount: int
-    tax: int
-    max_age: int
-    review_above: int
-    adjustments: str
-    grant: int
-    expires: datetime
-    free: bool
-    customer: str = "acme"
-
-    def toml(self):
-        """Its meters and plans are named for its customer, so that several make one catalog."""
-        own, text = self.customer, ""
-        for n, (aggregation, _) in enumerate(self.prices):
-            field = "user" if aggregation == "unique_count" else "units"
-            text += f'[meters.{own}{n}]\nevent = "use"\naggregation = "{aggregation}"\n'
-            text += f'value = "{field}"\n' * (aggregation != "count")
-        for name, scale in (("old", 1), ("new", self.new_scale)):
-            multiples = range(0, 5 * scale, scale)
-            prices = ", ".join(
-                f'{{ meter = "{own}{n}", model = "{model}", {PRICES[model].format(*multiples)} }}'
-                for n, (_, model) in enumerate(self.prices)
-            )
-            text += f"""[plans.{own}-{name}]
-                currency = "USD"
-                fee = {self.fee * scale}
-                prices = [{prices}]
-                policy.max_age_periods = {self.max_age}
-                policy.review_above = "{self.review_above}%"
-                policy.adjustments = "{self.adjustments}"
-            """
-            text += f"minimum = {self.minimum * scale}\n" if self.minimum else ""
-        text += f"""[customers.{own}]
-            timezone = "{self.zone}"
-            tax = "{self.tax}%"
-            [[customers.{own}.subscriptions]]
-            plan = "{own}-old"
-            start = {self.start.isoformat()}
-            discount = "{self.discount}%"
-        """
-        if self.change:
-            text += f'changes = [{{ at = {self.change.isoformat()}, plan = "{own}-new" }}]\n'
-        return text + (f"end = {self.end.isoformat()}\n" if self.end else "")
-
-
+# The `where` of each of a meter's prices. The last leaves the size "odd" with no price.
+SIZES = [(None,), ("large", None), ("odd", None), ("large", "small")]
+# A meter's allowance under the old plan, and under the new.
+ALLOWANCES = [(0, 0), (2, 2), (30, 30), (8, 30), (0, 8), (8, 0)]
+INTERVALS = {1: "month", 3: "quarter", 12: "year"}
+NEVER = time("2100-01-01")
+PRICE_CHOICES = [AGGREGATIONS, [*PRICES], [(None,), *SIZES], ALLOWANCES]
 CHOICES = {
     "zone": ["UTC", "America/Los_Angeles", "Asia/Kolkata"],
     "start": [time("01-01"), time("01-11T07:30")],
-    "end": [None, None, time("03-01"), time("03-20T12:00")],
+    "end": [None, None, time("03-01"), time("03-20T12:00"), time("02-25")],
     "change": [time("01-20"), None, time("02-14T09:00")],
     "new_scale": [2, 1],
-    "fee": [0, 10],
+    "fee": [10, 0, 10],
+    "in_advance": [(True, True), (False, False), (False, False), (False, True), (True, False)],
+    "prorates": [True, True, False],
     "minimum": [0, 0, 25],
     "discount": [0, 15],
-    "tax": [0, 7],
+    "new_discount": [time("01-25"), None, time("02-01"), time("02-20T18:00")],
+    "announced": [False, True],
+    "default": [False, False, False, True],
+    "beside": [None, "yearly fee", "quarterly jobs", "monthly jobs"],
+    "signed": [True, False],
+    "only_ok": [True, False],
+    "spare_meter": [False, False, True],
+    "tax": [7, 0, 19],
     "max_age": [1, 0, 2, 50],
     "review_above": [20, 5, 100_000],
     "adjustments": ["next_invoice", "amendment"],
     "grant": [60, 0, 300, 5_000],
+    "valid_from": [None, time("01-15"), time("02-03T06:00")],
     "expires": [time("02-10"), time("04-10"), time("2040-01-01")],
     "free": [False, True],
 }
 
 
+@dataclass(frozen=True)
+class Terms:
+    """Its meters, plans and event types are named for its customer, so several make a catalog."""
+
+    prices: list  # for each meter, one of each of PRICE_CHOICES
+    zone: str
+    start: datetime
+    end: datetime | None
+    change: datetime | None  # to the new plan; or from the default subscription to their own
+    new_scale: int
+    fee: int
+    in_advance: tuple  # under the old plan, and under the new
+    prorates: bool
+    minimum: int
+    discount: int
+    new_discount: datetime | None  # when it becomes 40%
+    announced: bool  # whether the catalog has the changes, or commands make them as they fall due
+    default: bool
+    beside: str | None  # a second subscription
+    signed: bool
+    only_ok: bool
+    spare_meter: bool  # which no plan prices
+    tax: int
+    max_age: int
+    review_above: int
+    adjustments: str
+    grant: int
+    valid_from: datetime | None
+    expires: datetime
+    free: bool
+    customer: str = "acme"
+
+    @classmethod
+    def drawn(cls, chance, meters):
+        prices = [tuple(map(chance.choice, PRICE_CHOICES)) for _ in range(meters)]
+        return cls(prices, **{name: chance.choice(one) for name, one in CHOICES.items()})
+
+    def meter(self, name, type, aggregation, by_size=False):
+        return Meter(
+            f"{self.customer}_{name}", type, aggregation, self.signed, self.only_ok, by_size
+        )
+
+    def plan(self, is_new):
+        scale = self.new_scale if is_new else 1
+        prices = tuple(
+            Price(self.meter(n, "use", how, any(sizes)), model, scale + place, free[is_new], size)
+            for n, (how, model, sizes, free) in enumerate(self.prices)
+            for place, size in enumerate(sizes)
+        )
+        name, fee, minimum = f"{self.customer}-{is_new:d}", self.fee * scale, self.minimum * scale
+        return Plan(name, prices, fee, minimum, self.prorates, self.in_advance[is_new])
+
+    def second_plan(self):
+        jobs, name = (Price(self.meter("jobs", "job", "sum"), "unit", 2, 4),), f"{self.customer}-2"
+        return {
+            "yearly fee": Plan(name, (), 365, in_advance=True, months=12),
+            "quarterly jobs": Plan(name, jobs, 90, in_advance=True, months=3),
+            "monthly jobs": Plan(name, jobs),
+        }[self.beside]
+
+
+class Deal:
+    """Tells the books and the model of the same terms, at the same times."""
+
+    def __init__(self, terms):
+        self.terms, self.customer = terms, terms.customer
+        self.plans = [terms.plan(False), terms.plan(True)]
+        first = _subscription(terms.start, self.plans[0], terms.discount)
+        self.subscriptions = [replace(first, is_default=terms.default)]
+        if terms.beside and not terms.default:
+            self.plans.append(terms.second_plan())
+            self.subscriptions.append(_subscription(time("01-11T07:30"), self.plans[-1], 0))
+        edits = {"plan": terms.change, "discount": terms.new_discount, "end": terms.end}
+        if terms.default:  # their own subscription takes over, and only that can be edited
+            edits = {what: at for what, at in edits.items() if at and at >= (terms.change or NEVER)}
+        self.edits = sorted((at, what) for what, at in edits.items() if at)
+        while terms.announced and not terms.default and self.edits:
+            self.revise(self.subscriptions[0], *self.edits.pop(0))
+        meters = [*self.plans[0].meters, terms.meter("jobs", "job", "sum")]
+        meters += [terms.meter("spare", "use", "count")] * terms.spare_meter
+        grant = terms.grant and Grant(terms.grant, terms.valid_from, terms.expires, terms.free)
+        policy = terms.max_age, terms.review_above, terms.adjustments
+        self.model = Model(
+            Contract(
+                terms.customer, terms.zone, terms.tax, *policy, meters, grant, self.subscriptions
+            )
+        )
+
+    def revise(self, subscription, at, what):
+        if what == "plan":
+            subscription.plans[at] = self.plans[1]
+        elif what == "discount":
+            subscription.discounts[at] = 40
+        else:
+            subscription.end = at
+
+    def add_grant(self, shop):
+        if grant := self.model.contract.grant:
+            how = {"start": grant.start, "expires": grant.expires, "free": grant.free}
+            shop.prepaid.add(self.customer, grant.amount, "deal", **how)
+
+    def commands_until(self, until):
+        """Each must be run on the books before the clock reaches its time."""
+        while self.edits and self.edits[0][0] <= until:
+            at, what = self.edits.pop(0)
+            if self.terms.default and what == "plan":
+                self.subscriptions = [_subscription(at, self.plans[1], 0)]
+                self.model.subscribe(self.subscriptions[0])
+            else:
+                self.revise(self.subscriptions[0], at, what)
+            yield lambda shop, at=at, what=what: self.command(shop, at, what)
+
+    def command(self, shop, at, what):
+        new, names = self.plans[1].name, [one.name for one in self.plans[:2]]
+        if self.terms.default and what == "plan":
+            return shop.subscriptions.add(self.customer, new, start=at)
+        listed = shop.subscriptions.list(self.customer)
+        (which,) = (one.id for one in listed if one.plan in names and not one.default)
+        if what == "end":
+            return shop.subscriptions.end(self.customer, at=at, subscription=which)
+        how = {"plan": new} if what == "plan" else {"discount": "40%"}
+        return shop.subscriptions.change(self.customer, at=at, subscription=which, **how)
+
+    def toml(self):
+        own, contract = self.customer, self.model.contract
+        text = "".join(_meter_toml(own, one) for one in contract.meters)
+        text += "".join(_plan_toml(one, contract) for one in self.plans)
+        text += f'[customers.{own}]\ntimezone = "{contract.zone}"\ntax = "{contract.tax}%"\n'
+        return text + "".join(_subscription_toml(own, one) for one in self.subscriptions)
+
+
+def _subscription(start, plan, discount):
+    return Subscription(start, {start: plan}, {start: discount})
+
+
+def _meter_toml(customer, meter):
+    text = f'[meters.{meter.name}]\nevent = "{customer}.{meter.type}"\n'
+    text += f'aggregation = "{meter.aggregation}"\n'
+    if meter.aggregation == "unique_count":
+        text += 'value = "user"\n'
+    elif meter.aggregation != "count":
+        text += 'value = "units"\n' + "allow_negative = true\n" * meter.signed
+    text += 'where = { status = "ok" }\n' * meter.only_ok
+    return text + 'dimensions = ["size"]\n' * meter.by_size
+
+
+def _price_toml(price):
+    text = f'meter = "{price.meter.name}", model = "{price.model}", '
+    text += PRICES[price.model].format(*range(0, 5 * price.scale, price.scale))
+    text += f", included = {price.included}" * bool(price.included)
+    return "{ " + text + f', where = {{ size = "{price.size}" }}' * bool(price.size) + " }"
+
+
+def _plan_toml(plan, contract):
+    text = f"""[plans.{plan.name}]
+        currency = "USD"
+        interval = "{INTERVALS[plan.months]}"
+        fee = {plan.fee}
+        prices = [{", ".join(map(_price_toml, plan.prices))}]
+        policy.max_age_periods = {contract.max_age}
+        policy.review_above = "{contract.review_above}%"
+        policy.adjustments = "{contract.adjustments}"
+    """
+    text += 'fee_timing = "advance"\n' * bool(plan.in_advance and plan.fee)
+    text += "prorate_included = false\n" * (not plan.prorates)
+    return text + f"minimum = {plan.minimum}\n" * bool(plan.minimum)
+
+
+def _subscription_toml(customer, one):
+    plan, discount = one.at(one.start)
+    text = "[default_subscription]" if one.is_default else f"[[customers.{customer}.subscriptions]]"
+    text += f'\nplan = "{plan.name}"\nstart = {one.start.isoformat()}\ndiscount = "{discount}%"\n'
+    changes = [(at, f'plan = "{it.name}"') for at, it in one.plans.items()]
+    changes += [(at, f'discount = "{it}%"') for at, it in one.discounts.items()]
+    later = [
+        f"{{ at = {at.isoformat()}, {what} }}" for at, what in sorted(changes) if at > one.start
+    ]
+    text += f"changes = [{', '.join(later)}]\n" * bool(later)
+    return text + (f"end = {one.end.isoformat()}\n" if one.end else "")
+
+
+# Events
+
+
+def new_event(chance, name, at):
+    kind = chance.choice(["use"] * 12 + ["job"] * 3 + ["noise"])
+    return Event(name, chance.choice([None, f"r-{name}"]), at, kind, **content(chance))
+
+
+def content(chance):
+    return {
+        "units": Fraction(chance.choice([-6, 0, *[1, 2, 4, 9, 40, 160] * 2]), 4),
+        "user": chance.choice("abcdefg"),
+        "size": chance.choice(["large", "small"] * 7 + ["odd"]),
+        "ok": chance.random() < 0.9,
+    }
+
+
 def as_record(event, customer="acme"):
-    data = {"units": f"{event.units * 4 * 25}e-2", "user": event.user}
+    data = {"units": f"{event.units * 4 * 25}e-2", "user": event.user, "size": event.size}
     return {
         "id": event.id,
         "request_id": event.request_id,
         "customer": customer,
-        "type": "use",
+        "type": f"{customer}.{event.type}",
         "occurred_at": event.at.isoformat(),
-        "data": data,
+        "data": data | {"status": "ok" if event.ok else "failed"},
     }
+
+
+def void(shop, record, customer="acme"):
+    event = record.versions[0][0]
+    shop.events.void(customer, f"{customer}.{event.type}", event.id, "wrong")
+
+
+def blocking(model):
+    """The events that a person must void before the periods that were blocked can close."""
+    wrong = {
+        record: None
+        for period in model.blocked
+        for by_meter in model.rating(period).left_out().values()
+        for meter, events in by_meter.items()
+        for record in model.records
+        if (event := model.standing(record))
+        and (event in events or (not events and meter.takes(event) and event.size == "odd"))
+    }
+    return [*wrong]
+
+
+# Checks
 
 
 def amounts_by_period(invoice):
     amounts = defaultdict(Fraction)
     for line in invoice.lines:
-        if line.kind not in ("tax", "prepaid"):
-            amounts[line.adjustment_for_period] += Fraction(line.amount)
-    return dict(amounts)
+        if line.kind not in ("tax", "prepaid", "manual"):
+            start = line.adjustment_for_period or line.advance_for_period or invoice.period_start
+            amounts[start] += Fraction(line.amount)
+    return {start: amount for start, amount in amounts.items() if amount}
 
 
-def as_the_model_says(invoice):
-    amounts = amounts_by_period(invoice)
-    return invoice.period_start, bool(invoice.amends), amounts, Fraction(invoice.total)
+def as_issued(invoice):
+    usage = [
+        (one.meter, Fraction(one.quantity), Fraction(one.amount))
+        for one in invoice.lines
+        if one.kind == "usage" and not one.adjustment_for_period
+    ]
+    about = invoice.purpose, invoice.period_start, invoice.period_end
+    money = Fraction(invoice.subtotal), Fraction(invoice.tax)
+    return *about, usage, amounts_by_period(invoice), *money
+
+
+def as_modelled(model, document):
+    """Straight after the close that gave it."""
+    period, is_own = document.period, document.purpose == "period"
+    usage = [line for lines in model.rating(period).lines for line in lines] if is_own else []
+    about = document.purpose, period.start, period.end
+    return *about, usage, document.amounts, document.subtotal, document.tax
+
+
+def period_of(model, review, subscriptions):
+    (its,) = (one for one in subscriptions if one.id == review.subscription_id)
+    (period,) = (
+        period
+        for one in model.running
+        for period in one.closed
+        if period.start == review.period_start
+        and its.plan in (it.name for it in one.terms.plans.values())
+    )
+    return period
+
+
+def credit(shop, number, amount, run=None):
+    """Against an invoice. Gives the credit note's subtotal and tax; None if it is refused."""
+
+    def work(shop):
+        shop.one_offs.credit(None, amount, "goodwill", invoice=number)
+
+    try:
+        run(work) if run else work(shop)
+    except Refused:
+        return None
+    note = shop.invoices.list()[-1]
+    assert (note.amends, note.purpose) == (number, "one_off")
+    return Fraction(note.subtotal), Fraction(note.tax)
+
+
+def cases(model, documents):
+    """Which rules a close has put to the test, so that a test can tell a dull history."""
+    found = {*model.documents.seen, *["blocked"] * bool(model.blocked)}
+    for one in documents:
+        period, rating = one.period, model.rating(one.period)
+        prices = [price for it in period.slices for price in it.plan.prices]
+        events = [it for it in rating.events if period.takes(it)]
+        met = {
+            one.purpose: True,
+            "adjustment": any(start < period.start for start in one.amounts),
+            "change of a fee in advance": one.purpose == "advance" and len(period.slices) > 1,
+            "two discounts": len({it.discount for it in period.slices}) > 1,
+            "two allowances": len({(it.meter, it.included) for it in prices})
+            > len({it.meter for it in prices}),
+            "cap": rating.capped,
+            "unmatched flat": any(
+                it.size and it.model == "graduated" and all(e.size != it.size for e in events)
+                for it in prices
+            ),
+            "default": any(it.terms.is_default and period in it.closed for it in model.running),
+            "ended beside a fee": [(it.finished, bool(it.plan.prices)) for it in model.running]
+            == [(True, True), (False, False)],
+        }
+        found |= {case for case, is_met in met.items() if is_met}
+    return found
+
+
+def check_reviews(model, reviews):
+    found = [(one.period_start, Fraction(one.amount)) for one in reviews]
+    assert sorted(found) == sorted((it.start, it.review[0]) for it in model.closed if it.review)
 
 
 def check_nothing_is_dropped(model, invoices, entries):
-    """Invariants 2 and 3. Gives each period's money that no line and no figure accounts for."""
-    billed, unbilled = defaultdict(Fraction), defaultdict(dict)
-    for invoice in invoices:
-        for period, amount in amounts_by_period(invoice).items():
-            billed[period or invoice.period_start] += amount
-    for entry in (one for one in entries if one.amount):
-        unbilled[entry.period_start][entry.reason] = Fraction(entry.amount)
+    """Invariants 2 and 3. Gives the money that no line and no figure accounts for, by period."""
+    rest, found, expected = defaultdict(Fraction), defaultdict(Fraction), defaultdict(Fraction)
     known = model.every_standing() + model.staged_events()
-    assert [unbilled[one.start] for one in model.closed] == [*map(model.unbilled, model.closed)]
-    return [
-        model.rate(one, known) - billed[one.start] - sum(unbilled[one.start].values())
-        for one in model.closed
-    ]
+    for period in model.closed:
+        rest[period.start] += period.rate(known).amount
+        for reason, amount in model.unbilled(period).items():
+            expected[period.start, reason] += amount
+    for period in model.every_open(max(rest, default=time("2000-01-01")) + timedelta(days=366)):
+        if period.start in rest:  # a backfill is priced in open periods too
+            worth = period.rate(known).amount - model.rating(period).amount
+            expected[period.start, "backfill"] += worth
+            rest[period.start] += worth
+    for entry in entries:
+        if entry.amount and (entry.period_start in rest or entry.reason != "backfill"):
+            found[entry.period_start, entry.reason] += Fraction(entry.amount)
+            rest[entry.period_start] -= Fraction(entry.amount)
+    assert _without_zeros(found) == _without_zeros(expected)
+    for period in (one.ahead for one in model.running if one.ahead):
+        rest[period.start] += period.fees_ahead().rate([]).amount
+    for invoice in invoices:
+        for start, amount in amounts_by_period(invoice).items():
+            rest[start] -= amount
+    return [*rest.values()]
+
+
+def check_every_event_is_rated_or_listed(model, entries, now):
+    """Invariant 7. Gives the reasons."""
+    counts = Counter()
+    for entry in entries:
+        if entry.reason not in ("pending", "held", "backfill", "conflict"):
+            counts[entry.reason] += entry.events
+    assert +counts == model.not_rated(now + timedelta(days=1))
+    return [*+counts]
 
 
 def check_ledger(model, invoices, journal):
-    """Invariant 6."""
-    by_document, by_period = defaultdict(Fraction), defaultdict(Fraction)
+    """Invariant 6. Gives how many months of fees in advance were released."""
+    balances, rated, fees, released = (defaultdict(Fraction) for _ in range(4))
     booked = {one.number: one.issued_at for one in invoices}
+    assert {one.document for one in journal} >= booked.keys()
     for entry in journal:
-        if entry.origin == "expiry":
-            booked[entry.document] = entry.booked_at
-        assert entry.booked_at == booked[entry.document]
-        by_document[entry.document] += Fraction(entry.amount)
+        is_release = entry.document.startswith("release for subscription")
+        assert is_release or entry.origin == "expiry" or entry.booked_at == booked[entry.document]
+        balances[entry.document, entry.booked_at] += (amount := Fraction(entry.amount))
         if entry.origin == "rating":
-            by_period[entry.period_start] -= Fraction(entry.amount)
-    assert by_document == dict.fromkeys(booked, 0)
-    assert [by_period[one.start] for one in model.closed] == [one.billed for one in model.closed]
+            rated[entry.period_start] -= amount
+        elif entry.account == "deferred" and entry.origin not in ("grant", "expiry"):
+            fees[entry.subscription_id, entry.period_start] -= amount
+        elif entry.origin == "advance":
+            released[entry.subscription_id, entry.period_start, entry.usage_month] -= amount
+    for period in model.closed:
+        rated[period.start] -= period.bill.amount
+    assert _without_zeros(balances) == _without_zeros(rated) == {}
+    # Nothing stays deferred, or released, of a period that has closed.
+    still_open = Counter(one.ahead.start for one in model.running if one.ahead)
+    for amounts in (fees, released):
+        periods = {key[:2] for key in _without_zeros(amounts)}
+        assert Counter(start for _, start in periods) <= still_open
+    return len(released)
+
+
+def _without_zeros(amounts):
+    return {key: amount for key, amount in amounts.items() if amount}

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, defaultdict
+from dataclasses import replace
 from datetime import timedelta
 from fractions import Fraction
 from itertools import count
@@ -20,9 +21,10 @@ from hypothesis.stateful import (
 )
 
 import histories
-import naive
-from histories import AGGREGATIONS, CHOICES, PRICES, Terms, as_record
+from histories import CHOICES, PRICE_CHOICES, Deal, Terms, as_record
 from meterbook import Refused, verify_bundle
+from naive.arithmetic import seconds
+from naive.rating import quantity
 from scenario import Shop, first_on, long, outcomes, time
 
 
@@ -32,7 +34,7 @@ def one_of(*options):
 
 TERMS = st.builds(
     Terms,
-    prices=st.lists(st.tuples(one_of(*AGGREGATIONS), one_of(*PRICES)), min_size=2, max_size=4),
+    prices=st.lists(st.tuples(*map(st.sampled_from, PRICE_CHOICES)), min_size=1, max_size=3),
     **{name: one_of(*options) for name, options in CHOICES.items()},
 )
 PAUSES = [24 * 31, 0, 3, 24 * 9]  # hours
@@ -47,20 +49,32 @@ class Histories(RuleBasedStateMachine):
 
     @initialize(terms=TERMS, seed=st.integers(0, 2**32))
     def begin(self, terms, seed):
-        self.model, self.chance = naive.Model(terms), Random(seed)
-        self.open(self.shop)
-        self.shop.at("01-31")
-        self.grants = 1
+        self.deal, self.chance = Deal(terms), Random(seed)
+        self.model, self.grants, self.documents = self.deal.model, 1, {}
+        self.shop.terms(self.deal.toml())
+        self.deal.add_grant(self.shop)
+        self.close(hours=24 * 11)
+        self.wait(hours=24 * 19)
         self.deliver()
         self.first_events = [one.versions[0][0] for one in self.model.records]
-        self.shop.at("02-02")
-        self.close(hours=0)
-        self.first_invoices = [it for it in self.shop.invoices.list() if it.purpose == "period"]
+        self.first_invoices = self.close(hours=48)
 
-    def open(self, shop):
-        shop.terms((terms := self.model.terms).toml())
-        if terms.grant:
-            shop.prepaid.add("acme", terms.grant, "deal", expires=terms.expires, free=terms.free)
+    def wait(self, hours):
+        for command in self.deal.commands_until(until := self.shop.now + timedelta(hours=hours)):
+            command(self.shop)
+        self.shop.now = until
+
+    def twin(self):
+        """Other books with the same terms, whose first fees were billed at the same time."""
+        shop, deal = Shop(self.new_location()), Deal(self.deal.terms)
+        shop.terms(deal.toml())
+        deal.add_grant(shop)
+        for until in (time("01-12"), time("01-31")):
+            for command in deal.commands_until(until):
+                command(shop)
+            if until < time("01-31"):
+                shop.close_on(until.isoformat())
+        return shop.at("01-31"), deal
 
     def new_event(self):
         chance, number = self.chance, len(self.sent)
@@ -68,29 +82,16 @@ class Histories(RuleBasedStateMachine):
         at = time("2025-12-30") + timedelta(hours=chance.randint(0, min(hours, 24 * 120)))
         if self.sent and chance.random() < 0.15:
             at = chance.choice(self.sent).at
-        self.sent.append(
-            naive.Event(f"e{number}", chance.choice([None, f"r{number}"]), at, *self.content())
-        )
+        self.sent.append(histories.new_event(chance, f"e{number}", at))
         return self.sent[-1]
-
-    def content(self):
-        return Fraction(self.chance.choice([-6, 1, 2, 4, 9, 40, 160]), 4), self.chance.choice(
-            "abcdefg"
-        )
 
     def repeat(self):
         old = self.chance.choice(self.sent)
         new_id = f"{old.id}-{self.chance.randint(1, 2)}" if old.request_id else old.id
-        return self.chance.choice(
-            [
-                old,
-                naive.Event(new_id, old.request_id, old.at, old.units, old.user),
-                self.revised(old),
-            ]
-        )
+        return self.chance.choice([old, replace(old, id=new_id), self.revised(old)])
 
     def revised(self, old):
-        return naive.Event(old.id, old.request_id, old.at, *self.content())
+        return replace(old, **histories.content(self.chance))
 
     def batch(self):
         events = [self.new_event() for _ in range(self.chance.randint(1, 4))]
@@ -123,7 +124,7 @@ class Histories(RuleBasedStateMachine):
     @rule()
     def void(self):
         if self.model.standing(record := self.chance.choice(self.model.records)):
-            self.shop.events.void("acme", "use", record.versions[0][0].id, "wrong")
+            histories.void(self.shop, record)
             self.model.void(record)
 
     @precondition(lambda self: self.imports)
@@ -147,20 +148,29 @@ class Histories(RuleBasedStateMachine):
             self.model.staged += [(one, import_id) for one in events]
 
     @rule(hours=one_of(*PAUSES))
+    def just_close(self, hours):
+        self.close(hours)
+
     def close(self, hours):
-        self.shop.now += timedelta(hours=hours)
+        model = self.model
+        if self.chance.random() < 0.7:
+            for record in histories.blocking(model):
+                histories.void(self.shop, record)
+                model.void(record)
+        self.wait(hours)
         self.shop.sources.heartbeat("api")
-        issued = self.shop.close().issued
-        found = [*map(histories.as_the_model_says, issued)]
-        known = 4 if self.grants == 1 else 3  # the model has only the first grant
-        assert [one[:known] for one in found] == [
-            it[:known] for it in self.model.close(self.shop.now, self.shop.now)
+        closing, expected = self.shop.close(), model.close(self.shop.now, self.shop.now)
+        known = None if self.grants == 1 else -2  # the model has only the first grant
+        assert [histories.as_issued(one)[:known] for one in closing.issued] == [
+            histories.as_modelled(model, one)[:known] for one in expected
         ]
-        reviews = {one.period_start: Fraction(one.amount) for one in self.shop.reviews.list()}
-        assert reviews == {one.start: one.review[0] for one in self.model.closed if one.review}
-        self.seen.update(
-            "amendment" if one[1] else "adjustment" for one in found if one[1] or len(one[2]) > 1
+        assert sorted(one.period_start for one in closing.blocked) == sorted(
+            one.start for one in model.blocked
         )
+        histories.check_reviews(model, self.shop.reviews.list())
+        self.documents |= zip((one.number for one in closing.issued), expected, strict=True)
+        self.seen.update(histories.cases(model, expected))
+        return closing.issued
 
     @precondition(lambda self: any(one.review for one in self.model.closed))
     @rule(decision=one_of("waive", "approve"), fresh=one_of(True, True, False))
@@ -168,21 +178,31 @@ class Histories(RuleBasedStateMachine):
         if fresh:
             self.close(hours=0)
         for review in self.shop.reviews.list()[:2]:
-            period = next(one for one in self.model.closed if one.start == review.period_start)
+            period = histories.period_of(self.model, review, self.shop.subscriptions.list())
+            expected = getattr(self.model, decision)(period)
             try:
-                getattr(self.shop.reviews, decision)(review.id, reason="decided")
+                (decided,) = getattr(self.shop.reviews, decision)(review.id, reason="decided")
             except Refused:
-                assert not getattr(self.model, decision)(period)
+                assert expected is None
             else:
-                assert getattr(self.model, decision)(period)
+                assert decided.amount == expected
                 self.seen[decision] += 1
 
-    @precondition(lambda self: self.model.terms.grant == 300)
+    @precondition(lambda self: self.documents and self.grants == 1)
+    @rule(amount=one_of(None, 3, 10))
+    def credit(self, amount):
+        number = self.chance.choice([*self.documents][-3:])
+        expected = self.model.documents.credit(self.documents[number], amount)
+        assert histories.credit(self.shop, number, amount) == expected
+        self.seen["credit" if expected else "credit refused"] += 1
+
+    @precondition(lambda self: self.deal.terms.grant == 300)
     @rule(days=one_of(1, 45, 900), backdated=one_of(False, True))
     def another_grant(self, days, backdated):
-        how = {"start": "2026-01-01"} if backdated else {}
+        start = time("2025-12-01") if backdated else self.shop.now
         expires = self.shop.now + timedelta(days=days)
-        self.shop.prepaid.add("acme", 40, "top-up", expires=expires, free=backdated, **how)
+        self.shop.prepaid.add("acme", 40, "top-up", start=start, expires=expires, free=backdated)
+        self.model.cuts += [start, expires]
         self.grants += 1
 
     @precondition(lambda self: self.model.closed)
@@ -192,7 +212,10 @@ class Histories(RuleBasedStateMachine):
         self.shop.customers.change("acme", name=f"Acme {len(issued)}")
         void = {one.cancels for one in issued}
         standing = [one for one in issued if not one.cancels and one.number not in void]
-        self.shop.reissue(self.chance.choice(standing).number, "wrong name")
+        self.shop.reissue(number := self.chance.choice(standing).number, "wrong name")
+        if number in self.documents:
+            (new,) = (one.number for one in self.shop.invoices.list() if one.replaces == number)
+            self.documents[new] = self.documents.pop(number)
 
     @rule()
     def no_balance_is_below_zero(self):
@@ -205,19 +228,27 @@ class Histories(RuleBasedStateMachine):
             assert min(one.left, one.available) >= 0
             deferred += 0 if one.free else Fraction(one.left)
             self.seen.update(["expired"] * bool(one.expired))
-        journal = self.shop.ledger.journal()
+        journal = [it for it in self.shop.ledger.journal() if it.origin in ("grant", "expiry")]
         assert sum(Fraction(it.amount) for it in journal if it.account == "deferred") == -deferred
 
     def late_delivery_costs_what_punctual_delivery_would(self):
-        """With one grant, and no bound reached."""
-        if not (self.model.terms.grant and self.model.terms.max_age == 50 and self.grants == 1):
+        """With one grant and no bound reached. The first invoice fixes a default's start."""
+        terms = self.deal.terms
+        if not (terms.grant and terms.max_age == 50 and self.grants == 1):
+            return
+        if terms.default or self.seen["credit"]:
             return
         self.decide("approve", fresh=True)
         self.close(hours=24 * 32)
-        if any(one.amount for one in self.shop.unbilled() if one.reason != "backfill"):
-            return
-        with Shop(self.new_location()) as punctual:
-            self.open(punctual)
+        for one in self.shop.unbilled():
+            if one.reason in ("unpriced", "unreadable") or (
+                one.amount and one.reason != "backfill"
+            ):
+                return
+        punctual, deal = self.twin()
+        with punctual:
+            for command in deal.commands_until(self.shop.now):
+                command(punctual)
             punctual.now = self.shop.now
             punctual.record(map(as_record, self.model.every_standing()))
             punctual.close_on(self.shop.now.isoformat())
@@ -239,20 +270,25 @@ class Histories(RuleBasedStateMachine):
         events = self.model.every_standing()
         start = self.chance.choice([time("01-01"), self.chance.choice(self.sent).at])
         end = start + timedelta(hours=self.chance.choice([5, 24 * 20, 2_000]))
-        span = naive.Period(start, end, naive.seconds(start, end))
         (found,) = self.shop.usage("acme", start=start, end=end)
-        expected = [naive.quantity(one, events, span, end) for one, _ in self.model.terms.prices]
-        assert [Fraction(one.quantity) for one in found.meters] == expected
-        for one in self.shop.usage():
-            whole = naive.seconds(*self.model.month_of(one.period_start))
-            period = naive.Period(one.period_start, one.period_end, whole)
-            assert Fraction(one.spend) == self.model.rate(period, events)
+        assert {one.meter: Fraction(one.quantity) for one in found.meters} == {
+            one.name: quantity(one, events, start, end, seconds(start, end))
+            for one in self.model.contract.meters
+        }
+        spent = [(it.period_start, it.period_end, Fraction(it.spend)) for it in self.shop.usage()]
+        assert sorted(spent) == sorted(
+            (one.start, one.end, one.rate(events).amount)
+            for one in self.model.every_open(self.shop.now)
+        )
 
     @rule()
     def nothing_is_dropped_without_a_figure(self):
-        unbilled = self.shop.unbilled()
+        model, unbilled = self.model, self.shop.unbilled()
         assert not any(
-            histories.check_nothing_is_dropped(self.model, self.shop.invoices.list(), unbilled)
+            histories.check_nothing_is_dropped(model, self.shop.invoices.list(), unbilled)
+        )
+        self.seen.update(
+            histories.check_every_event_is_rated_or_listed(model, unbilled, self.shop.now)
         )
         self.seen.update([one.reason for one in unbilled if one.amount] or ["all billed"])
 
@@ -260,10 +296,12 @@ class Histories(RuleBasedStateMachine):
         """Invariant 1."""
         events = self.first_events * 2
         self.chance.shuffle(events)
-        with Shop(self.new_location()) as other:
-            self.open(other)
+        other, deal = self.twin()
+        with other:
             for start in range(0, len(events), 3):
-                other.at("01-31").record(map(as_record, events[start : start + 3]))
+                other.record(map(as_record, events[start : start + 3]))
+            for command in deal.commands_until(time("02-02")):
+                command(other)
             again = other.close_on("02-02").issued
         assert [one.lines for one in again] == [one.lines for one in self.first_invoices]
 
@@ -274,9 +312,8 @@ class Histories(RuleBasedStateMachine):
                 self.late_delivery_costs_what_punctual_delivery_would()
                 self.no_balance_is_below_zero()
                 self.order_and_repeats_change_no_invoice()
-                histories.check_ledger(
-                    self.model, self.shop.invoices.list(), self.shop.ledger.journal()
-                )
+                invoices, journal = self.shop.invoices.list(), self.shop.ledger.journal()
+                self.seen += Counter(release=histories.check_ledger(self.model, invoices, journal))
                 self.rollups_agree_with_raw_events(refresh=False)
                 for invoice in self.shop.invoices.list()[-2:]:
                     with TemporaryDirectory() as folder:
@@ -292,23 +329,26 @@ def test_the_engine_agrees_with_the_naive_model(new_location, examples):
     run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
 
 
+def play(seed, new_location):
+    """Gives the cases that came up."""
+    chance, history = Random(seed), Histories(new_location)
+    history.begin(Terms.drawn(chance, meters=3), seed)
+    for _ in range(8):
+        chance.choice([history.correct, history.void, history.backfill, history.void_import])()
+        if history.documents and chance.random() < 0.2:
+            history.credit(chance.choice([None, 3, 10]))
+        history.deliver_and_close(chance.choice(PAUSES))
+        history.rollups_agree_with_raw_events(refresh=chance.random() < 0.5)
+        history.decide(chance.choice(["waive", "approve"]), fresh=False)
+    history.teardown()
+    return history.seen
+
+
 def test_fixed_histories_reach_every_case_that_matters(tmp_path):
     """Hypothesis may draw dull histories. These are the same on every run."""
     seen, names = Counter(), count()
     for seed in (1, 2, 6):
-        chance = Random(seed)
-        history = Histories(lambda: str(tmp_path / f"{next(names)}.db"))
-        prices = [(chance.choice(AGGREGATIONS), model) for model in PRICES]
-        history.begin(
-            Terms(prices=prices, **{k: chance.choice(v) for k, v in CHOICES.items()}), seed
-        )
-        for _ in range(8):
-            chance.choice([history.correct, history.void, history.backfill, history.void_import])()
-            history.deliver_and_close(chance.choice(PAUSES))
-            history.rollups_agree_with_raw_events(refresh=chance.random() < 0.5)
-            history.decide(chance.choice(["waive", "approve"]), fresh=False)
-        history.teardown()
-        seen += history.seen
+        seen += play(seed, lambda: str(tmp_path / f"{next(names)}.db"))
     assert seen.keys() >= {
         "adjustment",
         "amendment",

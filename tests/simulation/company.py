@@ -8,8 +8,7 @@ from itertools import count
 from random import Random
 
 import histories
-import naive
-from histories import AGGREGATIONS, CHOICES, PRICES, Terms
+from histories import Deal, Terms
 from meterbook import Refused
 from meterbook.log import partitions
 from meterbook.log.sources import Origin
@@ -28,14 +27,17 @@ def _terms(chance, customer):
     def sometime(first, last):
         return START + timedelta(hours=chance.randint(24 * first, 24 * last))
 
-    chosen = {name: chance.choice(options) for name, options in CHOICES.items()} | {
-        "change": chance.choice([None, sometime(20, 200), sometime(20, 200)]),
-        "end": chance.choice([None, None, sometime(210, 330)]),
-        "expires": sometime(40, 400),
-    }
-    prices = [(chance.choice(AGGREGATIONS), chance.choice([*PRICES])) for _ in range(2)]
-    return Terms(
-        prices=[("sum", "unit"), *prices[: chance.randint(0, 2)]], customer=customer, **chosen
+    drawn, valid_from = Terms.drawn(chance, meters=chance.randint(0, 2)), sometime(1, 120)
+    return replace(
+        drawn,
+        customer=customer,
+        prices=[("sum", "unit", (None,), chance.choice(histories.ALLOWANCES)), *drawn.prices],
+        change=chance.choice([None, sometime(20, 200), sometime(20, 200)]),
+        new_discount=chance.choice([None, sometime(20, 200) + timedelta(minutes=30)]),
+        end=chance.choice([None, None, sometime(210, 330)]),
+        default=customer == "core" and chance.random() < 0.7,  # a catalog has only one
+        valid_from=chance.choice([None, valid_from]),
+        expires=valid_from + (sometime(12, 300) - START),
     )
 
 
@@ -44,13 +46,14 @@ class Company:
         self.chance = chance = Random(seed)
         self.new_location, self.folder = new_location, folder
         self.books = FaultyBooks(new_location(), Random(f"faults {seed}"))
-        self.models = {name: naive.Model(_terms(chance, name)) for name in ("acme", "bolt", "core")}
+        self.deals = [Deal(_terms(chance, name)) for name in ("acme", "bolt", "core")]
+        self.models = {one.customer: one.model for one in self.deals}
         self.rivals, self.seen = Rivals(self.models), self.books.seen
         self.positions, self.expected = dict.fromkeys(SOURCES), defaultdict(list)
         self.producers = [Producer(name, chance.choice(SKEWS), 0.02) for name in SOURCES]
         self.phone = Producer("api", chance.choice(SKEWS), 0.3)  # its source does not wait for it
         self.topic, self.names, self.backfill = ([], []), count(), 0
-        self.edits = []
+        self.documents = {}  # by number: its customer, and the model's
         self.first_events = self.told_later = None
 
     @property
@@ -58,23 +61,12 @@ class Company:
         return self.books.shop
 
     def open(self):
-        every = [model.terms for model in self.models.values()]
-        plain = (replace(one, change=None, end=None).toml() for one in every)
-        self.shop.terms("[sources.api]\n[sources.warehouse]\n" + "".join(plain))
+        catalog = "".join(one.toml() for one in self.deals)
+        self.shop.terms("[sources.api]\n[sources.warehouse]\n" + catalog)
         partitions.declare(self.shop.log, "usage", Origin("simulated"), {0: 0, 1: 0})
         self.key = self.shop.keys.identify(self.shop.keys.create("api", "ingest").key)
-        for one in every:
-            if one.grant:
-                self.shop.prepaid.add(
-                    one.customer, one.grant, "deal", expires=one.expires, free=one.free
-                )
-            if one.change:
-                self.edits.append(
-                    (one.change, "change", one.customer, {"plan": f"{one.customer}-new"})
-                )
-            if one.end:
-                self.edits.append((one.end, "end", one.customer, {}))
-        self.edits.sort(key=lambda edit: edit[0])
+        for one in self.deals:
+            one.add_grant(self.shop)
 
     def run(self):
         """Gives the money, by how it was billed."""
@@ -89,9 +81,9 @@ class Company:
     def step(self):
         chance, before = self.chance, self.shop.now
         hours = chance.choice([5, 30, 24 * 11, 24 * 19, 24 * 26, 24 * 33])
-        while self.edits and self.edits[0][0] <= before + timedelta(hours=hours):
-            at, verb, name, more = self.edits.pop(0)
-            self.insist(lambda shop: getattr(shop.subscriptions, verb)(name, at=at, **more))  # noqa: B023
+        for deal in self.deals:
+            for command in deal.commands_until(before + timedelta(hours=hours)):
+                self.insist(command)
         self.shop.now += timedelta(hours=hours)
         for _ in range(1 + hours // 40):
             at = before + timedelta(seconds=chance.randrange(hours * 3_600))
@@ -101,10 +93,12 @@ class Company:
             if producer.is_online(chance, self.shop.now):
                 self.send(producer)
         self.rivals.pass_time(self.shop.now)
-        chance.choice([self.void, self.correct, self.stage, self.compact, *[lambda: None] * 3])()
+        chores = [self.void, self.correct, self.stage, self.compact, self.credit]
+        chance.choice([*chores, *[lambda: None] * 3])()
         if self.is_worth_closing() or chance.random() < 0.2:
             self.close(chance.choice([None, None, "events", "close", "compaction"]))
             self.decide()
+            self.unblock()
 
     def insist(self, work, then=lambda: None):
         """Until its caller hears of success. `then` follows each time that it is committed."""
@@ -171,8 +165,19 @@ class Company:
     def void(self):
         name, record = self.some_record()
         if record:
-            self.once(lambda shop: shop.events.void(name, "use", record.versions[0][0].id, "wrong"))
-            self.models[name].void(record)
+            self.void_record(name, record)
+
+    def void_record(self, name, record):
+        self.once(lambda shop: histories.void(shop, record, name))
+        self.models[name].void(record)
+
+    def unblock(self):
+        """Void what cannot be read or has no price, and close again."""
+        if any(model.blocked for model in self.models.values()):
+            for name, model in self.models.items():
+                for record in histories.blocking(model):
+                    self.void_record(name, record)
+            self.close()
 
     def correct(self):
         name, record = self.some_record()
@@ -224,13 +229,15 @@ class Company:
         return None if None in self.positions.values() else min(self.positions.values())
 
     def is_worth_closing(self):
-        ends = (model.month_of(model.calendar)[1] for model in self.models.values())
-        return self.watermark and min(ends) <= self.watermark
+        ends = [it.end for model in self.models.values() for it in model.every_open(self.shop.now)]
+        return self.watermark and min(ends, default=START) <= self.watermark
 
     def model_closes(self):
         for name, model in self.models.items():
-            self.expected[name] += model.close(self.shop.now, self.watermark or START)
-        if self.first_events is None and (model := self.models["acme"]).closed:
+            issued = model.close(self.shop.now, self.watermark or START)
+            self.expected[name] += [(one, histories.as_modelled(model, one)) for one in issued]
+            self.seen.update(sorted(histories.cases(model, issued)))
+        if self.first_events is None and (model := self.models["acme"]).running[0].closed:
             self.first_events = model.every_standing()
 
     def close(self, rival=None):
@@ -248,32 +255,43 @@ class Company:
                 self.model_closes()
             late, self.told_later, rival = self.told_later, None, None
             self.arrived(late, "api")
-        issued = [one for one in self.shop.invoices.list() if one.purpose != "prepaid"]
-        for name in self.models:
-            found = [histories.as_the_model_says(one) for one in issued if one.customer == name]
-            assert found == self.expected[name], f"the documents of {name}"
-        assert {(it.customer, it.period_start): it.amount for it in self.shop.reviews.list()} == {
-            (name, period.start): period.review[0]
-            for name, model in self.models.items()
-            for period in model.closed
-            if period.review
-        }
+        issued = [
+            it for it in self.shop.invoices.list() if it.purpose not in ("prepaid", "one_off")
+        ]
+        reviews = self.shop.reviews.list()
+        for name, model in self.models.items():
+            theirs, expected = [one for one in issued if one.customer == name], self.expected[name]
+            found = [*map(histories.as_issued, theirs)]
+            assert found == [figures for _, figures in expected], f"the documents of {name}"
+            for invoice, (document, _) in zip(theirs, expected, strict=True):
+                self.documents[invoice.number] = name, document
+            histories.check_reviews(model, [one for one in reviews if one.customer == name])
 
     def decide(self):
         for review in self.shop.reviews.list():
             decision = self.chance.choice(["approve"] * 6 + ["waive", None])
             model = self.models[review.customer]
-            (period,) = (one for one in model.closed if one.start == review.period_start)
+            period = histories.period_of(model, review, self.shop.subscriptions.list())
             if decision:
-                assert self.is_taken(decision, review.id) == getattr(model, decision)(period)
+                expected = getattr(model, decision)(period)
+                assert self.decided(decision, review.id) == expected
 
-    def is_taken(self, decision, review):
+    def decided(self, decision, review):
+        """Gives the amount; None if it is refused."""
         try:
             self.once(lambda shop: getattr(shop.reviews, decision)(review, reason="seen"))
         except Refused:
-            return False
+            return None
         self.seen[decision] += 1
-        return True
+        return self.shop.reviews.show(review).amount
+
+    def credit(self):
+        if self.documents:
+            number = self.chance.choice([*self.documents][-6:])
+            (name, document), amount = self.documents[number], self.chance.choice([None, 3, 10])
+            expected = self.models[name].documents.credit(document, amount)
+            assert histories.credit(self.shop, number, amount, self.once) == expected
+            self.seen["credit"] += bool(expected)
 
     # The invariants
 
@@ -297,15 +315,23 @@ class Company:
             )
             documents, figures, entries = own
             wrong = histories.check_nothing_is_dropped(model, documents, figures)  # 2 and 3
-            histories.check_ledger(model, documents, entries)  # 6
+            self.seen["release"] += histories.check_ledger(model, documents, entries)  # 6
+            self.seen.update(
+                histories.check_every_event_is_rated_or_listed(model, figures, shop.now)
+            )
             money["meterbook"] += sum(map(abs, wrong))
             for one in (it for it in figures if it.amount and it.reason != "backfill"):
-                self.seen[one.reason] += 1
                 money[one.reason] += abs(Fraction(one.amount))
         assert money["meterbook"] == 0
         assert shop.reconcile().diffs == []  # 4
+        first = self.models["acme"].running[0].closed[0]
+        about = "acme", "period", first.start, first.end
         self.check_order_does_not_matter(
-            next(it for it in invoices if (it.customer, it.purpose) == ("acme", "period"))
+            next(
+                it
+                for it in invoices
+                if (it.customer, it.purpose, it.period_start, it.period_end) == about
+            )
         )
         return dict(money) | self.rivals.misbilled()
 
@@ -314,12 +340,12 @@ class Company:
         events = [("acme", one) for one in self.first_events] * 2
         self.chance.shuffle(events)
         with Shop(self.new_location()) as other:
-            other.terms(self.models["acme"].terms.toml())
+            other.terms(self.deals[0].toml())
             other.now = self.shop.now
             for part in (events[::2], events[1::2]):
                 other.record(producers.records(part))
-            (again,) = other.close(first.period_end, dry_run=True).issued
-        rated = (
-            [it for it in one.lines if it.kind not in ("prepaid", "tax")] for one in (again, first)
-        )
+            issued = other.close(first.period_end, dry_run=True).issued
+        again = next(it for it in issued if (it.purpose, it.period) == ("period", first.period))
+        # Fees in advance depend on when the terms were changed, and usage does not.
+        rated = ([it for it in one.lines if it.kind == "usage"] for one in (again, first))
         assert next(rated) == next(rated)

@@ -3,11 +3,9 @@
 import json
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from fractions import Fraction
 from types import SimpleNamespace
 
-import naive
-from histories import as_record
+from histories import as_record, new_event
 from meterbook.intake import bodies, deliveries, messages
 from meterbook.log import partitions
 from scenario import write
@@ -25,10 +23,7 @@ class Producer:
     sent: list = field(default_factory=list)
 
     def use(self, chance, name, customer, at):
-        units = Fraction(chance.choice([-6, 1, 2, 4, 9, 40, 160]), 4)
-        request = chance.choice([None, f"r-{name}"])
-        event = naive.Event(name, request, at + self.skew, units, chance.choice("abcdefg"))
-        self.spool.append((customer, event))
+        self.spool.append((customer, new_event(chance, name, at + self.skew)))
 
     def is_online(self, chance, now):
         if self.back_at is None and chance.random() < self.outages:

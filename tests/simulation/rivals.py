@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 
-import naive
+from naive.model import GRACE
 
 
 class Rivals:
     def __init__(self, models):
         self._models, self._repeats, self._seen = models, defaultdict(list), set()
-        self._known_at_close = {}
+        self._known = []  # each step's time, and the events that then stood
 
     def deliver(self, customer, event):
         keys = {(customer, key) for key in event.keys()}  # noqa: SIM118
@@ -17,17 +17,11 @@ class Rivals:
         self._seen |= keys
 
     def pass_time(self, now):
+        self._known.append((now, {name: it.every_standing() for name, it in self._models.items()}))
+
+    def _at_close(self, name, period):
         """The clock closes a period at the first step six hours past its end, on what has come."""
-        for name, model in self._models.items():
-            start = model.terms.start
-            while start != model.terms.end:
-                end = model.month_of(start)[1]
-                end = min(end, model.terms.end or end)
-                if end + naive.GRACE > now:
-                    break
-                if (name, start) not in self._known_at_close:
-                    self._known_at_close[name, start] = model.every_standing()
-                start = end
+        return next(events[name] for now, events in self._known if period.end + GRACE <= now)
 
     def misbilled(self):
         """Against what punctual invoices would have charged, before grants and tax."""
@@ -35,11 +29,12 @@ class Rivals:
         for name, model in self._models.items():
             events = model.every_standing()
             for period in model.closed:
-                right = model.rate(period, events)
+                right = period.rate(events).amount
                 found["right"] += right
-                in_time = self._known_at_close[name, period.start]
-                found["by the clock"] += abs(model.rate(period, in_time) - right)
+                found["by the clock"] += abs(
+                    period.rate(self._at_close(name, period)).amount - right
+                )
                 found["with repeats"] += abs(
-                    model.rate(period, events + self._repeats[name]) - right
+                    period.rate(events + self._repeats[name]).amount - right
                 )
         return found

@@ -1,0 +1,347 @@
+"""One customer's periods: how they close, and what becomes of late usage."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from fractions import Fraction
+
+from naive.documents import Bill, Documents
+from naive.log import Log
+from naive.arithmetic import percent, seconds
+from naive.rating import Rating, Slice
+from naive.terms import Subscription
+
+GRACE = timedelta(hours=6)
+
+
+@dataclass(eq=False)
+class Period:
+    key: tuple  # its start, and its subscription's place
+    slices: list
+    whole: Fraction
+    is_closed: bool = False
+    bill: Bill = field(default_factory=Bill)
+    first: Fraction = Fraction(0)
+    later: int = 0
+    age_tick: int | None = None
+    settled: int = 0
+    approved: Fraction = Fraction(0)
+    unreviewed: Fraction = Fraction(0)
+    amended: datetime | None = None
+    waived: list = field(default_factory=list)
+    review: tuple | None = None  # the amount, the lines and the events that it showed
+    ratings: dict = field(default_factory=dict)
+
+    @property
+    def start(self):
+        return self.slices[0].start
+
+    @property
+    def end(self):
+        return self.slices[-1].end
+
+    def takes(self, event):
+        running = (one for one in self.slices if one.start <= event.at < one.end)
+        return any(meter.takes(event) for one in running for meter in one.plan.meters)
+
+    def rate(self, events):
+        events = [one for one in events if one.at < self.end]
+        if (key := tuple(map(id, events))) not in self.ratings:
+            # A rating keeps its events, so no others can take their ids.
+            self.ratings[key] = Rating(self.slices, self.whole, events)
+        return self.ratings[key]
+
+    def fees_ahead(self):
+        """The period with nothing but its fees in advance."""
+        slices = [
+            replace(it, plan=replace(plan, prices=(), minimum=0, fee=plan.fee * plan.in_advance))
+            for it in self.slices
+            for plan in [it.plan]
+        ]
+        return Period(self.key, slices, self.whole)
+
+    def fees_until(self, now):
+        return [
+            replace(one, end=min(one.end, now))
+            for one in self.fees_ahead().slices
+            if one.plan.fee and one.start <= now
+        ]
+
+
+@dataclass(eq=False)
+class Running:
+    """A subscription, and how far it has been billed."""
+
+    terms: Subscription
+    place: int
+    start: datetime | None  # the default subscription has none until a document fixes it
+    closed: list = field(default_factory=list)
+    counted: datetime | None = None  # the end of the last period that counts for the age bound
+    ahead: Period | None = None  # as it was billed in advance
+
+    @property
+    def plan(self):
+        return self.terms.plans[self.terms.start]
+
+    @property
+    def finished(self):
+        return bool(self.closed) and self.closed[-1].end == self.terms.end
+
+
+class Model(Log):
+    def __init__(self, contract):
+        super().__init__()
+        self.contract, self.documents = contract, Documents(contract)
+        self.running, self.blocked = [], []
+        grant = contract.grant
+        self.cuts = [*filter(None, [grant.start, grant.expires])] if grant else []
+        for one in contract.subscriptions:
+            self.subscribe(one)
+
+    # Subscriptions and their periods
+
+    def subscribe(self, terms):
+        for one in [it for it in self.running if it.terms.is_default]:
+            one.start, one.terms.end = self.start_of(one), terms.start
+            if not one.start or one.start >= terms.start:
+                self.running.remove(one)
+        start = None if terms.is_default else terms.start
+        self.running.append(Running(terms, len(self.running), start))
+
+    def start_of(self, one):
+        """The default subscription runs from the period of the first event that it prices."""
+        if one.start:
+            return one.start
+        priced = [
+            it.at for it in self.every_standing() if any(m.takes(it) for m in one.plan.meters)
+        ]
+        first = min((at for at in priced if at >= one.terms.start), default=None)
+        return first and max(one.terms.start, self.contract.period_of(first, one.plan.months)[0])
+
+    def open_periods(self, one, until):
+        """Those that have begun by then."""
+        start, terms = one.closed[-1].end if one.closed else self.start_of(one), one.terms
+        while start and start <= until and start != terms.end:
+            first, following = self.contract.period_of(start, one.plan.months)
+            end = min(following, terms.end or following)
+            edges = sorted(
+                {start, *(at for at in terms.plans | terms.discounts if start < at < end)}
+            )
+            slices = [
+                Slice(since, to, *terms.at(since))
+                for since, to in zip(edges, [*edges[1:], end], strict=True)
+            ]
+            yield Period((start, one.place), slices, seconds(first, following))
+            start = end
+
+    def every_open(self, until):
+        return [period for one in self.running for period in self.open_periods(one, until)]
+
+    @property
+    def closed(self):
+        return [period for one in self.running for period in one.closed]
+
+    # Late usage
+
+    def reason(self, period, record):
+        if period.age_tick is not None and record.arrived > period.age_tick and not record.backfill:
+            return "too_old"
+        return "waived" if record in period.waived else None
+
+    def events(self, period, *also):
+        chosen = [one for one in self.records if self.reason(period, one) in (None, *also)]
+        return [event for event in map(self.standing, chosen) if event]
+
+    def rating(self, period):
+        return period.rate(self.events(period))
+
+    def bill_of(self, period):
+        rating, month_ends = self.rating(period), [period.start]
+        while month_ends[-1] < period.end:
+            month_ends.append(self.contract.period_of(month_ends[-1])[1])
+        fee = period.fees_ahead().rate([]).amount
+        return Bill(rating.amount, fee, rating.earned_by(self.cuts, month_ends), period)
+
+    def due(self, period):
+        return self.rating(period).amount - period.bill.amount
+
+    def is_due(self, period):
+        """Usage that moves into or out of a grant's time changes who pays."""
+        earned = period.bill.earned
+        return self.due(period) or (earned and self.bill_of(period).earned != earned)
+
+    def unreviewed(self, period):
+        due, approved = self.due(period), period.approved
+        if 0 <= due <= approved or approved <= due <= 0:
+            return Fraction(0)
+        return due - approved if due * approved > 0 else due
+
+    def is_held(self, period):
+        limit = max(percent(abs(period.first), self.contract.review_above), 1)
+        unreviewed = self.unreviewed(period)
+        return unreviewed != 0 and abs(unreviewed + period.unreviewed) > limit
+
+    def shown(self, period):
+        versions = [
+            self.latest(one)
+            for one in self.records
+            if self.standing(one) and not self.reason(period, one)
+        ]
+        ticks = {tick for event, _, tick in versions if period.takes(event)}
+        return self.due(period), self.rating(period).lines, ticks
+
+    def post(self, period):
+        period.unreviewed += self.unreviewed(period)
+        period.bill, period.approved, period.settled = self.bill_of(period), Fraction(0), self.tick
+        return period.bill
+
+    def approve(self, period):
+        """Gives the amount that is decided; None if it must be refused."""
+        if period.review != self.shown(period):
+            return None
+        period.approved, period.unreviewed = self.due(period), Fraction(0)
+        period.settled, period.review = self.tick, None
+        return period.approved
+
+    def waive(self, period):
+        late = [
+            one
+            for one in self.records
+            if one.arrived > period.settled
+            and not (one.backfill or self.reason(period, one))
+            and (self.latest(one) is None or self.standing(one) is one.versions[0][0])
+        ]
+        without = replace(period, waived=[*period.waived, *late])
+        given_up = self.due(period) - self.due(without)
+        if period.review != self.shown(period) or given_up <= 0 or self.due(period) < 0:
+            return None
+        period.waived, period.unreviewed, period.review = without.waived, Fraction(0), None
+        return given_up
+
+    # Closing
+
+    def close(self, now, watermark):
+        """Gives the documents, in the order of their periods' ends."""
+        self.tick += 1
+        self.blocked = []
+        drafts = [draft for one in self.running for draft in self.settle(one, now, watermark)]
+        drafts.sort(key=lambda draft: draft[1].end)
+        issued = [self.documents.issue(*draft) for draft in drafts]
+        if self.contract.grant and self.has_lapsed(self.contract.grant, watermark):
+            self.documents.expire()
+        return issued
+
+    def settle(self, one, now, watermark):
+        new = []
+        for period in self.open_periods(one, watermark):
+            if period.end + GRACE > watermark:
+                break
+            if self.rating(period).left_out():
+                self.blocked.append(period)
+                break
+            new.append(period)
+        drafts, adjustments = self.adjust(one, now, bool(new))
+        drafts += self.bill_ahead(one, now, watermark)
+        earlier, passed = list(one.closed), len(new)
+        for period in new:
+            one.start = one.start or period.start
+            period.is_closed, period.bill, period.settled = True, self.bill_of(period), self.tick
+            period.first = period.bill.amount
+            one.closed.append(period)
+            one.counted = self.contract.period_of(period.start, one.plan.months)[1]
+            one.ahead = next(self.open_periods(one, period.end), None)
+            one.ahead = one.ahead if one.ahead and one.ahead.fees_until(one.ahead.end) else None
+            ahead = [self.bill_of(one.ahead.fees_ahead())] if one.ahead else []
+            drafts.append(("period", period, [period.bill, *adjustments, *ahead]))
+            adjustments = []
+        while one.finished:  # its calendar goes on, for the age bound alone
+            if (
+                end := self.contract.period_of(one.counted, one.plan.months)[1]
+            ) + GRACE > watermark:
+                break
+            one.counted, passed = end, passed + 1
+        for period in one.closed:
+            period.later += passed * (period in earlier)
+            if period.age_tick is None and period.later >= self.contract.max_age:
+                period.age_tick = self.tick
+        return drafts
+
+    def adjust(self, one, now, has_invoice):
+        amendments, adjustments = [], []
+        for period in one.closed:
+            period.review = self.shown(period) if self.is_held(period) else None
+            if self.due(period) == 0:
+                period.approved = Fraction(0)
+            if period.review or not self.is_due(period):
+                continue
+            if one.finished or self.contract.adjustments == "amendment":
+                if not period.amended or now - period.amended >= timedelta(days=1):
+                    period.amended = now
+                    amendments.append(("amendment", period, [self.post(period)]))
+            elif has_invoice:
+                adjustments.append(self.post(period))
+        return amendments, adjustments
+
+    def bill_ahead(self, one, now, watermark):
+        """The first fee, or a change that has taken effect in a period that has not ended."""
+        period = next(self.open_periods(one, now), None)
+        if not period or (one.ahead and period.end <= now):
+            return []
+        if not one.start and period.start + GRACE > watermark:  # earlier events may yet come
+            return []
+        if period.fees_until(now) == (one.ahead.fees_until(now) if one.ahead else []):
+            return []
+        one.start, one.ahead = one.start or period.start, period
+        return [("advance", period, [self.bill_of(period.fees_ahead())])]
+
+    def has_lapsed(self, grant, watermark):
+        """Whether no usage can draw on it any more."""
+        return (
+            grant.expires + GRACE <= watermark
+            and any(one.start for one in self.running)
+            and not any(one.start < grant.expires for one in self.every_open(grant.expires))
+            and not any(
+                self.is_due(one) or (one.age_tick is None and one.slices[0].plan.prices)
+                for one in self.closed
+                if one.start < grant.expires and (grant.start or one.start) < one.end
+            )
+        )
+
+    # What is not billed
+
+    def unbilled(self, period):
+        everything = self.events(period, "too_old", "waived")
+        steps = {
+            "held" if self.is_held(period) else "pending": self.events(period),
+            "too_old": self.events(period, "too_old"),
+            "waived": everything,
+            "backfill": everything + self.staged_events(),
+        }
+        amounts, below = {}, period.bill.amount
+        for reason, events in steps.items():
+            amounts[reason] = period.rate(events).amount - below
+            below += amounts[reason]
+        return amounts
+
+    def not_rated(self, until):
+        """By reason, how many standing events some meter misses, or none reads.
+
+        Any other is in an open period, or is rated with a closed one.
+        """
+        counts, periods = Counter(), self.closed + self.every_open(until)
+        for period in periods:
+            for reason, by_meter in period.rate(self.every_standing()).left_out().items():
+                counts[reason] += max(map(len, by_meter.values()))
+        for record in filter(self.standing, self.records):
+            event = self.standing(record)
+            running = [it for one in periods for it in one.slices if it.start <= event.at < it.end]
+            meters = {one for one in self.contract.meters if one.takes(event)}
+            if not meters:
+                is_read = any(one.type == event.type for one in self.contract.meters)
+                counts["filtered" if is_read else "unmetered"] += 1
+            elif meters.difference(*(one.plan.meters for one in running)):
+                counts["not_in_plan" if running else "no_subscription"] += 1
+            counts.update(
+                filter(None, (self.reason(it, record) for it in periods if it.takes(event)))
+            )
+        return +counts

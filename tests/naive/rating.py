@@ -1,0 +1,201 @@
+"""What a period costs, before grants and tax."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from datetime import datetime
+from fractions import Fraction
+from itertools import pairwise
+
+from naive.arithmetic import percent, rounded, seconds, shared_out
+from naive.terms import Plan
+
+LEVELS = ("max", "min", "avg", "latest")
+
+
+@dataclass(frozen=True)
+class Slice:
+    start: datetime
+    end: datetime
+    plan: Plan
+    discount: int
+
+    @property
+    def length(self):
+        return seconds(self.start, self.end)
+
+
+def cut(slices, times):
+    return [
+        replace(one, start=start, end=end)
+        for one in slices
+        for start, end in pairwise(
+            sorted({one.start, one.end, *(at for at in times if one.start < at < one.end)})
+        )
+    ]
+
+
+def area(series, start, end):
+    times = sorted({start, end, *(one.at for one in series if start < one.at < end)})
+    return sum(
+        max(((one.at, one.units) for one in series if one.at <= since), default=(0, 0))[1]
+        * seconds(since, until)
+        for since, until in pairwise(times)
+    )
+
+
+def quantity(meter, events, start, end, whole):
+    events = [one for one in events if meter.reads(one)]
+    if meter.aggregation == "time_weighted":
+        series = defaultdict(list)
+        for one in events:
+            series[meter.by_size and one.size].append(one)
+        return rounded(sum(area(one, start, end) for one in series.values()) / whole, 12)
+    if not (inside := [one for one in events if start <= one.at < end]):
+        return Fraction(0)
+    units = [one.units for one in inside]
+    return {
+        "sum": lambda: sum(units),
+        "count": lambda: len(units),
+        "unique_count": lambda: len({one.user for one in inside}),
+        "max": lambda: max(units),
+        "min": lambda: min(units),
+        "avg": lambda: rounded(sum(units) / len(units), 12),
+        "latest": lambda: max((one.at, one.units) for one in inside)[1],
+    }[meter.aggregation]()
+
+
+def cost(price, q):
+    """The four prices that `histories.PRICES` writes, each times its scale."""
+    if price.model == "unit":
+        return price.scale * q * Fraction(1, 3)
+    q = max(q, 0)
+    if price.model == "package":
+        return price.scale * 4 * math.ceil(Fraction(q, 5))
+    if price.model == "volume":
+        return price.scale * (q * 2 + 1 if q <= 20 else q)
+    return price.scale * (3 + min(q, 3) * 2 + (1 + (q - 3) * Fraction(1, 2) if q > 3 else 0))
+
+
+class Rating:
+    """`whole` is the length of the calendar's period, which the slices may not fill."""
+
+    def __init__(self, slices, whole, events):
+        self.slices, self.whole, self.events = slices, whole, events
+        self.start, self.end = slices[0].start, slices[-1].end
+        self.lines = [self.usage_lines(one) for one in slices]
+        self.before_discount = [
+            rounded(one.plan.fee * self.share(one)) + sum(amount for *_, amount in lines)
+            for one, lines in zip(slices, self.lines, strict=True)
+        ]
+        self.capped = sum(map(self.cap, {(it.plan.fee, it.plan.prices) for it in slices}))
+        by_rate = defaultdict(Fraction)
+        for one, amount in zip(slices, self.before_discount, strict=True):
+            by_rate[one.discount] += amount
+        self.amount = sum(one - rounded(percent(one, rate)) for rate, one in by_rate.items())
+        if least := sum(one.plan.minimum * self.share(one) for one in slices):
+            self.amount = max(self.amount, rounded(least))
+
+    def share(self, one):
+        return one.length / self.whole
+
+    def weight(self, one):
+        return one.length / seconds(self.start, self.end)
+
+    def measure(self, meter, events, until):
+        return quantity(meter, events, self.start, until, self.whole)
+
+    def usage_lines(self, one, whole_allowance=False):
+        """Each as its meter, quantity and amount."""
+        lines = []
+        for price in one.plan.prices:
+            meter = price.meter
+            events = [it for it in self.events if one.plan.price_for(meter, it.size) == price]
+            matched = any(meter.reads(it) and self.start <= it.at < self.end for it in events)
+            if matched or not price.size or self.measure(meter, events, self.end):
+                used, amount = self.slice_pays(one, price, events, whole_allowance)
+                lines += [(meter.name, used, rounded(amount))] * bool(used or rounded(amount))
+        return lines
+
+    def slice_pays(self, one, price, events, whole_allowance):
+        edges, place = [self.start, *(it.end for it in self.slices)], self.slices.index(one)
+        running = [self.measure(price.meter, events, edge) for edge in edges]
+        if price.meter.aggregation in LEVELS:
+            q = max(running[-1] - price.included, 0) if price.included else running[-1]
+            return running[-1], cost(price, q) * self.weight(one)
+        brought = [self.brings(it, price) for it in self.slices]
+        pool = max(rounded(sum(brought), 12), price.included * whole_allowance)
+        drawing, outside, paid = 0, 0, [0]
+        for allowance, (before, after) in zip(brought, pairwise(running), strict=True):
+            drawing += (after - before) * bool(allowance)
+            outside += (after - before) * (not allowance)
+            paid.append(max(drawing - pool, 0) + outside)
+        before, after, used = paid[place], paid[place + 1], running[place + 1] - running[place]
+        if price.model != "volume":
+            return used, cost(price, after) - cost(price, before) + cost(price, 0) * self.weight(
+                one
+            )
+        even = paid[-1] == 0 or paid != sorted(paid)
+        part = self.weight(one) if even else Fraction(after - before) / paid[-1]
+        return used, cost(price, paid[-1]) * part
+
+    def brings(self, one, price):
+        same = (it for it in one.plan.prices if (it.meter, it.size) == (price.meter, price.size))
+        prorated = one.plan.fee and one.plan.prorates and price.meter.aggregation != "unique_count"
+        return sum(it.included for it in same) * (self.share(one) if prorated else self.weight(one))
+
+    def cap(self, fee_and_prices):
+        """Part of a period on a plan never costs more than the whole. Gives what it takes off."""
+        alike = {
+            place: one
+            for place, one in enumerate(self.slices)
+            if (one.plan.fee, one.plan.prices) == fee_and_prices
+            and one.plan.fee
+            and one.plan.prorates
+            and any(it.included for it in one.plan.prices)
+            and self.share(one) < 1
+        }
+        usage = {n: sum(it[2] for it in self.usage_lines(one, True)) for n, one in alike.items()}
+        lost = {n: max(sum(it[2] for it in self.lines[n]) - usage[n], 0) for n in alike}
+        if not any(lost.values()):
+            return 0
+        last = alike[max(alike)]
+        minimum = rounded(last.plan.minimum / percent(1, 100 - last.discount))
+        most = last.plan.fee + sum(usage.values())
+        most = max(most, minimum) if minimum else most
+        over = max(sum(self.before_discount[n] for n in alike) - most, 0)
+        for place, part in shared_out(over, lost).items():
+            self.before_discount[place] -= part
+        return over
+
+    def earned_by(self, times, month_ends):
+        """As if the plan changed to itself at each time. What no slice has goes by time."""
+        if not (times := [at for at in times if self.start < at < self.end]):
+            return {}
+        finer = Rating(cut(self.slices, [*times, *month_ends]), self.whole, self.events)
+        parts = {
+            one: percent(amount, 100 - one.discount)
+            for one, amount in zip(finer.slices, finer.before_discount, strict=True)
+        }
+        rest = self.amount - sum(parts.values())
+        return {
+            at: rounded(sum(parts[it] + rest * self.weight(it) for it in parts if it.end <= at))
+            for at in times
+        }
+
+    def left_out(self):
+        """By reason and then by meter: the events that cannot be read, or that need a price."""
+        found = {"unreadable": defaultdict(list), "unpriced": defaultdict(list)}
+        for one in self.slices:
+            for meter in one.plan.meters:
+                taken = [it for it in self.events if meter.takes(it)]
+                inside = [it for it in taken if one.start <= it.at < one.end]
+                for event in (it for it in inside if not meter.reads(it)):
+                    found["unreadable"][meter].append(event)
+                for size in {it.size for it in taken if not one.plan.price_for(meter, it.size)}:
+                    series = [it for it in taken if it.size == size]
+                    if quantity(meter, series, one.start, one.end, self.whole):
+                        found["unpriced"][meter] += [
+                            it for it in inside if it.size == size and meter.reads(it)
+                        ]
+        return {reason: by_meter for reason, by_meter in found.items() if by_meter}
