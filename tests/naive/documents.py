@@ -68,6 +68,9 @@ class Documents:
         charges = {key: amount for key, amount in charges.items() if amount}
         offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
         amounts = {start: amount for start, amount in amounts.items() if amount}
+        moved = any(amount != drawn.get(key, 0) for key, amount in self.drawn.items())
+        if purpose == "amendment" and not (amounts or moved):
+            return None
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
 
     # The grant

@@ -226,7 +226,7 @@ class Model(Log):
         self.blocked = []
         drafts = [draft for one in self.running for draft in self.settle(one, now, watermark)]
         drafts.sort(key=lambda draft: draft[1].end)
-        issued = [self.documents.issue(*draft) for draft in drafts]
+        issued = [*filter(None, (self.documents.issue(*draft) for draft in drafts))]
         if self.contract.grant and self.has_lapsed(self.contract.grant, watermark):
             self.documents.expire()
         return issued

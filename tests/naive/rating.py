@@ -183,6 +183,13 @@ class Rating:
             for at in times
         }
 
+    def unreadable_levels(self, meter):
+        """The last report of each series before the period, where that cannot be read."""
+        earlier = [it for it in self.events if meter.takes(it) and it.at < self.start]
+        earlier.sort(key=lambda it: (it.at, not meter.reads(it)))
+        last = {meter.by_size and it.size: it for it in earlier}.values()
+        return [it for it in last if meter.aggregation == "time_weighted" and not meter.reads(it)]
+
     def left_out(self):
         """By reason and then by meter: the events that cannot be read, or that need a price."""
         found = {"unreadable": defaultdict(list), "unpriced": defaultdict(list)}
@@ -198,4 +205,7 @@ class Rating:
                         found["unpriced"][meter] += [
                             it for it in inside if it.size == size and meter.reads(it)
                         ]
+        for meter in {it for one in self.slices for it in one.plan.meters}:
+            if carried := self.unreadable_levels(meter):
+                found["unreadable"][meter] += carried
         return {reason: by_meter for reason, by_meter in found.items() if by_meter}
