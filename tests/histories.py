@@ -24,6 +24,8 @@ SIZES = [(None,), ("large", None), ("odd", None), ("large", "small")]
 # A meter's allowance under the old plan, and under the new.
 ALLOWANCES = [(0, 0), (2, 2), (30, 30), (8, 30), (0, 8), (8, 0)]
 INTERVALS = {1: "month", 3: "quarter", 12: "year"}
+# Credits against one invoice. The tax on 3.50 is rounded up, and None is all that is left.
+CREDITS = [(Fraction(7, 2), Fraction(7, 2), None), (None,), (10,)]
 NEVER = time("2100-01-01")
 PRICE_CHOICES = [AGGREGATIONS, [*PRICES], [(None,), *SIZES], ALLOWANCES]
 CHOICES = {
@@ -270,11 +272,11 @@ def void(shop, record, customer="acme"):
     shop.events.void(customer, f"{customer}.{event.type}", event.id, "wrong")
 
 
-def blocking(model):
-    """The events that a person must void before the periods that were blocked can close."""
+def left_out(model, periods):
+    """The events to void, for all the usage of these periods to be readable and to have a price."""
     wrong = {
         record: None
-        for period in model.blocked
+        for period in periods
         for by_meter in model.rating(period).left_out().values()
         for meter, events in by_meter.items()
         for record in model.records
@@ -331,7 +333,7 @@ def credit(shop, number, amount, run=None):
     """Against an invoice. Gives the credit note's subtotal and tax; None if it is refused."""
 
     def work(shop):
-        shop.one_offs.credit(None, amount, "goodwill", invoice=number)
+        shop.one_offs.credit(None, amount and f"{float(amount):.2f}", "goodwill", invoice=number)
 
     try:
         run(work) if run else work(shop)
@@ -345,6 +347,7 @@ def credit(shop, number, amount, run=None):
 def cases(model, documents):
     """Which rules a close has put to the test, so that a test can tell a dull history."""
     found = {*model.documents.seen, *["blocked"] * bool(model.blocked)}
+    model.documents.seen.clear()
     for one in documents:
         period, rating = one.period, model.rating(one.period)
         prices = [price for it in period.slices for price in it.plan.prices]
@@ -404,7 +407,7 @@ def check_every_event_is_rated_or_listed(model, entries, now):
     """Invariant 7. Gives the reasons."""
     counts = Counter()
     for entry in entries:
-        if entry.reason not in ("pending", "held", "backfill", "conflict"):
+        if entry.reason not in ("backfill", "conflict"):  # these do not stand
             counts[entry.reason] += entry.events
     assert +counts == model.not_rated(now + timedelta(days=1))
     return [*+counts]

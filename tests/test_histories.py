@@ -21,7 +21,7 @@ from hypothesis.stateful import (
 )
 
 import histories
-from histories import CHOICES, PRICE_CHOICES, Deal, Terms, as_record
+from histories import CHOICES, CREDITS, PRICE_CHOICES, Deal, Terms, as_record
 from meterbook import Refused, verify_bundle
 from naive.arithmetic import seconds
 from naive.rating import quantity
@@ -151,12 +151,15 @@ class Histories(RuleBasedStateMachine):
     def just_close(self, hours):
         self.close(hours)
 
+    def void_what_is_left_out(self, periods):
+        for record in histories.left_out(self.model, periods):
+            histories.void(self.shop, record)
+            self.model.void(record)
+
     def close(self, hours):
         model = self.model
         if self.chance.random() < 0.7:
-            for record in histories.blocking(model):
-                histories.void(self.shop, record)
-                model.void(record)
+            self.void_what_is_left_out(model.blocked)
         self.wait(hours)
         self.shop.sources.heartbeat("api")
         closing, expected = self.shop.close(), model.close(self.shop.now, self.shop.now)
@@ -189,12 +192,13 @@ class Histories(RuleBasedStateMachine):
                 self.seen[decision] += 1
 
     @precondition(lambda self: self.documents and self.grants == 1)
-    @rule(amount=one_of(None, 3, 10))
-    def credit(self, amount):
+    @rule(amounts=one_of(*CREDITS))
+    def credit(self, amounts):
         number = self.chance.choice([*self.documents][-3:])
-        expected = self.model.documents.credit(self.documents[number], amount)
-        assert histories.credit(self.shop, number, amount) == expected
-        self.seen["credit" if expected else "credit refused"] += 1
+        for amount in amounts:
+            expected = self.model.documents.credit(self.documents[number], amount)
+            assert histories.credit(self.shop, number, amount) == expected
+            self.seen["credit" if expected else "credit refused"] += 1
 
     @precondition(lambda self: self.deal.terms.grant == 300)
     @rule(days=one_of(1, 45, 900), backdated=one_of(False, True))
@@ -236,8 +240,9 @@ class Histories(RuleBasedStateMachine):
         terms = self.deal.terms
         if not (terms.grant and terms.max_age == 50 and self.grants == 1):
             return
-        if terms.default or self.seen["credit"]:
+        if terms.default or self.seen["offset"]:
             return
+        self.void_what_is_left_out(self.model.closed + self.model.every_open(self.shop.now))
         self.decide("approve", fresh=True)
         self.close(hours=24 * 32)
         for one in self.shop.unbilled():
@@ -256,7 +261,7 @@ class Histories(RuleBasedStateMachine):
                 sum(Fraction(it.subtotal) for it in one.invoices.list())
                 for one in (punctual, self.shop)
             ]
-        assert paid[0] == paid[1]
+        assert paid[0] == paid[1] + sum(one.credited for one in self.documents.values())
         self.seen["punctual"] += 1
 
     @rule()
@@ -336,7 +341,7 @@ def play(seed, new_location):
     for _ in range(8):
         chance.choice([history.correct, history.void, history.backfill, history.void_import])()
         if history.documents and chance.random() < 0.2:
-            history.credit(chance.choice([None, 3, 10]))
+            history.credit(chance.choice(CREDITS))
         history.deliver_and_close(chance.choice(PAUSES))
         history.rollups_agree_with_raw_events(refresh=chance.random() < 0.5)
         history.decide(chance.choice(["waive", "approve"]), fresh=False)

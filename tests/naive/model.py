@@ -24,7 +24,8 @@ class Period:
     first: Fraction = Fraction(0)
     later: int = 0
     age_tick: int | None = None
-    settled: int = 0
+    posted: int = 0  # the tick of the last document that billed it
+    settled: int = 0  # of that, or of an approval
     approved: Fraction = Fraction(0)
     unreviewed: Fraction = Fraction(0)
     amended: datetime | None = None
@@ -192,7 +193,8 @@ class Model(Log):
 
     def post(self, period):
         period.unreviewed += self.unreviewed(period)
-        period.bill, period.approved, period.settled = self.bill_of(period), Fraction(0), self.tick
+        period.bill, period.approved = self.bill_of(period), Fraction(0)
+        period.posted = period.settled = self.tick
         return period.bill
 
     def approve(self, period):
@@ -245,8 +247,8 @@ class Model(Log):
         earlier, passed = list(one.closed), len(new)
         for period in new:
             one.start = one.start or period.start
-            period.is_closed, period.bill, period.settled = True, self.bill_of(period), self.tick
-            period.first = period.bill.amount
+            period.is_closed, period.bill = True, self.bill_of(period)
+            period.first, period.posted, period.settled = period.bill.amount, self.tick, self.tick
             one.closed.append(period)
             one.counted = self.contract.period_of(period.start, one.plan.months)[1]
             one.ahead = next(self.open_periods(one, period.end), None)
@@ -324,7 +326,7 @@ class Model(Log):
         return amounts
 
     def not_rated(self, until):
-        """By reason, how many standing events some meter misses, or none reads.
+        """By reason, how many standing events wait to be posted, or miss some meter.
 
         Any other is in an open period, or is rated with a closed one.
         """
@@ -332,6 +334,9 @@ class Model(Log):
         for period in periods:
             for reason, by_meter in period.rate(self.every_standing()).left_out().items():
                 counts[reason] += max(map(len, by_meter.values()))
+        for period in filter(self.is_due, self.closed):
+            late = [tick for tick in self.shown(period)[2] if tick > period.posted]
+            counts["held" if self.is_held(period) else "pending"] += len(late)
         for record in filter(self.standing, self.records):
             event = self.standing(record)
             running = [it for one in periods for it in one.slices if it.start <= event.at < it.end]

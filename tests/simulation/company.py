@@ -81,9 +81,13 @@ class Company:
     def step(self):
         chance, before = self.chance, self.shop.now
         hours = chance.choice([5, 30, 24 * 11, 24 * 19, 24 * 26, 24 * 33])
-        for deal in self.deals:
-            for command in deal.commands_until(before + timedelta(hours=hours)):
-                self.insist(command)
+        commands = [
+            command
+            for deal in self.deals
+            for command in deal.commands_until(before + timedelta(hours=hours))
+        ]
+        for command in commands:
+            self.insist(command)
         self.shop.now += timedelta(hours=hours)
         for _ in range(1 + hours // 40):
             at = before + timedelta(seconds=chance.randrange(hours * 3_600))
@@ -95,7 +99,7 @@ class Company:
         self.rivals.pass_time(self.shop.now)
         chores = [self.void, self.correct, self.stage, self.compact, self.credit]
         chance.choice([*chores, *[lambda: None] * 3])()
-        if self.is_worth_closing() or chance.random() < 0.2:
+        if commands or self.is_worth_closing() or chance.random() < 0.2:
             self.close(chance.choice([None, None, "events", "close", "compaction"]))
             self.decide()
             self.unblock()
@@ -175,7 +179,7 @@ class Company:
         """Void what cannot be read or has no price, and close again."""
         if any(model.blocked for model in self.models.values()):
             for name, model in self.models.items():
-                for record in histories.blocking(model):
+                for record in histories.left_out(model, model.blocked):
                     self.void_record(name, record)
             self.close()
 
@@ -288,10 +292,11 @@ class Company:
     def credit(self):
         if self.documents:
             number = self.chance.choice([*self.documents][-6:])
-            (name, document), amount = self.documents[number], self.chance.choice([None, 3, 10])
-            expected = self.models[name].documents.credit(document, amount)
-            assert histories.credit(self.shop, number, amount, self.once) == expected
-            self.seen["credit"] += bool(expected)
+            name, document = self.documents[number]
+            for amount in self.chance.choice(histories.CREDITS):
+                expected = self.models[name].documents.credit(document, amount)
+                assert histories.credit(self.shop, number, amount, self.once) == expected
+                self.seen["credit"] += bool(expected)
 
     # The invariants
 
@@ -317,7 +322,7 @@ class Company:
             wrong = histories.check_nothing_is_dropped(model, documents, figures)  # 2 and 3
             self.seen["release"] += histories.check_ledger(model, documents, entries)  # 6
             self.seen.update(
-                histories.check_every_event_is_rated_or_listed(model, figures, shop.now)
+                histories.check_every_event_is_rated_or_listed(model, figures, shop.now)  # 7
             )
             money["meterbook"] += sum(map(abs, wrong))
             for one in (it for it in figures if it.amount and it.reason != "backfill"):
