@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from fractions import Fraction
 
+from naive.arithmetic import percent, seconds
 from naive.documents import Bill, Documents
 from naive.log import Log
-from naive.arithmetic import percent, seconds
 from naive.rating import Rating, Slice
 from naive.terms import Subscription
 
