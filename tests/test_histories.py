@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from datetime import timedelta
 from fractions import Fraction
-from itertools import count
 from random import Random
 from tempfile import TemporaryDirectory
 
@@ -238,9 +237,7 @@ class Histories(RuleBasedStateMachine):
     def late_delivery_costs_what_punctual_delivery_would(self):
         """With one grant and no bound reached. The first invoice fixes a default's start."""
         terms = self.deal.terms
-        if not (terms.grant and terms.max_age == 50 and self.grants == 1):
-            return
-        if terms.default or self.seen["offset"]:
+        if not (terms.grant and terms.max_age == 50 and self.grants == 1) or terms.default:
             return
         self.void_what_is_left_out(self.model.closed + self.model.every_open(self.shop.now))
         self.decide("approve", fresh=True)
@@ -261,7 +258,8 @@ class Histories(RuleBasedStateMachine):
                 sum(Fraction(it.subtotal) for it in one.invoices.list())
                 for one in (punctual, self.shop)
             ]
-        assert paid[0] == paid[1] + sum(one.credited for one in self.documents.values())
+        credited = sum(one.credited for one in self.model.documents.charges.values())
+        assert paid[0] == paid[1] + credited
         self.seen["punctual"] += 1
 
     @rule()
@@ -349,20 +347,15 @@ def play(seed, new_location):
     return history.seen
 
 
-def test_fixed_histories_reach_every_case_that_matters(tmp_path):
+@first_on("sqlite", "new_location")
+def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
-    seen, names = Counter(), count()
-    for seed in (1, 2, 6):
-        seen += play(seed, lambda: str(tmp_path / f"{next(names)}.db"))
-    assert seen.keys() >= {
-        "adjustment",
-        "amendment",
-        "approve",
-        "waive",
-        "too_old",
-        "waived",
-        "backfill",
-        "all billed",
-        "expired",
-        "punctual",
-    }
+    seen = sum((play(seed, new_location) for seed in (3, 6, 9, 13, 21)), Counter())
+    documents = {"advance", "change of a fee in advance", "adjustment", "amendment", "release"}
+    terms = {"two discounts", "two allowances", "cap", "unmatched flat", "default"}
+    money = {"grant for part of a period", "expired", "punctual", "offset", "the tax that is left"}
+    decisions = {"approve", "waive", "credit", "credit refused", "blocked"}
+    priced = {"pending", "held", "too_old", "waived", "backfill", "all billed"}
+    unrated = {"unreadable", "unpriced", "not_in_plan", "filtered", "unmetered", "no_subscription"}
+    expected = {*documents, *terms, *money, *decisions, *priced, *unrated, "ended beside a fee"}
+    assert expected - seen.keys() == set()

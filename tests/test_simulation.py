@@ -13,10 +13,21 @@ from simulation.company import Company
 
 def test_a_simulated_year_misbills_nothing(tmp_path):
     names = count()
-    company = Company(2, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path)
+    company = Company(4, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path)
     money = company.run()
     assert money["meterbook"] == 0 < min(money["by the clock"], money["with repeats"])
     assert company.seen.keys() >= {"crash before", "crash after", "full disk", "race", "duplicate"}
+    assert (+company.seen).keys() >= {
+        "change of a fee in advance",
+        "default",
+        "filtered",
+        "grant for part of a period",
+        "not_in_plan",
+        "release",
+        "the tax that is left",
+        "two allowances",
+        "two discounts",
+    }
 
 
 @pytest.mark.long

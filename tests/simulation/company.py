@@ -81,6 +81,11 @@ class Company:
     def step(self):
         chance, before = self.chance, self.shop.now
         hours = chance.choice([5, 30, 24 * 11, 24 * 19, 24 * 26, 24 * 33])
+        # Stop just after a change of terms, so that a close may find its period still running.
+        coming = [
+            (at - before) // timedelta(hours=1) + 2 for it in self.deals for at, _ in it.edits
+        ]
+        hours = min([hours, *coming])
         commands = [
             command
             for deal in self.deals
