@@ -414,7 +414,7 @@ def check_every_event_is_rated_or_listed(model, entries, now):
 
 
 def check_ledger(model, invoices, journal):
-    """Invariant 6. Gives how many months of fees in advance were released."""
+    """Invariant 6. Gives what became of each month of a fee in advance that was released."""
     balances, rated, fees, released = (defaultdict(Fraction) for _ in range(4))
     booked = {one.number: one.issued_at for one in invoices}
     assert {one.document for one in journal} >= booked.keys()
@@ -436,7 +436,7 @@ def check_ledger(model, invoices, journal):
     for amounts in (fees, released):
         periods = {key[:2] for key in _without_zeros(amounts)}
         assert Counter(start for _, start in periods) <= still_open
-    return len(released)
+    return ["release" if amount else "release reversed" for amount in released.values()]
 
 
 def _without_zeros(amounts):

@@ -316,7 +316,7 @@ class Histories(RuleBasedStateMachine):
                 self.no_balance_is_below_zero()
                 self.order_and_repeats_change_no_invoice()
                 invoices, journal = self.shop.invoices.list(), self.shop.ledger.journal()
-                self.seen += Counter(release=histories.check_ledger(self.model, invoices, journal))
+                self.seen.update(histories.check_ledger(self.model, invoices, journal))
                 self.rollups_agree_with_raw_events(refresh=False)
                 for invoice in self.shop.invoices.list()[-2:]:
                     with TemporaryDirectory() as folder:
@@ -351,7 +351,13 @@ def play(seed, new_location):
 def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
     seen = sum((play(seed, new_location) for seed in (3, 6, 9, 13, 21)), Counter())
-    documents = {"advance", "change of a fee in advance", "adjustment", "amendment", "release"}
+    documents = {
+        "advance",
+        "change of a fee in advance",
+        "adjustment",
+        "amendment",
+        "release reversed",
+    }
     terms = {"two discounts", "two allowances", "cap", "unmatched flat", "default"}
     money = {"grant for part of a period", "expired", "punctual", "offset", "the tax that is left"}
     decisions = {"approve", "waive", "credit", "credit refused", "blocked"}

@@ -23,7 +23,7 @@ def test_a_simulated_year_misbills_nothing(tmp_path):
         "filtered",
         "grant for part of a period",
         "not_in_plan",
-        "release",
+        "release reversed",
         "the tax that is left",
         "two allowances",
         "two discounts",

@@ -115,11 +115,12 @@ class Documents:
             tax = rounded(percent(taxed + amount, self.rate)) - rounded(percent(taxed, self.rate))
             too_much = charge.tax + rounded(percent(amount, self.rate)) < 0
             if amount < 0 and (charge.left == 0 or (charge.left > 0 and too_much)):
-                self.seen.update(["the tax that is left"] * (tax != -charge.tax))
                 tax = -charge.tax
             else:
                 taxed += amount
             charge.tax, total = charge.tax + tax, total + tax
+        if total != rounded(percent(sum(amounts.values()), self.rate)):
+            self.seen.add("the tax that is left")
         return total
 
     def credit(self, invoice, amount):

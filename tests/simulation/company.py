@@ -325,7 +325,7 @@ class Company:
             )
             documents, figures, entries = own
             wrong = histories.check_nothing_is_dropped(model, documents, figures)  # 2 and 3
-            self.seen["release"] += histories.check_ledger(model, documents, entries)  # 6
+            self.seen.update(histories.check_ledger(model, documents, entries))  # 6
             self.seen.update(
                 histories.check_every_event_is_rated_or_listed(model, figures, shop.now)  # 7
             )
