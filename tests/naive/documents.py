@@ -12,7 +12,8 @@ class Bill:
     """What a period has been billed in all."""
 
     amount: Fraction = Fraction(0)
-    fee: Fraction = Fraction(0)  # the part that is a fee in advance
+    lines: list = field(default_factory=list)  # of usage
+    fees: dict = field(default_factory=dict)  # by plan, the part that is its fee in advance
     earned: dict = field(default_factory=dict)  # by each time inside it that a grant names
     period: object = None
 
@@ -60,18 +61,32 @@ class Documents:
             was = before.get(key, now)
             amounts[key[0]] += now.amount - was.amount
             owed = now.amount - was.amount - (self.drawn[key] - drawn.get(key, 0))
-            fee = owed
-            if now.period.is_closed:  # what a grant paid of the fee is no part of its charge
-                paid = self.charges["fee", key].left + self.charges["fee", key].credited
-                fee = min(max(now.fee - was.fee, -max(paid, 0)), max(owed, 0))
-            charges |= {("rest", key): owed - fee, ("fee", key): fee}
+            charges |= self.divided(owed, was, now)
         charges = {key: amount for key, amount in charges.items() if amount}
         offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
         amounts = {start: amount for start, amount in amounts.items() if amount}
+        has_lines = any(one.lines != before[one.period.key].lines for one in bills)
         moved = any(amount != drawn.get(key, 0) for key, amount in self.drawn.items())
-        if purpose == "amendment" and not (amounts or moved):
+        if purpose == "amendment" and not (amounts or moved or has_lines):
             return None
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
+
+    def divided(self, owed, was, now):
+        """Between a period's charges: each plan's fee in advance, and the rest.
+
+        What a grant paid is no part of a charge, and it pays for the rest before a fee.
+        """
+        key, fees = now.period.key, {}
+        changes = {it: now.fees.get(it, 0) - was.fees.get(it, 0) for it in was.fees | now.fees}
+        for plan in sorted(changes, key=lambda plan: changes[plan] > 0):
+            charge = self.charges[plan, key]
+            paid = max(charge.left + charge.credited, 0)
+            fees[plan, key] = min(max(changes[plan], -paid), max(owed, 0))
+            owed -= fees[plan, key]
+        if now.period.is_closed:
+            return {("rest", key): owed} | fees
+        first = next(iter(fees))  # until it closes, it has only its fees
+        return fees | {first: fees[first] + owed}
 
     # The grant
 

@@ -160,8 +160,11 @@ class Model(Log):
         rating, month_ends = self.rating(period), [period.start]
         while month_ends[-1] < period.end:
             month_ends.append(self.contract.period_of(month_ends[-1])[1])
-        fee = period.fees_ahead().rate([]).amount
-        return Bill(rating.amount, fee, rating.earned_by(self.cuts, month_ends), period)
+        fees = period.fees_ahead().rate([]).fees_by_plan()
+        # Usage that only a prorated allowance makes billable counts with the fee.
+        fees = {plan: fee + rating.by_proration[plan] for plan, fee in fees.items()}
+        earned = rating.earned_by(self.cuts, month_ends)
+        return Bill(rating.amount, rating.lines, fees, earned, period)
 
     def due(self, period):
         return self.rating(period).amount - period.bill.amount

@@ -24,6 +24,9 @@ class Slice:
     def length(self):
         return seconds(self.start, self.end)
 
+    def discounted(self, amount):
+        return rounded(percent(amount, 100 - self.discount))
+
 
 def cut(slices, times):
     return [
@@ -88,6 +91,7 @@ class Rating:
             rounded(one.plan.fee * self.share(one)) + sum(amount for *_, amount in lines)
             for one, lines in zip(slices, self.lines, strict=True)
         ]
+        self.by_proration = defaultdict(Fraction)  # by plan, after the cap and the discount
         self.capped = sum(map(self.cap, {(it.plan.fee, it.plan.prices) for it in slices}))
         by_rate = defaultdict(Fraction)
         for one, amount in zip(slices, self.before_discount, strict=True):
@@ -166,7 +170,17 @@ class Rating:
         over = max(sum(self.before_discount[n] for n in alike) - most, 0)
         for place, part in shared_out(over, lost).items():
             self.before_discount[place] -= part
+            one = alike[place]
+            self.by_proration[one.plan.name] += one.discounted(lost[place] - part)
         return over
+
+    def fees_by_plan(self):
+        """Of a period that has nothing but fees."""
+        parts = defaultdict(Fraction)
+        for one, fee in zip(self.slices, self.before_discount, strict=True):
+            if one.plan.fee:
+                parts[one.plan.name] += one.discounted(fee)
+        return shared_out(self.amount, parts) if parts else {}
 
     def earned_by(self, times, month_ends):
         """As if the plan changed to itself at each time. What no slice has goes by time."""
