@@ -350,7 +350,7 @@ def play(seed, new_location):
 @first_on("sqlite", "new_location")
 def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
-    seen = sum((play(seed, new_location) for seed in (3, 6, 9, 13, 21, 163)), Counter())
+    seen = sum((play(seed, new_location) for seed in (3, 27, 34, 60, 65)), Counter())
     documents = {
         "advance",
         "change of a fee in advance",
