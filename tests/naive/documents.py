@@ -12,21 +12,34 @@ class Bill:
     """What a period has been billed in all."""
 
     amount: Fraction = Fraction(0)
-    lines: list = field(default_factory=list)  # of usage
-    fees: dict = field(default_factory=dict)  # by plan, the part that is its fee in advance
     earned: dict = field(default_factory=dict)  # by each time inside it that a grant names
     period: object = None
+    lines: list = field(default_factory=list)  # of usage
+    fees: dict = field(default_factory=dict)  # by plan, the part that is its fee in advance
 
     def earned_by(self, time):
         if not self.period or time <= self.period.start:
             return 0
         return self.amount if time >= self.period.end else self.earned[time]
 
+    def part(self, plan):
+        """A plan's fee in advance or, with no plan, the rest."""
+        if plan:
+            return self.fees.get(plan, Bill())
+        fees = self.fees.values()
+        earned = {at: it - sum(one.earned[at] for one in fees) for at, it in self.earned.items()}
+        return Bill(self.amount - sum(one.amount for one in fees), earned, self.period)
+
 
 @dataclass
 class Charge:
+    """A plan's fee in advance, or the rest of a period. Its key is the period's, and the plan."""
+
+    bill: Bill = field(default_factory=Bill)
+    drawn: Fraction = Fraction(0)
     left: Fraction = Fraction(0)
     credited: Fraction = Fraction(0)  # by a person, and not yet offset
+    offset: Fraction = Fraction(0)
     tax: Fraction = Fraction(0)
 
 
@@ -45,79 +58,66 @@ class Documents:
     def __init__(self, contract):
         self.rate, self.grant = contract.tax, contract.grant
         self.granted = self.grant.amount if self.grant else 0  # less what has expired
-        self.bills, self.drawn = defaultdict(Bill), defaultdict(Fraction)  # by the period's key
-        self.charges, self.seen = defaultdict(Charge), set()
+        self.bills, self.charges = defaultdict(Bill), defaultdict(Charge)
+        self.billed, self.seen = {}, set()  # the charges' keys, in the order first billed
 
     def issue(self, purpose, period, bills):
-        before, drawn = (
-            {one.period.key: self.bills[one.period.key] for one in bills},
-            {**self.drawn},
-        )
-        self.bills |= {one.period.key: one for one in bills}
-        self.draw(before)
-        amounts, charges = defaultdict(Fraction), {}
-        for key in dict.fromkeys([*before, *sorted(self.drawn)]):
-            now = self.bills[key]
-            was = before.get(key, now)
-            amounts[key[0]] += now.amount - was.amount
-            owed = now.amount - was.amount - (self.drawn[key] - drawn.get(key, 0))
-            charges |= self.divided(owed, was, now)
+        drawn = {key: one.drawn for key, one in self.charges.items()}
+        amounts, charges, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
+        for now in bills:
+            was, self.bills[now.period.key] = self.bills[now.period.key], now
+            amounts[now.period.start] += now.amount - was.amount
+            has_lines |= now.lines != was.lines
+            for plan in ["", *(was.fees | now.fees)]:
+                charges[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
+        self.draw()
+        moved = {key: one.drawn - drawn.get(key, 0) for key, one in sorted(self.charges.items())}
+        for key in filter(moved.get, moved):
+            charges[key] -= moved[key]
         charges = {key: amount for key, amount in charges.items() if amount}
+        self.billed |= dict.fromkeys(charges)
         offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
         amounts = {start: amount for start, amount in amounts.items() if amount}
-        has_lines = any(one.lines != before[one.period.key].lines for one in bills)
-        moved = any(amount != drawn.get(key, 0) for key, amount in self.drawn.items())
-        if purpose == "amendment" and not (amounts or moved or has_lines):
+        if purpose == "amendment" and not (amounts or any(moved.values()) or has_lines):
             return None
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
 
-    def divided(self, owed, was, now):
-        """Between a period's charges: each plan's fee in advance, and the rest.
-
-        What a grant paid is no part of a charge, and it pays for the rest before a fee.
-        """
-        key, fees = now.period.key, {}
-        changes = {it: now.fees.get(it, 0) - was.fees.get(it, 0) for it in was.fees | now.fees}
-        for plan in sorted(changes, key=lambda plan: changes[plan] > 0):
-            charge = self.charges[plan, key]
-            paid = max(charge.left + charge.credited, 0)
-            fees[plan, key] = min(max(changes[plan], -paid), max(owed, 0))
-            owed -= fees[plan, key]
-        if now.period.is_closed:
-            return {("rest", key): owed} | fees
-        first = next(iter(fees))  # until it closes, it has only its fees
-        return fees | {first: fees[first] + owed}
+    def change(self, key, bill):
+        """Gives what that adds. A credit goes back to the grant first."""
+        charge = self.charges[key]
+        added, charge.bill = bill.amount - charge.bill.amount, bill
+        if charge.drawn:
+            charge.drawn = min(max(charge.drawn + min(added, 0), 0), self.could_pay(bill))
+        return added
 
     # The grant
 
-    def could_pay(self, key):
-        """What happened while it was valid, and no more than the period costs."""
-        bill = self.bills[key]
+    def could_pay(self, bill):
+        """What happened while it was valid, and no more than the charge."""
         start = bill.earned_by(self.grant.start) if self.grant.start else 0
         return max(min(bill.earned_by(self.grant.expires) - start, bill.amount), 0)
 
-    def draw(self, before):
-        if not self.grant:
-            return
-        for key, was in before.items():
-            credit = max(was.amount - self.bills[key].amount, 0)
-            self.drawn[key] = min(max(self.drawn[key] - credit, 0), self.could_pay(key))
-        for key in sorted(self.bills):
-            balance = self.granted - sum(self.drawn.values())
-            self.drawn[key] = min(self.drawn[key] + balance, self.could_pay(key))
-            if 0 < self.drawn[key] == self.could_pay(key) < self.bills[key].amount:
+    def all_drawn(self):
+        return sum(one.drawn for one in self.charges.values())
+
+    def draw(self):
+        for _, one in sorted(self.charges.items()) if self.grant else ():
+            one.drawn = min(one.drawn + self.granted - self.all_drawn(), self.could_pay(one.bill))
+            if 0 < one.drawn == self.could_pay(one.bill) < one.bill.amount:
                 self.seen.add("grant for part of a period")
 
     def expire(self):
-        self.granted = sum(self.drawn.values())
+        self.granted = self.all_drawn()
 
     # Credits and tax
 
     def withheld(self, key, amount):
-        """Of a credit, what a person has already given."""
+        """Of a credit, what a person has already given. A fee that rises again gets that back."""
         charge = self.charges[key]
         withheld = max(min(-amount - charge.left, -amount, charge.credited), 0)
-        charge.credited -= withheld
+        if key[1] and amount > 0:
+            withheld = -min(amount, charge.offset)
+        charge.credited, charge.offset = charge.credited - withheld, charge.offset + withheld
         self.seen.update(["offset"] * bool(withheld))
         return withheld
 
@@ -138,17 +138,27 @@ class Documents:
             self.seen.add("the tax that is left")
         return total
 
+    def left_of(self, invoice):
+        """By charge. What a later document credited may have paid for the period's others."""
+        left = {}
+        for period in dict.fromkeys(period for period, _ in invoice.charges):
+            own = {key: invoice.charges.get(key, 0) for key in self.billed if key[0] == period}
+            left |= {key: max(min(one, self.charges[key].left), 0) for key, one in own.items()}
+            for key in own:
+                spare = sum(own[it] - left[it] for it in own)
+                left[key] += max(min(spare, self.charges[key].left - left[key]), 0)
+        return {key: one for key, one in left.items() if one > 0}
+
     def credit(self, invoice, amount):
         """The credit note's subtotal and tax; None if it must be refused."""
-        left = {key: min(one, self.charges[key].left) for key, one in invoice.charges.items()}
-        left = {key: one for key, one in left.items() if one > 0}
+        left = self.left_of(invoice)
         most = min(sum(left.values()), invoice.subtotal - invoice.credited)
         if not 0 < (amount := amount or most) <= most:
             return None
         equal = [key for key, one in left.items() if one == amount]
         parts = {equal[0]: amount} if len(equal) == 1 else shared_out(amount, left)
         for key, part in parts.items():
-            invoice.charges[key] -= part
+            invoice.charges[key] = invoice.charges.get(key, 0) - part
             self.charges[key].credited += part
         invoice.credited += amount
         return -amount, self.book({key: -part for key, part in parts.items() if part})

@@ -160,11 +160,12 @@ class Model(Log):
         rating, month_ends = self.rating(period), [period.start]
         while month_ends[-1] < period.end:
             month_ends.append(self.contract.period_of(month_ends[-1])[1])
-        fees = period.fees_ahead().rate([]).fees_by_plan()
-        # Usage that only a prorated allowance makes billable counts with the fee.
-        fees = {plan: fee + rating.by_proration[plan] for plan, fee in fees.items()}
+        fees = {
+            plan: Bill(*rating.fee_of(plan, fee, self.cuts, month_ends), period)
+            for plan, fee in period.fees_ahead().rate([]).fees_by_plan().items()
+        }
         earned = rating.earned_by(self.cuts, month_ends)
-        return Bill(rating.amount, rating.lines, fees, earned, period)
+        return Bill(rating.amount, earned, period, rating.lines, fees)
 
     def due(self, period):
         return self.rating(period).amount - period.bill.amount

@@ -91,7 +91,7 @@ class Rating:
             rounded(one.plan.fee * self.share(one)) + sum(amount for *_, amount in lines)
             for one, lines in zip(slices, self.lines, strict=True)
         ]
-        self.by_proration = defaultdict(Fraction)  # by plan, after the cap and the discount
+        self.by_proration = defaultdict(Fraction)  # by slice, after the cap
         self.capped = sum(map(self.cap, {(it.plan.fee, it.plan.prices) for it in slices}))
         by_rate = defaultdict(Fraction)
         for one, amount in zip(slices, self.before_discount, strict=True):
@@ -170,8 +170,7 @@ class Rating:
         over = max(sum(self.before_discount[n] for n in alike) - most, 0)
         for place, part in shared_out(over, lost).items():
             self.before_discount[place] -= part
-            one = alike[place]
-            self.by_proration[one.plan.name] += one.discounted(lost[place] - part)
+            self.by_proration[alike[place]] = lost[place] - part
         return over
 
     def fees_by_plan(self):
@@ -181,6 +180,26 @@ class Rating:
             if one.plan.fee:
                 parts[one.plan.name] += one.discounted(fee)
         return shared_out(self.amount, parts) if parts else {}
+
+    def fee_of(self, plan, fee, times, month_ends):
+        """With the usage that only a prorated allowance makes billable, and how it is earned."""
+        own = (one for one in self.slices if one.plan.name == plan)
+        fee += rounded(sum(percent(self.by_proration[it], 100 - it.discount) for it in own))
+        if not (times := [at for at in times if self.start < at < self.end]):
+            return fee, {}
+        finer = Rating(cut(self.slices, [*times, *month_ends]), self.whole, self.events)
+        parts = {
+            one.end: percent(
+                rounded(one.plan.fee * self.share(one)) + finer.by_proration[one],
+                100 - one.discount,
+            )
+            for one in finer.slices
+            if one.plan.name == plan
+        }
+        whole = sum(parts.values()) or 1
+        return fee, {
+            at: rounded(fee * sum(parts[end] for end in parts if end <= at) / whole) for at in times
+        }
 
     def earned_by(self, times, month_ends):
         """As if the plan changed to itself at each time. What no slice has goes by time."""
