@@ -130,6 +130,16 @@ def test_a_refunded_fee_stays_refunded_when_the_tax_changes(lite):
     assert (totals(lite.close_on("04-12")), ledger(lite)) == (["0.00"], {})
 
 
+def test_a_fee_that_a_grant_partly_paid_is_credited_at_the_tax_that_it_bore(lite):
+    april(lite, plan=ADVANCE, customer=TAXED)
+    lite.prepaid.add("acme", 30, "gift", free=True, start="2026-04-21")
+    assert totals(lite.close_on("04-01")) == ["66.00"]
+    lite.customers.change("acme", tax="0%")
+    lite.at("04-06").subscriptions.end("acme")
+    assert totals(lite.close_on("04-07")) == ["-49.50"]
+    assert ledger(lite) == {"revenue": 15, "tax": Fraction("1.5")}
+
+
 def test_credits_never_pass_a_charge_over_all_its_documents(shop):
     april(shop, customer=TAXED).send(use(100, "04-10", "a"))
     first = shop.invoice_on("05-02")

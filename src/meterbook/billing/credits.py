@@ -83,10 +83,14 @@ def _within_charges(basis: Basis, charges: Charges) -> Basis:
 
 def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
     """A period's lines bear today's tax rate, but its fee may have been billed at another."""
-    for (key, rate), amount in billed.items():
-        beyond = minus(ZERO, total([charges.balances[key, rate].charged, amount]))
+
+    def charged(part: Part) -> Decimal:
+        return total([charges.balances[part].charged, billed.get(part, ZERO)])
+
+    for key, rate in billed:
+        beyond = minus(ZERO, charged((key, rate)))
         for other in (its for one, its in charges.of_same_period(key) if one == key):
-            if other != rate and (moved := min(beyond, charges.balances[key, other].charged)) > 0:
+            if other != rate and (moved := min(beyond, charged((key, other)))) > 0:
                 words = f"Credit for a fee that was billed with tax at {plain(other)}%"
                 yield Item(
                     "retax", key.id, f"{words}: taken off this rate", moved, rate or None, key
