@@ -241,7 +241,7 @@ def test_in_advance_comes_to_the_same_as_in_arrears(tmp_path, seed):
                 elif change == "10%":
                     shop.subscriptions.change("acme", manner=anyway, discount=change)
                 else:
-                    shop.subscriptions.change("acme", change, anyway, at=at)
+                    shop.subscriptions.change("acme", change, anyway, at=at, later="drop")
                 shop.close_on((shop.now + timedelta(days=chance.choice([1, 9, 25]))).isoformat())
             shop.subscriptions.end("acme", at=shop.now + timedelta(days=21))
             shop.close_on("2027-06-01")
