@@ -335,13 +335,9 @@ class Company:
         assert money["meterbook"] == 0
         assert shop.reconcile().diffs == []  # 4
         first = self.models["acme"].running[0].closed[0]
-        about = "acme", "period", first.start, first.end
+        regular = (it for it in invoices if it.purpose == "period")
         self.check_order_does_not_matter(
-            next(
-                it
-                for it in invoices
-                if (it.customer, it.purpose, it.period_start, it.period_end) == about
-            )
+            next(it for it in regular if self.documents[it.number][1].period is first)
         )
         return dict(money) | self.rivals.misbilled()
 
