@@ -44,10 +44,9 @@ def check_none_is_lost(tx: Connection, to_issue: Sequence[Basis]) -> None:
         if has_fee and not basis.advanced and basis.purpose != "amendment":
             earlier = [
                 one.basis
-                for one in invoices.of_customer(tx, customer)
+                for one in invoices.originals(tx, customer)
                 if one.subscription_id == subscription_id
                 and one.basis.purpose in ("period", "advance")
-                and not (one.basis.cancels or one.basis.replaces)
             ]
             if earlier and earlier[-1].advance:
                 raise checked.damage(f"subscription {subscription_id}, its fees in advance")

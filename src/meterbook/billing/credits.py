@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
 
@@ -47,9 +48,8 @@ class Crediting:
 
 
 def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
-    for one in invoices.of_customer(tx, holder[0]):
-        if one.invoice.currency == holder[1] and not (one.basis.cancels or one.basis.replaces):
-            yield one
+    customer, currency = holder
+    return (one for one in invoices.originals(tx, customer) if one.invoice.currency == currency)
 
 
 def _may_credit(basis: Basis) -> bool:
@@ -211,9 +211,13 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     return {part: one for part, one in left.items() if one > 0}, most
 
 
+def _period_start(basis: Basis, line: Line) -> datetime:
+    return line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
+
+
 def _terms_of(document: Document, line: Line) -> Terms | None:
     basis = document.basis
-    start = line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
+    start = _period_start(basis, line)
     every = [*(one.terms for one in basis.postings), basis.advance, basis.advanced]
     return next((terms for terms in every if terms and terms.period.start == start), None)
 
@@ -234,8 +238,7 @@ def _charge_of_line(document: Document, number: int) -> Part:
     rate, basis = line.tax_rate or ZERO, document.basis
     if line.ref.startswith("manual."):
         return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
-    start = line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
-    terms = _terms_of(document, line)
+    start, terms = _period_start(basis, line), _terms_of(document, line)
     apart = terms.slices if terms and terms.fees_apart else ()
     ahead = [one.plan.name for one in apart if one.plan.fee_in_advance]
     plan = line.plan if line.kind == "fee" and line.plan in ahead else None

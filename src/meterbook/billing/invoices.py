@@ -128,9 +128,11 @@ def numbers_of(tx: Connection, document: Document) -> set[str]:
     return numbers
 
 
-def of_customer(tx: Connection, customer: str) -> Iterator[Document]:
+def originals(tx: Connection, customer: str) -> Iterator[Document]:
+    """The customer's documents in order, without the two copies that each reissue adds."""
     query = select(documents).where(documents.c.customer == customer).order_by(documents.c.id)
-    return map(Document.intact, tx.execute(query).all())
+    found = map(Document.intact, tx.execute(query).all())
+    return (one for one in found if not (one.basis.cancels or one.basis.replaces))
 
 
 def each(tx: Connection) -> Iterator[Document]:
