@@ -45,6 +45,14 @@ class Unavailable(MeterbookError):
     """The database cannot be reached or written. What it acknowledged is safe; try again."""
 
 
+class Locked(Unavailable):
+    """Another writer has held the write lock for too long."""
+
+
+class NoRoom(Unavailable):
+    """A piece of work needs more memory or temporary space than there is."""
+
+
 class Damaged(MeterbookError):
     """Stored data is not what was written."""
 

@@ -2,10 +2,10 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from meterbook import temporary
 from meterbook.errors import Refused
 
 
@@ -14,12 +14,13 @@ def new_file(path: Path) -> Iterator[Path]:
     """A place to write, readable only by its owner, that becomes `path` once it is on disk."""
     if path.exists():
         raise Refused(f"{path} exists; name a new file")
-    try:
-        folder = TemporaryDirectory(prefix=".meterbook-", dir=path.parent)
-    except OSError as error:
-        raise Refused(f"{path}: {error.strerror}") from error
-    with folder:
-        (partial := Path(folder.name, "partial")).touch(mode=0o600)
+    temporary.remove_abandoned(path.parent)
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(temporary.folder(temporary.new_name(path.parent)))
+        except OSError as error:
+            raise Refused(f"{path}: {error.strerror or error}") from error
+        (partial := folder / "partial").touch(mode=0o600)
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())

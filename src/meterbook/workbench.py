@@ -1,45 +1,67 @@
 """DuckDB, for work on columns that may not fit in memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
-from tempfile import TemporaryDirectory
+from threading import RLock
 
 import duckdb
 import pyarrow as pa
 
-from meterbook.errors import Unavailable
+from meterbook import temporary
+from meterbook.errors import NoRoom
 
 Workbench = duckdb.DuckDBPyConnection
 
 _MOST_BYTES = 128 << 20
 
 
-@cache
-def _engine() -> tuple[Workbench, TemporaryDirectory[str]]:
-    spill = TemporaryDirectory(prefix="meterbook-")  # removed at exit
-    engine = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "memory_limit": "900MB",
-            "preserve_insertion_order": False,
-            "python_enable_replacements": False,
-            "temp_directory": spill.name,
-        }
-    )
-    return engine, spill
+class _Engine:
+    """DuckDB's folder for what does not fit in memory exists only while there is work."""
+
+    def __init__(self) -> None:
+        temporary.remove_abandoned()
+        self._spill = temporary.new_name()
+        self._folder, self._users, self._lock = ExitStack(), 0, RLock()
+        self._database = duckdb.connect(
+            config={
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "memory_limit": "900MB",
+                "preserve_insertion_order": False,
+                "python_enable_replacements": False,
+                "temp_directory": str(self._spill),
+            }
+        )
+
+    @contextmanager
+    def cursor(self) -> Iterator[Workbench]:
+        with self._lock:
+            if not self._users:
+                self._folder.enter_context(temporary.folder(self._spill))
+            self._users += 1
+        try:
+            with self._database.cursor() as bench:
+                yield bench
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._folder.close()
+
+
+_engine = cache(_Engine)
 
 
 @contextmanager
 def workbench() -> Iterator[Workbench]:
     """A connection whose temporary tables are its own, and go when it closes."""
-    with _engine()[0].cursor() as bench:
+    with _engine().cursor() as bench:
         bench.execute("SET enable_progress_bar = false")
         try:
             yield bench
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            raise Unavailable(f"no room to work in; check TMPDIR: {error}") from error
+            raise NoRoom(f"no room to work in; check TMPDIR: {error}") from error
 
 
 def gathered(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:

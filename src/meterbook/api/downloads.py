@@ -1,11 +1,10 @@
 """A document's files, as answers."""
 
 import re
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from litestar import Response
 
+from meterbook import temporary
 from meterbook.books import Books
 from meterbook.rendering import documents
 
@@ -17,8 +16,8 @@ def pdf_of(books: Books, number: str) -> bytes:
 
 
 def evidence_of(books: Books, number: str) -> bytes:
-    with TemporaryDirectory(prefix="meterbook-") as folder:
-        books.evidence(number, path := Path(folder, "evidence.zip"))
+    with temporary.folder() as folder:
+        books.evidence(number, path := folder / "evidence.zip")
         return path.read_bytes()
 
 

@@ -1,0 +1,55 @@
+"""Temporary folders that do not outlive a killed process for long."""
+
+import shutil
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from secrets import token_hex
+from tempfile import gettempdir
+
+_PREFIX = "meterbook-work-"
+# A folder's owner locks the first file, and then makes the second. The lock ends with its process.
+_LOCK, _CLAIMED = ".lock", ".claimed"
+
+
+def new_name(parent: Path | None = None) -> Path:
+    return (parent or Path(gettempdir())) / f"{_PREFIX}{token_hex(8)}"
+
+
+@contextmanager
+def folder(path: Path | None = None) -> Iterator[Path]:
+    """A private folder for the length of the block, at a `new_name`."""
+    path = path or new_name()
+    path.mkdir(mode=0o700)
+    try:
+        with _locked(path):
+            with suppress(OSError):
+                (path / _CLAIMED).touch()
+            yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path | None = None) -> None:
+    """Remove the folders of processes that were killed."""
+    for path in (parent or Path(gettempdir())).glob(f"{_PREFIX}*"):
+        with suppress(OSError):
+            if not path.is_symlink() and (path / _CLAIMED).exists():
+                with _locked(path):
+                    shutil.rmtree(path, ignore_errors=True)
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Through SQLite, whose file locks work alike on every system, and between threads too."""
+    try:
+        lock = sqlite3.connect(path / _LOCK, timeout=0, check_same_thread=False)
+    except sqlite3.Error as error:
+        raise OSError(f"cannot make a file in {path}") from error
+    with closing(lock):
+        try:
+            lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+        except sqlite3.Error as error:
+            raise OSError(f"{path} is in use") from error
+        yield
