@@ -3,6 +3,7 @@
 A spool is one producer, however many processes share it. It numbers its events from 1.
 """
 
+import os
 import re
 import socket
 import sqlite3
@@ -11,6 +12,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 
+from meterbook import checkpoints
 from meterbook.client.forks import Link
 from meterbook.errors import MeterbookError
 
@@ -36,8 +38,9 @@ class Spool:
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self._closed = folder, False
         self._path = folder / "events.db"
+        self._log = checkpoints.log_of(self._path)
         # NORMAL: a commit outlives the process at once, and the machine after the next `sync`.
-        common = f"PRAGMA page_size = {_PAGE}; PRAGMA synchronous = NORMAL;"
+        common = f"PRAGMA page_size = {_PAGE}; PRAGMA synchronous = NORMAL; {checkpoints.SETTINGS}"
         limit = f"PRAGMA max_page_count = {max(most_bytes // _PAGE, 8)};"
         # Two, so that adding an event never waits for the sender's reading.
         self._adding = Link(self._path, common + limit, _WAIT_SECONDS)
@@ -63,8 +66,7 @@ class Spool:
         """`make` gives the time and JSON of the event with a number. It runs under the lock, so
         a time that it reads is later than any that `vouchable` has given.
         """
-        with self._explained(), self._adding.use() as db, db:
-            db.execute("BEGIN IMMEDIATE")
+        with self._writing(self._adding) as db:
             number = self._last(db) + 1
             db.execute("INSERT INTO events VALUES (?, ?, ?)", (number, *make(number)))
 
@@ -82,8 +84,7 @@ class Spool:
         return first, events
 
     def acknowledge(self, through: int) -> None:
-        with self._explained(), self._sending.use() as db, db:
-            db.execute("BEGIN IMMEDIATE")
+        with self._writing(self._sending) as db:
             db.execute("DELETE FROM events WHERE number <= ?", (through,))
             db.execute("UPDATE producer SET sent = max(sent, ?)", (through,))
 
@@ -102,8 +103,9 @@ class Spool:
         return present if earliest is None else min(present, int(earliest) - 1)
 
     def sync(self) -> None:
-        with self._explained(), self._sending.use() as db:
-            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+        """Make what has been added outlive a power cut."""
+        with self._explained(), suppress(FileNotFoundError), self._log.open("rb+") as log:
+            os.fsync(log.fileno())
 
     def join(self) -> None:
         with self._explained(), self._one_at_a_time():
@@ -126,6 +128,17 @@ class Spool:
         self._closed = True
         for link in (self._adding, self._sending, self._presence, self._turn):
             link.close()
+
+    @contextmanager
+    def _writing(self, link: Link) -> Iterator[sqlite3.Connection]:
+        with self._explained(), link.use() as db:
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                yield db
+            checkpoints.checkpoint_if_due(self._log, db, self._checkpointer)
+
+    def _checkpointer(self) -> closing[sqlite3.Connection]:
+        return closing(sqlite3.connect(self._path))
 
     @contextmanager
     def _locked(self, how: str) -> Iterator[bool]:
