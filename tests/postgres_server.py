@@ -35,10 +35,10 @@ class Server:
         return f"{self._base}/{database}"
 
     @contextmanager
-    def database(self, template="template1"):
+    def database(self, template="template1", encoding="UTF8"):
         name = f"books_{os.getpid()}_{secrets.token_hex(4)}"
         with psycopg.connect(self.url(), autocommit=True) as admin:
-            admin.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+            admin.execute(f"CREATE DATABASE {name} TEMPLATE {template} ENCODING '{encoding}'")
             try:
                 yield self.url(name)
             finally:

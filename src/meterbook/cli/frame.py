@@ -95,6 +95,7 @@ class Session:
     location: str
     actor: str | None
     for_a_program: bool
+    command: str = "meterbook"
     stack: ExitStack = field(default_factory=ExitStack)
 
     @cached_property
@@ -117,6 +118,7 @@ class Session:
     ) -> "Books":
         """The books. Where there are none, `create` makes them: for good, or only for a dry run."""
         from meterbook.books import Books
+        from meterbook.storage.database import Database, Writer
         from meterbook.storage.setup import scratch
 
         test_clock = bool(os.environ.get("METERBOOK_NOW"))
@@ -127,13 +129,14 @@ class Session:
             raise Refused(only_sandbox)
         create = create and (not test_clock or bool(sandbox))
         opened = partial(Books, clock=self.clock, actor=self.actor)
+        database = Database(self.location, Writer(self.command, on_wait=_say_waiting))
         try:
-            books = opened(self.location, create=False, sandbox=sandbox)
+            books = opened(database, create=False, sandbox=sandbox)
         except NotFound:
             if not create:
                 raise
             books = opened(
-                self.location if keep else self.stack.enter_context(scratch()), sandbox=sandbox
+                database if keep else self.stack.enter_context(scratch()), sandbox=sandbox
             )
             if keep and sandbox is None:  # its name may be a slip
                 say(f"Made new books at {books.log.database.name}.")
@@ -141,6 +144,10 @@ class Session:
         if test_clock and not books.sandbox:
             raise Refused(f"{only_sandbox}; these are live")
         return books
+
+
+def _say_waiting(holder: str) -> None:
+    say(f"Waiting for the write lock, which is held by {holder}.")
 
 
 def more(found: int, limit: int | None) -> list[str]:
@@ -191,6 +198,7 @@ def command(
                 location or "meterbook.db",
                 by or os.environ.get("METERBOOK_ACTOR"),
                 as_json or as_csv,
+                " ".join(["meterbook", *filter(None, [_group_of(context)]), name]),
             )
 
             def work() -> int:
@@ -223,6 +231,10 @@ def command(
         return function
 
     return register
+
+
+def _group_of(context: typer.Context) -> str | None:
+    return context.parent.info_name if context.parent and context.parent.parent else None
 
 
 def _parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:

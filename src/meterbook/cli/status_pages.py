@@ -40,6 +40,8 @@ def status(state: Status) -> Iterator[str]:
 
 
 def _tasks(state: Status) -> Iterator[str]:
+    if state.cannot_write:
+        yield f"Nothing can be stored: {state.cannot_write}."
     yield from list(blocked(state))[:3]
     if len(state.blocked) > 3:
         yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"

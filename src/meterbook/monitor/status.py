@@ -11,6 +11,7 @@ from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
 from meterbook.billing.reviews import Review
 from meterbook.billing.snapshot import Snapshot
+from meterbook.errors import Unavailable
 from meterbook.log import archive, imports, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
@@ -23,6 +24,7 @@ from meterbook.monitor.upgrade import ChangedByUpgrade, changed_by_upgrade
 
 class Status(Struct, frozen=True, kw_only=True):
     now: datetime
+    cannot_write: str | None  # why not, such as who holds the write lock
     catalog_version: int
     events: int
     customers: int
@@ -59,7 +61,9 @@ def status(log: Log) -> Status:
         tasks = list(rota.load(tx).values())
     subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
     metered = {meter.event for meter in catalog.meters.values()}
+    cannot_write, firing = _write_alerts(log)
     return Status(
+        cannot_write=cannot_write,
         now=snapshot.now,
         catalog_version=snapshot.version,
         events=snapshot.head.events + archived,
@@ -77,7 +81,7 @@ def status(log: Log) -> Status:
         blocked=preview.blocked,
         held=[opened.get((one.key, one.signature), one) for one in preview.held],
         discrepancies=[one for one in opened.values() if one.kind == "discrepancy"],
-        alerts=alerts.check(log),
+        alerts=firing,
         staged_backfills=[name for name, state in backfills.items() if state == "staged"],
         rejected=rejected,
         conflicts=conflicts,
@@ -89,3 +93,13 @@ def status(log: Log) -> Status:
         changed_by_upgrade=changed_by_upgrade(snapshot),
         tasks=tasks,
     )
+
+
+def _write_alerts(log: Log) -> tuple[str | None, list[Alert]]:
+    """Why the books cannot be written, if so; and the alerts, up to date if they can be."""
+    try:
+        log.database.check_writable()
+        return None, alerts.check(log)
+    except Unavailable as error:
+        with log.database.read() as tx:
+            return str(error), list(alerts.open_ones(tx).values())

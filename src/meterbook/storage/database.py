@@ -1,22 +1,33 @@
 """Connections and transactions."""
 
+import os
+import shutil
+import socket
 import sqlite3
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
-from meterbook.errors import Damaged, Refused, Unavailable
+from meterbook import checkpoints
+from meterbook.errors import Damaged, Locked, Refused, Unavailable
+from meterbook.storage import rows
+from meterbook.storage.schema import probes
+from meterbook.storage.write_lock import PostgresqlLock, SqliteLock, WriteLock
 
 Location = str | PathLike[str]
 
-# A writer waits its turn behind a large batch rather than fail.
-_SQLITE_WAIT_SECONDS = 600
 _SQLITE_TURN_SECONDS = 0.01
+_SHORTEST_TRY_SECONDS, _LONGEST_TRY_SECONDS = 0.05, 5
+_SAME_WAIT_SECONDS = 1
+_PROBE_SECONDS = 3
+_ROOM_TO_WRITE = 1 << 20
 _NOTICE_AN_OUTAGE = {
     "connect_timeout": 15,
     "keepalives_idle": 15,
@@ -26,17 +37,37 @@ _NOTICE_AN_OUTAGE = {
 }
 
 
+class Writer(Struct, frozen=True):
+    """How a program appears to other writers, and how it waits for them."""
+
+    program: str = ""  # by default, the name of the script
+    patience: float = 600  # in seconds; enough to wait its turn behind a large batch
+    on_wait: Callable[[str], None] | None = None  # told the holder, once, if the wait grows long
+
+    @property
+    def name(self) -> str:
+        program = self.program or f"meterbook in {Path(''.join(sys.argv[:1])).name or 'Python'}"
+        return f"{program}, process {os.getpid()} on {socket.gethostname()}"
+
+
 class Database:
-    def __init__(self, location: Location, *, durable: bool = True) -> None:
+    def __init__(
+        self, location: Location, writer: Writer = Writer(), *, durable: bool = True
+    ) -> None:
         where = fspath(location)
         self.path = None if "://" in where else Path(where)
-        self._durable = durable
+        self._writer, self._durable = writer, durable
+        self._lock: WriteLock
         if self.path:
-            self.name = where
-            self._engine = _sqlite(self.path, durable)
+            self.name, self._log = where, checkpoints.log_of(self.path)
+            self._engine = _sqlite(self.path, durable, writer.patience)
+            self._lock = SqliteLock(self.path, writer.name, writer.patience)
         else:
-            self._engine = _postgresql(where)
+            self._engine, self._lock = _postgresql(where, writer.name), PostgresqlLock()
             self.name = self._engine.url.set("postgresql", query={}).render_as_string()
+        # The span for which this process's threads have been waiting for the lock, in vain.
+        self._waiting_since = self._waiting_until = float("-inf")
+        self._write_has_failed = False
 
     @contextmanager
     def connect(self) -> Iterator[Connection]:
@@ -64,12 +95,65 @@ class Database:
     @contextmanager
     def write(self) -> Iterator[Connection]:
         """The one write transaction. It is durable when the block ends."""
-        with self.connect() as tx, tx.begin():
-            if self.path:
-                _take_turn(tx.connection.driver_connection)
-            else:
-                tx.exec_driver_sql("SELECT 1 FROM head FOR UPDATE")
+        with self._write(self._writer.patience) as tx:
             yield tx
+
+    def check_writable(self) -> None:
+        """Raise Unavailable if the lock does not come free soon, or the disk is full."""
+        if self.path and shutil.disk_usage(self._log.parent).free < _ROOM_TO_WRITE:
+            raise Unavailable(f"the disk of the books at {self.name} is full")
+        with self._write(_PROBE_SECONDS, probing=True):
+            pass
+
+    def prove_writable(self) -> None:
+        """As `check_writable`, with a real commit."""
+        self.check_writable()
+        # A small write may still fit in space that the database already has.
+        size = _ROOM_TO_WRITE if self._write_has_failed else 8
+        with self._write(_PROBE_SECONDS, probing=True) as tx:
+            rows.put(tx, probes, [{"id": 1, "filler": os.urandom(size)}])
+        self._write_has_failed &= size < _ROOM_TO_WRITE
+
+    @contextmanager
+    def _write(self, patience: float, probing: bool = False) -> Iterator[Connection]:
+        try:
+            with self.connect() as tx:
+                self._wait_for_lock(tx, patience, None if probing else self._writer.on_wait)
+                try:
+                    yield tx
+                    tx.commit()
+                finally:
+                    tx.rollback()
+                    self._lock.released(tx)
+                if self.path:
+                    writer: Any = tx.connection.driver_connection
+                    checkpoints.checkpoint_if_due(self._log, writer, self._spare_connection)
+        except Unavailable as error:
+            self._write_has_failed |= not isinstance(error, Locked)
+            raise
+
+    def _wait_for_lock(
+        self, tx: Connection, patience: float, on_wait: Callable[[str], None] | None
+    ) -> None:
+        """Writers that follow one another share one wait, so a queue of them fails together."""
+        now = time.monotonic()
+        if now > self._waiting_until + _SAME_WAIT_SECONDS:
+            self._waiting_since = now
+        deadline = self._waiting_since + patience
+        while True:
+            seconds = min(max(deadline - now, _SHORTEST_TRY_SECONDS), _LONGEST_TRY_SECONDS)
+            self._waiting_until = max(self._waiting_until, now + seconds)
+            if self._lock.take(tx, seconds):
+                self._waiting_until, self._waiting_since = float("-inf"), time.monotonic()
+                return
+            if (now := time.monotonic()) >= deadline:
+                raise Locked(f"the write lock of the books is held by {self._lock.holder(tx)}")
+            if on_wait:
+                on_wait(self._lock.holder(tx))
+                on_wait = None
+
+    def _spare_connection(self) -> Any:
+        return closing(self._engine.raw_connection())
 
     def give_way(self) -> None:
         """Between one job's transactions. SQLite keeps no queue: those who wait only poll."""
@@ -91,27 +175,10 @@ class Database:
         return Unavailable(f"the books at {self.name} cannot be used: {cause}")
 
 
-def _take_turn(connection: Any) -> None:
-    """Begin to write. Left to itself, SQLite would look for the lock only ten times a second."""
-    deadline = time.monotonic() + _SQLITE_WAIT_SECONDS
-    connection.execute("PRAGMA busy_timeout = 2")
-    try:
-        while True:
-            try:
-                connection.execute("BEGIN IMMEDIATE")
-                return
-            except sqlite3.OperationalError as error:
-                busy = error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY
-                if not busy or time.monotonic() > deadline:
-                    raise
-    finally:
-        connection.execute(f"PRAGMA busy_timeout = {_SQLITE_WAIT_SECONDS * 1_000}")
-
-
-def _sqlite(path: Path, durable: bool) -> Engine:
+def _sqlite(path: Path, durable: bool, patience: float) -> Engine:
     engine = create_engine(
         URL.create("sqlite", database=str(path.absolute())),
-        connect_args={"timeout": _SQLITE_WAIT_SECONDS, "isolation_level": None},
+        connect_args={"timeout": patience, "isolation_level": None},
         hide_parameters=True,
         max_overflow=-1,
     )
@@ -121,18 +188,19 @@ def _sqlite(path: Path, durable: bool) -> Engine:
         connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'OFF'}")
         connection.execute("PRAGMA fullfsync = ON")  # on macOS a plain fsync is not durable
         connection.execute("PRAGMA cache_size = -262144")
-        connection.execute("PRAGMA journal_size_limit = 67108864")
+        connection.executescript(checkpoints.SETTINGS)
 
     return engine
 
 
-def _postgresql(location: str) -> Engine:
+def _postgresql(location: str, program: str) -> Engine:
     try:
         url = make_url(location)
     except (exc.ArgumentError, ValueError):
         url = None
     if url is None or url.get_backend_name() not in ("postgresql", "postgres"):
         raise Refused("the books must be a file path or a postgresql:// URL")
+    defaults = {**_NOTICE_AN_OUTAGE, "application_name": program}
     try:
         engine = create_engine(
             url.set(drivername="postgresql+psycopg"),
@@ -140,7 +208,8 @@ def _postgresql(location: str) -> Engine:
             pool_pre_ping=True,
             hide_parameters=True,
             max_overflow=-1,  # callers limit their threads; a wait here could only be a deadlock
-            connect_args={k: v for k, v in _NOTICE_AN_OUTAGE.items() if k not in url.query},
+            connect_args={k: v for k, v in defaults.items() if k not in url.query},
+            client_encoding="utf8",  # or a database in SQL_ASCII would give bytes for text
         )
     except ImportError:
         raise Refused("PostgreSQL needs its driver: install the extra 'postgres'") from None

@@ -365,7 +365,9 @@ producers = Table(
     *_keyed(source=Text, id=Text),
     *_required(heard_at=Instant, running=Boolean, sent=BigInteger, missing=BigInteger),
     *_optional(reached=Instant),
-    Index("producers_running", "source", "running"),
+    Index("producers_by_reach", "source", "running", "reached"),
+    Index("producers_by_contact", "source", "running", "heard_at"),
+    Index("producers_by_loss", "source", "missing"),
 )
 
 external_ids = Table(
@@ -425,5 +427,8 @@ notices = Table(
 )
 
 announced = Table("announced", metadata, *_keyed(topic=Text, subject=Text))
+
+# One row, which the readiness probe rewrites to learn whether the books can be written.
+probes = Table("probes", metadata, _id(), *_required(filler=LargeBinary))
 
 tasks = Table("tasks", metadata, *_keyed(name=Text), *_required(body=Text), *_optional(result=Text))

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Lock
 
 from sqlalchemy import Connection, insert, inspect, select, text
 
+from meterbook import temporary
 from meterbook.errors import NotFound, Refused
 from meterbook.instants import Clock
 from meterbook.storage import schema
@@ -64,6 +64,8 @@ def _migrate(database: Database, sandbox: bool, now: datetime, actor: str) -> No
         else:
             tx.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_ADVISORY_LOCK})")
         fresh = _stored_format(tx, database) is None  # another process may have been quicker
+        if fresh and not database.path:
+            _check_encoding(tx, database)
         settings = config.Config(attributes={"connection": tx, "now": now, "actor": actor})
         settings.set_main_option("script_location", "meterbook.storage:migrations")
         command.upgrade(settings, "head")
@@ -71,12 +73,21 @@ def _migrate(database: Database, sandbox: bool, now: datetime, actor: str) -> No
             _start(tx, 0, sandbox)
 
 
+def _check_encoding(tx: Connection, database: Database) -> None:
+    """SQL_ASCII keeps whatever bytes it is given, so it holds UTF-8 too."""
+    if (encoding := tx.scalar(text("SHOW server_encoding"))) not in ("UTF8", "SQL_ASCII"):
+        raise Refused(
+            f"{database.name} has the encoding {encoding}, which cannot hold every name;"
+            " make a database with `createdb --encoding=UTF8 --template=template0`"
+        )
+
+
 @contextmanager
 def scratch(seq: int = 0) -> Iterator[Database]:
     """Sandbox books that last as long as the block. Their log starts after `seq`."""
     with (
-        TemporaryDirectory(prefix="meterbook-") as folder,
-        closing(Database(Path(folder, "scratch.db"), durable=False)) as database,
+        temporary.folder() as folder,
+        closing(Database(folder / "scratch.db", durable=False)) as database,
     ):
         with database.connect() as tx, tx.begin():
             tx.exec_driver_sql("PRAGMA journal_mode = WAL")

@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any
 
 from alembic import context, op
-from sqlalchemy import BigInteger, Boolean, Column, Connection, Text, text
+from sqlalchemy import BigInteger, Boolean, Column, Connection, Integer, LargeBinary, Text, text
 
 from meterbook.errors import Damaged
 from meterbook.instants import from_micros, rfc3339, to_micros
@@ -53,6 +53,16 @@ def upgrade() -> None:
         Column("turn", BigInteger, nullable=False),
         Column("body", Text, nullable=False),
     )
+    number = BigInteger().with_variant(Integer, "sqlite")
+    op.create_table(
+        "probes",
+        Column("id", number, primary_key=True, autoincrement=False),
+        Column("filler", LargeBinary, nullable=False),
+    )
+    op.drop_index("producers_running", "producers")
+    op.create_index("producers_by_reach", "producers", ["source", "running", "reached"])
+    op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
+    op.create_index("producers_by_loss", "producers", ["source", "missing"])
     try:
         _add_catalog_with_new_rules(tx)
         _unguard_catalogs(tx)
