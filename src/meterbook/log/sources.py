@@ -237,9 +237,10 @@ def named(tx: Connection, name: str, now: datetime) -> Source:
 
 def _allowed(tx: Connection, source: Source, now: datetime, reach: datetime) -> datetime | None:
     """As far towards `reach` as all the source's producers have come."""
-    awaited = producers.awaited(tx, source.name) if source.shared else []
-    reached = [one.position(now, source.rule.idle_after) for one in awaited]
-    return None if None in reached else min([reach, *filter(None, reached)])
+    if not source.shared:
+        return reach
+    slowest = producers.slowest(tx, source.name, now, source.rule.idle_after)
+    return slowest and min(reach, slowest)
 
 
 def _vouched(tx: Connection, name: str, now: datetime, reach: datetime) -> None:
