@@ -31,6 +31,7 @@ from meterbook.storage import rows
 from meterbook.storage.schema import documents
 
 _MOST_SHOWN = 10
+_MOST_CHECKED_UNDER_LOCK = 1_000
 
 
 class Manner(Struct, frozen=True):
@@ -126,7 +127,7 @@ def edit(
         if manner.dry_run:
             return result
         with log.database.write() as tx:
-            snapshot.check(tx, {*store.revisions(tx), *edited} if file else set(edited))
+            snapshot.check(tx, proposed.keys() if file else edited.keys())
             if any(external_ids.problems(tx, stored, edited)):
                 raise Overtaken
             external_ids.save(tx, [one.customer for one in edited.values()])
@@ -134,6 +135,7 @@ def edit(
             summary = _summary(result, file is not None)
             seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)
             if file:
+                _check_changed_since(log, tx, snapshot, catalog, manner)
                 store.add_catalog(tx, catalog, new_tables, seq)
                 if any(
                     [*flink_rules.problems(tx, catalog), *numbering.problems(tx, catalog.numbering)]
@@ -146,6 +148,24 @@ def edit(
         return result
 
     return until_not_overtaken(attempt)
+
+
+def _check_changed_since(
+    log: Log, tx: Connection, snapshot: Snapshot, catalog: Catalog, manner: Manner
+) -> None:
+    """Check a new catalog against the customers who came or changed while it was being checked.
+
+    This is done under the lock, since on busy books there would be more after any new attempt.
+    """
+    changed = snapshot.overtaken(tx, None)
+    if len(changed) > _MOST_CHECKED_UNDER_LOCK:
+        raise Overtaken
+    if changed:
+        fresh = Snapshot.take(log, changed)
+        _check([], catalog, fresh, fresh.accounts)
+        old, new = served(fresh, catalog, {}, changed)
+        if not manner.retroactive and (repriced := repricings(fresh, catalog, {}, old, new)):
+            raise _refusal(repriced)
 
 
 def _differs(new: Account, old: Account | None) -> bool:

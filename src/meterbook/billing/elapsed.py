@@ -1,7 +1,7 @@
 """Whether an edit changes the charge for time that has already passed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 
@@ -33,16 +33,19 @@ class Repricing(Struct, frozen=True):
 
 
 def served(
-    snapshot: Snapshot, catalog: Catalog, edited: Mapping[str, Account]
+    snapshot: Snapshot,
+    catalog: Catalog,
+    edited: Mapping[str, Account],
+    among: Collection[str] | None = None,
 ) -> tuple[dict[str, Account], dict[str, Account]]:
     """The accounts that an edit may concern, with their defaults: before it, and after."""
     view, now = snapshot.view, snapshot.now
-    affected = None if catalog != snapshot.catalog else set(edited)
+    affected = among if catalog != snapshot.catalog else set(edited)
     old = with_defaults(view, snapshot.catalog, snapshot.accounts, now, affected)
     new = with_defaults(view, catalog, {**snapshot.accounts, **edited}, now, affected)
-    if affected is None:
+    if catalog != snapshot.catalog:
         return old, new
-    return {k: v for k, v in old.items() if k in affected}, {name: new[name] for name in edited}
+    return {k: v for k, v in old.items() if k in edited}, {name: new[name] for name in edited}
 
 
 def repricings(

@@ -69,14 +69,14 @@ class Snapshot(Struct, frozen=True):
             Positions(None, ()),
         )
 
-    def overtaken(self, tx: Connection, customers: Collection[str]) -> set[str]:
-        """Those of the customers whose terms or periods have changed since."""
+    def overtaken(self, tx: Connection, customers: Collection[str] | None) -> set[str]:
+        """Those of the customers, or of all, whose terms or periods have changed since."""
         if store.catalog_version(tx) != self.version:
             raise Overtaken
         revisions = store.revisions(tx, customers)
         return {
             customer
-            for customer in customers
+            for customer in (revisions if customers is None else customers)
             if revisions.get(customer, 0)
             != (self.accounts[customer].revision if customer in self.accounts else 0)
         }
