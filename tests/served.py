@@ -24,6 +24,7 @@ from meterbook.api import helpers
 from meterbook.api.calls import Service
 from meterbook.api.helpers import Whereabouts
 from meterbook.server.serving import server_of
+from scenario import start, use, write
 
 _numbers = count()
 # A helper that is spawned takes seconds to import everything. The real command still does that.
@@ -38,6 +39,28 @@ def eventually(found, seconds=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
     return result
+
+
+@contextmanager
+def frozen_with_the_lock(shop, folder, after="meterbook.log.segments.store"):
+    """An `ingest` of one unit that is suspended inside its transaction, once `after` has run."""
+    module, _, function = after.rpartition(".")
+    prelude = f"""
+import os, signal, {module} as target
+real = target.{function}
+def freezing(*arguments):
+    result = real(*arguments)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    return result
+target.{function} = freezing
+"""
+    file = write(folder / f"frozen{next(_numbers)}.jsonl", [use(1, "03-10")])
+    with start(shop, "ingest", file, prelude=prelude) as process:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+            yield process
+        finally:
+            process.kill()
 
 
 def free_port():
@@ -109,7 +132,7 @@ def on_a_thread(shop, folder):
             server.should_exit = True
             thread.join()
             helpers.end_all()
-            service.books.disconnect()
+            service.close()
 
 
 class Process:

@@ -117,7 +117,7 @@ def test_a_bad_body_is_refused_with_its_cause(site, body, headers, status, words
 def test_requests_that_wait_are_committed_together_and_past_the_limit_get_429(site):
     client, queue = site.ingest, site.service.committer.events
     site.send(use(1, "03-01"))
-    queue.most = 20
+    queue.most = 27  # of which one key may have 20
     with ThreadPoolExecutor(20) as pool:
         with writers_kept_waiting(site):
             waiting = [pool.submit(site.send, use(1, "03-10", f"w{n % 10}")) for n in range(20)]

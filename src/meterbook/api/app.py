@@ -1,10 +1,11 @@
 """Puts the routes together."""
 
+import asyncio
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from litestar import Litestar, Response, Router, get
+from litestar import Litestar, Request, Response, Router, get
 from litestar.datastructures import State
 from litestar.types import ControllerRouterHandler
 
@@ -24,8 +25,9 @@ from meterbook.api.calls import Call, Service
 from meterbook.api.compat import lago, metronome, openmeter, orb, stripe
 from meterbook.api.front import decode_path
 from meterbook.api.gate import refuse_unknown_parameters, require_key
+from meterbook.api.limits import Threads, writing
 from meterbook.api.problems import as_problem
-from meterbook.api.receiving import LARGEST_BODY
+from meterbook.api.uploads import LARGEST_BODY
 
 
 class ExactResponse(Response[Any]):
@@ -69,12 +71,23 @@ def openapi() -> dict[str, Any]:
 _described = cache(openapi_document)
 
 
+async def _use_own_threads() -> None:
+    asyncio.get_running_loop().set_default_executor(Threads())
+
+
+async def _note_if_writing(request: Request[Any, Any, Any]) -> None:
+    """This runs after the guards, so that checking a key never queues behind writers."""
+    writing.set(request.method not in ("GET", "HEAD"))
+
+
 def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Litestar:
     vendors = [one.router() for one in (stripe, openmeter, lago, orb, metronome)]
     compat = Router("/compat", route_handlers=vendors, guards=[require_key])
     return Litestar(
         [version_one(), compat, openapi, *probes.ROUTES, *more],
         guards=[decode_path],
+        on_startup=[_use_own_threads],
+        before_request=_note_if_writing,
         state=State({"service": service}),
         request_class=Call,
         response_class=ExactResponse,

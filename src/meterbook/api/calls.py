@@ -1,14 +1,19 @@
 """What a handler is given: the request, its key, and the books as that key acts on them."""
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
+from contextlib import ExitStack
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from litestar import Request
+from msgspec.structs import replace
 
 from meterbook.access.keys import Key
 from meterbook.api.committer import Committer
 from meterbook.api.helpers import Helpers, Whereabouts
+from meterbook.api.limits import READ_WAIT_SECONDS, writing
 from meterbook.api.metrics import Metrics
+from meterbook.api.readiness import Readiness
+from meterbook.api.uploads import read_body
 from meterbook.books import Books
 
 T = TypeVar("T")
@@ -20,12 +25,20 @@ class Service:
 
     def __init__(self, where: Whereabouts) -> None:
         self.where, self.books = where, where.open("server")
+        reading = replace(where, patience=READ_WAIT_SECONDS)
+        self.books_for_reads = reading.open("server")
+        self.readiness = Readiness(self.books.log.database)
         self.metrics = Metrics(self.books.log)
         self.committer = Committer(self.books.log, self.metrics)
-        # The portal has its own, so that customers cannot keep the staff waiting.
-        self.helpers, self.portal_helpers = Helpers(where, 3), Helpers(where, 2)
+        # Apart, so that neither customers nor a stuck writer can keep the staff's reports waiting.
+        self.read_helpers, self.portal_helpers = Helpers(reading, 3), Helpers(reading, 2)
+        self.write_helpers = Helpers(where, 2)
         # By the hash of their secret. A commit checks that each is still valid.
         self.senders: dict[str, Key] = {}
+
+    def close(self) -> None:
+        self.books.disconnect()
+        self.books_for_reads.disconnect()
 
 
 class Call(Request[Key, Any, Any]):
@@ -36,10 +49,17 @@ class Call(Request[Key, Any, Any]):
 
     @property
     def books(self) -> Books:
-        return self.service.books.acting_as(self.user.name)
+        books = self.service.books if writing.get() else self.service.books_for_reads
+        return books.acting_as(self.user.name)
+
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        """Every way to read the body ends here, and so has the same limits."""
+        with ExitStack() as held:
+            yield await read_body(self, self.service.committer.bytes, held)
 
     async def heavy(
         self, work: Callable[Concatenate[Books, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Call a function of the books in a helper process."""
-        return await self.service.helpers.call(self.user.name, work, *args, **kwargs)
+        helpers = self.service.write_helpers if writing.get() else self.service.read_helpers
+        return await helpers.call(self.user.name, work, *args, **kwargs)

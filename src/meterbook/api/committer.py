@@ -2,41 +2,20 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 from msgspec import Struct
 
+from meterbook.api.limits import Room, in_time
 from meterbook.api.metrics import Metrics
-from meterbook.errors import MeterbookError, Unavailable
+from meterbook.errors import Unavailable
 from meterbook.intake.deliveries import Delivery, Receipt, commit
 from meterbook.log.chain import Log
 
 MOST_WAITING_EVENTS = 100_000
 MOST_WAITING_BYTES = 128 << 20
 _MOST_IN_A_COMMIT = 20_000
-
-
-class Busy(MeterbookError):
-    """The server has too much waiting. Nothing was stored."""
-
-
-class Room:
-    """A budget that requests draw on while they wait."""
-
-    def __init__(self, most: int) -> None:
-        self.most, self.used = most, 0
-
-    @contextmanager
-    def taken(self, amount: int) -> Iterator[None]:
-        if self.used + amount > self.most:
-            raise Busy("the server has too much waiting; send this again shortly")
-        self.used += amount
-        try:
-            yield
-        finally:
-            self.used -= amount
 
 
 class _Waiting(Struct, frozen=True):
@@ -54,11 +33,17 @@ class Committer:
 
     async def deliver(self, delivery: Delivery) -> Receipt:
         """Returns once the delivery is durable."""
-        with self.events.taken(len(delivery.records)):
+        with self.events.taken(len(delivery.records), delivery.sender.key.name):
             self._waiting.append(waiting := _Waiting(delivery, asyncio.Future()))
             if self._working is None or self._working.done():
                 self._working = asyncio.create_task(self._work())
-            return await asyncio.shield(waiting.answer)
+            try:
+                async with in_time():
+                    return await waiting.answer
+            finally:
+                # They time out in the order that they came. A long stall must not fill the memory.
+                while self._waiting and self._waiting[0].answer.cancelled():
+                    self._waiting.popleft()
 
     async def _work(self) -> None:
         while self._waiting:
@@ -68,6 +53,8 @@ class Committer:
                 events += len(group[-1].delivery.records)
             work = self._writer.submit(self._commit, [one.delivery for one in group])
             for one, answer in zip(group, await asyncio.wrap_future(work), strict=True):
+                if one.answer.cancelled():
+                    continue
                 if isinstance(answer, Receipt):
                     one.answer.set_result(answer)
                 else:

@@ -10,6 +10,7 @@ from litestar.exceptions import ValidationException
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp
 
+from meterbook.api.limits import writing
 from meterbook.api.metrics import Metrics
 
 _HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
@@ -26,6 +27,7 @@ class Front:
             return await self._app(scope, receive, send)
         # Routed as it was sent, so that an id may hold a slash. `decode_path` finishes the job.
         scope["path"] = scope["raw_path"].decode("latin-1")
+        writing.set(False)  # a request may inherit the context of the last on its connection
         started, status = time.perf_counter(), 0
 
         async def marking(message: Any) -> None:

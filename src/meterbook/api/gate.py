@@ -12,6 +12,7 @@ from litestar.handlers import BaseRouteHandler
 from meterbook.access import keys, passes
 from meterbook.access.keys import Key
 from meterbook.api.calls import Service
+from meterbook.api.limits import in_time
 from meterbook.errors import Unauthorized, did_you_mean, quoted
 
 Connection = ASGIConnection[Any, Any, Any, Any]
@@ -25,7 +26,8 @@ async def require_key(connection: Connection, handler: BaseRouteHandler) -> None
     if handler.opt.get("delivers"):
         key = service.senders.get(keys.hashed(secret))
     if not (key and key.may(needs)):
-        key = await asyncio.to_thread(service.books.keys.identify, secret)
+        async with in_time():
+            key = await asyncio.to_thread(service.books.keys.identify, secret)
         if key and key.may("ingest"):
             service.senders[keys.hashed(secret)] = key
     if not key and (purpose := handler.opt.get("takes_pass")):

@@ -16,10 +16,12 @@ from weakref import WeakSet
 
 from msgspec import Struct
 
-from meterbook.api.committer import Room
+from meterbook import temporary
+from meterbook.api.limits import WRITE_WAIT_SECONDS, Room
 from meterbook.books import Books
 from meterbook.errors import Unavailable
 from meterbook.instants import Clock
+from meterbook.storage.database import Database, Writer
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -35,9 +37,11 @@ class Whereabouts(Struct, frozen=True):
 
     location: str
     clock: Clock
+    patience: float = WRITE_WAIT_SECONDS
 
     def open(self, actor: str) -> Books:
-        return Books(self.location, clock=self.clock, actor=actor, create=False)
+        database = Database(self.location, Writer("meterbook serve", self.patience))
+        return Books(database, clock=self.clock, actor=actor, create=False)
 
 
 class Helpers:
@@ -73,7 +77,7 @@ class Helpers:
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> T:
-        with self._waiting.taken(1):
+        with self._waiting.taken(1, actor):
             started = self.start(actor, partial(_on, work, args, kwargs))
             with suppress(Exception):
                 await asyncio.wrap_future(started)
@@ -98,6 +102,7 @@ def end_all() -> None:
         helper.kill()
     for pool in list(_pools):
         pool.shutdown(cancel_futures=True)
+    temporary.remove_abandoned()
 
 
 def _begin() -> None:

@@ -5,7 +5,6 @@ from prometheus_client import generate_latest
 
 from meterbook.api.calls import Call
 from meterbook.api.gate import require_key
-from meterbook.log import chain
 
 
 @get("/healthz")
@@ -13,10 +12,9 @@ async def healthz() -> dict[str, str]:
     return {"status": "ok"}
 
 
-@get("/readyz", sync_to_thread=True)
-def readyz(request: Call) -> dict[str, str]:
-    with request.service.books.log.database.read() as tx:
-        chain.head_of(tx)
+@get("/readyz")
+async def readyz(request: Call) -> dict[str, str]:
+    await request.service.readiness.check()
     return {"status": "ready"}
 
 

@@ -10,7 +10,7 @@ from litestar.exceptions import HTTPException
 from msgspec import Struct
 
 from meterbook import codec, errors
-from meterbook.api.committer import Busy
+from meterbook.api.limits import Busy
 
 PROBLEM_JSON = "application/problem+json"
 

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from contextlib import closing
 
 import structlog
 import uvicorn
@@ -27,7 +28,7 @@ _logger = structlog.get_logger()
 def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
     """Gives the address that it listened on."""
     service = Service(where)
-    with service.books, _listener(host, port) as listener:
+    with closing(service), _listener(host, port) as listener:
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         logs.configure()
         server = server_of(service)

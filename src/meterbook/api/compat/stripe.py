@@ -2,7 +2,6 @@
 
 from asyncio import to_thread
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
 from urllib.parse import parse_qsl
@@ -14,7 +13,7 @@ from meterbook.access import passes
 from meterbook.api.calls import Call
 from meterbook.api.compat.translating import Taken, event, take, under
 from meterbook.api.problems import Problem, answering
-from meterbook.api.receiving import DELIVERS, body_of
+from meterbook.api.receiving import DELIVERS
 from meterbook.errors import InvalidFile, Refused
 from meterbook.event import MOST_FIELDS
 from meterbook.instants import from_micros
@@ -102,8 +101,7 @@ def session(request: Call) -> dict[str, Any]:
 
 
 async def _cancelled(request: Call, read: Read, kind: str) -> Record:
-    with ExitStack() as held:
-        (said,) = read(await body_of(request, held))
+    (said,) = read(await request.body())
     if isinstance(said, BadRow) or said.get("type") != "cancel":
         raise Refused("the type of an adjustment must be cancel")
     name, identifier = said.get("event_name"), as_object(said.get("cancel")).get("identifier")
