@@ -57,6 +57,10 @@ class Damaged(MeterbookError):
     """Stored data is not what was written."""
 
 
+class DamagedRecord(Damaged):
+    """One record is not what was written, and the rest of the books may be sound."""
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is probably a slip for."""
     by_folded = {candidate.casefold(): candidate for candidate in known}

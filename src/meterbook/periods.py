@@ -38,12 +38,12 @@ class Calendar:
     """The whole periods of one subscription, without end in either direction."""
 
     def __init__(self, interval: Interval, align: Align, start: datetime, zone: ZoneInfo) -> None:
-        self._interval, self._align, self._zone = interval, align, zone
+        self.interval, self._align, self._zone = interval, align, zone
         local = start.astimezone(zone)
         self._anchor = local if align == "start" else _floor(local, interval)
 
     def period_at(self, instant: datetime) -> Span:
-        n = (instant - self._boundary(0)) // usual_length(self._interval)
+        n = (instant - self._boundary(0)) // usual_length(self.interval)
         while (start := self._boundary(n)) > instant:
             n -= 1
         while (end := self._boundary(n + 1)) <= instant:
@@ -52,23 +52,23 @@ class Calendar:
 
     def _boundary(self, n: int) -> datetime:
         # Always from the anchor, never from the boundary before: 31 August must outlive February.
-        if n == 0 or self._interval == "hour":
+        if n == 0 or self.interval == "hour":
             return self._anchor.astimezone(UTC) + timedelta(hours=n)
-        if self._interval in _MONTHS:
-            local = self._anchor + relativedelta(months=n * _MONTHS[self._interval])
+        if self.interval in _MONTHS:
+            local = self._anchor + relativedelta(months=n * _MONTHS[self.interval])
         else:
-            local = self._anchor + timedelta(hours=n * _HOURS[self._interval])
+            local = self._anchor + timedelta(hours=n * _HOURS[self.interval])
         return local.replace(fold=0).astimezone(UTC)
 
     def label(self, period: Span) -> str:
         """The period in words, as the customer's clock shows it."""
         first = period.start.astimezone(self._zone)
-        if self._interval == "hour":
+        if self.interval == "hour":
             return f"the hour from {first:%H:%M %Z} on {_day(first)}"
-        if self._align == "calendar" and self._interval in _MONTHS:
+        if self._align == "calendar" and self.interval in _MONTHS:
             quarter = f"Q{(first.month + 2) // 3} {first.year}"
             names = {"month": f"{first:%B %Y}", "quarter": quarter, "year": str(first.year)}
-            return names[self._interval]
+            return names[self.interval]
         return describe(period, self._zone)
 
 

@@ -14,7 +14,7 @@ from meterbook.billing.charge_bound import over_the_bound
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.shortfall import Unbilled, left_out
 from meterbook.billing.snapshot import Snapshot
-from meterbook.catalog.terms import open_periods
+from meterbook.catalog.terms import reported_periods
 from meterbook.decimals import ZERO, plain, total
 from meterbook.errors import Refused
 from meterbook.instants import FOREVER, from_micros
@@ -95,7 +95,7 @@ def worth(
             terms
             for name in touched.keys() & accounts.keys()
             for one in accounts[name].subscriptions
-            for terms in open_periods(
+            for terms in reported_periods(
                 snapshot.catalog,
                 accounts[name].customer,
                 one,

@@ -6,12 +6,13 @@ from datetime import datetime
 from itertools import pairwise
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook import codec
 from meterbook.billing import closed
 from meterbook.catalog.account import Account
 from meterbook.catalog.model import Catalog, Meter
-from meterbook.catalog.terms import Terms, open_periods
+from meterbook.catalog.terms import Terms, has_backlog, reported_periods
 from meterbook.log.view import View
 from meterbook.periods import Span
 from meterbook.storage.schema import periods
@@ -46,8 +47,10 @@ def coverage(
             add(period.terms)
     for name, account in accounts.items():
         for one in account.subscriptions:
-            for terms in open_periods(catalog, account.customer, one, within.end):
+            for terms in reported_periods(catalog, account.customer, one, within.end):
                 add(terms)
+            if has_backlog(catalog, account.customer, one, within.end):
+                covers[name][-1] = replace(covers[name][-1], span=one.open_span)
             if one.bill_from:
                 elsewhere = Span(one.start, min(one.bill_from, one.span.end))
                 covers[name].append(Cover(elsewhere, billed_elsewhere=True))

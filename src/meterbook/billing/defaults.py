@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Customer, Subscription
 from meterbook.catalog.model import Catalog, DefaultSubscription
-from meterbook.catalog.terms import Terms, calendar_of, open_periods, slices_of
+from meterbook.catalog.terms import Terms, calendar_of, reported_periods, slices_of
 from meterbook.instants import FOREVER, MICROSECOND, in_zone
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
@@ -72,7 +72,7 @@ def begun_periods(snapshot: Snapshot, only: Collection[str] | None) -> list[tupl
         (one.id or 0, terms)
         for _, account in sorted(accounts.items())
         for one in account.subscriptions
-        for terms in open_periods(
+        for terms in reported_periods(
             snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
         )
     ]

@@ -12,7 +12,7 @@ from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Subscription
 from meterbook.catalog.model import Catalog, Meter, Plan
-from meterbook.catalog.terms import Terms, open_periods
+from meterbook.catalog.terms import Terms, reported_periods
 from meterbook.decimals import plain, total
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
@@ -83,7 +83,7 @@ def elapsed_terms(
     so_far = replace(subscription, end=min(subscription.span.end, now))
     return [
         replace(terms, goes_on=terms.period.end == now <= subscription.span.end)
-        for terms in open_periods(catalog, account.customer, so_far, now)
+        for terms in reported_periods(catalog, account.customer, so_far, now)
     ]
 
 

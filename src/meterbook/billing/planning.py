@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from meterbook.billing import advances, blocks, closed, grants, late, reviews
 from meterbook.billing.basis import Posting
-from meterbook.billing.blocks import Blocked
+from meterbook.billing.blocks import BadUsage, Blocked
 from meterbook.billing.charge_bound import LargeCharge, over_the_bound
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
@@ -19,8 +19,8 @@ from meterbook.billing.horizon import Horizon
 from meterbook.billing.settlement import Settlement, Settler, ends_after_finish
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account, Subscription
-from meterbook.catalog.terms import Terms, open_periods
-from meterbook.instants import FOREVER
+from meterbook.catalog.terms import Terms, has_backlog, open_periods
+from meterbook.instants import EPOCH, FOREVER
 from meterbook.log.view import View
 from meterbook.metering.jobs import Bounds, Job, Measurement
 from meterbook.metering.measure import measure
@@ -45,24 +45,39 @@ class Plan(Struct, frozen=True):
     waiting: list[Terms]
     left_to_a_person: list[tuple[int | None, Terms]]  # each with its subscription's id
     large: list[LargeCharge]
+    unfinished: set[str]  # customers with more periods due than `most_periods`
 
 
-class _Due(Struct, frozen=True):
+class _Due(Struct):
     account: Account
     subscription: Subscription
-    periods: list[Terms]
+    periods: list[Terms] = []
+    blocked: list[Blocked] = []
+    has_more: bool = False
 
 
-def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None) -> Plan:
-    view = snapshot.view
+def plan(
+    snapshot: Snapshot,
+    horizon: Horizon,
+    customers: Collection[str] | None,
+    most_periods: int | None = None,
+    catching_up: Collection[str] = (),
+) -> Plan:
+    """`catching_up` are those whom an earlier plan of the same run left unfinished."""
+    view, result = snapshot.view, Plan([], [], [], [], set())
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
-    due, waiting, manual = _due(snapshot, horizon, accounts.values())
+    due = [
+        _due(snapshot, horizon, account, subscription, most_periods, result)
+        for account in accounts.values()
+        for subscription in account.subscriptions
+    ]
+    # Periods that close in one run do not age one another.
     advancing = {
         one.account.customer.id
         for one in due
         if one.periods
         or any(ends_after_finish(snapshot, horizon, one.account.customer, one.subscription))
-    }
+    }.difference(catching_up)
     stale = snapshot.touched_periods()
     with view.database.read() as tx:
         stale |= closed.load(tx, periods.c.pending, customers=customers)
@@ -73,9 +88,10 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
     earlier = list(stale.values())
     late_jobs = late.jobs_for(view, earlier)
     new_jobs = [
-        Job.of(terms, cuts=cuts[grants.holder_of(terms)])
+        replace(
+            Job.of(terms, cuts=cuts[grants.holder_of(terms)]), most_cells=blocks.MOST_COMBINATIONS
+        )
         for one in due
-        if not one.account.customer.hold
         for terms in one.periods
     ]
     measured = iter(measure(view, [*late_jobs, *new_jobs]))
@@ -84,23 +100,21 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
         rerated[rerating.period.subscription_id].append(rerating)
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
-    large = list[LargeCharge]()
+    bad_usage = list[BadUsage]()
     for one in due:
         customer, key = one.account.customer, one.subscription.id or 0
-        if customer.hold:
-            closing, blocked = (
-                list[Posting](),
-                [blocks.on_hold(terms) for terms in one.periods[:1]],
-            )
-        else:
-            its_own = list(islice(measured, len(one.periods)))
-            closing, blocked = _until_blocked(view, key, one.periods, its_own, large)
+        its_own = list(islice(measured, len(one.periods)))
+        closing = _until_blocked(view, one, its_own, result.large, bad_usage)
+        if one.has_more and len(closing) == len(one.periods):
+            result.unfinished.add(customer.id)
         settler = Settler(snapshot, horizon, customer, cuts)
         ahead = advanced.get(customer.id, {}).pop(key, None)
         plans[customer.id].settlements.append(
             settler.settle(one.subscription, closing, rerated[key], aging[key], ahead)
         )
-        plans[customer.id].blocked.extend(replace(it, subscription=key or None) for it in blocked)
+        plans[customer.id].blocked.extend(one.blocked)
+    for blocked in blocks.by_usage(view, bad_usage):
+        plans[blocked.customer].blocked.append(blocked)
     for name in advanced.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
             settler = Settler(snapshot, horizon, customer, cuts)
@@ -109,51 +123,68 @@ def plan(snapshot: Snapshot, horizon: Horizon, customers: Collection[str] | None
                 for key, terms in advanced[name].items()
                 if not horizon.leaves_to_a_person(terms.policy)
             )
-    large.sort(key=lambda one: (one.terms.customer, one.terms.period))
-    return Plan(list(plans.values()), waiting, manual, large)
+    result.large.sort(key=lambda one: (one.terms.customer, one.terms.period))
+    result.accounts.extend(plans.values())
+    return result
 
 
 def _due(
-    snapshot: Snapshot, horizon: Horizon, accounts: Iterable[Account]
-) -> tuple[list[_Due], list[Terms], list[tuple[int | None, Terms]]]:
-    due, waiting, manual = [], list[Terms](), list[tuple[int | None, Terms]]()
-
-    for account in accounts:
-        for subscription in account.subscriptions:
-            due.append(_Due(account, subscription, []))
-            before = len(manual)
-            for terms in open_periods(snapshot.catalog, account.customer, subscription, FOREVER):
-                if not horizon.allows(terms.period, terms.policy.grace):
-                    waiting.append(terms)
-                    break
-                if len(manual) > before or horizon.leaves_to_a_person(terms.policy):
-                    manual.append((subscription.id, terms))
-                else:
-                    due[-1].periods.append(terms)
-    return due, waiting, manual
+    snapshot: Snapshot,
+    horizon: Horizon,
+    account: Account,
+    subscription: Subscription,
+    most_periods: int | None,
+    result: Plan,
+) -> _Due:
+    """The periods to close now. What becomes of the others is noted in `result`."""
+    due, customer, is_manual = _Due(account, subscription), account.customer, False
+    reach = min(horizon.time or EPOCH, horizon.begun_by)
+    for terms in open_periods(snapshot.catalog, customer, subscription, FOREVER):
+        if not horizon.allows(terms.period, terms.policy.grace):
+            result.waiting.append(terms)
+            break
+        is_first = not (due.periods or is_manual)
+        if is_first and has_backlog(snapshot.catalog, customer, subscription, reach):
+            due.blocked.append(blocks.by_backlog(terms, subscription.id))
+            break
+        if is_manual := is_manual or horizon.leaves_to_a_person(terms.policy):
+            result.left_to_a_person.append((subscription.id, terms))
+        elif len(due.periods) == most_periods and not customer.hold:
+            due.has_more = True
+            break
+        else:
+            due.periods.append(terms)
+    if customer.hold and due.periods:
+        return _Due(account, subscription, [], [blocks.on_hold(due.periods[0], subscription.id)])
+    return due
 
 
 def _until_blocked(
     view: View,
-    subscription_id: int,
-    due: Sequence[Terms],
+    due: _Due,
     measured: Sequence[Measurement],
     large: list[LargeCharge],
-) -> tuple[list[Posting], list[Blocked]]:
-    """The periods that can close. One that its size holds back is added to `large`."""
-    closing, history = list[Posting](), list[tuple[Terms, Decimal]]()
-    for terms, one in zip(due, measured, strict=True):
+    bad_usage: list[BadUsage],
+) -> list[Posting]:
+    """The periods that can close. What stops the next is added to `due`, or to the lists."""
+    closing, history, key = list[Posting](), list[tuple[Terms, Decimal]](), due.subscription.id
+    for terms, one in zip(due.periods, measured, strict=True):
+        if one.gave_up:
+            due.blocked.append(blocks.by_combinations(terms, one.finer, key))
+            break
         rating = rate(terms, one.usage)
-        if blocked := blocks.by_usage(view, terms, one.usage, rating):
-            return closing, [blocked]
-        if over := over_the_bound(view, subscription_id, terms, one, rating, history):
+        if bad := BadUsage.find(terms, one.usage, rating, key):
+            bad_usage.append(bad)
+            break
+        if over := over_the_bound(view, key or 0, terms, one, rating, history):
             with view.database.read() as tx:
                 if not reviews.is_approved(tx, over):
                     large.append(over)
-                    return closing, [blocks.by_size(over)]
+                    due.blocked.append(blocks.by_size(over))
+                    break
         closing.append(Posting.of(terms, Bounds(), one, rating))
         history.append((terms, rating.amount))
-    return closing, []
+    return closing
 
 
 def _by_subscription(found: Iterable[ClosedPeriod]) -> dict[int, list[ClosedPeriod]]:

@@ -12,7 +12,7 @@ from meterbook.billing.defaults import with_defaults
 from meterbook.billing.shortfall import Reason, Unbilled, left_out
 from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog.account import Account
-from meterbook.catalog.terms import calendar_of, open_periods
+from meterbook.catalog.terms import calendar_of, reported_periods
 from meterbook.event import FURTHEST_AHEAD
 from meterbook.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.log import set_aside, staging
@@ -80,7 +80,7 @@ def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
         terms
         for account in accounts.values()
         for one in account.subscriptions
-        for terms in open_periods(
+        for terms in reported_periods(
             snapshot.catalog, account.customer, one, snapshot.now + FURTHEST_AHEAD * MICROSECOND
         )
     ]

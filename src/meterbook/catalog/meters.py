@@ -4,7 +4,7 @@ from decimal import Decimal
 
 from meterbook import decimals, formula
 from meterbook.catalog import values
-from meterbook.catalog.model import Aggregation, Meter
+from meterbook.catalog.model import LONGEST_BREAKDOWN, LONGEST_TEXT, Aggregation, Meter
 from meterbook.catalog.section import Section
 from meterbook.errors import did_you_mean, quoted
 
@@ -28,6 +28,8 @@ def read_meter(section: Section) -> Meter:
             disclose_inputs=values.flag,
         ),
         allow_negative=bool(section.get("allow_negative", values.flag)),
+        longest_text=LONGEST_TEXT,
+        longest_breakdown=LONGEST_BREAKDOWN,
     )
     if aggregation == "count":
         section.forbid(["value", "formula"], "a count takes no value; use sum to add a field up")

@@ -28,6 +28,9 @@ FeeTiming = Literal["arrears", "advance"]
 Collection = Literal["send_invoice", "charge_automatically"]
 Position = Literal["events", "heartbeats", "partitions", "ignored"]
 
+LONGEST_TEXT = 1_000  # characters
+LONGEST_BREAKDOWN = 1_000  # rows
+
 # Each field must have one of its values.
 Filter = dict[str, tuple[str, ...]]
 
@@ -91,6 +94,9 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     allow_negative: bool = True
     billable: bool = True
     disclose_inputs: bool = False
+    # Limits on text that events bring. Periods that closed without them keep None.
+    longest_text: int | None = None
+    longest_breakdown: int | None = None
 
     @property
     def expression(self) -> formulas.Formula | None:
@@ -115,6 +121,12 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         return () if as_text else self.value_fields
 
     @property
+    def text_fields(self) -> tuple[str, ...]:
+        """The fields whose values it keeps: its dimensions, and what a unique count counts."""
+        counted = () if self.number_fields else self.value_fields
+        return tuple(dict.fromkeys([*self.dimensions, *counted]))
+
+    @property
     def fields(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *self.filter_fields]))
 
@@ -129,7 +141,9 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     @property
     def computation(self) -> "Meter":
         """Equal for two meters that give the same quantities."""
-        return replace(self, description=None, billable=True, disclose_inputs=False)
+        return replace(
+            self, description=None, billable=True, disclose_inputs=False, longest_breakdown=None
+        )
 
     def value_of(self, texts: Mapping[str, str | None]) -> Decimal:
         """An event's value, from its fields. A ValueError says why the event is unreadable."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
-from itertools import pairwise
+from itertools import islice, pairwise
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
@@ -14,7 +14,10 @@ from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
 from meterbook.decimals import ZERO
 from meterbook.instants import in_zone
 from meterbook.money import Currency
-from meterbook.periods import Calendar, Span
+from meterbook.periods import Calendar, Span, usual_length
+
+# More than three years of hours, which is as far back as a `bill_from` may go unconfirmed.
+MOST_OPEN_PERIODS = 30_000
 
 
 class Slice(Struct, frozen=True, omit_defaults=True):
@@ -108,6 +111,26 @@ def open_periods(
             fees_apart=any(one.plan.fee_in_advance for one in slices),
         )
         start = period.end
+
+
+def has_backlog(
+    catalog: Catalog, customer: Customer, subscription: Subscription, before: datetime
+) -> bool:
+    """Whether more periods are open by then than any work will go through."""
+    span = subscription.open_span
+    if (length := min(span.end, before) - span.start) < MOST_OPEN_PERIODS * usual_length("hour"):
+        return False
+    return length > MOST_OPEN_PERIODS * usual_length(
+        calendar_of(catalog, customer, subscription).interval
+    )
+
+
+def reported_periods(
+    catalog: Catalog, customer: Customer, subscription: Subscription, before: datetime
+) -> Iterator[Terms]:
+    """The open periods for a report on many customers. Of a backlog, it gives only the first."""
+    most = 1 if has_backlog(catalog, customer, subscription, before) else None
+    return islice(open_periods(catalog, customer, subscription, before), most)
 
 
 def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:

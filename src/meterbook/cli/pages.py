@@ -127,7 +127,8 @@ def closing(result: Closing, dry_run: bool) -> Iterator[str]:
 
 def blocked(result: Closing | Status | Bill) -> Iterator[str]:
     for one in result.blocked:
-        yield f"Blocked: {one.customer}, the period from {shown(one.period_start)}: {one.reason}"
+        period = f", the period from {shown(one.period_start)}" if one.period_start else ""
+        yield f"Blocked: {one.customer}{period}: {one.reason}"
 
 
 def waiting(state: Closing | Status) -> str:

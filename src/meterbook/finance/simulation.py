@@ -16,7 +16,7 @@ from meterbook.catalog.checks import problems_of
 from meterbook.catalog.listing import as_listed
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import CatalogFile
-from meterbook.catalog.terms import Terms, open_periods
+from meterbook.catalog.terms import Terms, reported_periods
 from meterbook.decimals import minus
 from meterbook.errors import InvalidTerms
 from meterbook.instants import EARLIEST, When, instant_of
@@ -130,4 +130,4 @@ def _from_scratch(snapshot: Snapshot, file: CatalogFile) -> dict[str, Account]:
 def _periods(catalog: Catalog, accounts: Mapping[str, Account], until: datetime) -> Iterator[Terms]:
     for account in accounts.values():
         for subscription in account.subscriptions:
-            yield from open_periods(catalog, account.customer, subscription, until)
+            yield from reported_periods(catalog, account.customer, subscription, until)

@@ -8,7 +8,7 @@ from typing import Protocol
 import pyarrow as pa
 from msgspec import Struct
 
-from meterbook.catalog.model import Meter
+from meterbook.catalog.model import LONGEST_TEXT, Meter
 from meterbook.catalog.terms import Terms
 from meterbook.instants import FOREVER, from_micros, to_micros
 from meterbook.log.scope import Scope
@@ -31,7 +31,13 @@ class FilteredOut(Meter, frozen=True, omit_defaults=True):
     @classmethod
     def by(cls, meters: Sequence[Meter]) -> "FilteredOut":
         fields = tuple(dict.fromkeys(name for one in meters for name in one.filter_fields))
-        return cls(meters[0].event, "count", dimensions=fields, meters=tuple(meters))
+        return cls(
+            meters[0].event,
+            "count",
+            dimensions=fields,
+            longest_text=LONGEST_TEXT,
+            meters=tuple(meters),
+        )
 
 
 class Standing(IntEnum):
@@ -81,6 +87,8 @@ class Job(Struct, frozen=True):
     # If slices were cut again, at the ends of months and at `cuts`: the one that each is part of.
     places: Sequence[int] = ()
     cuts: Sequence[datetime] = ()
+    # Past this many combinations of slice and dimensions in one meter, measuring gives up.
+    most_cells: int | None = None
 
     @classmethod
     def of(
@@ -112,6 +120,7 @@ class Measurement(Struct):
     usage: Usage
     finer: Usage = {}  # the same, before slices that were cut again are joined
     cuts: Sequence[datetime] = ()  # its job's
+    gave_up: bool = False  # for the job's `most_cells`; its usage is then only a part
     # The rest is about the events in the job's time that any of its meters reads.
     events: dict[Standing, int] = {}
     recent: int = 0

@@ -83,7 +83,10 @@ class _Scan:
             self._count_events()
             for number in range(len(self._meters)):
                 self._tally(number)
+        given_up = [job for job, result in enumerate(self._results) if result.gave_up]
         for number, dimensions in self._uniques.items():
+            if given_up:
+                self._bench.execute(f"DELETE FROM seen{number} WHERE job IN ?", [given_up])
             self._count_distinct(number, dimensions)
 
     def _register(self, slices: Sequence[tuple[int, int, int, int]]) -> int:
@@ -144,10 +147,14 @@ class _Scan:
             found = cells(source := values.exact(self._bench))
         for unreadable, first, events, value, latest_at, job, place, *dimensions in found:
             for usage in usages[job]:
+                if self._results[job].gave_up:
+                    continue
                 if unreadable:
                     usage.add_unreadable(unreadable, first)
                 if events:
                     usage.add((place, tuple(dimensions)), Tally(events, Decimal(value), latest_at))
+                if (most := self._jobs[job].most_cells) and len(usage.tallies) > most:
+                    self._results[job].gave_up = True
         if meter.aggregation == "unique_count":
             verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
             seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"

@@ -13,6 +13,7 @@ from meterbook.sql_text import literal
 
 # Stands for a field that an event has only in another spelling. It is no number.
 MISSPELLED = "spelled another way"
+TOO_LONG = "(too long)"
 NUMBER = f"DECIMAL(38, {decimals.PLACES})"
 
 # A value for each aggregation that has one, and the time of the latest.
@@ -175,11 +176,27 @@ class MeterSql:
         return " AND ".join(tests)
 
     def dimensions(self) -> list[str]:
-        return list(map(self._comparable, self.meter.dimensions))
+        return [
+            f"CASE WHEN {too_long} THEN {literal(TOO_LONG)} ELSE {self._comparable(name)} END"
+            if (too_long := self._too_long(name))
+            else self._comparable(name)
+            for name in self.meter.dimensions
+        ]
+
+    def _too_long(self, field: str) -> str | None:
+        longest = self.meter.longest_text
+        return None if longest is None else f"char_length({self.text(field)}) > {longest}"
+
+    def unless_too_long(self, value: str) -> str:
+        """The value, or null for an event that has more text than the meter may keep."""
+        tests = list(filter(None, map(self._too_long, self.meter.text_fields)))
+        if not tests or isinstance(self.meter, FilteredOut):  # which must count every event
+            return value
+        return f"CASE WHEN NOT coalesce({' OR '.join(tests)}, false) THEN {value} END"
 
     def value(self) -> str:
         """An event's value; null if it is unreadable, or if SQL cannot be sure of it."""
-        return self.plain_value() or f"CAST(NULL AS {NUMBER})"
+        return self.unless_too_long(self.plain_value() or f"CAST(NULL AS {NUMBER})")
 
     def plain_value(self) -> str | None:
         """None if SQL could never be sure of it."""

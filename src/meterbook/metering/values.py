@@ -5,13 +5,8 @@ from contextlib import suppress
 import pyarrow as pa
 
 from meterbook import decimals
-from meterbook.catalog.model import Meter
-from meterbook.errors import did_you_mean
-from meterbook.log import events
-from meterbook.log.scope import Scope
-from meterbook.log.view import View
-from meterbook.metering.sql import MISSPELLED, Fields, MeterSql
-from meterbook.workbench import Workbench, workbench
+from meterbook.metering.sql import MeterSql
+from meterbook.workbench import Workbench
 
 
 class Values:
@@ -45,30 +40,11 @@ class Values:
         exact = pa.array(numbers, pa.decimal128(38, decimals.PLACES))
         bench.register("solved", pa.table({**columns, "exact": exact}))
         same = " AND ".join(f"{text} = {key}" for text, key in zip(texts, columns, strict=True))
-        return self._query(f"coalesce({quick}, exact)", f"LEFT JOIN solved ON {same}")
+        return self._query(
+            self._sql.unless_too_long(f"coalesce({quick}, exact)"), f"LEFT JOIN solved ON {same}"
+        )
 
     def _query(self, value: str, join: str) -> str:
         named = zip(self._sql.dimensions(), self.dimensions, strict=True)
         columns = "".join(f", {dimension} AS {name}" for dimension, name in named)
         return f"(SELECT *, {value} AS value{columns} FROM {self._table} {join} WHERE {self._test})"
-
-
-def why_unreadable(view: View, seq: int, meter: Meter) -> str:
-    """Which event this is, and what is wrong with it."""
-    scope, fields = Scope(after=seq - 1, through=seq), Fields([meter])
-    (event,) = events.find(view, scope)
-    texts = ", ".join(map(MeterSql(meter, fields).text, meter.value_fields)) or "NULL"
-    with workbench() as bench:
-        bench.register("event", next(view.versions(scope, ["data"])))
-        row = bench.execute(f"SELECT {texts} FROM ({fields.added_to('event')})").fetchall()[0]
-    found = {
-        name: None if text == MISSPELLED else text
-        for name, text in zip(meter.value_fields, row, strict=False)
-    }
-    try:
-        meter.value_of(found)
-    except ValueError as error:
-        missing = [name for name, text in found.items() if text is None]
-        hint = did_you_mean(missing[0], event.data.keys() - {missing[0]}) if missing else ""
-        return f"in the event {event.id}, {error}{hint}"
-    return f"the event {event.id}"

@@ -76,6 +76,9 @@ def quantities(terms: Terms, lines: Sequence[Line]) -> dict[str, Decimal]:
 
 
 def _breakdown_added(was: Line, now: Line) -> tuple[DimensionUse, ...]:
+    # The rest of one breakdown is not the rest of the other, so their difference means nothing.
+    if was.quantity and now.quantity and not (was.has_whole_breakdown and now.has_whole_breakdown):
+        return ()
     old, new = (
         {tuple(use.dimensions.items()): use.quantity for use in line.breakdown}
         for line in (was, now)

@@ -10,6 +10,9 @@ from meterbook.catalog.model import PriceModel
 
 LineKind = Literal["fee", "usage", "discount", "minimum", "manual", "prepaid", "tax"]
 
+# In the last row of a breakdown that was too long, this is the value of every dimension.
+OTHERS = "(all others)"
+
 
 class TierUse(Struct, frozen=True, gc=False):
     """The part of a line's quantity that one tier priced."""
@@ -53,6 +56,10 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
         if not (self.adjusted_period or self.advance_period):
             return self.description
         return self.description.partition(": ")[2]
+
+    @property
+    def has_whole_breakdown(self) -> bool:
+        return not self.breakdown or {*self.breakdown[-1].dimensions.values()} != {OTHERS}
 
     @property
     def slice(self) -> int | None:

@@ -1,8 +1,10 @@
 """Metered usage, and how its parts combine into one quantity."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -37,7 +39,7 @@ class Tally(Struct, gc=False):
                 return Tally(events, decimals.EXACT.add(self.value, other.value))
 
 
-class MeterUsage(Struct):
+class MeterUsage(Struct, dict=True):
     aggregation: Aggregation
     tallies: dict[Cell, Tally] = {}
     # For unique counts: how many values appear in just these cells.
@@ -63,6 +65,15 @@ class MeterUsage(Struct):
             whole.distinct[moved] = whole.distinct.get(moved, 0) + count
         return whole
 
+    @cached_property
+    def _sets_by_cell(self) -> dict[Cell, list[frozenset[Cell]]]:
+        """Made at the first `quantity`, by when `distinct` must be complete."""
+        found = defaultdict(list)
+        for seen in self.distinct:
+            for cell in seen:
+                found[cell].append(seen)
+        return found
+
     def events(self, cells: Collection[Cell]) -> int:
         return sum(self.tallies[cell].events for cell in cells)
 
@@ -71,8 +82,8 @@ class MeterUsage(Struct):
         if not cells:
             return decimals.ZERO
         if self.aggregation == "unique_count":
-            wanted = frozenset(cells)
-            return Decimal(sum(n for seen, n in self.distinct.items() if seen & wanted))
+            sets = {seen for cell in cells for seen in self._sets_by_cell.get(cell, ())}
+            return Decimal(sum(self.distinct[seen] for seen in sets))
         whole, *others = (self.tallies[cell] for cell in cells)
         for tally in others:
             whole = whole.merged(tally, self.aggregation)

@@ -13,7 +13,7 @@ from meterbook.catalog.terms import Terms
 from meterbook.decimals import ZERO, minus, trimmed
 from meterbook.periods import Span, describe
 from meterbook.pricing.allowances import Pool, pool_of
-from meterbook.pricing.lines import DimensionUse, Line, TierUse
+from meterbook.pricing.lines import OTHERS, DimensionUse, Line, TierUse
 from meterbook.pricing.models import charge, tiers_added, tiers_used
 from meterbook.pricing.usage import Cell, Usage, by_dimensions
 
@@ -124,13 +124,27 @@ class PricedSlice:
     def _breakdown(self) -> tuple[DimensionUse, ...]:
         if not self._meter.dimensions:
             return ()
-        uses = []
-        for dimensions, own in by_dimensions(self._cells).items():
-            if self._meter.is_level or (self._place, dimensions) in own:
-                before, after = self._bounds(own)
-                named = self._meter.named(dimensions)
-                uses.append(DimensionUse(named, trimmed(minus(after, before))))
+        shown = {
+            dimensions: own
+            for dimensions, own in by_dimensions(self._cells).items()
+            if self._meter.is_level or (self._place, dimensions) in own
+        }
+        added = {dimensions: self._added(own) for dimensions, own in shown.items()}
+        rest = list[Cell]()
+        if (longest := self._meter.longest_breakdown) and len(added) > longest:
+            by_size = sorted(added, key=lambda values: added[values].copy_abs(), reverse=True)
+            for dimensions in by_size[longest:]:
+                rest += shown[dimensions]
+                del added[dimensions]
+        uses = [DimensionUse(self._meter.named(values), its) for values, its in added.items()]
+        if rest:
+            others = dict.fromkeys(self._meter.dimensions, OTHERS)
+            uses.append(DimensionUse({**others}, self._added(rest)))
         return tuple(uses)
+
+    def _added(self, cells: Sequence[Cell]) -> Decimal:
+        before, after = self._bounds(cells)
+        return trimmed(minus(after, before))
 
     def _words(self) -> str:
         if self._price.description:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Row, Table, select
 
 from meterbook import codec
-from meterbook.errors import Damaged
+from meterbook.errors import DamagedRecord
 from meterbook.instants import to_micros
 from meterbook.storage import rows, schema
 
@@ -61,8 +61,8 @@ def intact(table: Table, row: Row[Any]) -> Row[Any]:
     return row
 
 
-def damage(name: str) -> Damaged:
-    return Damaged(f"{name}: {CHANGED}. Run `meterbook verify`, and restore it from a backup")
+def damage(name: str) -> DamagedRecord:
+    return DamagedRecord(f"{name}: {CHANGED}. Run `meterbook verify`, and restore it from a backup")
 
 
 def changed_rows(tx: Connection) -> Iterator[str]:

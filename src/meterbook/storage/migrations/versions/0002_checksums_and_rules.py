@@ -113,7 +113,7 @@ def _add_catalog_with_new_rules(tx: Connection) -> None:
         return
     catalog = json.loads(last.body)
     for meter in catalog["meters"].values():
-        meter["allow_negative"] = False
+        meter |= {"allow_negative": False, "longest_text": 1_000, "longest_breakdown": 1_000}
     for plan in catalog["plans"].values():
         plan |= {"prorate_included": True, "pools_included": True, "rates_zero_usage": False}
     for holder in (catalog, *catalog["plans"].values()):

@@ -1,0 +1,81 @@
+"""Says what is wrong with events that a meter cannot read."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from meterbook import codec
+from meterbook.catalog.model import Meter
+from meterbook.errors import did_you_mean
+from meterbook.log.scope import Scope
+from meterbook.log.view import View
+from meterbook.metering.sql import MISSPELLED, Fields, MeterSql
+from meterbook.workbench import gathered, workbench
+
+_EVENTS_AT_ONCE = 10_000
+
+
+class Unreadable(Struct, frozen=True):
+    seq: int
+    meter: Meter
+    customer: str
+    start: int  # the event's time is from this, up to `end`
+    end: int
+
+
+def causes(view: View, events: Sequence[Unreadable]) -> list[str]:
+    """For each: which event it is, and what is wrong with it. One scan finds them all."""
+    if not events:
+        return []
+    places: dict[bytes, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    meters = {}
+    for place, event in enumerate(events):
+        meters[key := codec.encode_sorted(event.meter)] = event.meter
+        places[key][event.seq].append(place)
+    seqs, found = pa.array([event.seq for event in events], pa.int64()), [""] * len(events)
+    times = ((event.customer, event.start, event.end) for event in events)
+    hull = Scope.covering(times, {meter.event for meter in meters.values()})
+    scope = Scope(hull.times, hull.types, pc.min(seqs).as_py() - 1, pc.max(seqs).as_py())
+    scan = view.versions(scope, ["id", "data"])
+    wanted = (
+        part.filter(pc.is_in(part["seq"], seqs)).select(["seq", "id", "data"]) for part in scan
+    )
+    with workbench() as bench:
+        for part in gathered(wanted, _EVENTS_AT_ONCE):
+            for key, meter in meters.items():
+                its_own = part.filter(pc.is_in(part["seq"], pa.array(places[key], pa.int64())))
+                bench.register("events", its_own.append_column("whole", its_own["data"]))
+                for seq, event_id, data, *texts in bench.execute(_query(meter)).fetchall():
+                    named = dict(zip(meter.fields, texts, strict=True))
+                    for place in places[key][seq]:
+                        found[place] = _cause(meter, event_id, data, named)
+    return found
+
+
+def _query(meter: Meter) -> str:
+    fields = Fields([meter])
+    texts = map(MeterSql(meter, fields).text, meter.fields)
+    return f"SELECT {', '.join(['seq', 'id', 'whole', *texts])} FROM ({fields.added_to('events')})"
+
+
+def _cause(meter: Meter, event_id: str, data: str, texts: Mapping[str, str | None]) -> str:
+    for name in meter.text_fields:
+        if meter.longest_text and (length := len(texts[name] or "")) > meter.longest_text:
+            return (
+                f"in the event {event_id}, the field {name} has {length:,} characters, and a"
+                f" dimension or a counted value may have {meter.longest_text:,}"
+            )
+    found = {
+        name: None if texts[name] == MISSPELLED else texts[name] for name in meter.value_fields
+    }
+    try:
+        meter.value_of(found)
+    except ValueError as error:
+        missing = [name for name, text in found.items() if text is None]
+        known = codec.decode_exact(data).keys()
+        hint = did_you_mean(missing[0], known - {missing[0]}) if missing else ""
+        return f"in the event {event_id}, {error}{hint}"
+    return f"the event {event_id}"
