@@ -51,8 +51,11 @@ def test_a_changed_record_is_found_and_never_billed_from(shop, statement, where)
     assert [where in one.where for one in shop.verify().mismatches] == [True]
     assert shop.reconcile().diffs
     before = shop.invoices.list()
-    with pytest.raises(Damaged, match=where):
-        shop.close_on("05-02")
+    if "catalog" in where:
+        with pytest.raises(Damaged, match=where):
+            shop.close_on("05-02")
+    else:
+        assert [where in one.reason for one in shop.close_on("05-02").blocked] == [True]
     assert shop.invoices.list() == before
 
 
@@ -70,8 +73,8 @@ def test_a_record_that_is_gone_is_found(lite, table):
 def test_no_invoice_is_issued_without_a_fee_or_a_one_off_that_has_gone(shop, statement):
     busy(shop)
     run(shop, statement)
-    with pytest.raises(Damaged):
-        shop.close_on("05-02")
+    closing = shop.close_on("05-02")
+    assert (closing.issued, [one.customer for one in closing.blocked]) == ([], ["acme"])
 
 
 def test_an_entry_that_does_not_balance_is_never_written(shop):

@@ -24,17 +24,21 @@ from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.documents import Draft, Invoice
 from meterbook.billing.finishing import Finishing
 from meterbook.billing.horizon import RESUME, Horizon, Request, are_restored
+from meterbook.billing.isolation import blocked_by, halves, isolated, may_be_one_accounts
 from meterbook.billing.planning import AccountPlan
 from meterbook.billing.reviews import Review
 from meterbook.billing.snapshot import Overtaken, Snapshot, until_not_overtaken
 from meterbook.catalog import store
 from meterbook.catalog.account import Account
+from meterbook.catalog.terms import Terms
 from meterbook.instants import rfc3339
 from meterbook.log.chain import Log
 
 _LONGEST_PERIOD = timedelta(days=367)
 # The accounts in one transaction: in all, and of those that change.
 _PART, _CHANGES_IN_A_PART = 1_000, 25
+# In one transaction, past which numbers may go out of order; and of one subscription in one plan.
+_MOST_DOCUMENTS = 1_000
 
 
 class Closing(Struct):
@@ -53,48 +57,122 @@ class Closing(Struct):
 
 
 def close(log: Log, request: Request) -> Closing:
-    result, left, begun = Closing(), request.customers, False
     with log.database.read() as tx:
         restored = are_restored(tx)
-
-    def attempt() -> Closing:
-        nonlocal left, begun
-        snapshot = Snapshot.take(log, left)
-        horizon = replace(Horizon.of(request, snapshot.positions, snapshot.now), restored=restored)
-        plan = planning.plan(snapshot, horizon, left)
-        if not begun:
-            _note_waiting(result, snapshot, plan)
-        if request.dry_run:
-            return _previewed(result, snapshot, horizon, plan)
-        scope, begun, left = left, True, set(map(_customer, plan.accounts))
-        undecided = horizon.closed_by != "watermark" or bool(horizon.reason)
-        for part in _in_parts(plan.accounts):
-            with log.database.write() as tx:
-                overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
-                fresh = [one for one in part if _customer(one) not in overtaken]
-                issued, held = _commit(log, tx, snapshot, horizon, fresh)
-                expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
-                if undecided and any(map(_progresses, fresh)):
-                    _record_decision(log, tx, horizon, snapshot, plan.accounts)
-                    undecided = False
-            result.issued += issued
-            result.held += held
-            result.blocked += (blocked for one in fresh for blocked in one.blocked)
-            left -= set(map(_customer, fresh))
-            if left:
-                log.database.give_way()
-        not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
-        held = reviews.hold_charges(log, scope, plan.large, not_due)
-        result.held += (one for one in held if one.customer not in left)
-        if left:
-            raise Overtaken
-        return result
-
-    until_not_overtaken(attempt)
+    run = _Run(log, request, restored)
+    until_not_overtaken(run.go_on)
+    while run.left:
+        until_not_overtaken(run.go_on)
     if restored and not (request.scheduled or request.dry_run):
         with log.database.write() as tx:
             log.decide(tx, RESUME, "closed for the first time since the restore")
-    return result
+    return run.result
+
+
+class _Planned(Struct):
+    snapshot: Snapshot
+    horizon: Horizon
+    plan: planning.Plan
+    preview: Closing | None
+    is_recorded: bool = False  # in the history, where a person decided on it
+    to_continue: set[str] = set()  # committed, with more periods still due
+
+
+class _Run:
+    def __init__(self, log: Log, request: Request, restored: bool) -> None:
+        self._log, self._request, self._restored = log, request, restored
+        self.result, self.left = Closing(), request.customers
+        self._catching_up, self._waiting = set[str](), list[Terms]()
+
+    def go_on(self) -> None:
+        """Plan and commit for those who are `left`, and leave there any with more to do."""
+        log, result, scope = self._log, self.result, self.left
+        planned, failed = isolated(log, scope, self._plan)
+        plan, preview = planned.plan, planned.preview
+        self._note_waiting(planned)
+        if preview:
+            result.issued, result.issued_for = preview.issued, preview.issued_for
+            result.blocked, result.held = [*preview.blocked, *failed], preview.held
+            self.left = ()
+            return
+        result.blocked += failed
+        self.left = left = set(map(_customer, plan.accounts))
+        for part in _in_parts(plan.accounts):
+            self._commit_or_block(planned, part, left)
+        not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
+        reviewed = set(map(_customer, plan.accounts)) if failed else scope
+        held = reviews.hold_charges(log, reviewed, plan.large, not_due)
+        result.held += (one for one in held if one.customer not in left)
+        if left - planned.to_continue:
+            raise Overtaken
+
+    def _note_waiting(self, planned: _Planned) -> None:
+        result, snapshot, plan = self.result, planned.snapshot, planned.plan
+        self._waiting += plan.waiting
+        result.watermark = snapshot.positions.watermark
+        if first := min(self._waiting, key=lambda one: one.closes_at, default=None):
+            result.next_close, result.next_period_end = first.closes_at, first.period.end
+            result.next_period = first.label
+        ended = [
+            (one.closes_at, one.period.end)
+            for one in self._waiting
+            if one.period.end <= snapshot.now
+        ]
+        result.waiting_for = snapshot.positions.behind(*min(ended)) if ended else []
+        manual = ((one.customer, one.period.start, key) for key, one in plan.left_to_a_person)
+        result.left_to_a_person = list(dict.fromkeys([*result.left_to_a_person, *manual]))
+
+    def _commit_or_block(
+        self, planned: _Planned, part: Sequence[AccountPlan], left: set[str]
+    ) -> None:
+        try:
+            self._commit(planned, part, left)
+        except Exception as error:
+            if not may_be_one_accounts(error):
+                raise
+            if len(part) == 1:
+                self.result.blocked.append(blocked_by(self._log, _customer(part[0]), error))
+                left.remove(_customer(part[0]))
+                return
+        else:
+            return
+        for half in halves(part):
+            self._commit_or_block(planned, half, left)
+
+    def _commit(self, planned: _Planned, part: Sequence[AccountPlan], left: set[str]) -> None:
+        log, snapshot, horizon = self._log, planned.snapshot, planned.horizon
+        is_a_decision = horizon.closed_by != "watermark" or bool(horizon.reason)
+        with log.database.write() as tx:
+            overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
+            fresh = [one for one in part if _customer(one) not in overtaken]
+            issued, held = _store(log, tx, snapshot, horizon, fresh)
+            expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
+            if (
+                records := is_a_decision
+                and not planned.is_recorded
+                and any(map(_progresses, fresh))
+            ):
+                _record_decision(log, tx, horizon, snapshot, planned.plan.accounts)
+        planned.is_recorded |= records
+        unfinished = planned.plan.unfinished.intersection(map(_customer, fresh))
+        planned.to_continue |= unfinished
+        self._catching_up |= unfinished
+        done = [one for one in fresh if _customer(one) not in unfinished]
+        self.result.issued += issued
+        self.result.held += (one for one in held if one.customer not in unfinished)
+        self.result.blocked += (blocked for one in done for blocked in one.blocked)
+        left.difference_update(map(_customer, done))
+        if left:
+            log.database.give_way()
+
+    def _plan(self, customers: Collection[str] | None) -> _Planned:
+        request, snapshot = self._request, Snapshot.take(self._log, customers)
+        horizon = Horizon.of(request, snapshot.positions, snapshot.now)
+        horizon = replace(horizon, restored=self._restored)
+        most = None if request.dry_run else _MOST_DOCUMENTS
+        plan = planning.plan(snapshot, horizon, customers, most, self._catching_up)
+        preview = _previewed(snapshot, horizon, plan) if request.dry_run else None
+        return _Planned(snapshot, horizon, plan, preview)
 
 
 def preview(log: Log, customers: Collection[str] | None) -> Closing:
@@ -121,36 +199,23 @@ def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
 
 
 def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
-    """Few enough for a brief transaction, but never so as to put numbers out of order."""
+    """Few enough for a brief transaction. Numbers stay in order, unless that takes a long one."""
     spans = [([*map(_numbering_order, _drafts([one]))], one) for one in plans]
-    part, weight, reached = list[AccountPlan](), 0, list[tuple[datetime, str]]()
+    part, weight, documents, reached = list[AccountPlan](), 0, 0, list[tuple[datetime, str]]()
     for order, one in sorted(spans, key=lambda span: span[0][:1]):
-        if weight >= _PART and reached <= order[:1]:
+        if (weight >= _PART and reached <= order[:1]) or documents >= _MOST_DOCUMENTS:
             yield part
-            part, weight = [], 0
+            part, weight, documents, reached = [], 0, 0, []
         part.append(one)
+        documents += len(order)
         weight += _PART // _CHANGES_IN_A_PART if _changes_anything(one) else 1
         reached = max(reached, order[-1:])
     if part:
         yield part
 
 
-def _note_waiting(result: Closing, snapshot: Snapshot, plan: planning.Plan) -> None:
-    result.watermark = snapshot.positions.watermark
-    if first := min(plan.waiting, key=lambda one: one.closes_at, default=None):
-        result.next_close, result.next_period_end = first.closes_at, first.period.end
-        result.next_period = first.label
-    ended = [(it.closes_at, it.period.end) for it in plan.waiting if it.period.end <= snapshot.now]
-    result.waiting_for = snapshot.positions.behind(*min(ended)) if ended else []
-    result.left_to_a_person = [
-        (one.customer, one.period.start, key) for key, one in plan.left_to_a_person
-    ]
-
-
-def _previewed(
-    result: Closing, snapshot: Snapshot, horizon: Horizon, plan: planning.Plan
-) -> Closing:
-    plans = plan.accounts
+def _previewed(snapshot: Snapshot, horizon: Horizon, plan: planning.Plan) -> Closing:
+    result, plans = Closing(), plan.accounts
     settlements = [settlement for one in plans for settlement in one.settlements]
     with snapshot.view.database.read() as tx:
         # The drafts were cut for the grants that the snapshot had.
@@ -170,7 +235,7 @@ def _numbering_order(draft: Draft) -> tuple[datetime, str]:
     return draft.rank, draft.invoice.customer
 
 
-def _commit(
+def _store(
     log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
 ) -> tuple[list[Invoice], list[Review]]:
     cut = snapshot.head.seq

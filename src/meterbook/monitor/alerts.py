@@ -10,7 +10,8 @@ from sqlalchemy import Connection, select
 from meterbook import codec
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
-from meterbook.catalog.terms import open_periods
+from meterbook.catalog.terms import reported_periods
+from meterbook.errors import DamagedRecord
 from meterbook.finance.balances import balances, running_low
 from meterbook.instants import EPOCH, to_micros
 from meterbook.log import chain, outbox, producers
@@ -40,33 +41,28 @@ class Alert(Struct, frozen=True):
 
 def check(log: Log) -> list[Alert]:
     """Fire and resolve alerts, and give those that are open."""
-    snapshot = Snapshot.take(log)
+    now = log.now()
     with log.database.read() as tx:
-        firing = open_ones(tx)
-    found = dict(
-        _conditions(
-            log,
-            snapshot,
-            {
-                key: one.normal
-                for key, one in firing.items()
-                if snapshot.now - one.fired_at < _NEW_NORMAL_AFTER
-            },
-        )
-    )
+        firing, troubles = open_ones(tx), dict(upkeep.troubles(tx))
+    normal = {
+        key: one.normal for key, one in firing.items() if now - one.fired_at < _NEW_NORMAL_AFTER
+    }
+    try:
+        found = dict(_conditions(log, Snapshot.take(log), normal)) | troubles
+    except DamagedRecord as error:  # nothing is resolved while it cannot be looked at
+        found = {key: (one.message, one.normal) for key, one in firing.items()} | troubles
+        found["damaged", "books"] = str(error), {}
     if found.keys() == firing.keys():
         return list(firing.values())
     with log.database.write() as tx:
         firing, first = open_ones(tx), rows.next_id(tx, schema.alerts)
         new = (subject for subject in found if subject not in firing)
         changed = [
-            Alert(n, *subject, found[subject][0], snapshot.now, found[subject][1])
+            Alert(n, *subject, found[subject][0], now, found[subject][1])
             for n, subject in enumerate(new, first)
         ]
         changed += (
-            replace(one, resolved_at=snapshot.now)
-            for key, one in firing.items()
-            if key not in found
+            replace(one, resolved_at=now) for key, one in firing.items() if key not in found
         )
         rows.put(
             tx,
@@ -77,8 +73,8 @@ def check(log: Log) -> list[Alert]:
             ],
         )
         fired = [one for one in changed if not one.resolved_at]
-        outbox.announce(tx, "alert.fired", fired, snapshot.now)
-        outbox.announce(tx, "alert.resolved", changed[len(fired) :], snapshot.now)
+        outbox.announce(tx, "alert.fired", fired, now)
+        outbox.announce(tx, "alert.resolved", changed[len(fired) :], now)
         return list(open_ones(tx).values())
 
 
@@ -104,8 +100,6 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
     yield from rises(snapshot, firing)
     with view.database.read() as tx:
         scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
-        troubles = list(upkeep.troubles(tx))
-    yield from troubles
     for (customer, currency), left in running_low(balances(log, None)):
         words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
         yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
@@ -128,7 +122,7 @@ def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
         terms
         for account in accounts.values()
         for one in account.subscriptions
-        for terms in open_periods(snapshot.catalog, account.customer, one, overdue)
+        for terms in reported_periods(snapshot.catalog, account.customer, one, overdue)
         if terms.closes_at <= overdue and positions.behind(terms.closes_at, terms.period.end)
     ]
     if waiting:

@@ -1,9 +1,10 @@
 """Announces states that last: spend past a threshold, and periods that wait for a person."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from functools import partial
 
 from msgspec import Struct
 
@@ -11,6 +12,7 @@ from meterbook import codec
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.close import Closing, close
 from meterbook.billing.horizon import Request
+from meterbook.billing.isolation import isolated
 from meterbook.catalog import store
 from meterbook.decimals import ZERO, total, trimmed
 from meterbook.finance.usage import in_open_periods
@@ -29,10 +31,15 @@ class SpendReached(Struct, frozen=True):
 
 def announce_spend(log: Log) -> int:
     """Each of a customer's thresholds is announced once a period."""
+    facts, _blocked = isolated(log, None, partial(_thresholds_reached, log))
+    return _announce(log, "spend.reached", facts)
+
+
+def _thresholds_reached(log: Log, customers: Collection[str] | None) -> dict[str, SpendReached]:
     with log.database.read() as tx:
         thresholds = {
             name: account.customer.spend_thresholds
-            for name, account in store.load_accounts(tx).items()
+            for name, account in store.load_accounts(tx, customers).items()
             if account.customer.spend_thresholds
         }
     spends: dict[tuple[str, datetime, datetime, str], list[Decimal]] = defaultdict(list)
@@ -45,11 +52,10 @@ def announce_spend(log: Log) -> int:
         for threshold in thresholds[period[0]]
         if total(amounts) >= threshold
     ]
-    facts = {
+    return {
         _subject(one.customer, one.period_start, one.currency, trimmed(one.threshold)): one
         for one in reached
     }
-    return _announce(log, "spend.reached", facts)
 
 
 def announce_waiting(log: Log, closing: Closing) -> None:

@@ -22,6 +22,7 @@ Kind = Literal[
     "differences",
     "offsets_lost",
     "restored",
+    "damaged",
     "prepaid_low",
     "sync_failing",
     "filtered",

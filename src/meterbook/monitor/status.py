@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from meterbook.billing import reviews
 from meterbook.billing.blocks import Blocked
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
+from meterbook.billing.isolation import isolated
 from meterbook.billing.reviews import Review
 from meterbook.billing.snapshot import Snapshot
 from meterbook.errors import Unavailable
@@ -50,7 +52,8 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def status(log: Log) -> Status:
-    snapshot, preview = Snapshot.take(log), close(log, Request(dry_run=True))
+    preview = close(log, Request(dry_run=True))
+    snapshot, unread = isolated(log, None, partial(Snapshot.take, log))
     catalog, streams = snapshot.catalog, snapshot.view.streams()
     with log.database.read() as tx:
         opened = {(one.key, one.signature or one.detail): one for one in reviews.load(tx)}
@@ -60,6 +63,7 @@ def status(log: Log) -> Status:
         archived = archive.count(tx)
         tasks = list(rota.load(tx).values())
     subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
+    subscribed.update(one.customer for one in unread)
     metered = {meter.event for meter in catalog.meters.values()}
     cannot_write, firing = _write_alerts(log)
     return Status(
@@ -67,7 +71,7 @@ def status(log: Log) -> Status:
         now=snapshot.now,
         catalog_version=snapshot.version,
         events=snapshot.head.events + archived,
-        customers=len(snapshot.accounts),
+        customers=len(snapshot.accounts) + len(unread),
         watermark=preview.watermark,
         sources=snapshot.positions.sources,
         next_close=preview.next_close,

@@ -14,7 +14,7 @@ from meterbook.billing.basis import Posting
 from meterbook.billing.closed import ClosedPeriod
 from meterbook.billing.defaults import with_defaults
 from meterbook.billing.snapshot import Snapshot
-from meterbook.catalog.terms import Terms, calendar_of, open_periods
+from meterbook.catalog.terms import Terms, calendar_of, reported_periods
 from meterbook.decimals import ZERO, minus
 from meterbook.errors import Refused
 from meterbook.instants import MICROSECOND, format_duration, from_micros, parse_duration, to_micros
@@ -91,7 +91,7 @@ def _periods(snapshot: Snapshot) -> Iterator[_Period]:
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, snapshot.now)
     for place, account in enumerate(accounts.values(), 1):
         for one in account.subscriptions:
-            for terms in open_periods(snapshot.catalog, account.customer, one, snapshot.now):
+            for terms in reported_periods(snapshot.catalog, account.customer, one, snapshot.now):
                 yield one.id or -place, terms
 
 

@@ -13,7 +13,7 @@ from meterbook.billing.snapshot import Snapshot
 from meterbook.catalog import store
 from meterbook.catalog.account import Account, Subscription
 from meterbook.catalog.model import Catalog
-from meterbook.catalog.terms import Terms, open_periods
+from meterbook.catalog.terms import Terms, reported_periods
 from meterbook.instants import MICROSECOND
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job, Measurement
@@ -72,7 +72,7 @@ def _under_each(
     if comparable.plan_at(comparable.open_span.start) in known and (
         comparable.progress or comparable.plan in known
     ):
-        each = (open_periods(one, account.customer, comparable, before) for one in catalogs)
+        each = (reported_periods(one, account.customer, comparable, before) for one in catalogs)
         yield from zip(*each, strict=False)
 
 
