@@ -44,7 +44,8 @@ class DateReader:
             year, month, day = int(found["year"]), _month(found["month"]), int(found["day"])
         else:
             raise ValueError(text)
-        return date(year + 2000 * (year < 100), month, day), text[found.end() :]
+        is_short = len(found["year"]) == 2
+        return date(year + 2000 * is_short, month, day), text[found.end() :]
 
     def learn_from(self, later: "DateReader") -> None:
         self._shown = later._shown | self._shown
