@@ -2,13 +2,15 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from email.utils import format_datetime
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from sqlalchemy import select
-from standardwebhooks import Webhook
+from standardwebhooks import Webhook, WebhookVerificationError
 
 from meterbook import Unavailable
 from meterbook.api import helpers
@@ -161,11 +163,79 @@ def test_a_webhook_is_signed_and_retried_with_backoff_under_one_id(shop):
     assert "private" not in repr(shop.history())
 
 
+@pytest.fixture
+def hooks(shop):
+    """Two notices for one endpoint, which gives `answers` in turn. Set `now` to move the clock."""
+    shop.terms(catalog())
+    hooks = SimpleNamespace(now=system_clock().replace(microsecond=0), answers=[], heard=[])
+
+    def listen(method, path, headers, body):
+        hooks.heard.append((body, dict(headers)))
+        status, *headers = hooks.answers.pop(0) if hooks.answers else [204]
+        return status, b"", *headers
+
+    def deliver_all():
+        before, courier = len(hooks.heard), Courier(shop.log.database, lambda: hooks.now)
+        while courier.deliver_next(1, http):
+            pass
+        return len(hooks.heard) - before
+
+    with stub(listen) as url, httpx.Client() as http:
+        hooks.secret, hooks.deliver = shop.webhooks.add(url, ["invoice.issued"]).secret, deliver_all
+        shop.close_on("05-02")
+        yield hooks
+
+
+def test_an_endpoint_that_answers_410_is_disabled_and_loses_nothing(shop, hooks):
+    hooks.answers = [[410]]
+    assert hooks.deliver() == 1
+    hooks.now += timedelta(days=400)
+    shop.close_on("06-02")
+    assert hooks.deliver() == 0
+    assert [(one.disabled, one.waiting) for one in shop.webhooks.list()] == [(True, 3)]
+    assert ["410" in one.message for one in shop.alerts()] == [True]
+    shop.webhooks.retry(1)
+    assert (hooks.deliver(), shop.alerts()) == (3, [])
+
+
+@pytest.mark.parametrize(
+    ("asked", "seconds"), [("600", 600), ("a date", 600), ("9" * 30, 86_400), ("soon", None)]
+)
+def test_retry_after_pauses_the_whole_endpoint(hooks, asked, seconds):
+    if asked == "a date":
+        asked = format_datetime(hooks.now + timedelta(seconds=600), usegmt=True)
+    hooks.answers = [[429, ("Retry-After", asked)]]
+    if seconds is None:
+        assert hooks.deliver() == 2
+        return
+    assert hooks.deliver() == 1
+    hooks.now += timedelta(seconds=seconds - 1)
+    assert hooks.deliver() == 0
+    hooks.now += timedelta(seconds=1)
+    assert hooks.deliver() == 2
+
+
+@pytest.mark.parametrize(
+    ("at_once", "hours_ago", "old_signs"), [(False, 23, True), (False, 25, False), (True, 0, False)]
+)
+def test_a_rotated_secret_signs_beside_the_new_for_a_day(
+    shop, hooks, at_once, hours_ago, old_signs
+):
+    then = hooks.now - timedelta(hours=hours_ago)
+    new = shop.webhooks.rotate(1, now=at_once, clock=lambda: then).secret
+    hooks.deliver()
+    assert Webhook(new).verify(*hooks.heard[0])["type"] == "invoice.issued"
+    with nullcontext() if old_signs else pytest.raises(WebhookVerificationError):
+        Webhook(hooks.secret).verify(*hooks.heard[0])
+    assert "whsec_" not in repr(shop.history())
+
+
 def test_webhook_commands(cli):
     cli("init")
     assert "use https" in cli("webhooks add http://hooks.invalid/a", 2).stderr
     assert "did you mean" in cli(f"webhooks add {NEVER_CALLED} --topic invoice.isued", 2).stderr
     assert cli.json(f"webhooks add {NEVER_CALLED}")["secret"].startswith("whsec_")
+    assert cli.json("webhooks rotate 1")["secret"].startswith("whsec_")
     assert "whsec_" not in cli("webhooks list --json").stdout
     assert (cli.json("webhooks notices 1"), cli.json("webhooks retry 1")) == ([], {"notices": 0})
     cli("webhooks remove 1")

@@ -169,10 +169,36 @@ def list_webhooks(session: Session) -> Report:
     from meterbook.connectors.webhooks import Endpoint
 
     found = session.open().webhooks.list()
-    rows = ((str(e.id), e.url, " ".join(e.topics) or "all", e.waiting, e.failed) for e in found)
-    return Report(
-        found, table([">id", "url", "topics", ">waiting", ">failed"], rows), kind=Endpoint
+    rows = (
+        (
+            str(e.id),
+            e.url,
+            " ".join(e.topics) or "all",
+            e.waiting,
+            e.failed,
+            "disabled" * e.disabled,
+        )
+        for e in found
     )
+    return Report(
+        found, table([">id", "url", "topics", ">waiting", ">failed", ""], rows), kind=Endpoint
+    )
+
+
+@command(webhooks, "rotate")
+def rotate_webhook(
+    session: Session,
+    endpoint: Endpoint,
+    now: Annotated[
+        bool, typer.Option("--now", help="End the old secret at once, as after a leak.")
+    ] = False,
+) -> Report:
+    """Give an endpoint a new signing secret, and print it this once.
+
+    For 24 hours, each notice is signed with the old secret too.
+    """
+    made = session.open().webhooks.rotate(endpoint, now=now)
+    return Report(made, [f"The new secret of webhook {made.id} is {made.secret}"])
 
 
 @command(webhooks, "notices")
@@ -189,7 +215,10 @@ def list_notices(session: Session, endpoint: Endpoint, limit: Limit = None) -> R
 
 @command(webhooks, "retry")
 def retry_webhook(session: Session, endpoint: Endpoint) -> Report:
-    """Have the server send again, now, all that an endpoint has not taken."""
+    """Have the server send again, now, all that an endpoint has not taken.
+
+    This also enables one that was disabled by its answer of 410.
+    """
     count = session.open().webhooks.retry(endpoint)
     return Report({"notices": count}, [f"Notices now due: {count:,}."])
 

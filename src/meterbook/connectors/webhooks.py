@@ -3,7 +3,7 @@
 import base64
 import secrets
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -11,13 +11,15 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from meterbook.addresses import private_url
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
-from meterbook.instants import EPOCH
+from meterbook.instants import EPOCH, FOREVER, Clock, system_clock
 from meterbook.log.chain import Log
 from meterbook.log.outbox import Topic
 from meterbook.storage import rows
 from meterbook.storage.schema import endpoints, notices
 
 State = Literal["waiting", "delivered", "failed"]
+
+_OVERLAP = timedelta(hours=24)
 
 
 class Endpoint(Struct, frozen=True):
@@ -26,6 +28,7 @@ class Endpoint(Struct, frozen=True):
     topics: Sequence[str]  # none means all
     waiting: int
     failed: int
+    disabled: bool  # it answered 410; its notices wait for `retry`
 
 
 class NewEndpoint(Struct, frozen=True):
@@ -50,8 +53,12 @@ def listed(tx: Connection) -> list[Endpoint]:
     counts = {(one, state): n for one, state, n in tx.execute(owed.group_by("endpoint", "state"))}
     return [
         Endpoint(
-            *(row.id, row.url, row.topics.split()),
-            *(counts.get((row.id, state), 0) for state in ("waiting", "failed")),
+            id=row.id,
+            url=row.url,
+            topics=row.topics.split(),
+            waiting=counts.get((row.id, "waiting"), 0),
+            failed=counts.get((row.id, "failed"), 0),
+            disabled=row.paused_until == FOREVER,
         )
         for row in tx.execute(select(endpoints).where(endpoints.c.active).order_by("id"))
     ]
@@ -72,7 +79,7 @@ class Webhooks:
             if topic not in (known := get_args(Topic)):
                 hint = did_you_mean(topic, known) or f"; they are {', '.join(known)}"
                 raise Refused(f"{quoted(topic)} is not a topic{hint}")
-        secret = f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
+        secret = _new_secret()
         with self._log.database.write() as tx:
             new = NewEndpoint(rows.next_id(tx, endpoints), url, secret)
             row = {"id": new.id, "url": url, "secret": secret, "topics": " ".join(topics)}
@@ -81,10 +88,29 @@ class Webhooks:
             self._log.decide(tx, "webhook.add", f"added webhook {new.id}, at {host}")
         return new
 
+    def rotate(
+        self, endpoint: int, *, now: bool = False, clock: Clock = system_clock
+    ) -> NewEndpoint:
+        """Give it a new secret. The old one signs too for a day, unless it must end `now`.
+
+        `clock` is the machine's, by which notices are sent.
+        """
+        with self._log.database.write() as tx:
+            _check_known(tx, endpoint)
+            old = tx.execute(select(endpoints).where(endpoints.c.id == endpoint)).one()
+            changed = {
+                "secret": (secret := _new_secret()),
+                "old_secret": None if now else old.secret,
+                "old_secret_until": clock() + _OVERLAP,
+            }
+            tx.execute(update(endpoints).where(endpoints.c.id == endpoint), changed)
+            self._log.decide(tx, "webhook.rotate", f"gave webhook {endpoint} a new secret")
+        return NewEndpoint(endpoint, old.url, secret)
+
     def remove(self, endpoint: int) -> None:
         with self._log.database.write() as tx:
             _check_known(tx, endpoint)
-            gone = {"active": False, "url": "", "secret": ""}
+            gone = {"active": False, "url": "", "secret": "", "old_secret": None}
             tx.execute(update(endpoints).where(endpoints.c.id == endpoint), gone)
             tx.execute(delete(notices).where(notices.c.endpoint == endpoint))
             self._log.decide(tx, "webhook.remove", f"removed webhook {endpoint}")
@@ -98,12 +124,17 @@ class Webhooks:
             return [Notice(*row) for row in tx.execute(query.limit(limit))]
 
     def retry(self, endpoint: int) -> int:
-        """Make all that has not been delivered due now."""
+        """Make all that has not been delivered due now, and end any pause."""
         owed = (notices.c.endpoint == endpoint) & (notices.c.state != "delivered")
         with self._log.database.write() as tx:
             _check_known(tx, endpoint)
+            tx.execute(update(endpoints).where(endpoints.c.id == endpoint), {"paused_until": None})
             afresh = {"state": "waiting", "attempts": 0, "due_at": EPOCH}
             return tx.execute(update(notices).where(owed), afresh).rowcount
+
+
+def _new_secret() -> str:
+    return f"whsec_{base64.b64encode(secrets.token_bytes(32)).decode()}"
 
 
 def _check_known(tx: Connection, endpoint: int) -> None:

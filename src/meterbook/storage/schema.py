@@ -106,6 +106,15 @@ event_keys = Table(
     sqlite_with_rowid=False,
 )
 
+# Each time that an id came again after its sender's biller would have forgotten it.
+# `key` is that of its first use.
+reused_ids = Table(
+    "reused_ids",
+    metadata,
+    *_keyed(key=LargeBinary, accepted_at=BigInteger),
+    *_required(stored_id=Text),
+)
+
 segments = Table(
     "segments",
     metadata,
@@ -413,7 +422,12 @@ requests = Table(
 )
 
 endpoints = Table(
-    "endpoints", metadata, _id(), *_required(url=Text, secret=Text, topics=Text, active=Boolean)
+    "endpoints",
+    metadata,
+    _id(),
+    *_required(url=Text, secret=Text, topics=Text, active=Boolean),
+    *_optional(paused_until=Instant),  # at its own request; for ever, if it answered 410
+    *_optional(old_secret=Text, old_secret_until=Instant),
 )
 
 notices = Table(

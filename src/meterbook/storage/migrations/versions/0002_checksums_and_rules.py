@@ -59,6 +59,15 @@ def upgrade() -> None:
         Column("id", number, primary_key=True, autoincrement=False),
         Column("filler", LargeBinary, nullable=False),
     )
+    op.create_table(
+        "reused_ids",
+        Column("key", LargeBinary, primary_key=True),
+        Column("accepted_at", BigInteger, primary_key=True),
+        Column("stored_id", Text, nullable=False),
+    )
+    op.add_column("endpoints", Column("paused_until", BigInteger))
+    op.add_column("endpoints", Column("old_secret", Text))
+    op.add_column("endpoints", Column("old_secret_until", BigInteger))
     op.drop_index("producers_running", "producers")
     op.create_index("producers_by_reach", "producers", ["source", "running", "reached"])
     op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
