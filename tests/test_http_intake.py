@@ -292,3 +292,48 @@ def test_retiring_the_last_running_producer_lets_the_source_reach_those_that_sig
     beat(site, "dead", "03-10")
     beat(site, "fast clock", "03-21", last=True)
     assert site.shop.sources.retire("api", producer="dead").watermark == time("03-20")
+
+
+CLOUD_EVENT = {"specversion": "1.0", "id": "a", "source": "app", "type": "use", "subject": "acme"}
+
+
+@pytest.mark.parametrize(
+    ("again", "outcome"),
+    [
+        ({"knativearrivaltime": "later"}, "duplicate"),
+        ({"knativearrivaltime": None, "deliverycount": 2}, "duplicate"),
+        ({"region": "us"}, "conflict"),  # a meter reads it
+        ({"region": None}, "conflict"),
+        ({"data": {"units": 1, "note": "other"}}, "conflict"),
+        ({"data": {"units": 2, "note": "x"}}, "conflict"),
+    ],
+)
+def test_an_extension_that_no_meter_reads_makes_no_conflict(site, again, outcome):
+    site.shop.terms(catalog(meter='aggregation = "sum"\nvalue = "units"\ndimensions = ["region"]'))
+    first = CLOUD_EVENT | {"time": "2026-03-10T00:00:00Z", "data": {"units": 1, "note": "x"}}
+    first |= {"region": "eu", "knativearrivaltime": "sooner"}
+    assert site.send(first, first | again) == {"accepted": 1, outcome: 1}
+    assert site.send(first | again) == {outcome: 1}
+    assert getattr(site.shop.record([first | again]), outcome) == 1
+
+
+def test_ce_headers_are_unquoted_and_then_percent_decoded(site):
+    def post(**attributes):
+        said = CLOUD_EVENT | {"time": '"2026-03-10T00:00:00Z"'} | attributes
+        headers = {f"ce-{name}": value for name, value in said.items()}
+        return site.ingest.post("/v1/events", json={"units": 1}, headers=headers)
+
+    assert counted(post(subject='"acme"', note=r'"a \"b\" %E2%82%AC %2522"')) == {"accepted": 1}
+    assert counted(post(id='"a"')) == {"duplicate": 1}
+    (event,) = site.shop.events.list(customer="acme")
+    assert event.data["note"] == 'a "b" € %22'
+    assert "not UTF-8" in post(subject="%C0%A0").json()["detail"]
+
+
+@pytest.mark.parametrize(
+    "unset", ["0001-01-01T00:00:00Z", "0001-01-01 00:00:00 +0000 UTC", "0026-03-10T00:00:00+14:00"]
+)
+def test_a_year_of_four_digits_means_what_it_says(site, unset):
+    answer = site.ingest.post("/v1/events", json=use(1, "03-10", "a") | {"occurred_at": unset})
+    assert "before the year 2000" in answer.json()["detail"]
+    assert site.send(use(1, "03-10", "a")) == {"accepted": 1}  # it claimed no key

@@ -10,6 +10,7 @@ SAMPLE = """
     sources.NAME = {}
     meters.NAME = {}
     sync.stripe = {}
+    compat.stripe = {}
     flink = {}
     default_subscription = {}
     plans.NAME.prices = [{ tiers = [{}] }]
@@ -143,6 +144,10 @@ WORDS = {
     },
     "default_subscription": SUBSCRIBING,
     "sync.stripe": {"collection": '`"send_invoice"`, the default, or `"charge_automatically"`'},
+    "compat.stripe": {
+        "customer_keys": "by event name, the key of the payload that holds the customer; see"
+        " [Other billers' SDKs](producers.md#other-billers-sdks)"
+    },
     "flink": {
         "types": "the event types that [Flink](flink.md) keeps and meters; required",
         "archive": "a path from the root, or an address such as `s3://bucket/archive`; required",
@@ -150,7 +155,7 @@ WORDS = {
     },
 }
 # Tables that only hold others, or that have the keys of another.
-UNLISTED = {"", "numbering", "numbering.credit_note", "plans.NAME.policy", "sync"}
+UNLISTED = {"", "numbering", "numbering.credit_note", "plans.NAME.policy", "sync", "compat"}
 
 
 def main():

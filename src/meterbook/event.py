@@ -2,7 +2,7 @@
 
 import binascii
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from datetime import timedelta
 from hashlib import blake2b
 from typing import Any
@@ -64,6 +64,7 @@ INCOMING = pa.schema(
         pa.field("fingerprint", pa.int64()),
         pa.field("by_content", pa.bool_()),  # the id was made from the row's content
         pa.field("stamped", pa.bool_()),  # it came with no time, and was given that of its arrival
+        pa.field("extensions", pa.string()),  # a CloudEvent's, with spaces between; else null
     ]
 )
 
@@ -81,6 +82,7 @@ class Chunk(Struct, frozen=True):
     rejects: Sequence[Reject]
 
 
+is_attribute_name = re.compile("[a-z0-9]+").fullmatch  # as CloudEvents allows
 _UUID = re.compile(r"[0-9a-f]{8}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{4}-[0-9a-f]{12}")
 _LONGEST_PLAIN_KEY = 36
 
@@ -138,10 +140,11 @@ def fingerprints_of(occurred_at: pa.Array, data: Sequence[bytes]) -> pa.Array:
     )
 
 
-def essence(data: str) -> bytes:
+def essence(data: str, without: Collection[str] = ()) -> bytes:
     """The data with all that sameness ignores taken out."""
     fields = codec.decode_exact(data)
-    fields.pop("ingested_at", None)
+    for name in ("ingested_at", *without):
+        fields.pop(name, None)
     return codec.encode_sorted(_essential(fields) or {})
 
 

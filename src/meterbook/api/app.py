@@ -22,11 +22,10 @@ from meterbook.api import (
     terms,
 )
 from meterbook.api.calls import Call, Service
-from meterbook.api.compat import lago, metronome, openmeter, orb, stripe
+from meterbook.api.compat import lago, metronome, openmeter, orb, strays, stripe
 from meterbook.api.front import decode_path
 from meterbook.api.gate import refuse_unknown_parameters, require_key
 from meterbook.api.limits import Threads, writing
-from meterbook.api.problems import as_problem
 from meterbook.api.uploads import LARGEST_BODY
 
 
@@ -83,8 +82,10 @@ async def _note_if_writing(request: Request[Any, Any, Any]) -> None:
 def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Litestar:
     vendors = [one.router() for one in (stripe, openmeter, lago, orb, metronome)]
     compat = Router("/compat", route_handlers=vendors, guards=[require_key])
+    # Stripe's Node SDK can be given a host and a port, but no path.
+    at_the_root = Router("/", route_handlers=[stripe.router("/")], guards=[require_key])
     return Litestar(
-        [version_one(), compat, openapi, *probes.ROUTES, *more],
+        [version_one(), compat, at_the_root, openapi, *probes.ROUTES, *more],
         guards=[decode_path],
         on_startup=[_use_own_threads],
         before_request=_note_if_writing,
@@ -92,7 +93,7 @@ def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Lit
         request_class=Call,
         response_class=ExactResponse,
         request_max_body_size=LARGEST_BODY,
-        exception_handlers={Exception: as_problem},
+        exception_handlers={Exception: strays.answer},
         openapi_config=None,
         logging_config=None,
     )

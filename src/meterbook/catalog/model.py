@@ -249,6 +249,7 @@ class Catalog(Struct, frozen=True, dict=True):
     numbering: Numbering = Numbering()
     sources: dict[str, SourceRule] = {}
     sync: dict[str, SyncRule] = {}  # by payment processor
+    stripe_customer_keys: dict[str, str] = {}  # by event name: the key in its payload
     flink: FlinkRule = FlinkRule()
     meters: dict[str, Meter] = {}
     plans: dict[str, Plan] = {}

@@ -73,6 +73,7 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
         numbering=_read_numbering(root.table("numbering")),
         sources={name: _read_source(one) for name, one in root.named_tables("sources").items()},
         sync=_read_sync(root.table("sync")),
+        stripe_customer_keys=_read_compat(root.table("compat")),
         flink=_read_flink(root.table("flink")) if "flink" in root else FlinkRule(),
         meters=meters,
         plans=plans,
@@ -160,6 +161,13 @@ def _read_sync(section: Section) -> dict[str, SyncRule]:
         rules |= {name: SyncRule(**given)} if name in section else {}
     section.finish()
     return rules
+
+
+def _read_compat(section: Section) -> dict[str, str]:
+    keys = (stripe := section.table("stripe")).get("customer_keys", values.names_by_name)
+    stripe.finish()
+    section.finish()
+    return keys or {}
 
 
 def _read_default(section: Section, plans: set[str]) -> DefaultSubscription | None:

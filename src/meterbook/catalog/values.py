@@ -47,6 +47,12 @@ def name_list(value: object) -> tuple[str, ...]:
     return tuple(sorted(set(map(name, _one_or_many(value)))))
 
 
+def names_by_name(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise ValueError('must be a table, such as { tokens = "account_id" }')
+    return {name(key): name(item) for key, item in _by_field(value)}
+
+
 def flag(value: object) -> bool:
     spelled = str(value).lower()
     if spelled not in ("true", "false"):

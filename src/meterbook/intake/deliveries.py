@@ -15,6 +15,7 @@ from sqlalchemy import Connection
 
 from meterbook.access import keys
 from meterbook.access.keys import Key
+from meterbook.catalog import store
 from meterbook.errors import Refused, Unauthorized
 from meterbook.event import Chunk, with_column
 from meterbook.instants import from_micros, to_micros
@@ -22,12 +23,14 @@ from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.reading import of_records
 from meterbook.intake.shapes import Record
+from meterbook.intake.stripe_payloads import with_customer
 from meterbook.intake.validation import Validator
 from meterbook.log import imports, set_aside, sources, staging
 from meterbook.log.append import Appended, append, arrived
 from meterbook.log.attribution import VENDOR
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
+from meterbook.log.keys import across_types
 from meterbook.log.outcomes import Mode
 
 # It does not say how they differ: a key that sends may read nothing.
@@ -71,12 +74,26 @@ class Committed(Struct, frozen=True):
 
 def commit(log: Log, deliveries: Sequence[Delivery]) -> Committed:
     """All is durable when this returns. One delivery's faults never touch another's events."""
+    deliveries = _with_stripes_customers(log, deliveries)
     order = sorted(range(len(deliveries)), key=lambda at: _lane(deliveries[at]))
     batch = _Batch([deliveries[at] for at in order], log.now())
     with log.database.write() as tx:
         appended = batch.write(log, tx)
     answers = dict(zip(order, batch.answers, strict=True))
     return Committed([answers[at] for at in range(len(deliveries))], appended.stored)
+
+
+def _with_stripes_customers(log: Log, deliveries: Sequence[Delivery]) -> Sequence[Delivery]:
+    if all(delivery.sender.vendor != "stripe" for delivery in deliveries):
+        return deliveries
+    with log.database.read() as tx:
+        named = store.current_catalog(tx).stripe_customer_keys
+    return [
+        replace(delivery, records=[with_customer(record, named) for record in delivery.records])
+        if delivery.sender.vendor == "stripe"
+        else delivery
+        for delivery in deliveries
+    ]
 
 
 def _lane(delivery: Delivery) -> tuple[int, str, str, bool]:
@@ -122,6 +139,7 @@ class _Batch:
             events, own_rows = self._take(tx, places, records[which], now)
             vendor = pa.repeat(pa.scalar(sender.vendor, pa.string()), events.num_rows)
             events = events.append_column(VENDOR, vendor)
+            events = across_types(events) if sender.vendor == "orb" else events
             if sender.backfill:
                 staging.stage(tx, sender.backfill, events, now)
                 continue

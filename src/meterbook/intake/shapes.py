@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from meterbook import codec, names
 from meterbook.errors import did_you_mean, quoted
-from meterbook.event import FIELDS, joined_id
+from meterbook.event import FIELDS, is_attribute_name, joined_id
 from meterbook.intake.columns import likely_column
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
@@ -35,6 +35,10 @@ class Fields(Struct, gc=False, forbid_unknown_fields=True):
     data: Any = None
 
 
+class CloudFields(Fields, gc=False):
+    extensions: str = ""  # the names of those that went into its data
+
+
 class Shaper:
     def __init__(self, options: FileOptions, wanted: Wanted) -> None:
         self._options, self._null = options, frozenset(options.null)
@@ -51,7 +55,11 @@ class Shaper:
             if not (self._options.id_from_content or "id" in event or "request_id" in event):
                 lacking.append("id")
             raise missing(lacking, record)
-        return Fields(**event)
+        if "specversion" not in record:
+            return Fields(**event)
+        own = as_object(record.get("data"))
+        added = (name for name in map(str, event["data"]) if name in record and name not in own)
+        return CloudFields(**event, extensions=" ".join(filter(is_attribute_name, added)))
 
     def _event(self, record: Record) -> Record:
         if self.as_is and record.keys() <= _OWN:

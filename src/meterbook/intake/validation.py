@@ -17,7 +17,7 @@ from meterbook.intake import scalars, times
 from meterbook.intake.faults import BadRow
 from meterbook.intake.options import FileOptions, Wanted
 from meterbook.intake.scalars import ABSENT
-from meterbook.intake.shapes import Fields, Record, Shaper, as_object, missing
+from meterbook.intake.shapes import CloudFields, Fields, Record, Shaper, as_object, missing
 
 T = TypeVar("T")
 
@@ -118,6 +118,11 @@ class _Piece:
             "type": self._names([one.type for one in shaped], "type"),
             "row": pa.array(self._numbers, pa.int64()),
             "stamped": pa.repeat(False, len(shaped)),
+            "extensions": (
+                pa.array([getattr(one, "extensions", None) for one in shaped], pa.string())
+                if CloudFields in set(map(type, shaped))
+                else pa.nulls(len(shaped), pa.string())
+            ),
         }
         data = [one.data if type(one.data) is dict else as_object(one.data) for one in shaped]
         if replay:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
+from functools import cache, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,9 +12,11 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook import codec
+from meterbook.catalog import store
 from meterbook.event import ARRIVAL, INCOMING, STORED, Reject
+from meterbook.formula import field_path
 from meterbook.instants import from_micros
-from meterbook.log import chain, keys, segments, set_aside
+from meterbook.log import chain, keys, segments, set_aside, vendor_ids
 from meterbook.log.archive import Archive, Key
 from meterbook.log.attribution import attribute
 from meterbook.log.outcomes import Claim, Counts, Delivered, Judge, Mode
@@ -56,6 +59,8 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     # A repeat leaves a gap in the seqs. They only have to grow.
     seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
     whose = attribute(logs, batch, mode.correction)
+    if renamed := vendor_ids.of_reused(tx, whose):
+        whose = attribute(logs, vendor_ids.with_ids(batch, renamed), mode.correction)
     mode = replace(mode, carried=whose.by_any_name(mode.carried))
     batch = keys.with_full_keys(whose.batch, logs).append_column("seq", seqs)
     unowned = {last.seq + 1 + at: reason for at, reason in whose.ambiguous.items()}
@@ -65,7 +70,7 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         key: (seq, mark) for log in logs for key, seq, mark in key_index.find(log, offered["key"])
     }
     doubtful = _doubtful(batch, offered, list(known))
-    judge = Judge(known, Versions(logs), mode)
+    judge = Judge(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
     if types := (last if len(logs) == 1 else chain.head_of(logs[-1])).flink.types:
         theirs = batch["seq"].filter(pc.is_in(batch["type"], pa.array(types)))
         doubtful = pc.unique(pa.chunked_array([doubtful, *theirs.chunks]))
@@ -101,6 +106,11 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         [event.seq - last.seq - 1 for event, _ in judge.conflicts],
         [(event.seq - last.seq - 1, reason) for event, reason in judge.rejected],
     )
+
+
+def _metered(tx: Connection, kind: str) -> set[str]:
+    meters = (meter for meter in store.current_catalog(tx).meters.values() if meter.event == kind)
+    return {field_path(name)[0] for meter in meters for name in meter.fields}
 
 
 def _decide_beside_flink(

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from hashlib import blake2b
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,6 +13,7 @@ from meterbook.event import key_of, with_column
 from meterbook.storage import key_index, rows
 from meterbook.storage.schema import event_keys, streams
 
+_ACROSS_TYPES = "\x03"  # starts no other key
 _NOTHING = pa.scalar(b"")
 _MOST_STREAMS = (1 << 29) - 1  # a suffix then starts below any character of a longer id
 
@@ -29,7 +31,26 @@ def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     for name in ("key", "request_key"):
         joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
         batch = with_column(batch, name, joined)
+    if pc.any(across := pc.starts_with(batch["request_key"], _ACROSS_TYPES)).as_py():
+        owners = batch["customer"].combine_chunks().dictionary_encode()
+        digests = [_digest(name.encode()) for name in owners.dictionary.to_pylist()]
+        wider = pc.binary_join_element_wise(
+            pc.binary_slice(batch["request_key"], 0, -4),
+            pa.array(digests, pa.binary()).take(owners.indices),
+            _NOTHING,
+        )
+        batch = with_column(batch, "request_key", pc.if_else(across, wider, batch["request_key"]))
     return batch
+
+
+def across_types(batch: pa.Table) -> pa.Table:
+    """Give each event a second key, which its id shares among all of the customer's types."""
+    second = [_ACROSS_TYPES.encode() + _digest(key) for key in batch["key"].to_pylist()]
+    return with_column(batch, "request_key", pa.array(second, pa.binary()))
+
+
+def _digest(value: bytes) -> bytes:
+    return blake2b(value, digest_size=12).digest()
 
 
 def number_streams(tx: Connection, pairs: Iterable[tuple[str, str]]) -> None:

@@ -138,8 +138,8 @@ class _Commit:
                     claims[key] = seq, 0
                     if data and seq not in revised:
                         data = archive.canonical([data])[0].as_py()
-                        versions.put(Version(seq, at, data, 0, False, False, at, data))
-        judge = Judge(claims, versions, Mode())
+                        versions.put(Version(seq, at, data, 0, False, False, at, data, 0))
+        judge = Judge(claims, versions, Mode(), lambda _: set())
         judge.decide(sorted(events, key=lambda one: one.seq))
         by_id = {one.id: one for one in self.records}
         for event, _ in judge.duplicates:

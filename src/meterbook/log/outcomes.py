@@ -1,12 +1,13 @@
 """The rules of identity: whether an event is new, a duplicate, a conflict or a correction."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from meterbook.event import essence, fingerprint_of, request_identity
+from meterbook import codec
+from meterbook.event import essence, fingerprint_of, is_attribute_name, request_identity
 from meterbook.log.versions import Moment, Version, Versions
 
 _AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
@@ -43,6 +44,7 @@ class Delivered(Struct, gc=False):
     import_id: int
     ingested_at: int
     request_id: str | None = None
+    extensions: str | None = None
 
     @property
     def keys(self) -> tuple[bytes, ...]:
@@ -51,17 +53,22 @@ class Delivered(Struct, gc=False):
     @property
     def named_keys(self) -> dict[bytes, tuple[str, str, str]]:
         """Its keys, each as the archive spells it."""
-        second = request_identity(self.request_id, self.occurred_at) if self.request_id else ""
-        spelled = ((self.customer, self.type, name) for name in (self.id, second))
+        second = [request_identity(self.request_id, self.occurred_at)] if self.request_id else []
+        spelled = ((self.customer, self.type, name) for name in (self.id, *second))
         return dict(zip(self.keys, spelled, strict=False))
 
     @property
     def moment(self) -> Moment:
         return self.customer, self.type, self.occurred_at
 
-    def says(self, occurred_at: int, data: str) -> bool:
-        same_data = self.data == data or essence(self.data) == essence(data)
+    def says(self, occurred_at: int, data: str, without: Collection[str] = ()) -> bool:
+        same_data = self.data == data or essence(self.data, without) == essence(data, without)
         return (self.stamped or self.occurred_at == occurred_at) and same_data
+
+    def extensions_beside(self, data: str) -> set[str]:
+        """A CloudEvent's extensions, and what could have been another delivery's in its data."""
+        others = codec.decode_exact(data).keys() - codec.decode_exact(self.data).keys()
+        return {*(self.extensions or "").split(), *filter(is_attribute_name, others)}
 
 
 # The seq and fingerprint of the first version of the event that owns a key.
@@ -79,8 +86,15 @@ class Mode(Struct, frozen=True):
 class Judge:
     """Decides, in delivery order, on the events of a batch that may not be new."""
 
-    def __init__(self, claims: dict[bytes, Claim], versions: Versions, mode: Mode) -> None:
-        self._claims, self._versions, self._mode = claims, versions, mode
+    def __init__(
+        self,
+        claims: dict[bytes, Claim],
+        versions: Versions,
+        mode: Mode,
+        metered: Callable[[str], set[str]],
+    ) -> None:
+        """`metered` gives the fields that meters read in events of a type."""
+        self._claims, self._versions, self._mode, self._metered = claims, versions, mode, metered
         self._moments: dict[Moment, list[int]] = {}
         self.new_claims: dict[bytes, Claim] = {}
         self.accepted: list[Delivered] = []
@@ -153,7 +167,8 @@ class Judge:
 
     def _accept(self, event: Delivered) -> None:
         at, data, backfill = event.occurred_at, event.data, self._mode.backfill
-        self._versions.put(Version(event.seq, at, data, event.import_id, backfill, False, at, data))
+        first = at, data, event.ingested_at
+        self._versions.put(Version(event.seq, at, data, event.import_id, backfill, False, *first))
         self._claim(event, (event.seq, event.fingerprint))
         self._moments.setdefault(event.moment, []).append(event.seq)
         self.accepted.append(event)
@@ -175,8 +190,13 @@ class Judge:
         if event.fingerprint == claim[1]:
             return True
         stored = self._versions.get(claim[0], event.customer)
-        return event.says(stored.occurred_at, stored.data) or event.says(
-            stored.first_at, stored.first_data
+        versions = {(stored.occurred_at, stored.data), (stored.first_at, stored.first_data)}
+        if any(event.says(at, data) for at, data in versions):
+            return True
+        # Brokers and proxies add extensions, and change them with each delivery.
+        return event.extensions is not None and any(
+            event.says(at, data, event.extensions_beside(data) - self._metered(event.type))
+            for at, data in versions
         )
 
     def _rivals(self, row: Delivered) -> list[Version]:

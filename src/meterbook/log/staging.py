@@ -62,7 +62,10 @@ def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
     ids = tx.scalars(select(staged.c.id).where(staged.c.backfill == name).order_by("id")).all()
     for one in ids:
         parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == one)).scalar_one()
-        yield segments.from_parquet(parquet)
+        batch = segments.from_parquet(parquet)
+        if "extensions" not in batch.column_names:  # it was staged in format 0001
+            batch = batch.append_column("extensions", pa.nulls(batch.num_rows, pa.string()))
+        yield batch
 
 
 def first_events(tx: Connection, name: str, count: int) -> pa.Table | None:

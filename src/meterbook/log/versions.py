@@ -33,6 +33,7 @@ class Version(Struct, gc=False):
     voided: bool
     first_at: int
     first_data: str
+    accepted_at: int
 
 
 class Versions:
@@ -66,11 +67,11 @@ class Versions:
         stored = dict(self._stored({*origins, *filter(None, corrections.values())}, customers))
         for origin in origins:
             seq = corrections.get(origin) or origin
-            at, data, import_id, backfill = stored[seq]
+            at, data, _, import_id, backfill = stored[seq]
             is_void = import_id in voided or any(
                 one.import_id is None and one.seq > seq for one in history.get(origin, ())
             )
-            self.put(Version(origin, at, data, import_id, backfill, is_void, *stored[origin][:2]))
+            self.put(Version(origin, at, data, import_id, backfill, is_void, *stored[origin][:3]))
 
     def maybe_voided(self, origins: Collection[int]) -> set[int]:
         """Those of the events that a void may have reached, found without reading any."""
@@ -107,7 +108,7 @@ class Versions:
     def _stored(self, seqs: set[int], customers: Collection[str]) -> Iterator[tuple[int, Any]]:
         ordered = sorted(seqs)
         scope = Scope(dict.fromkeys(customers, ALWAYS), after=ordered[0] - 1, through=ordered[-1])
-        columns = ["occurred_at", "data", "import_id", "backfill"]
+        columns = ["occurred_at", "data", "ingested_at", "import_id", "backfill"]
         sieve, wanted = segments.Sieve(scope, columns), pa.array(ordered, pa.int64())
 
         def candidates() -> Iterator[pa.Table]:

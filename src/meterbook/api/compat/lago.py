@@ -5,7 +5,7 @@ from typing import Any
 from litestar import Router, post
 
 from meterbook.api.calls import Call
-from meterbook.api.compat.translating import event, take, under
+from meterbook.api.compat.translating import event, take, time_of, under
 from meterbook.api.problems import Problem, answering
 from meterbook.api.receiving import DELIVERS
 from meterbook.errors import Refused
@@ -26,8 +26,10 @@ async def _echoes(request: Call, key: str, kind: type) -> list[Record]:
     taken = await take(request, "lago", under(key, kind), _translated, time_field="timestamp")
     if taken.rejected:
         raise Refused(taken.complaint)
+    now = request.service.books.log.now()
     return [
-        {name: str(one[name]) for name in (*_IDS, "timestamp")} | {"properties": ours["data"]}
+        {name: str(one[name]) for name in _IDS}
+        | {"timestamp": time_of(one["timestamp"]), "created_at": now, "properties": ours["data"]}
         for one, ours in zip(taken.theirs, taken.ours, strict=True)
     ]
 
@@ -47,8 +49,10 @@ def _error(problem: Problem) -> object:
     return {"status": problem.status, "error": problem.title, "error_details": details}
 
 
+errors = answering(_error)
+
+
 def router() -> Router:
-    errors = answering(_error)
     return Router(
         "/lago", route_handlers=[create, create_batch], exception_handlers={Exception: errors}
     )

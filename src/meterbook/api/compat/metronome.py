@@ -21,6 +21,8 @@ async def ingest(request: Call) -> dict[str, str]:
     return {}
 
 
+errors = answering(lambda problem: {"message": problem.detail})
+
+
 def router() -> Router:
-    errors = answering(lambda problem: {"message": problem.detail})
     return Router("/metronome", route_handlers=[ingest], exception_handlers={Exception: errors})

@@ -11,16 +11,14 @@ from litestar import Router, post
 
 from meterbook.access import passes
 from meterbook.api.calls import Call
-from meterbook.api.compat.translating import Taken, event, take, under
+from meterbook.api.compat.translating import Taken, event, take, time_of, under
 from meterbook.api.problems import Problem, answering
 from meterbook.api.receiving import DELIVERS
 from meterbook.errors import InvalidFile, Refused
 from meterbook.event import MOST_FIELDS
-from meterbook.instants import from_micros
 from meterbook.intake import bodies
 from meterbook.intake.faults import BadRow
 from meterbook.intake.shapes import Record, as_object
-from meterbook.intake.times import TimeReader
 from meterbook.log.cancelling import cancel
 
 Read = Callable[[bytes], Sequence[Record | BadRow]]
@@ -45,24 +43,22 @@ async def _take(request: Call, read: Read) -> Taken:
     shared_by_retries = request.headers.get("idempotency-key")
 
     def translated(theirs: Record, place: int) -> Record:
-        payload = dict(as_object(theirs.get("payload")))
-        own = shared_by_retries and f"{shared_by_retries}:{place}"
-        customer, name = payload.pop("stripe_customer_id", None), theirs.get("event_name")
-        return event(theirs.get("identifier") or own, customer, name, theirs["timestamp"], payload)
+        made_up = f"{shared_by_retries}:{place}" if shared_by_retries else str(uuid4())
+        identifier, name = theirs.get("identifier") or made_up, theirs.get("event_name")
+        return event(identifier, None, name, theirs["timestamp"], theirs.get("payload"))
 
     return (await take(request, "stripe", read, translated, time_field="timestamp")).checked()
 
 
 def _echo(request: Call, taken: Taken, kind: str, time: Callable[[datetime], object]) -> Record:
     (theirs,), (ours,) = taken.theirs, taken.ours
-    at = from_micros(TimeReader(None, None).read(theirs["timestamp"], "timestamp"))
     return {
         **_object(request, kind),
         "created": time(request.service.books.log.now()),
         "event_name": ours["type"],
         "identifier": ours["id"],
         "payload": theirs["payload"],
-        "timestamp": time(at),
+        "timestamp": time(time_of(theirs["timestamp"])),
     }
 
 
@@ -122,15 +118,18 @@ async def adjust_v2(request: Call) -> dict[str, Any]:
     return {**done, "id": uuid4().hex, "created": request.books.log.now()}
 
 
-def _error(problem: Problem) -> object:
+def error_of(problem: Problem) -> Record:
     kind = "api_error" if problem.status >= 500 else "invalid_request_error"
     code = problem.title.lower().replace(" ", "_")
     return {"error": {"type": kind, "code": code, "message": problem.detail}}
 
 
-def router() -> Router:
+errors = answering(error_of, Stripe_Should_Retry="true")
+
+
+def router(path: str = "/stripe") -> Router:
     return Router(
-        "/stripe",
+        path,
         route_handlers=[create_v1, create_v2, stream, session, adjust_v1, adjust_v2],
-        exception_handlers={Exception: answering(_error, Stripe_Should_Retry="true")},
+        exception_handlers={Exception: errors},
     )

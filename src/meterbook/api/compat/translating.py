@@ -1,6 +1,7 @@
 """What the vendors' routes share."""
 
 from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
@@ -8,11 +9,12 @@ from msgspec import Struct
 from meterbook.api.calls import Call
 from meterbook.api.receiving import receive, sender_of
 from meterbook.errors import InvalidFile
-from meterbook.instants import rfc3339
+from meterbook.instants import from_micros, rfc3339
 from meterbook.intake import bodies
 from meterbook.intake.deliveries import Delivery
 from meterbook.intake.faults import BadRow
 from meterbook.intake.shapes import Record
+from meterbook.intake.times import TimeReader
 
 # A vendor's event and its place in the request, to one of ours.
 Translate = Callable[[Record, int], Record]
@@ -76,6 +78,11 @@ def under(key: str | None, kind: type) -> Callable[[bytes], Sequence[Record | Ba
         return bodies.objects(value if isinstance(value, list) else [value])
 
     return read
+
+
+def time_of(timestamp: object) -> datetime:
+    """Of an event that was taken."""
+    return from_micros(TimeReader(None, None).read(timestamp, "timestamp"))
 
 
 def event(id: object, customer: object, kind: object, at: object, data: object) -> Record:
