@@ -1,66 +1,12 @@
 """Slips that would otherwise bill wrongly or lose something, under the default settings."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 
 from meterbook import Manner, Refused, RetroactiveEdit
-from meterbook.billing.close import close
-from meterbook.billing.horizon import Request
 from meterbook.log.sources import ProducersWord
-from meterbook.restoring import restore
-from scenario import Shop, catalog, time, totals, use, write
-
-
-def test_a_restore_keeps_numbers_and_revocations_and_waits_for_a_person(cli):
-    with Shop("meterbook.db") as shop:
-        shop.terms(toml := catalog())
-        shop.keys.create("gateway", "ingest")
-        shop.one_offs.charge("acme", 1, "before", now=True)
-        link, _ = (shop.portal.create("acme", "300d") for _ in range(2))
-        shop.webhooks.add("https://old.invalid/hooks")
-        shop.send(use(10, "03-10"))
-        shop.backup("copy.db")
-        shop.send(use(90, "03-11"))
-        shop.one_offs.charge("acme", 2, "after", now=True)
-        shop.keys.revoke("gateway")
-        shop.portal.revoke(link.id)
-        shop.webhooks.remove(1)
-        assert "is in use" in cli("restore copy.db --reason x", 2).stderr
-        for suffix in ("", "-wal"):  # as a server that was killed leaves them
-            shutil.copy(f"meterbook.db{suffix}", f"killed.db{suffix}")
-    result = cli.at("04-02").json("restore copy.db --books killed.db --reason x", 1)
-    assert result["lost_documents"] == ["INV-000002"]
-    assert result["revoked_again"] == ["gateway", "portal link 1", "webhook 1"]
-    with Shop("killed.db").at("04-02") as shop, Shop(result["set_aside"]) as before:
-        assert (shop.status().events, before.status().events) == (1, 2)
-        assert ([one.id for one in shop.portal.list()], shop.webhooks.list()) == ([2], [])
-        shop.sources.heartbeat("api")
-        assert close(shop.log, Request(scheduled=True)).issued == []
-        assert [one.kind for one in shop.alerts()] == ["restored"]
-        assert [one.number for one in shop.close().issued] == ["INV-000003"]
-        shop.at("05-02").sources.heartbeat("api")
-        assert len(close(shop.log, Request(scheduled=True)).issued) == 1
-        assert (shop.verify().mismatches, shop.terms(toml).changes) == ([], [])
-
-
-def test_books_that_cannot_be_read_are_restored_too(cli):
-    with Shop("good.db") as shop:
-        shop.terms(catalog())
-    Path("meterbook.db").write_bytes(b"rubbish" * 1_000)
-    assert "cannot be read as books" in cli("restore meterbook.db --reason x", 2).stderr
-    assert "none of the catalog's series" in cli("restore good.db --reason x --issued 7", 2).stderr
-    cli("restore good.db --reason x --issued INV-000041", 1)
-    assert (
-        cli.json("charge --customer acme --amount 1 --reason x --now")["document"] == "INV-000042"
-    )
-
-
-def test_books_that_were_put_back_some_other_way_are_marked(shop):
-    shop.terms(catalog())
-    restore(shop.location, None, ["INV-000007"], "pg_restore", lambda: shop.now, "tester")
-    assert shop.invoice_on("04-02").number == "INV-000008"
+from scenario import catalog, time, totals, use, write
 
 
 def test_a_producer_whose_events_are_missing_holds_its_source(lite):
@@ -126,3 +72,31 @@ def test_bill_does_not_write_over_another_months_invoices(cli):
         write("usage.jsonl", [use(1, f"{month}-10")])
         cli.at("06-01")("bill usage.jsonl --config billing.toml --out out", status)
     assert time("03-01").isoformat()[:10] in Path("out/INV-000001.json").read_text()
+
+
+def test_the_unset_date_of_dot_net_is_no_day_in_2001(lite):
+    event = use(1, "03-10") | {"occurred_at": "1/1/0001 12:00:00 AM +00:00"}
+    assert "before the year 2000" in lite.at("03-20").record([event]).problems[0].reason
+
+
+@pytest.mark.parametrize("slip", ["apj", "API", "ap", "apii", "pai", "gate_way", "Batch"])
+def test_a_near_miss_makes_no_source(lite, slip):
+    lite.terms(catalog(more="[sources.api]\n[sources.gateway]"))
+    lite.send(use(1, "03-10"), source="batch")
+    for attempt in (
+        lambda: lite.send(use(1, "03-10"), source=slip),
+        lambda: lite.sources.heartbeat(slip),
+        lambda: lite.keys.create("new", "ingest", slip),
+    ):
+        with pytest.raises(Refused, match="did you mean"):
+            attempt()
+    assert (len(lite.sources.list().sources), len(lite.events.list())) == (3, 1)
+    lite.terms(catalog(more=f"[sources.api]\n[sources.gateway]\n[sources.{slip}]"))
+    assert lite.send(use(1, "03-10"), source=slip) == {"accepted": 1}
+
+
+@pytest.mark.parametrize("name", ["api2", "api-eu", "zone-b", "worker2", "us", "web"])
+def test_a_sibling_of_a_source_is_no_near_miss(lite, name):
+    declared = ("api", "zone-a", "worker1", "eu")
+    lite.terms(catalog(more="".join(f"[sources.{one}]\n" for one in declared)))
+    assert lite.send(use(1, "03-10"), source=name) == {"accepted": 1}

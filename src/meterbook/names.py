@@ -48,6 +48,27 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def letters(text: str) -> str:
+    """The same whatever its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", folded(text))
+
+
+def is_slip_for(given: str, meant: str) -> bool:
+    """Whether one wrong, missing, extra or swapped letter is all that tells two names apart.
+
+    Members of a family are not slips: worker1 and worker2, or zone-a and zone-b.
+    """
+    stems = [re.sub(r"\d+|(?<![^\W_])[^\W_]$", "", folded(name)) for name in (given, meant)]
+    short, long = sorted(map(letters, (given, meant)), key=len)
+    if short == long:
+        return bool(short)
+    if letters(stems[0]) == letters(stems[1]) or len(long) < 3:
+        return False
+    at = next((n for n, letter in enumerate(short) if letter != long[n]), len(short))
+    swapped = long[at : at + 2][::-1] + long[at + 2 :]
+    return short[at:] in (long[at + 1 :], swapped) or short[at + 1 :] == long[at + 1 :]
+
+
 def comparable(value: str | int | Decimal) -> str:
     """The text by which filters, dimensions and unique counts compare a value.
 

@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select, update
 
 from meterbook import names
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.log import sources
 from meterbook.log.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import api_keys
@@ -93,6 +94,8 @@ class Keys:
         with self._log.database.write() as tx:
             if listed(tx, api_keys.c.name == name):
                 raise Refused(f"the name {quoted(name)} is taken; the history knows a key by it")
+            if source:
+                sources.refuse_near_miss(tx, source)
             key = Key(rows.next_id(tx, api_keys), name, scope, source, self._log.now())
             rows.add(
                 tx, api_keys, [{**asdict(key), "hash": hashed(secret), "awaited": bool(source)}]

@@ -17,7 +17,7 @@ from meterbook.billing.locks import Locks, load_locks
 from meterbook.catalog import store
 from meterbook.decimals import ZERO, minus, total
 from meterbook.instants import DAY, from_micros
-from meterbook.log import chain, imports, producers, set_aside, staging
+from meterbook.log import chain, imports, producers, set_aside, sources, staging
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering import rollups
@@ -28,7 +28,9 @@ from meterbook.storage.database import Database
 
 
 class Difference(Struct, frozen=True, kw_only=True):
-    kind: Literal["rollup", "log", "document", "ledger", "counts", "producer", "processor"]
+    kind: Literal[
+        "rollup", "log", "document", "ledger", "counts", "producer", "restore", "processor"
+    ]
     where: str
     stored: Any
     recomputed: Any
@@ -143,6 +145,9 @@ def of_counts(database: Database) -> Iterator[Difference]:
 def of_producers(database: Database) -> Iterator[Difference]:
     with database.read() as tx:
         short = producers.listed(tx, schema.producers.c.missing > 0)
+        gap = sources.open_gap(tx)
+    if gap:
+        yield Difference(kind="restore", where=str(gap), stored="missing", recomputed=None)
     for one in short:
         yield Difference(
             kind="producer",

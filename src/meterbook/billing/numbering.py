@@ -1,7 +1,7 @@
 """Series of numbers. They have no gaps, but for numbers that were lost with a restore."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -22,9 +22,10 @@ class Reserved(Struct, frozen=True):
     last: int
 
 
-def reserved(tx: Connection, prefix: str) -> list[Reserved]:
+def reserved(tx: Connection, prefix: str | None = None) -> list[Reserved]:
     details = tx.scalars(select(decisions.c.detail).where(decisions.c.kind == _RESERVE))
-    return [one for it in details if (one := codec.decode(it, Reserved)).prefix == prefix]
+    found = (codec.decode(detail, Reserved) for detail in details)
+    return [one for one in found if prefix in (None, one.prefix)]
 
 
 def last_serial(tx: Connection, series: Series) -> int:
@@ -33,19 +34,32 @@ def last_serial(tx: Connection, series: Series) -> int:
     return max([int(tx.scalar(last) or series.first - 1), *taken])
 
 
-def reserve(log: Log, tx: Connection, numbering: Numbering, numbers: Sequence[str]) -> None:
-    """See that no number up to these is given out."""
-    for series in asdict(numbering).values():
-        last = max((_serial(series, one) for one in numbers), default=0)
-        if last > (before := last_serial(tx, series)):
-            summary = f"reserved {series.prefix}{before + 1} to {series.prefix}{last}"
-            log.decide(tx, _RESERVE, summary, **asdict(Reserved(series.prefix, before + 1, last)))
+def last_serials(tx: Connection) -> dict[str, int]:
+    """By prefix: the highest that has been issued or reserved, in any series there has been."""
+    issued = select(documents.c.prefix, func.max(documents.c.serial)).group_by(documents.c.prefix)
+    used = [*map(tuple, tx.execute(issued)), *((one.prefix, one.last) for one in reserved(tx))]
+    return dict(sorted(used))
 
 
-def check_known(numbering: Numbering, numbers: Sequence[str]) -> None:
-    for number in numbers:
-        if not any(_serial(one, number) for one in asdict(numbering).values()):
-            raise Refused(f"{quoted(number)} is in none of the catalog's series")
+def reserve(
+    log: Log, tx: Connection, numbering: Numbering, used: Iterable[tuple[str, int]]
+) -> None:
+    """See that no number up to these is given out. Each is a prefix and a serial."""
+    known = {series.prefix: series for series in asdict(numbering).values()}
+    for prefix, last in dict(sorted(used)).items():
+        if last > (before := last_serial(tx, known.get(prefix, Series(prefix)))):
+            summary = f"reserved {prefix}{before + 1} to {prefix}{last}"
+            log.decide(tx, _RESERVE, summary, **asdict(Reserved(prefix, before + 1, last)))
+
+
+def parsed(numbering: Numbering, number: str) -> tuple[str, int]:
+    """A number's prefix and serial. It may be of a series that the catalog does not have yet."""
+    for series in sorted(asdict(numbering).values(), key=lambda one: -len(one.prefix)):
+        if serial := _serial(series, number):
+            return series.prefix, serial
+    if not (found := re.fullmatch("(.*[^0-9])([0-9]{1,18})", number)):
+        raise Refused(f"{quoted(number)} is in none of the catalog's series")
+    return found[1], int(found[2])
 
 
 def _serial(series: Series, number: str) -> int:
@@ -91,13 +105,15 @@ def problems(tx: Connection, numbering: Numbering) -> Iterator[str]:
             documents.c.prefix == series.prefix
         )
         if begun := tx.execute(in_series.order_by(documents.c.serial).limit(1)).first():
-            first = min([begun.serial, *(one.first for one in reserved(tx, series.prefix))])
+            # Where its first numbers were lost with a restore, it may have begun at any of them.
+            lost = [one for one in reserved(tx, series.prefix) if one.first < begun.serial]
+            first = min([begun.serial, *(one.first for one in lost)])
             if begun.kind != key:
                 yield (
                     f"numbering.{key}.prefix: {series.prefix} already numbers the other kind of"
                     " document"
                 )
-            elif first != series.first:
+            elif not first <= series.first <= begun.serial:
                 yield (
                     f"numbering.{key}.first: the series {series.prefix} began at {first}, and may"
                     " have no gaps; to start at another number, give it a new prefix"

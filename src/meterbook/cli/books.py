@@ -93,23 +93,34 @@ def restore(
     file: Annotated[Path | None, typer.Argument(metavar="[FILE]", help="A SQLite backup.")] = None,
     issued: Annotated[
         list[str] | None,
-        typer.Option(metavar="NUMBER", help="The last of a series to be issued. Repeatable."),
+        typer.Option(
+            metavar="NUMBER",
+            help="The last of a series to be issued, or `none` if the other series have had none"
+            " since. Repeatable. Needed if the books that were there cannot be read.",
+        ),
     ] = None,
 ) -> Report:
     """Go back to a backup. The books that were there are kept beside it.
 
-    Numbers that were issued since are not used again, and what was revoked stays so. The
-    server then issues nothing until a person closes. After pg_restore, run it with no file.
+    Numbers that were issued since are not used again, and what was revoked stays so. If events
+    may have arrived since, no period closes until a person has dealt with them. After
+    pg_restore, run it with no file.
 
     Example: meterbook restore copy.db --reason "the disk failed"
     """
     from meterbook.books import login_name
     from meterbook.display import some
+    from meterbook.log.sources import LOST_IN_RESTORE
     from meterbook.restoring import restore
 
     actor = session.actor or login_name()
     one = restore(session.location, file, issued or (), reason, session.clock, actor)
-    text = ["Restored. Send again the events that came since, and then run `meterbook close`."]
+    text = ["Restored. The server issues nothing until you have run `meterbook close`."]
+    if one.missing_arrivals:
+        text.append(
+            f"These books lack {one.missing_arrivals}. No period closes until you have sent them"
+            f" again, and run `meterbook sources retire {LOST_IN_RESTORE} --reason TEXT`."
+        )
     text += [f"The books that were there are now {one.set_aside}."] * bool(one.set_aside)
     if one.lost_documents:
         text.append(f"Issued since, and not in these books: {some(one.lost_documents, 20)}.")

@@ -16,7 +16,7 @@ from meterbook.intake.options import FileOptions, Progress, Wanted
 from meterbook.intake.reading import Reader
 from meterbook.intake.slips import slips
 from meterbook.intake.spool import REJECTS_SHOWN, Parcel, Spool
-from meterbook.log import imports, set_aside, staging
+from meterbook.log import imports, set_aside, sources, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Route
 from meterbook.log.outcomes import Counts
@@ -67,9 +67,11 @@ def ingest(
     dry_run: bool,
     progress: Progress,
 ) -> Ingested:
-    if route.backfill:
-        with log.database.read() as tx:
+    with log.database.read() as tx:
+        if route.backfill:
             staging.check_open(tx, route.backfill)
+        if route.source:
+            sources.refuse_near_miss(tx, route.source)
 
     @cache
     def wanted() -> Wanted:

@@ -24,6 +24,7 @@ from meterbook.storage.schema import heartbeats, sources
 
 # How far ahead a producer's clock may be and still be believed.
 SKEW = timedelta(minutes=5)
+LOST_IN_RESTORE = "lost-in-restore"
 _BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
 
 
@@ -58,6 +59,18 @@ class Partition(Struct, frozen=True):
         )
 
 
+class Gap(Struct, frozen=True):
+    """The times of arrival of what the books took after the backup that they were restored from."""
+
+    start: datetime
+    end: datetime
+    events: int | None = None  # how many were accepted, if the old books could say
+
+    def __str__(self) -> str:
+        count = "" if self.events is None else f" ({self.events:,} accepted)"
+        return f"the events that arrived from {rfc3339(self.start)} to {rfc3339(self.end)}{count}"
+
+
 class Source(Struct, frozen=True):
     name: str
     heard_at: datetime
@@ -68,14 +81,17 @@ class Source(Struct, frozen=True):
     shared: bool = False  # by producers, none of which it may get ahead of
     partition: Partition | None = None
     partitioned: bool = False  # it names a topic, whose partitions now stand for it
+    gap: Gap | None = None  # it stands for what a restore lost, and never gets a position
 
     @property
     def active(self) -> bool:
         declared = self.declared and not self.partitioned
-        awaited = declared or self.shared or bool(self.partition or self.reached)
+        awaited = declared or self.shared or bool(self.partition or self.reached or self.gap)
         return awaited and not self.retired and self.rule.position != "ignored"
 
     def position(self, now: datetime) -> datetime | None:
+        if self.gap:
+            return None
         # A partition is idle only when a reader finds it so: its silence may be the reader's.
         of_kafka = self.partition or self.rule.position == "partitions"
         return self.reached if of_kafka else self.if_idle(now)
@@ -89,6 +105,11 @@ class Source(Struct, frozen=True):
     @property
     def advice(self) -> str | None:
         """For when it holds up a close."""
+        if self.gap:
+            return (
+                f"the restored books lack {self.gap}. Send them again, from every producer, and"
+                f" then run `meterbook sources retire {self.name} --reason TEXT`"
+            )
         if not (partition := self.partition):
             return None
         if partition.at_end and not self.rule.idle_after:
@@ -197,6 +218,23 @@ def _awaited_keys(tx: Connection) -> dict[str, Any]:
     return {row.source: row for row in tx.execute(query.order_by(keys.created_at.desc()))}
 
 
+def refuse_near_miss(tx: Connection, name: str) -> None:
+    """A slip would make a source that nothing else ever moves, and that holds every close."""
+    keyed = select(schema.api_keys.c.source).where(schema.api_keys.c.source.is_not(None))
+    if tx.scalar(_BY_NAME, {"name": name}) or name in (others := set(tx.scalars(keyed))):
+        return
+    known = load(tx)
+    for meant in sorted({*known, *others}):
+        is_declared = meant in known and known[meant].declared
+        if names.is_slip_for(name, meant) and (
+            is_declared or names.letters(name) == names.letters(meant)
+        ):
+            raise Refused(
+                f"there is no source {quoted(name)}; did you mean {meant!r}? If it is a new one,"
+                f" first declare it in the catalog, as [sources.{key_path('', name)}]"
+            )
+
+
 def reaches(events: pa.Table) -> pa.ChunkedArray:
     """How far each event may move its source; null for one that is dated too far ahead."""
     at, arrival = events["occurred_at"], events["ingested_at"]
@@ -235,6 +273,19 @@ def named(tx: Connection, name: str, now: datetime) -> Source:
     return codec.decode(body, Source) if body else Source(name, now)
 
 
+def open_gap(tx: Connection) -> Gap | None:
+    return named(tx, LOST_IN_RESTORE, FOREVER).gap
+
+
+def hold_for(tx: Connection, gaps: Sequence[Gap], now: datetime) -> Gap | None:
+    """Hold every close for these and any gap that is open, as one, until a person retires it."""
+    if not (gaps := list(dict.fromkeys(filter(None, [open_gap(tx), *gaps])))):
+        return None
+    whole = Gap(min(one.start for one in gaps), max(one.end for one in gaps))
+    save(tx, [Source(LOST_IN_RESTORE, now, gap=(gap := whole if gaps[1:] else gaps[0]))])
+    return gap
+
+
 def _allowed(tx: Connection, source: Source, now: datetime, reach: datetime) -> datetime | None:
     """As far towards `reach` as all the source's producers have come."""
     if not source.shared:
@@ -268,7 +319,9 @@ def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> N
         if rule != source.rule and (source.reached or name in rules):
             source = replace(source, reached=source.position(now))
         source = replace(source, rule=rule, declared=name in rules, partitioned=name in topics)
-        in_use = source.declared or source.shared or source.reached or source.partition
+        in_use = (
+            source.declared or source.shared or source.reached or source.partition or source.gap
+        )
         if in_use or (source.retired and name in keyed):
             save(tx, [source])
         else:
@@ -296,6 +349,7 @@ class Sources:
         """Take the word that everything up to `at`, or up to now, has been sent."""
         name = names.required(name, "source name")
         with self._log.database.write() as tx:
+            refuse_near_miss(tx, name)
             now = self._log.now()
             reach = now if at is None else instant_of(at)
             # A producer whose clock is fast is believed up to now, since refusing would stall it.
@@ -320,7 +374,7 @@ class Sources:
             if producer is not None:
                 self._retire_producer(tx, name, producer, why)
             elif not (source := known[name]).retired:
-                save(tx, [replace(source, retired=True, reached=source.position(now))])
+                save(tx, [replace(source, retired=True, gap=None, reached=source.position(now))])
                 stopped = (
                     replace(one, running=False, missing=0) for one in producers.awaited(tx, name)
                 )

@@ -7,12 +7,14 @@ from sqlalchemy import Connection, func, select
 from meterbook import codec
 from meterbook.billing import handovers
 from meterbook.billing.horizon import are_restored
+from meterbook.instants import FOREVER
 from meterbook.log import producers, sources
 from meterbook.monitor import rota
 from meterbook.monitor.signals import Signal
 from meterbook.storage import schema
 
 _ATTEMPTS_WORTH_TELLING = 4
+_HAVE_OWN_ALERT = ("producer", "restore")
 
 
 def troubles(tx: Connection) -> Iterator[Signal]:
@@ -26,9 +28,18 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     for endpoint, count in tx.execute(owed.group_by(notices.endpoint)).all():
         words = f"webhook {endpoint} keeps failing; notices not delivered: {count:,}"
         yield ("webhook_failing", str(endpoint)), (words, {})
+    hooks = schema.endpoints.c
+    for endpoint in tx.scalars(select(hooks.id).where(hooks.active, hooks.paused_until == FOREVER)):
+        words = (
+            f"webhook {endpoint} answered 410 and is disabled;"
+            f" `meterbook webhooks retry {endpoint}` enables it, or remove it"
+        )
+        yield ("webhook_failing", str(endpoint)), (words, {})
     for name, source in sources.load(tx).items():
         if source.partition and (loss := source.partition.loss):
             yield ("offsets_lost", name), (loss, {})
+        if source.gap:
+            yield ("events_missing", name), (source.advice or "", {})
     if are_restored(tx):
         words = "the books were restored, and the server issues nothing until a person closes"
         yield ("restored", "books"), (words, {})
@@ -42,6 +53,8 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     runs = schema.reconciliations.c
     if body := tx.scalar(select(runs.body).order_by(runs.id.desc()).limit(1)):
         run = codec.decode(body, dict)
-        if any(one["done"] != "rebuilt" and one["kind"] != "producer" for one in run["diffs"]):
+        if any(
+            one["done"] != "rebuilt" and one["kind"] not in _HAVE_OWN_ALERT for one in run["diffs"]
+        ):
             words = f"reconciliation {run['id']} found differences that it could not mend"
             yield ("differences", "reconcile"), (words, {})

@@ -9,6 +9,8 @@ from meterbook.errors import Refused
 from meterbook.new_files import new_file
 from meterbook.storage.database import Database
 
+_CANNOT_WRITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC)
+
 
 def back_up(database: Database, path: Path) -> None:
     if not database.path:
@@ -22,7 +24,11 @@ def back_up(database: Database, path: Path) -> None:
         database.connect() as original,
     ):
         # In one step it reads one snapshot, and writers carry on beside it.
-        cast(sqlite3.Connection, original.connection.driver_connection).backup(copy)
+        try:
+            cast(sqlite3.Connection, original.connection.driver_connection).backup(copy)
+        except sqlite3.Error as error:
+            _blame_the_copy(error, path)
+            raise
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -34,11 +40,20 @@ def copy_file(source: Path, target: Path) -> None:
         ):
             original.backup(copy)
     except sqlite3.Error as error:
+        _blame_the_copy(error, target.parent.parent)
         raise Refused(f"{source}: cannot be read as books: {error}") from error
 
 
-def set_aside(path: Path, new_path: Path) -> None:
-    """With its write-ahead log, which SQLite would otherwise replay onto its successor."""
+def _blame_the_copy(error: sqlite3.Error, place: Path) -> None:
+    """Only the copy is written, so a failure to write says nothing against the original."""
+    if error.sqlite_errorcode in _CANNOT_WRITE:
+        raise Refused(
+            f"there is no room for the copy at {place}, or it cannot be written there ({error});"
+            " the books are unharmed"
+        ) from None
+
+
+def check_not_in_use(path: Path) -> None:
     if path.exists():
         try:
             with closing(sqlite3.connect(path, timeout=0)) as books:
@@ -46,6 +61,11 @@ def set_aside(path: Path, new_path: Path) -> None:
         except sqlite3.Error as error:  # any other error is the damage that is being mended
             if error.sqlite_errorcode & 0xFF == sqlite3.SQLITE_BUSY:
                 raise Refused(f"{path} is in use; stop the server first") from error
+
+
+def set_aside(path: Path, new_path: Path) -> None:
+    """With its write-ahead log, which SQLite would otherwise replay onto its successor."""
+    check_not_in_use(path)
     for suffix in ("-wal", "-shm", ""):
         with suppress(FileNotFoundError):
             Path(f"{path}{suffix}").rename(f"{new_path}{suffix}")
