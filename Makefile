@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-web test test-long test-flink simulate bench lint check docs screenshot pins
+.PHONY: demo demo-web test test-long test-flink test-sdks simulate bench lint check docs screenshot pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
@@ -23,6 +23,12 @@ test-long:
 test-flink: .venv/dev
 	$(BIN)/meterbook flink setup
 	JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 $(BIN)/pytest -m flink $(ARGS)
+
+# The vendors' SDKs for Node and Go, with the linters of the programs that call them.
+test-sdks: .venv/dev
+	cd tests/sdks/node && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
+	cd tests/sdks/go && go vet . && test -z "$$(gofmt -l .)"
+	$(BIN)/pytest -m sdks $(ARGS)
 
 simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tools/simulate.py $(SEED) $(ARGS)

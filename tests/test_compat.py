@@ -1,8 +1,10 @@
 """The vendors' own SDKs, unmodified, against the real server. Every base address is loopback."""
 
 import importlib
+import subprocess
 import warnings
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -159,6 +161,42 @@ def test_metronome(server):
     assert vendor.invoiced() == "15.25"
 
 
+SENDERS = {"node": ["node", "send.js"], "go": ["go", "run", "."]}
+
+
+@pytest.mark.sdks
+@pytest.mark.parametrize(
+    ("language", "name"),
+    [
+        *(("node", one) for one in ("stripe", "openmeter", "lago", "orb", "metronome")),
+        ("go", "stripe"),
+    ],
+)
+def test_an_sdk_in_another_language_is_billed_and_sees_its_failures(server, language, name):
+    vendor = Vendor(server, name)
+
+    def send(url, key=vendor.key):
+        command = [*SENDERS[language], name, url, key, vendor.theirs]
+        folder = Path(__file__).parent / "sdks" / language
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+        return done.returncode, done.stdout
+
+    url = server.url if name == "stripe" else vendor.url
+    assert send(url, "mb_unknown") == (1, "failed with 401")
+    if name != "stripe":  # its SDKs can be given no path, so each calls an unknown route itself
+        for wrong in (f"{server.url}/elsewhere", f"{vendor.url}/v1"):
+            assert send(wrong) == (1, "failed with 404")
+    assert [send(url), send(url)] == [(0, "")] * 2
+    assert vendor.invoiced() == "15.25"
+
+
+@pytest.mark.parametrize("path", ["/v1/billing/meters", "/compat/stripe/v1/charges", "/healthz"])
+def test_an_unknown_route_has_the_key_that_stripes_node_sdk_goes_by(site, path):
+    answer = site.ingest.post(path)
+    assert answer.status_code in (404, 405)
+    assert answer.json()["error"]["type"] == "invalid_request_error"
+
+
 def as_stripe(site, path="meter_events", **form):
     key = site.ingest.headers["Authorization"].removeprefix("Bearer ")
     return site.ingest.post(f"/compat/stripe/v1/billing/{path}", data=form, auth=(key, ""))
@@ -171,12 +209,12 @@ def stripe_form(name, units, customer="cus_1"):
 
 def test_a_time_that_the_server_filled_in_makes_no_conflict(any_site):
     site = any_site
-    for when, units in (("03-20", 5), ("03-21", 5), ("03-22", 6)):
+    for when, units in (("03-20", 5), ("03-20T10:00", 5), ("03-20T20:00", 6)):
         as_stripe(site.at(when), **stripe_form("a", units, "acme")).raise_for_status()
     assert [one.occurred_at for one in site.shop.events.list()] == [time("03-20")]
     assert [one.data for one in site.shop.events.conflicts()] == [{"units": "6"}]
     cancel = {"event_name": "use", "type": "cancel", "cancel[identifier]": "a"}
-    assert "24 hours" in as_stripe(site, "meter_event_adjustments", **cancel).text
+    assert "24 hours" in as_stripe(site.at("03-22"), "meter_event_adjustments", **cancel).text
 
 
 def test_a_retry_across_the_linking_of_an_id_is_not_a_second_event(any_site):
