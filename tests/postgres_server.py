@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -27,12 +27,25 @@ def find_binaries():
 
 
 class Server:
-    def __init__(self, binaries, port, password, start, crash):
+    def __init__(self, binaries, port, password, start, crash, folder, user):
         self.binaries, self.start, self.crash = binaries, start, crash
+        self._folder, self._user = folder, user
         self._base = f"postgresql://meterbook:{password}@127.0.0.1:{port}"
 
     def url(self, database="postgres"):
         return f"{self._base}/{database}"
+
+    @contextmanager
+    def with_no_room(self):
+        """No write to a file succeeds. It stops, as when its disk is full, and is restarted."""
+        lock = Path(self._folder, "data/postmaster.pid")
+        main = lock.read_text().split()[0]
+        for pid in (main, *Path(f"/proc/{main}/task/{main}/children").read_text().split()):
+            subprocess.run(["prlimit", "--fsize=0:", "--pid", pid], user=self._user, check=False)
+        yield
+        with suppress(subprocess.CalledProcessError):  # it may have stopped by itself
+            self.crash()
+        self.start()
 
     @contextmanager
     def database(self, template="template1", encoding="UTF8"):
@@ -71,6 +84,6 @@ def running(binaries, **settings):
         crash = partial(run, "pg_ctl", "stop", "-D", "data", "--wait", "--mode=immediate")
         start()
         try:
-            yield Server(binaries, port, password, start, crash)
+            yield Server(binaries, port, password, start, crash, folder, user)
         finally:
             crash()
