@@ -31,12 +31,12 @@ class InputFile:
     def __init__(self, name: str, raw: IO[bytes], stack: ExitStack, encoding: str | None) -> None:
         self.name, self._raw, self._encoding = name, raw, encoding or "utf-8"
         self.size = raw.seek(0, io.SEEK_END)
-        self._content = raw
+        self._content, self._stack = raw, stack
         if self.binary().read(2) == b"\x1f\x8b":
             self._content = cast(IO[bytes], gzip.GzipFile(fileobj=self.binary(), mode="rb"))
         self.format = _MAGIC.get(self.binary().read(4)) or self._text_format()
-        if self.format in ("parquet", "sheet") and self._content is not raw:
-            self._content = _copied(self.binary(), stack)  # these formats are read out of order
+        if self.format == "parquet" and self._content is not raw:
+            self._content = self.kept(self.binary())  # it is read out of order
 
     @property
     def position(self) -> int:
@@ -45,6 +45,10 @@ class InputFile:
     def binary(self) -> IO[bytes]:
         self._content.seek(0)
         return self._content
+
+    def kept(self, stream: IO[bytes]) -> IO[bytes]:
+        """A copy of the stream, which lasts as long as this file is open."""
+        return _copied(stream, self._stack)
 
     @contextmanager
     def text(self, newline: str | None = None) -> Iterator[IO[str]]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from meterbook.intake.columns import LIKELY_NAMES, folded
 from meterbook.intake.faults import BadRow
 
-_ROWS_SEARCHED = 100
+ROWS_SEARCHED = 100
 _SURE = 3  # so many known names are a header, whatever comes after
 _NUMBER_OR_TIME = re.compile(r"[-+$]?[0-9][-0-9.,:/ +]*(?:T[0-9].*|Z|UTC|[AP]M)?").fullmatch
 
@@ -49,7 +49,7 @@ def as_header(number: int, cells: Sequence[Any], known: Collection[str]) -> Head
 
 def find(rows: Iterable[Cells], known: Collection[str]) -> Header | None:
     candidates = []
-    for number, cells in islice(rows, _ROWS_SEARCHED):
+    for number, cells in islice(rows, ROWS_SEARCHED):
         if not isinstance(cells, BadRow) and cells.count("") < len(cells):
             candidates.append(candidate := as_header(number, cells, known))
             if candidate.is_sure and candidate.all_words:

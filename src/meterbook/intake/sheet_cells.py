@@ -1,0 +1,102 @@
+"""The cells that a workbook's sheets hold, row by row, without the gaps between them."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from datetime import date, time, timedelta
+from decimal import Decimal
+from functools import lru_cache, partial
+from pathlib import Path
+from zipfile import ZipFile, is_zipfile
+
+from python_calamine import CalamineSheet, CalamineWorkbook, CellError
+
+from meterbook.errors import InvalidFile, did_you_mean, quoted
+from meterbook.intake.sheet_limits import Limits
+from meterbook.intake.xlsx_parts import Package
+
+_DIGITS_KEPT = 10**15  # by a spreadsheet
+
+# A row's number, and its values by the number of their column.
+SparseRow = tuple[int, dict[int, object]]
+Sheets = dict[str, Callable[[], Iterator[SparseRow]]]
+
+
+@contextmanager
+def sheets(path: Path, name: str | None, limits: Limits) -> Iterator[Sheets]:
+    """The named sheet, or else all of them. Files may be written beside `path`."""
+    if is_zipfile(path):
+        with ZipFile(path) as archive:
+            if (package := Package(archive, limits)).is_xlsx:
+                with _xlsx_sheets(package, path.with_name("pieces.xlsx"), name, limits) as found:
+                    yield found
+                return
+    with CalamineWorkbook.from_path(path) as workbook:
+        load = lru_cache(1)(partial(workbook.get_sheet_by_name, load_merged_cells=False))
+        yield {
+            title: partial(_whole_rows, load, title)
+            for title in _titles(workbook.sheet_names, name, limits)
+        }
+
+
+@contextmanager
+def _xlsx_sheets(
+    package: Package, path: Path, name: str | None, limits: Limits
+) -> Iterator[Sheets]:
+    parts = package.sheets()
+    titles = _titles(parts, name, limits)
+    numbers = package.write_pieces([parts[title] for title in titles], path)
+    with CalamineWorkbook.from_path(path) as workbook, ZipFile(path) as archive:
+        yield {
+            title: partial(_pieced_rows, workbook, archive, pieces)
+            for title, pieces in zip(titles, numbers, strict=True)
+        }
+
+
+def _titles(titles: Collection[str], name: str | None, limits: Limits) -> list[str]:
+    if name and name not in titles:
+        raise InvalidFile(f"{limits.name}: has no sheet {quoted(name)}{did_you_mean(name, titles)}")
+    return [name] if name else list(titles)
+
+
+def _whole_rows(load: Callable[[str], CalamineSheet], title: str) -> Iterator[SparseRow]:
+    sheet = load(title)
+    for number, row in enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True), 1):
+        if row.count(None) < len(row):
+            yield number, {at: _cell(value) for at, value in enumerate(row) if value is not None}
+
+
+def _pieced_rows(
+    workbook: CalamineWorkbook, archive: ZipFile, pieces: range
+) -> Iterator[SparseRow]:
+    last = 0
+    for piece in pieces:
+        sheet = workbook.get_sheet_by_name(str(piece), load_merged_cells=False)
+        places = array("I", archive.read(f"{piece}.places"))
+        rows = defaultdict[int, dict[int, object]](dict)
+        stack = sheet.iter_rows(preserve_errors=True, empty_as_none=True)
+        # The stack ends with its last cell that has a value.
+        for (value,), number, column in zip(stack, places[::2], places[1::2], strict=False):
+            if value is not None:
+                rows[number][column] = _cell(value)
+        for number in sorted(rows):
+            if number <= last:
+                raise ValueError(f"row {number} is saved out of order")
+            last = number
+            yield number, rows[number]
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, float):
+        # A spreadsheet holds a double; its shortest decimal is what was typed.
+        return (
+            int(value) if value.is_integer() and abs(value) < _DIGITS_KEPT else Decimal(repr(value))
+        )
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, CellError):
+        return value.value
+    return str(value) if isinstance(value, timedelta) else value
