@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -32,6 +32,9 @@ def sheets(path: Path, name: str | None, limits: Limits) -> Iterator[Sheets]:
                 with _xlsx_sheets(package, path.with_name("pieces.xlsx"), name, limits) as found:
                     yield found
                 return
+            is_ods = "content.xml" in archive.namelist()
+        # Unless the name tells it the format, calamine does not say why it cannot read a file.
+        path = path.rename(path.with_suffix(".ods")) if is_ods else path
     with CalamineWorkbook.from_path(path) as workbook:
         load = lru_cache(1)(partial(workbook.get_sheet_by_name, load_merged_cells=False))
         yield {
@@ -61,10 +64,7 @@ def _titles(titles: Collection[str], name: str | None, limits: Limits) -> list[s
 
 
 def _whole_rows(load: Callable[[str], CalamineSheet], title: str) -> Iterator[SparseRow]:
-    sheet = load(title)
-    for number, row in enumerate(sheet.iter_rows(preserve_errors=True, empty_as_none=True), 1):
-        if row.count(None) < len(row):
-            yield number, {at: _cell(value) for at, value in enumerate(row) if value is not None}
+    return _sparse(load(title).iter_rows(preserve_errors=True, empty_as_none=True), 1, 1)
 
 
 def _pieced_rows(
@@ -73,18 +73,30 @@ def _pieced_rows(
     last = 0
     for piece in pieces:
         sheet = workbook.get_sheet_by_name(str(piece), load_merged_cells=False)
-        places = array("I", archive.read(f"{piece}.places"))
-        rows = defaultdict[int, dict[int, object]](dict)
-        stack = sheet.iter_rows(preserve_errors=True, empty_as_none=True)
-        # The stack ends with its last cell that has a value.
-        for (value,), number, column in zip(stack, places[::2], places[1::2], strict=False):
-            if value is not None:
-                rows[number][column] = _cell(value)
-        for number in sorted(rows):
+        top, left = sheet.start or (0, 0)
+        cells = sheet.to_python(preserve_errors=True, empty_as_none=True)
+        rows = _sparse(cells, top + 1, left + 1)
+        if places := array("I", archive.read(f"{piece}.places")):
+            rows = _unstacked(rows, places)
+        for number, values in rows:
             if number <= last:
                 raise ValueError(f"row {number} is saved out of order")
             last = number
-            yield number, rows[number]
+            yield number, values
+
+
+def _sparse(rows: Iterable[Sequence[object]], top: int, left: int) -> Iterator[SparseRow]:
+    for number, row in enumerate(rows, top):
+        if row.count(None) < len(row):
+            cells = enumerate(row, left)
+            yield number, {column: _cell(value) for column, value in cells if value is not None}
+
+
+def _unstacked(stack: Iterable[SparseRow], places: Sequence[int]) -> Iterator[SparseRow]:
+    rows = defaultdict[int, dict[int, object]](dict)
+    for count, values in stack:
+        rows[places[2 * count - 2]][places[2 * count - 1]] = values[1]
+    return iter(sorted(rows.items()))
 
 
 def _cell(value: object) -> object:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from meterbook.errors import InvalidFile
 
 MIB = 1 << 20
-CELLS = 100_000_000  # rows times columns
+CELLS = 100_000_000  # rows times columns; calamine has the same limit
 BATCH_ROWS = 5_000  # as many as are validated at once
 BATCH_BYTES = 64 * MIB
 _GROWTH = 100  # real workbooks unpack to between 5 and 30 times their size
@@ -39,6 +39,9 @@ class Limits(Struct, frozen=True):
                 f"unpacks to more than {self.unpacked // MIB:,} MiB,"
                 " the limit for a workbook of its size"
             )
+
+    def too_many_cells(self) -> InvalidFile:
+        return self.refusal(f"has more than {CELLS:,} cells, counting the empty ones among them")
 
     def exhausted(self) -> InvalidFile:
         return self.refusal(

@@ -46,6 +46,8 @@ def save(
     except MemoryError:
         return limits.exhausted()
     except BaseException as error:  # a panic in calamine is no Exception
+        if "Cell limit exceeded" in str(error):
+            return limits.too_many_cells()
         return InvalidFile(f"{limits.name}: cannot be read as a spreadsheet: {error}")
 
 
@@ -92,7 +94,7 @@ def _saved(
         return None
     width = len(header.names)
     if sum(max(width, places[end] + 1) * count for end, count in ends.items()) > CELLS:
-        raise limits.refusal(f"has more than {CELLS:,} cells, counting the empty ones in its rows")
+        raise limits.too_many_cells()
     return Table(header, places)
 
 

@@ -58,7 +58,7 @@ class Package:
                 with self._archive.open(member) as source:
                     for xml, places in xlsx_pieces.pieces(source, self._limits):
                         copy.writestr(f"{count}.xml", xml)
-                        copy.writestr(f"{count}.places", places.tobytes())
+                        copy.writestr(f"{count}.places", places)
                         count += 1
                 numbers.append(range(first, count))
             self._write_contents(copy, count)

@@ -1,7 +1,7 @@
-"""Cuts the XML of a sheet into small sheets, each with its cells stacked in column A.
+"""Cuts the XML of a sheet into small sheets.
 
-Calamine holds the whole rectangle between a sheet's outermost cells. With the cells stacked, it
-still reads every value, but the distance between them costs nothing.
+Calamine holds the whole rectangle between a sheet's outermost cells. So a piece whose cells may be
+far apart has them stacked in column A, where calamine still reads every value.
 """
 
 import re
@@ -28,21 +28,26 @@ _UNCOMPUTED = re.compile(
     rb"""<(%b)c (r="\w+")(?![^>]*t=["']str["'])[^>]*+(?<!/)>\s*"""
     rb"<\1f(?:[^>]*/>|[^>]*>[^<]*</\1f>)\s*(?:<\1v ?/>|<\1v></\1v>)?\s*</\1c>" % _PREFIX
 )
-_HAS_FORMULA = re.compile(rb"[<:]f[\s/>]").search
+_PREFIXED = re.compile(rb":(?:c|row)[\s/>]")
+_OTHER_CELL = re.compile(rb'<c(?! r="[A-Z]{1,2}[0-9])')
+_NEAR_ROWS = 2_000
+_ROW_NUMBER = re.compile(rb'<row r="([0-9]+)"')
 
-# A sheet's XML, and the row and the column that each of its cells came from, in turn.
-Piece = tuple[bytes, "array[int]"]
 
-
-def pieces(sheet: IO[bytes], limits: Limits) -> Iterator[Piece]:
+def pieces(sheet: IO[bytes], limits: Limits) -> Iterator[tuple[bytes, bytes]]:
+    """Each piece's XML and, if its cells are stacked, an array of each one's row and column."""
     row = 0
     for rows in _runs_of_rows(sheet, limits):
         plain = _COMMENT_OR_CDATA.sub(_as_text, rows) if b"<!" in rows else rows
-        stacked, places, row = _stacked(_ONLY_FORMATTED.sub(b"", plain), row)
-        if _HAS_FORMULA(stacked):
+        xml, places = _ONLY_FORMATTED.sub(b"", plain), b""
+        if last := _last_row_if_compact(xml):
+            row = last
+        else:
+            xml, places, row = _stacked(xml, row)
+        if b"<f" in xml or b":f" in xml:
             # A program may save a formula with no value. Read as empty, it would take a default.
-            stacked = _UNCOMPUTED.sub(rb'<c \2 t="e"><v>#N/A</v></c>', stacked)
-        yield b"<worksheet><sheetData>%b</sheetData></worksheet>" % stacked, places
+            xml = _UNCOMPUTED.sub(rb'<c \2 t="e"><v>#N/A</v></c>', xml)
+        yield b"<worksheet><sheetData>%b</sheetData></worksheet>" % xml, places
 
 
 def _runs_of_rows(sheet: IO[bytes], limits: Limits) -> Iterator[bytes]:
@@ -73,7 +78,16 @@ def _as_text(found: re.Match[bytes]) -> bytes:
     return escape((found[1] or b"").decode(), quote=False).encode()
 
 
-def _stacked(rows: bytes, row: int) -> tuple[bytes, "array[int]", int]:
+def _last_row_if_compact(rows: bytes) -> int | None:
+    """Compact rows are near each other and narrow, and all of their cells have an address."""
+    numbers = list(map(int, _ROW_NUMBER.findall(rows)))
+    if not numbers or max(numbers) - min(numbers) > _NEAR_ROWS or _PREFIXED.search(rows):
+        return None
+    is_addressed = len(numbers) == rows.count(b"<row") and not _OTHER_CELL.search(rows)
+    return numbers[-1] if is_addressed else None
+
+
+def _stacked(rows: bytes, row: int) -> tuple[bytes, bytes, int]:
     """`row` is the number of the row before these; the number of their last is returned."""
     parts = _ROW_OR_CELL.split(rows)
     stacked, places = [parts[0]], list[int]()
@@ -88,7 +102,7 @@ def _stacked(rows: bytes, row: int) -> tuple[bytes, "array[int]", int]:
             places += (row if digits is None else int(digits), column)
             count += 1
             stacked += (tag, b' r="A%d"' % count, before or b"", after)
-    return b"".join(stacked), array("I", places), row
+    return b"".join(stacked), array("I", places).tobytes(), row
 
 
 @cache
