@@ -28,6 +28,7 @@ USAGE = [
     ["b", "acme", "use", "2026-03-14T11:30:00Z", 34000.25],
     ["c", "acme", "use", "2026-03-31T23:30:00Z", 0.5],
 ]
+CELLS = [(y, x, str(value)) for y, values in enumerate(USAGE) for x, value in enumerate(values)]
 TOTAL = "35,200.75"
 BILL = ("bill", "usage", "--config", "billing.toml")
 
@@ -137,10 +138,9 @@ def xlsb(*more):
     def text(value):
         return struct.pack("<I", len(value)) + value.encode("utf-16-le")
 
-    usage = [(y, x, str(value)) for y, values in enumerate(USAGE) for x, value in enumerate(values)]
     cells = [
         record(0, struct.pack("<I13x", y)) + record(6, struct.pack("<II", x, 0) + text(value))
-        for y, x, value in [*usage, *more]
+        for y, x, value in [*CELLS, *more]
     ]
     listed = record(156, bytes(8) + text("r0") + text("Usage"))
     return zipped(
@@ -151,6 +151,34 @@ def xlsb(*more):
             "xl/worksheets/0.bin": [record(148, bytes(16)), record(145), *cells, record(146)],
         }
     )
+
+
+def xls(*more):
+    """A compound file of 512-byte sectors: the table of sectors, the directory, and the records."""
+
+    def record(kind, body=b""):
+        return struct.pack("<HH", kind, len(body)) + body
+
+    def entry(name, kind, child, start, size):
+        label = f"{name}\0".encode("utf-16-le")
+        return struct.pack("<64sHBx3i36xiQ", label, len(label), kind, -1, -1, child, start, size)
+
+    records = [
+        record(0x809, struct.pack("<HH12x", 0x600, 5)),
+        record(0x85, struct.pack("<I2xBx5s", 41, 5, b"Usage")),
+        record(0xA),
+        record(0x809, struct.pack("<HH12x", 0x600, 16)),
+        *(
+            record(0x204, struct.pack("<HH2xHx", y, x, len(text)) + text.encode())
+            for y, x, text in [*CELLS, *more]
+        ),
+        record(0xA),
+    ]
+    head = struct.pack("<8s16x5H6x", bytes.fromhex("d0cf11e0a1b11ae1"), 62, 3, 0xFFFE, 9, 6)
+    head += struct.pack("<10i", 0, 1, 1, 0, 4096, -2, 0, -2, 0, 0).ljust(472, b"\xff")
+    sectors = struct.pack("<10i", -3, -2, *range(3, 10), -2).ljust(512, b"\xff")
+    directory = entry("Root Entry", 5, 1, -2, 0) + entry("Workbook", 2, -1, 2, 4096)
+    return head + sectors + directory.ljust(512, b"\0") + b"".join(records).ljust(4096, b"\0")
 
 
 def with_size(content, part, size):
@@ -330,6 +358,7 @@ def test_past_a_limit_it_is_refused(run, kind):
 
 
 GREEDY = {
+    "xls with a cell in its last corner": lambda: xls((65_535, 255, "x")),
     "a huge text in many cells": lambda: one_text_in_every_row(5 * MIB, 1_000),
     "ods with a stray cell": lambda: ods(ods_row([None], 1_048_571), ods_row([*[None] * 94, "x"])),
 }
@@ -422,3 +451,20 @@ def test_a_damaged_sheet_is_refused_whole(read):
     checksum = content.rindex(b"xl/worksheets/0.xml") - 30
     with pytest.raises(InvalidFile, match="CRC"):
         read(content[:checksum] + bytes(4) + content[checksum + 4 :])
+
+
+def test_the_zipped_theme_in_an_xls_file_is_not_taken_for_the_workbook(read):
+    theme = zipped({"_rels/.rels": links("officeDocument", ["theme.xml"]), "theme.xml": ["<a/>"]})
+    assert read(xls() + theme) == {at: list(map(str, values)) for at, values in CLEAN.items()}
+
+
+@pytest.mark.long
+def test_xls_with_a_stray_cell_in_its_last_row(run):
+    output = run(xls((65_535, 25, "x")))[1]
+    assert "row 65536: has 26 cells" in output
+    assert f"Total USD {TOTAL}" in output
+
+
+def test_a_workbook_with_no_sheets_is_refused(read):
+    with pytest.raises(InvalidFile, match="has no sheets"):
+        read(xlsx())

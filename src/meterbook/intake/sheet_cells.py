@@ -8,7 +8,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from functools import lru_cache, partial
 from pathlib import Path
-from zipfile import ZipFile, is_zipfile
+from zipfile import ZipFile
 
 from python_calamine import CalamineSheet, CalamineWorkbook, CellError
 
@@ -26,7 +26,9 @@ Sheets = dict[str, Callable[[], Iterator[SparseRow]]]
 @contextmanager
 def sheets(path: Path, name: str | None, limits: Limits) -> Iterator[Sheets]:
     """The named sheet, or else all of them. Files may be written beside `path`."""
-    if is_zipfile(path):
+    with path.open("rb") as file:
+        is_zip = file.read(2) == b"PK"  # zipfile would also find the theme inside an xls file
+    if is_zip:
         with ZipFile(path) as archive:
             if (package := Package(archive, limits)).is_xlsx:
                 with _xlsx_sheets(package, path.with_name("pieces.xlsx"), name, limits) as found:
@@ -58,6 +60,8 @@ def _xlsx_sheets(
 
 
 def _titles(titles: Collection[str], name: str | None, limits: Limits) -> list[str]:
+    if not titles:
+        raise ValueError("it has no sheets")
     if name and name not in titles:
         raise InvalidFile(f"{limits.name}: has no sheet {quoted(name)}{did_you_mean(name, titles)}")
     return [name] if name else list(titles)
