@@ -7,8 +7,8 @@ from collections.abc import Collection
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from meterbook import temporary
 from meterbook.errors import InvalidFile, Unavailable
 from meterbook.intake import sheet_table
 from meterbook.intake.files import InputFile
@@ -19,8 +19,8 @@ from meterbook.worker import Worker
 
 def sheet_grid(file: InputFile, known: Collection[str], name: str | None) -> Grid | None:
     limits = Limits(file.name, file.size)
-    with TemporaryDirectory(prefix="meterbook-") as folder:
-        workbook, saved = Path(folder, "workbook"), Path(folder, "rows")
+    with temporary.folder() as folder:
+        workbook, saved = folder / "workbook", folder / "rows"
         _copy(file, workbook, limits)
         try:
             with closing(Worker()) as worker:
