@@ -144,7 +144,7 @@ def test_mistakes_are_problem_details_that_name_the_cause(site):
 
 # What each scope may call, written out apart from the routes' own marks.
 OPEN = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
-FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*)"
+FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*|/v[12]/billing/meter_event.*)"
 FOR_READ = r"GET .*"
 FOR_APPROVE = (
     r"GET .*|POST /v1/(close|reconciliations|charges|credits"

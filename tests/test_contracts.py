@@ -8,7 +8,7 @@ from random import Random
 import pytest
 from sqlalchemy import text
 
-from meterbook import Damaged, Manner, Refused, verify_bundle
+from meterbook import Manner, Refused, verify_bundle
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
 from scenario import SIGNED, Shop, catalog, lines, long, time, totals, use
@@ -180,8 +180,9 @@ def test_verify_sees_a_balance_that_was_changed(lite):
     with lite.log.database.write() as tx:
         tx.execute(text("""UPDATE grants SET body = replace(body, '"60.00"', '"10.00"')"""))
     assert [one.where for one in lite.verify().mismatches] == ["grant 1"]
-    with pytest.raises(Damaged, match="grant 1"):
-        lite.close_on("05-02")
+    closed = lite.close_on("05-02")
+    (blocked,) = closed.blocked
+    assert (closed.issued, blocked.customer, "grant 1" in blocked.reason) == ([], "acme", True)
 
 
 def test_a_fee_in_advance_with_a_change_and_an_early_end(shop):
