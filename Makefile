@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo demo-web test test-long test-flink test-sdks simulate bench lint check docs screenshot pins
+.PHONY: demo demo-web test test-long test-sdks simulate bench lint check docs screenshot pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
@@ -19,11 +19,6 @@ test: .venv/dev
 test-long:
 	$(MAKE) test ARGS="-m long $(ARGS)"
 
-# The jobs are small, so the JVM's optimizing compiler would only take a core.
-test-flink: .venv/dev
-	$(BIN)/meterbook flink setup
-	JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 $(BIN)/pytest -m flink $(ARGS)
-
 # The vendors' SDKs for Node and Go, with the linters of the programs that call them.
 test-sdks: .venv/dev
 	cd tests/sdks/node && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
@@ -34,7 +29,6 @@ simulate: .venv/dev
 	PYTHONPATH=tests $(BIN)/python tools/simulate.py $(SEED) $(ARGS)
 
 bench: .venv/dev
-	$(BIN)/meterbook flink setup
 	PYTHONPATH=tests $(BIN)/python bench/run.py $(ARGS)
 
 lint: .venv/dev

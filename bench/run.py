@@ -15,15 +15,15 @@ from pathlib import Path
 
 import psycopg
 
+import consuming
 import pages
 import postgres_server
 import serving
-import streams
 import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "growth", "serving", "pages", "kafka", "flink"]
+PARTS = ["ingestion", "closing", "growth", "serving", "pages", "kafka"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -238,19 +238,12 @@ class Bench:
     def kafka(self):
         heading("batches of 1,000, events a second", "the library", "the consumer")
         for design in DATABASES:
-            rates = {serving.library_rate: [], streams.consumer_rate: []}
+            rates = {serving.library_rate: [], consuming.consumer_rate: []}
             for work in [*rates] * 5:
                 with self.books(design) as location:
                     rates[work].append(alone(work, location, self.count(0.2)))
             library, consumer = map(statistics.median, rates.values())
             row(design, f"{library:,.0f}", f"{consumer:,.0f} ({consumer / library:.2f}x)")
-
-    def flink(self):
-        (path,) = self.files((1, True, 1_000))
-        found = [alone(streams.on_flink, path, self.count(1), slots) for slots in (1, 2)]
-        heading(f"Flink, {self.count(1):,} events", "one slot", "two")
-        for work in found[0]:
-            row(work, *(one[work] for one in found))
 
     def _whole_job(self, design, path, customers):
         with self.books(design, customers) as location:

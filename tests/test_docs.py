@@ -72,8 +72,8 @@ def test_the_guides_commands_run(checkout, page):
         checkout(command, 1 if "exits with 1" in comment else 0)
 
 
-# These wait to be stopped, or need Java; their own tests run them.
-ONLY_PARSED = ("serve", "flink", "sources retire api --producer")
+# These wait to be stopped; their own tests run them.
+ONLY_PARSED = ("serve", "sources retire api --producer")
 
 
 def commands_of(page):

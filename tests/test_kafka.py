@@ -267,14 +267,6 @@ def test_a_partition_that_was_made_anew_stays_stopped(lite):
     assert lite.kafka.accept_loss("usage/0", "made anew").next == 0
 
 
-def test_the_consumer_does_not_pass_an_event_of_flinks(lite):
-    lite.at("04-02").terms(catalog(more='[flink]\ntypes = "use"\narchive = "/archive"'))
-    partitions.declare(lite.log, "usage", Origin("here"), {0: 0})
-    with pytest.raises(Refused, match="read it with `meterbook flink archive`"):
-        commit(lite, [Stretch(0, 0, 1, [Message(0, use(1, "04-01"))])])
-    assert (offsets(lite), lite.sources.list().watermark) == ([0], None)
-
-
 def test_a_slip_in_the_settings_shows_no_secret(cli):
     write("kafka.properties", "sasl.password: hunter2==")
     refusal = cli("consume --brokers 127.0.0.1:1 --topic t --settings kafka.properties", 2).stderr

@@ -149,7 +149,7 @@ WORDS = {
         " [Other billers' SDKs](producers.md#other-billers-sdks)"
     },
     "flink": {
-        "types": "the event types that [Flink](flink.md) keeps and meters; required",
+        "types": "the event types that Flink archived; required",
         "archive": "a path from the root, or an address such as `s3://bucket/archive`; required",
         "local_up_to": "so many events are metered with no job; 1,000,000 by default",
     },

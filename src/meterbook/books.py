@@ -35,7 +35,7 @@ from meterbook.billing.shortfall import Unbilled
 from meterbook.billing.subscriptions import Subscriptions
 from meterbook.billing.unbilled import unbilled
 from meterbook.catalog import export, parse
-from meterbook.connectors.streams import Flink, Kafka
+from meterbook.connectors.kafka.operations import Kafka
 from meterbook.connectors.sync import Sync
 from meterbook.connectors.webhooks import Webhooks
 from meterbook.errors import Refused
@@ -107,7 +107,7 @@ class Books:
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
         self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
-        self.kafka, self.flink = Kafka(self.log), Flink(self.log)
+        self.kafka = Kafka(self.log)
         self.sync = Sync(self.log, self._settings, self.sandbox)
 
     def acting_as(self, actor: str) -> Self:

@@ -24,9 +24,8 @@ from meterbook.catalog.parse import CatalogFile
 from meterbook.catalog.schedule import Scheduled, scheduled
 from meterbook.catalog.section import key_path
 from meterbook.errors import InvalidTerms, Refused, RetroactiveEdit
-from meterbook.log import chain, sources
+from meterbook.log import sources
 from meterbook.log.chain import Log
-from meterbook.metering import flink_rules
 from meterbook.storage import rows
 from meterbook.storage.schema import documents
 
@@ -95,7 +94,6 @@ def edit(
         with log.database.read() as tx:
             old_tables = store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
-            problems += flink_rules.problems(tx, catalog) if file else ()
             problems += external_ids.problems(tx, stored, edited)
             has_documents = rows.next_id(tx, documents) > 1
             undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
@@ -137,12 +135,9 @@ def edit(
             if file:
                 _check_changed_since(log, tx, snapshot, catalog, manner)
                 store.add_catalog(tx, catalog, new_tables, seq)
-                if any(
-                    [*flink_rules.problems(tx, catalog), *numbering.problems(tx, catalog.numbering)]
-                ):
+                if any(numbering.problems(tx, catalog.numbering)):
                     raise Overtaken
                 undoing.remember(tx, proposed.values())
-                chain.give_to_flink(tx, catalog.flink)
                 sources.declare(tx, catalog.sources, log.now())
             store.remember(tx, store.save_accounts(tx, list(edited.values())), log.now())
         return result

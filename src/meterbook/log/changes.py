@@ -58,22 +58,6 @@ def everything(view: View) -> tuple[dict[str, set[tuple[int, int]]], Counter[str
     return found, counts
 
 
-def beyond_archive(view: View, scope: Scope) -> Iterator[tuple[str, int]]:
-    """Customers and times at which the archive's own events are not the whole story."""
-    for events in view.in_database().versions(scope, []):
-        yield from ((customer, first) for customer, _, first, _ in _grouped(events, HOUR))
-    void = set(view.withdrawn.imports.to_pylist())
-    spoilt = [
-        one.seq
-        for one in view.archive(scope).manifests
-        if any(it.import_id in void for it in one.parts)
-    ]
-    with view.database.read() as tx:
-        yield from tx.execute(select(revisions.c.customer, revisions.c.previous_at))
-        hours = select(archived.c.customer, archived.c.first_at)
-        yield from ((row[0], row[1]) for row in rows.among(tx, hours, archived.c.seq, spoilt))
-
-
 def _changes(
     view: View, watches: Mapping[str, Watch], after: int, within: int
 ) -> Iterator[tuple[str, int, int, int]]:

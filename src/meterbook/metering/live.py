@@ -10,11 +10,9 @@ from meterbook.catalog.model import Meter
 from meterbook.decimals import EXACT, ZERO
 from meterbook.instants import DAY
 from meterbook.log import chain
-from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering import rollups
 from meterbook.metering.jobs import Job
-from meterbook.metering.measure import measure
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.pricing.usage import Cell, Dimensions, MeterUsage, Tally, Usage
 from meterbook.storage import schema
@@ -25,13 +23,6 @@ _CUSTOMERS_AT_ONCE = 250
 _Summaries = list[tuple[Piece, Summary]]
 
 
-class _TooFarBehind(Exception):
-    """What the rollups lack is in too much of the archive for this process to read."""
-
-    def __init__(self, view: View) -> None:
-        self.view = view
-
-
 def measure_live(database: Database, jobs: Sequence[Job]) -> Iterator[tuple[int, Usage]]:
     """Each job's number, with what `measure` would give it with no bounds."""
     numbers = defaultdict(list)
@@ -40,13 +31,7 @@ def measure_live(database: Database, jobs: Sequence[Job]) -> Iterator[tuple[int,
     customers = sorted(numbers)
     for start in range(0, len(customers), _CUSTOMERS_AT_ONCE):
         some = [n for name in customers[start : start + _CUSTOMERS_AT_ONCE] for n in numbers[name]]
-        try:
-            summaries = _summaries(database, [jobs[number] for number in some])
-        except _TooFarBehind as behind:
-            rest = [n for name in customers[start:] for n in numbers[name]]
-            measured = measure(behind.view, [jobs[number] for number in rest])
-            yield from zip(rest, (one.usage for one in measured), strict=True)
-            return
+        summaries = _summaries(database, [jobs[number] for number in some])
         for number in some:
             job = jobs[number]
             yield (
@@ -88,10 +73,6 @@ def _summaries(database: Database, jobs: Sequence[Job]) -> dict[tuple[str, str],
         if (carried or start >= first * DAY) and start <= last * DAY
         for ends in pairwise(sorted({start, end, *(at for at in edges[name] if start < at < end)}))
     ]
-    if pieces:
-        hull = min(one[1] for one in pieces), max(one[2] for one in pieces)
-        if not view.archive(Scope({"": hull}, {one.event for one in meters.values()})).is_small:
-            raise _TooFarBehind(view)
     every = {bucket: one for bucket, one, _ in stored if one and bucket[1] not in redo}
     found: dict[tuple[str, str], _Summaries] = defaultdict(list)
     for (key, piece), summary in sorted(

@@ -9,8 +9,7 @@ import pyarrow as pa
 from meterbook import codec
 from meterbook.instants import to_micros
 from meterbook.log.rehearsal import FIRST_REHEARSED
-from meterbook.log.view import View
-from meterbook.metering import levels, on_flink, sql, tables
+from meterbook.metering import levels, sql, tables
 from meterbook.metering.jobs import Events, Job, Measurement, Shared, Standing
 from meterbook.metering.values import Values
 from meterbook.pricing.usage import MeterUsage, Tally
@@ -29,11 +28,8 @@ def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> 
     if not meters:
         return results
     views = [view, staged] if staged else [view]
-    if isinstance(view, View) and not staged:
-        meters = on_flink.take_share(view, jobs, meters, results)
     with workbench() as bench:
-        if meters:
-            _Scan(bench, jobs, meters, results).run(views)
+        _Scan(bench, jobs, meters, results).run(views)
     for meter, usages in meters:
         if meter.carries_over:
             wanted = [(jobs[job], usage) for job, its in usages.items() for usage in its]

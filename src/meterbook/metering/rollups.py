@@ -3,7 +3,7 @@
 They serve `usage`. No invoice is ever made from them.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -17,7 +17,6 @@ from meterbook.catalog import store
 from meterbook.catalog.model import Meter
 from meterbook.instants import DAY
 from meterbook.log import chain, changes
-from meterbook.log.archive import Archive
 from meterbook.log.scope import ALWAYS
 from meterbook.log.view import View
 from meterbook.metering.summaries import Piece, Summary, summarize
@@ -30,7 +29,6 @@ _BUCKETS_IN_A_WRITE = 1_000
 
 # A meter's key, and a whole day of one customer's.
 Bucket = tuple[str, Piece]
-Summarize = Callable[[View, Mapping[str, Meter], Collection[Piece]], dict[Bucket, Summary]]
 
 
 class Refreshed(Struct, frozen=True):
@@ -74,32 +72,20 @@ def positions(tx: Connection) -> dict[str, int]:
     return {row.meter: row.seq for row in tx.execute(select(rollup_positions))}
 
 
-def refresh(
-    database: Database, rebuild: Collection[Piece] = (), streamed: Summarize | None = None
-) -> Refreshed:
-    """Recompute the days that the log has changed, those of a new meter, and those named.
-
-    With `streamed` it does only Flink's meters. Without, it leaves those if the archive is large.
-    """
+def refresh(database: Database, rebuild: Collection[Piece] = ()) -> Refreshed:
+    """Recompute the days that the log has changed, those of a new meter, and those named."""
     with database.write() as tx:
         view = View(database, chain.head_of(tx).seq)
         meters = {key_of(one): one for one in store.current_catalog(tx).meters.values()}
         reached = dict.fromkeys(meters, 0) | positions(tx)
         for table in (rollups, rollup_positions):
             tx.execute(delete(table).where(table.c.meter.in_(reached.keys() - meters.keys())))
-        archive = Archive.of(tx)
-        if streamed or not (archive.is_small or rebuild):
-            meters = {
-                key: one
-                for key, one in meters.items()
-                if (one.event in archive.rule.types) == bool(streamed)
-            }
         _save_positions(tx, {key: reached[key] for key in meters}, view.cut)
     buckets = 0
     for after, keys in groupby(sorted(meters, key=reached.__getitem__), key=reached.__getitem__):
         behind = {key: meters[key] for key in keys}
         for batch in in_batches(changed_days(view, view.streams(), after) | set(rebuild)):
-            fresh = (streamed or summarize)(view, behind, batch)
+            fresh = summarize(view, behind, batch)
             every = [(key, piece) for piece in sorted(batch) for key in behind]
             for start in range(0, len(every), _BUCKETS_IN_A_WRITE):
                 if not _replace(

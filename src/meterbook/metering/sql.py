@@ -1,4 +1,7 @@
-"""A meter as SQL expressions over the text of an event's fields, for DuckDB or for Flink."""
+"""A meter as DuckDB expressions over the text of an event's fields.
+
+SQL takes the plain cases. Whatever it leaves null, `Meter.value_of` decides.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +12,6 @@ from meterbook import decimals, names
 from meterbook.catalog.model import Filter, Meter
 from meterbook.formula import Formula, field_path
 from meterbook.metering.jobs import FilteredOut, Standing
-from meterbook.sql_text import literal
 
 # Stands for a field that an event has only in another spelling. It is no number.
 MISSPELLED = "spelled another way"
@@ -34,65 +36,41 @@ class Size(NamedTuple):
     places: int
 
 
-class Dialect:
-    """DuckDB's. SQL takes the plain cases; whatever it leaves null, `Meter.value_of` decides."""
-
-    # What counts as a plain field: the first of these with which a formula is exact.
-    field_sizes: Sequence[Size] = (Size(18, decimals.PLACES),)
-
-    def matches(self, text: str, pattern: str) -> str:
-        return f"regexp_full_match({text}, {literal(pattern)})"
-
-    def normalized(self, text: str) -> str:
-        return f"nfc_normalize({text})"
-
-    def decimal(self, size: Size) -> str:
-        return f"DECIMAL(38, {size.places})"
-
-    def is_exact(self, size: Size) -> bool:
-        return size.places <= 2 * decimals.PLACES
-
-    def rounded(self, number: str, size: Size) -> str:
-        """At 12 places, or null if it is too large."""
-        rounded = f"TRY(CAST({number} AS {NUMBER}))"
-        return f"CASE WHEN abs({rounded}) < {decimals.LIMIT} THEN {rounded} END"
-
-    def among(self, seq: str, seqs: str) -> str:
-        return f"list_contains({seqs}, {seq})"
-
-    def any_waiver(self, test: Callable[[str], str]) -> str:
-        """`test` is given what goes before the name of a waiver's field."""
-        return f"waivers IS NOT NULL AND len(list_filter(waivers, lambda w: {test('w.')})) > 0"
+# What SQL takes as a plain number in a field.
+_FIELD_SIZE = Size(18, decimals.PLACES)
+_PLAIN_NUMBER = rf"-?[0-9]{{1,{_FIELD_SIZE.whole}}}(\.[0-9]{{1,{_FIELD_SIZE.places}}})?"
 
 
-DUCKDB = Dialect()
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
-def comparable(text: str, dialect: Dialect = DUCKDB) -> str:
+def _is_like(text: str, pattern: str) -> str:
+    return f"regexp_full_match({text}, {literal(pattern)})"
+
+
+def comparable(text: str) -> str:
     """`names.comparable`, for stored events."""
     return f"""CASE
         WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
-        WHEN {text} LIKE '-0%' AND {dialect.matches(text, names.NEGATIVE_ZERO)} THEN '0'
-        WHEN {text} LIKE '%0' AND {text} LIKE '%.%'
-            AND {dialect.matches(text, names.FRACTION_PATTERN)}
+        WHEN {text} LIKE '-0%' AND {_is_like(text, names.NEGATIVE_ZERO)} THEN '0'
+        WHEN {text} LIKE '%0' AND {text} LIKE '%.%' AND {_is_like(text, names.FRACTION_PATTERN)}
             THEN rtrim(rtrim({text}, '0'), '.')
-        ELSE {dialect.normalized(text)} END"""
+        ELSE nfc_normalize({text}) END"""
 
 
-def standing(rehearsed_from: int, dialect: Dialect = DUCKDB) -> str:
+def standing(rehearsed_from: int) -> str:
     """An event's `Standing`, given its job's bounds."""
     origin = "coalesce(corrects, seq)"
-
-    def waived(w: str) -> str:
-        return f"""{w}after < {origin} AND {origin} <= {w}through
-            AND NOT {dialect.among(origin, f"{w}spared")}
-            AND (backfill OR {w}age_cut IS NULL OR {origin} <= {w}age_cut)"""
-
+    waived = f"""w.after < {origin} AND {origin} <= w.through
+        AND NOT list_contains(w.spared, {origin})
+        AND (backfill OR w.age_cut IS NULL OR {origin} <= w.age_cut)"""
     return f"""CASE
         WHEN seq > {rehearsed_from} THEN {Standing.STAGED}
-        WHEN {origin} > age_cut AND NOT backfill AND NOT {dialect.among("seq", "ageless")}
+        WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(ageless, seq)
             THEN {Standing.TOO_OLD}
-        WHEN {dialect.any_waiver(waived)} AND NOT {dialect.among("seq", "moved_in")}
+        WHEN waivers IS NOT NULL AND len(list_filter(waivers, lambda w: {waived})) > 0
+            AND NOT list_contains(moved_in, seq)
             THEN {Standing.WAIVED}
         ELSE {Standing.BILLABLE} END"""
 
@@ -157,22 +135,22 @@ class _Inexact(Exception):
 
 
 class MeterSql:
-    def __init__(self, meter: Meter, fields: Fields, dialect: Dialect = DUCKDB) -> None:
-        self.meter, self._fields, self._dialect = meter, fields, dialect
+    def __init__(self, meter: Meter, fields: Fields) -> None:
+        self.meter, self._fields = meter, fields
 
     def text(self, field: str) -> str:
         column, default = self._fields[field], self.meter.default.get(field)
         return column if default is None else f"coalesce({column}, {literal(default)})"
 
     def _comparable(self, field: str) -> str:
-        return comparable(self.text(field), self._dialect)
+        return comparable(self.text(field))
 
     def reads(self) -> str:
         """Whether the meter reads an event."""
         tests = [f"type = {literal(self.meter.event)}", self._matches(self.meter.where)]
         tests += (f"NOT {self._matches(one)}" for one in self.meter.unless)
         for other in self.meter.meters if isinstance(self.meter, FilteredOut) else ():
-            tests.append(f"NOT ({MeterSql(other, self._fields, self._dialect).reads()})")
+            tests.append(f"NOT ({MeterSql(other, self._fields).reads()})")
         return " AND ".join(tests)
 
     def dimensions(self) -> list[str]:
@@ -196,31 +174,27 @@ class MeterSql:
 
     def value(self) -> str:
         """An event's value; null if it is unreadable, or if SQL cannot be sure of it."""
-        return self.unless_too_long(self.plain_value() or f"CAST(NULL AS {NUMBER})")
+        return self.unless_too_long(self._plain_value() or f"CAST(NULL AS {NUMBER})")
 
-    def plain_value(self) -> str | None:
+    def _plain_value(self) -> str | None:
         """None if SQL could never be sure of it."""
         expression = self.meter.expression
         if expression is None:
             return "1"
         if not self.meter.number_fields and isinstance(expression, str):
             return self._comparable(expression)
-        for field in self._dialect.field_sizes:
-            try:
-                number, size = self._number(expression, field)
-            except _Inexact:
-                continue
-            if not isinstance(expression, str):
-                number = self._dialect.rounded(number, size)
-            if self.meter.refuses_negative:
-                number = f"CASE WHEN {number} >= 0 THEN {number} END"
-            # Every field is tested first: least() and greatest() would skip a missing one.
-            pattern = rf"-?[0-9]{{1,{field.whole}}}(\.[0-9]{{1,{field.places}}})?"
-            plain = (
-                self._dialect.matches(self.text(it), pattern) for it in self.meter.value_fields
-            )
-            return f"CASE WHEN {' AND '.join(plain) or 'true'} THEN {number} END"
-        return None
+        try:
+            number, _ = _number(expression, self.text)
+        except _Inexact:
+            return None
+        if not isinstance(expression, str):
+            rounded = f"TRY(CAST({number} AS {NUMBER}))"
+            number = f"CASE WHEN abs({rounded}) < {decimals.LIMIT} THEN {rounded} END"
+        if self.meter.refuses_negative:
+            number = f"CASE WHEN {number} >= 0 THEN {number} END"
+        # Every field is tested first: least() and greatest() would skip a missing one.
+        plain = (_is_like(self.text(field), _PLAIN_NUMBER) for field in self.meter.value_fields)
+        return f"CASE WHEN {' AND '.join(plain) or 'true'} THEN {number} END"
 
     def _matches(self, wanted: Filter) -> str:
         tests = [
@@ -231,28 +205,30 @@ class MeterSql:
         ]
         return f"({' AND '.join(tests) or 'true'})"
 
-    def _number(self, formula: Formula, field: Size) -> tuple[str, Size]:
-        """An expression, and the size that it needs in order to be exact."""
-        if isinstance(formula, Decimal):
-            whole, _, places = f"{formula:f}".partition(".")
-            size = Size(len(whole), len(places))
-            return self._cast(f"'{formula:f}'", size), size
-        if isinstance(formula, str):
-            return self._cast(self.text(formula), field), field
-        operands, sizes = zip(*(self._number(it, field) for it in formula.operands), strict=True)
-        wholes, scales = zip(*sizes, strict=True)
-        if formula.name == "*":
-            size = Size(sum(wholes) + 1, sum(scales))
-            return self._cast(f"{operands[0]} * {operands[1]}", size), size
-        # One type for all, or the engine would settle on one with fewer places and round.
-        size = Size(max(wholes), max(scales))
-        alike = [self._cast(one, size) for one in operands]
-        if formula.name in ("+", "-"):
-            size = Size(size.whole + 1, size.places)
-            return self._cast(f"{alike[0]} {formula.name} {alike[1]}", size), size
-        return f"{'least' if formula.name == 'min' else 'greatest'}({', '.join(alike)})", size
 
-    def _cast(self, number: str, size: Size) -> str:
-        if not self._dialect.is_exact(size):
-            raise _Inexact
-        return f"CAST({number} AS {self._dialect.decimal(size)})"
+def _number(formula: Formula, text_of: Callable[[str], str]) -> tuple[str, Size]:
+    """An expression, and the size that it needs in order to be exact."""
+    if isinstance(formula, Decimal):
+        whole, _, places = f"{formula:f}".partition(".")
+        size = Size(len(whole), len(places))
+        return _cast(f"'{formula:f}'", size), size
+    if isinstance(formula, str):
+        return _cast(text_of(formula), _FIELD_SIZE), _FIELD_SIZE
+    operands, sizes = zip(*(_number(operand, text_of) for operand in formula.operands), strict=True)
+    wholes, scales = zip(*sizes, strict=True)
+    if formula.name == "*":
+        size = Size(sum(wholes) + 1, sum(scales))
+        return _cast(f"{operands[0]} * {operands[1]}", size), size
+    # One type for all, or DuckDB would settle on one with fewer places and round.
+    size = Size(max(wholes), max(scales))
+    alike = [_cast(operand, size) for operand in operands]
+    if formula.name in ("+", "-"):
+        size = Size(size.whole + 1, size.places)
+        return _cast(f"{alike[0]} {formula.name} {alike[1]}", size), size
+    return f"{'least' if formula.name == 'min' else 'greatest'}({', '.join(alike)})", size
+
+
+def _cast(number: str, size: Size) -> str:
+    if size.places > 2 * decimals.PLACES:
+        raise _Inexact
+    return f"CAST({number} AS DECIMAL(38, {size.places}))"

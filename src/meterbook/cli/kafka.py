@@ -1,4 +1,4 @@
-"""Commands for Kafka and Flink: consume, and flink."""
+"""The command for Kafka: consume."""
 
 import re
 import signal
@@ -10,22 +10,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import Report, Session, app, command, group, say
-from meterbook.errors import Refused, Unavailable
+from meterbook.cli.frame import Report, Session, app, command, say
+from meterbook.errors import Refused
 
 if TYPE_CHECKING:
     from meterbook.connectors.kafka import Topic
     from meterbook.intake.messages import Consumed
-
-flink = group("flink", "Archive and meter the catalog's Flink types.")
-
-UntilEnd = Annotated[
-    bool, typer.Option("--until-end", help="Stop once all that was there at the start is in.")
-]
-Source = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="The source. For a topic, the default is its name."),
-]
 
 
 def topic_options(
@@ -76,8 +66,13 @@ def _until_told() -> Iterator[Event]:
 def consume(
     session: Session,
     given: "Topic | None",
-    source: Source = None,
-    until_end: UntilEnd = False,
+    source: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The source. The default is the topic's name."),
+    ] = None,
+    until_end: Annotated[
+        bool, typer.Option("--until-end", help="Stop once all that was there at the start is in.")
+    ] = False,
     batch: Annotated[
         int, typer.Option(metavar="N", min=1, max=100_000, help="The most messages in a commit.")
     ] = 5_000,
@@ -120,83 +115,3 @@ def _report(result: "Consumed") -> Report:
     text = [f"{', '.join(counts) or 'Nothing new'}.", *result.lost]
     text += ["`meterbook events rejected` says why."] * bool(result.rejected)
     return Report(result, text, needs_a_person=result.needs_a_person)
-
-
-@command(flink, "setup")
-def setup(session: Session) -> Report:
-    """Install Flink in an environment of its own: $METERBOOK_FLINK_HOME, or one in ~/.cache."""
-    from meterbook.flink import home
-
-    home.set_up()
-    return Report({"home": str(home.folder())}, [f"Flink {home.VERSION} is in {home.folder()}."])
-
-
-@command(flink, "archive", topic_options)
-def archive(
-    session: Session,
-    topic: "Topic | None",
-    files: Annotated[list[str] | None, typer.Argument(metavar="[FILE...]")] = None,
-    source: Source = None,
-    flink_settings: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The same for Flink's Java client.")
-    ] = None,
-    every: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="Go on, with this rest between batches.")
-    ] = None,
-) -> Report:
-    """Archive files of JSON Lines, or a topic's unread offsets, as one batch.
-
-    Example: meterbook flink archive --brokers kafka:9092 --topic usage --every 10m
-    """
-    from msgspec.structs import replace
-
-    from meterbook.instants import parse_duration
-    from meterbook.intake.messages import Consumed
-
-    if bool(files) == bool(topic) or (files and every):
-        raise Refused("give either files, or --brokers and --topic; --every is for a topic")
-    books, java = session.open(), _settings(flink_settings)
-    if topic is None:
-        return _report(books.flink.archive(*files or (), source=source))
-    topic, tally = replace(topic, source=source), Consumed()
-    if not every:
-        return _report(books.flink.archive_topic(topic, java))
-    try:
-        rest = parse_duration(every).total_seconds()
-    except ValueError as error:
-        raise Refused(f"--every: {error}") from None
-    with _until_told() as stop:
-        while not stop.is_set():
-            try:
-                tally.count(result := books.flink.archive_topic(topic, java))
-                say(" ".join(_report(result).text))
-            except Unavailable as error:
-                say(f"error: {error}")
-            stop.wait(rest)
-    return _report(tally)
-
-
-@command(flink, "live")
-def live(session: Session, until_end: UntilEnd = False) -> Report:
-    """Run the streaming job that keeps the rollups of Flink's meters up to date."""
-    with _until_told() as stop:
-        result = session.open().flink.live(until_end=until_end, stop=stop)
-    return Report(result, [f"Wrote {result.buckets:,} summaries, up to seq {result.cut:,}."])
-
-
-@command(flink, "manifests")
-def manifests(session: Session) -> Report:
-    """List the archive's batches."""
-    from meterbook.cli.text import table
-    from meterbook.display import some
-
-    found = session.open().flink.manifests()
-    rows = ((it.batch, it.at, it.events, some([one.name for one in it.parts])) for it in found)
-    return Report(found, table(["batch", "committed", ">accepted", "from"], rows))
-
-
-@command(flink, "sql")
-def sql(session: Session) -> Report:
-    """Print the Flink SQL that the catalog's meters become, in the live job."""
-    text = session.open().flink.sql()
-    return Report({"sql": text}, text.replace("\t", "\\t").splitlines())

@@ -1,1 +1,0 @@
-"""Runs Flink SQL. What the SQL says is up to `intake` and `metering`."""
