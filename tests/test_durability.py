@@ -15,10 +15,9 @@ from sqlalchemy import select, text
 
 from meterbook import Books, Damaged, Refused, Unavailable
 from meterbook.billing import planning
-from meterbook.log import segments
 from meterbook.log.events import current_view
 from meterbook.log.scope import Scope
-from meterbook.storage import schema
+from meterbook.storage import event_files, schema
 from scenario import (
     catalog,
     drop_guard,
@@ -277,7 +276,7 @@ def test_a_password_never_reaches_a_message(postgres):
 def test_ingestion_goes_on_during_a_compaction(shop, monkeypatch):
     shop.terms(catalog())
     shop.send(use(1, "03-10", "a"))
-    pack = segments.pack
+    pack = event_files.pack
 
     def pack_while_others_write(events):
         monkeypatch.undo()
@@ -287,6 +286,6 @@ def test_ingestion_goes_on_during_a_compaction(shop, monkeypatch):
         }
         return pack(events)
 
-    monkeypatch.setattr(segments, "pack", pack_while_others_write)
+    monkeypatch.setattr(event_files, "pack", pack_while_others_write)
     assert shop.compact().events == 1
     assert totals(shop.close_on("04-02")) == ["3.00"]

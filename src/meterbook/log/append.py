@@ -21,7 +21,7 @@ from meterbook.log.archive import Archive, Key
 from meterbook.log.attribution import attribute
 from meterbook.log.outcomes import Claim, Counts, Delivered, Judge, Mode
 from meterbook.log.versions import Versions
-from meterbook.storage import key_index, rows
+from meterbook.storage import event_files, key_index, rows
 from meterbook.storage.schema import revisions, shared_keys
 
 _WORTH_A_THREAD = 500
@@ -84,7 +84,7 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     else:
         judge.decide(events)
 
-    def packed() -> tuple[pa.Table, list[segments.Packed], str]:
+    def packed() -> tuple[pa.Table, list[event_files.Packed], str]:
         return _packed(_to_store(batch, doubtful, judge, mode))
 
     # A large batch's files are made while the database takes its keys.
@@ -185,15 +185,15 @@ def _claims(offered: pa.Table, doubtful: pa.Array, judge: Judge) -> pa.Table:
     return pa.concat_tables([plain, pa.table(columns, schema=plain.schema)])
 
 
-def _packed(stored: pa.Table) -> tuple[pa.Table, list[segments.Packed], str]:
-    return stored, segments.pack(stored), chain.digest_of(stored)
+def _packed(stored: pa.Table) -> tuple[pa.Table, list[event_files.Packed], str]:
+    return stored, event_files.pack(stored), event_files.digest_of(stored)
 
 
 def _store(
     tx: Connection,
     last: chain.Head,
     stored: pa.Table,
-    files: Sequence[segments.Packed],
+    files: Sequence[event_files.Packed],
     digest: str,
     now: datetime,
 ) -> int:

@@ -2,11 +2,8 @@
 
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
-from hashlib import sha256
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select, update
@@ -145,29 +142,3 @@ def record_batch(
     rows.add(tx, batches, [{**row, "checksum": checksum}])
     moved = {"seq": last_seq, "checksum": checksum, "events": last.events + events}
     tx.execute(_MOVE_HEAD, moved)
-
-
-def digest_of(events: pa.Table) -> str:
-    """SHA-256 of rows in seq order, whatever files hold them.
-
-    Column by column: whole numbers as 8 bytes, little-endian, -1 for null; text as the lengths of
-    its values in that form, then their UTF-8.
-    """
-    digest = sha256()
-
-    def add_numbers(column: pa.ChunkedArray) -> None:
-        for chunk in pc.fill_null(column.cast(pa.int64()), -1).chunks:
-            if len(chunk):
-                digest.update(chunk.buffers()[1].slice(chunk.offset * 8, len(chunk) * 8))
-
-    for column in events.columns:
-        if not pa.types.is_string(column.type):
-            add_numbers(column)
-            continue
-        add_numbers(pc.binary_length(column))
-        for chunk in column.drop_null().chunks:
-            if len(chunk):
-                ends = memoryview(chunk.buffers()[1]).cast("i")
-                start, end = ends[chunk.offset], ends[chunk.offset + len(chunk)]
-                digest.update(chunk.buffers()[2].slice(start, end - start))
-    return digest.hexdigest()

@@ -14,8 +14,9 @@ from meterbook.instants import from_micros
 from meterbook.log import segments
 from meterbook.log.chain import Log
 from meterbook.log.scope import Scope
-from meterbook.log.segments import SEGMENT_ROWS, Segment
-from meterbook.storage import rows, schema
+from meterbook.log.segments import Segment
+from meterbook.storage import event_files, rows, schema
+from meterbook.storage.event_files import SEGMENT_ROWS
 from meterbook.workbench import Workbench, gathered, load, streamed, workbench
 
 # A reader that pinned a segment before the swap has this long to fetch it.
@@ -48,7 +49,7 @@ def compact(log: Log) -> Compaction:
         expected = bench.execute(f"{_TALLY} events").fetchall()[0]
         run, new = max(one.id for one in old), []
         for part in _in_order(bench):
-            packed = segments.pack(part)
+            packed = event_files.pack(part)
             with log.database.write() as tx:
                 new += segments.store(tx, packed, log.now(), run)
         if _tally(log, bench, new) != expected:

@@ -16,9 +16,9 @@ from meterbook.event import STORED, fingerprint_of
 from meterbook.log import chain, keys, segments
 from meterbook.log.archive import Archive, Kind
 from meterbook.log.scope import Scope
-from meterbook.log.segments import SEGMENT_ROWS
-from meterbook.storage import key_index, schema
+from meterbook.storage import event_files, key_index, schema
 from meterbook.storage.database import Database
+from meterbook.storage.event_files import SEGMENT_ROWS
 from meterbook.workbench import Workbench, load, streamed, workbench
 
 _MOST_NAMED = 10
@@ -97,12 +97,12 @@ def _readable(
         try:
             with database.read() as tx:
                 parquet = segments.fetch(tx, segment)
-            events = segments.from_parquet(parquet, STORED.names).cast(STORED)
+            events = event_files.from_parquet(parquet, STORED.names).cast(STORED)
             events.validate(full=True)
         except (Damaged, pa.ArrowException, OSError, ValueError):
             found.append(Mismatch(where, "its file is missing or cannot be read"))
             continue
-        ranges = astuple(segments.ranges_of(events))
+        ranges = astuple(event_files.ranges_of(events))
         if not segments.is_intact(segment, parquet):
             found.append(Mismatch(where, "its file is not the one that was written"))
         elif ranges != astuple(segment)[: len(ranges)]:
@@ -122,7 +122,7 @@ def _changed_batches(
             waiting = pa.concat_tables([waiting, more])
         end = bisect_right(waiting["seq"], batch.last_seq, key=lambda seq: seq.as_py())
         events, waiting = waiting.slice(0, end), waiting.slice(end)
-        if (events.num_rows, chain.digest_of(events)) != (batch.events, batch.digest):
+        if (events.num_rows, event_files.digest_of(events)) != (batch.events, batch.digest):
             with database.read() as tx:
                 yield from _located(tx, batch, events)
     if extra := waiting.num_rows + sum(more.num_rows for more in reader):

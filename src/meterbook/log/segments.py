@@ -8,8 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
-from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import Connection, func, select
 from xxhash import xxh3_128_hexdigest
@@ -17,20 +15,8 @@ from xxhash import xxh3_128_hexdigest
 from meterbook.errors import Damaged
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.storage import rows
+from meterbook.storage.event_files import Packed, Ranges, from_parquet
 from meterbook.storage.schema import head, segment_files, segments
-
-SEGMENT_ROWS = 50_000
-_SEGMENT_BYTES = 48 << 20
-
-
-class Ranges(Struct, frozen=True):
-    events: int
-    first_seq: int
-    last_seq: int
-    first_at: int
-    last_at: int
-    first_customer: str
-    last_customer: str
 
 
 class Segment(Ranges, frozen=True):
@@ -38,40 +24,6 @@ class Segment(Ranges, frozen=True):
     size: int
     digest: str
     run: int | None
-
-
-Packed = tuple[Ranges, bytes]
-
-
-def ranges_of(events: pa.Table) -> Ranges:
-    ends = (pc.min_max(events[name]).as_py() for name in ("seq", "occurred_at", "customer"))
-    return Ranges(events.num_rows, *(end for both in ends for end in both.values()))
-
-
-def to_parquet(events: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(
-        events,
-        sink,
-        compression="zstd",
-        use_dictionary=["customer", "type", "source", "import_id"],
-        column_encoding=dict.fromkeys(["seq", "occurred_at", "ingested_at"], "DELTA_BINARY_PACKED"),
-        write_statistics=False,
-        store_schema=False,
-    )
-    return bytes(sink.getvalue())
-
-
-def from_parquet(parquet: bytes, columns: Sequence[str] | None = None) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(parquet)).read(columns, use_threads=False)
-
-
-def pack(events: pa.Table) -> list[Packed]:
-    """The events as segment files, in the order given."""
-    count = max(-(-events.num_rows // SEGMENT_ROWS), -(-events.nbytes // _SEGMENT_BYTES), 1)
-    step = max(-(-events.num_rows // count), 1)
-    parts = [events.slice(start, step) for start in range(0, events.num_rows, step)]
-    return [(ranges_of(part), to_parquet(part)) for part in parts]
 
 
 def store(

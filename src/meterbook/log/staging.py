@@ -9,8 +9,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, delete, func, select, update
 
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
-from meterbook.log import segments
-from meterbook.storage import rows
+from meterbook.storage import event_files, rows
 from meterbook.storage.schema import backfills, staged
 
 State = Literal["staged", "approved", "rejected"]
@@ -52,7 +51,7 @@ def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
         batch = {
             "backfill": name,
             "events": events.num_rows,
-            "parquet": segments.to_parquet(events),
+            "parquet": event_files.to_parquet(events),
         }
         rows.add_numbered(tx, staged, [batch])
 
@@ -62,7 +61,7 @@ def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
     ids = tx.scalars(select(staged.c.id).where(staged.c.backfill == name).order_by("id")).all()
     for one in ids:
         parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == one)).scalar_one()
-        batch = segments.from_parquet(parquet)
+        batch = event_files.from_parquet(parquet)
         if "extensions" not in batch.column_names:  # it was staged in format 0001
             batch = batch.append_column("extensions", pa.nulls(batch.num_rows, pa.string()))
         yield batch
