@@ -2,6 +2,7 @@
 
 import gzip
 import subprocess
+import tarfile
 import tomllib
 from contextlib import closing
 from pathlib import Path
@@ -10,10 +11,11 @@ import pytest
 import tomli_w
 from sqlalchemy import text
 
-from meterbook import InvalidTerms, verify_bundle
+from meterbook import Damaged, InvalidTerms, verify_bundle
+from meterbook.storage import event_files
 from meterbook.storage.database import Database
 from meterbook.storage.schema import FORMATS
-from scenario import Shop, outcomes, totals, use
+from scenario import Shop, drop_guard, lines, outcomes, totals, use
 
 STORED = Path(__file__).parent / "stored"
 
@@ -122,3 +124,76 @@ def test_a_period_that_was_changed_before_the_upgrade_is_not_vouched_for(old_loc
         tx.execute(text(change), {"old": old, "new": new})
     with Shop(old_location) as shop:
         assert ["the period from" in one.where for one in shop.verify().mismatches] == [True]
+
+
+@pytest.fixture
+def with_archive(request, new_location, tmp_path, monkeypatch):
+    """The location of books that kept their `use` events in Flink's archive."""
+    folder = STORED / "0001/with_archive"
+    location = put_back(request, folder, new_location())
+    name = "postgresql" if "://" in location else "sqlite"
+    with tarfile.open(folder / f"{name}-archive.tar.gz") as files:
+        files.extractall(tmp_path, filter="data")
+    monkeypatch.setenv("METERBOOK_ARCHIVE", str(tmp_path / "archive"))
+    return location
+
+
+@pytest.mark.parametrize("segment_rows", [50_000, 7])
+def test_books_with_an_archive_verify_and_go_on_without_it(
+    with_archive, tmp_path, monkeypatch, segment_rows
+):
+    monkeypatch.setattr(event_files, "SEGMENT_ROWS", segment_rows)
+    with Shop(with_archive) as shop:
+        (tmp_path / "archive").rename(tmp_path / "gone")
+        assert (shop.at("05-04").verify().checked, differences(shop)) == (4, [])
+        assert shop.status().events == 313
+        assert shop.not_billed() == [("conflict", None, 1), ("pending", "6.00", 1)]
+        assert [str(period.spend) for period in shop.usage()] == ["0.00", "300.00"]
+        assert shop.terms(shop.export_catalog()).changes == []
+        shop.compact()
+        acme, cafe = shop.close_on("06-02").issued
+        assert (lines(acme), cafe.total) == ([("usage", "6.00", "Apr")], 300)
+        assert differences(shop) == []
+
+
+def test_archived_events_keep_their_ids_their_data_and_their_imports(with_archive):
+    uuid = "0b8f3c1e-6a52-4d7b-9c40-2f1e8d5a7b63"
+    again = [
+        use("2.50", "03-11", uuid, note='tab\t "quote" 模型'),
+        use(4, "03-12", "a-very-long-id-" * 4),
+        use(4, "03-12", "alias"),
+        use(4, "03-12", "a third id", request_id="r1"),
+        use(32, "03-16", "found"),
+        use(1, "05-01", "bulk0", "café"),
+    ]
+    with Shop(with_archive) as shop:
+        assert shop.at("05-04").send(*again) == {"duplicate": 6}
+        assert shop.send(use(6, "03-31", "late"), use(1, "05-03")) == {"conflict": 1, "accepted": 1}
+        (event,) = shop.events.list(id="mistake")
+        assert (event.import_id, event.source, event.standing) == (3, "api", False)
+        assert shop.events.void_import(1, "look", dry_run=True).also_delivered_by[:2] == (2, 5)
+        shop.events.void("café", "use", "bulk7", "wrong")
+        assert by_customer(shop.close_on("06-02")) == {"acme": "7.00", "café": "299.00"}
+
+
+@pytest.mark.parametrize("kind", ["events", "aliases", "repeats"])
+def test_an_archive_that_is_not_whole_leaves_the_books_unchanged(with_archive, tmp_path, kind):
+    file = max(tmp_path.glob(f"archive/{kind}/*/*"), key=lambda path: path.stat().st_size)
+    content = file.read_bytes()
+    file.write_bytes(content.replace(b"\t", b"0\t", 1))
+    with pytest.raises(Damaged, match="is not as it was archived"):
+        Shop(with_archive)
+    file.unlink()
+    with pytest.raises(Damaged, match=r"cannot be read.*set METERBOOK_ARCHIVE"):
+        Shop(with_archive)
+    file.write_bytes(content)
+    with Shop(with_archive) as shop:
+        assert (shop.verify().mismatches, shop.at("05-04").status().events) == ([], 313)
+
+
+def test_verify_sees_a_change_to_a_batch_that_came_from_the_archive(with_archive):
+    with Shop(with_archive) as shop:
+        drop_guard(shop, "batches")
+        with shop.log.database.write() as tx:
+            tx.execute(text("UPDATE batches SET at = at + 1 WHERE events = 301"))
+        assert [one.problem for one in shop.verify().mismatches] == ["its record was changed"]

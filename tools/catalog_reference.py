@@ -11,7 +11,6 @@ SAMPLE = """
     meters.NAME = {}
     sync.stripe = {}
     compat.stripe = {}
-    flink = {}
     default_subscription = {}
     plans.NAME.prices = [{ tiers = [{}] }]
     customers.ID.subscriptions = [{ changes = [{}] }]
@@ -147,11 +146,6 @@ WORDS = {
     "compat.stripe": {
         "customer_keys": "by event name, the key of the payload that holds the customer; see"
         " [Other billers' SDKs](producers.md#other-billers-sdks)"
-    },
-    "flink": {
-        "types": "the event types that Flink archived; required",
-        "archive": "a path from the root, or an address such as `s3://bucket/archive`; required",
-        "local_up_to": "so many events are metered with no job; 1,000,000 by default",
     },
 }
 # Tables that only hold others, or that have the keys of another.

@@ -9,11 +9,9 @@ from meterbook import names
 from meterbook.audit.explain import reach_of
 from meterbook.billing.basis import Posting
 from meterbook.billing.invoices import Document
-from meterbook.errors import Refused
 from meterbook.instants import MICROSECOND
 from meterbook.log.chain import Log
 from meterbook.log.events import StoredEvent, current_view, with_id
-from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import readings
@@ -39,15 +37,7 @@ class Trace(Struct, frozen=True):
 
 def trace(log: Log, event_id: str) -> list[Trace]:
     view, wanted = current_view(log), names.required(event_id, "event id", 2 * names.LONGEST_ID)
-    if (
-        not (found := with_id(view, wanted, _MOST_WITH_ONE_ID))
-        and not view.archive(Scope()).is_small
-    ):
-        raise Refused(
-            "the database has no such event, and Flink's archive is too large to search by id"
-            " alone; `meterbook events list --customer C --id ID` reads it"
-        )
-    return [_trace(view, one) for one in found]
+    return [_trace(view, event) for event in with_id(view, wanted, _MOST_WITH_ONE_ID)]
 
 
 def _trace(view: View, event: StoredEvent) -> Trace:

@@ -71,12 +71,6 @@ class SourceRule(Struct, frozen=True):
     idle_after: timedelta | None = None
 
 
-class FlinkRule(Struct, frozen=True):
-    types: tuple[str, ...] = ()
-    archive: str = ""
-    local_up_to: int = 1_000_000
-
-
 class SyncRule(Struct, frozen=True):
     collection: Collection = "send_invoice"
 
@@ -250,7 +244,6 @@ class Catalog(Struct, frozen=True, dict=True):
     sources: dict[str, SourceRule] = {}
     sync: dict[str, SyncRule] = {}  # by payment processor
     stripe_customer_keys: dict[str, str] = {}  # by event name: the key in its payload
-    flink: FlinkRule = FlinkRule()
     meters: dict[str, Meter] = {}
     plans: dict[str, Plan] = {}
     replacements: tuple[Replacement, ...] = ()

@@ -17,7 +17,6 @@ from meterbook.catalog.model import (
     Catalog,
     Collection,
     DefaultSubscription,
-    FlinkRule,
     Numbering,
     Policy,
     Position,
@@ -74,7 +73,6 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
         sources={name: _read_source(one) for name, one in root.named_tables("sources").items()},
         sync=_read_sync(root.table("sync")),
         stripe_customer_keys=_read_compat(root.table("compat")),
-        flink=_read_flink(root.table("flink")) if "flink" in root else FlinkRule(),
         meters=meters,
         plans=plans,
         replacements=replacements,
@@ -84,7 +82,6 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
     )
     customers = root.named_tables("customers")
     listings = tuple(read_listing(name, one, plans) for name, one in customers.items())
-    root.table("flink")
     root.finish()
     written = {key: table for key, table in tables.items() if key != "customers"}
     return CatalogFile(catalog, written, listings, tuple(problems))
@@ -138,19 +135,6 @@ def _read_source(section: Section) -> SourceRule:
     given = section.given(position=values.choice(Position), idle_after=values.duration)
     section.finish()
     return SourceRule(**given)
-
-
-def _read_flink(section: Section) -> FlinkRule:
-    types, archive = section.need("types", values.name_list), section.need("archive", _folder)
-    given = section.given(local_up_to=values.whole(0, 10**15))
-    section.finish()
-    return FlinkRule(types or (), archive or "", **given)
-
-
-def _folder(value: object) -> str:
-    if not re.match(r"/|[a-z0-9]+://", address := values.text(value)):
-        raise ValueError("must be a path from the root, or an address such as s3://bucket/archive")
-    return address.removeprefix("file://")
 
 
 def _read_sync(section: Section) -> dict[str, SyncRule]:

@@ -43,10 +43,6 @@ def name(value: object) -> str:
     return cleaned
 
 
-def name_list(value: object) -> tuple[str, ...]:
-    return tuple(sorted(set(map(name, _one_or_many(value)))))
-
-
 def names_by_name(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError('must be a table, such as { tokens = "account_id" }')

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook import codec
-from meterbook.errors import InvalidFile, Refused, quoted
+from meterbook.errors import InvalidFile
 from meterbook.event import LARGEST_EVENT, Chunk, with_column
 from meterbook.instants import from_micros, to_micros
 from meterbook.intake import bodies
@@ -28,7 +28,7 @@ from meterbook.intake.shapes import Fields, Record
 from meterbook.intake.validation import Validator
 from meterbook.log import imports, partitions, set_aside, sources, staging
 from meterbook.log.append import append, arrived
-from meterbook.log.chain import Log, head_of
+from meterbook.log.chain import Log
 from meterbook.log.outcomes import Counts, Mode
 from meterbook.worker import Worker
 
@@ -72,13 +72,7 @@ def commit(log: Log, topic: str, batch: Batch, tally: Consumed) -> set[int]:
     """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
     stale = set()
     with log.database.write() as tx:
-        now, taken, of_flink = log.now(), [], head_of(tx).flink.types
-        for kind in of_flink and {it for _, one in batch for it in one.events["type"].to_pylist()}:
-            if kind in of_flink:  # passing its offset would lose it
-                raise Refused(
-                    f"{topic} has events of the type {quoted(kind)}, which the catalog gives to"
-                    " Flink; read it with `meterbook flink archive`"
-                )
+        now, taken = log.now(), []
         for one, chunk in batch:
             name = partitions.name_of(topic, one.partition)
             reach = pc.max(sources.reaches(arrived(chunk.events, to_micros(now), name, 0))).as_py()

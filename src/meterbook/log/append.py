@@ -17,15 +17,13 @@ from meterbook.event import ARRIVAL, INCOMING, STORED, Reject
 from meterbook.formula import field_path
 from meterbook.instants import from_micros
 from meterbook.log import chain, keys, segments, set_aside, vendor_ids
-from meterbook.log.archive import Archive, Key
 from meterbook.log.attribution import attribute
-from meterbook.log.outcomes import Claim, Counts, Delivered, Judge, Mode
+from meterbook.log.outcomes import Counts, Delivered, Judge, Mode
 from meterbook.log.versions import Versions
 from meterbook.storage import event_files, key_index, rows
-from meterbook.storage.schema import revisions, shared_keys
+from meterbook.storage.schema import revisions
 
 _WORTH_A_THREAD = 500
-_OF_FLINK = "the catalog gives this type to Flink; deliver it with `meterbook flink archive`"
 
 
 class Appended(Struct, frozen=True):
@@ -71,18 +69,11 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     }
     doubtful = _doubtful(batch, offered, list(known))
     judge = Judge(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
-    if types := (last if len(logs) == 1 else chain.head_of(logs[-1])).flink.types:
-        theirs = batch["seq"].filter(pc.is_in(batch["type"], pa.array(types)))
-        doubtful = pc.unique(pa.chunked_array([doubtful, *theirs.chunks]))
     if unowned:
         doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
     events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
     judge.rejected += ((one, unowned[one.seq]) for one in events if one.seq in unowned)
-    events = [one for one in events if one.seq not in unowned]
-    if any(one.type in types for one in events):
-        _decide_beside_flink(logs, judge, known, events, mode)
-    else:
-        judge.decide(events)
+    judge.decide([one for one in events if one.seq not in unowned])
 
     def packed() -> tuple[pa.Table, list[event_files.Packed], str]:
         return _packed(_to_store(batch, doubtful, judge, mode))
@@ -111,32 +102,6 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
 def _metered(tx: Connection, kind: str) -> set[str]:
     meters = (meter for meter in store.current_catalog(tx).meters.values() if meter.event == kind)
     return {field_path(name)[0] for meter in meters for name in meter.fields}
-
-
-def _decide_beside_flink(
-    logs: Sequence[Connection],
-    judge: Judge,
-    known: dict[bytes, Claim],
-    events: Sequence[Delivered],
-    mode: Mode,
-) -> None:
-    """Of Flink's types it takes only backfills and corrections: it reads the whole archive."""
-    archive, taken, named = Archive.of(logs[-1]), [], dict[bytes, Key]()
-    for one in events:
-        is_theirs = one.type in archive.rule.types
-        if is_theirs and (one.by_content or not (mode.backfill or mode.correction)):
-            judge.rejected.append((one, _OF_FLINK))
-        else:
-            taken.append(one)
-            named |= one.named_keys if is_theirs else {}
-    owners = archive.owners(set(named.values())) if named else {}
-    known |= {key: (owners[name], 0) for key, name in named.items() if name in owners}
-    judge.decide(taken)
-    claimed = ((named[key], seq) for key, (seq, _) in judge.new_claims.items() if key in named)
-    shared = [
-        dict(zip(("customer", "type", "id"), name, strict=True), seq=seq) for name, seq in claimed
-    ]
-    rows.add(logs[0], shared_keys, shared)
 
 
 def _offered_claims(batch: pa.Table) -> pa.Table:

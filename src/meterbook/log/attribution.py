@@ -10,9 +10,8 @@ from sqlalchemy import Connection
 
 from meterbook.catalog.external_ids import Directory
 from meterbook.errors import quoted
-from meterbook.event import request_identity, with_column
-from meterbook.log import chain, keys
-from meterbook.log.archive import Archive, Key
+from meterbook.event import with_column
+from meterbook.log import keys
 from meterbook.log.outcomes import Carried
 from meterbook.log.versions import Versions
 
@@ -79,23 +78,10 @@ def _stored_under(
         trying = {
             at: its[turn] for at, its in places.items() if turn < len(its) and at not in found
         }
-        origins = keys.claimed_under(logs, batch, trying) | _in_archive(logs[-1], batch, trying)
+        origins = keys.claimed_under(logs, batch, trying)
         if doubtful := {at: seq for at, seq in origins.items() if turn and at in reviving}:
             (versions := Versions(logs)).load(doubtful.values(), {trying[at] for at in doubtful})
             void = {at for at, seq in doubtful.items() if versions.get(seq, trying[at]).voided}
             origins = {at: seq for at, seq in origins.items() if at not in void}
         found |= {at: trying[at] for at in origins}
     return found
-
-
-def _in_archive(tx: Connection, batch: pa.Table, customers: Mapping[int, str]) -> dict[int, int]:
-    if not (types := chain.head_of(tx).flink.types):
-        return {}
-    events = batch.select(["type", "id", "request_id", "occurred_at"]).to_pylist()
-    named: list[tuple[int, Key]] = []
-    for at, customer in customers.items():
-        if (one := events[at])["type"] in types:
-            second = one["request_id"] and request_identity(one["request_id"], one["occurred_at"])
-            named += ((at, (customer, one["type"], it)) for it in filter(None, [one["id"], second]))
-    owners = Archive.of(tx).owners({key for _, key in named}) if named else {}
-    return {at: owners[key] for at, key in named if key in owners}

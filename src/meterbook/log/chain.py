@@ -5,18 +5,16 @@ from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 from sqlalchemy import Connection, func, select, update
 
 from meterbook import codec
-from meterbook.catalog.model import FlinkRule
 from meterbook.errors import Refused
 from meterbook.instants import Clock
 from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import batches, decisions, head
 
-_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events, head.c.flink)
+_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events)
 _MOVE_HEAD = update(head)
 
 
@@ -25,8 +23,7 @@ class Head(Struct, frozen=True):
 
     seq: int
     checksum: str
-    events: int  # in the database
-    flink: FlinkRule = FlinkRule()
+    events: int
 
 
 class Decision(Struct, frozen=True):
@@ -60,13 +57,12 @@ class Log:
         kind: str,
         summary: str,
         reason: str | None = None,
-        skip: int = 0,
         **detail: object,
     ) -> int:
-        """Append a decision, and give its seq. It stands for the `skip` seqs before it too."""
+        """Append a decision, and give its seq."""
         last = head_of(tx)
         row = {
-            "seq": (seq := last.seq + skip + 1),
+            "seq": (seq := last.seq + 1),
             "kind": kind,
             "actor": self.actor,
             "at": self.now(),
@@ -92,12 +88,7 @@ class Log:
 
 
 def head_of(tx: Connection) -> Head:
-    *counts, flink = tx.execute(_READ_HEAD).one()
-    return replace(Head(*counts), flink=codec.decode(flink, FlinkRule)) if flink else Head(*counts)
-
-
-def give_to_flink(tx: Connection, rule: FlinkRule) -> None:
-    tx.execute(_MOVE_HEAD, {"flink": codec.encode(rule)})
+    return Head(*tx.execute(_READ_HEAD).one())
 
 
 def cut_at(tx: Connection, time: datetime) -> int:
@@ -110,7 +101,7 @@ def cut_at(tx: Connection, time: datetime) -> int:
 
 
 def events_in(tx: Connection, after: int, through: int) -> int:
-    """How many events the database took between two cuts."""
+    """How many events the log took between two cuts."""
     between = batches.c.last_seq > after, batches.c.last_seq <= through
     return int(tx.scalar(select(func.sum(batches.c.events)).where(*between)) or 0)
 

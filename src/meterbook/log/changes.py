@@ -12,7 +12,7 @@ from meterbook.instants import HOUR
 from meterbook.log.scope import Scope
 from meterbook.log.view import View
 from meterbook.storage import rows
-from meterbook.storage.schema import archived, imports, revisions, voided_imports
+from meterbook.storage.schema import imports, revisions, voided_imports
 
 
 class Watch(Struct, frozen=True):
@@ -62,11 +62,9 @@ def _changes(
     view: View, watches: Mapping[str, Watch], after: int, within: int
 ) -> Iterator[tuple[str, int, int, int]]:
     times = {customer: (0, watch.before) for customer, watch in watches.items()}
-    for events in view.in_database().versions(Scope(times, after=after), []):
+    for events in view.versions(Scope(times, after=after), []):
         yield from _grouped(events, within)
-    hours = select(archived.c.customer, archived.c.seq, archived.c.first_at, archived.c.last_at)
     with view.database.read() as tx:
-        in_archive = tx.execute(hours.where(archived.c.seq.between(after + 1, view.cut))).all()
         voided = tx.execute(
             select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)
             .join(imports, imports.c.id == voided_imports.c.import_id)
@@ -79,7 +77,6 @@ def _changes(
             undone = select(revisions.c.origin).where(revisions.c.import_id == void.id)
             restored = tx.execute(revised.where(revisions.c.origin.in_(undone)))
             recent = [*recent, *((customer, void.seq, at) for customer, _, at in restored)]  # type: ignore[list-item]
-    yield from (tuple(row) for row in in_archive)
     for customer, seq, at in recent:
         yield customer, seq, at, at
     for void in voided:

@@ -18,7 +18,6 @@ from meterbook.errors import Refused
 from meterbook.event import STORED
 from meterbook.instants import When, from_micros, instant_of, to_micros
 from meterbook.log import chain, imports, keys, set_aside, shown, staging
-from meterbook.log.archive import Archive
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.scope import ALWAYS, Scope
@@ -26,7 +25,7 @@ from meterbook.log.set_aside import KeptConflict, KeptReject
 from meterbook.log.versions import Version, Versions
 from meterbook.log.view import View
 from meterbook.storage import rows, schema
-from meterbook.storage.schema import revisions, streams, voided_imports
+from meterbook.storage.schema import revisions, voided_imports
 
 _FIRST_STRETCH = 50_000
 
@@ -88,13 +87,7 @@ def find(
 def with_id(view: View, event_id: str, most: int | None = None) -> list[StoredEvent]:
     """Every version of the events that have an id. The keys say where they are."""
     with view.database.read() as tx:
-        found, archive = keys.origins_of(tx, event_id), Archive.of(tx)
-        if archive.manifests and archive.is_small:  # it has no index
-            named = {
-                (*row, event_id) for row in tx.execute(select(streams.c.customer, streams.c.type))
-            }
-            found |= {key[:2]: seq for key, seq in archive.owners(named).items()}
-        origins = dict(sorted(found.items())[:most])
+        origins = dict(sorted(keys.origins_of(tx, event_id).items())[:most])
         corrections = select(revisions.c.customer, revisions.c.seq, revisions.c.origin).where(
             revisions.c.import_id.is_not(None)
         )
@@ -211,11 +204,8 @@ class Events:
         reason = names.reason(reason)
         customer, kind = names.required(customer, "customer"), names.required(type, "type")
         name = names.required(id, "event id", names.LONGEST_ID * 2)
-        with self._log.database.read() as tx:
-            key = customer, kind, name
-            origin = Archive.of(tx, Scope(types=[kind])).owners({key}).get(key)
         with self._log.database.write() as tx:
-            version = Versions([tx]).get(origin or keys.origin_of(tx, *key), customer)
+            version = Versions([tx]).get(keys.origin_of(tx, customer, kind, name), customer)
             if version.voided:
                 raise Refused(f"the event {name} of {customer} is already void")
             if not dry_run:
@@ -243,8 +233,6 @@ class Events:
             if record.backfill and staging.find(tx, record.backfill).state != "approved":
                 raise Refused(f"import {import_id} is only staged; reject its backfill instead")
             repeats = list(set_aside.repeated_by_others(tx, import_id, record.last_seq))
-            later = Archive.of(tx, Scope(after=record.first_seq))
-        repeats += later.repeated_by_others(import_id, range(record.first_seq, record.last_seq + 1))
         by_customer, corrections = Counter[str](), 0
         shared: dict[int, str] = {}
         repeated = pa.array({seq for _, seqs in repeats for seq in seqs}, pa.int64())

@@ -2,19 +2,18 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import astuple
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, select
 
 from meterbook import codec
 from meterbook.errors import Damaged
 from meterbook.event import STORED, fingerprint_of
 from meterbook.log import chain, keys, segments
-from meterbook.log.archive import Archive, Kind
 from meterbook.log.scope import Scope
 from meterbook.storage import event_files, key_index, schema
 from meterbook.storage.database import Database
@@ -47,11 +46,11 @@ def check(database: Database) -> Integrity:
         decisions = tx.execute(select(schema.decisions)).all()
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
-        pinned, archive = segments.pin(tx, Scope()), Archive.of(tx)
-        hours = select(schema.archived.c.seq, func.sum(schema.archived.c.events)).group_by("seq")
-        summed = dict(tx.execute(hours).all())
-    entries = {row.last_seq: row for row in batches} | {row.seq: row for row in decisions}
-    found = list(_broken_links(entries, last))
+        pinned = segments.pin(tx, Scope())
+    listed = _listed_batches(decisions)
+    entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
+    entries |= {row.seq: row for row in decisions}
+    found = [*_broken_links(entries, last), *_changed_records(batches, listed)]
     with workbench() as bench:
         load(bench, "events", STORED, _readable(database, pinned, found))
         corrections = bench.execute(
@@ -59,9 +58,8 @@ def check(database: Database) -> Integrity:
         ).fetchall()
         found += _changed_batches(database, bench, batches)
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
-    found += _changed_archive(archive, summed)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
-    return Integrity(last.events + sum(it.events for it in archive.manifests), found, checksums)
+    return Integrity(last.events, found, checksums)
 
 
 def _broken_links(entries: dict[int, Any], last: chain.Head) -> Iterator[Mismatch]:
@@ -77,16 +75,21 @@ def _broken_links(entries: dict[int, Any], last: chain.Head) -> Iterator[Mismatc
         yield Mismatch(f"the log after seq {seq}", f"it should go on to seq {last.seq}")
 
 
-def _changed_archive(archive: Archive, summed: dict[int, int]) -> Iterator[Mismatch]:
-    for one in archive.manifests:
-        where = f"the archive's batch {one.batch}"
-        if summed.get(one.seq, 0) != one.events:
-            yield Mismatch(where, "its counts by hour do not add up")
-        for kind in get_args(Kind):
-            try:
-                archive.check(one, kind)
-            except Damaged as error:
-                yield Mismatch(where, str(error))
+def _listed_batches(decisions: Sequence[Any]) -> dict[int, str]:
+    """The checksums of the batches that an upgrade brought in from Flink's archive, by last seq.
+
+    Their events kept their seqs, so they could not join the chain there. A decision lists them.
+    """
+    details = (codec.decode(row.detail, dict) for row in decisions if row.kind == "archive.import")
+    return {seq: checksum for detail in details for seq, checksum in detail["batches"]}
+
+
+def _changed_records(batches: Sequence[Any], listed: dict[int, str]) -> Iterator[Mismatch]:
+    for batch in batches:
+        if checksum := listed.get(batch.last_seq):
+            row = batch._asdict()
+            if not (row.pop("checksum") == codec.checksum(row) == checksum):
+                yield Mismatch(_batch_name(batch), "its record was changed")
 
 
 def _readable(

@@ -1,7 +1,7 @@
 """An event's full keys: its id's bytes, then a number for its customer and type."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 
 import pyarrow as pa
@@ -51,10 +51,6 @@ def across_types(batch: pa.Table) -> pa.Table:
 
 def _digest(value: bytes) -> bytes:
     return blake2b(value, digest_size=12).digest()
-
-
-def number_streams(tx: Connection, pairs: Iterable[tuple[str, str]]) -> None:
-    _numbered(["\0".join(pair) for pair in sorted(pairs)], [tx])
 
 
 def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, bytes]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from meterbook import codec
-from meterbook.event import essence, fingerprint_of, is_attribute_name, request_identity
+from meterbook.event import essence, fingerprint_of, is_attribute_name
 from meterbook.log.versions import Moment, Version, Versions
 
 _AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
@@ -43,19 +43,11 @@ class Delivered(Struct, gc=False):
     stamped: bool
     import_id: int
     ingested_at: int
-    request_id: str | None = None
     extensions: str | None = None
 
     @property
     def keys(self) -> tuple[bytes, ...]:
         return (self.key, self.request_key) if self.request_key else (self.key,)
-
-    @property
-    def named_keys(self) -> dict[bytes, tuple[str, str, str]]:
-        """Its keys, each as the archive spells it."""
-        second = [request_identity(self.request_id, self.occurred_at)] if self.request_id else []
-        spelled = ((self.customer, self.type, name) for name in (self.id, *second))
-        return dict(zip(self.keys, spelled, strict=False))
 
     @property
     def moment(self) -> Moment:

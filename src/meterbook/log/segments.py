@@ -90,7 +90,7 @@ class Sieve:
 
     def __init__(self, scope: Scope, columns: Sequence[str]) -> None:
         self._scope = scope
-        self.columns = list(dict.fromkeys([*columns, "seq", "customer", "type", "occurred_at"]))
+        self._columns = list(dict.fromkeys([*columns, "seq", "customer", "type", "occurred_at"]))
         self._among = {
             column: pa.array(list(values), pa.string())
             for column, values in (("customer", scope.times), ("type", scope.types))
@@ -102,17 +102,14 @@ class Sieve:
     def __call__(self, segment: Segment, parquet: bytes) -> pa.Table:
         if not is_intact(segment, parquet):
             raise Damaged(f"segment {segment.id} of the log has changed; run `meterbook verify`")
-        return self.sift(from_parquet(parquet, self.columns), segment)
-
-    def sift(self, events: pa.Table, ranges: Ranges | None = None) -> pa.Table:
-        scope = self._scope
+        events, scope = from_parquet(parquet, self._columns), self._scope
         tests = [pc.is_in(events[column], values) for column, values in self._among.items()]
-        if not ranges or ranges.first_seq <= scope.after or ranges.last_seq > scope.through:
+        if segment.first_seq <= scope.after or segment.last_seq > scope.through:
             tests += (
                 pc.greater(events["seq"], scope.after),
                 pc.less_equal(events["seq"], scope.through),
             )
-        if not ranges or ranges.first_at < self._start or ranges.last_at >= self._end:
+        if segment.first_at < self._start or segment.last_at >= self._end:
             at = events["occurred_at"]
             tests += pc.greater_equal(at, self._start), pc.less(at, self._end)
         return keep(events, *tests)

@@ -11,7 +11,6 @@ from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
 from meterbook.log import segments
-from meterbook.log.archive import Archive
 from meterbook.log.scope import ALWAYS, Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import imports, revisions, voided_imports
@@ -116,7 +115,6 @@ class Versions:
                 for segment in segments.pin(tx, scope):
                     if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
                         yield sieve(segment, segments.fetch(tx, segment))
-            yield from Archive.of(self._logs[-1], scope).read(scope, columns)
 
         for events in candidates():
             events = events.filter(pc.is_in(events["seq"], wanted))

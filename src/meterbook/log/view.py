@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import func, select
 
 from meterbook.instants import from_micros
-from meterbook.log import chain, segments
-from meterbook.log.archive import Archive
+from meterbook.log import segments
 from meterbook.log.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.database import Database
@@ -30,17 +29,8 @@ class Withdrawn(Struct, frozen=True):
 class View:
     """Reads in short transactions, so that a long scan holds nothing up."""
 
-    def __init__(self, database: Database, cut: int, with_archive: bool = True) -> None:
-        self.database, self.cut, self._with_archive = database, cut, with_archive
-
-    def in_database(self) -> "View":
-        return View(self.database, self.cut, with_archive=False)
-
-    def archive(self, scope: Scope) -> Archive:
-        if not self._with_archive:
-            return Archive()
-        with self.database.read() as tx:
-            return Archive.of(tx, replace(scope, through=min(scope.through, self.cut)))
+    def __init__(self, database: Database, cut: int) -> None:
+        self.database, self.cut = database, cut
 
     def versions(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Every stored version in the scope, voided and replaced ones too, in no set order."""
@@ -48,7 +38,6 @@ class View:
         with self.database.read() as tx:
             segments.check_complete(tx)
             pinned = segments.pin(tx, scope)
-            archive = Archive.of(tx, scope) if self._with_archive else Archive()
         sieve = segments.Sieve(scope, columns)
 
         def opened(segment: segments.Segment) -> pa.Table:
@@ -57,7 +46,6 @@ class View:
             return sieve(segment, parquet)
 
         yield from filter(len, in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned))
-        yield from archive.read(scope, columns)
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The events in the scope that count at the cut."""
@@ -95,11 +83,6 @@ class View:
             for customer, kind in rows.among(tx, query, streams.c.customer, customers):
                 types.setdefault(customer, set()).add(kind)
         return types
-
-    @cached_property
-    def flink_types(self) -> Sequence[str]:
-        with self.database.read() as tx:
-            return chain.head_of(tx).flink.types
 
     @cached_property
     def withdrawn(self) -> Withdrawn:

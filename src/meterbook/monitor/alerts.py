@@ -104,7 +104,7 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
         words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
         yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
     with workbench() as bench:
-        load_arrivals(bench, in_log(view.in_database(), scope))
+        load_arrivals(bench, in_log(view, scope))
         within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"
         bench.execute(f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}")
         yield from signals.shifts(bench, now, firing)

@@ -24,7 +24,7 @@ from meterbook.decimals import ZERO, total
 from meterbook.errors import Refused
 from meterbook.finance.revenue import MonthRevenue, revenue
 from meterbook.finance.usage import in_open_periods
-from meterbook.log import archive, chain
+from meterbook.log import chain
 from meterbook.log.chain import Log
 from meterbook.monitor import rota
 from meterbook.monitor.lateness import Lateness, lateness
@@ -67,7 +67,7 @@ class Report(Generic[T]):
 
 
 def _is_small(tx: Connection) -> bool:
-    return chain.head_of(tx).events + archive.count(tx) <= SMALL["events"] and all(
+    return chain.head_of(tx).events <= SMALL["events"] and all(
         tx.execute(select(func.count()).select_from(table)).scalar_one() <= SMALL[table.name]
         for table in (schema.customers, schema.documents)
     )

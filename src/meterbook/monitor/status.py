@@ -14,7 +14,7 @@ from meterbook.billing.isolation import isolated
 from meterbook.billing.reviews import Review
 from meterbook.billing.snapshot import Snapshot
 from meterbook.errors import Unavailable
-from meterbook.log import archive, imports, set_aside, staging
+from meterbook.log import imports, set_aside, staging
 from meterbook.log.chain import Log
 from meterbook.log.imports import Import
 from meterbook.log.sources import SourcePosition
@@ -60,7 +60,6 @@ def status(log: Log) -> Status:
         backfills = {one.name: one.state for one in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
-        archived = archive.count(tx)
         tasks = list(rota.load(tx).values())
     subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
     subscribed.update(one.customer for one in unread)
@@ -70,7 +69,7 @@ def status(log: Log) -> Status:
         cannot_write=cannot_write,
         now=snapshot.now,
         catalog_version=snapshot.version,
-        events=snapshot.head.events + archived,
+        events=snapshot.head.events,
         customers=len(snapshot.accounts) + len(unread),
         watermark=preview.watermark,
         sources=snapshot.positions.sources,

@@ -19,7 +19,7 @@ from meterbook.storage import schema, setup
 from meterbook.storage.schema import batches, decisions, documents, endpoints, portal_links
 
 # What arrives and is kept outside the log's batches.
-_KEPT_APART = (schema.staged, schema.rejects, schema.conflicts, schema.archived)
+_KEPT_APART = (schema.staged, schema.rejects, schema.conflicts)
 
 
 class Since(Struct, frozen=True, kw_only=True):

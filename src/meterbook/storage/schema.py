@@ -68,7 +68,6 @@ head = Table(
     metadata,
     _id(),
     *_required(seq=BigInteger, checksum=Text, events=BigInteger, sandbox=Boolean),
-    *_optional(flink=Text),  # the catalog's rule, which each commit must see
     *_optional(last_subscription=BigInteger),  # the highest id ever given, so none is used twice
 )
 
@@ -127,19 +126,6 @@ segments = Table(
 )
 
 segment_files = Table("segment_files", metadata, _id(), *_required(parquet=LargeBinary))
-
-# How many events each batch of the archive has, for a customer and type in one hour.
-archived = Table(
-    "archived",
-    metadata,
-    *_keyed(seq=BigInteger, customer=Text, type=Text, first_at=BigInteger),
-    *_required(last_at=BigInteger, events=BigInteger),
-)
-
-# The keys that backfills and corrections of Flink's types have claimed, for its jobs to read.
-shared_keys = Table(
-    "shared_keys", metadata, *_keyed(customer=Text, type=Text, id=Text), *_required(seq=BigInteger)
-)
 
 # From `seq` on, earlier versions of the event `origin` stop counting. A void has no import.
 revisions = Table(

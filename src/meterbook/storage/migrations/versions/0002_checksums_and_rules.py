@@ -1,19 +1,24 @@
 """Checksums on the rows that later bills depend on, and today's rules for the periods still open.
 
+It also brings the events of Flink's archive into the log.
 It works on the JSON as format 0001 wrote it, and imports none of the records, which will change.
 """
 
 import json
+import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
+from decimal import Decimal
 from hashlib import sha256
 from typing import Any
 
+import tomli_w
 from alembic import context, op
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Integer, LargeBinary, Text, text
 
 from meterbook.errors import Damaged
 from meterbook.instants import from_micros, rfc3339, to_micros
+from meterbook.storage.migrations import flink_archive
 
 revision = "0002"
 down_revision = "0001"
@@ -73,6 +78,7 @@ def upgrade() -> None:
     op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
     op.create_index("producers_by_loss", "producers", ["source", "missing"])
     try:
+        _bring_in_archive(tx)
         _add_catalog_with_new_rules(tx)
         _unguard_catalogs(tx)
         _seal_rows(tx)
@@ -115,6 +121,16 @@ def _insert(tx: Connection, table: str, **row: object) -> None:
     tx.execute(text(f"INSERT INTO {table} ({', '.join(row)}) VALUES ({values})"), row)
 
 
+def _bring_in_archive(tx: Connection) -> None:
+    if batches := flink_archive.bring_in(tx):
+        summary = "brought the events of Flink's archive into the log"
+        _decide(tx, "archive.import", summary, batches=batches)
+    op.drop_table("archived")
+    op.drop_table("shared_keys")
+    with op.batch_alter_table("head") as head:
+        head.drop_column("flink")
+
+
 def _add_catalog_with_new_rules(tx: Connection) -> None:
     """As a version of its own, so that `status` can compare it with the one before."""
     last = tx.execute(text("SELECT * FROM catalogs ORDER BY version DESC LIMIT 1")).first()
@@ -127,12 +143,16 @@ def _add_catalog_with_new_rules(tx: Connection) -> None:
         plan |= {"prorate_included": True, "pools_included": True, "rates_zero_usage": False}
     for holder in (catalog, *catalog["plans"].values()):
         holder["policy"]["reviews_charge"] = True
+    catalog.pop("flink", None)
     version = last.version + 1
-    seq = _decide(tx, f"upgraded the books to format 0002: catalog version {version}", version)
-    _insert(tx, "catalogs", version=version, seq=seq, body=_compact(catalog), toml=last.toml)
+    summary = f"upgraded the books to format 0002: catalog version {version}"
+    seq = _decide(tx, "books.upgrade", summary, version=version)
+    tables = tomllib.loads(last.toml, parse_float=Decimal)
+    toml = tomli_w.dumps(tables) if tables.pop("flink", None) else last.toml
+    _insert(tx, "catalogs", version=version, seq=seq, body=_compact(catalog), toml=toml)
 
 
-def _decide(tx: Connection, summary: str, version: int) -> int:
+def _decide(tx: Connection, kind: str, summary: str, **detail: object) -> int:
     head, given = (
         tx.execute(text("SELECT seq, checksum FROM head")).one(),
         context.config.attributes,
@@ -142,11 +162,11 @@ def _decide(tx: Connection, summary: str, version: int) -> int:
     at = max(given["now"], *(from_micros(one or 0) for one in earlier))
     row = {
         "seq": head.seq + 1,
-        "kind": "books.upgrade",
+        "kind": kind,
         "actor": given["actor"],
         "reason": None,
         "summary": summary,
-        "detail": _compact({"version": version}),
+        "detail": _compact(detail),
     }
     checksum = _checksum(head.checksum, row | {"at": rfc3339(at)})
     _insert(tx, "decisions", **row, at=to_micros(at), checksum=checksum)
