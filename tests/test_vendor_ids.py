@@ -4,6 +4,7 @@ from datetime import timedelta
 
 import pytest
 
+from meterbook.restoring import restore
 from scenario import catalog, paid, time
 
 ROUTES = {
@@ -163,3 +164,20 @@ def test_lago_is_answered_with_a_date_and_time(site, given, said):
     event = theirs("lago", 1) | {"timestamp": given}
     answer = site.ingest.post("/compat/lago/api/v1/events", json={"event": event}).json()
     assert answer["event"]["timestamp"] == f"2026-03-{said}Z"
+
+
+def test_orbs_key_stays_one_across_names_when_its_customer_is_linked(site):
+    send(site.at("03-05"), "orb", theirs("orb", 10, "03-05", customer="orb_1", type="other"))
+    site.shop.customers.change("acme", external_ids={"orb": "orb_1"})
+    send(site, "orb", theirs("orb", 10, "03-05", customer="orb_1"))
+    assert [event.type for event in site.shop.events.list()] == ["other"]
+
+
+def test_uses_of_an_id_that_are_sent_again_after_a_restore_count_as_they_first_did(site):
+    shop = site.at("03-04").shop
+    shop.customers.change("acme", name="Last before the backup")
+    restore(shop.location, None, ["none"], "pg_restore", lambda: time("03-20"), "tester")
+    for at in ("03-05", "03-05T10:00", "03-07", "03-09", "03-07"):
+        send(site.at("03-21"), "stripe", theirs("stripe", 10, at))
+    shop.sources.retire("lost-in-restore")
+    assert play(site, "stripe") == (30, 1)

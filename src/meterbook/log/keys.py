@@ -117,8 +117,10 @@ def claimed_under(
     )
     places = defaultdict(list)
     for (at, customer), event in zip(customers.items(), chosen.to_pylist(), strict=True):
-        if suffix := suffixes.get((customer, event["type"])):
-            for key in filter(None, [event["key"], event["request_key"]]):
+        for key in filter(None, [event["key"], event["request_key"]]):
+            if key.startswith(_ACROSS_TYPES.encode()):
+                places[key + _digest(customer.encode())].append(at)
+            elif suffix := suffixes.get((customer, event["type"])):
                 places[key + suffix].append(at)
     wanted = pa.array(sorted(places), pa.binary())
     found = (claim for tx in logs for claim in key_index.find(tx, wanted))

@@ -13,9 +13,10 @@ from xxhash import xxh3_64_hexdigest
 
 from meterbook import names
 from meterbook.event import essence, key_of, with_column
-from meterbook.instants import MICROSECOND, from_micros, rfc3339
-from meterbook.log import keys
+from meterbook.instants import MICROSECOND, from_micros, rfc3339, to_micros
+from meterbook.log import keys, sources
 from meterbook.log.attribution import VENDOR, Attributed
+from meterbook.log.sources import Gap
 from meterbook.log.versions import Versions
 from meterbook.storage import key_index, rows
 from meterbook.storage.schema import reused_ids
@@ -63,20 +64,30 @@ def of_reused(tx: Connection, whose: Attributed) -> dict[int, str]:
         # By far the commonest repeat is of the first use, with the same time and spelling.
         and event["fingerprint"] not in claims.get(event["key"], ())[1:]
     }
-    known = _stored_uses(tx, events.values(), {key: seq for key, (seq, _) in claims.items()})
+    gap = sources.open_gap(tx) if events else None
+    for event in events.values():
+        event["accepted_at"] = _first_accepted(event["occurred_at"], event["ingested_at"], gap)
+    known = _stored_uses(tx, events.values(), {key: seq for key, (seq, _) in claims.items()}, gap)
     renamed, new = {}, []
     for place, event in events.items():
         if (uses := known.get(event["key"])) is None:
             first = [(event["occurred_at"], event["data"])]
-            known[event["key"]] = _Uses(first, {event["id"]: event["ingested_at"]})
+            known[event["key"]] = _Uses(first, {event["id"]: event["accepted_at"]})
         elif (stored_id := _stored_id(event, uses)) != event["id"]:
             renamed[place] = stored_id
             if event[VENDOR] in _WINDOWS and stored_id not in uses.accepted:
-                uses.accepted[stored_id] = event["ingested_at"]
-                use = {"key": event["key"], "accepted_at": event["ingested_at"]}
+                uses.accepted[stored_id] = event["accepted_at"]
+                use = {"key": event["key"], "accepted_at": event["accepted_at"]}
                 new.append(use | {"stored_id": stored_id})
     rows.put(tx, reused_ids, new)
     return renamed
+
+
+def _first_accepted(occurred_at: int, ingested_at: int, gap: Gap | None) -> int:
+    """What a restore lost is sent again all at once, so its own times stand for its arrivals."""
+    if gap and occurred_at <= to_micros(gap.end) < ingested_at:
+        return max(occurred_at, to_micros(gap.start))
+    return ingested_at
 
 
 def _stored_id(event: Mapping[str, Any], uses: _Uses) -> str:
@@ -93,7 +104,7 @@ def _stored_id(event: Mapping[str, Any], uses: _Uses) -> str:
     if own in uses.accepted:
         return own
     latest = max(uses.accepted, key=uses.accepted.__getitem__)
-    is_remembered = event["ingested_at"] - uses.accepted[latest] < _WINDOWS[event[VENDOR]]
+    is_remembered = event["accepted_at"] - uses.accepted[latest] < _WINDOWS[event[VENDOR]]
     return latest if is_remembered else own
 
 
@@ -104,7 +115,10 @@ def _own_id(given: str, at: int, more: str = "") -> str:
 
 
 def _stored_uses(
-    tx: Connection, events: Collection[Mapping[str, Any]], origins: Mapping[bytes, int]
+    tx: Connection,
+    events: Collection[Mapping[str, Any]],
+    origins: Mapping[bytes, int],
+    gap: Gap | None,
 ) -> dict[bytes, _Uses]:
     claimed = {event["key"]: event for event in events if event["key"] in origins}
     versions, reuses = Versions([tx]), defaultdict[bytes, dict[str, int]](dict)
@@ -116,7 +130,7 @@ def _stored_uses(
         first = versions.get(origins[key], event["customer"])
         found[key] = _Uses(
             [(first.first_at, first.first_data), (first.occurred_at, first.data)],
-            {event["id"]: first.accepted_at} | reuses[key],
+            {event["id"]: _first_accepted(first.first_at, first.accepted_at, gap)} | reuses[key],
         )
     return found
 
