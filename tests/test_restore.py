@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import sqlite3
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from meterbook import Refused
 from meterbook.billing.close import close
 from meterbook.billing.horizon import Request
+from meterbook.log import cancelling
 from meterbook.log.sources import Gap, ProducersWord
 from meterbook.restoring import restore
 from scenario import Shop, catalog, start, time, totals, use
@@ -120,7 +123,9 @@ def test_a_series_that_began_after_the_backup_is_not_used_again(backed_up, is_re
         assert (shop.terms(renumbered).changes, shop.verify().mismatches) == ([], [])
 
 
-@pytest.mark.parametrize("fate", ["gone", "emptied", "cut short", "made anew", "an earlier copy"])
+@pytest.mark.parametrize(
+    "fate", ["gone", "emptied", "cut short", "made anew", "an earlier copy", "that copy"]
+)
 def test_without_the_old_books_it_must_be_told_the_last_numbers(backed_up, fate):
     cli, books = backed_up, Path("meterbook.db")
     charge(cli)
@@ -133,6 +138,8 @@ def test_without_the_old_books_it_must_be_told_the_last_numbers(backed_up, fate)
         cli("init --sandbox")
     elif fate == "an earlier copy":
         shutil.copy("copy.db", books)
+    elif fate == "that copy":
+        shutil.copy("later.db", books)
     elif fate != "gone":
         books.write_bytes(whole[:9_000] if fate == "cut short" else b"")
     before = sorted(Path().glob("meterbook.db.*"))
@@ -191,7 +198,8 @@ def test_a_secret_that_was_rotated_does_not_come_back(cli):
         "the old secret of webhook 1"
     ]
     with Shop("meterbook.db") as shop, shop.log.database.read() as tx:
-        assert tx.exec_driver_sql("SELECT secret, old_secret FROM endpoints").all() == [(new, None)]
+        stored = tx.exec_driver_sql("SELECT secret, old_secrets FROM endpoints").all()
+    assert stored == [(new, "{}")]
     assert new != leaked
 
 
@@ -209,3 +217,101 @@ def test_a_copy_with_no_room_blames_no_books(cli, command, capfd):
         "meterbook.db",
         "copy.db",
     }
+
+
+@pytest.mark.parametrize(
+    "slip", ["inv-000002", "INV000002", "IVN-000002", "INV-000002,CN-000001", "'INV-2 CN-1'"]
+)
+def test_a_slip_in_the_last_number_is_refused(backed_up, slip):
+    Path("meterbook.db").unlink()
+    said = backed_up(f"restore copy.db --reason x --issued {slip} --issued none", 2).stderr
+    assert "did you mean 'INV-000002'" in said or "is not one number" in said
+    said = backed_up("restore copy.db --reason x --issued INV-000002", 1).stdout
+    assert "The next numbers are INV-000003 and CN-000001." in said
+
+
+def test_old_books_whose_write_ahead_log_is_damaged_are_kept_and_not_believed(backed_up):
+    with Shop("meterbook.db").at("03-20") as shop:
+        shop.one_offs.charge("acme", 1, "after", now=True)
+        shutil.copy("meterbook.db", "killed.db")
+        log = bytes(32) + Path("meterbook.db-wal").read_bytes()[32:]
+    Path("killed.db-wal").write_bytes(log)
+    command = "restore copy.db --books killed.db --reason x"
+    assert "--issued NUMBER" in backed_up(command, 2).stderr
+    result = backed_up.json(f"{command} --issued INV-000001", 1)
+    assert Path(f"{result['set_aside']}-wal").read_bytes() == log
+    assert result["missing_arrivals"]
+
+
+def zero_the_keys(path):
+    with closing(sqlite3.connect(path)) as books:
+        (page,) = books.execute("SELECT rootpage FROM sqlite_master WHERE name = 'event_keys'")
+        (size,) = books.execute("PRAGMA page_size")
+    with Path(path).open("r+b") as file:
+        file.seek((page[0] - 1) * size[0])
+        file.write(bytes(size[0]))
+
+
+def test_a_damaged_file_is_neither_restored_nor_backed_up_nor_verified(backed_up):
+    zero_the_keys("copy.db")
+    Path("empty.db").touch()
+    assert "copy.db is damaged" in backed_up("restore copy.db --reason x", 2).stderr
+    assert "empty.db: cannot be read" in backed_up("restore empty.db --reason x", 2).stderr
+    assert sorted(path.name for path in Path().glob("*.db*") if "meterbook" not in path.name) == [
+        "copy.db",
+        "empty.db",
+    ]
+    backed_up("verify")
+    zero_the_keys("meterbook.db")
+    assert "meterbook.db is damaged" in backed_up("verify", 3).stderr
+    assert "no backup was made" in backed_up("backup new.db", 3).stderr
+    assert not Path("new.db").exists()
+
+
+def test_what_was_revoked_stays_so_through_a_backup_that_never_had_it(backed_up):
+    with Shop("meterbook.db").at("03-20") as shop:
+        shop.keys.create("leak", "admin")
+        shop.webhooks.add("https://hooks.invalid/")
+        shop.portal.create("acme")
+        shop.backup("later.db")
+        shop.keys.revoke("leak")
+        shop.webhooks.remove(1)
+        shop.portal.revoke(1)
+    backed_up("restore copy.db --reason x")
+    backed_up("keys create leak --scope read")
+    backed_up("backup with-another-key.db")
+    assert backed_up.json("restore with-another-key.db --reason x")["revoked_again"] == []
+    again = backed_up.json("restore later.db --reason x")["revoked_again"]
+    assert again == ["leak", "portal link 1", "webhook 1"]
+
+
+def test_an_event_that_its_sender_cancelled_after_the_backup_stays_cancelled(cli):
+    with Shop("meterbook.db") as shop:
+        shop.terms(catalog())
+        shop.send(use(500, "03-10", "oops"), use(10, "03-10"), source="api")
+        shop.backup("copy.db")
+        cancelling.cancel(shop.log, "api", "use", "oops")
+    for _ in range(2):
+        assert cli.at("03-20").json("restore copy.db --reason x")["cancelled_again"] == 1
+    with Shop("meterbook.db") as shop:
+        assert (totals(shop.close_on("04-02")), shop.verify().mismatches) == (["10.00"], [])
+
+
+def test_undoing_a_restore_holds_nothing(backed_up):
+    with Shop("meterbook.db") as shop:
+        shop.send(use(2, "03-12"))
+    result = backed_up.json("restore copy.db --reason x")
+    assert result["missing_arrivals"]
+    assert backed_up.json(f"restore {result['set_aside']} --reason x")["missing_arrivals"] is None
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_restore_through_a_link_replaces_the_books_that_it_names(backed_up):
+    charge(backed_up)
+    Path("meterbook.db").rename("real.db")
+    Path("meterbook.db").symlink_to("real.db")
+    backed_up("restore copy.db --reason x", 1)
+    assert charge(backed_up) == "INV-000002"
+    assert [one["number"] for one in backed_up.json("invoices list --books real.db")] == [
+        "INV-000002"
+    ]

@@ -201,7 +201,7 @@ def test_an_endpoint_that_answers_410_is_disabled_and_loses_nothing(shop, hooks)
 @pytest.mark.parametrize(
     ("asked", "seconds"), [("600", 600), ("a date", 600), ("9" * 30, 86_400), ("soon", None)]
 )
-def test_retry_after_pauses_the_whole_endpoint(hooks, asked, seconds):
+def test_retry_after_pauses_the_whole_endpoint(shop, hooks, asked, seconds):
     if asked == "a date":
         asked = format_datetime(hooks.now + timedelta(seconds=600), usegmt=True)
     hooks.answers = [[429, ("Retry-After", asked)]]
@@ -209,6 +209,7 @@ def test_retry_after_pauses_the_whole_endpoint(hooks, asked, seconds):
         assert hooks.deliver() == 2
         return
     assert hooks.deliver() == 1
+    assert shop.webhooks.list()[0].paused_until == hooks.now + timedelta(seconds=seconds)
     hooks.now += timedelta(seconds=seconds - 1)
     assert hooks.deliver() == 0
     hooks.now += timedelta(seconds=1)
@@ -228,6 +229,13 @@ def test_a_rotated_secret_signs_beside_the_new_for_a_day(
     with nullcontext() if old_signs else pytest.raises(WebhookVerificationError):
         Webhook(hooks.secret).verify(*hooks.heard[0])
     assert "whsec_" not in repr(shop.history())
+
+
+def test_a_second_rotation_does_not_cut_the_first_secrets_day_short(shop, hooks):
+    secrets = [shop.webhooks.rotate(1, clock=lambda: hooks.now).secret for _ in range(2)]
+    hooks.deliver()
+    for secret in (hooks.secret, *secrets):
+        assert Webhook(secret).verify(*hooks.heard[0])["type"] == "invoice.issued"
 
 
 def test_webhook_commands(cli):

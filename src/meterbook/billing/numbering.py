@@ -9,7 +9,6 @@ from sqlalchemy import Connection, func, select
 
 from meterbook import codec
 from meterbook.catalog.model import Numbering, Series
-from meterbook.errors import Refused, quoted
 from meterbook.log.chain import Log
 from meterbook.storage.schema import decisions, documents
 
@@ -50,16 +49,6 @@ def reserve(
         if last > (before := last_serial(tx, known.get(prefix, Series(prefix)))):
             summary = f"reserved {prefix}{before + 1} to {prefix}{last}"
             log.decide(tx, _RESERVE, summary, **asdict(Reserved(prefix, before + 1, last)))
-
-
-def parsed(numbering: Numbering, number: str) -> tuple[str, int]:
-    """A number's prefix and serial. It may be of a series that the catalog does not have yet."""
-    for series in sorted(asdict(numbering).values(), key=lambda one: -len(one.prefix)):
-        if serial := _serial(series, number):
-            return series.prefix, serial
-    if not (found := re.fullmatch("(.*[^0-9])([0-9]{1,18})", number)):
-        raise Refused(f"{quoted(number)} is in none of the catalog's series")
-    return found[1], int(found[2])
 
 
 def _serial(series: Series, number: str) -> int:

@@ -124,6 +124,13 @@ def restore(
     text += [f"The books that were there are now {one.set_aside}."] * bool(one.set_aside)
     if one.lost_documents:
         text.append(f"Issued since, and not in these books: {some(one.lost_documents, 20)}.")
+    text.append(f"The next numbers are {' and '.join(one.next_numbers)}.")
+    if issued:
+        text[-1] += " If one of them has been used, run this again with that series' last too."
+    if one.cancelled_again:
+        text.append(
+            f"Events that their senders had cancelled, void again: {one.cancelled_again:,}."
+        )
     if one.revoked_again:
         text.append(f"Revoked again: {some(one.revoked_again, 20)}.")
     return Report(one, text, needs_a_person=bool(one.lost_documents))

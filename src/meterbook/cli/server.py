@@ -167,6 +167,7 @@ def list_webhooks(session: Session) -> Report:
     """List endpoints, with the notices that each is owed."""
     from meterbook.cli.text import table
     from meterbook.connectors.webhooks import Endpoint
+    from meterbook.instants import rfc3339
 
     found = session.open().webhooks.list()
     rows = (
@@ -176,7 +177,9 @@ def list_webhooks(session: Session) -> Report:
             " ".join(e.topics) or "all",
             e.waiting,
             e.failed,
-            "disabled" * e.disabled,
+            f"paused until {rfc3339(e.paused_until)}"
+            if e.paused_until
+            else "disabled" * e.disabled,
         )
         for e in found
     )

@@ -9,6 +9,7 @@ import httpx
 from sqlalchemy import Row, delete, select, update
 from standardwebhooks import Webhook
 
+from meterbook.connectors.webhooks import old_secrets
 from meterbook.instants import FOREVER, Clock, parse_duration
 from meterbook.storage.database import Database
 from meterbook.storage.schema import endpoints, notices
@@ -49,7 +50,7 @@ class Courier:
             same = (notices.c.id == notice.id) & (notices.c.message_id == notice.message_id)
             tx.execute(update(notices).where(same, notices.c.state == "waiting"), outcome)
             tx.execute(delete(notices).where(old))
-            if paused_until:
+            if paused_until or not error:
                 pause = {"paused_until": paused_until}
                 tx.execute(update(endpoints).where(endpoints.c.id == endpoint), pause)
         return True
@@ -65,7 +66,7 @@ class Courier:
 
     def _claim(self, endpoint: int) -> Row[*tuple[Any, ...]] | None:
         query = (
-            select(notices, *endpoints.c["url", "secret", "old_secret", "old_secret_until"])
+            select(notices, *endpoints.c["url", "secret", "old_secrets"])
             .join(endpoints, endpoints.c.id == notices.c.endpoint)
             .where(notices.c.endpoint == endpoint, *self._due())
         )
@@ -77,9 +78,8 @@ class Courier:
 
     def _post(self, notice: Any, http: httpx.Client) -> tuple[str | None, datetime | None]:
         """What went wrong, in words that hold nothing of the address; and any pause asked for."""
-        now, secrets = self._clock(), [notice.secret]
-        if notice.old_secret and now < notice.old_secret_until:
-            secrets.append(notice.old_secret)
+        now = self._clock()
+        secrets = [notice.secret, *old_secrets(notice.old_secrets, now)]
         signatures = (Webhook(one).sign(notice.message_id, now, notice.body) for one in secrets)
         headers = {
             "content-type": "application/json",

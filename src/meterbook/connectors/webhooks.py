@@ -9,6 +9,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 from sqlalchemy import Connection, delete, func, select, update
 
+from meterbook import codec
 from meterbook.addresses import private_url
 from meterbook.errors import NotFound, Refused, did_you_mean, quoted
 from meterbook.instants import EPOCH, FOREVER, Clock, system_clock
@@ -29,6 +30,7 @@ class Endpoint(Struct, frozen=True):
     waiting: int
     failed: int
     disabled: bool  # it answered 410; its notices wait for `retry`
+    paused_until: datetime | None = None  # the end of the last pause that it asked for
 
 
 class NewEndpoint(Struct, frozen=True):
@@ -59,9 +61,16 @@ def listed(tx: Connection) -> list[Endpoint]:
             waiting=counts.get((row.id, "waiting"), 0),
             failed=counts.get((row.id, "failed"), 0),
             disabled=row.paused_until == FOREVER,
+            paused_until=None if row.paused_until == FOREVER else row.paused_until,
         )
         for row in tx.execute(select(endpoints).where(endpoints.c.active).order_by("id"))
     ]
+
+
+def old_secrets(stored: str | None, now: datetime) -> dict[str, datetime]:
+    """Those that have been replaced and still sign, each with the time at which it stops."""
+    ends = codec.decode(stored or "{}", dict[str, datetime])
+    return {secret: end for secret, end in ends.items() if now < end}
 
 
 class Webhooks:
@@ -98,11 +107,9 @@ class Webhooks:
         with self._log.database.write() as tx:
             _check_known(tx, endpoint)
             old = tx.execute(select(endpoints).where(endpoints.c.id == endpoint)).one()
-            changed = {
-                "secret": (secret := _new_secret()),
-                "old_secret": None if now else old.secret,
-                "old_secret_until": clock() + _OVERLAP,
-            }
+            at, secret = clock(), _new_secret()
+            kept = {} if now else old_secrets(old.old_secrets, at) | {old.secret: at + _OVERLAP}
+            changed = {"secret": secret, "old_secrets": codec.encode(kept)}
             tx.execute(update(endpoints).where(endpoints.c.id == endpoint), changed)
             self._log.decide(tx, "webhook.rotate", f"gave webhook {endpoint} a new secret")
         return NewEndpoint(endpoint, old.url, secret)
@@ -110,7 +117,7 @@ class Webhooks:
     def remove(self, endpoint: int) -> None:
         with self._log.database.write() as tx:
             _check_known(tx, endpoint)
-            gone = {"active": False, "url": "", "secret": "", "old_secret": None}
+            gone = {"active": False, "url": "", "secret": "", "old_secrets": None}
             tx.execute(update(endpoints).where(endpoints.c.id == endpoint), gone)
             tx.execute(delete(notices).where(notices.c.endpoint == endpoint))
             self._log.decide(tx, "webhook.remove", f"removed webhook {endpoint}")

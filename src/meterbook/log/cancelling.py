@@ -1,18 +1,29 @@
 """A sender takes back an event that it has just sent."""
 
-from datetime import timedelta
+from collections.abc import Iterator
+from datetime import datetime, timedelta
 
-from sqlalchemy import select
+from msgspec import Struct
+from sqlalchemy import Connection, select
 
 from meterbook import names
 from meterbook.errors import NotFound, Refused, quoted
-from meterbook.log import vendor_ids
+from meterbook.log import keys, segments, vendor_ids
 from meterbook.log.chain import Log
 from meterbook.log.events import current_view, void_version, with_id
+from meterbook.log.scope import ALWAYS, Scope
 from meterbook.log.versions import Versions
-from meterbook.storage.schema import imports
+from meterbook.storage.schema import decisions, imports, revisions
 
 _WINDOW = timedelta(hours=24)
+_REASON = "cancelled by its sender"
+
+
+class Cancellation(Struct, frozen=True):
+    customer: str
+    type: str
+    id: str  # as it is stored
+    at: datetime
 
 
 def cancel(log: Log, source: str | None, kind: str, event_id: str) -> None:
@@ -41,4 +52,27 @@ def cancel(log: Log, source: str | None, kind: str, event_id: str) -> None:
         corrected = tx.scalar(select(imports.c.correction).where(imports.c.id == version.import_id))
         if corrected or log.now() - event.ingested_at > _WINDOW:
             raise Refused("an event can be cancelled only for 24 hours, and until it is corrected")
-        void_version(log, tx, version, (event.customer, kind, event.id), "cancelled by its sender")
+        void_version(log, tx, version, (event.customer, kind, event.id), _REASON)
+
+
+def missing_from(copy: Connection, tx: Connection) -> Iterator[Cancellation]:
+    """The cancellations that some books have, and an earlier copy of them does not."""
+    made = (decisions.c.kind == "event.void") & (decisions.c.reason == _REASON)
+    known = set(copy.scalars(select(decisions.c.checksum).where(made)))
+    query = select(*decisions.c["checksum", "at"], *revisions.c["customer", "origin"])
+    query = query.join(revisions, revisions.c.seq == decisions.c.seq).where(made)
+    for checksum, at, customer, origin in tx.execute(query).all():
+        if checksum not in known:
+            scope = Scope({customer: ALWAYS}, after=origin - 1, through=origin)
+            for events in segments.read(tx, scope, ["id"]):
+                for event in events.to_pylist():
+                    yield Cancellation(customer, event["type"], event["id"], at)
+
+
+def repeat(log: Log, tx: Connection, cancellation: Cancellation) -> bool:
+    """In books that have been restored. False if the event is void already."""
+    event = cancellation.customer, cancellation.type, cancellation.id
+    version = Versions([tx]).get(keys.origin_of(tx, *event), cancellation.customer)
+    if not version.voided:
+        void_version(log, tx, version, event, _REASON)
+    return not version.voided

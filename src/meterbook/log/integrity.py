@@ -15,7 +15,7 @@ from meterbook.errors import Damaged
 from meterbook.event import STORED, fingerprint_of
 from meterbook.log import chain, keys, segments
 from meterbook.log.scope import Scope
-from meterbook.storage import event_files, key_index, schema
+from meterbook.storage import backup, event_files, key_index, schema
 from meterbook.storage.database import Database
 from meterbook.storage.event_files import SEGMENT_ROWS
 from meterbook.workbench import Workbench, load, streamed, workbench
@@ -40,6 +40,8 @@ class Integrity(Struct, frozen=True):
 
 
 def check(database: Database) -> Integrity:
+    if problem := backup.damage_in_file(database):
+        raise Damaged(f"{database.name} is damaged: {problem}; restore it from a backup")
     with database.read() as tx:
         last = chain.head_of(tx)
         batches = tx.execute(select(schema.batches).order_by("last_seq")).all()

@@ -220,6 +220,8 @@ def _awaited_keys(tx: Connection) -> dict[str, Any]:
 
 def refuse_near_miss(tx: Connection, name: str) -> None:
     """A slip would make a source that nothing else ever moves, and that holds every close."""
+    if name == LOST_IN_RESTORE:
+        raise Refused(f"the name {name} is kept for what a restore has lost; choose another")
     keyed = select(schema.api_keys.c.source).where(schema.api_keys.c.source.is_not(None))
     if tx.scalar(_BY_NAME, {"name": name}) or name in (others := set(tx.scalars(keyed))):
         return

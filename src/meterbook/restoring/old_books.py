@@ -1,22 +1,25 @@
 """What the books that are being replaced know, and the backup does not."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
-from meterbook.access import keys
+from meterbook import codec
 from meterbook.billing import numbering
 from meterbook.billing.horizon import RESTORE
 from meterbook.errors import MeterbookError
-from meterbook.log import chain, sources
+from meterbook.log import cancelling, chain, sources
+from meterbook.log.cancelling import Cancellation
 from meterbook.log.chain import Log
 from meterbook.log.sources import Gap
-from meterbook.storage import schema, setup
-from meterbook.storage.schema import batches, decisions, documents, endpoints, portal_links
+from meterbook.restoring import revocations
+from meterbook.storage import backup, schema, setup
+from meterbook.storage.schema import batches, decisions, documents, endpoints
 
 # What arrives and is kept outside the log's batches.
 _KEPT_APART = (schema.staged, schema.rejects, schema.conflicts)
@@ -28,60 +31,83 @@ class Since(Struct, frozen=True, kw_only=True):
     numbers: Sequence[str] = ()
     serials: Mapping[str, int] = {}
     gaps: Sequence[Gap] = ()
-    revoked_keys: Sequence[str] = ()
-    revoked_links: Sequence[int] = ()
+    cancellations: Sequence[Cancellation] = ()
+    ended_access: Collection[str] = ()  # as `revocations` knows it
     webhooks: Sequence[Any] = ()  # their rows
+    end: tuple[int, str] | None = None  # their last seq, and the chain's checksum there
 
 
-def known_to(old: Log, backup: Connection) -> Since:
+class _LastRestore(Struct, frozen=True):
+    """What the old books' own last restore knew of the books before them."""
+
+    ended: Sequence[str] = ()
+    replaced: tuple[int, str] | None = None
+
+
+def known_to(old: Log, copy: Connection) -> Since:
     try:
         setup.prepare(old.database, old.now, old.actor)
         with old.database.read() as tx:
-            numbers = tx.scalars(select(documents.c.number).order_by(documents.c.id)).all()
-            serials = numbering.last_serials(tx)
-            if not _went_on_from(tx, backup):
-                return Since(numbers=numbers, serials=serials)
-            return Since(
+            since = Since(
+                numbers=tx.scalars(select(documents.c.number).order_by(documents.c.id)).all(),
+                serials=numbering.last_serials(tx),
+                ended_access={*revocations.ended(tx), *_last_restore(tx).ended},
+            )
+            if not _went_on_from(tx, copy):
+                return since
+            end = chain.head_of(tx)
+            return replace(
+                since,
                 is_complete=True,
-                numbers=numbers,
-                serials=serials,
-                gaps=[*_gaps(tx, backup, old.now())],
-                revoked_keys=[one.name for one in keys.listed(tx) if one.revoked_at],
-                revoked_links=tx.scalars(
-                    select(portal_links.c.id).where(portal_links.c.revoked)
-                ).all(),
+                gaps=[*_gaps(tx, copy, old.now())],
+                cancellations=[*cancelling.missing_from(copy, tx)],
                 webhooks=tx.execute(select(endpoints)).all(),
+                end=(end.seq, end.checksum),
             )
     except (MeterbookError, ValueError):  # they are gone or damaged, hence the restore
         return Since()
 
 
-def _went_on_from(old: Connection, backup: Connection) -> bool:
+def _last_restore(tx: Connection) -> _LastRestore:
+    seq = chain.last_decision(tx, RESTORE)
+    detail = tx.scalar(select(decisions.c.detail).where(decisions.c.seq == seq))
+    return codec.decode(detail or "{}", _LastRestore)
+
+
+def _has_entry(tx: Connection, seq: int, checksum: str) -> bool:
+    return chain.checksums_at(tx, [seq]).get(seq) == checksum
+
+
+def _went_on_from(old: Connection, copy: Connection) -> bool:
     """Books that were made anew after a loss did not, and nor did an earlier copy."""
-    end = chain.head_of(backup)
-    if chain.checksums_at(old, [end.seq]).get(end.seq) == end.checksum:
+    end = chain.head_of(copy)
+    if backup.was_copied_from(old, end.seq):  # it was put in the place of the books that did
+        return False
+    if _has_entry(old, end.seq, end.checksum):
         return True
     # After a restore of their own they lack the backup's end, but have kept what was known then.
     first = select(decisions.c.checksum).order_by(decisions.c.seq).limit(1)
-    return bool(chain.last_decision(old, RESTORE)) and old.scalar(first) == backup.scalar(first)
+    return bool(chain.last_decision(old, RESTORE)) and old.scalar(first) == copy.scalar(first)
 
 
-def _gaps(old: Connection, backup: Connection, now: datetime) -> Iterator[Gap]:
-    if earlier := sources.open_gap(old):
+def _gaps(old: Connection, copy: Connection, now: datetime) -> Iterator[Gap]:
+    replaced = _last_restore(old).replaced
+    is_undone = replaced is not None and _has_entry(copy, *replaced)
+    if (earlier := sources.open_gap(old)) and not is_undone:
         yield earlier
 
     def is_lost(seq: int) -> bool:
         query = select(batches.c.checksum).where(batches.c.last_seq >= seq)
         query = query.order_by(batches.c.last_seq).limit(1)
         theirs = old.scalar(query)
-        return theirs is None or theirs != backup.scalar(query)
+        return theirs is None or theirs != copy.scalar(query)
 
     first_lost = bisect_left(range(chain.head_of(old).seq + 1), True, key=is_lost)
     span = select(func.min(batches.c.at), func.max(batches.c.at), func.sum(batches.c.events))
     start, end, events = old.execute(span.where(batches.c.last_seq >= first_lost)).one()
     counts = (select(func.count()).select_from(table) for table in _KEPT_APART)
-    if any((old.scalar(count) or 0) > (backup.scalar(count) or 0) for count in counts):
-        yield Gap(last_change(backup, now), now, int(events or 0))
+    if any((old.scalar(count) or 0) > (copy.scalar(count) or 0) for count in counts):
+        yield Gap(last_change(copy, now), now, int(events or 0))
     elif events:
         yield Gap(start, end, int(events))
 

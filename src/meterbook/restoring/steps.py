@@ -1,35 +1,29 @@
 """Puts a backup in the place of the books, and marks it with what it lacks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
-from sqlalchemy import Connection, select, update
+from sqlalchemy import select
 
 from meterbook import names
-from meterbook.access.keys import Keys
-from meterbook.access.portal import PortalLinks
 from meterbook.billing import numbering
 from meterbook.billing.horizon import RESTORE
 from meterbook.catalog import store
-from meterbook.catalog.model import Numbering
-from meterbook.connectors.webhooks import Webhooks
-from meterbook.errors import Refused
+from meterbook.errors import NotFound, Refused
 from meterbook.instants import Clock
-from meterbook.log import sources
+from meterbook.log import cancelling, sources
 from meterbook.log.chain import Log
 from meterbook.log.sources import Gap
 from meterbook.new_files import new_file
+from meterbook.restoring import last_numbers, revocations
+from meterbook.restoring.last_numbers import NONE_SINCE
 from meterbook.restoring.old_books import Since, known_to, last_change
 from meterbook.storage import backup, setup
 from meterbook.storage.database import Database
-from meterbook.storage.schema import documents, endpoints
-
-NONE_SINCE = "none"  # in place of a number: the series that are not named have issued nothing since
+from meterbook.storage.schema import documents
 
 
 class Restored(Struct, frozen=True, kw_only=True):
@@ -37,6 +31,8 @@ class Restored(Struct, frozen=True, kw_only=True):
     lost_documents: Sequence[str]  # issued since the backup; their numbers are not used again
     missing_arrivals: Gap | None  # no period closes until a person has dealt with them
     revoked_again: Sequence[str]  # keys, portal links, webhooks and their secrets
+    cancelled_again: int  # events that their senders had taken back
+    next_numbers: Sequence[str]  # of each series
 
 
 def restore(
@@ -44,6 +40,8 @@ def restore(
 ) -> Restored:
     """With no `copy`, the books have been put back some other way, as by pg_restore."""
     reason = names.reason(reason)
+    if "://" not in location and Path(location).is_symlink():
+        location = str(Path(location).resolve())  # or the link would be set aside, not the books
     with closing(Database(location)) as database:
         present = Log(database, clock, actor)
         if copy is None:
@@ -51,17 +49,21 @@ def restore(
             return _marked(present, Since(), issued, reason, None)
         if not (path := database.path):
             raise Refused("restore PostgreSQL books with pg_restore, then run this with no file")
-        backup.check_not_in_use(path)
+        if is_readable := not backup.has_damaged_log(path):
+            backup.check_not_in_use(path)
         aside = _unused(f"{path}.before-{clock():%Y%m%dT%H%M%S}")
         with new_file(ready := Path(f"{aside}.new")) as partial:
             backup.copy_file(copy, partial)
             with closing(Database(partial)) as copied:
+                copied.name = str(copy)
                 setup.prepare(copied, present.now, actor)
                 with copied.read() as tx:
-                    since = known_to(present, tx)
+                    since = known_to(present, tx) if is_readable else Since()
                 kept_as = str(aside) if path.exists() else None
                 result = _marked(Log(copied, clock, actor), since, issued, reason, kept_as)
             database.close()
+            if is_readable:
+                backup.check_not_in_use(path)
             backup.set_aside(path, aside)
     ready.rename(path)
     return result
@@ -78,61 +80,34 @@ def _marked(
     with log.database.write() as tx:
         now, series = log.now(), store.current_catalog(tx).numbering
         given = [number for number in issued if number != NONE_SINCE]
-        told = [numbering.parsed(series, number) for number in given]
+        told = [last_numbers.parsed(series, number) for number in given]
         if not since.is_complete:
-            _check_told(tx, series, dict(sorted(told)), NONE_SINCE in issued)
-        gaps = since.gaps if since.is_complete else [Gap(last_change(tx, now), now)]
+            last_numbers.check_complete(tx, series, dict(sorted(told)), NONE_SINCE in issued)
+        gaps = [*since.gaps] if since.is_complete else [Gap(last_change(tx, now), now)]
+        cancelled_again = 0
+        for cancellation in since.cancellations:
+            try:
+                cancelled_again += cancelling.repeat(log, tx, cancellation)
+            except NotFound:  # its event is lost too, and both must be sent again
+                gaps.append(Gap(cancellation.at, cancellation.at))
         kept = set(tx.scalars(select(documents.c.number)))
         lost = [one for one in dict.fromkeys([*since.numbers, *given]) if one not in kept]
         summary = f"restored the books from a backup; documents issued since: {len(lost):,}"
         gap = sources.hold_for(tx, gaps, now)
-        log.decide(tx, RESTORE, summary + f"; they lack {gap}" * bool(gap), reason, lost=lost)
+        summary += f"; they lack {gap}" * bool(gap)
+        carried = {"ended": sorted(since.ended_access), "replaced": since.end}
+        log.decide(tx, RESTORE, summary, reason, lost=lost, **carried)
         numbering.reserve(log, tx, series, [*since.serials.items(), *told])
+        next_numbers = last_numbers.next_numbers(tx, series)
+        backup.clear_mark(tx)
     return Restored(
         set_aside=aside,
         lost_documents=lost,
         missing_arrivals=gap,
-        revoked_again=[*_revoke(log, since)],
+        revoked_again=[
+            *revocations.end_again(log, since.ended_access),
+            *revocations.rotate_again(log, since.webhooks),
+        ],
+        cancelled_again=cancelled_again,
+        next_numbers=next_numbers,
     )
-
-
-def _check_told(tx: Connection, series: Numbering, told: dict[str, int], none_else: bool) -> None:
-    """Invoices are always asked for; credit notes, once the books have had one."""
-    in_backup = numbering.last_serials(tx)
-    for kind, one in asdict(series).items():
-        last = in_backup.get(one.prefix, 0)
-        backups = f"the backup's last is {numbering.spelled(one, last)}" if last else "it has none"
-        if told.get(one.prefix, last) < last:
-            raise Refused(f"--issued gives a number from before the backup: {backups}")
-        if one.prefix not in told and not none_else and (last or kind == "invoice"):
-            raise Refused(
-                "no books that went on from this backup can be read, so nothing says which numbers"
-                f" have been used. Give the last {kind.replace('_', ' ')} that was issued, with"
-                f" --issued NUMBER ({backups}), and the last of each other series; --issued"
-                f" {NONE_SINCE} says that the series you do not name have had none since"
-            )
-
-
-def _revoke(log: Log, since: Since) -> Iterator[str]:
-    """All access that had been ended, and that the backup brings back."""
-    for key in Keys(log).list():
-        if key.name in since.revoked_keys and not key.revoked_at:
-            yield Keys(log).revoke(key.name, "it was revoked after the backup").name
-    for link in PortalLinks(log).list():
-        if link.id in since.revoked_links:
-            PortalLinks(log).revoke(link.id)
-            yield f"portal link {link.id}"
-    later = {row.id: row for row in since.webhooks}
-    for endpoint in Webhooks(log).list():
-        if (row := later.get(endpoint.id)) and not row.active:
-            Webhooks(log).remove(endpoint.id)
-            yield f"webhook {endpoint.id}"
-        elif row and row.url == endpoint.url and _take_secrets(log, row):
-            yield f"the old secret of webhook {endpoint.id}"
-
-
-def _take_secrets(log: Log, row: Any) -> bool:
-    secrets = {name: getattr(row, name) for name in ("secret", "old_secret", "old_secret_until")}
-    rotated = (endpoints.c.id == row.id) & (endpoints.c.secret != row.secret)
-    with log.database.write() as tx:
-        return bool(tx.execute(update(endpoints).where(rotated), secrets).rowcount)

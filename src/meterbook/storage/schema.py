@@ -413,7 +413,7 @@ endpoints = Table(
     _id(),
     *_required(url=Text, secret=Text, topics=Text, active=Boolean),
     *_optional(paused_until=Instant),  # at its own request; for ever, if it answered 410
-    *_optional(old_secret=Text, old_secret_until=Instant),
+    *_optional(old_secrets=Text),  # JSON: each replaced secret, with the time until which it signs
 )
 
 notices = Table(

@@ -71,8 +71,7 @@ def upgrade() -> None:
         Column("stored_id", Text, nullable=False),
     )
     op.add_column("endpoints", Column("paused_until", BigInteger))
-    op.add_column("endpoints", Column("old_secret", Text))
-    op.add_column("endpoints", Column("old_secret_until", BigInteger))
+    op.add_column("endpoints", Column("old_secrets", Text))
     op.drop_index("producers_running", "producers")
     op.create_index("producers_by_reach", "producers", ["source", "running", "reached"])
     op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
