@@ -495,7 +495,7 @@ def test_nothing_that_looks_like_usage_is_skipped_or_shifted_in_silence(books, i
     result = ingest("\n".join(map(",".join, rows)))
     assert [(one.row, one.reason) for one in result.problems] == [
         (1, "is above the header"),
-        (4, "has 6 cells, but the header has 5"),
+        (4, "has '200' in a column with no header"),
     ]
 
 

@@ -246,13 +246,31 @@ CLEAN = {
 }
 
 
-@pytest.mark.parametrize(("column", "cells"), [long("Z", 26), ("CQ", 95), long("XFD", 6)])
-def test_a_stray_cell_is_one_bad_row(run, column, cells):
+@pytest.mark.parametrize("column", [long("Z"), "CQ", long("XFD")])
+def test_a_stray_cell_is_one_bad_row(run, column):
     status, output = run(xlsx(sheet(table(), stray(column))))
     assert status == 1
     assert "3 accepted, 1 rejected" in output
-    assert f"row 1048576: has {cells} cells, but the header has 5" in output
+    assert "row 1048576: has 'x' in a column with no header" in output
     assert f"Total USD {TOTAL}" in output
+
+
+def test_a_note_beside_the_table_costs_no_row_of_usage(lite, tmp_path):
+    pasted = "".join(
+        cell(value, f"{column}5") for column, value in zip("HIJKL", USAGE[1], strict=True)
+    )
+    rows = [
+        row(1, HEADER),
+        row(2, USAGE[1], cell("total", "G2") + cell(35_200.75, "H2")),
+        row(3, USAGE[2], cell("checked", "XFD3")),
+        row(4, USAGE[3], cell(5, "F4")),  # a comma may have split one of its values
+        row(5, ["d", *USAGE[1][1:]], pasted),
+    ]
+    (tmp_path / "usage").write_bytes(xlsx(sheet(*rows)))
+    lite.at("04-02").terms(catalog())
+    lite.ingest(tmp_path / "usage")
+    assert [event.id for event in lite.events.list()] == ["a", "b"]
+    assert [reject.row for reject in lite.events.rejected()] == [4, 5]
 
 
 @pytest.mark.long
@@ -262,7 +280,7 @@ def test_every_command_reads_past_a_stray_cell(run):
     assert run(usage, "init")[0] == 0
     assert "3 accepted, 1 rejected" in run(usage, "ingest", "usage")[1]
     customers = xlsx(sheet(table([["customer", "name"], ["zed", "Zed"]]), stray("CQ")))
-    assert "row 1048576: has 95 cells" in run(customers, "customers", "import", "usage")[1]
+    assert "row 1048576: has 'x' in a column" in run(customers, "customers", "import", "usage")[1]
 
 
 FORMATTED = '<row r="{0}"><c r="A{0}" s="1"/><c r="XFD{0}" s="1"/></row>'
@@ -461,7 +479,7 @@ def test_the_zipped_theme_in_an_xls_file_is_not_taken_for_the_workbook(read):
 @pytest.mark.long
 def test_xls_with_a_stray_cell_in_its_last_row(run):
     output = run(xls((65_535, 25, "x")))[1]
-    assert "row 65536: has 26 cells" in output
+    assert "row 65536: has 'x' in a column" in output
     assert f"Total USD {TOTAL}" in output
 
 

@@ -65,6 +65,8 @@ def _body(name: str, grid: Grid) -> Iterator[Cells]:
     named = max(place for place, one in enumerate(header.names, 1) if one)
     words = set(header.names) - {""}
     for number, cells in grid.rows():
+        if number > header.row and not isinstance(cells, BadRow) and len(cells) > named + 1:
+            cells = _without_notes(cells, named, grid)
         if number <= header.row:
             if not isinstance(cells, BadRow) and number < header.row and _is_usage(cells, header):
                 yield number, BadRow("is above the header", "above", content=codec.encode(cells))
@@ -87,16 +89,20 @@ def _body(name: str, grid: Grid) -> Iterator[Cells]:
                 if len(cells) < named
                 else max(n for n, one in enumerate(cells, 1) if one != "")
             )
-            yield (
-                number,
-                BadRow(
-                    f"has {filled} cells, but the header has {named}",
-                    "ragged",
-                    content=codec.encode(cells),
-                ),
-            )
+            problem = f"has {filled} cells, but the header has {named}"
+            if grid.delimiter is None or len(cells) == width:
+                problem = f"has {quoted(str(cells[filled - 1]))} in a column with no header"
+            yield number, BadRow(problem, "ragged", content=codec.encode(cells))
         else:
             yield number, cells if len(cells) == width else [*cells, *[""] * width][:width]
+
+
+def _without_notes(cells: Sequence[object], named: int, grid: Grid) -> Sequence[object]:
+    """What is typed beside a sheet's table, past an empty column, is no part of its row."""
+    own, beside = cells[:named], cells[named:]
+    is_of_sheet = grid.delimiter is None or len(cells) == len(grid.header.names)
+    is_apart = beside[0] == "" and own.count("") < named and not _is_usage(beside, grid.header)
+    return own if is_of_sheet and is_apart else cells
 
 
 def _is_usage(cells: Sequence[object], header: Header) -> bool:
