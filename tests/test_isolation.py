@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import text
 
-from meterbook import Damaged, Unavailable
+from meterbook import Damaged, Unavailable, sorted_events
 from meterbook.billing import blocks, close, invoices, planning
 from meterbook.catalog import terms
 from meterbook.log.view import View
@@ -66,6 +66,18 @@ def test_the_command_closes_the_others_beside_700_megabytes_of_dimensions(lite):
     with start(lite, "close") as process:
         assert "Blocked: wordy" in process.stdout.read()
     assert (process.returncode, paid(lite)) == (1, 5)
+    assert (lite.compact().events, lite.verify().mismatches) == (3_001, [])
+
+
+def test_long_and_short_events_come_through_a_compaction_unchanged(lite, monkeypatch):
+    monkeypatch.setattr(sorted_events, "_BYTES_READ_BACK", 20_000)
+    lite.terms(catalog())
+    for batch in range(3):
+        notes = (f"é{batch}-{n}" * (n % 4 * 700) for n in range(20))
+        lite.send(*(use(1, f"03-{28 - n:02}", note=note) for n, note in enumerate(notes)))
+    before = lite.events.list()
+    assert lite.compact().segments_after > 3
+    assert (lite.events.list(), lite.verify().mismatches) == (before, [])
 
 
 def test_a_long_breakdown_keeps_the_largest_rows_and_sums_the_rest(lite):

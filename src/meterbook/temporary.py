@@ -1,5 +1,7 @@
 """Temporary folders that do not outlive a killed process for long."""
 
+import errno
+import os
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -8,9 +10,17 @@ from pathlib import Path
 from secrets import token_hex
 from tempfile import gettempdir
 
+from meterbook.errors import NoRoom
+
 _PREFIX = "meterbook-work-"
 # A folder's owner locks the first file, and then makes the second. The lock ends with its process.
 _LOCK, _CLAIMED = ".lock", ".claimed"
+
+
+def root() -> Path:
+    """Where temporary files go. `gettempdir` alone would pass over a TMPDIR that is full."""
+    named = Path(os.environ.get("TMPDIR") or gettempdir())
+    return named if named.is_dir() else Path(gettempdir())
 
 
 def new_name(parent: Path | None = None) -> Path:
@@ -29,6 +39,27 @@ def folder(path: Path | None = None) -> Iterator[Path]:
             yield path
     finally:
         shutil.rmtree(path, ignore_errors=True)
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    if isinstance(error, sqlite3.Error):
+        return getattr(error, "sqlite_errorcode", 0) == sqlite3.SQLITE_FULL
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def no_room() -> NoRoom:
+    return NoRoom(f"no room for temporary files in {gettempdir()}; free some, or set TMPDIR")
+
+
+@contextmanager
+def room_needed() -> Iterator[None]:
+    """For a block that writes only temporary files, so that nothing else is blamed."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        if is_out_of_room(error):
+            raise no_room() from error
+        raise
 
 
 def remove_abandoned(parent: Path | None = None) -> None:

@@ -15,9 +15,10 @@ from meterbook.log import segments
 from meterbook.log.chain import Log
 from meterbook.log.scope import Scope
 from meterbook.log.segments import Segment
+from meterbook.sorted_events import Sorter, sorter
 from meterbook.storage import event_files, rows, schema
 from meterbook.storage.event_files import SEGMENT_ROWS
-from meterbook.workbench import Workbench, gathered, load, streamed, workbench
+from meterbook.workbench import Workbench, gathered
 
 # A reader that pinned a segment before the swap has this long to fetch it.
 KEPT_FOR = timedelta(hours=6)
@@ -41,18 +42,18 @@ def compact(log: Log) -> Compaction:
     old = [one for one in live if one.run is None]
     if not old:
         return Compaction(0, 0, 0, deleted)
-    with workbench() as bench:
-        load(bench, "events", STORED, _contents(log, old))
-        merged = _worth_merging(bench, live)
-        load(bench, "events", STORED, _contents(log, merged))
+    with sorter(STORED) as events:
+        events.add(_contents(log, old))
+        merged = _worth_merging(events.bench, live)
+        events.add(_contents(log, merged))
         old += merged
-        expected = bench.execute(f"{_TALLY} events").fetchall()[0]
+        expected = _tally(log, events.bench, old)
         run, new = max(one.id for one in old), []
-        for part in _in_order(bench):
+        for part in _in_order(events):
             packed = event_files.pack(part)
             with log.database.write() as tx:
                 new += segments.store(tx, packed, log.now(), run)
-        if _tally(log, bench, new) != expected:
+        if _tally(log, events.bench, _listed(log, new)) != expected:
             raise Damaged("a compaction did not write what it read; the log is unchanged")
     _swap(log, [one.id for one in old], new)
     return Compaction(expected[0], len(old), len(new), deleted)
@@ -88,21 +89,24 @@ def _events_in(run: Sequence[Segment]) -> int:
     return sum(one.events for one in run)
 
 
-def _in_order(bench: Workbench) -> Iterator[pa.Table]:
-    for (month,) in bench.execute(f"SELECT DISTINCT {_MONTH} FROM events ORDER BY 1").fetchall():
-        query = f"FROM events WHERE {_MONTH} = {month} ORDER BY customer, occurred_at, seq"
-        yield from streamed(bench, query, STORED, SEGMENT_ROWS)
+def _in_order(events: Sorter) -> Iterator[pa.Table]:
+    months = events.bench.execute(f"SELECT DISTINCT {_MONTH} FROM events ORDER BY 1").fetchall()
+    for (month,) in months:
+        yield from events.ordered("customer, occurred_at, seq", SEGMENT_ROWS, f"{_MONTH} = {month}")
 
 
-def _tally(log: Log, bench: Workbench, ids: Sequence[int]) -> tuple[int, int]:
+def _listed(log: Log, ids: Sequence[int]) -> list[Segment]:
     with log.database.read() as tx:
-        written = [
-            one
+        return [
+            segment
             for part in rows.in_parts(ids)
-            for one in segments.listed(tx, schema.segments.c.id.in_(part))
+            for segment in segments.listed(tx, schema.segments.c.id.in_(part))
         ]
+
+
+def _tally(log: Log, bench: Workbench, wanted: Sequence[Segment]) -> tuple[int, int]:
     count = total = 0
-    for part in gathered(_contents(log, written), 2 * SEGMENT_ROWS):
+    for part in gathered(_contents(log, wanted), 2 * SEGMENT_ROWS):
         bench.register("part", part)
         events, hashes = bench.execute(f"{_TALLY} part").fetchall()[0]
         count, total = count + events, total + hashes

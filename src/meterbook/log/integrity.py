@@ -15,10 +15,10 @@ from meterbook.errors import Damaged
 from meterbook.event import STORED, fingerprint_of
 from meterbook.log import chain, keys, segments
 from meterbook.log.scope import Scope
+from meterbook.sorted_events import sorter
 from meterbook.storage import backup, event_files, key_index, schema
 from meterbook.storage.database import Database
 from meterbook.storage.event_files import SEGMENT_ROWS
-from meterbook.workbench import Workbench, load, streamed, workbench
 
 _MOST_NAMED = 10
 
@@ -53,12 +53,12 @@ def check(database: Database) -> Integrity:
     entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
     entries |= {row.seq: row for row in decisions}
     found = [*_broken_links(entries, last), *_changed_records(batches, listed)]
-    with workbench() as bench:
-        load(bench, "events", STORED, _readable(database, pinned, found))
-        corrections = bench.execute(
+    with sorter(STORED) as events:
+        events.add(_readable(database, pinned, found))
+        corrections = events.bench.execute(
             "SELECT seq, corrects FROM events WHERE corrects > 0"
         ).fetchall()
-        found += _changed_batches(database, bench, batches)
+        found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), batches)
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
     return Integrity(last.events, found, checksums)
@@ -116,9 +116,8 @@ def _readable(
 
 
 def _changed_batches(
-    database: Database, bench: Workbench, batches: Sequence[Any]
+    database: Database, reader: Iterator[pa.Table], batches: Sequence[Any]
 ) -> Iterator[Mismatch]:
-    reader = streamed(bench, "FROM events ORDER BY seq", STORED, SEGMENT_ROWS)
     waiting = STORED.empty_table()
     for batch in batches:
         while not waiting.num_rows or waiting["seq"][-1].as_py() <= batch.last_seq:

@@ -7,27 +7,26 @@ import pyarrow.compute as pc
 
 from meterbook.event import ARRIVAL, INCOMING, with_column
 from meterbook.intake.spool import CHUNK_ROWS, Parcel
-from meterbook.workbench import Workbench, load, streamed
+from meterbook.sorted_events import Sorter
 
-_SCHEMA = pa.schema([*INCOMING, *ARRIVAL])
+SCHEMA = pa.schema([*INCOMING, *ARRIVAL])
 
 
 class Arrivals:
     """A file's `import_id` is its place in the list. An event with no arrival is punctual."""
 
-    def __init__(self, bench: Workbench, parcels: Sequence[Parcel]) -> None:
-        self.parcels, self._bench = parcels, bench
-        load(bench, "arrivals", _SCHEMA, _stamped(parcels))
+    def __init__(self, events: Sorter, parcels: Sequence[Parcel]) -> None:
+        self.parcels, self._events = parcels, events
+        events.add(_stamped(parcels))
         summary = "SELECT count(*), min(ingested_at), max(occurred_at), list(DISTINCT source)"
-        found = bench.execute(f"{summary} FROM arrivals").fetchall()[0]
+        found = events.bench.execute(f"{summary} FROM events").fetchall()[0]
         self.count: int = found[0]
         self.first_arrival: int = found[1]
         self.last_at: int = found[2]
         self.sources: set[str | None] = set(found[3])
 
     def in_order(self, unnamed_source: str) -> Iterator[pa.Table]:
-        query = 'FROM arrivals ORDER BY ingested_at, import_id, "row"'
-        for events in streamed(self._bench, query, _SCHEMA, CHUNK_ROWS):
+        for events in self._events.ordered('ingested_at, import_id, "row"', CHUNK_ROWS):
             named = pc.fill_null(events["source"], unnamed_source)
             yield with_column(events, "source", named)
 
@@ -38,4 +37,4 @@ def _stamped(parcels: Sequence[Parcel]) -> Iterator[pa.Table]:
             if (events := parcel.chunk(number).events).num_rows:
                 arrival = pc.coalesce(events["ingested_at"], events["occurred_at"])
                 stamps = [arrival, events["source"], pa.repeat(place, events.num_rows)]
-                yield pa.table([*events.select(INCOMING.names).columns, *stamps], schema=_SCHEMA)
+                yield pa.table([*events.select(INCOMING.names).columns, *stamps], schema=SCHEMA)

@@ -25,11 +25,11 @@ from meterbook.intake.reading import Reader
 from meterbook.intake.spool import Spool
 from meterbook.log.events import current_view
 from meterbook.log.imports import Route
-from meterbook.replay.arrivals import Arrivals
+from meterbook.replay.arrivals import SCHEMA, Arrivals
 from meterbook.replay.timeline import Replay, TestClock, periods_through
+from meterbook.sorted_events import sorter
 from meterbook.storage import setup
 from meterbook.storage.database import Location
-from meterbook.workbench import workbench
 
 
 class Bill(Struct, frozen=True):
@@ -64,7 +64,7 @@ def bill(
         if keep is not None:
             books = stack.enter_context(_new_sandbox(keep, now))
         if replayed := any(one.has_arrivals for one in parcels):
-            arrivals = Arrivals(stack.enter_context(workbench()), parcels)
+            arrivals = Arrivals(stack.enter_context(sorter(SCHEMA)), parcels)
             results = Replay(books.log, now, catalog, arrivals).run(progress)
         else:
             edits.apply(books.log, catalog, Manner())

@@ -26,8 +26,8 @@ from meterbook import codec
 from meterbook.errors import Damaged
 from meterbook.event import LARGEST_EVENT, STORED, fingerprint_of, key_of, texts_of
 from meterbook.instants import from_micros, instant_of, to_micros
+from meterbook.sorted_events import sorter
 from meterbook.storage import event_files, key_index
-from meterbook.workbench import load, streamed, workbench
 
 _MOVED_TO = "METERBOOK_ARCHIVE"
 _TEXT, _NUMBER = pa.string(), pa.int64()
@@ -70,10 +70,9 @@ class _Archive:
         self._address = address.rstrip("/")
 
     def events_in_order(self, manifest: Manifest) -> Iterator[pa.Table]:
-        with workbench() as bench:
-            load(bench, "lines", _COLUMNS["events"], self.lines(manifest, "events"))
-            query = "FROM lines ORDER BY n"
-            yield from streamed(bench, query, _COLUMNS["events"], event_files.SEGMENT_ROWS)
+        with sorter(_COLUMNS["events"]) as lines:
+            lines.add(self.lines(manifest, "events"))
+            yield from lines.ordered("n", event_files.SEGMENT_ROWS)
 
     def lines(self, manifest: Manifest, kind: str) -> Iterator[pa.Table]:
         columns = _COLUMNS[kind]
