@@ -1,5 +1,6 @@
 """One stuck process, slow sender or full disk stops nothing that can go on, and is never hidden."""
 
+import errno
 import json
 import os
 import resource
@@ -19,6 +20,7 @@ from sqlalchemy import event, text
 from meterbook import Books, InvalidTerms, Refused, RetroactiveEdit, Unavailable, checkpoints
 from meterbook.billing import edits
 from meterbook.client.spool import Spool
+from meterbook.intake import spool
 from meterbook.log import producers
 from meterbook.log.producers import Producer
 from meterbook.log.sources import ProducersWord
@@ -71,6 +73,7 @@ def test_status_names_who_holds_the_lock(shop, tmp_path):
 
 
 def test_writers_in_a_queue_share_one_wait(lite, monkeypatch):
+    holder = rf".*, process {os.getpid()}$" if sys.platform == "linux" else "another program"
     tries = []
     take = write_lock.SqliteLock.take
     monkeypatch.setattr(
@@ -82,7 +85,7 @@ def test_writers_in_a_queue_share_one_wait(lite, monkeypatch):
     ):
         stranger.execute("BEGIN IMMEDIATE")
         for _ in range(3):
-            with pytest.raises(Unavailable, match="held by another program"), database.write():
+            with pytest.raises(Unavailable, match=f"held by {holder}"), database.write():
                 pass
     assert tries == [pytest.approx(0.5), 0.05, 0.05]
 
@@ -132,6 +135,17 @@ def test_readyz_fails_while_the_disk_is_full_and_recovers_alone(lite, tmp_path):
         assert probe.get("/readyz").status_code == 200
         assert site.send(event) == {"accepted": 1}
     assert totals(lite.close_on("04-02")) == [f"{billed + 1}.00"]
+
+
+def test_no_room_for_temporary_files_is_blamed_on_neither_file_nor_books(
+    lite, tmp_path, monkeypatch
+):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(spool.Spool, "write", full)
+    with pytest.raises(Unavailable, match=r"no room for temporary files in .*set TMPDIR"):
+        lite.at("03-20").ingest(write(tmp_path / "usage.jsonl", [use(1, "03-10")]))
 
 
 @contextmanager

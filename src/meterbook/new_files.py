@@ -21,7 +21,12 @@ def new_file(path: Path) -> Iterator[Path]:
         except OSError as error:
             raise Refused(f"{path}: {error.strerror or error}") from error
         (partial := folder / "partial").touch(mode=0o600)
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+        except OSError as error:
+            if temporary.is_out_of_room(error):
+                raise Refused(f"there is no room for {path} on its disk") from error
+            raise
         partial.rename(path)

@@ -61,7 +61,8 @@ def workbench() -> Iterator[Workbench]:
         try:
             yield bench
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            raise NoRoom(f"no room to work in; check TMPDIR: {error}") from error
+            cause = str(error).splitlines()[0]
+            raise NoRoom(f"the work fits neither in memory nor in TMPDIR: {cause}") from error
 
 
 def gathered(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:

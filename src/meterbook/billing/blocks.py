@@ -79,7 +79,8 @@ def by_backlog(first: Terms, subscription: int | None) -> Blocked:
         first,
         subscription,
         f"more than {MOST_OPEN_PERIODS:,} periods are due. If its start is a slip, mend that or"
-        " give the subscription a bill_from; if not, catch up in steps with `close --through`.",
+        " give the subscription a bill_from, with --retroactive; if not, catch up in steps with"
+        " `close --through`.",
     )
 
 

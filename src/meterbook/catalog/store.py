@@ -105,8 +105,9 @@ def _checksum(customer: str, body: str, held: Sequence[str]) -> str:
 
 
 def page_of_customers(tx: Connection, after: str, limit: int | None) -> list[Customer]:
-    query = select(customers.c.body).where(customers.c.id > after).order_by(customers.c.id)
-    return [codec.decode(body, Customer) for body in tx.scalars(query.limit(limit))]
+    query = select(customers.c.id).where(customers.c.id > after).order_by(customers.c.id)
+    accounts = load_accounts(tx, ids := tx.scalars(query.limit(limit)).all())
+    return [accounts[name].customer for name in ids]
 
 
 def page_of_ids(tx: Connection, after: str, limit: int | None) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO, Literal, cast
 
+from meterbook import temporary
 from meterbook.errors import InvalidFile
 
 FilePath = str | PathLike[str]
@@ -75,7 +76,7 @@ def opened(path: FilePath, encoding: str | None) -> Iterator[InputFile]:
     given = fspath(path)
     name = "standard input" if given == "-" else given.encode(errors="replace").decode()
     try:
-        with ExitStack() as stack:
+        with temporary.room_needed(), ExitStack() as stack:
             raw = sys.stdin.buffer if given == "-" else stack.enter_context(Path(given).open("rb"))
             once_only = given == "-" or not raw.seekable()
             yield InputFile(name, _copied(raw, stack) if once_only else raw, stack, encoding)

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from meterbook import temporary
-from meterbook.errors import InvalidFile, Unavailable
+from meterbook.errors import Unavailable
 from meterbook.intake import sheet_table
 from meterbook.intake.files import InputFile
 from meterbook.intake.headers import Grid
@@ -27,7 +27,7 @@ def sheet_grid(file: InputFile, known: Collection[str], name: str | None) -> Gri
                 table = worker.call(partial(sheet_table.save, workbook, saved, known, name, limits))
         except Unavailable as error:
             raise limits.exhausted() from error
-        if isinstance(table, InvalidFile):
+        if isinstance(table, Exception):
             raise table
         if table is None:
             return None

@@ -9,7 +9,8 @@ from typing import IO
 
 from msgspec import Struct
 
-from meterbook.errors import InvalidFile, quoted
+from meterbook import temporary
+from meterbook.errors import InvalidFile, NoRoom, quoted
 from meterbook.intake import headers, sheet_cells
 from meterbook.intake.headers import Cells, Header
 from meterbook.intake.sheet_cells import Sheets, SparseRow
@@ -35,7 +36,7 @@ class Table(Struct, frozen=True):
 
 def save(
     workbook: Path, target: Path, known: Collection[str], name: str | None, limits: Limits
-) -> Table | InvalidFile | None:
+) -> Table | InvalidFile | NoRoom | None:
     limits.bind_this_process()
     try:
         with sheet_cells.sheets(workbook, name, limits) as sheets, target.open("wb") as saved:
@@ -46,6 +47,8 @@ def save(
     except MemoryError:
         return limits.exhausted()
     except BaseException as error:  # a panic in calamine is no Exception
+        if temporary.is_out_of_room(error):
+            return temporary.no_room()
         if "Cell limit exceeded" in str(error):
             return limits.too_many_cells()
         return InvalidFile(f"{limits.name}: cannot be read as a spreadsheet: {error}")

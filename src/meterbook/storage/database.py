@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from os import PathLike, fspath
 from pathlib import Path
+from shutil import disk_usage
 from typing import Any
 
 from msgspec import Struct
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
-from meterbook import checkpoints
+from meterbook import checkpoints, temporary
 from meterbook.errors import Damaged, Locked, Refused, Unavailable
 from meterbook.storage import rows
 from meterbook.storage.schema import probes
@@ -172,6 +173,11 @@ class Database:
             return Refused(f"the books cannot hold a value that was given: {cause}")
         if code == sqlite3.SQLITE_CORRUPT:
             return Damaged(f"{self.name} is damaged: {cause}; restore it from a backup")
+        if self.path and code == sqlite3.SQLITE_FULL:
+            # A large statement keeps a journal among the temporary files.
+            folders = {"their disk": self.path.absolute().parent, "TMPDIR": temporary.root()}
+            free = (f"{name} has {disk_usage(at).free >> 20:,} MB" for name, at in folders.items())
+            cause += f" ({' and '.join(free)} free)"
         return Unavailable(f"the books at {self.name} cannot be used: {cause}")
 
 

@@ -1,5 +1,6 @@
 """The one lock that every writer takes first, on each database, and who holds it."""
 
+import re
 import sqlite3
 import time
 from abc import ABC, abstractmethod
@@ -33,7 +34,7 @@ class SqliteLock(WriteLock):
     """SQLite does not say who has its lock, so each holder leaves a note beside the books."""
 
     def __init__(self, books: Path, program: str, read_seconds: float) -> None:
-        self._note = Path(f"{books.resolve()}-writer")
+        self._note, self._index = (Path(f"{books.resolve()}-{end}") for end in ("writer", "shm"))
         self._program, self._read_seconds = program, read_seconds
 
     def take(self, tx: Connection, seconds: float) -> bool:
@@ -60,11 +61,20 @@ class SqliteLock(WriteLock):
                 self._note.unlink()
 
     def holder(self, tx: Connection) -> str:
-        try:
-            program = self._note.read_bytes().decode(errors="replace").partition("\n")[0]
-            return _since(program, time.time() - self._note.stat().st_mtime)
-        except OSError:
-            return _A_STRANGER
+        with suppress(OSError):
+            if program := self._note.read_bytes().decode(errors="replace").partition("\n")[0]:
+                return _since(program, time.time() - self._note.stat().st_mtime)
+        # It is no Meterbook, or it stopped just before it could leave its note.
+        return _known_to_linux(self._index) or _A_STRANGER
+
+
+def _known_to_linux(index: Path) -> str | None:
+    """SQLite's writer locks byte 120 of the index of the write-ahead log."""
+    with suppress(OSError):
+        lock = rf"^\d+: POSIX +ADVISORY +WRITE +(\d+) +\w+:\w+:{index.stat().st_ino} +120 "
+        if found := re.search(lock, Path("/proc/locks").read_text(), re.MULTILINE):
+            return f"{Path('/proc', found[1], 'comm').read_text().strip()}, process {found[1]}"
+    return None
 
 
 def _begun(connection: sqlite3.Connection) -> bool:
