@@ -11,8 +11,8 @@ import serving
 import trials
 import usage
 from meterbook import Books
-from meterbook.instants import StoppedClock
-from meterbook.monitor.rota import Rota
+from meterbook.core.instants import StoppedClock
+from meterbook.monitoring.leases import Rota
 from meterbook.server.routine import LANES
 
 NOW = datetime(2026, 4, 2, tzinfo=UTC)

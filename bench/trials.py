@@ -11,8 +11,8 @@ from msgspec.structs import replace
 import usage
 from baseline import Baseline
 from meterbook import Books
-from meterbook.billing.snapshot import Snapshot
-from meterbook.catalog.terms import open_periods
+from meterbook.accounts.terms import open_periods
+from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
 

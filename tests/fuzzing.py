@@ -8,10 +8,10 @@ import signal
 import sys
 from random import Random
 
-from meterbook import decimals, formula, instants
 from meterbook.catalog import values
-from meterbook.intake.faults import BadRow
-from meterbook.intake.times import TimeReader
+from meterbook.core import decimals, formula, instants
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.times import TimeReader
 
 
 def evaluated(text):

@@ -18,10 +18,10 @@ from sqlalchemy import text, update
 
 from meterbook import Books, Manner
 from meterbook.cli import app
-from meterbook.event import STORED
-from meterbook.log import segments
-from meterbook.log.scope import Scope
-from meterbook.storage import event_files, schema
+from meterbook.events.event import STORED
+from meterbook.events.store import segment_files, segments
+from meterbook.events.store.scope import Scope
+from meterbook.storage import schema
 
 _ids = count(1)
 typer.testing._get_command = cache(typer.testing._get_command)  # or each call builds every command
@@ -181,9 +181,9 @@ def rewrite_last_segment(shop, change):
     """Alter stored events as carefully as an intruder could, file checksum and all."""
     with shop.log.database.write() as tx:
         old = segments.pin(tx, Scope())[-1]
-        rows = change(event_files.from_parquet(segments.fetch(tx, old)).to_pylist())
+        rows = change(segment_files.from_parquet(segments.fetch(tx, old)).to_pylist())
         tx.execute(update(schema.segments).where(schema.segments.c.id == old.id), {"live": False})
-        segments.store(tx, event_files.pack(pa.Table.from_pylist(rows, STORED)), shop.now)
+        segments.store(tx, segment_files.pack(pa.Table.from_pylist(rows, STORED)), shop.now)
 
 
 def drop_guard(shop, table):

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from meterbook import Refused
 from meterbook.api import app
-from meterbook.monitor.rota import Rota
+from meterbook.monitoring.leases import Rota
 from meterbook.server.routine import LANES
 from scenario import catalog, lines, use
 from served import Process

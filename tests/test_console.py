@@ -15,9 +15,9 @@ from meterbook.access.passes import sign_in_link
 from meterbook.api import app
 from meterbook.console import customers, events, invoices, portal, reports, reviews
 from meterbook.console import site as pages
-from meterbook.log.view import View
-from meterbook.monitor import figures
-from meterbook.monitor.rota import Rota
+from meterbook.events.store.view import View
+from meterbook.monitoring import figures
+from meterbook.monitoring.leases import Rota
 from meterbook.server.routine import LANES
 from meterbook.storage import schema
 from scenario import Shop, catalog, drop_guard, first_on, lines, use

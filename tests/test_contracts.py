@@ -9,8 +9,8 @@ import pytest
 from sqlalchemy import text
 
 from meterbook import Manner, Refused, verify_bundle
-from meterbook.billing.close import close
-from meterbook.billing.horizon import Request
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.run import close
 from scenario import SIGNED, Shop, catalog, lines, long, time, totals, use
 
 LENIENT = "review_floor = 1000"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from meterbook.decimals import total
+from meterbook.core.decimals import total
 from scenario import use
 
 PAGE = (Path(__file__).parents[1] / "docs/deals.md").read_text(encoding="utf-8")

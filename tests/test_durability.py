@@ -14,10 +14,11 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import select, text
 
 from meterbook import Books, Damaged, Refused, Unavailable
-from meterbook.billing import planning
-from meterbook.log.events import current_view
-from meterbook.log.scope import Scope
-from meterbook.storage import event_files, schema
+from meterbook.events.corrections import current_view
+from meterbook.events.store import segment_files
+from meterbook.events.store.scope import Scope
+from meterbook.invoicing.close import planning
+from meterbook.storage import schema
 from scenario import (
     catalog,
     drop_guard,
@@ -63,14 +64,16 @@ def test_kill_in_mid_import_then_the_same_command(shop, tmp_path, ids):
     command = ["ingest", file, "--source", "feed", *ids, "--json"]
     shop.at("04-11")
 
-    doomed = start(shop, *command, prelude=killed_after("meterbook.log.segments", "store", 3))
+    doomed = start(
+        shop, *command, prelude=killed_after("meterbook.events.store.segments", "store", 3)
+    )
 
     assert finish(doomed) == (-signal.SIGKILL, None)
     assert len(shop.events.list()) == 200
     assert shop.close().issued == []  # half a file moves no source
     assert len(shop.status().unfinished_imports) == 1
     status, counts = finish(
-        start(shop, *command, prelude=killed_after("meterbook.log.segments", "store", 99))
+        start(shop, *command, prelude=killed_after("meterbook.events.store.segments", "store", 99))
     )
     assert (status, counts["import"], counts["accepted"]) == (0, 1, 450)
     assert totals(shop.close()) == ["101474.00"]
@@ -84,7 +87,10 @@ def test_kill_in_mid_close_then_the_same_command(shop):
     shop.send(use(7, "03-11"), use(50, "04-11"), use(1, "05-02"), source="api")
 
     doomed = start(
-        shop, "close", "--json", prelude=killed_after("meterbook.billing.closed", "save", 1)
+        shop,
+        "close",
+        "--json",
+        prelude=killed_after("meterbook.invoicing.closed_periods", "save", 1),
     )
 
     assert finish(doomed) == (-signal.SIGKILL, None)
@@ -276,7 +282,7 @@ def test_a_password_never_reaches_a_message(postgres):
 def test_ingestion_goes_on_during_a_compaction(shop, monkeypatch):
     shop.terms(catalog())
     shop.send(use(1, "03-10", "a"))
-    pack = event_files.pack
+    pack = segment_files.pack
 
     def pack_while_others_write(events):
         monkeypatch.undo()
@@ -286,6 +292,6 @@ def test_ingestion_goes_on_during_a_compaction(shop, monkeypatch):
         }
         return pack(events)
 
-    monkeypatch.setattr(event_files, "pack", pack_while_others_write)
+    monkeypatch.setattr(segment_files, "pack", pack_while_others_write)
     assert shop.compact().events == 1
     assert totals(shop.close_on("04-02")) == ["3.00"]

@@ -6,15 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 from meterbook import FileOptions, Refused
-from meterbook.billing import closed
-from meterbook.billing.close import close
-from meterbook.billing.horizon import Horizon, Request
 from meterbook.catalog.model import SourceRule
-from meterbook.instants import to_micros
-from meterbook.log.sources import Origin, Partition, ProducersWord, Source
-from meterbook.periods import Span
-from meterbook.pricing.adjustments import quantities
-from meterbook.pricing.usage import MeterUsage
+from meterbook.core.instants import to_micros
+from meterbook.core.periods import Span
+from meterbook.events.sources import Origin, Partition, ProducersWord, Source
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.close.cutoff import Horizon, Request
+from meterbook.invoicing.close.run import close
+from meterbook.rating.adjustments import quantities
+from meterbook.rating.usage import MeterUsage
 from scenario import SIGNED, catalog, lines, outcomes, time, totals, use
 
 LENIENT = "review_floor = 1000"
@@ -142,7 +142,8 @@ def test_a_late_event_at_a_periods_edge_touches_only_its_own():
     march = Span(time("03-01"), time("04-01"))
     start, end = (to_micros(one) for one in (march.start, march.end))
     touched = [
-        closed.is_touched(march, False, [(at, at)]) for at in (start - 1, start, end - 1, end)
+        closed_periods.is_touched(march, False, [(at, at)])
+        for at in (start - 1, start, end - 1, end)
     ]
     assert touched == [False, True, True, False]
 
@@ -168,7 +169,7 @@ def test_an_earlier_cut_sees_no_later_waiver_or_repricing(lite):
     lite.terms(catalog("price = 2"), retroactive=True)
     lite.reprice("INV-000001", confirm=True, reason="the wrong price")
     with lite.log.database.read() as tx:
-        march = closed.find(tx, (1, time("03-01")))
+        march = closed_periods.find(tx, (1, time("03-01")))
     (waiver,), (before,) = march.waivers, march.superseded
     assert [len(march.as_at(waiver.through + n).waivers) for n in (0, 1)] == [0, 1]
     assert [march.as_at(before.seq + n).terms for n in (-1, 0)] == [before.terms, march.terms]
@@ -210,7 +211,7 @@ def test_late_quantities_add_up_over_a_plan_change_and_a_fee_is_none_of_them(lit
     lite.send(use(1, "04-05"), use(2, "04-20"))
     assert [one.quantities for one in lite.unbilled()] == [{"units": 3}]
     with lite.log.database.read() as tx:
-        assert quantities(closed.find(tx, (1, time("04-01"))).terms, april.lines) == {}
+        assert quantities(closed_periods.find(tx, (1, time("04-01"))).terms, april.lines) == {}
 
 
 # Identity

@@ -14,11 +14,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from meterbook import FileOptions, InvalidFile, event
-from meterbook.instants import to_micros
-from meterbook.intake import scalars, times
-from meterbook.intake.faults import BadRow
-from meterbook.intake.times import TimeReader
+from meterbook import FileOptions, InvalidFile
+from meterbook.core.instants import to_micros
+from meterbook.events import event
+from meterbook.ingest import scalars, times
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.times import TimeReader
 from scenario import catalog, outcomes, time, totals, use, write
 
 HEADER = ["id", "customer", "type", "occurred_at", "units"]
@@ -463,9 +464,9 @@ def test_what_is_no_time_is_never_filled_in(spelling):
 def test_memory_does_not_grow_with_the_file(books, tmp_path, monkeypatch):
     """With every buffer made small, so that a short file overflows them all."""
     for name in ("spool.CHUNK_ROWS", "reading._PIECE_ROWS", "number_styles._AT_ONCE"):
-        monkeypatch.setattr(f"meterbook.intake.{name}", 500)
-    monkeypatch.setattr("meterbook.intake.csv_grid.LARGEST_EVENT", 4_096)
-    monkeypatch.setattr("meterbook.intake.spool._IN_MEMORY", 1)
+        monkeypatch.setattr(f"meterbook.ingest.files.{name}", 500)
+    monkeypatch.setattr("meterbook.ingest.files.csv_grid.LARGEST_EVENT", 4_096)
+    monkeypatch.setattr("meterbook.ingest.files.spool._IN_MEMORY", 1)
 
     def peak(rows):
         with (tmp_path / "long.csv").open("w", newline="") as file:
@@ -539,9 +540,9 @@ def test_a_whole_column_is_read_as_its_rows_would_be(ids, spelled):
 
 
 def test_helper_processes_read_a_long_file_as_one_would(books, ingest, monkeypatch):
-    monkeypatch.setattr("meterbook.intake.workers.WORTH_STARTING", 0)
-    monkeypatch.setattr("meterbook.intake.reading.CORES", 2)
-    monkeypatch.setattr("meterbook.intake.json_rows._BLOCK", 1)
+    monkeypatch.setattr("meterbook.ingest.files.workers.WORTH_STARTING", 0)
+    monkeypatch.setattr("meterbook.ingest.files.reading.CORES", 2)
+    monkeypatch.setattr("meterbook.ingest.files.json_rows._BLOCK", 1)
     days = ["04/03/2026 10:00Z", "14/03/2026 11:30Z", "31/03/2026 23:30Z"]
     lines = [json.dumps({**one, "occurred_at": day}) for one, day in zip(EVENTS, days, strict=True)]
     with pytest.raises(InvalidFile, match=r"row 1: occurred_at.*--date-order"):

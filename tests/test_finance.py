@@ -4,7 +4,7 @@ import pytest
 from sqlalchemy import text
 
 from meterbook import InvalidTerms, Manner, Refused
-from meterbook.log import segments
+from meterbook.events.store import segments
 from scenario import catalog, lines, time, totals, use, write
 
 

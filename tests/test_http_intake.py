@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from meterbook.api import committer
-from meterbook.intake.deliveries import Delivery, Sender, commit
+from meterbook.ingest.deliveries.from_http import Delivery, Sender, commit
 from scenario import catalog, time, totals, use
 from served import counted, eventually
 

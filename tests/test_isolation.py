@@ -3,11 +3,13 @@
 import pytest
 from sqlalchemy import text
 
-from meterbook import Damaged, Unavailable, sorted_events
-from meterbook.billing import blocks, close, invoices, planning
-from meterbook.catalog import terms
-from meterbook.log.view import View
-from meterbook.pricing.usage import MeterUsage, Tally
+from meterbook import Damaged, Unavailable
+from meterbook.accounts import terms
+from meterbook.events.store import sorting
+from meterbook.events.store.view import View
+from meterbook.invoicing.close import blocks, planning, run
+from meterbook.invoicing.documents import invoices
+from meterbook.rating.usage import MeterUsage, Tally
 from scenario import catalog, first_on, lines, paid, start, time, totals, use
 
 EVERYONE = '[default_subscription]\nplan = "basic"\nstart = 2026-03-01'
@@ -70,7 +72,7 @@ def test_the_command_closes_the_others_beside_700_megabytes_of_dimensions(lite):
 
 
 def test_long_and_short_events_come_through_a_compaction_unchanged(lite, monkeypatch):
-    monkeypatch.setattr(sorted_events, "_BYTES_READ_BACK", 20_000)
+    monkeypatch.setattr(sorting, "_BYTES_READ_BACK", 20_000)
     lite.terms(catalog())
     for batch in range(3):
         notes = (f"é{batch}-{n}" * (n % 4 * 700) for n in range(20))
@@ -144,7 +146,7 @@ def test_an_hourly_plan_since_1970_blocks_only_its_customer(shop):
 
 
 def test_a_long_backlog_closes_in_brief_transactions_after_the_others(shop, monkeypatch):
-    monkeypatch.setattr(close, "_MOST_DOCUMENTS", 10)
+    monkeypatch.setattr(run, "_MOST_DOCUMENTS", 10)
     sizes, issue = [], invoices.issue
     monkeypatch.setattr(invoices, "issue", lambda *it: sizes.append(len(it[2])) or issue(*it))
     shop.terms(catalog(more=HOURLY.format("2026-03-31")))

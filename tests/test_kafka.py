@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 import brokers
 from meterbook import Refused, Unavailable
-from meterbook.connectors.kafka import client
-from meterbook.intake import messages
-from meterbook.intake.messages import Consumed, Stretch
-from meterbook.log import partitions
-from meterbook.log.sources import Origin
-from meterbook.worker import Worker
+from meterbook.core.runtime.worker import Worker
+from meterbook.events import partitions
+from meterbook.events.sources import Origin
+from meterbook.ingest.deliveries import from_brokers
+from meterbook.ingest.deliveries.from_brokers import Consumed, Stretch
+from meterbook.integrations.kafka import client
 from scenario import catalog, first_on, outcomes, start, time, totals, use, write
 from served import eventually
 
@@ -44,8 +44,8 @@ def consuming(shop, kafka, **how):
 
 
 def commit(shop, stretches, tally=None):
-    batch = messages.validated(stretches, shop.now)
-    return messages.commit(shop.log, "usage", batch, Consumed() if tally is None else tally)
+    batch = from_brokers.validated(stretches, shop.now)
+    return from_brokers.commit(shop.log, "usage", batch, Consumed() if tally is None else tally)
 
 
 def offsets(shop):
@@ -214,14 +214,14 @@ def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite,
 def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy):
     kafka.topic = replace(kafka.topic, settings={"partition.assignment.strategy": strategy})
     lite.at("04-02").terms(catalog())
-    store, failures = messages.commit, [Unavailable("the books are down")]
+    store, failures = from_brokers.commit, [Unavailable("the books are down")]
 
     def failing(*given):
         if failures and any(one.messages for one, _ in given[2]):
             raise failures.pop()
         return store(*given)
 
-    monkeypatch.setattr(messages, "commit", failing)
+    monkeypatch.setattr(from_brokers, "commit", failing)
     kafka.send(0, *(use(2**n, "03-10") for n in range(6)))
     with consuming(lite, kafka, batch=2) as warnings:  # so one is read after that which fails
         eventually(lambda: offsets(lite) == [6, 0, 0, 0])
@@ -231,7 +231,7 @@ def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy
 def test_a_backlog_loses_nothing_when_the_process_that_reads_it_dies(lite, kafka, monkeypatch):
     lite.at("04-02").terms(catalog())
     call, turns = Worker.call, count()
-    monkeypatch.setattr("meterbook.connectors.kafka.consuming.CORES", 2)
+    monkeypatch.setattr("meterbook.integrations.kafka.consuming.CORES", 2)
     monkeypatch.setattr(
         Worker,
         "call",

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from meterbook import formula, names
 from meterbook.catalog.model import Meter
+from meterbook.core import formula, names
+from meterbook.core.runtime.workbench import workbench
 from meterbook.metering import sql, tables
-from meterbook.workbench import workbench
 from scenario import ANY_SIZE, catalog, use, write
 
 

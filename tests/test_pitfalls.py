@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from meterbook import Unavailable
-from meterbook.billing import planning
-from meterbook.log import segments
+from meterbook.events.store import segments
+from meterbook.invoicing.close import planning
 from scenario import SIGNED, catalog, lines, time, totals, use
 
 UNIQUE = 'aggregation = "unique_count"\nvalue = "user"'

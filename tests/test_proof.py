@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sqlalchemy import text
 
 from meterbook import Damaged, verify_bundle
-from meterbook.billing import ledger
+from meterbook.ledger import journal
 from scenario import catalog, drop_guard, use
 
 
@@ -79,10 +79,10 @@ def test_no_invoice_is_issued_without_a_fee_or_a_one_off_that_has_gone(shop, sta
 
 def test_an_entry_that_does_not_balance_is_never_written(shop):
     busy(shop)
-    journal = shop.ledger.journal()
+    entries = shop.ledger.journal()
     with pytest.raises(Damaged, match="out of balance"), shop.log.database.write() as tx:
-        ledger.book(tx, [replace(journal[0], document="odd")])
-    assert shop.ledger.journal() == journal
+        journal.book(tx, [replace(entries[0], document="odd")])
+    assert shop.ledger.journal() == entries
     drop_guard(shop, "entries")
     run(shop, "UPDATE entries SET amount = '4O.00' WHERE id = 2")
     with pytest.raises(Damaged, match="cannot be read"):

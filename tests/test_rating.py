@@ -2,7 +2,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from meterbook.periods import Calendar
+from meterbook.core.periods import Calendar
 from scenario import ANY_SIZE, SIGNED, catalog, lines, time, totals, use
 
 TIERS = "tiers = [{ up_to = 10, price = 2, flat = 5 }, { price = 1, flat = 7 }]"

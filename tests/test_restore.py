@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from meterbook import Refused
-from meterbook.billing.close import close
-from meterbook.billing.horizon import Request
-from meterbook.log import cancelling
-from meterbook.log.sources import Gap, ProducersWord
+from meterbook.events import cancelling
+from meterbook.events.sources import Gap, ProducersWord
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.run import close
 from meterbook.restoring import restore
 from scenario import Shop, catalog, start, time, totals, use
 

@@ -15,11 +15,11 @@ from standardwebhooks import Webhook, WebhookVerificationError
 from meterbook import Unavailable
 from meterbook.api import helpers
 from meterbook.api.helpers import Whereabouts
-from meterbook.billing import closed
-from meterbook.connectors.courier import WAITS, Courier
-from meterbook.instants import StoppedClock, system_clock
-from meterbook.monitor import rota
-from meterbook.monitor.rota import LEASE, Rota
+from meterbook.core.instants import StoppedClock, system_clock
+from meterbook.integrations.webhooks.dispatcher import WAITS, Courier
+from meterbook.invoicing import closed_periods
+from meterbook.monitoring import leases
+from meterbook.monitoring.leases import LEASE, Rota
 from meterbook.server.routine import LANES, Task
 from meterbook.server.scheduler import Scheduler
 from meterbook.storage import schema
@@ -117,7 +117,9 @@ def test_a_notice_is_written_with_its_fact_or_not_at_all(shop, monkeypatch):
     shop.terms(catalog())
     shop.webhooks.add(NEVER_CALLED)
     with monkeypatch.context() as patch:
-        patch.setattr(closed, "save", crash)  # after the invoice and its notice, before the commit
+        patch.setattr(
+            closed_periods, "save", crash
+        )  # after the invoice and its notice, before the commit
         with pytest.raises(Unavailable):
             shop.close_on("04-02")
     assert told(shop) == []
@@ -276,7 +278,7 @@ def scheduling(shop, *tasks):
 def test_a_task_that_fails_is_seen_and_stops_no_other(lite):
     def states():
         with lite.log.database.read() as tx:
-            return rota.load(tx)
+            return leases.load(tx)
 
     lite.terms(catalog())
     lite.send(use(7, "03-10"))

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from meterbook import Manner, Refused, RetroactiveEdit
-from meterbook.log.sources import ProducersWord
+from meterbook.events.sources import ProducersWord
 from scenario import catalog, time, totals, use, write
 
 

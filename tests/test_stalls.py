@@ -17,13 +17,14 @@ import psycopg
 import pytest
 from sqlalchemy import event, text
 
-from meterbook import Books, InvalidTerms, Refused, RetroactiveEdit, Unavailable, checkpoints
-from meterbook.billing import edits
+from meterbook import Books, InvalidTerms, Refused, RetroactiveEdit, Unavailable
+from meterbook.accounts.editing import edits
 from meterbook.client.spool import Spool
-from meterbook.intake import spool
-from meterbook.log import producers
-from meterbook.log.producers import Producer
-from meterbook.log.sources import ProducersWord
+from meterbook.core.runtime import checkpoints
+from meterbook.events import producers
+from meterbook.events.producers import Producer
+from meterbook.events.sources import ProducersWord
+from meterbook.ingest.files import spool
 from meterbook.storage import write_lock
 from meterbook.storage.database import Database, Writer
 from scenario import Shop, catalog, start, time, totals, use, write
@@ -266,7 +267,7 @@ def test_a_killed_process_leaves_no_folder_behind(lite, tmp_path, monkeypatch):
             assert process.wait() == -signal.SIGKILL
         return len(list(folder.iterdir()))
 
-    assert close_and_die_after("meterbook.billing.invoices", "issue") == 0
+    assert close_and_die_after("meterbook.invoicing.documents.invoices", "issue") == 0
     assert close_and_die_after("meterbook.metering.measure", "_Scan._tally") == 1
     start(lite, "usage").communicate()
     assert list(folder.iterdir()) == []

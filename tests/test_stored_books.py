@@ -12,7 +12,7 @@ import tomli_w
 from sqlalchemy import text
 
 from meterbook import Damaged, InvalidTerms, verify_bundle
-from meterbook.storage import event_files
+from meterbook.events.store import segment_files
 from meterbook.storage.database import Database
 from meterbook.storage.schema import FORMATS
 from scenario import Shop, drop_guard, lines, outcomes, totals, use
@@ -142,7 +142,7 @@ def with_archive(request, new_location, tmp_path, monkeypatch):
 def test_books_with_an_archive_verify_and_go_on_without_it(
     with_archive, tmp_path, monkeypatch, segment_rows
 ):
-    monkeypatch.setattr(event_files, "SEGMENT_ROWS", segment_rows)
+    monkeypatch.setattr(segment_files, "SEGMENT_ROWS", segment_rows)
     with Shop(with_archive) as shop:
         (tmp_path / "archive").rename(tmp_path / "gone")
         assert (shop.at("05-04").verify().checked, differences(shop)) == (4, [])

@@ -9,9 +9,9 @@ import pytest
 
 import fake_stripe
 from meterbook import Books, Refused
-from meterbook.connectors.processor import OutgoingLine, folded
-from meterbook.connectors.processors import stripe as connector
-from meterbook.periods import Span
+from meterbook.core.periods import Span
+from meterbook.integrations.payments.processor import OutgoingLine, folded
+from meterbook.integrations.stripe import processor as connector
 from scenario import SIGNED, Shop, catalog, start, time, use
 
 LINKED = 'external_ids = { stripe = "cus_acme" }'
@@ -125,7 +125,7 @@ def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets
 def test_the_command_is_killed_once_stripe_has_finalized(lite, stripe):
     invoice_and_credit_note(lite)
     prelude = (
-        "import os; from meterbook.connectors.sending import Sending\n"
+        "import os; from meterbook.integrations.payments.sending import Sending\n"
         "Sending._record = lambda *_: os.kill(os.getpid(), 9)"
     )
     with start(lite, "sync", "stripe", prelude=prelude) as killed:

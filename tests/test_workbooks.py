@@ -16,8 +16,8 @@ import pytest
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
 
 from meterbook import InvalidFile
-from meterbook.intake import files
-from meterbook.intake.sheet_grid import sheet_grid
+from meterbook.ingest.files import input_files
+from meterbook.ingest.files.workbooks.sheet_grid import sheet_grid
 from scenario import catalog
 
 MIB = 1 << 20
@@ -230,7 +230,7 @@ def read(tmp_path):
 
     def read(content, name=None):
         (tmp_path / "usage").write_bytes(content)
-        with files.opened(tmp_path / "usage", None) as file:
+        with input_files.opened(tmp_path / "usage", None) as file:
             return dict(sheet_grid(file, set(HEADER), name).rows())
 
     return read

@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from meterbook.catalog import parse
+from meterbook.accounts import catalog_file
 from meterbook.catalog.section import Section
 
 # One of each table. The parser asks every table for every key that it may have.
@@ -155,7 +155,7 @@ UNLISTED = {"", "numbering", "numbering.credit_note", "plans.NAME.policy", "sync
 def main():
     asked = {}
     with patch.object(Section, "finish", lambda one: asked.update({one.path: set(one._asked)})):
-        parse.parse(SAMPLE)
+        catalog_file.parse(SAMPLE)
     keys = {path: its for path, its in asked.items() if path not in UNLISTED}
     assert keys == {path: set(words) for path, words in WORDS.items()}, keys
     print(PREFACE)

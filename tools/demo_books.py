@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from meterbook import Books, bill
-from meterbook.instants import StoppedClock
+from meterbook.core.instants import StoppedClock
 
 EXAMPLE = Path(__file__).parents[1] / "examples/ai-api"
 APRIL, NOW = datetime(2026, 4, 1, 8, tzinfo=UTC), datetime(2026, 5, 1, 16, tzinfo=UTC)

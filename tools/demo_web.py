@@ -12,7 +12,7 @@ import demo_books
 from meterbook import Books
 from meterbook.access.passes import sign_in_link
 from meterbook.api.helpers import Whereabouts
-from meterbook.instants import StoppedClock
+from meterbook.core.instants import StoppedClock
 from meterbook.server.serving import serve
 
 

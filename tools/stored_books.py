@@ -7,8 +7,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import postgres_server
-from meterbook.log import partitions
-from meterbook.log.sources import Origin
+from meterbook.events import partitions
+from meterbook.events.sources import Origin
 from meterbook.storage.schema import FORMATS
 from scenario import Shop, catalog, use
 

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from meterbook.errors import (
+from meterbook.core.errors import (
     Damaged,
     InvalidFile,
     InvalidTerms,
@@ -15,11 +15,11 @@ from meterbook.errors import (
 )
 
 if TYPE_CHECKING:
+    from meterbook.accounts.editing.edits import Manner
     from meterbook.audit.evidence import verify_bundle
-    from meterbook.billing.edits import Manner
     from meterbook.books import Books
-    from meterbook.connectors.kafka import Topic
-    from meterbook.intake.options import FileOptions
+    from meterbook.ingest.options import FileOptions
+    from meterbook.integrations.kafka import Topic
     from meterbook.replay.bill import bill
 
 __all__ = [
@@ -42,9 +42,9 @@ __all__ = [
 # Imported on first use, so that `meterbook --help` loads none of the engine.
 _HOMES = {
     "Books": "books",
-    "FileOptions": "intake.options",
-    "Manner": "billing.edits",
-    "Topic": "connectors.kafka",
+    "FileOptions": "ingest.options",
+    "Manner": "accounts.editing.edits",
+    "Topic": "integrations.kafka",
     "bill": "replay.bill",
     "verify_bundle": "audit.evidence",
 }

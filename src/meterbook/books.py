@@ -8,9 +8,13 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Self
 
-from meterbook import names
 from meterbook.access.keys import Keys
 from meterbook.access.portal import PortalLinks
+from meterbook.accounts import catalog_file, export
+from meterbook.accounts.editing import edits
+from meterbook.accounts.editing.customers import Customers
+from meterbook.accounts.editing.edits import Edited, Manner
+from meterbook.accounts.editing.subscriptions import Subscriptions
 from meterbook.audit import reconcile as reconciling
 from meterbook.audit.against import Comparison, compare
 from meterbook.audit.evidence import Bundle, write_bundle
@@ -19,48 +23,44 @@ from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
 from meterbook.audit.trace import Trace, trace
 from meterbook.audit.verify import verify
-from meterbook.billing import edits
-from meterbook.billing.backfills import Backfills
-from meterbook.billing.close import Closing, close, preview
-from meterbook.billing.customers import Customers
-from meterbook.billing.edits import Edited, Manner
-from meterbook.billing.horizon import Request
-from meterbook.billing.invoices import Invoices
-from meterbook.billing.one_offs import OneOffs
-from meterbook.billing.prepaid import Prepaid
-from meterbook.billing.reissue import Reissued, reissue
-from meterbook.billing.reprice import Repriced, reprice
-from meterbook.billing.review_decisions import Reviews
-from meterbook.billing.shortfall import Unbilled
-from meterbook.billing.subscriptions import Subscriptions
-from meterbook.billing.unbilled import unbilled
-from meterbook.catalog import export, parse
-from meterbook.connectors.kafka.operations import Kafka
-from meterbook.connectors.sync import Sync
-from meterbook.connectors.webhooks import Webhooks
-from meterbook.errors import Refused
-from meterbook.finance.balances import Balance, balances
-from meterbook.finance.ledger import Ledger
-from meterbook.finance.revenue import MonthRevenue, revenue
-from meterbook.finance.simulation import PriceEffect, simulate_prices
-from meterbook.finance.usage import PeriodUse, usage
-from meterbook.instants import Clock, When, system_clock
-from meterbook.intake.files import FilePath
-from meterbook.intake.ingest import Ingested, ingest, route_of
-from meterbook.intake.options import FileOptions, Progress, no_progress
-from meterbook.log.chain import Decision, Log
-from meterbook.log.compaction import Compaction, compact
-from meterbook.log.events import Events, current_view
-from meterbook.log.export import export_events
-from meterbook.log.sources import Sources
+from meterbook.core import names
+from meterbook.core.errors import Refused
+from meterbook.core.instants import Clock, When, system_clock
+from meterbook.credits.balances import Balance, balances
+from meterbook.credits.prepaid import Prepaid
+from meterbook.events.corrections import Events, current_view
+from meterbook.events.export import export_events
+from meterbook.events.sources import Sources
+from meterbook.events.store.chain import Decision, Log
+from meterbook.events.store.compaction import Compaction, compact
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.importing import Ingested, ingest, route_of
+from meterbook.ingest.options import FileOptions, Progress, no_progress
+from meterbook.integrations.kafka.operations import Kafka
+from meterbook.integrations.payments.sync import Sync
+from meterbook.integrations.webhooks.endpoints import Webhooks
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.run import Closing, close, preview
+from meterbook.invoicing.documents.invoices import Invoices
+from meterbook.invoicing.documents.one_offs import OneOffs
+from meterbook.invoicing.documents.reissue import Reissued, reissue
+from meterbook.invoicing.documents.rendering import document_files
+from meterbook.invoicing.late_usage.backfills import Backfills
+from meterbook.invoicing.late_usage.reprice import Repriced, reprice
+from meterbook.invoicing.late_usage.review_decisions import Reviews
+from meterbook.invoicing.price_simulation import PriceEffect, simulate_prices
+from meterbook.invoicing.spend import PeriodUse, usage
+from meterbook.invoicing.unbilled.entries import Unbilled
+from meterbook.invoicing.unbilled.report import unbilled
+from meterbook.ledger.operations import Ledger
+from meterbook.ledger.revenue import MonthRevenue, revenue
 from meterbook.metering import rollups
-from meterbook.monitor import alerts
-from meterbook.monitor.alerts import Alert
-from meterbook.monitor.lateness import Lateness, lateness
-from meterbook.monitor.policy import Statement, policy
-from meterbook.monitor.status import Status, status
-from meterbook.monitor.strategies import Outcome, simulate_grace
-from meterbook.rendering import documents
+from meterbook.monitoring.alerts import firing
+from meterbook.monitoring.alerts.firing import Alert
+from meterbook.monitoring.lateness.report import Lateness, lateness
+from meterbook.monitoring.lateness.strategies import Outcome, simulate_grace
+from meterbook.monitoring.policy import Statement, policy
+from meterbook.monitoring.status import Status, status
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -127,10 +127,10 @@ class Books:
         self.log.database.close()
 
     def apply(self, path: FilePath, manner: Manner = Manner()) -> Edited:
-        return edits.apply(self.log, parse.load(path), manner)
+        return edits.apply(self.log, catalog_file.load(path), manner)
 
     def apply_text(self, toml: str, manner: Manner = Manner()) -> Edited:
-        return edits.apply(self.log, parse.parse(toml), manner)
+        return edits.apply(self.log, catalog_file.parse(toml), manner)
 
     def export_catalog(self, version: int | None = None) -> str:
         return export.to_toml(edits.exported(self.log, version))
@@ -212,7 +212,7 @@ class Books:
 
     def render(self, number: str, path: FilePath) -> None:
         """Write a document to a new .pdf or .html file."""
-        documents.write(
+        document_files.write(
             self.invoices.show(number), self.invoices.related(number).corrects, Path(path)
         )
 
@@ -270,8 +270,8 @@ class Books:
 
     def alerts(self, *, all: bool = False) -> Sequence[Alert]:
         """Fire and resolve alerts, then give the open ones, or all that there have been."""
-        firing = alerts.check(self.log)
-        return alerts.every(self.log) if all else firing
+        still_open = firing.check(self.log)
+        return firing.every(self.log) if all else still_open
 
     def simulate_grace(self, *windows: str) -> Sequence[Outcome]:
         return simulate_grace(self.log, windows)
@@ -279,7 +279,7 @@ class Books:
     def simulate_prices(
         self, config: FilePath, *, start: When | None = None, end: When | None = None
     ) -> Sequence[PriceEffect]:
-        return simulate_prices(self.log, parse.load(config), start, end)
+        return simulate_prices(self.log, catalog_file.load(config), start, end)
 
     def policy(
         self, *, plan: str | None = None, customer: str | None = None

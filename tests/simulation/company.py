@@ -10,8 +10,8 @@ from random import Random
 import histories
 from histories import Deal, Terms
 from meterbook import Refused
-from meterbook.log import partitions
-from meterbook.log.sources import Origin
+from meterbook.events import partitions
+from meterbook.events.sources import Origin
 from scenario import Shop, time
 from simulation import producers
 from simulation.faults import FaultyBooks

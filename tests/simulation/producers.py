@@ -6,8 +6,8 @@ from datetime import timedelta
 from types import SimpleNamespace
 
 from histories import as_record, new_event
-from meterbook.intake import bodies, deliveries, messages
-from meterbook.log import partitions
+from meterbook.events import partitions
+from meterbook.ingest.deliveries import bodies, from_brokers, from_http
 from scenario import write
 
 SKEWS = [timedelta(minutes=one) for one in (0, 0, 2, -2, 40, -180)]
@@ -57,8 +57,8 @@ def records(batch):
 def over_http(shop, key, batch):
     """All of a request's way but the socket."""
     body = json.dumps(records(batch)).encode()
-    delivery = deliveries.Delivery(deliveries.Sender(key), bodies.records_of(body))
-    (receipt,) = deliveries.commit(shop.log, [delivery]).answers
+    delivery = from_http.Delivery(from_http.Sender(key), bodies.records_of(body))
+    (receipt,) = from_http.commit(shop.log, [delivery]).answers
     assert receipt.rejected == 0
 
 
@@ -79,6 +79,6 @@ def from_kafka(shop, number, partition, start):
         )
         for n, one in enumerate(records(partition[start:]), start)
     ]
-    stretch = messages.Stretch(number, start, len(partition), fetched)
-    batch = messages.validated([stretch], shop.now)
-    return bool(messages.commit(shop.log, "usage", batch, messages.Consumed()))
+    stretch = from_brokers.Stretch(number, start, len(partition), fetched)
+    batch = from_brokers.validated([stretch], shop.now)
+    return bool(from_brokers.commit(shop.log, "usage", batch, from_brokers.Consumed()))

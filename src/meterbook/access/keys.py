@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select, update
 
-from meterbook import names
-from meterbook.errors import NotFound, Refused, did_you_mean, quoted
-from meterbook.log import sources
-from meterbook.log.chain import Log
+from meterbook.core import names
+from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.events import sources
+from meterbook.events.store.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import api_keys
 

@@ -9,9 +9,9 @@ from sqlalchemy import delete, select
 
 from meterbook.access import keys
 from meterbook.access.keys import Key
-from meterbook.addresses import private_url
-from meterbook.errors import NotFound, quoted
-from meterbook.log.chain import Log
+from meterbook.core.addresses import private_url
+from meterbook.core.errors import NotFound, quoted
+from meterbook.events.store.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import api_keys, passes
 

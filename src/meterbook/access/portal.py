@@ -11,12 +11,12 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import Connection, select, update
 
-from meterbook import names
 from meterbook.access.keys import hashed
-from meterbook.errors import NotFound, Refused
-from meterbook.instants import parse_duration
-from meterbook.log.chain import Log
-from meterbook.log.known import check_known
+from meterbook.core import names
+from meterbook.core.errors import NotFound, Refused
+from meterbook.core.instants import parse_duration
+from meterbook.events.known import check_known
+from meterbook.events.store.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import portal_links
 

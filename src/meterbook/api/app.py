@@ -9,24 +9,24 @@ from litestar import Litestar, Request, Response, Router, get
 from litestar.datastructures import State
 from litestar.types import ControllerRouterHandler
 
-from meterbook import codec
-from meterbook.api import (
+from meterbook.api import described
+from meterbook.api.calls import Call, Service
+from meterbook.api.compat import lago, metronome, openmeter, orb, strays, stripe
+from meterbook.api.front import decode_path
+from meterbook.api.gate import refuse_unknown_parameters, require_key
+from meterbook.api.limits import Threads, writing
+from meterbook.api.routes import (
     audit,
     billing,
     contracts,
-    described,
     events,
     ingestion,
     portal_links,
     probes,
     terms,
 )
-from meterbook.api.calls import Call, Service
-from meterbook.api.compat import lago, metronome, openmeter, orb, strays, stripe
-from meterbook.api.front import decode_path
-from meterbook.api.gate import refuse_unknown_parameters, require_key
-from meterbook.api.limits import Threads, writing
 from meterbook.api.uploads import LARGEST_BODY
+from meterbook.core import codec
 
 
 class ExactResponse(Response[Any]):

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from urllib.parse import unquote_to_bytes
 
-from meterbook.errors import InvalidFile, quoted
-from meterbook.intake import bodies
-from meterbook.intake.faults import BadRow
-from meterbook.intake.shapes import Record
+from meterbook.core.errors import InvalidFile, quoted
+from meterbook.ingest.deliveries import bodies
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.shapes import Record
 
 _QUOTED_STRING = re.compile(r'"((?:[^"\\]|\\.)*)"').fullmatch
 

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from meterbook.api.limits import Room, in_time
 from meterbook.api.metrics import Metrics
-from meterbook.errors import Unavailable
-from meterbook.intake.deliveries import Delivery, Receipt, commit
-from meterbook.log.chain import Log
+from meterbook.core.errors import Unavailable
+from meterbook.events.store.chain import Log
+from meterbook.ingest.deliveries.from_http import Delivery, Receipt, commit
 
 MOST_WAITING_EVENTS = 100_000
 MOST_WAITING_BYTES = 128 << 20

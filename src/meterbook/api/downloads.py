@@ -4,15 +4,17 @@ import re
 
 from litestar import Response
 
-from meterbook import temporary
 from meterbook.books import Books
-from meterbook.rendering import documents
+from meterbook.core.runtime import temporary
+from meterbook.invoicing.documents.rendering import document_files
 
 PDF, ZIP = "application/pdf", "application/zip"
 
 
 def pdf_of(books: Books, number: str) -> bytes:
-    return documents.as_pdf(books.invoices.show(number), books.invoices.related(number).corrects)
+    return document_files.as_pdf(
+        books.invoices.show(number), books.invoices.related(number).corrects
+    )
 
 
 def evidence_of(books: Books, number: str) -> bytes:

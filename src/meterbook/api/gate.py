@@ -13,7 +13,7 @@ from meterbook.access import keys, passes
 from meterbook.access.keys import Key
 from meterbook.api.calls import Service
 from meterbook.api.limits import in_time
-from meterbook.errors import Unauthorized, did_you_mean, quoted
+from meterbook.core.errors import Unauthorized, did_you_mean, quoted
 
 Connection = ASGIConnection[Any, Any, Any, Any]
 

@@ -16,11 +16,11 @@ from weakref import WeakSet
 
 from msgspec import Struct
 
-from meterbook import temporary
 from meterbook.api.limits import WRITE_WAIT_SECONDS, Room
 from meterbook.books import Books
-from meterbook.errors import Unavailable
-from meterbook.instants import Clock
+from meterbook.core.errors import Unavailable
+from meterbook.core.instants import Clock
+from meterbook.core.runtime import temporary
 from meterbook.storage.database import Database, Writer
 
 T = TypeVar("T")

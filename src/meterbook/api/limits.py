@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
-from meterbook.errors import MeterbookError, Unavailable
+from meterbook.core.errors import MeterbookError, Unavailable
 
 T = TypeVar("T")
 P = ParamSpec("P")

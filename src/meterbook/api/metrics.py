@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from meterbook.errors import Unavailable
-from meterbook.instants import MICROSECOND, parse_duration
-from meterbook.intake.deliveries import Committed, Delivery, Receipt
-from meterbook.log.chain import Log
-from meterbook.monitor import gauges
+from meterbook.core.errors import Unavailable
+from meterbook.core.instants import MICROSECOND, parse_duration
+from meterbook.events.store.chain import Log
+from meterbook.ingest.deliveries.from_http import Committed, Delivery, Receipt
+from meterbook.monitoring import gauges
 
 _OUTCOMES = ("accepted", "duplicate", "conflict", "rejected", "staged")
 _LATENESS = [parse_duration(one) for one in ("1s", "10s", "1m", "10m", "1h", "6h", "1d", "7d")]

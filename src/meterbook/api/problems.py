@@ -9,8 +9,8 @@ from litestar import Request, Response
 from litestar.exceptions import HTTPException
 from msgspec import Struct
 
-from meterbook import codec, errors
 from meterbook.api.limits import Busy
+from meterbook.core import codec, errors
 
 PROBLEM_JSON = "application/problem+json"
 

@@ -3,7 +3,7 @@
 import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from meterbook.errors import Unavailable
+from meterbook.core.errors import Unavailable
 from meterbook.storage.database import Database
 
 _LONGEST_SECONDS = 10

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from meterbook import names
 from meterbook.access import keys
 from meterbook.api.calls import Call
 from meterbook.api.gate import secret_of
 from meterbook.api.uploads import read_body
-from meterbook.errors import Unauthorized
-from meterbook.intake.deliveries import Delivery, Receipt, Sender
+from meterbook.core import names
+from meterbook.core.errors import Unauthorized
+from meterbook.ingest.deliveries.from_http import Delivery, Receipt, Sender
 
 # For a route that delivers events.
 DELIVERS = {"needs": "ingest", "delivers": True}

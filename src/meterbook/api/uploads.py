@@ -11,7 +11,7 @@ from litestar import Request
 from litestar.exceptions import HTTPException
 
 from meterbook.api.limits import Room
-from meterbook.errors import InvalidFile, TooLarge
+from meterbook.core.errors import InvalidFile, TooLarge
 
 LARGEST_BODY = 10 << 20
 _SLOWEST_SECONDS = 60

@@ -8,22 +8,22 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from meterbook import codec
-from meterbook.billing import invoices
-from meterbook.billing.invoices import Document
-from meterbook.catalog.external_ids import Directory
-from meterbook.event import essence, request_identity
-from meterbook.formula import field_value
-from meterbook.instants import from_micros, rfc3339, to_micros
-from meterbook.intake.files import FilePath
-from meterbook.intake.ingest import Problem
-from meterbook.intake.options import FileOptions, Wanted, no_progress
-from meterbook.intake.reading import Reader
-from meterbook.intake.spool import Spool
-from meterbook.log.chain import Log
-from meterbook.log.events import current_view, with_standing
-from meterbook.log.scope import Scope
-from meterbook.log.view import View
+from meterbook.accounts.external_ids import Directory
+from meterbook.core import codec
+from meterbook.core.formula import field_value
+from meterbook.core.instants import from_micros, rfc3339, to_micros
+from meterbook.events.corrections import current_view, with_standing
+from meterbook.events.event import essence, request_identity
+from meterbook.events.store.chain import Log
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.reading import Reader
+from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.importing import Problem
+from meterbook.ingest.options import FileOptions, Wanted, no_progress
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.invoices import Document
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import billable_events, readings
 from meterbook.storage.database import Database

@@ -11,18 +11,21 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import select
 
 from meterbook.audit.verify import verify
-from meterbook.billing import grants, invoices, ledger, releases
-from meterbook.billing.expiry import expiries
-from meterbook.billing.locks import Locks, load_locks
-from meterbook.catalog import store
-from meterbook.decimals import ZERO, minus, total
-from meterbook.instants import DAY, from_micros
-from meterbook.log import chain, imports, producers, set_aside, sources, staging
-from meterbook.log.scope import Scope
-from meterbook.log.view import View
+from meterbook.catalog import catalog_store
+from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.instants import DAY, from_micros
+from meterbook.core.reports import as_plain
+from meterbook.credits import grants
+from meterbook.credits.expiry import expiries
+from meterbook.events import imports, producers, set_aside, sources, staging
+from meterbook.events.store import chain
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
+from meterbook.invoicing.documents import invoices
+from meterbook.ledger import journal, releases
+from meterbook.ledger.locks import Locks, load_locks
 from meterbook.metering import rollups
 from meterbook.metering.summaries import Piece, summarize
-from meterbook.reports import as_plain
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 
@@ -61,12 +64,12 @@ def of_ledger(database: Database) -> Iterator[Difference]:
     with database.read() as tx:
         locks_at = cache(partial(Locks, load_locks(tx)))
         booked = defaultdict(list)
-        for entry in ledger.booked(tx):
+        for entry in journal.booked(tx):
             booked[entry.document].append(entry)
         for one in invoices.each(tx):
             number = str(one.invoice.number)
             found = booked.pop(number, [])
-            if found != (due := [*ledger.entries_of(one.basis, one.invoice, locks_at(one.seq))]):
+            if found != (due := [*journal.entries_of(one.basis, one.invoice, locks_at(one.seq))]):
                 yield from _entries_apart(number, found, due)
         decided = defaultdict(list)
         for entries in (
@@ -81,9 +84,9 @@ def of_ledger(database: Database) -> Iterator[Difference]:
 
 
 def _entries_apart(
-    number: str, found: list[ledger.Entry], due: list[ledger.Entry]
+    number: str, found: list[journal.Entry], due: list[journal.Entry]
 ) -> Iterator[Difference]:
-    sides: list[dict[ledger.Entry, list[Decimal]]] = [defaultdict(list), defaultdict(list)]
+    sides: list[dict[journal.Entry, list[Decimal]]] = [defaultdict(list), defaultdict(list)]
     for side, entries in zip(sides, (found, due), strict=True):
         for entry in entries:
             side[replace(entry, amount=ZERO)].append(entry.amount)
@@ -163,7 +166,7 @@ def of_rollups(
     """Stored rollups against the log, for every day or only some."""
     table = schema.rollups
     with database.read() as tx:
-        catalog, reached = store.current_catalog(tx), rollups.positions(tx)
+        catalog, reached = catalog_store.current_catalog(tx), rollups.positions(tx)
         days = select(table.c.customer, table.c.day).distinct()
         pieces = (
             set(only) if only is not None else {rollups.whole_day(*row) for row in tx.execute(days)}

@@ -13,25 +13,25 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 import pyarrow as pa
 from msgspec import Struct
 
-from meterbook import codec, reports
 from meterbook.audit.redaction import Redactor
 from meterbook.audit.replay import Verification, replayed
-from meterbook.billing import invoices
-from meterbook.billing.basis import Basis
-from meterbook.billing.documents import Invoice
-from meterbook.errors import Damaged, InvalidFile
-from meterbook.event import LARGEST_EVENT, STORED
-from meterbook.instants import from_micros, in_zone, rfc3339, to_micros
-from meterbook.intake.files import FilePath
-from meterbook.log.integrity import Mismatch
-from meterbook.log.scope import ALWAYS, Scope
-from meterbook.log.view import View
+from meterbook.core import codec, reports
+from meterbook.core.errors import Damaged, InvalidFile
+from meterbook.core.instants import from_micros, in_zone, rfc3339, to_micros
+from meterbook.core.runtime.new_files import new_file
+from meterbook.core.runtime.workbench import table_of
+from meterbook.events.event import LARGEST_EVENT, STORED
+from meterbook.events.store.integrity import Mismatch
+from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store.view import View
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.inputs import Basis
+from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.metering import tables
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import billable_events, values_of
-from meterbook.new_files import new_file
 from meterbook.storage.database import Database
-from meterbook.workbench import table_of
 
 _INVOICE, _TERMS, _EVENTS, _SUMS = "invoice.json", "terms.json", "events.csv", "SHA256SUMS"
 _HEADER = [

@@ -13,20 +13,20 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.billing import invoices
-from meterbook.billing.basis import Posting
-from meterbook.billing.invoices import Document
-from meterbook.catalog.terms import Terms
-from meterbook.decimals import plain, trimmed
-from meterbook.errors import NotFound
-from meterbook.instants import from_micros
-from meterbook.log.view import View
+from meterbook.accounts.terms import Terms
+from meterbook.core.decimals import plain, trimmed
+from meterbook.core.errors import NotFound
+from meterbook.core.instants import from_micros
+from meterbook.core.periods import Span, split
+from meterbook.events.store.view import View
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.invoices import Document
 from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
 from meterbook.metering.readings import READING, readings
-from meterbook.periods import Span, split
-from meterbook.pricing.lines import Line
-from meterbook.pricing.usage import Dimensions, Usage
+from meterbook.rating.lines import Line
+from meterbook.rating.usage import Dimensions, Usage
 from meterbook.storage.database import Database
 
 

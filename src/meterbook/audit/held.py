@@ -6,16 +6,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from meterbook.billing import closed, late
-from meterbook.billing.review_decisions import Reviews
-from meterbook.billing.reviews import Review
-from meterbook.log.chain import Log
-from meterbook.log.events import StoredEvent, current_view, find
-from meterbook.log.scope import Scope
-from meterbook.log.view import View
+from meterbook.events.corrections import StoredEvent, current_view, find
+from meterbook.events.store.chain import Log
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.late_usage import rerating
+from meterbook.invoicing.late_usage.review_decisions import Reviews
+from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import billable_events
-from meterbook.pricing.lines import Line
+from meterbook.rating.lines import Line
 
 
 class Held(Struct, frozen=True):
@@ -32,9 +33,9 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
     if review.kind != "late_usage" or review.state != "open":
         return Held(review)
     with log.database.read() as tx:
-        period = closed.find(tx, review.key)
+        period = closed_periods.find(tx, review.key)
     view = current_view(log)
-    (now,) = late.rerate(view, [period])
+    (now,) = rerating.rerate(view, [period])
     job = Job.of(period.terms, now.bounds)
     before, after = (_seqs(one, job) for one in (View(log.database, period.posted_cut), view))
     changed = pa.concat_arrays(

@@ -9,13 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
-from meterbook import codec
 from meterbook.audit import differences
 from meterbook.audit.differences import Difference
-from meterbook.billing import invoices, reviews
-from meterbook.decimals import ZERO
-from meterbook.errors import Damaged, NotFound
-from meterbook.log.chain import Log
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO
+from meterbook.core.errors import Damaged, NotFound
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.late_usage import reviews
 from meterbook.metering import rollups
 from meterbook.storage import rows
 from meterbook.storage.database import Database

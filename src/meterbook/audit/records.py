@@ -4,16 +4,17 @@ from collections.abc import Iterator
 
 from sqlalchemy import Connection, select
 
-from meterbook import codec
-from meterbook.billing.one_offs import ADDING, OneOff
-from meterbook.catalog import external_ids, store
-from meterbook.log.integrity import Mismatch
+from meterbook.accounts import account_store, external_ids
+from meterbook.catalog import catalog_store
+from meterbook.core import codec
+from meterbook.events.store.integrity import Mismatch
+from meterbook.invoicing.documents.one_offs import ADDING, OneOff
 from meterbook.storage import checked
 from meterbook.storage.schema import catalogs, decisions, one_offs
 
 
 def changed_records(tx: Connection) -> list[Mismatch]:
-    names = [*checked.changed_rows(tx), *(accounts := list(store.changed_accounts(tx)))]
+    names = [*checked.changed_rows(tx), *(accounts := list(account_store.changed_accounts(tx)))]
     names += () if accounts else external_ids.out_of_step(tx)
     return [
         *(Mismatch(name, checked.CHANGED) for name in names),
@@ -22,7 +23,9 @@ def changed_records(tx: Connection) -> list[Mismatch]:
 
 
 def _missing(tx: Connection) -> Iterator[str]:
-    applied = select(decisions.c.seq).where(decisions.c.kind.in_([store.APPLY, store.UPGRADE]))
+    applied = select(decisions.c.seq).where(
+        decisions.c.kind.in_([catalog_store.APPLY, catalog_store.UPGRADE])
+    )
     for seq in tx.scalars(applied.except_(select(catalogs.c.seq))):
         yield f"the catalog of seq {seq}"
     stored = set(tx.scalars(select(one_offs.c.id)))

@@ -7,11 +7,11 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from meterbook import codec, names
-from meterbook.billing.basis import Basis, Posting
 from meterbook.catalog.model import Filter, Meter, Price
-from meterbook.formula import field_name, field_path, field_value
-from meterbook.intake.columns import folded
+from meterbook.core import codec, names
+from meterbook.core.formula import field_name, field_path, field_value
+from meterbook.ingest.files.columns import folded
+from meterbook.invoicing.documents.inputs import Basis, Posting
 
 _Paths = frozenset[tuple[str, ...]]
 

@@ -7,15 +7,15 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook import codec
-from meterbook.billing.basis import Basis, Posting
-from meterbook.billing.documents import Invoice, compose
-from meterbook.errors import Damaged
-from meterbook.log.integrity import Mismatch
+from meterbook.core import codec
+from meterbook.core.errors import Damaged
+from meterbook.core.reports import as_plain
+from meterbook.events.store.integrity import Mismatch
+from meterbook.invoicing.documents.inputs import Basis, Posting
+from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.metering.jobs import Events
 from meterbook.metering.measure import measure
-from meterbook.pricing.rating import rate
-from meterbook.reports import as_plain
+from meterbook.rating.period import rate
 
 # Wording may improve between versions; the document's checksum guards it instead.
 _NOT_RECOMPUTED = {"number", "description", "adjusted_period", "advance_period", "checksums"}

@@ -7,15 +7,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook import codec
-from meterbook.billing import advances, closed, grants
-from meterbook.billing.basis import Basis
-from meterbook.billing.closed import PeriodKey
-from meterbook.billing.grants import Grant
-from meterbook.billing.invoices import Document
-from meterbook.decimals import ZERO, total
-from meterbook.log.integrity import Mismatch
-from meterbook.pricing.prepaid import Share
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO, total
+from meterbook.credits import grants
+from meterbook.credits.drawdown import Share
+from meterbook.credits.grants import Grant
+from meterbook.events.store.integrity import Mismatch
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.closed_periods import PeriodKey
+from meterbook.invoicing.documents import advances
+from meterbook.invoicing.documents.inputs import Basis
+from meterbook.invoicing.documents.invoices import Document
 from meterbook.storage import checked
 from meterbook.storage.schema import shares
 
@@ -35,7 +37,7 @@ class Carried(Struct):
         held = grants.load(tx)
         granted = {*map(_terms_of, grants.as_granted(tx))}
         billed, periods, paid = {}, {}, dict[int, Decimal]()
-        for period in closed.each(tx):
+        for period in closed_periods.each(tx):
             billed[period.key] = codec.checksum(period.billed)
             periods[period.key] = codec.checksum(period.billed_terms, period.billed_months)
         for share in checked.load(tx, shares, Share):

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from sqlalchemy import select
 
-from meterbook import names
 from meterbook.audit.explain import reach_of
-from meterbook.billing.basis import Posting
-from meterbook.billing.invoices import Document
-from meterbook.instants import MICROSECOND
-from meterbook.log.chain import Log
-from meterbook.log.events import StoredEvent, current_view, with_id
-from meterbook.log.view import View
+from meterbook.core import names
+from meterbook.core.instants import MICROSECOND
+from meterbook.core.periods import Span
+from meterbook.events.corrections import StoredEvent, current_view, with_id
+from meterbook.events.store.chain import Log
+from meterbook.events.store.view import View
+from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.invoices import Document
 from meterbook.metering.jobs import Job
 from meterbook.metering.readings import readings
-from meterbook.periods import Span
-from meterbook.pricing.lines import Line
+from meterbook.rating.lines import Line
 from meterbook.storage.schema import documents
 
 _MOST_WITH_ONE_ID = 20

@@ -5,16 +5,16 @@ from typing import Any
 
 from sqlalchemy import Connection, func, select
 
-from meterbook import codec
 from meterbook.audit.records import changed_records
 from meterbook.audit.replay import Verification, replayed
 from meterbook.audit.succession import Carried, Succession
-from meterbook.billing import invoices, numbering
-from meterbook.billing.invoices import Document
-from meterbook.errors import Damaged
-from meterbook.log import chain, integrity
-from meterbook.log.integrity import Mismatch
-from meterbook.log.view import View
+from meterbook.core import codec
+from meterbook.core.errors import Damaged
+from meterbook.events.store import chain, integrity
+from meterbook.events.store.integrity import Mismatch
+from meterbook.events.store.view import View
+from meterbook.invoicing.documents import invoices, numbering
+from meterbook.invoicing.documents.invoices import Document
 from meterbook.storage.database import Database
 from meterbook.storage.schema import documents
 

@@ -1,1 +1,1 @@
-"""The terms of business: meters, plans, policy, customers and subscriptions."""
+"""What is sold and at what price: meters, plans, price models and policy."""

@@ -2,11 +2,11 @@
 
 from decimal import Decimal
 
-from meterbook import decimals, formula
 from meterbook.catalog import values
 from meterbook.catalog.model import LONGEST_BREAKDOWN, LONGEST_TEXT, Aggregation, Meter
 from meterbook.catalog.section import Section
-from meterbook.errors import did_you_mean, quoted
+from meterbook.core import decimals, formula
+from meterbook.core.errors import did_you_mean, quoted
 
 
 def read_meter(section: Section) -> Meter:

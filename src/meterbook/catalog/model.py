@@ -13,10 +13,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook import formula as formulas
-from meterbook.decimals import ZERO, plain, trimmed
-from meterbook.money import Currency
-from meterbook.periods import Align, Interval
+from meterbook.core import formula as formulas
+from meterbook.core.decimals import ZERO, plain, trimmed
+from meterbook.core.money import Currency
+from meterbook.core.periods import Align, Interval
 
 Aggregation = Literal[
     "sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"

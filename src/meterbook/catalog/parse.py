@@ -1,17 +1,13 @@
-"""Reads a whole catalog file."""
+"""Reads the catalog from its TOML tables."""
 
 import re
 import tomllib
 from decimal import Decimal
-from os import PathLike
-from pathlib import Path
 from typing import Any, get_args
 
-from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from meterbook.catalog import values
-from meterbook.catalog.customers import Listing, read_listing
 from meterbook.catalog.meters import read_meter
 from meterbook.catalog.model import (
     Catalog,
@@ -27,46 +23,22 @@ from meterbook.catalog.model import (
 )
 from meterbook.catalog.plans import read_plans, read_policy
 from meterbook.catalog.section import Section
-from meterbook.errors import InvalidFile, quoted
-from meterbook.periods import Align
-from meterbook.processor_names import ProcessorName
-
-
-class CatalogFile(Struct, frozen=True):
-    """A catalog as far as it could be read. It is fit for use only if `problems` is empty."""
-
-    catalog: Catalog
-    tables: dict[str, Any]  # as written, without the customers
-    listings: tuple[Listing, ...]
-    problems: tuple[str, ...]
-
-
-def load(path: str | PathLike[str]) -> CatalogFile:
-    try:
-        return parse(Path(path).read_text(encoding="utf-8-sig"), str(path))
-    except OSError as error:
-        raise InvalidFile(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InvalidFile(f"{path}: is not UTF-8, as TOML must be; save it as UTF-8") from error
+from meterbook.core.errors import quoted
+from meterbook.core.periods import Align
+from meterbook.core.processor_names import ProcessorName
 
 
 def parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text, parse_float=Decimal)
 
 
-def parse(text: str, name: str = "the catalog") -> CatalogFile:
-    try:
-        tables = parse_toml(text)
-    except (ValueError, ArithmeticError, RecursionError) as error:
-        raise InvalidFile(f"{name}: is not valid TOML: {error}") from error
-    if not tables:
-        raise InvalidFile(f"{name}: is empty; a catalog needs meters and plans")
-    root = Section(tables, "", problems := list[str]())
+def read_catalog(root: Section) -> Catalog:
+    """All but the customers. Mistakes are noted in the section."""
     policy = read_policy(root.table("policy"), Policy(reviews_charge=True))
     meters = {name: read_meter(one) for name, one in root.named_tables("meters").items()}
     plans, replacements = read_plans(root.named_tables("plans"), meters, policy)
     default = root.table("default_subscription")
-    catalog = Catalog(
+    return Catalog(
         policy=policy,
         seller=_read_seller(root.table("seller")),
         numbering=_read_numbering(root.table("numbering")),
@@ -80,11 +52,6 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
             _read_default(default, set(plans)) if "default_subscription" in root else None
         ),
     )
-    customers = root.named_tables("customers")
-    listings = tuple(read_listing(name, one, plans) for name, one in customers.items())
-    root.finish()
-    written = {key: table for key, table in tables.items() if key != "customers"}
-    return CatalogFile(catalog, written, listings, tuple(problems))
 
 
 def _read_seller(section: Section) -> Seller:

@@ -18,9 +18,9 @@ from meterbook.catalog.model import (
 )
 from meterbook.catalog.prices import read_prices
 from meterbook.catalog.section import Section
-from meterbook.instants import in_zone
-from meterbook.money import Currency
-from meterbook.periods import Interval
+from meterbook.core.instants import in_zone
+from meterbook.core.money import Currency
+from meterbook.core.periods import Interval
 
 _UNKNOWN_CURRENCY = Currency("", 2)  # stands in while the mistake is being reported
 _BLANK = Plan(

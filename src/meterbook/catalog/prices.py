@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from meterbook.catalog import values
 from meterbook.catalog.model import Filter, Meter, Price, PriceModel, Tier
 from meterbook.catalog.section import Section
-from meterbook.decimals import ZERO
-from meterbook.errors import did_you_mean, quoted
+from meterbook.core.decimals import ZERO
+from meterbook.core.errors import did_you_mean, quoted
 
 # What a price does about the more specific prices that its plan inherits.
 Inherited = Literal["keep", "replace"]

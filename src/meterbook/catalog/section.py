@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
-from meterbook import names
-from meterbook.errors import quoted
+from meterbook.core import names
+from meterbook.core.errors import quoted
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ _TOPICS = [
     *("audit", "finance", "monitor", "server", "sync", "kafka"),
 ]
 for _topic in _TOPICS:
-    import_module(f"meterbook.cli.{_topic}")
+    import_module(f"meterbook.cli.commands.{_topic}")
 
 
 def main() -> None:

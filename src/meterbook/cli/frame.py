@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from meterbook.errors import MeterbookError, NotFound, Refused
+from meterbook.core.errors import MeterbookError, NotFound, Refused
 
 if TYPE_CHECKING:
     from meterbook.books import Books
-    from meterbook.instants import Clock
+    from meterbook.core.instants import Clock
 
 DONE, NEEDS_A_PERSON, REFUSED, FAILED = 0, 1, 2, 3
 
@@ -100,7 +100,7 @@ class Session:
 
     @cached_property
     def clock(self) -> "Clock":
-        from meterbook.instants import StoppedClock, in_zone, system_clock
+        from meterbook.core.instants import StoppedClock, in_zone, system_clock
 
         if not (given := os.environ.get("METERBOOK_NOW")):
             return system_clock
@@ -254,14 +254,14 @@ def _guarded(work: Callable[[], int]) -> int:
 
 def say(message: str) -> None:
     """Tell the person something, outside the command's own output."""
-    from meterbook.cli.text import printable
+    from meterbook.cli.output.text import printable
 
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
 def _show(report: Report, as_json: bool, as_csv: bool) -> None:
-    from meterbook.cli import text
-    from meterbook.reports import write_csv, write_json
+    from meterbook.cli.output import text
+    from meterbook.core.reports import write_csv, write_json
 
     if as_json:
         write_json(report.value, sys.stdout)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from meterbook.cli.frame import Session
-from meterbook.errors import Refused, quoted
+from meterbook.core.errors import Refused, quoted
 
 if TYPE_CHECKING:
-    from meterbook.intake.options import FileOptions, Progress
+    from meterbook.ingest.options import FileOptions, Progress
 
 Files = Annotated[
     list[str],
@@ -66,7 +66,7 @@ def file_options(
     encoding: Encoding = None,
     sheet: Sheet = None,
 ) -> "FileOptions":
-    from meterbook.intake.options import FileOptions
+    from meterbook.ingest.options import FileOptions
 
     return FileOptions(
         map=pairs(mapped, "--map"),
@@ -94,14 +94,14 @@ def pairs(given: list[str] | None, option: str) -> dict[str, str]:
 
 
 def progress_bar(session: Session) -> "Progress":
-    from meterbook.intake.options import no_progress
+    from meterbook.ingest.options import no_progress
 
     if not sys.stderr.isatty():
         return no_progress
 
     from rich import console, progress
 
-    from meterbook.cli.text import printable
+    from meterbook.cli.output.text import printable
 
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -11,12 +11,12 @@ from typing import Self
 
 import httpx
 
-from meterbook.addresses import private_url
 from meterbook.client import events
 from meterbook.client.sender import Problem, Sender, Settings, logger
 from meterbook.client.spool import Spool
-from meterbook.errors import Refused
-from meterbook.instants import EARLIEST, Clock, rfc3339, system_clock, to_micros
+from meterbook.core.addresses import private_url
+from meterbook.core.errors import Refused
+from meterbook.core.instants import EARLIEST, Clock, rfc3339, system_clock, to_micros
 
 _POLL_SECONDS = 0.01
 

@@ -7,7 +7,7 @@ from decimal import Decimal
 from hashlib import blake2b
 from uuid import UUID
 
-from meterbook.errors import Refused
+from meterbook.core.errors import Refused
 
 _LARGEST, _DEEPEST = 1 << 20, 32
 

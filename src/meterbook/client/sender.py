@@ -18,7 +18,7 @@ import httpx
 
 from meterbook.client.forks import Step
 from meterbook.client.spool import Spool
-from meterbook.instants import Clock, from_micros, rfc3339, to_micros
+from meterbook.core.instants import Clock, from_micros, rfc3339, to_micros
 
 logger = logging.getLogger("meterbook.client")
 

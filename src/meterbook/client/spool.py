@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from secrets import token_hex
 
-from meterbook import checkpoints
 from meterbook.client.forks import Link
-from meterbook.errors import MeterbookError
+from meterbook.core.errors import MeterbookError
+from meterbook.core.runtime import checkpoints
 
 _PAGE = 4_096
 _WAIT_SECONDS = 30

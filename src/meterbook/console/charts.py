@@ -7,8 +7,8 @@ from decimal import Decimal
 from fractions import Fraction
 from math import log
 
-from meterbook.instants import MICROSECOND
-from meterbook.monitor.spread import BINS, Bin, Spread, seconds
+from meterbook.core.instants import MICROSECOND
+from meterbook.monitoring.lateness.spread import BINS, Bin, Spread, seconds
 
 _EDGES = [seconds(one // MICROSECOND) for one in BINS.values()]
 

@@ -4,13 +4,13 @@ from asyncio import to_thread
 
 from litestar import Response, post
 
-from meterbook import codec, names
 from meterbook.api.calls import Call
 from meterbook.api.paging import Name
-from meterbook.billing.retries import Once
 from meterbook.console.pages import go_to, under
 from meterbook.console.sessions import HOME, field, number_field
-from meterbook.errors import Refused
+from meterbook.core import codec, names
+from meterbook.core.errors import Refused
+from meterbook.invoicing.idempotency import Once
 
 
 async def _money(request: Call) -> tuple[list[str], str, Once]:

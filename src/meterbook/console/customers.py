@@ -7,16 +7,16 @@ from uuid import uuid4
 from litestar import Response, get, post
 from msgspec.structs import replace
 
+from meterbook.accounts.account import Customer
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterName, Text
-from meterbook.billing.invoices import Search
 from meterbook.books import Books
-from meterbook.catalog.account import Customer
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, field, number_field, page
-from meterbook.log.known import check_known
-from meterbook.monitor.arrivals import recent_arrivals
-from meterbook.rendering.sheet import sheet_of
+from meterbook.events.known import check_known
+from meterbook.invoicing.documents.invoices import Search
+from meterbook.invoicing.documents.rendering.sheet import sheet_of
+from meterbook.monitoring.lateness.arrivals import recent_arrivals
 
 _INVOICES_SHOWN = 12
 

@@ -11,7 +11,7 @@ from meterbook.api.paging import AfterNumber, Text
 from meterbook.books import Books
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, field, page
-from meterbook.monitor import figures
+from meterbook.monitoring import figures
 
 _LISTS = ("unbilled", "rejected", "conflicts")
 

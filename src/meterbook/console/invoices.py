@@ -11,11 +11,11 @@ from litestar.params import QueryParameter
 from meterbook.api.calls import Call
 from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
-from meterbook.billing.invoices import Search
 from meterbook.books import Books
 from meterbook.console.pages import ROWS
 from meterbook.console.sessions import page
-from meterbook.rendering.sheet import row_of, sheet_of
+from meterbook.invoicing.documents.invoices import Search
+from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
 
 
 def document(books: Books, number: str) -> dict[str, Any]:

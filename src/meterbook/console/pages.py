@@ -13,11 +13,11 @@ from jinja2 import Environment
 from litestar import Response
 from markupsafe import Markup
 
-from meterbook import codec, display
 from meterbook.console import charts
-from meterbook.instants import MICROSECOND
-from meterbook.monitor.spread import in_words, seconds
-from meterbook.rendering.templating import environment
+from meterbook.core import codec, display
+from meterbook.core.instants import MICROSECOND
+from meterbook.invoicing.documents.rendering.templating import environment
+from meterbook.monitoring.lateness.spread import in_words, seconds
 
 _POLICY = (
     "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self';"

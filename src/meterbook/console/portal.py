@@ -11,14 +11,14 @@ from meterbook.api.calls import Call
 from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
 from meterbook.api.problems import problem_of
-from meterbook.billing.invoices import Search
 from meterbook.books import Books
-from meterbook.catalog import store
+from meterbook.catalog import catalog_store
 from meterbook.console.customers import details_of
 from meterbook.console.invoices import document, line_of
 from meterbook.console.pages import ROWS, render
-from meterbook.errors import NotFound
-from meterbook.rendering.sheet import row_of
+from meterbook.core.errors import NotFound
+from meterbook.invoicing.documents.invoices import Search
+from meterbook.invoicing.documents.rendering.sheet import row_of
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def _check(request: Any) -> None:
         if books.invoices.show(number).customer != link.customer:
             raise NotFound
     with books.log.database.read() as tx:
-        seller = store.current_catalog(tx).seller.name
+        seller = catalog_store.current_catalog(tx).seller.name
     request.state.frame = {
         "home": f"/portal/{asked['secret']}",
         "customer": details_of(books, link.customer),

@@ -8,14 +8,15 @@ from msgspec.structs import replace
 
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Number
-from meterbook.billing import reviews
 from meterbook.books import Books
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, field, page
-from meterbook.errors import NotFound
-from meterbook.log import imports, set_aside, staging
-from meterbook.monitor import alerts, figures, rota
-from meterbook.monitor.strategies import STRATEGIES
+from meterbook.core.errors import NotFound
+from meterbook.events import imports, set_aside, staging
+from meterbook.invoicing.late_usage import reviews
+from meterbook.monitoring import figures, leases
+from meterbook.monitoring.alerts import firing
+from meterbook.monitoring.lateness.strategies import STRATEGIES
 
 _PAGE_OF = {
     "lateness": "lateness",
@@ -29,7 +30,7 @@ def _overview(books: Books) -> dict[str, Any]:
     with books.log.database.read() as tx:
         needs = {
             "reviews": reviews.load(tx),
-            "alerts": list(alerts.open_ones(tx).values()),
+            "alerts": list(firing.open_ones(tx).values()),
             "backfills": [one for one in staging.listed(tx) if one.state == "staged"],
             "set_aside": set_aside.open_counts(tx),
             "unfinished": imports.cut_short(tx),
@@ -55,7 +56,7 @@ async def overview(request: Call, issued: Number = None) -> Response[str]:
 def _close(books: Books) -> int:
     issued = len(books.close().issued)
     for report in (figures.OUTLOOK, figures.SPEND):
-        rota.hasten(books.log.database, report.name)
+        leases.hasten(books.log.database, report.name)
     return issued
 
 
@@ -68,7 +69,7 @@ async def close(request: Call) -> Response[str]:
 async def work_out_again(request: Call) -> Response[str]:
     if (name := await field(request, "name")) not in figures.NAMES:
         raise NotFound("there is no such report")
-    await to_thread(rota.hasten, request.books.log.database, name)
+    await to_thread(leases.hasten, request.books.log.database, name)
     return go_to(under(HOME, *[_PAGE_OF[name]] if name in _PAGE_OF else []))
 
 

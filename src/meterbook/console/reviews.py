@@ -6,16 +6,16 @@ from typing import Annotated, Any
 from litestar import Response, get, post
 from litestar.params import QueryParameter
 
-from meterbook import codec
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Id, Number, Text
 from meterbook.audit.held import Held, held
 from meterbook.books import Books
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, field, fields, page
-from meterbook.errors import Refused
-from meterbook.instants import from_micros
-from meterbook.log import staging
+from meterbook.core import codec
+from meterbook.core.errors import Refused
+from meterbook.core.instants import from_micros
+from meterbook.events import staging
 
 _DONE = ("approved", "waived", "rejected")
 _MOST_PRICED = 5  # backfills, on the list

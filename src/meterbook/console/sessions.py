@@ -13,11 +13,11 @@ from litestar.handlers import BaseRouteHandler
 
 from meterbook.access import passes
 from meterbook.access.keys import Key
-from meterbook.addresses import is_loopback
 from meterbook.api.calls import Call
 from meterbook.api.paging import Text
 from meterbook.console.pages import go_to, render
-from meterbook.errors import Refused, Unauthorized
+from meterbook.core.addresses import is_loopback
+from meterbook.core.errors import Refused, Unauthorized
 
 HOME, SIGN_IN = "/console", "/console/sign-in"
 _COOKIE = "meterbook_session"

@@ -31,7 +31,7 @@ async def root() -> Response[str]:
 
 @cache
 def _style() -> str:
-    sheets = (("meterbook.rendering", "sheet.css"), (__package__, "pages.css"))
+    sheets = (("meterbook.invoicing.documents.rendering", "sheet.css"), (__package__, "pages.css"))
     return "".join((files(one) / "templates" / name).read_text("utf-8") for one, name in sheets)
 
 

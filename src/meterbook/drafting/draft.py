@@ -11,20 +11,20 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook import codec
-from meterbook.catalog.export import to_toml
-from meterbook.catalog.parse import parse
+from meterbook.accounts.catalog_file import parse
+from meterbook.accounts.export import to_toml
 from meterbook.catalog.values import looks_like_a_test
+from meterbook.core import codec
+from meterbook.core.errors import InvalidFile
+from meterbook.core.instants import Clock, system_clock, to_micros
 from meterbook.drafting.options import as_arguments, completed
 from meterbook.drafting.profile import FEW, FieldProfile, TypeProfile, profile
-from meterbook.errors import InvalidFile
-from meterbook.instants import Clock, system_clock, to_micros
-from meterbook.intake import files
-from meterbook.intake.files import FilePath, InputFile
-from meterbook.intake.options import FileOptions, Progress, Wanted, no_progress
-from meterbook.intake.reading import Reader, rows_of
-from meterbook.intake.shapes import Record
-from meterbook.intake.spool import Spool
+from meterbook.ingest.files import input_files
+from meterbook.ingest.files.input_files import FilePath, InputFile
+from meterbook.ingest.files.reading import Reader, rows_of
+from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.options import FileOptions, Progress, Wanted, no_progress
+from meterbook.ingest.shapes import Record
 
 _SAMPLE = 2_000
 _MOST_SUMS = 12
@@ -46,7 +46,7 @@ def draft(
     clock: Clock = system_clock,
     progress: Progress = no_progress,
 ) -> Draft:
-    with files.opened(path, options.encoding) as file, closing(Spool()) as spool:
+    with input_files.opened(path, options.encoding) as file, closing(Spool()) as spool:
         if not (sample := _sample(file, options, Wanted())):
             raise InvalidFile(f"{file.name}: has no rows that can be read")
         options, notes = completed(file.name, sample, options, clock())

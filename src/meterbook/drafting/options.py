@@ -8,14 +8,14 @@ from datetime import datetime
 
 from msgspec.structs import replace
 
-from meterbook.errors import InvalidFile
-from meterbook.event import FURTHEST_AHEAD
-from meterbook.instants import to_micros
-from meterbook.intake.columns import folded, likely_column
-from meterbook.intake.faults import BadRow
-from meterbook.intake.options import FileOptions
-from meterbook.intake.shapes import Record, as_event_fields
-from meterbook.intake.times import TimeReader
+from meterbook.core.errors import InvalidFile
+from meterbook.core.instants import to_micros
+from meterbook.events.event import FURTHEST_AHEAD
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.files.columns import folded, likely_column
+from meterbook.ingest.options import FileOptions
+from meterbook.ingest.shapes import Record, as_event_fields
+from meterbook.ingest.times import TimeReader
 
 _CLOCK = re.compile(r"\d\d?:\d\d(?![:.\d]*[-/]).*").fullmatch
 _STAND_INS = {"customer": "my-customer", "type": "usage"}

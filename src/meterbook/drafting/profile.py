@@ -6,8 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from meterbook import codec, decimals, names
-from meterbook.intake.spool import Parcel
+from meterbook.core import codec, decimals, names
+from meterbook.ingest.files.spool import Parcel
 
 FEW = 20
 _MOST_TYPES = 50

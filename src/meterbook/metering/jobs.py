@@ -8,13 +8,13 @@ from typing import Protocol
 import pyarrow as pa
 from msgspec import Struct
 
+from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import LONGEST_TEXT, Meter
-from meterbook.catalog.terms import Terms
-from meterbook.instants import FOREVER, from_micros, to_micros
-from meterbook.log.scope import Scope
-from meterbook.periods import Span
-from meterbook.pricing.months import finer_slices
-from meterbook.pricing.usage import MeterUsage, Usage
+from meterbook.core.instants import FOREVER, from_micros, to_micros
+from meterbook.core.periods import Span
+from meterbook.events.store.scope import Scope
+from meterbook.rating.months import finer_slices
+from meterbook.rating.usage import MeterUsage, Usage
 
 
 class Events(Protocol):

@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import pyarrow as pa
 
-from meterbook import decimals
 from meterbook.catalog.model import Meter
-from meterbook.log.rehearsal import FIRST_REHEARSED
+from meterbook.core import decimals
+from meterbook.core.runtime.workbench import Workbench, table_of, workbench
+from meterbook.events.dry_runs import FIRST_REHEARSED
 from meterbook.metering import sql, tables
 from meterbook.metering.jobs import Events, Job
 from meterbook.metering.values import Values
-from meterbook.pricing.usage import Dimensions, MeterUsage, Tally
-from meterbook.workbench import Workbench, table_of, workbench
+from meterbook.rating.usage import Dimensions, MeterUsage, Tally
 
 # A level in units of 10^-12, times microseconds, can pass 128 bits; so it is summed in two halves.
 HALF = 10**15

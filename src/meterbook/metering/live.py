@@ -7,14 +7,14 @@ from decimal import Decimal
 from itertools import pairwise
 
 from meterbook.catalog.model import Meter
-from meterbook.decimals import EXACT, ZERO
-from meterbook.instants import DAY
-from meterbook.log import chain
-from meterbook.log.view import View
+from meterbook.core.decimals import EXACT, ZERO
+from meterbook.core.instants import DAY
+from meterbook.events.store import chain
+from meterbook.events.store.view import View
 from meterbook.metering import rollups
 from meterbook.metering.jobs import Job
 from meterbook.metering.summaries import Piece, Summary, summarize
-from meterbook.pricing.usage import Cell, Dimensions, MeterUsage, Tally, Usage
+from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Tally, Usage
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from meterbook import codec
-from meterbook.instants import to_micros
-from meterbook.log.rehearsal import FIRST_REHEARSED
+from meterbook.core import codec
+from meterbook.core.instants import to_micros
+from meterbook.core.runtime.workbench import Workbench, table_of, workbench
+from meterbook.events.dry_runs import FIRST_REHEARSED
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.jobs import Events, Job, Measurement, Shared, Standing
 from meterbook.metering.values import Values
-from meterbook.pricing.usage import MeterUsage, Tally
-from meterbook.workbench import Workbench, table_of, workbench
+from meterbook.rating.usage import MeterUsage, Tally
 
 
 def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> list[Measurement]:

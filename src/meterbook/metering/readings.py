@@ -6,15 +6,15 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from meterbook.catalog.model import Meter
-from meterbook.decimals import plain, trimmed
-from meterbook.event import STORED
-from meterbook.log.rehearsal import FIRST_REHEARSED
-from meterbook.log.scope import Scope
-from meterbook.log.view import View
+from meterbook.core.decimals import plain, trimmed
+from meterbook.core.runtime.workbench import fill, gathered, streamed, workbench
+from meterbook.events.dry_runs import FIRST_REHEARSED
+from meterbook.events.event import STORED
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
 from meterbook.metering import sql, tables
 from meterbook.metering.jobs import Job, Standing
 from meterbook.metering.values import Values
-from meterbook.workbench import fill, gathered, streamed, workbench
 
 _COLUMNS = [
     "seq",

@@ -12,13 +12,13 @@ from msgspec import Struct
 from sqlalchemy import Connection, bindparam, delete, select
 from xxhash import xxh3_128_hexdigest
 
-from meterbook import codec
-from meterbook.catalog import store
+from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Meter
-from meterbook.instants import DAY
-from meterbook.log import chain, changes
-from meterbook.log.scope import ALWAYS
-from meterbook.log.view import View
+from meterbook.core import codec
+from meterbook.core.instants import DAY
+from meterbook.events.store import chain, changes
+from meterbook.events.store.scope import ALWAYS
+from meterbook.events.store.view import View
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.storage import rows
 from meterbook.storage.database import Database
@@ -76,7 +76,7 @@ def refresh(database: Database, rebuild: Collection[Piece] = ()) -> Refreshed:
     """Recompute the days that the log has changed, those of a new meter, and those named."""
     with database.write() as tx:
         view = View(database, chain.head_of(tx).seq)
-        meters = {key_of(one): one for one in store.current_catalog(tx).meters.values()}
+        meters = {key_of(one): one for one in catalog_store.current_catalog(tx).meters.values()}
         reached = dict.fromkeys(meters, 0) | positions(tx)
         for table in (rollups, rollup_positions):
             tx.execute(delete(table).where(table.c.meter.in_(reached.keys() - meters.keys())))

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from meterbook import decimals, names
 from meterbook.catalog.model import Filter, Meter
-from meterbook.formula import Formula, field_path
+from meterbook.core import decimals, names
+from meterbook.core.formula import Formula, field_path
 from meterbook.metering.jobs import FilteredOut, Standing
 
 # Stands for a field that an event has only in another spelling. It is no number.

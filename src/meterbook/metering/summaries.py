@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from meterbook import decimals
 from meterbook.catalog.model import Meter
-from meterbook.instants import DAY
-from meterbook.log.view import View
+from meterbook.core import decimals
+from meterbook.core.instants import DAY
+from meterbook.core.runtime.workbench import Workbench, fill, table_of, workbench
+from meterbook.events.store.view import View
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.values import Values
-from meterbook.pricing.usage import Dimensions
-from meterbook.workbench import Workbench, fill, table_of, workbench
+from meterbook.rating.usage import Dimensions
 
 # A customer, and times from the first up to the second, within one UTC day.
 Piece = tuple[str, int, int]

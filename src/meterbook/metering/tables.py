@@ -7,9 +7,9 @@ import msgspec
 import pyarrow as pa
 
 from meterbook.catalog.model import Meter
-from meterbook.log.scope import Scope
+from meterbook.core.runtime.workbench import gathered
+from meterbook.events.store.scope import Scope
 from meterbook.metering.jobs import Events, Job
-from meterbook.workbench import gathered
 
 _ROWS_AT_ONCE = 750_000
 COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]

@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 
-from meterbook import codec
 from meterbook.catalog.model import Meter
-from meterbook.errors import did_you_mean
-from meterbook.log.scope import Scope
-from meterbook.log.view import View
+from meterbook.core import codec
+from meterbook.core.errors import did_you_mean
+from meterbook.core.runtime.workbench import gathered, workbench
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
 from meterbook.metering.sql import MISSPELLED, Fields, MeterSql
-from meterbook.workbench import gathered, workbench
 
 _EVENTS_AT_ONCE = 10_000
 

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from meterbook import decimals
+from meterbook.core import decimals
+from meterbook.core.runtime.workbench import Workbench
 from meterbook.metering.sql import MeterSql
-from meterbook.workbench import Workbench
 
 
 class Values:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from meterbook.event import ARRIVAL, INCOMING, with_column
-from meterbook.intake.spool import CHUNK_ROWS, Parcel
-from meterbook.sorted_events import Sorter
+from meterbook.events.event import ARRIVAL, INCOMING, with_column
+from meterbook.events.store.sorting import Sorter
+from meterbook.ingest.files.spool import CHUNK_ROWS, Parcel
 
 SCHEMA = pa.schema([*INCOMING, *ARRIVAL])
 

@@ -6,28 +6,28 @@ from functools import partial
 
 from msgspec import Struct
 
-from meterbook.billing import edits
-from meterbook.billing.blocks import Blocked
-from meterbook.billing.close import close
-from meterbook.billing.documents import Invoice
-from meterbook.billing.edits import Manner
-from meterbook.billing.horizon import Request
-from meterbook.billing.reviews import Review
-from meterbook.billing.shortfall import Unbilled
+from meterbook.accounts import catalog_file
+from meterbook.accounts.editing import edits
+from meterbook.accounts.editing.edits import Manner
 from meterbook.books import Books
-from meterbook.catalog import parse
-from meterbook.errors import Refused
-from meterbook.instants import Clock, system_clock, to_micros
-from meterbook.intake.files import FilePath
-from meterbook.intake.ingest import Ingested, deliver, summed
-from meterbook.intake.options import FileOptions, Progress, Wanted, no_progress
-from meterbook.intake.reading import Reader
-from meterbook.intake.spool import Spool
-from meterbook.log.events import current_view
-from meterbook.log.imports import Route
+from meterbook.core.errors import Refused
+from meterbook.core.instants import Clock, system_clock, to_micros
+from meterbook.events.corrections import current_view
+from meterbook.events.imports import Route
+from meterbook.events.store.sorting import sorter
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.reading import Reader
+from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.importing import Ingested, deliver, summed
+from meterbook.ingest.options import FileOptions, Progress, Wanted, no_progress
+from meterbook.invoicing.close.blocks import Blocked
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.run import close
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.late_usage.reviews import Review
+from meterbook.invoicing.unbilled.entries import Unbilled
 from meterbook.replay.arrivals import SCHEMA, Arrivals
 from meterbook.replay.timeline import Replay, TestClock, periods_through
-from meterbook.sorted_events import sorter
 from meterbook.storage import setup
 from meterbook.storage.database import Location
 
@@ -51,7 +51,7 @@ def bill(
     progress: Progress = no_progress,
 ) -> Bill:
     """Bill the files as if they were complete. With `keep`, the books stay there, as a sandbox."""
-    catalog, now = parse.load(config), TestClock(clock())
+    catalog, now = catalog_file.load(config), TestClock(clock())
     with ExitStack() as stack:
         books = stack.enter_context(Books(stack.enter_context(setup.scratch()), clock=now))
         edits.apply(books.log, catalog, Manner(dry_run=True))  # its mistakes, before a long read

@@ -7,25 +7,25 @@ from datetime import datetime
 import pyarrow as pa
 from msgspec.structs import replace
 
-from meterbook.billing import edits
-from meterbook.billing.close import close
-from meterbook.billing.defaults import offered
-from meterbook.billing.edits import Manner
-from meterbook.billing.horizon import Request
-from meterbook.billing.snapshot import Snapshot
-from meterbook.catalog.account import Customer
+from meterbook.accounts.account import Customer
+from meterbook.accounts.catalog_file import CatalogFile
+from meterbook.accounts.editing import edits
+from meterbook.accounts.editing.edits import Manner
+from meterbook.accounts.terms import Terms, open_periods
 from meterbook.catalog.model import SourceRule
-from meterbook.catalog.parse import CatalogFile
-from meterbook.catalog.terms import Terms, open_periods
-from meterbook.instants import DAY, FOREVER, MICROSECOND, from_micros, to_micros
-from meterbook.intake.ingest import FileResult, result_of
-from meterbook.intake.options import Progress
-from meterbook.log import imports, set_aside, sources
-from meterbook.log.append import append
-from meterbook.log.chain import Log
-from meterbook.log.imports import Route
-from meterbook.log.outcomes import Mode
-from meterbook.log.sources import Source
+from meterbook.core.instants import DAY, FOREVER, MICROSECOND, from_micros, to_micros
+from meterbook.events import imports, set_aside, sources
+from meterbook.events.append import append
+from meterbook.events.deduplication.deduplicator import Mode
+from meterbook.events.imports import Route
+from meterbook.events.sources import Source
+from meterbook.events.store.chain import Log
+from meterbook.ingest.importing import FileResult, result_of
+from meterbook.ingest.options import Progress
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.run import close
+from meterbook.invoicing.default_subscription import offered
+from meterbook.invoicing.snapshot import Snapshot
 from meterbook.replay.arrivals import Arrivals
 
 _NEVER = to_micros(FOREVER)

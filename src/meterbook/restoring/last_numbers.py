@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from msgspec.structs import asdict, astuple
 from sqlalchemy import Connection
 
-from meterbook import names
-from meterbook.billing import numbering
 from meterbook.catalog.model import Numbering
-from meterbook.errors import Refused, quoted
+from meterbook.core import names
+from meterbook.core.errors import Refused, quoted
+from meterbook.invoicing.documents import numbering
 
 NONE_SINCE = "none"  # in place of a number: the series that are not named have issued nothing since
 

@@ -9,14 +9,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
-from meterbook import codec
-from meterbook.billing import numbering
-from meterbook.billing.horizon import RESTORE
-from meterbook.errors import MeterbookError
-from meterbook.log import cancelling, chain, sources
-from meterbook.log.cancelling import Cancellation
-from meterbook.log.chain import Log
-from meterbook.log.sources import Gap
+from meterbook.core import codec
+from meterbook.core.errors import MeterbookError
+from meterbook.events import cancelling, sources
+from meterbook.events.cancelling import Cancellation
+from meterbook.events.sources import Gap
+from meterbook.events.store import chain
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.close.cutoff import RESTORE
+from meterbook.invoicing.documents import numbering
 from meterbook.restoring import revocations
 from meterbook.storage import backup, schema, setup
 from meterbook.storage.schema import batches, decisions, documents, endpoints

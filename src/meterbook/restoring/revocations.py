@@ -6,11 +6,11 @@ from typing import Any, Literal
 from msgspec import Struct
 from sqlalchemy import Connection, select, update
 
-from meterbook import codec
 from meterbook.access.keys import Keys
 from meterbook.access.portal import PortalLinks
-from meterbook.connectors.webhooks import Webhooks
-from meterbook.log.chain import Log
+from meterbook.core import codec
+from meterbook.events.store.chain import Log
+from meterbook.integrations.webhooks.endpoints import Webhooks
 from meterbook.storage.schema import api_keys, decisions, endpoints, portal_links
 
 

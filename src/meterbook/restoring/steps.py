@@ -8,16 +8,16 @@ from pathlib import Path
 from msgspec import Struct
 from sqlalchemy import select
 
-from meterbook import names
-from meterbook.billing import numbering
-from meterbook.billing.horizon import RESTORE
-from meterbook.catalog import store
-from meterbook.errors import NotFound, Refused
-from meterbook.instants import Clock
-from meterbook.log import cancelling, sources
-from meterbook.log.chain import Log
-from meterbook.log.sources import Gap
-from meterbook.new_files import new_file
+from meterbook.catalog import catalog_store
+from meterbook.core import names
+from meterbook.core.errors import NotFound, Refused
+from meterbook.core.instants import Clock
+from meterbook.core.runtime.new_files import new_file
+from meterbook.events import cancelling, sources
+from meterbook.events.sources import Gap
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.close.cutoff import RESTORE
+from meterbook.invoicing.documents import numbering
 from meterbook.restoring import last_numbers, revocations
 from meterbook.restoring.last_numbers import NONE_SINCE
 from meterbook.restoring.old_books import Since, known_to, last_change
@@ -78,7 +78,7 @@ def _marked(
     log: Log, since: Since, issued: Sequence[str], reason: str, aside: str | None
 ) -> Restored:
     with log.database.write() as tx:
-        now, series = log.now(), store.current_catalog(tx).numbering
+        now, series = log.now(), catalog_store.current_catalog(tx).numbering
         given = [number for number in issued if number != NONE_SINCE]
         told = [last_numbers.parsed(series, number) for number in given]
         if not since.is_complete:

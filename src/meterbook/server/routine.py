@@ -7,13 +7,14 @@ from typing import Any
 
 from msgspec import Struct
 
-from meterbook import codec
-from meterbook.billing.close import close
-from meterbook.billing.horizon import Request
 from meterbook.books import Books
-from meterbook.connectors.sync import has_key
-from meterbook.monitor import figures, notices
-from meterbook.monitor.figures import Report
+from meterbook.core import codec
+from meterbook.integrations.payments.sync import has_key
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.run import close
+from meterbook.monitoring import figures
+from meterbook.monitoring.alerts import notices
+from meterbook.monitoring.figures import Report
 
 
 class Task(Struct, frozen=True):

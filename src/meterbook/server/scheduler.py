@@ -11,10 +11,10 @@ import structlog
 
 from meterbook.api import helpers
 from meterbook.api.helpers import Helpers, Whereabouts
-from meterbook.connectors.courier import Courier
-from meterbook.errors import MeterbookError
-from meterbook.instants import EPOCH, system_clock
-from meterbook.monitor.rota import LEASE, Rota
+from meterbook.core.errors import MeterbookError
+from meterbook.core.instants import EPOCH, system_clock
+from meterbook.integrations.webhooks.dispatcher import Courier
+from meterbook.monitoring.leases import LEASE, Rota
 from meterbook.server.routine import Task
 from meterbook.storage.database import Database
 

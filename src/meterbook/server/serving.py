@@ -10,13 +10,13 @@ from contextlib import closing
 import structlog
 import uvicorn
 
-from meterbook.addresses import is_loopback
 from meterbook.api import app, helpers
 from meterbook.api.calls import Service
 from meterbook.api.front import Front
 from meterbook.api.helpers import Whereabouts
 from meterbook.console import site
-from meterbook.errors import Refused
+from meterbook.core.addresses import is_loopback
+from meterbook.core.errors import Refused
 from meterbook.server import logs, routine
 from meterbook.server.scheduler import Scheduler
 

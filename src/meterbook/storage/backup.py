@@ -7,8 +7,8 @@ from typing import cast
 
 from sqlalchemy import Connection
 
-from meterbook.errors import Damaged, Refused
-from meterbook.new_files import new_file
+from meterbook.core.errors import Damaged, Refused
+from meterbook.core.runtime.new_files import new_file
 from meterbook.storage.database import Database
 
 _CANNOT_WRITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_FSYNC)

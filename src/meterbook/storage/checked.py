@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Row, Table, select
 
-from meterbook import codec
-from meterbook.errors import DamagedRecord
-from meterbook.instants import to_micros
+from meterbook.core import codec
+from meterbook.core.errors import DamagedRecord
+from meterbook.core.instants import to_micros
 from meterbook.storage import rows, schema
 
 T = TypeVar("T")

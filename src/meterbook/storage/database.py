@@ -16,8 +16,8 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
-from meterbook import checkpoints, temporary
-from meterbook.errors import Damaged, Locked, Refused, Unavailable
+from meterbook.core.errors import Damaged, Locked, Refused, Unavailable
+from meterbook.core.runtime import checkpoints, temporary
 from meterbook.storage import rows
 from meterbook.storage.schema import probes
 from meterbook.storage.write_lock import PostgresqlLock, SqliteLock, WriteLock

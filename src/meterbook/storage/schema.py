@@ -18,7 +18,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-from meterbook.instants import from_micros, to_micros
+from meterbook.core.instants import from_micros, to_micros
 
 # The stored formats that this version can open, oldest first.
 FORMATS = ("0001", "0002")

@@ -8,9 +8,9 @@ from threading import Lock
 
 from sqlalchemy import Connection, insert, inspect, select, text
 
-from meterbook import temporary
-from meterbook.errors import NotFound, Refused
-from meterbook.instants import Clock
+from meterbook.core.errors import NotFound, Refused
+from meterbook.core.instants import Clock
+from meterbook.core.runtime import temporary
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 

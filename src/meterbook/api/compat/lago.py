@@ -8,8 +8,8 @@ from meterbook.api.calls import Call
 from meterbook.api.compat.translating import event, take, time_of, under
 from meterbook.api.problems import Problem, answering
 from meterbook.api.receiving import DELIVERS
-from meterbook.errors import Refused
-from meterbook.intake.shapes import Record, as_object
+from meterbook.core.errors import Refused
+from meterbook.ingest.shapes import Record, as_object
 
 _IDS = ("transaction_id", "external_subscription_id", "code")
 _AMOUNT = "precise_total_amount_cents"

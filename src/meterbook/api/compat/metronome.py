@@ -6,7 +6,7 @@ from meterbook.api.calls import Call
 from meterbook.api.compat.translating import event, take, under
 from meterbook.api.problems import answering
 from meterbook.api.receiving import DELIVERS
-from meterbook.intake.shapes import Record
+from meterbook.ingest.shapes import Record
 
 _FIELDS = ("transaction_id", "customer_id", "event_type", "timestamp", "properties")
 

@@ -8,7 +8,7 @@ from meterbook.api import cloud_events
 from meterbook.api.calls import Call
 from meterbook.api.compat.translating import take
 from meterbook.api.receiving import DELIVERS
-from meterbook.intake.shapes import Record
+from meterbook.ingest.shapes import Record
 
 
 def _translated(theirs: Record, _: int) -> Record:

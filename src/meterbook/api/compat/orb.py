@@ -9,7 +9,7 @@ from meterbook.api.calls import Call
 from meterbook.api.compat.translating import event, take, under
 from meterbook.api.paging import Text
 from meterbook.api.receiving import DELIVERS
-from meterbook.intake.shapes import Record
+from meterbook.ingest.shapes import Record
 
 _HAS_NO_OFFSET = re.compile(r"\d{4}-\d\d-\d\d[T ][\d:.]+").fullmatch
 

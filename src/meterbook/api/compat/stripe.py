@@ -14,12 +14,12 @@ from meterbook.api.calls import Call
 from meterbook.api.compat.translating import Taken, event, take, time_of, under
 from meterbook.api.problems import Problem, answering
 from meterbook.api.receiving import DELIVERS
-from meterbook.errors import InvalidFile, Refused
-from meterbook.event import MOST_FIELDS
-from meterbook.intake import bodies
-from meterbook.intake.faults import BadRow
-from meterbook.intake.shapes import Record, as_object
-from meterbook.log.cancelling import cancel
+from meterbook.core.errors import InvalidFile, Refused
+from meterbook.events.cancelling import cancel
+from meterbook.events.event import MOST_FIELDS
+from meterbook.ingest.deliveries import bodies
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.shapes import Record, as_object
 
 Read = Callable[[bytes], Sequence[Record | BadRow]]
 

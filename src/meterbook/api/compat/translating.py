@@ -8,13 +8,13 @@ from msgspec import Struct
 
 from meterbook.api.calls import Call
 from meterbook.api.receiving import receive, sender_of
-from meterbook.errors import InvalidFile
-from meterbook.instants import from_micros, rfc3339
-from meterbook.intake import bodies
-from meterbook.intake.deliveries import Delivery
-from meterbook.intake.faults import BadRow
-from meterbook.intake.shapes import Record
-from meterbook.intake.times import TimeReader
+from meterbook.core.errors import InvalidFile
+from meterbook.core.instants import from_micros, rfc3339
+from meterbook.ingest.deliveries import bodies
+from meterbook.ingest.deliveries.from_http import Delivery
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.shapes import Record
+from meterbook.ingest.times import TimeReader
 
 # A vendor's event and its place in the request, to one of ours.
 Translate = Callable[[Record, int], Record]

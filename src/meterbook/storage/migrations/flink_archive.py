@@ -22,12 +22,12 @@ from pyarrow import csv, fs
 from sqlalchemy import Connection, column, insert, table, text
 from xxhash import xxh3_128_hexdigest
 
-from meterbook import codec
-from meterbook.errors import Damaged
-from meterbook.event import LARGEST_EVENT, STORED, fingerprint_of, key_of, texts_of
-from meterbook.instants import from_micros, instant_of, to_micros
-from meterbook.sorted_events import sorter
-from meterbook.storage import event_files, key_index
+from meterbook.core import codec
+from meterbook.core.errors import Damaged
+from meterbook.core.instants import from_micros, instant_of, to_micros
+from meterbook.events.event import LARGEST_EVENT, STORED, fingerprint_of, key_of, texts_of
+from meterbook.events.store import key_index, segment_files
+from meterbook.events.store.sorting import sorter
 
 _MOVED_TO = "METERBOOK_ARCHIVE"
 _TEXT, _NUMBER = pa.string(), pa.int64()
@@ -72,7 +72,7 @@ class _Archive:
     def events_in_order(self, manifest: Manifest) -> Iterator[pa.Table]:
         with sorter(_COLUMNS["events"]) as lines:
             lines.add(self.lines(manifest, "events"))
-            yield from lines.ordered("n", event_files.SEGMENT_ROWS)
+            yield from lines.ordered("n", segment_files.SEGMENT_ROWS)
 
     def lines(self, manifest: Manifest, kind: str) -> Iterator[pa.Table]:
         columns = _COLUMNS[kind]
@@ -128,7 +128,7 @@ def _as_stored(lines: pa.Table, manifest: Manifest) -> pa.Table:
 
 
 def _store(tx: Connection, events: pa.Table, at: int) -> tuple[int, str]:
-    for ranges, parquet in event_files.pack(events):
+    for ranges, parquet in segment_files.pack(events):
         number, digest = _next_id(tx, "segments"), xxh3_128_hexdigest(parquet)
         file = {"id": number, "size": len(parquet), "digest": digest}
         _insert(tx, "segments", asdict(ranges) | file | {"live": True, "changed_at": at})
@@ -137,7 +137,7 @@ def _store(tx: Connection, events: pa.Table, at: int) -> tuple[int, str]:
         "first_seq": events["seq"][0].as_py(),
         "last_seq": events["seq"][-1].as_py(),
         "events": events.num_rows,
-        "digest": event_files.digest_of(events),
+        "digest": segment_files.digest_of(events),
     }
     checksum = codec.checksum(batch | {"at": from_micros(at)})
     _insert(tx, "batches", batch | {"at": at, "checksum": checksum})

@@ -16,8 +16,8 @@ import tomli_w
 from alembic import context, op
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Integer, LargeBinary, Text, text
 
-from meterbook.errors import Damaged
-from meterbook.instants import from_micros, rfc3339, to_micros
+from meterbook.core.errors import Damaged
+from meterbook.core.instants import from_micros, rfc3339, to_micros
 from meterbook.storage.migrations import flink_archive
 
 revision = "0002"

@@ -1,0 +1,1 @@
+"""Customers, their subscriptions, and the terms that each period is billed under."""

@@ -1,0 +1,111 @@
+"""A customer and their subscriptions."""
+
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.core.instants import FOREVER
+from meterbook.core.money import Currency
+from meterbook.core.periods import Align, Interval, Span
+
+
+class Customer(Struct, frozen=True):
+    id: str
+    name: str | None = None
+    address: str | None = None
+    tax_id: str | None = None
+    po_number: str | None = None
+    note: str | None = None
+    hold: bool = False
+    timezone: str = "UTC"
+    tax: Decimal | None = None
+    spend_thresholds: tuple[Decimal, ...] = ()
+    external_ids: dict[str, str] | tuple[str, ...] = ()
+    metadata: dict[str, Any] = {}
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return ZoneInfo(self.timezone)
+
+    def id_at(self, system: str) -> str | None:
+        return self.external_ids.get(system) if isinstance(self.external_ids, dict) else None
+
+
+class PlanChange(Struct, frozen=True):
+    """A new plan, a new discount, or both. None leaves one as it was."""
+
+    at: datetime
+    plan: str | None = None
+    discount: Decimal | None = None
+
+
+class Coverage(Struct, frozen=True):
+    """A stretch of time, and the meters that a subscription prices in it."""
+
+    span: Span
+    meters: tuple[str, ...]
+
+
+class Progress(Struct, frozen=True):
+    """How far a subscription has been invoiced, and what that has fixed."""
+
+    closed_through: datetime
+    aged_through: datetime  # the age bound has counted periods up to here; it runs on past the end
+    currency: Currency
+    interval: Interval
+    timezone: str
+    grace: timedelta
+    covered: tuple[Coverage, ...]
+
+
+class Subscription(Struct, frozen=True):
+    plan: str
+    start: datetime
+    end: datetime | None = None
+    align: Align = "calendar"
+    discount: Decimal | None = None
+    bill_from: datetime | None = None
+    changes: tuple[PlanChange, ...] = ()
+    # Set on a default subscription, whose periods count from the catalog's start, not its own.
+    default_start: datetime | None = None
+    id: int | None = None  # None until stored
+    progress: Progress | None = None  # None until its first invoice
+
+    @property
+    def span(self) -> Span:
+        return Span(self.start, self.end or FOREVER)
+
+    @property
+    def open_span(self) -> Span:
+        """The time that is still to be invoiced."""
+        start = self.progress.closed_through if self.progress else self.bill_from or self.start
+        return Span(start, self.end or FOREVER)
+
+    @property
+    def finished(self) -> bool:
+        """Whether its last period has closed."""
+        return bool(self.progress and self.end and self.progress.closed_through >= self.end)
+
+    def plan_at(self, time: datetime) -> str:
+        changed = [one.plan for one in self.changes if one.plan and one.at <= time]
+        return changed[-1] if changed else self.plan
+
+    def discount_at(self, time: datetime) -> Decimal | None:
+        changed = [it.discount for it in self.changes if it.discount is not None and it.at <= time]
+        return changed[-1] if changed else self.discount
+
+    def in_place_of(self, stored: "Subscription") -> "Subscription":
+        """These terms, with what only the books know of the stored subscription."""
+        default_start = stored.default_start if self.align == stored.align else None
+        return replace(self, id=stored.id, progress=stored.progress, default_start=default_start)
+
+
+class Account(Struct, frozen=True):
+    customer: Customer
+    subscriptions: tuple[Subscription, ...] = ()
+    revision: int = 0  # 0 until stored
+    examined: int = 0

@@ -1,0 +1,141 @@
+"""Accounts in the database, each with a checksum and a history."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import count
+from typing import Any
+
+from msgspec.structs import replace
+from sqlalchemy import Connection, delete, func, select, union, update
+
+from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.core import codec
+from meterbook.storage import checked, rows
+from meterbook.storage.schema import (
+    account_history,
+    customers,
+    head,
+    streams,
+    subscriptions,
+)
+
+
+def load_accounts(tx: Connection, ids: Collection[str] | None = None) -> dict[str, Account]:
+    stored, held = _account_rows(tx, ids)
+    if name := next(_changed(stored, held), None):
+        raise checked.damage(name)
+    return {
+        row.id: Account(
+            codec.decode(row.body, Customer),
+            tuple(codec.decode(body, Subscription) for body in held.get(row.id, ())),
+            row.revision,
+            row.examined,
+        )
+        for row in stored
+    }
+
+
+def changed_accounts(tx: Connection) -> Iterator[str]:
+    """The name of each account that fails its checksum."""
+    return _changed(*_account_rows(tx, None))
+
+
+def _account_rows(
+    tx: Connection, ids: Collection[str] | None
+) -> tuple[list[Any], dict[str, list[str]]]:
+    """The customers' rows, and the bodies of each one's subscriptions."""
+    held = defaultdict(list)
+    query = select(subscriptions).order_by(subscriptions.c.id)
+    for row in rows.among(tx, query, subscriptions.c.customer, ids):
+        held[row.customer].append(row.body)
+    return sorted(rows.among(tx, select(customers), customers.c.id, ids)), dict(held)
+
+
+def _changed(stored: Sequence[Any], held: Mapping[str, list[str]]) -> Iterator[str]:
+    wrong = held.keys() - {row.id for row in stored}
+    wrong.update(
+        row.id
+        for row in stored
+        if row.checksum != _checksum(row.id, row.body, held.get(row.id, []))
+    )
+    return (f"the customer {name}, with their subscriptions" for name in sorted(wrong))
+
+
+def _checksum(customer: str, body: str, held: Sequence[str]) -> str:
+    return codec.checksum("customers", customer, body, held)
+
+
+def page_of_customers(tx: Connection, after: str, limit: int | None) -> list[Customer]:
+    query = select(customers.c.id).where(customers.c.id > after).order_by(customers.c.id)
+    accounts = load_accounts(tx, ids := tx.scalars(query.limit(limit)).all())
+    return [accounts[name].customer for name in ids]
+
+
+def page_of_ids(tx: Connection, after: str, limit: int | None) -> list[str]:
+    named = (
+        select(one.label("id")).where(one > after) for one in (customers.c.id, streams.c.customer)
+    )
+    return list(tx.scalars(union(*named).order_by("id").limit(limit)))
+
+
+def revisions(tx: Connection, ids: Collection[str] | None = None) -> dict[str, int]:
+    query = select(customers.c.id, customers.c.revision)
+    return {row.id: row.revision for row in rows.among(tx, query, customers.c.id, ids)}
+
+
+def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
+    """Store the accounts at their next revision, and give new subscriptions their ids."""
+    if not accounts:
+        return []
+    first = (tx.scalar(select(head.c.last_subscription)) or 0) + 1
+    ids = count(first)
+    saved = [
+        replace(
+            account,
+            revision=account.revision + 1,
+            subscriptions=tuple(
+                one if one.id else replace(one, id=next(ids)) for one in account.subscriptions
+            ),
+        )
+        for account in accounts
+    ]
+    if (unused := next(ids)) > first:
+        tx.execute(update(head), {"last_subscription": unused - 1})
+    customer_rows, subscription_rows = [], list[dict[str, Any]]()
+    for account in saved:
+        name, body = account.customer.id, codec.encode(account.customer)
+        held = dict(sorted((one.id or 0, codec.encode(one)) for one in account.subscriptions))
+        progress = {"revision": account.revision, "examined": account.examined}
+        checksum = _checksum(name, body, list(held.values()))
+        customer_rows.append({"id": name, "body": body, "checksum": checksum, **progress})
+        subscription_rows += ({"id": k, "customer": name, "body": v} for k, v in held.items())
+    rows.put(tx, customers, customer_rows)
+    for part in rows.in_parts([account.customer.id for account in saved]):
+        tx.execute(delete(subscriptions).where(subscriptions.c.customer.in_(part)))
+    rows.add(tx, subscriptions, subscription_rows)
+    return saved
+
+
+def remember(tx: Connection, accounts: Sequence[Account], now: datetime) -> None:
+    """Keep these versions of accounts whose terms or progress have changed."""
+    past = [{"customer": one.customer.id, "at": now, "body": codec.encode(one)} for one in accounts]
+    rows.add_numbered(tx, account_history, past)
+
+
+def accounts_at(tx: Connection, time: datetime) -> dict[str, Account]:
+    past = account_history.c
+    latest = select(func.max(past.id)).where(past.at <= time).group_by(past.customer)
+    found = tx.execute(select(past.customer, past.body).where(past.id.in_(latest)))
+    return {customer: codec.decode(body, Account) for customer, body in found}
+
+
+def mark_examined(tx: Connection, ids: Collection[str], cut: int) -> None:
+    for part in rows.in_parts(ids):
+        behind = customers.c.id.in_(part) & (customers.c.examined < cut)
+        tx.execute(update(customers).where(behind).values(examined=cut))
+
+
+def bump_revision(tx: Connection, customer: str) -> None:
+    revised = update(customers).values(revision=customers.c.revision + 1)
+    tx.execute(revised.where(customers.c.id == customer))

@@ -1,0 +1,1 @@
+"""Changes to the catalog and to accounts, each checked against what has been invoiced."""

@@ -1,0 +1,168 @@
+"""Customers, changed one at a time or from a table.
+
+Each edit is written as the catalog would write it, so that both are read by the same rules.
+"""
+
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+from typing import Any, TypedDict, Unpack
+
+from msgspec.structs import replace
+
+from meterbook.accounts import account_store
+from meterbook.accounts.account import Account, Customer
+from meterbook.accounts.editing.edits import Edited, Manner, edit
+from meterbook.accounts.reading import customer_table, read_listing, read_subscription
+from meterbook.catalog.section import Section, key_path
+from meterbook.core import names
+from meterbook.core.errors import InvalidTerms, Refused
+from meterbook.events.known import check_known, unknown
+from meterbook.events.store.chain import Log
+from meterbook.ingest.files import customer_rows
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.options import FileOptions
+from meterbook.invoicing.snapshot import Snapshot
+
+
+class Details(TypedDict, total=False):
+    """A customer's keys in the catalog. None leaves one as it is, and empty text clears it."""
+
+    name: str | None
+    address: str | None
+    tax_id: str | None
+    po_number: str | None
+    note: str | None
+    hold: bool | None
+    timezone: str | None
+    tax: str | None
+    spend_thresholds: Sequence[str | int | Decimal] | None
+    external_ids: Mapping[str, str] | Sequence[str] | None
+    metadata: Mapping[str, Any] | None
+
+
+class Customers:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self, *, after: str = "", limit: int | None = None) -> Sequence[Customer]:
+        with self._log.database.read() as tx:
+            return account_store.page_of_customers(tx, after, limit)
+
+    def search(self, words: str, *, after: str = "", limit: int) -> Sequence[Customer]:
+        """Those with each of the words in their id, their name or an external id."""
+        wanted = names.folded(words).split()
+        found: list[Customer] = []
+        while len(found) < limit and (
+            some := self.list(after=after, limit=2_000 if wanted else limit)
+        ):
+            after = some[-1].id
+            for one in some:
+                ids = one.external_ids
+                known_as = [
+                    one.id,
+                    one.name or "",
+                    *(ids.values() if isinstance(ids, dict) else ids),
+                ]
+                if all(word in names.folded(" ".join(known_as)) for word in wanted):
+                    found.append(one)
+        return found[:limit]
+
+    def ids(self, *, after: str = "", limit: int | None = None) -> Sequence[str]:
+        """Also of those that only events have named."""
+        with self._log.database.read() as tx:
+            return account_store.page_of_ids(tx, after, limit)
+
+    def find(self, customer: str) -> Customer | None:
+        with self._log.database.read() as tx:
+            found = account_store.load_accounts(tx, [customer])
+        return found[customer].customer if customer in found else None
+
+    def show(self, customer: str) -> Customer:
+        if (found := self.find(customer)) is None:
+            raise unknown(self._log, customer)
+        return found
+
+    def add(self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]) -> Edited:
+        """Add a customer. Adding the same one again changes nothing."""
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> list[Account]:
+            old = snapshot.accounts.get(customer)
+            new = _with_details(old or Account(Customer(customer)), details)
+            if old and new != old and old.customer != Customer(customer):
+                raise Refused(f"the customer {customer} exists; use `meterbook customers change`")
+            return [new]
+
+        return edit(self._log, "customer.add", [customer], propose, manner)
+
+    def change(
+        self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]
+    ) -> Edited:
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> list[Account]:
+            check_known(self._log, customer)
+            return [
+                _with_details(
+                    snapshot.accounts.get(customer) or Account(Customer(customer)), details
+                )
+            ]
+
+        return edit(self._log, "customer.change", [customer], propose, manner)
+
+    def import_file(
+        self, path: FilePath, manner: Manner = Manner(), options: FileOptions = FileOptions()
+    ) -> Edited:
+        """Add or update a customer, and a subscription if it names a plan, for each row."""
+        rows = customer_rows.read(path, options)
+
+        def propose(snapshot: Snapshot) -> list[Account]:
+            accounts, problems = dict(snapshot.accounts), list[str]()
+            # Details first: a zone in any row says how all that customer's dates are read.
+            for row in rows:
+                account = accounts.get(row.customer) or Account(Customer(row.customer))
+                accounts[row.customer] = _detailed(account, row.details, row.where, problems)
+            for row in rows:
+                if row.subscription:
+                    section = Section(row.subscription, row.where, problems)
+                    accounts[row.customer] = subscribed(accounts[row.customer], section, snapshot)
+            if problems:
+                raise InvalidTerms(problems)
+            return list(accounts.values())
+
+        return edit(self._log, "customer.import", {row.customer for row in rows}, propose, manner)
+
+
+def _with_details(account: Account, details: Mapping[str, object]) -> Account:
+    path, problems = key_path("customers", account.customer.id), list[str]()
+    account = _detailed(account, details, path, problems)
+    if problems:
+        raise InvalidTerms(problems)
+    return account
+
+
+def _detailed(
+    account: Account, details: Mapping[str, object], path: str, problems: list[str]
+) -> Account:
+    table = customer_table(account.customer)
+    for key, value in details.items():
+        if isinstance(value, Mapping) and isinstance(table.get(key), dict):
+            table[key] = {k: v for k, v in (table[key] | dict(value)).items() if v != ""}
+        elif value is not None:
+            table[key] = None if value == "" else value
+    listing = read_listing(account.customer.id, Section(table, path, problems), plans=())
+    return replace(account, customer=listing.customer)
+
+
+def subscribed(account: Account, section: Section, snapshot: Snapshot) -> Account:
+    """The account with one more subscription, or with the one of that plan and start updated."""
+    if not (new := read_subscription(section, account.customer.zone, snapshot.catalog.plans)):
+        return account
+    for place, old in enumerate(held := list(account.subscriptions)):
+        if (old.plan, old.start) == (new.plan, new.start):
+            keys = [key for key in ("end", "align", "discount", "bill_from") if key in section]
+            held[place] = replace(old, **{key: getattr(new, key) for key in keys})
+            return replace(account, subscriptions=tuple(held))
+    if new.end == new.start:
+        section.complain("end", "must be after start")
+    return replace(account, subscriptions=(*held, new))

@@ -1,0 +1,215 @@
+"""The one way that terms change: check, show, refuse what is retroactive, then commit."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from meterbook.accounts import account_store, export, external_ids, undoing
+from meterbook.accounts.account import Account
+from meterbook.accounts.catalog_file import CatalogFile
+from meterbook.accounts.checks import problems_of
+from meterbook.accounts.editing.backdating import refuse_backdating, refuse_earlier_default
+from meterbook.accounts.editing.elapsed import Repricing, repricings, served
+from meterbook.accounts.export import Change
+from meterbook.accounts.listing import as_listed
+from meterbook.accounts.schedule import Scheduled, scheduled
+from meterbook.catalog import catalog_store
+from meterbook.catalog.model import Catalog
+from meterbook.catalog.section import key_path
+from meterbook.core import codec, names
+from meterbook.core.errors import InvalidTerms, Refused, RetroactiveEdit
+from meterbook.events import sources
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import idempotency
+from meterbook.invoicing.default_subscription import giving_way
+from meterbook.invoicing.documents import numbering
+from meterbook.invoicing.idempotency import Once
+from meterbook.invoicing.snapshot import Overtaken, Snapshot, until_not_overtaken
+from meterbook.storage import rows
+from meterbook.storage.schema import documents
+
+_MOST_SHOWN = 10
+_MOST_CHECKED_UNDER_LOCK = 1_000
+
+
+class Manner(Struct, frozen=True):
+    """How an edit is to be made."""
+
+    retroactive: bool = False
+    dry_run: bool = False
+    reason: str | None = None
+    once: Once | None = None
+    overwrite: bool = False  # a catalog may take back what commands have changed
+
+
+class Edited(Struct, frozen=True):
+    version: int  # of the catalog, after the edit
+    changes: Sequence[Change]
+    retroactive: Sequence[Repricing]
+    scheduled: Sequence[Scheduled] = ()  # after an edit of subscriptions: all that is still to come
+
+
+def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
+    def propose(snapshot: Snapshot) -> list[Account]:
+        return [as_listed(snapshot.accounts.get(one.customer.id), one) for one in file.listings]
+
+    return edit(log, catalog_store.APPLY, None, propose, manner, file)
+
+
+def exported(log: Log, version: int | None) -> dict[str, Any]:
+    """Today's terms as catalog tables; or an earlier version, which has no customers."""
+    with log.database.read() as tx:
+        if version is not None:
+            return catalog_store.written_tables(tx, version)
+        tables = catalog_store.written_tables(tx, catalog_store.catalog_version(tx))
+        return export.with_customers(tables, account_store.load_accounts(tx).values())
+
+
+def edit(
+    log: Log,
+    kind: str,
+    customers: Collection[str] | None,
+    propose: Callable[[Snapshot], Sequence[Account]],
+    manner: Manner,
+    file: CatalogFile | None = None,
+) -> Edited:
+    """Make the edit that `propose` works out. `customers` are all that it can concern."""
+    reason, once = manner.reason and names.reason(manner.reason), manner.once
+
+    def remember(tx: Connection, result: Edited) -> None:
+        if once:
+            if idempotency.earlier_answer(tx, log.actor, once):
+                raise Overtaken
+            idempotency.remember(tx, log.actor, once, codec.encode(result), log.now())
+
+    def attempt() -> Edited:
+        snapshot = Snapshot.take(log, customers)
+        with log.database.read() as tx:
+            if once and (answer := idempotency.earlier_answer(tx, log.actor, once)):
+                return codec.decode(answer, Edited)
+        stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
+        proposed = giving_way(snapshot, {one.customer.id: one for one in propose(snapshot)})
+        edited = {name: one for name, one in proposed.items() if _differs(one, stored.get(name))}
+        with log.database.read() as tx:
+            old_tables = catalog_store.written_tables(tx, snapshot.version)
+            problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
+            problems += external_ids.problems(tx, stored, edited)
+            has_documents = rows.next_id(tx, documents) > 1
+            undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
+        _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
+        _refuse_to_undo(undone)
+        new_tables = file.tables if file else old_tables
+        changes = export.differences(
+            export.with_customers(old_tables, (stored[name] for name in edited if name in stored)),
+            export.with_customers(new_tables, edited.values()),
+        )
+        shown = proposed.values() if kind.startswith("subscription.") else ()
+        to_come = [one for it in shown for one in scheduled(catalog, it, snapshot.now)]
+        if not changes and not edited:
+            result = Edited(snapshot.version, [], [], to_come)
+            if once and not manner.dry_run:
+                with log.database.write() as tx:
+                    remember(tx, result)
+            return result
+        old, new = served(snapshot, catalog, edited)
+        repriced = repricings(snapshot, catalog, edited, old, new)
+        if repriced and not manner.retroactive:
+            raise _refusal(repriced)
+        # Until they have a document, books are being set up, and a catalog may begin anywhere.
+        if not manner.retroactive and (has_documents or not file):
+            refuse_backdating(catalog, old, new, snapshot.now)
+            refuse_earlier_default(snapshot.catalog, catalog, snapshot.now)
+        version = snapshot.version + bool(file and not manner.dry_run)
+        result = Edited(version, changes, repriced, to_come)
+        if manner.dry_run:
+            return result
+        with log.database.write() as tx:
+            snapshot.check(tx, proposed.keys() if file else edited.keys())
+            if any(external_ids.problems(tx, stored, edited)):
+                raise Overtaken
+            external_ids.save(tx, [one.customer for one in edited.values()])
+            remember(tx, result)
+            summary = _summary(result, file is not None)
+            seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)
+            if file:
+                _check_changed_since(log, tx, snapshot, catalog, manner)
+                catalog_store.add_catalog(tx, catalog, new_tables, seq)
+                if any(numbering.problems(tx, catalog.numbering)):
+                    raise Overtaken
+                undoing.remember(tx, proposed.values())
+                sources.declare(tx, catalog.sources, log.now())
+            account_store.remember(
+                tx, account_store.save_accounts(tx, list(edited.values())), log.now()
+            )
+        return result
+
+    return until_not_overtaken(attempt)
+
+
+def _check_changed_since(
+    log: Log, tx: Connection, snapshot: Snapshot, catalog: Catalog, manner: Manner
+) -> None:
+    """Check a new catalog against the customers who came or changed while it was being checked.
+
+    This is done under the lock, since on busy books there would be more after any new attempt.
+    """
+    changed = snapshot.overtaken(tx, None)
+    if len(changed) > _MOST_CHECKED_UNDER_LOCK:
+        raise Overtaken
+    if changed:
+        fresh = Snapshot.take(log, changed)
+        _check([], catalog, fresh, fresh.accounts)
+        old, new = served(fresh, catalog, {}, changed)
+        if not manner.retroactive and (repriced := repricings(fresh, catalog, {}, old, new)):
+            raise _refusal(repriced)
+
+
+def _differs(new: Account, old: Account | None) -> bool:
+    if old is None or new.customer != old.customer:
+        return True
+    return Counter(new.subscriptions) != Counter(old.subscriptions)
+
+
+def _check(
+    problems: list[str], catalog: Catalog, snapshot: Snapshot, accounts: Mapping[str, Account]
+) -> None:
+    # An account that was only partly read would bring mistakes that are not there.
+    misread = tuple(problems)
+    for name, account in accounts.items():
+        path = f"{key_path('customers', name)}."
+        if not any(problem.startswith(path) for problem in misread):
+            problems += problems_of(catalog, account, snapshot.accounts.get(name))
+    if problems:
+        raise InvalidTerms(problems)
+
+
+def _refuse_to_undo(undone: Sequence[str]) -> None:
+    if undone:
+        raise Refused(
+            _listed("this would take back what a command or the API has changed:", undone)
+            + "\nBring those into the file, from `meterbook catalog export`; or use --overwrite."
+        )
+
+
+def _listed(heading: str, found: Sequence[object]) -> str:
+    more = [f"and {len(found) - _MOST_SHOWN:,} more"] * (len(found) > _MOST_SHOWN)
+    return "\n  ".join([heading, *map(str, found[:_MOST_SHOWN]), *more])
+
+
+def _refusal(repriced: Sequence[Repricing]) -> RetroactiveEdit:
+    return RetroactiveEdit(
+        _listed("this would change the charge for time that has already passed:", repriced)
+        + "\nConfirm it with --retroactive, or make it from now or later: with --at, a"
+        " subscription's `changes`, or a plan with `replaces` and `from`."
+    )
+
+
+def _summary(result: Edited, is_catalog: bool) -> str:
+    what = (
+        str(result.changes[0]) if len(result.changes) == 1 else f"{len(result.changes):,} changes"
+    )
+    prefix = f"applied catalog version {result.version}: " if is_catalog else ""
+    return prefix + what + (", retroactively" if result.retroactive else "")

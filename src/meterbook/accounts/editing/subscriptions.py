@@ -1,0 +1,307 @@
+"""Subscriptions: added, changed and ended, now or at a time."""
+
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Account, Customer, PlanChange, Subscription
+from meterbook.accounts.changes import Later, with_change
+from meterbook.accounts.editing.customers import subscribed
+from meterbook.accounts.editing.edits import Edited, Manner, edit
+from meterbook.accounts.reading import read_subscription
+from meterbook.accounts.schedule import Scheduled, scheduled
+from meterbook.accounts.terms import calendar_of
+from meterbook.catalog import values
+from meterbook.catalog.section import Section
+from meterbook.core import names
+from meterbook.core.decimals import ZERO
+from meterbook.core.errors import InvalidTerms, NotFound, Refused, quoted
+from meterbook.core.instants import FOREVER, When, instant_of, rfc3339
+from meterbook.core.periods import Align, Span
+from meterbook.events.known import unknown
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.snapshot import Snapshot
+
+PERIOD_END = "period-end"
+
+_CLOCKS_DIFFER = timedelta(seconds=2)
+
+
+class Listed(Struct, frozen=True):
+    id: int | None  # None for a default subscription with no invoice yet
+    customer: str
+    plan: str  # the one chosen for now
+    start: datetime
+    end: datetime | None
+    align: Align
+    discount: Decimal | None  # the one that holds now
+    bill_from: datetime | None
+    changes: tuple[PlanChange, ...]
+    default: bool
+    closed_through: datetime | None
+    scheduled: Sequence[Scheduled]
+
+
+class Subscriptions:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self, customer: str | Collection[str] | None = None) -> Sequence[Listed]:
+        only = [customer] if isinstance(customer, str) else customer
+        snapshot = Snapshot.take(self._log, only)
+        accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
+        return [
+            Listed(
+                *(one.id, name, one.plan_at(snapshot.now), one.start, one.end, one.align),
+                *(
+                    one.discount_at(snapshot.now),
+                    one.bill_from,
+                    one.changes,
+                    bool(one.default_start),
+                ),
+                one.progress.closed_through if one.progress else None,
+                scheduled(snapshot.catalog, replace(account, subscriptions=(one,)), snapshot.now),
+            )
+            for name, account in sorted(accounts.items())
+            for one in account.subscriptions
+        ]
+
+    def add(
+        self,
+        customer: str,
+        plan: str,
+        manner: Manner = Manner(),
+        *,
+        start: When | None = None,
+        end: When | None = None,
+        align: str | None = None,
+        discount: str | None = None,
+        bill_from: When | None = None,
+    ) -> Edited:
+        """Subscribe a customer, adding them if the books do not know them.
+
+        With no `start`, a customer who is already on the plan stays on it, so a retry adds nothing.
+        """
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> Sequence[Account]:
+            account = snapshot.accounts.get(customer) or Account(Customer(customer))
+            given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
+            now = _present(account, snapshot.now)
+            table = {"plan": plan, "start": now if start is None else start, **given}
+            if start == PERIOD_END:
+                theirs = _served(snapshot, customer) or account
+                table["start"] = _period_end(snapshot, theirs, _chosen(theirs, None, now), now)
+            if start is None and (same := _already_on(account, plan, now, end is not None)):
+                table |= {"plan": same.plan, "start": same.start}
+                _check_same_discount(customer, same, discount, now)
+            if end == PERIOD_END:
+                table["end"] = None
+                if new := read_subscription(
+                    Section(table, "", []), account.customer.zone, snapshot.catalog.plans
+                ):
+                    table["end"] = _period_end(snapshot, account, new, now)
+            account = subscribed(account, section := Section(table, "subscription", []), snapshot)
+            if section.problems:
+                raise InvalidTerms(section.problems)
+            return [account]
+
+        return edit(self._log, "subscription.add", [customer], propose, manner)
+
+    def change(
+        self,
+        customer: str,
+        plan: str | None = None,
+        manner: Manner = Manner(),
+        *,
+        at: When | None = None,
+        discount: str | None = None,
+        later: str | None = None,
+        subscription: int | None = None,
+    ) -> Edited:
+        """Move to a plan or a discount: now, at a time, or at "period-end".
+
+        If changes of the same kind are set for after that, `later` says "keep" or "drop". A
+        retroactive discount with no `at` holds from the subscription's start.
+        """
+        if plan is None and discount is None:
+            raise Refused("give a plan or a discount to change to")
+        if later not in (None, *get_args(Later)):
+            raise Refused(f"later changes must be given as keep or drop, not {quoted(later)}")
+
+        def revise(old: Subscription, time: datetime, snapshot: Snapshot) -> Subscription:
+            table = {"plan": plan, "discount": "0%" if discount == "" else discount}
+            section = Section(table, "subscription", [])
+            plans = values.one_of(snapshot.catalog.plans, "plan")
+            given = section.given(plan=plans, discount=values.portion)
+            if section.problems:
+                raise InvalidTerms(section.problems)
+            _check_in_reach(customer, old, time, manner)
+            new = old
+            for key, value in given.items():
+                since = (
+                    old.start if key == "discount" and at is None and manner.retroactive else time
+                )
+                new = with_change(new, key, value, Span(since, time), later)
+            return new
+
+        return self._revise("subscription.change", customer, subscription, at, revise, manner)
+
+    def end(
+        self,
+        customer: str,
+        manner: Manner = Manner(),
+        *,
+        at: When | None = None,
+        subscription: int | None = None,
+    ) -> Edited:
+        """End a subscription: now, at a time, or at "period-end". At its start, take it away.
+
+        With no time given, one that ends sooner is left as it is.
+        """
+
+        def revise(old: Subscription, time: datetime, _: Snapshot) -> Subscription:
+            if time < old.start:
+                raise Refused(
+                    f"it starts at {rfc3339(old.start)}, and cannot end before that;"
+                    " to take it away, end it at its start"
+                )
+            if time == old.start and old.default_start:
+                raise Refused(
+                    "a default subscription would begin again if it were taken away; end it later,"
+                    " or give the customer a subscription of their own"
+                )
+            return replace(old, end=min(time, old.span.end) if at in (None, PERIOD_END) else time)
+
+        return self._revise("subscription.end", customer, subscription, at, revise, manner)
+
+    def resume(
+        self, customer: str, manner: Manner = Manner(), *, subscription: int | None = None
+    ) -> Edited:
+        """Take back an end that is still to come."""
+
+        def revise(old: Subscription, _: datetime, __: Snapshot) -> Subscription:
+            return replace(old, end=None)
+
+        return self._revise("subscription.resume", customer, subscription, None, revise, manner)
+
+    def _revise(
+        self,
+        kind: str,
+        customer: str,
+        subscription_id: int | None,
+        at: When | None,
+        revise: Callable[[Subscription, datetime, Snapshot], Subscription],
+        manner: Manner,
+    ) -> Edited:
+        customer = names.required(customer, "customer")
+
+        def propose(snapshot: Snapshot) -> Sequence[Account]:
+            if (account := _served(snapshot, customer)) is None:
+                raise unknown(self._log, customer)
+            now = _present(account, snapshot.now)
+            time = now if at is None or at == PERIOD_END else instant_of(at, account.customer.zone)
+            ended = [one.span.end <= now for one in account.subscriptions if one.start <= now]
+            is_retry = at is None and subscription_id is None and ended and all(ended)
+            if kind == "subscription.end" and is_retry:
+                return []
+            old = _chosen(account, subscription_id, time)
+            if at == PERIOD_END:
+                time = _period_end(snapshot, account, old, now)
+            new = revise(old, time, snapshot)
+            held = tuple(new if one is old else one for one in account.subscriptions)
+            return [replace(account, subscriptions=held)]
+
+        return edit(self._log, kind, [customer], propose, manner)
+
+
+def _check_in_reach(customer: str, old: Subscription, time: datetime, manner: Manner) -> None:
+    if not old.span.holds(time):
+        until = f" until {rfc3339(old.end)}" if old.end else ""
+        raise Refused(
+            f"the subscription runs from {rfc3339(old.start)}{until}, so a change at"
+            f" {rfc3339(time)} would do nothing"
+        )
+    if old.progress and time < old.progress.closed_through and not manner.retroactive:
+        raise Refused(
+            f"{customer} is invoiced through {rfc3339(old.progress.closed_through)}; change it from"
+            " then, or use --retroactive and then `meterbook reprice`"
+        )
+
+
+def _period_end(
+    snapshot: Snapshot, account: Account, subscription: Subscription, now: datetime
+) -> datetime:
+    """Of the period that it is in, or of its first if it has yet to start."""
+    calendar = calendar_of(snapshot.catalog, account.customer, subscription)
+    return calendar.period_at(max(now, subscription.start)).end
+
+
+def _present(account: Account, now: datetime) -> datetime:
+    """Not before an edit that has just been made by a server whose clock is a little ahead."""
+    times = [
+        time
+        for one in account.subscriptions
+        for time in (one.start, one.span.end, *(change.at for change in one.changes))
+    ]
+    return max([now, *(time for time in times if time <= now + _CLOCKS_DIFFER)])
+
+
+def _already_on(account: Account, plan: str, now: datetime, ending: bool) -> Subscription | None:
+    for one in account.subscriptions:
+        if now < one.span.end and not one.default_start and one.plan_at(now) == plan:
+            who = f"{account.customer.id} already has the plan {plan}"
+            if one.start > now:
+                raise Refused(f"{who} from {rfc3339(one.start)}; to add another, give its start")
+            if one.end and not ending:
+                raise Refused(f"{who} until {rfc3339(one.end)}; to go on, resume that subscription")
+            return one
+    return None
+
+
+def _check_same_discount(
+    customer: str, running: Subscription, discount: str | None, now: datetime
+) -> None:
+    """Adding again is a retry. It must not pass for a change that reaches back to the start."""
+    given = Section({"discount": discount}, "", []).get("discount", values.portion)
+    if given is not None and {given} != {
+        running.discount or ZERO,
+        running.discount_at(now) or ZERO,
+    }:
+        raise Refused(
+            f"{customer} already has this plan, with another discount;"
+            " use `meterbook subscriptions change --discount`"
+        )
+
+
+def _served(snapshot: Snapshot, customer: str) -> Account | None:
+    accounts = with_defaults(
+        snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, [customer]
+    )
+    return accounts.get(customer)
+
+
+def _chosen(account: Account, subscription_id: int | None, time: datetime) -> Subscription:
+    customer = account.customer.id
+    if subscription_id is not None:
+        found = [one for one in account.subscriptions if one.id == subscription_id]
+    else:
+        running = [one for one in account.subscriptions if not one.finished]
+        found = [one for one in running if one.span.holds(time)]
+        found = found or [one for one in running if one.end == time]
+    if not found:
+        which = f"at {rfc3339(time)}" if subscription_id is None else str(subscription_id)
+        raise NotFound(
+            f"{customer} has no running subscription {which}; see `meterbook subscriptions list`"
+        )
+    if len(found) > 1:
+        listed = ", ".join(f"{one.id} ({one.plan})" for one in found)
+        raise Refused(
+            f"{customer} has several subscriptions: {listed}; name one with --subscription"
+        )
+    return found[0]

@@ -1,0 +1,133 @@
+"""Reads a customer and their subscriptions, and writes them back as catalog tables."""
+
+from collections.abc import Collection, Mapping
+from datetime import date, datetime, time
+from decimal import Decimal
+from itertools import pairwise
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from meterbook.accounts.account import Customer, PlanChange, Subscription
+from meterbook.catalog import values
+from meterbook.catalog.section import Section
+from meterbook.core import codec
+from meterbook.core.decimals import plain
+from meterbook.core.instants import in_zone
+from meterbook.core.periods import Align
+
+
+class Listing(Struct, frozen=True):
+    """A customer as a catalog lists them. With no subscriptions listed, theirs are left alone."""
+
+    customer: Customer
+    subscriptions: tuple[Subscription, ...] | None
+
+
+def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> Listing:
+    customer = Customer(
+        customer_id,
+        **section.given(
+            name=values.text,
+            address=values.lines,
+            tax_id=values.text,
+            po_number=values.text,
+            note=values.text,
+            hold=values.flag,
+            timezone=values.zone,
+            tax=values.portion,
+            spend_thresholds=values.amounts,
+            external_ids=_external_ids,
+            metadata=_metadata,
+        ),
+    )
+    listed = [
+        read_subscription(one, customer.zone, plans)
+        for one in section.listed_tables("subscriptions")
+    ]
+    section.finish()
+    return Listing(customer, tuple(filter(None, listed)) if "subscriptions" in section else None)
+
+
+def read_subscription(
+    section: Section, zone: ZoneInfo, plans: Collection[str]
+) -> Subscription | None:
+    def instant(value: object) -> datetime:
+        return in_zone(values.when(value), zone)
+
+    plan, start = section.need("plan", values.one_of(plans, "plan")), section.need("start", instant)
+    given = section.given(
+        end=instant, align=values.choice(Align), discount=values.portion, bill_from=instant
+    )
+    changes = []
+    for one in section.listed_tables("changes"):
+        at = one.need("at", instant)
+        new = one.given(plan=values.one_of(plans, "plan"), discount=values.portion)
+        if "plan" not in one and "discount" not in one:
+            one.complain("plan", "a change needs a plan, a discount or both")
+        one.finish()
+        if at and new:
+            changes.append(PlanChange(at, **new))
+    changes.sort(key=lambda change: change.at)
+    section.finish()
+    if not start:
+        return None
+    if "end" in given and given["end"] < start:
+        section.complain("end", "must be after start")
+    if given.get("bill_from", start) < start:
+        section.complain("bill_from", "must not be before start")
+    times = [start, *(change.at for change in changes)]
+    if any(earlier >= later for earlier, later in pairwise(times)):
+        section.complain("changes", "each must be after start, and at a time of its own")
+    return Subscription(plan, start, changes=tuple(changes), **given) if plan else None
+
+
+def customer_table(customer: Customer) -> dict[str, Any]:
+    blank = asdict(Customer(""))
+    table = {key: value for key, value in asdict(customer).items() if value != blank[key]}
+    del table["id"]
+    if customer.tax is not None:
+        table["tax"] = f"{plain(customer.tax)}%"
+    return table
+
+
+def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, Any]:
+    def written(instant: datetime | None) -> date | None:
+        if instant is None:
+            return None
+        local = instant.astimezone(zone)
+        return local.date() if local.time() == time() and not local.fold else instant
+
+    def percent(discount: Decimal | None) -> str | None:
+        return None if discount is None else f"{plain(discount)}%"
+
+    changes = (
+        {"at": written(one.at), "plan": one.plan, "discount": percent(one.discount)}
+        for one in subscription.changes
+    )
+    table = {
+        "plan": subscription.plan,
+        "start": written(subscription.start),
+        "end": written(subscription.end),
+        "align": subscription.align if subscription.align != "calendar" else None,
+        "discount": percent(subscription.discount),
+        "bill_from": written(subscription.bill_from),
+        "changes": [{key: value for key, value in one.items() if value} for one in changes],
+    }
+    return {key: value for key, value in table.items() if value}
+
+
+def _external_ids(value: object) -> dict[str, str] | tuple[str, ...]:
+    if isinstance(value, Mapping):
+        return {system: values.name(one) for system, one in value.items()} or ()
+    if isinstance(value, list | tuple):
+        return tuple(map(values.name, value))
+    raise ValueError('must be a table, as in { crm = "0042" }, or a list')
+
+
+def _metadata(value: object) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise ValueError("must be a table")
+    return dict(codec.decode_exact(codec.encode(value)))  # as it will come back from the books

@@ -1,0 +1,185 @@
+"""From a subscription and a catalog to the terms of each period."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from decimal import Decimal
+from fractions import Fraction
+from itertools import islice, pairwise
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
+from meterbook.core.decimals import ZERO
+from meterbook.core.instants import in_zone
+from meterbook.core.money import Currency
+from meterbook.core.periods import Calendar, Span, usual_length
+
+# More than three years of hours, which is as far back as a `bill_from` may go unconfirmed.
+MOST_OPEN_PERIODS = 30_000
+
+
+class Slice(Struct, frozen=True, omit_defaults=True):
+    span: Span
+    plan: Plan
+    discount: Decimal | None = None  # where it is not the one that the period began with
+
+
+class Terms(Struct, frozen=True, omit_defaults=True):
+    """All that is needed to rate one period. A close freezes it."""
+
+    customer: str
+    period: Span
+    whole_period: Span  # longer than `period` where the subscription starts or ends inside it
+    label: str
+    timezone: str
+    slices: tuple[Slice, ...]
+    meters: dict[str, Meter]
+    discount: Decimal | None
+    tax: Decimal | None
+    # Set on the part of a period that has passed: its last plan's allowance is for the rest too.
+    goes_on: bool = False
+    # Whether each plan's fee in advance is a charge of its own. In format 0001 a period was one.
+    fees_apart: bool = False
+
+    def discount_of(self, one: Slice) -> Decimal:
+        return (self.discount or ZERO) if one.discount is None else one.discount
+
+    def inside(self, times: Iterable[datetime]) -> tuple[datetime, ...]:
+        """Those that would cut the period, in order."""
+        return tuple(sorted({one for one in times if self.period.start < one < self.period.end}))
+
+    def share_of(self, one: Slice) -> Fraction:
+        """Its length, over the whole period's."""
+        return Fraction(one.span.micros, self.whole_period.micros)
+
+    def weight_of(self, one: Slice) -> Fraction:
+        """Its length, over the time that the subscription ran in the period."""
+        return Fraction(one.span.micros, self.period.micros)
+
+    @property
+    def policy(self) -> Policy:
+        return self.slices[-1].plan.policy
+
+    @property
+    def review_floor(self) -> Decimal:
+        return self.slices[-1].plan.review_floor
+
+    @property
+    def closes_at(self) -> datetime:
+        """The watermark at which the period closes."""
+        return self.period.end + self.policy.grace
+
+    @property
+    def currency(self) -> Currency:
+        return self.slices[-1].plan.currency
+
+    @property
+    def carries_over(self) -> bool:
+        return any(meter.carries_over for meter in self.meters.values())
+
+
+def calendar_of(catalog: Catalog, customer: Customer, subscription: Subscription) -> Calendar:
+    anchor = subscription.default_start or subscription.start
+    if fixed := subscription.progress:
+        return Calendar(fixed.interval, subscription.align, anchor, ZoneInfo(fixed.timezone))
+    interval = catalog.plans[subscription.plan].interval
+    return Calendar(interval, subscription.align, anchor, customer.zone)
+
+
+def open_periods(
+    catalog: Catalog, customer: Customer, subscription: Subscription, before: datetime
+) -> Iterator[Terms]:
+    """The periods with no invoice yet that begin before `before`, in order."""
+    calendar = calendar_of(catalog, customer, subscription)
+    start, end = subscription.open_span.start, subscription.open_span.end
+    while start < min(end, before):
+        whole = calendar.period_at(start)
+        period = Span(start, min(whole.end, end))
+        slices = slices_of(catalog, customer, subscription, period)
+        yield Terms(
+            customer=customer.id,
+            period=period,
+            whole_period=whole,
+            label=calendar.label(period),
+            timezone=customer.timezone,
+            slices=slices,
+            meters=meters_of(catalog, slices),
+            discount=subscription.discount_at(period.start),
+            tax=customer.tax,
+            fees_apart=any(one.plan.fee_in_advance for one in slices),
+        )
+        start = period.end
+
+
+def has_backlog(
+    catalog: Catalog, customer: Customer, subscription: Subscription, before: datetime
+) -> bool:
+    """Whether more periods are open by then than any work will go through."""
+    span = subscription.open_span
+    if (length := min(span.end, before) - span.start) < MOST_OPEN_PERIODS * usual_length("hour"):
+        return False
+    return length > MOST_OPEN_PERIODS * usual_length(
+        calendar_of(catalog, customer, subscription).interval
+    )
+
+
+def reported_periods(
+    catalog: Catalog, customer: Customer, subscription: Subscription, before: datetime
+) -> Iterator[Terms]:
+    """The open periods for a report on many customers. Of a backlog, it gives only the first."""
+    most = 1 if has_backlog(catalog, customer, subscription, before) else None
+    return islice(open_periods(catalog, customer, subscription, before), most)
+
+
+def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:
+    return {name: catalog.meters[name] for one in slices for name in one.plan.meters}
+
+
+def slices_of(
+    catalog: Catalog, customer: Customer, subscription: Subscription, span: Span
+) -> tuple[Slice, ...]:
+    """The span, cut wherever the plan or the discount in force changes."""
+    zone = customer.zone
+    chosen = chosen_plans(subscription, span)
+    cuts = {span.start, *(change.at for change in subscription.changes)}
+    for _, name in chosen:
+        cuts.update(in_zone(one.at, zone) for one in _successors(catalog, name))
+    slices: list[Slice] = []
+    for start, end in pairwise([*sorted(filter(span.holds, cuts)), span.end]):
+        name = next(name for at, name in reversed(chosen) if at <= start)
+        begun = [one for one in _successors(catalog, name) if in_zone(one.at, zone) <= start]
+        if begun:
+            name = max(begun, key=lambda one: in_zone(one.at, zone)).new
+        first, now = (subscription.discount_at(at) or ZERO for at in (span.start, start))
+        discount = None if now == first else now
+        if slices and (slices[-1].plan.name, slices[-1].discount) == (name, discount):
+            start = slices.pop().span.start
+        slices.append(Slice(Span(start, end), catalog.plans[name], discount))
+    return tuple(slices)
+
+
+def chosen_plans(subscription: Subscription, span: Span) -> list[tuple[datetime, str]]:
+    """The plans that the subscription names during the span, each with when it takes over."""
+    changes = (one for one in subscription.changes if span.start < one.at < span.end)
+    later = [(one.at, one.plan) for one in changes if one.plan]
+    return [(span.start, subscription.plan_at(span.start)), *later]
+
+
+def _successors(catalog: Catalog, plan: str) -> Iterator[Replacement]:
+    for replacement in catalog.replacements:
+        if replacement.old == plan:
+            yield replacement
+            yield from _successors(catalog, replacement.new)
+
+
+def elapsed_terms(
+    catalog: Catalog, account: Account, subscription: Subscription, now: datetime
+) -> list[Terms]:
+    so_far = replace(subscription, end=min(subscription.span.end, now))
+    return [
+        replace(terms, goes_on=terms.period.end == now <= subscription.span.end)
+        for terms in reported_periods(catalog, account.customer, so_far, now)
+    ]

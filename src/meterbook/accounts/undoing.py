@@ -1,0 +1,41 @@
+"""Whether applying a catalog would take back what a command or the API has changed since."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from sqlalchemy import Connection, select
+
+from meterbook.accounts.account import Account
+from meterbook.accounts.reading import customer_table, subscription_table
+from meterbook.catalog.section import key_path
+from meterbook.core import codec
+from meterbook.core.instants import rfc3339
+from meterbook.storage import rows
+from meterbook.storage.schema import listings
+
+
+def _facts(account: Account) -> dict[str, str]:
+    facts = {key: codec.encode(one) for key, one in customer_table(account.customer).items()}
+    for one in (it for it in account.subscriptions if not it.default_start):
+        table = subscription_table(one, account.customer.zone)
+        which = f"subscriptions[{one.plan} from {rfc3339(one.start)}]"
+        facts |= {f"{which}.{key}": codec.encode(value) for key, value in table.items()}
+    return facts
+
+
+def remember(tx: Connection, listed: Iterable[Account]) -> None:
+    """As an apply leaves them."""
+    kept = [{"customer": one.customer.id, "body": codec.encode(_facts(one))} for one in listed]
+    rows.put(tx, listings, kept)
+
+
+def undone(
+    tx: Connection, stored: Mapping[str, Account], edited: Mapping[str, Account]
+) -> Iterator[str]:
+    """What the file would put back as it was, though nobody has edited that in the file."""
+    found = rows.among(tx, select(listings), listings.c.customer, edited)
+    applied = {row.customer: codec.decode(row.body, dict) for row in found}
+    for name in sorted(edited.keys() & stored.keys()):
+        then, now, new = applied.get(name, {}), _facts(stored[name]), _facts(edited[name])
+        for key in sorted(now | new):
+            if now.get(key) != then.get(key) == new.get(key):
+                yield f"{key_path('customers', name)}.{key}, which is now {now.get(key, 'unset')}"

@@ -1,0 +1,1 @@
+"""The API's own routes, by subject."""

@@ -1,0 +1,199 @@
+"""The routes about what is billed: usage, previews, the close, invoices, reviews and backfills."""
+
+from asyncio import to_thread
+from typing import Annotated
+
+from litestar import Response, get, post
+from litestar.params import JSONBody
+from msgspec import Meta, Struct
+
+from meterbook.api.calls import Call
+from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
+from meterbook.api.paging import (
+    PAGE,
+    AfterName,
+    AfterNumber,
+    Everything,
+    From,
+    Id,
+    Limit,
+    Name,
+    OneCustomer,
+    Page,
+    To,
+    by_number,
+    by_place,
+    page,
+)
+from meterbook.api.routes.terms import customers_page
+from meterbook.books import Books
+from meterbook.events.deduplication.deduplicator import Counts
+from meterbook.events.staging import Backfill
+from meterbook.invoicing.close.blocks import Blocked
+from meterbook.invoicing.close.run import Closing
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.late_usage.backfills import Preview
+from meterbook.invoicing.late_usage.reviews import Review
+from meterbook.invoicing.spend import PeriodUse
+from meterbook.invoicing.unbilled.entries import Unbilled
+
+
+class Why(Struct, forbid_unknown_fields=True):
+    reason: str
+
+
+class ReviewDecision(Why):
+    ids: Annotated[list[int], Meta(min_length=1, max_length=1_000)]
+
+
+class BackfillDecision(Why):
+    staged: int | None = None  # as it was shown; the decision is refused if that has changed
+
+
+class CloseRequest(Struct, forbid_unknown_fields=True):
+    through: str | None = None
+    force: bool = False
+    reason: str | None = None
+    dry_run: bool = False
+
+
+class Previews(Struct, frozen=True):
+    data: list[Invoice]
+    blocked: list[Blocked]  # periods that have no preview, and why
+    next: str | None
+
+
+@get("/usage", needs="read", summary="Show usage and spend")
+async def usage(
+    request: Call,
+    customer: OneCustomer = None,
+    start: From = None,
+    end: To = None,
+    after: AfterName = "",
+    limit: Limit = PAGE,
+) -> Page[PeriodUse]:
+    """For open periods; or, with `from`, quantities over any span."""
+    some = await to_thread(customers_page, request, customer, after, limit)
+    if customer:
+        found = await to_thread(request.books.usage, customer, start=start, end=end)
+    else:
+        found = await request.heavy(Books.usage, some.data, start=start, end=end)
+    return Page(list(found), some.next)
+
+
+@get("/previews", needs="read", summary="Preview the coming invoices")
+async def previews(
+    request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
+) -> Previews:
+    some = await to_thread(customers_page, request, customer, after, limit)
+    found = await request.heavy(Books.preview, *some.data) if some.data else Closing()
+    return Previews(found.issued, found.blocked, some.next)
+
+
+@post("/close", status_code=200, needs="approve", summary="Run a close")
+async def close(request: Call, data: JSONBody[CloseRequest | None] = None) -> Closing:
+    said = data or CloseRequest()
+    return await request.heavy(
+        Books.close, said.through, force=said.force, reason=said.reason, dry_run=said.dry_run
+    )
+
+
+@get("/invoices", sync_to_thread=True, needs="read", summary="List invoices and credit notes")
+def list_invoices(
+    request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
+) -> Page[Invoice]:
+    found = request.books.invoices.list(customer, after=after, limit=limit + 1)
+    return page(found, limit, lambda one: one.number)
+
+
+@get("/invoices/{number:str}", sync_to_thread=True, needs="read", summary="Show a document")
+def show_invoice(request: Call, number: Name) -> Invoice:
+    return request.books.invoices.show(number)
+
+
+@get("/invoices/{number:str}/pdf", needs="read", media_type=PDF, summary="Render a document")
+async def render_invoice(request: Call, number: Name) -> Response[bytes]:
+    return download(await request.heavy(pdf_of, number), f"{number}.pdf", PDF)
+
+
+@get("/invoices/{number:str}/evidence", needs="read", media_type=ZIP, summary="Bundle its evidence")
+async def evidence(request: Call, number: Name) -> Response[bytes]:
+    return download(await request.heavy(evidence_of, number), f"{number}.zip", ZIP)
+
+
+@get("/unbilled", needs="read", summary="List what is not billed")
+async def unbilled(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Unbilled]:
+    return by_place((await request.heavy(Books.unbilled))[after:], after, limit)
+
+
+@get("/reviews", sync_to_thread=True, needs="read", summary="List reviews")
+def list_reviews(
+    request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[Review]:
+    return by_number(request.books.reviews.list(all=all), after, limit, lambda one: one.id)
+
+
+@get("/reviews/{review:int}", sync_to_thread=True, needs="read", summary="Show a review")
+def show_review(request: Call, review: Id) -> Review:
+    return request.books.reviews.show(review)
+
+
+@post(
+    "/reviews/approve",
+    status_code=200,
+    sync_to_thread=True,
+    needs="approve",
+    summary="Approve reviews",
+)
+def approve_reviews(request: Call, data: JSONBody[ReviewDecision]) -> list[Review]:
+    return list(request.books.reviews.approve(*data.ids, reason=data.reason))
+
+
+@post(
+    "/reviews/waive", status_code=200, sync_to_thread=True, needs="approve", summary="Waive reviews"
+)
+def waive_reviews(request: Call, data: JSONBody[ReviewDecision]) -> list[Review]:
+    return list(request.books.reviews.waive(*data.ids, reason=data.reason))
+
+
+@get("/backfills", sync_to_thread=True, needs="read", summary="List backfills")
+def list_backfills(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Backfill]:
+    return by_place(request.books.backfills.list()[after:], after, limit)
+
+
+@get("/backfills/{name:str}", needs="read", summary="Show what a backfill is worth")
+async def show_backfill(request: Call, name: Name) -> Preview:
+    return await request.heavy(worth_of_backfill, name)
+
+
+@post(
+    "/backfills/{name:str}/approve", status_code=200, needs="approve", summary="Approve a backfill"
+)
+async def approve_backfill(request: Call, name: Name, data: JSONBody[BackfillDecision]) -> Counts:
+    return await request.heavy(approved_backfill, name, data)
+
+
+@post(
+    "/backfills/{name:str}/reject",
+    status_code=204,
+    sync_to_thread=True,
+    needs="approve",
+    summary="Reject a backfill",
+)
+def reject_backfill(request: Call, name: Name, data: JSONBody[BackfillDecision]) -> None:
+    request.books.backfills.reject(name, data.reason, staged=data.staged)
+
+
+def worth_of_backfill(books: Books, name: str) -> Preview:
+    return books.backfills.show(name)
+
+
+def approved_backfill(books: Books, name: str, said: BackfillDecision) -> Counts:
+    return books.backfills.approve(name, said.reason, staged=said.staged)
+
+
+ROUTES = [
+    *(usage, previews, close, list_invoices, show_invoice, render_invoice, evidence, unbilled),
+    *(list_reviews, show_review, approve_reviews, waive_reviews),
+    *(list_backfills, show_backfill, approve_backfill, reject_backfill),
+]

@@ -1,0 +1,128 @@
+"""The routes about stored events, and their sources."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from litestar import get, post
+from litestar.params import JSONBody
+from msgspec import Struct
+
+from meterbook.api.calls import Call
+from meterbook.api.paging import (
+    PAGE,
+    AfterNumber,
+    Everything,
+    From,
+    Id,
+    Limit,
+    Name,
+    OneCustomer,
+    Page,
+    Text,
+    To,
+    by_place,
+    page,
+)
+from meterbook.api.routes.billing import Why
+from meterbook.books import Books
+from meterbook.events.corrections import StoredEvent, Voiding
+from meterbook.events.imports import Import
+from meterbook.events.producers import Producer
+from meterbook.events.set_aside import KeptConflict, KeptReject
+from meterbook.events.sources import Positions
+
+
+class Void(Why):
+    customer: str
+    type: str
+    id: str
+
+
+class ImportVoid(Why):
+    dry_run: bool = False
+
+
+class Retirement(Struct, forbid_unknown_fields=True):
+    reason: str | None = None
+    producer: str | None = None
+
+
+@get("/events", needs="read", summary="List stored events")
+async def list_events(
+    request: Call,
+    customer: OneCustomer = None,
+    type: Text = None,
+    id: Text = None,
+    start: From = None,
+    end: To = None,
+    after: AfterNumber = 0,
+    limit: Limit = PAGE,
+) -> Page[StoredEvent]:
+    """In the order that they arrived, voided and replaced ones too."""
+    which = {"customer": customer, "type": type, "id": id, "start": start, "end": end}
+    found = await request.heavy(_listed, **which, after=after, limit=limit + 1)
+    return page(found, limit, lambda one: one.seq)
+
+
+def _listed(books: Books, /, **which: Any) -> Sequence[StoredEvent]:
+    return books.events.list(**which)
+
+
+@get("/events/rejected", sync_to_thread=True, needs="read", summary="List rejected events")
+def list_rejected(
+    request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[KeptReject]:
+    found = request.books.events.rejected(all=all, skip=after, limit=limit + 1)
+    return by_place(found, after, limit)
+
+
+@get("/events/conflicts", sync_to_thread=True, needs="read", summary="List conflicts")
+def list_conflicts(
+    request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[KeptConflict]:
+    found = request.books.events.conflicts(all=all, skip=after, limit=limit + 1)
+    return by_place(found, after, limit)
+
+
+@post("/events/void", status_code=204, sync_to_thread=True, summary="Void an event")
+def void_event(request: Call, data: JSONBody[Void]) -> None:
+    request.books.events.void(data.customer, data.type, data.id, data.reason)
+
+
+@get("/imports", sync_to_thread=True, needs="read", summary="List imports")
+def list_imports(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Import]:
+    found = request.books.events.imports(after=after, limit=limit + 1)
+    return page(found, limit, lambda one: one.id)
+
+
+@post("/imports/{number:int}/void", status_code=200, sync_to_thread=True, summary="Void an import")
+def void_import(request: Call, number: Id, data: JSONBody[ImportVoid]) -> Voiding:
+    return request.books.events.void_import(number, data.reason, dry_run=data.dry_run)
+
+
+@get("/sources", sync_to_thread=True, needs="read", summary="Show sources and the watermark")
+def list_sources(request: Call) -> Positions:
+    return request.books.sources.list()
+
+
+@get("/producers", sync_to_thread=True, needs="read", summary="List running producers")
+def list_producers(
+    request: Call, source: Text = None, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[Producer]:
+    return by_place(request.books.sources.producers(source)[after:], after, limit)
+
+
+@post(
+    "/sources/{name:str}/retire",
+    status_code=200,
+    sync_to_thread=True,
+    summary="Retire a source or a producer",
+)
+def retire_source(request: Call, name: Name, data: JSONBody[Retirement]) -> Positions:
+    return request.books.sources.retire(name, data.reason, producer=data.producer)
+
+
+ROUTES = [
+    *(list_events, list_rejected, list_conflicts, void_event, list_imports, void_import),
+    *(list_sources, list_producers, retire_source),
+]

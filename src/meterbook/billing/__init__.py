@@ -1,1 +1,0 @@
-"""Closing periods, late usage, reviews, and the documents that come of them."""

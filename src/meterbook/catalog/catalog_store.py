@@ -1,0 +1,48 @@
+"""The versions of the catalog, in the database."""
+
+from typing import Any
+
+import tomli_w
+from sqlalchemy import Connection, func, insert, select
+
+from meterbook.catalog.model import Catalog
+from meterbook.catalog.parse import parse_toml
+from meterbook.core import codec
+from meterbook.core.errors import NotFound
+from meterbook.storage import checked
+from meterbook.storage.schema import (
+    catalogs,
+    decisions,
+)
+
+# The decisions that each add a version of the catalog.
+APPLY, UPGRADE = "catalog.apply", "books.upgrade"
+
+
+def catalog_version(tx: Connection) -> int:
+    return int(tx.scalar(select(func.max(catalogs.c.version))) or 0)
+
+
+def current_catalog(tx: Connection, cut: int | None = None) -> Catalog:
+    query = select(catalogs).order_by(catalogs.c.version.desc()).limit(1)
+    applied = select(func.max(decisions.c.seq)).where(decisions.c.kind.in_([APPLY, UPGRADE]))
+    if cut is not None:
+        query, applied = query.where(catalogs.c.seq <= cut), applied.where(decisions.c.seq <= cut)
+    row = tx.execute(query).first()
+    if (row.seq if row else None) != tx.scalar(applied):
+        raise checked.damage("the latest catalog")
+    return checked.body_of(catalogs, row, Catalog) if row else Catalog()
+
+
+def written_tables(tx: Connection, version: int) -> dict[str, Any]:
+    """A version of the catalog as its author wrote it, without customers."""
+    row = tx.execute(select(catalogs).where(catalogs.c.version == version)).first()
+    if row is None and version:
+        raise NotFound(f"there is no catalog version {version}")
+    return parse_toml(checked.intact(catalogs, row).toml if row else "")
+
+
+def add_catalog(tx: Connection, catalog: Catalog, tables: dict[str, Any], seq: int) -> None:
+    row = {"seq": seq, "body": codec.encode(catalog), "toml": tomli_w.dumps(tables)}
+    numbered = {"version": catalog_version(tx) + 1, **row}
+    tx.execute(insert(catalogs), checked.with_checksum(catalogs, numbered))

@@ -1,0 +1,59 @@
+"""Commands about backfills."""
+
+from meterbook.cli.frame import (
+    Name,
+    Reason,
+    Report,
+    Session,
+    command,
+    group,
+)
+
+backfills = group("backfills", "Staged events that wait for approval.")
+
+
+@command(backfills, "list")
+def list_backfills(session: Session) -> Report:
+    """List backfills."""
+    from meterbook.cli.output.text import table
+    from meterbook.events.staging import Backfill
+
+    found = session.open().backfills.list()
+    rows = ((one.name, one.state, one.opened_at, one.staged) for one in found)
+    return Report(found, table(["name", "state", "opened", ">staged"], rows), kind=Backfill)
+
+
+@command(backfills, "show")
+def show_backfill(session: Session, name: Name) -> Report:
+    """Show what approving a backfill would add to each period."""
+    from meterbook.cli.output import pages
+    from meterbook.invoicing.unbilled.entries import Unbilled
+
+    preview = session.open().backfills.show(name)
+    text = [f"The backfill {name} is {preview.state}."]
+    if preview.state == "staged":
+        text += [
+            f"Approving it now: {pages.counts(preview.counts)}.",
+            *pages.unbilled(preview.worth),
+        ]
+    return Report(preview, text, preview.worth, Unbilled)
+
+
+@command(backfills, "approve")
+def approve_backfill(session: Session, name: Name, reason: Reason) -> Report:
+    """Add a backfill to the log. It is billable at any age, but the size bound still holds.
+
+    It is refused if the backfill has changed since `backfills show` showed it.
+    """
+    from meterbook.cli.output import pages
+
+    counts = session.open().backfills.approve(name, reason)
+    text = [f"Approved {name}: {pages.counts(counts)}."]
+    return Report(counts, text, needs_a_person=bool(counts.conflict))
+
+
+@command(backfills, "reject")
+def reject_backfill(session: Session, name: Name, reason: Reason) -> Report:
+    """End a backfill without billing it, unless it has changed since it was shown."""
+    session.open().backfills.reject(name, reason)
+    return Report({"name": name, "state": "rejected"}, [f"Rejected {name}."])

@@ -1,0 +1,242 @@
+"""Commands that bill: bill, close, invoices, reviews and unbilled."""
+
+import sys
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from meterbook.cli.frame import (
+    DryRun,
+    Number,
+    OneCustomer,
+    OptionalReason,
+    Reason,
+    Report,
+    Session,
+    app,
+    command,
+    group,
+    say,
+)
+from meterbook.cli.inputs import Files, file_options, progress_bar
+from meterbook.core.errors import Refused
+
+if TYPE_CHECKING:
+    from meterbook.ingest.options import FileOptions
+
+invoices = group("invoices", "Issued invoices and credit notes.")
+reviews = group("reviews", "Amounts that are held for a person to decide.")
+
+ReviewIds = Annotated[list[int], typer.Argument(metavar="ID...")]
+
+
+@command(app, "bill", file_options, uses_books=False)
+def bill(
+    session: Session,
+    options: "FileOptions",
+    files: Files,
+    config: Annotated[str, typer.Option(metavar="FILE", help="The catalog.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each document here, as PDF, HTML and JSON."),
+    ] = None,
+    keep: Annotated[
+        str | None, typer.Option(metavar="PATH|URL", help="Keep the books here, as a sandbox.")
+    ] = None,
+) -> Report:
+    """Bill files in one step, on throwaway books.
+
+    The files are taken as complete. If they have an ingested_at field, they are replayed in that
+    order, so grace, adjustments and holds appear as they would have. It exits with 1 if there are
+    rows that nothing bills, unless a meter's `unless` leaves them out.
+
+    Example: meterbook bill usage.jsonl --config billing.toml
+    """
+    from meterbook.cli.output import pages
+    from meterbook.invoicing.documents.rendering.document_files import write_all
+    from meterbook.replay.bill import bill
+
+    try:
+        if out:
+            out.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refused(f"--out: {out}: {error.strerror}") from error
+    progress = progress_bar(session)
+    result = bill(
+        *files, config=config, options=options, clock=session.clock, keep=keep, progress=progress
+    )
+    unwritten = write_all(result.issued, out) if out else []
+    for problem in unwritten[:5]:
+        say(problem)
+    unsettled = result.events.needs_a_person or bool(result.blocked or unwritten)
+    unsettled |= any(one.unexpected for one in result.unbilled)
+    return Report(
+        result,
+        pages.bill(result),
+        pages.invoice_rows(result.issued),
+        needs_a_person=unsettled,
+        notes=chain(pages.intake_notes(result.events), pages.bill_notes(result)),
+    )
+
+
+@command(app, "draft", file_options, uses_books=False)
+def draft(
+    session: Session, options: "FileOptions", file: Annotated[str, typer.Argument(metavar="FILE")]
+) -> Report:
+    """Print a catalog that fits a usage file, with the command to bill it.
+
+    Example: meterbook draft usage.csv > billing.toml
+    """
+    from meterbook.drafting.draft import draft
+
+    result = draft(file, options, session.clock, progress_bar(session))
+    if not sys.stdout.isatty():
+        say(f"Set the prices, save the catalog as billing.toml, then run:\n  {result.command}")
+    return Report(result, result.catalog.split("\n")[:-1])
+
+
+@command(app, "close")
+def close(
+    session: Session,
+    through: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help="Close all that had ended by then (UTC if it has no offset), with no grace.",
+        ),
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Close although a source is behind. Needs --reason.")
+    ] = False,
+    reason: OptionalReason = None,
+    dry_run: DryRun = False,
+) -> Report:
+    """Issue what the watermark allows, and look for late usage.
+
+    With --dry-run it is the preview, and --through may then be in the future.
+
+    Example: meterbook close --through 2026-04-01 --dry-run
+    """
+    from meterbook.cli.output import pages
+
+    result = session.open().close(through, force=force, reason=reason, dry_run=dry_run)
+    rows = pages.invoice_rows(result.issued)
+    return Report(
+        result,
+        pages.closing(result, dry_run),
+        rows,
+        needs_a_person=bool(result.blocked),
+        notes=pages.blocked(result),
+    )
+
+
+@command(app, "unbilled")
+def unbilled(session: Session) -> Report:
+    """Put a figure on all usage that is known but not billed, and say why."""
+    from meterbook.cli.output import pages
+    from meterbook.invoicing.unbilled.entries import Unbilled
+
+    entries = session.open().unbilled()
+    return Report(entries, pages.unbilled(entries), kind=Unbilled)
+
+
+@command(invoices, "list")
+def list_invoices(
+    session: Session,
+    customer: OneCustomer = None,
+) -> Report:
+    """List documents in the order that they were issued."""
+    from meterbook.cli.output import pages
+
+    listed = session.open().invoices.list(customer)
+    return Report(listed, pages.invoice_table(listed), pages.invoice_rows(listed))
+
+
+@command(invoices, "show")
+def show_invoice(session: Session, number: Number) -> Report:
+    """Show one document with its lines."""
+    from meterbook.cli.output import pages
+
+    documents = session.open().invoices
+    invoice, related = documents.show(number), documents.related(number)
+    return Report(invoice, pages.invoice_in_full(invoice, related), pages.line_rows(invoice))
+
+
+@command(invoices, "reissue")
+def reissue_invoice(session: Session, number: Number, reason: Reason) -> Report:
+    """Cancel a document by credit note, and issue it again with today's names and addresses.
+
+    Mend the details first, with `customers change` or the catalog. No amount changes.
+
+    Example: meterbook invoices reissue INV-000042 --reason "wrong company name"
+    """
+    from meterbook.cli.output import pages
+
+    result = session.open().reissue(number, reason)
+    both = [result.cancellation, result.replacement]
+    return Report(result, pages.invoice_table(both), pages.invoice_rows(both))
+
+
+@command(invoices, "render")
+def render_invoice(
+    session: Session,
+    number: Number,
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new .pdf or .html file.")],
+) -> Report:
+    """Write a document as the customer is to see it.
+
+    Example: meterbook invoices render INV-000042 --out INV-000042.pdf
+    """
+    session.open().render(number, out)
+    return Report({"number": number, "file": out}, [f"Wrote {out}."])
+
+
+@command(reviews, "list")
+def list_reviews(
+    session: Session,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Also those that are no longer open.")
+    ] = False,
+) -> Report:
+    """List the open reviews."""
+    from meterbook.cli.output import pages
+    from meterbook.invoicing.late_usage.reviews import Review
+
+    listed = session.open().reviews.list(all=everything)
+    return Report(listed, pages.reviews(listed), kind=Review)
+
+
+@command(reviews, "show")
+def show_review(session: Session, review: Annotated[int, typer.Argument(metavar="ID")]) -> Report:
+    """Show the lines that a review would post."""
+    from meterbook.cli.output import pages
+
+    one = session.open().reviews.show(review)
+    text = [*pages.reviews([one]), "", *pages.lines(one.lines, f"Due {one.currency}", one.amount)]
+    return Report(one, text, one.lines)
+
+
+@command(reviews, "approve")
+def approve(session: Session, ids: ReviewIds, reason: Reason) -> Report:
+    """Let held amounts be posted. All are approved, or none.
+
+    Example: meterbook reviews approve 3 4 --reason "confirmed with the customer"
+    """
+    from meterbook.cli.output import pages
+
+    decided = session.open().reviews.approve(*ids, reason=reason)
+    return Report(decided, pages.reviews(decided))
+
+
+@command(reviews, "waive")
+def waive(session: Session, ids: ReviewIds, reason: Reason) -> Report:
+    """Give up the late events of held adjustments, for good. All are waived, or none.
+
+    What was approved before, backfills included, stays due.
+    """
+    from meterbook.cli.output import pages
+
+    decided = session.open().reviews.waive(*ids, reason=reason)
+    return Report(decided, pages.reviews(decided))

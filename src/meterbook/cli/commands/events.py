@@ -1,0 +1,251 @@
+"""Commands about events: ingest, and events."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from meterbook.cli.frame import (
+    DryRun,
+    Limit,
+    OptionalReason,
+    Reason,
+    Report,
+    Session,
+    app,
+    command,
+    group,
+    more,
+    say,
+)
+from meterbook.cli.inputs import Files, file_options, progress_bar
+from meterbook.core.errors import Refused
+
+if TYPE_CHECKING:
+    from meterbook.ingest.options import FileOptions
+
+events = group("events", "Stored, rejected and conflicting events.")
+
+Customer = Annotated[str | None, typer.Option(metavar="ID", help="The event's customer.")]
+Type = Annotated[str | None, typer.Option("--type", metavar="TYPE", help="The event's type.")]
+Id = Annotated[str | None, typer.Option("--id", metavar="ID", help="The event's id.")]
+ImportId = Annotated[
+    int | None, typer.Option("--import", metavar="ID", min=0, max=1 << 62, help="An import's id.")
+]
+Everything = Annotated[bool, typer.Option("--all", help="Also those that have been dealt with.")]
+
+
+@command(app, "ingest", file_options)
+def ingest(
+    session: Session,
+    options: "FileOptions",
+    files: Files,
+    source: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The source that these files move.")
+    ] = None,
+    backfill: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Stage the events, to be billed only once approved."),
+    ] = None,
+    correct: Annotated[
+        bool,
+        typer.Option(
+            "--correct", help="Let repeats that differ replace what stands. Needs --reason."
+        ),
+    ] = False,
+    reason: OptionalReason = None,
+    dry_run: DryRun = False,
+) -> Report:
+    """Add files to the log, each as one import. It is always safe to run again.
+
+    Example: meterbook ingest usage.csv --source warehouse --timezone UTC
+    """
+    from meterbook.cli.output import pages
+
+    result = session.open(create=True, keep=not dry_run).ingest(
+        *files,
+        source=source,
+        backfill=backfill,
+        correct=correct,
+        reason=reason,
+        dry_run=dry_run,
+        options=options,
+        progress=progress_bar(session),
+    )
+    first, last = result.files[0].import_id, result.import_id
+    verb = (
+        "Dry run"
+        if dry_run
+        else f"Import {last}"
+        if first == last
+        else f"Imports {first} to {last}"
+    )
+    verb += f", staged as {backfill}" if backfill else ""
+    return Report(
+        result,
+        pages.ingested(result, verb),
+        result.files,
+        needs_a_person=result.needs_a_person,
+        notes=pages.intake_notes(result),
+    )
+
+
+@command(events, "list")
+def list_events(
+    session: Session,
+    customer: Customer = None,
+    kind: Type = None,
+    event_id: Id = None,
+    import_id: ImportId = None,
+    start: Annotated[
+        str | None,
+        typer.Option("--from", metavar="TIME", help="Those that happened at or after it."),
+    ] = None,
+    end: Annotated[
+        str | None, typer.Option("--to", metavar="TIME", help="Those that happened before it.")
+    ] = None,
+    limit: Limit = None,
+) -> Report:
+    """List stored events in the order that they arrived."""
+    from meterbook.cli.output.text import table
+    from meterbook.core.codec import encode
+    from meterbook.events.corrections import StoredEvent
+
+    limit = session.limit(limit)
+    found = session.open().events.list(
+        customer=customer,
+        type=kind,
+        id=event_id,
+        import_id=import_id,
+        start=start,
+        end=end,
+        limit=limit,
+    )
+    rows = (
+        (
+            str(e.seq),
+            e.customer,
+            e.type,
+            e.id,
+            e.occurred_at,
+            e.ingested_at,
+            e.standing,
+            encode(e.data),
+        )
+        for e in found
+    )
+    headers = [">seq", "customer", "type", "id", "occurred", "ingested", "counts", "data"]
+    return Report(found, [*table(headers, rows), *more(len(found), limit)], kind=StoredEvent)
+
+
+@command(events, "imports")
+def list_imports(session: Session) -> Report:
+    """List imports with their outcomes."""
+    from meterbook.cli.output import pages
+    from meterbook.cli.output.text import table
+    from meterbook.events.imports import Import
+
+    def remark(one: Import) -> str:
+        marks = {"correction": one.correction, f"backfill {one.backfill}": one.backfill}
+        marks |= {"unfinished": not one.finished_at, "voided": one.voided}
+        return ", ".join(mark for mark, applies in marks.items() if applies)
+
+    found = session.open().events.imports()
+    rows = (
+        (str(i.id), i.file, i.source, i.started_at, pages.counts(i.counts), remark(i))
+        for i in found
+    )
+    return Report(
+        found, table([">id", "file", "source", "started", "outcomes", ""], rows), kind=Import
+    )
+
+
+@command(events, "rejected")
+def rejected(
+    session: Session,
+    import_id: ImportId = None,
+    everything: Everything = False,
+    limit: Limit = None,
+) -> Report:
+    """List rejected rows, each with its reason and its content."""
+    from meterbook.cli.output.text import table
+    from meterbook.events.set_aside import KeptReject
+
+    limit = session.limit(limit)
+    found = session.open().events.rejected(import_id=import_id, all=everything, limit=limit)
+    rows = (
+        (str(one.import_id), one.file, str(one.row), one.reason, one.content[:200]) for one in found
+    )
+    text = table([">import", "file", ">row", "reason", "content"], rows)
+    return Report(found, [*text, *more(len(found), limit)], kind=KeptReject)
+
+
+@command(events, "conflicts")
+def conflicts(
+    session: Session,
+    import_id: ImportId = None,
+    everything: Everything = False,
+    limit: Limit = None,
+) -> Report:
+    """List repeats that differ from the version that stands."""
+    from meterbook.cli.output.text import table
+    from meterbook.events.set_aside import KeptConflict
+
+    limit = session.limit(limit)
+    found = session.open().events.conflicts(import_id=import_id, all=everything, limit=limit)
+    rows = ((c.file, str(c.row), c.customer, c.type, c.id, c.difference) for c in found)
+    text = table(["file", ">row", "customer", "type", "id", "stands -> delivered"], rows)
+    return Report(found, [*text, *more(len(found), limit)], kind=KeptConflict)
+
+
+@command(events, "dismiss")
+def dismiss(
+    session: Session,
+    reason: Reason,
+    unseen: Annotated[
+        bool, typer.Option("--unseen", help="Also those that have come since they were listed.")
+    ] = False,
+) -> Report:
+    """Mark the open rejects and conflicts as dealt with. They are still kept.
+
+    It is refused if more have come since they were listed.
+    """
+    done = session.open().events.dismiss(reason, unseen=unseen)
+    return Report(
+        done, [f"Dismissed {done['rejected']:,} rejected and {done['conflict']:,} conflicting."]
+    )
+
+
+@command(events, "void")
+def void(
+    session: Session,
+    reason: Reason,
+    customer: Customer = None,
+    kind: Type = None,
+    event_id: Id = None,
+    import_id: ImportId = None,
+    dry_run: DryRun = False,
+    yes: Annotated[
+        bool, typer.Option("--yes", help="Do not ask before voiding an import.")
+    ] = False,
+) -> Report:
+    """Stop one event, or a whole import, from counting. The log keeps them.
+
+    Example: meterbook events void --customer acme --type llm.call --id req-81 --reason "our test"
+    """
+    from meterbook.cli.output import pages
+
+    outcome = "Nothing was changed." if dry_run else "Voided."
+    if import_id is None and customer and kind and event_id:
+        session.open().events.void(customer, kind, event_id, reason, dry_run=dry_run)
+        return Report({"voided": 1}, [outcome])
+    if import_id is None or customer or kind or event_id:
+        raise Refused("name an event with --customer, --type and --id, or an import with --import")
+    stored = session.open().events
+    if sys.stdin.isatty() and not (yes or dry_run):
+        say("\n".join(pages.voiding(stored.void_import(import_id, reason, dry_run=True))))
+        if not typer.confirm("Void it?", err=True):
+            raise Refused("nothing was voided")
+        return Report(stored.void_import(import_id, reason), [outcome])
+    voiding = stored.void_import(import_id, reason, dry_run=dry_run)
+    return Report(voiding, [*pages.voiding(voiding), outcome])

@@ -1,0 +1,212 @@
+"""Commands about what usage is worth: usage, revenue, the ledger, reprice and simulate prices."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from meterbook.cli.frame import (
+    From,
+    Number,
+    OneCustomer,
+    OptionalReason,
+    Reason,
+    Report,
+    Session,
+    To,
+    app,
+    command,
+    group,
+)
+
+if TYPE_CHECKING:
+    from meterbook.invoicing.spend import PeriodUse
+
+ledger = group("ledger", "The double-entry ledger.")
+simulate = group("simulate", "What would have happened. Nothing changes.")
+
+
+@command(app, "usage")
+def usage(
+    session: Session, customer: OneCustomer = None, start: From = None, end: To = None
+) -> Report:
+    """Show quantities and spend in open periods; or, with --from, quantities over any span.
+
+    Spend is what the invoice would come to before tax, with no more usage.
+    """
+    from meterbook.core.reports import as_plain
+
+    found = session.open().usage(customer, start=start, end=end)
+    rows = (
+        {"customer": one.customer, "period_start": one.period_start, "period_end": one.period_end}
+        | as_plain(use)
+        for one in found
+        for use in one.meters
+    )
+    return Report(found, _usage(found), rows)
+
+
+def _usage(found: Sequence["PeriodUse"]) -> Iterator[str]:
+    from meterbook.cli.output.text import indented, table
+    from meterbook.core.display import named, shown
+
+    for one in found:
+        span = one.period or f"{shown(one.period_start)} to {shown(one.period_end)}"
+        spend = f": {shown(one.spend)} {one.currency} so far" if one.currency else ""
+        yield f"{one.customer}, {span}{spend}"
+        rows: list[Sequence[object]] = []
+        for use in one.meters:
+            notes = [f"{use.unreadable:,} unreadable"] * bool(use.unreadable)
+            notes += ["some has no price"] * (use.meter in one.unpriced)
+            rows.append((use.meter, use.quantity, use.events, "; ".join(notes)))
+            rows += (
+                (f"  {named(part.dimensions)}", part.quantity, "", "") for part in use.breakdown
+            )
+        yield from indented(table(["meter", ">quantity", ">events", ""], rows, "No meters."))
+    if not found:
+        yield "No period is open."
+
+
+@command(app, "revenue")
+def revenue(
+    session: Session,
+    as_of: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The report as it was at this time.")
+    ] = None,
+) -> Report:
+    """Report revenue by the month of the usage, beside what is accrued and what was invoiced."""
+    from meterbook.cli.output.text import table
+    from meterbook.core.display import shown
+    from meterbook.ledger.revenue import MonthRevenue
+
+    def remark(one: MonthRevenue) -> str:
+        catch_ups = (
+            f"with a catch-up of {shown(n)} for {month}" for month, n in one.catch_ups.items()
+        )
+        return "; ".join([*["locked"] * one.locked, *catch_ups])
+
+    found = session.open().revenue(as_of)
+    rows = (
+        (r.month, r.currency, r.recognized, r.accrued, r.invoiced, r.deferred, remark(r))
+        for r in found
+    )
+    text = table(
+        ["month", "", ">recognized", ">accrued", ">invoiced", ">deferred", ""],
+        rows,
+        "No revenue yet.",
+    )
+    return Report(found, text, kind=MonthRevenue)
+
+
+@command(ledger, "journal")
+def journal(session: Session, start: From = None, end: To = None) -> Report:
+    """List entries by when they were booked.
+
+    Example: meterbook ledger journal --from 2026-04-01 --to 2026-05-01 --csv
+    """
+    from meterbook.cli.output.text import table
+    from meterbook.core.reports import as_plain
+
+    found = session.open().ledger.journal(start, end)
+    rows = (
+        (
+            e.booked_at,
+            e.document,
+            e.customer,
+            e.account,
+            e.debit or "",
+            e.credit or "",
+            e.currency,
+            e.label,
+        )
+        for e in found
+    )
+    text = table(["booked", "document", "customer", "account", ">debit", ">credit", "", ""], rows)
+    sides = (as_plain(e) | {"debit": e.debit, "credit": e.credit, "label": e.label} for e in found)
+    return Report(found, text, sides)
+
+
+@command(ledger, "lock")
+def lock(
+    session: Session,
+    month: Annotated[str, typer.Argument(metavar="MONTH", help="As in 2026-03.")],
+    reason: Reason,
+    force: Annotated[
+        bool, typer.Option("--force", help="Although periods that ended in it have not closed.")
+    ] = False,
+) -> Report:
+    """Fix the revenue of a month and all before it. Later corrections become catch-ups."""
+    session.open().ledger.lock(month, reason, force=force)
+    return Report({"locked_through": month}, [f"Revenue is locked through {month}."])
+
+
+@command(app, "reprice")
+def reprice(
+    session: Session,
+    number: Number,
+    too_old: Annotated[
+        bool, typer.Option("--too-old", help="Also bill the events that came too late.")
+    ] = False,
+    confirm: Annotated[
+        bool,
+        typer.Option(
+            "--confirm", help="Make these its terms, and approve what is due. Needs --reason."
+        ),
+    ] = False,
+    reason: OptionalReason = None,
+) -> Report:
+    """Show what an invoice's period would cost under today's terms.
+
+    Example: meterbook reprice INV-000042 --confirm --reason "the discount began in March"
+    """
+    from meterbook.cli.output import pages
+    from meterbook.cli.output.text import indented
+    from meterbook.core.display import shown
+
+    one = session.open().reprice(number, too_old=too_old, confirm=confirm, reason=reason)
+    text = [
+        f"{one.customer}, {one.period}: billed {shown(one.billed)}, now {shown(one.rated)}.",
+        *indented(pages.lines(one.lines, f"Due {one.currency}", one.due)),
+        "Approved: it will be posted as an adjustment." if confirm else "Nothing was changed.",
+    ]
+    return Report(one, text, one.lines)
+
+
+@command(simulate, "prices")
+def prices(
+    session: Session,
+    config: Annotated[str, typer.Option(metavar="FILE", help="The other catalog.")],
+    start: From = None,
+    end: To = None,
+) -> Report:
+    """Show what past periods would have cost under another catalog, by customer."""
+    from meterbook.cli.output.text import table
+    from meterbook.core.decimals import total
+    from meterbook.invoicing.price_simulation import PriceEffect
+
+    found = session.open().simulate_prices(config, start=start, end=end)
+    rows: list[Sequence[object]] = [
+        (
+            e.customer,
+            e.periods,
+            e.current,
+            e.simulated,
+            e.difference,
+            e.currency,
+            ", ".join(e.left_out),
+        )
+        for e in found
+    ]
+    for currency in sorted({one.currency for one in found}):
+        figures = ((e.current, e.simulated, e.difference) for e in found if e.currency == currency)
+        rows.append(("Total", "", *map(total, zip(*figures, strict=True)), currency, ""))
+    headers = [
+        "customer",
+        ">periods",
+        ">current",
+        ">simulated",
+        ">difference",
+        "",
+        "partly left out",
+    ]
+    return Report(found, table(headers, rows, "No period has ended."), kind=PriceEffect)

@@ -1,0 +1,81 @@
+"""Commands about sources."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from meterbook.cli.frame import (
+    Name,
+    OptionalReason,
+    Reason,
+    Report,
+    Session,
+    command,
+    group,
+)
+
+if TYPE_CHECKING:
+    from meterbook.events.sources import Positions
+
+sources = group("sources", "Delivery paths, and the watermark that they set.")
+
+
+def _positions(positions: "Positions") -> Report:
+    from meterbook.cli.output import status_pages
+    from meterbook.core.display import shown
+    from meterbook.events.sources import SourcePosition
+
+    watermark = shown(positions.watermark) if positions.watermark else "none"
+    text = [*status_pages.sources(positions.sources), f"Watermark: {watermark}"]
+    return Report(positions, text, positions.sources, SourcePosition)
+
+
+@command(sources, "list")
+def list_sources(session: Session) -> Report:
+    """Show each source's position, and the watermark."""
+    return _positions(session.open().sources.list())
+
+
+@command(sources, "heartbeat")
+def heartbeat(
+    session: Session,
+    name: Name,
+    at: Annotated[str | None, typer.Option(metavar="TIME", help="Default: now.")] = None,
+) -> Report:
+    """Say that a source has delivered everything up to a time."""
+    return _positions(session.open().sources.heartbeat(name, at))
+
+
+@command(sources, "retire")
+def retire(
+    session: Session,
+    name: Name,
+    producer: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Only this producer. It writes off its missing events."),
+    ] = None,
+    reason: OptionalReason = None,
+) -> Report:
+    """Stop waiting for a source, until it moves again."""
+    return _positions(session.open().sources.retire(name, reason, producer=producer))
+
+
+@command(sources, "accept-loss")
+def accept_loss(session: Session, name: Name, reason: Reason) -> Report:
+    """Let a partition whose offsets Kafka has dropped go on from the first that it still has."""
+    one = session.open().kafka.accept_loss(name, reason)
+    return Report(one, [f"{name} goes on from offset {one.next:,}."])
+
+
+@command(sources, "producers")
+def list_producers(
+    session: Session, name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
+) -> Report:
+    """List the producers that sources wait for, and those with events missing."""
+    from meterbook.cli.output.text import table
+    from meterbook.events.producers import Producer
+
+    found = session.open().sources.producers(name)
+    rows = ((p.source, p.id, p.running, p.reached, p.heard_at, p.sent, p.missing) for p in found)
+    headers = ["source", "producer", "running", "position", "last heard", ">sent", ">missing"]
+    return Report(found, table(headers, rows), kind=Producer)

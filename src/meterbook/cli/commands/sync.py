@@ -1,0 +1,104 @@
+"""Commands about getting paid: sync."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, get_args
+
+import typer
+
+from meterbook.cli.frame import (
+    DryRun,
+    Number,
+    OneCustomer,
+    Reason,
+    Report,
+    Session,
+    command,
+    group,
+)
+from meterbook.core.processor_names import ProcessorName
+
+if TYPE_CHECKING:
+    from meterbook.integrations.payments.sending import Synced
+    from meterbook.invoicing.documents.sync_queue import Handover
+
+sync = group("sync", "Send documents to a payment processor, and see what is paid.")
+
+
+def _register(name: str) -> None:
+    def send(
+        session: Session,
+        numbers: Annotated[
+            list[str] | None,
+            typer.Argument(metavar="[NUMBER...]", help="Documents from before the link, to add."),
+        ] = None,
+        since: Annotated[
+            str | None, typer.Option(metavar="TIME", help="Add all those issued from this time.")
+        ] = None,
+        dry_run: DryRun = False,
+    ) -> Report:
+        result = session.open().sync.run(name, *numbers or (), since=since, dry_run=dry_run)
+        rows: Sequence[object] = result.planned or result.sent + result.failed + result.settled
+        trouble = bool(result.failed or result.waiting or result.problem)
+        return Report(result, _synced(result, dry_run), rows, needs_a_person=trouble)
+
+    send.__doc__ = f"""Send the documents that wait, each exactly once, and bring back payments.
+
+    The key is in $METERBOOK_{name.upper()}_KEY.
+
+    Example: meterbook sync {name} --dry-run
+    """
+    command(sync, name)(send)
+
+
+for _name in get_args(ProcessorName):
+    _register(_name)
+
+
+def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
+    from meterbook.cli.output.text import indented, table
+    from meterbook.core.display import counted
+
+    for one in result.planned:
+        yield f"{one.number}: {one.total:,f} {one.currency}, to {one.to} for {one.customer}"
+        rows = ((it.description, it.period.start, it.period.end, it.amount) for it in one.lines)
+        yield from indented(table(["", "from", "until", ">amount"], rows, "No lines."))
+    if changed := [*result.sent, *result.settled, *result.failed]:
+        yield from _table(changed)
+    sent = counted(len(result.planned or result.sent), "document")
+    yield f"{'Would send' if dry_run else 'Sent'} {sent}."
+    if result.failed or result.waiting:
+        yield f"Failed: {len(result.failed):,}. Waiting behind a failure: {result.waiting:,}."
+    if result.problem:
+        yield f"Payments were not looked up: {result.problem}"
+    if result.never_queued:
+        yield (
+            f"Issued before the link, and so not sent: {result.never_queued:,}."
+            " To send any, name them or give --since."
+        )
+
+
+def _table(found: Sequence["Handover"]) -> Iterator[str]:
+    from meterbook.cli.output.text import table
+
+    rows = ((it.number, it.customer, it.state, it.remote_id, it.error or "") for it in found)
+    return table(["number", "customer", "state", "there", ""], rows)
+
+
+@command(sync, "list")
+def list_handovers(
+    session: Session,
+    customer: OneCustomer = None,
+    everything: Annotated[bool, typer.Option("--all", help="Also those that are settled.")] = False,
+) -> Report:
+    """List the documents that are yet to be sent or paid."""
+    from meterbook.invoicing.documents.sync_queue import Handover
+
+    found = session.open().sync.list(customer, all=everything)
+    return Report(found, _table(found), kind=Handover)
+
+
+@command(sync, "skip")
+def skip(session: Session, number: Number, reason: Reason) -> Report:
+    """Leave a document to be settled some other way, so that the customer's later ones can go."""
+    one = session.open().sync.skip(number, reason)
+    return Report(one, _table([one]))

@@ -1,0 +1,101 @@
+"""Explanations and differences, laid out for a person."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from meterbook.audit.against import Comparison
+from meterbook.audit.explain import Explanation, LineStory
+from meterbook.audit.reconcile import Reconciliation
+from meterbook.audit.replay import Verification
+from meterbook.cli.frame import more
+from meterbook.cli.output import pages
+from meterbook.cli.output.text import indented, table
+from meterbook.core import codec
+from meterbook.core.display import counted, named, shown
+from meterbook.core.reports import as_plain
+
+
+def verification(result: Verification) -> Iterator[str]:
+    yield from (f"{one.where}: {one.problem}" for one in result.mismatches)
+    verdict = (
+        f"mismatches: {len(result.mismatches):,}" if result.mismatches else "everything matches"
+    )
+    checked = f"{counted(result.checked, 'document')} and {counted(result.events, 'event')}"
+    yield f"Checked {checked}; {verdict}."
+
+
+def explanation(result: Explanation, in_full: bool) -> Iterator[str]:
+    yield f"{result.number}: {result.customer}, {result.period}, in {result.currency}"
+    for story in result.lines:
+        yield ""
+        yield f"Line {story.number}"
+        yield from indented(_story(story, in_full))
+    if not in_full:
+        yield ""
+        yield "For a line's days and events, add --line N."
+
+
+def _story(story: LineStory, in_full: bool) -> Iterator[str]:
+    yield from pages.lines([story.line])
+    for label, line in (("had been billed", story.before), ("is now", story.after)):
+        if story.line.adjustment_for_period:
+            quantity = f"{shown(line.quantity)}, for " if line and line.quantity is not None else ""
+            figures = f"{quantity}{shown(line.amount)}" if line else "nothing"
+            yield f"The period's line {label}: {figures}"
+    if in_full and story.days:
+        yield ""
+        days = ((one.day, named(one.dimensions), one.quantity, one.events) for one in story.days)
+        yield from table(["day", "", ">quantity", ">events"], days)
+    if story.event_count is not None:
+        yield ""
+        rows = (
+            (
+                e.change or "",
+                e.id,
+                e.occurred_at,
+                e.ingested_at,
+                e.source,
+                e.value,
+                named(e.dimensions),
+            )
+            for e in story.events
+        )
+        none = (
+            "No event changed: the terms did." if story.line.adjustment_for_period else "No events."
+        )
+        yield from table(["", "event", "happened", "arrived", "source", ">value", ""], rows, none)
+        if len(story.events) < story.event_count:
+            yield f"The first {len(story.events):,} of {story.event_count:,}; --limit shows more."
+
+
+def day_rows(result: Explanation) -> Iterator[dict[str, Any]]:
+    for story in result.lines:
+        yield from (
+            {"line": story.number, "meter": story.line.meter} | as_plain(one) for one in story.days
+        )
+
+
+def comparison(result: Comparison, limit: int | None) -> Iterator[str]:
+    listed = result.disagreements[:limit]
+    rows = (
+        (one.kind.replace("_", " "), one.id, one.occurred_at, one.row, one.detail) for one in listed
+    )
+    yield from table(["", "event", "happened", ">their row", ""], rows, "The two logs agree.")
+    yield from more(len(listed), limit)
+    yield from (f"{one.file}, row {one.row}: {one.reason}" for one in result.problems)
+    yield f"The same: {result.same:,}. Not the same: {len(result.disagreements):,}."
+    if result.ignored:
+        yield f"Left aside as repeats, or for another customer, period or type: {result.ignored:,}."
+
+
+def reconciliation(run: Reconciliation) -> Iterator[str]:
+    yield f"Run {run.id} at {shown(run.at)}: {counted(len(run.diffs), 'difference')}."
+    for one in run.diffs:
+        yield f"  {one.kind}: {one.where}"
+        if one.kind == "log":
+            yield f"    {one.stored}"
+            continue
+        yield f"    stored      {codec.encode(one.stored)}"
+        yield f"    recomputed  {codec.encode(one.recomputed)}"
+        if one.done:
+            yield f"    {one.done}"

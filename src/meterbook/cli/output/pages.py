@@ -1,0 +1,264 @@
+"""Invoices and other results, laid out for a person."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from meterbook.accounts.editing.edits import Edited
+from meterbook.cli.output.text import indented, table
+from meterbook.core.decimals import total
+from meterbook.core.display import counted, named, shown, some
+from meterbook.core.reports import as_plain
+from meterbook.events.corrections import Voiding
+from meterbook.events.deduplication.deduplicator import Counts
+from meterbook.ingest.importing import Ingested
+from meterbook.invoicing.close.run import Closing
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.invoices import Related
+from meterbook.invoicing.late_usage.reviews import Review
+from meterbook.invoicing.unbilled.entries import Unbilled
+from meterbook.monitoring.status import Status
+from meterbook.rating.lines import Line
+from meterbook.replay.bill import Bill
+
+_MOST_IN_FULL, _MOST_CHANGES = 12, 200
+
+
+def invoice(one: Invoice) -> Iterator[str]:
+    title = "Credit note" if one.kind == "credit_note" else "Invoice"
+    tie = f", which {one.tie}" if one.tie else ""
+    yield f"{title} {one.number or '(preview)'}: {one.bill_to.name}, {one.period}{tie}"
+    yield from indented(lines(one.lines, f"Total {one.currency}", one.total))
+
+
+def invoice_in_full(one: Invoice, related: Related) -> Iterator[str]:
+    yield from invoice(one)
+    seller, buyer = one.seller, one.bill_to
+    facts = {
+        "From": _joined(seller.name, seller.address, seller.tax_id),
+        "To": _joined(buyer.name, buyer.address, buyer.tax_id),
+        "Order": buyer.po_number,
+        "Note": _joined(buyer.note),
+        "Period": f"{shown(one.period_start)} to {shown(one.period_end)} ({one.timezone})",
+        "Issued": f"{one.issue_date}, due {one.due_date}",
+        "Terms": _joined(seller.payment_terms, seller.footer),
+        "Void": related.replaced_by and f"cancelled, and reissued as {related.replaced_by}",
+        "Payment": related.handover
+        and f"{related.handover.state}, at {related.handover.processor}",
+        "Cut": f"seq {one.cut}" + (f", closed by: {one.closed_by}" if one.closed_by else ""),
+    }
+    yield ""
+    yield from (f"  {label:7} {fact}" for label, fact in facts.items() if fact)
+
+
+def _joined(*parts: str | None) -> str:
+    return ", ".join(line for part in parts if part for line in part.splitlines())
+
+
+def lines(listed: Sequence[Line], total_label: str = "", total: object = None) -> Iterator[str]:
+    rows: list[Sequence[object]] = []
+    for line in listed:
+        quantity = "" if line.quantity is None else line.quantity
+        rows.append((line.description, quantity, _price(line, line.unit_price), line.amount))
+        for tier in line.tiers:
+            bound = "last tier" if tier.up_to is None else f"tier up to {shown(tier.up_to)}"
+            flat = f" + {shown(tier.flat)}" if tier.flat else ""
+            rows.append((f"  {bound}", tier.quantity, _price(line, tier.unit_price) + flat, ""))
+        if line.included and not line.adjustment_for_period:
+            rows.append(("  included", line.included, "", ""))
+        if len(line.breakdown) > 1:
+            rows += ((f"  {named(use.dimensions)}", use.quantity, "", "") for use in line.breakdown)
+    return table(
+        ["", ">quantity", ">price", ">amount"],
+        [*rows, (total_label, "", "", total)] if total_label else rows,
+    )
+
+
+def _price(line: Line, price: object) -> str:
+    if price is None:
+        return ""
+    return shown(price) + (f" per {shown(line.per)}" if line.per not in (None, 1) else "")
+
+
+def invoice_table(listed: Sequence[Invoice]) -> Iterator[str]:
+    rows = (
+        (one.number or "(preview)", one.customer, one.period, one.total, one.currency, one.remark)
+        for one in listed
+    )
+    return table(["number", "customer", "period", ">total", "", ""], rows, "No invoices.")
+
+
+def invoice_rows(listed: Sequence[Invoice]) -> Iterator[dict[str, Any]]:
+    wanted = ["number", "kind", "customer", "period_start", "period_end", "issue_date", "due_date"]
+    wanted += ["currency", "subtotal", "tax", "total", "amends", "cancels", "replaces", "purpose"]
+    return ({key: getattr(one, key) for key in wanted} for one in listed)
+
+
+def line_rows(one: Invoice) -> Iterator[dict[str, Any]]:
+    (heading,) = invoice_rows([one])
+    shared = {key: heading[key] for key in ("number", "customer", "period_start", "currency")}
+    return (shared | as_plain(line) for line in one.lines)
+
+
+def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
+    if len(listed) > _MOST_IN_FULL:
+        yield from invoice_table(listed)
+        yield ""
+        return
+    for one in listed:
+        yield from invoice(one)
+        yield ""
+
+
+def closing(result: Closing, dry_run: bool) -> Iterator[str]:
+    yield from _issued(result.issued)
+    sums = ", ".join(
+        f"{shown(total(one.total for one in result.issued if one.currency == code))} {code}"
+        for code in sorted({one.currency for one in result.issued})
+    )
+    issued = counted(len(result.issued), "document")
+    yield f"{'Would issue' if dry_run else 'Issued'} {issued}.{f' In all: {sums}.' * bool(sums)}"
+    yield from blocked(result)
+    if result.held:
+        yield "Held for review (`meterbook reviews`):"
+        yield from indented(reviews(result.held))
+    if result.waiting_for or not (result.issued or result.blocked):
+        yield waiting(result)
+
+
+def blocked(result: Closing | Status | Bill) -> Iterator[str]:
+    for one in result.blocked:
+        period = f", the period from {shown(one.period_start)}" if one.period_start else ""
+        yield f"Blocked: {one.customer}{period}: {one.reason}"
+
+
+def waiting(state: Closing | Status) -> str:
+    if state.next_close is None:
+        return "No period is waiting to close."
+    words = f"The next period closes when the watermark reaches {shown(state.next_close)}."
+    if state.waiting_for:
+        return f"{words} Waiting for: {some(state.waiting_for, 20)}."
+    if state.watermark is None:
+        return (
+            f"{words} There is no watermark: ingest with --source, or use `close --through TIME`."
+        )
+    return words
+
+
+def bill(result: Bill) -> Iterator[str]:
+    yield from ingested(result.events, "Replayed by arrival time" if result.replayed else "Read")
+    yield ""
+    yield from _issued(result.issued)
+    if not result.issued and not result.blocked:
+        yield "No invoice: no subscription has a period by the time of the last event."
+    yield from bill_notes(result)
+
+
+def bill_notes(result: Bill) -> Iterator[str]:
+    yield from blocked(result)
+    if result.unbilled:
+        yield "Not billed:"
+        yield from indented(unbilled(result.unbilled))
+
+
+def counts(result: Counts) -> str:
+    names = ("accepted", "duplicate", "conflict", "corrected", "rejected")
+    return ", ".join(
+        f"{getattr(result, n):,} {n}" for n in names if getattr(result, n) or n == "accepted"
+    )
+
+
+def ingested(result: Ingested, verb: str) -> Iterator[str]:
+    files = result.files[0].file if len(result.files) == 1 else counted(len(result.files), "file")
+    yield f"{verb}: {files}: {counts(result)}."
+    yield from intake_notes(result)
+
+
+def intake_notes(result: Ingested) -> Iterator[str]:
+    yield from (f"  Check: {slip}" for slip in result.slips)
+    yield from (f"  {one.file}, row {one.row}: {one.reason}" for one in result.problems)
+    if (more := result.rejected - len(result.problems)) > 0:
+        yield f"  and {more:,} more rejected."
+    if result.conflict:
+        yield "  In a conflict the first version stands; `ingest --correct` replaces it."
+    if result.still_voided:
+        voided = counted(result.still_voided, "duplicate")
+        yield f"  {voided} of voided events, which stay void; `ingest --correct` brings them back."
+
+
+def unbilled(entries: Sequence[Unbilled]) -> Iterator[str]:
+    def detail(one: Unbilled) -> str:
+        quantities = ", ".join(f"{name} {shown(n)}" for name, n in one.quantities.items())
+        return "; ".join(filter(None, [quantities, one.detail]))
+
+    rows = (
+        (e.customer, e.period, e.reason, e.amount, e.currency or "", e.events, detail(e))
+        for e in entries
+    )
+    return table(
+        ["customer", "period", "reason", ">amount", "", ">events", ""], rows, "Nothing is unbilled."
+    )
+
+
+def reviews(listed: Sequence[Review]) -> Iterator[str]:
+    rows = (
+        (
+            str(r.id or "-"),
+            r.customer,
+            r.period,
+            r.amount,
+            r.currency,
+            r.billed,
+            r.limit,
+            r.late_events,
+            "; ".join(filter(None, [r.state, r.detail, _approved_before(r)])),
+        )
+        for r in listed
+    )
+    headers = [
+        ">id",
+        "customer",
+        "period",
+        ">amount",
+        "",
+        ">billed so far",
+        ">limit",
+        ">late events",
+        "state",
+    ]
+    return table(headers, rows, "No reviews.")
+
+
+def _approved_before(review: Review) -> str | None:
+    if review.approved and review.state == "open":
+        return f"{shown(review.approved)} of it was approved before, and a waiver leaves that"
+    return None
+
+
+def edited(result: Edited, dry_run: bool) -> Iterator[str]:
+    yield from map(str, result.changes[:_MOST_CHANGES])
+    if len(result.changes) > _MOST_CHANGES:
+        yield f"and {len(result.changes) - _MOST_CHANGES:,} more, which --json or --csv shows"
+    yield from (f"Retroactive: {one}" for one in result.retroactive)
+    yield from (f"Scheduled: {one}" for one in result.scheduled[:_MOST_CHANGES])
+    changes = counted(len(result.changes), "change")
+    if not result.changes:
+        yield "Nothing to change."
+    else:
+        yield (
+            f"Would make {changes}."
+            if dry_run
+            else f"Made {changes}; the catalog is at version {result.version}."
+        )
+
+
+def voiding(one: Voiding) -> Iterator[str]:
+    yield f"Import {one.import_id} ({one.file}): {counted(one.voided, 'event')} to void."
+    if one.voided:
+        shares = [f"{name} {count:,}" for name, count in one.by_customer.items()]
+        yield f"  By customer: {some(shares, 10)}."
+    if one.corrections_undone:
+        yield f"  Corrections undone: {one.corrections_undone:,}."
+    if one.also_delivered:
+        others = some([*map(str, one.also_delivered_by)])
+        yield f"  {one.also_delivered:,} of them were also delivered by import {others}:"
+        yield f"    {', '.join(one.also_delivered_ids)}"

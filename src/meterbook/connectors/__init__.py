@@ -1,1 +1,0 @@
-"""What the books send to other systems."""

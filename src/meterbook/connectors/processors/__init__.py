@@ -1,1 +1,0 @@
-"""Payment processors. Each module has a class `Processor`, as `connectors.processor` describes."""

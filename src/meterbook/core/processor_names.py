@@ -1,0 +1,5 @@
+"""The payment processors. Each has a package of its name in `integrations`."""
+
+from typing import Literal
+
+ProcessorName = Literal["stripe"]

@@ -1,0 +1,32 @@
+"""Writes a file that must be whole or absent, and that replaces nothing."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from meterbook.core.errors import Refused
+from meterbook.core.runtime import temporary
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """A place to write, readable only by its owner, that becomes `path` once it is on disk."""
+    if path.exists():
+        raise Refused(f"{path} exists; name a new file")
+    temporary.remove_abandoned(path.parent)
+    with ExitStack() as stack:
+        try:
+            folder = stack.enter_context(temporary.folder(temporary.new_name(path.parent)))
+        except OSError as error:
+            raise Refused(f"{path}: {error.strerror or error}") from error
+        (partial := folder / "partial").touch(mode=0o600)
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+        except OSError as error:
+            if temporary.is_out_of_room(error):
+                raise Refused(f"there is no room for {path} on its disk") from error
+            raise
+        partial.rename(path)

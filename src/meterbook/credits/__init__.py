@@ -1,0 +1,1 @@
+"""Prepaid credit: grants, what usage draws on them, their expiry and their balances."""

@@ -1,0 +1,104 @@
+"""What is left of each prepaid grant, with the usage that no document has billed yet."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal
+
+from msgspec.structs import asdict
+
+from meterbook.accounts.terms import Terms
+from meterbook.core.decimals import minus, total
+from meterbook.credits import grants
+from meterbook.credits.drawdown import Charge
+from meterbook.credits.grants import Grant, Holder, Purses
+from meterbook.events.known import check_known
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.default_subscription import begun_periods
+from meterbook.invoicing.documents import advances
+from meterbook.invoicing.late_usage import rerating
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.jobs import Job
+from meterbook.metering.live import measure_live
+from meterbook.rating.advance import billed_ahead, charged_as, fees_in
+from meterbook.rating.months import Billed, earned_by
+from meterbook.rating.period import rate
+from meterbook.storage.schema import periods
+
+
+class Balance(Grant, frozen=True, kw_only=True):
+    # A lapsed grant is past its expiry, and is kept for the late usage of the periods it covers.
+    state: Literal["upcoming", "valid", "lapsed", "ended"]
+    left: Decimal  # by the documents
+    unbilled: Decimal  # what open periods, and adjustments pending or held, would draw
+    available: Decimal
+
+
+def balances(log: Log, customer: str | None) -> list[Balance]:
+    if customer is not None:
+        check_known(log, customer)
+    while True:
+        with log.database.read() as tx:
+            held = grants.load(tx, customers=None if customer is None else [customer])
+        if not held:
+            return []
+        snapshot = Snapshot.take(log, names := {one.customer for one in held})
+        unbilled, purses = _unbilled(snapshot), Purses.of(held)
+        with log.database.read() as tx:
+            # A close in between would have its usage counted twice, or not at all.
+            if grants.load(tx, customers=names) != held:
+                continue
+            for holder in unbilled.keys() & purses.grants.keys():
+                purses.pay(tx, holder, unbilled[holder])
+        return [_balance(one, purses.grants[one.holder][one.id], snapshot.now) for one in held]
+
+
+def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
+    state: Any = (
+        "valid" if now.valid.holds(at) else "upcoming" if at < (now.start or at) else "lapsed"
+    )
+    return Balance(
+        **asdict(now),
+        state=state if now.balance or billed.balance else "ended",
+        left=now.balance,
+        unbilled=minus(billed.drawn, now.drawn),
+        available=billed.balance,
+    )
+
+
+def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
+    stale, found = snapshot.touched_periods(), defaultdict(list)
+    with snapshot.view.database.read() as tx:
+        stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.accounts)
+        advanced, cuts = advances.load(tx, snapshot.accounts), grants.cuts(tx, snapshot.accounts)
+
+    def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
+        found[grants.holder_of(terms)].extend(Charge.parts(subscription_id, terms, before, after))
+
+    for one in rerating.rerate(snapshot.view, list(stale.values())):
+        if one.is_due:
+            add(one.period.subscription_id, one.period.terms, one.billed, one.rated)
+    begun = begun_periods(snapshot, snapshot.accounts)
+    jobs = [Job.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
+    for number, finer in measure_live(snapshot.view.database, jobs):
+        (subscription_id, terms), job = begun[number], jobs[number]
+        amount = rate(terms, {name: it.regrouped(job.places) for name, it in finer.items()}).amount
+        ahead = advanced[terms.customer].get(subscription_id)
+        is_its_own = ahead and ahead.period.start == terms.period.start
+        terms = charged_as(terms, ahead := ahead if is_its_own else None)
+        split = earned_by(terms, finer, amount, job.cuts), fees_in(terms, finer, job.cuts)
+        add(subscription_id, terms, billed_ahead(ahead, job.cuts), Billed(amount, *split))
+    return found
+
+
+def running_low(found: Sequence[Balance]) -> Iterator[tuple[Holder, Decimal]]:
+    """Those whose grants together are down to the newest one's mark, and not yet wholly billed."""
+    usable = defaultdict(list)
+    for one in found:
+        if one.state == "valid":
+            usable[one.holder].append(one)
+    for holder, theirs in usable.items():
+        if (available := total(one.available for one in theirs)) <= theirs[-1].alert_below:
+            yield holder, available

@@ -1,0 +1,130 @@
+"""What is left of a grant expires only when no usage can draw on it any more."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timedelta
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select
+
+from meterbook.accounts.account import Account
+from meterbook.catalog.model import Catalog
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.periods import Span, month_of, usual_length
+from meterbook.credits import grants
+from meterbook.credits.grants import Grant
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.close.cutoff import Horizon
+from meterbook.invoicing.documents.standalone import currency_of
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.ledger import journal
+from meterbook.ledger.journal import Entry
+from meterbook.ledger.locks import Locks, load_locks
+from meterbook.storage import schema
+from meterbook.storage.schema import decisions, periods
+
+_EXPIRY = "prepaid.expire"
+
+
+class Expiry(Struct, frozen=True, kw_only=True):
+    grant: int
+    free: bool
+    customer: str
+    timezone: str
+    currency: str
+    amount: Decimal
+    valid: Span
+    at: datetime
+
+    def entries(self, locks: Locks) -> Iterator[Entry]:
+        """Money that was paid and never used is revenue from the day that it can no longer be."""
+        if self.free:
+            return
+        month = month_of(self.at, ZoneInfo(self.timezone))
+        released = Entry(
+            document=f"expiry of grant {self.grant}",
+            booked_at=self.at,
+            customer=self.customer,
+            subscription_id=0,
+            account="deferred",
+            origin="expiry",
+            currency=self.currency,
+            amount=self.amount,
+            period_start=self.valid.start,
+            period_end=self.valid.end,
+        )
+        yield released
+        yield replace(
+            released,
+            account="revenue",
+            amount=minus(ZERO, self.amount),
+            usage_month=month,
+            month=locks.recognizing(month),
+        )
+
+
+def expire(
+    log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, accounts: Mapping[str, Account]
+) -> None:
+    """`accounts` are as a close run leaves them, in whose transaction this is."""
+    for grant in grants.load(tx, schema.grants.c.lapses_at <= snapshot.now, customers=accounts):
+        account, end = accounts[grant.customer], grant.expires or snapshot.now
+        last = end + _for_a_default(snapshot.catalog, account)
+        reached = horizon.allows(Span(end, last), snapshot.catalog.policy.grace)
+        if not reached or account.customer.hold or _may_be_drawn(tx, snapshot, account, grant, end):
+            continue
+        expiry = Expiry(
+            grant=grant.id,
+            free=grant.free,
+            customer=grant.customer,
+            timezone=account.customer.timezone,
+            currency=grant.currency,
+            amount=grant.balance,
+            valid=Span(min(grant.start or grant.added_at, end), end),
+            at=snapshot.now,
+        )
+        what = f"{plain(expiry.amount)} {grant.currency} of grant {grant.id}"
+        seq = log.decide(tx, _EXPIRY, f"{what} expired, for {grant.customer}", **asdict(expiry))
+        journal.book(tx, expiry.entries(Locks(load_locks(tx), seq)))
+        grants.save(tx, [replace(grant, expired=total([grant.expired, expiry.amount]))])
+
+
+def _for_a_default(catalog: Catalog, account: Account) -> timedelta:
+    """Late usage may yet begin a default subscription, so wait as long as its periods would."""
+    if account.subscriptions or not catalog.default_subscription:
+        return timedelta()
+    plan = catalog.plans[catalog.default_subscription.plan]
+    return min(usual_length(plan.interval) * (plan.policy.max_age_periods + 1), timedelta(36_500))
+
+
+def _may_be_drawn(
+    tx: Connection, snapshot: Snapshot, account: Account, grant: Grant, end: datetime
+) -> bool:
+    if any(
+        one.open_span.start < min(end, one.open_span.end)
+        and currency_of(snapshot.catalog, one).code == grant.currency
+        for one in account.subscriptions
+    ):
+        return True
+    unsettled = closed_periods.load(
+        tx,
+        periods.c.aging | periods.c.pending,
+        periods.c.starts_at < end,
+        customers=[grant.customer],
+    )
+    return any(
+        grant.covers(one.terms.period)
+        and one.terms.currency.code == grant.currency
+        and (one.pending or one.terms.meters)
+        for one in unsettled.values()
+    )
+
+
+def expiries(tx: Connection) -> Sequence[tuple[int, Expiry]]:
+    """Each with its seq."""
+    query = select(decisions.c.seq, decisions.c.detail).where(decisions.c.kind == _EXPIRY)
+    return [(seq, codec.decode(one, Expiry)) for seq, one in tx.execute(query.order_by("seq"))]

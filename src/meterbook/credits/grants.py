@@ -1,0 +1,176 @@
+"""Prepaid grants in the database, and what documents draw on them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select
+
+from meterbook.accounts.terms import Terms
+from meterbook.core import codec
+from meterbook.core.decimals import minus
+from meterbook.credits import drawdown
+from meterbook.credits.drawdown import Charge, Fund, Purse, Share
+from meterbook.invoicing.documents.inputs import Basis, Item
+from meterbook.ledger.journal import Entry
+from meterbook.storage import checked
+from meterbook.storage.schema import decisions, grants, shares
+
+GRANTING = "prepaid.add"
+
+# A customer, and a currency's code.
+Holder = tuple[str, str]
+# The instants at which each holder's grants start or expire.
+Cuts = dict[Holder, set[datetime]]
+
+
+class Grant(Fund, frozen=True, kw_only=True):
+    customer: str
+    currency: str
+    tax: Decimal | None  # the rate that it was sold at
+    alert_below: Decimal
+    added_at: datetime
+    reason: str
+    carried_over: bool = False
+    invoice: str | None = None  # None for one that is free or carried over
+
+    def opening_entries(self) -> list[Entry]:
+        """For money that another biller took. The seller's own ledger has the other side."""
+        taken = Entry(
+            document=f"grant {self.id}, carried over",
+            booked_at=self.added_at,
+            customer=self.customer,
+            subscription_id=0,
+            account="carried_over",
+            origin="carried_over",
+            currency=self.currency,
+            amount=self.amount,
+            period_start=self.added_at,
+            period_end=self.added_at,
+        )
+        deferred = replace(taken, account="deferred", amount=self.amount.copy_negate())
+        return [taken, deferred] if self.carried_over else []
+
+    def refund(self, amount: Decimal, words: str = "") -> Item:
+        words = words or f"Refund of what was left of grant {self.id}"
+        return Item("prepaid", self.id, words, amount.copy_negate(), self.tax)
+
+    @property
+    def holder(self) -> Holder:
+        return self.customer, self.currency
+
+    @property
+    def fund(self) -> Fund:
+        """Without what a document must not carry to the customer."""
+        return Fund(**{name: getattr(self, name) for name in Fund.__struct_fields__})
+
+
+def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = None) -> list[Grant]:
+    return checked.load(tx, grants, Grant, *conditions, customers=customers)
+
+
+def cuts(tx: Connection, customers: Collection[str] | None) -> Cuts:
+    found: Cuts = defaultdict(set)
+    for grant in load(tx, customers=customers):
+        found[grant.holder].update(grant.cuts)
+    return found
+
+
+def holder_of(terms: Terms) -> Holder:
+    return terms.customer, terms.currency.code
+
+
+def as_granted(tx: Connection) -> list[Grant]:
+    """From the history."""
+    query = select(decisions.c.detail).where(decisions.c.kind == GRANTING)
+    return [codec.decode(one, dict[str, Grant])["grant"] for one in tx.scalars(query)]
+
+
+def save(tx: Connection, changed: Iterable[Grant]) -> None:
+    stored = [
+        {
+            "id": one.id,
+            "customer": one.customer,
+            "lapses_at": one.expires if one.balance else None,
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    checked.put(tx, grants, stored)
+
+
+class Purses(Struct):
+    """Some customers' grants, as one document after another leaves them."""
+
+    grants: dict[Holder, dict[int, Grant]]
+    _changed: dict[Holder, dict[tuple[datetime, int, str], Share]]
+
+    @classmethod
+    def of(cls, held: Iterable[Grant]) -> "Purses":
+        by_holder: dict[Holder, dict[int, Grant]] = defaultdict(dict)
+        for one in held:
+            by_holder[one.holder][one.id] = one
+        return cls(dict(by_holder), defaultdict(dict))
+
+    def paying(self, tx: Connection, basis: Basis) -> Basis:
+        holder = basis.heading.customer, basis.heading.currency.code
+        if holder not in self.grants:
+            return basis
+        before = dict(self.grants[holder])
+        purse = self.pay(tx, holder, basis.parts())
+        refunds = (
+            one.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
+            for key, one in self.grants[holder].items()
+            if not one.free and (returned := minus(one.revoked, before[key].revoked))
+        )
+        return replace(basis, purse=purse, items=(*basis.items, *refunds))
+
+    def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Purse | None:
+        """Gives the purse as it was before, if any grant has a part in the charges."""
+        held = self.grants[holder]
+        covered = any(one.covers(each.period) for one in held.values() for each in charges)
+        if not (covered or any(each.before for each in charges)):
+            return None
+        known = _load_shares(tx, holder, charges) | self._changed[holder]
+        # A period that has been cut short may have left the time of a grant that paid ahead for it.
+        if not (covered or any(each.key in known for each in charges)):
+            return None
+        funds = tuple(one.fund for one in held.values())
+        before = Purse(funds, tuple(known.values()), returns_to_revoked=True, keeps_tax=True)
+        after = drawdown.pay(before, charges)
+        for one in after.funds:
+            held[one.id] = replace(held[one.id], **asdict(one))
+        self._changed[holder] |= {
+            one.charge.key: one for one in after.shares if one != known.get(one.charge.key)
+        }
+        return drawdown.at_stake(before, after, charges)
+
+    def save(self, tx: Connection) -> None:
+        save(tx, (one for holder in self._changed for one in self.grants[holder].values()))
+        stored = [
+            {
+                "customer": customer,
+                "currency": currency,
+                "starts_at": start,
+                "subscription_id": subscription_id,
+                "plan": plan,
+                "body": codec.encode(share),
+            }
+            for (customer, currency), changed in self._changed.items()
+            for (start, subscription_id, plan), share in changed.items()
+        ]
+        checked.put(tx, shares, stored)
+
+
+def _load_shares(
+    tx: Connection, holder: Holder, charges: Sequence[Charge]
+) -> dict[tuple[datetime, int, str], Share]:
+    which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
+    # If anything may go back to a grant, any period may draw it.
+    if all(one.after >= one.before and not one.earned_before for one in charges):
+        which.append(shares.c.starts_at >= min(one.period.start for one in charges))
+    return {one.charge.key: one for one in checked.load(tx, shares, Share, *which)}

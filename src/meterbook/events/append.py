@@ -1,0 +1,197 @@
+"""Appends one batch: keys, events, and what is kept of the others, in the caller's transaction."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
+from functools import cache, partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.catalog import catalog_store
+from meterbook.core import codec
+from meterbook.core.formula import field_path
+from meterbook.core.instants import from_micros
+from meterbook.events import set_aside
+from meterbook.events.deduplication import keys, vendor_ids
+from meterbook.events.deduplication.attribution import attribute
+from meterbook.events.deduplication.deduplicator import Counts, Delivered, Judge, Mode
+from meterbook.events.deduplication.versions import Versions
+from meterbook.events.event import ARRIVAL, INCOMING, STORED, Reject
+from meterbook.events.store import chain, key_index, segment_files, segments
+from meterbook.storage import rows
+from meterbook.storage.schema import revisions
+
+_WORTH_A_THREAD = 500
+
+
+class Appended(Struct, frozen=True):
+    by_import: dict[int, Counts]
+    taken: pa.Table  # the events that were not rejected
+    stored: pa.Table
+    seqs: range = range(0)  # those stored lie in it
+    # Places in the batch.
+    duplicates: Sequence[int] = ()
+    conflicts: Sequence[int] = ()
+    rejected: Sequence[tuple[int, str]] = ()
+
+    @property
+    def counts(self) -> Counts:
+        return sum(self.by_import.values(), Counts())
+
+
+def arrived(batch: pa.Table, at: int, source: str | None, import_id: int) -> pa.Table:
+    batch = batch.select(INCOMING.names)
+    for field, value in zip(ARRIVAL, (at, source, import_id), strict=True):
+        batch = batch.append_column(field, pa.repeat(pa.scalar(value, field.type), batch.num_rows))
+    return batch
+
+
+def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mode) -> Appended:
+    """Write to the first log, finding repeats in all of them."""
+    if not batch.num_rows:
+        return Appended({}, batch, STORED.empty_table())
+    tx = logs[0]
+    last = chain.head_of(tx)
+    # A repeat leaves a gap in the seqs. They only have to grow.
+    seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
+    whose = attribute(logs, batch, mode.correction)
+    if renamed := vendor_ids.of_reused(tx, whose):
+        whose = attribute(logs, vendor_ids.with_ids(batch, renamed), mode.correction)
+    mode = replace(mode, carried=whose.by_any_name(mode.carried))
+    batch = keys.with_full_keys(whose.batch, logs).append_column("seq", seqs)
+    unowned = {last.seq + 1 + at: reason for at, reason in whose.ambiguous.items()}
+
+    offered = _offered_claims(batch)
+    known = {
+        key: (seq, mark) for log in logs for key, seq, mark in key_index.find(log, offered["key"])
+    }
+    doubtful = _doubtful(batch, offered, list(known))
+    judge = Judge(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
+    if unowned:
+        doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
+    events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
+    judge.rejected += ((one, unowned[one.seq]) for one in events if one.seq in unowned)
+    judge.decide([one for one in events if one.seq not in unowned])
+
+    def packed() -> tuple[pa.Table, list[segment_files.Packed], str]:
+        return _packed(_to_store(batch, doubtful, judge, mode))
+
+    # A large batch's files are made while the database takes its keys.
+    with ThreadPoolExecutor(1) as beside:
+        packing = beside.submit(packed).result if batch.num_rows >= _WORTH_A_THREAD else packed
+        key_index.claim(tx, _claims(offered, doubtful, judge))
+        stored, files, digest = packing()
+    last_seq = _store(tx, last, stored, files, digest, now)
+    sizes = pc.value_counts(batch["import_id"]).to_pylist()
+    counts = judge.counts({size["values"]: size["counts"] for size in sizes})
+    _keep_the_rest(tx, judge, last.seq)
+    rejected = pa.array([event.seq for event, _ in judge.rejected], pa.int64())
+    return Appended(
+        counts,
+        segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))),
+        stored,
+        range(last.seq + 1, last_seq + 1),
+        [event.seq - last.seq - 1 for event, _ in judge.duplicates],
+        [event.seq - last.seq - 1 for event, _ in judge.conflicts],
+        [(event.seq - last.seq - 1, reason) for event, reason in judge.rejected],
+    )
+
+
+def _metered(tx: Connection, kind: str) -> set[str]:
+    meters = (
+        meter for meter in catalog_store.current_catalog(tx).meters.values() if meter.event == kind
+    )
+    return {field_path(name)[0] for meter in meters for name in meter.fields}
+
+
+def _offered_claims(batch: pa.Table) -> pa.Table:
+    """Every key of the batch with its event, in the index's order."""
+    first = batch.select(["key", "seq", "fingerprint"])
+    second = batch.select(["request_key", "seq", "fingerprint"]).drop_null()
+    return pa.concat_tables([first, second.rename_columns(first.column_names)]).sort_by("key")
+
+
+def _doubtful(batch: pa.Table, offered: pa.Table, known: list[bytes]) -> pa.Array:
+    """The seqs of the events that need a second look. All others are plainly new."""
+    ordered = offered["key"].combine_chunks()
+    twice = ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1]))
+    contested = pa.concat_arrays([twice, pa.array(known, pa.binary())])
+    by_key = offered["seq"].filter(pc.is_in(ordered, contested))
+    return pc.unique(
+        pa.chunked_array(
+            [*by_key.chunks, *batch["seq"].filter(batch["by_content"]).chunks], pa.int64()
+        )
+    )
+
+
+def _delivered(events: pa.Table) -> list[Delivered]:
+    columns = (events[name].to_pylist() for name in Delivered.__struct_fields__)
+    return list(map(Delivered, *columns))
+
+
+def _to_store(batch: pa.Table, doubtful: pa.Array, judge: Judge, mode: Mode) -> pa.Table:
+    kept = {event.seq for event in judge.accepted} | {event.seq for event, _ in judge.corrections}
+    dropped = pa.array([seq for seq in doubtful.to_pylist() if seq not in kept], pa.int64())
+    batch = batch.select(STORED.names[:-2])
+    batch = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], dropped)))
+    corrections = pa.array([event.seq for event, _ in judge.corrections], pa.int64())
+    which = pc.index_in(batch["seq"], corrections)
+    origins = pa.array([old.origin for _, old in judge.corrections], pa.int64())
+    backfilled = pa.array([old.backfill for _, old in judge.corrections], pa.bool_())
+    batch = batch.append_column("corrects", origins.take(which))
+    return batch.append_column("backfill", pc.fill_null(backfilled.take(which), mode.backfill))
+
+
+def _claims(offered: pa.Table, doubtful: pa.Array, judge: Judge) -> pa.Table:
+    plain = segments.keep(offered, pc.invert(pc.is_in(offered["seq"], doubtful)))
+    if not (judged := [(key, *claim) for key, claim in sorted(judge.new_claims.items())]):
+        return plain
+    columns = list(map(list, zip(*judged, strict=True)))
+    return pa.concat_tables([plain, pa.table(columns, schema=plain.schema)])
+
+
+def _packed(stored: pa.Table) -> tuple[pa.Table, list[segment_files.Packed], str]:
+    return stored, segment_files.pack(stored), segment_files.digest_of(stored)
+
+
+def _store(
+    tx: Connection,
+    last: chain.Head,
+    stored: pa.Table,
+    files: Sequence[segment_files.Packed],
+    digest: str,
+    now: datetime,
+) -> int:
+    if not stored.num_rows:
+        return last.seq
+    last_seq: int = stored["seq"][-1].as_py()
+    segments.store(tx, files, now)
+    chain.record_batch(tx, last, last_seq, stored.num_rows, digest, now)
+    return last_seq
+
+
+def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
+    replaced = [
+        {
+            "seq": event.seq,
+            "origin": old.origin,
+            "customer": event.customer,
+            "previous_at": old.occurred_at,
+            "import_id": event.import_id,
+            "occurred_at": event.occurred_at,
+        }
+        for event, old in judge.corrections
+    ]
+    rows.add(tx, revisions, replaced)
+    set_aside.keep_conflicts(tx, judge.conflicts, seq)
+    set_aside.keep_repeats(tx, judge.duplicates)
+    for event, reason in judge.rejected:
+        at = from_micros(event.occurred_at)
+        said = {"id": event.id, "customer": event.customer, "type": event.type, "occurred_at": at}
+        content = codec.encode({**said, "data": codec.decode_exact(event.data)}).encode()
+        reject = Reject(event.row, reason, content)
+        set_aside.keep_rejects(tx, [reject], event.import_id, from_micros(event.ingested_at))

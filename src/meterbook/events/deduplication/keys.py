@@ -1,0 +1,132 @@
+"""An event's full keys: its id's bytes, then a number for its customer and type."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from hashlib import blake2b
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from sqlalchemy import Connection, select
+
+from meterbook.core.errors import NotFound, did_you_mean, quoted
+from meterbook.events.event import key_of, with_column
+from meterbook.events.store import key_index
+from meterbook.storage import rows
+from meterbook.storage.schema import event_keys, streams
+
+_ACROSS_TYPES = "\x03"  # starts no other key
+_NOTHING = pa.scalar(b"")
+_MOST_STREAMS = (1 << 29) - 1  # a suffix then starts below any character of a longer id
+
+
+def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
+    """The batch with its keys completed. New streams are numbered in the first log."""
+    pairs = pc.binary_join_element_wise(batch["customer"], batch["type"], "\0")
+    pairs = pairs.combine_chunks().dictionary_encode()
+    wanted = pairs.dictionary.to_pylist()
+    # A stream's number never changes, so each connection remembers those that it has seen.
+    known = logs[0].info.setdefault("streams", {})
+    if unknown := [pair for pair in wanted if pair not in known]:
+        known.update(_numbered(unknown, logs))
+    suffixes = pa.array([known[pair] for pair in wanted], pa.binary()).take(pairs.indices)
+    for name in ("key", "request_key"):
+        joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
+        batch = with_column(batch, name, joined)
+    if pc.any(across := pc.starts_with(batch["request_key"], _ACROSS_TYPES)).as_py():
+        owners = batch["customer"].combine_chunks().dictionary_encode()
+        digests = [_digest(name.encode()) for name in owners.dictionary.to_pylist()]
+        wider = pc.binary_join_element_wise(
+            pc.binary_slice(batch["request_key"], 0, -4),
+            pa.array(digests, pa.binary()).take(owners.indices),
+            _NOTHING,
+        )
+        batch = with_column(batch, "request_key", pc.if_else(across, wider, batch["request_key"]))
+    return batch
+
+
+def across_types(batch: pa.Table) -> pa.Table:
+    """Give each event a second key, which its id shares among all of the customer's types."""
+    second = [_ACROSS_TYPES.encode() + _digest(key) for key in batch["key"].to_pylist()]
+    return with_column(batch, "request_key", pa.array(second, pa.binary()))
+
+
+def _digest(value: bytes) -> bytes:
+    return blake2b(value, digest_size=12).digest()
+
+
+def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, bytes]:
+    wanted = {pair: pair.split("\0") for pair in pairs}
+    customers = {customer for customer, _ in wanted.values()}
+    numbers = {
+        f"{customer}\0{kind}": number
+        for tx in logs
+        for number, customer, kind in rows.among(tx, select(streams), streams.c.customer, customers)
+    }
+    if new := [pair for pair in pairs if pair not in numbers]:
+        first = max(rows.next_id(tx, streams) for tx in logs)
+        numbers.update({pair: number for number, pair in enumerate(new, first)})
+        added = [
+            {"id": numbers[one], "customer": wanted[one][0], "type": wanted[one][1]} for one in new
+        ]
+        rows.add(logs[0], streams, added)
+    return {pair: _suffix(number) for pair, number in numbers.items()}
+
+
+def full_key(tx: Connection, customer: str, kind: str, event_id: str) -> bytes | None:
+    named = (streams.c.customer == customer) & (streams.c.type == kind)
+    number = tx.scalar(select(streams.c.id).where(named))
+    return None if number is None else key_of(event_id) + _suffix(number)
+
+
+def origin_of(tx: Connection, customer: str, kind: str, event_id: str) -> int:
+    """The seq of the first version of the event with this id."""
+    key = full_key(tx, customer, kind, event_id)
+    if key and (claims := key_index.find(tx, pa.array([key]))):
+        return claims[0][1]
+    types = tx.scalars(select(streams.c.type).where(streams.c.customer == customer)).all()
+    if not types:
+        hint = did_you_mean(customer, tx.scalars(select(streams.c.customer)))
+        raise NotFound(f"there are no events of the customer {quoted(customer)}{hint}")
+    hint = "" if key else did_you_mean(kind, types)
+    raise NotFound(
+        f"{customer} has no event of type {quoted(kind)} with id {quoted(event_id)}{hint}"
+    )
+
+
+def origins_of(tx: Connection, event_id: str) -> dict[tuple[str, str], int]:
+    """As `origin_of`, for each customer and type that has an event with this id."""
+    key = key_of(event_id)
+    claims = select(event_keys.c.key, event_keys.c.seq).where(
+        event_keys.c.key.between(key + _suffix(0), key + _suffix(_MOST_STREAMS))
+    )
+    seqs = {int.from_bytes(k[-4:]): seq for k, seq in tx.execute(claims) if k[:-4] == key}
+    found = rows.among(tx, select(streams), streams.c.id, seqs)
+    return {(row.customer, row.type): seqs[row.id] for row in found}
+
+
+def claimed_under(
+    logs: Sequence[Connection], batch: pa.Table, customers: Mapping[int, str]
+) -> dict[int, int]:
+    """For the events at some places, each under a customer: the seqs of those that the log has."""
+    named = set(customers.values())
+    known = (
+        row for tx in logs for row in rows.among(tx, select(streams), streams.c.customer, named)
+    )
+    suffixes = {(row.customer, row.type): _suffix(row.id) for row in known}
+    chosen = batch.select(["type", "key", "request_key"]).take(
+        pa.array(list(customers), pa.int64())
+    )
+    places = defaultdict(list)
+    for (at, customer), event in zip(customers.items(), chosen.to_pylist(), strict=True):
+        for key in filter(None, [event["key"], event["request_key"]]):
+            if key.startswith(_ACROSS_TYPES.encode()):
+                places[key + _digest(customer.encode())].append(at)
+            elif suffix := suffixes.get((customer, event["type"])):
+                places[key + suffix].append(at)
+    wanted = pa.array(sorted(places), pa.binary())
+    found = (claim for tx in logs for claim in key_index.find(tx, wanted))
+    return {at: seq for key, seq, _ in found for at in places[key]}
+
+
+def _suffix(stream: int) -> bytes:
+    return stream.to_bytes(4)

@@ -1,0 +1,122 @@
+"""Looks up the stored events that a delivery repeats or revises."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from sqlalchemy import Connection, func, select
+
+from meterbook.events.store import segments
+from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.storage import rows
+from meterbook.storage.schema import imports, revisions, voided_imports
+
+_ANY_VOID = select(select(revisions).exists() | select(voided_imports).exists())
+
+# A customer, a type and a time.
+Moment = tuple[str, str, int]
+
+
+class Version(Struct, gc=False):
+    """The version of an event that stands, or that would if it had not been voided."""
+
+    origin: int  # the seq of the event's first version
+    occurred_at: int
+    data: str
+    import_id: int
+    backfill: bool
+    voided: bool
+    first_at: int
+    first_data: str
+    accepted_at: int
+
+
+class Versions:
+    """Reads one or more logs as if they were one, the way a rehearsal needs."""
+
+    def __init__(self, logs: Sequence[Connection]) -> None:
+        self._logs = logs
+        self._known: dict[int, Version] = {}
+
+    def get(self, origin: int, customer: str) -> Version:
+        if origin not in self._known:
+            self.load({origin}, {customer})
+        return self._known[origin]
+
+    def put(self, version: Version) -> None:
+        self._known[version.origin] = version
+
+    def load(self, origins: Collection[int], customers: Collection[str]) -> None:
+        """Fetch many events in one pass."""
+        if not (origins := set(origins) - self._known.keys()):
+            return
+        voided = set(self._logs[-1].scalars(select(voided_imports.c.import_id)))
+        history: dict[int, list[Any]] = defaultdict(list)
+        for tx in self._logs:
+            for revision in rows.among(tx, select(revisions), revisions.c.origin, origins):
+                history[revision.origin].append(revision)
+        corrections = {
+            origin: max((one.seq for one in its if one.import_id not in {None, *voided}), default=0)
+            for origin, its in history.items()
+        }
+        stored = dict(self._stored({*origins, *filter(None, corrections.values())}, customers))
+        for origin in origins:
+            seq = corrections.get(origin) or origin
+            at, data, _, import_id, backfill = stored[seq]
+            is_void = import_id in voided or any(
+                one.import_id is None and one.seq > seq for one in history.get(origin, ())
+            )
+            self.put(Version(origin, at, data, import_id, backfill, is_void, *stored[origin][:3]))
+
+    def maybe_voided(self, origins: Collection[int]) -> set[int]:
+        """Those of the events that a void may have reached, found without reading any."""
+        tx = self._logs[-1]
+        if not tx.scalar(_ANY_VOID):
+            return set()
+        voids = select(revisions.c.origin).where(revisions.c.import_id.is_(None))
+        found = {row.origin for row in rows.among(tx, voids, revisions.c.origin, origins)}
+        ranges = select(imports.c.first_seq, imports.c.last_seq).where(
+            imports.c.id.in_(select(voided_imports.c.import_id))
+        )
+        for first, last in tx.execute(ranges):
+            found.update(origin for origin in origins if first <= origin <= last)
+        return found
+
+    def at(self, moments: Collection[Moment], own_import: int | None) -> dict[Moment, list[int]]:
+        """The events that have, or had, each moment. Those of `own_import` may be left out."""
+        found: dict[Moment, list[int]] = defaultdict(list)
+        instants = [at for _, _, at in moments]
+        times = dict.fromkeys((one[0] for one in moments), (min(instants), max(instants) + 1))
+        wanted = pa.array(instants, pa.int64())
+        others = select(func.max(imports.c.last_seq)).where(imports.c.id != own_import)
+        for tx in self._logs:
+            rehearsed = tx is not self._logs[-1]
+            scope = Scope(times) if rehearsed else Scope(times, through=tx.scalar(others) or 0)
+            for events in segments.read(tx, scope, ["corrects"]):
+                for one in events.filter(pc.is_in(events["occurred_at"], wanted)).to_pylist():
+                    moment = one["customer"], one["type"], one["occurred_at"]
+                    if moment in moments and (one["corrects"] or one["seq"]) not in found[moment]:
+                        found[moment].append(one["corrects"] or one["seq"])
+        self.load([one for its in found.values() for one in its], times)
+        return found
+
+    def _stored(self, seqs: set[int], customers: Collection[str]) -> Iterator[tuple[int, Any]]:
+        ordered = sorted(seqs)
+        scope = Scope(dict.fromkeys(customers, ALWAYS), after=ordered[0] - 1, through=ordered[-1])
+        columns = ["occurred_at", "data", "ingested_at", "import_id", "backfill"]
+        sieve, wanted = segments.Sieve(scope, columns), pa.array(ordered, pa.int64())
+
+        def candidates() -> Iterator[pa.Table]:
+            for tx in self._logs:
+                for segment in segments.pin(tx, scope):
+                    if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
+                        yield sieve(segment, segments.fetch(tx, segment))
+
+        for events in candidates():
+            events = events.filter(pc.is_in(events["seq"], wanted))
+            values = zip(*(events[name].to_pylist() for name in columns), strict=True)
+            yield from zip(events["seq"].to_pylist(), values, strict=True)

@@ -1,0 +1,34 @@
+"""The log as one Parquet file that any warehouse can read."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from meterbook.core.runtime.new_files import new_file
+from meterbook.core.runtime.workbench import gathered
+from meterbook.events.corrections import with_standing
+from meterbook.events.event import EXPORT_MARK, STORED
+from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store.view import View
+
+_INSTANT = pa.timestamp("us", "UTC")
+_SCHEMA = pa.schema(
+    [
+        *(one.with_type(_INSTANT) if one.name.endswith("_at") else one for one in STORED),
+        pa.field("standing", pa.bool_()),
+    ],
+    metadata={EXPORT_MARK: b"1"},
+)
+
+
+def export_events(view: View, path: Path, everything: bool, customer: str | None) -> int:
+    scope, written = Scope({customer: ALWAYS} if customer else None), 0
+    with new_file(path) as partial, pq.ParquetWriter(partial, _SCHEMA, compression="zstd") as file:
+        for part in gathered(view.versions(scope, STORED.names), 100_000):
+            events = with_standing(view, part)
+            # By default a plain sum over the file is right.
+            events = events if everything else events.filter(events["standing"])
+            file.write_table(events.cast(_SCHEMA))
+            written += events.num_rows
+    return written

@@ -1,0 +1,185 @@
+"""An import: one file's events, committed chunk by chunk, and resumed if it is cut short."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Protocol
+
+import pyarrow.compute as pc
+from msgspec import Struct, field
+from sqlalchemy import Connection, Result, bindparam, select
+
+from meterbook.core import codec
+from meterbook.core.errors import NotFound, Refused
+from meterbook.core.instants import from_micros, to_micros
+from meterbook.events import set_aside, sources, staging
+from meterbook.events.append import Appended, append, arrived
+from meterbook.events.deduplication.deduplicator import Counts, Mode
+from meterbook.events.event import Chunk
+from meterbook.events.store.chain import Log
+from meterbook.storage import rows
+from meterbook.storage.schema import imports, voided_imports
+
+_IS_VOIDED = imports.c.id.in_(select(voided_imports.c.import_id)).label("voided")
+_LISTED = select(imports, _IS_VOIDED).order_by(imports.c.id)
+_BY_DIGEST = _LISTED.where(imports.c.digest == bindparam("digest"))
+
+
+class Parcel(Protocol):
+    """A file that has been read through, and found fit to import."""
+
+    name: str
+
+    @property
+    def digest(self) -> str: ...
+    def __len__(self) -> int: ...
+    def chunk(self, number: int) -> Chunk: ...
+    def carries(self, customer: str, kind: str, occurred_at: int, data: str) -> bool: ...
+
+
+class Route(Struct, frozen=True):
+    """How a file comes in."""
+
+    source: str | None = None
+    backfill: str | None = None
+    correction: str | None = None  # the reason
+
+
+class Import(Struct, kw_only=True):
+    id: int
+    file: str
+    source: str | None
+    backfill: str | None
+    correction: bool
+    actor: str
+    started_at: datetime
+    finished_at: datetime | None = None
+    voided: bool = False
+    received: int = 0  # rows
+    counts: Counts = field(default_factory=Counts)
+    # Its events lie between these seqs, perhaps among others'.
+    first_seq: int = 0
+    last_seq: int = 0
+    # For resuming it: what was read, how many chunks are in, and how far they move the source.
+    digest: str
+    chunks: int = 0
+    reach: int | None = None
+
+    def add(self, appended: Appended) -> None:
+        self.counts += appended.by_import.get(self.id, Counts())
+        if appended.seqs and self.id in appended.by_import:
+            self.first_seq, self.last_seq = self.first_seq or appended.seqs[0], appended.seqs[-1]
+
+
+def deliver(log: Log, parcel: Parcel, route: Route, progress: Callable[[int], None]) -> Import:
+    record = None
+    while not (record and record.finished_at):
+        with log.database.write() as tx:
+            # Read afresh each time: a second run of the same command may be sharing the work.
+            record = find(tx, record.id) if record else _unfinished(tx, parcel, route)
+            record = record or begin(log, tx, parcel, route)
+            if record.voided:
+                raise Refused(f"import {record.id} of {parcel.name} was voided while it ran")
+            if not record.finished_at:
+                _advance(tx, record, parcel, log.now())
+                save(tx, record)
+        progress(record.chunks)
+    return record
+
+
+def _advance(tx: Connection, record: Import, parcel: Parcel, now: datetime) -> None:
+    chunk = parcel.chunk(record.chunks)
+    record.chunks += 1
+    record.finished_at = now if record.chunks == len(parcel) else None
+    record.received += chunk.events.num_rows + len(chunk.rejects)
+    record.counts.rejected += len(chunk.rejects)
+    set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
+    events = arrived(chunk.events, to_micros(now), record.source, record.id)
+    if record.backfill:
+        staging.stage(tx, record.backfill, events, now)
+        return
+    mode = Mode(correction=record.correction, carried=parcel.carries)
+    record.add(appended := append([tx], events, now, mode))
+    if record.source:
+        reach = pc.max(sources.reaches(appended.taken)).as_py()
+        record.reach = max(filter(None, [record.reach, reach]), default=None)
+        # Rows come in any order, so only the whole file vouches for a time.
+        vouched = from_micros(record.reach) if record.finished_at and record.reach else None
+        sources.record_delivery(tx, record.source, now, vouched)
+
+
+def _digest(parcel: Parcel, route: Route) -> str:
+    return codec.checksum(parcel.digest, route.source, route.backfill, bool(route.correction))
+
+
+def _unfinished(tx: Connection, parcel: Parcel, route: Route) -> Import | None:
+    candidates = cut_short(tx) if len(parcel) > 1 else []
+    return next((one for one in candidates if one.digest == _digest(parcel, route)), None)
+
+
+def begin(log: Log, tx: Connection, parcel: Parcel, route: Route) -> Import:
+    """A new import, to be saved in the same transaction."""
+    record = Import(
+        id=rows.next_id(tx, imports),
+        file=parcel.name,
+        source=route.source,
+        backfill=route.backfill,
+        correction=bool(route.correction),
+        actor=log.actor,
+        started_at=log.now(),
+        digest=_digest(parcel, route),
+    )
+    if route.correction:
+        summary = f"imported {parcel.name} as a correction (import {record.id})"
+        log.decide(tx, "import.correct", summary, route.correction, import_id=record.id)
+    return record
+
+
+def of_hour(
+    tx: Connection, sender: str, source: str | None, backfill: str | None, now: datetime
+) -> Import:
+    """The import that takes all that a sender delivers in this hour. A void starts another."""
+    name = f"{sender}, {now:%Y-%m-%d %H}:00Z"
+    digest = codec.checksum(name, backfill)
+    if going := [it for it in _read(tx.execute(_BY_DIGEST, {"digest": digest})) if not it.voided]:
+        going[0].finished_at = now
+        return going[0]
+    record = Import(
+        id=rows.next_id(tx, imports),
+        file=name,
+        source=source,
+        backfill=backfill,
+        correction=False,
+        actor=sender,
+        started_at=now,
+        finished_at=now,
+        digest=digest,
+    )
+    save(tx, record)
+    return record
+
+
+def save(tx: Connection, record: Import) -> None:
+    row = {one.name: getattr(record, one.name) for one in imports.c}
+    rows.put(tx, imports, [row | {"counts": codec.encode(record.counts)}])
+
+
+def find(tx: Connection, import_id: int) -> Import:
+    if not (rows.is_id(import_id) and (found := listed(tx, imports.c.id == import_id))):
+        raise NotFound(f"there is no import {import_id}; `meterbook events imports` lists them")
+    return found[0]
+
+
+def listed(tx: Connection, *conditions: Any, limit: int | None = None) -> list[Import]:
+    return _read(tx.execute(_LISTED.where(*conditions).limit(limit)))
+
+
+def _read(found: Result[Any]) -> list[Import]:
+    return [
+        Import(**{**row, "counts": codec.decode(row["counts"], Counts)})
+        for row in map(dict[str, Any], found.mappings())
+    ]
+
+
+def cut_short(tx: Connection) -> list[Import]:
+    """The imports that are running, or that stopped part way and were not voided."""
+    return [one for one in listed(tx, imports.c.finished_at.is_(None)) if not one.voided]

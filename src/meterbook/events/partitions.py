@@ -1,0 +1,111 @@
+"""Kafka partitions as sources. Each keeps its offset beside its position, in one row."""
+
+from collections.abc import Mapping
+from datetime import datetime
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.core import names
+from meterbook.core.errors import Refused
+from meterbook.events import sources
+from meterbook.events.sources import Origin, Partition, Source
+from meterbook.events.store.chain import Log
+
+
+def name_of(topic: str, number: int) -> str:
+    return f"{topic}/{number}"
+
+
+def of_topic(tx: Connection, topic: str) -> dict[int, Partition]:
+    held = (one.partition for one in sources.load(tx).values())
+    return {one.number: one for one in held if one and one.topic == topic}
+
+
+def declare(
+    log: Log, topic: str, origin: Origin, earliest: Mapping[int, int]
+) -> dict[int, Partition]:
+    """Make the close wait for every partition."""
+    with log.database.write() as tx:
+        known, now = of_topic(tx, topic), log.now()
+        for number, partition in known.items():
+            _check_same(topic, partition.origin, origin)
+            if origin.id and not partition.origin.id:
+                source, _ = _source(tx, topic, number, now)
+                sources.save(tx, [replace(source, partition=replace(partition, origin=origin))])
+        whole = sources.named(tx, topic, now)
+        for number in earliest.keys() - known.keys():
+            # One that is added later began at 0, so anything less than all of it is a loss.
+            partition = Partition(topic, number, origin, 0 if known else earliest[number])
+            source = sources.named(tx, name_of(topic, number), now)
+            rule = source.rule if source.declared else whole.rule
+            sources.save(tx, [replace(source, rule=rule, partition=partition)])
+        if whole.declared:
+            sources.save(tx, [replace(whole, partitioned=True)])
+        return of_topic(tx, topic)
+
+
+def _check_same(topic: str, stored: Origin, found: Origin) -> None:
+    if stored.name != found.name:
+        cause = f"the offsets of {topic} are those of {stored.name}, not of {found.name}"
+    elif stored.id and found.id and stored.id != found.id:
+        cause = f"{found.name} has been deleted and made again, so the offsets of {topic} are void"
+    else:
+        return
+    raise Refused(f"{cause}; give this topic a name of its own with --source")
+
+
+def _source(tx: Connection, topic: str, number: int, now: datetime) -> tuple[Source, Partition]:
+    source = sources.named(tx, name_of(topic, number), now)
+    if source.partition is None:
+        raise Refused(f"{source.name} has not been declared")
+    return source, source.partition
+
+
+def advance(
+    tx: Connection, topic: str, number: int, offsets: range, now: datetime, reach: datetime | None
+) -> bool:
+    """Compare and swap. False, with nothing changed, if another reader has moved the offset."""
+    source, partition = _source(tx, topic, number, now)
+    if partition.next != offsets.start or partition.lost_to is not None:
+        return False
+    moved = replace(partition, next=offsets.stop, at_end=False)
+    sources.save(tx, [replace(source.delivered(now, reach), partition=moved)])
+    return True
+
+
+def found_ends(log: Log, topic: str, ends: Mapping[int, int], asked_at: datetime) -> None:
+    """A live reader has asked the brokers where partitions end. Only this lets one be idle."""
+    with log.database.write() as tx:
+        for number, end in ends.items():
+            source, partition = _source(tx, topic, number, asked_at)
+            at_end = partition.next >= end and partition.lost_to is None
+            seen = replace(source, partition=replace(partition, at_end=at_end))
+            if at_end:
+                seen = replace(seen, reached=source.if_idle(asked_at))
+            if seen != source:
+                sources.save(tx, [seen])
+
+
+def check_kept(log: Log, topic: str, number: int, kept: range) -> bool:
+    """Whether the brokers still have the next offset. If not, it stops until a person acts."""
+    with log.database.write() as tx:
+        source, partition = _source(tx, topic, number, log.now())
+        if kept.start <= partition.next <= kept.stop and partition.lost_to is None:
+            return True
+        lost = replace(partition, lost_to=kept.start, at_end=False)
+        sources.save(tx, [replace(source, partition=lost)])
+        return False
+
+
+def accept_loss(log: Log, name: str, reason: str) -> Partition:
+    reason = names.reason(reason)
+    with log.database.write() as tx:
+        source = sources.load(tx).get(name)
+        if not (source and (partition := source.partition) and partition.lost_to is not None):
+            raise Refused(f"{name} is not a partition that has lost offsets")
+        summary = f"{name} goes on from offset {partition.lost_to}, in place of {partition.next}"
+        log.decide(tx, "source.accept_loss", summary, reason, source=name, partition=partition)
+        resumed = replace(partition, next=partition.lost_to, lost_to=None)
+        sources.save(tx, [replace(source, partition=resumed)])
+        return resumed

@@ -1,0 +1,183 @@
+"""What was delivered but did not enter the log: rejects, conflicts and duplicates."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, exists, func, select
+
+from meterbook.core import codec
+from meterbook.core.instants import from_micros
+from meterbook.events.deduplication.deduplicator import Delivered
+from meterbook.events.deduplication.versions import Version
+from meterbook.events.event import Reject, essence, fingerprint_of
+from meterbook.events.store import chain
+from meterbook.storage import rows
+from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions, voided_imports
+
+DISMISSAL = "events.dismiss"
+
+
+class KeptReject(Struct, frozen=True):
+    import_id: int = msgspec.field(name="import")
+    file: str
+    row: int
+    ingested_at: datetime
+    reason: str
+    content: str
+
+
+class KeptConflict(Struct, frozen=True):
+    import_id: int = msgspec.field(name="import")
+    file: str
+    row: int
+    ingested_at: datetime
+    customer: str
+    type: str
+    id: str
+    occurred_at: datetime
+    data: dict[str, Any]
+    standing_seq: int  # of the event's first version
+    standing_occurred_at: datetime
+    standing_data: dict[str, Any]
+
+    @property
+    def difference(self) -> str:
+        old = {**self.standing_data, "occurred_at": self.standing_occurred_at}
+        new = {**self.data, "occurred_at": self.occurred_at}
+        return "; ".join(
+            f"{key}: {codec.encode(old.get(key))} -> {codec.encode(new.get(key))}"
+            for key in {**old, **new}
+            if essence(codec.encode({key: old.get(key)}))
+            != essence(codec.encode({key: new.get(key)}))
+        )
+
+
+def keep_rejects(tx: Connection, found: Sequence[Reject], import_id: int, now: datetime) -> None:
+    if found:
+        arrival = {"import_id": import_id, "seq": chain.head_of(tx).seq, "ingested_at": now}
+        rows.add_numbered(tx, rejects, [msgspec.structs.asdict(one) | arrival for one in found])
+
+
+def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], seq: int) -> None:
+    """Keep the latest delivery of each differing version."""
+    kept = [
+        {
+            "origin": standing.origin,
+            "fingerprint": fingerprint_of(event.occurred_at, essence(event.data)),
+            "import_id": event.import_id,
+            "row": event.row,
+            "seq": seq,
+            "ingested_at": from_micros(event.ingested_at),
+            "customer": event.customer,
+            "type": event.type,
+            "event_id": event.id,
+            "occurred_at": from_micros(event.occurred_at),
+            "data": event.data,
+            "standing_at": from_micros(standing.occurred_at),
+            "standing_data": standing.data,
+        }
+        for event, standing in found
+    ]
+    rows.put(
+        tx, conflicts, list({(one["origin"], one["fingerprint"]): one for one in kept}.values())
+    )
+
+
+def keep_repeats(tx: Connection, found: Sequence[tuple[Delivered, int]]) -> None:
+    by_import = defaultdict(set)
+    for event, origin in found:
+        by_import[event.import_id].add(origin)
+    kept = [
+        {
+            "import_id": import_id,
+            "first_seq": min(seqs),
+            "last_seq": max(seqs),
+            "seqs": msgspec.msgpack.encode(sorted(seqs)),
+        }
+        for import_id, seqs in by_import.items()
+    ]
+    rows.add_numbered(tx, repeats, kept)
+
+
+def repeated_by_others(
+    tx: Connection, import_id: int, last_seq: int
+) -> Iterator[tuple[int, list[int]]]:
+    """Other imports, each with events up to `last_seq` that it delivered again."""
+    theirs = (repeats.c.import_id != import_id) & (repeats.c.first_seq <= last_seq)
+    for row in tx.execute(select(repeats).where(theirs)):
+        yield row.import_id, msgspec.msgpack.decode(row.seqs)
+
+
+def list_rejects(
+    tx: Connection, import_id: int | None, dismissed: bool, limit: int | None, skip: int = 0
+) -> list[KeptReject]:
+    query = select(rejects, imports.c.file).join(imports, imports.c.id == rejects.c.import_id)
+    if import_id is not None:
+        query = query.where(rejects.c.import_id == import_id)
+    if not dismissed:
+        query = query.where(_open_rejects(tx))
+    return [
+        KeptReject(
+            r.import_id, r.file, r.row, r.ingested_at, r.reason, r.content.decode(errors="replace")
+        )
+        for r in tx.execute(query.order_by(rejects.c.id).limit(limit).offset(skip))
+    ]
+
+
+def list_conflicts(
+    tx: Connection, import_id: int | None, settled: bool, limit: int | None, skip: int = 0
+) -> list[KeptConflict]:
+    query = select(conflicts, imports.c.file).join(imports, imports.c.id == conflicts.c.import_id)
+    if import_id is not None:
+        query = query.where(conflicts.c.import_id == import_id)
+    if not settled:
+        query = query.where(_open_conflicts(tx))
+    return [
+        KeptConflict(
+            *(r.import_id, r.file, r.row, r.ingested_at),
+            *(r.customer, r.type, r.event_id, r.occurred_at, codec.decode_exact(r.data)),
+            *(r.origin, r.standing_at, codec.decode_exact(r.standing_data)),
+        )
+        for r in tx.execute(
+            query.order_by(conflicts.c.import_id, conflicts.c.row).limit(limit).offset(skip)
+        )
+    ]
+
+
+def rejects_by_import(tx: Connection) -> dict[int, int]:
+    counted = select(rejects.c.import_id, func.count()).group_by(rejects.c.import_id)
+    return dict(tx.execute(counted).all())
+
+
+def open_counts(tx: Connection) -> tuple[int, int]:
+    """How many rejects, and how many conflicts, nobody has dealt with."""
+    count = select(func.count())
+    return (
+        tx.execute(count.select_from(rejects).where(_open_rejects(tx))).scalar_one(),
+        tx.execute(count.select_from(conflicts).where(_open_conflicts(tx))).scalar_one(),
+    )
+
+
+def open_state(tx: Connection) -> tuple[int, int, int]:
+    """It changes whenever a reject or a conflict is added to those that are open."""
+    last_reject = tx.scalar(select(func.max(rejects.c.id)).where(_open_rejects(tx))) or 0
+    return (*open_counts(tx), int(last_reject))
+
+
+def _open_rejects(tx: Connection) -> ColumnElement[bool]:
+    return rejects.c.seq >= chain.last_decision(tx, DISMISSAL)
+
+
+def _open_conflicts(tx: Connection) -> ColumnElement[bool]:
+    """A conflict is settled once its event has been corrected or voided."""
+    revised = exists().where(
+        revisions.c.origin == conflicts.c.origin,
+        revisions.c.seq > conflicts.c.seq,
+        revisions.c.import_id.is_(None)
+        | revisions.c.import_id.not_in(select(voided_imports.c.import_id)),
+    )
+    return ~revised & (conflicts.c.seq >= chain.last_decision(tx, DISMISSAL))

@@ -1,0 +1,83 @@
+"""Backfills: events that wait outside the log, with no keys claimed, until a person decides."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Literal
+
+import pyarrow as pa
+from msgspec import Struct
+from sqlalchemy import Connection, delete, func, select, update
+
+from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.events.store import segment_files
+from meterbook.storage import rows
+from meterbook.storage.schema import backfills, staged
+
+State = Literal["staged", "approved", "rejected"]
+
+
+class Backfill(Struct, frozen=True):
+    name: str
+    state: State
+    opened_at: datetime
+    staged: int  # rows, before any repeats are taken out
+
+
+def listed(tx: Connection) -> list[Backfill]:
+    query = select(staged.c.backfill, func.sum(staged.c.events)).group_by(staged.c.backfill)
+    sizes = {name: int(events) for name, events in tx.execute(query)}
+    found = tx.execute(select(backfills).order_by(backfills.c.opened_at))
+    return [Backfill(one.name, one.state, one.opened_at, sizes.get(one.name, 0)) for one in found]
+
+
+def find(tx: Connection, name: str) -> Backfill:
+    known = {one.name: one for one in listed(tx)}
+    if name not in known:
+        raise NotFound(f"there is no backfill {quoted(name)}{did_you_mean(name, known)}")
+    return known[name]
+
+
+def check_open(tx: Connection, name: str) -> bool:
+    """Refuse a backfill that has ended, and say whether it has begun."""
+    state = tx.scalar(select(backfills.c.state).where(backfills.c.name == name))
+    if state not in (None, "staged"):
+        raise Refused(f"the backfill {quoted(name)} was already {state}; start one with a new name")
+    return state is not None
+
+
+def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
+    if not check_open(tx, name):
+        rows.add(tx, backfills, [{"name": name, "state": "staged", "opened_at": now}])
+    if events.num_rows:
+        batch = {
+            "backfill": name,
+            "events": events.num_rows,
+            "parquet": segment_files.to_parquet(events),
+        }
+        rows.add_numbered(tx, staged, [batch])
+
+
+def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
+    """What is staged, in the order that it came. Each batch is from one import."""
+    ids = tx.scalars(select(staged.c.id).where(staged.c.backfill == name).order_by("id")).all()
+    for one in ids:
+        parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == one)).scalar_one()
+        batch = segment_files.from_parquet(parquet)
+        if "extensions" not in batch.column_names:  # it was staged in format 0001
+            batch = batch.append_column("extensions", pa.nulls(batch.num_rows, pa.string()))
+        yield batch
+
+
+def first_events(tx: Connection, name: str, count: int) -> pa.Table | None:
+    found: list[pa.Table] = []
+    for batch in batches(tx, name):
+        found.append(batch)
+        if sum(map(len, found)) >= count:
+            break
+    return pa.concat_tables(found, promote_options="default")[:count] if found else None
+
+
+def end(tx: Connection, name: str, state: State) -> None:
+    tx.execute(update(backfills).where(backfills.c.name == name), {"state": state})
+    if state == "approved":  # a rejected one keeps its events, as the record of what was refused
+        tx.execute(delete(staged).where(staged.c.backfill == name))

@@ -1,0 +1,1 @@
+"""How the log is stored, read and checked."""

@@ -1,0 +1,109 @@
+"""Where in event time the log has changed since it was last looked at."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from sqlalchemy import select
+
+from meterbook.core.instants import HOUR
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
+from meterbook.storage import rows
+from meterbook.storage.schema import imports, revisions, voided_imports
+
+
+class Watch(Struct, frozen=True):
+    """What matters for one customer: entries after a seq, about events before a time."""
+
+    after: int
+    before: int
+
+
+class Move(Struct, frozen=True):
+    """A correction that changed its event's time."""
+
+    seq: int
+    origin: int
+    first_at: int
+    occurred_at: int
+
+
+def touched(
+    view: View, watches: Mapping[str, Watch], within: int = HOUR
+) -> dict[str, set[tuple[int, int]]]:
+    """For each customer, first and last times that between them cover every change.
+
+    No pair crosses a multiple of `within` microseconds.
+    """
+    found: dict[str, set[tuple[int, int]]] = defaultdict(set)
+    after = min((watch.after for watch in watches.values()), default=view.cut)
+    if after < view.cut:
+        for customer, seq, first, last in _changes(view, watches, after, within):
+            watch = watches.get(customer)
+            if watch and seq > watch.after and first < watch.before:
+                found[customer].add((first, last))
+    return found
+
+
+def everything(view: View) -> tuple[dict[str, set[tuple[int, int]]], Counter[str]]:
+    """As `touched`, for a whole small log; and each customer's number of events."""
+    found, counts = defaultdict(set), Counter[str]()
+    for events in view.versions(Scope(), []):
+        counts.update(events["customer"].to_pylist())
+        for customer, _, first, last in _grouped(events, HOUR):
+            found[customer].add((first, last))
+    return found, counts
+
+
+def _changes(
+    view: View, watches: Mapping[str, Watch], after: int, within: int
+) -> Iterator[tuple[str, int, int, int]]:
+    times = {customer: (0, watch.before) for customer, watch in watches.items()}
+    for events in view.versions(Scope(times, after=after), []):
+        yield from _grouped(events, within)
+    with view.database.read() as tx:
+        voided = tx.execute(
+            select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)
+            .join(imports, imports.c.id == voided_imports.c.import_id)
+            .where(voided_imports.c.seq.between(after + 1, view.cut))
+        ).all()
+        revised = select(revisions.c.customer, revisions.c.seq, revisions.c.previous_at)
+        recent = tx.execute(revised.where(revisions.c.seq.between(after + 1, view.cut))).all()
+        # Voiding a correction may bring back any earlier version of its event.
+        for void in voided:
+            undone = select(revisions.c.origin).where(revisions.c.import_id == void.id)
+            restored = tx.execute(revised.where(revisions.c.origin.in_(undone)))
+            recent = [*recent, *((customer, void.seq, at) for customer, _, at in restored)]  # type: ignore[list-item]
+    for customer, seq, at in recent:
+        yield customer, seq, at, at
+    for void in voided:
+        scope = Scope(times, after=void.first_seq - 1, through=void.last_seq)
+        for events in view.versions(scope, ["import_id"]):
+            for customer, _, first, last in _grouped(
+                events.filter(pc.field("import_id") == void.id), within
+            ):
+                yield customer, void.seq, first, last
+
+
+def _grouped(events: pa.Table, within: int) -> Iterator[tuple[str, int, int, int]]:
+    placed = events.append_column("place", pc.divide(events["occurred_at"], within))
+    ends = [("seq", "max"), ("occurred_at", "min"), ("occurred_at", "max")]
+    grouped = placed.group_by(["customer", "place"], use_threads=False).aggregate(ends)
+    columns = ("customer", "seq_max", "occurred_at_min", "occurred_at_max")
+    return zip(*(grouped[name].to_pylist() for name in columns), strict=True)
+
+
+def moves(view: View, customers: Collection[str]) -> dict[str, list[Move]]:
+    """The customers' corrections that put an event at another time than its first version's."""
+    moved = select(revisions.c.origin).where(revisions.c.occurred_at != revisions.c.previous_at)
+    query = select(revisions).where(revisions.c.origin.in_(moved), revisions.c.seq <= view.cut)
+    found, first_at = defaultdict(list), dict[int, int]()
+    with view.database.read() as tx:
+        for row in rows.among(tx, query.order_by("seq"), revisions.c.customer, customers):
+            first = first_at.setdefault(row.origin, row.previous_at)
+            if row.occurred_at not in (None, first):
+                found[row.customer].append(Move(row.seq, row.origin, first, row.occurred_at))
+    return found

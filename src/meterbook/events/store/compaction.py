@@ -1,0 +1,141 @@
+"""Rewrites segments by month and then by customer, so that a reader opens few of them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import timedelta
+
+import pyarrow as pa
+from msgspec import Struct
+from sqlalchemy import delete, func, select, update
+
+from meterbook.core.errors import Damaged, Refused
+from meterbook.core.instants import from_micros
+from meterbook.core.runtime.workbench import Workbench, gathered
+from meterbook.events.event import STORED
+from meterbook.events.store import segment_files, segments
+from meterbook.events.store.chain import Log
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.segment_files import SEGMENT_ROWS
+from meterbook.events.store.segments import Segment
+from meterbook.events.store.sorting import Sorter, sorter
+from meterbook.storage import rows, schema
+
+# A reader that pinned a segment before the swap has this long to fetch it.
+KEPT_FOR = timedelta(hours=6)
+
+_MONTH = "date_diff('month', TIMESTAMP '1970-01-01', make_timestamp(occurred_at))"
+_COLUMNS = ", ".join(STORED.names)
+_TALLY = f"SELECT count(*), coalesce(sum(hash({_COLUMNS})), 0) FROM"
+
+
+class Compaction(Struct, frozen=True):
+    events: int
+    segments_before: int
+    segments_after: int
+    deleted: int  # segments that an earlier compaction replaced
+
+
+def compact(log: Log) -> Compaction:
+    deleted = _delete_replaced(log)
+    with log.database.read() as tx:
+        live = segments.pin(tx, Scope())
+    old = [one for one in live if one.run is None]
+    if not old:
+        return Compaction(0, 0, 0, deleted)
+    with sorter(STORED) as events:
+        events.add(_contents(log, old))
+        merged = _worth_merging(events.bench, live)
+        events.add(_contents(log, merged))
+        old += merged
+        expected = _tally(log, events.bench, old)
+        run, new = max(one.id for one in old), []
+        for part in _in_order(events):
+            packed = segment_files.pack(part)
+            with log.database.write() as tx:
+                new += segments.store(tx, packed, log.now(), run)
+        if _tally(log, events.bench, _listed(log, new)) != expected:
+            raise Damaged("a compaction did not write what it read; the log is unchanged")
+    _swap(log, [one.id for one in old], new)
+    return Compaction(expected[0], len(old), len(new), deleted)
+
+
+def _contents(log: Log, wanted: Iterable[Segment]) -> Iterator[pa.Table]:
+    sieve = segments.Sieve(Scope(), STORED.names)
+    for segment in wanted:
+        with log.database.read() as tx:
+            parquet = segments.fetch(tx, segment)
+        yield sieve(segment, parquet)
+
+
+def _worth_merging(bench: Workbench, live: Sequence[Segment]) -> list[Segment]:
+    """Earlier runs that are small beside what is new, so an event is rewritten only a few times."""
+    runs: dict[int, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
+    for one in live:
+        if one.run is not None:
+            start = from_micros(one.first_at)
+            runs[(start.year - 1970) * 12 + start.month - 1][one.run].append(one)
+    chosen = []
+    for month, size in bench.execute(
+        f"SELECT {_MONTH}, count(*) FROM events GROUP BY 1"
+    ).fetchall():
+        for run in sorted(runs[month].values(), key=_events_in):
+            if _events_in(run) <= max(2 * size, SEGMENT_ROWS):
+                chosen += run
+                size += _events_in(run)
+    return chosen
+
+
+def _events_in(run: Sequence[Segment]) -> int:
+    return sum(one.events for one in run)
+
+
+def _in_order(events: Sorter) -> Iterator[pa.Table]:
+    months = events.bench.execute(f"SELECT DISTINCT {_MONTH} FROM events ORDER BY 1").fetchall()
+    for (month,) in months:
+        yield from events.ordered("customer, occurred_at, seq", SEGMENT_ROWS, f"{_MONTH} = {month}")
+
+
+def _listed(log: Log, ids: Sequence[int]) -> list[Segment]:
+    with log.database.read() as tx:
+        return [
+            segment
+            for part in rows.in_parts(ids)
+            for segment in segments.listed(tx, schema.segments.c.id.in_(part))
+        ]
+
+
+def _tally(log: Log, bench: Workbench, wanted: Sequence[Segment]) -> tuple[int, int]:
+    count = total = 0
+    for part in gathered(_contents(log, wanted), 2 * SEGMENT_ROWS):
+        bench.register("part", part)
+        events, hashes = bench.execute(f"{_TALLY} part").fetchall()[0]
+        count, total = count + events, total + hashes
+    return count, total
+
+
+def _swap(log: Log, old: Sequence[int], new: Sequence[int]) -> None:
+    table = schema.segments
+    with log.database.write() as tx:
+        for ids, live in ((old, False), (new, True)):
+            for part in rows.in_parts(ids):
+                flip = update(table).where(table.c.id.in_(part), table.c.live != live)
+                if tx.execute(flip, {"live": live, "changed_at": log.now()}).rowcount != len(part):
+                    raise Refused("another compaction got there first; the log is unchanged")
+        segments.check_complete(tx)
+
+
+def _delete_replaced(log: Log) -> int:
+    table = schema.segments
+    # The highest id stays, so that no id is ever given out twice.
+    newest = select(func.max(table.c.id)).scalar_subquery()
+    stale = ~table.c.live & (table.c.changed_at <= log.now() - KEPT_FOR) & (table.c.id < newest)
+    deleted = 0
+    while True:
+        with log.database.write() as tx:
+            ids = tx.scalars(select(table.c.id).where(stale).limit(100)).all()
+            for holder in (schema.segment_files, table):
+                tx.execute(delete(holder).where(holder.c.id.in_(ids)))
+        if not ids:
+            return deleted
+        deleted += len(ids)
+        log.database.give_way()

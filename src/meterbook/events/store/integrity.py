@@ -1,0 +1,178 @@
+"""Checks the stored log against its chain of checksums, and says where it differs."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from msgspec.structs import astuple
+from sqlalchemy import Connection, select
+
+from meterbook.core import codec
+from meterbook.core.errors import Damaged
+from meterbook.events.deduplication import keys
+from meterbook.events.event import STORED, fingerprint_of
+from meterbook.events.store import chain, key_index, segment_files, segments
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.segment_files import SEGMENT_ROWS
+from meterbook.events.store.sorting import sorter
+from meterbook.storage import backup, schema
+from meterbook.storage.database import Database
+
+_MOST_NAMED = 10
+
+
+class Mismatch(Struct, frozen=True):
+    where: str
+    problem: str
+    # Where a document's figure differs from its recomputation:
+    document: str | None = None
+    field: str | None = None
+    issued: Any = None
+    recomputed: Any = None
+
+
+class Integrity(Struct, frozen=True):
+    events: int
+    mismatches: list[Mismatch]
+    checksums: dict[int, str]  # the chain's value at each cut
+
+
+def check(database: Database) -> Integrity:
+    if problem := backup.damage_in_file(database):
+        raise Damaged(f"{database.name} is damaged: {problem}; restore it from a backup")
+    with database.read() as tx:
+        last = chain.head_of(tx)
+        batches = tx.execute(select(schema.batches).order_by("last_seq")).all()
+        decisions = tx.execute(select(schema.decisions)).all()
+        revisions = tx.execute(select(schema.revisions)).all()
+        voided = tx.execute(select(schema.voided_imports)).all()
+        pinned = segments.pin(tx, Scope())
+    listed = _listed_batches(decisions)
+    entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
+    entries |= {row.seq: row for row in decisions}
+    found = [*_broken_links(entries, last), *_changed_records(batches, listed)]
+    with sorter(STORED) as events:
+        events.add(_readable(database, pinned, found))
+        corrections = events.bench.execute(
+            "SELECT seq, corrects FROM events WHERE corrects > 0"
+        ).fetchall()
+        found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), batches)
+    found += _unfounded_revisions(decisions, corrections, revisions, voided)
+    checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
+    return Integrity(last.events, found, checksums)
+
+
+def _broken_links(entries: dict[int, Any], last: chain.Head) -> Iterator[Mismatch]:
+    checksum, seq = "", 0
+    for seq, entry in sorted(entries.items()):
+        row = entry._asdict()
+        stored = row.pop("checksum")
+        if codec.checksum(checksum, row) != stored:
+            where = f"decision {seq}" if "kind" in row else _batch_name(entry)
+            yield Mismatch(where, "its record was changed, or the entry before it is missing")
+        checksum = stored
+    if (seq, checksum) != (last.seq, last.checksum):
+        yield Mismatch(f"the log after seq {seq}", f"it should go on to seq {last.seq}")
+
+
+def _listed_batches(decisions: Sequence[Any]) -> dict[int, str]:
+    """The checksums of the batches that an upgrade brought in from Flink's archive, by last seq.
+
+    Their events kept their seqs, so they could not join the chain there. A decision lists them.
+    """
+    details = (codec.decode(row.detail, dict) for row in decisions if row.kind == "archive.import")
+    return {seq: checksum for detail in details for seq, checksum in detail["batches"]}
+
+
+def _changed_records(batches: Sequence[Any], listed: dict[int, str]) -> Iterator[Mismatch]:
+    for batch in batches:
+        if checksum := listed.get(batch.last_seq):
+            row = batch._asdict()
+            if not (row.pop("checksum") == codec.checksum(row) == checksum):
+                yield Mismatch(_batch_name(batch), "its record was changed")
+
+
+def _readable(
+    database: Database, pinned: Sequence[segments.Segment], found: list[Mismatch]
+) -> Iterator[pa.Table]:
+    for segment in pinned:
+        where = f"segment {segment.id} (seq {segment.first_seq} to {segment.last_seq})"
+        try:
+            with database.read() as tx:
+                parquet = segments.fetch(tx, segment)
+            events = segment_files.from_parquet(parquet, STORED.names).cast(STORED)
+            events.validate(full=True)
+        except (Damaged, pa.ArrowException, OSError, ValueError):
+            found.append(Mismatch(where, "its file is missing or cannot be read"))
+            continue
+        ranges = astuple(segment_files.ranges_of(events))
+        if not segments.is_intact(segment, parquet):
+            found.append(Mismatch(where, "its file is not the one that was written"))
+        elif ranges != astuple(segment)[: len(ranges)]:
+            found.append(Mismatch(where, "its listed ranges are not those of its events"))
+        yield events
+
+
+def _changed_batches(
+    database: Database, reader: Iterator[pa.Table], batches: Sequence[Any]
+) -> Iterator[Mismatch]:
+    waiting = STORED.empty_table()
+    for batch in batches:
+        while not waiting.num_rows or waiting["seq"][-1].as_py() <= batch.last_seq:
+            if (more := next(reader, None)) is None:
+                break
+            waiting = pa.concat_tables([waiting, more])
+        end = bisect_right(waiting["seq"], batch.last_seq, key=lambda seq: seq.as_py())
+        events, waiting = waiting.slice(0, end), waiting.slice(end)
+        if (events.num_rows, segment_files.digest_of(events)) != (batch.events, batch.digest):
+            with database.read() as tx:
+                yield from _located(tx, batch, events)
+    if extra := waiting.num_rows + sum(more.num_rows for more in reader):
+        yield Mismatch("the end of the log", f"{extra:,} stored events belong to no batch")
+
+
+def _located(tx: Connection, batch: Any, events: pa.Table) -> Iterator[Mismatch]:
+    """Name the events of a changed batch, from the fingerprints kept with their keys."""
+    table = schema.imports
+    theirs = (table.c.first_seq <= batch.last_seq) & (table.c.last_seq >= batch.first_seq)
+    files = ", ".join(tx.scalars(select(table.c.file).where(theirs).limit(_MOST_NAMED)))
+    problem = "its events do not match its checksum"
+    if events.num_rows != batch.events:
+        problem = f"it had {batch.events:,} events and now has {events.num_rows:,}"
+    yield Mismatch(f"{_batch_name(batch)}, from {files}", problem)
+    firsts = events.filter(pc.is_null(events["corrects"])).select(STORED.names[:7]).to_pylist()
+    suspects = (event for event in firsts if not _is_as_claimed(tx, event))
+    for event, _ in zip(suspects, range(_MOST_NAMED), strict=False):
+        where = f"event {event['id']} of {event['customer']} (seq {event['seq']})"
+        yield Mismatch(where, "it is not the event that was accepted")
+
+
+def _is_as_claimed(tx: Connection, event: dict[str, Any]) -> bool:
+    key = keys.full_key(tx, event["customer"], event["type"], event["id"] or "")
+    mark = fingerprint_of(event["occurred_at"] or 0, (event["data"] or "").encode())
+    return bool(key) and key_index.find(tx, pa.array([key])) == [(key, event["seq"], mark)]
+
+
+def _unfounded_revisions(
+    decisions: Sequence[Any],
+    corrections: Sequence[tuple[int, int]],
+    revisions: Sequence[Any],
+    voided: Sequence[Any],
+) -> Iterator[Mismatch]:
+    subjects = {"event.void": "origin", "import.void": "import_id"}
+    founded = set(corrections) | {
+        (one.seq, codec.decode(one.detail, dict).get(subjects[one.kind]))
+        for one in decisions
+        if one.kind in subjects
+    }
+    in_force = {(one.seq, one.origin) for one in revisions}
+    in_force |= {(one.seq, one.import_id) for one in voided}
+    for seq in sorted({seq for seq, _ in founded ^ in_force}):
+        yield Mismatch(f"the void or correction at seq {seq}", "it does not match the log")
+
+
+def _batch_name(batch: Any) -> str:
+    return f"batch of seq {batch.first_seq} to {batch.last_seq}"

@@ -1,0 +1,128 @@
+"""Events as Parquet files inside the database, each with the ranges that it covers."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec.structs import asdict
+from sqlalchemy import Connection, func, select
+from xxhash import xxh3_128_hexdigest
+
+from meterbook.core.errors import Damaged
+from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store.segment_files import Packed, Ranges, from_parquet
+from meterbook.storage import rows
+from meterbook.storage.schema import head, segment_files, segments
+
+
+class Segment(Ranges, frozen=True):
+    id: int
+    size: int
+    digest: str
+    run: int | None
+
+
+def store(
+    tx: Connection, packed: Sequence[Packed], now: datetime, run: int | None = None
+) -> list[int]:
+    """Store the files. Those of a compaction run stay hidden until it swaps them in."""
+    first = rows.next_id(tx, segments)
+    for number, (ranges, parquet) in enumerate(packed, first):
+        file = {"id": number, "size": len(parquet), "digest": xxh3_128_hexdigest(parquet)}
+        state = {"live": run is None, "changed_at": now, "run": run}
+        rows.add(tx, segments, [{**asdict(ranges), **file, **state}])
+        rows.add(tx, segment_files, [{"id": number, "parquet": parquet}])
+    return list(range(first, first + len(packed)))
+
+
+def listed(tx: Connection, *conditions: Any) -> list[Segment]:
+    columns = [segments.c[name] for name in Segment.__struct_fields__]
+    return [Segment(*row) for row in tx.execute(select(*columns).where(*conditions).order_by("id"))]
+
+
+def pin(tx: Connection, scope: Scope) -> list[Segment]:
+    """The segments that may hold events in the scope. They stay readable through a compaction."""
+    found = listed(
+        tx,
+        segments.c.live,
+        segments.c.last_seq > scope.after,
+        segments.c.first_seq <= scope.through,
+    )
+    if scope.times is None:
+        return found
+    customers = sorted(scope.times)  # here, not in SQL, whose order depends on its collation
+    times = [scope.times[customer] for customer in customers]
+
+    def wanted(one: Segment) -> bool:
+        low = bisect_left(customers, one.first_customer)
+        high = bisect_right(customers, one.last_customer)
+        return any(start <= one.last_at and one.first_at < end for start, end in times[low:high])
+
+    return [one for one in found if wanted(one)]
+
+
+def check_complete(tx: Connection) -> None:
+    held = select(func.coalesce(func.sum(segments.c.events), 0)).where(segments.c.live)
+    stored, accepted = tx.execute(select(held.scalar_subquery(), head.c.events)).one()
+    if stored != accepted:
+        raise Damaged(
+            f"the log accepted {accepted:,} events but holds {stored:,}; run `meterbook verify`"
+        )
+
+
+def fetch(tx: Connection, segment: Segment) -> bytes:
+    parquet = tx.scalar(select(segment_files.c.parquet).where(segment_files.c.id == segment.id))
+    if parquet is None:
+        raise Damaged(f"segment {segment.id} of the log is missing; run `meterbook verify`")
+    return bytes(parquet)
+
+
+def is_intact(segment: Segment, parquet: bytes) -> bool:
+    return xxh3_128_hexdigest(parquet) == segment.digest
+
+
+class Sieve:
+    """Opens segment files, and keeps the wanted columns of the events in a scope."""
+
+    def __init__(self, scope: Scope, columns: Sequence[str]) -> None:
+        self._scope = scope
+        self._columns = list(dict.fromkeys([*columns, "seq", "customer", "type", "occurred_at"]))
+        self._among = {
+            column: pa.array(list(values), pa.string())
+            for column, values in (("customer", scope.times), ("type", scope.types))
+            if values is not None
+        }
+        times = list((scope.times or {}).values()) or [ALWAYS]
+        self._start, self._end = min(one[0] for one in times), max(one[1] for one in times)
+
+    def __call__(self, segment: Segment, parquet: bytes) -> pa.Table:
+        if not is_intact(segment, parquet):
+            raise Damaged(f"segment {segment.id} of the log has changed; run `meterbook verify`")
+        events, scope = from_parquet(parquet, self._columns), self._scope
+        tests = [pc.is_in(events[column], values) for column, values in self._among.items()]
+        if segment.first_seq <= scope.after or segment.last_seq > scope.through:
+            tests += (
+                pc.greater(events["seq"], scope.after),
+                pc.less_equal(events["seq"], scope.through),
+            )
+        if segment.first_at < self._start or segment.last_at >= self._end:
+            at = events["occurred_at"]
+            tests += pc.greater_equal(at, self._start), pc.less(at, self._end)
+        return keep(events, *tests)
+
+
+def keep(events: pa.Table, *tests: pa.ChunkedArray) -> pa.Table:
+    """The rows that pass every test, with no copy if all do."""
+    failing = [test for test in tests if not pc.all(test, min_count=0).as_py()]
+    return events.filter(reduce(pc.and_, failing)) if failing else events
+
+
+def read(tx: Connection, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """Every stored version in the scope, inside a transaction that the caller already has."""
+    sieve = Sieve(scope, columns)
+    for segment in pin(tx, scope):
+        yield sieve(segment, fetch(tx, segment))

@@ -1,1 +1,0 @@
-"""What usage is worth: spend so far, revenue by month, and other prices."""

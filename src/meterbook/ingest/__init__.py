@@ -1,0 +1,1 @@
+"""Turns files, requests and brokers' messages into validated batches of events."""

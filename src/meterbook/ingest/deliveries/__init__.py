@@ -1,0 +1,1 @@
+"""Takes events that come over HTTP or from a broker into the log."""

@@ -1,0 +1,165 @@
+"""Takes a topic's messages into the log, each partition's offset with its events."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
+from itertools import accumulate, chain, pairwise
+from typing import Any, Protocol
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.core import codec
+from meterbook.core.errors import InvalidFile
+from meterbook.core.instants import from_micros, to_micros
+from meterbook.core.runtime.worker import Worker
+from meterbook.events import imports, partitions, set_aside, sources, staging
+from meterbook.events.append import append, arrived
+from meterbook.events.deduplication.deduplicator import Counts, Mode
+from meterbook.events.event import LARGEST_EVENT, Chunk, with_column
+from meterbook.events.store.chain import Log
+from meterbook.ingest.deliveries import bodies
+from meterbook.ingest.faults import BadRow
+from meterbook.ingest.options import FileOptions, Wanted
+from meterbook.ingest.scalars import too_large
+from meterbook.ingest.shapes import Fields, Record
+from meterbook.ingest.validation import Validator
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+_decode = msgspec.json.Decoder(Fields, float_hook=Decimal).decode
+
+
+class Message(Protocol):
+    def offset(self) -> Any: ...
+    def value(self) -> Any: ...
+    def headers(self) -> Any: ...
+
+
+class Stretch(Struct):
+    """What was read of one partition. Offsets may have gaps, so `stop` can be past the last."""
+
+    partition: int
+    start: int
+    stop: int
+    messages: list[Message] = []
+
+
+Batch = Sequence[tuple[Stretch, Chunk]]
+
+
+class Consumed(Counts, kw_only=True):
+    staged: int = 0
+    lost: Sequence[str] = ()  # what is wrong with each partition that has stopped
+
+    def count(self, more: Counts) -> None:
+        for name in Counts.__struct_fields__:
+            setattr(self, name, getattr(self, name) + getattr(more, name))
+
+    @property
+    def needs_a_person(self) -> bool:
+        return bool(self.rejected or self.conflict or self.lost)
+
+
+def commit(log: Log, topic: str, batch: Batch, tally: Consumed) -> set[int]:
+    """Gives the partitions on which this reader was stale. Nothing of theirs is stored."""
+    stale = set()
+    with log.database.write() as tx:
+        now, taken = log.now(), []
+        for one, chunk in batch:
+            name = partitions.name_of(topic, one.partition)
+            reach = pc.max(sources.reaches(arrived(chunk.events, to_micros(now), name, 0))).as_py()
+            offsets, reach = range(one.start, one.stop), reach and from_micros(reach)
+            if not partitions.advance(tx, topic, one.partition, offsets, now, reach):
+                stale.add(one.partition)
+            elif one.messages:
+                taken.append((imports.of_hour(tx, name, name, None, now), chunk))
+        counts = _take(tx, taken, now)
+    tally.count(counts)
+    return stale
+
+
+def replay(log: Log, topic: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
+    """It moves no offset and no source."""
+    ((_, chunk),) = validated([stretch], log.now())
+    with log.database.write() as tx:
+        name = f"{partitions.name_of(topic, stretch.partition)}, replayed"
+        record = imports.of_hour(tx, name, None, backfill, now := log.now())
+        counts = _take(tx, [(record, chunk)], now)
+    tally.count(counts)
+    tally.staged += chunk.events.num_rows if backfill else 0
+
+
+def _take(tx: Connection, taken: Sequence[tuple[imports.Import, Chunk]], now: datetime) -> Counts:
+    parts, counts = [], Counts()
+    for record, chunk in taken:
+        record.received += chunk.events.num_rows + len(chunk.rejects)
+        record.counts.rejected += len(chunk.rejects)
+        counts.rejected += len(chunk.rejects)
+        set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
+        events = arrived(chunk.events, to_micros(now), record.source, record.id)
+        if record.backfill:
+            staging.stage(tx, record.backfill, events, now)
+        else:
+            parts.append(events)
+    appended = append([tx], pa.concat_tables(parts), now, Mode()) if parts else None
+    for record, _ in taken:
+        if appended:
+            record.add(appended)
+        imports.save(tx, record)
+    return counts + appended.counts if appended else counts
+
+
+def validated(stretches: Sequence[Stretch], now: datetime, worker: Worker | None = None) -> Batch:
+    """All at once, since a batch may span many partitions. A row's number is its offset."""
+    messages = list(chain.from_iterable(one.messages for one in stretches))
+    values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
+    read = partial(_chunk_of, values, headers, now)
+    whole, offsets = worker.call(read) if worker else read(), [one.offset() for one in messages]
+    rows = pa.array(offsets, pa.int64()).take(whole.events["row"])
+    places, events = whole.events["row"].to_pylist(), with_column(whole.events, "row", rows)
+    batch = []
+    starts = accumulate((len(one.messages) for one in stretches), initial=0)
+    for stretch, (start, stop) in zip(stretches, pairwise(starts), strict=True):
+        own = events[bisect_left(places, start) : bisect_left(places, stop)]
+        rejects = [
+            replace(it, row=offsets[it.row]) for it in whole.rejects if start <= it.row < stop
+        ]
+        batch.append((stretch, Chunk(own, rejects)))
+    return batch
+
+
+def _chunk_of(values: Sequence[Any], headers: Sequence[Headers], now: datetime) -> Chunk:
+    """A row's number is its place among the messages."""
+    validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
+    if all(name != "ce_specversion" for name, _ in chain.from_iterable(headers)):
+        with suppress(ValueError, TypeError, ArithmeticError, RecursionError):  # if all are plain
+            shaped, places = list(map(_decode, values)), range(len(values))
+            return validator.shaped_chunk(places, shaped, lambda n: codec.decode_exact(values[n]))
+    return validator.chunk(enumerate(map(record_of, values, headers)))
+
+
+def record_of(value: bytes | None, headers: Headers) -> Record | BadRow:
+    """A message is one event: a JSON object, or a CloudEvent's data with its attributes beside."""
+    said = {name: (one or b"").decode(errors="replace") for name, one in headers}
+    attributes = {name[3:]: one for name, one in said.items() if name.startswith("ce_")}
+    body = value or b""
+    content = body[:LARGEST_EVENT].decode(errors="backslashreplace") or "(no value)"
+    if len(body) > LARGEST_EVENT:
+        return too_large(content)
+    try:
+        if event := bodies.binary_cloud_event(attributes, said.get("content-type"), body):
+            return event
+        record = bodies.json_of(bodies.text_of(body))
+    except InvalidFile as error:
+        return BadRow(str(error).replace("the body", "the message"), content=content)
+    if isinstance(record, dict):
+        return record
+    return BadRow("a message must hold one event, as a JSON object", content=content)

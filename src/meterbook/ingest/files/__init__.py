@@ -1,0 +1,1 @@
+"""Reads usage from JSON Lines, JSON, CSV, Parquet and workbooks."""

@@ -1,0 +1,1 @@
+"""Reads spreadsheets in bounded memory."""

@@ -1,0 +1,59 @@
+"""Names in a file that are unknown, but so close to a known one that they are probably a slip."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice
+
+from meterbook.accounts import account_store, external_ids
+from meterbook.catalog import catalog_store
+from meterbook.catalog.model import Catalog
+from meterbook.core import codec
+from meterbook.core.errors import nearest, quoted
+from meterbook.core.formula import field_path
+from meterbook.events.store.chain import Log
+from meterbook.ingest.files.columns import folded
+from meterbook.ingest.files.spool import Parcel
+
+_MOST = 10
+_MOST_SEARCHES = 50  # each goes through every known name
+
+
+def slips(log: Log, parcels: Sequence[Parcel]) -> list[str]:
+    with log.database.read() as tx:
+        catalog, known = catalog_store.current_catalog(tx), account_store.revisions(tx).keys()
+        customers = {name for one in parcels for name in one.customers} - external_ids.listed(tx)
+    samples = {kind: data for one in parcels for kind, data in one.samples.items()}
+    found = (
+        _types(catalog, samples),
+        _fields(catalog, samples),
+        _customers(sorted(customers - known), known, bool(catalog.default_subscription)),
+    )
+    return [slip for some in found for slip in islice(some, _MOST)]
+
+
+def _types(catalog: Catalog, types: Collection[str]) -> Iterator[str]:
+    metered = {meter.event for meter in catalog.meters.values()}
+    for kind in sorted(set(types) - metered)[:_MOST_SEARCHES]:
+        if meant := nearest(folded(kind), metered) or nearest(kind, metered):
+            yield f"no meter reads the type {quoted(kind)}; did you mean {meant!r}?"
+
+
+def _fields(catalog: Catalog, samples: dict[str, list[str]]) -> Iterator[str]:
+    for kind, data in samples.items():
+        read = [name for one in catalog.meters.values() if one.event == kind for name in one.fields]
+        present = {key for one in data for key in codec.decode_exact(one)} if read else set()
+        unread = present - {field_path(name)[0] for name in read} - set(read)
+        for name in dict.fromkeys(read):
+            path = field_path(name)
+            if present.isdisjoint([path[0], ".".join(path)]) and (had := nearest(name, unread)):
+                yield f"no meter reads the field {quoted(had)}; did you mean {name!r}?"
+
+
+def _customers(unknown: Sequence[str], known: Collection[str], served: bool) -> Iterator[str]:
+    spellings = {folded(name): name for name in [*unknown, *known]}
+    for place, name in enumerate(unknown):
+        meant: str | None = spellings[folded(name)]
+        # Under a default subscription new names are normal, and often look alike.
+        if meant == name and not served and place < _MOST_SEARCHES:
+            meant = nearest(name, known)
+        if meant and meant != name:
+            yield f"the customer {quoted(name)} is unknown; did you mean {meant!r}?"

@@ -1,1 +1,0 @@
-"""From files and records to validated batches of events."""

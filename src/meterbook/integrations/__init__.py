@@ -1,0 +1,1 @@
+"""Other systems. These are leaves: no rule of billing imports them."""

@@ -1,0 +1,1 @@
+"""Tells other systems what happens in the books."""

@@ -1,0 +1,1 @@
+"""Closes periods, bills late usage, and issues invoices and credit notes."""

@@ -1,0 +1,1 @@
+"""The close: finds the periods that are due, rates them, and issues their invoices."""

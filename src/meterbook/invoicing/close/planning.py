@@ -1,0 +1,200 @@
+"""Works out a close run from one snapshot, outside the write lock."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from decimal import Decimal
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Account, Subscription
+from meterbook.accounts.terms import Terms, has_backlog, open_periods
+from meterbook.core.instants import EPOCH, FOREVER
+from meterbook.credits import grants
+from meterbook.events.store.view import View
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.close import blocks
+from meterbook.invoicing.close.blocks import BadUsage, Blocked
+from meterbook.invoicing.close.charge_bound import LargeCharge, over_the_bound
+from meterbook.invoicing.close.cutoff import Horizon
+from meterbook.invoicing.close.per_subscription import Settlement, Settler, ends_after_finish
+from meterbook.invoicing.closed_periods import ClosedPeriod
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.documents import advances
+from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.invoice import Draft
+from meterbook.invoicing.late_usage import rerating, reviews
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.jobs import Bounds, Job, Measurement
+from meterbook.metering.measure import measure
+from meterbook.rating.period import rate
+from meterbook.storage.schema import periods
+
+
+class AccountPlan(Struct, frozen=True):
+    account: Account
+    settlements: list[Settlement]  # one for each of its subscriptions
+    blocked: list[Blocked]
+    refunds: list[Draft]  # of fees in advance, for subscriptions that have been taken away
+
+    @property
+    def drafts(self) -> list[Draft]:
+        return [*self.refunds, *(draft for one in self.settlements for draft in one.drafts)]
+
+
+class Plan(Struct, frozen=True):
+    accounts: list[AccountPlan]
+    # The first period of each subscription that the horizon does not allow to close.
+    waiting: list[Terms]
+    left_to_a_person: list[tuple[int | None, Terms]]  # each with its subscription's id
+    large: list[LargeCharge]
+    unfinished: set[str]  # customers with more periods due than `most_periods`
+
+
+class _Due(Struct):
+    account: Account
+    subscription: Subscription
+    periods: list[Terms] = []
+    blocked: list[Blocked] = []
+    has_more: bool = False
+
+
+def plan(
+    snapshot: Snapshot,
+    horizon: Horizon,
+    customers: Collection[str] | None,
+    most_periods: int | None = None,
+    catching_up: Collection[str] = (),
+) -> Plan:
+    """`catching_up` are those whom an earlier plan of the same run left unfinished."""
+    view, result = snapshot.view, Plan([], [], [], [], set())
+    accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
+    due = [
+        _due(snapshot, horizon, account, subscription, most_periods, result)
+        for account in accounts.values()
+        for subscription in account.subscriptions
+    ]
+    # Periods that close in one run do not age one another.
+    advancing = {
+        one.account.customer.id
+        for one in due
+        if one.periods
+        or any(ends_after_finish(snapshot, horizon, one.account.customer, one.subscription))
+    }.difference(catching_up)
+    stale = snapshot.touched_periods()
+    with view.database.read() as tx:
+        stale |= closed_periods.load(tx, periods.c.pending, customers=customers)
+        aging = _by_subscription(
+            closed_periods.load(tx, periods.c.aging, customers=advancing).values()
+        )
+        advanced, cuts = advances.load(tx, customers), grants.cuts(tx, customers)
+
+    # One scan serves the periods that close and those that are rated again.
+    earlier = list(stale.values())
+    late_jobs = rerating.jobs_for(view, earlier)
+    new_jobs = [
+        replace(
+            Job.of(terms, cuts=cuts[grants.holder_of(terms)]), most_cells=blocks.MOST_COMBINATIONS
+        )
+        for one in due
+        for terms in one.periods
+    ]
+    measured = iter(measure(view, [*late_jobs, *new_jobs]))
+    rerated = defaultdict(list)
+    for late in rerating.reratings(view, earlier, late_jobs, list(islice(measured, len(earlier)))):
+        rerated[late.period.subscription_id].append(late)
+
+    plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
+    bad_usage = list[BadUsage]()
+    for one in due:
+        customer, key = one.account.customer, one.subscription.id or 0
+        its_own = list(islice(measured, len(one.periods)))
+        closing = _until_blocked(view, one, its_own, result.large, bad_usage)
+        if one.has_more and len(closing) == len(one.periods):
+            result.unfinished.add(customer.id)
+        settler = Settler(snapshot, horizon, customer, cuts)
+        ahead = advanced.get(customer.id, {}).pop(key, None)
+        plans[customer.id].settlements.append(
+            settler.settle(one.subscription, closing, rerated[key], aging[key], ahead)
+        )
+        plans[customer.id].blocked.extend(one.blocked)
+    for blocked in blocks.by_usage(view, bad_usage):
+        plans[blocked.customer].blocked.append(blocked)
+    for name in advanced.keys() & accounts.keys():
+        if not (customer := accounts[name].customer).hold:
+            settler = Settler(snapshot, horizon, customer, cuts)
+            plans[name].refunds.extend(
+                settler.refund(key, terms)
+                for key, terms in advanced[name].items()
+                if not horizon.leaves_to_a_person(terms.policy)
+            )
+    result.large.sort(key=lambda one: (one.terms.customer, one.terms.period))
+    result.accounts.extend(plans.values())
+    return result
+
+
+def _due(
+    snapshot: Snapshot,
+    horizon: Horizon,
+    account: Account,
+    subscription: Subscription,
+    most_periods: int | None,
+    result: Plan,
+) -> _Due:
+    """The periods to close now. What becomes of the others is noted in `result`."""
+    due, customer, is_manual = _Due(account, subscription), account.customer, False
+    reach = min(horizon.time or EPOCH, horizon.begun_by)
+    for terms in open_periods(snapshot.catalog, customer, subscription, FOREVER):
+        if not horizon.allows(terms.period, terms.policy.grace):
+            result.waiting.append(terms)
+            break
+        is_first = not (due.periods or is_manual)
+        if is_first and has_backlog(snapshot.catalog, customer, subscription, reach):
+            due.blocked.append(blocks.by_backlog(terms, subscription.id))
+            break
+        if is_manual := is_manual or horizon.leaves_to_a_person(terms.policy):
+            result.left_to_a_person.append((subscription.id, terms))
+        elif len(due.periods) == most_periods and not customer.hold:
+            due.has_more = True
+            break
+        else:
+            due.periods.append(terms)
+    if customer.hold and due.periods:
+        return _Due(account, subscription, [], [blocks.on_hold(due.periods[0], subscription.id)])
+    return due
+
+
+def _until_blocked(
+    view: View,
+    due: _Due,
+    measured: Sequence[Measurement],
+    large: list[LargeCharge],
+    bad_usage: list[BadUsage],
+) -> list[Posting]:
+    """The periods that can close. What stops the next is added to `due`, or to the lists."""
+    closing, history, key = list[Posting](), list[tuple[Terms, Decimal]](), due.subscription.id
+    for terms, one in zip(due.periods, measured, strict=True):
+        if one.gave_up:
+            due.blocked.append(blocks.by_combinations(terms, one.finer, key))
+            break
+        rating = rate(terms, one.usage)
+        if bad := BadUsage.find(terms, one.usage, rating, key):
+            bad_usage.append(bad)
+            break
+        if over := over_the_bound(view, key or 0, terms, one, rating, history):
+            with view.database.read() as tx:
+                if not reviews.is_approved(tx, over):
+                    large.append(over)
+                    due.blocked.append(blocks.by_size(over))
+                    break
+        closing.append(Posting.of(terms, Bounds(), one, rating))
+        history.append((terms, rating.amount))
+    return closing
+
+
+def _by_subscription(found: Iterable[ClosedPeriod]) -> dict[int, list[ClosedPeriod]]:
+    grouped = defaultdict(list)
+    for period in found:
+        grouped[period.subscription_id].append(period)
+    return grouped

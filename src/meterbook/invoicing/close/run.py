@@ -1,0 +1,298 @@
+"""A close run: plan at one cut, then commit briefly."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
+from itertools import compress
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.accounts import account_store
+from meterbook.accounts.account import Account
+from meterbook.accounts.terms import Terms
+from meterbook.core.instants import rfc3339
+from meterbook.credits import expiry, grants
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.close import planning
+from meterbook.invoicing.close.blocks import Blocked
+from meterbook.invoicing.close.cutoff import RESUME, Horizon, Request, are_restored
+from meterbook.invoicing.close.finishing import Finishing
+from meterbook.invoicing.close.isolation import blocked_by, halves, isolated, may_be_one_accounts
+from meterbook.invoicing.close.planning import AccountPlan
+from meterbook.invoicing.closed_periods import ClosedPeriod
+from meterbook.invoicing.documents import advances, invoices
+from meterbook.invoicing.documents.invoice import Draft, Invoice
+from meterbook.invoicing.late_usage import reviews
+from meterbook.invoicing.late_usage.reviews import Review
+from meterbook.invoicing.snapshot import Overtaken, Snapshot, until_not_overtaken
+from meterbook.ledger import releases
+
+_LONGEST_PERIOD = timedelta(days=367)
+# The accounts in one transaction: in all, and of those that change.
+_PART, _CHANGES_IN_A_PART = 1_000, 25
+# In one transaction, past which numbers may go out of order; and of one subscription in one plan.
+_MOST_DOCUMENTS = 1_000
+
+
+class Closing(Struct):
+    issued: list[Invoice] = []
+    blocked: list[Blocked] = []
+    # The sources that hold back the first period that has ended but cannot close.
+    waiting_for: list[str] = []
+    held: list[Review] = []
+    watermark: datetime | None = None
+    next_close: datetime | None = None  # the watermark at which the next period closes
+    next_period: str | None = None
+    next_period_end: datetime | None = None
+    # After a scheduled run: the customer, start and subscription of each period left to a person.
+    left_to_a_person: list[tuple[str, datetime, int | None]] = []
+    issued_for: list[int | None] = []  # on a preview, the subscription of each of `issued`
+
+
+def close(log: Log, request: Request) -> Closing:
+    with log.database.read() as tx:
+        restored = are_restored(tx)
+    run = _Run(log, request, restored)
+    until_not_overtaken(run.go_on)
+    while run.left:
+        until_not_overtaken(run.go_on)
+    if restored and not (request.scheduled or request.dry_run):
+        with log.database.write() as tx:
+            log.decide(tx, RESUME, "closed for the first time since the restore")
+    return run.result
+
+
+class _Planned(Struct):
+    snapshot: Snapshot
+    horizon: Horizon
+    plan: planning.Plan
+    preview: Closing | None
+    is_recorded: bool = False  # in the history, where a person decided on it
+    to_continue: set[str] = set()  # committed, with more periods still due
+
+
+class _Run:
+    def __init__(self, log: Log, request: Request, restored: bool) -> None:
+        self._log, self._request, self._restored = log, request, restored
+        self.result, self.left = Closing(), request.customers
+        self._catching_up, self._waiting = set[str](), list[Terms]()
+
+    def go_on(self) -> None:
+        """Plan and commit for those who are `left`, and leave there any with more to do."""
+        log, result, scope = self._log, self.result, self.left
+        planned, failed = isolated(log, scope, self._plan)
+        plan, preview = planned.plan, planned.preview
+        self._note_waiting(planned)
+        if preview:
+            result.issued, result.issued_for = preview.issued, preview.issued_for
+            result.blocked, result.held = [*preview.blocked, *failed], preview.held
+            self.left = ()
+            return
+        result.blocked += failed
+        self.left = left = set(map(_customer, plan.accounts))
+        for part in _in_parts(plan.accounts):
+            self._commit_or_block(planned, part, left)
+        not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
+        reviewed = set(map(_customer, plan.accounts)) if failed else scope
+        held = reviews.hold_charges(log, reviewed, plan.large, not_due)
+        result.held += (one for one in held if one.customer not in left)
+        if left - planned.to_continue:
+            raise Overtaken
+
+    def _note_waiting(self, planned: _Planned) -> None:
+        result, snapshot, plan = self.result, planned.snapshot, planned.plan
+        self._waiting += plan.waiting
+        result.watermark = snapshot.positions.watermark
+        if first := min(self._waiting, key=lambda one: one.closes_at, default=None):
+            result.next_close, result.next_period_end = first.closes_at, first.period.end
+            result.next_period = first.label
+        ended = [
+            (one.closes_at, one.period.end)
+            for one in self._waiting
+            if one.period.end <= snapshot.now
+        ]
+        result.waiting_for = snapshot.positions.behind(*min(ended)) if ended else []
+        manual = ((one.customer, one.period.start, key) for key, one in plan.left_to_a_person)
+        result.left_to_a_person = list(dict.fromkeys([*result.left_to_a_person, *manual]))
+
+    def _commit_or_block(
+        self, planned: _Planned, part: Sequence[AccountPlan], left: set[str]
+    ) -> None:
+        try:
+            self._commit(planned, part, left)
+        except Exception as error:
+            if not may_be_one_accounts(error):
+                raise
+            if len(part) == 1:
+                self.result.blocked.append(blocked_by(self._log, _customer(part[0]), error))
+                left.remove(_customer(part[0]))
+                return
+        else:
+            return
+        for half in halves(part):
+            self._commit_or_block(planned, half, left)
+
+    def _commit(self, planned: _Planned, part: Sequence[AccountPlan], left: set[str]) -> None:
+        log, snapshot, horizon = self._log, planned.snapshot, planned.horizon
+        is_a_decision = horizon.closed_by != "watermark" or bool(horizon.reason)
+        with log.database.write() as tx:
+            overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
+            fresh = [one for one in part if _customer(one) not in overtaken]
+            issued, held = _store(log, tx, snapshot, horizon, fresh)
+            expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
+            if (
+                records := is_a_decision
+                and not planned.is_recorded
+                and any(map(_progresses, fresh))
+            ):
+                _record_decision(log, tx, horizon, snapshot, planned.plan.accounts)
+        planned.is_recorded |= records
+        unfinished = planned.plan.unfinished.intersection(map(_customer, fresh))
+        planned.to_continue |= unfinished
+        self._catching_up |= unfinished
+        done = [one for one in fresh if _customer(one) not in unfinished]
+        self.result.issued += issued
+        self.result.held += (one for one in held if one.customer not in unfinished)
+        self.result.blocked += (blocked for one in done for blocked in one.blocked)
+        left.difference_update(map(_customer, done))
+        if left:
+            log.database.give_way()
+
+    def _plan(self, customers: Collection[str] | None) -> _Planned:
+        request, snapshot = self._request, Snapshot.take(self._log, customers)
+        horizon = Horizon.of(request, snapshot.positions, snapshot.now)
+        horizon = replace(horizon, restored=self._restored)
+        most = None if request.dry_run else _MOST_DOCUMENTS
+        plan = planning.plan(snapshot, horizon, customers, most, self._catching_up)
+        preview = _previewed(snapshot, horizon, plan) if request.dry_run else None
+        return _Planned(snapshot, horizon, plan, preview)
+
+
+def preview(log: Log, customers: Collection[str] | None) -> Closing:
+    """The documents of every period that has begun, as they would be with no more usage."""
+    return close(log, Request(log.now() + _LONGEST_PERIOD, dry_run=True, customers=customers))
+
+
+def _customer(plan: AccountPlan) -> str:
+    return plan.account.customer.id
+
+
+def _drafts(plans: Iterable[AccountPlan]) -> list[Draft]:
+    return sorted((draft for one in plans for draft in one.drafts), key=_numbering_order)
+
+
+def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
+    """As the run leaves them."""
+    return {
+        _customer(one): replace(
+            one.account, subscriptions=tuple(each.subscription for each in one.settlements)
+        )
+        for one in plans
+    }
+
+
+def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
+    """Few enough for a brief transaction. Numbers stay in order, unless that takes a long one."""
+    spans = [([*map(_numbering_order, _drafts([one]))], one) for one in plans]
+    part, weight, documents, reached = list[AccountPlan](), 0, 0, list[tuple[datetime, str]]()
+    for order, one in sorted(spans, key=lambda span: span[0][:1]):
+        if (weight >= _PART and reached <= order[:1]) or documents >= _MOST_DOCUMENTS:
+            yield part
+            part, weight, documents, reached = [], 0, 0, []
+        part.append(one)
+        documents += len(order)
+        weight += _PART // _CHANGES_IN_A_PART if _changes_anything(one) else 1
+        reached = max(reached, order[-1:])
+    if part:
+        yield part
+
+
+def _previewed(snapshot: Snapshot, horizon: Horizon, plan: planning.Plan) -> Closing:
+    result, plans = Closing(), plan.accounts
+    settlements = [settlement for one in plans for settlement in one.settlements]
+    with snapshot.view.database.read() as tx:
+        # The drafts were cut for the grants that the snapshot had.
+        billed = {draft.invoice.customer for draft in _drafts(plans)}
+        if holding := {one.customer for one in grants.load(tx, customers=billed)}:
+            snapshot.check(tx, holding)
+        finished = Finishing(tx, snapshot, horizon, _accounts(plans), _drafts(plans))
+    result.issued = [draft.invoice for draft in finished.drafts]
+    result.blocked = [blocked for one in plans for blocked in one.blocked]
+    result.held = [Review.of(held, None, snapshot) for one in settlements for held in one.held]
+    result.held += (Review.of_charge(one, None, snapshot.now) for one in plan.large)
+    result.issued_for = [draft.basis.subscription_id or None for draft in finished.drafts]
+    return result
+
+
+def _numbering_order(draft: Draft) -> tuple[datetime, str]:
+    return draft.rank, draft.invoice.customer
+
+
+def _store(
+    log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
+) -> tuple[list[Invoice], list[Review]]:
+    cut = snapshot.head.seq
+    changed = [one for one in plans if _changes_anything(one)]
+    account_store.mark_examined(tx, [one.account.customer.id for one in plans], cut)
+    # `examined` may step back here: a period that closes at this cut has seen nothing after it.
+    saved = account_store.save_accounts(
+        tx, [replace(one, examined=cut) for one in _accounts(changed).values()]
+    )
+    account_store.remember(tx, list(compress(saved, map(_progresses, changed))), snapshot.now)
+    settlements = [
+        (subscription.id or 0, settlement)
+        for account, one in zip(saved, changed, strict=True)
+        for subscription, settlement in zip(account.subscriptions, one.settlements, strict=True)
+    ]
+    drafts = [draft for one in changed for draft in one.refunds]
+    drafts += (_of_subscription(key, draft) for key, one in settlements for draft in one.drafts)
+    finished = Finishing(
+        tx, snapshot, horizon, _accounts(plans), sorted(drafts, key=_numbering_order)
+    )
+    advances.check_none_is_lost(tx, bases := [draft.basis for draft in finished.drafts])
+    issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
+    finished.save(tx, issued)
+    advances.save(tx, bases)
+    if snapshot.catalog.bills_ahead or any(basis.advanced for basis in bases):
+        releases.release(log, tx, _accounts(plans), bases, horizon.present(snapshot.now))
+    new = [
+        ClosedPeriod.first(basis.subscription_id, str(invoice.number), basis.postings[0], cut)
+        for basis, invoice in zip(bases, issued, strict=True)
+        if basis.purpose == "period"
+    ]
+    earlier = [period for _, one in settlements for period in one.periods.values()]
+    closed_periods.save(tx, [*new, *earlier])
+    held = [rerating for _, one in settlements for rerating in one.held]
+    return issued, reviews.bring_up_to_date(tx, snapshot, {one.key for one in earlier}, held)
+
+
+def _of_subscription(subscription_id: int, draft: Draft) -> Draft:
+    """A default subscription has no id until its first document is committed."""
+    if draft.basis.subscription_id:
+        return draft
+    return Draft.of(replace(draft.basis, subscription_id=subscription_id), draft.rank)
+
+
+def _changes_anything(plan: AccountPlan) -> bool:
+    return _progresses(plan) or bool(plan.drafts) or any(one.periods for one in plan.settlements)
+
+
+def _progresses(plan: AccountPlan) -> bool:
+    """Whether a period closes, or counts as closed for the age bound."""
+    return tuple(one.subscription for one in plan.settlements) != plan.account.subscriptions
+
+
+def _record_decision(
+    log: Log, tx: Connection, horizon: Horizon, snapshot: Snapshot, plans: Sequence[AccountPlan]
+) -> None:
+    closing = [one.invoice.period_end for one in _drafts(plans) if one.invoice.purpose == "period"]
+    through = min(horizon.time or snapshot.now, max([snapshot.now, *closing]))
+    behind = snapshot.positions.behind(through) if horizon.closed_by == "forced" else []
+    summary = f"closed through {rfc3339(through)}"
+    summary += f" without waiting for {', '.join(behind)}" if behind else ""
+    kind = "close.force" if behind else "close.through"
+    detail: Any = {"through": through, "behind": behind, "cut": snapshot.head.seq}
+    log.decide(tx, kind, f"{summary}; invoices: {len(closing):,}", horizon.reason, **detail)

@@ -1,0 +1,197 @@
+"""A closed period: its frozen terms, and where its late usage stands."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from meterbook.accounts.terms import Terms
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO
+from meterbook.core.instants import from_micros, to_micros
+from meterbook.core.periods import Span
+from meterbook.events.store import changes
+from meterbook.events.store.changes import Move
+from meterbook.events.store.view import View
+from meterbook.invoicing.documents.inputs import Posting
+from meterbook.metering.jobs import Bounds, Waiver
+from meterbook.rating.lines import Line
+from meterbook.rating.months import Billed, Earned, Months
+from meterbook.storage import checked
+from meterbook.storage.schema import periods
+
+# A subscription's id, and the start of one of its periods.
+PeriodKey = tuple[int, datetime]
+
+
+class Superseded(Struct, frozen=True):
+    """What a period had before the repricing at `seq`."""
+
+    seq: int
+    terms: Terms
+    age_cut: int | None
+
+
+class ClosedPeriod(Struct, frozen=True, kw_only=True):
+    subscription_id: int
+    terms: Terms
+    invoice: str
+    first_amount: Decimal  # its rate as first invoiced
+    billed: tuple[Line, ...]  # its rating when it was last posted to
+    billed_months: Months
+    posted_cut: int  # when it was last posted to
+    settled_cut: int  # when it was last posted to or approved
+    periods_to_age: int  # how many later periods have yet to close before `age_cut` is set
+    age_cut: int | None = None
+    waivers: tuple[Waiver, ...] = ()
+    approved: Decimal | None = None
+    unreviewed: Decimal = ZERO  # posted since the last decision
+    amended_at: datetime | None = None
+    pending: bool = False  # something is due, so every run rates it again
+    leftovers: bool = False  # it may hold usage that will not be billed
+    adjustments: int = 0  # how many have been posted
+    superseded: tuple[Superseded, ...] = ()
+    billed_earned: Earned = {}
+    billed_fees: dict[str, Billed] = {}
+
+    @classmethod
+    def first(cls, subscription_id: int, number: str, own: Posting, cut: int) -> "ClosedPeriod":
+        """The period as its first invoice leaves it."""
+        period = cls(
+            subscription_id=subscription_id,
+            terms=own.terms,
+            invoice=number,
+            first_amount=own.terms.currency.total(line.amount for line in own.rated),
+            billed=own.rated,
+            billed_months=own.months,
+            billed_earned=own.earned,
+            billed_fees=own.fees,
+            posted_cut=cut,
+            settled_cut=cut,
+            periods_to_age=own.terms.policy.max_age_periods,
+        )
+        return period.aged(0, cut)
+
+    @property
+    def key(self) -> PeriodKey:
+        return self.subscription_id, self.terms.period.start
+
+    @property
+    def billed_amount(self) -> Decimal:
+        return self.terms.currency.total(line.amount for line in self.billed)
+
+    @property
+    def as_billed(self) -> Billed:
+        return Billed(self.billed_amount, self.billed_earned, self.billed_fees)
+
+    @property
+    def billed_terms(self) -> Terms:
+        """Those of `billed`: a repricing takes effect only when it is posted."""
+        return self.as_at(self.posted_cut).terms
+
+    def as_at(self, cut: int) -> "ClosedPeriod":
+        """With the terms and bounds that it had at an earlier cut."""
+        then = next((one for one in self.superseded if one.seq > cut), self)
+        waivers = tuple(one for one in self.waivers if (one.made_at or one.through) < cut)
+        return replace(self, terms=then.terms, age_cut=then.age_cut, waivers=waivers)
+
+    def aged(self, later_periods: int, cut: int) -> "ClosedPeriod":
+        if self.age_cut is not None:
+            return self
+        left = max(self.periods_to_age - later_periods, 0)
+        return replace(self, periods_to_age=left, age_cut=None if left else cut)
+
+
+def save(tx: Connection, changed: Iterable[ClosedPeriod]) -> None:
+    stored = [
+        {
+            "subscription_id": one.subscription_id,
+            "starts_at": one.terms.period.start,
+            "ends_at": one.terms.period.end,
+            "customer": one.terms.customer,
+            "carries": one.terms.carries_over,
+            "aging": one.age_cut is None,
+            "pending": one.pending,
+            "leftovers": one.leftovers,
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    checked.put(tx, periods, stored)
+
+
+def load(
+    tx: Connection, *conditions: Any, customers: Collection[str] | None = None
+) -> dict[PeriodKey, ClosedPeriod]:
+    found = checked.load(tx, periods, ClosedPeriod, *conditions, customers=customers)
+    return {one.key: one for one in found}
+
+
+def each(tx: Connection, *conditions: Any) -> Iterator[ClosedPeriod]:
+    query = select(periods).where(*conditions).execution_options(yield_per=1_000)
+    with tx.execute(query) as found:
+        yield from (checked.body_of(periods, row, ClosedPeriod) for row in found)
+
+
+def find(tx: Connection, key: PeriodKey) -> ClosedPeriod:
+    return load(tx, periods.c.subscription_id == key[0], periods.c.starts_at == key[1])[key]
+
+
+def load_touched(
+    tx: Connection, touched: Mapping[str, Collection[tuple[int, int]]]
+) -> dict[PeriodKey, ClosedPeriod]:
+    """The periods that overlap any of their customer's times, or that carry a level in from one."""
+    found = {}
+    for customer, times in touched.items():
+        since = from_micros(min(first for first, _ in times))
+        later = select(periods).where(periods.c.customer == customer, periods.c.ends_at > since)
+        for row in tx.execute(later):
+            if is_touched(Span(row.starts_at, row.ends_at), row.carries, times):
+                period = checked.body_of(periods, row, ClosedPeriod)
+                found[period.key] = period
+    return found
+
+
+def is_touched(period: Span, carries: bool, times: Iterable[tuple[int, int]]) -> bool:
+    start, end = to_micros(period.start), to_micros(period.end)
+    return any(first < end and (carries or start <= last) for first, last in times)
+
+
+def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:
+    bounded = {one.terms.customer for one in closed if one.age_cut is not None or one.waivers}
+    moves = changes.moves(view, bounded)
+    siblings = defaultdict(list)
+    if moves:
+        with view.database.read() as tx:
+            for period in load(tx, customers=moves).values():
+                siblings[period.subscription_id].append(period)
+
+    def bounds(period: ClosedPeriod) -> Bounds:
+        moved = [one for one in moves.get(period.terms.customer, ()) if _enters(one, period.terms)]
+        billable = [one for one in moved if _was_billable(one, siblings[period.subscription_id])]
+        seqs = (tuple(one.seq for one in some) for some in (moved, billable))
+        return Bounds(period.age_cut, period.waivers, *seqs)
+
+    return [bounds(one) for one in closed]
+
+
+def _enters(move: Move, terms: Terms) -> bool:
+    first, now = from_micros(move.first_at), from_micros(move.occurred_at)
+    if terms.period.holds(now):
+        return not terms.period.holds(first)
+    return terms.carries_over and now < terms.period.start and first >= terms.period.end
+
+
+def _was_billable(move: Move, closed: Sequence[ClosedPeriod]) -> bool:
+    """Whether the event was billable at its first time, given its subscription's closed periods."""
+    first = from_micros(move.first_at)
+    for one in closed:
+        if one.terms.period.holds(first):
+            in_time = one.age_cut is None or move.origin <= one.age_cut
+            return in_time and not any(waiver.covers(move.origin) for waiver in one.waivers)
+    return any(one.terms.period.start <= first for one in closed)

@@ -1,0 +1,1 @@
+"""Invoices and credit notes: their inputs, their lines, their numbers and their storage."""

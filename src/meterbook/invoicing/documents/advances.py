@@ -1,0 +1,52 @@
+"""The fees that stand billed in advance: for each subscription, those of at most one period."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from sqlalchemy import Connection, bindparam, delete, select
+
+from meterbook.accounts.terms import Terms
+from meterbook.core import codec
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.inputs import Basis
+from meterbook.rating.advance import fees_ahead
+from meterbook.storage import checked, rows
+from meterbook.storage.schema import advances
+
+
+def load(tx: Connection, customers: Collection[str] | None) -> dict[str, dict[int, Terms]]:
+    """By customer, and then by subscription."""
+    found: dict[str, dict[int, Terms]] = defaultdict(dict)
+    for row in rows.among(tx, select(advances), advances.c.customer, customers):
+        found[row.customer][row.subscription_id] = checked.body_of(advances, row, Terms)
+    return found
+
+
+def save(tx: Connection, issued: Iterable[Basis]) -> None:
+    left = {
+        (one.heading.customer, one.subscription_id): one.advance
+        for one in issued
+        if one.advance or one.advanced
+    }
+    keys = {key: {"customer": key[0], "subscription_id": key[1]} for key in left}
+    if settled := [keys[key] for key, terms in left.items() if not terms]:
+        same = (column == bindparam(column.name) for column in advances.primary_key)
+        tx.execute(delete(advances).where(*same), settled)
+    standing = [keys[key] | {"body": codec.encode(terms)} for key, terms in left.items() if terms]
+    checked.put(tx, advances, standing)
+
+
+def check_none_is_lost(tx: Connection, to_issue: Sequence[Basis]) -> None:
+    """Were the record of a fee in advance gone, the fee would be billed a second time."""
+    firsts = {(one.heading.customer, one.subscription_id): one for one in reversed(to_issue)}
+    for (customer, subscription_id), basis in firsts.items():
+        has_fee = basis.advance or any(fees_ahead(one.terms) for one in basis.postings[:1])
+        if has_fee and not basis.advanced and basis.purpose != "amendment":
+            earlier = [
+                one.basis
+                for one in invoices.originals(tx, customer)
+                if one.subscription_id == subscription_id
+                and one.basis.purpose in ("period", "advance")
+            ]
+            if earlier and earlier[-1].advance:
+                raise checked.damage(f"subscription {subscription_id}, its fees in advance")

@@ -1,0 +1,255 @@
+"""A credit undoes exactly what was charged: no more than that, and with the tax that it bore."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from decimal import Decimal
+from fractions import Fraction
+
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.accounts.terms import Terms
+from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.display import some
+from meterbook.core.errors import Refused
+from meterbook.core.money import percent_of
+from meterbook.core.periods import Span
+from meterbook.credits import grants
+from meterbook.credits.grants import Holder
+from meterbook.invoicing.documents import advances, invoices
+from meterbook.invoicing.documents.charges import (
+    Charges,
+    Part,
+    added,
+    billed_by,
+    credited_by,
+    whole_of,
+)
+from meterbook.invoicing.documents.inputs import Basis, ChargeKey, Item, ReturnedTax
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.invoices import Document
+from meterbook.rating.lines import Line
+from meterbook.storage import schema
+
+
+class Crediting:
+    """Give it each new document in turn. It reads earlier ones only where there is a credit."""
+
+    def __init__(self, tx: Connection) -> None:
+        self._tx = tx
+        self._charges: dict[Holder, Charges] = {}
+        self._unread: dict[Holder, list[Basis]] = defaultdict(list)
+
+    def settled(self, basis: Basis) -> Basis:
+        """With the offsets that keep its credits within their charges, and the tax to return."""
+        holder = basis.heading.customer, basis.heading.currency.code
+        if _may_credit(basis):
+            if holder not in self._charges:
+                self._charges[holder] = Charges(one.basis for one in _originals(self._tx, holder))
+            charges = self._charges[holder]
+            for earlier in self._unread.pop(holder, ()):
+                charges.add(earlier)
+            basis = _within_charges(basis, charges)
+        self._unread[holder].append(basis)
+        return basis
+
+
+def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
+    customer, currency = holder
+    return (one for one in invoices.originals(tx, customer) if one.invoice.currency == currency)
+
+
+def _may_credit(basis: Basis) -> bool:
+    if any(item.against for item in basis.items):
+        return True
+    billed = billed_by(basis).items()
+    # A fee that rises may be one that was refunded, and then offset as it fell.
+    first = basis.advance and (basis.postings or not basis.advanced) and basis.advance.period.start
+    return any(
+        (amount < 0 and key.kind != "one_off")
+        or (key.kind == "advance" and key.period_start != first)
+        for (key, _), amount in billed
+    )
+
+
+def _within_charges(basis: Basis, charges: Charges) -> Basis:
+    if pairs := list(_retaxing(billed_by(basis), charges)):
+        basis = replace(basis, items=(*basis.items, *pairs))
+    billed = billed_by(basis)
+    if offsets := list(_offsets(basis, billed, charges)):
+        basis = replace(basis, items=(*basis.items, *offsets))
+    returned = []
+    for (key, rate), amount in added(billed, credited_by(basis)).items():
+        balance = charges.balances[key, rate]
+        if rate and amount < 0 and (left := total([balance.left, amount])) >= 0:
+            usual = basis.heading.currency.round(percent_of(amount, rate))
+            if not left or total([balance.tax, usual]) < 0:
+                returned.append(ReturnedTax(key, rate, amount, minus(ZERO, balance.tax)))
+    return replace(basis, returned_tax=tuple(returned)) if returned else basis
+
+
+def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
+    """A period's lines bear today's tax rate, but its fee may have been billed at another."""
+
+    def charged(part: Part) -> Decimal:
+        return total([charges.balances[part].charged, billed.get(part, ZERO)])
+
+    for key, rate in billed:
+        beyond = minus(ZERO, charged((key, rate)))
+        for other in (its for one, its in charges.of_same_period(key) if one == key):
+            if other != rate and (moved := min(beyond, charged((key, other)))) > 0:
+                words = f"Credit for a fee that was billed with tax at {plain(other)}%"
+                yield Item(
+                    "retax", key.id, f"{words}: taken off this rate", moved, rate or None, key
+                )
+                yield Item("retax", key.id, words, moved.copy_negate(), other or None, key)
+                beyond = minus(beyond, moved)
+
+
+def _offsets(basis: Basis, billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
+    for (key, rate), amount in billed.items():
+        balance = charges.balances[key, rate]
+        beyond = minus(ZERO, total([balance.left, amount]))
+        deferred = _deferred(key, basis.subscription_id, basis.advanced)
+        if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
+            words = "Not credited again: a credit note has already refunded this"
+            yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
+        elif key.kind == "advance" and (again := min(amount, balance.withheld)) > 0:
+            words = "Not charged again: a credit note has refunded this"
+            yield Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
+
+
+def _deferred(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:
+    """The period of the fees that stand billed ahead, if this charge is one of them."""
+    if ahead and (key.id, key.period_start) == (subscription_id, ahead.period.start):
+        return ahead.period if key.plan or not ahead.fees_apart else None
+    return None
+
+
+def check_can_be_credited(tx: Connection, invoice: Invoice) -> None:
+    if invoice.kind != "invoice":
+        raise Refused(f"{invoice.number} is a credit note; name the invoice to credit")
+    if later := invoices.replacement_of(tx, str(invoice.number)):
+        raise Refused(f"{invoice.number} was cancelled, and reissued as {later}; credit that")
+
+
+def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | None) -> Item:
+    """Money that goes back can no longer be spent, so it comes off the grant."""
+    (grant,) = grants.load(tx, schema.grants.c.id == sale.basis.items[0].id)
+    if not grant.balance or (amount or ZERO) > grant.balance:
+        raise Refused(
+            f"{sale.invoice.number} sold grant {grant.id}, of which only {plain(grant.balance)}"
+            f" {grant.currency} is left to credit"
+        )
+    amount = amount or grant.balance
+    grants.save(tx, [replace(grant, refunded=total([grant.refunded, amount]))])
+    return grant.refund(amount, f"{words} (taken off grant {grant.id})")
+
+
+def against_invoice(
+    tx: Connection,
+    document: Document,
+    one_off: int,
+    words: str,
+    amount: Decimal | None,
+    line: int | None,
+) -> list[Item]:
+    """The lines of a credit against an invoice; with no amount, for all that is left of it."""
+    number, currency = document.invoice.number, document.basis.heading.currency
+    left, most = _left_of(tx, document)
+    if line is not None:
+        wanted = _charge_of_line(document, line)
+        left = {part: one for part, one in left.items() if part == wanted}
+        most = min(most, _paid_for(document, document.invoice.lines[line - 1]))
+    most = currency.round(min(most, total(left.values())))
+    what = f"line {line} of {number}" if line else number
+    if most <= 0:
+        raise Refused(
+            f"nothing is left to credit of {what}: it has been credited, or grants paid it"
+        )
+    if amount and amount > most:
+        raise Refused(
+            f"only {plain(most)} {currency.code}, before tax, is left to credit of {what}"
+        )
+    equal = [part for part, one in left.items() if one == amount]
+    parts = currency.allocate(amount or most, {equal[0]: most} if len(equal) == 1 else left)
+    standing = advances.load(tx, [customer := document.invoice.customer])[customer]
+    return [
+        Item(
+            "manual",
+            one_off,
+            words if len(parts) == 1 else f"{words} ({_named(document, (key, rate))})",
+            one.copy_negate(),
+            rate or None,
+            key,
+            _deferred(key, key.id, standing.get(key.id)),
+        )
+        for (key, rate), one in parts.items()
+        if one
+    ]
+
+
+def _named(document: Document, part: Part) -> str:
+    lines = enumerate(document.invoice.lines, 1)
+    own = [str(n) for n, it in lines if it.kind != "tax" and _charge_of_line(document, n) == part]
+    return f"for line{'s' * (len(own) != 1)} {some(own)}" if own else "for what took its place"
+
+
+def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], Decimal]:
+    """What can still be credited of each of an invoice's charges, and of all of them together."""
+    invoice, numbers = document.invoice, invoices.numbers_of(tx, document)
+    charges, billed, credited = Charges(), dict[Part, Decimal](), dict[Part, Decimal]()
+    for one in _originals(tx, (invoice.customer, invoice.currency)):
+        if one.invoice.number in numbers:
+            billed = billed_by(one.basis)
+        elif one.invoice.amends in numbers and one.basis.purpose == "one_off":
+            credited = added(credited, credited_by(one.basis))
+        charges.add(one.basis)
+    own, left = added(billed, credited), dict[Part, Decimal]()
+    for whole in dict.fromkeys(whole_of(key) for key, _ in billed):
+        parts = charges.of_same_period(whole)
+        left |= {it: max(ZERO, min(own.get(it, ZERO), charges.balances[it].left)) for it in parts}
+        # What a later document credited may have gone to pay for the period's other charges.
+        spare = minus(total(own.get(it, ZERO) for it in parts), total(left[it] for it in parts))
+        for part in parts:
+            if (more := min(spare, minus(charges.balances[part].left, left[part]))) > 0:
+                left[part], spare = total([left[part], more]), minus(spare, more)
+    most = total(credited.values(), invoice.subtotal)
+    return {part: one for part, one in left.items() if one > 0}, most
+
+
+def _period_start(basis: Basis, line: Line) -> datetime:
+    return line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
+
+
+def _terms_of(document: Document, line: Line) -> Terms | None:
+    basis = document.basis
+    start = _period_start(basis, line)
+    every = [*(one.terms for one in basis.postings), basis.advance, basis.advanced]
+    return next((terms for terms in every if terms and terms.period.start == start), None)
+
+
+def _paid_for(document: Document, line: Line) -> Decimal:
+    """A line's amount, less its share of any discount."""
+    terms = _terms_of(document, line)
+    if not terms or line.slice is None or line.slice >= len(terms.slices):
+        return line.amount
+    off = percent_of(line.amount, terms.discount_of(terms.slices[line.slice]))
+    return terms.currency.round(Fraction(line.amount) - off)
+
+
+def _charge_of_line(document: Document, number: int) -> Part:
+    lines: Sequence[Line] = document.invoice.lines
+    if not 1 <= number <= len(lines) or (line := lines[number - 1]).kind == "tax":
+        raise Refused(f"{document.invoice.number} has no line {number} that charges for something")
+    rate, basis = line.tax_rate or ZERO, document.basis
+    if line.ref.startswith("manual."):
+        return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
+    start, terms = _period_start(basis, line), _terms_of(document, line)
+    apart = terms.slices if terms and terms.fees_apart else ()
+    ahead = [one.plan.name for one in apart if one.plan.fee_in_advance]
+    plan = line.plan if line.kind == "fee" and line.plan in ahead else None
+    if ahead and line.advance_for_period:  # also its discount, and what grants paid of it
+        plan = plan or ahead[-1]
+    return ChargeKey("advance" if plan else "period", basis.subscription_id, start, plan), rate

@@ -1,0 +1,185 @@
+"""The frozen basis of a document: all that it is a pure function of."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Customer
+from meterbook.accounts.terms import Terms
+from meterbook.catalog.model import Seller
+from meterbook.core.decimals import total
+from meterbook.core.money import Currency
+from meterbook.core.periods import Span
+from meterbook.credits import drawdown
+from meterbook.credits.drawdown import Charge, Draw, Purse
+from meterbook.metering.jobs import Bounds, Job, Measurement
+from meterbook.rating.advance import billed_ahead, fees_in
+from meterbook.rating.lines import Line
+from meterbook.rating.months import Billed, Earned, Months, by_month, earned_by
+from meterbook.rating.period import Rating
+
+ClosedBy = Literal["watermark", "through", "forced"]
+# Only a document whose purpose is "period" closes one.
+Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid"]
+
+
+class BillTo(Struct, frozen=True):
+    name: str
+    address: str | None
+    tax_id: str | None
+    po_number: str | None
+    note: str | None
+
+    @classmethod
+    def of(cls, one: Customer) -> "BillTo":
+        return cls(one.name or one.id, one.address, one.tax_id, one.po_number, one.note)
+
+
+class Heading(Struct, frozen=True):
+    """Whom and what time a document is for."""
+
+    customer: str
+    currency: Currency
+    timezone: str
+    period: Span
+    label: str
+
+    @classmethod
+    def of(cls, terms: Terms) -> "Heading":
+        return cls(terms.customer, terms.currency, terms.timezone, terms.period, terms.label)
+
+
+class Posting(Struct, frozen=True, omit_defaults=True):
+    """What one document says about one period."""
+
+    terms: Terms
+    bounds: Bounds
+    rated: tuple[Line, ...]  # the whole period, at the document's cut
+    billed: tuple[Line, ...] | None  # what earlier documents came to; None on its first invoice
+    months: Months  # `rated`, by the month of the usage
+    billed_months: Months
+    afresh: tuple[str, ...] = ()  # the refs of lines that a repricing reverses and bills again
+    earned: Earned = {}
+    billed_earned: Earned = {}
+    fees: dict[str, Billed] = {}  # the parts of `rated` that are each plan's fee in advance
+    billed_fees: dict[str, Billed] = {}
+
+    @classmethod
+    def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
+        split = terms, measured.finer, rating.amount, measured.cuts
+        return cls(
+            terms,
+            bounds,
+            rating.lines,
+            None,
+            by_month(*split),
+            {},
+            earned=earned_by(*split),
+            fees=fees_in(terms, measured.finer, measured.cuts),
+        )
+
+    def job(self) -> Job:
+        return Job.of(self.terms, self.bounds, cuts=self.earned)
+
+
+class ChargeKey(Struct, frozen=True):
+    """Something that was charged for, over all the documents that billed it."""
+
+    # A period's fee in advance is apart from the rest of the period, since it is paid apart.
+    kind: Literal["advance", "period", "one_off", "grant"]
+    id: int  # of the subscription, the one-off or the grant
+    period_start: datetime | None = None
+    plan: str | None = None  # of a fee in advance
+
+
+class ReturnedTax(Struct, frozen=True):
+    """All the tax that was left of a charge, which a credit of `amount` gives back."""
+
+    charge: ChargeKey
+    rate: Decimal
+    amount: Decimal
+    tax: Decimal
+
+
+class Item(Struct, frozen=True, omit_defaults=True):
+    """A line that is not a rating: a one-off, or the sale or refund of a grant.
+
+    An offset withholds a credit, as far as a person has already given it. A pair of the kind
+    "retax" moves a credit to the tax rate that its charge bore.
+    """
+
+    kind: Literal["manual", "prepaid", "offset", "retax"]
+    id: int
+    description: str
+    amount: Decimal
+    tax: Decimal | None
+    against: ChargeKey | None = None
+    deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
+
+
+class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    purpose: Purpose
+    heading: Heading
+    subscription_id: int = 0  # 0 where it is of none
+    postings: tuple[Posting, ...] = ()  # the document's own period first
+    advanced: Terms | None = None  # the fees that had been billed ahead; it takes them off
+    advance: Terms | None = None  # those that it leaves billed ahead
+    items: tuple[Item, ...] = ()
+    returned_tax: tuple[ReturnedTax, ...] = ()
+    purse: Purse | None = None  # as it finds it
+    # Whether fees that were billed ahead keep their tax. In format 0001 a new rate reached them.
+    keeps_tax: bool = False
+    cuts: tuple[datetime, ...] = ()  # where grants start or expire, in the time of those fees
+    seller: Seller
+    bill_to: BillTo
+    issued_at: datetime
+    cut: int
+    log_checksum: str
+    closed_by: ClosedBy | None = None
+    amends: str | None = None
+    # A reissue makes two copies of a basis: one that reverses it, and one that stands for it.
+    cancels: str | None = None
+    replaces: str | None = None
+
+    @property
+    def taken_off(self) -> Terms | None:
+        """The fees that had been billed ahead, at the tax rate at which it takes them off."""
+        now = self.postings[0].terms if self.postings else self.advance
+        if self.advanced and now and self.keeps_tax:
+            return replace(self.advanced, tax=now.tax)
+        return self.advanced
+
+    def charges(self) -> list[Charge]:
+        """What it does to the bill for each period's fees and usage."""
+        return [Charge.of(self.subscription_id, *sides) for sides, _ in self._periods()]
+
+    def parts(self) -> list[Charge]:
+        """The same, with each plan's fee in advance apart. These are what grants pay."""
+        return [
+            replace(part, months=months)
+            for sides, months in self._periods()
+            for part in Charge.parts(self.subscription_id, *sides)
+        ]
+
+    def _periods(self) -> Iterator[tuple[tuple[Terms, Billed, Billed], Months]]:
+        advanced = billed_ahead(self.advanced, self.cuts)
+        for one in self.postings:
+            before, after = (
+                advanced,
+                Billed(total(it.amount for it in one.rated), one.earned, one.fees),
+            )
+            if one.billed is not None:
+                billed = total(line.amount for line in one.billed)
+                before = Billed(billed, one.billed_earned, one.billed_fees)
+            yield (one.terms, before, after), one.months
+        if ahead := self.advance or (None if self.postings else self.advanced):
+            before = Billed() if self.postings else advanced
+            yield (ahead, before, billed_ahead(self.advance, self.cuts)), {}
+
+    def draws(self) -> list[Draw]:
+        purse = self.purse
+        return drawdown.draws(purse, drawdown.pay(purse, self.parts())) if purse else []

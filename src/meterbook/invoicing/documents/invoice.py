@@ -1,0 +1,232 @@
+"""An invoice or credit note, composed from its basis."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime, timedelta
+from decimal import Decimal
+from itertools import groupby
+from typing import Literal
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.catalog.model import Seller
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.money import percent_of
+from meterbook.credits.drawdown import Charge, Draw
+from meterbook.invoicing.documents.inputs import Basis, BillTo, ClosedBy, Item, Purpose
+from meterbook.rating.adjustments import differences, reversal
+from meterbook.rating.advance import less_advance, lines_of
+from meterbook.rating.lines import Line
+
+_PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"}
+
+
+class Checksums(Struct, frozen=True):
+    log: str  # of every event and decision up to the cut
+    basis: str
+
+
+class Invoice(Struct, frozen=True, kw_only=True):
+    number: str | None  # None on a preview
+    kind: Literal["invoice", "credit_note"]
+    purpose: Purpose
+    customer: str
+    currency: str
+    period_start: datetime
+    period_end: datetime
+    period: str
+    timezone: str
+    amends: str | None
+    cancels: str | None
+    replaces: str | None
+    issued_at: datetime
+    issue_date: date
+    due_date: date
+    subtotal: Decimal
+    tax: Decimal
+    total: Decimal
+    lines: tuple[Line, ...]
+    seller: Seller
+    bill_to: BillTo
+    closed_by: ClosedBy | None
+    cut: int
+    checksums: Checksums
+
+    @property
+    def tie(self) -> str:
+        """What it does to another document."""
+        ties = {"cancels": self.cancels, "replaces": self.replaces, "amends": self.amends}
+        return next((f"{verb} {number}" for verb, number in ties.items() if number), "")
+
+    @property
+    def remark(self) -> str:
+        """What sets it apart from the plain invoice of a period."""
+        adjusts = any(line.adjustment_for_period for line in self.lines)
+        return self.tie or _PURPOSES.get(self.purpose, "with adjustments" * adjusts)
+
+
+class Draft(Struct, frozen=True):
+    basis: Basis
+    invoice: Invoice
+    rank: datetime  # a run numbers by this, then by customer, and then as they were drafted
+
+    @classmethod
+    def of(cls, basis: Basis, rank: datetime | None = None) -> "Draft":
+        return cls(basis, compose(basis), rank or basis.heading.period.end)
+
+
+def compose(basis: Basis) -> Invoice:
+    heading = basis.heading
+    currency, issued = heading.currency, basis.issued_at.astimezone(ZoneInfo(heading.timezone))
+    billed_in = f"{issued:%B}" if basis.amends else _short(heading.label)
+    lines = sorted(_with_retaxing(basis, list(_lines(basis, billed_in))), key=_section)
+    lines = [*map(reversal, lines)] if basis.cancels else lines
+    taxes = _tax_lines(lines, basis)
+    owed = currency.total(line.amount for line in [*lines, *taxes])
+    return Invoice(
+        number=None,
+        kind="credit_note" if owed < 0 or (basis.cancels and not owed) else "invoice",
+        purpose=basis.purpose,
+        customer=heading.customer,
+        currency=currency.code,
+        period_start=heading.period.start,
+        period_end=heading.period.end,
+        period=heading.label,
+        timezone=heading.timezone,
+        amends=basis.amends,
+        cancels=basis.cancels,
+        replaces=basis.replaces,
+        issued_at=basis.issued_at,
+        issue_date=issued.date(),
+        due_date=issued.date() + timedelta(days=basis.seller.days_to_pay),
+        subtotal=currency.total(line.amount for line in lines),
+        tax=currency.total(line.amount for line in taxes),
+        total=owed,
+        lines=(*lines, *taxes),
+        seller=basis.seller,
+        bill_to=basis.bill_to,
+        closed_by=basis.closed_by,
+        cut=basis.cut,
+        checksums=Checksums(basis.log_checksum, codec.checksum(codec.encode(basis))),
+    )
+
+
+def _section(line: Line) -> tuple[bool, bool, datetime | None]:
+    """Its own period, then the adjustments by period, then what is billed in advance."""
+    adjusted = line.adjustment_for_period
+    return bool(line.advance_for_period), bool(adjusted), adjusted
+
+
+def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
+    charges, ahead = basis.charges(), basis.advance or basis.advanced
+    own = charges[0] if basis.purpose == "period" else None
+    coming = charges[-1] if basis.advance or (ahead and not own) else None
+
+    def placed(line: Line, charge: Charge) -> Line:
+        start = charge.period.start
+        if own and charge.period_key == own.period_key:
+            return line
+        if coming and charge.period_key == coming.period_key:
+            words = f"In advance for {charge.label}: {line.description}"
+            return replace(
+                line, description=words, advance_for_period=start, advance_period=charge.label
+            )
+        words = f"{line.kind.capitalize()} for {charge.label}, billed in {billed_in}"
+        return replace(
+            line,
+            description=f"{words}: {line.description}",
+            adjustment_for_period=start,
+            adjusted_period=charge.label,
+        )
+
+    for posting, charge in zip(basis.postings, charges, strict=False):
+        changed = posting.rated
+        if posting.billed is not None:
+            changed = tuple(differences(posting.billed, posting.rated, posting.afresh))
+        taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
+        yield from less_advance(taxed, basis.taken_off) if charge is own else taxed
+    if coming:
+        fees = less_advance(lines_of(basis.advance), None if own else basis.taken_off)
+        yield from (placed(line, coming) for line in fees)
+    for draw in _by_period(basis.draws()):
+        grant, way = draw.fund, "Paid from" if draw.amount > 0 else "Returned to"
+        words = f"{way} {'free ' * grant.free}grant {grant.id}, which has {grant.balance:,f} left"
+        line = Line(
+            kind="prepaid",
+            description=words,
+            amount=basis.heading.currency.round(minus(ZERO, draw.amount)),
+            tax_rate=draw.charge.tax,
+            grant=grant.id,
+            ref=f"draw.{grant.id}",
+        )
+        yield placed(line, draw.charge)
+    yield from (_line_of(item) for item in basis.items if item.kind != "retax")
+
+
+def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
+    """One for each grant and period, whichever of the period's charges it paid."""
+    for _, alike in groupby(draws, lambda it: (it.charge.period_key, it.fund.id, it.charge.tax)):
+        first, *others = alike
+        if amount := total((one.amount for one in others), first.amount):
+            yield replace(first, amount=amount)
+
+
+def _line_of(item: Item) -> Line:
+    return Line(
+        kind="prepaid" if item.kind == "prepaid" else "manual",
+        description=item.description,
+        amount=item.amount,
+        tax_rate=item.tax,
+        grant=item.id if item.kind == "prepaid" else None,
+        ref=f"{item.kind}.{item.id}",
+    )
+
+
+def _with_retaxing(basis: Basis, lines: list[Line]) -> list[Line]:
+    """A credit that is one whole line simply takes its other rate. Any other needs its pair."""
+    pairs = [item for item in basis.items if item.kind == "retax"]
+    for off, onto in zip(pairs[::2], pairs[1::2], strict=True):
+        credit = "fee", onto.amount, off.tax or ZERO
+        same = (
+            n for n, it in enumerate(lines) if (it.kind, it.amount, it.tax_rate or ZERO) == credit
+        )
+        if (place := next(same, None)) is None:
+            lines += [_line_of(off), _line_of(onto)]
+        else:
+            lines[place] = replace(lines[place], tax_rate=onto.tax)
+    return lines
+
+
+def _short(label: str) -> str:
+    """April, for April 2026."""
+    month, *rest = label.split()
+    return month if len(rest) == 1 and month.isalpha() else label
+
+
+def _tax_lines(lines: Sequence[Line], basis: Basis) -> list[Line]:
+    currency, taxed = basis.heading.currency, defaultdict(list)
+
+    def tax_on(base: Decimal, rate: Decimal) -> Decimal:
+        returned = [one for one in basis.returned_tax if one.rate == rate]
+        amount, tax = total(it.amount for it in returned), total(it.tax for it in returned)
+        if basis.cancels:
+            amount, tax = minus(ZERO, amount), minus(ZERO, tax)
+        return currency.total([currency.round(percent_of(minus(base, amount), rate)), tax])
+
+    for line in lines:
+        if line.tax_rate:
+            taxed[line.tax_rate].append(line.amount)
+    bases = {rate: currency.total(amounts) for rate, amounts in taxed.items()}
+    return [
+        Line(
+            kind="tax",
+            description=f"Tax at {plain(rate)}% on {base:,f}",
+            amount=tax_on(base, rate),
+            tax_rate=rate,
+            ref=f"tax.{place}",
+        )
+        for place, (rate, base) in enumerate(bases.items())
+    ]

@@ -1,0 +1,255 @@
+"""Issued documents: their gapless numbers, and looking them up."""
+
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import asdict, astuple, replace
+from sqlalchemy import Connection, select
+
+from meterbook.catalog.model import Catalog
+from meterbook.core import codec, names
+from meterbook.core.errors import Damaged, NotFound, Refused, quoted
+from meterbook.core.periods import month_of
+from meterbook.events import outbox
+from meterbook.events.store import chain
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.documents import sync_queue
+from meterbook.invoicing.documents.inputs import Basis, Posting
+from meterbook.invoicing.documents.invoice import Draft, Invoice
+from meterbook.invoicing.documents.numbering import last_serial, spelled
+from meterbook.invoicing.documents.sync_queue import Handover
+from meterbook.ledger import journal
+from meterbook.ledger.journal import Entry
+from meterbook.ledger.locks import Locks, load_locks
+from meterbook.storage import checked, rows
+from meterbook.storage.schema import documents, one_offs, periods
+
+
+class Document(Struct, frozen=True):
+    id: int
+    seq: int  # where the log stood when it was stored
+    subscription_id: int
+    invoice: Invoice
+    basis: Basis
+
+    @classmethod
+    def of(cls, row: Any) -> "Document":
+        invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
+        return cls(row.id, row.seq, row.subscription_id, invoice, basis)
+
+    @classmethod
+    def intact(cls, row: Any) -> "Document":
+        """For a document that another is to be worked out from."""
+        document = cls.of(row)
+        sums = codec.checksum(row.body), codec.checksum(row.basis)
+        if sums != (row.checksum, document.invoice.checksums.basis):
+            raise checked.damage(row.number)
+        return document
+
+    def own_posting(self) -> Posting:
+        if not self.basis.postings:
+            raise Refused(f"{self.invoice.number} bills no usage; name a period's invoice")
+        return self.basis.postings[0]
+
+
+def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Invoice]:
+    """Number the documents, store them and book them."""
+    if not drafts:
+        return []
+    series = asdict(catalog.numbering)
+    last = {kind: last_serial(tx, one) for kind, one in series.items()}
+    issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
+    locks = Locks(load_locks(tx), seq)
+    for basis, draft, _ in map(astuple, drafts):
+        last[draft.kind] += 1
+        prefix, serial = series[draft.kind].prefix, last[draft.kind]
+        invoice = replace(draft, number=spelled(series[draft.kind], serial))
+        body = codec.encode(invoice)
+        issued.append(invoice)
+        made += journal.entries_of(basis, invoice, locks)
+        stored.append(
+            {
+                "number": invoice.number,
+                "prefix": prefix,
+                "serial": serial,
+                "customer": invoice.customer,
+                "subscription_id": basis.subscription_id,
+                "cut": invoice.cut,
+                "seq": seq,
+                "kind": invoice.kind,
+                "month": month_of(invoice.period_start, ZoneInfo(invoice.timezone)),
+                "adjusts": any(line.adjustment_for_period for line in invoice.lines),
+                "words": names.folded(
+                    f"{invoice.number} {invoice.customer} {invoice.bill_to.name}"
+                ),
+                "body": body,
+                "basis": codec.encode(basis),
+                "replaces": basis.replaces,
+                "checksum": codec.checksum(body),
+            }
+        )
+    rows.add_numbered(tx, documents, stored)
+    journal.book(tx, made)
+    sync_queue.queue(tx, catalog, issued)
+    outbox.announce(tx, "invoice.issued", issued, issued[0].issued_at)
+    return issued
+
+
+def unknown(number: str) -> NotFound:
+    return NotFound(f"there is no document {quoted(number)}; `meterbook invoices list` shows them")
+
+
+def find(tx: Connection, number: str) -> Document:
+    return Document.of(_row(tx, number))
+
+
+def find_intact(tx: Connection, number: str) -> Document:
+    return Document.intact(_row(tx, number))
+
+
+def _row(tx: Connection, number: str) -> Any:
+    if (row := tx.execute(select(documents).where(documents.c.number == number)).first()) is None:
+        raise unknown(number)
+    return row
+
+
+def replacement_of(tx: Connection, number: str) -> str | None:
+    found: str | None = tx.scalar(select(documents.c.number).where(documents.c.replaces == number))
+    return found
+
+
+def numbers_of(tx: Connection, document: Document) -> set[str]:
+    """Its number, and those that it had before any reissue."""
+    numbers, number = set(), document.invoice.number
+    while number:
+        numbers.add(number)
+        number = tx.scalar(select(documents.c.replaces).where(documents.c.number == number))
+    return numbers
+
+
+def originals(tx: Connection, customer: str) -> Iterator[Document]:
+    """The customer's documents in order, without the two copies that each reissue adds."""
+    query = select(documents).where(documents.c.customer == customer).order_by(documents.c.id)
+    found = map(Document.intact, tx.execute(query).all())
+    return (one for one in found if not (one.basis.cancels or one.basis.replaces))
+
+
+def each(tx: Connection) -> Iterator[Document]:
+    query = select(documents).order_by(documents.c.id).execution_options(yield_per=500)
+    return map(Document.of, tx.execute(query))
+
+
+def previous_posting(tx: Connection, document: Document, posting: Posting) -> tuple[int, Posting]:
+    """The last document before this one to post to a period: its cut, and its posting."""
+    earlier = select(documents).where(
+        documents.c.customer == document.invoice.customer,
+        documents.c.subscription_id == document.subscription_id,
+        documents.c.cut < document.basis.cut,
+    )
+    for one in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
+        for found in one.basis.postings:
+            if found.terms.period == posting.terms.period:
+                return one.basis.cut, found
+    raise Damaged(f"the first invoice for {posting.terms.label} is missing")
+
+
+def _as_it_stood(tx: Connection, number: str | None, referrer: Document) -> str | None:
+    """The number that a document had when another was issued, whatever has replaced it since."""
+    while number:
+        query = select(documents.c.id, documents.c.replaces).where(documents.c.number == number)
+        if (found := tx.execute(query).one()).id < referrer.id:
+            return number
+        number = found.replaces
+    return None
+
+
+class Search(Struct, frozen=True):
+    words: str = ""  # each must be in the number, or the customer's id or name
+    customer: str | None = None
+    kind: str | None = None
+    month: str | None = None
+    adjusting: bool = False
+
+
+class _Credit(Struct, frozen=True):
+    """As much of a one-off as says which invoice it credits."""
+
+    document: str | None = None
+    invoice: str | None = None
+
+
+class Related(Struct, frozen=True):
+    """What the books know of a document, beyond what it says."""
+
+    corrects: dict[datetime, str]  # the first invoice of each period that it adjusts
+    corrected_by: list[Invoice]
+    replaced_by: str | None
+    handover: Handover | None
+
+
+class Invoices:
+    def __init__(self, log: Log) -> None:
+        self._database = log.database
+
+    def list(
+        self, customer: str | None = None, *, after: str | None = None, limit: int | None = None
+    ) -> Sequence[Invoice]:
+        """Invoices and credit notes, in the order that they were issued. `after` is a number."""
+        query = select(documents.c.body).order_by(documents.c.id).limit(limit)
+        if customer is not None:
+            query = query.where(documents.c.customer == customer)
+        with self._database.read() as tx:
+            if after:
+                query = query.where(documents.c.id > find(tx, after).id)
+            return [codec.decode(body, Invoice) for body in tx.scalars(query)]
+
+    def search(self, wanted: Search, before: str | None, limit: int) -> Sequence[Invoice]:
+        """The newest first. `before` is a number."""
+        columns = documents.c
+        tests = [
+            columns.words.contains(one, autoescape=True)
+            for one in names.folded(wanted.words).split()
+        ]
+        for name in ("customer", "kind", "month"):
+            tests += [columns[name] == value] if (value := getattr(wanted, name)) else []
+        tests += [columns.adjusts] * wanted.adjusting
+        with self._database.read() as tx:
+            tests += [columns.id < find(tx, before).id] if before else []
+            query = select(columns.body).where(*tests).order_by(columns.id.desc()).limit(limit)
+            return [codec.decode(body, Invoice) for body in tx.scalars(query)]
+
+    def related(self, number: str) -> Related:
+        with self._database.read() as tx:
+            one = find(tx, number)
+            starts = {line.adjustment_for_period for line in one.invoice.lines} - {None}
+            its = periods.c.subscription_id == one.subscription_id, periods.c.starts_at.in_(starts)
+            corrects = {
+                key[1]: first
+                for key, period in closed_periods.load(tx, *its).items()
+                if (first := _as_it_stood(tx, period.invoice, one))
+            }
+            query = select(documents.c.body).where(
+                documents.c.customer == one.invoice.customer,
+                documents.c.subscription_id == one.subscription_id,
+                documents.c.cut > one.basis.cut,
+                documents.c.adjusts,
+            )
+            credited = checked.load(tx, one_offs, _Credit, customers=[one.invoice.customer])
+            own_numbers = numbers_of(tx, one)
+            notes = [
+                find(tx, str(it.document)).invoice for it in credited if it.invoice in own_numbers
+            ]
+            later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
+            replaced_by, handover = replacement_of(tx, number), sync_queue.find(tx, number)
+        own, void = one.invoice.period_start, {it.cancels for it in later}
+        standing = (it for it in later if not it.cancels and it.number not in void)
+        adjusting = [it for it in standing if own in (n.adjustment_for_period for n in it.lines)]
+        return Related(corrects, [*adjusting, *notes], replaced_by, handover)
+
+    def show(self, number: str) -> Invoice:
+        with self._database.read() as tx:
+            return find(tx, number).invoice

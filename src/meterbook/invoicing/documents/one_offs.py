@@ -1,0 +1,223 @@
+"""One-off charges and credits."""
+
+from collections.abc import Collection, Iterable, Sequence
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal, TypedDict, Unpack
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, func, select
+
+from meterbook.accounts.account import Customer
+from meterbook.core import codec, names
+from meterbook.core.decimals import plain
+from meterbook.core.errors import NotFound, Refused
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.documents import credit_notes, invoices
+from meterbook.invoicing.documents.inputs import Item, Purpose
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.standalone import (
+    Amount,
+    Dealing,
+    basis_of,
+    coming_currencies,
+    deal,
+    money,
+)
+from meterbook.invoicing.idempotency import Once
+from meterbook.storage import checked, rows
+from meterbook.storage.schema import decisions, one_offs
+
+ADDING = ("one_off.charge", "one_off.credit")
+
+
+class OneOff(Struct, frozen=True, kw_only=True):
+    id: int
+    customer: str
+    currency: str
+    amount: Decimal  # negative for a credit
+    description: str
+    added_at: datetime
+    state: Literal["waiting", "billed", "withdrawn"] = "waiting"
+    document: str | None = None  # the first that it was on
+    invoice: str | None = None  # the one that it is a credit against
+
+    def item(self, customer: Customer) -> Item:
+        return Item("manual", self.id, self.description, self.amount, customer.tax)
+
+
+class Options(TypedDict, total=False):
+    description: str | None  # for the customer to read; by default, the reason
+    currency: str | None
+    now: bool  # on a document of its own
+    once: Once | None
+
+
+def load(
+    tx: Connection, *conditions: Any, customers: Collection[str] | None = None
+) -> list[OneOff]:
+    return checked.load(tx, one_offs, OneOff, *conditions, customers=customers)
+
+
+def waiting(tx: Connection, customers: Collection[str] | None) -> list[OneOff]:
+    return load(tx, one_offs.c.waiting, customers=customers)
+
+
+def check(tx: Connection, customers: Collection[str]) -> None:
+    """Before an invoice: one that has gone, or that only seems billed, would be left off it."""
+    load(tx, customers=customers)
+    decided = select(func.count()).where(decisions.c.kind.in_(ADDING))
+    if tx.scalar(select(func.count()).select_from(one_offs)) != tx.scalar(decided):
+        raise checked.damage("a one-off")
+
+
+def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
+    stored = [
+        {
+            "id": one.id,
+            "customer": one.customer,
+            "waiting": one.state == "waiting",
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    checked.put(tx, one_offs, stored)
+
+
+def mark_billed(tx: Connection, were_waiting: Sequence[OneOff], issued: Iterable[Invoice]) -> None:
+    by_ref = {f"manual.{one.id}": one for one in were_waiting}
+    _save(
+        tx,
+        (
+            replace(by_ref[line.ref], state="billed", document=invoice.number)
+            for invoice in (issued if by_ref else ())
+            for line in invoice.lines
+            if line.ref in by_ref
+        ),
+    )
+
+
+class OneOffs:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self, customer: str | None = None, *, all: bool = False) -> Sequence[OneOff]:
+        """Those that wait for an invoice, or all that there have been."""
+        only = None if customer is None else [customer]
+        with self._log.database.read() as tx:
+            return load(tx, customers=only) if all else waiting(tx, only)
+
+    def charge(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> OneOff:
+        """It goes on the next invoice; or on its own, with `now` or if none is to come."""
+        return self._add("charge", customer, amount, names.reason(reason), how)
+
+    def credit(
+        self,
+        customer: str | None,
+        amount: Amount | None,
+        reason: str,
+        *,
+        invoice: str | None = None,
+        line: int | None = None,
+        **how: Unpack[Options],
+    ) -> OneOff:
+        """With `invoice`, it is a credit note against that, by default for all that is left."""
+        reason = names.reason(reason)
+        if invoice is not None:
+            return self._credit_invoice(customer, invoice, amount, line, reason, how)
+        if customer is None or amount is None or line is not None:
+            raise Refused("give a customer and an amount; or an invoice, and perhaps its line")
+        return self._add("credit", customer, amount, reason, how)
+
+    def _credit_invoice(
+        self,
+        customer: str | None,
+        number: str,
+        amount: Amount | None,
+        line: int | None,
+        reason: str,
+        how: Options,
+    ) -> OneOff:
+        words = names.required(how.get("description") or reason, "description", 4_000)
+        with self._log.database.read() as tx:
+            document = invoices.find_intact(tx, number)
+        owner, currency = document.invoice.customer, document.basis.heading.currency
+        if (
+            customer not in (None, owner)
+            or (how.get("currency") or currency.code).upper() != currency.code
+        ):
+            raise Refused(f"{number} is an invoice to {owner}, in {currency.code}")
+        size = None if amount is None else money(amount, currency)
+
+        def work(dealing: Dealing) -> OneOff:
+            tx, snapshot = dealing.tx, dealing.snapshot
+            credit_notes.check_can_be_credited(tx, document.invoice)
+            key, purpose = rows.next_id(tx, one_offs), document.basis.purpose
+            if purpose == "prepaid":
+                items = [credit_notes.against_grant(tx, document, words, size)]
+            else:
+                items = credit_notes.against_invoice(tx, document, key, words, size, line)
+            one = OneOff(
+                id=key,
+                customer=owner,
+                currency=currency.code,
+                amount=currency.total(item.amount for item in items),
+                description=words,
+                added_at=snapshot.now,
+                invoice=number,
+            )
+            self._record(tx, "credit", one, reason)
+            kind: Purpose = "prepaid" if purpose == "prepaid" else "one_off"
+            basis = basis_of(snapshot, dealing.account.customer, currency, kind, *items)
+            note = dealing.issue(replace(basis, amends=number))
+            _save(tx, [one := replace(one, state="billed", document=note)])
+            return one
+
+        return deal(self._log, owner, OneOff, work, how.get("once"))
+
+    def _record(self, tx: Connection, kind: str, one: OneOff, reason: str) -> None:
+        summary = (
+            f"{kind} {one.id}: {plain(one.amount.copy_abs())} {one.currency} for {one.customer}"
+        )
+        summary += f", against {one.invoice}" * bool(one.invoice)
+        self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one)
+
+    def _add(self, kind: str, customer: str, amount: Amount, reason: str, how: Options) -> OneOff:
+        words = names.required(how.get("description") or reason, "description", 4_000)
+
+        def work(dealing: Dealing) -> OneOff:
+            tx, snapshot, account = dealing.tx, dealing.snapshot, dealing.account
+            size = money(amount, currency := dealing.currency(how.get("currency")))
+            one = OneOff(
+                id=rows.next_id(tx, one_offs),
+                customer=account.customer.id,
+                currency=currency.code,
+                amount=size if kind == "charge" else size.copy_negate(),
+                description=words,
+                added_at=snapshot.now,
+            )
+            self._record(tx, kind, one, reason)
+            is_coming = one.currency in coming_currencies(snapshot.catalog, account.subscriptions)
+            if how.get("now") or not (is_coming or account.customer.hold):
+                item = one.item(account.customer)
+                basis = basis_of(snapshot, account.customer, currency, "one_off", item)
+                one = replace(one, state="billed", document=dealing.issue(basis))
+            _save(tx, [one])
+            return one
+
+        return deal(self._log, customer, OneOff, work, how.get("once"))
+
+    def withdraw(self, one_off: int, reason: str) -> OneOff:
+        """Take back one that is still waiting."""
+        reason = names.reason(reason)
+        with self._log.database.write() as tx:
+            if not (rows.is_id(one_off) and (found := load(tx, one_offs.c.id == one_off))):
+                raise NotFound(f"there is no one-off {one_off}")
+            if (one := found[0]).state != "waiting":
+                remedy = f" on {one.document}; add its opposite instead" if one.document else ""
+                raise Refused(f"one-off {one.id} was already {one.state}{remedy}")
+            summary = f"withdrew one-off {one.id} of {one.customer}"
+            self._log.decide(tx, "one_off.withdraw", summary, reason, one_off=one.id)
+            _save(tx, [one := replace(one, state="withdrawn")])
+        return one

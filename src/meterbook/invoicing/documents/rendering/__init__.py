@@ -1,0 +1,1 @@
+"""Documents as the customer sees them, in PDF and HTML."""

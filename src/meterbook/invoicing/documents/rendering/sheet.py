@@ -1,0 +1,162 @@
+"""A document in words, laid out once for the PDF, the HTML file and the pages."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, datetime
+from decimal import Decimal
+from itertools import groupby
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+
+from meterbook.core.decimals import round_half_up, trimmed
+from meterbook.core.display import named, shown
+from meterbook.core.periods import Span, describe
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.rating.lines import Line, TierUse
+
+_MOST_OF_A_BREAKDOWN = 12
+
+
+class Detail(Struct, frozen=True):
+    words: str
+    quantity: str = ""
+    price: str = ""
+
+
+class Row(Struct, frozen=True):
+    number: int
+    description: str
+    quantity: str
+    price: str
+    tax_rate: str
+    amount: str
+    details: Sequence[Detail]
+    has_events: bool
+
+
+class Section(Struct, frozen=True):
+    title: str
+    corrects: str | None  # the number of the invoice that these lines adjust
+    rows: Sequence[Row]
+
+
+class Party(Struct, frozen=True):
+    name: str
+    lines: Sequence[str]
+
+
+class Sheet(Struct, frozen=True, kw_only=True):
+    title: str
+    number: str
+    currency: str
+    seller: Party
+    buyer: Party
+    facts: Sequence[tuple[str, str]]
+    sections: Sequence[Section]
+    taxed: bool
+    sums: Sequence[tuple[str, str]]
+    total: tuple[str, str]
+    notes: Sequence[str]
+    footer: str
+
+
+def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
+    """`corrects` has the first invoice of each period that this one adjusts."""
+    seller, buyer, is_credit = invoice.seller, invoice.bill_to, invoice.kind == "credit_note"
+    period = describe(Span(invoice.period_start, invoice.period_end), ZoneInfo(invoice.timezone))
+    period = re.sub(r"^(\d+) (.+) to (\d+) \2$", r"\1 to \3 \2", period)  # the month once
+    facts = {
+        "Issued": invoice.number and day(invoice.issue_date),
+        "Due": invoice.number and invoice.total > 0 and day(invoice.due_date),
+        "Period": invoice.purpose not in ("one_off", "prepaid") and period,
+        "Time zone": invoice.timezone.replace("_", " "),
+        "Amends": invoice.amends,
+        "Cancels": invoice.cancels,
+        "Replaces": invoice.replaces,
+        "Purchase order": buyer.po_number,
+        "Payment terms": invoice.total > 0 and seller.payment_terms,
+    }
+    taxes = [(one.description, shown(one.amount)) for one in invoice.lines if one.kind == "tax"]
+    return Sheet(
+        title="Preview" if not invoice.number else "Credit note" if is_credit else "Invoice",
+        number=invoice.number or "",
+        currency=invoice.currency,
+        seller=_party(seller.name, seller.address, seller.tax_id),
+        buyer=_party(buyer.name, buyer.address, buyer.tax_id),
+        facts=[(label, fact) for label, fact in facts.items() if fact],
+        sections=list(_sections(invoice, corrects)),
+        taxed=bool(taxes),
+        sums=[("Subtotal", shown(invoice.subtotal)), *taxes] if taxes else [],
+        total=("Total credit" if is_credit else "Total", shown(invoice.total)),
+        notes=[one for one in (buyer.note,) if one],
+        footer=seller.footer or "",
+    )
+
+
+def day(when: date) -> str:
+    return f"{when.day} {when:%B %Y}"
+
+
+def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
+    return Party(name or "", [*(address or "").splitlines(), *[f"Tax ID {tax_id}"] * bool(tax_id)])
+
+
+def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[Section]:
+    numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
+    for (start, ahead), group in groupby(
+        numbered, lambda one: (one[1].adjustment_for_period, one[1].advance_period)
+    ):
+        lines = list(group)
+        rows = [row_of(*one) for one in lines]
+        if start:
+            title = f"Adjustments for {lines[0][1].adjusted_period}"
+            yield Section(title, corrects.get(start), rows)
+        else:
+            title = f"In advance for {ahead}" if ahead else invoice.period
+            yield Section(title[0].upper() + title[1:], None, rows)
+
+
+def row_of(number: int, line: Line) -> Row:
+    return Row(
+        number,
+        line.item,
+        "" if line.quantity is None else _quantity(line),
+        "" if line.unit_price is None else _price(line, line.unit_price),
+        "" if line.tax_rate is None else f"{shown(line.tax_rate)}%",
+        shown(line.amount),
+        list(_details(line)),
+        bool(line.meter),
+    )
+
+
+def _quantity(line: Line) -> str:
+    quantity = line.quantity or Decimal()
+    # A fee's share of its period has twelve places, which nobody wants to read.
+    return shown(trimmed(round_half_up(quantity, 6)) if line.kind == "fee" else quantity)
+
+
+def _price(line: Line, price: Decimal) -> str:
+    places = -line.amount.as_tuple().exponent  # type: ignore[operator]
+    padded = round_half_up(price, places)
+    words = shown(padded if padded == price else price)
+    if line.model == "package":
+        return f"{words} per pack of {shown(line.per)}"
+    return words if line.per in (None, 1) else f"{words} per {shown(line.per)}"
+
+
+def _details(line: Line) -> Iterator[Detail]:
+    if line.included and not line.adjustment_for_period:
+        yield Detail("Included in the period", shown(line.included))
+    for tier in line.tiers:
+        flat = f" + {shown(tier.flat)}" if tier.flat else ""
+        yield Detail(_tier(tier), shown(tier.quantity), _price(line, tier.unit_price) + flat)
+    if len(line.breakdown) > 1:
+        for use in line.breakdown[:_MOST_OF_A_BREAKDOWN]:
+            yield Detail(named(use.dimensions), shown(use.quantity))
+        if (more := len(line.breakdown) - _MOST_OF_A_BREAKDOWN) > 0:
+            yield Detail(f"and {more:,} more")
+
+
+def _tier(tier: TierUse) -> str:
+    return "Top tier" if tier.up_to is None else f"Tier up to {shown(tier.up_to)}"

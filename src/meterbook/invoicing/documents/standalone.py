@@ -1,0 +1,131 @@
+"""What one-offs and grants share: a customer's money, and a document that is of no period."""
+
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import TypeVar
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from meterbook.accounts import account_store
+from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.catalog import values
+from meterbook.catalog.model import Catalog
+from meterbook.core import codec, names
+from meterbook.core.errors import Refused, quoted
+from meterbook.core.instants import FOREVER
+from meterbook.core.money import Currency
+from meterbook.core.periods import Calendar
+from meterbook.events.known import check_known
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import idempotency
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.credit_notes import Crediting
+from meterbook.invoicing.documents.inputs import Basis, BillTo, Heading, Item, Purpose
+from meterbook.invoicing.documents.invoice import Draft
+from meterbook.invoicing.idempotency import Once
+from meterbook.invoicing.snapshot import Snapshot, until_not_overtaken
+
+T = TypeVar("T")
+Amount = str | int | Decimal
+
+
+def currency_of(catalog: Catalog, subscription: Subscription) -> Currency:
+    return (subscription.progress or catalog.plans[subscription.plan]).currency
+
+
+def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -> set[str]:
+    """Those in which there is an invoice to come."""
+    return {currency_of(catalog, one).code for one in subscriptions if one.open_span.micros > 0}
+
+
+def basis_of(
+    snapshot: Snapshot, customer: Customer, currency: Currency, purpose: Purpose, *items: Item
+) -> Basis:
+    """Its period is the day that it is issued on."""
+    days = Calendar("day", "calendar", snapshot.now, customer.zone)
+    today = days.period_at(snapshot.now)
+    return Basis(
+        purpose=purpose,
+        heading=Heading(customer.id, currency, customer.timezone, today, days.label(today)),
+        items=items,
+        seller=snapshot.catalog.seller,
+        bill_to=BillTo.of(customer),
+        issued_at=snapshot.now,
+        cut=snapshot.head.seq,
+        log_checksum=snapshot.head.checksum,
+    )
+
+
+class Dealing(Struct, frozen=True):
+    """A write transaction about one customer, whose account stays as it is until the end."""
+
+    tx: Connection
+    snapshot: Snapshot
+    account: Account  # with its default subscription
+
+    def currency(self, code: str | None) -> Currency:
+        if code:
+            try:
+                return Currency.of(code.strip())
+            except ValueError as error:
+                raise Refused(str(error)) from None
+        catalog, held = self.snapshot.catalog, self.account.subscriptions
+        default = catalog.default_subscription
+        found = (
+            {currency_of(catalog, one) for one in held if not one.finished}
+            or {currency_of(catalog, one) for one in held}
+            or ({catalog.plans[default.plan].currency} if default else None)
+            or {plan.currency for plan in catalog.plans.values()}
+        )
+        if len(found) != 1:
+            could = " or ".join(sorted(one.code for one in found)) or "any"
+            raise Refused(f"the currency could be {could}; give it with --currency")
+        return found.pop()
+
+    def issue(self, basis: Basis) -> str:
+        if self.account.customer.hold:
+            raise Refused(f"{basis.heading.customer} is on hold, and gets no documents")
+        draft = Draft.of(Crediting(self.tx).settled(basis))
+        (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [draft])
+        return str(invoice.number)
+
+
+def deal(
+    log: Log, customer: str, kind: type[T], work: Callable[[Dealing], T], once: Once | None = None
+) -> T:
+    """With `once`, a request that is sent again gets its first answer, and changes nothing."""
+    check_known(log, customer := names.required(customer, "customer"))
+
+    def attempt() -> T:
+        snapshot = Snapshot.take(log, [customer])
+        stored = snapshot.accounts.get(customer) or Account(Customer(customer))
+        served = with_defaults(
+            snapshot.view, snapshot.catalog, {customer: stored}, FOREVER, [customer]
+        )
+        with log.database.write() as tx:
+            if once and (answer := idempotency.earlier_answer(tx, log.actor, once)):
+                return codec.decode(answer, kind)
+            snapshot.check(tx, [customer])
+            # A close that has not seen this must start again.
+            if stored.revision:
+                account_store.bump_revision(tx, customer)
+            else:
+                account_store.remember(tx, account_store.save_accounts(tx, [stored]), snapshot.now)
+            result = work(Dealing(tx, snapshot, served[customer]))
+            if once:
+                idempotency.remember(tx, log.actor, once, codec.encode(result), snapshot.now)
+            return result
+
+    return until_not_overtaken(attempt)
+
+
+def money(amount: Amount, currency: Currency, what: str = "amount", zero: bool = False) -> Decimal:
+    try:
+        rounded = currency.round(values.amount(amount))
+    except ValueError as error:
+        raise Refused(f"the {what}: {error}") from None
+    if not (rounded or zero):
+        raise Refused(f"the {what} {quoted(amount)} comes to nothing in {currency.code}")
+    return rounded

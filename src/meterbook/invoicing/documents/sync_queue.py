@@ -1,0 +1,86 @@
+"""The documents that are owed to a payment processor, and how each stands there."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+from sqlalchemy import Connection, select
+
+from meterbook.accounts import account_store
+from meterbook.catalog.model import Catalog
+from meterbook.core import codec
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.storage import rows
+from meterbook.storage.schema import documents, handovers
+
+# "carried" is too small to charge: the processor adds it to the customer's next invoice.
+Payment = Literal["open", "paid", "carried", "credited", "void", "uncollectible"]
+State = Literal["waiting", "skipped"] | Payment
+UNSETTLED = ("open", "uncollectible")
+
+
+class Handover(Struct, frozen=True, kw_only=True):
+    number: str
+    customer: str
+    processor: str
+    state: State = "waiting"
+    queued_at: datetime
+    live: bool | None = None  # whether it went to the processor's live mode, or its test mode
+    remote_id: str | None = None
+    url: str | None = None  # where the customer can pay
+    paid_at: datetime | None = None
+    failures: int = 0
+    failed_at: datetime | None = None
+    error: str | None = None
+
+
+def queue(tx: Connection, catalog: Catalog, issued: Sequence[Invoice]) -> None:
+    """As they are issued, so that linking a customer never sends what was settled another way."""
+    if not catalog.sync:
+        return
+    accounts = account_store.load_accounts(tx, {one.customer for one in issued})
+    owed: list[Handover] = []
+    for one in issued:
+        linked = [name for name in catalog.sync if accounts[one.customer].customer.id_at(name)]
+        if linked and not _copies_what_stayed_here(tx, one):
+            owed.append(first(one, linked[0], one.issued_at))
+    save(tx, owed)
+
+
+def _copies_what_stayed_here(tx: Connection, invoice: Invoice) -> bool:
+    if not (number := invoice.cancels or invoice.replaces):
+        return False
+    original = find(tx, number)
+    return not original or (original.state == "skipped" and not original.remote_id)
+
+
+def first(invoice: Invoice, processor: str, now: datetime) -> Handover:
+    return Handover(
+        number=str(invoice.number), customer=invoice.customer, processor=processor, queued_at=now
+    )
+
+
+def load(tx: Connection, *conditions: Any) -> list[Handover]:
+    """In the order of their documents."""
+    query = select(handovers.c.body).join(documents, documents.c.number == handovers.c.number)
+    found = tx.scalars(query.where(*conditions).order_by(documents.c.id))
+    return [codec.decode(body, Handover) for body in found]
+
+
+def find(tx: Connection, number: str) -> Handover | None:
+    return next(iter(load(tx, handovers.c.number == number)), None)
+
+
+def save(tx: Connection, changed: Iterable[Handover]) -> None:
+    stored = [
+        {
+            "number": one.number,
+            "processor": one.processor,
+            "state": one.state,
+            "live": one.live,
+            "body": codec.encode(one),
+        }
+        for one in changed
+    ]
+    rows.put(tx, handovers, stored)

@@ -1,0 +1,138 @@
+"""Gives a closed period today's terms, for a contract amendment that was missed."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from decimal import Decimal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts import account_store
+from meterbook.accounts.account import Account, Coverage
+from meterbook.accounts.checks import problems_of
+from meterbook.accounts.terms import chosen_plans, meters_of, slices_of
+from meterbook.core import names
+from meterbook.core.decimals import ZERO, plain
+from meterbook.core.errors import InvalidTerms, Refused
+from meterbook.core.instants import rfc3339
+from meterbook.events import shown
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.closed_periods import ClosedPeriod, Superseded
+from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.late_usage import reviews
+from meterbook.invoicing.late_usage.rerating import Rerating, rerate
+from meterbook.invoicing.snapshot import Snapshot, until_not_overtaken
+from meterbook.rating.adjustments import differences, repriced
+from meterbook.rating.lines import Line
+
+
+class Repriced(Struct, frozen=True):
+    invoice: str
+    customer: str
+    period_start: datetime
+    period: str
+    currency: str
+    billed: Decimal
+    rated: Decimal
+    due: Decimal
+    lines: Sequence[Line]
+    confirmed: bool
+
+
+def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | None) -> Repriced:
+    why = names.reason(reason) if confirm else None
+    with log.database.read() as tx:
+        document = invoices.find(tx, number)
+    customer, start = document.invoice.customer, document.own_posting().terms.period.start
+
+    def attempt() -> Repriced:
+        snapshot = Snapshot.take(log, [customer])
+        with log.database.read() as tx:
+            old = closed_periods.find(tx, (document.subscription_id, start))
+        account, new = _under_todays_terms(snapshot, old)
+        if too_old and old.age_cut is not None:
+            new = replace(new, age_cut=snapshot.head.seq)
+        before, after = rerate(snapshot.view, [old, new])
+        _check_nothing_is_lost(before, after)
+        terms = new.terms
+        lines = differences(old.billed, after.rating.lines, repriced(old.billed_terms, terms))
+        figures = old.billed_amount, after.rating.amount, after.due
+        result = Repriced(
+            old.invoice,
+            customer,
+            terms.period.start,
+            terms.label,
+            terms.currency.code,
+            *figures,
+            lines,
+            confirm,
+        )
+        subject = f"reprice {document.subscription_id} {rfc3339(start)} {too_old=}"
+        if not confirm:
+            shown.remember(log, subject, after.due)
+        else:
+            with log.database.write() as tx:
+                snapshot.check(tx, [customer])
+                if (seen := shown.last(tx, subject, log.actor, Decimal)) not in (None, after.due):
+                    raise Refused(
+                        f"repricing {number} now makes {plain(after.due)} {result.currency} due,"
+                        f" and {seen} was shown; look at it again without --confirm"
+                    )
+                shown.forget(tx, subject)
+                summary = (
+                    f"repriced {customer}, {terms.label}: {plain(after.due)} {result.currency}"
+                )
+                seq = log.decide(
+                    tx, "period.reprice", summary, why, invoice=old.invoice, too_old=too_old
+                )
+                earlier = (*old.superseded, Superseded(seq, old.terms, old.age_cut))
+                decided = replace(
+                    new, approved=after.due, unreviewed=ZERO, settled_cut=snapshot.head.seq
+                )
+                closed_periods.save(tx, [replace(decided, pending=True, superseded=earlier)])
+                account_store.save_accounts(tx, [account])
+                reviews.bring_up_to_date(tx, snapshot, {old.key}, [])
+        return result
+
+    return until_not_overtaken(attempt)
+
+
+def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Account, ClosedPeriod]:
+    catalog, frozen = snapshot.catalog, period.terms
+    account = snapshot.accounts[frozen.customer]
+    (subscription,) = (one for one in account.subscriptions if one.id == period.subscription_id)
+    for _, plan in chosen_plans(subscription, frozen.period):
+        if plan not in catalog.plans:
+            raise Refused(f"the catalog no longer has the plan {plan}")
+    slices = slices_of(catalog, account.customer, subscription, frozen.period)
+    was = frozen.currency, frozen.slices[-1].plan.interval
+    if any((one.plan.currency, one.plan.interval) != was for one in slices):
+        raise Refused("today's plan has another currency or interval than the period had")
+    # The tax rate stays: what was already billed bore it.
+    discount = subscription.discount_at(frozen.period.start)
+    terms = replace(frozen, slices=slices, meters=meters_of(catalog, slices), discount=discount)
+    progress = subscription.progress
+    covered = (
+        *(Coverage(one.span, one.plan.meters) for one in slices),
+        *(progress.covered if progress else ()),
+    )
+    widened = replace(subscription, progress=progress and replace(progress, covered=covered))
+    held = tuple(widened if one is subscription else one for one in account.subscriptions)
+    if problems := problems_of(catalog, account := replace(account, subscriptions=held), None):
+        raise InvalidTerms(problems)
+    return account, replace(period, terms=terms)
+
+
+def _check_nothing_is_lost(before: Rerating, after: Rerating) -> None:
+    """Usage that the new terms cannot read or price would be credited as if it had not happened."""
+
+    def left_out(one: Rerating, meter: str) -> int:
+        if (usage := one.measured.usage.get(meter)) is None:
+            return 0
+        return usage.unreadable + len(one.rating.unpriced.get(meter, ()))
+
+    if lost := [
+        one for one in after.period.terms.meters if left_out(after, one) > left_out(before, one)
+    ]:
+        raise Refused(f"today's terms cannot read or price all the period's {', '.join(lost)}")

@@ -1,0 +1,173 @@
+"""Late usage: what a closed period is due, and whether a person must look first."""
+
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from functools import cached_property
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.core import codec
+from meterbook.core.decimals import EXACT, ZERO, minus
+from meterbook.core.money import percent_of
+from meterbook.credits import grants
+from meterbook.events.store.view import View
+from meterbook.invoicing.closed_periods import ClosedPeriod, bounds_of
+from meterbook.invoicing.documents.inputs import Posting
+from meterbook.metering.jobs import Bounds, Job, Measurement, Standing
+from meterbook.metering.measure import measure
+from meterbook.rating.adjustments import differences, repriced
+from meterbook.rating.advance import fees_in
+from meterbook.rating.lines import Line
+from meterbook.rating.months import Billed, Earned, earned_by
+from meterbook.rating.period import Rating, rate
+
+_BETWEEN_AMENDMENTS = timedelta(days=1)
+
+
+class Rerating(Struct, frozen=True, dict=True):
+    """A closed period, rated again on its billable events at a later cut."""
+
+    period: ClosedPeriod
+    bounds: Bounds
+    measured: Measurement
+    rating: Rating
+    billed: Billed  # also at the cuts that grants have made since it was last posted to
+
+    @property
+    def due(self) -> Decimal:
+        return minus(self.rating.amount, self.period.billed_amount)
+
+    @cached_property
+    def earned(self) -> Earned:
+        measured = self.measured
+        return earned_by(self.period.terms, measured.finer, self.rating.amount, measured.cuts)
+
+    @cached_property
+    def rated(self) -> Billed:
+        fees = fees_in(self.period.terms, self.measured.finer, self.measured.cuts)
+        return Billed(self.rating.amount, self.earned, fees)
+
+    @property
+    def is_due(self) -> bool:
+        """Usage that moves into or out of a grant's time changes who pays, if not the amount."""
+        billed = self.period.billed_earned
+        return bool(self.due) or any(
+            self.earned.get(cut, was) != was for cut, was in billed.items()
+        )
+
+    @property
+    def unreviewed(self) -> Decimal:
+        """The part of what is due that does not lie between 0 and the amount approved."""
+        low, high = sorted([ZERO, self.period.approved or ZERO])
+        return minus(self.due, min(max(self.due, low), high))
+
+    @property
+    def limit(self) -> Fraction:
+        terms = self.period.terms
+        share = percent_of(self.period.first_amount, terms.policy.review_above)
+        return max(abs(share), Fraction(terms.review_floor))
+
+    @property
+    def held(self) -> bool:
+        # What was posted without review counts too, or a large change could drip through.
+        since_decision = Fraction(self.unreviewed) + Fraction(self.period.unreviewed)
+        return bool(self.unreviewed) and abs(since_decision) > self.limit
+
+    @property
+    def signature(self) -> str:
+        """Changes when the billable events do."""
+        figures = [(line.ref, line.quantity, line.amount) for line in self.rating.lines]
+        return codec.checksum(self.measured.signature, figures, self.due)
+
+    @property
+    def changes(self) -> list[Line]:
+        """The lines that posting it would give."""
+        period = self.period
+        afresh = repriced(period.billed_terms, period.terms)
+        return differences(period.billed, self.rating.lines, afresh)
+
+    def may_amend(self, now: datetime) -> bool:
+        return not self.period.amended_at or now - self.period.amended_at >= _BETWEEN_AMENDMENTS
+
+    def posting(self) -> Posting:
+        now = Posting.of(self.period.terms, self.bounds, self.measured, self.rating)
+        period = self.period
+        afresh = repriced(period.billed_terms, period.terms)
+        return replace(
+            now,
+            billed=period.billed,
+            billed_months=period.billed_months,
+            billed_earned=self.billed.earned,
+            billed_fees=self.billed.fees,
+            afresh=afresh,
+        )
+
+    def examined(self) -> ClosedPeriod:
+        """The period after a run that posts nothing to it."""
+        period, measured = self.period, self.measured
+        leftovers = (
+            any(standing != Standing.BILLABLE for standing in measured.events)
+            or any(usage.unreadable for usage in measured.usage.values())
+            or bool(self.rating.unpriced)
+            # A level that is too old or waived may lie before the period, where nothing counts it.
+            or (period.terms.carries_over and self.bounds != Bounds())
+        )
+        approved = period.approved if self.due else None
+        return replace(period, pending=self.is_due, leftovers=leftovers, approved=approved)
+
+    def posted(self, cut: int) -> ClosedPeriod:
+        return replace(
+            self.examined(),
+            billed=self.rating.lines,
+            billed_months=self.posting().months,
+            billed_earned=self.earned,
+            billed_fees=self.rated.fees,
+            adjustments=self.period.adjustments + 1,
+            posted_cut=cut,
+            settled_cut=cut,
+            approved=None,
+            unreviewed=EXACT.add(self.period.unreviewed, self.unreviewed),
+            pending=False,
+        )
+
+
+def jobs_for(view: View, closed: Sequence[ClosedPeriod]) -> list[Job]:
+    if not closed:
+        return []
+    with view.database.read() as tx:
+        cuts = grants.cuts(tx, {one.terms.customer for one in closed})
+    return [
+        Job.of(period.terms, bounds, period.posted_cut, cuts[grants.holder_of(period.terms)])
+        for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
+    ]
+
+
+def reratings(
+    view: View, closed: Sequence[ClosedPeriod], jobs: Sequence[Job], measured: Sequence[Measurement]
+) -> list[Rerating]:
+    found = (
+        Rerating(period, job.bounds, one, rate(period.terms, one.usage), period.as_billed)
+        for period, job, one in zip(closed, jobs, measured, strict=True)
+    )
+    return [_with_new_cuts(view, one) for one in found]
+
+
+def _with_new_cuts(view: View, one: Rerating) -> Rerating:
+    """A grant that starts inside a closed period must know how much of its time was billed."""
+    period, cuts = one.period, one.measured.cuts
+    if set(cuts) <= period.billed_earned.keys() or not one.is_due:
+        return one
+    then, earlier = period.as_at(period.posted_cut), View(view.database, period.posted_cut)
+    (bounds,) = bounds_of(earlier, [then])
+    (measured,) = measure(earlier, [Job.of(then.terms, bounds, cuts=cuts)])
+    earned = earned_by(then.terms, measured.finer, period.billed_amount, cuts)
+    fees = fees_in(then.terms, measured.finer, cuts)
+    return replace(one, billed=Billed(period.billed_amount, earned | period.billed_earned, fees))
+
+
+def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:
+    jobs = jobs_for(view, closed)
+    return reratings(view, closed, jobs, measure(view, jobs))

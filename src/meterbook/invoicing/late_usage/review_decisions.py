@@ -1,0 +1,166 @@
+"""What a person does with reviews: approve them, or waive them."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from meterbook.accounts import account_store
+from meterbook.core import names
+from meterbook.core.decimals import ZERO, minus, plain
+from meterbook.core.errors import Refused
+from meterbook.events import imports
+from meterbook.events.store.chain import Log
+from meterbook.events.store.view import View
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.close.charge_bound import signature_of
+from meterbook.invoicing.closed_periods import ClosedPeriod
+from meterbook.invoicing.default_subscription import begun_periods
+from meterbook.invoicing.late_usage import reviews
+from meterbook.invoicing.late_usage.rerating import Rerating, rerate
+from meterbook.invoicing.late_usage.reviews import Review, State
+from meterbook.invoicing.snapshot import Overtaken, Snapshot, until_not_overtaken
+from meterbook.metering.jobs import Job, Waiver
+from meterbook.metering.measure import measure
+from meterbook.rating.adjustments import differences
+from meterbook.rating.period import rate
+from meterbook.storage import schema
+
+# Each review of late usage, and its period, as a decision leaves them.
+_Decided = Sequence[tuple[Review, ClosedPeriod]]
+_Outcome = Callable[[View, Sequence[Review], Sequence[Rerating]], _Decided]
+
+
+class Reviews:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def list(self, *, all: bool = False) -> Sequence[Review]:
+        with self._log.database.read() as tx:
+            return reviews.load(tx, only_open=not all)
+
+    def show(self, review_id: int) -> Review:
+        with self._log.database.read() as tx:
+            return reviews.find(tx, review_id)
+
+    def approve(self, *ids: int, reason: str) -> Sequence[Review]:
+        """Let the amounts be posted by the next close."""
+        return self._decide(ids, "approved", names.reason(reason), _approved)
+
+    def waive(self, *ids: int, reason: str) -> Sequence[Review]:
+        """Give up the late events: they will never be billed in these periods."""
+        return self._decide(ids, "waived", names.reason(reason), _waived)
+
+    def _decide(
+        self, ids: Sequence[int], state: State, reason: str, outcome: _Outcome
+    ) -> Sequence[Review]:
+        log = self._log
+
+        def attempt() -> Sequence[Review]:
+            shown = [self.show(one) for one in dict.fromkeys(ids)]
+            snapshot = Snapshot.take(log, customers := {one.customer for one in shown})
+            for one in shown:
+                _check_open(one, state)
+                if one.kind == "large_charge":
+                    _check_unchanged(one, _signature_of_charge(snapshot, one))
+            late = [one for one in shown if one.kind == "late_usage"]
+            with log.database.read() as tx:
+                periods = [closed_periods.find(tx, one.key) for one in late]
+            rerated = rerate(snapshot.view, periods)
+            for review, rerating in zip(late, rerated, strict=True):
+                _check_unchanged(review, rerating.signature)
+            outcomes = outcome(snapshot.view, late, rerated)
+            revised = {review.id: review for review, _ in outcomes}
+            decided = [replace(revised.get(one.id, one), state=state) for one in shown]
+            with log.database.write() as tx:
+                snapshot.check(tx, customers)
+                if any(reviews.find(tx, one.id or 0) != one for one in shown):
+                    raise Overtaken
+                for one in decided:
+                    kind = "review.approve" if state == "approved" else "review.waive"
+                    log.decide(tx, kind, _summary(one), reason, review=one.id)
+                    account_store.bump_revision(tx, one.customer)
+                closed_periods.save(tx, [period for _, period in outcomes])
+                reviews.save(tx, decided)
+            return decided
+
+        return until_not_overtaken(attempt)
+
+
+def _summary(one: Review) -> str:
+    what = f"{plain(one.amount)} {one.currency} for {one.customer}, {one.period}"
+    rest = f"; {one.detail}" if one.state == "waived" and one.detail else ""
+    return f"{one.state} review {one.id}: {what}{rest}"
+
+
+def _check_open(review: Review, decision: State) -> None:
+    if review.state != "open":
+        hint = "; `meterbook reviews list` has the new one" * (review.state == "replaced")
+        raise Refused(f"review {review.id} was already {review.state}{hint}")
+    if review.kind == "discrepancy" and decision == "waived":
+        raise Refused(f"review {review.id} is a discrepancy; approve it once it is explained")
+    if review.kind == "large_charge" and decision == "waived":
+        raise Refused(
+            f"review {review.id} is a whole period's charge; approve it, or void or correct the"
+            " events that are wrong"
+        )
+
+
+def _signature_of_charge(snapshot: Snapshot, review: Review) -> str | None:
+    for _, terms in begun_periods(snapshot, [review.customer]):
+        if review.is_charge_of(terms):
+            (measured,) = measure(snapshot.view, [Job.of(terms)])
+            return signature_of(terms, measured, rate(terms, measured.usage))
+    return None
+
+
+def _check_unchanged(review: Review, signature: str | None) -> None:
+    if review.signature != signature:
+        raise Refused(
+            f"the events of {review.customer} for {review.period} have changed since review"
+            f" {review.id} was opened; run `meterbook close` to replace it, then decide again"
+        )
+
+
+def _approved(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
+    return [
+        (review, replace(one.period, approved=one.due, unreviewed=ZERO, settled_cut=view.cut))
+        for review, one in zip(shown, rerated, strict=True)
+    ]
+
+
+def _waived(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
+    """Each review is left with what was given up, which may be less than all that was due."""
+    changed, decided = [], []
+    for review, one in zip(shown, rerated, strict=True):
+        if one.due < 0:
+            raise Refused(f"review {review.id} is a credit to the customer, which cannot be waived")
+        waivers = (*one.period.waivers, *_waivers(view, one.period))
+        changed.append(replace(one.period, waivers=waivers, unreviewed=ZERO))
+    for review, one, without in zip(shown, rerated, rerate(view, changed), strict=True):
+        if without.due >= review.amount:
+            raise Refused(
+                f"waiving review {review.id} would not lower what is due: it comes from voids,"
+                " corrections or an approved backfill, not from late events. To give up a"
+                " backfill, void its import"
+            )
+        given_up = replace(
+            review,
+            amount=minus(review.amount, without.due),
+            lines=tuple(differences(without.rating.lines, one.rating.lines)),
+            detail=f"{plain(without.due)} {review.currency} is still due" if without.due else None,
+        )
+        decided.append((given_up, without.period))
+    return decided
+
+
+def _waivers(view: View, period: ClosedPeriod) -> Iterator[Waiver]:
+    """For the events since it was last settled. A backfill was approved, so they go around it."""
+    after, columns = period.settled_cut, schema.imports.c
+    with view.database.read() as tx:
+        backfilled = imports.listed(tx, columns.backfill.is_not(None), columns.last_seq > after)
+    spared = tuple(view.revised(period.terms.customer, after))
+    gaps = sorted((one.first_seq, one.last_seq) for one in backfilled if one.first_seq <= view.cut)
+    for first, last in [*gaps, (view.cut + 1, view.cut)]:
+        if after < first - 1:
+            yield Waiver(after, first - 1, spared, period.age_cut, view.cut)
+        after = max(after, last)

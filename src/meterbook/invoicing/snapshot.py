@@ -1,0 +1,111 @@
+"""One consistent picture of the books, for work that is done outside the write lock."""
+
+from collections.abc import Callable, Collection
+from datetime import datetime
+from typing import TypeVar
+
+from msgspec import Struct
+from sqlalchemy import Connection
+
+from meterbook.accounts import account_store
+from meterbook.accounts.account import Account
+from meterbook.catalog import catalog_store
+from meterbook.catalog.model import Catalog
+from meterbook.core.errors import Unavailable
+from meterbook.core.instants import to_micros
+from meterbook.events import sources
+from meterbook.events.sources import Positions
+from meterbook.events.store import chain, changes
+from meterbook.events.store.chain import Head, Log
+from meterbook.events.store.view import View
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
+
+T = TypeVar("T")
+
+ATTEMPTS = 20
+
+
+class Overtaken(Exception):
+    """Another writer changed what a piece of work was based on. It must start again."""
+
+
+class Snapshot(Struct, frozen=True):
+    now: datetime
+    head: Head
+    view: View
+    version: int
+    catalog: Catalog
+    accounts: dict[str, Account]
+    positions: Positions
+
+    @classmethod
+    def take(cls, log: Log, customers: Collection[str] | None = None) -> "Snapshot":
+        # The clock first: an idle source must not seem further on than the snapshot can know.
+        now = log.now()
+        with log.database.read() as tx:
+            head = chain.head_of(tx)
+            return cls(
+                now,
+                head,
+                View(log.database, head.seq),
+                catalog_store.catalog_version(tx),
+                catalog_store.current_catalog(tx),
+                account_store.load_accounts(tx, customers),
+                sources.positions(tx, now),
+            )
+
+    @classmethod
+    def as_of(cls, log: Log, time: datetime) -> "Snapshot":
+        """The log, catalog and accounts as they were. It has no sources, and no checksum."""
+        with log.database.read() as tx:
+            cut = chain.cut_at(tx, time)
+            catalog, accounts = (
+                catalog_store.current_catalog(tx, cut),
+                account_store.accounts_at(tx, time),
+            )
+        return cls(
+            time,
+            Head(cut, "", 0),
+            View(log.database, cut),
+            0,
+            catalog,
+            accounts,
+            Positions(None, ()),
+        )
+
+    def overtaken(self, tx: Connection, customers: Collection[str] | None) -> set[str]:
+        """Those of the customers, or of all, whose terms or periods have changed since."""
+        if catalog_store.catalog_version(tx) != self.version:
+            raise Overtaken
+        revisions = account_store.revisions(tx, customers)
+        return {
+            customer
+            for customer in (revisions if customers is None else customers)
+            if revisions.get(customer, 0)
+            != (self.accounts[customer].revision if customer in self.accounts else 0)
+        }
+
+    def check(self, tx: Connection, customers: Collection[str]) -> None:
+        if self.overtaken(tx, customers):
+            raise Overtaken
+
+    def touched_periods(self) -> dict[PeriodKey, ClosedPeriod]:
+        """The closed periods whose events may have changed since a run last examined them."""
+        watches = {
+            customer: changes.Watch(account.examined, to_micros(max(ends)))
+            for customer, account in self.accounts.items()
+            if (ends := [s.progress.closed_through for s in account.subscriptions if s.progress])
+        }
+        touched = changes.touched(self.view, watches)
+        with self.view.database.read() as tx:
+            return closed_periods.load_touched(tx, touched)
+
+
+def until_not_overtaken(work: Callable[[], T]) -> T:
+    for _ in range(ATTEMPTS):
+        try:
+            return work()
+        except Overtaken:
+            continue
+    raise Unavailable("other writers kept changing the same customers; try again")

@@ -1,0 +1,119 @@
+"""Current quantities and spend."""
+
+from collections.abc import Collection, Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from msgspec import Struct
+
+from meterbook.accounts.terms import Terms
+from meterbook.catalog.model import Meter
+from meterbook.core.errors import Refused
+from meterbook.core.instants import When, instant_of
+from meterbook.core.periods import Span
+from meterbook.events.known import check_known
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.default_subscription import begun_periods
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.jobs import Job
+from meterbook.metering.live import measure_live
+from meterbook.rating.lines import DimensionUse, Line
+from meterbook.rating.period import Rating, rate
+from meterbook.rating.usage import MeterUsage, Usage, by_dimensions
+
+
+class MeterUse(Struct, frozen=True):
+    meter: str
+    quantity: Decimal
+    events: int
+    unreadable: int
+    breakdown: Sequence[DimensionUse]
+
+
+class PeriodUse(Struct, frozen=True, kw_only=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    period: str | None = None
+    meters: Sequence[MeterUse]
+    # For an open period: what its invoice would come to before tax, with no more usage.
+    currency: str | None = None
+    spend: Decimal | None = None
+    lines: Sequence[Line] = ()
+    unpriced: Sequence[str] = ()  # meters with usage that `spend` leaves out
+
+
+def usage(
+    log: Log, customer: str | Collection[str] | None, start: When | None, end: When | None
+) -> list[PeriodUse]:
+    if end and not start:
+        raise Refused("--to needs --from")
+    only = [customer] if isinstance(customer, str) else customer
+    if isinstance(customer, str):
+        check_known(log, customer)
+    return _between(log, only, start, end) if start else in_open_periods(log, only)
+
+
+def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
+    found = [
+        PeriodUse(
+            customer=terms.customer,
+            period_start=terms.period.start,
+            period_end=terms.period.end,
+            period=terms.label,
+            meters=[
+                _use(name, one, usage[name], terms.whole_period)
+                for name, one in terms.meters.items()
+            ],
+            currency=terms.currency.code,
+            spend=rating.amount,
+            lines=rating.lines,
+            unpriced=list(rating.unpriced),
+        )
+        for terms, usage, rating in _open_ratings(Snapshot.take(log, only), only)
+    ]
+    return sorted(found, key=lambda one: (one.customer, one.period_start, one.period_end))
+
+
+def _open_ratings(
+    snapshot: Snapshot, only: Collection[str] | None
+) -> Iterator[tuple[Terms, Usage, Rating]]:
+    """From the rollups."""
+    periods = [terms for _, terms in begun_periods(snapshot, only)]
+    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for one in periods]
+    for number, usage in measure_live(snapshot.view.database, jobs):
+        yield periods[number], usage, rate(periods[number], usage)
+
+
+def _between(
+    log: Log, only: Collection[str] | None, start: When, end: When | None
+) -> list[PeriodUse]:
+    """Every meter's quantity over any span, for each customer with events. There is no spend."""
+    snapshot = Snapshot.take(log, only)
+    jobs = []
+    for name in sorted(snapshot.view.streams() if only is None else only):
+        zone = snapshot.accounts[name].customer.zone if name in snapshot.accounts else UTC
+        span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
+        if span.start >= span.end:
+            raise Refused("--from must be before --to, which is the present by default")
+        jobs.append(Job(name, [span], snapshot.catalog.meters))
+    found = []
+    for number, usage in measure_live(log.database, jobs):
+        job, (span,) = jobs[number], jobs[number].slices
+        meters = [_use(name, one, usage[name], span) for name, one in job.meters.items()]
+        found.append(
+            PeriodUse(
+                customer=job.customer, period_start=span.start, period_end=span.end, meters=meters
+            )
+        )
+    return found
+
+
+def _use(name: str, meter: Meter, usage: MeterUsage, whole: Span) -> MeterUse:
+    breakdown = [
+        DimensionUse(meter.named(dimensions), usage.quantity(cells, whole.micros))
+        for dimensions, cells in by_dimensions(usage.tallies).items()
+        if dimensions
+    ]
+    quantity = usage.quantity(usage.tallies, whole.micros)
+    return MeterUse(name, quantity, usage.events(usage.tallies), usage.unreadable, breakdown)

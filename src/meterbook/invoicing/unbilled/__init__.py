@@ -1,0 +1,1 @@
+"""Usage that is known but not billed, with the reason and its worth."""

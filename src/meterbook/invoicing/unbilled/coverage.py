@@ -1,0 +1,72 @@
+"""Which meters bill a customer at each time: by frozen terms where a period has closed."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from itertools import pairwise
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Account
+from meterbook.accounts.terms import Terms, has_backlog, reported_periods
+from meterbook.catalog.model import Catalog, Meter
+from meterbook.core import codec
+from meterbook.core.periods import Span
+from meterbook.events.store.view import View
+from meterbook.invoicing import closed_periods
+from meterbook.storage.schema import periods
+
+
+class Cover(Struct, frozen=True):
+    """A span in which the same meters bill a customer."""
+
+    span: Span
+    meters: Mapping[str, Meter] = {}
+    period: tuple[datetime, str] | None = None  # the start and name of the latest that holds it
+    billed_elsewhere: bool = False  # some subscription has started, and its `bill_from` is to come
+
+
+def coverage(
+    view: View, catalog: Catalog, accounts: Mapping[str, Account], within: Span
+) -> dict[str, list[Cover]]:
+    """For each of the accounts, all of `within` in order. It must not reach far into the future."""
+    covers, seen = defaultdict(list), dict[bytes, Mapping[str, Meter]]()
+
+    def add(terms: Terms) -> None:
+        for one in terms.slices:
+            meters = {name: terms.meters[name] for name in one.plan.meters}
+            # Years of periods have the same few sets of meters, and one copy of each will do.
+            shared = seen.setdefault(codec.encode_sorted(meters), meters)
+            covers[terms.customer].append(
+                Cover(one.span, shared, (terms.period.start, terms.label))
+            )
+
+    with view.database.read() as tx:
+        for period in closed_periods.each(tx, periods.c.ends_at > within.start):
+            add(period.terms)
+    for name, account in accounts.items():
+        for one in account.subscriptions:
+            for terms in reported_periods(catalog, account.customer, one, within.end):
+                add(terms)
+            if has_backlog(catalog, account.customer, one, within.end):
+                covers[name][-1] = replace(covers[name][-1], span=one.open_span)
+            if one.bill_from:
+                elsewhere = Span(one.start, min(one.bill_from, one.span.end))
+                covers[name].append(Cover(elsewhere, billed_elsewhere=True))
+    return {name: list(_flattened(covers[name], within)) for name in accounts}
+
+
+def _flattened(covers: Sequence[Cover], within: Span) -> Iterator[Cover]:
+    edges = {edge for one in covers for edge in (one.span.start, one.span.end)}
+    coming, running = sorted(covers, key=lambda one: one.span, reverse=True), list[Cover]()
+    for start, end in pairwise(sorted({within.start, *filter(within.holds, edges), within.end})):
+        while coming and coming[-1].span.start <= start:
+            running.append(coming.pop())
+        running = [one for one in running if start < one.span.end]
+        yield Cover(
+            Span(start, end),
+            {name: meter for one in running for name, meter in one.meters.items()},
+            max(filter(None, (one.period for one in running)), default=None),
+            any(one.billed_elsewhere for one in running),
+        )

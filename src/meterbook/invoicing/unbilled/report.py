@@ -1,0 +1,118 @@
+"""Puts a figure on all usage that is known but not billed."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import get_args
+
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Account
+from meterbook.accounts.terms import calendar_of, reported_periods
+from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
+from meterbook.core.periods import Span
+from meterbook.events import set_aside, staging
+from meterbook.events.event import FURTHEST_AHEAD
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.late_usage import backfills, rerating, reviews
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.invoicing.unbilled import uncovered
+from meterbook.invoicing.unbilled.entries import Reason, Unbilled, left_out
+from meterbook.metering.jobs import Job, Standing
+from meterbook.metering.measure import measure
+from meterbook.rating.period import rate
+from meterbook.storage.schema import periods
+
+_LAYERS: dict[Standing, Reason] = {Standing.TOO_OLD: "too_old", Standing.WAIVED: "waived"}
+
+
+def unbilled(log: Log) -> list[Unbilled]:
+    snapshot = Snapshot.take(log)
+    view, catalog = snapshot.view, snapshot.catalog
+    accounts = with_defaults(view, catalog, snapshot.accounts, FOREVER)
+    with log.database.read() as tx:
+        staged = [one.name for one in staging.listed(tx) if one.state == "staged"]
+        conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
+    worth = backfills.worth(log, snapshot, staged, Standing.WAIVED)[1] if staged else []
+    found = [
+        *of_closed_periods(snapshot),
+        *_blocking(snapshot, accounts),
+        *(one for one in worth if one.reason == "backfill"),
+        *_conflicting(snapshot, accounts, conflicts),
+        *uncovered.uncovered(snapshot, accounts),
+    ]
+    order = get_args(Reason).index
+    return sorted(
+        found, key=lambda one: (one.customer, one.period_start or EPOCH, order(one.reason))
+    )
+
+
+def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
+    """Each reason is priced on top of those before it, so that together they make the whole."""
+    found = snapshot.touched_periods()
+    with snapshot.view.database.read() as tx:
+        found |= closed_periods.load(
+            tx, periods.c.pending | periods.c.leftovers, customers=snapshot.accounts
+        )
+    stale = list(found.values())
+    jobs = rerating.jobs_for(snapshot.view, stale)
+    layered = [replace(job, up_to=standing) for standing in _LAYERS for job in jobs]
+    measured = measure(snapshot.view, [*jobs, *layered])
+    for place, one in enumerate(
+        rerating.reratings(snapshot.view, stale, jobs, measured[: len(jobs)])
+    ):
+        terms, lower = one.period.terms, one.rating.lines
+        if one.is_due:
+            reason: Reason = "held" if one.held else "pending"
+            yield Unbilled.between(terms, reason, one.measured.recent, one.period.billed, lower)
+        layers = measured[len(jobs) + place :: len(jobs)]
+        for (standing, reason), layer in zip(_LAYERS.items(), layers, strict=True):
+            upper = rate(terms, layer.usage).lines
+            entry = Unbilled.between(terms, reason, layer.events.get(standing, 0), lower, upper)
+            if entry.events or entry.amount:
+                yield entry
+            lower = upper
+        yield from left_out(terms, layers[-1].usage)
+
+
+def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
+    with snapshot.view.database.read() as tx:
+        held = [one for one in reviews.load(tx) if one.kind == "large_charge"]
+    running = [
+        terms
+        for account in accounts.values()
+        for one in account.subscriptions
+        for terms in reported_periods(
+            snapshot.catalog, account.customer, one, snapshot.now + FURTHEST_AHEAD * MICROSECOND
+        )
+    ]
+    for terms, measured in zip(
+        running, measure(snapshot.view, [*map(Job.of, running)]), strict=True
+    ):
+        yield from left_out(terms, measured.usage)
+        if any(review.is_charge_of(terms) for review in held):
+            lines = rate(terms, measured.usage).lines
+            yield Unbilled.between(terms, "held", sum(measured.events.values()), (), lines)
+
+
+def _conflicting(
+    snapshot: Snapshot, accounts: Mapping[str, Account], conflicts: Sequence[set_aside.KeptConflict]
+) -> Iterator[Unbilled]:
+    def period_of(conflict: set_aside.KeptConflict) -> tuple[datetime | None, str | None]:
+        account, at = accounts.get(conflict.customer), conflict.occurred_at
+        for one in account.subscriptions if account else ():
+            if account and one.span.holds(at):
+                calendar = calendar_of(snapshot.catalog, account.customer, one)
+                whole = calendar.period_at(at)
+                period = Span(max(whole.start, one.start), min(whole.end, one.span.end))
+                return period.start, calendar.label(period)
+        return None, None
+
+    disputed = {one.standing_seq: one for one in conflicts}.values()
+    counts = Counter((one.customer, *period_of(one)) for one in disputed)
+    for (customer, start, label), events in counts.items():
+        yield Unbilled(
+            customer=customer, period_start=start, period=label, reason="conflict", events=events
+        )

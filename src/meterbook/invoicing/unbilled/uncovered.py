@@ -1,0 +1,166 @@
+"""Usage that no period of any subscription will bill."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Account
+from meterbook.accounts.external_ids import Directory
+from meterbook.catalog.model import Catalog, Meter
+from meterbook.core.errors import did_you_mean
+from meterbook.core.instants import EARLIEST, MICROSECOND
+from meterbook.core.periods import Span
+from meterbook.events.event import FURTHEST_AHEAD
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.invoicing.unbilled.coverage import Cover, coverage
+from meterbook.invoicing.unbilled.entries import Reason, Unbilled
+from meterbook.metering.jobs import FilteredOut, Job, Measurement
+from meterbook.metering.measure import measure
+from meterbook.rating.usage import Dimensions
+
+_MOST_HINTS = 100  # each is a search through every customer
+_MOST_VALUES = 5
+
+
+class Gap(Struct, frozen=True):
+    """Times in which some of a customer's usage, if there is any, goes unbilled for one reason."""
+
+    customer: str
+    reason: Reason
+    period: tuple[datetime, str] | None
+    meters: Mapping[str, Meter]
+    is_partial: bool = False  # other meters do bill these events
+    spans: list[Span] = []
+
+    def job(self) -> Job:
+        return Job(self.customer, self.spans, self.meters, carry=False)
+
+
+def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
+    latest = max(snapshot.now + FURTHEST_AHEAD * MICROSECOND, snapshot.view.last_at() or EARLIEST)
+    found = gaps(snapshot, accounts, Span(EARLIEST, latest + MICROSECOND))
+    metered, hints = {meter.event for meter in snapshot.catalog.meters.values()}, 0
+    with snapshot.view.database.read() as tx:
+        directory = Directory(tx, {gap.customer for gap in found} - accounts.keys())
+
+    def linked(name: str) -> str:
+        return " or ".join(one for one in directory.owners(name, None) if one != name)
+
+    for gap, measured in zip(found, measure(snapshot.view, [*map(Gap.job, found)]), strict=True):
+        if not measured.events or not (entry := _entry(gap, measured)):
+            continue
+        if gap.reason == "unmetered":
+            (kind,) = gap.meters
+            detail = f"no meter reads the type {kind!r}{did_you_mean(kind, metered)}"
+            entry = replace(entry, detail=detail, quantities={})
+        elif gap.reason == "no_subscription" and (owner := linked(gap.customer)):
+            remedy = "void them, and ingest them again with --correct"
+            entry = replace(
+                entry, detail=f"they came before this id was linked to {owner}; {remedy}"
+            )
+        elif gap.reason == "no_subscription" and gap.customer not in accounts:
+            hints += 1
+            hint = did_you_mean(gap.customer, accounts) if hints <= _MOST_HINTS else ""
+            entry = replace(entry, detail=f"the books do not know this customer{hint}")
+        yield entry
+
+
+def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[Gap]:
+    streams, found = snapshot.view.streams(), list[Gap]()
+    sending = {name: one for name, one in accounts.items() if name in streams}
+    covers = coverage(snapshot.view, snapshot.catalog, sending, within)
+    for customer, types in streams.items():
+        theirs: dict[object, list[Gap]] = {}
+        for cover in covers.get(customer) or [Cover(within)]:
+            for gap in _gaps_in(snapshot.catalog, customer, types, cover):
+                alike = theirs.setdefault((gap.reason, gap.period), [])
+                if not (same := next((one for one in alike if one.meters == gap.meters), None)):
+                    alike.append(same := gap)
+                if same.spans and same.spans[-1].end == cover.span.start:
+                    same.spans[-1] = Span(same.spans[-1].start, cover.span.end)
+                else:
+                    same.spans.append(cover.span)
+        found += (gap for alike in theirs.values() for gap in alike)
+    return found
+
+
+def _gaps_in(
+    catalog: Catalog, customer: str, types: Collection[str], cover: Cover
+) -> Iterator[Gap]:
+    outside: dict[str, Meter] = {}
+    for kind in sorted(types):
+        priced = {name: one for name, one in cover.meters.items() if one.event == kind}
+        reading = {name: one for name, one in catalog.meters.items() if one.event == kind}
+        computed = [one.computation for one in priced.values()]
+        others = {
+            name: one
+            for name, one in reading.items()
+            # A meter that has only been renamed since a period closed is still the same meter.
+            if one.billable
+            and name not in priced
+            and not (one.computation in computed and priced.keys() - reading.keys())
+        }
+        if not (priced or reading):
+            yield Gap(customer, "unmetered", None, {kind: Meter(kind, "count")})
+        if cover.billed_elsewhere or not cover.period:
+            outside |= others
+        elif others:
+            yield Gap(customer, "not_in_plan", cover.period, others, is_partial=bool(priced))
+        if (billing := [*(priced or others).values()]) and all(it.filter_fields for it in billing):
+            yield Gap(customer, "filtered", cover.period, {kind: FilteredOut.by(billing)})
+    if outside:
+        reason: Reason = "billed_elsewhere" if cover.billed_elsewhere else "no_subscription"
+        yield Gap(customer, reason, None, outside)
+
+
+def _entry(gap: Gap, measured: Measurement) -> Unbilled | None:
+    start, label = gap.period or (None, None)
+    entry = Unbilled(
+        customer=gap.customer,
+        period_start=gap.spans[0].start if gap.reason == "billed_elsewhere" else start,
+        period=label,
+        reason=gap.reason,
+        events=sum(measured.events.values()),
+        unexpected=gap.reason != "billed_elsewhere" and not gap.is_partial,
+    )
+    (name, meter), *_ = gap.meters.items()
+    if isinstance(meter, FilteredOut):
+        counts = Counter[Dimensions]()
+        for (_place, values), tally in measured.usage[name].tallies.items():
+            counts[values] += tally.events
+        excluded = all(_is_excluded(meter, values) for values in counts)
+        return replace(entry, detail=_values_in_words(meter, counts), unexpected=not excluded)
+    used = {name: one for name, one in measured.usage.items() if one.tallies}
+    quantities = {name: one.quantity(one.tallies, 1) for name, one in used.items()}
+    if gap.is_partial and not any(quantities.values()):
+        return None
+    # A time-weighted quantity needs a period.
+    shown = {name: one for name, one in quantities.items() if not gap.meters[name].carries_over}
+    detail = f"no plan of theirs prices {', '.join(used or gap.meters)}"
+    return replace(entry, quantities=shown, detail=detail if gap.reason == "not_in_plan" else None)
+
+
+def _is_excluded(filtered: FilteredOut, values: Dimensions) -> bool:
+    """Whether an `unless` names these values, as opposed to a `where` that never heard of them."""
+    named = filtered.named(values)
+    return any(
+        all(
+            (named[field] or one.default.get(field, "")) in listed
+            for field, listed in unless.items()
+        )
+        for one in filtered.meters
+        for unless in one.unless
+    )
+
+
+def _values_in_words(meter: Meter, counts: Counter[Dimensions]) -> str:
+    def words(values: Sequence[str | None]) -> str:
+        return ", ".join(f"{k} = {v or '(none)'}" for k, v in meter.named(values).items())
+
+    commonest = sorted(counts.items(), key=lambda one: (-one[1], words(one[0])))
+    listed = [f"{words(values)} ({count:,})" for values, count in commonest[:_MOST_VALUES]]
+    listed += [f"and {len(counts) - _MOST_VALUES:,} more"] * (len(counts) > _MOST_VALUES)
+    return f"the filters leave out {meter.event} with {'; '.join(listed)}"

@@ -1,0 +1,1 @@
+"""The double-entry journal, revenue by month, and locked months."""

@@ -1,0 +1,211 @@
+"""The double-entry ledger. Its entries are written with each document, and never change."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Literal
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection, select
+
+from meterbook.core import decimals
+from meterbook.core.decimals import ZERO, minus, plain
+from meterbook.core.errors import Damaged, quoted
+from meterbook.core.periods import Span, month_of
+from meterbook.credits.drawdown import Charge, Share, pay
+from meterbook.invoicing.documents.inputs import Basis, Item, Posting
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.ledger.locks import Locks
+from meterbook.rating.advance import amount_of
+from meterbook.rating.months import Months, added, spread
+from meterbook.storage import rows
+from meterbook.storage.schema import entries
+
+Account = Literal["receivable", "deferred", "revenue", "tax", "carried_over"]
+# Why revenue was earned, or was deferred.
+Origin = Literal["rating", "one_off", "advance", "grant", "free_grant", "expiry", "carried_over"]
+
+_WORDS = {
+    "one_off": "one-off",
+    "advance": "fee in advance",
+    "grant": "prepaid",
+    "free_grant": "free grant",
+    "carried_over": "prepaid elsewhere",
+    "expiry": "prepaid expired",
+}
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    document: str
+    booked_at: datetime
+    customer: str
+    subscription_id: int
+    account: Account
+    origin: Origin | None = None
+    currency: str
+    amount: Decimal  # a debit; negative for a credit
+    period_start: datetime
+    period_end: datetime
+    adjustment_for_period: datetime | None = None
+    # On revenue: the month of the usage, and the month that recognizes it. They differ in a
+    # catch-up, which is revenue for a month that was already locked.
+    usage_month: str | None = None
+    month: str | None = None
+
+    @property
+    def debit(self) -> Decimal | None:
+        return self.amount if self.amount >= 0 else None
+
+    @property
+    def credit(self) -> Decimal | None:
+        return self.amount.copy_abs() if self.amount < 0 else None
+
+    @property
+    def label(self) -> str:
+        if self.month != self.usage_month:
+            return f"catch-up in {self.month} for {self.usage_month}"
+        if self.origin != "rating":
+            return _WORDS.get(self.origin or "", "")
+        return f"{'adjustment' if self.adjustment_for_period else 'usage'} for {self.month}"
+
+
+def entries_of(basis: Basis, invoice: Invoice, locks: Locks) -> Iterator[Entry]:
+    owed = Entry(
+        document=str(invoice.number),
+        booked_at=invoice.issued_at,
+        customer=invoice.customer,
+        subscription_id=basis.subscription_id,
+        account="receivable",
+        currency=invoice.currency,
+        amount=invoice.total,
+        period_start=invoice.period_start,
+        period_end=invoice.period_end,
+    )
+    yield owed
+    for one in _credited(basis, owed, locks):
+        yield one if basis.cancels else replace(one, amount=minus(ZERO, one.amount))
+    if invoice.tax:
+        yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
+
+
+def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
+    """Where the subtotal goes, each with the amount to credit."""
+
+    def deferred(origin: Origin, period: Span, amount: Decimal) -> Entry:
+        within = replace(owed, period_start=period.start, period_end=period.end)
+        return replace(within, account="deferred", origin=origin, amount=amount)
+
+    def earned(origin: Origin, period: Span, amount: Decimal, month: str) -> Entry:
+        entry = deferred(origin, period, amount)
+        return replace(entry, account="revenue", usage_month=month, month=locks.recognizing(month))
+
+    for posting in basis.postings:
+        period = posting.terms.period
+        for usage_month, month, amount in _recognized(posting, basis.subscription_id, locks):
+            yield replace(
+                deferred("rating", period, amount),
+                account="revenue",
+                adjustment_for_period=None if posting.billed is None else period.start,
+                usage_month=usage_month,
+                month=month,
+            )
+    if basis.advanced:
+        yield deferred("advance", basis.advanced.period, minus(ZERO, amount_of(basis.advanced)))
+    if basis.advance:
+        yield deferred("advance", basis.advance.period, amount_of(basis.advance))
+    for draw in (one for one in basis.draws() if not one.fund.free):
+        yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
+    for charge, month, amount in _given_away(basis):
+        entry = (
+            earned("free_grant", charge.period, amount, month)
+            if month
+            else deferred("free_grant", charge.period, amount)
+        )
+        yield replace(entry, subscription_id=charge.subscription_id)
+    for item in basis.items:
+        if item.against and item.deferred:
+            entry = deferred("one_off", item.deferred, item.amount)
+            yield replace(entry, subscription_id=item.against.id)
+        elif item.kind in ("manual", "offset"):
+            for month, amount in _months_of(basis, item).items():
+                yield earned("one_off", basis.heading.period, amount, month)
+        elif item.kind == "prepaid":
+            yield deferred("grant", basis.heading.period, item.amount)
+
+
+def _months_of(basis: Basis, item: Item) -> Months:
+    """An offset goes with the credit that it withholds. A one-off is of the day it is billed."""
+    for posting in basis.postings if item.kind == "offset" and item.against else ():
+        sides = posting.months, posting.billed_months
+        credited = added(*(sides if item.amount > 0 else sides[::-1]))
+        is_its_own = item.against and posting.terms.period.start == item.against.period_start
+        if is_its_own and any(amount > 0 for amount in credited.values()):
+            return spread(item.amount, credited, basis.heading.currency)
+    return {month_of(basis.issued_at, ZoneInfo(basis.heading.timezone)): item.amount}
+
+
+def _given_away(basis: Basis) -> Iterator[tuple[Charge, str, Decimal]]:
+    """Nobody paid for a free grant, so what it covers comes off the months that earned it.
+
+    Until its period closes it has no month, and comes off the fee that is deferred.
+    """
+    if not (before := basis.purse):
+        return
+    free = {one.id for one in before.funds if one.free}
+
+    def by_month(share: Share | None) -> Months:
+        if not (share and (given := decimals.total(share.drawn.get(it, ZERO) for it in free))):
+            return {}
+        return spread(given, share.charge.months or {"": given}, basis.heading.currency)
+
+    earlier = {one.charge.key: one for one in before.shares}
+    for share in pay(before, basis.parts()).shares:
+        for month, amount in added(
+            by_month(share), by_month(earlier.get(share.charge.key))
+        ).items():
+            yield share.charge, month, amount
+
+
+def _recognized(
+    posting: Posting, subscription_id: int, locks: Locks
+) -> Iterator[tuple[str, str, Decimal]]:
+    """Each month of usage, with a month that recognizes it, and the amount."""
+    terms = posting.terms
+    if posting.billed is not None:
+        for month, amount in added(posting.billed_months, posting.months).items():
+            yield month, locks.recognizing(month), amount
+        return
+    for month, whole in posting.months.items():
+        parts = locks.first_invoiced(
+            terms.customer, subscription_id, terms.period.start, month, whole
+        )
+        yield from ((month, recognizing, amount) for recognizing, amount in parts if amount)
+
+
+def book(tx: Connection, made: Iterable[Entry]) -> None:
+    sums: dict[tuple[str, str], Decimal] = {}
+    stored = []
+    for entry in made:
+        key = entry.document, entry.currency
+        sums[key] = decimals.total([entry.amount], sums.get(key, ZERO))
+        stored.append(asdict(entry) | {"amount": plain(entry.amount)})
+    for (document, currency), off in sums.items():
+        if off:
+            raise Damaged(
+                f"the journal entry for {document} is out of balance by {plain(off)} {currency},"
+                " so nothing was written; run `meterbook verify`"
+            )
+    rows.add_numbered(tx, entries, stored)
+
+
+def booked(tx: Connection, *conditions: Any) -> Iterator[Entry]:
+    columns = [entries.c[name] for name in Entry.__struct_fields__]
+    query = select(*columns).where(*conditions).order_by(entries.c.id)
+    with tx.execute(query.execution_options(yield_per=5_000)) as found:
+        for row in found.mappings():
+            if (amount := decimals.parse(row["amount"])) is None:
+                what = f"{row['document']}, {row['account']}"
+                raise Damaged(f"the amount for {what} cannot be read: {quoted(row['amount'])}")
+            yield Entry(**{**row, "amount": amount})

@@ -1,0 +1,66 @@
+"""What a person does with the ledger: read its journal, and lock a month."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC
+
+from meterbook.accounts.terms import open_periods
+from meterbook.core import names
+from meterbook.core.display import some
+from meterbook.core.errors import Refused, quoted
+from meterbook.core.instants import MICROSECOND, When, instant_of
+from meterbook.core.periods import month_of
+from meterbook.events.store import chain
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.ledger import journal, locks
+from meterbook.ledger.journal import Entry
+from meterbook.ledger.locks import Locks
+from meterbook.ledger.revenue import open_accruals
+from meterbook.storage.schema import entries
+
+
+class Ledger:
+    def __init__(self, log: Log) -> None:
+        self._log = log
+
+    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[Entry]:
+        """The entries that were booked from `start` up to `end`."""
+        within = [entries.c.booked_at >= instant_of(start)] if start else []
+        within += [entries.c.booked_at < instant_of(end)] if end else []
+        with self._log.database.read() as tx:
+            return list(journal.booked(tx, *within))
+
+    def lock(self, month: str, reason: str, *, force: bool = False) -> None:
+        """Fix the revenue of a month and all before it. Later changes go to the month after."""
+        reason, snapshot = names.reason(reason), Snapshot.take(self._log)
+        if not re.fullmatch(r"20[0-9]{2}-(0[1-9]|1[0-2])", month):
+            raise Refused(f"{quoted(month)} is not a month; write one like 2026-03")
+        if month >= month_of(snapshot.now, UTC):
+            raise Refused(f"{month} has not ended")
+        accruals = open_accruals(snapshot)
+        if not force and (waiting := sorted(_not_closed(snapshot, month))):
+            raise Refused(
+                f"periods that ended by then have not closed, for {some(waiting)}, and a lock"
+                " cannot be undone. Close them; or lock what they have accrued, with --force"
+            )
+        with self._log.database.write() as tx:
+            if month <= (locked := Locks(locks.load_locks(tx), chain.head_of(tx).seq).through):
+                raise Refused(f"revenue is already locked through {locked}")
+            fixed = [one for one in accruals if locked < one.month <= month]
+            summary = f"locked revenue through {month}"
+            self._log.decide(
+                tx, locks.LOCK, summary, reason, month=month, accruals=fixed, with_releases=True
+            )
+
+
+def _not_closed(snapshot: Snapshot, month: str) -> set[str]:
+    catalog, now = snapshot.catalog, snapshot.now
+    return {
+        name
+        for name, account in with_defaults(snapshot.view, catalog, snapshot.accounts, now).items()
+        for one in account.subscriptions
+        if (first := next(open_periods(catalog, account.customer, one, now), None))
+        and month_of(first.period.end - MICROSECOND, account.customer.zone) <= month
+    }

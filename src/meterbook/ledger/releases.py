@@ -1,0 +1,200 @@
+"""A fee that was billed in advance becomes revenue month by month, before its period closes.
+
+When the period closes, its releases are reversed, and its invoice books what it really earned.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+from fractions import Fraction
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from meterbook.accounts.account import Account
+from meterbook.accounts.terms import Terms
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.instants import FOREVER, MICROSECOND
+from meterbook.core.periods import month_of
+from meterbook.events.store import chain
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.closed_periods import PeriodKey
+from meterbook.invoicing.documents import advances
+from meterbook.invoicing.documents.inputs import Basis
+from meterbook.ledger import journal
+from meterbook.ledger.journal import Entry, Origin
+from meterbook.ledger.locks import Locks, load_locks
+from meterbook.rating.advance import amount_of
+from meterbook.rating.months import Months, by_month, spread
+from meterbook.storage.schema import decisions, entries
+
+_RELEASE = "ledger.release"
+
+
+class Deferral(Struct):
+    """What the ledger holds of one period's fee in advance."""
+
+    billed: Decimal = ZERO
+    given_away: Decimal = ZERO  # paid by free grants
+    credited: Decimal = ZERO  # by credit notes against its invoice
+    released: Months = {}
+    first_month: str = ""  # in which it was first billed, in UTC
+
+    def not_accruing(self, fees: Terms | None) -> Months:
+        """Of what `fees` rate by month, the part that is released already or will never be paid."""
+        months = dict(self.released)
+        if fees and self.billed and (unpaid := total([self.given_away, self.credited])):
+            for month, amount in by_month(fees, {}, amount_of(fees)).items():
+                part = fees.currency.round(
+                    Fraction(amount) * Fraction(unpaid) / Fraction(self.billed)
+                )
+                months[month] = total([part], months.get(month, ZERO))
+        return months
+
+    def due(self, fees: Terms) -> Months:
+        """What each month with no release yet has earned. `fees` may be for part of its time."""
+        net = Fraction(minus(self.billed, total([self.given_away, self.credited])))
+        earned, booked, due = ZERO, total(self.released.values()), {}
+        for month, amount in by_month(fees, {}, amount_of(fees)).items() if self.billed else ():
+            earned = min(total([amount], earned), self.billed)
+            if month > max(self.released, default=""):
+                so_far = fees.currency.round(net * Fraction(earned) / Fraction(self.billed))
+                due[month], booked = minus(so_far, booked), so_far
+        return due
+
+
+def is_about_a_fee(entry: Entry) -> bool:
+    return entry.origin == "advance" or (
+        entry.account == "deferred" and entry.origin in ("free_grant", "one_off")
+    )
+
+
+def deferrals(booked: Iterable[Entry]) -> dict[PeriodKey, Deferral]:
+    found: dict[PeriodKey, Deferral] = defaultdict(Deferral)
+    for entry in filter(is_about_a_fee, booked):
+        one = found[entry.subscription_id, entry.period_start]
+        one.first_month = one.first_month or month_of(entry.booked_at, UTC)
+        if entry.account == "revenue":
+            month = entry.usage_month or ""
+            one.released[month] = minus(one.released.get(month, ZERO), entry.amount)
+        elif entry.origin == "free_grant":
+            one.given_away = total([entry.amount], one.given_away)
+        elif entry.origin == "one_off":
+            one.credited = total([entry.amount], one.credited)
+        elif entry.document != _name(entry.subscription_id, entry.period_start):
+            one.billed = minus(one.billed, entry.amount)
+    return found
+
+
+def release(
+    log: Log,
+    tx: Connection,
+    accounts: Mapping[str, Account],
+    issued: Sequence[Basis],
+    now: datetime,
+) -> None:
+    """In a close run's transaction, after its documents. Months that had ended by `now` are due."""
+    standing = {
+        (key, terms.period.start): terms
+        for theirs in advances.load(tx, accounts).values()
+        for key, terms in theirs.items()
+    }
+    ended = {
+        key: basis
+        for basis in issued
+        if basis.advanced
+        and (key := (basis.subscription_id, basis.advanced.period.start)) not in standing
+    }
+    running = {
+        key: (terms, month)
+        for key, terms in standing.items()
+        if (month := _first_month_to_come(terms, accounts[terms.customer], key[0], now))
+    }
+    if not (keys := ended.keys() | running.keys()):
+        return
+    which = (
+        entries.c.subscription_id.in_({key for key, _ in keys}),
+        entries.c.period_start >= min(start for _, start in keys),
+        entries.c.origin != "rating",
+    )
+    held = deferrals(journal.booked(tx, *which))
+    transfers = [one for key, basis in ended.items() for one in _reversed(key, basis, held[key])]
+    for key, (terms, coming) in running.items():
+        due = held[key].due(terms).items()
+        transfers += (_Transfer(key[0], terms, "advance", *one) for one in due if one[0] < coming)
+    if transfers := [one for one in transfers if one.amount]:
+        locks = Locks(load_locks(tx), chain.head_of(tx).seq)
+        made = [entry for one in transfers for entry in one.entries(locks, log.now())]
+        periods = len({entry.document for entry in made})
+        log.decide(tx, _RELEASE, f"released fees in advance; periods: {periods:,}", entries=made)
+        journal.book(tx, made)
+
+
+def _first_month_to_come(
+    terms: Terms, account: Account, subscription_id: int, now: datetime
+) -> str | None:
+    """None while no month is due. A period's last month is left to its invoice."""
+    ends = (one.span.end for one in account.subscriptions if one.id == subscription_id)
+    zone, last = ZoneInfo(terms.timezone), min(terms.period.end, next(ends, FOREVER)) - MICROSECOND
+    month = month_of(min(now, last), zone)
+    return month if month > month_of(terms.period.start, zone) else None
+
+
+class _Transfer(Struct, frozen=True):
+    """From deferred revenue to a month's revenue; or back, if it is negative."""
+
+    subscription_id: int
+    fees: Terms
+    origin: Origin
+    month: str
+    amount: Decimal
+    is_final: bool = False
+
+    def entries(self, locks: Locks, now: datetime) -> Iterator[Entry]:
+        month, fees = locks.recognizing(self.month), self.fees
+        dated = None if self.is_final else self.month
+        taken = Entry(
+            document=_name(self.subscription_id, fees.period.start),
+            booked_at=now,
+            customer=fees.customer,
+            subscription_id=self.subscription_id,
+            account="deferred",
+            origin=self.origin,
+            currency=fees.currency.code,
+            amount=self.amount,
+            period_start=fees.period.start,
+            period_end=fees.period.end,
+            usage_month=dated,
+            month=dated,
+        )
+        yield taken
+        earned = minus(ZERO, self.amount)
+        yield replace(taken, account="revenue", amount=earned, usage_month=self.month, month=month)
+
+
+def _reversed(key: PeriodKey, basis: Basis, held: Deferral) -> Iterator[_Transfer]:
+    """Nothing stays deferred for a period that has closed, or that has been taken away."""
+    if not (fees := basis.advanced):
+        return
+    for month, amount in held.released.items():
+        yield _Transfer(key[0], fees, "advance", month, minus(ZERO, amount), is_final=True)
+    if held.credited:
+        today = {month_of(basis.issued_at, ZoneInfo(fees.timezone)): held.credited.copy_abs()}
+        earned = basis.postings[0].months if basis.postings else today
+        over = earned if any(one > 0 for one in earned.values()) else today
+        for month, amount in spread(minus(ZERO, held.credited), over, fees.currency).items():
+            yield _Transfer(key[0], fees, "one_off", month, amount, is_final=True)
+
+
+def _name(subscription_id: int, start: datetime) -> str:
+    return f"release for subscription {subscription_id} from {start:%Y-%m-%d %H:%M}"
+
+
+def decided(tx: Connection) -> Iterator[Entry]:
+    """The entries of every release, from the history."""
+    for detail in tx.scalars(select(decisions.c.detail).where(decisions.c.kind == _RELEASE)).all():
+        yield from codec.decode(detail, dict[str, list[Entry]])["entries"]

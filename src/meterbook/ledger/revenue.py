@@ -1,0 +1,202 @@
+"""Revenue by the month of the usage."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from msgspec import Struct
+
+from meterbook.accounts.terms import elapsed_terms
+from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.errors import Refused
+from meterbook.core.instants import MICROSECOND, When, instant_of
+from meterbook.core.money import Currency
+from meterbook.core.periods import month_of
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.closed_periods import ClosedPeriod
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.late_usage import rerating
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.ledger import journal, releases
+from meterbook.ledger.journal import Entry
+from meterbook.ledger.locks import Accrual, Locks, load_locks
+from meterbook.metering.jobs import Job
+from meterbook.metering.measure import measure
+from meterbook.rating.advance import fees_ahead
+from meterbook.rating.months import Months, added, by_month
+from meterbook.rating.period import rate
+from meterbook.storage.schema import entries, periods
+
+
+class MonthRevenue(Struct, frozen=True, kw_only=True):
+    """All before tax."""
+
+    month: str
+    currency: str
+    recognized: Decimal  # invoiced at any time, for this month's usage; with its catch-ups
+    catch_ups: dict[str, Decimal]  # the part of that which is for each locked month
+    accrued: Decimal  # earned in periods that are open, or due as an adjustment
+    invoiced: Decimal  # on documents issued in this month, in UTC
+    deferred: Decimal  # at its end: prepaid money and fees in advance that have not been earned
+    locked: bool
+
+
+class _Sums(Struct):
+    recognized: list[Decimal] = []
+    catch_ups: dict[str, list[Decimal]] = {}
+    accrued: list[Decimal] = []
+    invoiced: list[Decimal] = []
+    deferred: list[Decimal] = []  # the changes
+
+
+def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
+    if as_of and instant_of(as_of) > log.now():
+        raise Refused("--as-of must not be in the future")
+    snapshot = Snapshot.as_of(log, instant_of(as_of)) if as_of else Snapshot.take(log)
+    earlier = _closed_periods(snapshot, every=bool(as_of))
+    sums: dict[tuple[str, str], _Sums] = defaultdict(_Sums)
+    billed: dict[closed_periods.PeriodKey, Months] = {one.key: {} for one in earlier}
+    with log.database.read() as tx:
+        locks = Locks(load_locks(tx), snapshot.head.seq)
+        fees = list[Entry]()
+        credited = entries.c.account.in_(["revenue", "deferred"])
+        for entry in journal.booked(tx, credited, entries.c.booked_at <= snapshot.now):
+            amount, usage_month = minus(ZERO, entry.amount), entry.usage_month or ""
+            booked = sums[month_of(entry.booked_at, UTC), entry.currency]
+            booked.invoiced += [amount] * (entry.origin != "carried_over")
+            fees += [entry] * releases.is_about_a_fee(entry)
+            if entry.account == "deferred":
+                booked.deferred += [amount] * (not releases.is_about_a_fee(entry))
+                continue
+            row = sums[entry.month or "", entry.currency]
+            row.recognized.append(amount)
+            if entry.month != usage_month:
+                row.catch_ups.setdefault(usage_month, []).append(amount)
+            months = billed.get((entry.subscription_id, entry.period_start))
+            if months is not None and entry.origin == "rating":
+                months[usage_month] = total([amount], months.get(usage_month, ZERO))
+    for month, currency, amount in _deferred_fees(snapshot, fees, locks):
+        sums[month, currency].deferred.append(amount)
+    for currency, months in _due(snapshot, earlier, billed):
+        for month, amount in months.items():
+            sums[locks.recognizing(month), currency].accrued.append(amount)
+    for one in open_accruals(snapshot):
+        sums[locks.recognizing(one.month), one.currency].accrued.append(one.amount)
+    # A locked month keeps what it had accrued, until the period is invoiced.
+    for one in locks.accruals:
+        if not _is_invoiced(one, snapshot):
+            sums[one.month, one.currency].accrued.append(one.amount)
+            sums[locks.recognizing(one.month), one.currency].accrued.append(minus(ZERO, one.amount))
+    found, deferred = [], dict[str, Decimal]()
+    for month, code in sorted(sums):
+        deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
+        found.append(_row(month, code, sums[month, code], deferred[code], locks.through))
+    return found
+
+
+def _deferred_fees(
+    snapshot: Snapshot, booked: Sequence[Entry], locks: Locks
+) -> Iterator[tuple[str, str, Decimal]]:
+    """The changes in deferred fees, each with its month and currency.
+
+    A fee leaves in the month that earns it, whenever a close comes to book that.
+    """
+    held = releases.deferrals(booked)
+    for entry in (one for one in booked if one.account == "deferred"):
+        month = entry.month or month_of(entry.booked_at, UTC)
+        if not entry.month and entry.booked_at >= entry.period_end:
+            account = snapshot.accounts.get(entry.customer)
+            zone = account.customer.zone if account else UTC
+            month = month_of(entry.period_end - MICROSECOND, zone)
+        first = held[entry.subscription_id, entry.period_start].first_month
+        month = max(month, first, min(locks.releasing_from, month_of(entry.booked_at, UTC)))
+        yield month, entry.currency, minus(ZERO, entry.amount)
+    for account in snapshot.accounts.values() if held else ():
+        for one in account.subscriptions:
+            if deferral := held.get((one.id or 0, one.open_span.start)):
+                elapsed = elapsed_terms(snapshot.catalog, account, one, snapshot.now)
+                if fees := fees_ahead(next(iter(elapsed), None)):
+                    for month, amount in deferral.due(fees).items():
+                        month = max(month, deferral.first_month, locks.releasing_from)
+                        yield month, fees.currency.code, minus(ZERO, amount)
+
+
+def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
+    account = snapshot.accounts.get(accrual.customer)
+    return any(
+        accrual.subscription_id in (one.id, None)
+        and one.start <= accrual.period_start < one.progress.closed_through
+        for one in (account.subscriptions if account else ())
+        if one.progress
+    )
+
+
+def _row(month: str, code: str, sums: _Sums, deferred: Decimal, locked: str) -> MonthRevenue:
+    add = Currency.of(code).total
+    return MonthRevenue(
+        month=month,
+        currency=code,
+        recognized=add(sums.recognized),
+        catch_ups={one: add(its) for one, its in sorted(sums.catch_ups.items()) if add(its)},
+        accrued=add(sums.accrued),
+        invoiced=add(sums.invoiced),
+        deferred=add([deferred]),
+        locked=month <= locked,
+    )
+
+
+def _closed_periods(snapshot: Snapshot, every: bool) -> list[ClosedPeriod]:
+    """The closed periods that may have something due, as they stood at the snapshot."""
+    through: dict[int | None, datetime] = {
+        one.id: one.progress.closed_through
+        for account in snapshot.accounts.values()
+        for one in account.subscriptions
+        if one.progress
+    }
+    found = {} if every else snapshot.touched_periods()
+    with snapshot.view.database.read() as tx:
+        found |= closed_periods.load(tx) if every else closed_periods.load(tx, periods.c.pending)
+    return [
+        one.as_at(snapshot.head.seq)
+        for one in found.values()
+        if one.subscription_id in through and one.terms.period.end <= through[one.subscription_id]
+    ]
+
+
+def _due(
+    snapshot: Snapshot,
+    earlier: Sequence[ClosedPeriod],
+    billed: dict[closed_periods.PeriodKey, Months],
+) -> Iterator[tuple[str, Months]]:
+    for one in rerating.rerate(snapshot.view, earlier):
+        before = billed[one.period.key]
+        if one.rating.amount != total(before.values()):
+            yield one.period.terms.currency.code, added(before, one.posting().months)
+
+
+def open_accruals(snapshot: Snapshot) -> list[Accrual]:
+    """What each open period has earned so far, by month, less fees released or never paid."""
+    view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
+    running = [
+        (one.id, terms)
+        for account in with_defaults(view, catalog, snapshot.accounts, now).values()
+        for one in account.subscriptions
+        for terms in elapsed_terms(catalog, account, one, now)
+    ]
+    measured = measure(view, [Job.of(terms) for _, terms in running])
+    with view.database.read() as tx:
+        held = releases.deferrals(
+            journal.booked(tx, entries.c.origin != "rating", entries.c.booked_at <= now)
+        )
+    return [
+        Accrual(
+            terms.customer, subscription_id, terms.period.start, terms.currency.code, month, amount
+        )
+        for (subscription_id, terms), one in zip(running, measured, strict=True)
+        for month, amount in added(
+            held[subscription_id or 0, terms.period.start].not_accruing(fees_ahead(terms)),
+            by_month(terms, one.finer, rate(terms, one.usage).amount),
+        ).items()
+    ]

@@ -1,1 +1,0 @@
-"""Watching arrivals: status, lateness, alerts, and the choice of a policy."""

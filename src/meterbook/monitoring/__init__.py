@@ -1,0 +1,1 @@
+"""What the books are waiting for, and what needs a person."""

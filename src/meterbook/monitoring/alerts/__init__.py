@@ -1,0 +1,1 @@
+"""The conditions that raise alerts, and the alerts that are firing."""

@@ -1,0 +1,137 @@
+"""Alerts: stored, fired once, and resolved when their condition has passed."""
+
+from collections.abc import Iterator, Mapping
+from datetime import datetime, timedelta
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from meterbook.accounts.terms import reported_periods
+from meterbook.core import codec
+from meterbook.core.errors import DamagedRecord
+from meterbook.core.instants import EPOCH, to_micros
+from meterbook.core.runtime.workbench import workbench
+from meterbook.credits.balances import balances, running_low
+from meterbook.events import outbox, producers
+from meterbook.events.store import chain
+from meterbook.events.store.chain import Log
+from meterbook.events.store.scope import Scope
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.monitoring.alerts import signals, upkeep
+from meterbook.monitoring.alerts.signals import Kind, Normal, Signal, Subject
+from meterbook.monitoring.alerts.unbilled_rises import rises
+from meterbook.monitoring.lateness.arrivals import in_log, load_arrivals
+from meterbook.storage import rows, schema
+
+_NEW_NORMAL_AFTER = timedelta(days=14)
+_STALLED_AFTER = timedelta(hours=6)
+
+
+class Alert(Struct, frozen=True):
+    id: int
+    kind: Kind
+    subject: str
+    message: str
+    fired_at: datetime
+    # What was normal when it fired: it is judged by that, not by a past that it has since shaped.
+    normal: Normal = {}
+    resolved_at: datetime | None = None
+
+
+def check(log: Log) -> list[Alert]:
+    """Fire and resolve alerts, and give those that are open."""
+    now = log.now()
+    with log.database.read() as tx:
+        firing, troubles = open_ones(tx), dict(upkeep.troubles(tx))
+    normal = {
+        key: one.normal for key, one in firing.items() if now - one.fired_at < _NEW_NORMAL_AFTER
+    }
+    try:
+        found = dict(_conditions(log, Snapshot.take(log), normal)) | troubles
+    except DamagedRecord as error:  # nothing is resolved while it cannot be looked at
+        found = {key: (one.message, one.normal) for key, one in firing.items()} | troubles
+        found["damaged", "books"] = str(error), {}
+    if found.keys() == firing.keys():
+        return list(firing.values())
+    with log.database.write() as tx:
+        firing, first = open_ones(tx), rows.next_id(tx, schema.alerts)
+        new = (subject for subject in found if subject not in firing)
+        changed = [
+            Alert(n, *subject, found[subject][0], now, found[subject][1])
+            for n, subject in enumerate(new, first)
+        ]
+        changed += (
+            replace(one, resolved_at=now) for key, one in firing.items() if key not in found
+        )
+        rows.put(
+            tx,
+            schema.alerts,
+            [
+                {"id": one.id, "open": not one.resolved_at, "body": codec.encode(one)}
+                for one in changed
+            ],
+        )
+        fired = [one for one in changed if not one.resolved_at]
+        outbox.announce(tx, "alert.fired", fired, now)
+        outbox.announce(tx, "alert.resolved", changed[len(fired) :], now)
+        return list(open_ones(tx).values())
+
+
+def every(log: Log) -> list[Alert]:
+    with log.database.read() as tx:
+        return [
+            codec.decode(one, Alert)
+            for one in tx.scalars(select(schema.alerts.c.body).order_by(schema.alerts.c.id))
+        ]
+
+
+def open_ones(tx: Connection) -> dict[Subject, Alert]:
+    query = select(schema.alerts.c.body).where(schema.alerts.c.open).order_by(schema.alerts.c.id)
+    return {
+        (one.kind, one.subject): one
+        for one in (codec.decode(body, Alert) for body in tx.scalars(query))
+    }
+
+
+def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
+    now, view = snapshot.now, snapshot.view
+    yield from _stalls(snapshot)
+    yield from rises(snapshot, firing)
+    with view.database.read() as tx:
+        scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
+    for (customer, currency), left in running_low(balances(log, None)):
+        words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
+        yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
+    with workbench() as bench:
+        load_arrivals(bench, in_log(view, scope))
+        within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"
+        bench.execute(f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}")
+        yield from signals.shifts(bench, now, firing)
+        yield from signals.always_late(bench)
+        yield from signals.volume_drops(
+            bench, now, {one.name for one in snapshot.positions.sources if one.active}, firing
+        )
+
+
+def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
+    overdue = snapshot.now - _STALLED_AFTER
+    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue)
+    positions = snapshot.positions
+    waiting = [
+        terms
+        for account in accounts.values()
+        for one in account.subscriptions
+        for terms in reported_periods(snapshot.catalog, account.customer, one, overdue)
+        if terms.closes_at <= overdue and positions.behind(terms.closes_at, terms.period.end)
+    ]
+    if waiting:
+        first = min(waiting, key=lambda terms: terms.closes_at)
+        for name in positions.behind(first.closes_at, first.period.end):
+            with snapshot.view.database.read() as tx:
+                running = producers.running(tx, name)
+            behind = [one.id for one in running if (one.reached or EPOCH) < first.closes_at]
+            words = f"the source {name} is holding up the close of {first.label}"
+            words += f"; its producers that are behind: {', '.join(behind[:3])}" * bool(behind)
+            yield ("stalled", name), (words + ", ..." * (len(behind) > 3), {})

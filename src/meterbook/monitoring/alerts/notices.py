@@ -1,0 +1,96 @@
+"""Announces states that last: spend past a threshold, and periods that wait for a person."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from functools import partial
+
+from msgspec import Struct
+
+from meterbook.accounts import account_store
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO, total, trimmed
+from meterbook.events import outbox
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.close.blocks import Blocked
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.isolation import isolated
+from meterbook.invoicing.close.run import Closing, close
+from meterbook.invoicing.spend import in_open_periods
+
+
+class SpendReached(Struct, frozen=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    currency: str
+    threshold: Decimal
+    spend: Decimal
+
+
+def announce_spend(log: Log) -> int:
+    """Each of a customer's thresholds is announced once a period."""
+    facts, _blocked = isolated(log, None, partial(_thresholds_reached, log))
+    return _announce(log, "spend.reached", facts)
+
+
+def _thresholds_reached(log: Log, customers: Collection[str] | None) -> dict[str, SpendReached]:
+    with log.database.read() as tx:
+        thresholds = {
+            name: account.customer.spend_thresholds
+            for name, account in account_store.load_accounts(tx, customers).items()
+            if account.customer.spend_thresholds
+        }
+    spends: dict[tuple[str, datetime, datetime, str], list[Decimal]] = defaultdict(list)
+    for one in in_open_periods(log, thresholds) if thresholds else ():
+        period = one.customer, one.period_start, one.period_end, one.currency or ""
+        spends[period].append(one.spend or ZERO)
+    reached = [
+        SpendReached(*period, threshold, total(amounts))
+        for period, amounts in spends.items()
+        for threshold in thresholds[period[0]]
+        if total(amounts) >= threshold
+    ]
+    return {
+        _subject(one.customer, one.period_start, one.currency, trimmed(one.threshold)): one
+        for one in reached
+    }
+
+
+def announce_waiting(log: Log, closing: Closing) -> None:
+    """After a scheduled close: what is blocked, and a preview of what only a person may issue."""
+    _announce(
+        log,
+        "invoice.blocked",
+        _by_period(closing.blocked),
+    )
+    left = {_subject(*one): one[0] for one in closing.left_to_a_person}
+    with log.database.read() as tx:
+        new = outbox.unannounced(tx, "invoice.ready", left)
+    if new:
+        preview = close(log, Request(dry_run=True, customers={left[one] for one in new}))
+        _announce(log, "invoice.ready", dict(_previews(preview)))
+        _announce(log, "invoice.blocked", _by_period(preview.blocked))
+
+
+def _by_period(blocked: Sequence[Blocked]) -> dict[str, Blocked]:
+    return {_subject(one.customer, one.period_start, one.subscription): one for one in blocked}
+
+
+def _previews(preview: Closing) -> Iterator[tuple[str, object]]:
+    for one, subscription in zip(preview.issued, preview.issued_for, strict=True):
+        if one.purpose == "period":
+            yield _subject(one.customer, one.period_start, subscription), one
+
+
+def _subject(*parts: object) -> str:
+    return codec.encode(parts)
+
+
+def _announce(log: Log, topic: outbox.Topic, facts: Mapping[str, object]) -> int:
+    with log.database.read() as tx:
+        if not outbox.unannounced(tx, topic, facts):
+            return 0
+    with log.database.write() as tx:
+        return outbox.announce_once(tx, topic, facts, log.now())

@@ -1,0 +1,74 @@
+"""Alerts for a sudden rise in usage that the filters leave out, or that no plan prices."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+import pyarrow as pa
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.core.instants import DAY, FOREVER, MICROSECOND
+from meterbook.core.periods import Span
+from meterbook.events.sources import SKEW
+from meterbook.events.store import chain
+from meterbook.events.store.scope import Scope
+from meterbook.events.store.view import View
+from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.invoicing.unbilled.uncovered import gaps
+from meterbook.metering.measure import measure
+from meterbook.monitoring.alerts.signals import (
+    FEWEST_EVENTS,
+    WINDOW,
+    Normal,
+    Signal,
+    Subject,
+    has_grown,
+)
+
+_PARTS = 1_000_000  # a share is kept in so many
+_WORDS = {
+    "filtered": "are left out by the filters",
+    "not_in_plan": "have usage that no plan prices",
+}
+
+
+class _ArrivedAfter(Struct, frozen=True):
+    view: View
+    seq: int
+
+    def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
+        return self.view.standing(replace(scope, after=self.seq), columns)
+
+
+def rises(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
+    """By event type: the last day's share of such events, against that of the days before."""
+    now, view = snapshot.now, snapshot.view
+    with view.database.read() as tx:
+        first, last = (chain.cut_at(tx, now - one) for one in (WINDOW, DAY * MICROSECOND))
+        past_events, recent_events = (
+            chain.events_in(tx, *it) for it in ((first, last), (last, view.cut))
+        )
+    if not recent_events or (past_events < FEWEST_EVENTS and not firing):
+        return
+    accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER)
+    within = Span(now - 4 * WINDOW, now + SKEW)
+    found = [one for one in gaps(snapshot, accounts, within) if one.reason in _WORDS]
+    jobs = [replace(one.job(), since=last) for one in found]
+    counts: dict[Subject, list[int]] = defaultdict(lambda: [0, 0])
+    for gap, one in zip(found, measure(_ArrivedAfter(view, first), jobs), strict=True):
+        kind = next(iter(gap.meters.values())).event
+        its = counts["filtered" if gap.reason == "filtered" else "not_in_plan", kind]
+        its[0], its[1] = its[0] + one.recent, its[1] + sum(one.events.values()) - one.recent
+    for subject, (recent, past) in sorted(counts.items()):
+        share, was = recent * _PARTS // recent_events, past * _PARTS // max(past_events, 1)
+        usual = firing.get(subject, {}).get("share", was)
+        is_rise = past_events >= FEWEST_EVENTS and has_grown(
+            recent, recent_events, past, past_events
+        )
+        if recent and share >= 2 * usual and (subject in firing or is_rise):
+            words = (
+                f"{recent:,} {subject[1]} events of the last day {_WORDS[subject[0]]}, against"
+                f" {past:,} in the days before; see `meterbook unbilled`"
+            )
+            yield subject, (words, {"share": usual})

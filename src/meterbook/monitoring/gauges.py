@@ -1,0 +1,59 @@
+"""The state of the books in a few numbers, read with no scan of the log."""
+
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+
+from msgspec import Struct
+
+from meterbook.core.money import Currency
+from meterbook.events import outbox, sources
+from meterbook.events.sources import Positions
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.late_usage import reviews
+from meterbook.monitoring import figures, leases
+from meterbook.monitoring.alerts import firing
+from meterbook.monitoring.leases import TaskState
+
+# Whole numbers under their labels. Money is in minor units.
+Labelled = Counter[tuple[str, ...]]
+
+
+class Gauges(Struct, frozen=True):
+    now: datetime
+    positions: Positions
+    reviews: int
+    blocked: int
+    tasks: Sequence[TaskState]
+    held: Labelled
+    unbilled: Labelled
+    unbilled_events: Labelled
+    alerts: Labelled
+    notices: Labelled
+
+
+def read(log: Log) -> Gauges:
+    now = log.now()
+    with log.database.read() as tx:
+        opened, owed = reviews.load(tx), outbox.undelivered(tx)
+        unbilled, outlook = figures.UNBILLED.stored(tx), figures.OUTLOOK.stored(tx)
+        found = Gauges(
+            now,
+            sources.positions(tx, now),
+            len(opened),
+            len(outlook.value.blocked) if outlook else 0,
+            list(leases.load(tx).values()),
+            *(Labelled() for _ in range(5)),
+        )
+        found.notices.update({("waiting",): 0, ("failed",): 0})
+        found.alerts.update((kind,) for kind, _ in firing.open_ones(tx))
+    for review in opened:
+        if review.kind == "late_usage":
+            found.held[review.currency,] += abs(Currency.of(review.currency).minor(review.amount))
+    for one in unbilled.value if unbilled else ():
+        found.unbilled_events[one.reason,] += one.events
+        if one.currency and one.amount is not None:
+            found.unbilled[one.reason, one.currency] += Currency.of(one.currency).minor(one.amount)
+    for (_, state), count in owed.items():
+        found.notices[state,] += count
+    return found

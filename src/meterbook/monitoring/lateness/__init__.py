@@ -1,0 +1,1 @@
+"""How late usage arrives, and what another grace window would have done."""

@@ -1,0 +1,74 @@
+"""When events happened and when they arrived, as a table for SQL."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+
+from meterbook.core.instants import MICROSECOND, from_micros, to_micros
+from meterbook.core.runtime.workbench import Workbench, load, workbench
+from meterbook.events.store.chain import Log
+from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store.view import View
+from meterbook.invoicing.snapshot import Snapshot
+
+_RECENT, _CELLS = timedelta(days=125), 90
+ARRIVALS = pa.schema(
+    {
+        "seq": pa.int64(),
+        "customer": pa.string(),
+        "source": pa.string(),
+        "backfill": pa.bool_(),
+        "occurred_at": pa.int64(),
+        "ingested_at": pa.int64(),
+    }
+)
+
+
+def in_log(view: View, scope: Scope) -> Iterator[pa.Table]:
+    """Each event's first arrival. A correction says nothing of how late usage comes."""
+    for events in view.versions(scope, [*ARRIVALS.names, "corrects"]):
+        yield events.filter(pc.is_null(events["corrects"])).select(ARRIVALS.names)
+
+
+def load_arrivals(bench: Workbench, tables: Iterable[pa.Table]) -> None:
+    """Makes `arrivals`, with `late` in microseconds and the `path` that each event came by."""
+    load(bench, "delivered", ARRIVALS, tables)
+    bench.execute("""
+        CREATE TEMP VIEW arrivals AS SELECT *, ingested_at - occurred_at AS late,
+            CASE WHEN backfill THEN 'backfills' WHEN source IS NULL THEN 'files' ELSE 'live' END
+                AS path
+        FROM delivered""")
+
+
+class Arrival(Struct, frozen=True):
+    """The latest of some events that happened, and arrived, at about the same times."""
+
+    occurred_at: datetime
+    ingested_at: datetime
+    events: int
+    late: bool  # later than the grace
+
+
+def recent_arrivals(log: Log, customer: str) -> list[Arrival]:
+    """A customer's events of the last few months, thinned to what a plot can show."""
+    snapshot = Snapshot.take(log, [customer])
+    plans = [one.plan for each in snapshot.accounts.values() for one in each.subscriptions]
+    policies = [
+        snapshot.catalog.plans[one].policy for one in plans if one in snapshot.catalog.plans
+    ]
+    grace = min((one.grace for one in policies), default=snapshot.catalog.policy.grace)
+    scope = Scope({customer: (to_micros(snapshot.now - _RECENT), ALWAYS[1])})
+    query = f"""
+        WITH cell AS (
+            SELECT 1 + (max(ingested_at) - min(occurred_at)) // {_CELLS} AS size FROM arrivals)
+        SELECT arg_max(occurred_at, late), arg_max(ingested_at, late), count(*),
+            late > {grace // MICROSECOND} AS too_late
+        FROM arrivals, cell GROUP BY occurred_at // size, ingested_at // size, too_late
+        ORDER BY too_late, 1"""
+    with workbench() as bench:
+        load_arrivals(bench, in_log(snapshot.view, scope))
+        found = bench.execute(query).fetchall()
+    return [Arrival(from_micros(at), from_micros(came), n, late) for at, came, n, late in found]

@@ -1,0 +1,243 @@
+"""The lateness report: how late usage comes, what that has cost, and the grace that would suit."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from datetime import timedelta
+from decimal import Decimal
+from fractions import Fraction
+from math import ceil
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from meterbook.accounts.terms import slices_of
+from meterbook.catalog.model import Plan, Policy
+from meterbook.core.decimals import ZERO, minus, round_half_up, total
+from meterbook.core.errors import Refused
+from meterbook.core.instants import (
+    MICROSECOND,
+    Clock,
+    When,
+    format_duration,
+    instant_of,
+    parse_duration,
+    to_micros,
+)
+from meterbook.core.periods import Span, usual_length
+from meterbook.core.runtime.workbench import workbench
+from meterbook.events.known import check_known
+from meterbook.events.store.chain import Log
+from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.reading import Reader
+from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.options import FileOptions, Wanted, no_progress
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.closed_periods import ClosedPeriod
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.invoicing.unbilled.entries import Unbilled
+from meterbook.invoicing.unbilled.report import of_closed_periods
+from meterbook.monitoring.lateness.arrivals import ARRIVALS, in_log, load_arrivals
+from meterbook.monitoring.lateness.spread import Bin, Spread, histogram, in_words, seconds, spreads
+
+_MARGIN = 2  # times p99
+_NEEDLESS = 4  # times the recommendation
+_WINDOWS = [parse_duration(one) for one in ("5m", "15m", "30m", "1h", "2h", "3h", "6h", "12h")]
+_TOO_LONG_TO_WAIT = timedelta(days=3)
+_LIVE = "path = 'live'"
+
+
+class PeriodCost(Struct, frozen=True, kw_only=True):
+    """What lateness did to the closed periods of one name, over all customers."""
+
+    period: str
+    currency: str
+    first_invoiced: Decimal
+    adjustments: int
+    adjusted: Decimal
+    too_old_events: int
+    too_old: Decimal
+    too_old_quantities: dict[str, Decimal]
+    final: Decimal  # billed, pending, held, too old and waived
+    captured_percent: Decimal | None  # of that, by the first invoice
+
+
+class Lateness(Spread, frozen=True, kw_only=True):
+    """The figures at the top are for events that came by a source, and not in a backfill."""
+
+    histogram: Sequence[Bin]
+    by_source: Sequence[Spread]
+    by_customer: Sequence[Spread]
+    by_period: Sequence[Spread]  # by the month of the event, in UTC
+    by_day: Sequence[Spread]  # by the day of arrival, in UTC; the last 90 that had any
+    apart: Sequence[Spread]  # backfills, and files with no source
+    grace_seconds: Decimal
+    recommended_grace: str | None
+    age_bound_seconds: Decimal  # about how late an event can be and still be billed
+    warnings: Sequence[str]
+    periods: Sequence[PeriodCost]
+
+
+def lateness(log: Log, customer: str | None, start: When | None, end: When | None) -> Lateness:
+    snapshot = Snapshot.take(log, None if customer is None else [customer])
+    times = [
+        to_micros(instant_of(one)) if one else edge
+        for one, edge in zip((start, end), ALWAYS, strict=True)
+    ]
+    scope = Scope({customer: (times[0], times[1])} if customer else None)
+    within = (pc.field("occurred_at") >= times[0]) & (pc.field("occurred_at") < times[1])
+    if customer:
+        check_known(log, customer)
+    costs = _costs(snapshot, range(*times), customer)
+    return _report(
+        (one.filter(within) for one in in_log(snapshot.view, scope)),
+        _plans_in_use(snapshot, customer),
+        costs,
+    )
+
+
+def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
+    catalog, now = snapshot.catalog, Span(snapshot.now, snapshot.now + MICROSECOND)
+    plans = {
+        plan.name: plan
+        for account in snapshot.accounts.values()
+        for one in account.subscriptions
+        if not one.finished and (plan := slices_of(catalog, account.customer, one, now)[0].plan)
+    }
+    if catalog.default_subscription and not (customer and plans):
+        plans[catalog.default_subscription.plan] = catalog.plans[catalog.default_subscription.plan]
+    return list((plans or catalog.plans).values())
+
+
+def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Clock) -> Lateness:
+    """From the files' own `ingested_at` and `source` fields, with no books."""
+
+    def claimed(spool: Spool) -> Iterator[pa.Table]:
+        reader = Reader(spool, options, Wanted, to_micros(clock()), no_progress, replay=True)
+        for parcel in map(reader.file, paths):
+            if not parcel.has_arrivals:
+                raise Refused(f"{parcel.name} has no ingested_at; use --map ingested_at=COLUMN")
+            for chunk in map(parcel.chunk, range(len(parcel))):
+                events = chunk.events.filter(pc.is_valid(chunk.events["ingested_at"]))
+                source, backfill = (
+                    pc.fill_null(events["source"], "files"),
+                    pa.repeat(False, len(events)),
+                )
+                columns = [
+                    events["row"],
+                    events["customer"],
+                    source,
+                    backfill,
+                    events["occurred_at"],
+                    events["ingested_at"],
+                ]
+                yield pa.table(columns, schema=ARRIVALS)
+
+    with closing(Spool()) as spool:
+        return _report(claimed(spool), [], [])
+
+
+def _report(
+    arrivals: Iterable[pa.Table], plans: Sequence[Plan], costs: Sequence[PeriodCost]
+) -> Lateness:
+    with workbench() as bench:
+        load_arrivals(bench, arrivals)
+        (overall,) = spreads(bench, "path", _LIVE) or [Spread(name="live")]
+        month = "strftime(make_timestamp(occurred_at), '%Y-%m')"
+        day = "CAST(CAST(make_timestamp(ingested_at) AS DATE) AS VARCHAR)"
+        groups = [spreads(bench, name, _LIVE) for name in ("source", "customer", month, day)]
+        bins, apart = histogram(bench, _LIVE), spreads(bench, "path", f"NOT {_LIVE}")
+    # Where plans differ, the strictest is the one that lateness hurts first.
+    policies = [(plan.policy, plan.interval) for plan in plans] or [(Policy(), "month")]
+    grace = min(policy.grace for policy, _ in policies)
+    bound = min(
+        policy.grace + policy.max_age_periods * usual_length(interval)
+        for policy, interval in policies
+    )
+    advised = None if overall.p99_seconds is None else _recommended(overall.p99_seconds)
+    return Lateness(
+        **asdict(overall),
+        histogram=bins,
+        by_source=groups[0],
+        by_customer=groups[1],
+        by_period=groups[2],
+        by_day=groups[3][-90:],
+        apart=apart,
+        grace_seconds=seconds(grace // MICROSECOND),
+        recommended_grace=format_duration(advised) if advised else None,
+        age_bound_seconds=seconds(bound // MICROSECOND),
+        warnings=list(_warnings(overall, grace, bound, advised)) if advised and plans else [],
+        periods=costs,
+    )
+
+
+def _recommended(p99: Decimal) -> timedelta:
+    wanted = _MARGIN * timedelta(seconds=ceil(p99))
+    return next(
+        (one for one in _WINDOWS if one >= wanted), timedelta(days=-(-wanted // timedelta(days=1)))
+    )
+
+
+def _warnings(
+    overall: Spread, grace: timedelta, bound: timedelta, advised: timedelta
+) -> Iterator[str]:
+    shown = format_duration(grace)
+    if (overall.p95_seconds or ZERO) > seconds(grace // MICROSECOND):
+        yield f"The grace of {shown} is below p95: over 5% of events come later than it."
+    elif grace > _NEEDLESS * advised and grace > timedelta(hours=1):
+        yield f"The grace of {shown} is needlessly long: it delays invoices for almost no events."
+    if advised > _TOO_LONG_TO_WAIT:
+        yield "Covering p99 would hold invoices for days: better to leave the tail to adjustments."
+    if (overall.max_seconds or ZERO) > seconds(bound // MICROSECOND):
+        yield f"An event came {in_words(overall.max_seconds)} late, which is past the age bound."
+
+
+def _costs(snapshot: Snapshot, within: range, customer: str | None) -> list[PeriodCost]:
+    groups: dict[tuple[str, str], list[ClosedPeriod]] = defaultdict(list)
+    with snapshot.view.database.read() as tx:
+        for one in closed_periods.each(tx):
+            if to_micros(one.terms.period.start) in within and customer in (
+                None,
+                one.terms.customer,
+            ):
+                groups[one.terms.label, one.terms.currency.code].append(one)
+    unbilled: dict[tuple[str | None, str | None], list[Unbilled]] = defaultdict(list)
+    for entry in of_closed_periods(snapshot):
+        if (
+            entry.period_start
+            and to_micros(entry.period_start) in within
+            and customer in (None, entry.customer)
+        ):
+            unbilled[entry.period, entry.currency].append(entry)
+    ordered = sorted(groups, key=lambda key: (groups[key][0].terms.period.start, key))
+    return [_cost(groups[key], unbilled[key]) for key in ordered]
+
+
+def _cost(periods: Sequence[ClosedPeriod], unbilled: Sequence[Unbilled]) -> PeriodCost:
+    terms, too_old = periods[0].terms, [one for one in unbilled if one.reason == "too_old"]
+    add = terms.currency.total
+    first, billed = (
+        add(one.first_amount for one in periods),
+        add(one.billed_amount for one in periods),
+    )
+    final = add([billed, *(one.amount or ZERO for one in unbilled)])
+    meters = dict.fromkeys(name for one in too_old for name in one.quantities)
+    return PeriodCost(
+        period=terms.label,
+        currency=terms.currency.code,
+        first_invoiced=first,
+        adjustments=sum(one.adjustments for one in periods),
+        adjusted=minus(billed, first),
+        too_old_events=sum(one.events for one in too_old),
+        too_old=add(one.amount or ZERO for one in too_old),
+        too_old_quantities={
+            name: total(one.quantities.get(name, ZERO) for one in too_old) for name in meters
+        },
+        final=final,
+        captured_percent=round_half_up(100 * Fraction(first) / Fraction(final), 2)
+        if final
+        else None,
+    )

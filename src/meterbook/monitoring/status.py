@@ -1,0 +1,109 @@
+"""What the close is waiting for, and what needs a person."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+from msgspec import Struct
+
+from meterbook.core.errors import Unavailable
+from meterbook.events import imports, set_aside, staging
+from meterbook.events.imports import Import
+from meterbook.events.sources import SourcePosition
+from meterbook.events.store.chain import Log
+from meterbook.invoicing.close.blocks import Blocked
+from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.isolation import isolated
+from meterbook.invoicing.close.run import close
+from meterbook.invoicing.late_usage import reviews
+from meterbook.invoicing.late_usage.reviews import Review
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.monitoring import leases
+from meterbook.monitoring.alerts import firing
+from meterbook.monitoring.alerts.firing import Alert
+from meterbook.monitoring.leases import TaskState
+from meterbook.monitoring.upgrade import ChangedByUpgrade, changed_by_upgrade
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    now: datetime
+    cannot_write: str | None  # why not, such as who holds the write lock
+    catalog_version: int
+    events: int
+    customers: int
+    watermark: datetime | None
+    sources: Sequence[SourcePosition]
+    next_close: datetime | None  # the watermark at which the next period closes
+    waiting_for: Sequence[str]
+    advice: Sequence[str]  # about those
+    ready: int  # documents that a close would issue now
+    blocked: Sequence[Blocked]
+    held: Sequence[Review]  # with no id where the next close has yet to open the review
+    discrepancies: Sequence[Review]
+    alerts: Sequence[Alert]
+    staged_backfills: Sequence[str]
+    rejected: int
+    conflicts: int
+    unfinished_imports: Sequence[Import]
+    # Customers with events but no subscription, and types that no meter reads.
+    unsubscribed: Sequence[str]
+    unmetered: Sequence[str]
+    changed_by_upgrade: Sequence[ChangedByUpgrade]
+    tasks: Sequence[TaskState]  # the scheduler's, if a server has run
+
+
+def status(log: Log) -> Status:
+    preview = close(log, Request(dry_run=True))
+    snapshot, unread = isolated(log, None, partial(Snapshot.take, log))
+    catalog, streams = snapshot.catalog, snapshot.view.streams()
+    with log.database.read() as tx:
+        opened = {(one.key, one.signature or one.detail): one for one in reviews.load(tx)}
+        backfills = {one.name: one.state for one in staging.listed(tx)}
+        rejected, conflicts = set_aside.open_counts(tx)
+        unfinished = imports.cut_short(tx)
+        tasks = list(leases.load(tx).values())
+    subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
+    subscribed.update(one.customer for one in unread)
+    metered = {meter.event for meter in catalog.meters.values()}
+    cannot_write, alerts = _write_alerts(log)
+    return Status(
+        cannot_write=cannot_write,
+        now=snapshot.now,
+        catalog_version=snapshot.version,
+        events=snapshot.head.events,
+        customers=len(snapshot.accounts) + len(unread),
+        watermark=preview.watermark,
+        sources=snapshot.positions.sources,
+        next_close=preview.next_close,
+        waiting_for=preview.waiting_for,
+        advice=[
+            one.advice
+            for one in snapshot.positions.sources
+            if one.advice and (one.awaited_from or one.name in preview.waiting_for)
+        ],
+        ready=len(preview.issued),
+        blocked=preview.blocked,
+        held=[opened.get((one.key, one.signature), one) for one in preview.held],
+        discrepancies=[one for one in opened.values() if one.kind == "discrepancy"],
+        alerts=alerts,
+        staged_backfills=[name for name, state in backfills.items() if state == "staged"],
+        rejected=rejected,
+        conflicts=conflicts,
+        unfinished_imports=[
+            one for one in unfinished if backfills.get(one.backfill or "") != "rejected"
+        ],
+        unsubscribed=[] if catalog.default_subscription else sorted(streams.keys() - subscribed),
+        unmetered=sorted(set[str]().union(*streams.values()) - metered),
+        changed_by_upgrade=changed_by_upgrade(snapshot),
+        tasks=tasks,
+    )
+
+
+def _write_alerts(log: Log) -> tuple[str | None, list[Alert]]:
+    """Why the books cannot be written, if so; and the alerts, up to date if they can be."""
+    try:
+        log.database.check_writable()
+        return None, firing.check(log)
+    except Unavailable as error:
+        with log.database.read() as tx:
+            return str(error), list(firing.open_ones(tx).values())

@@ -1,1 +1,0 @@
-"""From quantities to money. Pure: no I/O, and no clock."""

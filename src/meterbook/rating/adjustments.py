@@ -1,0 +1,87 @@
+"""The lines that take a period from what was billed to what it now rates."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from decimal import Decimal
+
+from msgspec.structs import replace
+
+from meterbook.accounts.terms import Terms
+from meterbook.core.decimals import ZERO, minus, total, trimmed
+from meterbook.rating.lines import DimensionUse, Line
+from meterbook.rating.models import tiers_added
+
+
+def differences(
+    billed: Sequence[Line], rated: Sequence[Line], afresh: Collection[str] = ()
+) -> list[Line]:
+    """One line for each that changed, holding the change.
+
+    A line whose price has changed, or whose ref is in `afresh`, is reversed and billed again.
+    """
+    old, new = ({line.identity: line for line in one} for one in (billed, rated))
+    changes = []
+    for key in {**new, **old}:
+        line = new.get(key) or old[key]
+        was, now = old.get(key) or _absent(line), new.get(key) or _absent(line)
+        if line.ref in afresh and was != now:
+            changes += [reversal(was), _change(line, _absent(line), now)]
+        else:
+            changes.append(_change(line, was, now))
+    return [line for line in changes if line.amount or line.quantity]
+
+
+def repriced(old: Terms, new: Terms) -> tuple[str, ...]:
+    """The refs of the lines whose terms differ in a way that the lines themselves do not show."""
+    refs = []
+    for place, (was, now) in enumerate(zip(old.slices, new.slices, strict=False)):
+        for number, (one, other) in enumerate(zip(was.plan.prices, now.plan.prices, strict=False)):
+            if one.tiers != other.tiers or not one.is_for_same_usage(other):
+                refs.append(f"usage.{place}.{number}")
+        if old.discount_of(was) != new.discount_of(now):
+            refs.append(f"discount.{place}" if place else "discount")
+    return tuple(refs)
+
+
+def reversal(line: Line) -> Line:
+    return _change(line, line, _absent(line))
+
+
+def _absent(line: Line) -> Line:
+    return replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=())
+
+
+def _change(line: Line, was: Line, now: Line) -> Line:
+    quantity = trimmed(minus(now.quantity or ZERO, was.quantity or ZERO))
+    return replace(
+        line,
+        amount=minus(now.amount, was.amount),
+        quantity=None if line.quantity is None else quantity,
+        tiers=tuple(tiers_added(was.tiers, now.tiers)),
+        breakdown=_breakdown_added(was, now),
+    )
+
+
+def quantities(terms: Terms, lines: Sequence[Line]) -> dict[str, Decimal]:
+    """The lines' quantities by meter."""
+    by_slice: dict[str, dict[int | None, Decimal]] = defaultdict(dict)
+    for line in lines:
+        if line.meter and line.quantity:
+            # Each slice's line shows all of a level, so slices must not be added.
+            meter = terms.meters.get(line.meter)
+            part = line.slice if meter and meter.is_level else None
+            sums = by_slice[line.meter]
+            sums[part] = total([sums.get(part, ZERO), line.quantity])
+    return {meter: trimmed([*sums.values()][-1]) for meter, sums in by_slice.items()}
+
+
+def _breakdown_added(was: Line, now: Line) -> tuple[DimensionUse, ...]:
+    # The rest of one breakdown is not the rest of the other, so their difference means nothing.
+    if was.quantity and now.quantity and not (was.has_whole_breakdown and now.has_whole_breakdown):
+        return ()
+    old, new = (
+        {tuple(use.dimensions.items()): use.quantity for use in line.breakdown}
+        for line in (was, now)
+    )
+    changes = {key: minus(new.get(key, ZERO), old.get(key, ZERO)) for key in {**new, **old}}
+    return tuple(DimensionUse(dict(key), trimmed(n)) for key, n in changes.items() if n)

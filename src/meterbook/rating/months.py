@@ -1,0 +1,104 @@
+"""Splits a period's rating by when its usage happened: by month, and at other instants."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from datetime import datetime
+from decimal import Decimal
+from fractions import Fraction
+from itertools import pairwise
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.terms import Slice, Terms
+from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.instants import MICROSECOND
+from meterbook.core.money import Currency, percent_of
+from meterbook.core.periods import Span, month_of, split
+from meterbook.rating.period import rate
+from meterbook.rating.usage import Usage
+
+# Amounts by month, as in "2026-03", on the customer's clock.
+Months = dict[str, Decimal]
+# What a period had earned by each instant inside it at which a grant starts or expires.
+Earned = dict[datetime, Decimal]
+
+
+class Billed(Struct, frozen=True, omit_defaults=True):
+    amount: Decimal = ZERO
+    earned: Earned = {}
+    fees: dict[str, "Billed"] = {}  # the parts of it that are each plan's fee in advance
+
+    def without_fees(self) -> "Billed":
+        fees = self.fees.values()
+        earned = {
+            cut: minus(amount, total(one.earned[cut] for one in fees))
+            for cut, amount in self.earned.items()
+        }
+        return Billed(minus(self.amount, total(one.amount for one in fees)), earned)
+
+
+def finer_slices(terms: Terms, cuts: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
+    """The slices cut again at `cuts` and at months' ends, each with the place of its whole."""
+    zone = ZoneInfo(terms.timezone)
+    return [
+        (place, replace(one, span=Span(start, end)))
+        for place, one in enumerate(terms.slices)
+        for month in split(one.span, "month", zone)
+        for start, end in pairwise(sorted({month.start, *filter(month.holds, cuts), month.end}))
+    ]
+
+
+def by_month(
+    terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime] = ()
+) -> Months:
+    """`usage` is in the finer slices."""
+    zone = ZoneInfo(terms.timezone)
+    last = month_of(terms.period.end - MICROSECOND, zone)
+    if month_of(terms.period.start, zone) == last:
+        return {last: amount}
+    earned: dict[str, Fraction] = defaultdict(Fraction)
+    for span, part in _earned(terms, usage, amount, cuts).items():
+        earned[month_of(span.start, zone)] += part
+    amounts = {month: terms.currency.round(one) for month, one in earned.items() if month != last}
+    return amounts | {last: minus(amount, terms.currency.total(amounts.values()))}
+
+
+def earned_by(terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]) -> Earned:
+    """`usage` is in the finer slices."""
+    if not (inside := terms.inside(cuts)):
+        return {}
+    parts = _earned(terms, usage, amount, inside).items()
+    return {
+        cut: terms.currency.round(sum((one for span, one in parts if span.end <= cut), Fraction()))
+        for cut in inside
+    }
+
+
+def _earned(
+    terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]
+) -> dict[Span, Fraction]:
+    """Each cut is treated as a change to the same plan. A minimum is spread by time."""
+    slices = [one for _, one in finer_slices(terms, cuts)]
+    earned = {one.span: Fraction() for one in slices}
+    for line in rate(replace(terms, slices=tuple(slices)), usage).lines:
+        if line.slice is not None:
+            one = slices[line.slice]
+            discount = percent_of(line.amount, terms.discount_of(one))
+            earned[one.span] += Fraction(line.amount) - discount
+    rest = Fraction(amount) - sum(earned.values())
+    return {one.span: earned[one.span] + rest * terms.weight_of(one) for one in slices}
+
+
+def added(before: Months, after: Months) -> Months:
+    changes = {one: minus(after.get(one, ZERO), before.get(one, ZERO)) for one in after | before}
+    return {month: change for month, change in changes.items() if change}
+
+
+def spread(amount: Decimal, over: Months, currency: Currency) -> Months:
+    """In proportion to the months that earned anything."""
+    *others, last = [month for month, earned in over.items() if earned > 0] or over
+    whole = sum(Fraction(over[month]) for month in (*others, last))
+    parts = {it: currency.round(Fraction(amount) * Fraction(over[it]) / whole) for it in others}
+    return parts | {last: minus(amount, currency.total(parts.values()))}

@@ -1,1 +1,0 @@
-"""Documents as the customer sees them."""
