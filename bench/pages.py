@@ -12,7 +12,7 @@ import trials
 import usage
 from meterbook import Books
 from meterbook.core.instants import StoppedClock
-from meterbook.monitoring.leases import Rota
+from meterbook.monitoring.leases import Leases
 from meterbook.server.routine import LANES
 
 NOW = datetime(2026, 4, 2, tzinfo=UTC)
@@ -40,7 +40,7 @@ def prepare(location, path, customers):
     for task in (one for lane in LANES for one in lane if one.name in KEPT):
         results = []
         seconds = trials.timed(lambda task=task, results=results: results.append(task(books)))
-        Rota(books.log.database, "bench").succeeded(task.name, timedelta(), NOW, NOW, results[0])
+        Leases(books.log.database, "bench").succeeded(task.name, timedelta(), NOW, NOW, results[0])
         found[f"the scheduler's report: {task.name}"] = seconds
     return found
 

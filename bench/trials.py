@@ -13,8 +13,8 @@ from baseline import Baseline
 from meterbook import Books
 from meterbook.accounts.terms import open_periods
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Job
 
 NEXT_DAY = usage.MONTH[1], usage.MONTH[1] + timedelta(days=1)
 

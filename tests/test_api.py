@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from meterbook import Refused
 from meterbook.api import app
-from meterbook.monitoring.leases import Rota
+from meterbook.monitoring.leases import Leases
 from meterbook.server.routine import LANES
 from scenario import catalog, lines, use
 from served import Process
@@ -192,7 +192,9 @@ def test_metrics(site):
     site.shop.close()
     (task,) = (one for lane in LANES for one in lane if one.name == "unbilled")
     now = site.at("04-02T00:01").shop.now
-    Rota(site.shop.log.database, "one").succeeded(task.name, task.every, now, now, task(site.shop))
+    Leases(site.shop.log.database, "one").succeeded(
+        task.name, task.every, now, now, task(site.shop)
+    )
     found = {
         (one.name.removeprefix("meterbook_"), *one.labels.values()): one.value
         for family in text_string_to_metric_families(site.read.get("/metrics").text)

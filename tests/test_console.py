@@ -17,7 +17,7 @@ from meterbook.console import customers, events, invoices, portal, reports, revi
 from meterbook.console import site as pages
 from meterbook.events.store.view import View
 from meterbook.monitoring import figures
-from meterbook.monitoring.leases import Rota
+from meterbook.monitoring.leases import Leases
 from meterbook.server.routine import LANES
 from meterbook.storage import schema
 from scenario import Shop, catalog, drop_guard, first_on, lines, use
@@ -272,7 +272,7 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
         shop.now = now = demo_books.NOW
         assert reports._overview(shop)["outlook"] is None
         for task in (one for lane in LANES for one in lane if one.name in figures.NAMES):
-            Rota(shop.log.database, "").succeeded(task.name, task.every, now, now, task(shop))
+            Leases(shop.log.database, "").succeeded(task.name, task.every, now, now, task(shop))
         versions, scopes = View.versions, []
 
         def watched(view, scope, columns):

@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import text
 
 from meterbook import Manner, Refused, verify_bundle
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
 from scenario import SIGNED, Shop, catalog, lines, long, time, totals, use
 
@@ -428,7 +428,7 @@ def test_the_scheduler_issues_nothing_that_is_left_to_a_person(lite):
     assert totals(lite.close_on("03-02")) == ["531.00"]
     lite.one_offs.charge("acme", 7, "exit")
     lite.terms(toml.partition("[[customers")[0] + "subscriptions = []", retroactive=True)
-    assert close(lite.log, Request(scheduled=True)).issued == []
+    assert close(lite.log, CloseOptions(scheduled=True)).issued == []
     assert totals(lite.close()) == ["-31.00", "7.00"]
 
 

@@ -11,7 +11,7 @@ from meterbook.core.instants import to_micros
 from meterbook.core.periods import Span
 from meterbook.events.sources import Origin, Partition, ProducersWord, Source
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.close.cutoff import Horizon, Request
+from meterbook.invoicing.close.cutoff import CloseCutoff, CloseOptions
 from meterbook.invoicing.close.run import close
 from meterbook.rating.adjustments import quantities
 from meterbook.rating.usage import MeterUsage
@@ -104,7 +104,7 @@ def test_a_topic_is_awaited_until_its_partitions_stand_for_it_and_none_idles_unr
 def test_the_scheduler_leaves_only_manual_periods_to_a_person(lite, issue, scheduled):
     lite.terms(catalog(policy=f'issue = "{issue}"'))
     lite.at("04-02").sources.heartbeat("api")
-    assert len(close(lite.log, Request(scheduled=True)).issued) == scheduled
+    assert len(close(lite.log, CloseOptions(scheduled=True)).issued) == scheduled
     assert len(lite.close().issued) == 1 - scheduled
 
 
@@ -115,15 +115,15 @@ def test_a_loss_names_the_offsets():
 
 def test_a_period_closes_if_it_had_begun_by_the_last_event():
     march, grace = Span(time("03-01"), time("04-01")), timedelta()
-    assert Horizon("through", time("05-01"), time("03-01")).allows(march, grace)
-    assert not Horizon("through", time("05-01"), time("02-28T23:59")).allows(march, grace)
+    assert CloseCutoff("through", time("05-01"), time("03-01")).allows(march, grace)
+    assert not CloseCutoff("through", time("05-01"), time("02-28T23:59")).allows(march, grace)
 
 
 def test_a_fee_in_advance_waits_for_no_source_and_passes_no_time_that_was_given():
     now, earlier = time("05-01"), time("04-01")
-    assert Horizon("watermark", earlier, now).present(now) == now
-    assert Horizon("through", earlier, now).present(now) == earlier
-    assert Horizon("watermark", now, earlier).present(now) == earlier
+    assert CloseCutoff("watermark", earlier, now).present(now) == now
+    assert CloseCutoff("through", earlier, now).present(now) == earlier
+    assert CloseCutoff("watermark", now, earlier).present(now) == earlier
 
 
 # The bounds

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from meterbook.api import committer
-from meterbook.ingest.deliveries.from_http import Delivery, Sender, commit
+from meterbook.ingest.deliveries.from_http import Caller, Delivery, commit
 from scenario import catalog, time, totals, use
 from served import counted, eventually
 
@@ -142,13 +142,13 @@ def test_deliveries_in_one_commit_do_not_touch_one_another(shop):
     answers = commit(
         shop.log,
         [
-            Delivery(Sender(app), [use(1, "03-10", "x"), unclear]),
-            Delivery(Sender(gone), [use(100, "03-19")]),
-            Delivery(Sender(web, "old"), [use(200, "03-19"), {}]),
-            Delivery(Sender(web), []),
-            Delivery(Sender(web, "ended"), [use(300, "03-19")]),
-            Delivery(Sender(web), [settles, use(2, "03-05", "y")]),
-            Delivery(Sender(app), [use(1, "03-10", "x"), use(4, "03-12")]),
+            Delivery(Caller(app), [use(1, "03-10", "x"), unclear]),
+            Delivery(Caller(gone), [use(100, "03-19")]),
+            Delivery(Caller(web, "old"), [use(200, "03-19"), {}]),
+            Delivery(Caller(web), []),
+            Delivery(Caller(web, "ended"), [use(300, "03-19")]),
+            Delivery(Caller(web), [settles, use(2, "03-05", "y")]),
+            Delivery(Caller(app), [use(1, "03-10", "x"), use(4, "03-12")]),
         ],
     ).answers
     assert [type(answers[at]).__name__ for at in (1, 4)] == ["Unauthorized", "Refused"]

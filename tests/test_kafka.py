@@ -18,7 +18,7 @@ from meterbook.core.runtime.worker import Worker
 from meterbook.events import partitions
 from meterbook.events.sources import Origin
 from meterbook.ingest.deliveries import from_brokers
-from meterbook.ingest.deliveries.from_brokers import Consumed, Stretch
+from meterbook.ingest.deliveries.from_brokers import Consumed, OffsetRange
 from meterbook.integrations.kafka import client
 from scenario import catalog, first_on, outcomes, start, time, totals, use, write
 from served import eventually
@@ -43,8 +43,8 @@ def consuming(shop, kafka, **how):
         running.result()
 
 
-def commit(shop, stretches, tally=None):
-    batch = from_brokers.validated(stretches, shop.now)
+def commit(shop, offset_ranges, tally=None):
+    batch = from_brokers.validated(offset_ranges, shop.now)
     return from_brokers.commit(shop.log, "usage", batch, Consumed() if tally is None else tally)
 
 
@@ -131,12 +131,12 @@ class Message:
 def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
     partitions.declare(lite.at("04-02").log, "usage", Origin("here"), {0: 5, 1: 0, 2: 70})
     bad = use(1, "03-10", "")
-    stretches = [
-        Stretch(0, 5, 9, [Message(5, use(1, "03-01")), Message(8, bad)]),
-        Stretch(1, 0, 3),
-        Stretch(2, 70, 73, [Message(70, bad), Message(71, use(1, "03-20")), Message(72, [])]),
+    offset_ranges = [
+        OffsetRange(0, 5, 9, [Message(5, use(1, "03-01")), Message(8, bad)]),
+        OffsetRange(1, 0, 3),
+        OffsetRange(2, 70, 73, [Message(70, bad), Message(71, use(1, "03-20")), Message(72, [])]),
     ]
-    commit(lite, stretches)
+    commit(lite, offset_ranges)
     rejected = [(one.file.partition(",")[0], one.row) for one in lite.events.rejected()]
     assert sorted(rejected) == [("usage/0", 8), ("usage/2", 70), ("usage/2", 72)]
     positions = [one.position for one in lite.sources.list().sources]
@@ -145,10 +145,10 @@ def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
 
 def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
     partitions.declare(shop.at("04-02").log, "usage", Origin("here"), {0: 7, 1: 0})
-    first = Stretch(0, 7, 12, [Message(9, use(1, "03-10"))])
+    first = OffsetRange(0, 7, 12, [Message(9, use(1, "03-10"))])
     assert commit(shop, [first], tally := Consumed()) == set()
-    stale = Stretch(0, 7, 20, [Message(19, use(2, "04-01"))])
-    other = Stretch(1, 0, 1, [Message(0, use(4, "03-10"))])
+    stale = OffsetRange(0, 7, 20, [Message(19, use(2, "04-01"))])
+    other = OffsetRange(1, 0, 1, [Message(0, use(4, "03-10"))])
     assert commit(shop, [stale, other], tally) == {0}
     assert (tally.accepted, offsets(shop)) == (2, [12, 1])
     assert shop.sources.list().watermark == time("03-10")
@@ -193,7 +193,7 @@ def test_a_replay_from_a_time(lite, kafka):
 def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite, kafka):
     lite.at("04-02").terms(catalog(more='[sources.usage]\nidle_after = "1h"'))
     partitions.declare(
-        lite.log, "usage", client.Client(kafka.topic).layout()[0], dict.fromkeys(range(4), 0)
+        lite.log, "usage", client.TopicClient(kafka.topic).layout()[0], dict.fromkeys(range(4), 0)
     )
     for _ in range(8):
         kafka.send(1, use(1, "03-10", padding="x" * 900_000))
@@ -262,7 +262,7 @@ def test_a_partition_that_was_made_anew_stays_stopped(lite):
     partitions.declare(lite.at("04-02").log, "usage", Origin("here"), {0: 10})
     assert not partitions.check_kept(lite.log, "usage", 0, range(5))
     assert not partitions.check_kept(lite.log, "usage", 0, range(12))
-    grown = Stretch(0, 10, 12, [Message(11, use(1, "03-10"))])
+    grown = OffsetRange(0, 10, 12, [Message(11, use(1, "03-10"))])
     assert commit(lite, [grown]) == {0}
     assert lite.kafka.accept_loss("usage/0", "made anew").next == 0
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from meterbook.catalog.model import Meter
 from meterbook.core import formula, names
-from meterbook.core.runtime.workbench import workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.metering import sql, tables
 from scenario import ANY_SIZE, catalog, use, write
 
@@ -202,8 +202,8 @@ def test_sql_gives_the_exact_value_or_none(text, a, b):
     fields = sql.Fields([meter])
     row = f"(VALUES (?, ?)) t({fields['a']}, {fields['b']})"
     query = f"SELECT {sql.MeterSql(meter, fields).value()} FROM {row}"
-    with workbench() as bench:
-        (quick,) = bench.execute(query, [a, b]).fetchone()
+    with duckdb_session() as session:
+        (quick,) = session.execute(query, [a, b]).fetchone()
     if quick is not None:
         assert Fraction(quick) == formula.evaluate(formula.parse(text), {"a": a, "b": b})
 
@@ -215,8 +215,8 @@ def test_sql_gives_the_exact_value_or_none(text, a, b):
     )
 )
 def test_sql_and_python_compare_values_alike(text):
-    with workbench() as bench:
-        found = bench.execute(
+    with duckdb_session() as session:
+        found = session.execute(
             f"SELECT {sql.comparable('x')} FROM (VALUES (?)) t(x)", [text]
         ).fetchone()
     assert found == (names.comparable(text),)

@@ -11,8 +11,8 @@ import pytest
 
 from meterbook import Refused
 from meterbook.events import cancelling
-from meterbook.events.sources import Gap, ProducersWord
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.events.sources import LostArrivals, ProducersWord
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
 from meterbook.restoring import restore
 from scenario import Shop, catalog, start, time, totals, use
@@ -44,13 +44,13 @@ def test_a_restore_keeps_numbers_and_revocations_and_waits_for_a_person(cli):
         assert (shop.status().events, before.status().events) == (1, 2)
         assert ([one.id for one in shop.portal.list()], shop.webhooks.list()) == ([2], [])
         shop.sources.heartbeat("api")
-        assert close(shop.log, Request(scheduled=True)).issued == []
+        assert close(shop.log, CloseOptions(scheduled=True)).issued == []
         assert [one.kind for one in shop.alerts()] == ["stalled", "events_missing", "restored"]
         shop.sources.retire("lost-in-restore")
-        assert close(shop.log, Request(scheduled=True)).issued == []
+        assert close(shop.log, CloseOptions(scheduled=True)).issued == []
         assert [one.number for one in shop.close().issued] == ["INV-000003"]
         shop.at("05-02").sources.heartbeat("api")
-        assert len(close(shop.log, Request(scheduled=True)).issued) == 1
+        assert len(close(shop.log, CloseOptions(scheduled=True)).issued) == 1
         assert (shop.verify().mismatches, shop.terms(toml).changes) == ([], [])
 
 
@@ -186,7 +186,7 @@ def test_a_backfill_that_was_staged_after_the_backup_is_missed_too(backed_up):
     with Shop("meterbook.db") as shop:
         shop.send(use(5, "03-11"), backfill="history")
     restored = restore("meterbook.db", Path("copy.db"), [], "x", lambda: time("03-20"), "tester")
-    assert restored.missing_arrivals == Gap(time("03-10"), time("03-20"), 0)
+    assert restored.missing_arrivals == LostArrivals(time("03-10"), time("03-20"), 0)
 
 
 def test_a_secret_that_was_rotated_does_not_come_back(cli):

@@ -16,10 +16,10 @@ from meterbook import Unavailable
 from meterbook.api import helpers
 from meterbook.api.helpers import Whereabouts
 from meterbook.core.instants import StoppedClock, system_clock
-from meterbook.integrations.webhooks.dispatcher import WAITS, Courier
+from meterbook.integrations.webhooks.dispatcher import WAITS, WebhookDispatcher
 from meterbook.invoicing import closed_periods
 from meterbook.monitoring import leases
-from meterbook.monitoring.leases import LEASE, Rota
+from meterbook.monitoring.leases import LEASE, Leases
 from meterbook.server.routine import LANES, Task
 from meterbook.server.scheduler import Scheduler
 from meterbook.storage import schema
@@ -146,19 +146,19 @@ def test_a_webhook_is_signed_and_retried_with_backoff_under_one_id(shop):
 
     shop.terms(catalog())
     now = system_clock()
-    courier = Courier(shop.log.database, lambda: now)
+    dispatcher = WebhookDispatcher(shop.log.database, lambda: now)
     with stub(listen) as url, httpx.Client() as http:
         secret = shop.webhooks.add(f"{url}/hooks?token=private", ["invoice.issued"]).secret
         shop.close_on("04-02")
         for wait in WAITS:
-            assert courier.deliver_next(1, http)
+            assert dispatcher.deliver_next(1, http)
             now += wait - timedelta(seconds=1)
-            assert courier.endpoints_owed() == []
+            assert dispatcher.endpoints_owed() == []
             now += wait / 4 + timedelta(seconds=1)
-        assert [courier.deliver_next(1, http) for _ in range(2)] == [True, False]
+        assert [dispatcher.deliver_next(1, http) for _ in range(2)] == [True, False]
         assert (shop.webhooks.list()[0].failed, shop.alerts()[0].kind) == (1, "webhook_failing")
         now = system_clock()
-        assert (shop.webhooks.retry(1), courier.deliver_next(1, http)) == (1, True)
+        assert (shop.webhooks.retry(1), dispatcher.deliver_next(1, http)) == (1, True)
     assert [(one.state, one.error) for one in shop.webhooks.notices(1)] == [("delivered", None)]
     assert len({headers["webhook-id"] for headers, _ in heard}) == 1
     assert Webhook(secret).verify(heard[-1][1], heard[-1][0])["data"]["number"] == "INV-000001"
@@ -177,8 +177,11 @@ def hooks(shop):
         return status, b"", *headers
 
     def deliver_all():
-        before, courier = len(hooks.heard), Courier(shop.log.database, lambda: hooks.now)
-        while courier.deliver_next(1, http):
+        before, dispatcher = (
+            len(hooks.heard),
+            WebhookDispatcher(shop.log.database, lambda: hooks.now),
+        )
+        while dispatcher.deliver_next(1, http):
             pass
         return len(hooks.heard) - before
 
@@ -253,7 +256,7 @@ def test_webhook_commands(cli):
 
 
 def test_a_lease_keeps_other_servers_off_until_it_ends(shop):
-    one, other = (Rota(shop.log.database, name) for name in ("one", "other"))
+    one, other = (Leases(shop.log.database, name) for name in ("one", "other"))
     now, minute = time("03-01"), timedelta(minutes=1)
     assert [each.claim(["close"], now) for each in (one, other)] == ["close", None]
     one.hold("close", now + 2 * LEASE)

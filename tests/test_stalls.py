@@ -144,7 +144,7 @@ def test_no_room_for_temporary_files_is_blamed_on_neither_file_nor_books(
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(spool.Spool, "write", full)
+    monkeypatch.setattr(spool.ImportSpool, "write", full)
     with pytest.raises(Unavailable, match=r"no room for temporary files in .*set TMPDIR"):
         lite.at("03-20").ingest(write(tmp_path / "usage.jsonl", [use(1, "03-10")]))
 

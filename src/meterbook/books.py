@@ -39,7 +39,7 @@ from meterbook.ingest.options import FileOptions, Progress, no_progress
 from meterbook.integrations.kafka.operations import Kafka
 from meterbook.integrations.payments.sync import Sync
 from meterbook.integrations.webhooks.endpoints import Webhooks
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import Closing, close, preview
 from meterbook.invoicing.documents.invoices import Invoices
 from meterbook.invoicing.documents.one_offs import OneOffs
@@ -183,7 +183,7 @@ class Books:
         dry_run: bool = False,
     ) -> Closing:
         """Close the periods that the watermark allows, or that had ended by `through`."""
-        return close(self.log, Request(through, force, reason, dry_run))
+        return close(self.log, CloseOptions(through, force, reason, dry_run))
 
     def preview(self, *customers: str) -> Closing:
         """What every period that has begun would come to now; for everyone if none is named."""

@@ -57,7 +57,7 @@ def records(batch):
 def over_http(shop, key, batch):
     """All of a request's way but the socket."""
     body = json.dumps(records(batch)).encode()
-    delivery = from_http.Delivery(from_http.Sender(key), bodies.records_of(body))
+    delivery = from_http.Delivery(from_http.Caller(key), bodies.records_of(body))
     (receipt,) = from_http.commit(shop.log, [delivery]).answers
     assert receipt.rejected == 0
 

@@ -44,7 +44,7 @@ class PlanChange(Struct, frozen=True):
 
 
 class Coverage(Struct, frozen=True):
-    """A stretch of time, and the meters that a subscription prices in it."""
+    """A span of time, and the meters that a subscription prices in it."""
 
     span: Span
     meters: tuple[str, ...]

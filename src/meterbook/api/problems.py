@@ -31,35 +31,37 @@ _HEADERS = {
 _logger = structlog.get_logger()
 
 
-class Problem(Struct, frozen=True, omit_defaults=True):
+class ProblemDetails(Struct, frozen=True, omit_defaults=True):
     status: int
     title: str
     detail: str
     errors: Sequence[str] = ()
 
     @classmethod
-    def of(cls, status: int, detail: str, errors: Sequence[str] = ()) -> "Problem":
+    def of(cls, status: int, detail: str, errors: Sequence[str] = ()) -> "ProblemDetails":
         return cls(status, HTTPStatus(status).phrase, detail, errors)
 
 
-def problem_of(error: Exception) -> Problem:
+def problem_of(error: Exception) -> ProblemDetails:
     """What may be said to the sender. The cause of a failure on this side goes to the log."""
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
-            return Problem.of(status, str(error), getattr(error, "problems", ()))
+            return ProblemDetails.of(status, str(error), getattr(error, "problems", ()))
     if isinstance(error, HTTPException) and error.status_code < 500:
         listed = error.extra if isinstance(error.extra, list) else []
         mistakes = [f"{one.get('key') or 'body'}: {one['message']}" for one in listed]
-        return Problem.of(error.status_code, "; ".join(mistakes) or error.detail, mistakes)
+        return ProblemDetails.of(error.status_code, "; ".join(mistakes) or error.detail, mistakes)
     if isinstance(error, errors.Unavailable):
         _logger.error("books unavailable", cause=str(error))
-        return Problem.of(503, "the books cannot be used just now; it is safe to send this again")
+        return ProblemDetails.of(
+            503, "the books cannot be used just now; it is safe to send this again"
+        )
     _logger.error("request failed", exc_info=error)
-    return Problem.of(500, "the server failed, and its log says why")
+    return ProblemDetails.of(500, "the server failed, and its log says why")
 
 
 def answering(
-    shape: Callable[[Problem], object], media_type: str = "application/json", **on_retry: str
+    shape: Callable[[ProblemDetails], object], media_type: str = "application/json", **on_retry: str
 ) -> Callable[[Request[Any, Any, Any], Exception], Response[str]]:
     """An exception handler that gives each problem a shape."""
 

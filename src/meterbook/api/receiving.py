@@ -9,15 +9,15 @@ from meterbook.api.gate import secret_of
 from meterbook.api.uploads import read_body
 from meterbook.core import names
 from meterbook.core.errors import Unauthorized
-from meterbook.ingest.deliveries.from_http import Delivery, Receipt, Sender
+from meterbook.ingest.deliveries.from_http import Caller, Delivery, Receipt
 
 # For a route that delivers events.
 DELIVERS = {"needs": "ingest", "delivers": True}
 
 
-def sender_of(request: Call, backfill: str | None = None, vendor: str | None = None) -> Sender:
+def sender_of(request: Call, backfill: str | None = None, vendor: str | None = None) -> Caller:
     staged_as = None if backfill is None else names.required(backfill, "backfill name")
-    return Sender(request.user, staged_as, vendor)
+    return Caller(request.user, staged_as, vendor)
 
 
 async def receive(request: Call, read: Callable[[bytes], Delivery]) -> tuple[Delivery, Receipt]:

@@ -13,18 +13,18 @@ from meterbook.core import codec
 from meterbook.core.formula import field_value
 from meterbook.core.instants import from_micros, rfc3339, to_micros
 from meterbook.events.corrections import current_view, with_standing
-from meterbook.events.event import essence, request_identity
+from meterbook.events.event import canonical_form, request_identity
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.reading import Reader
-from meterbook.ingest.files.spool import Spool
-from meterbook.ingest.importing import Problem
+from meterbook.ingest.files.spool import ImportSpool
+from meterbook.ingest.importing import RowProblem
 from meterbook.ingest.options import FileOptions, Wanted, no_progress
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.invoices import Document
-from meterbook.metering.jobs import Job
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import billable_events, readings
 from meterbook.storage.database import Database
 
@@ -49,25 +49,25 @@ class Comparison(Struct, frozen=True):
     # Their rows that are for another customer, period or type, or that repeat an earlier row.
     ignored: int
     rejected: int
-    problems: Sequence[Problem]
+    problems: Sequence[RowProblem]
 
 
 def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comparison:
     with log.database.read() as tx:
         document = invoices.find(tx, number)
-    terms, cut = document.own_posting().terms, document.basis.cut
-    meters = [meter for one in document.basis.postings for meter in one.terms.meters.values()]
-    types, wanted, job = {one.event for one in meters}, Wanted.by(meters), Job.of(terms)
-    within = range(job.edges[0], job.edges[-1])
+    terms, cut = document.own_rated_period().terms, document.inputs.cut
+    meters = [meter for one in document.inputs.rated_periods for meter in one.terms.meters.values()]
+    types, wanted, query = {one.event for one in meters}, Wanted.by(meters), UsageQuery.of(terms)
+    within = range(query.edges[0], query.edges[-1])
     ours = _Index(list({one["seq"]: one for one in _billed(log.database, document)}.values()))
     found, strays, same, seen = [], [], 0, set[tuple[str, str]]()
-    with closing(Spool()) as spool:
-        parcel = Reader(spool, options, lambda: wanted, to_micros(log.now()), no_progress).file(
-            path
-        )
+    with closing(ImportSpool()) as spool:
+        import_file = Reader(
+            spool, options, lambda: wanted, to_micros(log.now()), no_progress
+        ).file(path)
         theirs = [
             one
-            for chunk in map(parcel.chunk, range(len(parcel)))
+            for chunk in map(import_file.chunk, range(len(import_file)))
             for one in chunk.events.select([*_COLUMNS, "customer", "row", "by_content"]).to_pylist()
             if one["type"] in types
         ]
@@ -86,30 +86,34 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
             same += not detail
         elif event["occurred_at"] in within:
             strays.append(event)
-    found += _missing_here(log, job, cut, strays)
+    found += _missing_here(log, query, cut, strays)
     compared = same + len(found)
     found += (
         _disagreement("missing_there", one, "billed, but not in the file") for one in ours.left()
     )
-    problems = [Problem(parcel.name, one.row, one.reason) for one in parcel.first_rejects]
+    problems = [
+        RowProblem(import_file.name, one.row, one.reason) for one in import_file.first_rejects
+    ]
     found.sort(key=lambda one: (one.occurred_at, one.id))
-    return Comparison(number, same, found, parcel.events - compared, parcel.rejects, problems)
+    return Comparison(
+        number, same, found, import_file.events - compared, import_file.rejects, problems
+    )
 
 
 def _billed(database: Database, document: Document) -> Iterator[_Event]:
     """All of its own period, the levels that carry in, and what it adds to other periods."""
-    view = View(database, document.basis.cut)
-    for place, posting in enumerate(document.basis.postings):
-        job, since = Job.of(posting.terms, posting.bounds), 0
+    view = View(database, document.inputs.cut)
+    for place, rated_period in enumerate(document.inputs.rated_periods):
+        query, since = UsageQuery.of(rated_period.terms, rated_period.bounds), 0
         if place:
             with database.read() as tx:
-                since, _ = invoices.previous_posting(tx, document, posting)
-        levels = (readings(view, job, one) for one in job.meters.values() if one.carries_over)
+                since, _ = invoices.previous_rated_period(tx, document, rated_period)
+        levels = (readings(view, query, one) for one in query.meters.values() if one.carries_over)
         carried = {seq for one in levels for seq in one["seq"].to_pylist()}
-        for part in billable_events(view, job):
+        for part in billable_events(view, query):
             for event in part.select([*_COLUMNS, "seq"]).to_pylist():
                 if event["seq"] > since and (
-                    event["occurred_at"] >= job.edges[0] or event["seq"] in carried
+                    event["occurred_at"] >= query.edges[0] or event["seq"] in carried
                 ):
                     yield event
 
@@ -152,7 +156,7 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
         here, there = (rfc3339(from_micros(one["occurred_at"])) for one in (ours, theirs))
         found.append(f"occurred_at: {here} here, {there} there")
     if ours["data"] != theirs["data"]:
-        mine, other = (codec.decode_exact(essence(one["data"])) for one in (ours, theirs))
+        mine, other = (codec.decode_exact(canonical_form(one["data"])) for one in (ours, theirs))
         for name in sorted(fields):
             here, there = field_value(mine, name), field_value(other, name)
             if there is not None and here != there:
@@ -160,8 +164,10 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
     return "; ".join(found)
 
 
-def _missing_here(log: Log, job: Job, cut: int, strays: Sequence[_Event]) -> Iterator[Disagreement]:
-    view, scope = current_view(log), Scope({job.customer: (job.edges[0], job.edges[-1])})
+def _missing_here(
+    log: Log, query: UsageQuery, cut: int, strays: Sequence[_Event]
+) -> Iterator[Disagreement]:
+    view, scope = current_view(log), Scope({query.customer: (query.edges[0], query.edges[-1])})
     known: dict[tuple[str, str], tuple[bool, bool]] = {}
     for part in view.versions(scope, [*_IDENTITY, "corrects", "import_id"]) if strays else ():
         for one in with_standing(view, part).select([*_IDENTITY, "standing", "seq"]).to_pylist():

@@ -69,7 +69,7 @@ def of_ledger(database: Database) -> Iterator[Difference]:
         for one in invoices.each(tx):
             number = str(one.invoice.number)
             found = booked.pop(number, [])
-            if found != (due := [*journal.entries_of(one.basis, one.invoice, locks_at(one.seq))]):
+            if found != (due := [*journal.entries_of(one.inputs, one.invoice, locks_at(one.seq))]):
                 yield from _entries_apart(number, found, due)
         decided = defaultdict(list)
         for entries in (

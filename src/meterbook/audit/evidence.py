@@ -18,18 +18,18 @@ from meterbook.audit.replay import Verification, replayed
 from meterbook.core import codec, reports
 from meterbook.core.errors import Damaged, InvalidFile
 from meterbook.core.instants import from_micros, in_zone, rfc3339, to_micros
+from meterbook.core.runtime.duckdb_sessions import table_of
 from meterbook.core.runtime.new_files import new_file
-from meterbook.core.runtime.workbench import table_of
 from meterbook.events.event import LARGEST_EVENT, STORED
 from meterbook.events.store.integrity import Mismatch
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.invoicing.documents import invoices
-from meterbook.invoicing.documents.inputs import Basis
+from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.metering import tables
-from meterbook.metering.jobs import Job
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import billable_events, values_of
 from meterbook.storage.database import Database
 
@@ -59,14 +59,14 @@ class Bundle(Struct, frozen=True):
 def write_bundle(database: Database, number: str, path: Path) -> Bundle:
     with database.read() as tx:
         document = invoices.find(tx, number)
-    events, redactor = 0, Redactor(document.basis)
+    events, redactor = 0, Redactor(document.inputs)
     with new_file(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as bundle:
         bundle.writestr(_INVOICE, codec.encode(document.invoice))
         with io.TextIOWrapper(
             bundle.open(_EVENTS, "w", force_zip64=True), "utf-8", newline=""
         ) as file:
             (writer := csv.writer(file)).writerow([*_HEADER, "checksum"])
-            for row in _rows(View(database, document.basis.cut), document.basis, redactor):
+            for row in _rows(View(database, document.inputs.cut), document.inputs, redactor):
                 writer.writerow([*row, _row_checksum(row)])
                 events += 1
         bundle.writestr(_TERMS, codec.encode(redactor.terms()))
@@ -75,11 +75,11 @@ def write_bundle(database: Database, number: str, path: Path) -> Bundle:
     return Bundle(number, str(path), events)
 
 
-def _rows(view: View, basis: Basis, redactor: Redactor) -> Iterator[list[str]]:
-    carries = any(one.terms.carries_over for one in basis.postings)
+def _rows(view: View, inputs: InvoiceInputs, redactor: Redactor) -> Iterator[list[str]]:
+    carries = any(one.terms.carries_over for one in inputs.rated_periods)
     written = set[int]()  # a carried level can be in several periods
-    for posting in basis.postings:
-        for part in billable_events(view, Job.of(posting.terms, posting.bounds)):
+    for rated_period in inputs.rated_periods:
+        for part in billable_events(view, UsageQuery.of(rated_period.terms, rated_period.bounds)):
             values = {key: values_of(part, meter) for key, meter in redactor.private.items()}
             for event in part.sort_by("seq").select(_HEADER).to_pylist():
                 if event["seq"] in written:
@@ -125,12 +125,15 @@ def _verified(bundle: ZipFile) -> Verification:
         for name in (_INVOICE, _TERMS, _EVENTS)
         if f"{_digest(bundle, name)}  {name}" not in sums
     ]
-    invoice, basis = codec.decode(text(_INVOICE), Invoice), codec.decode(text(_TERMS), Basis)
+    invoice, inputs = (
+        codec.decode(text(_INVOICE), Invoice),
+        codec.decode(text(_TERMS), InvoiceInputs),
+    )
     if any(one.where == _TERMS for one in found):
         return Verification(0, 0, found)  # terms that have been edited may make no sense
     with io.TextIOWrapper(bundle.open(_EVENTS), "utf-8-sig", newline="") as file:
         events = _Events(list(_read(file, invoice.customer, found)))
-    found += replayed(events, [(invoice, basis)])
+    found += replayed(events, [(invoice, inputs)])
     return Verification(1, sum(map(len, events.parts)), found)
 
 

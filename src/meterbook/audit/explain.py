@@ -20,10 +20,10 @@ from meterbook.core.instants import from_micros
 from meterbook.core.periods import Span, split
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
-from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoices import Document
-from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import READING, readings
 from meterbook.rating.lines import Line
 from meterbook.rating.usage import Dimensions, Usage
@@ -73,32 +73,34 @@ def explain(
 ) -> Explanation:
     with database.read() as tx:
         document = invoices.find(tx, number)
-    invoice, view = document.invoice, View(database, document.basis.cut)
+    invoice, view = document.invoice, View(database, document.inputs.cut)
     if line is not None and not 1 <= line <= len(invoice.lines):
         raise NotFound(f"{number} has lines 1 to {len(invoice.lines)}")
-    postings = {
+    rated_periods = {
         None if one.billed is None else one.terms.period.start: one
-        for one in document.basis.postings
+        for one in document.inputs.rated_periods
     }
     chosen = {n: one for n, one in enumerate(invoice.lines, 1) if line in (None, n)}
     metered = {one.meter for one in chosen.values() if not one.adjustment_for_period}
-    days = _Days(view, postings[None], metered) if None in postings else None
+    days = _Days(view, rated_periods[None], metered) if None in rated_periods else None
     stories = []
     for place, one in chosen.items():
         story = LineStory(number=place, line=one)
-        posting = None if one.kind == "prepaid" else postings.get(one.adjustment_for_period)
-        if posting and posting.billed is not None:
+        rated_period = (
+            None if one.kind == "prepaid" else rated_periods.get(one.adjustment_for_period)
+        )
+        if rated_period and rated_period.billed is not None:
             story = replace(
-                story, before=_same(one, posting.billed), after=_same(one, posting.rated)
+                story, before=_same(one, rated_period.billed), after=_same(one, rated_period.rated)
             )
         elif days and one.meter:
             story = replace(story, days=days.of(one))
-        if posting and one.meter and line:
-            events = _events(database, document, posting, story)
+        if rated_period and one.meter and line:
+            events = _events(database, document, rated_period, story)
             story = replace(
                 story,
                 event_count=len(events),
-                events=_listed(events.slice(min(skip, len(events)), limit), one, posting),
+                events=_listed(events.slice(min(skip, len(events)), limit), one, rated_period),
             )
         stories.append(story)
     return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
@@ -120,13 +122,13 @@ def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions], boo
 
 
 class _Days:
-    def __init__(self, view: View, posting: Posting, meters: set[str | None]) -> None:
-        self._terms = terms = posting.terms
+    def __init__(self, view: View, rated_period: RatedPeriod, meters: set[str | None]) -> None:
+        self._terms = terms = rated_period.terms
         self._zone = ZoneInfo(terms.timezone)
         self._spans = [day for one in terms.slices for day in split(one.span, "day", self._zone)]
         wanted = {name: meter for name, meter in terms.meters.items() if name in meters}
         self._usage: Usage = measure(
-            view, [Job(terms.customer, self._spans, wanted, posting.bounds)]
+            view, [UsageQuery(terms.customer, self._spans, wanted, rated_period.bounds)]
         )[0].usage
 
     def of(self, line: Line) -> list[DayUse]:
@@ -145,16 +147,18 @@ class _Days:
         ]
 
 
-def _events(database: Database, document: Document, posting: Posting, story: LineStory) -> pa.Table:
+def _events(
+    database: Database, document: Document, rated_period: RatedPeriod, story: LineStory
+) -> pa.Table:
     line = story.line
-    if posting.billed is None:
-        return _marked(_line_events(View(database, document.basis.cut), posting, line), None)
+    if rated_period.billed is None:
+        return _marked(_line_events(View(database, document.inputs.cut), rated_period, line), None)
     with database.read() as tx:
-        cut, earlier = invoices.previous_posting(tx, document, posting)
-    if earlier.terms != posting.terms and not story.after:
+        cut, earlier = invoices.previous_rated_period(tx, document, rated_period)
+    if earlier.terms != rated_period.terms and not story.after:
         return _marked(READING.empty_table(), None)  # it reverses a line of terms that have gone
-    before = _line_events(View(database, cut), replace(posting, bounds=earlier.bounds), line)
-    after = _line_events(View(database, document.basis.cut), posting, line)
+    before = _line_events(View(database, cut), replace(rated_period, bounds=earlier.bounds), line)
+    after = _line_events(View(database, document.inputs.cut), rated_period, line)
     added = after.filter(pc.invert(pc.is_in(after["seq"], before["seq"].combine_chunks())))
     removed = before.filter(pc.invert(pc.is_in(before["seq"], after["seq"].combine_chunks())))
     both = pa.concat_tables([_marked(removed, "removed"), _marked(added, "added")])
@@ -165,19 +169,19 @@ def _marked(events: pa.Table, change: str | None) -> pa.Table:
     return events.append_column("change", pa.repeat(pa.scalar(change, pa.string()), len(events)))
 
 
-def _line_events(view: View, posting: Posting, line: Line) -> pa.Table:
-    terms = posting.terms
+def _line_events(view: View, rated_period: RatedPeriod, line: Line) -> pa.Table:
+    terms = rated_period.terms
     meter, (span, takes) = terms.meters[line.meter or ""], reach_of(terms, line)
     # An earlier slice's events can move a later one's tiers, so they explain its adjustments.
     spans = [terms.period if line.adjustment_for_period else span]
-    events = readings(view, Job(terms.customer, spans, {}, posting.bounds), meter)
+    events = readings(view, UsageQuery(terms.customer, spans, {}, rated_period.bounds), meter)
     takes = cache(takes)
     taken = pa.array([takes(tuple(one)) for one in events["dimensions"].to_pylist()], pa.bool_())
     return events.filter(pc.and_(taken, pc.is_valid(events["value"])))
 
 
-def _listed(events: pa.Table, line: Line, posting: Posting) -> list[Reading]:
-    meter = posting.terms.meters.get(line.meter or "")
+def _listed(events: pa.Table, line: Line, rated_period: RatedPeriod) -> list[Reading]:
+    meter = rated_period.terms.meters.get(line.meter or "")
 
     def reading(row: dict[str, Any]) -> Reading:
         times = from_micros(row["occurred_at"]), from_micros(row["ingested_at"])

@@ -14,7 +14,7 @@ from meterbook.invoicing import closed_periods
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.late_usage.review_decisions import Reviews
 from meterbook.invoicing.late_usage.reviews import Review
-from meterbook.metering.jobs import Job
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import billable_events
 from meterbook.rating.lines import Line
 
@@ -36,8 +36,8 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
         period = closed_periods.find(tx, review.key)
     view = current_view(log)
     (now,) = rerating.rerate(view, [period])
-    job = Job.of(period.terms, now.bounds)
-    before, after = (_seqs(one, job) for one in (View(log.database, period.posted_cut), view))
+    query = UsageQuery.of(period.terms, now.bounds)
+    before, after = (_seqs(one, query) for one in (View(log.database, period.posted_cut), view))
     changed = pa.concat_arrays(
         [
             one.filter(pc.invert(pc.is_in(one, other)))
@@ -47,15 +47,15 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
     page = changed.sort()[skip : skip + limit].to_pylist()
     events = []
     if page:
-        scope = Scope({review.customer: (0, job.edges[-1])}, after=page[0] - 1, through=page[-1])
+        scope = Scope({review.customer: (0, query.edges[-1])}, after=page[0] - 1, through=page[-1])
         events = find(view, scope, pc.field("seq").isin(page))
     old, new = ({line.identity: line for line in one} for one in (period.billed, now.rating.lines))
     lines = [(old.get(key), new.get(key)) for key in {**new, **old}]
     return Held(review, lines, len(changed), events, now.signature != review.signature)
 
 
-def _seqs(view: View, job: Job) -> pa.Array:
-    parts = billable_events(view, job) if job.meters else ()
+def _seqs(view: View, query: UsageQuery) -> pa.Array:
+    parts = billable_events(view, query) if query.meters else ()
     return pa.chunked_array(
         [one for part in parts for one in part["seq"].chunks], pa.int64()
     ).combine_chunks()

@@ -95,7 +95,7 @@ def _reviewed(
         document = invoices.find(tx, one.document)
     except (NotFound, Damaged):
         return one
-    floors = (posting.terms.review_floor for posting in document.basis.postings)
+    floors = (rated_period.terms.review_floor for rated_period in document.inputs.rated_periods)
     limit = next(floors, ZERO) if threshold is None else threshold
     if one.amount.copy_abs() <= limit:
         return one

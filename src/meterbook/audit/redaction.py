@@ -11,7 +11,7 @@ from meterbook.catalog.model import Filter, Meter, Price
 from meterbook.core import codec, names
 from meterbook.core.formula import field_name, field_path, field_value
 from meterbook.ingest.files.columns import folded
-from meterbook.invoicing.documents.inputs import Basis, Posting
+from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 
 _Paths = frozenset[tuple[str, ...]]
 
@@ -19,11 +19,15 @@ _Paths = frozenset[tuple[str, ...]]
 class Redactor:
     """Show it every event of the bundle, then ask it for the terms."""
 
-    def __init__(self, basis: Basis) -> None:
+    def __init__(self, inputs: InvoiceInputs) -> None:
         # The meters whose formulas stay ours, each under the field that has its value instead.
         self.private: dict[str, Meter] = {}
-        self._basis = replace(basis, postings=tuple(map(self._without_formulas, basis.postings)))
-        meters = [meter for one in self._basis.postings for meter in one.terms.meters.values()]
+        self._inputs = replace(
+            inputs, rated_periods=tuple(map(self._without_formulas, inputs.rated_periods))
+        )
+        meters = [
+            meter for one in self._inputs.rated_periods for meter in one.terms.meters.values()
+        ]
         self._paths = {
             one.event: _paths(each for each in meters if each.event == one.event) for one in meters
         }
@@ -34,9 +38,9 @@ class Redactor:
         }
         self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
 
-    def _without_formulas(self, posting: Posting) -> Posting:
+    def _without_formulas(self, rated_period: RatedPeriod) -> RatedPeriod:
         """A formula and its inputs may show what the usage cost us, and so our margin."""
-        meters = dict(posting.terms.meters)
+        meters = dict(rated_period.terms.meters)
         for name, meter in meters.items():
             if meter.formula and not meter.disclose_inputs:
                 key = f"metered: {name.replace('`', '')}"
@@ -46,7 +50,7 @@ class Redactor:
                 # Filters may name inputs, and are not needed: what they leave out gets no value.
                 plain = replace(meter, formula=None, where={}, unless=(), default=default)
                 meters[name] = replace(plain, value=field_name(f"`{key}`"))
-        return replace(posting, terms=replace(posting.terms, meters=meters))
+        return replace(rated_period, terms=replace(rated_period.terms, meters=meters))
 
     def data(self, kind: str, data: str, metered: Mapping[str, str]) -> str:
         """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
@@ -59,13 +63,15 @@ class Redactor:
                 )
         return codec.encode(kept)
 
-    def terms(self) -> Basis:
+    def terms(self) -> InvoiceInputs:
         """Filters keep only values that these events have, and a price that none can match goes."""
-        return replace(self._basis, postings=tuple(map(self._posting, self._basis.postings)))
+        return replace(
+            self._inputs, rated_periods=tuple(map(self._rated_period, self._inputs.rated_periods))
+        )
 
-    def _posting(self, posting: Posting) -> Posting:
-        terms = posting.terms
-        on_invoice = {(line.slice, line.price_place) for line in posting.rated}
+    def _rated_period(self, rated_period: RatedPeriod) -> RatedPeriod:
+        terms = rated_period.terms
+        on_invoice = {(line.slice, line.price_place) for line in rated_period.rated}
 
         def price(place: int, number: int, one: Price) -> Price:
             where = self._narrowed(one.where, terms.meters[one.meter])
@@ -84,7 +90,7 @@ class Redactor:
             for place, one in enumerate(terms.slices)
         )
         meters = {name: self._meter(meter) for name, meter in terms.meters.items()}
-        return replace(posting, terms=replace(terms, slices=slices, meters=meters))
+        return replace(rated_period, terms=replace(terms, slices=slices, meters=meters))
 
     def _meter(self, meter: Meter) -> Meter:
         unless = (self._narrowed(one, meter) for one in meter.unless)

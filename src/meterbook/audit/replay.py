@@ -11,10 +11,10 @@ from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.core.reports import as_plain
 from meterbook.events.store.integrity import Mismatch
-from meterbook.invoicing.documents.inputs import Basis, Posting
+from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice, compose
-from meterbook.metering.jobs import Events
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import EventReader
 from meterbook.rating.period import rate
 
 # Wording may improve between versions; the document's checksum guards it instead.
@@ -27,21 +27,23 @@ class Verification(Struct, frozen=True):
     mismatches: Sequence[Mismatch]
 
 
-def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iterator[Mismatch]:
-    jobs = [one.job() for _, basis in documents for one in basis.postings]
+def replayed(
+    events: EventReader, documents: Sequence[tuple[Invoice, InvoiceInputs]]
+) -> Iterator[Mismatch]:
+    queries = [one.query() for _, inputs in documents for one in inputs.rated_periods]
     try:
-        measured = iter(measure(events, jobs))
+        measured = iter(measure(events, queries))
     except Damaged:
         for invoice, _ in documents:
             yield Mismatch(str(invoice.number), "it cannot be recomputed from a damaged log")
         return
-    for invoice, basis in documents:
-        postings = []
-        for old in basis.postings:
-            new = Posting.of(
+    for invoice, inputs in documents:
+        rated_periods = []
+        for old in inputs.rated_periods:
+            new = RatedPeriod.of(
                 old.terms, old.bounds, one := next(measured), rate(old.terms, one.usage)
             )
-            postings.append(
+            rated_periods.append(
                 replace(
                     old,
                     rated=new.rated,
@@ -50,19 +52,19 @@ def replayed(events: Events, documents: Sequence[tuple[Invoice, Basis]]) -> Iter
                     fees=new.fees,
                 )
             )
-        again = compose(replace(basis, postings=tuple(postings)))
-        issued = as_plain(invoice) | _splits(basis.postings)
-        recomputed = as_plain(again) | _splits(postings)
+        again = compose(replace(inputs, rated_periods=tuple(rated_periods)))
+        issued = as_plain(invoice) | _splits(inputs.rated_periods)
+        recomputed = as_plain(again) | _splits(rated_periods)
         for path, was, now in _differences(issued, recomputed, ""):
             problem = f"issued as {was}, recomputed as {now}"
             yield Mismatch(f"{invoice.number}, {path}", problem, invoice.number, path, was, now)
 
 
-def _splits(postings: Sequence[Posting]) -> dict[str, Any]:
+def _splits(rated_periods: Sequence[RatedPeriod]) -> dict[str, Any]:
     return {
-        "months": as_plain([one.months for one in postings]),
-        "earned": as_plain([list(one.earned.values()) for one in postings]),
-        "fees": [codec.encode(one.fees) for one in postings],
+        "months": as_plain([one.months for one in rated_periods]),
+        "earned": as_plain([list(one.earned.values()) for one in rated_periods]),
+        "fees": [codec.encode(one.fees) for one in rated_periods],
     }
 
 

@@ -10,13 +10,13 @@ from sqlalchemy import Connection
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, total
 from meterbook.credits import grants
-from meterbook.credits.drawdown import Share
+from meterbook.credits.drawdown import Allocation
 from meterbook.credits.grants import Grant
 from meterbook.events.store.integrity import Mismatch
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import PeriodKey
 from meterbook.invoicing.documents import advances
-from meterbook.invoicing.documents.inputs import Basis
+from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.storage import checked
 from meterbook.storage.schema import shares
@@ -40,7 +40,7 @@ class Carried(Struct):
         for period in closed_periods.each(tx):
             billed[period.key] = codec.checksum(period.billed)
             periods[period.key] = codec.checksum(period.billed_terms, period.billed_months)
-        for share in checked.load(tx, shares, Share):
+        for share in checked.load(tx, shares, Allocation):
             paid |= {key: total([one], paid.get(key, ZERO)) for key, one in share.drawn.items()}
         return cls(
             billed,
@@ -61,44 +61,46 @@ class Succession:
 
     def __init__(self, log_checksums: Mapping[int, str]) -> None:
         self._log, self._carried = log_checksums, Carried()
-        self._at_this_cut: dict[str, Basis] = {}
+        self._at_this_cut: dict[str, InvoiceInputs] = {}
         self._one_offs: set[int] = set()
 
     def follow(self, one: Document) -> Iterator[Mismatch]:
-        number, basis = str(one.invoice.number), one.basis
-        if self._log.get(basis.cut) != basis.log_checksum:
-            yield Mismatch(number, f"the log up to seq {basis.cut} is not the one it was issued on")
-        if next(iter(self._at_this_cut.values()), basis).cut != basis.cut:
+        number, inputs = str(one.invoice.number), one.inputs
+        if self._log.get(inputs.cut) != inputs.log_checksum:
+            yield Mismatch(
+                number, f"the log up to seq {inputs.cut} is not the one it was issued on"
+            )
+        if next(iter(self._at_this_cut.values()), inputs).cut != inputs.cut:
             self._at_this_cut.clear()
-        self._at_this_cut[number] = basis
-        if original := basis.cancels or basis.replaces:
-            if not _is_copy_of(basis, self._at_this_cut.get(original)):
+        self._at_this_cut[number] = inputs
+        if original := inputs.cancels or inputs.replaces:
+            if not _is_copy_of(inputs, self._at_this_cut.get(original)):
                 yield Mismatch(number, f"it does not bill what {original} did")
             return
-        for what in self._broken_links(basis):
+        for what in self._broken_links(inputs):
             yield Mismatch(number, f"it does not follow the earlier documents for {what}")
 
-    def _broken_links(self, basis: Basis) -> Iterator[str]:
+    def _broken_links(self, inputs: InvoiceInputs) -> Iterator[str]:
         carried = self._carried
-        for posting in basis.postings:
-            key = basis.subscription_id, posting.terms.period.start
-            if carried.billed.get(key) != _checksum(posting.billed):
-                yield posting.terms.label
-            carried.billed[key] = codec.checksum(posting.rated)
-            carried.periods[key] = codec.checksum(posting.terms, posting.months)
-        if basis.purpose in ("period", "advance"):
-            subscription = basis.heading.customer, basis.subscription_id
-            if carried.advanced.pop(subscription, None) != _checksum(basis.advanced):
+        for rated_period in inputs.rated_periods:
+            key = inputs.subscription_id, rated_period.terms.period.start
+            if carried.billed.get(key) != _checksum(rated_period.billed):
+                yield rated_period.terms.label
+            carried.billed[key] = codec.checksum(rated_period.rated)
+            carried.periods[key] = codec.checksum(rated_period.terms, rated_period.months)
+        if inputs.purpose in ("period", "advance"):
+            subscription = inputs.heading.customer, inputs.subscription_id
+            if carried.advanced.pop(subscription, None) != _checksum(inputs.advanced):
                 yield "its fees in advance"
-            if basis.advance:
-                carried.advanced[subscription] = codec.checksum(basis.advance)
-        for fund in basis.purse.funds if basis.purse else ():
-            if fund.drawn != carried.drawn.get(fund.id, ZERO):
-                yield f"grant {fund.id}"
-        for draw in basis.draws():
-            grant = draw.fund.id
-            carried.drawn[grant] = total([draw.amount], carried.drawn.get(grant, ZERO))
-        own = {item.id for item in basis.items if item.kind == "manual"}
+            if inputs.advance:
+                carried.advanced[subscription] = codec.checksum(inputs.advance)
+        for grant in inputs.wallet.grants if inputs.wallet else ():
+            if grant.drawn != carried.drawn.get(grant.id, ZERO):
+                yield f"grant {grant.id}"
+        for draw in inputs.draws():
+            drawn = carried.drawn.get(draw.grant.id, ZERO)
+            carried.drawn[draw.grant.id] = total([draw.amount], drawn)
+        own = {item.id for item in inputs.items if item.kind == "manual"}
         yield from (f"one-off {number}" for number in sorted(own & self._one_offs))
         self._one_offs |= own
 
@@ -130,7 +132,7 @@ def _checksum(value: object) -> str | None:
     return None if value is None else codec.checksum(value)
 
 
-def _is_copy_of(copy: Basis, original: Basis | None) -> bool:
+def _is_copy_of(copy: InvoiceInputs, original: InvoiceInputs | None) -> bool:
     own = ("seller", "bill_to", "issued_at", "cancels", "replaces")
     return bool(original) and original == replace(
         copy, **{name: getattr(original, name) for name in own}

@@ -12,9 +12,9 @@ from meterbook.core.periods import Span
 from meterbook.events.corrections import StoredEvent, current_view, with_id
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
-from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoices import Document
-from meterbook.metering.jobs import Job
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import readings
 from meterbook.rating.lines import Line
 from meterbook.storage.schema import documents
@@ -22,7 +22,7 @@ from meterbook.storage.schema import documents
 _MOST_WITH_ONE_ID = 20
 
 
-class Billed(Struct, frozen=True):
+class BilledOn(Struct, frozen=True):
     number: str
     # Each line's number and words. There are none if it changed no quantity, as in a peak.
     lines: Sequence[tuple[int, str]]
@@ -31,7 +31,7 @@ class Billed(Struct, frozen=True):
 
 class Trace(Struct, frozen=True):
     event: StoredEvent
-    billed: Sequence[Billed]  # the first document of each subscription to count it
+    billed: Sequence[BilledOn]  # the first document of each subscription to count it
     closed: bool  # whether a period that holds it has been invoiced
 
 
@@ -44,20 +44,20 @@ def _trace(view: View, event: StoredEvent) -> Trace:
     query = select(documents).where(documents.c.customer == event.customer)
     with view.database.read() as tx:
         theirs = [*map(Document.of, tx.execute(query.order_by("cut", "id")))]
-    cancelled = {one.basis.cancels for one in theirs}
+    cancelled = {one.inputs.cancels for one in theirs}
     holding = [
-        (one, posting)
+        (one, rated_period)
         for one in theirs
-        if not one.basis.cancels and one.invoice.number not in cancelled
-        for posting in one.basis.postings
-        if posting.terms.period.holds(event.occurred_at)
+        if not one.inputs.cancels and one.invoice.number not in cancelled
+        for rated_period in one.inputs.rated_periods
+        if rated_period.terms.period.holds(event.occurred_at)
     ]
-    billed: dict[int, Billed] = {}
-    for one, posting in holding:
-        if one.subscription_id not in billed and one.basis.cut >= event.seq:
-            counting = list(_counting(View(view.database, one.basis.cut), posting, event))
-            late = posting.billed is not None
-            period = posting.terms.period.start if late else None
+    billed: dict[int, BilledOn] = {}
+    for one, rated_period in holding:
+        if one.subscription_id not in billed and one.inputs.cut >= event.seq:
+            counting = list(_counting(View(view.database, one.inputs.cut), rated_period, event))
+            late = rated_period.billed is not None
+            period = rated_period.terms.period.start if late else None
             lines = [
                 (place, line.description)
                 for place, line in enumerate(one.invoice.lines, 1)
@@ -65,20 +65,22 @@ def _trace(view: View, event: StoredEvent) -> Trace:
                 and line.identity in {each.identity for each in counting}
             ]
             if counting:
-                billed[one.subscription_id] = Billed(str(one.invoice.number), lines, late)
+                billed[one.subscription_id] = BilledOn(str(one.invoice.number), lines, late)
     return Trace(event, list(billed.values()), bool(holding))
 
 
-def _counting(view: View, posting: Posting, event: StoredEvent) -> Iterator[Line]:
+def _counting(view: View, rated_period: RatedPeriod, event: StoredEvent) -> Iterator[Line]:
     """The period's lines whose quantity the event is part of."""
-    terms, instant = posting.terms, Span(event.occurred_at, event.occurred_at + MICROSECOND)
+    terms, instant = rated_period.terms, Span(event.occurred_at, event.occurred_at + MICROSECOND)
     for name, meter in terms.meters.items():
         if meter.event != event.type:
             continue
-        found = readings(view, Job(event.customer, [instant], {}, posting.bounds), meter)
+        found = readings(
+            view, UsageQuery(event.customer, [instant], {}, rated_period.bounds), meter
+        )
         for row in found.to_pylist():
             if row["seq"] == event.seq and row["value"] is not None:
-                for line in (one for one in posting.rated if one.meter == name):
+                for line in (one for one in rated_period.rated if one.meter == name):
                     span, takes = reach_of(terms, line)
                     if span.holds(event.occurred_at) and takes(tuple(row["dimensions"])):
                         yield line

@@ -45,7 +45,7 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
         for one in stored:
             found += succession.follow(one)
         chosen = [
-            (one.invoice, one.basis) for one in stored if number in (None, one.invoice.number)
+            (one.invoice, one.inputs) for one in stored if number in (None, one.invoice.number)
         ]
         found += replayed(View(database, cut), chosen)
     found += succession.unlike(recorded) if recorded else ()

@@ -55,7 +55,7 @@ class Times:
         ]
 
 
-class Lateness:
+class LatenessChart:
     """A scale on which each bin of the histogram has the same width, and is logarithmic within."""
 
     def __init__(self, bins: Sequence[Bin], marks: Sequence[Decimal]) -> None:

@@ -10,15 +10,15 @@ from meterbook.console.pages import go_to, under
 from meterbook.console.sessions import HOME, field, number_field
 from meterbook.core import codec, names
 from meterbook.core.errors import Refused
-from meterbook.invoicing.idempotency import Once
+from meterbook.invoicing.idempotency import IdempotencyKey
 
 
-async def _money(request: Call) -> tuple[list[str], str, Once]:
+async def _money(request: Call) -> tuple[list[str], str, IdempotencyKey]:
     """A form that is sent twice, as by a double click, counts once."""
     said = [await field(request, one) for one in ("customer", "amount", "reason")]
     asked = codec.checksum(sorted((await request.form()).multi_items(), key=lambda one: one[0]))
     form = names.required(await field(request, "form"), "form id")
-    return said, await field(request, "currency"), Once(f"{form} {asked}", asked)
+    return said, await field(request, "currency"), IdempotencyKey(f"{form} {asked}", asked)
 
 
 def _back_to(customer: str) -> Response[str]:
@@ -29,9 +29,16 @@ def _back_to(customer: str) -> Response[str]:
 async def add_one_off(request: Call) -> Response[str]:
     if (kind := await field(request, "kind")) not in ("charge", "credit"):
         raise Refused("choose a charge or a credit")
-    (said, currency, once), now = await _money(request), await field(request, "when") == "now"
+    (said, currency, idempotency_key), now = (
+        await _money(request),
+        await field(request, "when") == "now",
+    )
     add = getattr(request.books.one_offs, kind)
-    return _back_to((await to_thread(add, *said, currency=currency, now=now, once=once)).customer)
+    return _back_to(
+        (
+            await to_thread(add, *said, currency=currency, now=now, idempotency_key=idempotency_key)
+        ).customer
+    )
 
 
 @post("/one-offs/withdraw")
@@ -42,7 +49,7 @@ async def withdraw(request: Call) -> Response[str]:
 
 @post("/grants")
 async def add_grant(request: Call) -> Response[str]:
-    (customer, amount, reason), currency, once = await _money(request)
+    (customer, amount, reason), currency, idempotency_key = await _money(request)
     grant = await to_thread(
         request.books.prepaid.add,
         customer,
@@ -52,7 +59,7 @@ async def add_grant(request: Call) -> Response[str]:
         start=await field(request, "start"),
         expires=await field(request, "expires"),
         free=await field(request, "kind") == "free",
-        once=once,
+        idempotency_key=idempotency_key,
     )
     return _back_to(grant.customer)
 
@@ -71,9 +78,11 @@ async def reissue(request: Call, number: Name) -> Response[str]:
 
 @post("/invoices/{number:str}/credit")
 async def credit_invoice(request: Call, number: Name) -> Response[str]:
-    (_, amount, reason), _, once = await _money(request)
+    (_, amount, reason), _, idempotency_key = await _money(request)
     credit = request.books.one_offs.credit
-    one = await to_thread(credit, None, amount or None, reason, invoice=number, once=once)
+    one = await to_thread(
+        credit, None, amount or None, reason, invoice=number, idempotency_key=idempotency_key
+    )
     return go_to(under(HOME, "invoices", one.document))
 
 

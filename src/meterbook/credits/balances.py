@@ -12,7 +12,7 @@ from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import minus, total
 from meterbook.credits import grants
 from meterbook.credits.drawdown import Charge
-from meterbook.credits.grants import Grant, Holder, Purses
+from meterbook.credits.grants import Grant, Holder, Wallets
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
@@ -20,8 +20,8 @@ from meterbook.invoicing.default_subscription import begun_periods
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job
 from meterbook.metering.live import measure_live
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.advance import billed_ahead, charged_as, fees_in
 from meterbook.rating.months import Billed, earned_by
 from meterbook.rating.period import rate
@@ -45,14 +45,14 @@ def balances(log: Log, customer: str | None) -> list[Balance]:
         if not held:
             return []
         snapshot = Snapshot.take(log, names := {one.customer for one in held})
-        unbilled, purses = _unbilled(snapshot), Purses.of(held)
+        unbilled, wallets = _unbilled(snapshot), Wallets.of(held)
         with log.database.read() as tx:
             # A close in between would have its usage counted twice, or not at all.
             if grants.load(tx, customers=names) != held:
                 continue
-            for holder in unbilled.keys() & purses.grants.keys():
-                purses.pay(tx, holder, unbilled[holder])
-        return [_balance(one, purses.grants[one.holder][one.id], snapshot.now) for one in held]
+            for holder in unbilled.keys() & wallets.grants.keys():
+                wallets.pay(tx, holder, unbilled[holder])
+        return [_balance(one, wallets.grants[one.holder][one.id], snapshot.now) for one in held]
 
 
 def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
@@ -81,15 +81,17 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
         if one.is_due:
             add(one.period.subscription_id, one.period.terms, one.billed, one.rated)
     begun = begun_periods(snapshot, snapshot.accounts)
-    jobs = [Job.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
-    for number, finer in measure_live(snapshot.view.database, jobs):
-        (subscription_id, terms), job = begun[number], jobs[number]
-        amount = rate(terms, {name: it.regrouped(job.places) for name, it in finer.items()}).amount
+    queries = [UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
+    for number, finer in measure_live(snapshot.view.database, queries):
+        (subscription_id, terms), query = begun[number], queries[number]
+        amount = rate(
+            terms, {name: it.regrouped(query.places) for name, it in finer.items()}
+        ).amount
         ahead = advanced[terms.customer].get(subscription_id)
         is_its_own = ahead and ahead.period.start == terms.period.start
         terms = charged_as(terms, ahead := ahead if is_its_own else None)
-        split = earned_by(terms, finer, amount, job.cuts), fees_in(terms, finer, job.cuts)
-        add(subscription_id, terms, billed_ahead(ahead, job.cuts), Billed(amount, *split))
+        split = earned_by(terms, finer, amount, query.cuts), fees_in(terms, finer, query.cuts)
+        add(subscription_id, terms, billed_ahead(ahead, query.cuts), Billed(amount, *split))
     return found
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from decimal import Decimal
 from itertools import product
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from meterbook.accounts.terms import Terms
@@ -16,7 +16,7 @@ from meterbook.core.periods import Span
 from meterbook.rating.months import Billed, Earned, Months
 
 
-class Fund(Struct, frozen=True, kw_only=True):
+class CreditGrant(Struct, frozen=True, kw_only=True):
     """The money of a grant."""
 
     id: int
@@ -110,7 +110,7 @@ class Charge(Struct, frozen=True, omit_defaults=True):
         return self.after if time >= self.period.end else self.earned_after[time]
 
 
-class Share(Struct, frozen=True):
+class Allocation(Struct, frozen=True):
     """The part that grants have had in paying for a period. The tables are by grant."""
 
     charge: Charge  # the latest
@@ -125,15 +125,15 @@ class Share(Struct, frozen=True):
     def unpaid(self) -> Decimal:
         return minus(self.charge.after, total(self.drawn.values()))
 
-    def room(self, grant: int, funds: Mapping[int, Fund]) -> Decimal:
+    def room(self, grant: int, grants: Mapping[int, CreditGrant]) -> Decimal:
         """How much more a grant could pay; negative if it has paid too much.
 
-        In any stretch of the period, the grants that are valid only inside it can together pay no
-        more than the stretch has earned. The tightest stretch around this grant's window decides.
+        In any span of the period, the grants that are valid only inside it can together pay no
+        more than the span has earned. The tightest span around this grant's window decides.
         """
         charge, period = self.charge, self.charge.period
-        own = funds[grant].window(period)
-        paid = [(funds[key].window(period), amount) for key, amount in self.drawn.items()]
+        own = grants[grant].window(period)
+        paid = [(grants[key].window(period), amount) for key, amount in self.drawn.items()]
         around = [own, *(window for window, _ in paid)]
         starts = {one.start for one in around if one.start <= own.start}
         ends = {one.end for one in around if one.end >= own.end}
@@ -146,118 +146,148 @@ class Share(Struct, frozen=True):
         )
 
 
-class Purse(Struct, frozen=True):
+class Wallet(Struct, frozen=True):
     """A customer's grants in one currency."""
 
-    funds: tuple[Fund, ...]
-    shares: tuple[Share, ...]
+    grants: tuple[CreditGrant, ...] = field(name="funds")
+    allocations: tuple[Allocation, ...] = field(name="shares")
     # Whether a credit goes back to a sold grant that has been revoked, to be refunded from there at
     # the grant's own tax rate. Documents of format 0001 lack the field, and paid it out directly.
     returns_to_revoked: bool = False
-    keeps_tax: bool = False  # as on its document's basis
+    keeps_tax: bool = False  # as on its document's inputs
 
 
 class Draw(Struct, frozen=True):
-    fund: Fund  # as the document leaves it
+    grant: CreditGrant  # as the document leaves it
     charge: Charge
     amount: Decimal  # negative where it goes back
 
 
-def pay(purse: Purse, charges: Sequence[Charge]) -> Purse:
-    """The purse after a document.
+def pay(wallet: Wallet, charges: Sequence[Charge]) -> Wallet:
+    """The wallet after a document.
 
     What goes back to a grant is offered again to the periods that it had run out on, so that the
     order in which usage was billed does not change what the customer pays.
     """
-    funds = {one.id: one for one in sorted(purse.funds, key=_soonest_to_expire)}
-    shares = {one.charge.key: one for one in purse.shares}
-    had = {key: share.drawn for key, share in shares.items()}
+    grants = {one.id: one for one in sorted(wallet.grants, key=_soonest_to_expire)}
+    allocations = {one.charge.key: one for one in wallet.allocations}
+    had = {key: allocation.drawn for key, allocation in allocations.items()}
 
     for charge in charges:
-        share = replace(shares.get(charge.key) or Share(charge), charge=charge.undone())
-        new = [key for key in funds if key not in share.floors and funds[key].covers(charge.period)]
-        partial = (key for key in new if funds[key].window(charge.period) != charge.period)
-        whole = dict.fromkeys(partial, share.unpaid) | share.whole_floors
-        floors = {key: share.room(key, funds) for key in new} | share.floors
-        share = _give_back(purse, funds, replace(share, charge=charge))
+        allocation = replace(
+            allocations.get(charge.key) or Allocation(charge), charge=charge.undone()
+        )
+        new = [
+            key
+            for key in grants
+            if key not in allocation.floors and grants[key].covers(charge.period)
+        ]
+        partial = (key for key in new if grants[key].window(charge.period) != charge.period)
+        whole = dict.fromkeys(partial, allocation.unpaid) | allocation.whole_floors
+        floors = {key: allocation.room(key, grants) for key in new} | allocation.floors
+        allocation = _give_back(wallet, grants, replace(allocation, charge=charge))
         floors |= {
-            key: max(ZERO, min(floors[key], share.room(key, funds)))
-            for key in funds
+            key: max(ZERO, min(floors[key], allocation.room(key, grants)))
+            for key in grants
             if floors.get(key)
         }
-        whole = {key: max(ZERO, min(one, share.unpaid)) for key, one in whole.items()}
-        shares[charge.key] = replace(share, floors=floors, whole_floors=whole)
+        whole = {key: max(ZERO, min(one, allocation.unpaid)) for key, one in whole.items()}
+        allocations[charge.key] = replace(allocation, floors=floors, whole_floors=whole)
 
-    for key, share in sorted(shares.items()):
-        for grant in (one for one in funds if one in shares[key].floors and funds[one].balance > 0):
-            amount = min(funds[grant].balance, minus(share.room(grant, funds), share.floors[grant]))
-            amount = min(amount, minus(share.unpaid, share.whole_floors.get(grant, ZERO)))
-            if funds[grant].revoked and purse.returns_to_revoked:  # it pays for nothing new
-                gave_back = minus(had.get(key, {}).get(grant, ZERO), share.drawn.get(grant, ZERO))
+    for key, allocation in sorted(allocations.items()):
+        for grant in (
+            one for one in grants if one in allocations[key].floors and grants[one].balance > 0
+        ):
+            amount = min(
+                grants[grant].balance,
+                minus(allocation.room(grant, grants), allocation.floors[grant]),
+            )
+            amount = min(amount, minus(allocation.unpaid, allocation.whole_floors.get(grant, ZERO)))
+            if grants[grant].revoked and wallet.returns_to_revoked:  # it pays for nothing new
+                gave_back = minus(
+                    had.get(key, {}).get(grant, ZERO), allocation.drawn.get(grant, ZERO)
+                )
                 amount = min(amount, gave_back)
             if amount > 0:
-                share = _draw(funds, share, grant, amount)
-        shares[key] = share
+                allocation = _draw(grants, allocation, grant, amount)
+        allocations[key] = allocation
     # A grant that was revoked stays so, whatever comes back to it.
     left = (
         replace(one, revoked=total([one.revoked, one.balance])) if one.revoked else one
-        for one in funds.values()
+        for one in grants.values()
     )
-    return replace(purse, funds=tuple(left), shares=tuple(shares.values()))
+    return replace(wallet, grants=tuple(left), allocations=tuple(allocations.values()))
 
 
-def _draw(funds: dict[int, Fund], share: Share, grant: int, amount: Decimal) -> Share:
-    funds[grant] = replace(funds[grant], drawn=total([funds[grant].drawn, amount]))
-    drawn = share.drawn | {grant: total([share.drawn.get(grant, ZERO), amount])}
-    return replace(share, drawn={key: one for key, one in drawn.items() if one})
+def _draw(
+    grants: dict[int, CreditGrant], allocation: Allocation, grant: int, amount: Decimal
+) -> Allocation:
+    grants[grant] = replace(grants[grant], drawn=total([grants[grant].drawn, amount]))
+    drawn = allocation.drawn | {grant: total([allocation.drawn.get(grant, ZERO), amount])}
+    return replace(allocation, drawn={key: one for key, one in drawn.items() if one})
 
 
-def _give_back(purse: Purse, funds: dict[int, Fund], share: Share) -> Share:
+def _give_back(
+    wallet: Wallet, grants: dict[int, CreditGrant], allocation: Allocation
+) -> Allocation:
     """A credit, and then whatever a grant has paid for usage that is no longer in its time."""
     paying = [
         one.id
-        for one in reversed(funds.values())
-        if one.id in share.drawn and (purse.returns_to_revoked or one.free or not one.revoked)
+        for one in reversed(grants.values())
+        if one.id in allocation.drawn and (wallet.returns_to_revoked or one.free or not one.revoked)
     ]
-    credit = minus(share.charge.before, share.charge.after)
+    credit = minus(allocation.charge.before, allocation.charge.after)
     for grant in paying:
-        if (back := min(credit, share.drawn[grant])) > 0:
-            share, credit = _draw(funds, share, grant, minus(ZERO, back)), minus(credit, back)
+        if (back := min(credit, allocation.drawn[grant])) > 0:
+            allocation, credit = (
+                _draw(grants, allocation, grant, minus(ZERO, back)),
+                minus(credit, back),
+            )
     # The narrowest first: once it has given back its excess, a wider one may have none.
-    for grant in sorted(paying, key=lambda one: funds[one].window(share.charge.period).micros):
-        if (back := min(share.drawn.get(grant, ZERO), minus(ZERO, share.room(grant, funds)))) > 0:
-            share = _draw(funds, share, grant, minus(ZERO, back))
-    return share
+    for grant in sorted(
+        paying, key=lambda one: grants[one].window(allocation.charge.period).micros
+    ):
+        if (
+            back := min(
+                allocation.drawn.get(grant, ZERO), minus(ZERO, allocation.room(grant, grants))
+            )
+        ) > 0:
+            allocation = _draw(grants, allocation, grant, minus(ZERO, back))
+    return allocation
 
 
-def _soonest_to_expire(fund: Fund) -> tuple[datetime, bool, int]:
+def _soonest_to_expire(grant: CreditGrant) -> tuple[datetime, bool, int]:
     # Between equals the free one goes first, since what was paid for can be refunded.
-    return fund.expires or FOREVER, not fund.free, fund.id
+    return grant.expires or FOREVER, not grant.free, grant.id
 
 
-def draws(before: Purse, after: Purse) -> list[Draw]:
+def draws(before: Wallet, after: Wallet) -> list[Draw]:
     """What moved. Where a fee is billed again at a new tax rate, so are its draws."""
     moved: dict[tuple[object, ...], list[Decimal]] = defaultdict(list)
     about = {}
-    funds = {one.id: one for one in after.funds}
-    for purse in (before, after):
-        for share in purse.shares:
-            for grant, amount in share.drawn.items():
-                key = share.charge.key, None if before.keeps_tax else share.charge.tax, grant
-                moved[key].append(amount if purse is after else minus(ZERO, amount))
-                about[key] = funds[grant], share.charge
+    grants = {one.id: one for one in after.grants}
+    for wallet in (before, after):
+        for allocation in wallet.allocations:
+            for grant, amount in allocation.drawn.items():
+                key = (
+                    allocation.charge.key,
+                    None if before.keeps_tax else allocation.charge.tax,
+                    grant,
+                )
+                moved[key].append(amount if wallet is after else minus(ZERO, amount))
+                about[key] = grants[grant], allocation.charge
     found = (Draw(*about[key], total(moved[key])) for key in about)
     return sorted(
         (one for one in found if one.amount),
-        key=lambda one: (one.charge.period_key, _soonest_to_expire(one.fund), one.charge.key),
+        key=lambda one: (one.charge.period_key, _soonest_to_expire(one.grant), one.charge.key),
     )
 
 
-def at_stake(before: Purse, after: Purse, charges: Sequence[Charge]) -> Purse:
-    """As much of a purse as a document needs, for its draws to be worked out again."""
+def at_stake(before: Wallet, after: Wallet, charges: Sequence[Charge]) -> Wallet:
+    """As much of a wallet as a document needs, for its draws to be worked out again."""
     moved = draws(before, after)
     keys = {one.key for one in (*charges, *(draw.charge for draw in moved))}
-    shares = tuple(one for one in before.shares if one.charge.key in keys)
-    used = {one.fund.id for one in moved}.union(*(one.drawn for one in shares))
-    funds = tuple(one for one in before.funds if one.balance or one.id in used)
-    return replace(before, funds=funds, shares=shares)
+    allocations = tuple(one for one in before.allocations if one.charge.key in keys)
+    used = {one.grant.id for one in moved}.union(*(one.drawn for one in allocations))
+    grants = tuple(one for one in before.grants if one.balance or one.id in used)
+    return replace(before, grants=grants, allocations=allocations)

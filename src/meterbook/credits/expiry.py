@@ -18,7 +18,7 @@ from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.close.cutoff import Horizon
+from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.documents.standalone import currency_of
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal
@@ -68,13 +68,17 @@ class Expiry(Struct, frozen=True, kw_only=True):
 
 
 def expire(
-    log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, accounts: Mapping[str, Account]
+    log: Log,
+    tx: Connection,
+    snapshot: Snapshot,
+    cutoff: CloseCutoff,
+    accounts: Mapping[str, Account],
 ) -> None:
     """`accounts` are as a close run leaves them, in whose transaction this is."""
     for grant in grants.load(tx, schema.grants.c.lapses_at <= snapshot.now, customers=accounts):
         account, end = accounts[grant.customer], grant.expires or snapshot.now
         last = end + _for_a_default(snapshot.catalog, account)
-        reached = horizon.allows(Span(end, last), snapshot.catalog.policy.grace)
+        reached = cutoff.allows(Span(end, last), snapshot.catalog.policy.grace)
         if not reached or account.customer.hold or _may_be_drawn(tx, snapshot, account, grant, end):
             continue
         expiry = Expiry(

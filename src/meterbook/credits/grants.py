@@ -14,8 +14,8 @@ from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.decimals import minus
 from meterbook.credits import drawdown
-from meterbook.credits.drawdown import Charge, Fund, Purse, Share
-from meterbook.invoicing.documents.inputs import Basis, Item
+from meterbook.credits.drawdown import Allocation, Charge, CreditGrant, Wallet
+from meterbook.invoicing.documents.inputs import InvoiceInputs, Item
 from meterbook.ledger.journal import Entry
 from meterbook.storage import checked
 from meterbook.storage.schema import decisions, grants, shares
@@ -28,7 +28,7 @@ Holder = tuple[str, str]
 Cuts = dict[Holder, set[datetime]]
 
 
-class Grant(Fund, frozen=True, kw_only=True):
+class Grant(CreditGrant, frozen=True, kw_only=True):
     customer: str
     currency: str
     tax: Decimal | None  # the rate that it was sold at
@@ -64,9 +64,9 @@ class Grant(Fund, frozen=True, kw_only=True):
         return self.customer, self.currency
 
     @property
-    def fund(self) -> Fund:
+    def for_a_document(self) -> CreditGrant:
         """Without what a document must not carry to the customer."""
-        return Fund(**{name: getattr(self, name) for name in Fund.__struct_fields__})
+        return CreditGrant(**{name: getattr(self, name) for name in CreditGrant.__struct_fields__})
 
 
 def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = None) -> list[Grant]:
@@ -103,49 +103,51 @@ def save(tx: Connection, changed: Iterable[Grant]) -> None:
     checked.put(tx, grants, stored)
 
 
-class Purses(Struct):
+class Wallets(Struct):
     """Some customers' grants, as one document after another leaves them."""
 
     grants: dict[Holder, dict[int, Grant]]
-    _changed: dict[Holder, dict[tuple[datetime, int, str], Share]]
+    _changed: dict[Holder, dict[tuple[datetime, int, str], Allocation]]
 
     @classmethod
-    def of(cls, held: Iterable[Grant]) -> "Purses":
+    def of(cls, held: Iterable[Grant]) -> "Wallets":
         by_holder: dict[Holder, dict[int, Grant]] = defaultdict(dict)
         for one in held:
             by_holder[one.holder][one.id] = one
         return cls(dict(by_holder), defaultdict(dict))
 
-    def paying(self, tx: Connection, basis: Basis) -> Basis:
-        holder = basis.heading.customer, basis.heading.currency.code
+    def paying(self, tx: Connection, inputs: InvoiceInputs) -> InvoiceInputs:
+        holder = inputs.heading.customer, inputs.heading.currency.code
         if holder not in self.grants:
-            return basis
+            return inputs
         before = dict(self.grants[holder])
-        purse = self.pay(tx, holder, basis.parts())
+        wallet = self.pay(tx, holder, inputs.parts())
         refunds = (
             one.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
             for key, one in self.grants[holder].items()
             if not one.free and (returned := minus(one.revoked, before[key].revoked))
         )
-        return replace(basis, purse=purse, items=(*basis.items, *refunds))
+        return replace(inputs, wallet=wallet, items=(*inputs.items, *refunds))
 
-    def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Purse | None:
-        """Gives the purse as it was before, if any grant has a part in the charges."""
+    def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Wallet | None:
+        """Gives the wallet as it was before, if any grant has a part in the charges."""
         held = self.grants[holder]
         covered = any(one.covers(each.period) for one in held.values() for each in charges)
         if not (covered or any(each.before for each in charges)):
             return None
-        known = _load_shares(tx, holder, charges) | self._changed[holder]
+        known = _load_allocations(tx, holder, charges) | self._changed[holder]
         # A period that has been cut short may have left the time of a grant that paid ahead for it.
         if not (covered or any(each.key in known for each in charges)):
             return None
-        funds = tuple(one.fund for one in held.values())
-        before = Purse(funds, tuple(known.values()), returns_to_revoked=True, keeps_tax=True)
+        before_grants = tuple(one.for_a_document for one in held.values())
+        before = Wallet(
+            before_grants, tuple(known.values()), returns_to_revoked=True, keeps_tax=True
+        )
         after = drawdown.pay(before, charges)
-        for one in after.funds:
+        for one in after.grants:
             held[one.id] = replace(held[one.id], **asdict(one))
         self._changed[holder] |= {
-            one.charge.key: one for one in after.shares if one != known.get(one.charge.key)
+            one.charge.key: one for one in after.allocations if one != known.get(one.charge.key)
         }
         return drawdown.at_stake(before, after, charges)
 
@@ -158,19 +160,19 @@ class Purses(Struct):
                 "starts_at": start,
                 "subscription_id": subscription_id,
                 "plan": plan,
-                "body": codec.encode(share),
+                "body": codec.encode(allocation),
             }
             for (customer, currency), changed in self._changed.items()
-            for (start, subscription_id, plan), share in changed.items()
+            for (start, subscription_id, plan), allocation in changed.items()
         ]
         checked.put(tx, shares, stored)
 
 
-def _load_shares(
+def _load_allocations(
     tx: Connection, holder: Holder, charges: Sequence[Charge]
-) -> dict[tuple[datetime, int, str], Share]:
+) -> dict[tuple[datetime, int, str], Allocation]:
     which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
     # If anything may go back to a grant, any period may draw it.
     if all(one.after >= one.before and not one.earned_before for one in charges):
         which.append(shares.c.starts_at >= min(one.period.start for one in charges))
-    return {one.charge.key: one for one in checked.load(tx, shares, Share, *which)}
+    return {one.charge.key: one for one in checked.load(tx, shares, Allocation, *which)}

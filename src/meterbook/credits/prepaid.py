@@ -21,20 +21,20 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents.inputs import Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
-    Dealing,
-    basis_of,
+    UnitOfWork,
     currency_of,
-    deal,
+    in_unit_of_work,
+    inputs_of,
     money,
 )
-from meterbook.invoicing.idempotency import Once
+from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.ledger import journal
 from meterbook.storage import rows, schema
 
 _LOW_PERCENT = Decimal(10)
 
 
-class Options(TypedDict, total=False):
+class GrantOptions(TypedDict, total=False):
     """Times with no offset are on the customer's clock."""
 
     start: When | None  # by default it covers every period that has not closed
@@ -44,14 +44,14 @@ class Options(TypedDict, total=False):
     currency: str | None
     description: str | None  # on its invoice
     alert_below: Amount | None
-    once: Once | None
+    idempotency_key: IdempotencyKey | None
 
 
 class Prepaid:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    def add(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> Grant:
+    def add(self, customer: str, amount: Amount, reason: str, **how: Unpack[GrantOptions]) -> Grant:
         """Unless it is free or carried over, it is invoiced at once."""
         reason = names.reason(reason)
         if how.get("free") and how.get("carried_over"):
@@ -60,43 +60,41 @@ class Prepaid:
             raise Refused("a description is for the invoice, and this grant has none")
         words = names.required(how.get("description") or "Prepaid money", "description", 4_000)
 
-        def work(dealing: Dealing) -> Grant:
-            grant = _new_grant(dealing, amount, reason, how)
+        def work(unit: UnitOfWork) -> Grant:
+            grant = _new_grant(unit, amount, reason, how)
             what = f"{plain(grant.amount)} {grant.currency} for {grant.customer}"
             summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
-            self._log.decide(dealing.tx, grants.GRANTING, summary, reason, grant=grant)
-            journal.book(dealing.tx, grant.opening_entries())
+            self._log.decide(unit.tx, grants.GRANTING, summary, reason, grant=grant)
+            journal.book(unit.tx, grant.opening_entries())
             if not (grant.free or grant.carried_over):
-                zone, about = dealing.account.customer.zone, f"{words}: grant {grant.id}"
+                zone, about = unit.account.customer.zone, f"{words}: grant {grant.id}"
                 if grant.expires:
                     about += f", valid through {day_of(grant.expires - MICROSECOND, zone)}"
                 sale = Item("prepaid", grant.id, about, grant.amount, grant.tax)
-                grant = replace(grant, invoice=_bill(dealing, grant, sale))
-            grants.save(dealing.tx, [grant])
+                grant = replace(grant, invoice=_bill(unit, grant, sale))
+            grants.save(unit.tx, [grant])
             return grant
 
-        return deal(self._log, customer, Grant, work, how.get("once"))
+        return in_unit_of_work(self._log, customer, Grant, work, how.get("idempotency_key"))
 
     def revoke(self, grant: int, reason: str) -> Grant:
         """Take back what is left. If it was paid for, that is refunded on a credit note."""
         reason = names.reason(reason)
 
-        def work(dealing: Dealing) -> Grant:
-            one = _find(dealing.tx, grant)
+        def work(unit: UnitOfWork) -> Grant:
+            one = _find(unit.tx, grant)
             if not (left := one.balance):
                 raise Refused(f"grant {one.id} has nothing left")
             summary = f"revoked grant {one.id} of {one.customer}: {plain(left)} {one.currency}"
-            self._log.decide(
-                dealing.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left
-            )
+            self._log.decide(unit.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left)
             if not one.free:
-                _bill(dealing, one, one.refund(left))
-            grants.save(dealing.tx, [one := replace(one, revoked=total([one.revoked, left]))])
+                _bill(unit, one, one.refund(left))
+            grants.save(unit.tx, [one := replace(one, revoked=total([one.revoked, left]))])
             return one
 
         with self._log.database.read() as tx:
             customer = _find(tx, grant).customer
-        return deal(self._log, customer, Grant, work)
+        return in_unit_of_work(self._log, customer, Grant, work)
 
 
 def _find(tx: Connection, grant: int) -> Grant:
@@ -105,8 +103,8 @@ def _find(tx: Connection, grant: int) -> Grant:
     return found[0]
 
 
-def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> Grant:
-    customer, currency = dealing.account.customer, dealing.currency(how.get("currency"))
+def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions) -> Grant:
+    customer, currency = unit.account.customer, unit.currency(how.get("currency"))
     size, nothing = money(amount, currency), currency.round(ZERO)
     start, expires = (
         instant_of(one, customer.zone) if one else None
@@ -115,17 +113,17 @@ def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> G
     start = start or _first_open(
         [
             one
-            for one in dealing.account.subscriptions
-            if currency_of(dealing.snapshot.catalog, one) == currency
+            for one in unit.account.subscriptions
+            if currency_of(unit.snapshot.catalog, one) == currency
         ]
     )
-    begins = (one.open_span.start for one in dealing.account.subscriptions)
-    earliest = start or min(begins, default=dealing.snapshot.now)
+    begins = (one.open_span.start for one in unit.account.subscriptions)
+    earliest = start or min(begins, default=unit.snapshot.now)
     if expires and expires <= earliest:
         raise Refused(f"it would cover no period: it must expire after {rfc3339(earliest)}")
     low = how.get("alert_below")
     return Grant(
-        id=rows.next_id(dealing.tx, schema.grants),
+        id=rows.next_id(unit.tx, schema.grants),
         customer=customer.id,
         currency=currency.code,
         free=bool(how.get("free")),
@@ -143,7 +141,7 @@ def _new_grant(dealing: Dealing, amount: Amount, reason: str, how: Options) -> G
             if low is None
             else money(low, currency, "amount to alert below", zero=True)
         ),
-        added_at=dealing.snapshot.now,
+        added_at=unit.snapshot.now,
         reason=reason,
     )
 
@@ -155,7 +153,7 @@ def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
     return min([max(closed), *(one.open_span.start for one in subscriptions if not one.finished)])
 
 
-def _bill(dealing: Dealing, grant: Grant, item: Item) -> str:
-    customer, currency = dealing.account.customer, Currency.of(grant.currency)
-    basis = basis_of(dealing.snapshot, customer, currency, "prepaid", item)
-    return dealing.issue(replace(basis, amends=grant.invoice))
+def _bill(unit: UnitOfWork, grant: Grant, item: Item) -> str:
+    customer, currency = unit.account.customer, Currency.of(grant.currency)
+    inputs = inputs_of(unit.snapshot, customer, currency, "prepaid", item)
+    return unit.issue(replace(inputs, amends=grant.invoice))

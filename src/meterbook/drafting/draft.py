@@ -22,7 +22,7 @@ from meterbook.drafting.profile import FEW, FieldProfile, TypeProfile, profile
 from meterbook.ingest.files import input_files
 from meterbook.ingest.files.input_files import FilePath, InputFile
 from meterbook.ingest.files.reading import Reader, rows_of
-from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.files.spool import ImportSpool
 from meterbook.ingest.options import FileOptions, Progress, Wanted, no_progress
 from meterbook.ingest.shapes import Record
 
@@ -34,7 +34,7 @@ _NOT_A_QUANTITY = re.compile(
 _A_PERSON = re.compile(r"^(user|email|member|seat)(_?(id|name|email))?$").search
 
 
-class Draft(Struct, frozen=True):
+class CatalogDraft(Struct, frozen=True):
     catalog: str
     command: str
     notes: list[str]
@@ -45,16 +45,16 @@ def draft(
     options: FileOptions = FileOptions(),
     clock: Clock = system_clock,
     progress: Progress = no_progress,
-) -> Draft:
-    with input_files.opened(path, options.encoding) as file, closing(Spool()) as spool:
+) -> CatalogDraft:
+    with input_files.opened(path, options.encoding) as file, closing(ImportSpool()) as spool:
         if not (sample := _sample(file, options, Wanted())):
             raise InvalidFile(f"{file.name}: has no rows that can be read")
         options, notes = completed(file.name, sample, options, clock())
         reader = Reader(spool, options, Wanted, to_micros(clock()), progress, replay=True)
-        types = profile(parcel := reader.opened(file))
-        if first := next(iter(parcel.first_rejects), None):
+        types = profile(import_file := reader.opened(file))
+        if first := next(iter(import_file.first_rejects), None):
             notes.append(
-                f"{parcel.rejects:,} rows will be rejected; in row {first.row}, {first.reason}"
+                f"{import_file.rejects:,} rows will be rejected; in row {first.row}, {first.reason}"
             )
         if not types:
             raise InvalidFile(f"{file.name}: {notes[-1]}")
@@ -83,7 +83,7 @@ def draft(
     heading = "".join(
         f"# {''.join(filter(str.isprintable, line))}".rstrip() + "\n" for line in comments
     )
-    return Draft(f"{heading}\n{terms}", command, notes)
+    return CatalogDraft(f"{heading}\n{terms}", command, notes)
 
 
 def _sample(file: InputFile, options: FileOptions, wanted: Wanted) -> list[Record]:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from meterbook.core import codec, decimals, names
-from meterbook.ingest.files.spool import Parcel
+from meterbook.ingest.files.spool import SpooledFile
 
 FEW = 20
 _MOST_TYPES = 50
@@ -38,10 +38,10 @@ class TypeProfile(Struct):
     fields: dict[str, FieldProfile] = {}
 
 
-def profile(parcel: Parcel) -> dict[str, TypeProfile]:
+def profile(import_file: SpooledFile) -> dict[str, TypeProfile]:
     types: dict[str, TypeProfile] = {}
-    for number in range(len(parcel)):
-        events = parcel.chunk(number).events
+    for number in range(len(import_file)):
+        events = import_file.chunk(number).events
         for kind, data in zip(events["type"].to_pylist(), events["data"].to_pylist(), strict=True):
             if kind not in types and len(types) == _MOST_TYPES:
                 continue

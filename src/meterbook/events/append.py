@@ -18,7 +18,7 @@ from meterbook.core.instants import from_micros
 from meterbook.events import set_aside
 from meterbook.events.deduplication import keys, vendor_ids
 from meterbook.events.deduplication.attribution import attribute
-from meterbook.events.deduplication.deduplicator import Counts, Delivered, Judge, Mode
+from meterbook.events.deduplication.deduplicator import Counts, Deduplicator, Delivered, Mode
 from meterbook.events.deduplication.versions import Versions
 from meterbook.events.event import ARRIVAL, INCOMING, STORED, Reject
 from meterbook.events.store import chain, key_index, segment_files, segments
@@ -70,34 +70,34 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         key: (seq, mark) for log in logs for key, seq, mark in key_index.find(log, offered["key"])
     }
     doubtful = _doubtful(batch, offered, list(known))
-    judge = Judge(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
+    deduplicator = Deduplicator(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
     if unowned:
         doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
     events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
-    judge.rejected += ((one, unowned[one.seq]) for one in events if one.seq in unowned)
-    judge.decide([one for one in events if one.seq not in unowned])
+    deduplicator.rejected += ((one, unowned[one.seq]) for one in events if one.seq in unowned)
+    deduplicator.decide([one for one in events if one.seq not in unowned])
 
     def packed() -> tuple[pa.Table, list[segment_files.Packed], str]:
-        return _packed(_to_store(batch, doubtful, judge, mode))
+        return _packed(_to_store(batch, doubtful, deduplicator, mode))
 
     # A large batch's files are made while the database takes its keys.
     with ThreadPoolExecutor(1) as beside:
         packing = beside.submit(packed).result if batch.num_rows >= _WORTH_A_THREAD else packed
-        key_index.claim(tx, _claims(offered, doubtful, judge))
+        key_index.claim(tx, _claims(offered, doubtful, deduplicator))
         stored, files, digest = packing()
     last_seq = _store(tx, last, stored, files, digest, now)
     sizes = pc.value_counts(batch["import_id"]).to_pylist()
-    counts = judge.counts({size["values"]: size["counts"] for size in sizes})
-    _keep_the_rest(tx, judge, last.seq)
-    rejected = pa.array([event.seq for event, _ in judge.rejected], pa.int64())
+    counts = deduplicator.counts({size["values"]: size["counts"] for size in sizes})
+    _keep_the_rest(tx, deduplicator, last.seq)
+    rejected = pa.array([event.seq for event, _ in deduplicator.rejected], pa.int64())
     return Appended(
         counts,
         segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))),
         stored,
         range(last.seq + 1, last_seq + 1),
-        [event.seq - last.seq - 1 for event, _ in judge.duplicates],
-        [event.seq - last.seq - 1 for event, _ in judge.conflicts],
-        [(event.seq - last.seq - 1, reason) for event, reason in judge.rejected],
+        [event.seq - last.seq - 1 for event, _ in deduplicator.duplicates],
+        [event.seq - last.seq - 1 for event, _ in deduplicator.conflicts],
+        [(event.seq - last.seq - 1, reason) for event, reason in deduplicator.rejected],
     )
 
 
@@ -133,24 +133,28 @@ def _delivered(events: pa.Table) -> list[Delivered]:
     return list(map(Delivered, *columns))
 
 
-def _to_store(batch: pa.Table, doubtful: pa.Array, judge: Judge, mode: Mode) -> pa.Table:
-    kept = {event.seq for event in judge.accepted} | {event.seq for event, _ in judge.corrections}
+def _to_store(
+    batch: pa.Table, doubtful: pa.Array, deduplicator: Deduplicator, mode: Mode
+) -> pa.Table:
+    kept = {event.seq for event in deduplicator.accepted} | {
+        event.seq for event, _ in deduplicator.corrections
+    }
     dropped = pa.array([seq for seq in doubtful.to_pylist() if seq not in kept], pa.int64())
     batch = batch.select(STORED.names[:-2])
     batch = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], dropped)))
-    corrections = pa.array([event.seq for event, _ in judge.corrections], pa.int64())
+    corrections = pa.array([event.seq for event, _ in deduplicator.corrections], pa.int64())
     which = pc.index_in(batch["seq"], corrections)
-    origins = pa.array([old.origin for _, old in judge.corrections], pa.int64())
-    backfilled = pa.array([old.backfill for _, old in judge.corrections], pa.bool_())
+    origins = pa.array([old.origin for _, old in deduplicator.corrections], pa.int64())
+    backfilled = pa.array([old.backfill for _, old in deduplicator.corrections], pa.bool_())
     batch = batch.append_column("corrects", origins.take(which))
     return batch.append_column("backfill", pc.fill_null(backfilled.take(which), mode.backfill))
 
 
-def _claims(offered: pa.Table, doubtful: pa.Array, judge: Judge) -> pa.Table:
+def _claims(offered: pa.Table, doubtful: pa.Array, deduplicator: Deduplicator) -> pa.Table:
     plain = segments.keep(offered, pc.invert(pc.is_in(offered["seq"], doubtful)))
-    if not (judged := [(key, *claim) for key, claim in sorted(judge.new_claims.items())]):
+    if not (decided := [(key, *claim) for key, claim in sorted(deduplicator.new_claims.items())]):
         return plain
-    columns = list(map(list, zip(*judged, strict=True)))
+    columns = list(map(list, zip(*decided, strict=True)))
     return pa.concat_tables([plain, pa.table(columns, schema=plain.schema)])
 
 
@@ -174,7 +178,7 @@ def _store(
     return last_seq
 
 
-def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
+def _keep_the_rest(tx: Connection, deduplicator: Deduplicator, seq: int) -> None:
     replaced = [
         {
             "seq": event.seq,
@@ -184,12 +188,12 @@ def _keep_the_rest(tx: Connection, judge: Judge, seq: int) -> None:
             "import_id": event.import_id,
             "occurred_at": event.occurred_at,
         }
-        for event, old in judge.corrections
+        for event, old in deduplicator.corrections
     ]
     rows.add(tx, revisions, replaced)
-    set_aside.keep_conflicts(tx, judge.conflicts, seq)
-    set_aside.keep_repeats(tx, judge.duplicates)
-    for event, reason in judge.rejected:
+    set_aside.keep_conflicts(tx, deduplicator.conflicts, seq)
+    set_aside.keep_repeats(tx, deduplicator.duplicates)
+    for event, reason in deduplicator.rejected:
         at = from_micros(event.occurred_at)
         said = {"id": event.id, "customer": event.customer, "type": event.type, "occurred_at": at}
         content = codec.encode({**said, "data": codec.decode_exact(event.data)}).encode()

@@ -29,7 +29,7 @@ from meterbook.events.store.view import View
 from meterbook.storage import rows, schema
 from meterbook.storage.schema import revisions, voided_imports
 
-_FIRST_STRETCH = 50_000
+_FIRST_WINDOW = 50_000
 
 
 class StoredEvent(Struct, frozen=True):
@@ -73,16 +73,16 @@ def find(
 ) -> list[StoredEvent]:
     """The stored versions that pass the test, in seq order."""
     found = [with_standing(view, STORED.empty_table())]
-    # A page is looked for in ever longer stretches, so that the first needs no scan of the log.
-    step = _FIRST_STRETCH if limit and not scope.times else view.cut
+    # A page is looked for in ever longer ranges, so that the first needs no scan of the log.
+    step = _FIRST_WINDOW if limit and not scope.times else view.cut
     after, last = scope.after, min(scope.through, view.cut)
     while after < last and (limit is None or len(found[0]) < limit):
-        stretch = replace(scope, after=after, through=min(after + step, last))
-        for events in view.versions(stretch, STORED.names):
+        window = replace(scope, after=after, through=min(after + step, last))
+        for events in view.versions(window, STORED.names):
             found.append(with_standing(view, events if test is None else events.filter(test)))
             if limit is not None:
                 found = [pa.concat_tables(found).sort_by("seq").slice(0, limit)]
-        after, step = stretch.through, 16 * step
+        after, step = window.through, 16 * step
     return [_stored_event(row) for row in pa.concat_tables(found).sort_by("seq").to_pylist()]
 
 

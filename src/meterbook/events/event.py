@@ -128,7 +128,7 @@ def texts_of(spelled: Sequence[bytes]) -> pa.Array:
 
 
 def fingerprint_of(occurred_at: int, data: bytes) -> int:
-    """Equal for a repeat that is spelled alike. Where it differs, `essence` decides."""
+    """Equal for a repeat that is spelled alike. Where it differs, `canonical_form` decides."""
     return int.from_bytes(xxh3_64_digest(data), "little", signed=True) ^ occurred_at
 
 
@@ -140,7 +140,7 @@ def fingerprints_of(occurred_at: pa.Array, data: Sequence[bytes]) -> pa.Array:
     )
 
 
-def essence(data: str, without: Collection[str] = ()) -> bytes:
+def canonical_form(data: str, without: Collection[str] = ()) -> bytes:
     """The data with all that sameness ignores taken out."""
     fields = codec.decode_exact(data)
     for name in ("ingested_at", *without):

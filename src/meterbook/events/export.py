@@ -5,8 +5,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from meterbook.core.runtime.duckdb_sessions import gathered
 from meterbook.core.runtime.new_files import new_file
-from meterbook.core.runtime.workbench import gathered
 from meterbook.events.corrections import with_standing
 from meterbook.events.event import EXPORT_MARK, STORED
 from meterbook.events.store.scope import ALWAYS, Scope

@@ -24,7 +24,7 @@ _LISTED = select(imports, _IS_VOIDED).order_by(imports.c.id)
 _BY_DIGEST = _LISTED.where(imports.c.digest == bindparam("digest"))
 
 
-class Parcel(Protocol):
+class ImportFile(Protocol):
     """A file that has been read through, and found fit to import."""
 
     name: str
@@ -70,26 +70,28 @@ class Import(Struct, kw_only=True):
             self.first_seq, self.last_seq = self.first_seq or appended.seqs[0], appended.seqs[-1]
 
 
-def deliver(log: Log, parcel: Parcel, route: Route, progress: Callable[[int], None]) -> Import:
+def deliver(
+    log: Log, import_file: ImportFile, route: Route, progress: Callable[[int], None]
+) -> Import:
     record = None
     while not (record and record.finished_at):
         with log.database.write() as tx:
             # Read afresh each time: a second run of the same command may be sharing the work.
-            record = find(tx, record.id) if record else _unfinished(tx, parcel, route)
-            record = record or begin(log, tx, parcel, route)
+            record = find(tx, record.id) if record else _unfinished(tx, import_file, route)
+            record = record or begin(log, tx, import_file, route)
             if record.voided:
-                raise Refused(f"import {record.id} of {parcel.name} was voided while it ran")
+                raise Refused(f"import {record.id} of {import_file.name} was voided while it ran")
             if not record.finished_at:
-                _advance(tx, record, parcel, log.now())
+                _advance(tx, record, import_file, log.now())
                 save(tx, record)
         progress(record.chunks)
     return record
 
 
-def _advance(tx: Connection, record: Import, parcel: Parcel, now: datetime) -> None:
-    chunk = parcel.chunk(record.chunks)
+def _advance(tx: Connection, record: Import, import_file: ImportFile, now: datetime) -> None:
+    chunk = import_file.chunk(record.chunks)
     record.chunks += 1
-    record.finished_at = now if record.chunks == len(parcel) else None
+    record.finished_at = now if record.chunks == len(import_file) else None
     record.received += chunk.events.num_rows + len(chunk.rejects)
     record.counts.rejected += len(chunk.rejects)
     set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
@@ -97,7 +99,7 @@ def _advance(tx: Connection, record: Import, parcel: Parcel, now: datetime) -> N
     if record.backfill:
         staging.stage(tx, record.backfill, events, now)
         return
-    mode = Mode(correction=record.correction, carried=parcel.carries)
+    mode = Mode(correction=record.correction, carried=import_file.carries)
     record.add(appended := append([tx], events, now, mode))
     if record.source:
         reach = pc.max(sources.reaches(appended.taken)).as_py()
@@ -107,29 +109,29 @@ def _advance(tx: Connection, record: Import, parcel: Parcel, now: datetime) -> N
         sources.record_delivery(tx, record.source, now, vouched)
 
 
-def _digest(parcel: Parcel, route: Route) -> str:
-    return codec.checksum(parcel.digest, route.source, route.backfill, bool(route.correction))
+def _digest(import_file: ImportFile, route: Route) -> str:
+    return codec.checksum(import_file.digest, route.source, route.backfill, bool(route.correction))
 
 
-def _unfinished(tx: Connection, parcel: Parcel, route: Route) -> Import | None:
-    candidates = cut_short(tx) if len(parcel) > 1 else []
-    return next((one for one in candidates if one.digest == _digest(parcel, route)), None)
+def _unfinished(tx: Connection, import_file: ImportFile, route: Route) -> Import | None:
+    candidates = cut_short(tx) if len(import_file) > 1 else []
+    return next((one for one in candidates if one.digest == _digest(import_file, route)), None)
 
 
-def begin(log: Log, tx: Connection, parcel: Parcel, route: Route) -> Import:
+def begin(log: Log, tx: Connection, import_file: ImportFile, route: Route) -> Import:
     """A new import, to be saved in the same transaction."""
     record = Import(
         id=rows.next_id(tx, imports),
-        file=parcel.name,
+        file=import_file.name,
         source=route.source,
         backfill=route.backfill,
         correction=bool(route.correction),
         actor=log.actor,
         started_at=log.now(),
-        digest=_digest(parcel, route),
+        digest=_digest(import_file, route),
     )
     if route.correction:
-        summary = f"imported {parcel.name} as a correction (import {record.id})"
+        summary = f"imported {import_file.name} as a correction (import {record.id})"
         log.decide(tx, "import.correct", summary, route.correction, import_id=record.id)
     return record
 

@@ -13,7 +13,7 @@ from meterbook.core import codec
 from meterbook.core.instants import from_micros
 from meterbook.events.deduplication.deduplicator import Delivered
 from meterbook.events.deduplication.versions import Version
-from meterbook.events.event import Reject, essence, fingerprint_of
+from meterbook.events.event import Reject, canonical_form, fingerprint_of
 from meterbook.events.store import chain
 from meterbook.storage import rows
 from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions, voided_imports
@@ -51,8 +51,8 @@ class KeptConflict(Struct, frozen=True):
         return "; ".join(
             f"{key}: {codec.encode(old.get(key))} -> {codec.encode(new.get(key))}"
             for key in {**old, **new}
-            if essence(codec.encode({key: old.get(key)}))
-            != essence(codec.encode({key: new.get(key)}))
+            if canonical_form(codec.encode({key: old.get(key)}))
+            != canonical_form(codec.encode({key: new.get(key)}))
         )
 
 
@@ -67,7 +67,7 @@ def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], s
     kept = [
         {
             "origin": standing.origin,
-            "fingerprint": fingerprint_of(event.occurred_at, essence(event.data)),
+            "fingerprint": fingerprint_of(event.occurred_at, canonical_form(event.data)),
             "import_id": event.import_id,
             "row": event.row,
             "seq": seq,

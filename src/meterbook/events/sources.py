@@ -67,7 +67,7 @@ class Partition(Struct, frozen=True):
         )
 
 
-class Gap(Struct, frozen=True):
+class LostArrivals(Struct, frozen=True):
     """The times of arrival of what the books took after the backup that they were restored from."""
 
     start: datetime
@@ -89,7 +89,7 @@ class Source(Struct, frozen=True):
     shared: bool = False  # by producers, none of which it may get ahead of
     partition: Partition | None = None
     partitioned: bool = False  # it names a topic, whose partitions now stand for it
-    gap: Gap | None = None  # it stands for what a restore lost, and never gets a position
+    gap: LostArrivals | None = None  # it stands for what a restore lost, and never gets a position
 
     @property
     def active(self) -> bool:
@@ -283,15 +283,15 @@ def named(tx: Connection, name: str, now: datetime) -> Source:
     return codec.decode(body, Source) if body else Source(name, now)
 
 
-def open_gap(tx: Connection) -> Gap | None:
+def open_gap(tx: Connection) -> LostArrivals | None:
     return named(tx, LOST_IN_RESTORE, FOREVER).gap
 
 
-def hold_for(tx: Connection, gaps: Sequence[Gap], now: datetime) -> Gap | None:
+def hold_for(tx: Connection, gaps: Sequence[LostArrivals], now: datetime) -> LostArrivals | None:
     """Hold every close for these and any gap that is open, as one, until a person retires it."""
     if not (gaps := list(dict.fromkeys(filter(None, [open_gap(tx), *gaps])))):
         return None
-    whole = Gap(min(one.start for one in gaps), max(one.end for one in gaps))
+    whole = LostArrivals(min(one.start for one in gaps), max(one.end for one in gaps))
     save(tx, [Source(LOST_IN_RESTORE, now, gap=(gap := whole if gaps[1:] else gaps[0]))])
     return gap
 

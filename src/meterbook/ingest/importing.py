@@ -14,11 +14,11 @@ from meterbook.core.errors import Refused
 from meterbook.core.instants import to_micros
 from meterbook.events import imports, set_aside, sources, staging
 from meterbook.events.deduplication.deduplicator import Counts
-from meterbook.events.dry_runs import rehearse
+from meterbook.events.dry_runs import open_dry_run
 from meterbook.events.imports import Route
 from meterbook.events.store.chain import Log
 from meterbook.ingest.files.reading import Reader
-from meterbook.ingest.files.spool import REJECTS_SHOWN, Parcel, Spool
+from meterbook.ingest.files.spool import REJECTS_SHOWN, ImportSpool, SpooledFile
 from meterbook.ingest.options import FileOptions, Progress, Wanted
 from meterbook.ingest.slips import slips
 
@@ -28,7 +28,7 @@ class FileResult(Counts, kw_only=True):
     file: str
 
 
-class Problem(Struct, frozen=True):
+class RowProblem(Struct, frozen=True):
     file: str
     row: int
     reason: str
@@ -39,7 +39,7 @@ class Ingested(Counts, kw_only=True):
 
     import_id: int | None = msgspec.field(name="import")
     files: Sequence[FileResult]
-    problems: Sequence[Problem]  # the first few rejects
+    problems: Sequence[RowProblem]  # the first few rejects
     slips: Sequence[str]
 
     @property
@@ -61,7 +61,7 @@ def route_of(source: str | None, backfill: str | None, correct: bool, reason: st
 
 def ingest(
     log: Log,
-    read: Callable[[Reader], Sequence[Parcel]],
+    read: Callable[[Reader], Sequence[SpooledFile]],
     route: Route,
     options: FileOptions,
     dry_run: bool,
@@ -78,48 +78,57 @@ def ingest(
         with log.database.read() as tx:
             return Wanted.by(catalog_store.current_catalog(tx).meters.values())
 
-    with closing(Spool()) as spool:
+    with closing(ImportSpool()) as spool:
         # Every file is read before any is stored, so that a refusal changes nothing.
-        parcels = read(Reader(spool, options, wanted, to_micros(log.now()), progress))
+        import_files = read(Reader(spool, options, wanted, to_micros(log.now()), progress))
         if not (dry_run or route.backfill):
             return summed(
-                log, [deliver(log, parcel, route, progress) for parcel in parcels], parcels
+                log,
+                [deliver(log, import_file, route, progress) for import_file in import_files],
+                import_files,
             )
         # A backfill is only staged, so its counts are those that approving it now would give.
-        with rehearse(log) as rehearsal:
-            foreseen = [rehearsal.deliver(parcel, route) for parcel in parcels]
+        with open_dry_run(log) as scratch_log:
+            foreseen = [scratch_log.deliver(import_file, route) for import_file in import_files]
         results = []
-        for parcel, counts in zip(parcels, foreseen, strict=True):
-            import_id = None if dry_run else deliver(log, parcel, route, progress).import_id
-            results.append(FileResult(**asdict(counts), import_id=import_id, file=parcel.name))
-        return summed(log, results, parcels)
+        for import_file, counts in zip(import_files, foreseen, strict=True):
+            import_id = None if dry_run else deliver(log, import_file, route, progress).import_id
+            results.append(FileResult(**asdict(counts), import_id=import_id, file=import_file.name))
+        return summed(log, results, import_files)
 
 
-def summed(log: Log, results: Sequence[FileResult], parcels: Sequence[Parcel]) -> Ingested:
+def summed(
+    log: Log, results: Sequence[FileResult], import_files: Sequence[SpooledFile]
+) -> Ingested:
     total = Counts(
         *(sum(getattr(one, name) for one in results) for name in Counts.__struct_fields__)
     )
-    problems = [Problem(one.name, r.row, r.reason) for one in parcels for r in one.first_rejects]
-    if total.rejected > sum(one.rejects for one in parcels):  # some only the log could judge
+    problems = [
+        RowProblem(one.name, r.row, r.reason) for one in import_files for r in one.first_rejects
+    ]
+    if total.rejected > sum(one.rejects for one in import_files):  # some only the log could judge
         with log.database.read() as tx:
             stored = (one.import_id for one in results if one.import_id and one.rejected)
             kept = (
                 it for one in stored for it in set_aside.list_rejects(tx, one, True, REJECTS_SHOWN)
             )
-            problems = [Problem(one.file, one.row, one.reason) for one in kept] or problems
+            problems = [RowProblem(one.file, one.row, one.reason) for one in kept] or problems
     last = results[-1].import_id if results else None
     return Ingested(
         **asdict(total),
         import_id=last,
         files=results,
         problems=problems[:REJECTS_SHOWN],
-        slips=slips(log, parcels) if any(one.is_file for one in parcels) else [],
+        slips=slips(log, import_files) if any(one.is_file for one in import_files) else [],
     )
 
 
-def deliver(log: Log, parcel: Parcel, route: Route, progress: Progress) -> FileResult:
+def deliver(log: Log, import_file: SpooledFile, route: Route, progress: Progress) -> FileResult:
     record = imports.deliver(
-        log, parcel, route, lambda done: progress(f"Storing {parcel.name}", done, len(parcel))
+        log,
+        import_file,
+        route,
+        lambda done: progress(f"Storing {import_file.name}", done, len(import_file)),
     )
     return result_of(record)
 

@@ -24,7 +24,7 @@ _ENVELOPE = ("specversion", "datacontenttype", "dataschema", "traceparent", "tra
 _IN_CLOUD_EVENTS = {"customer": "subject", "occurred_at": "time"}
 
 
-class Fields(Struct, gc=False, forbid_unknown_fields=True):
+class EventFields(Struct, gc=False, forbid_unknown_fields=True):
     """An event's fields, not yet checked."""
 
     occurred_at: Any
@@ -35,7 +35,7 @@ class Fields(Struct, gc=False, forbid_unknown_fields=True):
     data: Any = None
 
 
-class CloudFields(Fields, gc=False):
+class CloudFields(EventFields, gc=False):
     extensions: str = ""  # the names of those that went into its data
 
 
@@ -49,14 +49,14 @@ class Shaper:
         self._moved = {part for one in self._map.values() for part in (one, *one.split("+"))}
         self._moved -= wanted.fields
 
-    def __call__(self, record: Record) -> Fields:
+    def __call__(self, record: Record) -> EventFields:
         event = self._event(record)
         if lacking := [name for name in ("occurred_at", "customer", "type") if name not in event]:
             if not (self._options.id_from_content or "id" in event or "request_id" in event):
                 lacking.append("id")
             raise missing(lacking, record)
         if "specversion" not in record:
-            return Fields(**event)
+            return EventFields(**event)
         own = as_object(record.get("data"))
         added = (name for name in map(str, event["data"]) if name in record and name not in own)
         return CloudFields(**event, extensions=" ".join(filter(is_attribute_name, added)))

@@ -11,17 +11,19 @@ from meterbook.core.errors import nearest, quoted
 from meterbook.core.formula import field_path
 from meterbook.events.store.chain import Log
 from meterbook.ingest.files.columns import folded
-from meterbook.ingest.files.spool import Parcel
+from meterbook.ingest.files.spool import SpooledFile
 
 _MOST = 10
 _MOST_SEARCHES = 50  # each goes through every known name
 
 
-def slips(log: Log, parcels: Sequence[Parcel]) -> list[str]:
+def slips(log: Log, import_files: Sequence[SpooledFile]) -> list[str]:
     with log.database.read() as tx:
         catalog, known = catalog_store.current_catalog(tx), account_store.revisions(tx).keys()
-        customers = {name for one in parcels for name in one.customers} - external_ids.listed(tx)
-    samples = {kind: data for one in parcels for kind, data in one.samples.items()}
+        customers = {name for one in import_files for name in one.customers} - external_ids.listed(
+            tx
+        )
+    samples = {kind: data for one in import_files for kind, data in one.samples.items()}
     found = (
         _types(catalog, samples),
         _fields(catalog, samples),

@@ -18,7 +18,7 @@ from meterbook.ingest import scalars, times
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.options import FileOptions, Wanted
 from meterbook.ingest.scalars import ABSENT
-from meterbook.ingest.shapes import CloudFields, Fields, Record, Shaper, as_object, missing
+from meterbook.ingest.shapes import CloudFields, EventFields, Record, Shaper, as_object, missing
 
 T = TypeVar("T")
 
@@ -67,7 +67,10 @@ class Validator:
         return Chunk(good.events, sorted([*rejects, *good.rejects], key=lambda one: one.row))
 
     def shaped_chunk(
-        self, numbers: Sequence[int], shaped: Sequence[Fields], record_at: Callable[[int], Record]
+        self,
+        numbers: Sequence[int],
+        shaped: Sequence[EventFields],
+        record_at: Callable[[int], Record],
     ) -> Chunk:
         if not shaped:
             return Chunk((REPLAYED if self.replay else INCOMING).empty_table(), [])
@@ -104,7 +107,7 @@ class _Piece:
         self,
         validator: Validator,
         numbers: Sequence[int],
-        shaped: Sequence[Fields],
+        shaped: Sequence[EventFields],
         record_at: Callable[[int], Record],
     ) -> None:
         self._validator, self._numbers = validator, numbers

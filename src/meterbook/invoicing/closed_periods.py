@@ -18,8 +18,8 @@ from meterbook.core.periods import Span
 from meterbook.events.store import changes
 from meterbook.events.store.changes import Move
 from meterbook.events.store.view import View
-from meterbook.invoicing.documents.inputs import Posting
-from meterbook.metering.jobs import Bounds, Waiver
+from meterbook.invoicing.documents.inputs import RatedPeriod
+from meterbook.metering.queries import Bounds, Waiver
 from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, Months
 from meterbook.storage import checked
@@ -60,7 +60,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     billed_fees: dict[str, Billed] = {}
 
     @classmethod
-    def first(cls, subscription_id: int, number: str, own: Posting, cut: int) -> "ClosedPeriod":
+    def first(cls, subscription_id: int, number: str, own: RatedPeriod, cut: int) -> "ClosedPeriod":
         """The period as its first invoice leaves it."""
         period = cls(
             subscription_id=subscription_id,

@@ -12,8 +12,8 @@ from meterbook.core.instants import FOREVER, MICROSECOND, in_zone
 from meterbook.core.periods import Span
 from meterbook.events.store.view import View
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import UsageQuery
 
 
 def offered(default: DefaultSubscription, customer: Customer) -> Subscription:
@@ -41,7 +41,7 @@ def with_defaults(
         customers is not None and not customers
     ):
         return served
-    jobs, offers = [], {}
+    queries, offers = [], {}
     streams = view.streams(customers)
     for name, types in staged.streams().items() if staged else ():
         streams.setdefault(name, set()).update(types)
@@ -55,13 +55,15 @@ def with_defaults(
             if meters := {
                 key: meter.as_count() for key, meter in priced.items() if meter.event in types
             }:
-                jobs.append(Job(name, [one.span], meters))
-    for job, measured in reversed(list(zip(jobs, measure(view, jobs, staged), strict=True))):
+                queries.append(UsageQuery(name, [one.span], meters))
+    for query, measured in reversed(
+        list(zip(queries, measure(view, queries, staged), strict=True))
+    ):
         if measured.first_at:
-            account, offer = offers[job.customer]
+            account, offer = offers[query.customer]
             period = calendar_of(catalog, account.customer, offer).period_at(measured.first_at)
             begun = replace(offer, start=max(offer.start, period.start))
-            served[job.customer] = replace(account, subscriptions=(begun,))
+            served[query.customer] = replace(account, subscriptions=(begun,))
     return served
 
 

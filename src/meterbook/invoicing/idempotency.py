@@ -10,18 +10,26 @@ from meterbook.storage import rows
 from meterbook.storage.schema import requests
 
 
-class Once(Struct, frozen=True):
+class IdempotencyKey(Struct, frozen=True):
     key: str  # the sender's idempotency key
     asked: str  # a checksum of what the request said
 
 
-def earlier_answer(tx: Connection, actor: str, once: Once) -> str | None:
-    query = select(requests).where(requests.c.actor == actor, requests.c.key == once.key)
-    if (row := tx.execute(query).first()) and row.asked != once.asked:
+def earlier_answer(tx: Connection, actor: str, idempotency_key: IdempotencyKey) -> str | None:
+    query = select(requests).where(requests.c.actor == actor, requests.c.key == idempotency_key.key)
+    if (row := tx.execute(query).first()) and row.asked != idempotency_key.asked:
         raise Refused("this idempotency key was already used for a different request")
     return row.answer if row else None
 
 
-def remember(tx: Connection, actor: str, once: Once, answer: str, now: datetime) -> None:
-    row = {"actor": actor, "key": once.key, "asked": once.asked, "answer": answer, "at": now}
+def remember(
+    tx: Connection, actor: str, idempotency_key: IdempotencyKey, answer: str, now: datetime
+) -> None:
+    row = {
+        "actor": actor,
+        "key": idempotency_key.key,
+        "asked": idempotency_key.asked,
+        "answer": answer,
+        "at": now,
+    }
     rows.add(tx, requests, [row])

@@ -22,8 +22,8 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.period import rate
 
 
@@ -60,7 +60,7 @@ def simulate_prices(
     sides = _over_the_same_time(sides)
     amounts: dict[tuple[str, Currency], list[list[Decimal]]] = defaultdict(lambda: [[], []])
     left_out: dict[str, set[str]] = defaultdict(set)
-    measured = iter(measure(view, [Job.of(terms) for side in sides for terms in side]))
+    measured = iter(measure(view, [UsageQuery.of(terms) for side in sides for terms in side]))
     for place, side in enumerate(sides):
         for terms in side:
             rating = rate(terms, usage := next(measured).usage)

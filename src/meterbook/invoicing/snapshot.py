@@ -26,7 +26,7 @@ T = TypeVar("T")
 ATTEMPTS = 20
 
 
-class Overtaken(Exception):
+class VersionConflict(Exception):
     """Another writer changed what a piece of work was based on. It must start again."""
 
 
@@ -74,10 +74,10 @@ class Snapshot(Struct, frozen=True):
             Positions(None, ()),
         )
 
-    def overtaken(self, tx: Connection, customers: Collection[str] | None) -> set[str]:
+    def in_conflict(self, tx: Connection, customers: Collection[str] | None) -> set[str]:
         """Those of the customers, or of all, whose terms or periods have changed since."""
         if catalog_store.catalog_version(tx) != self.version:
-            raise Overtaken
+            raise VersionConflict
         revisions = account_store.revisions(tx, customers)
         return {
             customer
@@ -87,8 +87,8 @@ class Snapshot(Struct, frozen=True):
         }
 
     def check(self, tx: Connection, customers: Collection[str]) -> None:
-        if self.overtaken(tx, customers):
-            raise Overtaken
+        if self.in_conflict(tx, customers):
+            raise VersionConflict
 
     def touched_periods(self) -> dict[PeriodKey, ClosedPeriod]:
         """The closed periods whose events may have changed since a run last examined them."""
@@ -102,10 +102,10 @@ class Snapshot(Struct, frozen=True):
             return closed_periods.load_touched(tx, touched)
 
 
-def until_not_overtaken(work: Callable[[], T]) -> T:
+def retry_on_conflict(work: Callable[[], T]) -> T:
     for _ in range(ATTEMPTS):
         try:
             return work()
-        except Overtaken:
+        except VersionConflict:
             continue
     raise Unavailable("other writers kept changing the same customers; try again")

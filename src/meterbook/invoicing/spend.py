@@ -15,8 +15,8 @@ from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import begun_periods
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job
 from meterbook.metering.live import measure_live
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.lines import DimensionUse, Line
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.usage import MeterUsage, Usage, by_dimensions
@@ -80,8 +80,10 @@ def _open_ratings(
 ) -> Iterator[tuple[Terms, Usage, Rating]]:
     """From the rollups."""
     periods = [terms for _, terms in begun_periods(snapshot, only)]
-    jobs = [Job(one.customer, [each.span for each in one.slices], one.meters) for one in periods]
-    for number, usage in measure_live(snapshot.view.database, jobs):
+    queries = [
+        UsageQuery(one.customer, [each.span for each in one.slices], one.meters) for one in periods
+    ]
+    for number, usage in measure_live(snapshot.view.database, queries):
         yield periods[number], usage, rate(periods[number], usage)
 
 
@@ -90,20 +92,20 @@ def _between(
 ) -> list[PeriodUse]:
     """Every meter's quantity over any span, for each customer with events. There is no spend."""
     snapshot = Snapshot.take(log, only)
-    jobs = []
+    queries = []
     for name in sorted(snapshot.view.streams() if only is None else only):
         zone = snapshot.accounts[name].customer.zone if name in snapshot.accounts else UTC
         span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
         if span.start >= span.end:
             raise Refused("--from must be before --to, which is the present by default")
-        jobs.append(Job(name, [span], snapshot.catalog.meters))
+        queries.append(UsageQuery(name, [span], snapshot.catalog.meters))
     found = []
-    for number, usage in measure_live(log.database, jobs):
-        job, (span,) = jobs[number], jobs[number].slices
-        meters = [_use(name, one, usage[name], span) for name, one in job.meters.items()]
+    for number, usage in measure_live(log.database, queries):
+        query, (span,) = queries[number], queries[number].slices
+        meters = [_use(name, one, usage[name], span) for name, one in query.meters.items()]
         found.append(
             PeriodUse(
-                customer=job.customer, period_start=span.start, period_end=span.end, meters=meters
+                customer=query.customer, period_start=span.start, period_end=span.end, meters=meters
             )
         )
     return found

@@ -14,8 +14,8 @@ from meterbook.core import decimals
 from meterbook.core.decimals import ZERO, minus, plain
 from meterbook.core.errors import Damaged, quoted
 from meterbook.core.periods import Span, month_of
-from meterbook.credits.drawdown import Charge, Share, pay
-from meterbook.invoicing.documents.inputs import Basis, Item, Posting
+from meterbook.credits.drawdown import Allocation, Charge, pay
+from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.ledger.locks import Locks
 from meterbook.rating.advance import amount_of
@@ -71,12 +71,12 @@ class Entry(Struct, frozen=True, kw_only=True):
         return f"{'adjustment' if self.adjustment_for_period else 'usage'} for {self.month}"
 
 
-def entries_of(basis: Basis, invoice: Invoice, locks: Locks) -> Iterator[Entry]:
+def entries_of(inputs: InvoiceInputs, invoice: Invoice, locks: Locks) -> Iterator[Entry]:
     owed = Entry(
         document=str(invoice.number),
         booked_at=invoice.issued_at,
         customer=invoice.customer,
-        subscription_id=basis.subscription_id,
+        subscription_id=inputs.subscription_id,
         account="receivable",
         currency=invoice.currency,
         amount=invoice.total,
@@ -84,13 +84,13 @@ def entries_of(basis: Basis, invoice: Invoice, locks: Locks) -> Iterator[Entry]:
         period_end=invoice.period_end,
     )
     yield owed
-    for one in _credited(basis, owed, locks):
-        yield one if basis.cancels else replace(one, amount=minus(ZERO, one.amount))
+    for one in _credited(inputs, owed, locks):
+        yield one if inputs.cancels else replace(one, amount=minus(ZERO, one.amount))
     if invoice.tax:
         yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
 
 
-def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
+def _credited(inputs: InvoiceInputs, owed: Entry, locks: Locks) -> Iterator[Entry]:
     """Where the subtotal goes, each with the amount to credit."""
 
     def deferred(origin: Origin, period: Span, amount: Decimal) -> Entry:
@@ -101,83 +101,85 @@ def _credited(basis: Basis, owed: Entry, locks: Locks) -> Iterator[Entry]:
         entry = deferred(origin, period, amount)
         return replace(entry, account="revenue", usage_month=month, month=locks.recognizing(month))
 
-    for posting in basis.postings:
-        period = posting.terms.period
-        for usage_month, month, amount in _recognized(posting, basis.subscription_id, locks):
+    for rated_period in inputs.rated_periods:
+        period = rated_period.terms.period
+        for usage_month, month, amount in _recognized(rated_period, inputs.subscription_id, locks):
             yield replace(
                 deferred("rating", period, amount),
                 account="revenue",
-                adjustment_for_period=None if posting.billed is None else period.start,
+                adjustment_for_period=None if rated_period.billed is None else period.start,
                 usage_month=usage_month,
                 month=month,
             )
-    if basis.advanced:
-        yield deferred("advance", basis.advanced.period, minus(ZERO, amount_of(basis.advanced)))
-    if basis.advance:
-        yield deferred("advance", basis.advance.period, amount_of(basis.advance))
-    for draw in (one for one in basis.draws() if not one.fund.free):
+    if inputs.advanced:
+        yield deferred("advance", inputs.advanced.period, minus(ZERO, amount_of(inputs.advanced)))
+    if inputs.advance:
+        yield deferred("advance", inputs.advance.period, amount_of(inputs.advance))
+    for draw in (one for one in inputs.draws() if not one.grant.free):
         yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
-    for charge, month, amount in _given_away(basis):
+    for charge, month, amount in _given_away(inputs):
         entry = (
             earned("free_grant", charge.period, amount, month)
             if month
             else deferred("free_grant", charge.period, amount)
         )
         yield replace(entry, subscription_id=charge.subscription_id)
-    for item in basis.items:
+    for item in inputs.items:
         if item.against and item.deferred:
             entry = deferred("one_off", item.deferred, item.amount)
             yield replace(entry, subscription_id=item.against.id)
         elif item.kind in ("manual", "offset"):
-            for month, amount in _months_of(basis, item).items():
-                yield earned("one_off", basis.heading.period, amount, month)
+            for month, amount in _months_of(inputs, item).items():
+                yield earned("one_off", inputs.heading.period, amount, month)
         elif item.kind == "prepaid":
-            yield deferred("grant", basis.heading.period, item.amount)
+            yield deferred("grant", inputs.heading.period, item.amount)
 
 
-def _months_of(basis: Basis, item: Item) -> Months:
+def _months_of(inputs: InvoiceInputs, item: Item) -> Months:
     """An offset goes with the credit that it withholds. A one-off is of the day it is billed."""
-    for posting in basis.postings if item.kind == "offset" and item.against else ():
-        sides = posting.months, posting.billed_months
+    for rated_period in inputs.rated_periods if item.kind == "offset" and item.against else ():
+        sides = rated_period.months, rated_period.billed_months
         credited = added(*(sides if item.amount > 0 else sides[::-1]))
-        is_its_own = item.against and posting.terms.period.start == item.against.period_start
+        is_its_own = item.against and rated_period.terms.period.start == item.against.period_start
         if is_its_own and any(amount > 0 for amount in credited.values()):
-            return spread(item.amount, credited, basis.heading.currency)
-    return {month_of(basis.issued_at, ZoneInfo(basis.heading.timezone)): item.amount}
+            return spread(item.amount, credited, inputs.heading.currency)
+    return {month_of(inputs.issued_at, ZoneInfo(inputs.heading.timezone)): item.amount}
 
 
-def _given_away(basis: Basis) -> Iterator[tuple[Charge, str, Decimal]]:
+def _given_away(inputs: InvoiceInputs) -> Iterator[tuple[Charge, str, Decimal]]:
     """Nobody paid for a free grant, so what it covers comes off the months that earned it.
 
     Until its period closes it has no month, and comes off the fee that is deferred.
     """
-    if not (before := basis.purse):
+    if not (before := inputs.wallet):
         return
-    free = {one.id for one in before.funds if one.free}
+    free = {one.id for one in before.grants if one.free}
 
-    def by_month(share: Share | None) -> Months:
-        if not (share and (given := decimals.total(share.drawn.get(it, ZERO) for it in free))):
+    def by_month(allocation: Allocation | None) -> Months:
+        if not (
+            allocation and (given := decimals.total(allocation.drawn.get(it, ZERO) for it in free))
+        ):
             return {}
-        return spread(given, share.charge.months or {"": given}, basis.heading.currency)
+        return spread(given, allocation.charge.months or {"": given}, inputs.heading.currency)
 
-    earlier = {one.charge.key: one for one in before.shares}
-    for share in pay(before, basis.parts()).shares:
+    earlier = {one.charge.key: one for one in before.allocations}
+    for allocation in pay(before, inputs.parts()).allocations:
         for month, amount in added(
-            by_month(share), by_month(earlier.get(share.charge.key))
+            by_month(allocation), by_month(earlier.get(allocation.charge.key))
         ).items():
-            yield share.charge, month, amount
+            yield allocation.charge, month, amount
 
 
 def _recognized(
-    posting: Posting, subscription_id: int, locks: Locks
+    rated_period: RatedPeriod, subscription_id: int, locks: Locks
 ) -> Iterator[tuple[str, str, Decimal]]:
     """Each month of usage, with a month that recognizes it, and the amount."""
-    terms = posting.terms
-    if posting.billed is not None:
-        for month, amount in added(posting.billed_months, posting.months).items():
+    terms = rated_period.terms
+    if rated_period.billed is not None:
+        for month, amount in added(rated_period.billed_months, rated_period.months).items():
             yield month, locks.recognizing(month), amount
         return
-    for month, whole in posting.months.items():
+    for month, whole in rated_period.months.items():
         parts = locks.first_invoiced(
             terms.customer, subscription_id, terms.period.start, month, whole
         )

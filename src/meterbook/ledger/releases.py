@@ -24,7 +24,7 @@ from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.closed_periods import PeriodKey
 from meterbook.invoicing.documents import advances
-from meterbook.invoicing.documents.inputs import Basis
+from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.ledger import journal
 from meterbook.ledger.journal import Entry, Origin
 from meterbook.ledger.locks import Locks, load_locks
@@ -94,7 +94,7 @@ def release(
     log: Log,
     tx: Connection,
     accounts: Mapping[str, Account],
-    issued: Sequence[Basis],
+    issued: Sequence[InvoiceInputs],
     now: datetime,
 ) -> None:
     """In a close run's transaction, after its documents. Months that had ended by `now` are due."""
@@ -104,10 +104,10 @@ def release(
         for key, terms in theirs.items()
     }
     ended = {
-        key: basis
-        for basis in issued
-        if basis.advanced
-        and (key := (basis.subscription_id, basis.advanced.period.start)) not in standing
+        key: inputs
+        for inputs in issued
+        if inputs.advanced
+        and (key := (inputs.subscription_id, inputs.advanced.period.start)) not in standing
     }
     running = {
         key: (terms, month)
@@ -122,7 +122,7 @@ def release(
         entries.c.origin != "rating",
     )
     held = deferrals(journal.booked(tx, *which))
-    transfers = [one for key, basis in ended.items() for one in _reversed(key, basis, held[key])]
+    transfers = [one for key, inputs in ended.items() for one in _reversed(key, inputs, held[key])]
     for key, (terms, coming) in running.items():
         due = held[key].due(terms).items()
         transfers += (_Transfer(key[0], terms, "advance", *one) for one in due if one[0] < coming)
@@ -176,15 +176,15 @@ class _Transfer(Struct, frozen=True):
         yield replace(taken, account="revenue", amount=earned, usage_month=self.month, month=month)
 
 
-def _reversed(key: PeriodKey, basis: Basis, held: Deferral) -> Iterator[_Transfer]:
+def _reversed(key: PeriodKey, inputs: InvoiceInputs, held: Deferral) -> Iterator[_Transfer]:
     """Nothing stays deferred for a period that has closed, or that has been taken away."""
-    if not (fees := basis.advanced):
+    if not (fees := inputs.advanced):
         return
     for month, amount in held.released.items():
         yield _Transfer(key[0], fees, "advance", month, minus(ZERO, amount), is_final=True)
     if held.credited:
-        today = {month_of(basis.issued_at, ZoneInfo(fees.timezone)): held.credited.copy_abs()}
-        earned = basis.postings[0].months if basis.postings else today
+        today = {month_of(inputs.issued_at, ZoneInfo(fees.timezone)): held.credited.copy_abs()}
+        earned = inputs.rated_periods[0].months if inputs.rated_periods else today
         over = earned if any(one > 0 for one in earned.values()) else today
         for month, amount in spread(minus(ZERO, held.credited), over, fees.currency).items():
             yield _Transfer(key[0], fees, "one_off", month, amount, is_final=True)

@@ -22,8 +22,8 @@ from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, releases
 from meterbook.ledger.journal import Entry
 from meterbook.ledger.locks import Accrual, Locks, load_locks
-from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.advance import fees_ahead
 from meterbook.rating.months import Months, added, by_month
 from meterbook.rating.period import rate
@@ -173,7 +173,7 @@ def _due(
     for one in rerating.rerate(snapshot.view, earlier):
         before = billed[one.period.key]
         if one.rating.amount != total(before.values()):
-            yield one.period.terms.currency.code, added(before, one.posting().months)
+            yield one.period.terms.currency.code, added(before, one.rated_period().months)
 
 
 def open_accruals(snapshot: Snapshot) -> list[Accrual]:
@@ -185,7 +185,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         for one in account.subscriptions
         for terms in elapsed_terms(catalog, account, one, now)
     ]
-    measured = measure(view, [Job.of(terms) for _, terms in running])
+    measured = measure(view, [UsageQuery.of(terms) for _, terms in running])
     with view.database.read() as tx:
         held = releases.deferrals(
             journal.booked(tx, entries.c.origin != "rating", entries.c.booked_at <= now)

@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from meterbook.catalog.model import Meter
 from meterbook.core import decimals
-from meterbook.core.runtime.workbench import Workbench, table_of, workbench
-from meterbook.events.dry_runs import FIRST_REHEARSED
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
+from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.metering import sql, tables
-from meterbook.metering.jobs import Events, Job
+from meterbook.metering.queries import EventReader, UsageQuery
 from meterbook.metering.values import Values
 from meterbook.rating.usage import Dimensions, MeterUsage, Tally
 
@@ -22,34 +22,34 @@ IN_UNITS = f"""CAST(trunc(value) AS HUGEINT) * {10**decimals.PLACES}
 
 
 def add_areas(
-    views: Sequence[Events], meter: Meter, jobs: Sequence[tuple[Job, MeterUsage]]
+    views: Sequence[EventReader], meter: Meter, queries: Sequence[tuple[UsageQuery, MeterUsage]]
 ) -> None:
     """Put each slice's area into usage that already counts the period's own events."""
-    # Jobs that see the same events share a lane, so that many periods cost one pass.
+    # Queries that see the same events share a lane, so that many periods cost one pass.
     lanes: dict[object, int] = {}
-    lane_jobs, edges = list[Job](), list[tuple[int, int, int]]()
-    for number, (job, _) in enumerate(jobs):
-        lane = lanes.setdefault((job.customer, job.bounds, job.up_to), len(lanes))
-        if lane == len(lane_jobs):
-            lane_jobs.append(job)
-        edges += ((lane, number, at) for at in job.edges)
-    with workbench() as bench:
-        bench.register("lanes", tables.bounds_table(lane_jobs, lane=pa.arange(0, len(lanes))))
-        times = [(job.customer, 0, job.edges[-1]) for job, _ in jobs]
-        if not _load_reports(bench, views, meter, times):
+    lane_queries, edges = list[UsageQuery](), list[tuple[int, int, int]]()
+    for number, (query, _) in enumerate(queries):
+        lane = lanes.setdefault((query.customer, query.bounds, query.up_to), len(lanes))
+        if lane == len(lane_queries):
+            lane_queries.append(query)
+        edges += ((lane, number, at) for at in query.edges)
+    with duckdb_session() as session:
+        session.register("lanes", tables.bounds_table(lane_queries, lane=pa.arange(0, len(lanes))))
+        times = [(query.customer, 0, query.edges[-1]) for query, _ in queries]
+        if not _load_reports(session, views, meter, times):
             return
-        bench.register("edges", table_of(edges, "lane", "job", "edge"))
-        found = bench.execute(_AT_EACH_EDGE).fetchall()
+        session.register("edges", table_of(edges, "lane", "query_id", "edge"))
+        found = session.execute(_AT_EACH_EDGE).fetchall()
     areas: dict[tuple[int, Dimensions], dict[int, int]] = {}
     for number, dimensions, edge, since, level, high, low, broken_at, broken_seq in found:
-        job, usage = jobs[number]
+        query, usage = queries[number]
         area = 0 if since is None else high * HALF + low + level * (edge - since)
         areas.setdefault((number, tuple(dimensions)), {})[edge] = area
-        if edge == job.edges[0] and broken_at is not None and broken_at >= (since or 0):
+        if edge == query.edges[0] and broken_at is not None and broken_at >= (since or 0):
             usage.add_unreadable(1, broken_seq)  # the level that would carry in
     for (number, dimensions), up_to in areas.items():
-        job, usage = jobs[number]
-        for place, (start, end) in enumerate(pairwise(job.edges)):
+        query, usage = queries[number]
+        for place, (start, end) in enumerate(pairwise(query.edges)):
             if area := up_to[end] - up_to[start]:
                 usage.add((place, dimensions), Tally(0, from_units(area)))
 
@@ -59,21 +59,24 @@ def from_units(area: int) -> Decimal:
 
 
 def _load_reports(
-    bench: Workbench, views: Sequence[Events], meter: Meter, times: Sequence[tuple[str, int, int]]
+    session: DuckDBSession,
+    views: Sequence[EventReader],
+    meter: Meter,
+    times: Sequence[tuple[str, int, int]],
 ) -> bool:
     fields = sql.Fields([meter])
-    visible = sql.measured(sql.standing(FIRST_REHEARSED))
+    visible = sql.measured(sql.standing(FIRST_DRY_RUN_SEQ))
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
     loaded = False
     for part in tables.events_for(views, times, [meter]):
-        bench.register("part", part)
-        bench.execute(f"CREATE OR REPLACE TEMP TABLE readings AS {fields.added_to('part')}")
-        bench.execute(f"""
+        session.register("part", part)
+        session.execute(f"CREATE OR REPLACE TEMP TABLE readings AS {fields.added_to('part')}")
+        session.execute(f"""
             {"INSERT INTO reports" if loaded else "CREATE TEMP TABLE reports AS"}
             SELECT lane, CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS series, seq,
                 occurred_at AS since,
                 {IN_UNITS} AS level
-            FROM {values.exact(bench)} JOIN lanes ON customer = owner WHERE {visible}""")
+            FROM {values.exact(session)} JOIN lanes ON customer = owner WHERE {visible}""")
         loaded = True
     return loaded
 
@@ -97,7 +100,7 @@ _AT_EACH_EDGE = f"""
     ), broken AS (
         SELECT id, since, min(seq) AS seq FROM known WHERE level IS NULL GROUP BY ALL
     )
-    SELECT job, series, edge, running.since, level, high, low, broken.since, broken.seq
+    SELECT query_id, series, edge, running.since, level, high, low, broken.since, broken.seq
     FROM (SELECT * FROM edges JOIN numbered USING (lane)) AS asked
     ASOF LEFT JOIN running ON asked.id = running.id AND edge >= running.since
     ASOF LEFT JOIN broken ON asked.id = broken.id AND edge > broken.since"""

@@ -12,7 +12,7 @@ from meterbook.core.instants import DAY
 from meterbook.events.store import chain
 from meterbook.events.store.view import View
 from meterbook.metering import rollups
-from meterbook.metering.jobs import Job
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Tally, Usage
 from meterbook.storage import schema
@@ -23,34 +23,36 @@ _CUSTOMERS_AT_ONCE = 250
 _Summaries = list[tuple[Piece, Summary]]
 
 
-def measure_live(database: Database, jobs: Sequence[Job]) -> Iterator[tuple[int, Usage]]:
-    """Each job's number, with what `measure` would give it with no bounds."""
+def measure_live(database: Database, queries: Sequence[UsageQuery]) -> Iterator[tuple[int, Usage]]:
+    """Each query's number, with what `measure` would give it with no bounds."""
     numbers = defaultdict(list)
-    for number, job in enumerate(jobs):
-        numbers[job.customer].append(number)
+    for number, query in enumerate(queries):
+        numbers[query.customer].append(number)
     customers = sorted(numbers)
     for start in range(0, len(customers), _CUSTOMERS_AT_ONCE):
         some = [n for name in customers[start : start + _CUSTOMERS_AT_ONCE] for n in numbers[name]]
-        summaries = _summaries(database, [jobs[number] for number in some])
+        summaries = _summaries(database, [queries[number] for number in some])
         for number in some:
-            job = jobs[number]
+            query = queries[number]
             yield (
                 number,
                 {
                     name: _combined(
-                        meter, summaries[rollups.key_of(meter), job.customer], job.edges
+                        meter, summaries[rollups.key_of(meter), query.customer], query.edges
                     )
-                    for name, meter in job.meters.items()
+                    for name, meter in query.meters.items()
                 },
             )
 
 
-def _summaries(database: Database, jobs: Sequence[Job]) -> dict[tuple[str, str], _Summaries]:
-    """By meter's key and customer: summaries in order, none of which spans a job's edge."""
-    meters = {rollups.key_of(one): one for job in jobs for one in job.meters.values()}
+def _summaries(
+    database: Database, queries: Sequence[UsageQuery]
+) -> dict[tuple[str, str], _Summaries]:
+    """By meter's key and customer: summaries in order, none of which spans a query's edge."""
+    meters = {rollups.key_of(one): one for query in queries for one in query.meters.values()}
     edges: dict[str, set[int]] = defaultdict(set)
-    for job in jobs:
-        edges[job.customer].update(job.edges)
+    for query in queries:
+        edges[query.customer].update(query.edges)
     first, last = min(map(min, edges.values())) // DAY, max(map(max, edges.values())) // DAY
     carried, table = [key for key, one in meters.items() if one.carries_over], schema.rollups
     wanted = table.c.customer.in_(edges), table.c.meter.in_(meters), table.c.day <= last

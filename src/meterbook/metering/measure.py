@@ -1,4 +1,4 @@
-"""Measures many jobs in one scan of the log."""
+"""Measures many queries in one scan of the log."""
 
 from collections.abc import Sequence
 from decimal import Decimal
@@ -8,44 +8,47 @@ import pyarrow as pa
 
 from meterbook.core import codec
 from meterbook.core.instants import to_micros
-from meterbook.core.runtime.workbench import Workbench, table_of, workbench
-from meterbook.events.dry_runs import FIRST_REHEARSED
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
+from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.metering import levels, sql, tables
-from meterbook.metering.jobs import Events, Job, Measurement, Shared, Standing
+from meterbook.metering.queries import Billability, EventReader, Measurement, Shared, UsageQuery
 from meterbook.metering.values import Values
 from meterbook.rating.usage import MeterUsage, Tally
 
 
-def measure(view: Events, jobs: Sequence[Job], staged: Events | None = None) -> list[Measurement]:
-    """Each job's usage at the view's cut. `staged` adds a rehearsed backfill's events."""
+def measure(
+    view: EventReader, queries: Sequence[UsageQuery], staged: EventReader | None = None
+) -> list[Measurement]:
+    """Each query's usage at the view's cut. `staged` adds the events of a backfill's dry run."""
     results = [
         Measurement(
-            {name: MeterUsage(one.aggregation) for name, one in job.meters.items()}, cuts=job.cuts
+            {name: MeterUsage(one.aggregation) for name, one in query.meters.items()},
+            cuts=query.cuts,
         )
-        for job in jobs
+        for query in queries
     ]
-    meters = _distinct_meters(jobs, results)
+    meters = _distinct_meters(queries, results)
     if not meters:
         return results
     views = [view, staged] if staged else [view]
-    with workbench() as bench:
-        _Scan(bench, jobs, meters, results).run(views)
+    with duckdb_session() as session:
+        _Scan(session, queries, meters, results).run(views)
     for meter, usages in meters:
         if meter.carries_over:
-            wanted = [(jobs[job], usage) for job, its in usages.items() for usage in its]
+            wanted = [(queries[query], usage) for query, its in usages.items() for usage in its]
             if carried := [one for one in wanted if one[0].carry]:
                 levels.add_areas(views, meter, carried)
-    for job, result in zip(jobs, results, strict=True):
+    for query, result in zip(queries, results, strict=True):
         result.finer = result.usage
-        if len(set(job.places)) < len(job.places):
-            result.usage = {name: one.regrouped(job.places) for name, one in result.usage.items()}
+        if len(set(query.places)) < len(query.places):
+            result.usage = {name: one.regrouped(query.places) for name, one in result.usage.items()}
     return results
 
 
-def _distinct_meters(jobs: Sequence[Job], results: Sequence[Measurement]) -> list[Shared]:
+def _distinct_meters(queries: Sequence[UsageQuery], results: Sequence[Measurement]) -> list[Shared]:
     distinct: dict[bytes, Shared] = {}
-    for number, (job, result) in enumerate(zip(jobs, results, strict=True)):
-        for name, meter in job.meters.items():
+    for number, (query, result) in enumerate(zip(queries, results, strict=True)):
+        for name, meter in query.meters.items():
             _, usages = distinct.setdefault(codec.encode_sorted(meter), (meter, {}))
             usages.setdefault(number, []).append(result.usage[name])
     return list(distinct.values())
@@ -54,35 +57,40 @@ def _distinct_meters(jobs: Sequence[Job], results: Sequence[Measurement]) -> lis
 class _Scan:
     def __init__(
         self,
-        bench: Workbench,
-        jobs: Sequence[Job],
+        session: DuckDBSession,
+        queries: Sequence[UsageQuery],
         meters: Sequence[Shared],
         results: Sequence[Measurement],
     ) -> None:
-        self._bench, self._jobs, self._meters, self._results = bench, jobs, meters, results
+        self._session, self._queries, self._meters, self._results = (
+            session,
+            queries,
+            meters,
+            results,
+        )
         self._fields = sql.Fields([meter for meter, _ in meters])
         self._sql = [sql.MeterSql(meter, self._fields) for meter, _ in meters]
         self._uniques: dict[int, list[str]] = {}
 
-    def run(self, views: Sequence[Events]) -> None:
+    def run(self, views: Sequence[EventReader]) -> None:
         slices = [
             (number, place, to_micros(span.start), to_micros(span.end))
-            for number, job in enumerate(self._jobs)
-            for place, span in enumerate(job.slices)
-            if job.meters
+            for number, query in enumerate(self._queries)
+            for place, span in enumerate(query.slices)
+            if query.meters
         ]
         width = self._register(slices)
-        times = ((self._jobs[job].customer, start, end) for job, _, start, end in slices)
+        times = ((self._queries[query].customer, start, end) for query, _, start, end in slices)
         for part in tables.events_for(views, times, [meter for meter, _ in self._meters]):
-            self._bench.register("part", part)
-            self._bench.execute(self._readings(width))
+            self._session.register("part", part)
+            self._session.execute(self._readings(width))
             self._count_events()
             for number in range(len(self._meters)):
                 self._tally(number)
-        given_up = [job for job, result in enumerate(self._results) if result.gave_up]
+        given_up = [query for query, result in enumerate(self._results) if result.gave_up]
         for number, dimensions in self._uniques.items():
             if given_up:
-                self._bench.execute(f"DELETE FROM seen{number} WHERE job IN ?", [given_up])
+                self._session.execute(f"DELETE FROM seen{number} WHERE query_id IN ?", [given_up])
             self._count_distinct(number, dimensions)
 
     def _register(self, slices: Sequence[tuple[int, int, int, int]]) -> int:
@@ -93,14 +101,14 @@ class _Scan:
             for one in slices
             for bucket in range(one[2] // width, (one[3] - 1) // width + 1)
         ]
-        names = ("job", "slice", "lo", "hi", "bucket")
+        names = ("query_id", "slice", "lo", "hi", "bucket")
         columns = dict(zip(names, table_of(rows, *names).columns, strict=True))
         numbers = [row[0] for row in rows]
         for place, (_, usages) in enumerate(self._meters):
             columns[f"uses{place}"] = pa.array([number in usages for number in numbers])
-        jobs = [self._jobs[number] for number in numbers]
-        since = pa.array([job.since for job in jobs], pa.int64())
-        self._bench.register("slices", tables.bounds_table(jobs, since=since, **columns))
+        queries = [self._queries[number] for number in numbers]
+        since = pa.array([query.since for query in queries], pa.int64())
+        self._session.register("slices", tables.bounds_table(queries, since=since, **columns))
         return width
 
     def _readings(self, width: int) -> str:
@@ -110,68 +118,70 @@ class _Scan:
                     customer, corrects, backfill, owner, lo, hi, bucket,
                     age_cut, waivers, moved_in, ageless
                 ),
-                CAST({sql.standing(FIRST_REHEARSED)} AS TINYINT) AS standing
+                CAST({sql.standing(FIRST_DRY_RUN_SEQ)} AS TINYINT) AS standing
             FROM ({self._fields.added_to("part")}) JOIN slices
                 ON customer = owner AND occurred_at // {width} = bucket
                 AND lo <= occurred_at AND occurred_at < hi"""
 
     def _count_events(self) -> None:
         read = " OR ".join(f"(uses{n} AND {one.reads()})" for n, one in enumerate(self._sql))
-        billable = f"FILTER (standing = {Standing.BILLABLE})"
+        billable = f"FILTER (standing = {Billability.BILLABLE})"
         query = f"""
-            SELECT job, standing, count(*), min(occurred_at), count(*) FILTER (seq > since),
+            SELECT query_id, standing, count(*), min(occurred_at), count(*) FILTER (seq > since),
                 sum(seq) {billable}, sum((seq & 2147483647) * (seq & 2147483647)) {billable}
             FROM readings WHERE {read} GROUP BY ALL"""
-        for job, code, events, first, recent, *sums in self._bench.execute(query).fetchall():
-            self._results[job].count(Standing(code), events, first, recent, *sums)
+        for usage_query, code, events, first, recent, *sums in self._session.execute(
+            query
+        ).fetchall():
+            self._results[usage_query].count(Billability(code), events, first, recent, *sums)
 
     def _tally(self, number: int) -> None:
         meter, usages = self._meters[number]
         values = Values(
             self._sql[number], "readings", f"uses{number} AND {sql.measured('standing')}"
         )
-        cell = ", ".join(["job", "slice", *values.dimensions])
+        cell = ", ".join(["query_id", "slice", *values.dimensions])
 
         def cells(source: str) -> list[Any]:
             aggregate = sql.AGGREGATES.get(meter.aggregation, "0, 0")
             counts = "count(*) - count(value), min(seq) FILTER (value IS NULL), count(value)"
             query = f"SELECT {counts}, {aggregate}, {cell} FROM {source} GROUP BY {cell}"
-            return self._bench.execute(query).fetchall()
+            return self._session.execute(query).fetchall()
 
         found = cells(source := values.quick())
         if any(row[0] for row in found):
-            found = cells(source := values.exact(self._bench))
-        for unreadable, first, events, value, latest_at, job, place, *dimensions in found:
-            for usage in usages[job]:
-                if self._results[job].gave_up:
+            found = cells(source := values.exact(self._session))
+        for unreadable, first, events, value, latest_at, usage_query, place, *dimensions in found:
+            for usage in usages[usage_query]:
+                if self._results[usage_query].gave_up:
                     continue
                 if unreadable:
                     usage.add_unreadable(unreadable, first)
                 if events:
                     usage.add((place, tuple(dimensions)), Tally(events, Decimal(value), latest_at))
-                if (most := self._jobs[job].most_cells) and len(usage.tallies) > most:
-                    self._results[job].gave_up = True
+                if (most := self._queries[usage_query].most_cells) and len(usage.tallies) > most:
+                    self._results[usage_query].gave_up = True
         if meter.aggregation == "unique_count":
             verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
             seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
-            self._bench.execute(f"{verb.format(f'seen{number}')} {seen}")
+            self._session.execute(f"{verb.format(f'seen{number}')} {seen}")
             self._uniques[number] = values.dimensions
 
     def _count_distinct(self, number: int, dimensions: Sequence[str]) -> None:
         """Count values by the set of cells that each is in. Any union of cells is then exact."""
         cell = ", ".join(["slice", *dimensions])
-        self._bench.execute(f"""
+        self._session.execute(f"""
             CREATE OR REPLACE TEMP TABLE cells AS SELECT row_number() OVER () AS cell, *
             FROM (SELECT DISTINCT {cell} FROM seen{number})""")
-        listed = self._bench.execute("FROM cells").fetchall()
+        listed = self._session.execute("FROM cells").fetchall()
         cells = {row[0]: (row[1], tuple(row[2:])) for row in listed}
         same = " AND ".join(f"s.{c} IS NOT DISTINCT FROM c.{c}" for c in ["slice", *dimensions])
         found = "[1]" if len(cells) == 1 else "list_sort(list_distinct(list(cell)))"
         query = f"""
-            SELECT job, found, count(*) FROM (
-                SELECT job, {found} AS found
-                FROM seen{number} s JOIN cells c ON {same} GROUP BY job, value
+            SELECT query_id, found, count(*) FROM (
+                SELECT query_id, {found} AS found
+                FROM seen{number} s JOIN cells c ON {same} GROUP BY query_id, value
             ) GROUP BY ALL"""
-        for job, within, count in self._bench.execute(query).fetchall():
-            for usage in self._meters[number][1][job]:
+        for usage_query, within, count in self._session.execute(query).fetchall():
+            for usage in self._meters[number][1][usage_query]:
                 usage.distinct[frozenset(cells[one] for one in within)] = count

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from meterbook.catalog.model import Meter
 from meterbook.core.decimals import plain, trimmed
-from meterbook.core.runtime.workbench import fill, gathered, streamed, workbench
-from meterbook.events.dry_runs import FIRST_REHEARSED
+from meterbook.core.runtime.duckdb_sessions import duckdb_session, fill, gathered, streamed
+from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.events.event import STORED
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.metering import sql, tables
-from meterbook.metering.jobs import Job, Standing
+from meterbook.metering.queries import Billability, UsageQuery
 from meterbook.metering.values import Values
 
 _COLUMNS = [
@@ -36,12 +36,14 @@ READING = pa.schema(
 )
 
 
-def billable_events(view: View, job: Job) -> Iterator[pa.Table]:
-    """The job's billable events that its meters read, with earlier reports of a carried level."""
-    meters = job.meters.values()
+def billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
+    """The query's billable events that its meters read, with earlier reports of a carried level."""
+    meters = usage_query.meters.values()
     carried = any(one.carries_over for one in meters)
-    start, end = job.edges[0], job.edges[-1]
-    scope = Scope({job.customer: (0 if carried else start, end)}, {one.event for one in meters})
+    start, end = usage_query.edges[0], usage_query.edges[-1]
+    scope = Scope(
+        {usage_query.customer: (0 if carried else start, end)}, {one.event for one in meters}
+    )
     fields = sql.Fields(list(meters))
     read = [
         sql.MeterSql(one, fields).reads() + f" AND occurred_at >= {start}" * (not one.carries_over)
@@ -49,32 +51,32 @@ def billable_events(view: View, job: Job) -> Iterator[pa.Table]:
     ]
     query = f"""
         SELECT part.* FROM part, bounds
-        WHERE {sql.standing(FIRST_REHEARSED)} = {Standing.BILLABLE}
+        WHERE {sql.standing(FIRST_DRY_RUN_SEQ)} = {Billability.BILLABLE}
             AND seq IN (SELECT seq FROM ({fields.added_to("part")}) WHERE {" OR ".join(read)})"""
-    with workbench() as bench:
-        bench.register("bounds", tables.bounds_table([job]))
+    with duckdb_session() as session:
+        session.register("bounds", tables.bounds_table([usage_query]))
         for part in gathered(view.standing(scope, [*_COLUMNS, "data"]), 200_000):
-            bench.register("part", part)
-            yield from streamed(bench, query, part.schema, part.num_rows)
+            session.register("part", part)
+            yield from streamed(session, query, part.schema, part.num_rows)
 
 
 def values_of(events: pa.Table, meter: Meter) -> dict[int, str]:
     """By seq: the value that a meter with a formula gives each event that it can read."""
     fields = sql.Fields([meter])
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
-    with workbench() as bench:
-        fill(bench, "readings", fields.added_to("part"), [events])
-        found = bench.execute(f"SELECT seq, value FROM {values.exact(bench)}").fetchall()
+    with duckdb_session() as session:
+        fill(session, "readings", fields.added_to("part"), [events])
+        found = session.execute(f"SELECT seq, value FROM {values.exact(session)}").fetchall()
     return {seq: plain(trimmed(value)) for seq, value in found if value is not None}
 
 
-def readings(view: View, job: Job, meter: Meter) -> pa.Table:
-    """The events that a meter reads in a job, in order of time, with the levels that carry in."""
-    fields, start = sql.Fields([meter]), job.edges[0]
+def readings(view: View, usage_query: UsageQuery, meter: Meter) -> pa.Table:
+    """The events that a meter reads in a query, in order of time, with the levels that carry in."""
+    fields, start = sql.Fields([meter]), usage_query.edges[0]
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
-    with workbench() as bench:
-        only = replace(job, meters={"": meter})
-        if not fill(bench, "readings", fields.added_to("part"), billable_events(view, only)):
+    with duckdb_session() as session:
+        only = replace(usage_query, meters={"": meter})
+        if not fill(session, "readings", fields.added_to("part"), billable_events(view, only)):
             return READING.empty_table()
         series = ", ".join([f"occurred_at >= {start}", *values.dimensions])
         carries_in = f"""QUALIFY occurred_at >= {start} OR 1 = row_number() OVER (
@@ -82,6 +84,8 @@ def readings(view: View, job: Job, meter: Meter) -> pa.Table:
         query = f"""
             SELECT {", ".join(_COLUMNS)}, CAST(value AS VARCHAR) AS value,
                 CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS dimensions
-            FROM (FROM {values.exact(bench)} {carries_in if meter.carries_over else ""})
+            FROM (FROM {values.exact(session)} {carries_in if meter.carries_over else ""})
             ORDER BY occurred_at, seq"""
-        return pa.concat_tables([READING.empty_table(), *streamed(bench, query, READING, 100_000)])
+        return pa.concat_tables(
+            [READING.empty_table(), *streamed(session, query, READING, 100_000)]
+        )

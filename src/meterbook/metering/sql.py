@@ -11,7 +11,7 @@ from typing import NamedTuple
 from meterbook.catalog.model import Filter, Meter
 from meterbook.core import decimals, names
 from meterbook.core.formula import Formula, field_path
-from meterbook.metering.jobs import FilteredOut, Standing
+from meterbook.metering.queries import Billability, FilteredOut
 
 # Stands for a field that an event has only in another spelling. It is no number.
 MISSPELLED = "spelled another way"
@@ -59,25 +59,25 @@ def comparable(text: str) -> str:
         ELSE nfc_normalize({text}) END"""
 
 
-def standing(rehearsed_from: int) -> str:
-    """An event's `Standing`, given its job's bounds."""
+def standing(first_dry_run_seq: int) -> str:
+    """An event's `Billability`, given its query's bounds."""
     origin = "coalesce(corrects, seq)"
     waived = f"""w.after < {origin} AND {origin} <= w.through
         AND NOT list_contains(w.spared, {origin})
         AND (backfill OR w.age_cut IS NULL OR {origin} <= w.age_cut)"""
     return f"""CASE
-        WHEN seq > {rehearsed_from} THEN {Standing.STAGED}
+        WHEN seq > {first_dry_run_seq} THEN {Billability.STAGED}
         WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(ageless, seq)
-            THEN {Standing.TOO_OLD}
+            THEN {Billability.TOO_OLD}
         WHEN waivers IS NOT NULL AND len(list_filter(waivers, lambda w: {waived})) > 0
             AND NOT list_contains(moved_in, seq)
-            THEN {Standing.WAIVED}
-        ELSE {Standing.BILLABLE} END"""
+            THEN {Billability.WAIVED}
+        ELSE {Billability.BILLABLE} END"""
 
 
 def measured(standing: str) -> str:
-    """Whether its job measures an event. Staged events are there only when they are wanted."""
-    return f"({standing} <= up_to OR {standing} = {Standing.STAGED})"
+    """Whether its query measures an event. Staged events are there only when they are wanted."""
+    return f"({standing} <= up_to OR {standing} = {Billability.STAGED})"
 
 
 class Fields:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from meterbook.catalog.model import Meter
 from meterbook.core import decimals
 from meterbook.core.instants import DAY
-from meterbook.core.runtime.workbench import Workbench, fill, table_of, workbench
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, fill, table_of
 from meterbook.events.store.view import View
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.values import Values
@@ -19,7 +19,7 @@ from meterbook.rating.usage import Dimensions
 Piece = tuple[str, int, int]
 
 
-class Series(Struct, frozen=True, array_like=True, gc=False):
+class SeriesSummary(Struct, frozen=True, array_like=True, gc=False):
     """The readable events with one combination of dimensions."""
 
     dimensions: Dimensions
@@ -32,7 +32,7 @@ class Series(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Summary(Struct, array_like=True, gc=False):
-    series: list[Series] = []
+    series: list[SeriesSummary] = []
     unreadable: int = 0
 
 
@@ -44,20 +44,20 @@ def summarize(
     found: dict[tuple[str, Piece], Summary] = {}
     if not listed or not meters:
         return found
-    with workbench() as bench:
+    with duckdb_session() as session:
         numbered = ((number, *piece) for number, piece in enumerate(listed))
-        bench.register("pieces", table_of(numbered, "piece", "owner", "lo", "hi"))
+        session.register("pieces", table_of(numbered, "piece", "owner", "lo", "hi"))
         readings = f"""
             SELECT * EXCLUDE (seq, corrects, backfill, customer, owner, lo)
             FROM ({fields.added_to("part")}) JOIN pieces
                 ON customer = owner AND occurred_at // {DAY} = lo // {DAY}
                 AND lo <= occurred_at AND occurred_at < hi"""
         if not fill(
-            bench, "readings", readings, tables.events_for([view], listed, list(meters.values()))
+            session, "readings", readings, tables.events_for([view], listed, list(meters.values()))
         ):
             return found
         for name, meter in meters.items():
-            for piece, unreadable, series in _series(bench, meter, fields):
+            for piece, unreadable, series in _series(session, meter, fields):
                 summary = found.setdefault((name, listed[piece]), Summary())
                 summary.unreadable += unreadable
                 summary.series += [series] if series.events else []
@@ -65,24 +65,28 @@ def summarize(
 
 
 def _series(
-    bench: Workbench, meter: Meter, fields: sql.Fields
-) -> Iterator[tuple[int, int, Series]]:
+    session: DuckDBSession, meter: Meter, fields: sql.Fields
+) -> Iterator[tuple[int, int, SeriesSummary]]:
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
-    source, group = values.exact(bench), ", ".join(["piece", *values.dimensions])
+    source, group = values.exact(session), ", ".join(["piece", *values.dimensions])
     aggregate = sql.AGGREGATES.get(meter.aggregation, "0, 0")
     distinct = "list_sort(list(DISTINCT value) FILTER (value IS NOT NULL))"
-    areas = _areas(bench, source, group) if meter.carries_over else {}
+    areas = _areas(session, source, group) if meter.carries_over else {}
     query = f"""
         SELECT count(*) - count(value), count(value), {aggregate},
             {distinct if meter.aggregation == "unique_count" else "NULL"}, {group}
         FROM {source} GROUP BY {group} ORDER BY {group}"""
-    for unreadable, events, value, at, seen, *key in bench.execute(query).fetchall():
+    for unreadable, events, value, at, seen, *key in session.execute(query).fetchall():
         value, at, area = areas.get(tuple(key), (value or 0, at or 0, decimals.ZERO))
         number = Decimal(value).normalize(decimals.EXACT)
-        yield key[0], unreadable, Series(tuple(key[1:]), events, number, at, area, seen or ())
+        yield (
+            key[0],
+            unreadable,
+            SeriesSummary(tuple(key[1:]), events, number, at, area, seen or ()),
+        )
 
 
-def _areas(bench: Workbench, source: str, group: str) -> dict[tuple[Any, ...], Any]:
+def _areas(session: DuckDBSession, source: str, group: str) -> dict[tuple[Any, ...], Any]:
     lasting = f"lead(since, 1, hi) OVER (PARTITION BY {group} ORDER BY since) - since"
     query = f"""
         SELECT arg_max(value, since), min(since), sum(level // {levels.HALF} * lasts),
@@ -94,5 +98,5 @@ def _areas(bench: Workbench, source: str, group: str) -> dict[tuple[Any, ...], A
         ) GROUP BY ALL"""
     return {
         tuple(key): (last, first_at, levels.from_units(high * levels.HALF + low))
-        for last, first_at, high, low, *key in bench.execute(query).fetchall()
+        for last, first_at, high, low, *key in session.execute(query).fetchall()
     }

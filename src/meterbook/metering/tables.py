@@ -1,4 +1,4 @@
-"""Jobs as tables that SQL can join events to, and the events that they need."""
+"""Queries as tables that SQL can join events to, and the events that they need."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
@@ -7,9 +7,9 @@ import msgspec
 import pyarrow as pa
 
 from meterbook.catalog.model import Meter
-from meterbook.core.runtime.workbench import gathered
+from meterbook.core.runtime.duckdb_sessions import gathered
 from meterbook.events.store.scope import Scope
-from meterbook.metering.jobs import Events, Job
+from meterbook.metering.queries import EventReader, UsageQuery
 
 _ROWS_AT_ONCE = 750_000
 COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]
@@ -19,24 +19,24 @@ _WAIVER = pa.struct(
 )
 
 
-def bounds_table(jobs: Sequence[Job], **more: pa.Array) -> pa.Table:
-    """A row for each job, with the columns that `sql.standing` reads."""
-    waivers = [msgspec.to_builtins(job.bounds.waivers) or None for job in jobs]
+def bounds_table(queries: Sequence[UsageQuery], **more: pa.Array) -> pa.Table:
+    """A row for each query, with the columns that `sql.standing` reads."""
+    waivers = [msgspec.to_builtins(query.bounds.waivers) or None for query in queries]
     return pa.table(
         {
-            "owner": pa.array([job.customer for job in jobs], pa.string()),
-            "age_cut": pa.array([job.bounds.age_cut for job in jobs], pa.int64()),
-            "moved_in": pa.array([job.bounds.moved_in for job in jobs], _SEQS),
-            "ageless": pa.array([job.bounds.ageless for job in jobs], _SEQS),
+            "owner": pa.array([query.customer for query in queries], pa.string()),
+            "age_cut": pa.array([query.bounds.age_cut for query in queries], pa.int64()),
+            "moved_in": pa.array([query.bounds.moved_in for query in queries], _SEQS),
+            "ageless": pa.array([query.bounds.ageless for query in queries], _SEQS),
             "waivers": pa.array(waivers, pa.list_(_WAIVER)),
-            "up_to": pa.array([job.up_to for job in jobs], pa.int8()),
+            "up_to": pa.array([query.up_to for query in queries], pa.int8()),
             **more,
         }
     )
 
 
 def events_for(
-    views: Sequence[Events], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
+    views: Sequence[EventReader], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
 ) -> Iterator[pa.Table]:
     """The standing events that cover each customer's times, a large part at a time."""
     scope = Scope.covering(times, {one.event for one in meters})

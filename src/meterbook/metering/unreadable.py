@@ -10,7 +10,7 @@ from msgspec import Struct
 from meterbook.catalog.model import Meter
 from meterbook.core import codec
 from meterbook.core.errors import did_you_mean
-from meterbook.core.runtime.workbench import gathered, workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session, gathered
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.metering.sql import MISSPELLED, Fields, MeterSql
@@ -43,12 +43,12 @@ def causes(view: View, events: Sequence[Unreadable]) -> list[str]:
     wanted = (
         part.filter(pc.is_in(part["seq"], seqs)).select(["seq", "id", "data"]) for part in scan
     )
-    with workbench() as bench:
+    with duckdb_session() as session:
         for part in gathered(wanted, _EVENTS_AT_ONCE):
             for key, meter in meters.items():
                 its_own = part.filter(pc.is_in(part["seq"], pa.array(places[key], pa.int64())))
-                bench.register("events", its_own.append_column("whole", its_own["data"]))
-                for seq, event_id, data, *texts in bench.execute(_query(meter)).fetchall():
+                session.register("events", its_own.append_column("whole", its_own["data"]))
+                for seq, event_id, data, *texts in session.execute(_query(meter)).fetchall():
                     named = dict(zip(meter.fields, texts, strict=True))
                     for place in places[key][seq]:
                         found[place] = _cause(meter, event_id, data, named)

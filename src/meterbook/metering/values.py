@@ -5,7 +5,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from meterbook.core import decimals
-from meterbook.core.runtime.workbench import Workbench
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession
 from meterbook.metering.sql import MeterSql
 
 
@@ -20,7 +20,7 @@ class Values:
         """Right wherever `value` is not null."""
         return self._query(self._sql.value(), "")
 
-    def exact(self, bench: Workbench) -> str:
+    def exact(self, session: DuckDBSession) -> str:
         """Right for every event: a null `value` means that it is unreadable."""
         meter, quick = self._sql.meter, self._sql.value()
         expression = meter.expression
@@ -29,7 +29,7 @@ class Values:
         texts = [self._sql.text(name) for name in meter.value_fields] or ["''"]
         left_over = f"FROM {self._table} WHERE {self._test} AND ({quick}) IS NULL"
         solved = []
-        for row in bench.execute(f"SELECT DISTINCT {', '.join(texts)} {left_over}").fetchall():
+        for row in session.execute(f"SELECT DISTINCT {', '.join(texts)} {left_over}").fetchall():
             with suppress(ValueError):
                 fields = dict(zip(meter.value_fields, row, strict=False))
                 solved.append((*row, meter.value_of(fields)))
@@ -38,7 +38,7 @@ class Values:
         *keys, numbers = zip(*solved, strict=True)
         columns = {f"text{place}": pa.array(key) for place, key in enumerate(keys)}
         exact = pa.array(numbers, pa.decimal128(38, decimals.PLACES))
-        bench.register("solved", pa.table({**columns, "exact": exact}))
+        session.register("solved", pa.table({**columns, "exact": exact}))
         same = " AND ".join(f"{text} = {key}" for text, key in zip(texts, columns, strict=True))
         return self._query(
             self._sql.unless_too_long(f"coalesce({quick}, exact)"), f"LEFT JOIN solved ON {same}"

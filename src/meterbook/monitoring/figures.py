@@ -20,7 +20,7 @@ from meterbook.core.errors import Refused
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.blocks import Blocked
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
 from meterbook.invoicing.spend import in_open_periods
 from meterbook.invoicing.unbilled.entries import Unbilled
@@ -45,7 +45,7 @@ class Figure(Struct, Generic[T], frozen=True):
 
 
 @dataclass(frozen=True)
-class Report(Generic[T]):
+class ScheduledReport(Generic[T]):
     name: str
     kind: Any
     work_out: Callable[[Log], T]
@@ -84,7 +84,7 @@ class Outlook(Struct, frozen=True):
 
 
 def _outlook(log: Log) -> Outlook:
-    found = close(log, Request(dry_run=True))
+    found = close(log, CloseOptions(dry_run=True))
     return Outlook(
         len(found.issued), found.blocked, found.next_period, found.next_period_end, found.next_close
     )
@@ -122,10 +122,12 @@ def _policies(log: Log) -> list[Outcome]:
         return []
 
 
-OUTLOOK = Report("outlook", Outlook, _outlook)
-SPEND = Report("spend", list[Spend], _spend)
-UNBILLED = Report("unbilled", list[Unbilled], unbilled)
-LATENESS = Report("lateness", Lateness, partial(lateness, customer=None, start=None, end=None))
-REVENUE = Report("revenue", list[MonthRevenue], partial(revenue, as_of=None))
-POLICIES = Report("policies", list[Outcome], _policies)
+OUTLOOK = ScheduledReport("outlook", Outlook, _outlook)
+SPEND = ScheduledReport("spend", list[Spend], _spend)
+UNBILLED = ScheduledReport("unbilled", list[Unbilled], unbilled)
+LATENESS = ScheduledReport(
+    "lateness", Lateness, partial(lateness, customer=None, start=None, end=None)
+)
+REVENUE = ScheduledReport("revenue", list[MonthRevenue], partial(revenue, as_of=None))
+POLICIES = ScheduledReport("policies", list[Outcome], _policies)
 NAMES = [one.name for one in (OUTLOOK, SPEND, UNBILLED, LATENESS, REVENUE, POLICIES)]

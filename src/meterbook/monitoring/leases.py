@@ -42,7 +42,7 @@ def result_of(tx: Connection, name: str) -> str | None:
     return result
 
 
-class Rota:
+class Leases:
     def __init__(self, database: Database, server: str) -> None:
         self._database, self._server = database, server
 

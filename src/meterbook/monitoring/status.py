@@ -12,7 +12,7 @@ from meterbook.events.imports import Import
 from meterbook.events.sources import SourcePosition
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.blocks import Blocked
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.isolation import isolated
 from meterbook.invoicing.close.run import close
 from meterbook.invoicing.late_usage import reviews
@@ -53,7 +53,7 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def status(log: Log) -> Status:
-    preview = close(log, Request(dry_run=True))
+    preview = close(log, CloseOptions(dry_run=True))
     snapshot, unread = isolated(log, None, partial(Snapshot.take, log))
     catalog, streams = snapshot.catalog, snapshot.view.streams()
     with log.database.read() as tx:

@@ -16,8 +16,8 @@ from meterbook.events.store.view import View
 from meterbook.invoicing.close.charge_bound import over_the_bound
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job, Measurement
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.period import rate
 from meterbook.storage.schema import decisions
 
@@ -52,7 +52,7 @@ def changed_by_upgrade(snapshot: Snapshot) -> list[ChangedByUpgrade]:
         for one in account.subscriptions
         for same in _under_each((old, new, snapshot.catalog), account, one, begun)
     ]
-    measured = iter(measure(view, [Job.of(terms) for same in versions for terms in same]))
+    measured = iter(measure(view, [UsageQuery.of(terms) for same in versions for terms in same]))
     found = []
     for same in versions:
         before, upgraded, now = (_outcome(view, terms, next(measured)) for terms in same)

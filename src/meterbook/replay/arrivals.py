@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from meterbook.events.event import ARRIVAL, INCOMING, with_column
 from meterbook.events.store.sorting import Sorter
-from meterbook.ingest.files.spool import CHUNK_ROWS, Parcel
+from meterbook.ingest.files.spool import CHUNK_ROWS, SpooledFile
 
 SCHEMA = pa.schema([*INCOMING, *ARRIVAL])
 
@@ -15,11 +15,11 @@ SCHEMA = pa.schema([*INCOMING, *ARRIVAL])
 class Arrivals:
     """A file's `import_id` is its place in the list. An event with no arrival is punctual."""
 
-    def __init__(self, events: Sorter, parcels: Sequence[Parcel]) -> None:
-        self.parcels, self._events = parcels, events
-        events.add(_stamped(parcels))
+    def __init__(self, events: Sorter, import_files: Sequence[SpooledFile]) -> None:
+        self.import_files, self._events = import_files, events
+        events.add(_stamped(import_files))
         summary = "SELECT count(*), min(ingested_at), max(occurred_at), list(DISTINCT source)"
-        found = events.bench.execute(f"{summary} FROM events").fetchall()[0]
+        found = events.session.execute(f"{summary} FROM events").fetchall()[0]
         self.count: int = found[0]
         self.first_arrival: int = found[1]
         self.last_at: int = found[2]
@@ -31,10 +31,10 @@ class Arrivals:
             yield with_column(events, "source", named)
 
 
-def _stamped(parcels: Sequence[Parcel]) -> Iterator[pa.Table]:
-    for place, parcel in enumerate(parcels, 1):
-        for number in range(len(parcel)):
-            if (events := parcel.chunk(number).events).num_rows:
+def _stamped(import_files: Sequence[SpooledFile]) -> Iterator[pa.Table]:
+    for place, import_file in enumerate(import_files, 1):
+        for number in range(len(import_file)):
+            if (events := import_file.chunk(number).events).num_rows:
                 arrival = pc.coalesce(events["ingested_at"], events["occurred_at"])
                 stamps = [arrival, events["source"], pa.repeat(place, events.num_rows)]
                 yield pa.table([*events.select(INCOMING.names).columns, *stamps], schema=SCHEMA)

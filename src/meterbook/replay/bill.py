@@ -17,11 +17,11 @@ from meterbook.events.imports import Route
 from meterbook.events.store.sorting import sorter
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.reading import Reader
-from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.files.spool import ImportSpool
 from meterbook.ingest.importing import Ingested, deliver, summed
 from meterbook.ingest.options import FileOptions, Progress, Wanted, no_progress
 from meterbook.invoicing.close.blocks import Blocked
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.late_usage.reviews import Review
@@ -55,27 +55,27 @@ def bill(
     with ExitStack() as stack:
         books = stack.enter_context(Books(stack.enter_context(setup.scratch()), clock=now))
         edits.apply(books.log, catalog, Manner(dry_run=True))  # its mistakes, before a long read
-        spool = stack.enter_context(closing(Spool()))
+        spool = stack.enter_context(closing(ImportSpool()))
         wanted = partial(Wanted.by, catalog.catalog.meters.values())
         reader = Reader(spool, options, wanted, to_micros(now()), progress, replay=True)
-        parcels = [reader.file(one) for one in files]
-        if not any(one.events or one.rejects for one in parcels):
-            raise Refused(f"there are no events in {', '.join(one.name for one in parcels)}")
+        import_files = [reader.file(one) for one in files]
+        if not any(one.events or one.rejects for one in import_files):
+            raise Refused(f"there are no events in {', '.join(one.name for one in import_files)}")
         if keep is not None:
             books = stack.enter_context(_new_sandbox(keep, now))
-        if replayed := any(one.has_arrivals for one in parcels):
-            arrivals = Arrivals(stack.enter_context(sorter(SCHEMA)), parcels)
+        if replayed := any(one.has_arrivals for one in import_files):
+            arrivals = Arrivals(stack.enter_context(sorter(SCHEMA)), import_files)
             results = Replay(books.log, now, catalog, arrivals).run(progress)
         else:
             edits.apply(books.log, catalog, Manner())
-            results = [deliver(books.log, one, Route(), progress) for one in parcels]
+            results = [deliver(books.log, one, Route(), progress) for one in import_files]
         blocked: Sequence[Blocked] = []
         if last := current_view(books.log).last_at():
             now.move_to(
                 max((one.period.end for one in periods_through(books.log, last)), default=last)
             )
-            blocked = close(books.log, Request(last_event=last, complete=True)).blocked
-        events = summed(books.log, results, parcels)
+            blocked = close(books.log, CloseOptions(last_event=last, complete=True)).blocked
+        events = summed(books.log, results, import_files)
         return Bill(
             books.invoices.list(),
             blocked,

@@ -22,7 +22,7 @@ from meterbook.events.sources import Source
 from meterbook.events.store.chain import Log
 from meterbook.ingest.importing import FileResult, result_of
 from meterbook.ingest.options import Progress
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.snapshot import Snapshot
@@ -95,14 +95,14 @@ class Replay:
         self._late_run_at = _NEVER
 
     def run(self, progress: Progress) -> list[FileResult]:
-        log, parcels = self._log, self._arrivals.parcels
+        log, import_files = self._log, self._arrivals.import_files
         with log.database.write() as tx:
-            for parcel in parcels:
-                record = imports.begin(log, tx, parcel, Route())
-                for chunk in map(parcel.chunk, range(len(parcel))):
+            for import_file in import_files:
+                record = imports.begin(log, tx, import_file, Route())
+                for chunk in map(import_file.chunk, range(len(import_file))):
                     set_aside.keep_rejects(tx, chunk.rejects, record.id, log.now())
-                record.counts.rejected, record.finished_at = parcel.rejects, log.now()
-                record.received = parcel.events + parcel.rejects
+                record.counts.rejected, record.finished_at = import_file.rejects, log.now()
+                record.received = import_file.events + import_file.rejects
                 imports.save(tx, self._imports.setdefault(record.id, record))
         done = previous = 0
         for events in self._arrivals.in_order(self._unnamed):
@@ -186,7 +186,7 @@ class Replay:
 
     def _close(self, now: int) -> None:
         self._deliver(now)
-        if watermark := close(self._log, Request(last_event=self._last_at)).watermark:
+        if watermark := close(self._log, CloseOptions(last_event=self._last_at)).watermark:
             passed = bisect_right(self._due, to_micros(watermark))
             self._closed_before = self._due[passed - 1] if passed else self._closed_before
             del self._due[:passed]

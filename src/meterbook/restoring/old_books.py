@@ -13,7 +13,7 @@ from meterbook.core import codec
 from meterbook.core.errors import MeterbookError
 from meterbook.events import cancelling, sources
 from meterbook.events.cancelling import Cancellation
-from meterbook.events.sources import Gap
+from meterbook.events.sources import LostArrivals
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.cutoff import RESTORE
@@ -31,7 +31,7 @@ class Since(Struct, frozen=True, kw_only=True):
     is_complete: bool = False
     numbers: Sequence[str] = ()
     serials: Mapping[str, int] = {}
-    gaps: Sequence[Gap] = ()
+    gaps: Sequence[LostArrivals] = ()
     cancellations: Sequence[Cancellation] = ()
     ended_access: Collection[str] = ()  # as `revocations` knows it
     webhooks: Sequence[Any] = ()  # their rows
@@ -91,7 +91,7 @@ def _went_on_from(old: Connection, copy: Connection) -> bool:
     return bool(chain.last_decision(old, RESTORE)) and old.scalar(first) == copy.scalar(first)
 
 
-def _gaps(old: Connection, copy: Connection, now: datetime) -> Iterator[Gap]:
+def _gaps(old: Connection, copy: Connection, now: datetime) -> Iterator[LostArrivals]:
     replaced = _last_restore(old).replaced
     is_undone = replaced is not None and _has_entry(copy, *replaced)
     if (earlier := sources.open_gap(old)) and not is_undone:
@@ -108,9 +108,9 @@ def _gaps(old: Connection, copy: Connection, now: datetime) -> Iterator[Gap]:
     start, end, events = old.execute(span.where(batches.c.last_seq >= first_lost)).one()
     counts = (select(func.count()).select_from(table) for table in _KEPT_APART)
     if any((old.scalar(count) or 0) > (copy.scalar(count) or 0) for count in counts):
-        yield Gap(last_change(copy, now), now, int(events or 0))
+        yield LostArrivals(last_change(copy, now), now, int(events or 0))
     elif events:
-        yield Gap(start, end, int(events))
+        yield LostArrivals(start, end, int(events))
 
 
 def last_change(tx: Connection, now: datetime) -> datetime:

@@ -14,7 +14,7 @@ from meterbook.core.errors import NotFound, Refused
 from meterbook.core.instants import Clock
 from meterbook.core.runtime.new_files import new_file
 from meterbook.events import cancelling, sources
-from meterbook.events.sources import Gap
+from meterbook.events.sources import LostArrivals
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.cutoff import RESTORE
 from meterbook.invoicing.documents import numbering
@@ -29,7 +29,7 @@ from meterbook.storage.schema import documents
 class Restored(Struct, frozen=True, kw_only=True):
     set_aside: str | None  # where the books that were there have gone
     lost_documents: Sequence[str]  # issued since the backup; their numbers are not used again
-    missing_arrivals: Gap | None  # no period closes until a person has dealt with them
+    missing_arrivals: LostArrivals | None  # no period closes until a person has dealt with them
     revoked_again: Sequence[str]  # keys, portal links, webhooks and their secrets
     cancelled_again: int  # events that their senders had taken back
     next_numbers: Sequence[str]  # of each series
@@ -83,13 +83,13 @@ def _marked(
         told = [last_numbers.parsed(series, number) for number in given]
         if not since.is_complete:
             last_numbers.check_complete(tx, series, dict(sorted(told)), NONE_SINCE in issued)
-        gaps = [*since.gaps] if since.is_complete else [Gap(last_change(tx, now), now)]
+        gaps = [*since.gaps] if since.is_complete else [LostArrivals(last_change(tx, now), now)]
         cancelled_again = 0
         for cancellation in since.cancellations:
             try:
                 cancelled_again += cancelling.repeat(log, tx, cancellation)
             except NotFound:  # its event is lost too, and both must be sent again
-                gaps.append(Gap(cancellation.at, cancellation.at))
+                gaps.append(LostArrivals(cancellation.at, cancellation.at))
         kept = set(tx.scalars(select(documents.c.number)))
         lost = [one for one in dict.fromkeys([*since.numbers, *given]) if one not in kept]
         summary = f"restored the books from a backup; documents issued since: {len(lost):,}"

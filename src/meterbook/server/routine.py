@@ -10,11 +10,11 @@ from msgspec import Struct
 from meterbook.books import Books
 from meterbook.core import codec
 from meterbook.integrations.payments.sync import has_key
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
 from meterbook.monitoring import figures
 from meterbook.monitoring.alerts import notices
-from meterbook.monitoring.figures import Report
+from meterbook.monitoring.figures import ScheduledReport
 
 
 class Task(Struct, frozen=True):
@@ -27,7 +27,7 @@ class Task(Struct, frozen=True):
 
 
 def _close(books: Books) -> int:
-    closing = close(books.log, Request(scheduled=True))
+    closing = close(books.log, CloseOptions(scheduled=True))
     notices.announce_waiting(books.log, closing)
     return len(closing.issued)
 
@@ -44,11 +44,11 @@ def _reconcile(books: Books) -> int:
     return len(books.reconcile().diffs)
 
 
-def _work_out(report: Report[Any], books: Books) -> object:
+def _work_out(report: ScheduledReport[Any], books: Books) -> object:
     return report.afresh(books.log)
 
 
-def _keeping(report: Report[Any], every: timedelta) -> Task:
+def _keeping(report: ScheduledReport[Any], every: timedelta) -> Task:
     return Task(report.name, every, partial(_work_out, report))
 
 

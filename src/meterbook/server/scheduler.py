@@ -13,8 +13,8 @@ from meterbook.api import helpers
 from meterbook.api.helpers import Helpers, Whereabouts
 from meterbook.core.errors import MeterbookError
 from meterbook.core.instants import EPOCH, system_clock
-from meterbook.integrations.webhooks.dispatcher import Courier
-from meterbook.monitoring.leases import LEASE, Rota
+from meterbook.integrations.webhooks.dispatcher import WebhookDispatcher
+from meterbook.monitoring.leases import LEASE, Leases
 from meterbook.server.routine import Task
 from meterbook.storage.database import Database
 
@@ -27,9 +27,12 @@ class Scheduler:
     def __init__(
         self, where: Whereabouts, database: Database, lanes: Sequence[Sequence[Task]]
     ) -> None:
-        self._rota, self._courier = Rota(database, uuid4().hex), Courier(database, system_clock)
+        self._leases, self._dispatcher = (
+            Leases(database, uuid4().hex),
+            WebhookDispatcher(database, system_clock),
+        )
         self._stopping = Event()
-        self._posting: dict[int, Thread] = {}
+        self._rated_period: dict[int, Thread] = {}
         steps = [partial(self._run_next, lane, Helpers(where, 1)) for lane in lanes]
         self._threads = [
             Thread(target=self._repeat, args=[step], daemon=True) for step in (*steps, self._post)
@@ -42,7 +45,7 @@ class Scheduler:
     def stop(self) -> None:
         """A task that is running is cut short, and left for the next server."""
         self._stopping.set()
-        for thread in [*self._threads, *self._posting.values()]:
+        for thread in [*self._threads, *self._rated_period.values()]:
             thread.join(2 * _TICK_SECONDS)
 
     def _repeat(self, step: Callable[[], bool]) -> None:
@@ -60,38 +63,40 @@ class Scheduler:
 
     def _run_next(self, lane: Sequence[Task], helper: Helpers) -> bool:
         tasks = {one.name: one for one in lane}
-        if not (name := self._rota.claim(list(tasks), started := system_clock())):
+        if not (name := self._leases.claim(list(tasks), started := system_clock())):
             return False
         work, renewed = helper.start(_ACTOR, tasks[name]), started
         while wait([work], _TICK_SECONDS / 4).not_done:
             if self._stopping.is_set():
-                self._rota.hold(name, EPOCH)
+                self._leases.hold(name, EPOCH)
                 return False
             if (now := system_clock()) > renewed + LEASE / 3:
-                self._rota.hold(name, (renewed := now) + LEASE)
+                self._leases.hold(name, (renewed := now) + LEASE)
         try:
             result = helpers.outcome(work)
         except Exception as error:
             _log_failure("task failed", error, task=name)
             cause = str(error) if isinstance(error, MeterbookError) else type(error).__name__
-            self._rota.failed(name, system_clock(), cause)
+            self._leases.failed(name, system_clock(), cause)
         else:
-            self._rota.succeeded(name, tasks[name].every, started, now := system_clock(), result)
+            self._leases.succeeded(name, tasks[name].every, started, now := system_clock(), result)
             _logger.info("task done", task=name, ms=round((now - started).total_seconds() * 1000))
         return True
 
     def _post(self) -> bool:
         """A thread for each endpoint, so that one which hangs delays no other."""
-        for endpoint in self._courier.endpoints_owed():
-            if not (endpoint in self._posting and self._posting[endpoint].is_alive()):
-                self._posting[endpoint] = Thread(target=self._post_to, args=[endpoint], daemon=True)
-                self._posting[endpoint].start()
+        for endpoint in self._dispatcher.endpoints_owed():
+            if not (endpoint in self._rated_period and self._rated_period[endpoint].is_alive()):
+                self._rated_period[endpoint] = Thread(
+                    target=self._post_to, args=[endpoint], daemon=True
+                )
+                self._rated_period[endpoint].start()
         return False
 
     def _post_to(self, endpoint: int) -> None:
         try:
             with httpx.Client() as http:
-                while not self._stopping.is_set() and self._courier.deliver_next(endpoint, http):
+                while not self._stopping.is_set() and self._dispatcher.deliver_next(endpoint, http):
                     pass
         except Exception as error:
             _log_failure("webhook failed", error, webhook=endpoint)

@@ -289,7 +289,7 @@ one_offs = Table(
     Index("one_offs_by_customer", "customer"),
 )
 
-handovers = Table(
+invoice_syncs = Table(
     "handovers",
     metadata,
     *_keyed(number=Text),

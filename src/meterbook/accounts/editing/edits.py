@@ -26,8 +26,8 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing import idempotency
 from meterbook.invoicing.default_subscription import giving_way
 from meterbook.invoicing.documents import numbering
-from meterbook.invoicing.idempotency import Once
-from meterbook.invoicing.snapshot import Overtaken, Snapshot, until_not_overtaken
+from meterbook.invoicing.idempotency import IdempotencyKey
+from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
 from meterbook.storage import rows
 from meterbook.storage.schema import documents
 
@@ -41,7 +41,7 @@ class Manner(Struct, frozen=True):
     retroactive: bool = False
     dry_run: bool = False
     reason: str | None = None
-    once: Once | None = None
+    idempotency_key: IdempotencyKey | None = None
     overwrite: bool = False  # a catalog may take back what commands have changed
 
 
@@ -77,18 +77,20 @@ def edit(
     file: CatalogFile | None = None,
 ) -> Edited:
     """Make the edit that `propose` works out. `customers` are all that it can concern."""
-    reason, once = manner.reason and names.reason(manner.reason), manner.once
+    reason, idempotency_key = manner.reason and names.reason(manner.reason), manner.idempotency_key
 
     def remember(tx: Connection, result: Edited) -> None:
-        if once:
-            if idempotency.earlier_answer(tx, log.actor, once):
-                raise Overtaken
-            idempotency.remember(tx, log.actor, once, codec.encode(result), log.now())
+        if idempotency_key:
+            if idempotency.earlier_answer(tx, log.actor, idempotency_key):
+                raise VersionConflict
+            idempotency.remember(tx, log.actor, idempotency_key, codec.encode(result), log.now())
 
     def attempt() -> Edited:
         snapshot = Snapshot.take(log, customers)
         with log.database.read() as tx:
-            if once and (answer := idempotency.earlier_answer(tx, log.actor, once)):
+            if idempotency_key and (
+                answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)
+            ):
                 return codec.decode(answer, Edited)
         stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
         proposed = giving_way(snapshot, {one.customer.id: one for one in propose(snapshot)})
@@ -110,7 +112,7 @@ def edit(
         to_come = [one for it in shown for one in scheduled(catalog, it, snapshot.now)]
         if not changes and not edited:
             result = Edited(snapshot.version, [], [], to_come)
-            if once and not manner.dry_run:
+            if idempotency_key and not manner.dry_run:
                 with log.database.write() as tx:
                     remember(tx, result)
             return result
@@ -129,7 +131,7 @@ def edit(
         with log.database.write() as tx:
             snapshot.check(tx, proposed.keys() if file else edited.keys())
             if any(external_ids.problems(tx, stored, edited)):
-                raise Overtaken
+                raise VersionConflict
             external_ids.save(tx, [one.customer for one in edited.values()])
             remember(tx, result)
             summary = _summary(result, file is not None)
@@ -138,7 +140,7 @@ def edit(
                 _check_changed_since(log, tx, snapshot, catalog, manner)
                 catalog_store.add_catalog(tx, catalog, new_tables, seq)
                 if any(numbering.problems(tx, catalog.numbering)):
-                    raise Overtaken
+                    raise VersionConflict
                 undoing.remember(tx, proposed.values())
                 sources.declare(tx, catalog.sources, log.now())
             account_store.remember(
@@ -146,7 +148,7 @@ def edit(
             )
         return result
 
-    return until_not_overtaken(attempt)
+    return retry_on_conflict(attempt)
 
 
 def _check_changed_since(
@@ -156,9 +158,9 @@ def _check_changed_since(
 
     This is done under the lock, since on busy books there would be more after any new attempt.
     """
-    changed = snapshot.overtaken(tx, None)
+    changed = snapshot.in_conflict(tx, None)
     if len(changed) > _MOST_CHECKED_UNDER_LOCK:
-        raise Overtaken
+        raise VersionConflict
     if changed:
         fresh = Snapshot.take(log, changed)
         _check([], catalog, fresh, fresh.accounts)

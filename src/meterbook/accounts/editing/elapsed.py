@@ -13,8 +13,8 @@ from meterbook.catalog.model import Catalog, Meter, Plan
 from meterbook.core.decimals import plain, total
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.usage import Cell, Usage
 
@@ -67,8 +67,8 @@ def repricings(
             after = elapsed_terms(catalog, account, kept[0], now) if account and kept else []
             if before != after:
                 pairs.append((before, [_reading_as(one, snapshot.catalog) for one in after]))
-    jobs = [Job.of(terms) for before, after in pairs for terms in (*before, *after)]
-    usage = (one.usage for one in measure(view, jobs))
+    queries = [UsageQuery.of(terms) for before, after in pairs for terms in (*before, *after)]
+    usage = (one.usage for one in measure(view, queries))
     return [found for before, after in pairs for found in _compared(before, after, usage)]
 
 

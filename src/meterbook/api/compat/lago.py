@@ -6,7 +6,7 @@ from litestar import Router, post
 
 from meterbook.api.calls import Call
 from meterbook.api.compat.translating import event, take, time_of, under
-from meterbook.api.problems import Problem, answering
+from meterbook.api.problems import ProblemDetails, answering
 from meterbook.api.receiving import DELIVERS
 from meterbook.core.errors import Refused
 from meterbook.ingest.shapes import Record, as_object
@@ -44,7 +44,7 @@ async def create_batch(request: Call) -> dict[str, Any]:
     return {"events": await _echoes(request, "events", list)}
 
 
-def _error(problem: Problem) -> object:
+def _error(problem: ProblemDetails) -> object:
     details = {"base": [problem.detail]}
     return {"status": problem.status, "error": problem.title, "error_details": details}
 

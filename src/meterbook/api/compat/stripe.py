@@ -12,7 +12,7 @@ from litestar import Router, post
 from meterbook.access import passes
 from meterbook.api.calls import Call
 from meterbook.api.compat.translating import Taken, event, take, time_of, under
-from meterbook.api.problems import Problem, answering
+from meterbook.api.problems import ProblemDetails, answering
 from meterbook.api.receiving import DELIVERS
 from meterbook.core.errors import InvalidFile, Refused
 from meterbook.events.cancelling import cancel
@@ -118,7 +118,7 @@ async def adjust_v2(request: Call) -> dict[str, Any]:
     return {**done, "id": uuid4().hex, "created": request.books.log.now()}
 
 
-def error_of(problem: Problem) -> Record:
+def error_of(problem: ProblemDetails) -> Record:
     kind = "api_error" if problem.status >= 500 else "invalid_request_error"
     code = problem.title.lower().replace(" ", "_")
     return {"error": {"type": kind, "code": code, "message": problem.detail}}

@@ -21,14 +21,14 @@ from meterbook.api.paging import (
     by_place,
 )
 from meterbook.api.routes.billing import Why
-from meterbook.api.routes.terms import IdempotencyKey, once_of
+from meterbook.api.routes.terms import IdempotencyHeader, idempotency_key_of
 from meterbook.books import Books
 from meterbook.credits.balances import Balance
 from meterbook.credits.grants import Grant
 from meterbook.integrations.payments.sending import Synced
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.invoicing.documents.reissue import Reissued
-from meterbook.invoicing.documents.sync_queue import Handover
+from meterbook.invoicing.documents.sync_queue import InvoiceSync
 
 
 class Money(Why, kw_only=True):
@@ -73,13 +73,17 @@ _DECISION: dict[str, Any] = {"status_code": 200, "sync_to_thread": True, "needs"
 
 
 @post("/charges", summary="Add a one-off charge", **_DECISION)
-def charge(request: Call, data: JSONBody[NewOneOff], key: IdempotencyKey = None) -> OneOff:
-    return request.books.one_offs.charge(**asdict(data), once=once_of(request, data, key))
+def charge(request: Call, data: JSONBody[NewOneOff], key: IdempotencyHeader = None) -> OneOff:
+    return request.books.one_offs.charge(
+        **asdict(data), idempotency_key=idempotency_key_of(request, data, key)
+    )
 
 
 @post("/credits", summary="Add a one-off credit, or credit an invoice", **_DECISION)
-def credit(request: Call, data: JSONBody[NewCredit], key: IdempotencyKey = None) -> OneOff:
-    return request.books.one_offs.credit(**asdict(data), once=once_of(request, data, key))
+def credit(request: Call, data: JSONBody[NewCredit], key: IdempotencyHeader = None) -> OneOff:
+    return request.books.one_offs.credit(
+        **asdict(data), idempotency_key=idempotency_key_of(request, data, key)
+    )
 
 
 @get("/one-offs", sync_to_thread=True, needs="read", summary="List one-offs")
@@ -100,8 +104,10 @@ def withdraw_one_off(request: Call, one_off: Id, data: JSONBody[Why]) -> OneOff:
 
 
 @post("/prepaid", summary="Sell or give prepaid money", **_DECISION)
-def add_grant(request: Call, data: JSONBody[NewGrant], key: IdempotencyKey = None) -> Grant:
-    return request.books.prepaid.add(**asdict(data), once=once_of(request, data, key))
+def add_grant(request: Call, data: JSONBody[NewGrant], key: IdempotencyHeader = None) -> Grant:
+    return request.books.prepaid.add(
+        **asdict(data), idempotency_key=idempotency_key_of(request, data, key)
+    )
 
 
 @get("/prepaid", needs="read", summary="Show prepaid balances")
@@ -123,13 +129,13 @@ def reissue(request: Call, number: Name, data: JSONBody[Why]) -> Reissued:
 
 
 @get("/sync", sync_to_thread=True, needs="read", summary="List documents at the processor")
-def list_handovers(
+def list_invoice_syncs(
     request: Call,
     customer: OneCustomer = None,
     all: Everything = False,
     after: AfterNumber = 0,
     limit: Limit = PAGE,
-) -> Page[Handover]:
+) -> Page[InvoiceSync]:
     return by_place(request.books.sync.list(customer, all=all)[after:], after, limit)
 
 
@@ -140,11 +146,11 @@ def sync(request: Call, data: JSONBody[SyncRequest]) -> Synced:
 
 
 @post("/invoices/{number:str}/skip", summary="Keep a document from the processor", **_DECISION)
-def skip(request: Call, number: Name, data: JSONBody[Why]) -> Handover:
+def skip(request: Call, number: Name, data: JSONBody[Why]) -> InvoiceSync:
     return request.books.sync.skip(number, data.reason)
 
 
 ROUTES = [
     *(charge, credit, list_one_offs, withdraw_one_off, add_grant, list_grants, revoke_grant),
-    *(reissue, list_handovers, sync, skip),
+    *(reissue, list_invoice_syncs, sync, skip),
 ]

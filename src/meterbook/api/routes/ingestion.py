@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from meterbook.api import cloud_events
 from meterbook.api.calls import Call
-from meterbook.api.problems import PROBLEM_JSON, Problem
+from meterbook.api.problems import PROBLEM_JSON, ProblemDetails
 from meterbook.api.receiving import DELIVERS, receive, sender_of
 from meterbook.core import codec, names
 from meterbook.core.errors import Refused
@@ -52,7 +52,7 @@ async def deliver(
     )
     if not delivery.records or receipt.rejected < len(delivery.records):
         return Response(receipt)
-    problem = Problem.of(422, f"every event was rejected: {receipt.problems[0].reason}")
+    problem = ProblemDetails.of(422, f"every event was rejected: {receipt.problems[0].reason}")
     both = codec.encode({**asdict(problem), **asdict(receipt)})
     return Response(both, status_code=422, media_type=PROBLEM_JSON)  # type: ignore[arg-type]
 

@@ -16,9 +16,9 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page, page
 from meterbook.core import codec, names
 from meterbook.events.known import check_known
-from meterbook.invoicing.idempotency import Once
+from meterbook.invoicing.idempotency import IdempotencyKey
 
-IdempotencyKey = Annotated[
+IdempotencyHeader = Annotated[
     str | None,
     HeaderParameter(name="Idempotency-Key", description="With it, a retry changes nothing."),
 ]
@@ -94,15 +94,19 @@ class EditedCustomer(Edited, frozen=True, kw_only=True):
     subscriptions: list[Listed]
 
 
-def once_of(request: Call, body: Struct, key: str | None) -> Once | None:
+def idempotency_key_of(request: Call, body: Struct, key: str | None) -> IdempotencyKey | None:
     asked = codec.checksum(request.method, request.scope["path"], body)
-    return None if key is None else Once(names.required(key, "idempotency key"), asked)
+    return None if key is None else IdempotencyKey(names.required(key, "idempotency key"), asked)
 
 
 def manner_of(request: Call, edit: Edit, key: str | None) -> Manner:
     overwrite = isinstance(edit, NewCatalog) and edit.overwrite
     return Manner(
-        edit.retroactive, edit.dry_run, edit.reason, once_of(request, edit, key), overwrite
+        edit.retroactive,
+        edit.dry_run,
+        edit.reason,
+        idempotency_key_of(request, edit, key),
+        overwrite,
     )
 
 
@@ -136,7 +140,7 @@ def show_customer(request: Call, customer: Name) -> Customer:
 
 @post("/customers", status_code=200, sync_to_thread=True, summary="Add a customer")
 def add_customer(
-    request: Call, data: JSONBody[NewCustomer], key: IdempotencyKey = None
+    request: Call, data: JSONBody[NewCustomer], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     manner = manner_of(request, data, key)
     return _edited(request, data.id, request.books.customers.add(data.id, manner, **data.details()))
@@ -144,7 +148,7 @@ def add_customer(
 
 @patch("/customers/{customer:str}", sync_to_thread=True, summary="Change a customer")
 def change_customer(
-    request: Call, customer: Name, data: JSONBody[CustomerDetails], key: IdempotencyKey = None
+    request: Call, customer: Name, data: JSONBody[CustomerDetails], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     manner = manner_of(request, data, key)
     result = request.books.customers.change(customer, manner, **data.details())
@@ -161,7 +165,7 @@ def list_subscriptions(
 
 @post("/subscriptions", status_code=200, sync_to_thread=True, summary="Subscribe a customer")
 def add_subscription(
-    request: Call, data: JSONBody[NewSubscription], key: IdempotencyKey = None
+    request: Call, data: JSONBody[NewSubscription], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     """It starts now unless `start` is given. A customer that is not known is added."""
     result = request.books.subscriptions.add(
@@ -179,7 +183,7 @@ def add_subscription(
 
 @post("/subscriptions/change", status_code=200, sync_to_thread=True, summary="Change a plan")
 def change_subscription(
-    request: Call, data: JSONBody[SubscriptionChange], key: IdempotencyKey = None
+    request: Call, data: JSONBody[SubscriptionChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = request.books.subscriptions.change(
         data.customer,
@@ -195,7 +199,7 @@ def change_subscription(
 
 @post("/subscriptions/end", status_code=200, sync_to_thread=True, summary="End a subscription")
 def end_subscription(
-    request: Call, data: JSONBody[Ending], key: IdempotencyKey = None
+    request: Call, data: JSONBody[Ending], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = request.books.subscriptions.end(
         data.customer, manner_of(request, data, key), at=data.at, subscription=data.subscription
@@ -205,7 +209,7 @@ def end_subscription(
 
 @post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
 def resume_subscription(
-    request: Call, data: JSONBody[OneSubscription], key: IdempotencyKey = None
+    request: Call, data: JSONBody[OneSubscription], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     manner = manner_of(request, data, key)
     result = request.books.subscriptions.resume(
@@ -220,7 +224,9 @@ def export_catalog(request: Call) -> CatalogText:
 
 
 @put("/catalog", sync_to_thread=True, summary="Apply a catalog")
-def apply_catalog(request: Call, data: JSONBody[NewCatalog], key: IdempotencyKey = None) -> Edited:
+def apply_catalog(
+    request: Call, data: JSONBody[NewCatalog], key: IdempotencyHeader = None
+) -> Edited:
     return request.books.apply_text(data.toml, manner_of(request, data, key))
 
 

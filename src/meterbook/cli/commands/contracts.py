@@ -8,7 +8,7 @@ import typer
 from meterbook.cli.frame import OneCustomer, Reason, Report, Session, app, command, group
 
 if TYPE_CHECKING:
-    from meterbook.invoicing.documents.one_offs import OneOff, Options
+    from meterbook.invoicing.documents.one_offs import OneOff, OneOffOptions
 
 one_offs = group("one-offs", "One-off charges and credits.")
 prepaid = group("prepaid", "Prepaid money: grants that pay for fees and usage.")
@@ -30,13 +30,13 @@ def one_off_options(
     ] = None,
     currency: Currency = None,
     now: Annotated[bool, typer.Option("--now", help="Issue it on a document of its own.")] = False,
-) -> "Options":
+) -> "OneOffOptions":
     return {"description": description, "currency": currency, "now": now}
 
 
 @command(app, "charge", one_off_options)
 def charge(
-    session: Session, options: "Options", customer: Customer, amount: Amount, reason: Words
+    session: Session, options: "OneOffOptions", customer: Customer, amount: Amount, reason: Words
 ) -> Report:
     """Add a one-off charge to the customer's next invoice.
 
@@ -48,7 +48,7 @@ def charge(
 @command(app, "credit", one_off_options)
 def credit(
     session: Session,
-    options: "Options",
+    options: "OneOffOptions",
     reason: Words,
     customer: Annotated[
         str | None, typer.Option(metavar="ID", help="Whose. With --invoice it is not needed.")

@@ -19,7 +19,7 @@ from meterbook.core.processor_names import ProcessorName
 
 if TYPE_CHECKING:
     from meterbook.integrations.payments.sending import Synced
-    from meterbook.invoicing.documents.sync_queue import Handover
+    from meterbook.invoicing.documents.sync_queue import InvoiceSync
 
 sync = group("sync", "Send documents to a payment processor, and see what is paid.")
 
@@ -77,7 +77,7 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
         )
 
 
-def _table(found: Sequence["Handover"]) -> Iterator[str]:
+def _table(found: Sequence["InvoiceSync"]) -> Iterator[str]:
     from meterbook.cli.output.text import table
 
     rows = ((it.number, it.customer, it.state, it.remote_id, it.error or "") for it in found)
@@ -85,16 +85,16 @@ def _table(found: Sequence["Handover"]) -> Iterator[str]:
 
 
 @command(sync, "list")
-def list_handovers(
+def list_invoice_syncs(
     session: Session,
     customer: OneCustomer = None,
     everything: Annotated[bool, typer.Option("--all", help="Also those that are settled.")] = False,
 ) -> Report:
     """List the documents that are yet to be sent or paid."""
-    from meterbook.invoicing.documents.sync_queue import Handover
+    from meterbook.invoicing.documents.sync_queue import InvoiceSync
 
     found = session.open().sync.list(customer, all=everything)
-    return Report(found, _table(found), kind=Handover)
+    return Report(found, _table(found), kind=InvoiceSync)
 
 
 @command(sync, "skip")

@@ -42,8 +42,8 @@ def invoice_in_full(one: Invoice, related: Related) -> Iterator[str]:
         "Issued": f"{one.issue_date}, due {one.due_date}",
         "Terms": _joined(seller.payment_terms, seller.footer),
         "Void": related.replaced_by and f"cancelled, and reissued as {related.replaced_by}",
-        "Payment": related.handover
-        and f"{related.handover.state}, at {related.handover.processor}",
+        "Payment": related.invoice_sync
+        and f"{related.invoice_sync.state}, at {related.invoice_sync.processor}",
         "Cut": f"seq {one.cut}" + (f", closed by: {one.closed_by}" if one.closed_by else ""),
     }
     yield ""

@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from meterbook.core import codec
 from meterbook.events.deduplication.versions import Moment, Version, Versions
-from meterbook.events.event import essence, fingerprint_of, is_attribute_name
+from meterbook.events.event import canonical_form, fingerprint_of, is_attribute_name
 
 _AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
 
@@ -54,7 +54,9 @@ class Delivered(Struct, gc=False):
         return self.customer, self.type, self.occurred_at
 
     def says(self, occurred_at: int, data: str, without: Collection[str] = ()) -> bool:
-        same_data = self.data == data or essence(self.data, without) == essence(data, without)
+        same_data = self.data == data or canonical_form(self.data, without) == canonical_form(
+            data, without
+        )
         return (self.stamped or self.occurred_at == occurred_at) and same_data
 
     def extensions_beside(self, data: str) -> set[str]:
@@ -75,7 +77,7 @@ class Mode(Struct, frozen=True):
     carried: Carried | None = None
 
 
-class Judge:
+class Deduplicator:
     """Decides, in delivery order, on the events of a batch that may not be new."""
 
     def __init__(

@@ -17,8 +17,8 @@ from meterbook.events import sources
 from meterbook.events.deduplication import keys
 from meterbook.events.deduplication.attribution import VENDOR, Attributed
 from meterbook.events.deduplication.versions import Versions
-from meterbook.events.event import essence, key_of, with_column
-from meterbook.events.sources import Gap
+from meterbook.events.event import canonical_form, key_of, with_column
+from meterbook.events.sources import LostArrivals
 from meterbook.events.store import key_index
 from meterbook.storage import rows
 from meterbook.storage.schema import reused_ids
@@ -85,7 +85,7 @@ def of_reused(tx: Connection, whose: Attributed) -> dict[int, str]:
     return renamed
 
 
-def _first_accepted(occurred_at: int, ingested_at: int, gap: Gap | None) -> int:
+def _first_accepted(occurred_at: int, ingested_at: int, gap: LostArrivals | None) -> int:
     """What a restore lost is sent again all at once, so its own times stand for its arrivals."""
     if gap and occurred_at <= to_micros(gap.end) < ingested_at:
         return max(occurred_at, to_micros(gap.start))
@@ -98,8 +98,8 @@ def _stored_id(event: Mapping[str, Any], uses: _Uses) -> str:
     at_that_time = [] if event["stamped"] else [data for time, data in uses.said if time == at]
     if event[VENDOR] == _BY_ID_AND_TIME:
         return given if event["stamped"] or at_that_time else _own_id(given, at)
-    content = essence(event["data"])
-    if content in map(essence, at_that_time):
+    content = canonical_form(event["data"])
+    if content in map(canonical_form, at_that_time):
         return str(given)
     # The same id and time with other data is one more use too, once the window has passed.
     own = _own_id(given, at, "" if event["stamped"] else f"~{xxh3_64_hexdigest(content)}")
@@ -120,7 +120,7 @@ def _stored_uses(
     tx: Connection,
     events: Collection[Mapping[str, Any]],
     origins: Mapping[bytes, int],
-    gap: Gap | None,
+    gap: LostArrivals | None,
 ) -> dict[bytes, _Uses]:
     claimed = {event["key"]: event for event in events if event["key"] in origins}
     versions, reuses = Versions([tx]), defaultdict[bytes, dict[str, int]](dict)

@@ -36,7 +36,7 @@ class Version(Struct, gc=False):
 
 
 class Versions:
-    """Reads one or more logs as if they were one, the way a rehearsal needs."""
+    """Reads one or more logs as if they were one, the way a dry run needs."""
 
     def __init__(self, logs: Sequence[Connection]) -> None:
         self._logs = logs
@@ -94,8 +94,8 @@ class Versions:
         wanted = pa.array(instants, pa.int64())
         others = select(func.max(imports.c.last_seq)).where(imports.c.id != own_import)
         for tx in self._logs:
-            rehearsed = tx is not self._logs[-1]
-            scope = Scope(times) if rehearsed else Scope(times, through=tx.scalar(others) or 0)
+            is_dry_run = tx is not self._logs[-1]
+            scope = Scope(times) if is_dry_run else Scope(times, through=tx.scalar(others) or 0)
             for events in segments.read(tx, scope, ["corrects"]):
                 for one in events.filter(pc.is_in(events["occurred_at"], wanted)).to_pylist():
                     moment = one["customer"], one["type"], one["occurred_at"]

@@ -10,7 +10,7 @@ from sqlalchemy import delete, func, select, update
 
 from meterbook.core.errors import Damaged, Refused
 from meterbook.core.instants import from_micros
-from meterbook.core.runtime.workbench import Workbench, gathered
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, gathered
 from meterbook.events.event import STORED
 from meterbook.events.store import segment_files, segments
 from meterbook.events.store.chain import Log
@@ -44,16 +44,16 @@ def compact(log: Log) -> Compaction:
         return Compaction(0, 0, 0, deleted)
     with sorter(STORED) as events:
         events.add(_contents(log, old))
-        merged = _worth_merging(events.bench, live)
+        merged = _worth_merging(events.session, live)
         events.add(_contents(log, merged))
         old += merged
-        expected = _tally(log, events.bench, old)
+        expected = _tally(log, events.session, old)
         run, new = max(one.id for one in old), []
         for part in _in_order(events):
             packed = segment_files.pack(part)
             with log.database.write() as tx:
                 new += segments.store(tx, packed, log.now(), run)
-        if _tally(log, events.bench, _listed(log, new)) != expected:
+        if _tally(log, events.session, _listed(log, new)) != expected:
             raise Damaged("a compaction did not write what it read; the log is unchanged")
     _swap(log, [one.id for one in old], new)
     return Compaction(expected[0], len(old), len(new), deleted)
@@ -67,7 +67,7 @@ def _contents(log: Log, wanted: Iterable[Segment]) -> Iterator[pa.Table]:
         yield sieve(segment, parquet)
 
 
-def _worth_merging(bench: Workbench, live: Sequence[Segment]) -> list[Segment]:
+def _worth_merging(session: DuckDBSession, live: Sequence[Segment]) -> list[Segment]:
     """Earlier runs that are small beside what is new, so an event is rewritten only a few times."""
     runs: dict[int, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
     for one in live:
@@ -75,7 +75,7 @@ def _worth_merging(bench: Workbench, live: Sequence[Segment]) -> list[Segment]:
             start = from_micros(one.first_at)
             runs[(start.year - 1970) * 12 + start.month - 1][one.run].append(one)
     chosen = []
-    for month, size in bench.execute(
+    for month, size in session.execute(
         f"SELECT {_MONTH}, count(*) FROM events GROUP BY 1"
     ).fetchall():
         for run in sorted(runs[month].values(), key=_events_in):
@@ -90,7 +90,7 @@ def _events_in(run: Sequence[Segment]) -> int:
 
 
 def _in_order(events: Sorter) -> Iterator[pa.Table]:
-    months = events.bench.execute(f"SELECT DISTINCT {_MONTH} FROM events ORDER BY 1").fetchall()
+    months = events.session.execute(f"SELECT DISTINCT {_MONTH} FROM events ORDER BY 1").fetchall()
     for (month,) in months:
         yield from events.ordered("customer, occurred_at, seq", SEGMENT_ROWS, f"{_MONTH} = {month}")
 
@@ -104,11 +104,11 @@ def _listed(log: Log, ids: Sequence[int]) -> list[Segment]:
         ]
 
 
-def _tally(log: Log, bench: Workbench, wanted: Sequence[Segment]) -> tuple[int, int]:
+def _tally(log: Log, session: DuckDBSession, wanted: Sequence[Segment]) -> tuple[int, int]:
     count = total = 0
     for part in gathered(_contents(log, wanted), 2 * SEGMENT_ROWS):
-        bench.register("part", part)
-        events, hashes = bench.execute(f"{_TALLY} part").fetchall()[0]
+        session.register("part", part)
+        events, hashes = session.execute(f"{_TALLY} part").fetchall()[0]
         count, total = count + events, total + hashes
     return count, total
 

@@ -56,7 +56,7 @@ def check(database: Database) -> Integrity:
     found = [*_broken_links(entries, last), *_changed_records(batches, listed)]
     with sorter(STORED) as events:
         events.add(_readable(database, pinned, found))
-        corrections = events.bench.execute(
+        corrections = events.session.execute(
             "SELECT seq, corrects FROM events WHERE corrects > 0"
         ).fetchall()
         found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), batches)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from meterbook.core.runtime import temporary
-from meterbook.core.runtime.workbench import Workbench, load, streamed, workbench
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load, streamed
 from meterbook.events.event import texts_of, with_column
 
 # DuckDB holds thousands of rows at once, whatever their size, so longer data waits in a file.
@@ -19,20 +19,20 @@ _PLACE = [pa.field("data_start", pa.int64()), pa.field("data_size", pa.int64())]
 
 
 class Sorter:
-    """`bench` has the rows as the table `events`, in which long `data` is null."""
+    """`session` has the rows as the table `events`, in which long `data` is null."""
 
-    def __init__(self, bench: Workbench, schema: pa.Schema, long_data: IO[bytes]) -> None:
-        self.bench, self._schema, self._long_data = bench, schema, long_data
+    def __init__(self, session: DuckDBSession, schema: pa.Schema, long_data: IO[bytes]) -> None:
+        self.session, self._schema, self._long_data = session, schema, long_data
         self._loaded = pa.schema([*schema, *_PLACE])
         self.add(())
 
     def add(self, tables: Iterable[pa.Table]) -> None:
-        load(self.bench, "events", self._loaded, map(self._without_long_data, tables))
+        load(self.session, "events", self._loaded, map(self._without_long_data, tables))
 
     def ordered(self, by: str, rows: int, where: str = "true") -> Iterator[pa.Table]:
         """In parts of at most so many rows."""
         query = f"FROM events WHERE {where} ORDER BY {by}"
-        for part in streamed(self.bench, query, self._loaded, rows):
+        for part in streamed(self.session, query, self._loaded, rows):
             if part["data_size"].null_count == part.num_rows:
                 yield part.select(self._schema.names)
                 continue
@@ -71,5 +71,5 @@ class Sorter:
 
 @contextmanager
 def sorter(schema: pa.Schema) -> Iterator[Sorter]:
-    with workbench() as bench, TemporaryFile() as long_data:
-        yield Sorter(bench, schema, long_data)
+    with duckdb_session() as session, TemporaryFile() as long_data:
+        yield Sorter(session, schema, long_data)

@@ -29,12 +29,12 @@ from meterbook.ingest.deliveries import bodies
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.options import FileOptions, Wanted
 from meterbook.ingest.scalars import too_large
-from meterbook.ingest.shapes import Fields, Record
+from meterbook.ingest.shapes import EventFields, Record
 from meterbook.ingest.validation import Validator
 
 Headers = Sequence[tuple[str, bytes | None]]
 
-_decode = msgspec.json.Decoder(Fields, float_hook=Decimal).decode
+_decode = msgspec.json.Decoder(EventFields, float_hook=Decimal).decode
 
 
 class Message(Protocol):
@@ -43,7 +43,7 @@ class Message(Protocol):
     def headers(self) -> Any: ...
 
 
-class Stretch(Struct):
+class OffsetRange(Struct):
     """What was read of one partition. Offsets may have gaps, so `stop` can be past the last."""
 
     partition: int
@@ -52,7 +52,7 @@ class Stretch(Struct):
     messages: list[Message] = []
 
 
-Batch = Sequence[tuple[Stretch, Chunk]]
+Batch = Sequence[tuple[OffsetRange, Chunk]]
 
 
 class Consumed(Counts, kw_only=True):
@@ -86,11 +86,13 @@ def commit(log: Log, topic: str, batch: Batch, tally: Consumed) -> set[int]:
     return stale
 
 
-def replay(log: Log, topic: str, stretch: Stretch, backfill: str | None, tally: Consumed) -> None:
+def replay(
+    log: Log, topic: str, offset_range: OffsetRange, backfill: str | None, tally: Consumed
+) -> None:
     """It moves no offset and no source."""
-    ((_, chunk),) = validated([stretch], log.now())
+    ((_, chunk),) = validated([offset_range], log.now())
     with log.database.write() as tx:
-        name = f"{partitions.name_of(topic, stretch.partition)}, replayed"
+        name = f"{partitions.name_of(topic, offset_range.partition)}, replayed"
         record = imports.of_hour(tx, name, None, backfill, now := log.now())
         counts = _take(tx, [(record, chunk)], now)
     tally.count(counts)
@@ -117,22 +119,24 @@ def _take(tx: Connection, taken: Sequence[tuple[imports.Import, Chunk]], now: da
     return counts + appended.counts if appended else counts
 
 
-def validated(stretches: Sequence[Stretch], now: datetime, worker: Worker | None = None) -> Batch:
+def validated(
+    offset_ranges: Sequence[OffsetRange], now: datetime, worker: Worker | None = None
+) -> Batch:
     """All at once, since a batch may span many partitions. A row's number is its offset."""
-    messages = list(chain.from_iterable(one.messages for one in stretches))
+    messages = list(chain.from_iterable(one.messages for one in offset_ranges))
     values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
     read = partial(_chunk_of, values, headers, now)
     whole, offsets = worker.call(read) if worker else read(), [one.offset() for one in messages]
     rows = pa.array(offsets, pa.int64()).take(whole.events["row"])
     places, events = whole.events["row"].to_pylist(), with_column(whole.events, "row", rows)
     batch = []
-    starts = accumulate((len(one.messages) for one in stretches), initial=0)
-    for stretch, (start, stop) in zip(stretches, pairwise(starts), strict=True):
+    starts = accumulate((len(one.messages) for one in offset_ranges), initial=0)
+    for offset_range, (start, stop) in zip(offset_ranges, pairwise(starts), strict=True):
         own = events[bisect_left(places, start) : bisect_left(places, stop)]
         rejects = [
             replace(it, row=offsets[it.row]) for it in whole.rejects if start <= it.row < stop
         ]
-        batch.append((stretch, Chunk(own, rejects)))
+        batch.append((offset_range, Chunk(own, rejects)))
     return batch
 
 

@@ -37,21 +37,21 @@ from meterbook.ingest.validation import Validator
 _CONFLICT = "an event with this id was stored with another time or other data; the first stands"
 
 
-class Sender(Struct, frozen=True):
+class Caller(Struct, frozen=True):
     key: Key
     backfill: str | None = None
     vendor: str | None = None  # whose ids name the customers
 
 
 class Delivery(Struct, frozen=True):
-    sender: Sender
+    sender: Caller
     records: Sequence[Record | BadRow]
     producer: str | None = None
     first_number: int = 1  # in the producer's own count
     stamped: Collection[int] = ()  # the places of records that came with no time
 
 
-class Problem(Struct, frozen=True):
+class EventProblem(Struct, frozen=True):
     index: int
     outcome: Literal["conflict", "rejected"]
     reason: str
@@ -64,7 +64,7 @@ class Receipt(Struct):
     corrected: int = 0
     rejected: int = 0
     staged: int = 0
-    problems: list[Problem] = []
+    problems: list[EventProblem] = []
 
 
 class Committed(Struct, frozen=True):
@@ -200,15 +200,15 @@ class _Batch:
         for reject in self._rejects:
             receipt, index = place_of(reject.row)
             receipt.rejected += 1
-            receipt.problems.append(Problem(index, "rejected", reject.reason))
+            receipt.problems.append(EventProblem(index, "rejected", reject.reason))
         for at, reason in appended.rejected:
             receipt, index = place_of(rows[at])
             receipt.rejected += 1
-            receipt.problems.append(Problem(index, "rejected", reason))
+            receipt.problems.append(EventProblem(index, "rejected", reason))
         for at in appended.conflicts:
             receipt, index = place_of(rows[at])
             receipt.conflict += 1
-            receipt.problems.append(Problem(index, "conflict", _CONFLICT))
+            receipt.problems.append(EventProblem(index, "conflict", _CONFLICT))
         for at in appended.duplicates:
             place_of(rows[at])[0].duplicate += 1
         for delivery, receipt in zip(self._deliveries, self._receipts, strict=True):
@@ -217,7 +217,7 @@ class _Batch:
             receipt.problems.sort(key=lambda one: one.index)
 
 
-def _refusal(tx: Connection, sender: Sender, revoked: Collection[int]) -> Refused | None:
+def _refusal(tx: Connection, sender: Caller, revoked: Collection[int]) -> Refused | None:
     if sender.key.id in revoked:
         return Unauthorized("this key has been revoked")
     try:

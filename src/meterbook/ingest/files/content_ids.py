@@ -4,7 +4,7 @@ import sqlite3
 from hashlib import blake2b
 
 from meterbook.core import codec
-from meterbook.events.event import essence
+from meterbook.events.event import canonical_form
 
 
 class ContentIds:
@@ -35,5 +35,5 @@ class ContentIds:
 
 
 def _digest(customer: str, kind: str, occurred_at: int, data: str) -> bytes:
-    content = codec.encode_sorted((customer, kind, occurred_at)) + essence(data)
+    content = codec.encode_sorted((customer, kind, occurred_at)) + canonical_form(data)
     return blake2b(content, digest_size=14).digest()

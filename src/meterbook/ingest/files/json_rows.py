@@ -18,13 +18,13 @@ from meterbook.ingest.faults import BadRow
 from meterbook.ingest.files.columns import likely_column
 from meterbook.ingest.files.input_files import InputFile
 from meterbook.ingest.scalars import too_deep, too_large
-from meterbook.ingest.shapes import Fields
+from meterbook.ingest.shapes import EventFields
 from meterbook.ingest.validation import Row, Validator
 
 # Whole lines, with their numbers.
 Block = tuple[range, str]
 
-_decode_lines = msgspec.json.Decoder(Fields, float_hook=Decimal).decode_lines
+_decode_lines = msgspec.json.Decoder(EventFields, float_hook=Decimal).decode_lines
 _BLOCK = 1 << 20
 _LISTS = ("events", "records", "items", "results", "rows", "data", "value")
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*").match

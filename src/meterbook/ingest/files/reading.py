@@ -1,4 +1,4 @@
-"""Reads files through into parcels, and refuses one that is ambiguous or wrong throughout."""
+"""Reads files through into the spool, and refuses one that is ambiguous or wrong throughout."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,9 +14,9 @@ from meterbook.core.runtime.threads import CORES
 from meterbook.events.event import FIELDS, Chunk
 from meterbook.ingest.files import input_files, json_rows, parquet_rows, table_rows, workers
 from meterbook.ingest.files.input_files import FilePath, InputFile
-from meterbook.ingest.files.spool import Parcel, Spool
+from meterbook.ingest.files.spool import ImportSpool, SpooledFile
 from meterbook.ingest.options import FileOptions, Progress, Wanted
-from meterbook.ingest.shapes import Fields
+from meterbook.ingest.shapes import EventFields
 from meterbook.ingest.validation import Row, Validator
 
 _PIECE_ROWS = 5_000
@@ -26,7 +26,7 @@ _IN_MEMORY = "(records)"
 class Reader:
     def __init__(
         self,
-        spool: Spool,
+        spool: ImportSpool,
         options: FileOptions,
         wanted: Callable[[], Wanted],
         now: int,
@@ -36,17 +36,17 @@ class Reader:
         self._spool, self._options, self._wanted = spool, options, wanted
         self._now, self._progress, self._replay = now, progress, replay
 
-    def file(self, path: FilePath) -> Parcel:
+    def file(self, path: FilePath) -> SpooledFile:
         with input_files.opened(path, self._options.encoding) as file:
             return self.opened(file)
 
-    def opened(self, file: InputFile) -> Parcel:
+    def opened(self, file: InputFile) -> SpooledFile:
         def pieces(validator: Validator) -> Iterator[Chunk]:
             for piece in self._pieces(file, validator):
                 self._progress(f"Reading {file.name}", file.position, file.size)
                 yield piece
 
-        return self._parcel(file.name, pieces, self._options)
+        return self._import_file(file.name, pieces, self._options)
 
     def _pieces(self, file: InputFile, validator: Validator) -> Iterator[Chunk]:
         options = self._options
@@ -56,27 +56,27 @@ class Reader:
             return workers.validated(json_rows.blocks(file), validator)
         return (json_rows.validated_lines(one, validator) for one in json_rows.blocks(file))
 
-    def records(self, records: Iterable[Mapping[str, object]]) -> Parcel:
+    def records(self, records: Iterable[Mapping[str, object]]) -> SpooledFile:
         listed = list(records)
-        return self._parcel(_IN_MEMORY, partial(_in_pieces, listed), self._options)
+        return self._import_file(_IN_MEMORY, partial(_in_pieces, listed), self._options)
 
-    def _parcel(
+    def _import_file(
         self, name: str, pieces: Callable[[Validator], Iterable[Chunk]], options: FileOptions
-    ) -> Parcel:
-        parcel = self._spool.parcel(name, is_file=name != _IN_MEMORY)
+    ) -> SpooledFile:
+        import_file = self._spool.import_file(name, is_file=name != _IN_MEMORY)
         # Events that need no reshaping are spared a look at the catalog.
         wanted = self._wanted() if options.map or options.id or self._replay else Wanted()
-        validator = Validator(options, wanted, self._now, parcel.content_id, self._replay)
+        validator = Validator(options, wanted, self._now, import_file.content_id, self._replay)
         for piece in pieces(validator):
-            parcel.add(piece)
+            import_file.add(piece)
         try:
             order = validator.times.dates.settled_order()
         except ValueError as error:
             raise InvalidFile(f"{name}, {error}") from None
         if order:
-            return self._parcel(name, pieces, replace(options, date_order=order))
-        _refuse_if_all_wrong(parcel, validator)
-        return parcel
+            return self._import_file(name, pieces, replace(options, date_order=order))
+        _refuse_if_all_wrong(import_file, validator)
+        return import_file
 
 
 def rows_of(file: InputFile, options: FileOptions, wanted: Wanted) -> Iterator[Row]:
@@ -102,7 +102,7 @@ def _in_pieces(records: list[Any], validator: Validator) -> Iterable[Chunk]:
 def of_records(records: list[Any], validator: Validator) -> Chunk:
     if validator.shape.as_is:
         with suppress(msgspec.ValidationError):  # unless each has just an event's fields
-            shaped = msgspec.convert(records, list[Fields])
+            shaped = msgspec.convert(records, list[EventFields])
             return validator.shaped_chunk(range(1, len(records) + 1), shaped, records.__getitem__)
     return validator.chunk(json_rows.numbered(records))
 
@@ -112,15 +112,16 @@ def _validated(rows: Iterator[Row], validator: Validator) -> Iterator[Chunk]:
         yield piece
 
 
-def _refuse_if_all_wrong(parcel: Parcel, validator: Validator) -> None:
+def _refuse_if_all_wrong(import_file: SpooledFile, validator: Validator) -> None:
     """Refuse a file with no good row if an option would mend it, or one cause explains it."""
-    if parcel.events or not validator.faults:
+    if import_file.events or not validator.faults:
         return
     faults = list(validator.faults.values())
     mendable = [found for found in faults if found[1].remedy]
-    one_cause = len(faults) == 1 and faults[0][1].cause and parcel.rejects > 1
+    one_cause = len(faults) == 1 and faults[0][1].cause and import_file.rejects > 1
     if mendable or one_cause or validator.faults.keys() == {"not JSON"}:
         row, fault = (mendable or faults)[0]
         raise InvalidFile(
-            f"{parcel.name}, row {row}: {fault.reason}\nNo row can be read, so nothing was stored."
+            f"{import_file.name}, row {row}: {fault.reason}\n"
+            "No row can be read, so nothing was stored."
         )

@@ -21,15 +21,15 @@ REJECTS_SHOWN = 10
 _Place = tuple[int, int, int]  # where a piece starts, and the sizes of its events and its rejects
 
 
-class Spool:
+class ImportSpool:
     def __init__(self) -> None:
         self._file = SpooledTemporaryFile(max_size=_IN_MEMORY)  # noqa: SIM115
         self._content_ids: ContentIds | None = None
-        self._parcels = 0
+        self._import_files = 0
 
-    def parcel(self, name: str, is_file: bool) -> "Parcel":
-        self._parcels += 1
-        return Parcel(name, is_file, self, self._parcels)
+    def import_file(self, name: str, is_file: bool) -> "SpooledFile":
+        self._import_files += 1
+        return SpooledFile(name, is_file, self, self._import_files)
 
     @property
     def content_ids(self) -> ContentIds:
@@ -50,10 +50,10 @@ class Spool:
             self._content_ids.close()
 
 
-class Parcel:
+class SpooledFile:
     """One file in a spool."""
 
-    def __init__(self, name: str, is_file: bool, spool: Spool, number: int) -> None:
+    def __init__(self, name: str, is_file: bool, spool: ImportSpool, number: int) -> None:
         self.name, self.is_file, self.events, self.rejects = name, is_file, 0, 0
         self.has_arrivals = False
         # Enough of what it names to notice a slip: its customers, and some data of each type.

@@ -26,7 +26,7 @@ _FIXED = {
 }
 
 
-class Client:
+class TopicClient:
     """A consumer, with errors in Meterbook's own terms."""
 
     def __init__(self, topic: Topic) -> None:

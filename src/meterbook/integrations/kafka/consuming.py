@@ -16,9 +16,9 @@ from meterbook.events import partitions
 from meterbook.events.sources import Partition
 from meterbook.events.store.chain import Log
 from meterbook.ingest.deliveries import from_brokers
-from meterbook.ingest.deliveries.from_brokers import Consumed, Stretch
+from meterbook.ingest.deliveries.from_brokers import Consumed, OffsetRange
 from meterbook.integrations.kafka import Topic
-from meterbook.integrations.kafka.client import Client
+from meterbook.integrations.kafka.client import TopicClient
 
 _WAIT, _BETWEEN_ROUNDS, _AFTER_AN_OUTAGE = 0.2, 2, 2  # seconds
 _WORTH_A_WORKER = 500  # messages in a batch
@@ -28,12 +28,12 @@ _Error = kafka.KafkaError
 def consume(
     log: Log, topic: Topic, until_end: bool, batch: int, stop: Event, warn: Callable[[str], None]
 ) -> Consumed:
-    with closing(Client(topic)) as client, closing(_Member(log, client, warn)) as member:
+    with closing(TopicClient(topic)) as client, closing(_Member(log, client, warn)) as member:
         return member.run(until_end, batch, stop)
 
 
 class _Member:
-    def __init__(self, log: Log, client: Client, warn: Callable[[str], None]) -> None:
+    def __init__(self, log: Log, client: TopicClient, warn: Callable[[str], None]) -> None:
         self._log, self._client, self._warn = log, client, warn
         self._known_as, self._consumer, self._tally = (
             client.topic.known_as,
@@ -128,18 +128,22 @@ class _Member:
         self._consumer.pause([self._client.at(number) for number in numbers])
 
     def _take(self, arrived: Sequence[Any]) -> None:
-        stretches = {n: Stretch(n, at, at) for n, at in self._next.items()}
+        offset_ranges = {n: OffsetRange(n, at, at) for n, at in self._next.items()}
         broken = set()
         for message in arrived:
-            stretch, error = stretches.get(number := message.partition()), message.error()
+            offset_range, error = offset_ranges.get(number := message.partition()), message.error()
             if error and error.code() != _Error._PARTITION_EOF:
                 self._tell(error)
                 broken |= {number} & self._own
-            elif stretch and number not in broken and (offset := message.offset()) >= stretch.stop:
-                stretch.stop = offset if error else offset + 1
+            elif (
+                offset_range
+                and number not in broken
+                and (offset := message.offset()) >= offset_range.stop
+            ):
+                offset_range.stop = offset if error else offset + 1
                 if not error:
-                    stretch.messages.append(message)
-        moved = [one for one in stretches.values() if one.stop > one.start]
+                    offset_range.messages.append(message)
+        moved = [one for one in offset_ranges.values() if one.stop > one.start]
         worker = self._worker if len(arrived) >= _WORTH_A_WORKER and CORES > 1 else None
         batch = from_brokers.validated(moved, self._log.now(), worker) if moved else ()
         self._next |= {one.partition: one.stop for one in moved}

@@ -79,7 +79,7 @@ class Processor(Protocol):
     def every(self, since: datetime | None) -> Iterator[Remote]: ...
 
 
-class Link(Struct, frozen=True):
+class ProcessorLink(Struct, frozen=True):
     """A processor, as some books are joined to it."""
 
     name: str
@@ -87,12 +87,14 @@ class Link(Struct, frozen=True):
     sandbox: bool
 
     @classmethod
-    def to(cls, name: str, rule: SyncRule, settings: Mapping[str, str], sandbox: bool) -> "Link":
+    def to(
+        cls, name: str, rule: SyncRule, settings: Mapping[str, str], sandbox: bool
+    ) -> "ProcessorLink":
         try:
             module = import_module(f"meterbook.integrations.{name}.processor")
         except ModuleNotFoundError:
             raise Refused(f"{name} needs its SDK: install the extra '{name}'") from None
-        return cls(name, module.Processor(settings, rule), sandbox)
+        return cls(name, getattr(module, f"{name.title()}Processor")(settings, rule), sandbox)
 
     def is_live(self) -> bool:
         if (live := self.processor.is_live()) and self.sandbox:
@@ -106,8 +108,8 @@ class Link(Struct, frozen=True):
 
 def lines_of(document: Document) -> list[OutgoingLine]:
     """Its lines, each with the period that it is for."""
-    basis = document.basis
-    charges = [*basis.charges(), *(one.charge for one in basis.draws())]
+    inputs = document.inputs
+    charges = [*inputs.charges(), *(one.charge for one in inputs.draws())]
     periods = {one.period.start: one.period for one in reversed(charges)}
     return [
         OutgoingLine(
@@ -115,7 +117,7 @@ def lines_of(document: Document) -> list[OutgoingLine]:
             line.amount,
             periods[start]
             if (start := line.adjustment_for_period or line.advance_for_period)
-            else basis.heading.period,
+            else inputs.heading.period,
             line.kind == "tax",
         )
         for line in document.invoice.lines

@@ -18,15 +18,15 @@ from meterbook.events import outbox
 from meterbook.events.store.chain import Log
 from meterbook.integrations.payments.processor import (
     Failed,
-    Link,
     Outgoing,
     OutgoingLine,
+    ProcessorLink,
     Remote,
     Unreachable,
     lines_of,
 )
 from meterbook.invoicing.documents import invoices, sync_queue
-from meterbook.invoicing.documents.sync_queue import UNSETTLED, Handover
+from meterbook.invoicing.documents.sync_queue import UNSETTLED, InvoiceSync
 from meterbook.storage import schema
 
 _AT_ONCE = 8  # customers
@@ -44,10 +44,10 @@ class Planned(Struct, frozen=True):
 
 
 class Synced(Struct, kw_only=True):
-    sent: list[Handover] = []
+    sent: list[InvoiceSync] = []
     planned: list[Planned] = []  # in a dry run
-    failed: list[Handover] = []
-    settled: list[Handover] = []  # those whose payment has changed
+    failed: list[InvoiceSync] = []
+    settled: list[InvoiceSync] = []  # those whose payment has changed
     waiting: int = 0  # behind a failure
     never_queued: int = 0  # issued before their customer was linked, or before the catalog's rule
     problem: str | None = None  # why payments could not be looked up
@@ -56,7 +56,7 @@ class Synced(Struct, kw_only=True):
 class Sending:
     """One run. It may be repeated, cut short or raced by another at any point."""
 
-    def __init__(self, log: Log, link: Link) -> None:
+    def __init__(self, log: Log, link: ProcessorLink) -> None:
         self._log, self._link, self._outages = log, link, 0
         self._name, self._processor = link.name, link.processor
 
@@ -90,11 +90,11 @@ class Sending:
 
     def _keep_to_one_mode(self) -> None:
         """What went to the test mode has not been sent, and a test must not empty a live queue."""
-        columns = schema.handovers.c
+        columns = schema.invoice_syncs.c
         other = columns.processor == self._name, columns.live == (not self._live)
         with self._log.database.write() as tx:
             if self._live:
-                tx.execute(delete(schema.handovers).where(*other))
+                tx.execute(delete(schema.invoice_syncs).where(*other))
             elif tx.scalar(select(columns.number).where(*other).limit(1)):
                 raise Refused(f"these books collect real money at {self._name}; give a live key")
 
@@ -102,8 +102,8 @@ class Sending:
         """The documents of linked customers that no run would send."""
         documents, ids = schema.documents.c, schema.external_ids.c
         linked = select(ids.customer).where(ids.system == self._name, ids.current)
-        queued = select(schema.handovers.c.number).where(
-            schema.handovers.c.number == documents.number
+        queued = select(schema.invoice_syncs.c.number).where(
+            schema.invoice_syncs.c.number == documents.number
         )
         query = select(documents.number).where(documents.customer.in_(linked), ~queued.exists())
         with self._log.database.read() as tx:
@@ -112,7 +112,7 @@ class Sending:
                 it for it in found if not since or invoices.find(tx, it).invoice.issued_at >= since
             ]
 
-    def _waiting(self, also: Sequence[str], dry_run: bool) -> list[Handover]:
+    def _waiting(self, also: Sequence[str], dry_run: bool) -> list[InvoiceSync]:
         database, now = self._log.database, self._log.now()
         with database.write() if also and not dry_run else database.read() as tx:
             added = []
@@ -132,8 +132,8 @@ class Sending:
                 sync_queue.save(tx, added)
             return self._load(tx, "waiting")
 
-    def _load(self, tx: Connection, *states: str) -> list[Handover]:
-        columns = schema.handovers.c
+    def _load(self, tx: Connection, *states: str) -> list[InvoiceSync]:
+        columns = schema.invoice_syncs.c
         return sync_queue.load(tx, columns.processor == self._name, columns.state.in_(states))
 
     def _remote_customer(self, tx: Connection, customer: str, error: type[Exception]) -> str:
@@ -144,8 +144,8 @@ class Sending:
         raise error(f"{customer} has no external id for {self._name}")
 
     def _send_in_order(
-        self, theirs: Sequence[Handover], dry_run: bool
-    ) -> Iterator[Handover | Planned]:
+        self, theirs: Sequence[InvoiceSync], dry_run: bool
+    ) -> Iterator[InvoiceSync | Planned]:
         """A later document may credit an earlier one, so a failure holds back the rest."""
         for one in theirs:
             if self._outages >= _OUTAGES_TO_GIVE_UP:
@@ -162,7 +162,7 @@ class Sending:
                 yield replace(one, **failed) if dry_run else self._update(one, **failed)
                 return
 
-    def _outgoing(self, one: Handover) -> Outgoing:
+    def _outgoing(self, one: InvoiceSync) -> Outgoing:
         with self._log.database.read() as tx:
             document = invoices.find(tx, one.number)
             invoice, customer = document.invoice, self._remote_customer(tx, one.customer, Failed)
@@ -176,7 +176,7 @@ class Sending:
             since=self._link.real(invoice.issued_at),
         )
 
-    def _plan(self, one: Handover) -> Planned:
+    def _plan(self, one: InvoiceSync) -> Planned:
         invoice = (outgoing := self._outgoing(one)).invoice
         return Planned(
             one.number,
@@ -187,7 +187,7 @@ class Sending:
             outgoing.lines,
         )
 
-    def _send(self, one: Handover) -> Handover:
+    def _send(self, one: InvoiceSync) -> InvoiceSync:
         def begun(remote_id: str) -> None:
             self._update(one, remote_id=remote_id, live=self._live)
 
@@ -199,11 +199,11 @@ class Sending:
         self._outages = 0
         return self._record(one, remote)
 
-    def _record(self, one: Handover, remote: Remote) -> Handover:
+    def _record(self, one: InvoiceSync, remote: Remote) -> InvoiceSync:
         found = {"remote_id": remote.id, "url": remote.url, "paid_at": remote.paid_at}
         return self._update(one, state=remote.state, live=self._live, error=None, **found)
 
-    def _update(self, seen: Handover, **changes: Any) -> Handover:
+    def _update(self, seen: InvoiceSync, **changes: Any) -> InvoiceSync:
         with self._log.database.write() as tx:
             stored = sync_queue.find(tx, seen.number) or seen
             # Another run, or a person, has been quicker. What has reached the processor stands.
@@ -216,7 +216,7 @@ class Sending:
                 outbox.announce(tx, "invoice.paid", [changed], self._log.now())
         return changed
 
-    def _payments(self, just_sent: set[str]) -> Iterator[Handover]:
+    def _payments(self, just_sent: set[str]) -> Iterator[InvoiceSync]:
         with self._log.database.read() as tx:
             unsettled = {
                 one.remote_id or "": one
@@ -228,6 +228,6 @@ class Sending:
                 yield self._record(unsettled[remote.id], remote)
 
 
-def _is_due(one: Handover, now: datetime) -> bool:
+def _is_due(one: InvoiceSync, now: datetime) -> bool:
     wait = min(timedelta(minutes=2 ** min(one.failures, 10)), _LONGEST_WAIT)
     return not one.failed_at or one.failed_at + wait <= now

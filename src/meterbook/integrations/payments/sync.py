@@ -15,11 +15,11 @@ from meterbook.core.errors import NotFound, Refused, quoted
 from meterbook.core.instants import When, instant_of
 from meterbook.core.processor_names import ProcessorName
 from meterbook.events.store.chain import Log
-from meterbook.integrations.payments.processor import Failed, Link, Remote
+from meterbook.integrations.payments.processor import Failed, ProcessorLink, Remote
 from meterbook.integrations.payments.sending import Sending, Synced
 from meterbook.invoicing.documents import invoices, sync_queue
 from meterbook.invoicing.documents.invoice import Invoice
-from meterbook.invoicing.documents.sync_queue import UNSETTLED, Handover
+from meterbook.invoicing.documents.sync_queue import UNSETTLED, InvoiceSync
 from meterbook.storage import schema
 
 _OVERDUE = timedelta(days=1)
@@ -37,12 +37,12 @@ class Sync:
         with self._log.database.read() as tx:
             return catalog_store.current_catalog(tx).sync
 
-    def _link(self, name: str) -> Link:
+    def _link(self, name: str) -> ProcessorLink:
         if name not in get_args(ProcessorName):
             raise NotFound(f"there is no payment processor {quoted(name)}")
         if (rule := self._rules().get(name)) is None:
             raise Refused(f"the catalog has no [sync.{name}]; add it, and apply the catalog")
-        return Link.to(name, rule, self._settings, self._sandbox)
+        return ProcessorLink.to(name, rule, self._settings, self._sandbox)
 
     def run(
         self, processor: str, *numbers: str, since: When | None = None, dry_run: bool = False
@@ -59,14 +59,14 @@ class Sync:
             raise Failed(problem)
         return sum(len(one.sent) for one in runs)
 
-    def list(self, customer: str | None = None, *, all: bool = False) -> Sequence[Handover]:
+    def list(self, customer: str | None = None, *, all: bool = False) -> Sequence[InvoiceSync]:
         """The documents that are yet to be sent or paid; or all that were ever queued."""
         wanted = [] if customer is None else [schema.documents.c.customer == customer]
-        wanted += [] if all else [schema.handovers.c.state.in_(["waiting", *UNSETTLED])]
+        wanted += [] if all else [schema.invoice_syncs.c.state.in_(["waiting", *UNSETTLED])]
         with self._log.database.read() as tx:
             return sync_queue.load(tx, *wanted)
 
-    def skip(self, number: str, reason: str) -> Handover:
+    def skip(self, number: str, reason: str) -> InvoiceSync:
         """Leave a document to be settled some other way."""
         reason = names.reason(reason)
         with self._log.database.write() as tx:
@@ -87,10 +87,10 @@ class Sync:
             except (Failed, Refused) as error:
                 yield name, None, f"not checked: {error}"
 
-    def _compared(self, link: Link) -> Iterator[tuple[str, str | None, str]]:
+    def _compared(self, link: ProcessorLink) -> Iterator[tuple[str, str | None, str]]:
         live, now, database = link.is_live(), self._log.now(), self._log.database
         with database.read() as tx:
-            owed = sync_queue.load(tx, schema.handovers.c.processor == link.name)
+            owed = sync_queue.load(tx, schema.invoice_syncs.c.processor == link.name)
         ours, there = {it.number: it for it in owed if it.live in (None, live)}, defaultdict(list)
         for one in link.processor.every(link.real(min([now, *(it.queued_at for it in owed)]))):
             there[one.number].append(one)
@@ -106,7 +106,7 @@ class Sync:
 
 
 def _apart(
-    invoice: Invoice | None, ours: Handover | None, there: Sequence[Remote], now: datetime
+    invoice: Invoice | None, ours: InvoiceSync | None, there: Sequence[Remote], now: datetime
 ) -> str | None:
     if ours and ours.state == "waiting":
         is_late = now - ours.queued_at > _OVERDUE

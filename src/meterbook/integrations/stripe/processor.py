@@ -48,7 +48,7 @@ class _KeyUsed(Exception):
     """Stripe did nothing: it had seen the idempotency key before."""
 
 
-class Processor:
+class StripeProcessor:
     def __init__(self, settings: Mapping[str, str], rule: SyncRule) -> None:
         self._key, self._url = settings.get(KEY, "").strip(), settings.get(URL)
         self._rule, self._turn, self._next_at = rule, Lock(), 0.0

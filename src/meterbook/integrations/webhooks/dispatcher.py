@@ -22,7 +22,7 @@ _LONGEST_PAUSE = timedelta(days=1)
 _KEPT_FOR = timedelta(days=30)
 
 
-class Courier:
+class WebhookDispatcher:
     """`clock` is the machine's: a receiver refuses a signature that is not of the present."""
 
     def __init__(self, database: Database, clock: Clock) -> None:

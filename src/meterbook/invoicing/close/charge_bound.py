@@ -12,7 +12,7 @@ from meterbook.core.decimals import total
 from meterbook.core.money import Currency
 from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
-from meterbook.metering.jobs import Measurement
+from meterbook.metering.queries import Measurement
 from meterbook.rating.period import Rating
 
 _TIMES_HISTORY = 1_000

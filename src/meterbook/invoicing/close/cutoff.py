@@ -22,7 +22,7 @@ def are_restored(tx: Connection) -> bool:
     return chain.last_decision(tx, RESTORE) > chain.last_decision(tx, RESUME)
 
 
-class Request(Struct, frozen=True):
+class CloseOptions(Struct, frozen=True):
     through: When | None = None
     force: bool = False
     reason: str | None = None
@@ -35,7 +35,7 @@ class Request(Struct, frozen=True):
     complete: bool = False
 
 
-class Horizon(Struct, frozen=True):
+class CloseCutoff(Struct, frozen=True):
     closed_by: ClosedBy
     time: datetime | None  # the watermark, or the time that a person gave
     begun_by: datetime
@@ -45,7 +45,7 @@ class Horizon(Struct, frozen=True):
     ended_by: datetime = FOREVER  # later periods wait for a source's first delivery
 
     @classmethod
-    def of(cls, request: Request, positions: Positions, now: datetime) -> "Horizon":
+    def of(cls, request: CloseOptions, positions: Positions, now: datetime) -> "CloseCutoff":
         begun_by = request.last_event or now
         if request.force and request.through is None:
             raise Refused("--force needs --through TIME, to say how far to close")

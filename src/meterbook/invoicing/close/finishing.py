@@ -11,13 +11,13 @@ from sqlalchemy import Connection
 from meterbook.accounts.account import Account
 from meterbook.core.money import Currency
 from meterbook.credits import grants
-from meterbook.credits.grants import Holder, Purses
-from meterbook.invoicing.close.cutoff import Horizon
+from meterbook.credits.grants import Holder, Wallets
+from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.documents import one_offs
 from meterbook.invoicing.documents.credit_notes import Crediting
 from meterbook.invoicing.documents.invoice import Draft, Invoice
 from meterbook.invoicing.documents.one_offs import OneOff
-from meterbook.invoicing.documents.standalone import basis_of, coming_currencies
+from meterbook.invoicing.documents.standalone import coming_currencies, inputs_of
 from meterbook.invoicing.snapshot import Snapshot
 
 
@@ -28,46 +28,47 @@ class Finishing:
         self,
         tx: Connection,
         snapshot: Snapshot,
-        horizon: Horizon,
+        cutoff: CloseCutoff,
         accounts: Mapping[str, Account],
         drafts: Sequence[Draft],
     ) -> None:
         billed = {one.invoice.customer for one in drafts}
         if billed:
             one_offs.check(tx, billed)
-        self._purses = Purses.of(grants.load(tx, customers=billed))
+        self._wallets = Wallets.of(grants.load(tx, customers=billed))
         self._one_offs = one_offs.waiting(tx, accounts)
         waiting: dict[Holder, list[OneOff]] = defaultdict(list)
         for one in self._one_offs:
             waiting[one.customer, one.currency].append(one)
         self.drafts, crediting = [], Crediting(tx)
         for draft in drafts:
-            basis, customer = self._purses.paying(tx, draft.basis), draft.invoice.customer
-            if (basis.purpose == "period" or basis.advance) and (
+            inputs, customer = self._wallets.paying(tx, draft.inputs), draft.invoice.customer
+            if (inputs.purpose == "period" or inputs.advance) and (
                 joining := waiting.pop((customer, draft.invoice.currency), None)
             ):
                 items = tuple(one.item(accounts[customer].customer) for one in joining)
-                basis = replace(basis, items=(*basis.items, *items))
-            basis = crediting.settled(basis)
-            finished = draft if basis is draft.basis else Draft.of(basis)
+                inputs = replace(inputs, items=(*inputs.items, *items))
+            inputs = crediting.settled(inputs)
+            finished = draft if inputs is draft.inputs else Draft.of(inputs)
             self.drafts += [] if _says_nothing(finished) else [finished]
-        if horizon.leaves_to_a_person(snapshot.catalog.policy):
+        if cutoff.leaves_to_a_person(snapshot.catalog.policy):
             return
         for (customer, code), stranded in waiting.items():
             details, held = accounts[customer].customer, accounts[customer].subscriptions
             if not details.hold and code not in coming_currencies(snapshot.catalog, held):
                 items = tuple(one.item(details) for one in stranded)
-                alone = basis_of(snapshot, details, Currency.of(code), "one_off", *items)
+                alone = inputs_of(snapshot, details, Currency.of(code), "one_off", *items)
                 self.drafts.append(Draft.of(alone))
 
     def save(self, tx: Connection, issued: Sequence[Invoice]) -> None:
-        self._purses.save(tx)
+        self._wallets.save(tx)
         one_offs.mark_billed(tx, self._one_offs, issued)
 
 
 def _says_nothing(draft: Draft) -> bool:
     """As when usage has moved out of a grant's time, and the grant is spent either way."""
     unchanged = (
-        (one.rated, one.months) == (one.billed, one.billed_months) for one in draft.basis.postings
+        (one.rated, one.months) == (one.billed, one.billed_months)
+        for one in draft.inputs.rated_periods
     )
-    return draft.basis.purpose == "amendment" and not draft.invoice.lines and all(unchanged)
+    return draft.inputs.purpose == "amendment" and not draft.invoice.lines and all(unchanged)

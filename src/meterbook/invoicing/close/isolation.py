@@ -9,7 +9,7 @@ from meterbook.accounts import account_store
 from meterbook.core.errors import Damaged, DamagedRecord, MeterbookError, NoRoom, Unavailable
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.blocks import Blocked
-from meterbook.invoicing.snapshot import Overtaken
+from meterbook.invoicing.snapshot import VersionConflict
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ def halves(items: Sequence[T]) -> tuple[Sequence[T], Sequence[T]]:
 
 def may_be_one_accounts(error: Exception) -> bool:
     """An outage is nobody's fault, and neither is damage to the log that all customers share."""
-    is_shared = isinstance(error, Overtaken | Unavailable | Damaged | OSError)
+    is_shared = isinstance(error, VersionConflict | Unavailable | Damaged | OSError)
     return not is_shared or isinstance(error, NoRoom | DamagedRecord)
 
 

@@ -12,40 +12,46 @@ from meterbook.accounts.terms import Terms, calendar_of, open_periods, slices_of
 from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.credits.grants import Cuts, holder_of
-from meterbook.invoicing.close.cutoff import Horizon
+from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
-from meterbook.invoicing.documents.inputs import Basis, BillTo, Heading, Posting, Purpose
+from meterbook.invoicing.documents.inputs import (
+    BillTo,
+    Heading,
+    InvoiceInputs,
+    Purpose,
+    RatedPeriod,
+)
 from meterbook.invoicing.documents.invoice import Draft
 from meterbook.invoicing.late_usage.rerating import Rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.rating.advance import charged_as, fees_ahead, in_force
 
 
-class Settlement(Struct):
+class SubscriptionClose(Struct):
     subscription: Subscription  # as the run leaves it
     drafts: list[Draft] = []
     periods: dict[PeriodKey, ClosedPeriod] = {}  # earlier periods, as the run leaves them
     held: list[Rerating] = []
 
 
-class Settler:
+class SubscriptionCloser:
     def __init__(
-        self, snapshot: Snapshot, horizon: Horizon, customer: Customer, cuts: Cuts
+        self, snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, cuts: Cuts
     ) -> None:
-        self._snapshot, self._horizon, self._customer = snapshot, horizon, customer
+        self._snapshot, self._cutoff, self._customer = snapshot, cutoff, customer
         self._cut, self._grant_cuts = snapshot.head.seq, cuts
 
     def settle(
         self,
         subscription: Subscription,
-        closing: Sequence[Posting],
+        closing: Sequence[RatedPeriod],
         rerated: Sequence[Rerating],
         aging: Sequence[ClosedPeriod],
         advanced: Terms | None,
-    ) -> Settlement:
-        settled = Settlement(subscription)
+    ) -> SubscriptionClose:
+        settled = SubscriptionClose(subscription)
         adjustments = []
-        manual = _is_manual(self._snapshot, self._horizon, self._customer, subscription)
+        manual = _is_manual(self._snapshot, self._cutoff, self._customer, subscription)
         for one in sorted(rerated, key=lambda one: one.period.key):
             period = one.examined()
             if one.held:
@@ -53,13 +59,16 @@ class Settler:
             elif one.is_due and not self._customer.hold:
                 if subscription.finished or period.terms.policy.adjustments == "amendment":
                     if one.may_amend(self._snapshot.now) and not manual:
-                        amendment = {"postings": (one.posting(),), "amends": period.invoice}
+                        amendment = {
+                            "rated_periods": (one.rated_period(),),
+                            "amends": period.invoice,
+                        }
                         settled.drafts.append(
                             self._draft("amendment", subscription.id, period.terms, **amendment)
                         )
                         period = replace(one.posted(self._cut), amended_at=self._snapshot.now)
                 elif closing:
-                    adjustments.append(one.posting())
+                    adjustments.append(one.rated_period())
                     period = one.posted(self._cut)
             settled.periods[period.key] = period
 
@@ -76,10 +85,10 @@ class Settler:
                     "period",
                     subscription.id,
                     own.terms,
-                    postings=(own, *adjustments),
+                    rated_periods=(own, *adjustments),
                     advanced=advanced,
                     advance=advance,
-                    closed_by=self._horizon.closed_by,
+                    closed_by=self._cutoff.closed_by,
                 )
             )
             adjustments, advanced = [], advance
@@ -103,19 +112,19 @@ class Settler:
         return next(open_periods(catalog, self._customer, subscription, FOREVER), None)
 
     def _bill_ahead(
-        self, settled: Settlement, advanced: Terms | None, closes: bool
+        self, settled: SubscriptionClose, advanced: Terms | None, closes: bool
     ) -> Terms | None:
         """Bill the first open period's fees, or a change in them. Gives what then stands billed."""
-        subscription, horizon = settled.subscription, self._horizon
+        subscription, cutoff = settled.subscription, self._cutoff
         first = self._first_open(subscription)
         if advanced and not (first and _same_period(first, advanced)):
             settled.drafts.append(self.refund(subscription.id, advanced))
             advanced = None
         if first is None:
             return None
-        start, now = first.period.start, horizon.present(self._snapshot.now)
+        start, now = first.period.start, cutoff.present(self._snapshot.now)
         # This document would fix where a default subscription begins, and events may yet move that.
-        if not (subscription.id or horizon.allows(Span(start, start), first.policy.grace)):
+        if not (subscription.id or cutoff.allows(Span(start, start), first.policy.grace)):
             return None
         due = fees_ahead(charged_as(first, advanced))
         # Once the period has ended, its own invoice settles any difference.
@@ -134,7 +143,7 @@ class Settler:
     ) -> Draft:
         snapshot, cuts = self._snapshot, self._grant_cuts[holder_of(terms)]
         ahead = filter(None, [parts.get("advanced"), parts.get("advance")])
-        basis = Basis(
+        inputs = InvoiceInputs(
             purpose=purpose,
             heading=Heading.of(terms),
             subscription_id=subscription_id or 0,
@@ -147,15 +156,15 @@ class Settler:
             keeps_tax=bool(parts.get("advanced")),
             **parts,
         )
-        return Draft.of(basis)
+        return Draft.of(inputs)
 
-    def _let_periods_pass(self, settled: Settlement) -> int:
+    def _let_periods_pass(self, settled: SubscriptionClose) -> int:
         """How many periods this run counts toward the age bound."""
         subscription = settled.subscription
         if not (progress := subscription.progress):
             return 0
-        closed = sum(draft.basis.purpose == "period" for draft in settled.drafts)
-        ends = list(ends_after_finish(self._snapshot, self._horizon, self._customer, subscription))
+        closed = sum(draft.inputs.purpose == "period" for draft in settled.drafts)
+        ends = list(ends_after_finish(self._snapshot, self._cutoff, self._customer, subscription))
         if ends:
             settled.subscription = replace(
                 subscription, progress=replace(progress, aged_through=ends[-1])
@@ -168,29 +177,29 @@ def _same_period(one: Terms, other: Terms) -> bool:
 
 
 def ends_after_finish(
-    snapshot: Snapshot, horizon: Horizon, customer: Customer, subscription: Subscription
+    snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, subscription: Subscription
 ) -> Iterator[datetime]:
     """Once a subscription has finished, its calendar goes on for the age bound alone."""
-    stands = customer.hold or _is_manual(snapshot, horizon, customer, subscription)
+    stands = customer.hold or _is_manual(snapshot, cutoff, customer, subscription)
     if subscription.finished and (progress := subscription.progress) and not stands:
         calendar = calendar_of(snapshot.catalog, customer, subscription)
         period = calendar.period_at(progress.aged_through)
-        while horizon.allows(period, progress.grace):
+        while cutoff.allows(period, progress.grace):
             yield period.end
             period = calendar.period_at(period.end)
 
 
 def _is_manual(
-    snapshot: Snapshot, horizon: Horizon, customer: Customer, subscription: Subscription
+    snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, subscription: Subscription
 ) -> bool:
     """By today's catalog: who issues documents is no part of a closed period's terms."""
-    if not horizon.scheduled:
+    if not cutoff.scheduled:
         return False
     catalog, at = snapshot.catalog, subscription.open_span.start
     if subscription.plan_at(at) not in catalog.plans:
-        return horizon.leaves_to_a_person(catalog.policy)
+        return cutoff.leaves_to_a_person(catalog.policy)
     (next_up,) = slices_of(catalog, customer, subscription, Span(at, at + MICROSECOND))
-    return horizon.leaves_to_a_person(next_up.plan.policy)
+    return cutoff.leaves_to_a_person(next_up.plan.policy)
 
 
 def _closed_through(subscription: Subscription, terms: Terms) -> Subscription:

@@ -17,35 +17,39 @@ from meterbook.invoicing import closed_periods
 from meterbook.invoicing.close import blocks
 from meterbook.invoicing.close.blocks import BadUsage, Blocked
 from meterbook.invoicing.close.charge_bound import LargeCharge, over_the_bound
-from meterbook.invoicing.close.cutoff import Horizon
-from meterbook.invoicing.close.per_subscription import Settlement, Settler, ends_after_finish
+from meterbook.invoicing.close.cutoff import CloseCutoff
+from meterbook.invoicing.close.per_subscription import (
+    SubscriptionClose,
+    SubscriptionCloser,
+    ends_after_finish,
+)
 from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.documents import advances
-from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft
 from meterbook.invoicing.late_usage import rerating, reviews
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Bounds, Job, Measurement
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Bounds, Measurement, UsageQuery
 from meterbook.rating.period import rate
 from meterbook.storage.schema import periods
 
 
 class AccountPlan(Struct, frozen=True):
     account: Account
-    settlements: list[Settlement]  # one for each of its subscriptions
+    subscription_closes: list[SubscriptionClose]  # one for each of its subscriptions
     blocked: list[Blocked]
     refunds: list[Draft]  # of fees in advance, for subscriptions that have been taken away
 
     @property
     def drafts(self) -> list[Draft]:
-        return [*self.refunds, *(draft for one in self.settlements for draft in one.drafts)]
+        return [*self.refunds, *(draft for one in self.subscription_closes for draft in one.drafts)]
 
 
-class Plan(Struct, frozen=True):
+class ClosePlan(Struct, frozen=True):
     accounts: list[AccountPlan]
-    # The first period of each subscription that the horizon does not allow to close.
+    # The first period of each subscription that the cutoff does not allow to close.
     waiting: list[Terms]
     left_to_a_person: list[tuple[int | None, Terms]]  # each with its subscription's id
     large: list[LargeCharge]
@@ -62,16 +66,16 @@ class _Due(Struct):
 
 def plan(
     snapshot: Snapshot,
-    horizon: Horizon,
+    cutoff: CloseCutoff,
     customers: Collection[str] | None,
     most_periods: int | None = None,
     catching_up: Collection[str] = (),
-) -> Plan:
+) -> ClosePlan:
     """`catching_up` are those whom an earlier plan of the same run left unfinished."""
-    view, result = snapshot.view, Plan([], [], [], [], set())
+    view, result = snapshot.view, ClosePlan([], [], [], [], set())
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
     due = [
-        _due(snapshot, horizon, account, subscription, most_periods, result)
+        _due(snapshot, cutoff, account, subscription, most_periods, result)
         for account in accounts.values()
         for subscription in account.subscriptions
     ]
@@ -80,7 +84,7 @@ def plan(
         one.account.customer.id
         for one in due
         if one.periods
-        or any(ends_after_finish(snapshot, horizon, one.account.customer, one.subscription))
+        or any(ends_after_finish(snapshot, cutoff, one.account.customer, one.subscription))
     }.difference(catching_up)
     stale = snapshot.touched_periods()
     with view.database.read() as tx:
@@ -92,17 +96,20 @@ def plan(
 
     # One scan serves the periods that close and those that are rated again.
     earlier = list(stale.values())
-    late_jobs = rerating.jobs_for(view, earlier)
-    new_jobs = [
+    late_queries = rerating.queries_for(view, earlier)
+    new_queries = [
         replace(
-            Job.of(terms, cuts=cuts[grants.holder_of(terms)]), most_cells=blocks.MOST_COMBINATIONS
+            UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]),
+            most_cells=blocks.MOST_COMBINATIONS,
         )
         for one in due
         for terms in one.periods
     ]
-    measured = iter(measure(view, [*late_jobs, *new_jobs]))
+    measured = iter(measure(view, [*late_queries, *new_queries]))
     rerated = defaultdict(list)
-    for late in rerating.reratings(view, earlier, late_jobs, list(islice(measured, len(earlier)))):
+    for late in rerating.reratings(
+        view, earlier, late_queries, list(islice(measured, len(earlier)))
+    ):
         rerated[late.period.subscription_id].append(late)
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
@@ -113,21 +120,21 @@ def plan(
         closing = _until_blocked(view, one, its_own, result.large, bad_usage)
         if one.has_more and len(closing) == len(one.periods):
             result.unfinished.add(customer.id)
-        settler = Settler(snapshot, horizon, customer, cuts)
+        closer = SubscriptionCloser(snapshot, cutoff, customer, cuts)
         ahead = advanced.get(customer.id, {}).pop(key, None)
-        plans[customer.id].settlements.append(
-            settler.settle(one.subscription, closing, rerated[key], aging[key], ahead)
+        plans[customer.id].subscription_closes.append(
+            closer.settle(one.subscription, closing, rerated[key], aging[key], ahead)
         )
         plans[customer.id].blocked.extend(one.blocked)
     for blocked in blocks.by_usage(view, bad_usage):
         plans[blocked.customer].blocked.append(blocked)
     for name in advanced.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
-            settler = Settler(snapshot, horizon, customer, cuts)
+            closer = SubscriptionCloser(snapshot, cutoff, customer, cuts)
             plans[name].refunds.extend(
-                settler.refund(key, terms)
+                closer.refund(key, terms)
                 for key, terms in advanced[name].items()
-                if not horizon.leaves_to_a_person(terms.policy)
+                if not cutoff.leaves_to_a_person(terms.policy)
             )
     result.large.sort(key=lambda one: (one.terms.customer, one.terms.period))
     result.accounts.extend(plans.values())
@@ -136,24 +143,24 @@ def plan(
 
 def _due(
     snapshot: Snapshot,
-    horizon: Horizon,
+    cutoff: CloseCutoff,
     account: Account,
     subscription: Subscription,
     most_periods: int | None,
-    result: Plan,
+    result: ClosePlan,
 ) -> _Due:
     """The periods to close now. What becomes of the others is noted in `result`."""
     due, customer, is_manual = _Due(account, subscription), account.customer, False
-    reach = min(horizon.time or EPOCH, horizon.begun_by)
+    reach = min(cutoff.time or EPOCH, cutoff.begun_by)
     for terms in open_periods(snapshot.catalog, customer, subscription, FOREVER):
-        if not horizon.allows(terms.period, terms.policy.grace):
+        if not cutoff.allows(terms.period, terms.policy.grace):
             result.waiting.append(terms)
             break
         is_first = not (due.periods or is_manual)
         if is_first and has_backlog(snapshot.catalog, customer, subscription, reach):
             due.blocked.append(blocks.by_backlog(terms, subscription.id))
             break
-        if is_manual := is_manual or horizon.leaves_to_a_person(terms.policy):
+        if is_manual := is_manual or cutoff.leaves_to_a_person(terms.policy):
             result.left_to_a_person.append((subscription.id, terms))
         elif len(due.periods) == most_periods and not customer.hold:
             due.has_more = True
@@ -171,9 +178,9 @@ def _until_blocked(
     measured: Sequence[Measurement],
     large: list[LargeCharge],
     bad_usage: list[BadUsage],
-) -> list[Posting]:
+) -> list[RatedPeriod]:
     """The periods that can close. What stops the next is added to `due`, or to the lists."""
-    closing, history, key = list[Posting](), list[tuple[Terms, Decimal]](), due.subscription.id
+    closing, history, key = list[RatedPeriod](), list[tuple[Terms, Decimal]](), due.subscription.id
     for terms, one in zip(due.periods, measured, strict=True):
         if one.gave_up:
             due.blocked.append(blocks.by_combinations(terms, one.finer, key))
@@ -188,7 +195,7 @@ def _until_blocked(
                     large.append(over)
                     due.blocked.append(blocks.by_size(over))
                     break
-        closing.append(Posting.of(terms, Bounds(), one, rating))
+        closing.append(RatedPeriod.of(terms, Bounds(), one, rating))
         history.append((terms, rating.amount))
     return closing
 

@@ -18,7 +18,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.close import planning
 from meterbook.invoicing.close.blocks import Blocked
-from meterbook.invoicing.close.cutoff import RESUME, Horizon, Request, are_restored
+from meterbook.invoicing.close.cutoff import RESUME, CloseCutoff, CloseOptions, are_restored
 from meterbook.invoicing.close.finishing import Finishing
 from meterbook.invoicing.close.isolation import blocked_by, halves, isolated, may_be_one_accounts
 from meterbook.invoicing.close.planning import AccountPlan
@@ -27,7 +27,7 @@ from meterbook.invoicing.documents import advances, invoices
 from meterbook.invoicing.documents.invoice import Draft, Invoice
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.reviews import Review
-from meterbook.invoicing.snapshot import Overtaken, Snapshot, until_not_overtaken
+from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
 from meterbook.ledger import releases
 
 _LONGEST_PERIOD = timedelta(days=367)
@@ -52,13 +52,13 @@ class Closing(Struct):
     issued_for: list[int | None] = []  # on a preview, the subscription of each of `issued`
 
 
-def close(log: Log, request: Request) -> Closing:
+def close(log: Log, request: CloseOptions) -> Closing:
     with log.database.read() as tx:
         restored = are_restored(tx)
     run = _Run(log, request, restored)
-    until_not_overtaken(run.go_on)
+    retry_on_conflict(run.go_on)
     while run.left:
-        until_not_overtaken(run.go_on)
+        retry_on_conflict(run.go_on)
     if restored and not (request.scheduled or request.dry_run):
         with log.database.write() as tx:
             log.decide(tx, RESUME, "closed for the first time since the restore")
@@ -67,15 +67,15 @@ def close(log: Log, request: Request) -> Closing:
 
 class _Planned(Struct):
     snapshot: Snapshot
-    horizon: Horizon
-    plan: planning.Plan
+    cutoff: CloseCutoff
+    plan: planning.ClosePlan
     preview: Closing | None
     is_recorded: bool = False  # in the history, where a person decided on it
     to_continue: set[str] = set()  # committed, with more periods still due
 
 
 class _Run:
-    def __init__(self, log: Log, request: Request, restored: bool) -> None:
+    def __init__(self, log: Log, request: CloseOptions, restored: bool) -> None:
         self._log, self._request, self._restored = log, request, restored
         self.result, self.left = Closing(), request.customers
         self._catching_up, self._waiting = set[str](), list[Terms]()
@@ -100,7 +100,7 @@ class _Run:
         held = reviews.hold_charges(log, reviewed, plan.large, not_due)
         result.held += (one for one in held if one.customer not in left)
         if left - planned.to_continue:
-            raise Overtaken
+            raise VersionConflict
 
     def _note_waiting(self, planned: _Planned) -> None:
         result, snapshot, plan = self.result, planned.snapshot, planned.plan
@@ -136,19 +136,19 @@ class _Run:
             self._commit_or_block(planned, half, left)
 
     def _commit(self, planned: _Planned, part: Sequence[AccountPlan], left: set[str]) -> None:
-        log, snapshot, horizon = self._log, planned.snapshot, planned.horizon
-        is_a_decision = horizon.closed_by != "watermark" or bool(horizon.reason)
+        log, snapshot, cutoff = self._log, planned.snapshot, planned.cutoff
+        is_a_decision = cutoff.closed_by != "watermark" or bool(cutoff.reason)
         with log.database.write() as tx:
-            overtaken = snapshot.overtaken(tx, list(map(_customer, part)))
-            fresh = [one for one in part if _customer(one) not in overtaken]
-            issued, held = _store(log, tx, snapshot, horizon, fresh)
-            expiry.expire(log, tx, snapshot, horizon, _accounts(fresh))
+            in_conflict = snapshot.in_conflict(tx, list(map(_customer, part)))
+            fresh = [one for one in part if _customer(one) not in in_conflict]
+            issued, held = _store(log, tx, snapshot, cutoff, fresh)
+            expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))
             if (
                 records := is_a_decision
                 and not planned.is_recorded
                 and any(map(_progresses, fresh))
             ):
-                _record_decision(log, tx, horizon, snapshot, planned.plan.accounts)
+                _record_decision(log, tx, cutoff, snapshot, planned.plan.accounts)
         planned.is_recorded |= records
         unfinished = planned.plan.unfinished.intersection(map(_customer, fresh))
         planned.to_continue |= unfinished
@@ -163,17 +163,17 @@ class _Run:
 
     def _plan(self, customers: Collection[str] | None) -> _Planned:
         request, snapshot = self._request, Snapshot.take(self._log, customers)
-        horizon = Horizon.of(request, snapshot.positions, snapshot.now)
-        horizon = replace(horizon, restored=self._restored)
+        cutoff = CloseCutoff.of(request, snapshot.positions, snapshot.now)
+        cutoff = replace(cutoff, restored=self._restored)
         most = None if request.dry_run else _MOST_DOCUMENTS
-        plan = planning.plan(snapshot, horizon, customers, most, self._catching_up)
-        preview = _previewed(snapshot, horizon, plan) if request.dry_run else None
-        return _Planned(snapshot, horizon, plan, preview)
+        plan = planning.plan(snapshot, cutoff, customers, most, self._catching_up)
+        preview = _previewed(snapshot, cutoff, plan) if request.dry_run else None
+        return _Planned(snapshot, cutoff, plan, preview)
 
 
 def preview(log: Log, customers: Collection[str] | None) -> Closing:
     """The documents of every period that has begun, as they would be with no more usage."""
-    return close(log, Request(log.now() + _LONGEST_PERIOD, dry_run=True, customers=customers))
+    return close(log, CloseOptions(log.now() + _LONGEST_PERIOD, dry_run=True, customers=customers))
 
 
 def _customer(plan: AccountPlan) -> str:
@@ -188,7 +188,7 @@ def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
     """As the run leaves them."""
     return {
         _customer(one): replace(
-            one.account, subscriptions=tuple(each.subscription for each in one.settlements)
+            one.account, subscriptions=tuple(each.subscription for each in one.subscription_closes)
         )
         for one in plans
     }
@@ -210,20 +210,24 @@ def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
         yield part
 
 
-def _previewed(snapshot: Snapshot, horizon: Horizon, plan: planning.Plan) -> Closing:
+def _previewed(snapshot: Snapshot, cutoff: CloseCutoff, plan: planning.ClosePlan) -> Closing:
     result, plans = Closing(), plan.accounts
-    settlements = [settlement for one in plans for settlement in one.settlements]
+    subscription_closes = [
+        subscription_close for one in plans for subscription_close in one.subscription_closes
+    ]
     with snapshot.view.database.read() as tx:
         # The drafts were cut for the grants that the snapshot had.
         billed = {draft.invoice.customer for draft in _drafts(plans)}
         if holding := {one.customer for one in grants.load(tx, customers=billed)}:
             snapshot.check(tx, holding)
-        finished = Finishing(tx, snapshot, horizon, _accounts(plans), _drafts(plans))
+        finished = Finishing(tx, snapshot, cutoff, _accounts(plans), _drafts(plans))
     result.issued = [draft.invoice for draft in finished.drafts]
     result.blocked = [blocked for one in plans for blocked in one.blocked]
-    result.held = [Review.of(held, None, snapshot) for one in settlements for held in one.held]
+    result.held = [
+        Review.of(held, None, snapshot) for one in subscription_closes for held in one.held
+    ]
     result.held += (Review.of_charge(one, None, snapshot.now) for one in plan.large)
-    result.issued_for = [draft.basis.subscription_id or None for draft in finished.drafts]
+    result.issued_for = [draft.inputs.subscription_id or None for draft in finished.drafts]
     return result
 
 
@@ -232,7 +236,7 @@ def _numbering_order(draft: Draft) -> tuple[datetime, str]:
 
 
 def _store(
-    log: Log, tx: Connection, snapshot: Snapshot, horizon: Horizon, plans: Sequence[AccountPlan]
+    log: Log, tx: Connection, snapshot: Snapshot, cutoff: CloseCutoff, plans: Sequence[AccountPlan]
 ) -> tuple[list[Invoice], list[Review]]:
     cut = snapshot.head.seq
     changed = [one for one in plans if _changes_anything(one)]
@@ -242,57 +246,67 @@ def _store(
         tx, [replace(one, examined=cut) for one in _accounts(changed).values()]
     )
     account_store.remember(tx, list(compress(saved, map(_progresses, changed))), snapshot.now)
-    settlements = [
-        (subscription.id or 0, settlement)
+    subscription_closes = [
+        (subscription.id or 0, subscription_close)
         for account, one in zip(saved, changed, strict=True)
-        for subscription, settlement in zip(account.subscriptions, one.settlements, strict=True)
+        for subscription, subscription_close in zip(
+            account.subscriptions, one.subscription_closes, strict=True
+        )
     ]
     drafts = [draft for one in changed for draft in one.refunds]
-    drafts += (_of_subscription(key, draft) for key, one in settlements for draft in one.drafts)
-    finished = Finishing(
-        tx, snapshot, horizon, _accounts(plans), sorted(drafts, key=_numbering_order)
+    drafts += (
+        _of_subscription(key, draft) for key, one in subscription_closes for draft in one.drafts
     )
-    advances.check_none_is_lost(tx, bases := [draft.basis for draft in finished.drafts])
+    finished = Finishing(
+        tx, snapshot, cutoff, _accounts(plans), sorted(drafts, key=_numbering_order)
+    )
+    advances.check_none_is_lost(tx, all_inputs := [draft.inputs for draft in finished.drafts])
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
-    advances.save(tx, bases)
-    if snapshot.catalog.bills_ahead or any(basis.advanced for basis in bases):
-        releases.release(log, tx, _accounts(plans), bases, horizon.present(snapshot.now))
+    advances.save(tx, all_inputs)
+    if snapshot.catalog.bills_ahead or any(inputs.advanced for inputs in all_inputs):
+        releases.release(log, tx, _accounts(plans), all_inputs, cutoff.present(snapshot.now))
     new = [
-        ClosedPeriod.first(basis.subscription_id, str(invoice.number), basis.postings[0], cut)
-        for basis, invoice in zip(bases, issued, strict=True)
-        if basis.purpose == "period"
+        ClosedPeriod.first(
+            inputs.subscription_id, str(invoice.number), inputs.rated_periods[0], cut
+        )
+        for inputs, invoice in zip(all_inputs, issued, strict=True)
+        if inputs.purpose == "period"
     ]
-    earlier = [period for _, one in settlements for period in one.periods.values()]
+    earlier = [period for _, one in subscription_closes for period in one.periods.values()]
     closed_periods.save(tx, [*new, *earlier])
-    held = [rerating for _, one in settlements for rerating in one.held]
+    held = [rerating for _, one in subscription_closes for rerating in one.held]
     return issued, reviews.bring_up_to_date(tx, snapshot, {one.key for one in earlier}, held)
 
 
 def _of_subscription(subscription_id: int, draft: Draft) -> Draft:
     """A default subscription has no id until its first document is committed."""
-    if draft.basis.subscription_id:
+    if draft.inputs.subscription_id:
         return draft
-    return Draft.of(replace(draft.basis, subscription_id=subscription_id), draft.rank)
+    return Draft.of(replace(draft.inputs, subscription_id=subscription_id), draft.rank)
 
 
 def _changes_anything(plan: AccountPlan) -> bool:
-    return _progresses(plan) or bool(plan.drafts) or any(one.periods for one in plan.settlements)
+    return (
+        _progresses(plan)
+        or bool(plan.drafts)
+        or any(one.periods for one in plan.subscription_closes)
+    )
 
 
 def _progresses(plan: AccountPlan) -> bool:
     """Whether a period closes, or counts as closed for the age bound."""
-    return tuple(one.subscription for one in plan.settlements) != plan.account.subscriptions
+    return tuple(one.subscription for one in plan.subscription_closes) != plan.account.subscriptions
 
 
 def _record_decision(
-    log: Log, tx: Connection, horizon: Horizon, snapshot: Snapshot, plans: Sequence[AccountPlan]
+    log: Log, tx: Connection, cutoff: CloseCutoff, snapshot: Snapshot, plans: Sequence[AccountPlan]
 ) -> None:
     closing = [one.invoice.period_end for one in _drafts(plans) if one.invoice.purpose == "period"]
-    through = min(horizon.time or snapshot.now, max([snapshot.now, *closing]))
-    behind = snapshot.positions.behind(through) if horizon.closed_by == "forced" else []
+    through = min(cutoff.time or snapshot.now, max([snapshot.now, *closing]))
+    behind = snapshot.positions.behind(through) if cutoff.closed_by == "forced" else []
     summary = f"closed through {rfc3339(through)}"
     summary += f" without waiting for {', '.join(behind)}" if behind else ""
     kind = "close.force" if behind else "close.through"
     detail: Any = {"through": through, "behind": behind, "cut": snapshot.head.seq}
-    log.decide(tx, kind, f"{summary}; invoices: {len(closing):,}", horizon.reason, **detail)
+    log.decide(tx, kind, f"{summary}; invoices: {len(closing):,}", cutoff.reason, **detail)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, bindparam, delete, select
 from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.invoicing.documents import invoices
-from meterbook.invoicing.documents.inputs import Basis
+from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.rating.advance import fees_ahead
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import advances
@@ -22,7 +22,7 @@ def load(tx: Connection, customers: Collection[str] | None) -> dict[str, dict[in
     return found
 
 
-def save(tx: Connection, issued: Iterable[Basis]) -> None:
+def save(tx: Connection, issued: Iterable[InvoiceInputs]) -> None:
     left = {
         (one.heading.customer, one.subscription_id): one.advance
         for one in issued
@@ -36,17 +36,17 @@ def save(tx: Connection, issued: Iterable[Basis]) -> None:
     checked.put(tx, advances, standing)
 
 
-def check_none_is_lost(tx: Connection, to_issue: Sequence[Basis]) -> None:
+def check_none_is_lost(tx: Connection, to_issue: Sequence[InvoiceInputs]) -> None:
     """Were the record of a fee in advance gone, the fee would be billed a second time."""
     firsts = {(one.heading.customer, one.subscription_id): one for one in reversed(to_issue)}
-    for (customer, subscription_id), basis in firsts.items():
-        has_fee = basis.advance or any(fees_ahead(one.terms) for one in basis.postings[:1])
-        if has_fee and not basis.advanced and basis.purpose != "amendment":
+    for (customer, subscription_id), inputs in firsts.items():
+        has_fee = inputs.advance or any(fees_ahead(one.terms) for one in inputs.rated_periods[:1])
+        if has_fee and not inputs.advanced and inputs.purpose != "amendment":
             earlier = [
-                one.basis
+                one.inputs
                 for one in invoices.originals(tx, customer)
                 if one.subscription_id == subscription_id
-                and one.basis.purpose in ("period", "advance")
+                and one.inputs.purpose in ("period", "advance")
             ]
             if earlier and earlier[-1].advance:
                 raise checked.damage(f"subscription {subscription_id}, its fees in advance")

@@ -10,13 +10,13 @@ from msgspec import Struct
 from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.money import percent_of
 from meterbook.credits.drawdown import Charge
-from meterbook.invoicing.documents.inputs import Basis, ChargeKey
+from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs
 
 # A charge, and a tax rate that it was billed at.
 Part = tuple[ChargeKey, Decimal]
 
 
-class Balance(Struct):
+class ChargeBalance(Struct):
     """Before tax, and without what grants paid."""
 
     charged: Decimal = ZERO  # less the credits that the rules gave
@@ -32,28 +32,28 @@ class Balance(Struct):
 class Charges:
     """Of one customer in one currency. Add their documents in order, without a reissue's copies."""
 
-    def __init__(self, documents: Iterable[Basis] = ()) -> None:
-        self.balances: dict[Part, Balance] = defaultdict(Balance)
+    def __init__(self, documents: Iterable[InvoiceInputs] = ()) -> None:
+        self.balances: dict[Part, ChargeBalance] = defaultdict(ChargeBalance)
         self._parts: dict[ChargeKey, dict[Part, None]] = defaultdict(dict)
-        for basis in documents:
-            self.add(basis)
+        for inputs in documents:
+            self.add(inputs)
 
     def of_same_period(self, key: ChargeKey) -> list[Part]:
         """All that has been billed for a charge's period, this charge included, at each rate."""
         return list(self._parts[whole_of(key)])
 
-    def add(self, basis: Basis) -> None:
-        billed, credited = billed_by(basis), credited_by(basis)
+    def add(self, inputs: InvoiceInputs) -> None:
+        billed, credited = billed_by(inputs), credited_by(inputs)
         for part, amount in billed.items():
             self.balances[part].charged = total([amount], self.balances[part].charged)
             self._parts[whole_of(part[0])][part] = None
         for part, amount in credited.items():
             self.balances[part].credited = minus(self.balances[part].credited, amount)
-        for item in basis.items:
+        for item in inputs.items:
             if item.kind == "offset" and item.against:
                 balance = self.balances[item.against, item.tax or ZERO]
                 balance.withheld = total([item.amount], balance.withheld)
-        for part, tax in _tax_by_part(basis, added(billed, credited)).items():
+        for part, tax in _tax_by_part(inputs, added(billed, credited)).items():
             self.balances[part].tax = total([tax], self.balances[part].tax)
 
 
@@ -62,7 +62,7 @@ def whole_of(key: ChargeKey) -> ChargeKey:
     return ChargeKey("period", key.id, key.period_start) if key.kind == "advance" else key
 
 
-def billed_by(basis: Basis) -> dict[Part, Decimal]:
+def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     """What a document adds to each charge, apart from credits against an invoice."""
     amounts: dict[Part, list[Decimal]] = defaultdict(list)
 
@@ -71,22 +71,22 @@ def billed_by(basis: Basis) -> dict[Part, Decimal]:
         key = ChargeKey(kind, charge.subscription_id, charge.period.start, charge.plan)
         amounts[key, tax or ZERO].append(amount)
 
-    ahead = basis.taken_off
-    for charge in basis.parts():
+    ahead = inputs.taken_off
+    for charge in inputs.parts():
         was_ahead = ahead and ahead.period.start == charge.period.start
         add(charge, charge.tax, charge.after)
         add(charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before))
-    for draw in basis.draws():
+    for draw in inputs.draws():
         add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
-    for item in (one for one in basis.items if one.kind == "retax" or not one.against):
+    for item in (one for one in inputs.items if one.kind == "retax" or not one.against):
         own = ChargeKey("grant" if item.kind == "prepaid" else "one_off", item.id)
         amounts[item.against or own, item.tax or ZERO].append(item.amount)
     return {part: amount for part, its in amounts.items() if (amount := total(its))}
 
 
-def credited_by(basis: Basis) -> dict[Part, Decimal]:
+def credited_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     """A credit against an invoice is negative, and an offset positive."""
-    items = (one for one in basis.items if one.kind != "retax")
+    items = (one for one in inputs.items if one.kind != "retax")
     return added(*({(it.against, it.tax or ZERO): it.amount} for it in items if it.against))
 
 
@@ -98,14 +98,14 @@ def added(*tables: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
     return sums
 
 
-def _tax_by_part(basis: Basis, amounts: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
+def _tax_by_part(inputs: InvoiceInputs, amounts: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
     """Tax is rounded once for each rate, so each charge has what it added to those before it."""
-    taxes = {(one.charge, one.rate): one.tax for one in basis.returned_tax}
+    taxes = {(one.charge, one.rate): one.tax for one in inputs.returned_tax}
     so_far: dict[Decimal, Decimal] = {}
     for part, amount in amounts.items():
         if part not in taxes:
             before = so_far.get(rate := part[1], ZERO)
             so_far[rate] = after = total([amount], before)
             with_it, without = (percent_of(one, rate) for one in (after, before))
-            taxes[part] = minus(*map(basis.heading.currency.round, (with_it, without)))
+            taxes[part] = minus(*map(inputs.heading.currency.round, (with_it, without)))
     return taxes

@@ -26,7 +26,7 @@ from meterbook.invoicing.documents.charges import (
     credited_by,
     whole_of,
 )
-from meterbook.invoicing.documents.inputs import Basis, ChargeKey, Item, ReturnedTax
+from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs, Item, ReturnedTax
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.rating.lines import Line
@@ -39,20 +39,20 @@ class Crediting:
     def __init__(self, tx: Connection) -> None:
         self._tx = tx
         self._charges: dict[Holder, Charges] = {}
-        self._unread: dict[Holder, list[Basis]] = defaultdict(list)
+        self._unread: dict[Holder, list[InvoiceInputs]] = defaultdict(list)
 
-    def settled(self, basis: Basis) -> Basis:
+    def settled(self, inputs: InvoiceInputs) -> InvoiceInputs:
         """With the offsets that keep its credits within their charges, and the tax to return."""
-        holder = basis.heading.customer, basis.heading.currency.code
-        if _may_credit(basis):
+        holder = inputs.heading.customer, inputs.heading.currency.code
+        if _may_credit(inputs):
             if holder not in self._charges:
-                self._charges[holder] = Charges(one.basis for one in _originals(self._tx, holder))
+                self._charges[holder] = Charges(one.inputs for one in _originals(self._tx, holder))
             charges = self._charges[holder]
             for earlier in self._unread.pop(holder, ()):
                 charges.add(earlier)
-            basis = _within_charges(basis, charges)
-        self._unread[holder].append(basis)
-        return basis
+            inputs = _within_charges(inputs, charges)
+        self._unread[holder].append(inputs)
+        return inputs
 
 
 def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
@@ -60,12 +60,16 @@ def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
     return (one for one in invoices.originals(tx, customer) if one.invoice.currency == currency)
 
 
-def _may_credit(basis: Basis) -> bool:
-    if any(item.against for item in basis.items):
+def _may_credit(inputs: InvoiceInputs) -> bool:
+    if any(item.against for item in inputs.items):
         return True
-    billed = billed_by(basis).items()
+    billed = billed_by(inputs).items()
     # A fee that rises may be one that was refunded, and then offset as it fell.
-    first = basis.advance and (basis.postings or not basis.advanced) and basis.advance.period.start
+    first = (
+        inputs.advance
+        and (inputs.rated_periods or not inputs.advanced)
+        and inputs.advance.period.start
+    )
     return any(
         (amount < 0 and key.kind != "one_off")
         or (key.kind == "advance" and key.period_start != first)
@@ -73,20 +77,20 @@ def _may_credit(basis: Basis) -> bool:
     )
 
 
-def _within_charges(basis: Basis, charges: Charges) -> Basis:
-    if pairs := list(_retaxing(billed_by(basis), charges)):
-        basis = replace(basis, items=(*basis.items, *pairs))
-    billed = billed_by(basis)
-    if offsets := list(_offsets(basis, billed, charges)):
-        basis = replace(basis, items=(*basis.items, *offsets))
+def _within_charges(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
+    if pairs := list(_retaxing(billed_by(inputs), charges)):
+        inputs = replace(inputs, items=(*inputs.items, *pairs))
+    billed = billed_by(inputs)
+    if offsets := list(_offsets(inputs, billed, charges)):
+        inputs = replace(inputs, items=(*inputs.items, *offsets))
     returned = []
-    for (key, rate), amount in added(billed, credited_by(basis)).items():
+    for (key, rate), amount in added(billed, credited_by(inputs)).items():
         balance = charges.balances[key, rate]
         if rate and amount < 0 and (left := total([balance.left, amount])) >= 0:
-            usual = basis.heading.currency.round(percent_of(amount, rate))
+            usual = inputs.heading.currency.round(percent_of(amount, rate))
             if not left or total([balance.tax, usual]) < 0:
                 returned.append(ReturnedTax(key, rate, amount, minus(ZERO, balance.tax)))
-    return replace(basis, returned_tax=tuple(returned)) if returned else basis
+    return replace(inputs, returned_tax=tuple(returned)) if returned else inputs
 
 
 def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
@@ -107,11 +111,13 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
                 beyond = minus(beyond, moved)
 
 
-def _offsets(basis: Basis, billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
+def _offsets(
+    inputs: InvoiceInputs, billed: dict[Part, Decimal], charges: Charges
+) -> Iterator[Item]:
     for (key, rate), amount in billed.items():
         balance = charges.balances[key, rate]
         beyond = minus(ZERO, total([balance.left, amount]))
-        deferred = _deferred(key, basis.subscription_id, basis.advanced)
+        deferred = _deferred(key, inputs.subscription_id, inputs.advanced)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
             yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
@@ -136,7 +142,7 @@ def check_can_be_credited(tx: Connection, invoice: Invoice) -> None:
 
 def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | None) -> Item:
     """Money that goes back can no longer be spent, so it comes off the grant."""
-    (grant,) = grants.load(tx, schema.grants.c.id == sale.basis.items[0].id)
+    (grant,) = grants.load(tx, schema.grants.c.id == sale.inputs.items[0].id)
     if not grant.balance or (amount or ZERO) > grant.balance:
         raise Refused(
             f"{sale.invoice.number} sold grant {grant.id}, of which only {plain(grant.balance)}"
@@ -156,7 +162,7 @@ def against_invoice(
     line: int | None,
 ) -> list[Item]:
     """The lines of a credit against an invoice; with no amount, for all that is left of it."""
-    number, currency = document.invoice.number, document.basis.heading.currency
+    number, currency = document.invoice.number, document.inputs.heading.currency
     left, most = _left_of(tx, document)
     if line is not None:
         wanted = _charge_of_line(document, line)
@@ -202,10 +208,10 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     charges, billed, credited = Charges(), dict[Part, Decimal](), dict[Part, Decimal]()
     for one in _originals(tx, (invoice.customer, invoice.currency)):
         if one.invoice.number in numbers:
-            billed = billed_by(one.basis)
-        elif one.invoice.amends in numbers and one.basis.purpose == "one_off":
-            credited = added(credited, credited_by(one.basis))
-        charges.add(one.basis)
+            billed = billed_by(one.inputs)
+        elif one.invoice.amends in numbers and one.inputs.purpose == "one_off":
+            credited = added(credited, credited_by(one.inputs))
+        charges.add(one.inputs)
     own, left = added(billed, credited), dict[Part, Decimal]()
     for whole in dict.fromkeys(whole_of(key) for key, _ in billed):
         parts = charges.of_same_period(whole)
@@ -219,14 +225,14 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     return {part: one for part, one in left.items() if one > 0}, most
 
 
-def _period_start(basis: Basis, line: Line) -> datetime:
-    return line.advance_for_period or line.adjustment_for_period or basis.heading.period.start
+def _period_start(inputs: InvoiceInputs, line: Line) -> datetime:
+    return line.advance_for_period or line.adjustment_for_period or inputs.heading.period.start
 
 
 def _terms_of(document: Document, line: Line) -> Terms | None:
-    basis = document.basis
-    start = _period_start(basis, line)
-    every = [*(one.terms for one in basis.postings), basis.advance, basis.advanced]
+    inputs = document.inputs
+    start = _period_start(inputs, line)
+    every = [*(one.terms for one in inputs.rated_periods), inputs.advance, inputs.advanced]
     return next((terms for terms in every if terms and terms.period.start == start), None)
 
 
@@ -243,13 +249,13 @@ def _charge_of_line(document: Document, number: int) -> Part:
     lines: Sequence[Line] = document.invoice.lines
     if not 1 <= number <= len(lines) or (line := lines[number - 1]).kind == "tax":
         raise Refused(f"{document.invoice.number} has no line {number} that charges for something")
-    rate, basis = line.tax_rate or ZERO, document.basis
+    rate, inputs = line.tax_rate or ZERO, document.inputs
     if line.ref.startswith("manual."):
         return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
-    start, terms = _period_start(basis, line), _terms_of(document, line)
+    start, terms = _period_start(inputs, line), _terms_of(document, line)
     apart = terms.slices if terms and terms.fees_apart else ()
     ahead = [one.plan.name for one in apart if one.plan.fee_in_advance]
     plan = line.plan if line.kind == "fee" and line.plan in ahead else None
     if ahead and line.advance_for_period:  # also its discount, and what grants paid of it
         plan = plan or ahead[-1]
-    return ChargeKey("advance" if plan else "period", basis.subscription_id, start, plan), rate
+    return ChargeKey("advance" if plan else "period", inputs.subscription_id, start, plan), rate

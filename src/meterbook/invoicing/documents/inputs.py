@@ -1,11 +1,11 @@
-"""The frozen basis of a document: all that it is a pure function of."""
+"""The inputs of an invoice, frozen when it is issued: all that it is a pure function of."""
 
 from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Customer
@@ -15,8 +15,8 @@ from meterbook.core.decimals import total
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.credits import drawdown
-from meterbook.credits.drawdown import Charge, Draw, Purse
-from meterbook.metering.jobs import Bounds, Job, Measurement
+from meterbook.credits.drawdown import Charge, Draw, Wallet
+from meterbook.metering.queries import Bounds, Measurement, UsageQuery
 from meterbook.rating.advance import billed_ahead, fees_in
 from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, Months, by_month, earned_by
@@ -53,7 +53,7 @@ class Heading(Struct, frozen=True):
         return cls(terms.customer, terms.currency, terms.timezone, terms.period, terms.label)
 
 
-class Posting(Struct, frozen=True, omit_defaults=True):
+class RatedPeriod(Struct, frozen=True, omit_defaults=True):
     """What one document says about one period."""
 
     terms: Terms
@@ -69,7 +69,9 @@ class Posting(Struct, frozen=True, omit_defaults=True):
     billed_fees: dict[str, Billed] = {}
 
     @classmethod
-    def of(cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating) -> "Posting":
+    def of(
+        cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating
+    ) -> "RatedPeriod":
         split = terms, measured.finer, rating.amount, measured.cuts
         return cls(
             terms,
@@ -82,8 +84,8 @@ class Posting(Struct, frozen=True, omit_defaults=True):
             fees=fees_in(terms, measured.finer, measured.cuts),
         )
 
-    def job(self) -> Job:
-        return Job.of(self.terms, self.bounds, cuts=self.earned)
+    def query(self) -> UsageQuery:
+        return UsageQuery.of(self.terms, self.bounds, cuts=self.earned)
 
 
 class ChargeKey(Struct, frozen=True):
@@ -121,16 +123,17 @@ class Item(Struct, frozen=True, omit_defaults=True):
     deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
 
 
-class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
     purpose: Purpose
     heading: Heading
     subscription_id: int = 0  # 0 where it is of none
-    postings: tuple[Posting, ...] = ()  # the document's own period first
+    # The document's own period comes first.
+    rated_periods: tuple[RatedPeriod, ...] = field(default=(), name="postings")
     advanced: Terms | None = None  # the fees that had been billed ahead; it takes them off
     advance: Terms | None = None  # those that it leaves billed ahead
     items: tuple[Item, ...] = ()
     returned_tax: tuple[ReturnedTax, ...] = ()
-    purse: Purse | None = None  # as it finds it
+    wallet: Wallet | None = field(default=None, name="purse")  # as it finds it
     # Whether fees that were billed ahead keep their tax. In format 0001 a new rate reached them.
     keeps_tax: bool = False
     cuts: tuple[datetime, ...] = ()  # where grants start or expire, in the time of those fees
@@ -141,14 +144,14 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
     log_checksum: str
     closed_by: ClosedBy | None = None
     amends: str | None = None
-    # A reissue makes two copies of a basis: one that reverses it, and one that stands for it.
+    # A reissue makes two copies of the inputs: one that reverses it, and one that stands for it.
     cancels: str | None = None
     replaces: str | None = None
 
     @property
     def taken_off(self) -> Terms | None:
         """The fees that had been billed ahead, at the tax rate at which it takes them off."""
-        now = self.postings[0].terms if self.postings else self.advance
+        now = self.rated_periods[0].terms if self.rated_periods else self.advance
         if self.advanced and now and self.keeps_tax:
             return replace(self.advanced, tax=now.tax)
         return self.advanced
@@ -167,7 +170,7 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _periods(self) -> Iterator[tuple[tuple[Terms, Billed, Billed], Months]]:
         advanced = billed_ahead(self.advanced, self.cuts)
-        for one in self.postings:
+        for one in self.rated_periods:
             before, after = (
                 advanced,
                 Billed(total(it.amount for it in one.rated), one.earned, one.fees),
@@ -176,10 +179,10 @@ class Basis(Struct, frozen=True, kw_only=True, omit_defaults=True):
                 billed = total(line.amount for line in one.billed)
                 before = Billed(billed, one.billed_earned, one.billed_fees)
             yield (one.terms, before, after), one.months
-        if ahead := self.advance or (None if self.postings else self.advanced):
-            before = Billed() if self.postings else advanced
+        if ahead := self.advance or (None if self.rated_periods else self.advanced):
+            before = Billed() if self.rated_periods else advanced
             yield (ahead, before, billed_ahead(self.advance, self.cuts)), {}
 
     def draws(self) -> list[Draw]:
-        purse = self.purse
-        return drawdown.draws(purse, drawdown.pay(purse, self.parts())) if purse else []
+        wallet = self.wallet
+        return drawdown.draws(wallet, drawdown.pay(wallet, self.parts())) if wallet else []

@@ -1,4 +1,4 @@
-"""An invoice or credit note, composed from its basis."""
+"""An invoice or credit note, composed from its inputs."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,7 +16,7 @@ from meterbook.core import codec
 from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.money import percent_of
 from meterbook.credits.drawdown import Charge, Draw
-from meterbook.invoicing.documents.inputs import Basis, BillTo, ClosedBy, Item, Purpose
+from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
 from meterbook.rating.adjustments import differences, reversal
 from meterbook.rating.advance import less_advance, lines_of
 from meterbook.rating.lines import Line
@@ -26,7 +26,7 @@ _PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"
 
 class Checksums(Struct, frozen=True):
     log: str  # of every event and decision up to the cut
-    basis: str
+    basis: str  # of its inputs
 
 
 class Invoice(Struct, frozen=True, kw_only=True):
@@ -69,48 +69,48 @@ class Invoice(Struct, frozen=True, kw_only=True):
 
 
 class Draft(Struct, frozen=True):
-    basis: Basis
+    inputs: InvoiceInputs
     invoice: Invoice
     rank: datetime  # a run numbers by this, then by customer, and then as they were drafted
 
     @classmethod
-    def of(cls, basis: Basis, rank: datetime | None = None) -> "Draft":
-        return cls(basis, compose(basis), rank or basis.heading.period.end)
+    def of(cls, inputs: InvoiceInputs, rank: datetime | None = None) -> "Draft":
+        return cls(inputs, compose(inputs), rank or inputs.heading.period.end)
 
 
-def compose(basis: Basis) -> Invoice:
-    heading = basis.heading
-    currency, issued = heading.currency, basis.issued_at.astimezone(ZoneInfo(heading.timezone))
-    billed_in = f"{issued:%B}" if basis.amends else _short(heading.label)
-    lines = sorted(_with_retaxing(basis, list(_lines(basis, billed_in))), key=_section)
-    lines = [*map(reversal, lines)] if basis.cancels else lines
-    taxes = _tax_lines(lines, basis)
+def compose(inputs: InvoiceInputs) -> Invoice:
+    heading = inputs.heading
+    currency, issued = heading.currency, inputs.issued_at.astimezone(ZoneInfo(heading.timezone))
+    billed_in = f"{issued:%B}" if inputs.amends else _short(heading.label)
+    lines = sorted(_with_retaxing(inputs, list(_lines(inputs, billed_in))), key=_section)
+    lines = [*map(reversal, lines)] if inputs.cancels else lines
+    taxes = _tax_lines(lines, inputs)
     owed = currency.total(line.amount for line in [*lines, *taxes])
     return Invoice(
         number=None,
-        kind="credit_note" if owed < 0 or (basis.cancels and not owed) else "invoice",
-        purpose=basis.purpose,
+        kind="credit_note" if owed < 0 or (inputs.cancels and not owed) else "invoice",
+        purpose=inputs.purpose,
         customer=heading.customer,
         currency=currency.code,
         period_start=heading.period.start,
         period_end=heading.period.end,
         period=heading.label,
         timezone=heading.timezone,
-        amends=basis.amends,
-        cancels=basis.cancels,
-        replaces=basis.replaces,
-        issued_at=basis.issued_at,
+        amends=inputs.amends,
+        cancels=inputs.cancels,
+        replaces=inputs.replaces,
+        issued_at=inputs.issued_at,
         issue_date=issued.date(),
-        due_date=issued.date() + timedelta(days=basis.seller.days_to_pay),
+        due_date=issued.date() + timedelta(days=inputs.seller.days_to_pay),
         subtotal=currency.total(line.amount for line in lines),
         tax=currency.total(line.amount for line in taxes),
         total=owed,
         lines=(*lines, *taxes),
-        seller=basis.seller,
-        bill_to=basis.bill_to,
-        closed_by=basis.closed_by,
-        cut=basis.cut,
-        checksums=Checksums(basis.log_checksum, codec.checksum(codec.encode(basis))),
+        seller=inputs.seller,
+        bill_to=inputs.bill_to,
+        closed_by=inputs.closed_by,
+        cut=inputs.cut,
+        checksums=Checksums(inputs.log_checksum, codec.checksum(codec.encode(inputs))),
     )
 
 
@@ -120,10 +120,10 @@ def _section(line: Line) -> tuple[bool, bool, datetime | None]:
     return bool(line.advance_for_period), bool(adjusted), adjusted
 
 
-def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
-    charges, ahead = basis.charges(), basis.advance or basis.advanced
-    own = charges[0] if basis.purpose == "period" else None
-    coming = charges[-1] if basis.advance or (ahead and not own) else None
+def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
+    charges, ahead = inputs.charges(), inputs.advance or inputs.advanced
+    own = charges[0] if inputs.purpose == "period" else None
+    coming = charges[-1] if inputs.advance or (ahead and not own) else None
 
     def placed(line: Line, charge: Charge) -> Line:
         start = charge.period.start
@@ -142,33 +142,35 @@ def _lines(basis: Basis, billed_in: str) -> Iterator[Line]:
             adjusted_period=charge.label,
         )
 
-    for posting, charge in zip(basis.postings, charges, strict=False):
-        changed = posting.rated
-        if posting.billed is not None:
-            changed = tuple(differences(posting.billed, posting.rated, posting.afresh))
+    for rated_period, charge in zip(inputs.rated_periods, charges, strict=False):
+        changed = rated_period.rated
+        if rated_period.billed is not None:
+            changed = tuple(
+                differences(rated_period.billed, rated_period.rated, rated_period.afresh)
+            )
         taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
-        yield from less_advance(taxed, basis.taken_off) if charge is own else taxed
+        yield from less_advance(taxed, inputs.taken_off) if charge is own else taxed
     if coming:
-        fees = less_advance(lines_of(basis.advance), None if own else basis.taken_off)
+        fees = less_advance(lines_of(inputs.advance), None if own else inputs.taken_off)
         yield from (placed(line, coming) for line in fees)
-    for draw in _by_period(basis.draws()):
-        grant, way = draw.fund, "Paid from" if draw.amount > 0 else "Returned to"
+    for draw in _by_period(inputs.draws()):
+        grant, way = draw.grant, "Paid from" if draw.amount > 0 else "Returned to"
         words = f"{way} {'free ' * grant.free}grant {grant.id}, which has {grant.balance:,f} left"
         line = Line(
             kind="prepaid",
             description=words,
-            amount=basis.heading.currency.round(minus(ZERO, draw.amount)),
+            amount=inputs.heading.currency.round(minus(ZERO, draw.amount)),
             tax_rate=draw.charge.tax,
             grant=grant.id,
             ref=f"draw.{grant.id}",
         )
         yield placed(line, draw.charge)
-    yield from (_line_of(item) for item in basis.items if item.kind != "retax")
+    yield from (_line_of(item) for item in inputs.items if item.kind != "retax")
 
 
 def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
     """One for each grant and period, whichever of the period's charges it paid."""
-    for _, alike in groupby(draws, lambda it: (it.charge.period_key, it.fund.id, it.charge.tax)):
+    for _, alike in groupby(draws, lambda it: (it.charge.period_key, it.grant.id, it.charge.tax)):
         first, *others = alike
         if amount := total((one.amount for one in others), first.amount):
             yield replace(first, amount=amount)
@@ -185,9 +187,9 @@ def _line_of(item: Item) -> Line:
     )
 
 
-def _with_retaxing(basis: Basis, lines: list[Line]) -> list[Line]:
+def _with_retaxing(inputs: InvoiceInputs, lines: list[Line]) -> list[Line]:
     """A credit that is one whole line simply takes its other rate. Any other needs its pair."""
-    pairs = [item for item in basis.items if item.kind == "retax"]
+    pairs = [item for item in inputs.items if item.kind == "retax"]
     for off, onto in zip(pairs[::2], pairs[1::2], strict=True):
         credit = "fee", onto.amount, off.tax or ZERO
         same = (
@@ -206,20 +208,20 @@ def _short(label: str) -> str:
     return month if len(rest) == 1 and month.isalpha() else label
 
 
-def _tax_lines(lines: Sequence[Line], basis: Basis) -> list[Line]:
-    currency, taxed = basis.heading.currency, defaultdict(list)
+def _tax_lines(lines: Sequence[Line], inputs: InvoiceInputs) -> list[Line]:
+    currency, taxed = inputs.heading.currency, defaultdict(list)
 
     def tax_on(base: Decimal, rate: Decimal) -> Decimal:
-        returned = [one for one in basis.returned_tax if one.rate == rate]
+        returned = [one for one in inputs.returned_tax if one.rate == rate]
         amount, tax = total(it.amount for it in returned), total(it.tax for it in returned)
-        if basis.cancels:
+        if inputs.cancels:
             amount, tax = minus(ZERO, amount), minus(ZERO, tax)
         return currency.total([currency.round(percent_of(minus(base, amount), rate)), tax])
 
     for line in lines:
         if line.tax_rate:
             taxed[line.tax_rate].append(line.amount)
-    bases = {rate: currency.total(amounts) for rate, amounts in taxed.items()}
+    all_inputs = {rate: currency.total(amounts) for rate, amounts in taxed.items()}
     return [
         Line(
             kind="tax",
@@ -228,5 +230,5 @@ def _tax_lines(lines: Sequence[Line], basis: Basis) -> list[Line]:
             tax_rate=rate,
             ref=f"tax.{place}",
         )
-        for place, (rate, base) in enumerate(bases.items())
+        for place, (rate, base) in enumerate(all_inputs.items())
     ]

@@ -18,10 +18,10 @@ from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.documents import sync_queue
-from meterbook.invoicing.documents.inputs import Basis, Posting
+from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft, Invoice
 from meterbook.invoicing.documents.numbering import last_serial, spelled
-from meterbook.invoicing.documents.sync_queue import Handover
+from meterbook.invoicing.documents.sync_queue import InvoiceSync
 from meterbook.ledger import journal
 from meterbook.ledger.journal import Entry
 from meterbook.ledger.locks import Locks, load_locks
@@ -34,12 +34,12 @@ class Document(Struct, frozen=True):
     seq: int  # where the log stood when it was stored
     subscription_id: int
     invoice: Invoice
-    basis: Basis
+    inputs: InvoiceInputs
 
     @classmethod
     def of(cls, row: Any) -> "Document":
-        invoice, basis = codec.decode(row.body, Invoice), codec.decode(row.basis, Basis)
-        return cls(row.id, row.seq, row.subscription_id, invoice, basis)
+        invoice, inputs = codec.decode(row.body, Invoice), codec.decode(row.basis, InvoiceInputs)
+        return cls(row.id, row.seq, row.subscription_id, invoice, inputs)
 
     @classmethod
     def intact(cls, row: Any) -> "Document":
@@ -50,10 +50,10 @@ class Document(Struct, frozen=True):
             raise checked.damage(row.number)
         return document
 
-    def own_posting(self) -> Posting:
-        if not self.basis.postings:
+    def own_rated_period(self) -> RatedPeriod:
+        if not self.inputs.rated_periods:
             raise Refused(f"{self.invoice.number} bills no usage; name a period's invoice")
-        return self.basis.postings[0]
+        return self.inputs.rated_periods[0]
 
 
 def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Invoice]:
@@ -64,20 +64,20 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     last = {kind: last_serial(tx, one) for kind, one in series.items()}
     issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
-    for basis, draft, _ in map(astuple, drafts):
+    for inputs, draft, _ in map(astuple, drafts):
         last[draft.kind] += 1
         prefix, serial = series[draft.kind].prefix, last[draft.kind]
         invoice = replace(draft, number=spelled(series[draft.kind], serial))
         body = codec.encode(invoice)
         issued.append(invoice)
-        made += journal.entries_of(basis, invoice, locks)
+        made += journal.entries_of(inputs, invoice, locks)
         stored.append(
             {
                 "number": invoice.number,
                 "prefix": prefix,
                 "serial": serial,
                 "customer": invoice.customer,
-                "subscription_id": basis.subscription_id,
+                "subscription_id": inputs.subscription_id,
                 "cut": invoice.cut,
                 "seq": seq,
                 "kind": invoice.kind,
@@ -87,8 +87,8 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
                     f"{invoice.number} {invoice.customer} {invoice.bill_to.name}"
                 ),
                 "body": body,
-                "basis": codec.encode(basis),
-                "replaces": basis.replaces,
+                "basis": codec.encode(inputs),
+                "replaces": inputs.replaces,
                 "checksum": codec.checksum(body),
             }
         )
@@ -135,7 +135,7 @@ def originals(tx: Connection, customer: str) -> Iterator[Document]:
     """The customer's documents in order, without the two copies that each reissue adds."""
     query = select(documents).where(documents.c.customer == customer).order_by(documents.c.id)
     found = map(Document.intact, tx.execute(query).all())
-    return (one for one in found if not (one.basis.cancels or one.basis.replaces))
+    return (one for one in found if not (one.inputs.cancels or one.inputs.replaces))
 
 
 def each(tx: Connection) -> Iterator[Document]:
@@ -143,18 +143,20 @@ def each(tx: Connection) -> Iterator[Document]:
     return map(Document.of, tx.execute(query))
 
 
-def previous_posting(tx: Connection, document: Document, posting: Posting) -> tuple[int, Posting]:
-    """The last document before this one to post to a period: its cut, and its posting."""
+def previous_rated_period(
+    tx: Connection, document: Document, rated_period: RatedPeriod
+) -> tuple[int, RatedPeriod]:
+    """The last document before this one to post to a period: its cut, and how it rated it."""
     earlier = select(documents).where(
         documents.c.customer == document.invoice.customer,
         documents.c.subscription_id == document.subscription_id,
-        documents.c.cut < document.basis.cut,
+        documents.c.cut < document.inputs.cut,
     )
     for one in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
-        for found in one.basis.postings:
-            if found.terms.period == posting.terms.period:
-                return one.basis.cut, found
-    raise Damaged(f"the first invoice for {posting.terms.label} is missing")
+        for found in one.inputs.rated_periods:
+            if found.terms.period == rated_period.terms.period:
+                return one.inputs.cut, found
+    raise Damaged(f"the first invoice for {rated_period.terms.label} is missing")
 
 
 def _as_it_stood(tx: Connection, number: str | None, referrer: Document) -> str | None:
@@ -188,7 +190,7 @@ class Related(Struct, frozen=True):
     corrects: dict[datetime, str]  # the first invoice of each period that it adjusts
     corrected_by: list[Invoice]
     replaced_by: str | None
-    handover: Handover | None
+    invoice_sync: InvoiceSync | None
 
 
 class Invoices:
@@ -235,7 +237,7 @@ class Invoices:
             query = select(documents.c.body).where(
                 documents.c.customer == one.invoice.customer,
                 documents.c.subscription_id == one.subscription_id,
-                documents.c.cut > one.basis.cut,
+                documents.c.cut > one.inputs.cut,
                 documents.c.adjusts,
             )
             credited = checked.load(tx, one_offs, _Credit, customers=[one.invoice.customer])
@@ -244,11 +246,11 @@ class Invoices:
                 find(tx, str(it.document)).invoice for it in credited if it.invoice in own_numbers
             ]
             later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
-            replaced_by, handover = replacement_of(tx, number), sync_queue.find(tx, number)
+            replaced_by, invoice_sync = replacement_of(tx, number), sync_queue.find(tx, number)
         own, void = one.invoice.period_start, {it.cancels for it in later}
         standing = (it for it in later if not it.cancels and it.number not in void)
         adjusting = [it for it in standing if own in (n.adjustment_for_period for n in it.lines)]
-        return Related(corrects, [*adjusting, *notes], replaced_by, handover)
+        return Related(corrects, [*adjusting, *notes], replaced_by, invoice_sync)
 
     def show(self, number: str) -> Invoice:
         with self._database.read() as tx:

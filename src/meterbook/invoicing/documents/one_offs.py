@@ -19,13 +19,13 @@ from meterbook.invoicing.documents.inputs import Item, Purpose
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.standalone import (
     Amount,
-    Dealing,
-    basis_of,
+    UnitOfWork,
     coming_currencies,
-    deal,
+    in_unit_of_work,
+    inputs_of,
     money,
 )
-from meterbook.invoicing.idempotency import Once
+from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import decisions, one_offs
 
@@ -47,11 +47,11 @@ class OneOff(Struct, frozen=True, kw_only=True):
         return Item("manual", self.id, self.description, self.amount, customer.tax)
 
 
-class Options(TypedDict, total=False):
+class OneOffOptions(TypedDict, total=False):
     description: str | None  # for the customer to read; by default, the reason
     currency: str | None
     now: bool  # on a document of its own
-    once: Once | None
+    idempotency_key: IdempotencyKey | None
 
 
 def load(
@@ -108,7 +108,9 @@ class OneOffs:
         with self._log.database.read() as tx:
             return load(tx, customers=only) if all else waiting(tx, only)
 
-    def charge(self, customer: str, amount: Amount, reason: str, **how: Unpack[Options]) -> OneOff:
+    def charge(
+        self, customer: str, amount: Amount, reason: str, **how: Unpack[OneOffOptions]
+    ) -> OneOff:
         """It goes on the next invoice; or on its own, with `now` or if none is to come."""
         return self._add("charge", customer, amount, names.reason(reason), how)
 
@@ -120,7 +122,7 @@ class OneOffs:
         *,
         invoice: str | None = None,
         line: int | None = None,
-        **how: Unpack[Options],
+        **how: Unpack[OneOffOptions],
     ) -> OneOff:
         """With `invoice`, it is a credit note against that, by default for all that is left."""
         reason = names.reason(reason)
@@ -137,12 +139,12 @@ class OneOffs:
         amount: Amount | None,
         line: int | None,
         reason: str,
-        how: Options,
+        how: OneOffOptions,
     ) -> OneOff:
         words = names.required(how.get("description") or reason, "description", 4_000)
         with self._log.database.read() as tx:
             document = invoices.find_intact(tx, number)
-        owner, currency = document.invoice.customer, document.basis.heading.currency
+        owner, currency = document.invoice.customer, document.inputs.heading.currency
         if (
             customer not in (None, owner)
             or (how.get("currency") or currency.code).upper() != currency.code
@@ -150,10 +152,10 @@ class OneOffs:
             raise Refused(f"{number} is an invoice to {owner}, in {currency.code}")
         size = None if amount is None else money(amount, currency)
 
-        def work(dealing: Dealing) -> OneOff:
-            tx, snapshot = dealing.tx, dealing.snapshot
+        def work(unit: UnitOfWork) -> OneOff:
+            tx, snapshot = unit.tx, unit.snapshot
             credit_notes.check_can_be_credited(tx, document.invoice)
-            key, purpose = rows.next_id(tx, one_offs), document.basis.purpose
+            key, purpose = rows.next_id(tx, one_offs), document.inputs.purpose
             if purpose == "prepaid":
                 items = [credit_notes.against_grant(tx, document, words, size)]
             else:
@@ -169,12 +171,12 @@ class OneOffs:
             )
             self._record(tx, "credit", one, reason)
             kind: Purpose = "prepaid" if purpose == "prepaid" else "one_off"
-            basis = basis_of(snapshot, dealing.account.customer, currency, kind, *items)
-            note = dealing.issue(replace(basis, amends=number))
+            inputs = inputs_of(snapshot, unit.account.customer, currency, kind, *items)
+            note = unit.issue(replace(inputs, amends=number))
             _save(tx, [one := replace(one, state="billed", document=note)])
             return one
 
-        return deal(self._log, owner, OneOff, work, how.get("once"))
+        return in_unit_of_work(self._log, owner, OneOff, work, how.get("idempotency_key"))
 
     def _record(self, tx: Connection, kind: str, one: OneOff, reason: str) -> None:
         summary = (
@@ -183,12 +185,14 @@ class OneOffs:
         summary += f", against {one.invoice}" * bool(one.invoice)
         self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one)
 
-    def _add(self, kind: str, customer: str, amount: Amount, reason: str, how: Options) -> OneOff:
+    def _add(
+        self, kind: str, customer: str, amount: Amount, reason: str, how: OneOffOptions
+    ) -> OneOff:
         words = names.required(how.get("description") or reason, "description", 4_000)
 
-        def work(dealing: Dealing) -> OneOff:
-            tx, snapshot, account = dealing.tx, dealing.snapshot, dealing.account
-            size = money(amount, currency := dealing.currency(how.get("currency")))
+        def work(unit: UnitOfWork) -> OneOff:
+            tx, snapshot, account = unit.tx, unit.snapshot, unit.account
+            size = money(amount, currency := unit.currency(how.get("currency")))
             one = OneOff(
                 id=rows.next_id(tx, one_offs),
                 customer=account.customer.id,
@@ -201,12 +205,12 @@ class OneOffs:
             is_coming = one.currency in coming_currencies(snapshot.catalog, account.subscriptions)
             if how.get("now") or not (is_coming or account.customer.hold):
                 item = one.item(account.customer)
-                basis = basis_of(snapshot, account.customer, currency, "one_off", item)
-                one = replace(one, state="billed", document=dealing.issue(basis))
+                inputs = inputs_of(snapshot, account.customer, currency, "one_off", item)
+                one = replace(one, state="billed", document=unit.issue(inputs))
             _save(tx, [one])
             return one
 
-        return deal(self._log, customer, OneOff, work, how.get("once"))
+        return in_unit_of_work(self._log, customer, OneOff, work, how.get("idempotency_key"))
 
     def withdraw(self, one_off: int, reason: str) -> OneOff:
         """Take back one that is still waiting."""

@@ -30,20 +30,20 @@ def reissue(log: Log, number: str, reason: str) -> Reissued:
         customer = account_store.load_accounts(tx, [old.invoice.customer])[
             old.invoice.customer
         ].customer
-        if old.basis.cancels:
-            raise Refused(f"{number} cancels {old.basis.cancels}, and cannot be reissued")
+        if old.inputs.cancels:
+            raise Refused(f"{number} cancels {old.inputs.cancels}, and cannot be reissued")
         if later := invoices.replacement_of(tx, number):
             raise Refused(f"{number} was already reissued, as {later}")
         if customer.hold:
             raise Refused(f"{customer.id} is on hold, and gets no documents")
         details = {"bill_to": BillTo.of(customer), "seller": catalog.seller}
-        if replace(old.basis, **details) == old.basis:
+        if replace(old.inputs, **details) == old.inputs:
             raise Refused(
                 f"{number} has today's details of the customer and the seller; mend those first."
                 " A reissue changes no amount and no tax"
             )
         log.decide(tx, "invoice.reissue", f"reissued {number}", reason, invoice=number)
-        again = replace(old.basis, issued_at=log.now(), replaces=None)
+        again = replace(old.inputs, issued_at=log.now(), replaces=None)
         copies = replace(again, cancels=number), replace(again, replaces=number, **details)
         result = Reissued(*invoices.issue(tx, catalog, [*map(Draft.of, copies)]))
         _point_at(tx, old, str(result.replacement.number))
@@ -53,7 +53,7 @@ def reissue(log: Log, number: str, reason: str) -> Reissued:
 
 def _point_at(tx: Connection, old: Document, number: str) -> None:
     """What comes later names the document that stands."""
-    if old.basis.purpose == "period":
+    if old.inputs.purpose == "period":
         period = closed_periods.find(tx, (old.subscription_id, old.invoice.period_start))
         closed_periods.save(tx, [replace(period, invoice=number)])
     held = grants.load(tx, customers=[old.invoice.customer])

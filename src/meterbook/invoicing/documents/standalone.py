@@ -22,10 +22,10 @@ from meterbook.invoicing import idempotency
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.credit_notes import Crediting
-from meterbook.invoicing.documents.inputs import Basis, BillTo, Heading, Item, Purpose
+from meterbook.invoicing.documents.inputs import BillTo, Heading, InvoiceInputs, Item, Purpose
 from meterbook.invoicing.documents.invoice import Draft
-from meterbook.invoicing.idempotency import Once
-from meterbook.invoicing.snapshot import Snapshot, until_not_overtaken
+from meterbook.invoicing.idempotency import IdempotencyKey
+from meterbook.invoicing.snapshot import Snapshot, retry_on_conflict
 
 T = TypeVar("T")
 Amount = str | int | Decimal
@@ -40,13 +40,13 @@ def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -
     return {currency_of(catalog, one).code for one in subscriptions if one.open_span.micros > 0}
 
 
-def basis_of(
+def inputs_of(
     snapshot: Snapshot, customer: Customer, currency: Currency, purpose: Purpose, *items: Item
-) -> Basis:
+) -> InvoiceInputs:
     """Its period is the day that it is issued on."""
     days = Calendar("day", "calendar", snapshot.now, customer.zone)
     today = days.period_at(snapshot.now)
-    return Basis(
+    return InvoiceInputs(
         purpose=purpose,
         heading=Heading(customer.id, currency, customer.timezone, today, days.label(today)),
         items=items,
@@ -58,7 +58,7 @@ def basis_of(
     )
 
 
-class Dealing(Struct, frozen=True):
+class UnitOfWork(Struct, frozen=True):
     """A write transaction about one customer, whose account stays as it is until the end."""
 
     tx: Connection
@@ -84,18 +84,22 @@ class Dealing(Struct, frozen=True):
             raise Refused(f"the currency could be {could}; give it with --currency")
         return found.pop()
 
-    def issue(self, basis: Basis) -> str:
+    def issue(self, inputs: InvoiceInputs) -> str:
         if self.account.customer.hold:
-            raise Refused(f"{basis.heading.customer} is on hold, and gets no documents")
-        draft = Draft.of(Crediting(self.tx).settled(basis))
+            raise Refused(f"{inputs.heading.customer} is on hold, and gets no documents")
+        draft = Draft.of(Crediting(self.tx).settled(inputs))
         (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [draft])
         return str(invoice.number)
 
 
-def deal(
-    log: Log, customer: str, kind: type[T], work: Callable[[Dealing], T], once: Once | None = None
+def in_unit_of_work(
+    log: Log,
+    customer: str,
+    kind: type[T],
+    work: Callable[[UnitOfWork], T],
+    idempotency_key: IdempotencyKey | None = None,
 ) -> T:
-    """With `once`, a request that is sent again gets its first answer, and changes nothing."""
+    """With a key, a request that is sent again gets its first answer, and changes nothing."""
     check_known(log, customer := names.required(customer, "customer"))
 
     def attempt() -> T:
@@ -105,7 +109,9 @@ def deal(
             snapshot.view, snapshot.catalog, {customer: stored}, FOREVER, [customer]
         )
         with log.database.write() as tx:
-            if once and (answer := idempotency.earlier_answer(tx, log.actor, once)):
+            if idempotency_key and (
+                answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)
+            ):
                 return codec.decode(answer, kind)
             snapshot.check(tx, [customer])
             # A close that has not seen this must start again.
@@ -113,12 +119,14 @@ def deal(
                 account_store.bump_revision(tx, customer)
             else:
                 account_store.remember(tx, account_store.save_accounts(tx, [stored]), snapshot.now)
-            result = work(Dealing(tx, snapshot, served[customer]))
-            if once:
-                idempotency.remember(tx, log.actor, once, codec.encode(result), snapshot.now)
+            result = work(UnitOfWork(tx, snapshot, served[customer]))
+            if idempotency_key:
+                idempotency.remember(
+                    tx, log.actor, idempotency_key, codec.encode(result), snapshot.now
+                )
             return result
 
-    return until_not_overtaken(attempt)
+    return retry_on_conflict(attempt)
 
 
 def money(amount: Amount, currency: Currency, what: str = "amount", zero: bool = False) -> Decimal:

@@ -12,7 +12,7 @@ from meterbook.catalog.model import Catalog
 from meterbook.core import codec
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.storage import rows
-from meterbook.storage.schema import documents, handovers
+from meterbook.storage.schema import documents, invoice_syncs
 
 # "carried" is too small to charge: the processor adds it to the customer's next invoice.
 Payment = Literal["open", "paid", "carried", "credited", "void", "uncollectible"]
@@ -20,7 +20,7 @@ State = Literal["waiting", "skipped"] | Payment
 UNSETTLED = ("open", "uncollectible")
 
 
-class Handover(Struct, frozen=True, kw_only=True):
+class InvoiceSync(Struct, frozen=True, kw_only=True):
     number: str
     customer: str
     processor: str
@@ -40,7 +40,7 @@ def queue(tx: Connection, catalog: Catalog, issued: Sequence[Invoice]) -> None:
     if not catalog.sync:
         return
     accounts = account_store.load_accounts(tx, {one.customer for one in issued})
-    owed: list[Handover] = []
+    owed: list[InvoiceSync] = []
     for one in issued:
         linked = [name for name in catalog.sync if accounts[one.customer].customer.id_at(name)]
         if linked and not _copies_what_stayed_here(tx, one):
@@ -55,24 +55,26 @@ def _copies_what_stayed_here(tx: Connection, invoice: Invoice) -> bool:
     return not original or (original.state == "skipped" and not original.remote_id)
 
 
-def first(invoice: Invoice, processor: str, now: datetime) -> Handover:
-    return Handover(
+def first(invoice: Invoice, processor: str, now: datetime) -> InvoiceSync:
+    return InvoiceSync(
         number=str(invoice.number), customer=invoice.customer, processor=processor, queued_at=now
     )
 
 
-def load(tx: Connection, *conditions: Any) -> list[Handover]:
+def load(tx: Connection, *conditions: Any) -> list[InvoiceSync]:
     """In the order of their documents."""
-    query = select(handovers.c.body).join(documents, documents.c.number == handovers.c.number)
+    query = select(invoice_syncs.c.body).join(
+        documents, documents.c.number == invoice_syncs.c.number
+    )
     found = tx.scalars(query.where(*conditions).order_by(documents.c.id))
-    return [codec.decode(body, Handover) for body in found]
+    return [codec.decode(body, InvoiceSync) for body in found]
 
 
-def find(tx: Connection, number: str) -> Handover | None:
-    return next(iter(load(tx, handovers.c.number == number)), None)
+def find(tx: Connection, number: str) -> InvoiceSync | None:
+    return next(iter(load(tx, invoice_syncs.c.number == number)), None)
 
 
-def save(tx: Connection, changed: Iterable[Handover]) -> None:
+def save(tx: Connection, changed: Iterable[InvoiceSync]) -> None:
     stored = [
         {
             "number": one.number,
@@ -83,4 +85,4 @@ def save(tx: Connection, changed: Iterable[Handover]) -> None:
         }
         for one in changed
     ]
-    rows.put(tx, handovers, stored)
+    rows.put(tx, invoice_syncs, stored)

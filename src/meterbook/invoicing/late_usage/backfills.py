@@ -17,7 +17,7 @@ from meterbook.core.money import Currency
 from meterbook.events import imports, shown, staging
 from meterbook.events.append import append
 from meterbook.events.deduplication.deduplicator import Counts, Mode
-from meterbook.events.dry_runs import rehearse
+from meterbook.events.dry_runs import open_dry_run
 from meterbook.events.staging import Backfill
 from meterbook.events.store import changes
 from meterbook.events.store.chain import Log
@@ -27,8 +27,8 @@ from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.entries import Unbilled, left_out
-from meterbook.metering.jobs import Job, Standing
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Billability, UsageQuery
 from meterbook.rating.period import rate
 
 # Live usage in an open period moves the rounding of its lines, by so many minor units at most.
@@ -80,13 +80,13 @@ class _Shown(Struct, frozen=True):
 
 
 def worth(
-    log: Log, snapshot: Snapshot, backfills: Sequence[str], on_top_of: Standing
+    log: Log, snapshot: Snapshot, backfills: Sequence[str], on_top_of: Billability
 ) -> tuple[Counts, list[Unbilled]]:
     """What the staged events, less any repeats, would add to each period."""
     view = snapshot.view
-    with rehearse(log) as rehearsal:
-        counts = sum(map(rehearsal.approve, backfills), Counts())
-        staged = rehearsal.view()
+    with open_dry_run(log) as scratch_log:
+        counts = sum(map(scratch_log.approve, backfills), Counts())
+        staged = scratch_log.view()
         touched, events = changes.everything(staged)
         with log.database.read() as tx:
             earlier = list(closed_periods.load_touched(tx, touched).values())
@@ -105,20 +105,20 @@ def worth(
             )
         ]
         every = [*(one.terms for one in earlier), *running]
-        jobs = [*rerating.jobs_for(view, earlier), *map(Job.of, running)]
-        without = measure(view, [replace(job, up_to=on_top_of) for job in jobs])
-        with_it = measure(view, [replace(job, up_to=on_top_of) for job in jobs], staged)
+        queries = [*rerating.queries_for(view, earlier), *map(UsageQuery.of, running)]
+        without = measure(view, [replace(query, up_to=on_top_of) for query in queries])
+        with_it = measure(view, [replace(query, up_to=on_top_of) for query in queries], staged)
     found = []
-    for period, job, terms, lower, upper in zip(
-        [*earlier, *[None] * len(running)], jobs, every, without, with_it, strict=True
+    for period, query, terms, lower, upper in zip(
+        [*earlier, *[None] * len(running)], queries, every, without, with_it, strict=True
     ):
-        added = upper.events.get(Standing.STAGED, 0)
+        added = upper.events.get(Billability.STAGED, 0)
         events[terms.customer] -= added
         before, after = rate(terms, lower.usage), rate(terms, upper.usage)
         entry = Unbilled.between(terms, "backfill", added, before.lines, after.lines)
-        if entry.amount and on_top_of == Standing.BILLABLE:
+        if entry.amount and on_top_of == Billability.BILLABLE:
             if period:
-                held = rerating.Rerating(period, job.bounds, upper, after, period.as_billed).held
+                held = rerating.Rerating(period, query.bounds, upper, after, period.as_billed).held
             else:
                 held = bool(over_the_bound(view, 0, terms, upper, after))
             entry = replace(entry, detail=_WILL_BE_HELD if held else None)
@@ -152,7 +152,7 @@ class Backfills:
         with self._log.database.read() as tx:
             found = staging.find(tx, name)
         waiting = [name] if found.state == "staged" else []
-        counts, entries = worth(self._log, Snapshot.take(self._log), waiting, Standing.BILLABLE)
+        counts, entries = worth(self._log, Snapshot.take(self._log), waiting, Billability.BILLABLE)
         held = any(one.detail == _WILL_BE_HELD for one in entries)
         return Preview(name, found.state, found.opened_at, found.staged, counts, entries, held)
 

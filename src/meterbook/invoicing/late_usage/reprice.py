@@ -22,7 +22,7 @@ from meterbook.invoicing.closed_periods import ClosedPeriod, Superseded
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
-from meterbook.invoicing.snapshot import Snapshot, until_not_overtaken
+from meterbook.invoicing.snapshot import Snapshot, retry_on_conflict
 from meterbook.rating.adjustments import differences, repriced
 from meterbook.rating.lines import Line
 
@@ -44,7 +44,7 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
     why = names.reason(reason) if confirm else None
     with log.database.read() as tx:
         document = invoices.find(tx, number)
-    customer, start = document.invoice.customer, document.own_posting().terms.period.start
+    customer, start = document.invoice.customer, document.own_rated_period().terms.period.start
 
     def attempt() -> Repriced:
         snapshot = Snapshot.take(log, [customer])
@@ -95,7 +95,7 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
                 reviews.bring_up_to_date(tx, snapshot, {old.key}, [])
         return result
 
-    return until_not_overtaken(attempt)
+    return retry_on_conflict(attempt)
 
 
 def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Account, ClosedPeriod]:

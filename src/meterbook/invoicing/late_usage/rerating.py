@@ -15,9 +15,9 @@ from meterbook.core.money import percent_of
 from meterbook.credits import grants
 from meterbook.events.store.view import View
 from meterbook.invoicing.closed_periods import ClosedPeriod, bounds_of
-from meterbook.invoicing.documents.inputs import Posting
-from meterbook.metering.jobs import Bounds, Job, Measurement, Standing
+from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Billability, Bounds, Measurement, UsageQuery
 from meterbook.rating.adjustments import differences, repriced
 from meterbook.rating.advance import fees_in
 from meterbook.rating.lines import Line
@@ -92,8 +92,8 @@ class Rerating(Struct, frozen=True, dict=True):
     def may_amend(self, now: datetime) -> bool:
         return not self.period.amended_at or now - self.period.amended_at >= _BETWEEN_AMENDMENTS
 
-    def posting(self) -> Posting:
-        now = Posting.of(self.period.terms, self.bounds, self.measured, self.rating)
+    def rated_period(self) -> RatedPeriod:
+        now = RatedPeriod.of(self.period.terms, self.bounds, self.measured, self.rating)
         period = self.period
         afresh = repriced(period.billed_terms, period.terms)
         return replace(
@@ -109,7 +109,7 @@ class Rerating(Struct, frozen=True, dict=True):
         """The period after a run that posts nothing to it."""
         period, measured = self.period, self.measured
         leftovers = (
-            any(standing != Standing.BILLABLE for standing in measured.events)
+            any(standing != Billability.BILLABLE for standing in measured.events)
             or any(usage.unreadable for usage in measured.usage.values())
             or bool(self.rating.unpriced)
             # A level that is too old or waived may lie before the period, where nothing counts it.
@@ -122,7 +122,7 @@ class Rerating(Struct, frozen=True, dict=True):
         return replace(
             self.examined(),
             billed=self.rating.lines,
-            billed_months=self.posting().months,
+            billed_months=self.rated_period().months,
             billed_earned=self.earned,
             billed_fees=self.rated.fees,
             adjustments=self.period.adjustments + 1,
@@ -134,23 +134,26 @@ class Rerating(Struct, frozen=True, dict=True):
         )
 
 
-def jobs_for(view: View, closed: Sequence[ClosedPeriod]) -> list[Job]:
+def queries_for(view: View, closed: Sequence[ClosedPeriod]) -> list[UsageQuery]:
     if not closed:
         return []
     with view.database.read() as tx:
         cuts = grants.cuts(tx, {one.terms.customer for one in closed})
     return [
-        Job.of(period.terms, bounds, period.posted_cut, cuts[grants.holder_of(period.terms)])
+        UsageQuery.of(period.terms, bounds, period.posted_cut, cuts[grants.holder_of(period.terms)])
         for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
     ]
 
 
 def reratings(
-    view: View, closed: Sequence[ClosedPeriod], jobs: Sequence[Job], measured: Sequence[Measurement]
+    view: View,
+    closed: Sequence[ClosedPeriod],
+    queries: Sequence[UsageQuery],
+    measured: Sequence[Measurement],
 ) -> list[Rerating]:
     found = (
-        Rerating(period, job.bounds, one, rate(period.terms, one.usage), period.as_billed)
-        for period, job, one in zip(closed, jobs, measured, strict=True)
+        Rerating(period, query.bounds, one, rate(period.terms, one.usage), period.as_billed)
+        for period, query, one in zip(closed, queries, measured, strict=True)
     )
     return [_with_new_cuts(view, one) for one in found]
 
@@ -162,12 +165,12 @@ def _with_new_cuts(view: View, one: Rerating) -> Rerating:
         return one
     then, earlier = period.as_at(period.posted_cut), View(view.database, period.posted_cut)
     (bounds,) = bounds_of(earlier, [then])
-    (measured,) = measure(earlier, [Job.of(then.terms, bounds, cuts=cuts)])
+    (measured,) = measure(earlier, [UsageQuery.of(then.terms, bounds, cuts=cuts)])
     earned = earned_by(then.terms, measured.finer, period.billed_amount, cuts)
     fees = fees_in(then.terms, measured.finer, cuts)
     return replace(one, billed=Billed(period.billed_amount, earned | period.billed_earned, fees))
 
 
 def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:
-    jobs = jobs_for(view, closed)
-    return reratings(view, closed, jobs, measure(view, jobs))
+    queries = queries_for(view, closed)
+    return reratings(view, closed, queries, measure(view, queries))

@@ -18,9 +18,9 @@ from meterbook.invoicing.default_subscription import begun_periods
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
 from meterbook.invoicing.late_usage.reviews import Review, State
-from meterbook.invoicing.snapshot import Overtaken, Snapshot, until_not_overtaken
-from meterbook.metering.jobs import Job, Waiver
+from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import UsageQuery, Waiver
 from meterbook.rating.adjustments import differences
 from meterbook.rating.period import rate
 from meterbook.storage import schema
@@ -74,7 +74,7 @@ class Reviews:
             with log.database.write() as tx:
                 snapshot.check(tx, customers)
                 if any(reviews.find(tx, one.id or 0) != one for one in shown):
-                    raise Overtaken
+                    raise VersionConflict
                 for one in decided:
                     kind = "review.approve" if state == "approved" else "review.waive"
                     log.decide(tx, kind, _summary(one), reason, review=one.id)
@@ -83,7 +83,7 @@ class Reviews:
                 reviews.save(tx, decided)
             return decided
 
-        return until_not_overtaken(attempt)
+        return retry_on_conflict(attempt)
 
 
 def _summary(one: Review) -> str:
@@ -108,7 +108,7 @@ def _check_open(review: Review, decision: State) -> None:
 def _signature_of_charge(snapshot: Snapshot, review: Review) -> str | None:
     for _, terms in begun_periods(snapshot, [review.customer]):
         if review.is_charge_of(terms):
-            (measured,) = measure(snapshot.view, [Job.of(terms)])
+            (measured,) = measure(snapshot.view, [UsageQuery.of(terms)])
             return signature_of(terms, measured, rate(terms, measured.usage))
     return None
 

@@ -20,12 +20,12 @@ from meterbook.invoicing.late_usage import backfills, rerating, reviews
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled import uncovered
 from meterbook.invoicing.unbilled.entries import Reason, Unbilled, left_out
-from meterbook.metering.jobs import Job, Standing
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Billability, UsageQuery
 from meterbook.rating.period import rate
 from meterbook.storage.schema import periods
 
-_LAYERS: dict[Standing, Reason] = {Standing.TOO_OLD: "too_old", Standing.WAIVED: "waived"}
+_LAYERS: dict[Billability, Reason] = {Billability.TOO_OLD: "too_old", Billability.WAIVED: "waived"}
 
 
 def unbilled(log: Log) -> list[Unbilled]:
@@ -35,7 +35,7 @@ def unbilled(log: Log) -> list[Unbilled]:
     with log.database.read() as tx:
         staged = [one.name for one in staging.listed(tx) if one.state == "staged"]
         conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
-    worth = backfills.worth(log, snapshot, staged, Standing.WAIVED)[1] if staged else []
+    worth = backfills.worth(log, snapshot, staged, Billability.WAIVED)[1] if staged else []
     found = [
         *of_closed_periods(snapshot),
         *_blocking(snapshot, accounts),
@@ -57,17 +57,17 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
             tx, periods.c.pending | periods.c.leftovers, customers=snapshot.accounts
         )
     stale = list(found.values())
-    jobs = rerating.jobs_for(snapshot.view, stale)
-    layered = [replace(job, up_to=standing) for standing in _LAYERS for job in jobs]
-    measured = measure(snapshot.view, [*jobs, *layered])
+    queries = rerating.queries_for(snapshot.view, stale)
+    layered = [replace(query, up_to=standing) for standing in _LAYERS for query in queries]
+    measured = measure(snapshot.view, [*queries, *layered])
     for place, one in enumerate(
-        rerating.reratings(snapshot.view, stale, jobs, measured[: len(jobs)])
+        rerating.reratings(snapshot.view, stale, queries, measured[: len(queries)])
     ):
         terms, lower = one.period.terms, one.rating.lines
         if one.is_due:
             reason: Reason = "held" if one.held else "pending"
             yield Unbilled.between(terms, reason, one.measured.recent, one.period.billed, lower)
-        layers = measured[len(jobs) + place :: len(jobs)]
+        layers = measured[len(queries) + place :: len(queries)]
         for (standing, reason), layer in zip(_LAYERS.items(), layers, strict=True):
             upper = rate(terms, layer.usage).lines
             entry = Unbilled.between(terms, reason, layer.events.get(standing, 0), lower, upper)
@@ -89,7 +89,7 @@ def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
         )
     ]
     for terms, measured in zip(
-        running, measure(snapshot.view, [*map(Job.of, running)]), strict=True
+        running, measure(snapshot.view, [*map(UsageQuery.of, running)]), strict=True
     ):
         yield from left_out(terms, measured.usage)
         if any(review.is_charge_of(terms) for review in held):

@@ -17,15 +17,15 @@ from meterbook.events.event import FURTHEST_AHEAD
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.coverage import Cover, coverage
 from meterbook.invoicing.unbilled.entries import Reason, Unbilled
-from meterbook.metering.jobs import FilteredOut, Job, Measurement
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import FilteredOut, Measurement, UsageQuery
 from meterbook.rating.usage import Dimensions
 
 _MOST_HINTS = 100  # each is a search through every customer
 _MOST_VALUES = 5
 
 
-class Gap(Struct, frozen=True):
+class UncoveredSpan(Struct, frozen=True):
     """Times in which some of a customer's usage, if there is any, goes unbilled for one reason."""
 
     customer: str
@@ -35,8 +35,8 @@ class Gap(Struct, frozen=True):
     is_partial: bool = False  # other meters do bill these events
     spans: list[Span] = []
 
-    def job(self) -> Job:
-        return Job(self.customer, self.spans, self.meters, carry=False)
+    def query(self) -> UsageQuery:
+        return UsageQuery(self.customer, self.spans, self.meters, carry=False)
 
 
 def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
@@ -49,7 +49,9 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
     def linked(name: str) -> str:
         return " or ".join(one for one in directory.owners(name, None) if one != name)
 
-    for gap, measured in zip(found, measure(snapshot.view, [*map(Gap.job, found)]), strict=True):
+    for gap, measured in zip(
+        found, measure(snapshot.view, [*map(UncoveredSpan.query, found)]), strict=True
+    ):
         if not measured.events or not (entry := _entry(gap, measured)):
             continue
         if gap.reason == "unmetered":
@@ -68,12 +70,12 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
         yield entry
 
 
-def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[Gap]:
-    streams, found = snapshot.view.streams(), list[Gap]()
+def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[UncoveredSpan]:
+    streams, found = snapshot.view.streams(), list[UncoveredSpan]()
     sending = {name: one for name, one in accounts.items() if name in streams}
     covers = coverage(snapshot.view, snapshot.catalog, sending, within)
     for customer, types in streams.items():
-        theirs: dict[object, list[Gap]] = {}
+        theirs: dict[object, list[UncoveredSpan]] = {}
         for cover in covers.get(customer) or [Cover(within)]:
             for gap in _gaps_in(snapshot.catalog, customer, types, cover):
                 alike = theirs.setdefault((gap.reason, gap.period), [])
@@ -89,7 +91,7 @@ def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> l
 
 def _gaps_in(
     catalog: Catalog, customer: str, types: Collection[str], cover: Cover
-) -> Iterator[Gap]:
+) -> Iterator[UncoveredSpan]:
     outside: dict[str, Meter] = {}
     for kind in sorted(types):
         priced = {name: one for name, one in cover.meters.items() if one.event == kind}
@@ -104,19 +106,21 @@ def _gaps_in(
             and not (one.computation in computed and priced.keys() - reading.keys())
         }
         if not (priced or reading):
-            yield Gap(customer, "unmetered", None, {kind: Meter(kind, "count")})
+            yield UncoveredSpan(customer, "unmetered", None, {kind: Meter(kind, "count")})
         if cover.billed_elsewhere or not cover.period:
             outside |= others
         elif others:
-            yield Gap(customer, "not_in_plan", cover.period, others, is_partial=bool(priced))
+            yield UncoveredSpan(
+                customer, "not_in_plan", cover.period, others, is_partial=bool(priced)
+            )
         if (billing := [*(priced or others).values()]) and all(it.filter_fields for it in billing):
-            yield Gap(customer, "filtered", cover.period, {kind: FilteredOut.by(billing)})
+            yield UncoveredSpan(customer, "filtered", cover.period, {kind: FilteredOut.by(billing)})
     if outside:
         reason: Reason = "billed_elsewhere" if cover.billed_elsewhere else "no_subscription"
-        yield Gap(customer, reason, None, outside)
+        yield UncoveredSpan(customer, reason, None, outside)
 
 
-def _entry(gap: Gap, measured: Measurement) -> Unbilled | None:
+def _entry(gap: UncoveredSpan, measured: Measurement) -> Unbilled | None:
     start, label = gap.period or (None, None)
     entry = Unbilled(
         customer=gap.customer,

@@ -11,7 +11,7 @@ from meterbook.accounts.terms import reported_periods
 from meterbook.core import codec
 from meterbook.core.errors import DamagedRecord
 from meterbook.core.instants import EPOCH, to_micros
-from meterbook.core.runtime.workbench import workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.credits.balances import balances, running_low
 from meterbook.events import outbox, producers
 from meterbook.events.store import chain
@@ -104,14 +104,16 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
     for (customer, currency), left in running_low(balances(log, None)):
         words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
         yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
-    with workbench() as bench:
-        load_arrivals(bench, in_log(view, scope))
+    with duckdb_session() as session:
+        load_arrivals(session, in_log(view, scope))
         within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"
-        bench.execute(f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}")
-        yield from signals.shifts(bench, now, firing)
-        yield from signals.always_late(bench)
+        session.execute(
+            f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}"
+        )
+        yield from signals.shifts(session, now, firing)
+        yield from signals.always_late(session)
         yield from signals.volume_drops(
-            bench, now, {one.name for one in snapshot.positions.sources if one.active}, firing
+            session, now, {one.name for one in snapshot.positions.sources if one.active}, firing
         )
 
 

@@ -14,7 +14,7 @@ from meterbook.core.decimals import ZERO, total, trimmed
 from meterbook.events import outbox
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.blocks import Blocked
-from meterbook.invoicing.close.cutoff import Request
+from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.isolation import isolated
 from meterbook.invoicing.close.run import Closing, close
 from meterbook.invoicing.spend import in_open_periods
@@ -69,7 +69,7 @@ def announce_waiting(log: Log, closing: Closing) -> None:
     with log.database.read() as tx:
         new = outbox.unannounced(tx, "invoice.ready", left)
     if new:
-        preview = close(log, Request(dry_run=True, customers={left[one] for one in new}))
+        preview = close(log, CloseOptions(dry_run=True, customers={left[one] for one in new}))
         _announce(log, "invoice.ready", dict(_previews(preview)))
         _announce(log, "invoice.blocked", _by_period(preview.blocked))
 

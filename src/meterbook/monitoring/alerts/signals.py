@@ -7,7 +7,7 @@ from statistics import median_low
 from typing import Literal
 
 from meterbook.core.instants import DAY, HOUR, MINUTE, to_micros
-from meterbook.core.runtime.workbench import Workbench
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession
 from meterbook.monitoring.lateness.spread import in_words, seconds
 
 Kind = Literal[
@@ -41,11 +41,13 @@ _STANDARD_ERRORS = 4
 _PERCENTILES = {"p95": 0.95, "p99": 0.99}
 
 
-def shifts(bench: Workbench, now: datetime, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
+def shifts(
+    session: DuckDBSession, now: datetime, firing: Mapping[Subject, Normal]
+) -> Iterator[Signal]:
     """Sources and customers whose p95 or p99 has doubled against their own past."""
     kinds: dict[str, Kind] = {"source": "source_shift", "customer": "customer_shift"}
     for column, kind in kinds.items():
-        for name, recent, past, *found in bench.execute(_shift_query(column, now)).fetchall():
+        for name, recent, past, *found in session.execute(_shift_query(column, now)).fetchall():
             normal = firing.get((kind, name), {})
             for label, (was, is_now, limit, over, were_over) in zip(
                 _PERCENTILES, found, strict=True
@@ -97,10 +99,10 @@ def has_grown(over: int, recent: int, were_over: int, past: int) -> bool:
     )
 
 
-def always_late(bench: Workbench) -> Iterator[Signal]:
+def always_late(session: DuckDBSession) -> Iterator[Signal]:
     """Customers with nine events in ten over an hour late, unless all customers are like that."""
     query = "SELECT customer, count(*), quantile_disc(late, [0.1, 0.5]) FROM watched GROUP BY 1"
-    found = sorted(bench.execute(query).fetchall())
+    found = sorted(session.execute(query).fetchall())
     usual = median_low(median for _, _, (_, median) in found) if len(found) > 1 else 0
     for name, events, (least, median) in found:
         if events >= FEWEST_EVENTS and least > HOUR and median > 2 * usual:
@@ -112,13 +114,13 @@ def always_late(bench: Workbench) -> Iterator[Signal]:
 
 
 def volume_drops(
-    bench: Workbench, now: datetime, active: Collection[str], firing: Mapping[Subject, Normal]
+    session: DuckDBSession, now: datetime, active: Collection[str], firing: Mapping[Subject, Normal]
 ) -> Iterator[Signal]:
     """Sources whose last day has under a quarter of the events that it should have."""
     age = f"({to_micros(now)} - ingested_at) // {DAY}"
     query = f"SELECT source, {age}, count(*) FROM watched GROUP BY ALL"
     days: dict[str, dict[int, int]] = {name: {} for name in active}
-    for name, days_ago, events in bench.execute(query).fetchall():
+    for name, days_ago, events in session.execute(query).fetchall():
         days.get(name, {})[days_ago] = events
     for name, counts in sorted(days.items()):
         usual = firing.get(("volume_drop", name), {}).get("events") or _usual_volume(counts)

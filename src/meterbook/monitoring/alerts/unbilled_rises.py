@@ -54,9 +54,9 @@ def rises(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Sign
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER)
     within = Span(now - 4 * WINDOW, now + SKEW)
     found = [one for one in gaps(snapshot, accounts, within) if one.reason in _WORDS]
-    jobs = [replace(one.job(), since=last) for one in found]
+    queries = [replace(one.query(), since=last) for one in found]
     counts: dict[Subject, list[int]] = defaultdict(lambda: [0, 0])
-    for gap, one in zip(found, measure(_ArrivedAfter(view, first), jobs), strict=True):
+    for gap, one in zip(found, measure(_ArrivedAfter(view, first), queries), strict=True):
         kind = next(iter(gap.meters.values())).event
         its = counts["filtered" if gap.reason == "filtered" else "not_in_plan", kind]
         its[0], its[1] = its[0] + one.recent, its[1] + sum(one.events.values()) - one.recent

@@ -43,7 +43,7 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     if are_restored(tx):
         words = "the books were restored, and the server issues nothing until a person closes"
         yield ("restored", "books"), (words, {})
-    for stuck in sync_queue.load(tx, schema.handovers.c.state == "waiting"):
+    for stuck in sync_queue.load(tx, schema.invoice_syncs.c.state == "waiting"):
         if stuck.failures >= _ATTEMPTS_WORTH_TELLING:
             words = f"{stuck.number} cannot be sent to {stuck.processor}: {stuck.error}"
             yield ("sync_failing", stuck.customer), (words, {})

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from meterbook.core.instants import MICROSECOND, from_micros, to_micros
-from meterbook.core.runtime.workbench import Workbench, load, workbench
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
@@ -33,10 +33,10 @@ def in_log(view: View, scope: Scope) -> Iterator[pa.Table]:
         yield events.filter(pc.is_null(events["corrects"])).select(ARRIVALS.names)
 
 
-def load_arrivals(bench: Workbench, tables: Iterable[pa.Table]) -> None:
+def load_arrivals(session: DuckDBSession, tables: Iterable[pa.Table]) -> None:
     """Makes `arrivals`, with `late` in microseconds and the `path` that each event came by."""
-    load(bench, "delivered", ARRIVALS, tables)
-    bench.execute("""
+    load(session, "delivered", ARRIVALS, tables)
+    session.execute("""
         CREATE TEMP VIEW arrivals AS SELECT *, ingested_at - occurred_at AS late,
             CASE WHEN backfill THEN 'backfills' WHEN source IS NULL THEN 'files' ELSE 'live' END
                 AS path
@@ -68,7 +68,7 @@ def recent_arrivals(log: Log, customer: str) -> list[Arrival]:
             late > {grace // MICROSECOND} AS too_late
         FROM arrivals, cell GROUP BY occurred_at // size, ingested_at // size, too_late
         ORDER BY too_late, 1"""
-    with workbench() as bench:
-        load_arrivals(bench, in_log(snapshot.view, scope))
-        found = bench.execute(query).fetchall()
+    with duckdb_session() as session:
+        load_arrivals(session, in_log(snapshot.view, scope))
+        found = session.execute(query).fetchall()
     return [Arrival(from_micros(at), from_micros(came), n, late) for at, came, n, late in found]

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from meterbook.core.instants import HOUR, MICROSECOND, MINUTE, from_micros, to_micros
-from meterbook.core.runtime.workbench import workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.events import sources
 from meterbook.events.sources import Source
 from meterbook.events.store import chain
@@ -18,9 +18,9 @@ from meterbook.monitoring.lateness.arrivals import in_log, load_arrivals
 class History:
     def __init__(self, snapshot: Snapshot) -> None:
         believed = f"occurred_at <= ingested_at + {sources.SKEW // MICROSECOND}"
-        with workbench() as bench:
-            load_arrivals(bench, in_log(snapshot.view, Scope()))
-            minutes = bench.execute(f"""
+        with duckdb_session() as session:
+            load_arrivals(session, in_log(snapshot.view, Scope()))
+            minutes = session.execute(f"""
                 SELECT max(ingested_at), source, max(seq), max(occurred_at) FILTER ({believed})
                 FROM arrivals WHERE NOT backfill GROUP BY source, ingested_at // {MINUTE}
                 ORDER BY 1""").fetchall()

@@ -27,13 +27,13 @@ from meterbook.core.instants import (
     to_micros,
 )
 from meterbook.core.periods import Span, usual_length
-from meterbook.core.runtime.workbench import workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.reading import Reader
-from meterbook.ingest.files.spool import Spool
+from meterbook.ingest.files.spool import ImportSpool
 from meterbook.ingest.options import FileOptions, Wanted, no_progress
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
@@ -115,12 +115,14 @@ def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
 def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Clock) -> Lateness:
     """From the files' own `ingested_at` and `source` fields, with no books."""
 
-    def claimed(spool: Spool) -> Iterator[pa.Table]:
+    def claimed(spool: ImportSpool) -> Iterator[pa.Table]:
         reader = Reader(spool, options, Wanted, to_micros(clock()), no_progress, replay=True)
-        for parcel in map(reader.file, paths):
-            if not parcel.has_arrivals:
-                raise Refused(f"{parcel.name} has no ingested_at; use --map ingested_at=COLUMN")
-            for chunk in map(parcel.chunk, range(len(parcel))):
+        for import_file in map(reader.file, paths):
+            if not import_file.has_arrivals:
+                raise Refused(
+                    f"{import_file.name} has no ingested_at; use --map ingested_at=COLUMN"
+                )
+            for chunk in map(import_file.chunk, range(len(import_file))):
                 events = chunk.events.filter(pc.is_valid(chunk.events["ingested_at"]))
                 source, backfill = (
                     pc.fill_null(events["source"], "files"),
@@ -136,20 +138,20 @@ def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Cl
                 ]
                 yield pa.table(columns, schema=ARRIVALS)
 
-    with closing(Spool()) as spool:
+    with closing(ImportSpool()) as spool:
         return _report(claimed(spool), [], [])
 
 
 def _report(
     arrivals: Iterable[pa.Table], plans: Sequence[Plan], costs: Sequence[PeriodCost]
 ) -> Lateness:
-    with workbench() as bench:
-        load_arrivals(bench, arrivals)
-        (overall,) = spreads(bench, "path", _LIVE) or [Spread(name="live")]
+    with duckdb_session() as session:
+        load_arrivals(session, arrivals)
+        (overall,) = spreads(session, "path", _LIVE) or [Spread(name="live")]
         month = "strftime(make_timestamp(occurred_at), '%Y-%m')"
         day = "CAST(CAST(make_timestamp(ingested_at) AS DATE) AS VARCHAR)"
-        groups = [spreads(bench, name, _LIVE) for name in ("source", "customer", month, day)]
-        bins, apart = histogram(bench, _LIVE), spreads(bench, "path", f"NOT {_LIVE}")
+        groups = [spreads(session, name, _LIVE) for name in ("source", "customer", month, day)]
+        bins, apart = histogram(session, _LIVE), spreads(session, "path", f"NOT {_LIVE}")
     # Where plans differ, the strictest is the one that lateness hurts first.
     policies = [(plan.policy, plan.interval) for plan in plans] or [(Policy(), "month")]
     grace = min(policy.grace for policy, _ in policies)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from meterbook.core.decimals import round_half_up, trimmed
 from meterbook.core.instants import MICROSECOND, format_duration, parse_duration
-from meterbook.core.runtime.workbench import Workbench
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession
 
 BINS = {"100ms": timedelta(milliseconds=100)} | {
     text: parse_duration(text)
@@ -48,7 +48,7 @@ def in_words(lateness: Decimal | None) -> str:
     )
 
 
-def spreads(bench: Workbench, name: str, where: str) -> list[Spread]:
+def spreads(session: DuckDBSession, name: str, where: str) -> list[Spread]:
     """A spread for each value of the SQL expression `name`."""
     query = f"""
         SELECT {name}, count(*), quantile_disc(late, [0.5, 0.95, 0.99]), max(late)
@@ -62,15 +62,17 @@ def spreads(bench: Workbench, name: str, where: str) -> list[Spread]:
             p99_seconds=seconds(p99),
             max_seconds=seconds(most),
         )
-        for key, events, (p50, p95, p99), most in bench.execute(query).fetchall()
+        for key, events, (p50, p95, p99), most in session.execute(query).fetchall()
     ]
 
 
-def histogram(bench: Workbench, where: str) -> Sequence[Bin]:
+def histogram(session: DuckDBSession, where: str) -> Sequence[Bin]:
     limits = [one // MICROSECOND for one in BINS.values()]
     place = " + ".join(f"CAST(late > {limit} AS INTEGER)" for limit in limits)
     counts = dict(
-        bench.execute(f"SELECT {place}, count(*) FROM arrivals WHERE {where} GROUP BY 1").fetchall()
+        session.execute(
+            f"SELECT {place}, count(*) FROM arrivals WHERE {where} GROUP BY 1"
+        ).fetchall()
     )
     bins = [(f"up to {label}", seconds(limit)) for label, limit in zip(BINS, limits, strict=True)]
     every: list[tuple[str, Decimal | None]] = [*bins, ("later", None)]

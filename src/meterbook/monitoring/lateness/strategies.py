@@ -20,7 +20,7 @@ from meterbook.core.instants import (
     to_micros,
 )
 from meterbook.core.money import Currency
-from meterbook.core.runtime.workbench import table_of, workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session, table_of
 from meterbook.events.store import changes
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
@@ -28,11 +28,11 @@ from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.default_subscription import with_defaults
-from meterbook.invoicing.documents.inputs import Posting
+from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.jobs import Bounds, Job
 from meterbook.metering.measure import measure
+from meterbook.metering.queries import Bounds, UsageQuery
 from meterbook.monitoring.lateness.arrivals import in_log, load_arrivals
 from meterbook.monitoring.lateness.history import History
 from meterbook.monitoring.lateness.spread import seconds
@@ -119,10 +119,10 @@ def _last_arrivals(snapshot: Snapshot, periods: Sequence[_Period]) -> list[datet
         for _, terms in periods
     ]
     numbered = ((place, *span) for place, span in enumerate(spans))
-    with workbench() as bench:
-        load_arrivals(bench, in_log(snapshot.view, Scope()))
-        bench.register("periods", table_of(numbered, "place", "owner", "lo", "hi"))
-        found = bench.execute("""
+    with duckdb_session() as session:
+        load_arrivals(session, in_log(snapshot.view, Scope()))
+        session.register("periods", table_of(numbered, "place", "owner", "lo", "hi"))
+        found = session.execute("""
             SELECT greatest(max(ingested_at), any_value(hi)) FROM periods LEFT JOIN arrivals
                 ON customer = owner AND lo <= occurred_at AND occurred_at < hi AND NOT backfill
             GROUP BY place ORDER BY place""").fetchall()
@@ -134,11 +134,11 @@ class _Simulation:
 
     def __init__(self, snapshot: Snapshot, history: History, periods: Sequence[_Period]) -> None:
         self._snapshot, self._history, self._periods = snapshot, history, periods
-        measured = measure(snapshot.view, [Job.of(terms) for _, terms in periods])
+        measured = measure(snapshot.view, [UsageQuery.of(terms) for _, terms in periods])
         self._punctual = [
             rate(terms, one.usage).amount for (_, terms), one in zip(periods, measured, strict=True)
         ]
-        self._first: dict[tuple[int, int], Posting] = {}
+        self._first: dict[tuple[int, int], RatedPeriod] = {}
         self._corrections = self._holds = 0
 
     def outcome(
@@ -202,10 +202,12 @@ class _Simulation:
     def _closed(self, view: View, places: Sequence[int]) -> dict[int, ClosedPeriod]:
         new = [place for place in places if (place, view.cut) not in self._first]
         for place, one in zip(
-            new, measure(view, [Job.of(self._periods[n][1]) for n in new]), strict=True
+            new, measure(view, [UsageQuery.of(self._periods[n][1]) for n in new]), strict=True
         ):
             terms = self._periods[place][1]
-            self._first[place, view.cut] = Posting.of(terms, Bounds(), one, rate(terms, one.usage))
+            self._first[place, view.cut] = RatedPeriod.of(
+                terms, Bounds(), one, rate(terms, one.usage)
+            )
         return {
             n: ClosedPeriod.first(self._periods[n][0], "", self._first[n, view.cut], view.cut)
             for n in places
@@ -228,10 +230,10 @@ class _Simulation:
                 touched.get(state[n].terms.customer, ()),
             )
         ]
-        jobs = [Job.of(state[n].terms, Bounds(state[n].age_cut)) for n in stale]
+        queries = [UsageQuery.of(state[n].terms, Bounds(state[n].age_cut)) for n in stale]
         for place, one in zip(
             stale,
-            rerating.reratings(view, [state[n] for n in stale], jobs, measure(view, jobs)),
+            rerating.reratings(view, [state[n] for n in stale], queries, measure(view, queries)),
             strict=True,
         ):
             if one.due:

@@ -35,7 +35,7 @@ class Row(Struct, frozen=True):
     has_events: bool
 
 
-class Section(Struct, frozen=True):
+class SheetSection(Struct, frozen=True):
     title: str
     corrects: str | None  # the number of the invoice that these lines adjust
     rows: Sequence[Row]
@@ -53,7 +53,7 @@ class Sheet(Struct, frozen=True, kw_only=True):
     seller: Party
     buyer: Party
     facts: Sequence[tuple[str, str]]
-    sections: Sequence[Section]
+    sections: Sequence[SheetSection]
     taxed: bool
     sums: Sequence[tuple[str, str]]
     total: tuple[str, str]
@@ -102,7 +102,7 @@ def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
     return Party(name or "", [*(address or "").splitlines(), *[f"Tax ID {tax_id}"] * bool(tax_id)])
 
 
-def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[Section]:
+def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[SheetSection]:
     numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
     for (start, ahead), group in groupby(
         numbered, lambda one: (one[1].adjustment_for_period, one[1].advance_period)
@@ -111,10 +111,10 @@ def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[Se
         rows = [row_of(*one) for one in lines]
         if start:
             title = f"Adjustments for {lines[0][1].adjusted_period}"
-            yield Section(title, corrects.get(start), rows)
+            yield SheetSection(title, corrects.get(start), rows)
         else:
             title = f"In advance for {ahead}" if ahead else invoice.period
-            yield Section(title[0].upper() + title[1:], None, rows)
+            yield SheetSection(title[0].upper() + title[1:], None, rows)
 
 
 def row_of(number: int, line: Line) -> Row:

@@ -17,7 +17,7 @@ from meterbook.rating.months import finer_slices
 from meterbook.rating.usage import MeterUsage, Usage
 
 
-class Events(Protocol):
+class EventReader(Protocol):
     """What metering reads: the log at a cut, or an evidence bundle."""
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]: ...
@@ -40,7 +40,7 @@ class FilteredOut(Meter, frozen=True, omit_defaults=True):
         )
 
 
-class Standing(IntEnum):
+class Billability(IntEnum):
     """Why an event is billed or not, in the order that unbilled usage is priced."""
 
     BILLABLE = 0
@@ -76,12 +76,12 @@ class Bounds(Struct, frozen=True):
     ageless: tuple[int, ...] = ()
 
 
-class Job(Struct, frozen=True):
+class UsageQuery(Struct, frozen=True):
     customer: str
     slices: Sequence[Span]
     meters: Mapping[str, Meter]
     bounds: Bounds = Bounds()
-    up_to: Standing = Standing.BILLABLE  # the last standing that is measured
+    up_to: Billability = Billability.BILLABLE  # the last standing that is measured
     since: int = 0  # billable events after this seq are counted as recent
     carry: bool = True  # whether time-weighted levels carry in from before
     # If slices were cut again, at the ends of months and at `cuts`: the one that each is part of.
@@ -97,7 +97,7 @@ class Job(Struct, frozen=True):
         bounds: Bounds | None = None,
         since: int = 0,
         cuts: Iterable[datetime] = (),
-    ) -> "Job":
+    ) -> "UsageQuery":
         places, slices = zip(*finer_slices(terms, inside := terms.inside(cuts)), strict=True)
         spans = [one.span for one in slices]
         return cls(
@@ -119,25 +119,25 @@ class Job(Struct, frozen=True):
 class Measurement(Struct):
     usage: Usage
     finer: Usage = {}  # the same, before slices that were cut again are joined
-    cuts: Sequence[datetime] = ()  # its job's
-    gave_up: bool = False  # for the job's `most_cells`; its usage is then only a part
-    # The rest is about the events in the job's time that any of its meters reads.
-    events: dict[Standing, int] = {}
+    cuts: Sequence[datetime] = ()  # its query's
+    gave_up: bool = False  # for the query's `most_cells`; its usage is then only a part
+    # The rest is about the events in the query's time that any of its meters reads.
+    events: dict[Billability, int] = {}
     recent: int = 0
     first_at: datetime | None = None
     # The count, sum and sum of squares of the billable seqs. It changes when they do.
     signature: tuple[int, int, int] = (0, 0, 0)
 
     def count(
-        self, standing: Standing, events: int, first: int, recent: int, seqs: int, squares: int
+        self, standing: Billability, events: int, first: int, recent: int, seqs: int, squares: int
     ) -> None:
         self.events[standing] = self.events.get(standing, 0) + events
         self.first_at = min(from_micros(first), self.first_at or FOREVER)
-        if standing == Standing.BILLABLE:
+        if standing == Billability.BILLABLE:
             before = self.signature
             self.signature = before[0] + events, before[1] + seqs, before[2] + squares
             self.recent += recent
 
 
-# A meter, and by each job's number the usage that it fills: a job may have it under several names.
+# A meter, and by each query's number the usage that it fills: a query may have it under several names.
 Shared = tuple[Meter, dict[int, list[MeterUsage]]]

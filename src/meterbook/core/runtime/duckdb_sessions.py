@@ -11,7 +11,7 @@ import pyarrow as pa
 from meterbook.core.errors import NoRoom
 from meterbook.core.runtime import temporary
 
-Workbench = duckdb.DuckDBPyConnection
+DuckDBSession = duckdb.DuckDBPyConnection
 
 _MOST_BYTES = 128 << 20
 
@@ -35,14 +35,14 @@ class _Engine:
         )
 
     @contextmanager
-    def cursor(self) -> Iterator[Workbench]:
+    def cursor(self) -> Iterator[DuckDBSession]:
         with self._lock:
             if not self._users:
                 self._folder.enter_context(temporary.folder(self._spill))
             self._users += 1
         try:
-            with self._database.cursor() as bench:
-                yield bench
+            with self._database.cursor() as session:
+                yield session
         finally:
             with self._lock:
                 self._users -= 1
@@ -54,12 +54,12 @@ _engine = cache(_Engine)
 
 
 @contextmanager
-def workbench() -> Iterator[Workbench]:
+def duckdb_session() -> Iterator[DuckDBSession]:
     """A connection whose temporary tables are its own, and go when it closes."""
-    with _engine().cursor() as bench:
-        bench.execute("SET enable_progress_bar = false")
+    with _engine().cursor() as session:
+        session.execute("SET enable_progress_bar = false")
         try:
-            yield bench
+            yield session
         except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
             cause = str(error).splitlines()[0]
             raise NoRoom(f"the work fits neither in memory nor in TMPDIR: {cause}") from error
@@ -79,28 +79,30 @@ def gathered(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
         yield pa.concat_tables(held)
 
 
-def streamed(bench: Workbench, query: str, schema: pa.Schema, rows: int) -> Iterator[pa.Table]:
+def streamed(
+    session: DuckDBSession, query: str, schema: pa.Schema, rows: int
+) -> Iterator[pa.Table]:
     """A query's result, so many rows at a time."""
-    reader: pa.RecordBatchReader = bench.sql(query).to_arrow_reader(rows)
+    reader: pa.RecordBatchReader = session.sql(query).to_arrow_reader(rows)
     for batch in reader:
         yield pa.Table.from_batches([batch]).cast(schema)
 
 
-def load(bench: Workbench, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
+def load(session: DuckDBSession, name: str, schema: pa.Schema, tables: Iterable[pa.Table]) -> None:
     """Add rows to a temporary table, making it if need be."""
-    bench.register("part", schema.empty_table())
-    bench.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} AS FROM part")
+    session.register("part", schema.empty_table())
+    session.execute(f"CREATE TEMP TABLE IF NOT EXISTS {name} AS FROM part")
     for part in gathered(tables, 100_000):
-        bench.register("part", part)
-        bench.execute(f"INSERT INTO {name} FROM part")
+        session.register("part", part)
+        session.execute(f"INSERT INTO {name} FROM part")
 
 
-def fill(bench: Workbench, name: str, query: str, parts: Iterable[pa.Table]) -> bool:
+def fill(session: DuckDBSession, name: str, query: str, parts: Iterable[pa.Table]) -> bool:
     """Make a temporary table of a query's rows for each `part`. False if there was no part."""
     made = False
     for part in parts:
-        bench.register("part", part)
-        bench.execute(
+        session.register("part", part)
+        session.execute(
             f"INSERT INTO {name} {query}" if made else f"CREATE TEMP TABLE {name} AS {query}"
         )
         made = True
