@@ -74,7 +74,7 @@ def plan(
     """`catching_up` are those whom an earlier plan of the same run left unfinished."""
     view, result = snapshot.view, ClosePlan([], [], [], [], set())
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
-    due = [
+    all_due = [
         _due(snapshot, cutoff, account, subscription, most_periods, result)
         for account in accounts.values()
         for subscription in account.subscriptions
@@ -82,7 +82,7 @@ def plan(
     # Periods that close in one run do not age one another.
     advancing = {
         one.account.customer.id
-        for one in due
+        for one in all_due
         if one.periods
         or any(ends_after_finish(snapshot, cutoff, one.account.customer, one.subscription))
     }.difference(catching_up)
@@ -102,7 +102,7 @@ def plan(
             UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]),
             most_cells=blocks.MOST_COMBINATIONS,
         )
-        for one in due
+        for one in all_due
         for terms in one.periods
     ]
     measured = iter(measure(view, [*late_queries, *new_queries]))
@@ -114,7 +114,7 @@ def plan(
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
     bad_usage = list[BadUsage]()
-    for one in due:
+    for one in all_due:
         customer, key = one.account.customer, one.subscription.id or 0
         its_own = list(islice(measured, len(one.periods)))
         closing = _until_blocked(view, one, its_own, result.large, bad_usage)
