@@ -113,7 +113,7 @@ class Bench:
 
     def size(self, location):
         if "://" not in location:
-            return sum(one.stat().st_size for one in Path(location).parent.iterdir())
+            return sum(path.stat().st_size for path in Path(location).parent.iterdir())
         with psycopg.connect(location) as db:
             return db.execute("SELECT pg_database_size(current_database())").fetchone()[0]
 

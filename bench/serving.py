@@ -26,7 +26,7 @@ def library_rate(location, count):
     books = Books(location)
     first, *batches = usage.batches(usage.events(count + 1_000, True), 1_000)
     books.record(first, source="api")
-    return count / timed(lambda: [books.record(one, source="api") for one in batches])
+    return count / timed(lambda: [books.record(batch, source="api") for batch in batches])
 
 
 @contextmanager
@@ -63,7 +63,7 @@ class Load:
         head = f"POST /v1/events HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.key}"
         events = usage.events(count * size, True, seed=self.seed)
         bodies = map(msgspec.json.encode, usage.batches(events, size))
-        return [f"{head}\r\nContent-Length: {len(one)}\r\n\r\n".encode() + one for one in bodies]
+        return [f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body for body in bodies]
 
     async def _connection(self, requests, waits):
         """Each request comes with when it is due. Its wait counts from then, not from sending."""
@@ -84,7 +84,7 @@ class Load:
         return waits
 
     def rate(self, count, size, connections):
-        requests = iter([(0, one) for one in self.requests(count // size, size)])
+        requests = iter([(0, request) for request in self.requests(count // size, size)])
         return count / timed(asyncio.run, self._send(requests, connections))
 
     def p99_during(self, work):
@@ -93,7 +93,7 @@ class Load:
 
         async def beside():
             working, start = asyncio.create_task(asyncio.to_thread(work)), time.perf_counter()
-            paced = ((start + n / STEADY_RATE, one) for n, one in enumerate(requests))
+            paced = ((start + n / STEADY_RATE, request) for n, request in enumerate(requests))
             waits = await self._send(takewhile(lambda _: not working.done(), paced), 64)
             await working
             return statistics.quantiles(waits, n=100)[98], len(waits) / STEADY_RATE

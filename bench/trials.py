@@ -52,7 +52,7 @@ def close(location):
     seconds = timed(lambda: issued.extend(books.close(usage.MONTH[1]).issued))
     lines = [line for invoice in issued for line in invoice.lines]
     return seconds, {
-        name: sum(one.quantity for one in lines if one.meter == name) for name in usage.METERS
+        name: sum(line.quantity for line in lines if line.meter == name) for name in usage.METERS
     }
 
 

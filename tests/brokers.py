@@ -27,12 +27,14 @@ class Kafka:
             admin = AdminClient(where)
             admin.create_topics([NewTopic(name, 4, 1)])[name].result()
         cluster = self._producer.list_topics(name, timeout=20)
-        brokers = REAL or ",".join(f"{one.host}:{one.port}" for one in cluster.brokers.values())
+        brokers = REAL or ",".join(
+            f"{broker.host}:{broker.port}" for broker in cluster.brokers.values()
+        )
         self.topic = Topic(brokers, name, "usage", f"group-{name}", QUICK)
 
     def send(self, partition, *messages, **how):
-        for one in messages:
-            value = json.dumps(one) if isinstance(one, dict | list) else one
+        for message in messages:
+            value = json.dumps(message) if isinstance(message, dict | list) else message
             self._producer.produce(self.topic.name, value, partition=partition, **how)
         assert self._producer.flush(30) == 0
 

@@ -92,7 +92,7 @@ class Terms:
     @classmethod
     def drawn(cls, chance, meters):
         prices = [tuple(map(chance.choice, PRICE_CHOICES)) for _ in range(meters)]
-        return cls(prices, **{name: chance.choice(one) for name, one in CHOICES.items()})
+        return cls(prices, **{name: chance.choice(choice) for name, choice in CHOICES.items()})
 
     def meter(self, name, type, aggregation, by_size=False):
         return Meter(
@@ -170,7 +170,7 @@ class Deal:
             yield lambda shop, at=at, what=what: self.command(shop, at, what)
 
     def command(self, shop, at, what):
-        new, names = self.plans[1].name, [one.name for one in self.plans[:2]]
+        new, names = self.plans[1].name, [plan.name for plan in self.plans[:2]]
         if self.terms.default and what == "plan":
             return shop.subscriptions.add(self.customer, new, start=at)
         listed = shop.subscriptions.list(self.customer)
@@ -182,10 +182,12 @@ class Deal:
 
     def toml(self):
         own, contract = self.customer, self.model.contract
-        text = "".join(_meter_toml(own, one) for one in contract.meters)
-        text += "".join(_plan_toml(one, contract) for one in self.plans)
+        text = "".join(_meter_toml(own, meter) for meter in contract.meters)
+        text += "".join(_plan_toml(plan, contract) for plan in self.plans)
         text += f'[customers.{own}]\ntimezone = "{contract.zone}"\ntax = "{contract.tax}%"\n'
-        return text + "".join(_subscription_toml(own, one) for one in self.subscriptions)
+        return text + "".join(
+            _subscription_toml(own, subscription) for subscription in self.subscriptions
+        )
 
 
 def _subscription(start, plan, discount):
@@ -229,8 +231,8 @@ def _subscription_toml(customer, one):
     plan, discount = one.at(one.start)
     text = "[default_subscription]" if one.is_default else f"[[customers.{customer}.subscriptions]]"
     text += f'\nplan = "{plan.name}"\nstart = {one.start.isoformat()}\ndiscount = "{discount}%"\n'
-    changes = [(at, f'plan = "{it.name}"') for at, it in one.plans.items()]
-    changes += [(at, f'discount = "{it}%"') for at, it in one.discounts.items()]
+    changes = [(at, f'plan = "{plan.name}"') for at, plan in one.plans.items()]
+    changes += [(at, f'discount = "{discount}%"') for at, discount in one.discounts.items()]
     later = [
         f"{{ at = {at.isoformat()}, {what} }}" for at, what in sorted(changes) if at > one.start
     ]
@@ -300,9 +302,9 @@ def amounts_by_period(invoice):
 
 def as_issued(invoice):
     usage = [
-        (one.meter, Fraction(one.quantity), Fraction(one.amount))
-        for one in invoice.lines
-        if one.kind == "usage" and not one.adjustment_for_period
+        (line.meter, Fraction(line.quantity), Fraction(line.amount))
+        for line in invoice.lines
+        if line.kind == "usage" and not line.adjustment_for_period
     ]
     about = invoice.purpose, invoice.period_start, invoice.period_end
     money = Fraction(invoice.subtotal), Fraction(invoice.tax)
@@ -318,13 +320,15 @@ def as_modelled(model, document):
 
 
 def period_of(model, review, subscriptions):
-    (its,) = (one for one in subscriptions if one.id == review.subscription_id)
+    (its,) = (
+        subscription for subscription in subscriptions if subscription.id == review.subscription_id
+    )
     (period,) = (
         period
         for one in model.running
         for period in one.closed
         if period.start == review.period_start
-        and its.plan in (it.name for it in one.terms.plans.values())
+        and its.plan in (plan.name for plan in one.terms.plans.values())
     )
     return period
 
@@ -348,21 +352,23 @@ def cases(model, documents):
     """Which rules a close has put to the test, so that a test can tell a dull history."""
     found = {*model.documents.seen, *["blocked"] * bool(model.blocked)}
     model.documents.seen.clear()
-    for one in documents:
-        period, rating = one.period, model.rating(one.period)
-        prices = [price for it in period.slices for price in it.plan.prices]
-        events = [it for it in rating.events if period.takes(it)]
+    for document in documents:
+        period, rating = document.period, model.rating(document.period)
+        prices = [price for part in period.slices for price in part.plan.prices]
+        events = [event for event in rating.events if period.takes(event)]
         met = {
-            one.purpose: True,
-            "adjustment": any(start < period.start for start in one.amounts),
-            "change of a fee in advance": one.purpose == "advance" and len(period.slices) > 1,
-            "two discounts": len({it.discount for it in period.slices}) > 1,
-            "two allowances": len({(it.meter, it.included) for it in prices})
-            > len({it.meter for it in prices}),
+            document.purpose: True,
+            "adjustment": any(start < period.start for start in document.amounts),
+            "change of a fee in advance": document.purpose == "advance" and len(period.slices) > 1,
+            "two discounts": len({part.discount for part in period.slices}) > 1,
+            "two allowances": len({(price.meter, price.included) for price in prices})
+            > len({price.meter for price in prices}),
             "cap": rating.capped,
             "unmatched flat": any(
-                it.size and it.model == "graduated" and all(e.size != it.size for e in events)
-                for it in prices
+                price.size
+                and price.model == "graduated"
+                and all(e.size != price.size for e in events)
+                for price in prices
             ),
             "default": any(it.terms.is_default and period in it.closed for it in model.running),
             "ended beside a fee": [(it.finished, bool(it.plan.prices)) for it in model.running]
@@ -373,7 +379,7 @@ def cases(model, documents):
 
 
 def check_reviews(model, reviews):
-    found = [(one.period_start, Fraction(one.amount)) for one in reviews]
+    found = [(review.period_start, Fraction(review.amount)) for review in reviews]
     assert sorted(found) == sorted((it.start, it.review[0]) for it in model.closed if it.review)
 
 
@@ -416,8 +422,8 @@ def check_every_event_is_rated_or_listed(model, entries, now):
 def check_ledger(model, invoices, journal):
     """Invariant 6. Gives what became of each month of a fee in advance that was released."""
     balances, rated, fees, released = (defaultdict(Fraction) for _ in range(4))
-    booked = {one.number: one.issued_at for one in invoices}
-    assert {one.document for one in journal} >= booked.keys()
+    booked = {invoice.number: invoice.issued_at for invoice in invoices}
+    assert {entry.document for entry in journal} >= booked.keys()
     for entry in journal:
         is_release = entry.document.startswith("release for subscription")
         assert is_release or entry.origin == "expiry" or entry.booked_at == booked[entry.document]

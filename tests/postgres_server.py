@@ -23,7 +23,7 @@ def find_binaries():
         "usr/local/opt/postgresql*/bin",
     ):
         folders += sorted(Path("/").glob(pattern), reverse=True)
-    return next((one for one in folders if (one / "postgres").exists()), None)
+    return next((folder for folder in folders if (folder / "postgres").exists()), None)
 
 
 class Server:

@@ -88,18 +88,18 @@ def catalog(
 def lines(invoice):
     """Each line's kind and amount, and the month that it adjusts if it does."""
     return [
-        (one.kind, str(one.amount), *([f"{at:%b}"] if (at := one.adjustment_for_period) else []))
-        for one in invoice.lines
+        (line.kind, str(line.amount), *([f"{at:%b}"] if (at := line.adjustment_for_period) else []))
+        for line in invoice.lines
     ]
 
 
 def totals(closing):
-    return [str(one.total) for one in closing.issued]
+    return [str(invoice.total) for invoice in closing.issued]
 
 
 def paid(books):
     """What all the documents come to."""
-    return sum(Fraction(one.total) for one in books.invoices.list())
+    return sum(Fraction(invoice.total) for invoice in books.invoices.list())
 
 
 def outcomes(result):
@@ -121,7 +121,7 @@ class Shop(Books):
 
     def send(self, *events, **how):
         """Deliver events, moving the clock on to the latest of them if it is behind."""
-        self.now = max(self.now, *(time(one["occurred_at"]) for one in events))
+        self.now = max(self.now, *(time(event["occurred_at"]) for event in events))
         return outcomes(self.record(events, **how))
 
     def close_on(self, when):
@@ -135,8 +135,8 @@ class Shop(Books):
 
     def not_billed(self):
         return [
-            (one.reason, None if one.amount is None else str(one.amount), one.events)
-            for one in self.unbilled()
+            (entry.reason, None if entry.amount is None else str(entry.amount), entry.events)
+            for entry in self.unbilled()
         ]
 
 

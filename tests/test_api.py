@@ -53,7 +53,7 @@ def test_an_app_signs_up_upgrades_and_cancels_and_every_call_is_retried(any_site
     twice("03-20", "/v1/customers", id="org/7 é", name="Seven", metadata={"tier": "1.10"})
     twice("03-21", "/v1/subscriptions", **who, plan="small")
     now = twice("03-25", "/v1/subscriptions/change", **who, plan="large")
-    assert [one["plan"] for one in now["subscriptions"]] == ["large"]
+    assert [subscription["plan"] for subscription in now["subscriptions"]] == ["large"]
     assert ok(site.read.get("/v1/usage", params=who))["data"][0]["spend"] == "74.00"
     twice("03-27", "/v1/subscriptions/end", **who)
     ok(site.admin.patch("/v1/customers/org%2F7%20%C3%A9", json={"tax": "10%"}))
@@ -62,7 +62,9 @@ def test_an_app_signs_up_upgrades_and_cancels_and_every_call_is_retried(any_site
     assert (preview["number"], preview["total"]) == (None, "26.40")
     invoice = site.shop.close_on("03-28").issued[0]
     assert lines(invoice) == [("fee", "4.00"), ("fee", "20.00"), ("tax", "2.40")]
-    assert {one.actor for one in site.shop.history() if "subscription" in one.kind} == {"admin"}
+    assert {
+        decision.actor for decision in site.shop.history() if "subscription" in decision.kind
+    } == {"admin"}
 
 
 def test_an_idempotency_key_stops_a_late_retry_from_undoing_what_came_after(any_site):
@@ -99,7 +101,7 @@ def test_a_month_through_the_api(site):
     last = every(site.read, "/v1/history", limit=2)[-1]
     assert (last["kind"], last["actor"]) == ("review.approve", "approve")
     story = ok(site.read.get("/v1/invoices/INV-000001/explanation?line=1"))["lines"][0]
-    assert [one["id"] for one in story["events"]] == ["first"]
+    assert [event["id"] for event in story["events"]] == ["first"]
     assert ok(site.read.get("/v1/invoices/INV-000001/verification"))["mismatches"] == []
     assert ok(site.read.get("/v1/lateness"))["max_seconds"] == "864000"
     run = ok(site.approve.post("/v1/reconciliations"))
@@ -119,7 +121,7 @@ def test_pages_give_everything_once(any_site):
     numbers = [one["number"] for one in every(site.read, "/v1/invoices", limit=1)]
     assert numbers == [f"INV-00000{n}" for n in range(1, 8)]
     rejected = every(site.read, "/v1/events/rejected", limit=2)
-    assert [one["row"] for one in rejected] == [8, 9, 10, 11, 12]
+    assert [reject["row"] for reject in rejected] == [8, 9, 10, 11, 12]
 
 
 def test_mistakes_are_problem_details_that_name_the_cause(site):
@@ -180,7 +182,7 @@ def test_only_a_keys_hash_is_stored(cli):
     assert "is not a scope" in cli("keys create other --scope root", 2).stderr
     cli("keys revoke gateway")
     assert cli.json("keys list")[0]["revoked_at"]
-    stored = b"".join(one.read_bytes() for one in Path().glob("meterbook.db*"))
+    stored = b"".join(path.read_bytes() for path in Path().glob("meterbook.db*"))
     assert (b"gateway" in stored, made["key"][-64:].encode() in stored) == (True, False)
 
 
@@ -196,9 +198,9 @@ def test_metrics(site):
         task.name, task.every, now, now, task(site.shop)
     )
     found = {
-        (one.name.removeprefix("meterbook_"), *one.labels.values()): one.value
+        (sample.name.removeprefix("meterbook_"), *sample.labels.values()): sample.value
         for family in text_string_to_metric_families(site.read.get("/metrics").text)
-        for one in family.samples
+        for sample in family.samples
     }
     expected = {
         ("events_total", "accepted", "api"): 2,

@@ -51,16 +51,16 @@ def disputed(shop):
 def test_a_line_leads_to_its_tiers_its_days_and_its_events(disputed):
     (story,) = disputed.explain("INV-000002", 1).lines
 
-    assert (str(story.line.amount), [one.quantity for one in story.line.tiers]) == (
+    assert (str(story.line.amount), [tier.quantity for tier in story.line.tiers]) == (
         "153.00",
         [50, 53],
     )
-    assert [(one.day.day, one.quantity, one.events) for one in story.days] == [
+    assert [(day.day.day, day.quantity, day.events) for day in story.days] == [
         (9, 60, 1),
         (10, 40, 1),
         (11, 3, 1),
     ]
-    assert [(one.id, one.value) for one in story.events] == [
+    assert [(event.id, event.value) for event in story.events] == [
         ("=b", "60"),
         ("a", "40"),
         ("wrong", "3"),
@@ -71,7 +71,7 @@ def test_a_line_leads_to_its_tiers_its_days_and_its_events(disputed):
         time("03-12"),
         "api",
     )
-    assert [len(one.days) for one in disputed.explain("INV-000002").lines] == [3, 1]
+    assert [len(line.days) for line in disputed.explain("INV-000002").lines] == [3, 1]
     with pytest.raises(NotFound, match="1 to 2"):
         disputed.explain("INV-000002", 3)
 
@@ -83,7 +83,7 @@ def test_an_adjustment_shows_before_after_and_only_what_changed(disputed):
         "160.00",
         "7.00",
     ]
-    assert [(one.change, one.id, one.source) for one in story.events] == [
+    assert [(event.change, event.id, event.source) for event in story.events] == [
         ("removed", "wrong", "api"),
         ("added", "late", "mobile"),
     ]
@@ -93,8 +93,8 @@ def test_a_level_is_explained_by_the_report_that_carries_in(lite):
     lite.terms(catalog(meter='aggregation = "time_weighted"\nvalue = "units"'))
     lite.send(use(9, "01-05", "old"), use(31, "02-05", "carried"), use(0, "03-03", "off"))
     (story,) = lite.explain(lite.invoice_on("04-02").number, 1).lines
-    assert [one.id for one in story.events] == ["carried", "off"]
-    assert [(one.day.day, one.quantity) for one in story.days] == [(1, 1), (2, 1), (3, 0)]
+    assert [event.id for event in story.events] == ["carried", "off"]
+    assert [(day.day.day, day.quantity) for day in story.days] == [(1, 1), (2, 1), (3, 0)]
 
 
 def test_against_the_customers_own_log(disputed, tmp_path):
@@ -109,7 +109,10 @@ def test_against_the_customers_own_log(disputed, tmp_path):
     ]
     found = disputed.compare("INV-000002", write(tmp_path / "theirs.jsonl", theirs))
     assert (found.same, found.ignored) == (2, 2)
-    assert [(one.kind, one.id, one.detail) for one in found.disagreements] == [
+    assert [
+        (disagreement.kind, disagreement.id, disagreement.detail)
+        for disagreement in found.disagreements
+    ] == [
         ("different", "=b", "units: 60 here, 6 there"),
         ("missing_there", "c", "billed, but not in the file"),
         ("missing_here", "late", "received, but not in time for this document"),
@@ -129,7 +132,7 @@ def test_a_log_without_ids_is_matched_by_time_and_content(lite, tmp_path):
         file,
         FileOptions(set={"customer": "acme", "type": "use"}, id_from_content=True),
     )
-    assert (found.same, [one.detail for one in found.disagreements]) == (
+    assert (found.same, [disagreement.detail for disagreement in found.disagreements]) == (
         1,
         ["units: 2 here, 3 there"],
     )
@@ -188,7 +191,9 @@ def test_a_corrupted_bundle_is_found_and_located(disputed, tmp_path, name, old, 
     with ZipFile(tmp_path / "changed.zip", "w") as changed:
         for one, content in (files | {name: files[name].replace(old, new)}).items():
             changed.writestr(one, content)
-    assert places <= {one.where for one in verify_bundle(tmp_path / "changed.zip").mismatches}
+    assert places <= {
+        mismatch.where for mismatch in verify_bundle(tmp_path / "changed.zip").mismatches
+    }
     (tmp_path / "cut.zip").write_bytes((tmp_path / "bundle.zip").read_bytes()[:-50])
     assert "not a whole bundle" in verify_bundle(tmp_path / "cut.zip").mismatches[0].problem
 
@@ -267,7 +272,7 @@ def test_a_changed_ledger_entry_is_located_and_opens_one_review(disputed):
 
 def test_a_changed_event_is_located_with_the_money_that_it_moves(disputed):
     rewrite_last_segment(disputed, lambda rows: [{**rows[0], "data": '{"model":"big","units":30}'}])
-    found = {one.where: one for one in disputed.reconcile().diffs}
+    found = {difference.where: difference for difference in disputed.reconcile().diffs}
     assert any(where.startswith("event late of acme") for where in found)
     total = found["INV-000004, total"]
     assert (total.stored, total.recomputed, total.done) == ("7.00", "27.00", "review 1 is open")
@@ -277,7 +282,10 @@ def test_counts_that_do_not_add_up_are_found(lite):
     lite.send(use(1, "03-10"), use(1, "03-10", ""))
     change(lite, "DELETE FROM rejects")
     change(lite, "UPDATE imports SET received = 3")
-    assert [(one.kind, one.stored, one.recomputed) for one in lite.reconcile().diffs] == [
+    assert [
+        (difference.kind, difference.stored, difference.recomputed)
+        for difference in lite.reconcile().diffs
+    ] == [
         ("counts", 3, 2),
         ("counts", 1, 0),
     ]
@@ -290,7 +298,7 @@ def test_revenue_moved_out_of_a_locked_month_is_found(disputed):
         disputed,
         "UPDATE entries SET month = '2026-04' WHERE document = 'INV-000002' AND month > ''",
     )
-    assert [one.where for one in disputed.reconcile().diffs] == [
+    assert [difference.where for difference in disputed.reconcile().diffs] == [
         "INV-000002, revenue in 2026-04",
         "INV-000002, revenue in 2026-03",
     ]

@@ -17,15 +17,15 @@ def billed(cli, events, status=0, **terms):
     write("billing.toml", catalog(**terms))
     result = cli.json(f"bill {write('usage.jsonl', events)} --config billing.toml", status)
     amounts = [
-        [line["amount"] + "*" * bool(line["adjustment_for_period"]) for line in one["lines"]]
-        for one in result["issued"]
+        [line["amount"] + "*" * bool(line["adjustment_for_period"]) for line in invoice["lines"]]
+        for invoice in result["issued"]
     ]
-    return amounts, [(one["reason"], one["amount"]) for one in result["unbilled"]]
+    return amounts, [(entry["reason"], entry["amount"]) for entry in result["unbilled"]]
 
 
 def test_files_are_complete_through_the_period_of_the_last_event(cli):
     assert billed(cli, [use(2, "05-01"), use(1, "03-10")]) == ([["1.00"], [], ["2.00"]], [])
-    assert sorted(one.name for one in Path().iterdir()) == ["billing.toml", "usage.jsonl"]
+    assert sorted(path.name for path in Path().iterdir()) == ["billing.toml", "usage.jsonl"]
 
 
 def test_arrivals_are_replayed_in_their_own_order(cli):
@@ -73,7 +73,7 @@ def test_a_blocked_period_or_a_bad_row_needs_a_person(cli):
 def test_the_example_shows_an_adjustment_a_hold_and_usage_that_came_too_late(cli):
     files = shlex.join([str(EXAMPLE / "usage.jsonl"), "--config", str(EXAMPLE / "billing.toml")])
     result = cli.json(f"bill {files} --out invoices --keep kept.db")
-    assert [one["total"] for one in result["issued"]] == [
+    assert [invoice["total"] for invoice in result["issued"]] == [
         "43.41",
         "126.99",
         "46.01",
@@ -81,7 +81,7 @@ def test_the_example_shows_an_adjustment_a_hold_and_usage_that_came_too_late(cli
         "41.13",
         "108.80",
     ]
-    assert [(one["reason"], one["amount"]) for one in result["unbilled"]] == [
+    assert [(entry["reason"], entry["amount"]) for entry in result["unbilled"]] == [
         ("too_old", "1.86"),
         ("held", "30.48"),
     ]

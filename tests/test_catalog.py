@@ -9,7 +9,7 @@ GOLD = '[plans.gold]\nextends = "basic"\nfee = 31\nprices = [{ meter = "units", 
 def problems(shop, toml):
     with pytest.raises(InvalidTerms) as raised:
         shop.terms(toml)
-    return dict(one.split(": ", 1) for one in raised.value.problems)
+    return dict(problem.split(": ", 1) for problem in raised.value.problems)
 
 
 def test_every_mistake_is_reported_at_once_by_its_key(lite):
@@ -98,7 +98,7 @@ def test_a_file_that_is_not_toml_names_its_line(lite, tmp_path):
     with pytest.raises(InvalidFile, match=r"bad\.toml.*line 2"):
         lite.apply(write(tmp_path / "bad.toml", "[policy]\ngrace = 6h"))
     lite.apply(write(tmp_path / "windows.toml", "\ufeff" + catalog().replace("\n", "\r\n")))
-    assert [one.id for one in lite.customers.list()] == ["acme"]
+    assert [customer.id for customer in lite.customers.list()] == ["acme"]
 
 
 def test_apply_shows_what_changes_and_keeps_each_version(shop):
@@ -113,7 +113,7 @@ def test_apply_shows_what_changes_and_keeps_each_version(shop):
     ]
 
     assert shop.terms(edit).version == 2
-    assert [one.start for one in shop.subscriptions.list()] == [time("04-01")]
+    assert [subscription.start for subscription in shop.subscriptions.list()] == [time("04-01")]
     assert "fee = 49" in shop.export_catalog(1)
 
 
@@ -132,7 +132,9 @@ def test_apply_leaves_alone_what_it_does_not_list(lite):
     lite.terms(catalog(more=GOLD))
     lite.subscriptions.add("signup", "gold")
     lite.terms(catalog(more=GOLD + '\n[customers.signup]\nname = "Signed Up"'))
-    assert [(one.customer, one.plan) for one in lite.subscriptions.list()] == [
+    assert [
+        (subscription.customer, subscription.plan) for subscription in lite.subscriptions.list()
+    ] == [
         ("acme", "basic"),
         ("signup", "gold"),
     ]
@@ -214,7 +216,9 @@ def test_subscriptions_may_overlap_on_different_meters(lite):
     lite.terms(catalog(more=support))
     lite.subscriptions.add("acme", "support", start="2026-03-01")
     lite.send(use(10, "03-10"))
-    assert [(one.currency, str(one.total)) for one in lite.close_on("04-02").issued] == [
+    assert [
+        (invoice.currency, str(invoice.total)) for invoice in lite.close_on("04-02").issued
+    ] == [
         ("USD", "10.00"),
         ("EUR", "3.00"),
     ]
@@ -237,7 +241,7 @@ def test_a_customers_life_by_command(shop):
 
     assert lines(invoice) == [("usage", "5.00"), ("fee", "10.01"), ("usage", "10.00")]  # 743 hours
     kinds = ["customer.add", "subscription.add", "subscription.change", "subscription.end"]
-    assert [one.kind for one in shop.history()][1:] == kinds
+    assert [decision.kind for decision in shop.history()][1:] == kinds
     with pytest.raises(NotFound, match="did you mean 'new'"):
         shop.customers.change("neww", name="x")
     with pytest.raises(Refused, match="exists"):
@@ -292,7 +296,9 @@ def test_a_backdated_end_that_changes_no_charge_needs_no_mark(lite):
 def test_adding_a_subscription_again_keeps_what_is_not_given(lite):
     lite.terms(catalog(subscription='start = 2026-03-10\nalign = "start"'))
     lite.subscriptions.add("acme", "basic", start="2026-03-10", discount="5%")
-    assert [(one.align, one.discount) for one in lite.subscriptions.list()] == [("start", 5)]
+    assert [
+        (subscription.align, subscription.discount) for subscription in lite.subscriptions.list()
+    ] == [("start", 5)]
 
 
 SERVED = catalog(
@@ -326,7 +332,7 @@ def test_the_default_bills_up_to_a_customers_own_subscription_however_it_is_adde
             lite.subscriptions.end("z")
         lite.terms(contract("2026-03-20"))
     issued = lite.close_on("04-21").issued
-    assert [(one.period_end, str(one.total)) for one in issued] == [
+    assert [(invoice.period_end, str(invoice.total)) for invoice in issued] == [
         (time("03-20"), "39.00"),
         (time("04-20"), "0.00"),
     ]
@@ -338,4 +344,6 @@ def test_the_default_goes_on_until_a_postponed_start(lite):
     lite.close_on("04-02")
     for start in ("2026-04-15", "2026-04-25"):
         lite.terms(contract(start))
-    assert [one.end for one in lite.subscriptions.list("z") if one.default] == [time("04-25")]
+    assert [
+        subscription.end for subscription in lite.subscriptions.list("z") if subscription.default
+    ] == [time("04-25")]

@@ -118,7 +118,7 @@ def test_ending_at_the_start_takes_it_away_and_credits_the_fee(shop, by):
         shop.terms(catalog(plan=advance, subscription=f"{APRIL}\nend = 2026-04-01"))
     assert (totals(shop.close_on("04-02")), shop.subscriptions.list()) == (["-90.00"], [])
     shop.subscriptions.add("bolt", "basic")
-    assert [one.id for one in shop.subscriptions.list()] == [2]
+    assert [subscription.id for subscription in shop.subscriptions.list()] == [2]
     assert shop.reconcile().diffs == []
 
 

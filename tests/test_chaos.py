@@ -92,7 +92,7 @@ def test_the_bill_is_exact_through_kills_freezes_cuts_and_a_full_disk(postgres, 
             eventually(lambda: stored() > before, 120)
 
         def readiness():
-            return [one.site.with_key(None).get("/readyz").status_code for one in servers]
+            return [server.site.with_key(None).get("/readyz").status_code for server in servers]
 
         servers = [serve(0), serve(1)]
         for name in PRODUCERS:
@@ -136,7 +136,7 @@ def test_the_bill_is_exact_through_kills_freezes_cuts_and_a_full_disk(postgres, 
         more_is_stored()
 
         (tmp_path / "stop").touch()
-        assert [one.wait(180) for one in producers.values()] == [0, 0, 0]
+        assert [producer.wait(180) for producer in producers.values()] == [0, 0, 0]
         units = Counter({("acme", 3): 0, ("acme", 4): 0})
         tracked = [(tmp_path / f"{name}.tracked").stat().st_size for name in PRODUCERS]
         for count in tracked:
@@ -145,10 +145,10 @@ def test_the_bill_is_exact_through_kills_freezes_cuts_and_a_full_disk(postgres, 
         eventually(lambda: len(shop.invoices.list()) >= 16, 120)  # only the schedulers close
 
         issued = shop.invoices.list()
-        assert [one.number for one in issued] == [f"INV-{n:06}" for n in range(1, 17)]
-        assert {(one.customer, one.period_start.month): str(one.total) for one in issued} == {
-            period: f"{used * 7 // 100}.{used * 7 % 100:02}" for period, used in units.items()
-        }
+        assert [invoice.number for invoice in issued] == [f"INV-{n:06}" for n in range(1, 17)]
+        assert {
+            (invoice.customer, invoice.period_start.month): str(invoice.total) for invoice in issued
+        } == {period: f"{used * 7 // 100}.{used * 7 % 100:02}" for period, used in units.items()}
         assert (stored(), shop.unbilled()) == (sum(tracked), [])
         assert shop.verify().mismatches == shop.reconcile().diffs == []
-        assert not any(one.logged("request failed") for one in servers)
+        assert not any(server.logged("request failed") for server in servers)

@@ -67,7 +67,10 @@ def test_ids_are_settled_when_the_event_happens(site, connect):
     assert connect("other").track("acme", "use", {"units": 2}, request_id="r") == requests[0]
     client.track("acme", "use", {"units": Decimal("0.005")}, id="own", occurred_at=time("03-02"))
     assert client.flush()
-    assert {one.occurred_at for one in site.shop.events.list()} == {time("03-02"), time("03-20")}
+    assert {event.occurred_at for event in site.shop.events.list()} == {
+        time("03-02"),
+        time("03-20"),
+    }
     assert spend(site) == "4.01"
 
 
@@ -84,7 +87,7 @@ def test_what_cannot_be_an_event_raises_and_what_the_server_rejects_is_reported(
     client.track("acme", "use", {"units": 2}, id="a")
     client.track("acme", "use", {"units": 4}, id="b", occurred_at=time("09-01"))
     assert client.close()
-    assert [(one.outcome, one.event["id"]) for one in problems] == [
+    assert [(problem.outcome, problem.event["id"]) for problem in problems] == [
         ("conflict", "a"),
         ("rejected", "b"),
     ]
@@ -141,8 +144,10 @@ def test_a_proxys_limit_splits_a_batch_and_one_event_over_it_holds_up_no_other(
         for n in range(20):
             client.track("acme", "use", {"units": 1, "note": "x" * 2_000 * (n == 7)}, id=str(n))
         assert client.close()
-    assert ([one.event["id"] for one in problems], spend(site)) == (["7"], "19.00")
-    assert [one.stored - one.recomputed for one in site.shop.reconcile().diffs] == [1]
+    assert ([problem.event["id"] for problem in problems], spend(site)) == (["7"], "19.00")
+    assert [
+        difference.stored - difference.recomputed for difference in site.shop.reconcile().diffs
+    ] == [1]
     assert site.shop.ingest(tmp_path / "spool/too-large.jsonl").accepted == 1
 
 

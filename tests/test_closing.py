@@ -57,7 +57,7 @@ def test_a_period_follows_the_customers_own_clock(shop):
 
     issued = shop.close_on("05-02").issued
 
-    assert [(one.customer, one.period, str(one.total)) for one in issued] == [
+    assert [(invoice.customer, invoice.period, str(invoice.total)) for invoice in issued] == [
         ("utc", "March 2026", "0.00"),
         ("acme", "March 2026", "9.00"),
         ("utc", "April 2026", "9.00"),
@@ -86,7 +86,7 @@ def test_a_declared_source_with_no_position_means_no_watermark(lite):
 
 
 def position(shop, name):
-    return next(one.position for one in shop.sources.list().sources if one.name == name)
+    return next(source.position for source in shop.sources.list().sources if source.name == name)
 
 
 def test_a_position_never_moves_back_or_past_the_present(lite):
@@ -132,7 +132,7 @@ def test_an_idle_source_keeps_what_it_gained_when_it_wakes(lite):
 def test_closing_by_hand(shop):
     shop.terms(catalog())
     shop.send(use(5, "03-10"), use(6, "04-01"), source="feed")
-    assert [one.closed_by for one in shop.close("2026-04-01").issued] == ["through"]
+    assert [invoice.closed_by for invoice in shop.close("2026-04-01").issued] == ["through"]
 
     with pytest.raises(Refused, match="future"):
         shop.close("2026-05-01", force=True, reason="no")
@@ -172,14 +172,14 @@ def test_unpriced_usage_blocks_only_its_own_subscription_until_it_has_a_price(sh
 
     closing = shop.close_on("05-02")
 
-    assert [one.customer for one in closing.issued] == ["other", "other"]
+    assert [invoice.customer for invoice in closing.issued] == ["other", "other"]
     (blocked,) = closing.blocked
     assert (blocked.customer, blocked.period_start) == ("acme", time("03-01"))
     assert "model = new" in blocked.reason
     assert "Add a price" in blocked.reason
     assert shop.not_billed() == [("unpriced", None, 1)]
     shop.terms(catalog(large + ' }, { meter = "units", price = 1', meter=BY_MODEL, more=OTHER))
-    assert [(one.number, str(one.total)) for one in shop.close().issued] == [
+    assert [(invoice.number, str(invoice.total)) for invoice in shop.close().issued] == [
         ("INV-000003", "13.00"),
         ("INV-000004", "0.00"),
     ]
@@ -303,7 +303,7 @@ def test_status_names_what_the_close_waits_for_and_what_needs_a_person(shop):
     state = shop.at("05-03").status()
 
     assert (state.waiting_for, state.next_close) == (["slow"], time("05-01T06:00"))
-    assert [str(one.amount) for one in state.held] == ["90.00"]
+    assert [str(review.amount) for review in state.held] == ["90.00"]
     assert (state.rejected, state.conflicts, state.staged_backfills) == (1, 1, ["old"])
     shop.events.dismiss("producer mended")
     assert (shop.status().rejected, shop.status().conflicts) == (0, 0)

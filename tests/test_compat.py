@@ -40,7 +40,11 @@ class Vendor:
         self.shop.subscriptions.add(self.customer, "basic", start="2026-03-01")
 
     def invoiced(self):
-        assert [one for one in self.shop.events.conflicts() if one.customer == self.customer] == []
+        assert [
+            conflict
+            for conflict in self.shop.events.conflicts()
+            if conflict.customer == self.customer
+        ] == []
         self.shop.at("04-02").close("2026-04-01", force=True, reason="a test")
         (invoice,) = self.shop.invoices.list(self.customer)
         return str(invoice.total)
@@ -211,8 +215,8 @@ def test_a_time_that_the_server_filled_in_makes_no_conflict(any_site):
     site = any_site
     for when, units in (("03-20", 5), ("03-20T10:00", 5), ("03-20T20:00", 6)):
         as_stripe(site.at(when), **stripe_form("a", units, "acme")).raise_for_status()
-    assert [one.occurred_at for one in site.shop.events.list()] == [time("03-20")]
-    assert [one.data for one in site.shop.events.conflicts()] == [{"units": "6"}]
+    assert [event.occurred_at for event in site.shop.events.list()] == [time("03-20")]
+    assert [conflict.data for conflict in site.shop.events.conflicts()] == [{"units": "6"}]
     cancel = {"event_name": "use", "type": "cancel", "cancel[identifier]": "a"}
     assert "24 hours" in as_stripe(site.at("03-22"), "meter_event_adjustments", **cancel).text
 
@@ -227,7 +231,7 @@ def test_a_retry_across_the_linking_of_an_id_is_not_a_second_event(any_site):
     site.shop.customers.add("other", external_ids=["cus_1"])
     for name in ("early", "later"):
         as_stripe(site, **stripe_form(name, 1))
-    stored = [(one.id, one.customer) for one in site.shop.events.list()]
+    stored = [(event.id, event.customer) for event in site.shop.events.list()]
     assert stored == [("early", "cus_1"), ("later", "acme")]
     assert site.shop.not_billed() == [("no_subscription", None, 1)]
 

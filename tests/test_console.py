@@ -293,7 +293,7 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
         invoices.line_of(shop, "INV-000004", 9, 0)
         assert shop.verify("INV-000004", whole_log=False).mismatches == []
         assert [one.billed[0].number for one in shop.trace("evt-160")] == ["INV-000004"]
-    assert {len(one.times) for one in scopes} == {1}
+    assert {len(scope.times) for scope in scopes} == {1}
 
 
 def test_a_grant_a_credit_and_a_reissue_from_the_customers_page(site, browser):

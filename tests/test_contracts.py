@@ -19,15 +19,17 @@ BIG = '[plans.big]\nextends = "basic"\nfee = 62'
 
 
 def balances(shop):
-    return [(str(one.left), str(one.available), one.state) for one in shop.balances()]
+    return [
+        (str(balance.left), str(balance.available), balance.state) for balance in shop.balances()
+    ]
 
 
 def ledger(shop):
     """The credit in each account, once the books have been checked."""
     assert shop.reconcile().diffs == []
     sums = defaultdict(Fraction)
-    for one in shop.ledger.journal():
-        sums[one.account] -= Fraction(one.amount)
+    for entry in shop.ledger.journal():
+        sums[entry.account] -= Fraction(entry.amount)
     assert sum(sums.values()) == 0
     return {
         account: amount for account, amount in sums.items() if amount and account != "receivable"
@@ -56,7 +58,9 @@ def test_late_usage_draws_on_its_own_periods_grant_though_that_has_expired(shop,
         ],
     )
     assert ledger(shop) == {"revenue": 159}
-    assert [(one.month, one.recognized, one.invoiced, one.deferred) for one in shop.revenue()] == [
+    assert [
+        (month.month, month.recognized, month.invoiced, month.deferred) for month in shop.revenue()
+    ] == [
         ("2026-03", 112, 105, 105),
         ("2026-04", 50, 0, 5),
         ("2026-05", -3, 54, 0),
@@ -103,7 +107,7 @@ def test_the_earliest_expiry_pays_first_before_tax_and_a_credit_goes_back(lite):
     assert str(lite.invoices.show(sold.invoice).total) == "55.00"
     lite.send(use(20, "03-10", id="a"), use(40, "03-11"))
     march = lite.invoice_on("04-02")
-    assert [(one.grant, str(one.amount)) for one in march.lines[2:4]] == [
+    assert [(line.grant, str(line.amount)) for line in march.lines[2:4]] == [
         (2, "-30.00"),
         (1, "-40.00"),
     ]
@@ -155,7 +159,7 @@ def test_a_default_subscription_draws_on_a_grant_from_before_its_first_event(lit
     lite.one_offs.charge("new", 1, "stickers")
     lite.send(use(5, "03-11", customer="new"), use(5, "04-11", customer="new"))
     lite.close_on("05-02")
-    assert [str(one.total) for one in lite.invoices.list("new")] == ["1.00", "0.00", "2.00"]
+    assert [str(invoice.total) for invoice in lite.invoices.list("new")] == ["1.00", "0.00", "2.00"]
     assert ledger(lite) == {"revenue": 3}
 
 
@@ -179,7 +183,7 @@ def test_verify_sees_a_balance_that_was_changed(lite):
     lite.close_on("04-02")
     with lite.log.database.write() as tx:
         tx.execute(text("""UPDATE grants SET body = replace(body, '"60.00"', '"10.00"')"""))
-    assert [one.where for one in lite.verify().mismatches] == ["grant 1"]
+    assert [mismatch.where for mismatch in lite.verify().mismatches] == ["grant 1"]
     closed = lite.close_on("05-02")
     (blocked,) = closed.blocked
     assert (closed.issued, blocked.customer, "grant 1" in blocked.reason) == ([], "acme", True)
@@ -332,7 +336,7 @@ def test_a_reissue_changes_the_details_and_nothing_else(shop, tmp_path):
     assert (amendment.amends, str(amendment.total)) == ("INV-000002", "5.50")
     shop.customers.change("acme", name="Acme plc")
     copy = shop.reissue(amendment.number, "wrong again").replacement.number
-    assert [one.id for one in shop.explain(copy, 1).lines[0].events] == ["late"]
+    assert [event.id for event in shop.explain(copy, 1).lines[0].events] == ["late"]
     assert [one.number for one in shop.trace("a")[0].billed] == ["INV-000002"]
     assert [one.number for one in shop.invoices.related("INV-000002").corrected_by] == [copy]
     assert verify_bundle(shop.evidence(credit.number, tmp_path / "b.zip").file).mismatches == []
@@ -344,13 +348,16 @@ def test_documents_of_no_period_can_be_shown_in_every_way(lite, tmp_path):
     lite.at("03-01").prepaid.add("acme", 30, "deal", expires="2027-03-01")
     lite.one_offs.charge("acme", 1, "postage", now=True)
     lite.close()
-    for one in lite.invoices.list():
-        assert len(lite.explain(one.number).lines) == len(one.lines)
-        assert verify_bundle(lite.evidence(one.number, tmp_path / one.number).file).checked == 1
-        lite.render(one.number, page := tmp_path / f"{one.number}.html")
-        assert one.lines[0].item in page.read_text()
+    for invoice in lite.invoices.list():
+        assert len(lite.explain(invoice.number).lines) == len(invoice.lines)
+        assert (
+            verify_bundle(lite.evidence(invoice.number, tmp_path / invoice.number).file).checked
+            == 1
+        )
+        lite.render(invoice.number, page := tmp_path / f"{invoice.number}.html")
+        assert invoice.lines[0].item in page.read_text()
         with pytest.raises(Refused, match="bills no usage"):
-            lite.reprice(one.number)
+            lite.reprice(invoice.number)
     assert lite.invoices.list()[0].lines[0].description.endswith("through 28 February 2027")
     assert lite.invoices.list()[2].period_end == time("04-01")
 
@@ -393,7 +400,7 @@ def test_a_grant_waits_for_usage_that_would_begin_a_default_subscription(lite):
     lite.send(use(100, "03-30", customer="late"))
     assert totals(lite.close()) == ["0.00"]
     lite.close_on("07-03")
-    assert [one.expired for one in lite.balances()] == [5, 105]
+    assert [balance.expired for balance in lite.balances()] == [5, 105]
 
 
 def test_a_free_grant_comes_off_the_months_that_earned_what_it_paid(lite):
@@ -404,7 +411,7 @@ def test_a_free_grant_comes_off_the_months_that_earned_what_it_paid(lite):
     assert (totals(lite.close()), ledger(lite)) == (["0.00"], {})
     lite.send(use(100, "03-20"))
     lite.close_on("04-16")
-    assert [(one.recognized, one.deferred) for one in lite.revenue()] == [(0, 0), (0, 0)]
+    assert [(month.recognized, month.deferred) for month in lite.revenue()] == [(0, 0), (0, 0)]
 
 
 @pytest.mark.parametrize(("free", "credit"), [(False, "-5.00"), (True, "0.00")])
@@ -439,7 +446,7 @@ def test_a_grant_counts_only_while_it_is_valid_and_as_it_was_granted(lite):
     lite.prepaid.add("acme", 100, "deal")
     lite.prepaid.add("acme", 200, "renewal", start="2027-01-01")
     lite.send(use(99, "03-10"))
-    assert [one.kind for one in lite.alerts()] == ["prepaid_low"]
+    assert [alert.kind for alert in lite.alerts()] == ["prepaid_low"]
     with lite.log.database.write() as tx:
         tx.execute(text("""UPDATE grants SET body = replace(body, '"200.00"', '"900.00"')"""))
-    assert [one.where for one in lite.verify().mismatches] == ["grant 2"]
+    assert [mismatch.where for mismatch in lite.verify().mismatches] == ["grant 2"]

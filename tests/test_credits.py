@@ -17,8 +17,8 @@ def ledger(shop):
     """The credit in each account, once the books have been checked."""
     assert shop.reconcile().diffs == []
     sums = defaultdict(Fraction)
-    for one in shop.ledger.journal():
-        sums[one.account] -= Fraction(one.amount)
+    for entry in shop.ledger.journal():
+        sums[entry.account] -= Fraction(entry.amount)
     return {name: amount for name, amount in sums.items() if amount and name != "receivable"}
 
 
@@ -44,8 +44,10 @@ def test_a_grant_pays_for_what_happened_while_it_was_valid(shop, valid, usage, o
     april(shop).prepaid.add("acme", 50, "welcome", free=True, **valid)
     if late:
         shop.close_on("05-02")
-    shop.send(*(use(*one) for one in usage))
-    assert [one.available for one in shop.balances()] == [50 - sum(it for it, _ in usage) + owed]
+    shop.send(*(use(*period_use) for period_use in usage))
+    assert [balance.available for balance in shop.balances()] == [
+        50 - sum(it for it, _ in usage) + owed
+    ]
     shop.close_on("06-02")
     assert (paid(shop), ledger(shop)) == (owed, {"revenue": owed})
 
@@ -56,7 +58,7 @@ def test_grants_that_overlap_each_pay_for_their_own_time(lite, tmp_path):
     add("acme", 25, "middle", start="2026-04-06", expires="2026-04-21")
     lite.send(use(3, "04-02"), use(20, "04-08"), use(40, "04-15"), use(9, "04-25"))
     invoice = lite.invoice_on("05-02")
-    assert [(one.grant, one.amount) for one in invoice.lines[2:]] == [(1, -33), (2, -25)]
+    assert [(line.grant, line.amount) for line in invoice.lines[2:]] == [(1, -33), (2, -25)]
     assert verify_bundle(lite.evidence(invoice.number, tmp_path / "b.zip").file).mismatches == []
 
 
@@ -163,7 +165,7 @@ def test_what_was_withheld_is_settled(lite):
     credit(lite, lite.invoice_on("05-02").number)
     lite.events.void("acme", "use", "a", "wrong")
     assert totals(lite.close_on("05-03")) == ["0.00"]
-    assert [one.recognized for one in lite.revenue()] == [100, -100]
+    assert [month.recognized for month in lite.revenue()] == [100, -100]
     lite.send(use(30, "04-11"))
     assert totals(lite.close_on("05-05")) == ["30.00"]
 
@@ -254,7 +256,7 @@ def test_a_fee_in_advance_keeps_the_tax_that_it_was_billed_with(shop, discount, 
     invoice = shop.invoice_on("05-02")
     assert (str(invoice.total), ledger(shop).keys() >= {"revenue", "tax"}) == (last, True)
     if then and not discount:
-        assert [(one.amount, one.tax_rate) for one in invoice.lines[:2]] == [(-60, 10), (5, 20)]
+        assert [(line.amount, line.tax_rate) for line in invoice.lines[:2]] == [(-60, 10), (5, 20)]
 
 
 BIG = '[plans.big]\nextends = "basic"\nfee = 180'
@@ -287,7 +289,7 @@ def test_a_grant_pays_the_usage_and_the_unused_fee_goes_back(lite, refunded, las
     lite.prepaid.add("acme", 500, "welcome", free=True)
     lite.send(use(100, "04-05"))
     lite.at("04-11").subscriptions.end("acme")
-    assert [one.available for one in lite.balances()] == [400]
+    assert [balance.available for balance in lite.balances()] == [400]
     assert (totals(lite.close_on("05-02")), lite.balances()[0].left) == ([last], 400)
 
 
@@ -354,7 +356,7 @@ def yearly(shop):
 
 
 def months(shop, **when):
-    return [(it.recognized, it.accrued, it.deferred) for it in shop.revenue(**when)]
+    return [(month.recognized, month.accrued, month.deferred) for month in shop.revenue(**when)]
 
 
 def test_a_yearly_fee_is_released_as_time_passes(shop):
@@ -386,8 +388,8 @@ def test_a_whole_year_leaves_nothing_deferred(lite):
     lite.subscriptions.end("acme", at="period-end")
     for when in ("02-01", "07-09", "2027-01-02", "2027-02-03"):
         lite.close_on(when)
-    assert [one.recognized for one in lite.revenue()][:13:12] == [17, 14]
-    assert ([one.deferred for one in lite.revenue()][11:13], ledger(lite)) == (
+    assert [month.recognized for month in lite.revenue()][:13:12] == [17, 14]
+    assert ([month.deferred for month in lite.revenue()][11:13], ledger(lite)) == (
         [14, 0],
         {"revenue": 365},
     )
@@ -401,7 +403,7 @@ def test_only_what_was_paid_for_is_released(lite, by):
     else:
         credit(lite, yearly(lite).invoice_on("01-15").number, 73)
     lite.close_on("02-01")
-    assert [one.accrued for one in lite.at("02-11").revenue()] == [0, 8]
+    assert [month.accrued for month in lite.at("02-11").revenue()] == [0, 8]
     assert ledger(lite) == {"deferred": Fraction("278.40"), "revenue": Fraction("13.60")}
     lite.subscriptions.end("acme", at="period-end")
     lite.close_on("2027-02-01")

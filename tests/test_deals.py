@@ -44,5 +44,5 @@ def test_a_deal_comes_to_what_the_page_says(lite, in_unit_of_work):
     (events,) = (MONTHS[name] for name in MONTHS if in_unit_of_work.startswith(name))
     lite.terms(re.search(r"```toml\n(.*?)```", in_unit_of_work, re.DOTALL)[1])
     lite.send(*events)
-    billed = total(one.total for one in lite.close_on("05-02").issued)
+    billed = total(invoice.total for invoice in lite.close_on("05-02").issued)
     assert f"**{billed:,}**" in in_unit_of_work

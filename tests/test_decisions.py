@@ -25,7 +25,7 @@ def test_a_backfill_that_has_grown_is_not_decided(shop, decision):
         getattr(shop.backfills, decision)("old", "checked")
     assert shop.backfills.show("old").held
     getattr(shop.backfills, decision)("old", "checked")
-    assert [one.state != "staged" for one in shop.backfills.list()] == [True]
+    assert [backfill.state != "staged" for backfill in shop.backfills.list()] == [True]
 
 
 def test_a_backfill_whose_price_has_changed_is_not_approved(lite):

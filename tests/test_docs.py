@@ -47,7 +47,8 @@ def test_the_python_example_runs(checkout):
 def test_the_catalog_pages_examples_make_one_catalog(lite):
     lite.terms("\n".join(blocks("docs/catalog.md", "toml")))
     assert [
-        one.number for one in lite.at("02-02").close("2026-02-02", force=True, reason="test").issued
+        invoice.number
+        for invoice in lite.at("02-02").close("2026-02-02", force=True, reason="test").issued
     ] == ["INV-004120"]
 
 
@@ -83,9 +84,9 @@ def commands_of(page):
 @pytest.mark.parametrize(
     "page",
     [
-        one.name
-        for one in sorted(ROOT.glob("docs/*.md"))
-        if commands_of(one.name) and one.name != "commands.md"
+        path.name
+        for path in sorted(ROOT.glob("docs/*.md"))
+        if commands_of(path.name) and path.name != "commands.md"
     ],
 )
 def test_every_other_command_in_the_docs(checkout, page):
@@ -120,7 +121,9 @@ def test_links_between_pages_lead_somewhere():
             assert target.exists(), (page.name, path)
             if anchor:
                 titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
-                known = {re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in titles}
+                known = {
+                    re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+                }
                 assert anchor in known, (page.name, anchor)
 
 
@@ -128,7 +131,7 @@ def test_the_sdk_example_runs(site, checkout):
     (example,) = blocks("docs/producers.md", "python")
     site.at(f"{datetime.now(UTC):%Y-%m-%dT%H:%M}")
     exec(example, {"url": site.url, "key": site.key("ingest")})
-    assert [one.id for one in site.shop.events.list()] == ["req-81"]
+    assert [event.id for event in site.shop.events.list()] == ["req-81"]
 
 
 def test_each_commands_own_example_parses():

@@ -96,7 +96,7 @@ def test_kill_in_mid_close_then_the_same_command(shop):
     assert finish(doomed) == (-signal.SIGKILL, None)
     assert len(shop.invoices.list()) == 1
     assert finish(start(shop, "close", "--json"))[0] == 0
-    assert [(one.number, lines(one)) for one in shop.invoices.list()] == [
+    assert [(invoice.number, lines(invoice)) for invoice in shop.invoices.list()] == [
         ("INV-000001", [("usage", "100.00")]),
         ("INV-000002", [("usage", "50.00"), ("usage", "7.00", "Mar")]),
     ]
@@ -126,8 +126,8 @@ planning.plan = plan
     ]
 
     assert [status for status, _ in results] == [0] * 4
-    assert [one["total"] for _, result in results for one in result["issued"]] == ["100.00"]
-    assert [(one.number, one.period) for one in shop.invoices.list()] == [
+    assert [invoice["total"] for _, result in results for invoice in result["issued"]] == ["100.00"]
+    assert [(invoice.number, invoice.period) for invoice in shop.invoices.list()] == [
         ("INV-000001", "March 2026")
     ]
 
@@ -160,7 +160,7 @@ def invoiced(shop):
 
 
 def found(shop, number=None):
-    return [f"{one.where}: {one.problem}" for one in shop.verify(number).mismatches]
+    return [f"{mismatch.where}: {mismatch.problem}" for mismatch in shop.verify(number).mismatches]
 
 
 def test_a_tampered_event_fails_verify_and_is_named(invoiced):
@@ -243,7 +243,9 @@ def test_the_migrations_build_the_schema_that_the_code_uses(shop):
         assert compare_metadata(MigrationContext.configure(tx), schema.metadata) == []
     config = Config()
     config.set_main_option("script_location", "meterbook.storage:migrations")
-    revisions = [one.revision for one in ScriptDirectory.from_config(config).walk_revisions()]
+    revisions = [
+        revision.revision for revision in ScriptDirectory.from_config(config).walk_revisions()
+    ]
     assert tuple(reversed(revisions)) == schema.FORMATS
 
 

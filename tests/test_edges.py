@@ -62,10 +62,12 @@ def test_a_producer_is_listed_while_it_runs_or_events_of_its_are_missing(lite):
     lite.at("03-10").sources.heartbeat("other", word=ProducersWord("running"))
     lite.sources.heartbeat("s", word=ProducersWord("done", last=True))
     lite.sources.heartbeat("s", word=ProducersWord("lossy", sent=3, last=True))
-    assert [(one.id, one.missing) for one in lite.sources.producers("s")] == [("lossy", 3)]
+    assert [(producer.id, producer.missing) for producer in lite.sources.producers("s")] == [
+        ("lossy", 3)
+    ]
     lite.sources.retire("s", "its disk was lost", producer="lossy")
     assert lite.history()[-1].summary.endswith("of whose events 3 never arrived")
-    assert [one.id for one in lite.sources.producers()] == ["running"]
+    assert [producer.id for producer in lite.sources.producers()] == ["running"]
 
 
 def test_a_delivery_does_not_take_a_source_past_its_producers(lite):
@@ -85,7 +87,7 @@ def test_a_source_that_leaves_the_catalog_keeps_what_idling_gained_and_takes_no_
     lite.terms(catalog(more='[sources.mobile]\nidle_after = "1d"\n[sources.unheard]'))
     lite.send(use(1, "03-01"), source="mobile")
     lite.at("03-10").terms(catalog())
-    found = [(one.name, one.position) for one in lite.at("03-20").sources.list().sources]
+    found = [(source.name, source.position) for source in lite.at("03-20").sources.list().sources]
     assert found == [("mobile", time("03-09"))]
 
 
@@ -135,7 +137,7 @@ def test_the_size_bound_of_a_negative_invoice_is_a_share_of_its_size(lite):
     lite.close_on("04-02")
     lite.send(use(50, "03-11"))
     assert ("usage", "50.00", "Mar") in lines(lite.invoice_on("05-02"))
-    assert [one.adjustments for one in lite.lateness().periods][:1] == [1]
+    assert [period.adjustments for period in lite.lateness().periods][:1] == [1]
 
 
 def test_a_late_event_at_a_periods_edge_touches_only_its_own():
@@ -209,7 +211,7 @@ def test_late_quantities_add_up_over_a_plan_change_and_a_fee_is_none_of_them(lit
     )
     april = lite.invoice_on("05-02")
     lite.send(use(1, "04-05"), use(2, "04-20"))
-    assert [one.quantities for one in lite.unbilled()] == [{"units": 3}]
+    assert [entry.quantities for entry in lite.unbilled()] == [{"units": 3}]
     with lite.log.database.read() as tx:
         assert quantities(closed_periods.find(tx, (1, time("04-01"))).terms, april.lines) == {}
 
@@ -281,7 +283,7 @@ def test_a_line_is_broken_down_by_its_dimensions(lite):
     lite.terms(catalog(meter='aggregation = "sum"\nvalue = "units"\ndimensions = ["model"]'))
     lite.send(use(1, "03-10", model="a"), use(2, "03-10", model="b"))
     parts = lite.invoice_on("04-02").lines[0].breakdown
-    assert [(one.dimensions["model"], one.quantity) for one in parts] == [("a", 1), ("b", 2)]
+    assert [(part.dimensions["model"], part.quantity) for part in parts] == [("a", 1), ("b", 2)]
 
 
 def test_lines_say_how_they_stand_to_what_was_billed_in_advance(lite):
@@ -290,7 +292,7 @@ def test_lines_say_how_they_stand_to_what_was_billed_in_advance(lite):
     lite.close_on("03-01")
     lite.subscriptions.end("acme", at="2026-03-11")
     lite.send(use(100, "03-10"))
-    assert [(one.description, str(one.amount)) for one in lite.invoice_on("04-02").lines] == [
+    assert [(line.description, str(line.amount)) for line in lite.invoice_on("04-02").lines] == [
         ("Fee for plan basic: credit for what was billed in advance", "-21.00"),
         ("units, 1 March 2026 to 10 March 2026", "100.00"),
         ("Discount of 10%, less what was billed in advance", "-7.90"),
@@ -312,7 +314,7 @@ def test_a_credit_goes_back_to_the_last_grant_drawn_and_no_more_than_it_paid(lit
     lite.close_on("04-02")
     lite.events.void("acme", "use", "worse", "a test")
     lite.close_on("05-02")
-    assert [str(one.left) for one in lite.balances()] == ["0.00", "95.00"]
+    assert [str(balance.left) for balance in lite.balances()] == ["0.00", "95.00"]
     lite.events.void("acme", "use", "wrong", "a test")
     assert lines(lite.invoice_on("06-02"))[-3:] == [
         ("usage", "-25.00", "Mar"),

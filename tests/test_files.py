@@ -360,7 +360,7 @@ def test_a_row_of_the_wrong_width_is_rejected_not_shifted(books, ingest):
         + "d,Zo\u00eb,use,2026-03-05T00:00:00Z,1,500\n"
         + "e,use,2026-03-05T00:00:00Z,7\nTotal,,,,35200.75\n"
     )
-    assert [(one.row, one.reason) for one in result.problems] == [
+    assert [(problem.row, problem.reason) for problem in result.problems] == [
         (5, "has 6 cells, but the header has 5"),
         (6, "has 4 cells, but the header has 5"),
         (7, "occurred_at: is blank"),
@@ -494,7 +494,7 @@ def test_a_null_request_id_merges_no_events(books, ingest):
 def test_nothing_that_looks_like_usage_is_skipped_or_shifted_in_silence(books, ingest):
     rows = [ROWS[0], [*HEADER, ""], [*ROWS[1], ""], [*ROWS[2][:4], "1", "200"]]
     result = ingest("\n".join(map(",".join, rows)))
-    assert [(one.row, one.reason) for one in result.problems] == [
+    assert [(problem.row, problem.reason) for problem in result.problems] == [
         (1, "is above the header"),
         (4, "has '200' in a column with no header"),
     ]
@@ -548,5 +548,5 @@ def test_helper_processes_read_a_long_file_as_one_would(books, ingest, monkeypat
     with pytest.raises(InvalidFile, match=r"row 1: occurred_at.*--date-order"):
         ingest(lines[0], "usage.jsonl")
     result = ingest("\n".join([*lines, "{oops"]), "usage.jsonl")
-    assert [one.row for one in result.problems] == [4]
+    assert [problem.row for problem in result.problems] == [4]
     assert outcomes(books.record(EVENTS)) == {"duplicate": 3}

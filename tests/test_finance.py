@@ -10,8 +10,8 @@ from scenario import catalog, lines, time, totals, use, write
 
 def report(shop, as_of=None):
     return {
-        one.month: tuple(map(str, (one.recognized, one.accrued, one.invoiced)))
-        for one in shop.revenue(as_of)
+        month.month: tuple(map(str, (month.recognized, month.accrued, month.invoiced)))
+        for month in shop.revenue(as_of)
     }
 
 
@@ -37,8 +37,8 @@ def test_revenue_follows_the_month_of_the_usage(spring):
         "2026-05": ("0.00", "0.00", "57.00"),
     }
     april = [
-        (one.account, str(one.amount), one.month, one.adjustment_for_period)
-        for one in spring.ledger.journal("2026-05-01")
+        (entry.account, str(entry.amount), entry.month, entry.adjustment_for_period)
+        for entry in spring.ledger.journal("2026-05-01")
     ]
     assert april == [
         ("receivable", "62.70", None, None),
@@ -75,7 +75,7 @@ def test_a_correction_to_a_locked_month_is_a_catch_up_in_the_open_one(spring):
         {"2026-03": 7},
         False,
     )
-    assert "catch-up in 2026-04 for 2026-03" in [one.label for one in spring.ledger.journal()]
+    assert "catch-up in 2026-04 for 2026-03" in [entry.label for entry in spring.ledger.journal()]
     assert spring.reconcile().diffs == []
 
 
@@ -90,7 +90,9 @@ def test_a_period_that_spans_months_is_split_by_when_its_usage_happened(lite):
     lite.send(use(10, "03-25"))
     lite.close_on("05-23")
     revenue = [
-        (one.month, str(one.amount)) for one in lite.ledger.journal() if one.account == "revenue"
+        (entry.month, str(entry.amount))
+        for entry in lite.ledger.journal()
+        if entry.account == "revenue"
     ]
     assert revenue == [
         ("2026-03", "-99.00"),
@@ -103,7 +105,7 @@ def test_a_period_that_spans_months_is_split_by_when_its_usage_happened(lite):
 
 
 def spend(shop):
-    return [(one.period, str(one.spend)) for one in shop.usage()]
+    return [(period_use.period, str(period_use.spend)) for period_use in shop.usage()]
 
 
 def test_usage_is_exact_before_and_after_a_refresh_and_at_any_age(shop):
@@ -129,7 +131,7 @@ def test_a_new_meter_is_filled_from_history_and_then_needs_no_events(lite, monke
 
     def quantities():
         (found,) = lite.usage("acme", start="2026-03-01")
-        return {one.meter: one.quantity for one in found.meters}
+        return {meter.meter: meter.quantity for meter in found.meters}
 
     assert quantities() == {"units": 6, "users": 2}
     lite.refresh()
@@ -229,7 +231,7 @@ def test_a_locked_month_keeps_what_an_open_period_had_earned_in_it(shop):
     shop.send(use(100, "01-10"), use(50, "02-10"))
     shop.at("02-15").ledger.lock("2026-01", "reported")
     shop.send(use(3, "01-11"))
-    assert [(one.month, str(one.accrued)) for one in shop.revenue()] == [
+    assert [(month.month, str(month.accrued)) for month in shop.revenue()] == [
         ("2026-01", "100.00"),
         ("2026-02", "53.00"),
     ]

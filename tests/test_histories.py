@@ -55,7 +55,7 @@ class Histories(RuleBasedStateMachine):
         self.close(hours=24 * 11)
         self.wait(hours=24 * 19)
         self.deliver()
-        self.first_events = [one.versions[0][0] for one in self.model.records]
+        self.first_events = [record.versions[0][0] for record in self.model.records]
         self.first_invoices = self.close(hours=48)
 
     def wait(self, hours):
@@ -104,7 +104,7 @@ class Histories(RuleBasedStateMachine):
         source = self.chance.choice([None, "api"])
         how = {"correct": True, "reason": "recount"} if correct else {"source": source}
         result = self.shop.record(map(as_record, events), **how)
-        expected = Counter(self.model.deliver(one, result.import_id, correct) for one in events)
+        expected = Counter(self.model.deliver(event, result.import_id, correct) for event in events)
         assert outcomes(result) == expected
         self.imports.append(result.import_id)
 
@@ -146,7 +146,7 @@ class Histories(RuleBasedStateMachine):
         else:
             events = self.batch()
             import_id = self.shop.record(map(as_record, events), backfill=name).import_id
-            self.model.staged += [(one, import_id) for one in events]
+            self.model.staged += [(event, import_id) for event in events]
 
     @rule(hours=one_of(*PAUSES))
     def just_close(self, hours):
@@ -165,14 +165,14 @@ class Histories(RuleBasedStateMachine):
         self.shop.sources.heartbeat("api")
         closing, expected = self.shop.close(), model.close(self.shop.now, self.shop.now)
         known = None if self.grants == 1 else -2  # the model has only the first grant
-        assert [histories.as_issued(one)[:known] for one in closing.issued] == [
+        assert [histories.as_issued(invoice)[:known] for invoice in closing.issued] == [
             histories.as_modelled(model, one)[:known] for one in expected
         ]
-        assert sorted(one.period_start for one in closing.blocked) == sorted(
-            one.start for one in model.blocked
+        assert sorted(blocked.period_start for blocked in closing.blocked) == sorted(
+            blocked.start for blocked in model.blocked
         )
         histories.check_reviews(model, self.shop.reviews.list())
-        self.documents |= zip((one.number for one in closing.issued), expected, strict=True)
+        self.documents |= zip((invoice.number for invoice in closing.issued), expected, strict=True)
         self.seen.update(histories.cases(model, expected))
         return closing.issued
 
@@ -215,11 +215,17 @@ class Histories(RuleBasedStateMachine):
     def reissue(self):
         issued = self.shop.invoices.list()
         self.shop.customers.change("acme", name=f"Acme {len(issued)}")
-        void = {one.cancels for one in issued}
-        standing = [one for one in issued if not one.cancels and one.number not in void]
+        void = {invoice.cancels for invoice in issued}
+        standing = [
+            invoice for invoice in issued if not invoice.cancels and invoice.number not in void
+        ]
         self.shop.reissue(number := self.chance.choice(standing).number, "wrong name")
         if number in self.documents:
-            (new,) = (one.number for one in self.shop.invoices.list() if one.replaces == number)
+            (new,) = (
+                invoice.number
+                for invoice in self.shop.invoices.list()
+                if invoice.replaces == number
+            )
             self.documents[new] = self.documents.pop(number)
 
     @rule()
@@ -228,13 +234,18 @@ class Histories(RuleBasedStateMachine):
         for invoice in self.shop.invoices.list():
             for line in invoice.lines if invoice.purpose != "prepaid" else ():
                 drawn[line.grant] -= Fraction(line.amount)
-        for one in self.shop.balances():
-            assert Fraction(one.drawn) == drawn[one.id] >= 0
-            assert min(one.left, one.available) >= 0
-            deferred += 0 if one.free else Fraction(one.left)
-            self.seen.update(["expired"] * bool(one.expired))
-        journal = [it for it in self.shop.ledger.journal() if it.origin in ("grant", "expiry")]
-        assert sum(Fraction(it.amount) for it in journal if it.account == "deferred") == -deferred
+        for balance in self.shop.balances():
+            assert Fraction(balance.drawn) == drawn[balance.id] >= 0
+            assert min(balance.left, balance.available) >= 0
+            deferred += 0 if balance.free else Fraction(balance.left)
+            self.seen.update(["expired"] * bool(balance.expired))
+        journal = [
+            entry for entry in self.shop.ledger.journal() if entry.origin in ("grant", "expiry")
+        ]
+        assert (
+            sum(Fraction(entry.amount) for entry in journal if entry.account == "deferred")
+            == -deferred
+        )
 
     def late_delivery_costs_what_punctual_delivery_would(self):
         """With one grant and no bound reached. The first invoice fixes a default's start."""
@@ -244,9 +255,9 @@ class Histories(RuleBasedStateMachine):
         self.void_what_is_left_out(self.model.closed + self.model.every_open(self.shop.now))
         self.decide("approve", fresh=True)
         self.close(hours=24 * 32)
-        for one in self.shop.unbilled():
-            if one.reason in ("unpriced", "unreadable") or (
-                one.amount and one.reason != "backfill"
+        for entry in self.shop.unbilled():
+            if entry.reason in ("unpriced", "unreadable") or (
+                entry.amount and entry.reason != "backfill"
             ):
                 return
         punctual, in_unit_of_work = self.twin()
@@ -257,10 +268,10 @@ class Histories(RuleBasedStateMachine):
             punctual.record(map(as_record, self.model.every_standing()))
             punctual.close_on(self.shop.now.isoformat())
             paid = [
-                sum(Fraction(it.subtotal) for it in one.invoices.list())
+                sum(Fraction(invoice.subtotal) for invoice in one.invoices.list())
                 for one in (punctual, self.shop)
             ]
-        credited = sum(one.credited for one in self.model.documents.charges.values())
+        credited = sum(charge.credited for charge in self.model.documents.charges.values())
         assert paid[0] == paid[1] + credited
         self.seen["punctual"] += 1
 
@@ -276,11 +287,14 @@ class Histories(RuleBasedStateMachine):
         start = self.chance.choice([time("01-01"), self.chance.choice(self.sent).at])
         end = start + timedelta(hours=self.chance.choice([5, 24 * 20, 2_000]))
         (found,) = self.shop.usage("acme", start=start, end=end)
-        assert {one.meter: Fraction(one.quantity) for one in found.meters} == {
-            one.name: quantity(one, events, start, end, seconds(start, end))
-            for one in self.model.contract.meters
+        assert {meter.meter: Fraction(meter.quantity) for meter in found.meters} == {
+            meter.name: quantity(meter, events, start, end, seconds(start, end))
+            for meter in self.model.contract.meters
         }
-        spent = [(it.period_start, it.period_end, Fraction(it.spend)) for it in self.shop.usage()]
+        spent = [
+            (period_use.period_start, period_use.period_end, Fraction(period_use.spend))
+            for period_use in self.shop.usage()
+        ]
         assert sorted(spent) == sorted(
             (one.start, one.end, one.rate(events).amount)
             for one in self.model.every_open(self.shop.now)
@@ -295,7 +309,7 @@ class Histories(RuleBasedStateMachine):
         self.seen.update(
             histories.check_every_event_is_rated_or_listed(model, unbilled, self.shop.now)
         )
-        self.seen.update([one.reason for one in unbilled if one.amount] or ["all billed"])
+        self.seen.update([entry.reason for entry in unbilled if entry.amount] or ["all billed"])
 
     def order_and_repeats_change_no_invoice(self):
         """Invariant 1."""
@@ -308,7 +322,7 @@ class Histories(RuleBasedStateMachine):
             for command in in_unit_of_work.commands_until(time("02-02")):
                 command(other)
             again = other.close_on("02-02").issued
-        assert [one.lines for one in again] == [one.lines for one in self.first_invoices]
+        assert [one.lines for one in again] == [invoice.lines for invoice in self.first_invoices]
 
     def teardown(self):
         with self.shop:

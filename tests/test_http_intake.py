@@ -32,7 +32,7 @@ def test_each_event_gets_its_outcome_and_a_retry_is_a_success(any_site):
     answer = any_site.ingest.post("/v1/events", json=batch)
     assert counted(answer) == {"accepted": 1, "duplicate": 2, "conflict": 1, "rejected": 2}
     problems = answer.json()["problems"]
-    assert [(one["index"], one["outcome"]) for one in problems] == [
+    assert [(problem["index"], problem["outcome"]) for problem in problems] == [
         (1, "rejected"),
         (3, "conflict"),
         (4, "rejected"),
@@ -41,7 +41,7 @@ def test_each_event_gets_its_outcome_and_a_retry_is_a_success(any_site):
     assert "2" not in problems[1]["reason"]  # nothing of the stored event
     assert any_site.send(first, second) == {"duplicate": 2}
     assert any_site.shop.sources.list().watermark == time("03-11")
-    assert [one.row for one in any_site.shop.events.rejected()] == [3, 6]
+    assert [reject.row for reject in any_site.shop.events.rejected()] == [3, 6]
     assert march(any_site) == ["5.00"]
     assert any_site.shop.reconcile().diffs == []
 
@@ -62,7 +62,7 @@ def test_every_spelling_of_a_body_is_the_same_events(site):
     assert counted(site.ingest.post("/v1/events", content=array)) == {"accepted": 2}
     assert site.shop.events.list()[0].data == {"units": "0.1000000000000000000001"}
     events[0]["data"]["units"] = "0.1000000000000000000001"
-    lines = "".join(f"{json.dumps(one)}\r\n\r\n" for one in events).encode()
+    lines = "".join(f"{json.dumps(event)}\r\n\r\n" for event in events).encode()
     for body, headers in [
         (lines, {"Content-Type": "application/x-ndjson"}),
         (b"\xef\xbb\xbf" + lines, {}),
@@ -153,20 +153,20 @@ def test_deliveries_in_one_commit_do_not_touch_one_another(shop):
     ).answers
     assert [type(answers[at]).__name__ for at in (1, 4)] == ["Unauthorized", "Refused"]
     assert [
-        (one.accepted, one.duplicate, one.staged, [each.index for each in one.problems])
+        (one.accepted, one.duplicate, one.staged, [problem.index for problem in one.problems])
         for one in (answers[at] for at in (0, 2, 3, 5, 6))
     ] == [(1, 0, 0, [1]), (0, 0, 1, [1]), (0, 0, 0, []), (1, 0, 0, [0]), (1, 1, 0, [])]
-    assert {one.name: one.position for one in shop.sources.list().sources} == {
+    assert {source.name: source.position for source in shop.sources.list().sources} == {
         "a": time("03-05"),
         "b": time("03-12"),
     }
-    assert [str(one.spend) for one in shop.usage()] == ["7.00"]
+    assert [str(period_use.spend) for period_use in shop.usage()] == ["7.00"]
     assert shop.reconcile().diffs == []
 
 
 def test_a_delivery_that_breaks_the_commit_fails_alone(site, monkeypatch):
     def breaking(log, deliveries):
-        if any(one.records[0]["id"] == "poison" for one in deliveries):
+        if any(delivery.records[0]["id"] == "poison" for delivery in deliveries):
             raise RuntimeError("a secret detail")
         return commit(log, deliveries)
 
@@ -201,7 +201,7 @@ def test_a_keys_hour_is_one_import_and_voiding_it_spares_what_comes_after(site):
     site.at("03-20T01:00").send(use(4, "03-10"))
     assert site.admin.post("/v1/imports/2/void", json={"reason": "a bad deploy"}).json()["voided"]
     site.send(use(8, "03-10"))
-    assert [one.counts.accepted for one in site.shop.events.imports()] == [2, 1, 1]
+    assert [record.counts.accepted for record in site.shop.events.imports()] == [2, 1, 1]
     assert march(site) == ["11.00"]
 
 
@@ -253,7 +253,7 @@ def test_reconcile_finds_events_that_a_producer_sent_and_never_arrived(site):
     beat(site, "p", "03-11", sent=7)
     (found,) = site.shop.reconcile().diffs
     assert (found.kind, found.stored, found.recomputed) == ("producer", 7, 3)
-    assert [one.kind for one in site.shop.alerts()] == ["events_missing"]
+    assert [alert.kind for alert in site.shop.alerts()] == ["events_missing"]
     site.shop.sources.retire("api", "ingested from its log", producer="p")
     assert (site.shop.reconcile().diffs, site.shop.alerts()) == ([], [])
 

@@ -24,7 +24,7 @@ def test_the_four_outcomes(books):
     assert march_total(books) == "10.00"
     (conflict,) = books.events.conflicts()
     assert (conflict.id, conflict.row, conflict.difference) == ("a", 3, "units: 5 -> 6")
-    assert [one.reason for one in books.events.rejected()] == ["customer: is blank"] * 2
+    assert [reject.reason for reject in books.events.rejected()] == ["customer: is blank"] * 2
     assert books.not_billed() == [("conflict", None, 1)]
 
 
@@ -83,7 +83,7 @@ def test_a_voided_event_keeps_its_keys_until_a_correction_brings_it_back(books):
     books.events.void("acme", "use", "a", "a test")
     again = books.record([event])
     assert (again.duplicate, again.still_voided, march_total(books)) == (1, 1, "1.00")
-    assert [one.standing for one in books.events.list()] == [False, True]
+    assert [event.standing for event in books.events.list()] == [False, True]
     with pytest.raises(Refused, match="already void"):
         books.events.void("acme", "use", "a", "again")
     with pytest.raises(NotFound, match="no event"):

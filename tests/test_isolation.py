@@ -27,7 +27,7 @@ HOURLY = """
 
 
 def billed(closing):
-    return {one.customer: str(one.total) for one in closing.issued}
+    return {invoice.customer: str(invoice.total) for invoice in closing.issued}
 
 
 def blocked(result):
@@ -48,7 +48,7 @@ def test_too_much_text_in_a_dimension_blocks_only_its_customer(lite, meter):
     lite.send(use(1, "03-10", model="é" * 1_000))
     lite.send(use(1, "03-10", "long", customer="wordy", model="x" * 240_000))
     lite.refresh()
-    assert [one.meters[0].unreadable for one in lite.usage()] == [0, 1]
+    assert [period_use.meters[0].unreadable for period_use in lite.usage()] == [0, 1]
     closing = lite.close_on("04-02")
     assert billed(closing) == {"acme": "1.00"}
     assert "event long, the field model has 240,000 characters" in blocked(closing)["wordy"]
@@ -137,7 +137,7 @@ def test_an_hourly_plan_since_1970_blocks_only_its_customer(shop):
     assert billed(closing) == {"acme": "5.00"}
     assert "more than 30,000 periods are due" in blocked(closing)["old"]
     assert blocked(shop.status()) == blocked(closing)
-    assert [one.customer for one in shop.usage()] == ["acme", "old"]
+    assert [period_use.customer for period_use in shop.usage()] == ["acme", "old"]
     assert (shop.unbilled(), shop.reconcile().diffs) == ([], [])
     assert shop.revenue()
     mended = HOURLY.format("1970-01-01, bill_from = 2026-04-01")
@@ -152,7 +152,9 @@ def test_a_long_backlog_closes_in_brief_transactions_after_the_others(shop, monk
     shop.terms(catalog(more=HOURLY.format("2026-03-31")))
     shop.send(use(5, "03-10"))
     closing = shop.close_on("04-01T06:00")
-    assert [one.customer for one in closing.issued] == ["old"] * 10 + ["acme"] + ["old"] * 14
+    assert [invoice.customer for invoice in closing.issued] == ["old"] * 10 + ["acme"] + [
+        "old"
+    ] * 14
     assert (sizes, closing.next_close) == ([10, 1, 10, 4], time("04-01T07:00"))
     shop.send(use("0.5", "03-31T00:30", customer="old"))  # one run's periods do not age each other
     assert ("usage", "0.50", "Mar") in lines(shop.invoice_on("04-01T07:00"))
@@ -178,7 +180,7 @@ def five(shop):
     [
         (planning, "rate", lambda terms, usage: [terms.customer]),
         (planning, "measure", lambda view, jobs: [job.customer for job in jobs]),
-        (invoices, "issue", lambda tx, _, drafts: [one.invoice.customer for one in drafts]),
+        (invoices, "issue", lambda tx, _, drafts: [draft.invoice.customer for draft in drafts]),
     ],
 )
 def test_an_error_at_any_step_blocks_only_its_customer(
@@ -200,7 +202,9 @@ def test_an_error_at_any_step_blocks_only_its_customer(
     }
     monkeypatch.undo()
     assert billed(five.close()) == {"b": "2.00", "e": "5.00"}
-    assert [one.number for one in five.invoices.list()] == [f"INV-00000{n}" for n in range(1, 6)]
+    assert [invoice.number for invoice in five.invoices.list()] == [
+        f"INV-00000{n}" for n in range(1, 6)
+    ]
 
 
 @pytest.mark.parametrize("error", [Unavailable, Damaged])

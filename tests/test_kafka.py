@@ -49,7 +49,7 @@ def commit(shop, offset_ranges, tally=None):
 
 
 def offsets(shop):
-    return [one.offset for one in shop.sources.list().sources if one.offset is not None]
+    return [source.offset for source in shop.sources.list().sources if source.offset is not None]
 
 
 def test_one_partition_that_is_behind_holds_the_close(lite, kafka):
@@ -109,7 +109,7 @@ def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
             # Half are on two partitions. The rest are on one, so neither can be left only repeats.
             for partition in range(4):
                 eighths = partition, (partition + 2) % 4, partition + 4
-                own = (one for n, one in enumerate(events) if n % 8 in eighths)
+                own = (event for n, event in enumerate(events) if n % 8 in eighths)
                 kafka.send(partition, *own, use(0, "04-01T07:00"))
             assert doomed.wait(90) == -9
             eventually(lambda: offsets(shop) == [751] * 4)
@@ -118,7 +118,7 @@ def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
             survivor.terminate()
         assert 0 < json.load(survivor.stdout)["accepted"] < 2_004
     assert totals(shop.close()) == ["2001000.00"]
-    counts = [one.counts for one in shop.events.imports()]
+    counts = [record.counts for record in shop.events.imports()]
     assert (sum(it.accepted for it in counts), sum(it.duplicate for it in counts)) == (2_004, 1_000)
 
 
@@ -137,9 +137,9 @@ def test_one_batch_keeps_each_partitions_events_and_rejects_apart(lite):
         OffsetRange(2, 70, 73, [Message(70, bad), Message(71, use(1, "03-20")), Message(72, [])]),
     ]
     commit(lite, offset_ranges)
-    rejected = [(one.file.partition(",")[0], one.row) for one in lite.events.rejected()]
+    rejected = [(reject.file.partition(",")[0], reject.row) for reject in lite.events.rejected()]
     assert sorted(rejected) == [("usage/0", 8), ("usage/2", 70), ("usage/2", 72)]
-    positions = [one.position for one in lite.sources.list().sources]
+    positions = [source.position for source in lite.sources.list().sources]
     assert positions == [time("03-01"), None, time("03-20")]
 
 
@@ -167,7 +167,9 @@ def test_bad_messages_are_kept_and_a_replay_adds_nothing_twice(lite, kafka, cli,
     command = f"consume {' '.join(kafka.arguments(tmp_path))} --books {lite.location}"
     result = cli.at("04-02").json(f"{command} --until-end", 1)
     assert (result["accepted"], result["rejected"]) == (3, 5)
-    assert [(one.file[:7], one.row, one.content) for one in lite.events.rejected()][:3] == [
+    assert [(reject.file[:7], reject.row, reject.content) for reject in lite.events.rejected()][
+        :3
+    ] == [
         ("usage/2", 1, "\\xff\\xfe"),
         ("usage/2", 2, "(no value)"),
         ("usage/2", 3, "{"),
@@ -203,7 +205,10 @@ def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite,
         assert "usage/1 has stopped: Kafka no longer has offsets 0 to 2" in warnings[0]
         lite.at("04-04")
         eventually(lambda: lite.close().waiting_for == ["usage/1"])
-        assert (offsets(lite)[1], "offsets_lost" in [it.kind for it in lite.alerts()]) == (0, True)
+        assert (offsets(lite)[1], "offsets_lost" in [alert.kind for alert in lite.alerts()]) == (
+            0,
+            True,
+        )
         lite.kafka.accept_loss("usage/1", "sent again from the warehouse")
         eventually(lambda: offsets(lite)[1] == 8)
         lite.at("04-05")
@@ -241,7 +246,7 @@ def test_a_backlog_loses_nothing_when_the_process_that_reads_it_dies(lite, kafka
     with consuming(lite, kafka, batch=500) as warnings:
         eventually(lambda: offsets(lite) == [3_000, 0, 0, 0])
     assert warnings == ["a process that was helping to read events has died; trying again"]
-    assert [one.row for one in lite.events.rejected()] == [2_000]
+    assert [reject.row for reject in lite.events.rejected()] == [2_000]
     assert (totals(lite.preview())[0], next(turns) > 2) == ("4496500.00", True)
 
 

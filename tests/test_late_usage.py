@@ -127,7 +127,7 @@ def test_a_decision_is_refused_once_the_events_have_changed_even_for_the_same_am
             decide(stale.id, reason="ok")
 
     assert held(shop).id != stale.id
-    assert [one.state for one in shop.reviews.list(all=True)] == ["replaced", "open"]
+    assert [review.state for review in shop.reviews.list(all=True)] == ["replaced", "open"]
 
 
 def test_waived_events_stay_waived_and_later_ones_are_billed(shop):
@@ -156,7 +156,7 @@ def test_a_backfill_is_excluded_at_any_age_until_approved(shop):
     staged = [use(9, "03-20"), use(100, "03-10", "m"), use(4, "07-01"), use(2, "06-15")]
     assert shop.send(*staged, backfill="lost", source="old") == {"accepted": 3, "duplicate": 1}
 
-    assert [one.name for one in shop.sources.list().sources] == ["api"]
+    assert [source.name for source in shop.sources.list().sources] == ["api"]
     assert [str(one.amount) for one in shop.backfills.show("lost").worth] == [
         "9.00",
         "2.00",
@@ -219,7 +219,7 @@ def test_after_the_end_late_usage_is_amended_until_the_calendar_ages_it(lite):
     march(lite, subscription="start = 2026-03-01\nend = 2026-03-15")
     lite.close_on("05-02")
     lite.send(use(5, "03-12"))
-    assert [(one.amends, str(one.total)) for one in lite.close_on("06-02").issued] == [
+    assert [(invoice.amends, str(invoice.total)) for invoice in lite.close_on("06-02").issued] == [
         ("INV-000001", "5.00")
     ]
     lite.send(use(3, "03-13"), use(1, "03-15"))

@@ -100,7 +100,7 @@ def usual():
 
 
 def fired(shop):
-    return [(one.kind, one.subject, bool(one.resolved_at)) for one in shop.alerts(all=True)]
+    return [(alert.kind, alert.subject, bool(alert.resolved_at)) for alert in shop.alerts(all=True)]
 
 
 def test_a_shift_of_p99_from_two_minutes_to_two_hours_alerts_once_and_resolves(shop):
@@ -236,10 +236,10 @@ def test_a_weekend_is_no_drop_but_a_silent_weekday_is(lite):
 
     days(lite.at("02-23"), 17, office_hours)
     days(lite, 1, office_hours)
-    assert [one.fired_at for one in lite.alerts()] == [time("03-13")]
-    assert [one.fired_at for one in lite.alerts(all=True) if one.fired_at > time("03-03")] == [
-        time("03-13")
-    ]
+    assert [alert.fired_at for alert in lite.alerts()] == [time("03-13")]
+    assert [
+        alert.fired_at for alert in lite.alerts(all=True) if alert.fired_at > time("03-03")
+    ] == [time("03-13")]
 
 
 def test_a_quiet_source_alerts_too(lite):

@@ -51,8 +51,8 @@ EVENTS = [
 )
 def test_each_aggregation_in_any_order_and_in_parts(lite, monkeypatch, meter, expected, order):
     monkeypatch.setattr(tables, "_ROWS_AT_ONCE", 2)
-    for one in EVENTS[::order]:
-        lite.send(use(*one))
+    for event in EVENTS[::order]:
+        lite.send(use(*event))
     assert quantity(lite, meter) == expected
 
 
@@ -73,7 +73,7 @@ def test_numbers_never_pass_through_a_float(lite, tmp_path):
         '"+.5"',
     ]
     lite.at("03-03").ingest(
-        write(tmp_path / "e.jsonl", "".join(line % one for one in enumerate(numbers)))
+        write(tmp_path / "e.jsonl", "".join(line % number for number in enumerate(numbers)))
     )
     assert quantity(lite, of("sum")) == "1000000000123457789.623456789123"
 
@@ -134,7 +134,9 @@ def test_where_and_unless(lite):
 def test_unique_values_compare_as_text(lite):
     users = [5, "5.0", 5.0, "05", "0e1", "0e2", "Zo\u00eb", "Zoe\u0308", 10**30, 10**30 + 1]
     assert (
-        quantity(lite, of("unique_count", "user"), *(use(None, "03-10", user=one) for one in users))
+        quantity(
+            lite, of("unique_count", "user"), *(use(None, "03-10", user=user) for user in users)
+        )
         == "7"
     )
 
@@ -147,7 +149,7 @@ def test_a_unique_count_over_dimensions_counts_each_value_once(lite):
         == "3"
     )
     breakdown = lite.invoices.list()[0].lines[0].breakdown
-    assert [(one.dimensions["app"], one.quantity) for one in breakdown] == [
+    assert [(row.dimensions["app"], row.quantity) for row in breakdown] == [
         (None, 1),
         ("x", 1),
         ("y", 2),

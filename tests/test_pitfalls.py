@@ -96,13 +96,13 @@ def test_a_retry_is_an_error(shop):
 
 def test_a_date_read_as_an_epoch(lite):
     times = [1749988800, "2025-06-15T12:00:00Z", "1749988800"]
-    lite.record({**use(1, "01-01"), "occurred_at": one} for one in times)
-    assert [one.occurred_at for one in lite.events.list()] == [time("2025-06-15T12:00")] * 3
+    lite.record({**use(1, "01-01"), "occurred_at": instant} for instant in times)
+    assert [event.occurred_at for event in lite.events.list()] == [time("2025-06-15T12:00")] * 3
 
 
 def test_month_end_drift(shop):
     shop.terms(catalog(subscription='start = 2025-08-31\nalign = "start"'))
-    ends = [f"{one.period_end:%d %b}" for one in shop.close_on("04-01").issued]
+    ends = [f"{invoice.period_end:%d %b}" for invoice in shop.close_on("04-01").issued]
     assert ends == ["30 Sep", "31 Oct", "30 Nov", "31 Dec", "31 Jan", "28 Feb", "31 Mar"]
 
 
@@ -126,7 +126,7 @@ def test_a_cancellation_races_the_close(shop, monkeypatch):
     shop.close_on("04-01T07:00")
     monkeypatch.undo()
     shop.close_on("06-01")
-    assert [(one.period_end, str(one.total)) for one in shop.invoices.list()] == [
+    assert [(invoice.period_end, str(invoice.total)) for invoice in shop.invoices.list()] == [
         (time("04-01"), "50.00"),
         (time("04-01T00:10"), "0.00"),
     ]

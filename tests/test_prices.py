@@ -86,7 +86,10 @@ def test_what_was_not_used_has_no_line_and_needs_no_price(shop):
     shop.terms(priced(f'{{ meter = "units", {flat} }}', LARGE))
     shop.send(use(0, "04-10", model="large"), use(0, "04-10", model="new"))
     shop.send(use(1, "05-10", model="xl"))
-    assert [lines(one) for one in shop.close_on("06-02").issued] == [[], [("usage", "10.00")]]
+    assert [lines(invoice) for invoice in shop.close_on("06-02").issued] == [
+        [],
+        [("usage", "10.00")],
+    ]
     assert shop.not_billed() == []
 
 
@@ -98,7 +101,9 @@ def test_a_repriced_tier_is_reversed_and_billed_afresh(shop):
     shop.terms(catalog(tiers.format(2)))
     assert len(shop.reprice(march.number, confirm=True, reason="agreed").lines) == 2
     april = shop.invoice_on("05-02")
-    assert [(it.quantity, it.amount, [t.unit_price for t in it.tiers]) for it in april.lines] == [
+    assert [
+        (line.quantity, line.amount, [t.unit_price for t in line.tiers]) for line in april.lines
+    ] == [
         (-280, -280, [1, 1]),
         (280, 460, [1, 2]),
     ]
@@ -120,7 +125,7 @@ def test_an_absurd_charge_is_held_until_it_is_voided_or_approved(shop):
     shop.terms(catalog())
     shop.send(use(999999999999999999, "03-10", "slip"), use(100, "03-11"))
     closing = shop.close_on("04-02")
-    assert (closing.issued, [one.kind for one in closing.held]) == ([], ["large_charge"])
+    assert (closing.issued, [review.kind for review in closing.held]) == ([], ["large_charge"])
     assert shop.not_billed() == [("held", "1000000000000000099.00", 2)]
     with pytest.raises(Refused, match="void or correct"):
         shop.reviews.waive(closing.held[0].id, reason="no")
@@ -162,7 +167,7 @@ def test_the_bound_on_a_charge_leaves_ordinary_business_alone(lite, terms, month
 def test_the_review_of_a_default_subscription_goes_with_its_events(lite):
     lite.terms(catalog(more='[default_subscription]\nplan = "basic"\nstart = 2026-01-01'))
     lite.send(*(use(10**12, "03-10", "slip", customer=name) for name in ("new", "real")))
-    assert [one.customer for one in lite.close_on("04-02").held] == ["new", "real"]
+    assert [review.customer for review in lite.close_on("04-02").held] == ["new", "real"]
     lite.events.void("new", "use", "slip", "a slip")
     lite.reviews.approve(2, reason="real")
     assert (totals(lite.close()), lite.reviews.list()) == (["1000000000000.00"], [])
@@ -248,5 +253,5 @@ def test_a_unique_count_keeps_its_whole_allowance(lite):
 def test_what_has_accrued_counts_on_the_allowance_that_is_to_come(lite):
     lite.terms(catalog('included = 3000, price = "0.10"', plan="fee = 30", subscription=APRIL))
     lite.send(use(2_000, "04-01T12:00"))
-    assert [one.accrued for one in lite.at("04-03").revenue()] == [2]
+    assert [month.accrued for month in lite.at("04-03").revenue()] == [2]
     assert lite.subscriptions.end("acme", Manner()).retroactive == []

@@ -48,14 +48,14 @@ def busy(shop):
 def test_a_changed_record_is_found_and_never_billed_from(shop, statement, where):
     busy(shop)
     run(shop, statement.replace(":", r"\:"))
-    assert [where in one.where for one in shop.verify().mismatches] == [True]
+    assert [where in mismatch.where for mismatch in shop.verify().mismatches] == [True]
     assert shop.reconcile().diffs
     before = shop.invoices.list()
     if "catalog" in where:
         with pytest.raises(Damaged, match=where):
             shop.close_on("05-02")
     else:
-        assert [where in one.reason for one in shop.close_on("05-02").blocked] == [True]
+        assert [where in blocked.reason for blocked in shop.close_on("05-02").blocked] == [True]
     assert shop.invoices.list() == before
 
 
@@ -74,7 +74,7 @@ def test_no_invoice_is_issued_without_a_fee_or_a_one_off_that_has_gone(shop, sta
     busy(shop)
     run(shop, statement)
     closing = shop.close_on("05-02")
-    assert (closing.issued, [one.customer for one in closing.blocked]) == ([], ["acme"])
+    assert (closing.issued, [blocked.customer for blocked in closing.blocked]) == ([], ["acme"])
 
 
 def test_an_entry_that_does_not_balance_is_never_written(shop):
@@ -121,7 +121,7 @@ def test_evidence_keeps_a_formula_and_its_inputs_private(shop, tmp_path, aggrega
     shop.send(use(None, "03-20", model="m"), use(None, "04-10", upstream_cost="2e1"))
     shop.send(use(None, "04-11", upstream_cost="free"), use(None, "03-21", upstream_cost="oops"))
     shop.events.void("acme", "use", shop.events.list()[-1].id, "unreadable")
-    (number,) = (one.number for one in shop.close_on("05-02").issued if one.total)
+    (number,) = (invoice.number for invoice in shop.close_on("05-02").issued if invoice.total)
     bundle = shop.evidence(number, tmp_path / "b.zip").file
     assert verify_bundle(bundle).mismatches == []
     with ZipFile(bundle) as opened:

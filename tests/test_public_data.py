@@ -45,7 +45,7 @@ def test_azure(public_data, tmp_path):
     result = bill(public_data / "azure-llm-2023-code.csv", config=config, options=options)
     (invoice,) = result.issued
     assert outcomes(result.events) == {"accepted": 8_819}
-    assert [(one.quantity, str(one.amount)) for one in invoice.lines] == [
+    assert [(line.quantity, str(line.amount)) for line in invoice.lines] == [
         (18_059_974, "54.18"),
         (245_896, "3.69"),
     ]
@@ -63,9 +63,9 @@ def test_cursor(public_data, tmp_path, files, revised):
         options=FileOptions(**CURSOR, id_from_content=True),
     )
     assert result.events.accepted == 1_480
-    assert [one.lines[0].quantity for one in result.issued] == OUTPUT_BY_MONTH
-    assert sum(int(one.lines[1].quantity) for one in result.issued) == 421_795_472
-    assert sum(one.events for one in result.unbilled if one.reason == "conflict") == revised
+    assert [invoice.lines[0].quantity for invoice in result.issued] == OUTPUT_BY_MONTH
+    assert sum(int(invoice.lines[1].quantity) for invoice in result.issued) == 421_795_472
+    assert sum(entry.events for entry in result.unbilled if entry.reason == "conflict") == revised
 
 
 @pytest.mark.long
@@ -77,7 +77,7 @@ def test_cursor_as_corrections(public_data, lite, tmp_path, ids):
         *files, correct=True, reason="revised", options=FileOptions(**CURSOR, **ids)
     )
     assert result.accepted == 1_480
-    costs = [Fraction(one.lines[0].quantity) for one in lite.close("2026-03-01").issued]
+    costs = [Fraction(invoice.lines[0].quantity) for invoice in lite.close("2026-03-01").issued]
     assert sum(costs) == Fraction("163.155")
 
 
@@ -107,7 +107,7 @@ def test_umts(public_data, tmp_path):
         options=options,
     )
     assert (outcomes(result.events), result.replayed) == ({"accepted": 9_600}, True)
-    assert [one.lines[0].quantity for one in result.issued] == [13_120_320]
+    assert [invoice.lines[0].quantity for invoice in result.issued] == [13_120_320]
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_draft(public_data, cli, name, events):
     drafted = cli.json(f"draft {shlex.quote(str(public_data / name))}")
     write("billing.toml", drafted["catalog"])
     issued = cli.json(drafted["command"].removeprefix("meterbook "))["issued"]
-    assert sum(int(one["lines"][0]["quantity"]) for one in issued) == events
+    assert sum(int(invoice["lines"][0]["quantity"]) for invoice in issued) == events
 
 
 def test_csv_spectrum(public_data, lite):
@@ -137,7 +137,7 @@ def test_csv_spectrum(public_data, lite):
         lite.ingest(file, options=own)
         rows = json.loads(file.with_suffix(".json").read_text(encoding="utf-8"))
         expected = [{key: value for key, value in row.items() if value} for row in rows]
-        assert [one.data for one in lite.events.list(customer=file.stem)] == expected
+        assert [event.data for event in lite.events.list(customer=file.stem)] == expected
 
 
 def test_cloud_events(public_data, lite):

@@ -120,7 +120,7 @@ def test_dated_price_changes_follow_each_other_on_the_customers_clock(lite):
         prices = [{ meter = "units", price = 3 }]"""
     lite.terms(catalog(customer='timezone = "Asia/Tokyo"', more=dated))
     lite.send(*(use(1, at) for at in ("03-31T14:59", "03-31T15:00", "05-10", "05-20")))
-    assert [lines(one) for one in lite.close_on("06-02").issued] == [
+    assert [lines(invoice) for invoice in lite.close_on("06-02").issued] == [
         [("usage", "1.00")],
         [("usage", "2.00")],
         [("usage", "2.00"), ("usage", "3.00")],

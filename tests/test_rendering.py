@@ -98,7 +98,7 @@ def test_the_commands_write_both_formats(cli):
     write("billing.toml", catalog(more='[numbering]\ninvoice = { prefix = "26/" }'))
     write("usage.jsonl", [use(7, "03-10")])
     cli("bill usage.jsonl --config billing.toml --out all --keep meterbook.db")
-    assert sorted(one.name for one in Path("all").iterdir()) == [
+    assert sorted(path.name for path in Path("all").iterdir()) == [
         f"26-000001.{kind}" for kind in ("html", "json", "pdf")
     ]
     for kind in ("pdf", "html"):

@@ -42,13 +42,13 @@ def test_a_restore_keeps_numbers_and_revocations_and_waits_for_a_person(cli):
     assert result["revoked_again"] == ["gateway", "portal link 1", "webhook 1"]
     with Shop("killed.db").at("04-02") as shop, Shop(result["set_aside"]) as before:
         assert (shop.status().events, before.status().events) == (1, 2)
-        assert ([one.id for one in shop.portal.list()], shop.webhooks.list()) == ([2], [])
+        assert ([link.id for link in shop.portal.list()], shop.webhooks.list()) == ([2], [])
         shop.sources.heartbeat("api")
         assert close(shop.log, CloseOptions(scheduled=True)).issued == []
-        assert [one.kind for one in shop.alerts()] == ["stalled", "events_missing", "restored"]
+        assert [alert.kind for alert in shop.alerts()] == ["stalled", "events_missing", "restored"]
         shop.sources.retire("lost-in-restore")
         assert close(shop.log, CloseOptions(scheduled=True)).issued == []
-        assert [one.number for one in shop.close().issued] == ["INV-000003"]
+        assert [invoice.number for invoice in shop.close().issued] == ["INV-000003"]
         shop.at("05-02").sources.heartbeat("api")
         assert len(close(shop.log, CloseOptions(scheduled=True)).issued) == 1
         assert (shop.verify().mismatches, shop.terms(toml).changes) == ([], [])
@@ -166,7 +166,7 @@ def test_the_close_waits_for_a_producer_that_came_and_went_after_the_backup(back
         assert (closing.issued, closing.waiting_for) == ([], ["lost-in-restore"])
         with pytest.raises(Refused, match="lost-in-restore"):
             shop.close("2026-04-01")
-        assert [one.kind for one in shop.reconcile().diffs] == ["restore"]
+        assert [difference.kind for difference in shop.reconcile().diffs] == ["restore"]
         assert "Needs a person" in backed_up("status").stdout
         shop.send(batch)
         backed_up(RETIRE)
@@ -213,7 +213,7 @@ def test_a_copy_with_no_room_blames_no_books(cli, command, capfd):
     with start(shop, *command, prelude=limit) as process:
         assert process.wait() == 2
     assert "no room for the copy" in capfd.readouterr().err
-    assert {one.name for one in Path().iterdir() if "-" not in one.suffix} == {
+    assert {path.name for path in Path().iterdir() if "-" not in path.suffix} == {
         "meterbook.db",
         "copy.db",
     }

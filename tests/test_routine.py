@@ -52,7 +52,7 @@ def test_manual_issue_gets_previews_and_waits_for_a_person(shop):
     shop.webhooks.add(NEVER_CALLED, ["invoice.ready", "review.opened"])
     shop.send(use(100, "03-10"))
     assert [scheduled_close(shop, "04-02") for _ in range(2)] == [1, 0]
-    assert [one.customer for one in shop.invoices.list()] == ["other"]
+    assert [invoice.customer for invoice in shop.invoices.list()] == ["other"]
     ((topic, preview),) = told(shop)
     assert (topic, preview["number"], preview["total"]) == ("invoice.ready", None, "100.00")
     assert totals(shop.close()) == ["100.00"]
@@ -159,7 +159,9 @@ def test_a_webhook_is_signed_and_retried_with_backoff_under_one_id(shop):
         assert (shop.webhooks.list()[0].failed, shop.alerts()[0].kind) == (1, "webhook_failing")
         now = system_clock()
         assert (shop.webhooks.retry(1), dispatcher.deliver_next(1, http)) == (1, True)
-    assert [(one.state, one.error) for one in shop.webhooks.notices(1)] == [("delivered", None)]
+    assert [(notice.state, notice.error) for notice in shop.webhooks.notices(1)] == [
+        ("delivered", None)
+    ]
     assert len({headers["webhook-id"] for headers, _ in heard}) == 1
     assert Webhook(secret).verify(heard[-1][1], heard[-1][0])["data"]["number"] == "INV-000001"
     assert "private" not in repr(shop.history())
@@ -197,8 +199,8 @@ def test_an_endpoint_that_answers_410_is_disabled_and_loses_nothing(shop, hooks)
     hooks.now += timedelta(days=400)
     shop.close_on("06-02")
     assert hooks.deliver() == 0
-    assert [(one.disabled, one.waiting) for one in shop.webhooks.list()] == [(True, 3)]
-    assert ["410" in one.message for one in shop.alerts()] == [True]
+    assert [(webhook.disabled, webhook.waiting) for webhook in shop.webhooks.list()] == [(True, 3)]
+    assert ["410" in alert.message for alert in shop.alerts()] == [True]
     shop.webhooks.retry(1)
     assert (hooks.deliver(), shop.alerts()) == (3, [])
 
@@ -288,10 +290,12 @@ def test_a_task_that_fails_is_seen_and_stops_no_other(lite):
     lite.at("04-02").sources.heartbeat("api")
     failing = [Task(one.__name__, timedelta(hours=1), one) for one in (refusing, dying)]
     with scheduling(lite, *failing, *TASKS.values()):
-        eventually(lambda: sum(bool(one.succeeded_at) for one in states().values()) == len(TASKS))
-    assert [str(one.total) for one in lite.invoices.list()] == ["7.00"]
-    assert [one.actor for one in lite.reconciliations()] == ["scheduler"]
-    assert [one.message for one in lite.status().alerts] == [
+        eventually(
+            lambda: sum(bool(state.succeeded_at) for state in states().values()) == len(TASKS)
+        )
+    assert [str(invoice.total) for invoice in lite.invoices.list()] == ["7.00"]
+    assert [reconciliation.actor for reconciliation in lite.reconciliations()] == ["scheduler"]
+    assert [alert.message for alert in lite.status().alerts] == [
         "the task dying fails: the helper process died; it may have run out of memory",
         "the task refusing fails: the printer is on fire",
     ]
@@ -310,7 +314,7 @@ def test_an_endpoint_that_hangs_delays_no_other(lite):
         with scheduling(lite):
             eventually(lambda: len(heard) == 2, seconds=10)
             released.set()
-            eventually(lambda: not any(one.waiting for one in lite.webhooks.list()))
+            eventually(lambda: not any(webhook.waiting for webhook in lite.webhooks.list()))
 
 
 def test_manual_issue_holds_when_it_comes_with_a_dated_plan(lite):

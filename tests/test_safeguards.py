@@ -24,7 +24,7 @@ def test_apply_does_not_take_back_what_a_command_changed(lite):
     with pytest.raises(Refused, match=r"acme.hold, which is now true\n.*\.end, which is now"):
         lite.terms(toml.replace('"1"', '"2"'))
     lite.terms(lite.export_catalog().replace('"1"', '"2"'))
-    assert {one.key for one in lite.terms(toml).changes} == {
+    assert {change.key for change in lite.terms(toml).changes} == {
         "customers.acme.po_number",
         "customers.acme.hold",
         "customers.acme.subscriptions[0].end",
@@ -51,8 +51,8 @@ def test_a_balance_from_another_biller_is_deferred_with_no_invoice(lite):
     lite.prepaid.add("acme", 300, "from the old biller", carried_over=True)
     lite.send(use(100, "03-10"))
     lite.close_on("04-02")
-    assert [str(one.total) for one in lite.invoices.list()] == ["0.00"]
-    assert [(one.recognized, one.invoiced, one.deferred) for one in lite.revenue()] == [
+    assert [str(invoice.total) for invoice in lite.invoices.list()] == ["0.00"]
+    assert [(month.recognized, month.invoiced, month.deferred) for month in lite.revenue()] == [
         (100, 0, 300),
         (0, 0, 200),
     ]

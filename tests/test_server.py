@@ -48,7 +48,7 @@ def test_every_acknowledged_event_is_billed_once_through_kill_9_and_a_database_c
 
     def progress():
         goal = len(acknowledged) + 25
-        eventually(lambda: len(acknowledged) >= goal or any(one.done() for one in senders))
+        eventually(lambda: len(acknowledged) >= goal or any(sender.done() for sender in senders))
 
     with (
         postgres_server.running(postgres.binaries, synchronous_commit="off") as database,
@@ -71,8 +71,8 @@ def test_every_acknowledged_event_is_billed_once_through_kill_9_and_a_database_c
                 database.start()
                 progress()
                 done.set()
-                for one in senders:
-                    one.result(60)
+                for sender in senders:
+                    sender.result(60)
                 assert probe.get("/readyz").status_code == 200
                 assert database.url().split(":")[2].split("@")[0] not in server.log
         finally:
@@ -111,9 +111,13 @@ def test_two_servers_issue_and_announce_each_invoice_once(shop, tmp_path):
             assert all(pool.map(lambda one: one.post("/v1/close").is_success, clients * 2))
         eventually(lambda: len(heard) >= 122 and not shop.webhooks.list()[0].waiting)
     issued = shop.invoices.list()
-    assert len({(one.customer, one.period) for one in issued}) == len(issued) == 122
-    assert [one.number for one in issued] == sorted(heard) == [f"INV-{n:06}" for n in range(1, 123)]
-    assert sum(int(one.total) for one in issued) == 180
+    assert len({(invoice.customer, invoice.period) for invoice in issued}) == len(issued) == 122
+    assert (
+        [invoice.number for invoice in issued]
+        == sorted(heard)
+        == [f"INV-{n:06}" for n in range(1, 123)]
+    )
+    assert sum(int(invoice.total) for invoice in issued) == 180
 
 
 def children_of(process):

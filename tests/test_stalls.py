@@ -325,7 +325,7 @@ def test_a_database_in_sql_ascii_holds_any_name(postgres, tmp_path):
         shop.terms(catalog(more='[default_subscription]\nplan = "basic"\nstart = 2026-03-01'))
         shop.at("03-20").ingest(write(tmp_path / "a.jsonl", [use(7, "03-10", customer="Ünï会社")]))
         issued = shop.close_on("04-02").issued
-        assert {one.customer: str(one.total) for one in issued}["Ünï会社"] == "7.00"
+        assert {invoice.customer: str(invoice.total) for invoice in issued}["Ünï会社"] == "7.00"
         assert shop.verify().mismatches == []
 
 

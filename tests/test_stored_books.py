@@ -48,11 +48,13 @@ def upgraded(old_location):
 
 
 def differences(shop):
-    return [one for one in shop.reconcile().diffs if one.kind != "processor"]  # it has no key
+    return [
+        difference for difference in shop.reconcile().diffs if difference.kind != "processor"
+    ]  # it has no key
 
 
 def test_they_verify_and_the_next_month_closes(stored):
-    assert [str(one.total) for one in stored.invoices.list("acme")] == [
+    assert [str(invoice.total) for invoice in stored.invoices.list("acme")] == [
         *("115.50", "0.00", "51.70", "-51.70", "51.70")
     ]
     assert (stored.verify().checked, differences(stored)) == (8, [])
@@ -71,7 +73,7 @@ def test_they_verify_and_the_next_month_closes(stored):
 
 
 def by_customer(closing):
-    return {one.customer: str(one.total) for one in closing.issued}
+    return {invoice.customer: str(invoice.total) for invoice in closing.issued}
 
 
 def test_documents_and_bundles_keep_the_rules_that_they_were_issued_under(upgraded):
@@ -107,12 +109,12 @@ def test_late_usage_follows_its_own_periods_rules_and_a_grant_keeps_its_cover(up
         "negative": "-2.00",
     }
     assert (differences(upgraded), upgraded.status().changed_by_upgrade) == ([], [])
-    assert [one.deferred for one in upgraded.revenue()][:2] == [348, 320]
+    assert [month.deferred for month in upgraded.revenue()][:2] == [348, 320]
 
 
 def test_the_upgrade_keeps_ids_apart_and_knows_every_external_id(upgraded):
     upgraded.subscriptions.add("refunded", "basic")
-    assert [one.id for one in upgraded.subscriptions.list("refunded")][-1] == 10
+    assert [subscription.id for subscription in upgraded.subscriptions.list("refunded")][-1] == 10
     upgraded.send(use(3, "04-27", customer="0042"))
     assert by_customer(upgraded.preview("refunded")) == {"refunded": "3.60"}
 
@@ -123,7 +125,9 @@ def test_a_period_that_was_changed_before_the_upgrade_is_not_vouched_for(old_loc
         change = "UPDATE periods SET body = replace(body, :old, :new) WHERE customer = 'negative'"
         tx.execute(text(change), {"old": old, "new": new})
     with Shop(old_location) as shop:
-        assert ["the period from" in one.where for one in shop.verify().mismatches] == [True]
+        assert ["the period from" in mismatch.where for mismatch in shop.verify().mismatches] == [
+            True
+        ]
 
 
 @pytest.fixture
@@ -196,4 +200,6 @@ def test_verify_sees_a_change_to_a_batch_that_came_from_the_archive(with_archive
         drop_guard(shop, "batches")
         with shop.log.database.write() as tx:
             tx.execute(text("UPDATE batches SET at = at + 1 WHERE events = 301"))
-        assert [one.problem for one in shop.verify().mismatches] == ["its record was changed"]
+        assert [mismatch.problem for mismatch in shop.verify().mismatches] == [
+            "its record was changed"
+        ]

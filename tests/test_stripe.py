@@ -60,7 +60,7 @@ def test_an_adjustment_keeps_its_own_period_and_the_payment_comes_back(shop, str
         [("INV-000001", "paid")],
     )
     assert [one.number for one in shop.sync.list()] == ["INV-000002"]
-    assert [one.waiting for one in shop.webhooks.list()] == [1]
+    assert [webhook.waiting for webhook in shop.webhooks.list()] == [1]
     assert shop.reconcile().diffs == []
 
 
@@ -181,7 +181,7 @@ def test_folding_keeps_periods_apart_while_there_is_room():
 def test_currencies_and_odd_totals(lite, stripe, currency, units, total, state):
     march(lite, units, currency=currency)
     assert [one.state for one in sync(lite).sent] == [state]
-    assert [one[3] for one in stripe.documents()] == [total]
+    assert [document[3] for document in stripe.documents()] == [total]
     assert lite.reconcile().diffs == []
 
 
@@ -231,7 +231,7 @@ def test_one_customers_failure_stops_no_other_and_the_scheduler_backs_off(lite, 
         lite.now += timedelta(hours=9)
         lite.sync.keep_up()
     assert "No such customer: 'cus_typo'" in lite.alerts()[0].message
-    assert [one.where for one in lite.reconcile().diffs] == ["INV-000001 at stripe"]
+    assert [difference.where for difference in lite.reconcile().diffs] == ["INV-000001 at stripe"]
     lite.customers.change("aaa", external_ids={"stripe": "cus_other"})
     assert [one.customer for one in sync(lite).sent] == ["aaa"]
 
@@ -256,7 +256,10 @@ def test_reconcile_compares_both_sides(lite, stripe):
     first, second, third = stripe.every("invoice")
     first["total"], second["status"] = 9999, "void"
     third["metadata"]["meterbook_number"] = "INV-000077"
-    assert [(one.where[:10], one.recomputed, one.stored) for one in lite.reconcile().diffs] == [
+    assert [
+        (difference.where[:10], difference.recomputed, difference.stored)
+        for difference in lite.reconcile().diffs
+    ] == [
         ("INV-000001", "100.00 USD", f"99.99 USD as {first['id']}"),
         ("INV-000002", "1.00 USD", "void"),
         ("INV-000003", "2.00 USD", "missing"),
@@ -313,7 +316,7 @@ def test_a_cancellation_is_found_again_once_its_invoice_shows_as_credited(lite, 
     stripe.faults[stripe.posts + 1] = "500 after"
     assert [one.state for one in sync(lite).settled] == ["credited"]
     sync(lite)
-    assert [one[1:] for one in stripe.documents()[1:]] == [
+    assert [document[1:] for document in stripe.documents()[1:]] == [
         ("credit_note", "issued", 10000),
         ("invoice", "open", 10000),
     ]

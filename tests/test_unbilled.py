@@ -26,7 +26,7 @@ def test_usage_after_its_subscription_is_listed_beside_a_yearly_fee(shop):
     shop.terms(catalog(subscription="start = 2026-03-01\nend = 2026-04-01", more=platform))
     shop.send(use(50, "03-10"), use(500, "04-10"))
     assert totals(shop.close_on("05-02")) == ["50.00"]
-    assert [(one.reason, one.quantities) for one in shop.unbilled()] == [
+    assert [(entry.reason, entry.quantities) for entry in shop.unbilled()] == [
         ("not_in_plan", {"units": 500})
     ]
 
@@ -37,7 +37,7 @@ def test_a_meter_that_the_plan_does_not_price_is_listed_unless_it_is_never_bille
     assert totals(shop.close_on("04-02")) == ["5.00"]
     priced = catalog('price = 1 }, { meter = "output", price = 1', more=OUTPUT)
     shop.terms(priced)  # too late for March
-    assert [(one.period, one.quantities) for one in shop.unbilled()] == [
+    assert [(entry.period, entry.quantities) for entry in shop.unbilled()] == [
         ("March 2026", {"output": 70})
     ]
     shop.terms(catalog(more=f"{OUTPUT}billable = false"))
@@ -82,7 +82,7 @@ def test_a_sudden_rise_alerts_and_a_steady_share_does_not(lite, reason):
     def day(number, count):
         at = (time("03-10") + timedelta(days=number, hours=number)).isoformat()
         lite.send(*(use(1, at, **(odd if n < count else {"status": "ok"})) for n in range(50)))
-        return [one.kind for one in lite.alerts()]
+        return [alert.kind for alert in lite.alerts()]
 
     assert [day(n, 3) for n in range(4)] == [[]] * 4
     assert [day(4, 40), day(5, 40), day(6, 3)] == [[reason], [reason], []]
@@ -178,7 +178,7 @@ def test_the_close_waits_for_a_source_that_has_a_key(shop, remedy):
     shop.terms(toml := catalog())
     shop.at("04-10").keys.create("phones", "ingest", "mobile")
     closing = shop.close_on("05-02")
-    assert ([one.period for one in closing.issued], closing.waiting_for) == (
+    assert ([invoice.period for invoice in closing.issued], closing.waiting_for) == (
         ["March 2026"],
         ["mobile"],
     )
@@ -192,4 +192,4 @@ def test_the_close_waits_for_a_source_that_has_a_key(shop, remedy):
     else:
         shop.sources.retire("mobile")
         shop.terms(f'{toml}\n[seller]\nname = "Us"', reason="it stays retired")
-    assert [one.period for one in shop.close().issued] == ["April 2026"]
+    assert [invoice.period for invoice in shop.close().issued] == ["April 2026"]

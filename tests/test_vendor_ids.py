@@ -55,7 +55,7 @@ def play(site, vendor, *deliveries):
 def test_stripe_bills_a_weekly_identifier_each_week(any_site):
     days = ("03-05", "03-05T10:00", "03-12", "03-12T23:59", "03-19")
     assert play(any_site, "stripe", *((day, 10) for day in days)) == (30, 0)
-    assert [one.id for one in any_site.shop.events.list()] == [
+    assert [event.id for event in any_site.shop.events.list()] == [
         "weekly",
         "weekly@2026-03-12T00:00:00Z",
         "weekly@2026-03-19T00:00:00Z",
@@ -120,7 +120,7 @@ def test_orbs_key_is_one_across_event_names(any_site, backfill):
     send(site, "orb", theirs("orb", 2, "03-11", type="third"), first, **backfill)
     if backfill:
         site.shop.backfills.approve("history", "checked")
-    stored = [(one.customer, one.type) for one in site.shop.events.list()]
+    stored = [(event.customer, event.type) for event in site.shop.events.list()]
     assert stored == [("acme", "use"), ("b", "use")]
     assert play(site, "orb", ("06-20", 5, "06-20")) == (1, 2)
 
@@ -130,7 +130,7 @@ def test_a_reused_id_goes_to_the_customer_that_it_has_since_been_linked_to(site)
     site.shop.customers.change("acme", external_ids={"stripe": "cus_1"})
     for day in ("03-05", "03-12", "03-12T01:00", "03-19"):
         send(site.at(day), "stripe", theirs("stripe", 1, customer="cus_1"))
-    assert [one.customer for one in site.shop.events.list()] == ["cus_1", "acme", "acme"]
+    assert [event.customer for event in site.shop.events.list()] == ["cus_1", "acme", "acme"]
 
 
 def test_a_cancel_takes_back_the_latest_use(site):
@@ -150,7 +150,7 @@ def stripe_event(site, **payload):
 def test_stripe_makes_up_an_identifier_and_may_name_its_own_keys(site):
     site.shop.customers.change("acme", external_ids={"stripe": "cus_1"})
     made = [stripe_event(site, account="cus_1", units="5").json()["identifier"] for _ in range(2)]
-    assert [one.id for one in site.shop.events.list(customer="acme")] == made
+    assert [event.id for event in site.shop.events.list(customer="acme")] == made
     unclear = stripe_event(site, account="cus_1", reseller="cus_2", units="20")
     assert "could be in 'account' or 'reseller'" in unclear.json()["error"]["message"]
     site.shop.terms(catalog(more='[compat.stripe.customer_keys]\nuse = "account"'), overwrite=True)

@@ -34,9 +34,13 @@ from `METERBOOK_NOW`; live books refuse to run while it is set.
 
 def options_table(parameters):
     rows = ["| option | |", "| --- | --- |"]
-    for one in parameters:
-        name = " ".join(filter(None, [", ".join([*one.opts, *one.secondary_opts]), one.metavar]))
-        about = f"{one.help}{' Required.' * one.required}"
+    for parameter in parameters:
+        name = " ".join(
+            filter(
+                None, [", ".join([*parameter.opts, *parameter.secondary_opts]), parameter.metavar]
+            )
+        )
+        about = f"{parameter.help}{' Required.' * parameter.required}"
         rows.append(f"| `{name}` | {about} |".replace(name, name.replace("|", "\\|"), 1))
     return "\n".join(rows)
 
@@ -50,11 +54,13 @@ def commands(group, path=""):
 
 
 def section(name, command):
-    arguments = [one.metavar for one in command.params if one.param_type_name == "argument"]
-    options = [one for one in command.params if one.param_type_name == "option"]
+    arguments = [
+        parameter.metavar for parameter in command.params if parameter.param_type_name == "argument"
+    ]
+    options = [parameter for parameter in command.params if parameter.param_type_name == "option"]
     about, _, example = inspect.cleandoc(command.help).partition("\n\nExample: ")
     parts = [f"## {' '.join([name, *arguments])}", about]
-    if own := [one for one in options if one.name not in COMMON]:
+    if own := [option for option in options if option.name not in COMMON]:
         parts.append(options_table(own))
     return "\n\n".join([*parts, *([f"```\n{example}\n```"] if example else [])])
 

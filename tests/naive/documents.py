@@ -27,8 +27,8 @@ class Bill:
         if plan:
             return self.fees.get(plan, Bill())
         fees = self.fees.values()
-        earned = {at: it - sum(one.earned[at] for one in fees) for at, it in self.earned.items()}
-        return Bill(self.amount - sum(one.amount for one in fees), earned, self.period)
+        earned = {at: it - sum(fee.earned[at] for fee in fees) for at, it in self.earned.items()}
+        return Bill(self.amount - sum(fee.amount for fee in fees), earned, self.period)
 
 
 @dataclass
@@ -62,7 +62,7 @@ class Documents:
         self.billed, self.seen = {}, set()  # the charges' keys, in the order first billed
 
     def issue(self, purpose, period, bills):
-        drawn = {key: one.drawn for key, one in self.charges.items()}
+        drawn = {key: charge.drawn for key, charge in self.charges.items()}
         amounts, charges, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
         for now in bills:
             was, self.bills[now.period.key] = self.bills[now.period.key], now
@@ -98,7 +98,7 @@ class Documents:
         return max(min(bill.earned_by(self.grant.expires) - start, bill.amount), 0)
 
     def all_drawn(self):
-        return sum(one.drawn for one in self.charges.values())
+        return sum(charge.drawn for charge in self.charges.values())
 
     def draw(self):
         for _, one in sorted(self.charges.items()) if self.grant else ():

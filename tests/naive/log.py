@@ -40,7 +40,7 @@ class Log:
         self.records, self.owners, self.voided_imports, self.staged = [], {}, set(), []
 
     def latest(self, record):
-        alive = [one for one in record.versions if one[1] not in self.voided_imports]
+        alive = [version for version in record.versions if version[1] not in self.voided_imports]
         return alive[-1] if alive else None
 
     def standing(self, record):

@@ -42,11 +42,11 @@ class Period:
         return self.slices[-1].end
 
     def takes(self, event):
-        running = (one for one in self.slices if one.start <= event.at < one.end)
+        running = (part for part in self.slices if part.start <= event.at < part.end)
         return any(meter.takes(event) for one in running for meter in one.plan.meters)
 
     def rate(self, events):
-        events = [one for one in events if one.at < self.end]
+        events = [event for event in events if event.at < self.end]
         if (key := tuple(map(id, events))) not in self.ratings:
             # A rating keeps its events, so no others can take their ids.
             self.ratings[key] = Rating(self.slices, self.whole, events)
@@ -55,17 +55,17 @@ class Period:
     def fees_ahead(self):
         """The period with nothing but its fees in advance."""
         slices = [
-            replace(it, plan=replace(plan, prices=(), minimum=0, fee=plan.fee * plan.in_advance))
-            for it in self.slices
-            for plan in [it.plan]
+            replace(part, plan=replace(plan, prices=(), minimum=0, fee=plan.fee * plan.in_advance))
+            for part in self.slices
+            for plan in [part.plan]
         ]
         return Period(self.key, slices, self.whole)
 
     def fees_until(self, now):
         return [
-            replace(one, end=min(one.end, now))
-            for one in self.fees_ahead().slices
-            if one.plan.fee and one.start <= now
+            replace(part, end=min(part.end, now))
+            for part in self.fees_ahead().slices
+            if part.plan.fee and part.start <= now
         ]
 
 
@@ -96,8 +96,8 @@ class Model(Log):
         self.running, self.blocked = [], []
         grant = contract.grant
         self.cuts = [*filter(None, [grant.start, grant.expires])] if grant else []
-        for one in contract.subscriptions:
-            self.subscribe(one)
+        for subscription in contract.subscriptions:
+            self.subscribe(subscription)
 
     # Subscriptions and their periods
 
@@ -150,7 +150,7 @@ class Model(Log):
         return "waived" if record in period.waived else None
 
     def events(self, period, *also):
-        chosen = [one for one in self.records if self.reason(period, one) in (None, *also)]
+        chosen = [record for record in self.records if self.reason(period, record) in (None, *also)]
         return [event for event in map(self.standing, chosen) if event]
 
     def rating(self, period):
@@ -188,9 +188,9 @@ class Model(Log):
 
     def shown(self, period):
         versions = [
-            self.latest(one)
-            for one in self.records
-            if self.standing(one) and not self.reason(period, one)
+            self.latest(record)
+            for record in self.records
+            if self.standing(record) and not self.reason(period, record)
         ]
         ticks = {tick for event, _, tick in versions if period.takes(event)}
         return self.due(period), self.rating(period).lines, ticks
@@ -211,11 +211,11 @@ class Model(Log):
 
     def waive(self, period):
         late = [
-            one
-            for one in self.records
-            if one.arrived > period.settled
-            and not (one.backfill or self.reason(period, one))
-            and (self.latest(one) is None or self.standing(one) is one.versions[0][0])
+            record
+            for record in self.records
+            if record.arrived > period.settled
+            and not (record.backfill or self.reason(period, record))
+            and (self.latest(record) is None or self.standing(record) is record.versions[0][0])
         ]
         without = replace(period, waived=[*period.waived, *late])
         given_up = self.due(period) - self.due(without)
@@ -343,14 +343,21 @@ class Model(Log):
             counts["held" if self.is_held(period) else "pending"] += len(late)
         for record in filter(self.standing, self.records):
             event = self.standing(record)
-            running = [it for one in periods for it in one.slices if it.start <= event.at < it.end]
-            meters = {one for one in self.contract.meters if one.takes(event)}
+            running = [
+                part
+                for period in periods
+                for part in period.slices
+                if part.start <= event.at < part.end
+            ]
+            meters = {meter for meter in self.contract.meters if meter.takes(event)}
             if not meters:
-                is_read = any(one.type == event.type for one in self.contract.meters)
+                is_read = any(meter.type == event.type for meter in self.contract.meters)
                 counts["filtered" if is_read else "unmetered"] += 1
             elif meters.difference(*(one.plan.meters for one in running)):
                 counts["not_in_plan" if running else "no_subscription"] += 1
             counts.update(
-                filter(None, (self.reason(it, record) for it in periods if it.takes(event)))
+                filter(
+                    None, (self.reason(period, record) for period in periods if period.takes(event))
+                )
             )
         return +counts

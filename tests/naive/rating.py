@@ -30,10 +30,10 @@ class Slice:
 
 def cut(slices, times):
     return [
-        replace(one, start=start, end=end)
-        for one in slices
+        replace(part, start=start, end=end)
+        for part in slices
         for start, end in pairwise(
-            sorted({one.start, one.end, *(at for at in times if one.start < at < one.end)})
+            sorted({part.start, part.end, *(at for at in times if part.start < at < part.end)})
         )
     ]
 
@@ -48,13 +48,13 @@ def area(series, start, end):
 
 
 def quantity(meter, events, start, end, whole):
-    events = [one for one in events if meter.reads(one)]
+    events = [event for event in events if meter.reads(event)]
     if meter.aggregation == "time_weighted":
         series = defaultdict(list)
-        for one in events:
-            series[meter.by_size and one.size].append(one)
+        for event in events:
+            series[meter.by_size and event.size].append(event)
         return rounded(sum(area(one, start, end) for one in series.values()) / whole, 12)
-    if not (inside := [one for one in events if start <= one.at < end]):
+    if not (inside := [event for event in events if start <= event.at < end]):
         return Fraction(0)
     units = [one.units for one in inside]
     return {
@@ -86,18 +86,18 @@ class Rating:
     def __init__(self, slices, whole, events):
         self.slices, self.whole, self.events = slices, whole, events
         self.start, self.end = slices[0].start, slices[-1].end
-        self.lines = [self.usage_lines(one) for one in slices]
+        self.lines = [self.usage_lines(part) for part in slices]
         self.before_discount = [
             rounded(one.plan.fee * self.share(one)) + sum(amount for *_, amount in lines)
             for one, lines in zip(slices, self.lines, strict=True)
         ]
         self.by_proration = defaultdict(Fraction)  # by slice, after the cap
-        self.capped = sum(map(self.cap, {(it.plan.fee, it.plan.prices) for it in slices}))
+        self.capped = sum(map(self.cap, {(part.plan.fee, part.plan.prices) for part in slices}))
         by_rate = defaultdict(Fraction)
         for one, amount in zip(slices, self.before_discount, strict=True):
             by_rate[one.discount] += amount
         self.amount = sum(one - rounded(percent(one, rate)) for rate, one in by_rate.items())
-        if least := sum(one.plan.minimum * self.share(one) for one in slices):
+        if least := sum(part.plan.minimum * self.share(part) for part in slices):
             self.amount = max(self.amount, rounded(least))
 
     def share(self, one):
@@ -114,20 +114,24 @@ class Rating:
         lines = []
         for price in one.plan.prices:
             meter = price.meter
-            events = [it for it in self.events if one.plan.price_for(meter, it.size) == price]
-            matched = any(meter.reads(it) and self.start <= it.at < self.end for it in events)
+            events = [
+                event for event in self.events if one.plan.price_for(meter, event.size) == price
+            ]
+            matched = any(
+                meter.reads(event) and self.start <= event.at < self.end for event in events
+            )
             if matched or not price.size or self.measure(meter, events, self.end):
                 used, amount = self.slice_pays(one, price, events, whole_allowance)
                 lines += [(meter.name, used, rounded(amount))] * bool(used or rounded(amount))
         return lines
 
     def slice_pays(self, one, price, events, whole_allowance):
-        edges, place = [self.start, *(it.end for it in self.slices)], self.slices.index(one)
+        edges, place = [self.start, *(part.end for part in self.slices)], self.slices.index(one)
         running = [self.measure(price.meter, events, edge) for edge in edges]
         if price.meter.aggregation in LEVELS:
             q = max(running[-1] - price.included, 0) if price.included else running[-1]
             return running[-1], cost(price, q) * self.weight(one)
-        brought = [self.brings(it, price) for it in self.slices]
+        brought = [self.brings(part, price) for part in self.slices]
         pool = max(rounded(sum(brought), 12), price.included * whole_allowance)
         drawing, outside, paid = 0, 0, [0]
         for allowance, (before, after) in zip(brought, pairwise(running), strict=True):
@@ -151,15 +155,17 @@ class Rating:
     def cap(self, fee_and_prices):
         """Part of a period on a plan never costs more than the whole. Gives what it takes off."""
         alike = {
-            place: one
-            for place, one in enumerate(self.slices)
-            if (one.plan.fee, one.plan.prices) == fee_and_prices
-            and one.plan.fee
-            and one.plan.prorates
-            and any(it.included for it in one.plan.prices)
-            and self.share(one) < 1
+            place: part
+            for place, part in enumerate(self.slices)
+            if (part.plan.fee, part.plan.prices) == fee_and_prices
+            and part.plan.fee
+            and part.plan.prorates
+            and any(price.included for price in part.plan.prices)
+            and self.share(part) < 1
         }
-        usage = {n: sum(it[2] for it in self.usage_lines(one, True)) for n, one in alike.items()}
+        usage = {
+            n: sum(line[2] for line in self.usage_lines(one, True)) for n, one in alike.items()
+        }
         lost = {n: max(sum(it[2] for it in self.lines[n]) - usage[n], 0) for n in alike}
         if not any(lost.values()):
             return 0
@@ -183,18 +189,18 @@ class Rating:
 
     def fee_of(self, plan, fee, times, month_ends):
         """With the usage that only a prorated allowance makes billable, and how it is earned."""
-        own = (one for one in self.slices if one.plan.name == plan)
+        own = (part for part in self.slices if part.plan.name == plan)
         fee += rounded(sum(percent(self.by_proration[it], 100 - it.discount) for it in own))
         if not (times := [at for at in times if self.start < at < self.end]):
             return fee, {}
         finer = Rating(cut(self.slices, [*times, *month_ends]), self.whole, self.events)
         parts = {
-            one.end: percent(
-                rounded(one.plan.fee * self.share(one)) + finer.by_proration[one],
-                100 - one.discount,
+            part.end: percent(
+                rounded(part.plan.fee * self.share(part)) + finer.by_proration[part],
+                100 - part.discount,
             )
-            for one in finer.slices
-            if one.plan.name == plan
+            for part in finer.slices
+            if part.plan.name == plan
         }
         whole = sum(parts.values()) or 1
         return fee, {
@@ -212,13 +218,15 @@ class Rating:
         }
         rest = self.amount - sum(parts.values())
         return {
-            at: rounded(sum(parts[it] + rest * self.weight(it) for it in parts if it.end <= at))
+            at: rounded(
+                sum(parts[part] + rest * self.weight(part) for part in parts if part.end <= at)
+            )
             for at in times
         }
 
     def unreadable_levels(self, meter):
         """The last report of each series before the period, where that cannot be read."""
-        earlier = [it for it in self.events if meter.takes(it) and it.at < self.start]
+        earlier = [event for event in self.events if meter.takes(event) and event.at < self.start]
         earlier.sort(key=lambda it: (it.at, not meter.reads(it)))
         last = {meter.by_size and it.size: it for it in earlier}.values()
         return [it for it in last if meter.aggregation == "time_weighted" and not meter.reads(it)]
@@ -226,19 +234,19 @@ class Rating:
     def left_out(self):
         """By reason and then by meter: the events that cannot be read, or that need a price."""
         found = {"unreadable": defaultdict(list), "unpriced": defaultdict(list)}
-        for one in self.slices:
-            for meter in one.plan.meters:
-                taken = [it for it in self.events if meter.takes(it)]
-                inside = [it for it in taken if one.start <= it.at < one.end]
+        for part in self.slices:
+            for meter in part.plan.meters:
+                taken = [event for event in self.events if meter.takes(event)]
+                inside = [it for it in taken if part.start <= it.at < part.end]
                 for event in (it for it in inside if not meter.reads(it)):
                     found["unreadable"][meter].append(event)
-                for size in {it.size for it in taken if not one.plan.price_for(meter, it.size)}:
+                for size in {it.size for it in taken if not part.plan.price_for(meter, it.size)}:
                     series = [it for it in taken if it.size == size]
-                    if quantity(meter, series, one.start, one.end, self.whole):
+                    if quantity(meter, series, part.start, part.end, self.whole):
                         found["unpriced"][meter] += [
                             it for it in inside if it.size == size and meter.reads(it)
                         ]
-        for meter in {it for one in self.slices for it in one.plan.meters}:
+        for meter in {meter for part in self.slices for meter in part.plan.meters}:
             if carried := self.unreadable_levels(meter):
                 found["unreadable"][meter] += carried
         return {reason: by_meter for reason, by_meter in found.items() if by_meter}

@@ -43,11 +43,12 @@ class Plan:
 
     @property
     def meters(self):
-        return list(dict.fromkeys(one.meter for one in self.prices))
+        return list(dict.fromkeys(price.meter for price in self.prices))
 
     def price_for(self, meter, size):
         return next(
-            (it for it in self.prices if it.meter == meter and it.size in (None, size)), None
+            (price for price in self.prices if price.meter == meter and price.size in (None, size)),
+            None,
         )
 
 

@@ -47,7 +47,7 @@ class Company:
         self.new_location, self.folder = new_location, folder
         self.books = FaultyBooks(new_location(), Random(f"faults {seed}"))
         self.deals = [Deal(_terms(chance, name)) for name in ("acme", "bolt", "core")]
-        self.models = {one.customer: one.model for one in self.deals}
+        self.models = {deal.customer: deal.model for deal in self.deals}
         self.rivals, self.seen = Rivals(self.models), self.books.seen
         self.positions, self.expected = dict.fromkeys(SOURCES), defaultdict(list)
         self.producers = [Producer(name, chance.choice(SKEWS), 0.02) for name in SOURCES]
@@ -61,12 +61,12 @@ class Company:
         return self.books.shop
 
     def open(self):
-        catalog = "".join(one.toml() for one in self.deals)
+        catalog = "".join(deal.toml() for deal in self.deals)
         self.shop.terms("[sources.api]\n[sources.warehouse]\n" + catalog)
         partitions.declare(self.shop.log, "usage", Origin("simulated"), {0: 0, 1: 0})
         self.key = self.shop.keys.identify(self.shop.keys.create("api", "ingest").key)
-        for one in self.deals:
-            one.add_grant(self.shop)
+        for deal in self.deals:
+            deal.add_grant(self.shop)
 
     def run(self):
         """Gives the money, by how it was billed."""
@@ -83,7 +83,7 @@ class Company:
         hours = chance.choice([5, 30, 24 * 11, 24 * 19, 24 * 26, 24 * 33])
         # Stop just after a change of terms, so that a close may find its period still running.
         coming = [
-            (at - before) // timedelta(hours=1) + 2 for it in self.deals for at, _ in it.edits
+            (at - before) // timedelta(hours=1) + 2 for deal in self.deals for at, _ in deal.edits
         ]
         hours = min([hours, *coming])
         commands = [
@@ -168,7 +168,9 @@ class Company:
 
     def some_record(self):
         name = self.chance.choice([*self.models])
-        standing = [one for one in self.models[name].records if self.models[name].standing(one)]
+        standing = [
+            record for record in self.models[name].records if self.models[name].standing(record)
+        ]
         return name, self.chance.choice(standing[-12:]) if standing else None
 
     def void(self):
@@ -244,7 +246,9 @@ class Company:
     def model_closes(self):
         for name, model in self.models.items():
             issued = model.close(self.shop.now, self.watermark or START)
-            self.expected[name] += [(one, histories.as_modelled(model, one)) for one in issued]
+            self.expected[name] += [
+                (invoice, histories.as_modelled(model, invoice)) for invoice in issued
+            ]
             self.seen.update(sorted(histories.cases(model, issued)))
         if self.first_events is None and (model := self.models["acme"]).running[0].closed:
             self.first_events = model.every_standing()
@@ -265,16 +269,23 @@ class Company:
             late, self.told_later, rival = self.told_later, None, None
             self.arrived(late, "api")
         issued = [
-            it for it in self.shop.invoices.list() if it.purpose not in ("prepaid", "one_off")
+            invoice
+            for invoice in self.shop.invoices.list()
+            if invoice.purpose not in ("prepaid", "one_off")
         ]
         reviews = self.shop.reviews.list()
         for name, model in self.models.items():
-            theirs, expected = [one for one in issued if one.customer == name], self.expected[name]
+            theirs, expected = (
+                [invoice for invoice in issued if invoice.customer == name],
+                self.expected[name],
+            )
             found = [*map(histories.as_issued, theirs)]
             assert found == [figures for _, figures in expected], f"the documents of {name}"
             for invoice, (document, _) in zip(theirs, expected, strict=True):
                 self.documents[invoice.number] = name, document
-            histories.check_reviews(model, [one for one in reviews if one.customer == name])
+            histories.check_reviews(
+                model, [review for review in reviews if review.customer == name]
+            )
 
     def decide(self):
         for review in self.shop.reviews.list():
@@ -313,11 +324,13 @@ class Company:
         self.close()
         shop, money = self.shop, Counter()
         invoices, unbilled, journal = shop.invoices.list(), shop.unbilled(), shop.ledger.journal()
-        firsts = Counter((one.customer, one.id) for one in shop.events.list() if not one.corrects)
+        firsts = Counter(
+            (event.customer, event.id) for event in shop.events.list() if not event.corrects
+        )
         assert firsts == {  # 5
-            (name, one.versions[0][0].id): 1
+            (name, record.versions[0][0].id): 1
             for name, model in self.models.items()
-            for one in model.records
+            for record in model.records
         }
         for name, model in self.models.items():
             own = (
@@ -330,12 +343,14 @@ class Company:
                 histories.check_every_event_is_rated_or_listed(model, figures, shop.now)  # 7
             )
             money["meterbook"] += sum(map(abs, wrong))
-            for one in (it for it in figures if it.amount and it.reason != "backfill"):
+            for one in (
+                figure for figure in figures if figure.amount and figure.reason != "backfill"
+            ):
                 money[one.reason] += abs(Fraction(one.amount))
         assert money["meterbook"] == 0
         assert shop.reconcile().diffs == []  # 4
         first = self.models["acme"].running[0].closed[0]
-        regular = (it for it in invoices if it.purpose == "period")
+        regular = (invoice for invoice in invoices if invoice.purpose == "period")
         self.check_order_does_not_matter(
             next(it for it in regular if self.documents[it.number][1].period is first)
         )
@@ -343,7 +358,7 @@ class Company:
 
     def check_order_does_not_matter(self, first):
         """Invariant 1."""
-        events = [("acme", one) for one in self.first_events] * 2
+        events = [("acme", event) for event in self.first_events] * 2
         self.chance.shuffle(events)
         with Shop(self.new_location()) as other:
             other.terms(self.deals[0].toml())
@@ -351,7 +366,11 @@ class Company:
             for part in (events[::2], events[1::2]):
                 other.record(producers.records(part))
             issued = other.close(first.period_end, dry_run=True).issued
-        again = next(it for it in issued if (it.purpose, it.period) == ("period", first.period))
+        again = next(
+            invoice
+            for invoice in issued
+            if (invoice.purpose, invoice.period) == ("period", first.period)
+        )
         # Fees in advance depend on when the terms were changed, and usage does not.
-        rated = ([it for it in one.lines if it.kind == "usage"] for one in (again, first))
+        rated = ([line for line in one.lines if line.kind == "usage"] for one in (again, first))
         assert next(rated) == next(rated)

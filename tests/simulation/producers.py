@@ -75,9 +75,9 @@ def from_kafka(shop, number, partition, start):
     """All of a consumer's way but the broker. Gives whether it was fenced."""
     fetched = [
         SimpleNamespace(
-            offset=lambda n=n: n, value=lambda one=one: json.dumps(one).encode(), headers=list
+            offset=lambda n=n: n, value=lambda one=record: json.dumps(one).encode(), headers=list
         )
-        for n, one in enumerate(records(partition[start:]), start)
+        for n, record in enumerate(records(partition[start:]), start)
     ]
     stretch = from_brokers.Stretch(number, start, len(partition), fetched)
     batch = from_brokers.validated([stretch], shop.now)

@@ -17,7 +17,9 @@ class Rivals:
         self._seen |= keys
 
     def pass_time(self, now):
-        self._known.append((now, {name: it.every_standing() for name, it in self._models.items()}))
+        self._known.append(
+            (now, {name: model.every_standing() for name, model in self._models.items()})
+        )
 
     def _at_close(self, name, period):
         """The clock closes a period at the first step six hours past its end, on what has come."""

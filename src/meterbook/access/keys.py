@@ -107,7 +107,7 @@ class Keys:
     def revoke(self, name: str, reason: str | None = None) -> Key:
         why = reason and names.reason(reason)
         with self._log.database.write() as tx:
-            known = {one.name: one for one in listed(tx)}
+            known = {key.name: key for key in listed(tx)}
             if name not in known:
                 raise NotFound(f"there is no key {quoted(name)}{did_you_mean(name, known)}")
             if not (key := known[name]).revoked_at:

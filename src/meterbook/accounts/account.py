@@ -91,11 +91,15 @@ class Subscription(Struct, frozen=True):
         return bool(self.progress and self.end and self.progress.closed_through >= self.end)
 
     def plan_at(self, time: datetime) -> str:
-        changed = [one.plan for one in self.changes if one.plan and one.at <= time]
+        changed = [change.plan for change in self.changes if change.plan and change.at <= time]
         return changed[-1] if changed else self.plan
 
     def discount_at(self, time: datetime) -> Decimal | None:
-        changed = [it.discount for it in self.changes if it.discount is not None and it.at <= time]
+        changed = [
+            change.discount
+            for change in self.changes
+            if change.discount is not None and change.at <= time
+        ]
         return changed[-1] if changed else self.discount
 
     def in_place_of(self, stored: "Subscription") -> "Subscription":

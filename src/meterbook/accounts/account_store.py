@@ -74,7 +74,8 @@ def page_of_customers(tx: Connection, after: str, limit: int | None) -> list[Cus
 
 def page_of_ids(tx: Connection, after: str, limit: int | None) -> list[str]:
     named = (
-        select(one.label("id")).where(one > after) for one in (customers.c.id, streams.c.customer)
+        select(column.label("id")).where(column > after)
+        for column in (customers.c.id, streams.c.customer)
     )
     return list(tx.scalars(union(*named).order_by("id").limit(limit)))
 
@@ -95,7 +96,8 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
             account,
             revision=account.revision + 1,
             subscriptions=tuple(
-                one if one.id else replace(one, id=next(ids)) for one in account.subscriptions
+                subscription if subscription.id else replace(subscription, id=next(ids))
+                for subscription in account.subscriptions
             ),
         )
         for account in accounts
@@ -105,7 +107,12 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
     customer_rows, subscription_rows = [], list[dict[str, Any]]()
     for account in saved:
         name, body = account.customer.id, codec.encode(account.customer)
-        held = dict(sorted((one.id or 0, codec.encode(one)) for one in account.subscriptions))
+        held = dict(
+            sorted(
+                (subscription.id or 0, codec.encode(subscription))
+                for subscription in account.subscriptions
+            )
+        )
         progress = {"revision": account.revision, "examined": account.examined}
         checksum = _checksum(name, body, list(held.values()))
         customer_rows.append({"id": name, "body": body, "checksum": checksum, **progress})
@@ -119,7 +126,10 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
 
 def remember(tx: Connection, accounts: Sequence[Account], now: datetime) -> None:
     """Keep these versions of accounts whose terms or progress have changed."""
-    past = [{"customer": one.customer.id, "at": now, "body": codec.encode(one)} for one in accounts]
+    past = [
+        {"customer": account.customer.id, "at": now, "body": codec.encode(account)}
+        for account in accounts
+    ]
     rows.add_numbered(tx, account_history, past)
 
 

@@ -43,7 +43,9 @@ def parse(text: str, name: str = "the catalog") -> CatalogFile:
     root = Section(tables, "", problems := list[str]())
     catalog = read_catalog(root)
     customers = root.named_tables("customers")
-    listings = tuple(read_listing(name, one, catalog.plans) for name, one in customers.items())
+    listings = tuple(
+        read_listing(name, section, catalog.plans) for name, section in customers.items()
+    )
     root.finish()
     written = {key: table for key, table in tables.items() if key != "customers"}
     return CatalogFile(catalog, written, listings, tuple(problems))

@@ -19,20 +19,20 @@ def with_change(
     old: Subscription, key: str, value: Any, over: Span, later: str | None
 ) -> Subscription:
     """With a new plan or discount, in place of its changes from `over.start` to `over.end`."""
-    its_own = [one.at for one in old.changes if getattr(one, key) is not None]
+    its_own = [change.at for change in old.changes if getattr(change, key) is not None]
     following = [at for at in its_own if at > over.end]
     if following and later is None and over.end not in its_own:
-        steps = (one for one in old.changes if one.at in following)
-        listed = some([f"{_shown(one, key)} at {rfc3339(one.at)}" for one in steps])
+        steps = (change for change in old.changes if change.at in following)
+        listed = some([f"{_shown(change, key)} at {rfc3339(change.at)}" for change in steps])
         raise Refused(
             f"later changes of {key} are scheduled: {listed}. Say whether they stay or go, with"
             " --later keep or --later drop"
         )
     changes = {
-        one.at: replace(one, **{key: None})
-        if over.start <= one.at and (one.at <= over.end or later == "drop")
-        else one
-        for one in old.changes
+        change.at: replace(change, **{key: None})
+        if over.start <= change.at and (change.at <= over.end or later == "drop")
+        else change
+        for change in old.changes
     }
     new, at = replace(old, changes=tuple(changes.values())), over.start
     in_force = new.plan_at(at) if key == "plan" else new.discount_at(at) or ZERO

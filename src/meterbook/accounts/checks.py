@@ -22,11 +22,11 @@ def problems_of(catalog: Catalog, account: Account, before: Account | None) -> l
         for problem in _own_problems(catalog, account.customer, subscription)
     ]
     if not problems:
-        problems += (f"{path}.subscriptions: {one}" for one in _overlaps(catalog, account))
+        problems += (f"{path}.subscriptions: {overlap}" for overlap in _overlaps(catalog, account))
     now = {subscription.id: subscription for subscription in account.subscriptions}
     for old in before.subscriptions if before else ():
         found = _rewritten_history(old, now.get(old.id))
-        problems += (f"{path}.subscriptions: {one}" for one in found)
+        problems += (f"{path}.subscriptions: {problem}" for problem in found)
     return problems
 
 
@@ -36,7 +36,7 @@ def _own_problems(
     if subscription.finished:
         return
     fixed = subscription.progress
-    named = [subscription.plan, *(one.plan for one in subscription.changes if one.plan)]
+    named = [subscription.plan, *(change.plan for change in subscription.changes if change.plan)]
     if missing := [plan for plan in named if plan not in catalog.plans]:
         hint = did_you_mean(missing[0], catalog.plans)
         yield f"plan: it needs the plan {missing[0]!r}, which the catalog does not have{hint}"
@@ -59,22 +59,27 @@ def _own_problems(
     if subscription.bill_from and subscription.bill_from != subscription.start:
         period = calendar_of(catalog, customer, subscription).period_at(subscription.bill_from)
         if period.start != subscription.bill_from:
-            local = (one.astimezone(customer.zone) for one in (period.start, period.end))
-            around = " and ".join(one.isoformat()[:-6].removesuffix("T00:00:00") for one in local)
+            local = (instant.astimezone(customer.zone) for instant in (period.start, period.end))
+            around = " and ".join(
+                instant.isoformat()[:-6].removesuffix("T00:00:00") for instant in local
+            )
             yield f"bill_from: must be the start of a period; the nearest are {around}"
 
 
 def _overlaps(catalog: Catalog, account: Account) -> Iterator[str]:
     if len(account.subscriptions) < 2:
         return
-    covered = [(one, _coverage(catalog, account.customer, one)) for one in account.subscriptions]
+    covered = [
+        (subscription, _coverage(catalog, account.customer, subscription))
+        for subscription in account.subscriptions
+    ]
     for (first, its_coverage), (second, other_coverage) in combinations(covered, 2):
         shared = {
             meter
-            for one in its_coverage
+            for coverage in its_coverage
             for other in other_coverage
-            if one.span.overlaps(other.span)
-            for meter in set(one.meters) & set(other.meters)
+            if coverage.span.overlaps(other.span)
+            for meter in set(coverage.meters) & set(other.meters)
         }
         if shared:
             yield (
@@ -97,7 +102,7 @@ def _coverage(catalog: Catalog, customer: Customer, subscription: Subscription) 
     span = subscription.open_span
     if span.start < span.end:
         slices = slices_of(catalog, customer, subscription, span)
-        covered += (Coverage(one.span, one.plan.meters) for one in slices)
+        covered += (Coverage(part.span, part.plan.meters) for part in slices)
     return covered
 
 

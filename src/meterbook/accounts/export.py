@@ -35,9 +35,12 @@ def with_customers(tables: Mapping[str, Any], accounts: Iterable[Account]) -> di
     for account in accounts:
         customers[account.customer.id] = table = customer_table(account.customer)
         listed = [
-            subscription_table(one, account.customer.zone)
-            for one in sorted(account.subscriptions, key=lambda one: (one.start, one.plan))
-            if not one.finished or one.plan in plans
+            subscription_table(subscription, account.customer.zone)
+            for subscription in sorted(
+                account.subscriptions,
+                key=lambda subscription: (subscription.start, subscription.plan),
+            )
+            if not subscription.finished or subscription.plan in plans
         ]
         if listed:
             table["subscriptions"] = listed

@@ -24,8 +24,8 @@ _WITH_EVENTS = _CURRENT.where(exists().where(streams.c.customer == external_ids.
 
 def _claims(customer: Customer) -> set[tuple[str, str]]:
     if isinstance(ids := customer.external_ids, dict):
-        return {(one, system) for system, one in ids.items()}
-    return {(one, _ANY_SYSTEM) for one in ids}
+        return {(external_id, system) for system, external_id in ids.items()}
+    return {(external_id, _ANY_SYSTEM) for external_id in ids}
 
 
 def problems(
@@ -35,22 +35,26 @@ def problems(
     had = {name: _claims(stored[name].customer) if name in stored else set() for name in edited}
     has = {name: _claims(account.customer) for name, account in edited.items()}
     new = {name for name in edited if name not in stored or not has_own_terms(stored[name])}
-    wanted = {one for name in edited for one, _ in has[name] - had[name]}
+    wanted = {external_id for name in edited for external_id, _ in has[name] - had[name]}
     found = rows.among(tx, _CURRENT, external_ids.c.id, wanted | new)
     claims = {(row.id, row.system, row.customer) for row in found if row.customer not in edited}
     claims |= {(*claim, name) for name, its in has.items() for claim in its}
     accounts = account_store.load_accounts(tx, wanted) | dict(edited)
     by_id = defaultdict(list)
-    for one, system, owner in sorted(claims):
-        by_id[one].append((system, owner))
+    for external_id, system, owner in sorted(claims):
+        by_id[external_id].append((system, owner))
     for name, account in edited.items():
         path = key_path("customers", name)
-        for one, system in sorted(has[name] - had[name]):
-            rivals = [owner for its, owner in by_id[one] if its == system and owner != name]
-            if one != name and one in accounts and has_own_terms(accounts[one]):
-                yield f"{path}.external_ids: {quoted(one)} is another customer's own id"
+        for external_id, system in sorted(has[name] - had[name]):
+            rivals = [owner for its, owner in by_id[external_id] if its == system and owner != name]
+            if (
+                external_id != name
+                and external_id in accounts
+                and has_own_terms(accounts[external_id])
+            ):
+                yield f"{path}.external_ids: {quoted(external_id)} is another customer's own id"
             elif rivals and system in (*SENDERS, _ANY_SYSTEM):
-                yield f"{path}.external_ids: {quoted(one)} already stands for {rivals[0]}"
+                yield f"{path}.external_ids: {quoted(external_id)} already stands for {rivals[0]}"
         # Where the edit also adds the link, it has been reported from that side.
         owners = [
             owner
@@ -63,19 +67,21 @@ def problems(
 
 def has_own_terms(account: Account) -> bool:
     """False for a name that only events gave, and that only the default subscription serves."""
-    by_default = account.subscriptions and all(one.default_start for one in account.subscriptions)
+    by_default = account.subscriptions and all(
+        subscription.default_start for subscription in account.subscriptions
+    )
     return not by_default or account.customer != Customer(account.customer.id)
 
 
 def save(tx: Connection, changed: Sequence[Customer]) -> None:
-    for part in rows.in_parts([one.id for one in changed]):
+    for part in rows.in_parts([customer.id for customer in changed]):
         tx.execute(
             update(external_ids).where(external_ids.c.customer.in_(part)), {"current": False}
         )
     claimed = [
-        {"id": name, "system": system, "customer": one.id, "current": True}
-        for one in changed
-        for name, system in _claims(one)
+        {"id": name, "system": system, "customer": customer.id, "current": True}
+        for customer in changed
+        for name, system in _claims(customer)
     ]
     rows.put(tx, external_ids, claimed)
 
@@ -128,7 +134,7 @@ def out_of_step(tx: Connection) -> list[str]:
     """The ids that do not stand for the customers who have them."""
     stored = {(row.id, row.system, row.customer) for row in tx.execute(_CURRENT)}
     customers = account_store.page_of_customers(tx, "", None)
-    claimed = {(*claim, one.id) for one in customers for claim in _claims(one)}
+    claimed = {(*claim, customer.id) for customer in customers for claim in _claims(customer)}
     return [f"the external id {name} of {owner}" for name, _, owner in sorted(stored ^ claimed)]
 
 

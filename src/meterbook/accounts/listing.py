@@ -26,11 +26,15 @@ def as_listed(account: Account | None, listing: Listing) -> Account:
         return account
     unmatched, listed = list(account.subscriptions), list(listing.subscriptions)
     for same in _SAME:
-        for place, one in enumerate(listed):
-            stored = next((each for each in unmatched if same(each, one)), None)
-            if stored and one.id is None:
+        for place, subscription in enumerate(listed):
+            stored = next((held for held in unmatched if same(held, subscription)), None)
+            if stored and subscription.id is None:
                 unmatched.remove(stored)
-                listed[place] = one.in_place_of(stored)
+                listed[place] = subscription.in_place_of(stored)
     # Neither a finished subscription nor a default one has to be written down to be kept.
-    kept = [one for one in unmatched if one.finished or one.default_start]
+    kept = [
+        subscription
+        for subscription in unmatched
+        if subscription.finished or subscription.default_start
+    ]
     return replace(account, subscriptions=(*listed, *kept))

@@ -44,8 +44,8 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
         ),
     )
     listed = [
-        read_subscription(one, customer.zone, plans)
-        for one in section.listed_tables("subscriptions")
+        read_subscription(table, customer.zone, plans)
+        for table in section.listed_tables("subscriptions")
     ]
     section.finish()
     return Listing(customer, tuple(filter(None, listed)) if "subscriptions" in section else None)
@@ -62,12 +62,12 @@ def read_subscription(
         end=instant, align=values.choice(Align), discount=values.portion, bill_from=instant
     )
     changes = []
-    for one in section.listed_tables("changes"):
-        at = one.need("at", instant)
-        new = one.given(plan=values.one_of(plans, "plan"), discount=values.portion)
-        if "plan" not in one and "discount" not in one:
-            one.complain("plan", "a change needs a plan, a discount or both")
-        one.finish()
+    for table in section.listed_tables("changes"):
+        at = table.need("at", instant)
+        new = table.given(plan=values.one_of(plans, "plan"), discount=values.portion)
+        if "plan" not in table and "discount" not in table:
+            table.complain("plan", "a change needs a plan, a discount or both")
+        table.finish()
         if at and new:
             changes.append(PlanChange(at, **new))
     changes.sort(key=lambda change: change.at)
@@ -104,8 +104,8 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         return None if discount is None else f"{plain(discount)}%"
 
     changes = (
-        {"at": written(one.at), "plan": one.plan, "discount": percent(one.discount)}
-        for one in subscription.changes
+        {"at": written(change.at), "plan": change.plan, "discount": percent(change.discount)}
+        for change in subscription.changes
     )
     table = {
         "plan": subscription.plan,
@@ -114,14 +114,14 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         "align": subscription.align if subscription.align != "calendar" else None,
         "discount": percent(subscription.discount),
         "bill_from": written(subscription.bill_from),
-        "changes": [{key: value for key, value in one.items() if value} for one in changes],
+        "changes": [{key: value for key, value in change.items() if value} for change in changes],
     }
     return {key: value for key, value in table.items() if value}
 
 
 def _external_ids(value: object) -> dict[str, str] | tuple[str, ...]:
     if isinstance(value, Mapping):
-        return {system: values.name(one) for system, one in value.items()} or ()
+        return {system: values.name(external_id) for system, external_id in value.items()} or ()
     if isinstance(value, list | tuple):
         return tuple(map(values.name, value))
     raise ValueError('must be a table, as in { crm = "0042" }, or a list')

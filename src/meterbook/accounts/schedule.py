@@ -26,12 +26,12 @@ class Scheduled(Struct, frozen=True):
 
 def scheduled(catalog: Catalog, account: Account, now: datetime) -> list[Scheduled]:
     found = (
-        Scheduled(account.customer.id, one.id, at, what)
-        for one in account.subscriptions
-        if one.span.end > now and not one.finished
-        for at, what in _steps(catalog, account, one, now)
+        Scheduled(account.customer.id, subscription.id, at, what)
+        for subscription in account.subscriptions
+        if subscription.span.end > now and not subscription.finished
+        for at, what in _steps(catalog, account, subscription, now)
     )
-    return sorted(found, key=lambda one: one.at)
+    return sorted(found, key=lambda change: change.at)
 
 
 def _steps(

@@ -44,20 +44,22 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     # Whether each plan's fee in advance is a charge of its own. In format 0001 a period was one.
     fees_apart: bool = False
 
-    def discount_of(self, one: Slice) -> Decimal:
-        return (self.discount or ZERO) if one.discount is None else one.discount
+    def discount_of(self, part: Slice) -> Decimal:
+        return (self.discount or ZERO) if part.discount is None else part.discount
 
     def inside(self, times: Iterable[datetime]) -> tuple[datetime, ...]:
         """Those that would cut the period, in order."""
-        return tuple(sorted({one for one in times if self.period.start < one < self.period.end}))
+        return tuple(
+            sorted({instant for instant in times if self.period.start < instant < self.period.end})
+        )
 
-    def share_of(self, one: Slice) -> Fraction:
+    def share_of(self, part: Slice) -> Fraction:
         """Its length, over the whole period's."""
-        return Fraction(one.span.micros, self.whole_period.micros)
+        return Fraction(part.span.micros, self.whole_period.micros)
 
-    def weight_of(self, one: Slice) -> Fraction:
+    def weight_of(self, part: Slice) -> Fraction:
         """Its length, over the time that the subscription ran in the period."""
-        return Fraction(one.span.micros, self.period.micros)
+        return Fraction(part.span.micros, self.period.micros)
 
     @property
     def policy(self) -> Policy:
@@ -109,7 +111,7 @@ def open_periods(
             meters=meters_of(catalog, slices),
             discount=subscription.discount_at(period.start),
             tax=customer.tax,
-            fees_apart=any(one.plan.fee_in_advance for one in slices),
+            fees_apart=any(part.plan.fee_in_advance for part in slices),
         )
         start = period.end
 
@@ -135,7 +137,7 @@ def reported_periods(
 
 
 def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:
-    return {name: catalog.meters[name] for one in slices for name in one.plan.meters}
+    return {name: catalog.meters[name] for part in slices for name in part.plan.meters}
 
 
 def slices_of(
@@ -146,13 +148,17 @@ def slices_of(
     chosen = chosen_plans(subscription, span)
     cuts = {span.start, *(change.at for change in subscription.changes)}
     for _, name in chosen:
-        cuts.update(in_zone(one.at, zone) for one in _successors(catalog, name))
+        cuts.update(in_zone(replacement.at, zone) for replacement in _successors(catalog, name))
     slices: list[Slice] = []
     for start, end in pairwise([*sorted(filter(span.holds, cuts)), span.end]):
         name = next(name for at, name in reversed(chosen) if at <= start)
-        begun = [one for one in _successors(catalog, name) if in_zone(one.at, zone) <= start]
+        begun = [
+            replacement
+            for replacement in _successors(catalog, name)
+            if in_zone(replacement.at, zone) <= start
+        ]
         if begun:
-            name = max(begun, key=lambda one: in_zone(one.at, zone)).new
+            name = max(begun, key=lambda replacement: in_zone(replacement.at, zone)).new
         first, now = (subscription.discount_at(at) or ZERO for at in (span.start, start))
         discount = None if now == first else now
         if slices and (slices[-1].plan.name, slices[-1].discount) == (name, discount):
@@ -163,8 +169,8 @@ def slices_of(
 
 def chosen_plans(subscription: Subscription, span: Span) -> list[tuple[datetime, str]]:
     """The plans that the subscription names during the span, each with when it takes over."""
-    changes = (one for one in subscription.changes if span.start < one.at < span.end)
-    later = [(one.at, one.plan) for one in changes if one.plan]
+    changes = (change for change in subscription.changes if span.start < change.at < span.end)
+    later = [(change.at, change.plan) for change in changes if change.plan]
     return [(span.start, subscription.plan_at(span.start)), *later]
 
 

@@ -14,17 +14,22 @@ from meterbook.storage.schema import listings
 
 
 def _facts(account: Account) -> dict[str, str]:
-    facts = {key: codec.encode(one) for key, one in customer_table(account.customer).items()}
-    for one in (it for it in account.subscriptions if not it.default_start):
-        table = subscription_table(one, account.customer.zone)
-        which = f"subscriptions[{one.plan} from {rfc3339(one.start)}]"
+    facts = {key: codec.encode(value) for key, value in customer_table(account.customer).items()}
+    for subscription in (
+        subscription for subscription in account.subscriptions if not subscription.default_start
+    ):
+        table = subscription_table(subscription, account.customer.zone)
+        which = f"subscriptions[{subscription.plan} from {rfc3339(subscription.start)}]"
         facts |= {f"{which}.{key}": codec.encode(value) for key, value in table.items()}
     return facts
 
 
 def remember(tx: Connection, listed: Iterable[Account]) -> None:
     """As an apply leaves them."""
-    kept = [{"customer": one.customer.id, "body": codec.encode(_facts(one))} for one in listed]
+    kept = [
+        {"customer": account.customer.id, "body": codec.encode(_facts(account))}
+        for account in listed
+    ]
     rows.put(tx, listings, kept)
 
 

@@ -43,8 +43,8 @@ def version_one() -> Router:
     return Router(
         "/v1",
         route_handlers=[
-            Router("/", route_handlers=one.ROUTES, tags=[one.__name__.rpartition(".")[2]])
-            for one in parts
+            Router("/", route_handlers=module.ROUTES, tags=[module.__name__.rpartition(".")[2]])
+            for module in parts
         ],
         guards=[require_key, refuse_unknown_parameters],
     )
@@ -80,7 +80,7 @@ async def _note_if_writing(request: Request[Any, Any, Any]) -> None:
 
 
 def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Litestar:
-    vendors = [one.router() for one in (stripe, openmeter, lago, orb, metronome)]
+    vendors = [module.router() for module in (stripe, openmeter, lago, orb, metronome)]
     compat = Router("/compat", route_handlers=vendors, guards=[require_key])
     # Stripe's Node SDK can be given a host and a port, but no path.
     at_the_root = Router("/", route_handlers=[stripe.router("/")], guards=[require_key])

@@ -51,14 +51,14 @@ class Committer:
             while self._waiting and events < _MOST_IN_A_COMMIT:
                 group.append(self._waiting.popleft())
                 events += len(group[-1].delivery.records)
-            work = self._writer.submit(self._commit, [one.delivery for one in group])
-            for one, answer in zip(group, await asyncio.wrap_future(work), strict=True):
-                if one.answer.cancelled():
+            work = self._writer.submit(self._commit, [waiting.delivery for waiting in group])
+            for waiting, answer in zip(group, await asyncio.wrap_future(work), strict=True):
+                if waiting.answer.cancelled():
                     continue
                 if isinstance(answer, Receipt):
-                    one.answer.set_result(answer)
+                    waiting.answer.set_result(answer)
                 else:
-                    one.answer.set_exception(answer)
+                    waiting.answer.set_exception(answer)
 
     def _commit(self, deliveries: Sequence[Delivery]) -> Sequence[Receipt | Exception]:
         try:
@@ -68,5 +68,5 @@ class Committer:
             if isinstance(error, Unavailable) or len(deliveries) == 1:
                 return [error] * len(deliveries)
             # Whatever is wrong with one delivery must not fail the others.
-            return [self._commit([one])[0] for one in deliveries]
+            return [self._commit([delivery])[0] for delivery in deliveries]
         return committed.answers

@@ -58,9 +58,13 @@ def finished(document: dict[str, Any]) -> dict[str, Any]:
     event, problem = ({"$ref": f"#/components/schemas/{name}"} for name in _SCHEMAS)
     failure = {"description": "A problem", "content": {PROBLEM_JSON: {"schema": problem}}}
     for operations in document["paths"].values():
-        for one in operations.values():
-            done = {status: it for status, it in one["responses"].items() if status < "300"}
-            one["responses"] = {**done, "default": failure}
+        for operation in operations.values():
+            done = {
+                status: response
+                for status, response in operation["responses"].items()
+                if status < "300"
+            }
+            operation["responses"] = {**done, "default": failure}
     either = {"schema": {"anyOf": [event, {"type": "array", "items": event}]}}
     body = {"required": True, "content": {"application/json": either}}
     document["paths"]["/v1/events"]["post"]["requestBody"] = body

@@ -34,7 +34,7 @@ class Front:
             nonlocal status
             if message["type"] == "http.response.start":
                 status, given = message["status"], dict(message["headers"])
-                added = (one for one in _HEADERS if one[0] not in given)
+                added = (header for header in _HEADERS if header[0] not in given)
                 message["headers"] = [*message["headers"], *added]
             await send(message)
 

@@ -54,8 +54,8 @@ async def refuse_unknown_parameters(connection: Connection, handler: BaseRouteHa
     if not connection.scope["query_string"]:
         return
     known = [
-        getattr(one.kwarg_definition, "name", None) or name
-        for name, one in handler.parsed_fn_signature.parameters.items()
+        getattr(field_definition.kwarg_definition, "name", None) or name
+        for name, field_definition in handler.parsed_fn_signature.parameters.items()
         if name not in ("request", "data", *connection.path_params)
     ]
     for name in connection.query_params:

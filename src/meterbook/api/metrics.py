@@ -18,7 +18,7 @@ from meterbook.ingest.deliveries.from_http import Committed, Delivery, Receipt
 from meterbook.monitoring import gauges
 
 _OUTCOMES = ("accepted", "duplicate", "conflict", "rejected", "staged")
-_LATENESS = [parse_duration(one) for one in ("1s", "10s", "1m", "10m", "1h", "6h", "1d", "7d")]
+_LATENESS = [parse_duration(text) for text in ("1s", "10s", "1m", "10m", "1h", "6h", "1d", "7d")]
 
 
 class Metrics:
@@ -48,7 +48,9 @@ class Metrics:
         stored = committed.stored
         for source, its in receipts.items():
             for outcome in _OUTCOMES:
-                self._events.labels(source, outcome).inc(sum(getattr(one, outcome) for one in its))
+                self._events.labels(source, outcome).inc(
+                    sum(getattr(receipt, outcome) for receipt in its)
+                )
             if source:
                 own = stored if len(receipts) == 1 else stored.filter(pc.field("source") == source)
                 self._observe(
@@ -68,7 +70,7 @@ class Metrics:
         lateness = HistogramMetricFamily(
             "meterbook_lateness_seconds", "How late accepted events came", labels=["source"]
         )
-        bounds = [*(str(one.total_seconds()) for one in _LATENESS), "+Inf"]
+        bounds = [*(str(duration.total_seconds()) for duration in _LATENESS), "+Inf"]
         with self._lock:
             for source, (*counts, micros) in self._lateness.items():
                 lateness.add_metric([source], list(zip(bounds, counts, strict=True)), micros / 1e6)
@@ -86,7 +88,9 @@ def _of_books(found: gauges.Gauges) -> Iterator[Metric]:
     def lag(position: datetime | None) -> float:
         return (found.now - position) / timedelta(seconds=1) if position else float("inf")
 
-    active = {(one.name,): lag(one.position) for one in found.positions.sources if one.active}
+    active = {
+        (source.name,): lag(source.position) for source in found.positions.sources if source.active
+    }
     watermark = {(): lag(found.positions.watermark)} if active else {}
     yield _gauge("watermark_lag_seconds", "How far the watermark is behind", "", watermark)
     yield _gauge("source_lag_seconds", "How far each active source is behind", "source", active)
@@ -99,13 +103,13 @@ def _of_books(found: gauges.Gauges) -> Iterator[Metric]:
     yield _gauge("blocked_periods", "Periods whose close is blocked", "", {(): found.blocked})
     yield _gauge("alerts_open", "Open alerts", "kind", found.alerts)
     yield _gauge("notices", "Webhook notices not delivered", "state", found.notices)
-    failures = {(one.name,): one.failures for one in found.tasks}
+    failures = {(task.name,): task.failures for task in found.tasks}
     yield _gauge("task_failures", "Failures of each task in a row", "task", failures)
     yield _gauge(
         "task_last_success_timestamp_seconds",
         "When each task last succeeded",
         "task",
-        {(one.name,): one.succeeded_at.timestamp() for one in found.tasks if one.succeeded_at},
+        {(task.name,): task.succeeded_at.timestamp() for task in found.tasks if task.succeeded_at},
     )
 
 

@@ -38,7 +38,7 @@ def page(found: Sequence[T], limit: int, cursor: Callable[[T], object]) -> Page[
 def by_number(
     every: Sequence[T], after: int, limit: int, number: Callable[[T], int | None]
 ) -> Page[T]:
-    return page([one for one in every if (number(one) or 0) > after], limit, number)
+    return page([item for item in every if (number(item) or 0) > after], limit, number)
 
 
 def by_place(found: Sequence[T], after: int, limit: int) -> Page[T]:

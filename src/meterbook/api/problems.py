@@ -49,7 +49,7 @@ def problem_of(error: Exception) -> ProblemDetails:
             return ProblemDetails.of(status, str(error), getattr(error, "problems", ()))
     if isinstance(error, HTTPException) and error.status_code < 500:
         listed = error.extra if isinstance(error.extra, list) else []
-        mistakes = [f"{one.get('key') or 'body'}: {one['message']}" for one in listed]
+        mistakes = [f"{error.get('key') or 'body'}: {error['message']}" for error in listed]
         return ProblemDetails.of(error.status_code, "; ".join(mistakes) or error.detail, mistakes)
     if isinstance(error, errors.Unavailable):
         _logger.error("books unavailable", cause=str(error))

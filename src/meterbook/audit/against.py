@@ -56,27 +56,37 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
     with log.database.read() as tx:
         document = invoices.find(tx, number)
     terms, cut = document.own_rated_period().terms, document.inputs.cut
-    meters = [meter for one in document.inputs.rated_periods for meter in one.terms.meters.values()]
-    types, wanted, query = {one.event for one in meters}, Wanted.by(meters), UsageQuery.of(terms)
+    meters = [
+        meter for rated in document.inputs.rated_periods for meter in rated.terms.meters.values()
+    ]
+    types, wanted, query = (
+        {meter.event for meter in meters},
+        Wanted.by(meters),
+        UsageQuery.of(terms),
+    )
     within = range(query.edges[0], query.edges[-1])
-    ours = _Index(list({one["seq"]: one for one in _billed(log.database, document)}.values()))
+    ours = _Index(list({event["seq"]: event for event in _billed(log.database, document)}.values()))
     found, strays, same, seen = [], [], 0, set[tuple[str, str]]()
     with closing(ImportSpool()) as spool:
         import_file = Reader(
             spool, options, lambda: wanted, to_micros(log.now()), no_progress
         ).file(path)
         theirs = [
-            one
+            event
             for chunk in map(import_file.chunk, range(len(import_file)))
-            for one in chunk.events.select([*_COLUMNS, "customer", "row", "by_content"]).to_pylist()
-            if one["type"] in types
+            for event in chunk.events.select(
+                [*_COLUMNS, "customer", "row", "by_content"]
+            ).to_pylist()
+            if event["type"] in types
         ]
     with log.database.read() as tx:
-        directory = Directory(tx, names := {one["customer"] for one in theirs})
+        directory = Directory(tx, names := {event["customer"] for event in theirs})
     own = {name for name in names if terms.customer in directory.owners(name, None)}
-    theirs = [one for one in theirs if one["customer"] in own or one["customer"] == terms.customer]
+    theirs = [
+        event for event in theirs if event["customer"] in own or event["customer"] == terms.customer
+    ]
     # Rows that match exactly go first, so that a row with no id cannot take another's partner.
-    for event in sorted(theirs, key=lambda one: not ours.has_twin(one, wanted.fields)):
+    for event in sorted(theirs, key=lambda delivered: not ours.has_twin(delivered, wanted.fields)):
         if not seen.isdisjoint(_keys(event)):
             continue
         seen.update(_keys(event))
@@ -89,12 +99,14 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
     found += _missing_here(log, query, cut, strays)
     compared = same + len(found)
     found += (
-        _disagreement("missing_there", one, "billed, but not in the file") for one in ours.left()
+        _disagreement("missing_there", event, "billed, but not in the file")
+        for event in ours.left()
     )
     problems = [
-        RowProblem(import_file.name, one.row, one.reason) for one in import_file.first_rejects
+        RowProblem(import_file.name, reject.row, reject.reason)
+        for reject in import_file.first_rejects
     ]
-    found.sort(key=lambda one: (one.occurred_at, one.id))
+    found.sort(key=lambda disagreement: (disagreement.occurred_at, disagreement.id))
     return Comparison(
         number, same, found, import_file.events - compared, import_file.rejects, problems
     )
@@ -108,8 +120,10 @@ def _billed(database: Database, document: Document) -> Iterator[_Event]:
         if place:
             with database.read() as tx:
                 since, _ = invoices.previous_rated_period(tx, document, rated_period)
-        levels = (readings(view, query, one) for one in query.meters.values() if one.carries_over)
-        carried = {seq for one in levels for seq in one["seq"].to_pylist()}
+        levels = (
+            readings(view, query, meter) for meter in query.meters.values() if meter.carries_over
+        )
+        carried = {seq for level in levels for seq in level["seq"].to_pylist()}
         for part in billable_events(view, query):
             for event in part.select([*_COLUMNS, "seq"]).to_pylist():
                 if event["seq"] > since and (
@@ -126,10 +140,10 @@ def _keys(event: _Event) -> list[tuple[str, str]]:
 class _Index:
     def __init__(self, events: Sequence[_Event]) -> None:
         self._events = dict(enumerate(events))
-        self._by_key = {key: place for place, one in self._events.items() for key in _keys(one)}
+        self._by_key = {key: place for place, event in self._events.items() for key in _keys(event)}
         self._by_moment = defaultdict(list)
-        for place, one in self._events.items():
-            self._by_moment[one["type"], one["occurred_at"]].append(place)
+        for place, event in self._events.items():
+            self._by_moment[event["type"], event["occurred_at"]].append(place)
 
     def _partners(self, event: _Event, fields: frozenset[str]) -> list[int]:
         places = [self._by_key[key] for key in _keys(event) if key in self._by_key]
@@ -153,10 +167,12 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
     """How they differ in time, and in the metered fields that the customer's log has."""
     found = []
     if ours["occurred_at"] != theirs["occurred_at"]:
-        here, there = (rfc3339(from_micros(one["occurred_at"])) for one in (ours, theirs))
+        here, there = (rfc3339(from_micros(event["occurred_at"])) for event in (ours, theirs))
         found.append(f"occurred_at: {here} here, {there} there")
     if ours["data"] != theirs["data"]:
-        mine, other = (codec.decode_exact(canonical_form(one["data"])) for one in (ours, theirs))
+        mine, other = (
+            codec.decode_exact(canonical_form(event["data"])) for event in (ours, theirs)
+        )
         for name in sorted(fields):
             here, there = field_value(mine, name), field_value(other, name)
             if there is not None and here != there:
@@ -170,10 +186,10 @@ def _missing_here(
     view, scope = current_view(log), Scope({query.customer: (query.edges[0], query.edges[-1])})
     known: dict[tuple[str, str], tuple[bool, bool]] = {}
     for part in view.versions(scope, [*_IDENTITY, "corrects", "import_id"]) if strays else ():
-        for one in with_standing(view, part).select([*_IDENTITY, "standing", "seq"]).to_pylist():
-            for key in _keys(one):
+        for row in with_standing(view, part).select([*_IDENTITY, "standing", "seq"]).to_pylist():
+            for key in _keys(row):
                 known[key] = max(
-                    known.get(key, (False, False)), (one["standing"], one["seq"] <= cut)
+                    known.get(key, (False, False)), (row["standing"], row["seq"] <= cut)
                 )
     for event in strays:
         match next((known[key] for key in _keys(event) if key in known), None):

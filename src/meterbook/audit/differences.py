@@ -43,19 +43,23 @@ class Difference(Struct, frozen=True, kw_only=True):
 
 
 def of_documents(database: Database) -> Iterator[Difference]:
-    for one in verify(database).mismatches:
-        if one.document is None:
-            yield Difference(kind="log", where=one.where, stored=one.problem, recomputed=None)
+    for mismatch in verify(database).mismatches:
+        if mismatch.document is None:
+            yield Difference(
+                kind="log", where=mismatch.where, stored=mismatch.problem, recomputed=None
+            )
             continue
         amount = (
-            minus(Decimal(one.recomputed), Decimal(one.issued)) if one.field == "total" else None
+            minus(Decimal(mismatch.recomputed), Decimal(mismatch.issued))
+            if mismatch.field == "total"
+            else None
         )
         yield Difference(
             kind="document",
-            where=one.where,
-            stored=one.issued,
-            recomputed=one.recomputed,
-            document=one.document,
+            where=mismatch.where,
+            stored=mismatch.issued,
+            recomputed=mismatch.recomputed,
+            document=mismatch.document,
             amount=amount,
         )
 
@@ -66,10 +70,14 @@ def of_ledger(database: Database) -> Iterator[Difference]:
         booked = defaultdict(list)
         for entry in journal.booked(tx):
             booked[entry.document].append(entry)
-        for one in invoices.each(tx):
-            number = str(one.invoice.number)
+        for document in invoices.each(tx):
+            number = str(document.invoice.number)
             found = booked.pop(number, [])
-            if found != (due := [*journal.entries_of(one.inputs, one.invoice, locks_at(one.seq))]):
+            if found != (
+                due := [
+                    *journal.entries_of(document.inputs, document.invoice, locks_at(document.seq))
+                ]
+            ):
                 yield from _entries_apart(number, found, due)
         decided = defaultdict(list)
         for entries in (
@@ -109,14 +117,17 @@ def of_counts(database: Database) -> Iterator[Difference]:
     with database.read() as tx:
         view, listed = View(database, chain.head_of(tx).seq), imports.listed(tx)
         rejects = set_aside.rejects_by_import(tx)
-        waiting = {one.name for one in staging.listed(tx) if one.state != "approved"}
+        waiting = {backfill.name for backfill in staging.listed(tx) if backfill.state != "approved"}
     stored = Counter[int]()
     for part in view.versions(Scope(), ["import_id"]):
         stored.update(
-            {one["values"]: one["counts"] for one in part["import_id"].value_counts().to_pylist()}
+            {
+                count["values"]: count["counts"]
+                for count in part["import_id"].value_counts().to_pylist()
+            }
         )
-    for one in listed:
-        counts = one.counts
+    for record in listed:
+        counts = record.counts
         outcomes = (
             counts.accepted
             + counts.duplicate
@@ -126,20 +137,20 @@ def of_counts(database: Database) -> Iterator[Difference]:
         )
         pairs = {
             "rows received, against their outcomes": (
-                one.received,
-                one.received if one.backfill in waiting else outcomes,
+                record.received,
+                record.received if record.backfill in waiting else outcomes,
             ),
             "events taken, against those in the log": (
                 counts.accepted + counts.corrected,
-                stored[one.id],
+                stored[record.id],
             ),
-            "rows rejected, against those kept": (counts.rejected, rejects.get(one.id, 0)),
+            "rows rejected, against those kept": (counts.rejected, rejects.get(record.id, 0)),
         }
         for what, (said, found) in pairs.items():
             if said != found:
                 yield Difference(
                     kind="counts",
-                    where=f"import {one.id} ({one.file}): {what}",
+                    where=f"import {record.id} ({record.file}): {what}",
                     stored=said,
                     recomputed=found,
                 )
@@ -151,12 +162,13 @@ def of_producers(database: Database) -> Iterator[Difference]:
         gap = sources.open_gap(tx)
     if gap:
         yield Difference(kind="restore", where=str(gap), stored="missing", recomputed=None)
-    for one in short:
+    for producer in short:
         yield Difference(
             kind="producer",
-            where=f"producer {one.id} of {one.source}: events sent, against those that arrived",
-            stored=one.sent,
-            recomputed=one.sent - one.missing,
+            where=f"producer {producer.id} of {producer.source}:"
+            " events sent, against those that arrived",
+            stored=producer.sent,
+            recomputed=producer.sent - producer.missing,
         )
 
 
@@ -208,5 +220,7 @@ def of_rollups(
 def _plain(summary: Any) -> dict[str, Any] | None:
     if summary is None:
         return None
-    series = [{k: v for k, v in asdict(one).items() if v or k == "value"} for one in summary.series]
+    series = [
+        {k: v for k, v in asdict(series).items() if v or k == "value"} for series in summary.series
+    ]
     return {"series": as_plain(series), "unreadable": summary.unreadable}

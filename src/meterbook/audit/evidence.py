@@ -76,7 +76,7 @@ def write_bundle(database: Database, number: str, path: Path) -> Bundle:
 
 
 def _rows(view: View, inputs: InvoiceInputs, redactor: Redactor) -> Iterator[list[str]]:
-    carries = any(one.terms.carries_over for one in inputs.rated_periods)
+    carries = any(rated.terms.carries_over for rated in inputs.rated_periods)
     written = set[int]()  # a carried level can be in several periods
     for rated_period in inputs.rated_periods:
         for part in billable_events(view, UsageQuery.of(rated_period.terms, rated_period.bounds)):
@@ -129,7 +129,7 @@ def _verified(bundle: ZipFile) -> Verification:
         codec.decode(text(_INVOICE), Invoice),
         codec.decode(text(_TERMS), InvoiceInputs),
     )
-    if any(one.where == _TERMS for one in found):
+    if any(mismatch.where == _TERMS for mismatch in found):
         return Verification(0, 0, found)  # terms that have been edited may make no sense
     with io.TextIOWrapper(bundle.open(_EVENTS), "utf-8-sig", newline="") as file:
         events = _Events(list(_read(file, invoice.customer, found)))
@@ -146,7 +146,7 @@ def _read(file: IO[str], customer: str, found: list[Mismatch]) -> Iterator[pa.Ta
             sound = cells[-1] == _row_checksum(cells[:-1])
             codec.decode(event["data"], dict)
             seqs = int(event["seq"]), int(event["corrects"]) if event["corrects"] else None
-            if any(abs(one or 0) > ALWAYS[1] for one in seqs):
+            if any(abs(seq or 0) > ALWAYS[1] for seq in seqs):
                 raise ValueError(seqs)
             at = to_micros(in_zone(event["occurred_at"]))
             rows.append(

@@ -77,55 +77,57 @@ def explain(
     if line is not None and not 1 <= line <= len(invoice.lines):
         raise NotFound(f"{number} has lines 1 to {len(invoice.lines)}")
     rated_periods = {
-        None if one.billed is None else one.terms.period.start: one
-        for one in document.inputs.rated_periods
+        None if rated.billed is None else rated.terms.period.start: rated
+        for rated in document.inputs.rated_periods
     }
-    chosen = {n: one for n, one in enumerate(invoice.lines, 1) if line in (None, n)}
-    metered = {one.meter for one in chosen.values() if not one.adjustment_for_period}
+    chosen = {n: other for n, other in enumerate(invoice.lines, 1) if line in (None, n)}
+    metered = {line.meter for line in chosen.values() if not line.adjustment_for_period}
     days = _Days(view, rated_periods[None], metered) if None in rated_periods else None
     stories = []
-    for place, one in chosen.items():
-        story = LineStory(number=place, line=one)
+    for place, other in chosen.items():
+        story = LineStory(number=place, line=other)
         rated_period = (
-            None if one.kind == "prepaid" else rated_periods.get(one.adjustment_for_period)
+            None if other.kind == "prepaid" else rated_periods.get(other.adjustment_for_period)
         )
         if rated_period and rated_period.billed is not None:
             story = replace(
-                story, before=_same(one, rated_period.billed), after=_same(one, rated_period.rated)
+                story,
+                before=_same(other, rated_period.billed),
+                after=_same(other, rated_period.rated),
             )
-        elif days and one.meter:
-            story = replace(story, days=days.of(one))
-        if rated_period and one.meter and line:
+        elif days and other.meter:
+            story = replace(story, days=days.of(other))
+        if rated_period and other.meter and line:
             events = _events(database, document, rated_period, story)
             story = replace(
                 story,
                 event_count=len(events),
-                events=_listed(events.slice(min(skip, len(events)), limit), one, rated_period),
+                events=_listed(events.slice(min(skip, len(events)), limit), other, rated_period),
             )
         stories.append(story)
     return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
 
 
 def _same(line: Line, among: Sequence[Line]) -> Line | None:
-    return next((one for one in among if one.identity == line.identity), None)
+    return next((other for other in among if other.identity == line.identity), None)
 
 
 def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions], bool]]:
     """The time whose events make a usage line's quantity, and which of them its price takes."""
-    one, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
+    part, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
 
     def takes(dimensions: Dimensions) -> bool:
         named = meter.named(dimensions)
-        return one.plan.price_for(line.meter or "", named) == line.price_place
+        return part.plan.price_for(line.meter or "", named) == line.price_place
 
-    return terms.period if meter.is_level else one.span, takes
+    return terms.period if meter.is_level else part.span, takes
 
 
 class _Days:
     def __init__(self, view: View, rated_period: RatedPeriod, meters: set[str | None]) -> None:
         self._terms = terms = rated_period.terms
         self._zone = ZoneInfo(terms.timezone)
-        self._spans = [day for one in terms.slices for day in split(one.span, "day", self._zone)]
+        self._spans = [day for part in terms.slices for day in split(part.span, "day", self._zone)]
         wanted = {name: meter for name, meter in terms.meters.items() if name in meters}
         self._usage: Usage = measure(
             view, [UsageQuery(terms.customer, self._spans, wanted, rated_period.bounds)]
@@ -142,7 +144,7 @@ class _Days:
         return [
             DayUse(day, meter.named(dimensions), usage.quantity(cells, whole), usage.events(cells))
             for (day, dimensions), cells in sorted(
-                days.items(), key=lambda one: (one[0][0], repr(one[0][1]))
+                days.items(), key=lambda pair: (pair[0][0], repr(pair[0][1]))
             )
         ]
 
@@ -176,7 +178,9 @@ def _line_events(view: View, rated_period: RatedPeriod, line: Line) -> pa.Table:
     spans = [terms.period if line.adjustment_for_period else span]
     events = readings(view, UsageQuery(terms.customer, spans, {}, rated_period.bounds), meter)
     takes = cache(takes)
-    taken = pa.array([takes(tuple(one)) for one in events["dimensions"].to_pylist()], pa.bool_())
+    taken = pa.array(
+        [takes(tuple(dimension)) for dimension in events["dimensions"].to_pylist()], pa.bool_()
+    )
     return events.filter(pc.and_(taken, pc.is_valid(events["value"])))
 
 

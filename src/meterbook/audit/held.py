@@ -37,11 +37,13 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
     view = current_view(log)
     (now,) = rerating.rerate(view, [period])
     query = UsageQuery.of(period.terms, now.bounds)
-    before, after = (_seqs(one, query) for one in (View(log.database, period.posted_cut), view))
+    before, after = (
+        _seqs(view_at_cut, query) for view_at_cut in (View(log.database, period.posted_cut), view)
+    )
     changed = pa.concat_arrays(
         [
-            one.filter(pc.invert(pc.is_in(one, other)))
-            for one, other in ((before, after), (after, before))
+            mine.filter(pc.invert(pc.is_in(mine, other)))
+            for mine, other in ((before, after), (after, before))
         ]
     )
     page = changed.sort()[skip : skip + limit].to_pylist()
@@ -49,7 +51,9 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
     if page:
         scope = Scope({review.customer: (0, query.edges[-1])}, after=page[0] - 1, through=page[-1])
         events = find(view, scope, pc.field("seq").isin(page))
-    old, new = ({line.identity: line for line in one} for one in (period.billed, now.rating.lines))
+    old, new = (
+        {line.identity: line for line in side} for side in (period.billed, now.rating.lines)
+    )
     lines = [(old.get(key), new.get(key)) for key in {**new, **old}]
     return Held(review, lines, len(changed), events, now.signature != review.signature)
 
@@ -57,5 +61,5 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
 def _seqs(view: View, query: UsageQuery) -> pa.Array:
     parts = billable_events(view, query) if query.meters else ()
     return pa.chunked_array(
-        [one for part in parts for one in part["seq"].chunks], pa.int64()
+        [chunk for part in parts for chunk in part["seq"].chunks], pa.int64()
     ).combine_chunks()

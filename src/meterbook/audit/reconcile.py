@@ -59,7 +59,7 @@ def reconcile(
                 Difference(kind="log", where=what, stored=f"not checked: {error}", recomputed=None)
             )
     with database.write() as tx:
-        diffs = [_reviewed(tx, one, threshold, log.now()) for one in found]
+        diffs = [_reviewed(tx, difference, threshold, log.now()) for difference in found]
         run = Reconciliation(rows.next_id(tx, reconciliations), log.now(), log.actor, diffs)
         rows.add(tx, reconciliations, [{"id": run.id, "body": codec.encode(run)}])
     return run
@@ -80,25 +80,28 @@ def _mended_rollups(database: Database, sleep: Callable[[float], None]) -> Itera
             sleep(wait)
             rollups.refresh(database, rebuild=wrong)
             wrong = {piece for piece, _ in differences.of_rollups(database, wrong)}
-    for piece, one in found:
+    for piece, difference in found:
         yield replace(
-            one, done=f"still wrong after {len(_WAITS)} rebuilds" if piece in wrong else "rebuilt"
+            difference,
+            done=f"still wrong after {len(_WAITS)} rebuilds" if piece in wrong else "rebuilt",
         )
 
 
 def _reviewed(
-    tx: Connection, one: Difference, threshold: Decimal | None, now: datetime
+    tx: Connection, difference: Difference, threshold: Decimal | None, now: datetime
 ) -> Difference:
-    if one.amount is None or one.document is None:
-        return one
+    if difference.amount is None or difference.document is None:
+        return difference
     try:
-        document = invoices.find(tx, one.document)
+        document = invoices.find(tx, difference.document)
     except (NotFound, Damaged):
-        return one
+        return difference
     floors = (rated_period.terms.review_floor for rated_period in document.inputs.rated_periods)
     limit = next(floors, ZERO) if threshold is None else threshold
-    if one.amount.copy_abs() <= limit:
-        return one
-    detail = f"{one.where}: stored as {one.stored}, recomputed as {one.recomputed}"
-    review = reviews.of_discrepancy(tx, document, one.amount, limit, detail, now)
-    return replace(one, done=f"review {review.id} is {review.state}")
+    if difference.amount.copy_abs() <= limit:
+        return difference
+    detail = (
+        f"{difference.where}: stored as {difference.stored}, recomputed as {difference.recomputed}"
+    )
+    review = reviews.of_discrepancy(tx, document, difference.amount, limit, detail, now)
+    return replace(difference, done=f"review {review.id} is {review.state}")

@@ -26,15 +26,22 @@ class Redactor:
             inputs, rated_periods=tuple(map(self._without_formulas, inputs.rated_periods))
         )
         meters = [
-            meter for one in self._inputs.rated_periods for meter in one.terms.meters.values()
+            meter for rated in self._inputs.rated_periods for meter in rated.terms.meters.values()
         ]
         self._paths = {
-            one.event: _paths(each for each in meters if each.event == one.event) for one in meters
+            meter.event: _paths(
+                definition for definition in meters if definition.event == meter.event
+            )
+            for meter in meters
         }
         self._chosen_by = {
             name: ".".join(field_path(name))
-            for one in meters
-            for name in (*one.dimensions, *one.where, *(key for each in one.unless for key in each))
+            for meter in meters
+            for name in (
+                *meter.dimensions,
+                *meter.where,
+                *(key for condition in meter.unless for key in condition),
+            )
         }
         self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
 
@@ -55,7 +62,9 @@ class Redactor:
     def data(self, kind: str, data: str, metered: Mapping[str, str]) -> str:
         """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
         kept = _only(codec.decode_exact(data), self._paths[kind])
-        kept = {key: one for key, one in kept.items() if key not in self.private} | dict(metered)
+        kept = {key: value for key, value in kept.items() if key not in self.private} | dict(
+            metered
+        )
         for name, header in self._chosen_by.items():
             if (value := field_value(kept, header)) is not None:
                 self._seen[name].add(
@@ -73,34 +82,40 @@ class Redactor:
         terms = rated_period.terms
         on_invoice = {(line.slice, line.price_place) for line in rated_period.rated}
 
-        def price(place: int, number: int, one: Price) -> Price:
-            where = self._narrowed(one.where, terms.meters[one.meter])
+        def price(place: int, number: int, other: Price) -> Price:
+            where = self._narrowed(other.where, terms.meters[other.meter])
             if (place, number) in on_invoice or all(where.values()):
-                return replace(one, where=where)
-            return Price(one.meter, where=dict.fromkeys(where, ()))  # it keeps its place
+                return replace(other, where=where)
+            return Price(other.meter, where=dict.fromkeys(where, ()))  # it keeps its place
 
         slices = tuple(
             replace(
-                one,
+                part,
                 plan=replace(
-                    one.plan,
-                    prices=tuple(price(place, *each) for each in enumerate(one.plan.prices)),
+                    part.plan,
+                    prices=tuple(price(place, *item) for item in enumerate(part.plan.prices)),
                 ),
             )
-            for place, one in enumerate(terms.slices)
+            for place, part in enumerate(terms.slices)
         )
         meters = {name: self._meter(meter) for name, meter in terms.meters.items()}
         return replace(rated_period, terms=replace(terms, slices=slices, meters=meters))
 
     def _meter(self, meter: Meter) -> Meter:
-        unless = (self._narrowed(one, meter) for one in meter.unless)
+        unless = (self._narrowed(condition, meter) for condition in meter.unless)
         where = self._narrowed(meter.where, meter)
-        return replace(meter, where=where, unless=tuple(one for one in unless if all(one.values())))
+        return replace(
+            meter,
+            where=where,
+            unless=tuple(condition for condition in unless if all(condition.values())),
+        )
 
     def _narrowed(self, wanted: Filter, meter: Meter) -> Filter:
         return {
             name: tuple(
-                one for one in values if one in self._seen[name] or one == meter.default.get(name)
+                value
+                for value in values
+                if value in self._seen[name] or value == meter.default.get(name)
             )
             for name, values in wanted.items()
         }
@@ -111,7 +126,9 @@ _comparable = lru_cache(maxsize=10_000)(names.comparable)
 
 def _paths(meters: Iterable[Meter]) -> _Paths:
     nested = [field_path(name) for meter in meters for name in meter.fields]
-    return frozenset(tuple(map(folded, path)) for one in nested for path in (one, [".".join(one)]))
+    return frozenset(
+        tuple(map(folded, path)) for keys in nested for path in (keys, [".".join(keys)])
+    )
 
 
 def _only(data: dict[str, Any], paths: _Paths) -> dict[str, Any]:

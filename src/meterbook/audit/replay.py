@@ -30,7 +30,7 @@ class Verification(Struct, frozen=True):
 def replayed(
     events: EventReader, documents: Sequence[tuple[Invoice, InvoiceInputs]]
 ) -> Iterator[Mismatch]:
-    queries = [one.query() for _, inputs in documents for one in inputs.rated_periods]
+    queries = [rated.query() for _, inputs in documents for rated in inputs.rated_periods]
     try:
         measured = iter(measure(events, queries))
     except Damaged:
@@ -41,7 +41,10 @@ def replayed(
         rated_periods = []
         for old in inputs.rated_periods:
             new = RatedPeriod.of(
-                old.terms, old.bounds, one := next(measured), rate(old.terms, one.usage)
+                old.terms,
+                old.bounds,
+                measurement := next(measured),
+                rate(old.terms, measurement.usage),
             )
             rated_periods.append(
                 replace(
@@ -62,9 +65,9 @@ def replayed(
 
 def _splits(rated_periods: Sequence[RatedPeriod]) -> dict[str, Any]:
     return {
-        "months": as_plain([one.months for one in rated_periods]),
-        "earned": as_plain([list(one.earned.values()) for one in rated_periods]),
-        "fees": [codec.encode(one.fees) for one in rated_periods],
+        "months": as_plain([rated.months for rated in rated_periods]),
+        "earned": as_plain([list(rated.earned.values()) for rated in rated_periods]),
+        "fees": [codec.encode(rated.fees) for rated in rated_periods],
     }
 
 

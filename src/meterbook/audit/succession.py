@@ -41,7 +41,9 @@ class Carried(Struct):
             billed[period.key] = codec.checksum(period.billed)
             periods[period.key] = codec.checksum(period.billed_terms, period.billed_months)
         for share in checked.load(tx, shares, Allocation):
-            paid |= {key: total([one], paid.get(key, ZERO)) for key, one in share.drawn.items()}
+            paid |= {
+                key: total([amount], paid.get(key, ZERO)) for key, amount in share.drawn.items()
+            }
         return cls(
             billed,
             {
@@ -49,7 +51,7 @@ class Carried(Struct):
                 for customer, theirs in advances.load(tx, None).items()
                 for subscription_id, terms in theirs.items()
             },
-            {one.id: one.drawn for one in held},
+            {grant.id: grant.drawn for grant in held},
             periods,
             paid,
             {terms[0] for terms in granted ^ {*map(_terms_of, held)}},
@@ -64,8 +66,8 @@ class Succession:
         self._at_this_cut: dict[str, InvoiceInputs] = {}
         self._one_offs: set[int] = set()
 
-    def follow(self, one: Document) -> Iterator[Mismatch]:
-        number, inputs = str(one.invoice.number), one.inputs
+    def follow(self, document: Document) -> Iterator[Mismatch]:
+        number, inputs = str(document.invoice.number), document.inputs
         if self._log.get(inputs.cut) != inputs.log_checksum:
             yield Mismatch(
                 number, f"the log up to seq {inputs.cut} is not the one it was issued on"
@@ -122,9 +124,9 @@ class Succession:
                 yield Mismatch(f"grant {grant}", f"{problem} drawn")
 
 
-def _terms_of(one: Grant) -> tuple[int, str]:
-    return one.id, codec.checksum(
-        one.holder, one.amount, one.free, one.start, one.expires, one.cuts
+def _terms_of(grant: Grant) -> tuple[int, str]:
+    return grant.id, codec.checksum(
+        grant.holder, grant.amount, grant.free, grant.start, grant.expires, grant.cuts
     )
 
 

@@ -44,28 +44,32 @@ def _trace(view: View, event: StoredEvent) -> Trace:
     query = select(documents).where(documents.c.customer == event.customer)
     with view.database.read() as tx:
         theirs = [*map(Document.of, tx.execute(query.order_by("cut", "id")))]
-    cancelled = {one.inputs.cancels for one in theirs}
+    cancelled = {document.inputs.cancels for document in theirs}
     holding = [
-        (one, rated_period)
-        for one in theirs
-        if not one.inputs.cancels and one.invoice.number not in cancelled
-        for rated_period in one.inputs.rated_periods
+        (document, rated_period)
+        for document in theirs
+        if not document.inputs.cancels and document.invoice.number not in cancelled
+        for rated_period in document.inputs.rated_periods
         if rated_period.terms.period.holds(event.occurred_at)
     ]
     billed: dict[int, BilledOn] = {}
-    for one, rated_period in holding:
-        if one.subscription_id not in billed and one.inputs.cut >= event.seq:
-            counting = list(_counting(View(view.database, one.inputs.cut), rated_period, event))
+    for document, rated_period in holding:
+        if document.subscription_id not in billed and document.inputs.cut >= event.seq:
+            counting = list(
+                _counting(View(view.database, document.inputs.cut), rated_period, event)
+            )
             late = rated_period.billed is not None
             period = rated_period.terms.period.start if late else None
             lines = [
                 (place, line.description)
-                for place, line in enumerate(one.invoice.lines, 1)
+                for place, line in enumerate(document.invoice.lines, 1)
                 if line.adjustment_for_period == period
-                and line.identity in {each.identity for each in counting}
+                and line.identity in {line.identity for line in counting}
             ]
             if counting:
-                billed[one.subscription_id] = BilledOn(str(one.invoice.number), lines, late)
+                billed[document.subscription_id] = BilledOn(
+                    str(document.invoice.number), lines, late
+                )
     return Trace(event, list(billed.values()), bool(holding))
 
 
@@ -80,7 +84,7 @@ def _counting(view: View, rated_period: RatedPeriod, event: StoredEvent) -> Iter
         )
         for row in found.to_pylist():
             if row["seq"] == event.seq and row["value"] is not None:
-                for line in (one for one in rated_period.rated if one.meter == name):
+                for line in (line for line in rated_period.rated if line.meter == name):
                     span, takes = reach_of(terms, line)
                     if span.holds(event.occurred_at) and takes(tuple(row["dimensions"])):
                         yield line

@@ -41,11 +41,13 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
             )
             rows = tx.execute(at_cut.order_by(documents.c.id)).all()
         checked += sum(number in (None, row.number) for row in rows)
-        stored = [one for row in rows if (one := _opened(row, found))]
-        for one in stored:
-            found += succession.follow(one)
+        stored = [opened for row in rows if (opened := _opened(row, found))]
+        for document in stored:
+            found += succession.follow(document)
         chosen = [
-            (one.invoice, one.inputs) for one in stored if number in (None, one.invoice.number)
+            (document.invoice, document.inputs)
+            for document in stored
+            if number in (None, document.invoice.number)
         ]
         found += replayed(View(database, cut), chosen)
     found += succession.unlike(recorded) if recorded else ()
@@ -56,10 +58,10 @@ def _wanted(tx: Connection, number: str | None) -> Any:
     """All documents; or one, with the earlier ones that it builds on."""
     if number is None:
         return documents.c.id > 0
-    one = tx.execute(select(documents).where(documents.c.number == number)).first()
-    if one is None:
+    row = tx.execute(select(documents).where(documents.c.number == number)).first()
+    if row is None:
         raise invoices.unknown(number)
-    return (documents.c.customer == one.customer) & (documents.c.id <= one.id)
+    return (documents.c.customer == row.customer) & (documents.c.id <= row.id)
 
 
 def _gaps(tx: Connection) -> Iterator[Mismatch]:

@@ -130,7 +130,9 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def filter_fields(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for one in (self.where, *self.unless) for name in one))
+        return tuple(
+            dict.fromkeys(name for condition in (self.where, *self.unless) for name in condition)
+        )
 
     @property
     def computation(self) -> "Meter":
@@ -178,7 +180,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
     description: str | None = None
 
     def is_for_same_usage(self, other: "Price") -> bool:
-        mine, theirs = ({k: set(v) for k, v in one.where.items()} for one in (self, other))
+        mine, theirs = ({k: set(v) for k, v in price.where.items()} for price in (self, other))
         return self.meter == other.meter and mine == theirs
 
     def matches(self, dimensions: Mapping[str, str | None]) -> bool:

@@ -35,14 +35,16 @@ def parse_toml(text: str) -> dict[str, Any]:
 def read_catalog(root: Section) -> Catalog:
     """All but the customers. Mistakes are noted in the section."""
     policy = read_policy(root.table("policy"), Policy(reviews_charge=True))
-    meters = {name: read_meter(one) for name, one in root.named_tables("meters").items()}
+    meters = {name: read_meter(section) for name, section in root.named_tables("meters").items()}
     plans, replacements = read_plans(root.named_tables("plans"), meters, policy)
     default = root.table("default_subscription")
     return Catalog(
         policy=policy,
         seller=_read_seller(root.table("seller")),
         numbering=_read_numbering(root.table("numbering")),
-        sources={name: _read_source(one) for name, one in root.named_tables("sources").items()},
+        sources={
+            name: _read_source(section) for name, section in root.named_tables("sources").items()
+        },
         sync=_read_sync(root.table("sync")),
         stripe_customer_keys=_read_compat(root.table("compat")),
         meters=meters,
@@ -77,16 +79,18 @@ def _payment_terms(value: object) -> tuple[str, int]:
 
 def _read_numbering(section: Section) -> Numbering:
     def read_series(key: str, default: Series) -> Series:
-        one = section.table(key)
-        given = one.given(prefix=_prefix, first=values.whole(1, 10**15), digits=values.whole(1, 18))
-        one.finish()
+        table = section.table(key)
+        given = table.given(
+            prefix=_prefix, first=values.whole(1, 10**15), digits=values.whole(1, 18)
+        )
+        table.finish()
         return replace(default, **given)
 
     usual = Numbering()
     numbering = Numbering(
         read_series("invoice", usual.invoice), read_series("credit_note", usual.credit_note)
     )
-    if len({one.prefix.rstrip("0123456789") for one in astuple(numbering)}) == 1:
+    if len({series.prefix.rstrip("0123456789") for series in astuple(numbering)}) == 1:
         section.complain(None, "invoices and credit notes need prefixes with different letters")
     section.finish()
     return numbering
@@ -107,8 +111,8 @@ def _read_source(section: Section) -> SourceRule:
 def _read_sync(section: Section) -> dict[str, SyncRule]:
     rules: dict[str, SyncRule] = {}
     for name in get_args(ProcessorName):
-        given = (one := section.table(name)).given(collection=values.choice(Collection))
-        one.finish()
+        given = (table := section.table(name)).given(collection=values.choice(Collection))
+        table.finish()
         rules |= {name: SyncRule(**given)} if name in section else {}
     section.finish()
     return rules

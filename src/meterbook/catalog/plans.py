@@ -67,7 +67,10 @@ def read_plans(
 
 def _linked(sections: Mapping[str, Section], key: str) -> dict[str, str | None]:
     """Each plan with the one that its `key` names, the named one first."""
-    links = {name: one.get(key, values.one_of(sections, "plan")) for name, one in sections.items()}
+    links = {
+        name: section.get(key, values.one_of(sections, "plan"))
+        for name, section in sections.items()
+    }
     while True:
         graph = TopologicalSorter({name: [to] if to else [] for name, to in links.items()})
         try:

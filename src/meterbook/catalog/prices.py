@@ -58,7 +58,9 @@ def _why_unreachable(price: Price, earlier: Sequence[Price], meter: Meter) -> st
             " matches, so put the more specific one first, or remove one"
         )
     read = _both(price.where, meter.where)
-    if read is None or _covered(read, [one for one in meter.unless if one.keys() <= read.keys()]):
+    if read is None or _covered(
+        read, [condition for condition in meter.unless if condition.keys() <= read.keys()]
+    ):
         return f"the meter's own filters leave out {_words(price)}"
     return None
 
@@ -66,7 +68,7 @@ def _why_unreachable(price: Price, earlier: Sequence[Price], meter: Meter) -> st
 def _hidden_by(price: Price, own: Sequence[Price], inherited: Sequence[Price]) -> Iterator[Price]:
     """The more specific inherited prices, each narrowed to the usage that this would take."""
     # Those that came before the price that this overrides took part of its usage, too.
-    overridden = next((n for n, one in enumerate(inherited) if one.is_for_same_usage(price)), 0)
+    overridden = next((n for n, other in enumerate(inherited) if other.is_for_same_usage(price)), 0)
     for place, other in enumerate(inherited):
         if other.meter != price.meter or other.where.keys() <= price.where.keys():
             continue
@@ -77,19 +79,23 @@ def _hidden_by(price: Price, own: Sequence[Price], inherited: Sequence[Price]) -
                 yield part
 
 
-def _both(one: Filter, other: Filter) -> Filter | None:
+def _both(first: Filter, other: Filter) -> Filter | None:
     """The filter of what matches both; None if nothing can."""
     merged = {
         name: tuple(value for value in options if value in other.get(name, options))
-        for name, options in one.items()
+        for name, options in first.items()
     }
-    merged |= {name: options for name, options in other.items() if name not in one}
+    merged |= {name: options for name, options in other.items() if name not in first}
     return merged if all(merged.values()) else None
 
 
 def _is_taken(price: Price, earlier: Sequence[Price]) -> bool:
     keys = price.where.keys()
-    wider = [one.where for one in earlier if one.meter == price.meter and one.where.keys() <= keys]
+    wider = [
+        other.where
+        for other in earlier
+        if other.meter == price.meter and other.where.keys() <= keys
+    ]
     return _covered(price.where, wider)
 
 
@@ -99,13 +105,16 @@ def _covered(wanted: Filter, earlier: Sequence[Filter]) -> bool:
         return bool(earlier)
     (name, options), *rest = wanted.items()
     return all(
-        _covered(dict(rest), [one for one in earlier if option in one.get(name, options)])
+        _covered(
+            dict(rest),
+            [condition for condition in earlier if option in condition.get(name, options)],
+        )
         for option in options
     )
 
 
 def _words(price: Price) -> str:
-    which = " and ".join(f"{name} = {' or '.join(one)}" for name, one in price.where.items())
+    which = " and ".join(f"{name} = {' or '.join(labels)}" for name, labels in price.where.items())
     return f"{price.meter} where {which}" if which else price.meter
 
 

@@ -206,7 +206,10 @@ def command(
                     raise Refused("choose one of --json and --csv")
                 if not uses_books and (books or by or context.find_root().obj):
                     say(f"{name} opens no books, so --books and --by have no effect on it.")
-                made = [one(**{key: given.pop(key) for key in _parameters(one)}) for one in shared]
+                made = [
+                    options(**{key: given.pop(key) for key in _parameters(options)})
+                    for options in shared
+                ]
                 with session.stack:
                     report = function(session, *made, **given)
                 _show(report, as_json, as_csv)
@@ -218,15 +221,19 @@ def command(
         keyword = inspect.Parameter.KEYWORD_ONLY
         parameters = [
             inspect.Parameter("context", keyword, annotation=typer.Context),
-            *(one.replace(kind=keyword) for one in own),
-            *(one.replace(kind=keyword) for each in shared for one in _parameters(each).values()),
+            *(parameter.replace(kind=keyword) for parameter in own),
+            *(
+                parameter.replace(kind=keyword)
+                for options in shared
+                for parameter in _parameters(options).values()
+            ),
             *(
                 inspect.Parameter(k, keyword, annotation=a, default=d)
                 for k, (a, d) in _COMMON.items()
             ),
         ]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {one.name: one.annotation for one in parameters}
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         parent.command(name)(run)
         return function
 

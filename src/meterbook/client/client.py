@@ -98,7 +98,7 @@ class Client:
         """
         if self._closed:
             raise Refused("the client is closed")
-        if any(one is None or not str(one).strip() for one in (customer, type)):
+        if any(name is None or not str(name).strip() for name in (customer, type)):
             raise Refused("an event needs a customer and a type")
         if id is not None and not str(id).strip():
             raise Refused("the id is blank; leave it out to have one derived")

@@ -29,7 +29,7 @@ def _is_too_deep(value: object, depth: int = 0) -> bool:
     if not isinstance(value, dict | list):
         return False
     inner = value.values() if isinstance(value, dict) else value
-    return depth > _DEEPEST or any(_is_too_deep(one, depth + 1) for one in inner)
+    return depth > _DEEPEST or any(_is_too_deep(item, depth + 1) for item in inner)
 
 
 def _as_text(value: object) -> object:

@@ -128,8 +128,8 @@ class Sender(Thread):
         if response.status_code == 413:
             self._set_aside(events[0])
         else:
-            for one in _receipt(response, len(events))["problems"]:
-                self._report(one["outcome"], one["reason"], events[one["index"]])
+            for problem in _receipt(response, len(events))["problems"]:
+                self._report(problem["outcome"], problem["reason"], events[problem["index"]])
         self._spool.acknowledge(first + len(events) - 1)
 
     def _set_aside(self, event: bytes) -> None:
@@ -182,6 +182,9 @@ def _receipt(response: httpx.Response, events: int) -> Any:
     """Only an answer that accounts for every event counts: a proxy's own 200 does not."""
     with suppress(ValueError, LookupError, TypeError):
         receipt = response.json()
-        if response.status_code in (200, 422) and sum(receipt[one] for one in _OUTCOMES) == events:
+        if (
+            response.status_code in (200, 422)
+            and sum(receipt[outcome] for outcome in _OUTCOMES) == events
+        ):
             return receipt
     raise _NotTaken(response)

@@ -10,7 +10,7 @@ from math import log
 from meterbook.core.instants import MICROSECOND
 from meterbook.monitoring.lateness.spread import BINS, Bin, Spread, seconds
 
-_EDGES = [seconds(one // MICROSECOND) for one in BINS.values()]
+_EDGES = [seconds(duration // MICROSECOND) for duration in BINS.values()]
 
 
 def percent(part: Fraction | float) -> str:
@@ -19,7 +19,7 @@ def percent(part: Fraction | float) -> str:
 
 def share(amount: Decimal | int, amounts: Iterable[Decimal | int]) -> str:
     """Of the largest, whatever its sign."""
-    most = max((abs(Fraction(one)) for one in amounts), default=0)
+    most = max((abs(Fraction(amount)) for amount in amounts), default=0)
     return percent(abs(Fraction(amount)) / most if most else 0)
 
 
@@ -49,9 +49,9 @@ class Times:
         first = midnight + unit * -(-(self.start + length / 16 - midnight) // unit)
         ticks = (first + n * step for n in range(count))
         return [
-            (one, f"{one.day} {one:%b}" + f" {one:%H}h" * (not unit.days))
-            for one in ticks
-            if one < self.end - length / 16
+            (tick, f"{tick.day} {tick:%b}" + f" {tick:%H}h" * (not unit.days))
+            for tick in ticks
+            if tick < self.end - length / 16
         ]
 
 
@@ -59,7 +59,7 @@ class LatenessChart:
     """A scale on which each bin of the histogram has the same width, and is logarithmic within."""
 
     def __init__(self, bins: Sequence[Bin], marks: Sequence[Decimal]) -> None:
-        self._counts = {self._bin(one.up_to_seconds): one.events for one in bins}
+        self._counts = {self._bin(bucket.up_to_seconds): bucket.events for bucket in bins}
         places = [*self._counts, *map(self._bin, marks)]
         self._places = range(min(places), max(places) + 1)
 
@@ -84,7 +84,7 @@ class LatenessChart:
         return self._part(lateness) > 0.6
 
     def edges(self) -> list[tuple[Decimal, str]]:
-        return [(_EDGES[one], list(BINS)[one]) for one in self._places[:-1]]
+        return [(_EDGES[place], list(BINS)[place]) for place in self._places[:-1]]
 
     def bars(self) -> list[dict[str, object]]:
         width, most = Fraction(1, len(self._places)), max(self._counts.values())
@@ -113,4 +113,4 @@ def _brief(count: int) -> str:
 
 
 def days(spreads: Sequence[Spread]) -> list[datetime]:
-    return [datetime.combine(date.fromisoformat(one.name), time(), UTC) for one in spreads]
+    return [datetime.combine(date.fromisoformat(spread.name), time(), UTC) for spread in spreads]

@@ -15,8 +15,8 @@ from meterbook.invoicing.idempotency import IdempotencyKey
 
 async def _money(request: Call) -> tuple[list[str], str, IdempotencyKey]:
     """A form that is sent twice, as by a double click, counts once."""
-    said = [await field(request, one) for one in ("customer", "amount", "reason")]
-    asked = codec.checksum(sorted((await request.form()).multi_items(), key=lambda one: one[0]))
+    said = [await field(request, name) for name in ("customer", "amount", "reason")]
+    asked = codec.checksum(sorted((await request.form()).multi_items(), key=lambda pair: pair[0]))
     form = names.required(await field(request, "form"), "form id")
     return said, await field(request, "currency"), IdempotencyKey(f"{form} {asked}", asked)
 
@@ -80,10 +80,10 @@ async def reissue(request: Call, number: Name) -> Response[str]:
 async def credit_invoice(request: Call, number: Name) -> Response[str]:
     (_, amount, reason), _, idempotency_key = await _money(request)
     credit = request.books.one_offs.credit
-    one = await to_thread(
+    one_off = await to_thread(
         credit, None, amount or None, reason, invoice=number, idempotency_key=idempotency_key
     )
-    return go_to(under(HOME, "invoices", one.document))
+    return go_to(under(HOME, "invoices", one_off.document))
 
 
 ROUTES = [add_one_off, withdraw, add_grant, revoke, reissue, credit_invoice]

@@ -38,7 +38,7 @@ def _everything(books: Books, name: str) -> dict[str, Any]:
         "customer": details_of(books, name),
         "subscriptions": books.subscriptions.list(name),
         "usage": books.usage(name),
-        "previews": [sheet_of(one, {}) for one in coming.issued[:_INVOICES_SHOWN]],
+        "previews": [sheet_of(invoice, {}) for invoice in coming.issued[:_INVOICES_SHOWN]],
         "coming": replace(coming, issued=[]),
         "found": books.invoices.search(Search(customer=name), None, _INVOICES_SHOWN + 1),
         "arrivals": recent_arrivals(books.log, name),

@@ -44,7 +44,7 @@ def go_to(address: str) -> Response[str]:
 
 def under(base: str, *parts: object, **query: object) -> str:
     """An address, in which each part and each value stays one."""
-    path = "/".join([base, *(quote(str(one), safe="") for one in parts)])
+    path = "/".join([base, *(quote(str(part), safe="") for part in parts)])
     given = urlencode({name: value for name, value in query.items() if value})
     return f"{path}?{given}" if given else path
 

@@ -59,9 +59,11 @@ async def _worked_out(request: Call, work: Callable[..., T], *arguments: object)
 def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
     subscribed = books.subscriptions.list(customer)
     return {
-        "usage": [(one, [row_of(0, line) for line in one.lines]) for one in books.usage(customer)],
+        "usage": [
+            (period, [row_of(0, line) for line in period.lines]) for period in books.usage(customer)
+        ],
         "found": books.invoices.search(Search(customer=customer), before, ROWS + 1),
-        "grants": [one for one in books.balances(customer) if one.state != "ended"],
+        "grants": [balance for balance in books.balances(customer) if balance.state != "ended"],
         "policy": books.policy(customer=customer) if subscribed else [],
     }
 

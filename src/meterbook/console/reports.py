@@ -31,7 +31,9 @@ def _overview(books: Books) -> dict[str, Any]:
         needs = {
             "reviews": reviews.load(tx),
             "alerts": list(firing.open_ones(tx).values()),
-            "backfills": [one for one in staging.listed(tx) if one.state == "staged"],
+            "backfills": [
+                backfill for backfill in staging.listed(tx) if backfill.state == "staged"
+            ],
             "set_aside": set_aside.open_counts(tx),
             "unfinished": imports.cut_short(tx),
         }
@@ -41,9 +43,9 @@ def _overview(books: Books) -> dict[str, Any]:
         "outlook": figures.OUTLOOK.read(books.log),
         "spend": figures.SPEND.read(books.log),
         "uncovered": sum(
-            one.events
-            for one in (unbilled.value if unbilled else ())
-            if one.reason in ("no_subscription", "unmetered")
+            entry.events
+            for entry in (unbilled.value if unbilled else ())
+            if entry.reason in ("no_subscription", "unmetered")
         ),
     }
 
@@ -76,7 +78,9 @@ async def work_out_again(request: Call) -> Response[str]:
 def _lateness(books: Books) -> dict[str, Any]:
     report, latest = figures.LATENESS.read(books.log), []
     if report:
-        latest = sorted(report.value.by_customer, key=lambda one: one.p99_seconds or 0)[::-1][:15]
+        latest = sorted(report.value.by_customer, key=lambda spread: spread.p99_seconds or 0)[::-1][
+            :15
+        ]
         report = replace(report, value=replace(report.value, by_customer=latest))
     return {"report": report, "policies": figures.POLICIES.read(books.log)}
 
@@ -98,7 +102,9 @@ async def revenue(request: Call) -> Response[str]:
 @get("/reconciliations", sync_to_thread=True)
 def reconciliations(request: Call, run: Number = None, after: AfterNumber = 0) -> Response[str]:
     runs = list(reversed(request.books.reconciliations()))
-    shown = next((one for one in runs if run in (None, one.id)), None)
+    shown = next(
+        (reconciliation for reconciliation in runs if run in (None, reconciliation.id)), None
+    )
     if run and not shown:
         raise NotFound(f"there is no reconciliation {run}")
     return page(request, "reconciliations.html", runs=runs[:ROWS], run=shown, after=after)

@@ -23,12 +23,14 @@ _MOST_PRICED = 5  # backfills, on the list
 
 def _listed(books: Books, after: int) -> dict[str, Any]:
     every = books.reviews.list(all=True)
-    staged = [one for one in books.backfills.list() if one.state == "staged"]
+    staged = [backfill for backfill in books.backfills.list() if backfill.state == "staged"]
     return {
-        "open": [one for one in every if one.state == "open"][after : after + ROWS + 1],
-        "decided": [one for one in reversed(every) if one.state in _DONE][:10],
+        "open": [review for review in every if review.state == "open"][after : after + ROWS + 1],
+        "decided": [review for review in reversed(every) if review.state in _DONE][:10],
         "staged": staged,
-        "worth": {one.name: books.backfills.show(one.name) for one in staged[:_MOST_PRICED]},
+        "worth": {
+            backfill.name: books.backfills.show(backfill.name) for backfill in staged[:_MOST_PRICED]
+        },
     }
 
 
@@ -55,7 +57,7 @@ async def shown(request: Call, review: Id, after: AfterNumber = 0) -> Response[s
 
 
 def _decide(books: Books, decision: str, ids: Sequence[str], reason: str) -> str:
-    if not ids or not all(one.isdecimal() and len(one) < 19 for one in ids):
+    if not ids or not all(text.isdecimal() and len(text) < 19 for text in ids):
         raise Refused("tick at least one review")
     if decision not in ("approve", "waive"):
         raise Refused("choose to approve or to waive")
@@ -79,12 +81,12 @@ def _backfill(books: Books, name: str) -> dict[str, Any]:
     return {
         "backfill": preview,
         "events": [
-            one
+            event
             | {
-                "occurred_at": from_micros(one["occurred_at"]),
-                "data": codec.decode_exact(one["data"]),
+                "occurred_at": from_micros(event["occurred_at"]),
+                "data": codec.decode_exact(event["data"]),
             }
-            for one in events
+            for event in events
         ],
     }
 
@@ -105,7 +107,7 @@ def _decide_backfill(books: Books, decision: str, name: str, staged: str, reason
 
 @post("/backfill")
 async def decide_backfill(request: Call) -> Response[str]:
-    said = [await field(request, one) for one in ("decision", "name", "staged", "reason")]
+    said = [await field(request, name) for name in ("decision", "name", "staged", "reason")]
     return go_to(await request.heavy(_decide_backfill, *said))
 
 

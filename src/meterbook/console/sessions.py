@@ -49,7 +49,7 @@ def _refuse_other_sites(request: Call) -> None:
 
 
 async def fields(request: Call, name: str) -> list[str]:
-    return [one for one in (await request.form()).getall(name, []) if isinstance(one, str)]
+    return [value for value in (await request.form()).getall(name, []) if isinstance(value, str)]
 
 
 async def field(request: Call, name: str) -> str:

@@ -32,7 +32,9 @@ async def root() -> Response[str]:
 @cache
 def _style() -> str:
     sheets = (("meterbook.invoicing.documents.rendering", "sheet.css"), (__package__, "pages.css"))
-    return "".join((files(one) / "templates" / name).read_text("utf-8") for one, name in sheets)
+    return "".join(
+        (files(package) / "templates" / name).read_text("utf-8") for package, name in sheets
+    )
 
 
 @get("/static/style.css")
@@ -59,7 +61,7 @@ def routes() -> list[ControllerRouterHandler]:
     parts = (reports, invoices, reviews, customers, contracts, events)
     inside = Router(
         HOME,
-        route_handlers=[sessions.sign_out, *(route for one in parts for route in one.ROUTES)],
+        route_handlers=[sessions.sign_out, *(route for module in parts for route in module.ROUTES)],
         guards=[sessions.require_session],
     )
     console = Router(

@@ -44,7 +44,7 @@ def balances(log: Log, customer: str | None) -> list[Balance]:
             held = grants.load(tx, customers=None if customer is None else [customer])
         if not held:
             return []
-        snapshot = Snapshot.take(log, names := {one.customer for one in held})
+        snapshot = Snapshot.take(log, names := {grant.customer for grant in held})
         unbilled, wallets = _unbilled(snapshot), Wallets.of(held)
         with log.database.read() as tx:
             # A close in between would have its usage counted twice, or not at all.
@@ -52,7 +52,9 @@ def balances(log: Log, customer: str | None) -> list[Balance]:
                 continue
             for holder in unbilled.keys() & wallets.grants.keys():
                 wallets.pay(tx, holder, unbilled[holder])
-        return [_balance(one, wallets.grants[one.holder][one.id], snapshot.now) for one in held]
+        return [
+            _balance(grant, wallets.grants[grant.holder][grant.id], snapshot.now) for grant in held
+        ]
 
 
 def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
@@ -77,15 +79,15 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
     def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
         found[grants.holder_of(terms)].extend(Charge.parts(subscription_id, terms, before, after))
 
-    for one in rerating.rerate(snapshot.view, list(stale.values())):
-        if one.is_due:
-            add(one.period.subscription_id, one.period.terms, one.billed, one.rated)
+    for late in rerating.rerate(snapshot.view, list(stale.values())):
+        if late.is_due:
+            add(late.period.subscription_id, late.period.terms, late.billed, late.rated)
     begun = begun_periods(snapshot, snapshot.accounts)
     queries = [UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
     for number, finer in measure_live(snapshot.view.database, queries):
         (subscription_id, terms), query = begun[number], queries[number]
         amount = rate(
-            terms, {name: it.regrouped(query.places) for name, it in finer.items()}
+            terms, {name: usage.regrouped(query.places) for name, usage in finer.items()}
         ).amount
         ahead = advanced[terms.customer].get(subscription_id)
         is_its_own = ahead and ahead.period.start == terms.period.start
@@ -98,9 +100,9 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
 def running_low(found: Sequence[Balance]) -> Iterator[tuple[Holder, Decimal]]:
     """Those whose grants together are down to the newest one's mark, and not yet wholly billed."""
     usable = defaultdict(list)
-    for one in found:
-        if one.state == "valid":
-            usable[one.holder].append(one)
+    for balance in found:
+        if balance.state == "valid":
+            usable[balance.holder].append(balance)
     for holder, theirs in usable.items():
-        if (available := total(one.available for one in theirs)) <= theirs[-1].alert_below:
+        if (available := total(balance.available for balance in theirs)) <= theirs[-1].alert_below:
             yield holder, available

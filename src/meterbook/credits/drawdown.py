@@ -49,7 +49,7 @@ class CreditGrant(Struct, frozen=True, kw_only=True):
         """The part of a period that it pays for, which may be empty."""
         if self.whole_periods:
             return period if self.valid.holds(period.start) else Span(period.start, period.start)
-        return Span(*(min(max(one, period.start), period.end) for one in astuple(self.valid)))
+        return Span(*(min(max(end, period.start), period.end) for end in astuple(self.valid)))
 
     def covers(self, period: Span) -> bool:
         return self.window(period).micros > 0
@@ -135,12 +135,12 @@ class Allocation(Struct, frozen=True):
         own = grants[grant].window(period)
         paid = [(grants[key].window(period), amount) for key, amount in self.drawn.items()]
         around = [own, *(window for window, _ in paid)]
-        starts = {one.start for one in around if one.start <= own.start}
-        ends = {one.end for one in around if one.end >= own.end}
+        starts = {span.start for span in around if span.start <= own.start}
+        ends = {span.end for span in around if span.end >= own.end}
         return min(
             minus(
                 minus(charge.earned_by(end), charge.earned_by(start)),
-                total(amount for one, amount in paid if start <= one.start and one.end <= end),
+                total(amount for span, amount in paid if start <= span.start and span.end <= end),
             )
             for start, end in [*product(starts, ends), (period.start, period.end)]
         )
@@ -169,8 +169,8 @@ def pay(wallet: Wallet, charges: Sequence[Charge]) -> Wallet:
     What goes back to a grant is offered again to the periods that it had run out on, so that the
     order in which usage was billed does not change what the customer pays.
     """
-    grants = {one.id: one for one in sorted(wallet.grants, key=_soonest_to_expire)}
-    allocations = {one.charge.key: one for one in wallet.allocations}
+    grants = {grant.id: grant for grant in sorted(wallet.grants, key=_soonest_to_expire)}
+    allocations = {allocation.charge.key: allocation for allocation in wallet.allocations}
     had = {key: allocation.drawn for key, allocation in allocations.items()}
 
     for charge in charges:
@@ -191,12 +191,14 @@ def pay(wallet: Wallet, charges: Sequence[Charge]) -> Wallet:
             for key in grants
             if floors.get(key)
         }
-        whole = {key: max(ZERO, min(one, allocation.unpaid)) for key, one in whole.items()}
+        whole = {key: max(ZERO, min(amount, allocation.unpaid)) for key, amount in whole.items()}
         allocations[charge.key] = replace(allocation, floors=floors, whole_floors=whole)
 
     for key, allocation in sorted(allocations.items()):
         for grant in (
-            one for one in grants if one in allocations[key].floors and grants[one].balance > 0
+            grant
+            for grant in grants
+            if grant in allocations[key].floors and grants[grant].balance > 0
         ):
             amount = min(
                 grants[grant].balance,
@@ -213,8 +215,8 @@ def pay(wallet: Wallet, charges: Sequence[Charge]) -> Wallet:
         allocations[key] = allocation
     # A grant that was revoked stays so, whatever comes back to it.
     left = (
-        replace(one, revoked=total([one.revoked, one.balance])) if one.revoked else one
-        for one in grants.values()
+        replace(grant, revoked=total([grant.revoked, grant.balance])) if grant.revoked else grant
+        for grant in grants.values()
     )
     return replace(wallet, grants=tuple(left), allocations=tuple(allocations.values()))
 
@@ -224,7 +226,7 @@ def _draw(
 ) -> Allocation:
     grants[grant] = replace(grants[grant], drawn=total([grants[grant].drawn, amount]))
     drawn = allocation.drawn | {grant: total([allocation.drawn.get(grant, ZERO), amount])}
-    return replace(allocation, drawn={key: one for key, one in drawn.items() if one})
+    return replace(allocation, drawn={key: amount for key, amount in drawn.items() if amount})
 
 
 def _give_back(
@@ -232,9 +234,10 @@ def _give_back(
 ) -> Allocation:
     """A credit, and then whatever a grant has paid for usage that is no longer in its time."""
     paying = [
-        one.id
-        for one in reversed(grants.values())
-        if one.id in allocation.drawn and (wallet.returns_to_revoked or one.free or not one.revoked)
+        grant.id
+        for grant in reversed(grants.values())
+        if grant.id in allocation.drawn
+        and (wallet.returns_to_revoked or grant.free or not grant.revoked)
     ]
     credit = minus(allocation.charge.before, allocation.charge.after)
     for grant in paying:
@@ -245,7 +248,7 @@ def _give_back(
             )
     # The narrowest first: once it has given back its excess, a wider one may have none.
     for grant in sorted(
-        paying, key=lambda one: grants[one].window(allocation.charge.period).micros
+        paying, key=lambda grant_id: grants[grant_id].window(allocation.charge.period).micros
     ):
         if (
             back := min(
@@ -265,7 +268,7 @@ def draws(before: Wallet, after: Wallet) -> list[Draw]:
     """What moved. Where a fee is billed again at a new tax rate, so are its draws."""
     moved: dict[tuple[object, ...], list[Decimal]] = defaultdict(list)
     about = {}
-    grants = {one.id: one for one in after.grants}
+    grants = {grant.id: grant for grant in after.grants}
     for wallet in (before, after):
         for allocation in wallet.allocations:
             for grant, amount in allocation.drawn.items():
@@ -278,16 +281,20 @@ def draws(before: Wallet, after: Wallet) -> list[Draw]:
                 about[key] = grants[grant], allocation.charge
     found = (Draw(*about[key], total(moved[key])) for key in about)
     return sorted(
-        (one for one in found if one.amount),
-        key=lambda one: (one.charge.period_key, _soonest_to_expire(one.grant), one.charge.key),
+        (draw for draw in found if draw.amount),
+        key=lambda draw: (draw.charge.period_key, _soonest_to_expire(draw.grant), draw.charge.key),
     )
 
 
 def at_stake(before: Wallet, after: Wallet, charges: Sequence[Charge]) -> Wallet:
     """As much of a wallet as a document needs, for its draws to be worked out again."""
     moved = draws(before, after)
-    keys = {one.key for one in (*charges, *(draw.charge for draw in moved))}
-    allocations = tuple(one for one in before.allocations if one.charge.key in keys)
-    used = {one.grant.id for one in moved}.union(*(one.drawn for one in allocations))
-    grants = tuple(one for one in before.grants if one.balance or one.id in used)
+    keys = {charge.key for charge in (*charges, *(draw.charge for draw in moved))}
+    allocations = tuple(
+        allocation for allocation in before.allocations if allocation.charge.key in keys
+    )
+    used = {draw.grant.id for draw in moved}.union(
+        *(allocation.drawn for allocation in allocations)
+    )
+    grants = tuple(grant for grant in before.grants if grant.balance or grant.id in used)
     return replace(before, grants=grants, allocations=allocations)

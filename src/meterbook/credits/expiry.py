@@ -109,9 +109,9 @@ def _may_be_drawn(
     tx: Connection, snapshot: Snapshot, account: Account, grant: Grant, end: datetime
 ) -> bool:
     if any(
-        one.open_span.start < min(end, one.open_span.end)
-        and currency_of(snapshot.catalog, one).code == grant.currency
-        for one in account.subscriptions
+        subscription.open_span.start < min(end, subscription.open_span.end)
+        and currency_of(snapshot.catalog, subscription).code == grant.currency
+        for subscription in account.subscriptions
     ):
         return True
     unsettled = closed_periods.load(
@@ -121,14 +121,16 @@ def _may_be_drawn(
         customers=[grant.customer],
     )
     return any(
-        grant.covers(one.terms.period)
-        and one.terms.currency.code == grant.currency
-        and (one.pending or one.terms.meters)
-        for one in unsettled.values()
+        grant.covers(period.terms.period)
+        and period.terms.currency.code == grant.currency
+        and (period.pending or period.terms.meters)
+        for period in unsettled.values()
     )
 
 
 def expiries(tx: Connection) -> Sequence[tuple[int, Expiry]]:
     """Each with its seq."""
     query = select(decisions.c.seq, decisions.c.detail).where(decisions.c.kind == _EXPIRY)
-    return [(seq, codec.decode(one, Expiry)) for seq, one in tx.execute(query.order_by("seq"))]
+    return [
+        (seq, codec.decode(detail, Expiry)) for seq, detail in tx.execute(query.order_by("seq"))
+    ]

@@ -87,18 +87,18 @@ def holder_of(terms: Terms) -> Holder:
 def as_granted(tx: Connection) -> list[Grant]:
     """From the history."""
     query = select(decisions.c.detail).where(decisions.c.kind == GRANTING)
-    return [codec.decode(one, dict[str, Grant])["grant"] for one in tx.scalars(query)]
+    return [codec.decode(scalar, dict[str, Grant])["grant"] for scalar in tx.scalars(query)]
 
 
 def save(tx: Connection, changed: Iterable[Grant]) -> None:
     stored = [
         {
-            "id": one.id,
-            "customer": one.customer,
-            "lapses_at": one.expires if one.balance else None,
-            "body": codec.encode(one),
+            "id": grant.id,
+            "customer": grant.customer,
+            "lapses_at": grant.expires if grant.balance else None,
+            "body": codec.encode(grant),
         }
-        for one in changed
+        for grant in changed
     ]
     checked.put(tx, grants, stored)
 
@@ -112,8 +112,8 @@ class Wallets(Struct):
     @classmethod
     def of(cls, held: Iterable[Grant]) -> "Wallets":
         by_holder: dict[Holder, dict[int, Grant]] = defaultdict(dict)
-        for one in held:
-            by_holder[one.holder][one.id] = one
+        for grant in held:
+            by_holder[grant.holder][grant.id] = grant
         return cls(dict(by_holder), defaultdict(dict))
 
     def paying(self, tx: Connection, inputs: InvoiceInputs) -> InvoiceInputs:
@@ -123,36 +123,38 @@ class Wallets(Struct):
         before = dict(self.grants[holder])
         wallet = self.pay(tx, holder, inputs.parts())
         refunds = (
-            one.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
-            for key, one in self.grants[holder].items()
-            if not one.free and (returned := minus(one.revoked, before[key].revoked))
+            grant.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
+            for key, grant in self.grants[holder].items()
+            if not grant.free and (returned := minus(grant.revoked, before[key].revoked))
         )
         return replace(inputs, wallet=wallet, items=(*inputs.items, *refunds))
 
     def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Wallet | None:
         """Gives the wallet as it was before, if any grant has a part in the charges."""
         held = self.grants[holder]
-        covered = any(one.covers(each.period) for one in held.values() for each in charges)
-        if not (covered or any(each.before for each in charges)):
+        covered = any(grant.covers(charge.period) for grant in held.values() for charge in charges)
+        if not (covered or any(charge.before for charge in charges)):
             return None
         known = _load_allocations(tx, holder, charges) | self._changed[holder]
         # A period that has been cut short may have left the time of a grant that paid ahead for it.
-        if not (covered or any(each.key in known for each in charges)):
+        if not (covered or any(charge.key in known for charge in charges)):
             return None
-        before_grants = tuple(one.for_a_document for one in held.values())
+        before_grants = tuple(grant.for_a_document for grant in held.values())
         before = Wallet(
             before_grants, tuple(known.values()), returns_to_revoked=True, keeps_tax=True
         )
         after = drawdown.pay(before, charges)
-        for one in after.grants:
-            held[one.id] = replace(held[one.id], **asdict(one))
+        for grant in after.grants:
+            held[grant.id] = replace(held[grant.id], **asdict(grant))
         self._changed[holder] |= {
-            one.charge.key: one for one in after.allocations if one != known.get(one.charge.key)
+            allocation.charge.key: allocation
+            for allocation in after.allocations
+            if allocation != known.get(allocation.charge.key)
         }
         return drawdown.at_stake(before, after, charges)
 
     def save(self, tx: Connection) -> None:
-        save(tx, (one for holder in self._changed for one in self.grants[holder].values()))
+        save(tx, (grant for holder in self._changed for grant in self.grants[holder].values()))
         stored = [
             {
                 "customer": customer,
@@ -173,6 +175,9 @@ def _load_allocations(
 ) -> dict[tuple[datetime, int, str], Allocation]:
     which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
     # If anything may go back to a grant, any period may draw it.
-    if all(one.after >= one.before and not one.earned_before for one in charges):
-        which.append(shares.c.starts_at >= min(one.period.start for one in charges))
-    return {one.charge.key: one for one in checked.load(tx, shares, Allocation, *which)}
+    if all(charge.after >= charge.before and not charge.earned_before for charge in charges):
+        which.append(shares.c.starts_at >= min(charge.period.start for charge in charges))
+    return {
+        allocation.charge.key: allocation
+        for allocation in checked.load(tx, shares, Allocation, *which)
+    }

@@ -82,15 +82,15 @@ class Prepaid:
         reason = names.reason(reason)
 
         def work(unit: UnitOfWork) -> Grant:
-            one = _find(unit.tx, grant)
-            if not (left := one.balance):
-                raise Refused(f"grant {one.id} has nothing left")
-            summary = f"revoked grant {one.id} of {one.customer}: {plain(left)} {one.currency}"
+            held = _find(unit.tx, grant)
+            if not (left := held.balance):
+                raise Refused(f"grant {held.id} has nothing left")
+            summary = f"revoked grant {held.id} of {held.customer}: {plain(left)} {held.currency}"
             self._log.decide(unit.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left)
-            if not one.free:
-                _bill(unit, one, one.refund(left))
-            grants.save(unit.tx, [one := replace(one, revoked=total([one.revoked, left]))])
-            return one
+            if not held.free:
+                _bill(unit, held, held.refund(left))
+            grants.save(unit.tx, [held := replace(held, revoked=total([held.revoked, left]))])
+            return held
 
         with self._log.database.read() as tx:
             customer = _find(tx, grant).customer
@@ -107,17 +107,17 @@ def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions)
     customer, currency = unit.account.customer, unit.currency(how.get("currency"))
     size, nothing = money(amount, currency), currency.round(ZERO)
     start, expires = (
-        instant_of(one, customer.zone) if one else None
-        for one in (how.get("start"), how.get("expires"))
+        instant_of(time, customer.zone) if time else None
+        for time in (how.get("start"), how.get("expires"))
     )
     start = start or _first_open(
         [
-            one
-            for one in unit.account.subscriptions
-            if currency_of(unit.snapshot.catalog, one) == currency
+            subscription
+            for subscription in unit.account.subscriptions
+            if currency_of(unit.snapshot.catalog, subscription) == currency
         ]
     )
-    begins = (one.open_span.start for one in unit.account.subscriptions)
+    begins = (subscription.open_span.start for subscription in unit.account.subscriptions)
     earliest = start or min(begins, default=unit.snapshot.now)
     if expires and expires <= earliest:
         raise Refused(f"it would cover no period: it must expire after {rfc3339(earliest)}")
@@ -148,9 +148,24 @@ def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions)
 
 def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
     """Where the periods that have not closed begin; None if that is all of them."""
-    if not (closed := [one.progress.closed_through for one in subscriptions if one.progress]):
+    if not (
+        closed := [
+            subscription.progress.closed_through
+            for subscription in subscriptions
+            if subscription.progress
+        ]
+    ):
         return None
-    return min([max(closed), *(one.open_span.start for one in subscriptions if not one.finished)])
+    return min(
+        [
+            max(closed),
+            *(
+                subscription.open_span.start
+                for subscription in subscriptions
+                if not subscription.finished
+            ),
+        ]
+    )
 
 
 def _bill(unit: UnitOfWork, grant: Grant, item: Item) -> str:

@@ -131,11 +131,11 @@ def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
     people = [name for name in fields if _A_PERSON(_slug(name))][:1]
     labels = [
         name
-        for name, one in fields.items()
-        if not one.numbers
-        and len(one.words) <= FEW
+        for name, field in fields.items()
+        if not field.numbers
+        and len(field.words) <= FEW
         and name not in people
-        and (name.lower() == "model" or 1 < len(one.words) <= found.events // 2)
+        and (name.lower() == "model" or 1 < len(field.words) <= found.events // 2)
     ]
     shared = (
         {"dimensions": sorted(labels, key=lambda name: name.lower() != "model")[:2]}
@@ -143,13 +143,15 @@ def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
         else {}
     )
     yield "events", {"aggregation": "count", **shared}, 'price = "0.01"'
-    sums = [name for name, one in fields.items() if name not in people and _is_quantity(name, one)]
+    sums = [
+        name for name, field in fields.items() if name not in people and _is_quantity(name, field)
+    ]
     for name in sums[:_MOST_SUMS]:
         meter: dict[str, Any] = {"aggregation": "sum", "value": name, **shared}
         if fields[name].present < found.events:
             meter["default"] = {name: 0}
         # A word with digits in it, such as 1.2k, is a quantity: it must block the close.
-        if words := sorted(one for one in fields[name].words if not any(map(str.isdigit, one))):
+        if words := sorted(word for word in fields[name].words if not any(map(str.isdigit, word))):
             meter["unless"] = {name: words}
         if fields[name].has_negative:
             meter["allow_negative"] = True
@@ -163,9 +165,11 @@ def _meters(found: TypeProfile) -> Iterator[tuple[str, dict[str, Any], str]]:
         )
 
 
-def _is_quantity(name: str, one: FieldProfile) -> bool:
+def _is_quantity(name: str, field: FieldProfile) -> bool:
     return (
-        one.numbers > one.present // 2 and len(one.words) <= 3 and not _NOT_A_QUANTITY(_slug(name))
+        field.numbers > field.present // 2
+        and len(field.words) <= 3
+        and not _NOT_A_QUANTITY(_slug(name))
     )
 
 

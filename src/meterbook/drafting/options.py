@@ -46,7 +46,11 @@ def completed(
                 f"{name}: no column holds times; name one with --map occurred_at=COLUMN"
             )
         mapped["occurred_at"] = likely_column("occurred_at", times) or times[0]
-        clocks = [one for one in spare() if all(_CLOCK(str(row.get(one))) for row in records[:200])]
+        clocks = [
+            column
+            for column in spare()
+            if all(_CLOCK(str(row.get(column))) for row in records[:200])
+        ]
         if clocks and not any(":" in str(row.get(mapped["occurred_at"])) for row in records):
             mapped["occurred_at"] += f"+{clocks[0]}"
         if len(times) > 1:

@@ -74,8 +74,10 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     if unowned:
         doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
     events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
-    deduplicator.rejected += ((one, unowned[one.seq]) for one in events if one.seq in unowned)
-    deduplicator.decide([one for one in events if one.seq not in unowned])
+    deduplicator.rejected += (
+        (event, unowned[event.seq]) for event in events if event.seq in unowned
+    )
+    deduplicator.decide([event for event in events if event.seq not in unowned])
 
     def packed() -> tuple[pa.Table, list[segment_files.Packed], str]:
         return _packed(_to_store(batch, doubtful, deduplicator, mode))

@@ -34,7 +34,7 @@ def cancel(log: Log, source: str | None, kind: str, event_id: str) -> None:
     view = current_view(log)
     first_uses = [event for event in with_id(view, event_id) if event.type == kind]
     with log.database.read() as tx:
-        ids = {vendor_ids.latest_use(tx, it.customer, kind, event_id) for it in first_uses}
+        ids = {vendor_ids.latest_use(tx, event.customer, kind, event_id) for event in first_uses}
     reuses = [event for stored_id in ids - {event_id} for event in with_id(view, stored_id)]
     own = [
         event

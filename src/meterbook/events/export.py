@@ -15,7 +15,7 @@ from meterbook.events.store.view import View
 _INSTANT = pa.timestamp("us", "UTC")
 _SCHEMA = pa.schema(
     [
-        *(one.with_type(_INSTANT) if one.name.endswith("_at") else one for one in STORED),
+        *(field.with_type(_INSTANT) if field.name.endswith("_at") else field for field in STORED),
         pa.field("standing", pa.bool_()),
     ],
     metadata={EXPORT_MARK: b"1"},

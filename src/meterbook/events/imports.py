@@ -115,7 +115,9 @@ def _digest(import_file: ImportFile, route: Route) -> str:
 
 def _unfinished(tx: Connection, import_file: ImportFile, route: Route) -> Import | None:
     candidates = cut_short(tx) if len(import_file) > 1 else []
-    return next((one for one in candidates if one.digest == _digest(import_file, route)), None)
+    return next(
+        (record for record in candidates if record.digest == _digest(import_file, route)), None
+    )
 
 
 def begin(log: Log, tx: Connection, import_file: ImportFile, route: Route) -> Import:
@@ -142,7 +144,9 @@ def of_hour(
     """The import that takes all that a sender delivers in this hour. A void starts another."""
     name = f"{sender}, {now:%Y-%m-%d %H}:00Z"
     digest = codec.checksum(name, backfill)
-    if going := [it for it in _read(tx.execute(_BY_DIGEST, {"digest": digest})) if not it.voided]:
+    if going := [
+        record for record in _read(tx.execute(_BY_DIGEST, {"digest": digest})) if not record.voided
+    ]:
         going[0].finished_at = now
         return going[0]
     record = Import(
@@ -161,7 +165,7 @@ def of_hour(
 
 
 def save(tx: Connection, record: Import) -> None:
-    row = {one.name: getattr(record, one.name) for one in imports.c}
+    row = {column.name: getattr(record, column.name) for column in imports.c}
     rows.put(tx, imports, [row | {"counts": codec.encode(record.counts)}])
 
 
@@ -184,4 +188,4 @@ def _read(found: Result[Any]) -> list[Import]:
 
 def cut_short(tx: Connection) -> list[Import]:
     """The imports that are running, or that stopped part way and were not voided."""
-    return [one for one in listed(tx, imports.c.finished_at.is_(None)) if not one.voided]
+    return [record for record in listed(tx, imports.c.finished_at.is_(None)) if not record.voided]

@@ -55,8 +55,8 @@ def unannounced(tx: Connection, topic: Topic, subjects: Iterable[str]) -> set[st
 def announce_once(tx: Connection, topic: Topic, facts: Mapping[str, object], now: datetime) -> int:
     """For a state that is noticed again and again. Each fact is listed under its subject."""
     new = unannounced(tx, topic, facts)
-    rows.add(tx, announced, [{"topic": topic, "subject": one} for one in new])
-    announce(tx, topic, (fact for one, fact in facts.items() if one in new), now)
+    rows.add(tx, announced, [{"topic": topic, "subject": subject} for subject in new])
+    announce(tx, topic, (fact for subject, fact in facts.items() if subject in new), now)
     return len(new)
 
 

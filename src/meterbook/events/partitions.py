@@ -18,8 +18,10 @@ def name_of(topic: str, number: int) -> str:
 
 
 def of_topic(tx: Connection, topic: str) -> dict[int, Partition]:
-    held = (one.partition for one in sources.load(tx).values())
-    return {one.number: one for one in held if one and one.topic == topic}
+    held = (source.partition for source in sources.load(tx).values())
+    return {
+        partition.number: partition for partition in held if partition and partition.topic == topic
+    }
 
 
 def declare(

@@ -59,7 +59,9 @@ class KeptConflict(Struct, frozen=True):
 def keep_rejects(tx: Connection, found: Sequence[Reject], import_id: int, now: datetime) -> None:
     if found:
         arrival = {"import_id": import_id, "seq": chain.head_of(tx).seq, "ingested_at": now}
-        rows.add_numbered(tx, rejects, [msgspec.structs.asdict(one) | arrival for one in found])
+        rows.add_numbered(
+            tx, rejects, [msgspec.structs.asdict(reject) | arrival for reject in found]
+        )
 
 
 def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], seq: int) -> None:
@@ -83,7 +85,7 @@ def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], s
         for event, standing in found
     ]
     rows.put(
-        tx, conflicts, list({(one["origin"], one["fingerprint"]): one for one in kept}.values())
+        tx, conflicts, list({(row["origin"], row["fingerprint"]): row for row in kept}.values())
     )
 
 

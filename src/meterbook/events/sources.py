@@ -170,28 +170,35 @@ class Positions(Struct, frozen=True):
     @property
     def awaited_from(self) -> datetime:
         """No period that ends after this can close, since a source has yet to begin."""
-        return min(filter(None, (one.awaited_from for one in self.sources)), default=FOREVER)
+        return min(filter(None, (source.awaited_from for source in self.sources)), default=FOREVER)
 
     def behind(self, time: datetime, period_end: datetime | None = None) -> list[str]:
         """The sources that hold back a period which closes at `time`."""
         return [
-            one.name
-            for one in self.sources
-            if (one.active and (one.position is None or one.position < time))
-            or (one.awaited_from and one.awaited_from < (period_end or time))
+            source.name
+            for source in self.sources
+            if (source.active and (source.position is None or source.position < time))
+            or (source.awaited_from and source.awaited_from < (period_end or time))
         ]
 
 
 def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
     listed = tuple(
         SourcePosition(
-            *(name, one.position(now), one.active, one.retired, one.rule.position, one.heard_at),
-            one.partition.next if one.partition else None,
-            one.advice,
+            *(
+                name,
+                source.position(now),
+                source.active,
+                source.retired,
+                source.rule.position,
+                source.heard_at,
+            ),
+            source.partition.next if source.partition else None,
+            source.advice,
         )
-        for name, one in sorted(known.items())
+        for name, source in sorted(known.items())
     )
-    active = [one.position for one in listed if one.active]
+    active = [source.position for source in listed if source.active]
     return Positions(None if None in active else min(filter(None, active), default=None), listed)
 
 
@@ -203,15 +210,15 @@ def positions(tx: Connection, now: datetime) -> Positions:
         if not (source.active or source.retired or source.rule.position == "ignored"):
             silent[name] = key
 
-    def awaited(one: SourcePosition) -> SourcePosition:
-        if (key := silent.get(one.name)) is None:
-            return one
+    def awaited(position: SourcePosition) -> SourcePosition:
+        if (key := silent.get(position.name)) is None:
+            return position
         advice = (
-            f"{one.name} has the key {key.name}, and has delivered nothing yet. Send an event or a"
-            f" heartbeat with it; or, if it is not in use, `meterbook keys revoke"
-            f" {shlex.quote(key.name)}` or `meterbook sources retire {shlex.quote(one.name)}`"
+            f"{position.name} has the key {key.name}, and has delivered nothing yet. Send an event"
+            f" or a heartbeat with it; or, if it is not in use, `meterbook keys revoke"
+            f" {shlex.quote(key.name)}` or `meterbook sources retire {shlex.quote(position.name)}`"
         )
-        return replace(one, awaited_from=key.created_at, advice=advice)
+        return replace(position, awaited_from=key.created_at, advice=advice)
 
     found = positions_of(known, now)
     return replace(found, sources=tuple(map(awaited, found.sources)))
@@ -257,7 +264,9 @@ def load(tx: Connection) -> dict[str, Source]:
 
 
 def save(tx: Connection, changed: Sequence[Source]) -> None:
-    rows.put(tx, sources, [{"name": one.name, "body": codec.encode(one)} for one in changed])
+    rows.put(
+        tx, sources, [{"name": source.name, "body": codec.encode(source)} for source in changed]
+    )
 
 
 def record_delivery(tx: Connection, name: str, now: datetime, reach: datetime | None) -> None:
@@ -291,7 +300,7 @@ def hold_for(tx: Connection, gaps: Sequence[LostArrivals], now: datetime) -> Los
     """Hold every close for these and any gap that is open, as one, until a person retires it."""
     if not (gaps := list(dict.fromkeys(filter(None, [open_gap(tx), *gaps])))):
         return None
-    whole = LostArrivals(min(one.start for one in gaps), max(one.end for one in gaps))
+    whole = LostArrivals(min(gap.start for gap in gaps), max(gap.end for gap in gaps))
     save(tx, [Source(LOST_IN_RESTORE, now, gap=(gap := whole if gaps[1:] else gaps[0]))])
     return gap
 
@@ -321,7 +330,7 @@ def past_heartbeats(tx: Connection) -> list[tuple[int, str, int]]:
 def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> None:
     """Bring the sources in line with a new catalog."""
     known, keyed = load(tx), _awaited_keys(tx)
-    topics = {one.partition.topic for one in known.values() if one.partition}
+    topics = {source.partition.topic for source in known.values() if source.partition}
     for name in {*known, *rules}:
         source = known.get(name, Source(name, now))
         inherited = rules.get(source.partition.topic) if source.partition else None
@@ -378,7 +387,7 @@ class Sources:
         """Stop waiting for a source, or for one of its producers, until it is heard from again."""
         why, now = reason and names.reason(reason), self._log.now()
         with self._log.database.write() as tx:
-            known = {one: Source(one, now) for one in _awaited_keys(tx)} | load(tx)
+            known = {key: Source(key, now) for key in _awaited_keys(tx)} | load(tx)
             if name not in known:
                 raise NotFound(f"there is no source {quoted(name)}{did_you_mean(name, known)}")
             if producer is not None:
@@ -386,7 +395,8 @@ class Sources:
             elif not (source := known[name]).retired:
                 save(tx, [replace(source, retired=True, gap=None, reached=source.position(now))])
                 stopped = (
-                    replace(one, running=False, missing=0) for one in producers.awaited(tx, name)
+                    replace(producer, running=False, missing=0)
+                    for producer in producers.awaited(tx, name)
                 )
                 producers.save(tx, *stopped)
                 summary = f"retired the source {name}"

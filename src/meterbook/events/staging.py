@@ -27,11 +27,11 @@ def listed(tx: Connection) -> list[Backfill]:
     query = select(staged.c.backfill, func.sum(staged.c.events)).group_by(staged.c.backfill)
     sizes = {name: int(events) for name, events in tx.execute(query)}
     found = tx.execute(select(backfills).order_by(backfills.c.opened_at))
-    return [Backfill(one.name, one.state, one.opened_at, sizes.get(one.name, 0)) for one in found]
+    return [Backfill(row.name, row.state, row.opened_at, sizes.get(row.name, 0)) for row in found]
 
 
 def find(tx: Connection, name: str) -> Backfill:
-    known = {one.name: one for one in listed(tx)}
+    known = {backfill.name: backfill for backfill in listed(tx)}
     if name not in known:
         raise NotFound(f"there is no backfill {quoted(name)}{did_you_mean(name, known)}")
     return known[name]
@@ -60,8 +60,8 @@ def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
 def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
     """What is staged, in the order that it came. Each batch is from one import."""
     ids = tx.scalars(select(staged.c.id).where(staged.c.backfill == name).order_by("id")).all()
-    for one in ids:
-        parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == one)).scalar_one()
+    for batch_id in ids:
+        parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == batch_id)).scalar_one()
         batch = segment_files.from_parquet(parquet)
         if "extensions" not in batch.column_names:  # it was staged in format 0001
             batch = batch.append_column("extensions", pa.nulls(batch.num_rows, pa.string()))

@@ -101,25 +101,31 @@ def summed(
     log: Log, results: Sequence[FileResult], import_files: Sequence[SpooledFile]
 ) -> Ingested:
     total = Counts(
-        *(sum(getattr(one, name) for one in results) for name in Counts.__struct_fields__)
+        *(sum(getattr(result, name) for result in results) for name in Counts.__struct_fields__)
     )
     problems = [
-        RowProblem(one.name, r.row, r.reason) for one in import_files for r in one.first_rejects
+        RowProblem(file.name, r.row, r.reason) for file in import_files for r in file.first_rejects
     ]
-    if total.rejected > sum(one.rejects for one in import_files):  # some only the log could judge
+    if total.rejected > sum(file.rejects for file in import_files):  # some only the log could judge
         with log.database.read() as tx:
-            stored = (one.import_id for one in results if one.import_id and one.rejected)
-            kept = (
-                it for one in stored for it in set_aside.list_rejects(tx, one, True, REJECTS_SHOWN)
+            stored = (
+                result.import_id for result in results if result.import_id and result.rejected
             )
-            problems = [RowProblem(one.file, one.row, one.reason) for one in kept] or problems
+            kept = (
+                reject
+                for import_id in stored
+                for reject in set_aside.list_rejects(tx, import_id, True, REJECTS_SHOWN)
+            )
+            problems = [
+                RowProblem(reject.file, reject.row, reject.reason) for reject in kept
+            ] or problems
     last = results[-1].import_id if results else None
     return Ingested(
         **asdict(total),
         import_id=last,
         files=results,
         problems=problems[:REJECTS_SHOWN],
-        slips=slips(log, import_files) if any(one.is_file for one in import_files) else [],
+        slips=slips(log, import_files) if any(file.is_file for file in import_files) else [],
     )
 
 

@@ -108,7 +108,7 @@ def all_encoded(data: list[dict[str, Any]]) -> list[bytes] | None:
         return None
     spelled = lines.split(b"\n")[:-1]
     flat = lines.count(b"{") == len(data) and b"[" not in lines
-    if not flat and max(one.count(b"{") + one.count(b"[") for one in spelled) > DEEPEST_NESTING:
+    if not flat and max(data.count(b"{") + data.count(b"[") for data in spelled) > DEEPEST_NESTING:
         return None
     return spelled if max(map(len, spelled)) <= 2 * MOST_FIELDS else None
 
@@ -117,8 +117,12 @@ def _check_shape(data: dict[str, Any]) -> None:
     level: list[Any] = [data]
     fields = 0
     for _ in range(DEEPEST_NESTING):
-        fields += sum(len(one) for one in level if isinstance(one, dict))
-        inner = (item for one in level for item in (one.values() if isinstance(one, dict) else one))
+        fields += sum(len(container) for container in level if isinstance(container, dict))
+        inner = (
+            item
+            for container in level
+            for item in (container.values() if isinstance(container, dict) else container)
+        )
         level = [item for item in inner if isinstance(item, dict | list)]
     if level:
         raise too_deep()

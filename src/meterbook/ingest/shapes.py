@@ -46,7 +46,9 @@ class Shaper:
         self._id_columns = options.id if len(options.id) > 1 else ()
         self.as_is = not (self._map or self._id_columns or options.set or self._null)
         # A mapped column leaves the data, unless a meter reads it too.
-        self._moved = {part for one in self._map.values() for part in (one, *one.split("+"))}
+        self._moved = {
+            part for columns in self._map.values() for part in (columns, *columns.split("+"))
+        }
         self._moved -= wanted.fields
 
     def __call__(self, record: Record) -> EventFields:
@@ -69,7 +71,7 @@ class Shaper:
             rest = self._without_nulls(rest)
         given = {field: self._column(rest, name) for field, name in self._map.items()}
         if self._id_columns:
-            parts = [id_from(self._column(rest, one), one) for one in self._id_columns]
+            parts = [id_from(self._column(rest, column), column) for column in self._id_columns]
             given["id"] = joined_id(*parts) if any(parts) else ""
         given |= self._options.set
         for name in self._moved:
@@ -129,8 +131,8 @@ def missing(fields: Sequence[str], record: Record) -> BadRow:
     """The fault of a record that lacks some fields altogether, with the options that mend it."""
     cloud = "specversion" in record
     said = [
-        f"{_IN_CLOUD_EVENTS[one]} ({one})" if cloud and one in _IN_CLOUD_EVENTS else one
-        for one in fields
+        f"{_IN_CLOUD_EVENTS[field]} ({field})" if cloud and field in _IN_CLOUD_EVENTS else field
+        for field in fields
     ]
     remedy = "; ".join(_remedy(field, record) for field in fields)
     if not cloud and fields != ["id"]:

@@ -20,10 +20,10 @@ _MOST_SEARCHES = 50  # each goes through every known name
 def slips(log: Log, import_files: Sequence[SpooledFile]) -> list[str]:
     with log.database.read() as tx:
         catalog, known = catalog_store.current_catalog(tx), account_store.revisions(tx).keys()
-        customers = {name for one in import_files for name in one.customers} - external_ids.listed(
-            tx
-        )
-    samples = {kind: data for one in import_files for kind, data in one.samples.items()}
+        customers = {
+            name for file in import_files for name in file.customers
+        } - external_ids.listed(tx)
+    samples = {kind: data for file in import_files for kind, data in file.samples.items()}
     found = (
         _types(catalog, samples),
         _fields(catalog, samples),
@@ -41,8 +41,13 @@ def _types(catalog: Catalog, types: Collection[str]) -> Iterator[str]:
 
 def _fields(catalog: Catalog, samples: dict[str, list[str]]) -> Iterator[str]:
     for kind, data in samples.items():
-        read = [name for one in catalog.meters.values() if one.event == kind for name in one.fields]
-        present = {key for one in data for key in codec.decode_exact(one)} if read else set()
+        read = [
+            name
+            for meter in catalog.meters.values()
+            if meter.event == kind
+            for name in meter.fields
+        ]
+        present = {key for text in data for key in codec.decode_exact(text)} if read else set()
         unread = present - {field_path(name)[0] for name in read} - set(read)
         for name in dict.fromkeys(read):
             path = field_path(name)

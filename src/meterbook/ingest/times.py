@@ -118,9 +118,9 @@ class TimeReader:
         if not re.fullmatch("[A-Z]{3,5}", name):
             return zone_named(name)
         # A name such as CST or IST has several meanings, so it counts only within --timezone.
-        for one in (local.replace(tzinfo=self._zone, fold=fold) for fold in (0, 1)):
-            if one.tzname() == name:
-                return timezone(one.utcoffset() or timedelta())
+        for instant in (local.replace(tzinfo=self._zone, fold=fold) for fold in (0, 1)):
+            if instant.tzname() == name:
+                return timezone(instant.utcoffset() or timedelta())
         remedy = "name the place with --timezone, as in --timezone America/Chicago"
         raise BadRow(f"{field}: {name} is an ambiguous zone", "no zone", remedy)
 

@@ -64,7 +64,7 @@ class Validator:
                 numbers.append(number)
                 records.append(record)
         good = self.shaped_chunk(numbers, shaped, records.__getitem__)
-        return Chunk(good.events, sorted([*rejects, *good.rejects], key=lambda one: one.row))
+        return Chunk(good.events, sorted([*rejects, *good.rejects], key=lambda reject: reject.row))
 
     def shaped_chunk(
         self,
@@ -117,18 +117,21 @@ class _Piece:
     def table(self) -> pa.Table:
         shaped, replay = self._shaped, self._validator.replay
         columns = {
-            "occurred_at": self._times([one.occurred_at for one in shaped]),
-            "customer": self._names([one.customer for one in shaped], "customer"),
-            "type": self._names([one.type for one in shaped], "type"),
+            "occurred_at": self._times([fields.occurred_at for fields in shaped]),
+            "customer": self._names([fields.customer for fields in shaped], "customer"),
+            "type": self._names([fields.type for fields in shaped], "type"),
             "row": pa.array(self._numbers, pa.int64()),
             "stamped": pa.repeat(False, len(shaped)),
             "extensions": (
-                pa.array([getattr(one, "extensions", None) for one in shaped], pa.string())
+                pa.array([getattr(fields, "extensions", None) for fields in shaped], pa.string())
                 if CloudFields in set(map(type, shaped))
                 else pa.nulls(len(shaped), pa.string())
             ),
         }
-        data = [one.data if type(one.data) is dict else as_object(one.data) for one in shaped]
+        data = [
+            fields.data if type(fields.data) is dict else as_object(fields.data)
+            for fields in shaped
+        ]
         if replay:
             arrivals = zip(*self._each(self._claimed_arrival, (None, None), data), strict=True)
             columns |= zip(
@@ -194,8 +197,8 @@ class _Piece:
 
     def _identities(self, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
         shaped, wanted = self._shaped, ("id", "request_id", "key", "request_key", "by_content")
-        if all(one.request_id is ABSENT for one in shaped):
-            ids = scalars.all_plain_ids([one.id for one in shaped])
+        if all(fields.request_id is ABSENT for fields in shaped):
+            ids = scalars.all_plain_ids([fields.id for fields in shaped])
             if ids is not None:
                 none = pa.nulls(len(ids))
                 found = ids, none.cast(pa.string()), event.keys_of(ids), none.cast(pa.binary())

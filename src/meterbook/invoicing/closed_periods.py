@@ -96,8 +96,10 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
 
     def as_at(self, cut: int) -> "ClosedPeriod":
         """With the terms and bounds that it had at an earlier cut."""
-        then = next((one for one in self.superseded if one.seq > cut), self)
-        waivers = tuple(one for one in self.waivers if (one.made_at or one.through) < cut)
+        then = next((superseded for superseded in self.superseded if superseded.seq > cut), self)
+        waivers = tuple(
+            waiver for waiver in self.waivers if (waiver.made_at or waiver.through) < cut
+        )
         return replace(self, terms=then.terms, age_cut=then.age_cut, waivers=waivers)
 
     def aged(self, later_periods: int, cut: int) -> "ClosedPeriod":
@@ -110,17 +112,17 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
 def save(tx: Connection, changed: Iterable[ClosedPeriod]) -> None:
     stored = [
         {
-            "subscription_id": one.subscription_id,
-            "starts_at": one.terms.period.start,
-            "ends_at": one.terms.period.end,
-            "customer": one.terms.customer,
-            "carries": one.terms.carries_over,
-            "aging": one.age_cut is None,
-            "pending": one.pending,
-            "leftovers": one.leftovers,
-            "body": codec.encode(one),
+            "subscription_id": period.subscription_id,
+            "starts_at": period.terms.period.start,
+            "ends_at": period.terms.period.end,
+            "customer": period.terms.customer,
+            "carries": period.terms.carries_over,
+            "aging": period.age_cut is None,
+            "pending": period.pending,
+            "leftovers": period.leftovers,
+            "body": codec.encode(period),
         }
-        for one in changed
+        for period in changed
     ]
     checked.put(tx, periods, stored)
 
@@ -129,7 +131,7 @@ def load(
     tx: Connection, *conditions: Any, customers: Collection[str] | None = None
 ) -> dict[PeriodKey, ClosedPeriod]:
     found = checked.load(tx, periods, ClosedPeriod, *conditions, customers=customers)
-    return {one.key: one for one in found}
+    return {period.key: period for period in found}
 
 
 def each(tx: Connection, *conditions: Any) -> Iterator[ClosedPeriod]:
@@ -163,7 +165,9 @@ def is_touched(period: Span, carries: bool, times: Iterable[tuple[int, int]]) ->
 
 
 def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:
-    bounded = {one.terms.customer for one in closed if one.age_cut is not None or one.waivers}
+    bounded = {
+        period.terms.customer for period in closed if period.age_cut is not None or period.waivers
+    }
     moves = changes.moves(view, bounded)
     siblings = defaultdict(list)
     if moves:
@@ -172,12 +176,14 @@ def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:
                 siblings[period.subscription_id].append(period)
 
     def bounds(period: ClosedPeriod) -> Bounds:
-        moved = [one for one in moves.get(period.terms.customer, ()) if _enters(one, period.terms)]
-        billable = [one for one in moved if _was_billable(one, siblings[period.subscription_id])]
-        seqs = (tuple(one.seq for one in some) for some in (moved, billable))
+        moved = [
+            move for move in moves.get(period.terms.customer, ()) if _enters(move, period.terms)
+        ]
+        billable = [move for move in moved if _was_billable(move, siblings[period.subscription_id])]
+        seqs = (tuple(move.seq for move in some) for some in (moved, billable))
         return Bounds(period.age_cut, period.waivers, *seqs)
 
-    return [bounds(one) for one in closed]
+    return [bounds(period) for period in closed]
 
 
 def _enters(move: Move, terms: Terms) -> bool:
@@ -190,8 +196,8 @@ def _enters(move: Move, terms: Terms) -> bool:
 def _was_billable(move: Move, closed: Sequence[ClosedPeriod]) -> bool:
     """Whether the event was billable at its first time, given its subscription's closed periods."""
     first = from_micros(move.first_at)
-    for one in closed:
-        if one.terms.period.holds(first):
-            in_time = one.age_cut is None or move.origin <= one.age_cut
-            return in_time and not any(waiver.covers(move.origin) for waiver in one.waivers)
-    return any(one.terms.period.start <= first for one in closed)
+    for period in closed:
+        if period.terms.period.holds(first):
+            in_time = period.age_cut is None or move.origin <= period.age_cut
+            return in_time and not any(waiver.covers(move.origin) for waiver in period.waivers)
+    return any(period.terms.period.start <= first for period in closed)

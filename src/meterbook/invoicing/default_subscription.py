@@ -50,12 +50,12 @@ def with_defaults(
         if account.subscriptions or not (customers is None or name in customers):
             continue
         offers[name] = account, (offer := offered(default, account.customer))
-        for one in slices_of(catalog, account.customer, offer, Span(offer.start, before)):
-            priced = {meter: catalog.meters[meter] for meter in one.plan.meters}
+        for part in slices_of(catalog, account.customer, offer, Span(offer.start, before)):
+            priced = {meter: catalog.meters[meter] for meter in part.plan.meters}
             if meters := {
                 key: meter.as_count() for key, meter in priced.items() if meter.event in types
             }:
-                queries.append(UsageQuery(name, [one.span], meters))
+                queries.append(UsageQuery(name, [part.span], meters))
     for query, measured in reversed(
         list(zip(queries, measure(view, queries, staged), strict=True))
     ):
@@ -71,11 +71,11 @@ def begun_periods(snapshot: Snapshot, only: Collection[str] | None) -> list[tupl
     """Each period that has begun and not closed, with its subscription's id."""
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
     return [
-        (one.id or 0, terms)
+        (subscription.id or 0, terms)
         for _, account in sorted(accounts.items())
-        for one in account.subscriptions
+        for subscription in account.subscriptions
         for terms in reported_periods(
-            snapshot.catalog, account.customer, one, snapshot.now + MICROSECOND
+            snapshot.catalog, account.customer, subscription, snapshot.now + MICROSECOND
         )
     ]
 
@@ -91,16 +91,18 @@ def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, A
         if before is None:
             return account
         unstored = [
-            one for one in before.subscriptions if not one.id and start and one.start < start
+            subscription
+            for subscription in before.subscriptions
+            if not subscription.id and start and subscription.start < start
         ]
         held = [
-            replace(one, end=start)
-            if one.default_start
-            and not one.finished
-            and one.end in (None, _own_start(before))
-            and (start is None or start >= one.open_span.start)
-            else one
-            for one in (*account.subscriptions, *unstored)
+            replace(subscription, end=start)
+            if subscription.default_start
+            and not subscription.finished
+            and subscription.end in (None, _own_start(before))
+            and (start is None or start >= subscription.open_span.start)
+            else subscription
+            for subscription in (*account.subscriptions, *unstored)
         ]
         return _without_empty(replace(account, subscriptions=tuple(held)))
 
@@ -109,9 +111,20 @@ def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, A
 
 def _without_empty(account: Account) -> Account:
     """A subscription that ends as it starts never ran, and is taken away."""
-    running = tuple(one for one in account.subscriptions if one.end != one.start)
+    running = tuple(
+        subscription
+        for subscription in account.subscriptions
+        if subscription.end != subscription.start
+    )
     return replace(account, subscriptions=running)
 
 
 def _own_start(account: Account) -> datetime | None:
-    return min((one.start for one in account.subscriptions if not one.default_start), default=None)
+    return min(
+        (
+            subscription.start
+            for subscription in account.subscriptions
+            if not subscription.default_start
+        ),
+        default=None,
+    )

@@ -47,14 +47,14 @@ def simulate_prices(
     view, since = snapshot.view, instant_of(start) if start else EARLIEST
     until = min(instant_of(end), snapshot.now) if end else snapshot.now
     with log.database.read() as tx:
-        frozen = [one.terms for one in closed_periods.each(tx)]
+        frozen = [period.terms for period in closed_periods.each(tx)]
     served = with_defaults(view, snapshot.catalog, snapshot.accounts, until)
     old = [*frozen, *_periods(snapshot.catalog, served, until)]
     new = _periods(
         file.catalog, with_defaults(view, file.catalog, _from_scratch(snapshot, file), until), until
     )
     sides = [
-        [one for one in side if since <= one.period.start and one.period.end <= until]
+        [terms for terms in side if since <= terms.period.start and terms.period.end <= until]
         for side in (old, new)
     ]
     sides = _over_the_same_time(sides)
@@ -84,7 +84,7 @@ def simulate_prices(
                 sorted(left_out[customer]),
             )
         )
-    return sorted(effects, key=lambda one: (one.customer, one.currency))
+    return sorted(effects, key=lambda effect: (effect.customer, effect.currency))
 
 
 def _over_the_same_time(sides: list[list[Terms]]) -> list[list[Terms]]:
@@ -93,7 +93,7 @@ def _over_the_same_time(sides: list[list[Terms]]) -> list[list[Terms]]:
     for its, side in zip(edges, sides, strict=True):
         for terms in side:
             its[terms.customer] |= {terms.period.start, terms.period.end}
-    lengths = {(one.customer, one.slices[-1].plan.interval) for side in sides for one in side}
+    lengths = {(terms.customer, terms.slices[-1].plan.interval) for side in sides for terms in side}
     differing = Counter(customer for customer, _ in lengths)
 
     def is_shared(terms: Terms) -> bool:
@@ -112,16 +112,20 @@ def _from_scratch(snapshot: Snapshot, file: CatalogFile) -> dict[str, Account]:
         raise InvalidTerms(file.problems)
     default, accounts = file.catalog.default_subscription, {}
     for name, account in snapshot.accounts.items():
-        held = [replace(one, progress=None) for one in account.subscriptions]
+        held = [replace(subscription, progress=None) for subscription in account.subscriptions]
         held = [
-            replace(one, plan=default.plan) if default and one.default_start else one
-            for one in held
+            replace(subscription, plan=default.plan)
+            if default and subscription.default_start
+            else subscription
+            for subscription in held
         ]
         accounts[name] = replace(account, subscriptions=tuple(held))
     for listing in file.listings:
         accounts[listing.customer.id] = as_listed(accounts.get(listing.customer.id), listing)
     if problems := [
-        one for each in accounts.values() for one in problems_of(file.catalog, each, None)
+        problem
+        for account in accounts.values()
+        for problem in problems_of(file.catalog, account, None)
     ]:
         raise InvalidTerms(problems)
     return accounts

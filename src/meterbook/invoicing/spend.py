@@ -62,8 +62,8 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
             period_end=terms.period.end,
             period=terms.label,
             meters=[
-                _use(name, one, usage[name], terms.whole_period)
-                for name, one in terms.meters.items()
+                _use(name, meter, usage[name], terms.whole_period)
+                for name, meter in terms.meters.items()
             ],
             currency=terms.currency.code,
             spend=rating.amount,
@@ -72,7 +72,9 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
         )
         for terms, usage, rating in _open_ratings(Snapshot.take(log, only), only)
     ]
-    return sorted(found, key=lambda one: (one.customer, one.period_start, one.period_end))
+    return sorted(
+        found, key=lambda period: (period.customer, period.period_start, period.period_end)
+    )
 
 
 def _open_ratings(
@@ -81,7 +83,8 @@ def _open_ratings(
     """From the rollups."""
     periods = [terms for _, terms in begun_periods(snapshot, only)]
     queries = [
-        UsageQuery(one.customer, [each.span for each in one.slices], one.meters) for one in periods
+        UsageQuery(terms.customer, [part.span for part in terms.slices], terms.meters)
+        for terms in periods
     ]
     for number, usage in measure_live(snapshot.view.database, queries):
         yield periods[number], usage, rate(periods[number], usage)
@@ -102,7 +105,7 @@ def _between(
     found = []
     for number, usage in measure_live(log.database, queries):
         query, (span,) = queries[number], queries[number].slices
-        meters = [_use(name, one, usage[name], span) for name, one in query.meters.items()]
+        meters = [_use(name, meter, usage[name], span) for name, meter in query.meters.items()]
         found.append(
             PeriodUse(
                 customer=query.customer, period_start=span.start, period_end=span.end, meters=meters

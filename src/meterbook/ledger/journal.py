@@ -84,8 +84,8 @@ def entries_of(inputs: InvoiceInputs, invoice: Invoice, locks: Locks) -> Iterato
         period_end=invoice.period_end,
     )
     yield owed
-    for one in _credited(inputs, owed, locks):
-        yield one if inputs.cancels else replace(one, amount=minus(ZERO, one.amount))
+    for entry in _credited(inputs, owed, locks):
+        yield entry if inputs.cancels else replace(entry, amount=minus(ZERO, entry.amount))
     if invoice.tax:
         yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
 
@@ -115,7 +115,7 @@ def _credited(inputs: InvoiceInputs, owed: Entry, locks: Locks) -> Iterator[Entr
         yield deferred("advance", inputs.advanced.period, minus(ZERO, amount_of(inputs.advanced)))
     if inputs.advance:
         yield deferred("advance", inputs.advance.period, amount_of(inputs.advance))
-    for draw in (one for one in inputs.draws() if not one.grant.free):
+    for draw in (draw for draw in inputs.draws() if not draw.grant.free):
         yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
     for charge, month, amount in _given_away(inputs):
         entry = (
@@ -153,16 +153,17 @@ def _given_away(inputs: InvoiceInputs) -> Iterator[tuple[Charge, str, Decimal]]:
     """
     if not (before := inputs.wallet):
         return
-    free = {one.id for one in before.grants if one.free}
+    free = {grant.id for grant in before.grants if grant.free}
 
     def by_month(allocation: Allocation | None) -> Months:
         if not (
-            allocation and (given := decimals.total(allocation.drawn.get(it, ZERO) for it in free))
+            allocation
+            and (given := decimals.total(allocation.drawn.get(grant_id, ZERO) for grant_id in free))
         ):
             return {}
         return spread(given, allocation.charge.months or {"": given}, inputs.heading.currency)
 
-    earlier = {one.charge.key: one for one in before.allocations}
+    earlier = {allocation.charge.key: allocation for allocation in before.allocations}
     for allocation in pay(before, inputs.parts()).allocations:
         for month, amount in added(
             by_month(allocation), by_month(earlier.get(allocation.charge.key))

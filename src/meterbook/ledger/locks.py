@@ -45,10 +45,15 @@ class Locks:
         self.through = max((lock.month for lock in in_force), default="")
         without = max((lock.month for lock in in_force if not lock.with_releases), default="")
         self.releasing_from = without and month_after(without)
-        self.accruals = [one for lock in in_force for one in lock.accruals]
+        self.accruals = [accrual for lock in in_force for accrual in lock.accruals]
         self._amounts = {
-            (one.customer, one.subscription_id, one.period_start, one.month): one.amount
-            for one in self.accruals
+            (
+                accrual.customer,
+                accrual.subscription_id,
+                accrual.period_start,
+                accrual.month,
+            ): accrual.amount
+            for accrual in self.accruals
         }
 
     def recognizing(self, usage_month: str) -> str:
@@ -58,7 +63,7 @@ class Locks:
         self, customer: str, subscription_id: int, start: datetime, month: str, amount: Decimal
     ) -> Iterator[tuple[str, Decimal]]:
         """By recognizing month. A locked month keeps what it had accrued; the rest catches up."""
-        keys = ((customer, one, start, month) for one in (subscription_id, None))
+        keys = ((customer, key, start, month) for key in (subscription_id, None))
         if accrued := next(filter(None, map(self._amounts.get, keys)), None):
             yield month, accrued
             amount = minus(amount, accrued)

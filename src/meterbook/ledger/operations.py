@@ -48,7 +48,7 @@ class Ledger:
         with self._log.database.write() as tx:
             if month <= (locked := Locks(locks.load_locks(tx), chain.head_of(tx).seq).through):
                 raise Refused(f"revenue is already locked through {locked}")
-            fixed = [one for one in accruals if locked < one.month <= month]
+            fixed = [accrual for accrual in accruals if locked < accrual.month <= month]
             summary = f"locked revenue through {month}"
             self._log.decide(
                 tx, locks.LOCK, summary, reason, month=month, accruals=fixed, with_releases=True
@@ -60,7 +60,7 @@ def _not_closed(snapshot: Snapshot, month: str) -> set[str]:
     return {
         name
         for name, account in with_defaults(snapshot.view, catalog, snapshot.accounts, now).items()
-        for one in account.subscriptions
-        if (first := next(open_periods(catalog, account.customer, one, now), None))
+        for subscription in account.subscriptions
+        if (first := next(open_periods(catalog, account.customer, subscription, now), None))
         and month_of(first.period.end - MICROSECOND, account.customer.zone) <= month
     }

@@ -76,17 +76,17 @@ def is_about_a_fee(entry: Entry) -> bool:
 def deferrals(booked: Iterable[Entry]) -> dict[PeriodKey, Deferral]:
     found: dict[PeriodKey, Deferral] = defaultdict(Deferral)
     for entry in filter(is_about_a_fee, booked):
-        one = found[entry.subscription_id, entry.period_start]
-        one.first_month = one.first_month or month_of(entry.booked_at, UTC)
+        deferral = found[entry.subscription_id, entry.period_start]
+        deferral.first_month = deferral.first_month or month_of(entry.booked_at, UTC)
         if entry.account == "revenue":
             month = entry.usage_month or ""
-            one.released[month] = minus(one.released.get(month, ZERO), entry.amount)
+            deferral.released[month] = minus(deferral.released.get(month, ZERO), entry.amount)
         elif entry.origin == "free_grant":
-            one.given_away = total([entry.amount], one.given_away)
+            deferral.given_away = total([entry.amount], deferral.given_away)
         elif entry.origin == "one_off":
-            one.credited = total([entry.amount], one.credited)
+            deferral.credited = total([entry.amount], deferral.credited)
         elif entry.document != _name(entry.subscription_id, entry.period_start):
-            one.billed = minus(one.billed, entry.amount)
+            deferral.billed = minus(deferral.billed, entry.amount)
     return found
 
 
@@ -122,13 +122,19 @@ def release(
         entries.c.origin != "rating",
     )
     held = deferrals(journal.booked(tx, *which))
-    transfers = [one for key, inputs in ended.items() for one in _reversed(key, inputs, held[key])]
+    transfers = [
+        transfer for key, inputs in ended.items() for transfer in _reversed(key, inputs, held[key])
+    ]
     for key, (terms, coming) in running.items():
         due = held[key].due(terms).items()
-        transfers += (_Transfer(key[0], terms, "advance", *one) for one in due if one[0] < coming)
-    if transfers := [one for one in transfers if one.amount]:
+        transfers += (
+            _Transfer(key[0], terms, "advance", *month_due)
+            for month_due in due
+            if month_due[0] < coming
+        )
+    if transfers := [transfer for transfer in transfers if transfer.amount]:
         locks = Locks(load_locks(tx), chain.head_of(tx).seq)
-        made = [entry for one in transfers for entry in one.entries(locks, log.now())]
+        made = [entry for transfer in transfers for entry in transfer.entries(locks, log.now())]
         periods = len({entry.document for entry in made})
         log.decide(tx, _RELEASE, f"released fees in advance; periods: {periods:,}", entries=made)
         journal.book(tx, made)
@@ -138,7 +144,11 @@ def _first_month_to_come(
     terms: Terms, account: Account, subscription_id: int, now: datetime
 ) -> str | None:
     """None while no month is due. A period's last month is left to its invoice."""
-    ends = (one.span.end for one in account.subscriptions if one.id == subscription_id)
+    ends = (
+        subscription.span.end
+        for subscription in account.subscriptions
+        if subscription.id == subscription_id
+    )
     zone, last = ZoneInfo(terms.timezone), min(terms.period.end, next(ends, FOREVER)) - MICROSECOND
     month = month_of(min(now, last), zone)
     return month if month > month_of(terms.period.start, zone) else None
@@ -185,7 +195,7 @@ def _reversed(key: PeriodKey, inputs: InvoiceInputs, held: Deferral) -> Iterator
     if held.credited:
         today = {month_of(inputs.issued_at, ZoneInfo(fees.timezone)): held.credited.copy_abs()}
         earned = inputs.rated_periods[0].months if inputs.rated_periods else today
-        over = earned if any(one > 0 for one in earned.values()) else today
+        over = earned if any(amount > 0 for amount in earned.values()) else today
         for month, amount in spread(minus(ZERO, held.credited), over, fees.currency).items():
             yield _Transfer(key[0], fees, "one_off", month, amount, is_final=True)
 

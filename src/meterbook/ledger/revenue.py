@@ -57,7 +57,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     snapshot = Snapshot.as_of(log, instant_of(as_of)) if as_of else Snapshot.take(log)
     earlier = _closed_periods(snapshot, every=bool(as_of))
     sums: dict[tuple[str, str], _Sums] = defaultdict(_Sums)
-    billed: dict[closed_periods.PeriodKey, Months] = {one.key: {} for one in earlier}
+    billed: dict[closed_periods.PeriodKey, Months] = {period.key: {} for period in earlier}
     with log.database.read() as tx:
         locks = Locks(load_locks(tx), snapshot.head.seq)
         fees = list[Entry]()
@@ -82,13 +82,15 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
             sums[locks.recognizing(month), currency].accrued.append(amount)
-    for one in open_accruals(snapshot):
-        sums[locks.recognizing(one.month), one.currency].accrued.append(one.amount)
+    for accrual in open_accruals(snapshot):
+        sums[locks.recognizing(accrual.month), accrual.currency].accrued.append(accrual.amount)
     # A locked month keeps what it had accrued, until the period is invoiced.
-    for one in locks.accruals:
-        if not _is_invoiced(one, snapshot):
-            sums[one.month, one.currency].accrued.append(one.amount)
-            sums[locks.recognizing(one.month), one.currency].accrued.append(minus(ZERO, one.amount))
+    for accrual in locks.accruals:
+        if not _is_invoiced(accrual, snapshot):
+            sums[accrual.month, accrual.currency].accrued.append(accrual.amount)
+            sums[locks.recognizing(accrual.month), accrual.currency].accrued.append(
+                minus(ZERO, accrual.amount)
+            )
     found, deferred = [], dict[str, Decimal]()
     for month, code in sorted(sums):
         deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
@@ -104,7 +106,7 @@ def _deferred_fees(
     A fee leaves in the month that earns it, whenever a close comes to book that.
     """
     held = releases.deferrals(booked)
-    for entry in (one for one in booked if one.account == "deferred"):
+    for entry in (entry for entry in booked if entry.account == "deferred"):
         month = entry.month or month_of(entry.booked_at, UTC)
         if not entry.month and entry.booked_at >= entry.period_end:
             account = snapshot.accounts.get(entry.customer)
@@ -114,9 +116,9 @@ def _deferred_fees(
         month = max(month, first, min(locks.releasing_from, month_of(entry.booked_at, UTC)))
         yield month, entry.currency, minus(ZERO, entry.amount)
     for account in snapshot.accounts.values() if held else ():
-        for one in account.subscriptions:
-            if deferral := held.get((one.id or 0, one.open_span.start)):
-                elapsed = elapsed_terms(snapshot.catalog, account, one, snapshot.now)
+        for subscription in account.subscriptions:
+            if deferral := held.get((subscription.id or 0, subscription.open_span.start)):
+                elapsed = elapsed_terms(snapshot.catalog, account, subscription, snapshot.now)
                 if fees := fees_ahead(next(iter(elapsed), None)):
                     for month, amount in deferral.due(fees).items():
                         month = max(month, deferral.first_month, locks.releasing_from)
@@ -126,10 +128,10 @@ def _deferred_fees(
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
     account = snapshot.accounts.get(accrual.customer)
     return any(
-        accrual.subscription_id in (one.id, None)
-        and one.start <= accrual.period_start < one.progress.closed_through
-        for one in (account.subscriptions if account else ())
-        if one.progress
+        accrual.subscription_id in (subscription.id, None)
+        and subscription.start <= accrual.period_start < subscription.progress.closed_through
+        for subscription in (account.subscriptions if account else ())
+        if subscription.progress
     )
 
 
@@ -139,7 +141,7 @@ def _row(month: str, code: str, sums: _Sums, deferred: Decimal, locked: str) -> 
         month=month,
         currency=code,
         recognized=add(sums.recognized),
-        catch_ups={one: add(its) for one, its in sorted(sums.catch_ups.items()) if add(its)},
+        catch_ups={month: add(its) for month, its in sorted(sums.catch_ups.items()) if add(its)},
         accrued=add(sums.accrued),
         invoiced=add(sums.invoiced),
         deferred=add([deferred]),
@@ -150,18 +152,19 @@ def _row(month: str, code: str, sums: _Sums, deferred: Decimal, locked: str) -> 
 def _closed_periods(snapshot: Snapshot, every: bool) -> list[ClosedPeriod]:
     """The closed periods that may have something due, as they stood at the snapshot."""
     through: dict[int | None, datetime] = {
-        one.id: one.progress.closed_through
+        subscription.id: subscription.progress.closed_through
         for account in snapshot.accounts.values()
-        for one in account.subscriptions
-        if one.progress
+        for subscription in account.subscriptions
+        if subscription.progress
     }
     found = {} if every else snapshot.touched_periods()
     with snapshot.view.database.read() as tx:
         found |= closed_periods.load(tx) if every else closed_periods.load(tx, periods.c.pending)
     return [
-        one.as_at(snapshot.head.seq)
-        for one in found.values()
-        if one.subscription_id in through and one.terms.period.end <= through[one.subscription_id]
+        period.as_at(snapshot.head.seq)
+        for period in found.values()
+        if period.subscription_id in through
+        and period.terms.period.end <= through[period.subscription_id]
     ]
 
 
@@ -170,20 +173,20 @@ def _due(
     earlier: Sequence[ClosedPeriod],
     billed: dict[closed_periods.PeriodKey, Months],
 ) -> Iterator[tuple[str, Months]]:
-    for one in rerating.rerate(snapshot.view, earlier):
-        before = billed[one.period.key]
-        if one.rating.amount != total(before.values()):
-            yield one.period.terms.currency.code, added(before, one.rated_period().months)
+    for late in rerating.rerate(snapshot.view, earlier):
+        before = billed[late.period.key]
+        if late.rating.amount != total(before.values()):
+            yield late.period.terms.currency.code, added(before, late.rated_period().months)
 
 
 def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     """What each open period has earned so far, by month, less fees released or never paid."""
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
-        (one.id, terms)
+        (subscription.id, terms)
         for account in with_defaults(view, catalog, snapshot.accounts, now).values()
-        for one in account.subscriptions
-        for terms in elapsed_terms(catalog, account, one, now)
+        for subscription in account.subscriptions
+        for terms in elapsed_terms(catalog, account, subscription, now)
     ]
     measured = measure(view, [UsageQuery.of(terms) for _, terms in running])
     with view.database.read() as tx:
@@ -194,9 +197,9 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         Accrual(
             terms.customer, subscription_id, terms.period.start, terms.currency.code, month, amount
         )
-        for (subscription_id, terms), one in zip(running, measured, strict=True)
+        for (subscription_id, terms), measurement in zip(running, measured, strict=True)
         for month, amount in added(
             held[subscription_id or 0, terms.period.start].not_accruing(fees_ahead(terms)),
-            by_month(terms, one.finer, rate(terms, one.usage).amount),
+            by_month(terms, measurement.finer, rate(terms, measurement.usage).amount),
         ).items()
     ]

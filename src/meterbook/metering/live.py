@@ -49,12 +49,12 @@ def _summaries(
     database: Database, queries: Sequence[UsageQuery]
 ) -> dict[tuple[str, str], _Summaries]:
     """By meter's key and customer: summaries in order, none of which spans a query's edge."""
-    meters = {rollups.key_of(one): one for query in queries for one in query.meters.values()}
+    meters = {rollups.key_of(meter): meter for query in queries for meter in query.meters.values()}
     edges: dict[str, set[int]] = defaultdict(set)
     for query in queries:
         edges[query.customer].update(query.edges)
     first, last = min(map(min, edges.values())) // DAY, max(map(max, edges.values())) // DAY
-    carried, table = [key for key, one in meters.items() if one.carries_over], schema.rollups
+    carried, table = [key for key, meter in meters.items() if meter.carries_over], schema.rollups
     wanted = table.c.customer.in_(edges), table.c.meter.in_(meters), table.c.day <= last
     with database.read() as tx:
         view, reached = View(database, chain.head_of(tx).seq), rollups.positions(tx)
@@ -75,10 +75,10 @@ def _summaries(
         if (carried or start >= first * DAY) and start <= last * DAY
         for ends in pairwise(sorted({start, end, *(at for at in edges[name] if start < at < end)}))
     ]
-    every = {bucket: one for bucket, one, _ in stored if one and bucket[1] not in redo}
+    every = {bucket: summary for bucket, summary, _ in stored if summary and bucket[1] not in redo}
     found: dict[tuple[str, str], _Summaries] = defaultdict(list)
     for (key, piece), summary in sorted(
-        (every | summarize(view, meters, pieces)).items(), key=lambda one: one[0]
+        (every | summarize(view, meters, pieces)).items(), key=lambda pair: pair[0]
     ):
         found[key, piece[0]].append((piece, summary))
     return found
@@ -91,10 +91,12 @@ def _combined(meter: Meter, summaries: _Summaries, edges: Sequence[int]) -> Mete
             continue
         place = bisect_right(edges, start) - 1
         usage.unreadable += summary.unreadable
-        for one in summary.series:
-            cell: Cell = place, one.dimensions
-            usage.add(cell, Tally(one.events, ZERO if meter.carries_over else one.value, one.at))
-            for value in one.distinct:
+        for series in summary.series:
+            cell: Cell = place, series.dimensions
+            usage.add(
+                cell, Tally(series.events, ZERO if meter.carries_over else series.value, series.at)
+            )
+            for value in series.distinct:
                 seen[value].add(cell)
     usage.distinct = Counter(map(frozenset, seen.values()))
     if meter.carries_over:
@@ -114,11 +116,11 @@ def _areas(summaries: _Summaries, start: int, end: int) -> dict[Dimensions, Deci
         areas[dimensions] = EXACT.fma(level, until - max(since, start), areas[dimensions])
 
     for (_, first, last), summary in summaries:
-        for one in summary.series if first < end else ():
+        for series in summary.series if first < end else ():
             if first >= start:
-                extend(one.dimensions, one.at)
-                areas[one.dimensions] = EXACT.add(areas[one.dimensions], one.area)
-            standing[one.dimensions] = one.value, last
+                extend(series.dimensions, series.at)
+                areas[series.dimensions] = EXACT.add(areas[series.dimensions], series.area)
+            standing[series.dimensions] = series.value, last
     for dimensions in standing:
         extend(dimensions, end)
     return areas

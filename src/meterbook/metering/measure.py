@@ -22,7 +22,7 @@ def measure(
     """Each query's usage at the view's cut. `staged` adds the events of a backfill's dry run."""
     results = [
         Measurement(
-            {name: MeterUsage(one.aggregation) for name, one in query.meters.items()},
+            {name: MeterUsage(meter.aggregation) for name, meter in query.meters.items()},
             cuts=query.cuts,
         )
         for query in queries
@@ -36,12 +36,14 @@ def measure(
     for meter, usages in meters:
         if meter.carries_over:
             wanted = [(queries[query], usage) for query, its in usages.items() for usage in its]
-            if carried := [one for one in wanted if one[0].carry]:
+            if carried := [pair for pair in wanted if pair[0].carry]:
                 levels.add_areas(views, meter, carried)
     for query, result in zip(queries, results, strict=True):
         result.finer = result.usage
         if len(set(query.places)) < len(query.places):
-            result.usage = {name: one.regrouped(query.places) for name, one in result.usage.items()}
+            result.usage = {
+                name: usage.regrouped(query.places) for name, usage in result.usage.items()
+            }
     return results
 
 
@@ -97,9 +99,9 @@ class _Scan:
         # Joining on a bucket of time as well keeps a customer with many periods linear.
         width = max(sum(end - start for *_, start, end in slices) // len(slices), 1)
         rows = [
-            (*one, bucket)
-            for one in slices
-            for bucket in range(one[2] // width, (one[3] - 1) // width + 1)
+            (*part, bucket)
+            for part in slices
+            for bucket in range(part[2] // width, (part[3] - 1) // width + 1)
         ]
         names = ("query_id", "slice", "lo", "hi", "bucket")
         columns = dict(zip(names, table_of(rows, *names).columns, strict=True))
@@ -124,7 +126,9 @@ class _Scan:
                 AND lo <= occurred_at AND occurred_at < hi"""
 
     def _count_events(self) -> None:
-        read = " OR ".join(f"(uses{n} AND {one.reads()})" for n, one in enumerate(self._sql))
+        read = " OR ".join(
+            f"(uses{n} AND {meter_sql.reads()})" for n, meter_sql in enumerate(self._sql)
+        )
         billable = f"FILTER (standing = {Billability.BILLABLE})"
         query = f"""
             SELECT query_id, standing, count(*), min(occurred_at), count(*) FILTER (seq > since),
@@ -184,4 +188,4 @@ class _Scan:
             ) GROUP BY ALL"""
         for usage_query, within, count in self._session.execute(query).fetchall():
             for usage in self._meters[number][1][usage_query]:
-                usage.distinct[frozenset(cells[one] for one in within)] = count
+                usage.distinct[frozenset(cells[cell] for cell in within)] = count

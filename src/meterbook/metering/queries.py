@@ -30,7 +30,7 @@ class FilteredOut(Meter, frozen=True, omit_defaults=True):
 
     @classmethod
     def by(cls, meters: Sequence[Meter]) -> "FilteredOut":
-        fields = tuple(dict.fromkeys(name for one in meters for name in one.filter_fields))
+        fields = tuple(dict.fromkeys(name for meter in meters for name in meter.filter_fields))
         return cls(
             meters[0].event,
             "count",
@@ -99,7 +99,7 @@ class UsageQuery(Struct, frozen=True):
         cuts: Iterable[datetime] = (),
     ) -> "UsageQuery":
         places, slices = zip(*finer_slices(terms, inside := terms.inside(cuts)), strict=True)
-        spans = [one.span for one in slices]
+        spans = [part.span for part in slices]
         return cls(
             terms.customer,
             spans,
@@ -113,7 +113,7 @@ class UsageQuery(Struct, frozen=True):
     @property
     def edges(self) -> list[int]:
         """Where its slices begin and end, if each follows the last."""
-        return [to_micros(self.slices[0].start), *(to_micros(one.end) for one in self.slices)]
+        return [to_micros(self.slices[0].start), *(to_micros(span.end) for span in self.slices)]
 
 
 class Measurement(Struct):
@@ -139,5 +139,5 @@ class Measurement(Struct):
             self.recent += recent
 
 
-# A meter, and by each query's number the usage that it fills: a query may have it under several names.
+# A meter, and the usage that it fills for each query. A query may have it under several names.
 Shared = tuple[Meter, dict[int, list[MeterUsage]]]

@@ -39,15 +39,16 @@ READING = pa.schema(
 def billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
     """The query's billable events that its meters read, with earlier reports of a carried level."""
     meters = usage_query.meters.values()
-    carried = any(one.carries_over for one in meters)
+    carried = any(meter.carries_over for meter in meters)
     start, end = usage_query.edges[0], usage_query.edges[-1]
     scope = Scope(
-        {usage_query.customer: (0 if carried else start, end)}, {one.event for one in meters}
+        {usage_query.customer: (0 if carried else start, end)}, {meter.event for meter in meters}
     )
     fields = sql.Fields(list(meters))
     read = [
-        sql.MeterSql(one, fields).reads() + f" AND occurred_at >= {start}" * (not one.carries_over)
-        for one in meters
+        sql.MeterSql(meter, fields).reads()
+        + f" AND occurred_at >= {start}" * (not meter.carries_over)
+        for meter in meters
     ]
     query = f"""
         SELECT part.* FROM part, bounds

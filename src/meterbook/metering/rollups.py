@@ -58,7 +58,9 @@ def changed_days(view: View, customers: Iterable[str], after: int) -> set[Piece]
 def in_batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     """Few enough to hold in memory, and close together in the log, however it is sorted."""
     batch: list[Piece] = []
-    for _, same_day in groupby(sorted(pieces, key=lambda one: one[1]), key=lambda one: one[1]):
+    for _, same_day in groupby(
+        sorted(pieces, key=lambda piece: piece[1]), key=lambda piece: piece[1]
+    ):
         batch += same_day
         if len(batch) >= _PIECES_AT_ONCE:
             yield batch
@@ -76,7 +78,9 @@ def refresh(database: Database, rebuild: Collection[Piece] = ()) -> Refreshed:
     """Recompute the days that the log has changed, those of a new meter, and those named."""
     with database.write() as tx:
         view = View(database, chain.head_of(tx).seq)
-        meters = {key_of(one): one for one in catalog_store.current_catalog(tx).meters.values()}
+        meters = {
+            key_of(meter): meter for meter in catalog_store.current_catalog(tx).meters.values()
+        }
         reached = dict.fromkeys(meters, 0) | positions(tx)
         for table in (rollups, rollup_positions):
             tx.execute(delete(table).where(table.c.meter.in_(reached.keys() - meters.keys())))
@@ -122,17 +126,19 @@ def _replace(
     def place(bucket: Bucket) -> dict[str, Any]:
         return {"customer": bucket[1][0], "meter": bucket[0], "day": bucket[1][1] // DAY}
 
-    emptied = [place(one) for one in buckets if one not in fresh]
-    bodies = {one: msgspec.msgpack.encode(fresh[one]) for one in buckets if one in fresh}
+    emptied = [place(bucket) for bucket in buckets if bucket not in fresh]
+    bodies = {
+        bucket: msgspec.msgpack.encode(fresh[bucket]) for bucket in buckets if bucket in fresh
+    }
     filled = [
-        place(one) | {"body": body, "checksum": _checksum(one, body)}
-        for one, body in bodies.items()
+        place(bucket) | {"body": body, "checksum": _checksum(bucket, body)}
+        for bucket, body in bodies.items()
     ]
     with database.write() as tx:
         if not _is_claimed(tx, cut, {key for key, _ in buckets}):
             return False
         if emptied:
-            same = [one == bindparam(one.name) for one in rollups.primary_key]
+            same = [column == bindparam(column.name) for column in rollups.primary_key]
             tx.execute(delete(rollups).where(*same), emptied)
         rows.put(tx, rollups, filled)
     return True

@@ -87,7 +87,7 @@ class Fields:
         wanted = dict.fromkeys(name for meter in meters for name in meter.fields)
         self._columns = {name: f"f{place}" for place, name in enumerate(wanted)}
         self._defaulted = {
-            name for one in meters for name in one.number_fields if name in one.default
+            name for meter in meters for name in meter.number_fields if name in meter.default
         }
 
     def __iter__(self) -> Iterator[str]:
@@ -148,7 +148,7 @@ class MeterSql:
     def reads(self) -> str:
         """Whether the meter reads an event."""
         tests = [f"type = {literal(self.meter.event)}", self._matches(self.meter.where)]
-        tests += (f"NOT {self._matches(one)}" for one in self.meter.unless)
+        tests += (f"NOT {self._matches(excluded)}" for excluded in self.meter.unless)
         for other in self.meter.meters if isinstance(self.meter, FilteredOut) else ():
             tests.append(f"NOT ({MeterSql(other, self._fields).reads()})")
         return " AND ".join(tests)

@@ -39,7 +39,7 @@ def events_for(
     views: Sequence[EventReader], times: Iterable[tuple[str, int, int]], meters: Sequence[Meter]
 ) -> Iterator[pa.Table]:
     """The standing events that cover each customer's times, a large part at a time."""
-    scope = Scope.covering(times, {one.event for one in meters})
+    scope = Scope.covering(times, {meter.event for meter in meters})
     columns = [*COLUMNS, "data"] if any(meter.fields for meter in meters) else COLUMNS
     scans = (view.standing(scope, columns) for view in views)
     return gathered((part.select(columns) for part in chain(*scans)), _ROWS_AT_ONCE)

@@ -101,17 +101,17 @@ class Spend(Struct, frozen=True):
 
 def _spend(log: Log) -> list[Spend]:
     spent: dict[str, dict[str, Decimal]] = defaultdict(dict)
-    for one in in_open_periods(log, None):
-        theirs = spent[one.currency or ""]
-        theirs[one.customer] = total([one.spend or ZERO], theirs.get(one.customer, ZERO))
+    for period in in_open_periods(log, None):
+        theirs = spent[period.currency or ""]
+        theirs[period.customer] = total([period.spend or ZERO], theirs.get(period.customer, ZERO))
     return [
         Spend(
             code,
-            total(each.values()),
-            len(each),
-            sorted(each.items(), key=lambda one: one[1], reverse=True)[:_LARGEST_SPENDERS],
+            total(spends.values()),
+            len(spends),
+            sorted(spends.items(), key=lambda pair: pair[1], reverse=True)[:_LARGEST_SPENDERS],
         )
-        for code, each in sorted(spent.items())
+        for code, spends in sorted(spent.items())
     ]
 
 
@@ -130,4 +130,7 @@ LATENESS = ScheduledReport(
 )
 REVENUE = ScheduledReport("revenue", list[MonthRevenue], partial(revenue, as_of=None))
 POLICIES = ScheduledReport("policies", list[Outcome], _policies)
-NAMES = [one.name for one in (OUTLOOK, SPEND, UNBILLED, LATENESS, REVENUE, POLICIES)]
+NAMES = [
+    scheduled_report.name
+    for scheduled_report in (OUTLOOK, SPEND, UNBILLED, LATENESS, REVENUE, POLICIES)
+]

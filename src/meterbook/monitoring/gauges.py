@@ -50,10 +50,12 @@ def read(log: Log) -> Gauges:
     for review in opened:
         if review.kind == "late_usage":
             found.held[review.currency,] += abs(Currency.of(review.currency).minor(review.amount))
-    for one in unbilled.value if unbilled else ():
-        found.unbilled_events[one.reason,] += one.events
-        if one.currency and one.amount is not None:
-            found.unbilled[one.reason, one.currency] += Currency.of(one.currency).minor(one.amount)
+    for entry in unbilled.value if unbilled else ():
+        found.unbilled_events[entry.reason,] += entry.events
+        if entry.currency and entry.amount is not None:
+            found.unbilled[entry.reason, entry.currency] += Currency.of(entry.currency).minor(
+                entry.amount
+            )
     for (_, state), count in owed.items():
         found.notices[state,] += count
     return found

@@ -51,7 +51,9 @@ class Leases:
 
         def due(tx: Connection) -> TaskState | None:
             known = load(tx)
-            first = min((known.get(one, TaskState(one)) for one in names), key=lambda t: t.due_at)
+            first = min(
+                (known.get(name, TaskState(name)) for name in names), key=lambda t: t.due_at
+            )
             return first if first.due_at <= now else None
 
         with self._database.read() as tx:

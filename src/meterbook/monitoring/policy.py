@@ -30,19 +30,24 @@ def policy(log: Log, plan: str | None, customer: str | None) -> list[Statement]:
     catalog, now = snapshot.catalog, Span(snapshot.now, snapshot.now + MICROSECOND)
     if plan and plan not in catalog.plans:
         raise NotFound(f"there is no plan {quoted(plan)}{did_you_mean(plan, catalog.plans)}")
-    plans = [one for one in catalog.plans.values() if plan in (None, one.name)]
+    plans = [other for other in catalog.plans.values() if plan in (None, other.name)]
     if customer:
         account = with_defaults(snapshot.view, catalog, snapshot.accounts, FOREVER, [customer]).get(
             customer
         )
         if account is None:
             raise unknown(log, customer)
-        running = (one for one in account.subscriptions if not one.finished)
-        theirs = {slices_of(catalog, account.customer, one, now)[0].plan.name for one in running}
-        plans = [one for one in plans if one.name in theirs]
+        running = (
+            subscription for subscription in account.subscriptions if not subscription.finished
+        )
+        theirs = {
+            slices_of(catalog, account.customer, subscription, now)[0].plan.name
+            for subscription in running
+        }
+        plans = [plan for plan in plans if plan.name in theirs]
     grouped = defaultdict(list)
-    for one in plans:
-        grouped[_rules(one)].append(one.name)
+    for other in plans:
+        grouped[_rules(other)].append(other.name)
     return [Statement(names, rules) for rules, names in grouped.items()]
 
 

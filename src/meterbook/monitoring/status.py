@@ -57,13 +57,15 @@ def status(log: Log) -> Status:
     snapshot, unread = isolated(log, None, partial(Snapshot.take, log))
     catalog, streams = snapshot.catalog, snapshot.view.streams()
     with log.database.read() as tx:
-        opened = {(one.key, one.signature or one.detail): one for one in reviews.load(tx)}
-        backfills = {one.name: one.state for one in staging.listed(tx)}
+        opened = {
+            (review.key, review.signature or review.detail): review for review in reviews.load(tx)
+        }
+        backfills = {backfill.name: backfill.state for backfill in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
         tasks = list(leases.load(tx).values())
     subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
-    subscribed.update(one.customer for one in unread)
+    subscribed.update(blocked.customer for blocked in unread)
     metered = {meter.event for meter in catalog.meters.values()}
     cannot_write, alerts = _write_alerts(log)
     return Status(
@@ -77,20 +79,20 @@ def status(log: Log) -> Status:
         next_close=preview.next_close,
         waiting_for=preview.waiting_for,
         advice=[
-            one.advice
-            for one in snapshot.positions.sources
-            if one.advice and (one.awaited_from or one.name in preview.waiting_for)
+            source.advice
+            for source in snapshot.positions.sources
+            if source.advice and (source.awaited_from or source.name in preview.waiting_for)
         ],
         ready=len(preview.issued),
         blocked=preview.blocked,
-        held=[opened.get((one.key, one.signature), one) for one in preview.held],
-        discrepancies=[one for one in opened.values() if one.kind == "discrepancy"],
+        held=[opened.get((review.key, review.signature), review) for review in preview.held],
+        discrepancies=[review for review in opened.values() if review.kind == "discrepancy"],
         alerts=alerts,
         staged_backfills=[name for name, state in backfills.items() if state == "staged"],
         rejected=rejected,
         conflicts=conflicts,
         unfinished_imports=[
-            one for one in unfinished if backfills.get(one.backfill or "") != "rejected"
+            record for record in unfinished if backfills.get(record.backfill or "") != "rejected"
         ],
         unsubscribed=[] if catalog.default_subscription else sorted(streams.keys() - subscribed),
         unmetered=sorted(set[str]().union(*streams.values()) - metered),

@@ -49,8 +49,8 @@ def changed_by_upgrade(snapshot: Snapshot) -> list[ChangedByUpgrade]:
     versions = [
         same
         for account in with_defaults(view, snapshot.catalog, snapshot.accounts, begun).values()
-        for one in account.subscriptions
-        for same in _under_each((old, new, snapshot.catalog), account, one, begun)
+        for subscription in account.subscriptions
+        for same in _under_each((old, new, snapshot.catalog), account, subscription, begun)
     ]
     measured = iter(measure(view, [UsageQuery.of(terms) for same in versions for terms in same]))
     found = []
@@ -68,19 +68,23 @@ def _under_each(
     catalogs: tuple[Catalog, ...], account: Account, subscription: Subscription, before: datetime
 ) -> Iterator[tuple[Terms, ...]]:
     # A plan that has been added since has no bill from before to compare with.
-    known = set(catalogs[0].plans).intersection(*(one.plans for one in catalogs))
-    changes = tuple(one for one in subscription.changes if not one.plan or one.plan in known)
+    known = set(catalogs[0].plans).intersection(*(catalog.plans for catalog in catalogs))
+    changes = tuple(
+        change for change in subscription.changes if not change.plan or change.plan in known
+    )
     comparable = replace(subscription, changes=changes)
     if comparable.plan_at(comparable.open_span.start) in known and (
         comparable.progress or comparable.plan in known
     ):
-        each = (reported_periods(one, account.customer, comparable, before) for one in catalogs)
-        yield from zip(*each, strict=False)
+        same = (
+            reported_periods(catalog, account.customer, comparable, before) for catalog in catalogs
+        )
+        yield from zip(*same, strict=False)
 
 
 def _outcome(view: View, terms: Terms, measured: Measurement) -> str:
     rating = rate(terms, measured.usage)
-    if any(one.unreadable for one in measured.usage.values()):
+    if any(usage.unreadable for usage in measured.usage.values()):
         return "blocked by unreadable usage"
     if rating.unpriced:
         return "blocked by unpriced usage"

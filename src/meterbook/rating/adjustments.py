@@ -19,7 +19,7 @@ def differences(
 
     A line whose price has changed, or whose ref is in `afresh`, is reversed and billed again.
     """
-    old, new = ({line.identity: line for line in one} for one in (billed, rated))
+    old, new = ({line.identity: line for line in side} for side in (billed, rated))
     changes = []
     for key in {**new, **old}:
         line = new.get(key) or old[key]
@@ -35,8 +35,10 @@ def repriced(old: Terms, new: Terms) -> tuple[str, ...]:
     """The refs of the lines whose terms differ in a way that the lines themselves do not show."""
     refs = []
     for place, (was, now) in enumerate(zip(old.slices, new.slices, strict=False)):
-        for number, (one, other) in enumerate(zip(was.plan.prices, now.plan.prices, strict=False)):
-            if one.tiers != other.tiers or not one.is_for_same_usage(other):
+        for number, (price, other) in enumerate(
+            zip(was.plan.prices, now.plan.prices, strict=False)
+        ):
+            if price.tiers != other.tiers or not price.is_for_same_usage(other):
                 refs.append(f"usage.{place}.{number}")
         if old.discount_of(was) != new.discount_of(now):
             refs.append(f"discount.{place}" if place else "discount")

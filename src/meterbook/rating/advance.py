@@ -20,11 +20,13 @@ from meterbook.rating.usage import Usage
 
 def fees_ahead(terms: Terms | None) -> Terms | None:
     """A period's terms with nothing but its fees in advance, and their discount; if it has any."""
-    if not (terms and any(one.plan.fee_in_advance for one in terms.slices)):
+    if not (terms and any(part.plan.fee_in_advance for part in terms.slices)):
         return None
     slices = tuple(
-        replace(one, plan=replace(one.plan, fee=one.plan.fee_in_advance, minimum=None, prices=()))
-        for one in terms.slices
+        replace(
+            part, plan=replace(part.plan, fee=part.plan.fee_in_advance, minimum=None, prices=())
+        )
+        for part in terms.slices
     )
     return replace(terms, slices=slices, meters={})
 
@@ -55,7 +57,7 @@ def fees_in(terms: Terms, usage: Usage, cuts: Collection[datetime]) -> dict[str,
         return {}
     currency, inside = terms.currency, terms.inside(cuts)
     places, slices = zip(*finer_slices(terms, inside), strict=True)
-    whole = {name: one.regrouped(places) for name, one in usage.items()}
+    whole = {name: meter_usage.regrouped(places) for name, meter_usage in usage.items()}
     fees = _by_plan(ahead, {})
     # The discount was rounded as one line, and the plans' parts must add up to what was billed.
     rounded = {plan: currency.round(sum(its.values(), Fraction())) for plan, its in fees.items()}
@@ -66,12 +68,12 @@ def fees_in(terms: Terms, usage: Usage, cuts: Collection[datetime]) -> dict[str,
         prorated = sum(coarse[plan].values(), Fraction()) - sum(fees[plan].values())
         amount, in_all = total([fee, currency.round(prorated)]), sum(fine[plan].values())
         before = {
-            cut: sum((one for span, one in fine[plan].items() if span.end <= cut), Fraction())
+            cut: sum((amount for span, amount in fine[plan].items() if span.end <= cut), Fraction())
             for cut in inside
         }
         earned = {
-            cut: currency.round(Fraction(amount) * one / (in_all or 1))
-            for cut, one in before.items()
+            cut: currency.round(Fraction(amount) * earned / (in_all or 1))
+            for cut, earned in before.items()
         }
         found[plan] = Billed(amount, earned)
     return found
@@ -80,17 +82,17 @@ def fees_in(terms: Terms, usage: Usage, cuts: Collection[datetime]) -> dict[str,
 def _by_plan(terms: Terms, usage: Usage) -> dict[str, dict[Span, Fraction]]:
     """For each plan that bills in advance: each slice's fee and prorated usage, after discount."""
     rating, found = rate(terms, usage), dict[str, dict[Span, Fraction]]()
-    for line in (one for one in rating.lines if one.kind == "fee"):
-        one = terms.slices[place := line.slice or 0]
-        if one.plan.fee_in_advance:
+    for line in (line for line in rating.lines if line.kind == "fee"):
+        part = terms.slices[place := line.slice or 0]
+        if part.plan.fee_in_advance:
             amount = total([line.amount, rating.prorated.get(place, ZERO)])
-            net = Fraction(amount) - percent_of(amount, terms.discount_of(one))
-            found.setdefault(one.plan.name, {})[one.span] = net
+            net = Fraction(amount) - percent_of(amount, terms.discount_of(part))
+            found.setdefault(part.plan.name, {})[part.span] = net
     return found
 
 
 def lines_of(ahead: Terms | None) -> list[Line]:
-    return [replace(one, tax_rate=ahead.tax) for one in rate(ahead, {}).lines] if ahead else []
+    return [replace(line, tax_rate=ahead.tax) for line in rate(ahead, {}).lines] if ahead else []
 
 
 def in_force(ahead: Terms | None, now: datetime) -> list[tuple[object, ...]]:
@@ -99,20 +101,20 @@ def in_force(ahead: Terms | None, now: datetime) -> list[tuple[object, ...]]:
         return []
     return [
         (
-            one.span.start,
-            min(one.span.end, now),
-            one.plan.name,
-            one.plan.fee,
-            ahead.discount_of(one),
+            part.span.start,
+            min(part.span.end, now),
+            part.plan.name,
+            part.plan.fee,
+            ahead.discount_of(part),
         )
-        for one in ahead.slices
-        if one.plan.fee and one.span.start <= now
+        for part in ahead.slices
+        if part.plan.fee and part.span.start <= now
     ]
 
 
 def less_advance(lines: Sequence[Line], advanced: Terms | None) -> Iterator[Line]:
     """The lines, with what was billed in advance taken off."""
-    billed = {(one.identity, one.tax_rate): one for one in lines_of(advanced)}
+    billed = {(line.identity, line.tax_rate): line for line in lines_of(advanced)}
     for line in lines:
         if was := billed.pop((line.identity, line.tax_rate), None):
             yield from _netted(was, [line])

@@ -34,8 +34,8 @@ def pool_of(terms: Terms, plan: Plan, price: Price) -> Pool:
     if not plan.pools_included:
         return Pool(price.included or ZERO, [price.included is not None] * len(terms.slices))
     if price.included == 0:  # it draws on no other plan's allowance, but it never gives a credit
-        return Pool(ZERO, [_included(one, price) == 0 for one in terms.slices])
-    brought = [_brought(terms, one, price) for one in terms.slices]
+        return Pool(ZERO, [_included(part, price) == 0 for part in terms.slices])
+    brought = [_brought(terms, part, price) for part in terms.slices]
     return Pool(trimmed(sum(brought, Fraction())), list(map(bool, brought)))
 
 
@@ -43,16 +43,18 @@ def is_prorated(plan: Plan) -> bool:
     return bool(plan.prorate_included and plan.fee)
 
 
-def _included(one: Slice, price: Price) -> Decimal | None:
-    return next((it.included for it in one.plan.prices if it.is_for_same_usage(price)), None)
+def _included(part: Slice, price: Price) -> Decimal | None:
+    return next(
+        (other.included for other in part.plan.prices if other.is_for_same_usage(price)), None
+    )
 
 
-def _brought(terms: Terms, one: Slice, price: Price) -> Fraction:
-    if not (included := _included(one, price)):
+def _brought(terms: Terms, part: Slice, price: Price) -> Fraction:
+    if not (included := _included(part, price)):
         return Fraction()
     to_come = Span(terms.period.end, terms.whole_period.end).micros if terms.goes_on else 0
-    length = one.span.micros + (to_come if one is terms.slices[-1] else 0)
+    length = part.span.micros + (to_come if part is terms.slices[-1] else 0)
     # A unique count does not grow in step with time, so its allowance stays whole.
-    if is_prorated(one.plan) and terms.meters[price.meter].aggregation != "unique_count":
+    if is_prorated(part.plan) and terms.meters[price.meter].aggregation != "unique_count":
         return Fraction(included) * Fraction(length, terms.whole_period.micros)
     return Fraction(included) * Fraction(length, terms.period.micros + to_come)

@@ -33,19 +33,19 @@ class Billed(Struct, frozen=True, omit_defaults=True):
     def without_fees(self) -> "Billed":
         fees = self.fees.values()
         earned = {
-            cut: minus(amount, total(one.earned[cut] for one in fees))
+            cut: minus(amount, total(billed.earned[cut] for billed in fees))
             for cut, amount in self.earned.items()
         }
-        return Billed(minus(self.amount, total(one.amount for one in fees)), earned)
+        return Billed(minus(self.amount, total(billed.amount for billed in fees)), earned)
 
 
 def finer_slices(terms: Terms, cuts: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
     """The slices cut again at `cuts` and at months' ends, each with the place of its whole."""
     zone = ZoneInfo(terms.timezone)
     return [
-        (place, replace(one, span=Span(start, end)))
-        for place, one in enumerate(terms.slices)
-        for month in split(one.span, "month", zone)
+        (place, replace(part, span=Span(start, end)))
+        for place, part in enumerate(terms.slices)
+        for month in split(part.span, "month", zone)
         for start, end in pairwise(sorted({month.start, *filter(month.holds, cuts), month.end}))
     ]
 
@@ -61,7 +61,9 @@ def by_month(
     earned: dict[str, Fraction] = defaultdict(Fraction)
     for span, part in _earned(terms, usage, amount, cuts).items():
         earned[month_of(span.start, zone)] += part
-    amounts = {month: terms.currency.round(one) for month, one in earned.items() if month != last}
+    amounts = {
+        month: terms.currency.round(amount) for month, amount in earned.items() if month != last
+    }
     return amounts | {last: minus(amount, terms.currency.total(amounts.values()))}
 
 
@@ -71,7 +73,9 @@ def earned_by(terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[date
         return {}
     parts = _earned(terms, usage, amount, inside).items()
     return {
-        cut: terms.currency.round(sum((one for span, one in parts if span.end <= cut), Fraction()))
+        cut: terms.currency.round(
+            sum((amount for span, amount in parts if span.end <= cut), Fraction())
+        )
         for cut in inside
     }
 
@@ -80,19 +84,19 @@ def _earned(
     terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]
 ) -> dict[Span, Fraction]:
     """Each cut is treated as a change to the same plan. A minimum is spread by time."""
-    slices = [one for _, one in finer_slices(terms, cuts)]
-    earned = {one.span: Fraction() for one in slices}
+    slices = [part for _, part in finer_slices(terms, cuts)]
+    earned = {part.span: Fraction() for part in slices}
     for line in rate(replace(terms, slices=tuple(slices)), usage).lines:
         if line.slice is not None:
-            one = slices[line.slice]
-            discount = percent_of(line.amount, terms.discount_of(one))
-            earned[one.span] += Fraction(line.amount) - discount
+            part = slices[line.slice]
+            discount = percent_of(line.amount, terms.discount_of(part))
+            earned[part.span] += Fraction(line.amount) - discount
     rest = Fraction(amount) - sum(earned.values())
-    return {one.span: earned[one.span] + rest * terms.weight_of(one) for one in slices}
+    return {part.span: earned[part.span] + rest * terms.weight_of(part) for part in slices}
 
 
 def added(before: Months, after: Months) -> Months:
-    changes = {one: minus(after.get(one, ZERO), before.get(one, ZERO)) for one in after | before}
+    changes = {key: minus(after.get(key, ZERO), before.get(key, ZERO)) for key in after | before}
     return {month: change for month, change in changes.items() if change}
 
 
@@ -100,5 +104,7 @@ def spread(amount: Decimal, over: Months, currency: Currency) -> Months:
     """In proportion to the months that earned anything."""
     *others, last = [month for month, earned in over.items() if earned > 0] or over
     whole = sum(Fraction(over[month]) for month in (*others, last))
-    parts = {it: currency.round(Fraction(amount) * Fraction(over[it]) / whole) for it in others}
+    parts = {
+        other: currency.round(Fraction(amount) * Fraction(over[other]) / whole) for other in others
+    }
     return parts | {last: minus(amount, currency.total(parts.values()))}

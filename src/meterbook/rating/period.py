@@ -39,9 +39,9 @@ def rate(terms: Terms, usage: Usage) -> Rating:
         prorated |= _cap(terms, places, priced, by_slice)
     lines = [*chain(*by_slice), *_discount_lines(terms, by_slice)]
     minimums = [
-        Fraction(one.plan.minimum) * terms.share_of(one)
-        for one in terms.slices
-        if one.plan.minimum is not None
+        Fraction(part.plan.minimum) * terms.share_of(part)
+        for part in terms.slices
+        if part.plan.minimum is not None
     ]
     if minimums:
         least = currency.round(sum(minimums, Fraction()))
@@ -85,12 +85,12 @@ def _sum(lines: Iterable[Line]) -> Decimal:
 
 
 def _fee_lines(terms: Terms, place: int) -> Iterator[Line]:
-    one = terms.slices[place]
-    plan, share = one.plan, terms.share_of(one)
+    part = terms.slices[place]
+    plan, share = part.plan, terms.share_of(part)
     if plan.fee:
         yield Line(
             kind="fee",
-            description=dated(plan.description or f"Fee for plan {plan.name}", terms, one.span),
+            description=dated(plan.description or f"Fee for plan {plan.name}", terms, part.span),
             quantity=trimmed(share),
             unit_price=plan.fee,
             amount=terms.currency.round(Fraction(plan.fee) * share),
@@ -116,9 +116,9 @@ def _priced(
 def _with_same_prices(terms: Terms) -> list[list[int]]:
     """The slices whose allowances are prorated, in groups that have one fee and the same prices."""
     groups: list[tuple[object, list[int]]] = []
-    for place, one in enumerate(terms.slices):
-        if is_prorated(one.plan) and one.span != terms.whole_period:
-            same = one.plan.fee, [replace(price, description=None) for price in one.plan.prices]
+    for place, part in enumerate(terms.slices):
+        if is_prorated(part.plan) and part.span != terms.whole_period:
+            same = part.plan.fee, [replace(price, description=None) for price in part.plan.prices]
             if (places := next((its for key, its in groups if key == same), None)) is None:
                 groups.append((same, places := []))
             places.append(place)
@@ -135,7 +135,9 @@ def _cap(
 
     Gives what each slice then pays because its allowances are prorated.
     """
-    lost = {n: total(one.lost_to_proration() for one in priced[n]) for n in places}
+    lost = {
+        n: total(priced_slice.lost_to_proration() for priced_slice in priced[n]) for n in places
+    }
     if (in_all := total(lost.values())) <= 0:
         return {}
     last, lines = terms.slices[places[-1]], [line for n in places for line in by_slice[n]]
@@ -159,8 +161,8 @@ def _cap(
 def _discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator[Line]:
     """One for each rate."""
     places = defaultdict(list)
-    for place, one in enumerate(terms.slices):
-        places[terms.discount_of(one)].append(place)
+    for place, part in enumerate(terms.slices):
+        places[terms.discount_of(part)].append(place)
     for percent, its in places.items():
         discounted = _sum(line for place in its for line in by_slice[place])
         if off := terms.currency.round(-percent_of(discounted, percent)):

@@ -52,7 +52,7 @@ class PricedSlice:
         if self._meter.is_level or not (self._cells and included) or included <= self._pool.size:
             return ZERO
         amounts = (
-            self._counted(one)[0] for one in (self._pool, replace(self._pool, size=included))
+            self._counted(pool)[0] for pool in (self._pool, replace(self._pool, size=included))
         )
         return minus(*map(self._terms.currency.round, amounts))
 
@@ -150,5 +150,7 @@ class PricedSlice:
         if self._price.description:
             return self._price.description
         what = self._meter.description or self._price.meter
-        which = "; ".join(f"{key}: {', '.join(one)}" for key, one in self._price.where.items())
+        which = "; ".join(
+            f"{key}: {', '.join(labels)}" for key, labels in self._price.where.items()
+        )
         return f"{what} ({which})" if which else what

@@ -58,21 +58,21 @@ def bill(
         spool = stack.enter_context(closing(ImportSpool()))
         wanted = partial(Wanted.by, catalog.catalog.meters.values())
         reader = Reader(spool, options, wanted, to_micros(now()), progress, replay=True)
-        import_files = [reader.file(one) for one in files]
-        if not any(one.events or one.rejects for one in import_files):
-            raise Refused(f"there are no events in {', '.join(one.name for one in import_files)}")
+        import_files = [reader.file(file) for file in files]
+        if not any(file.events or file.rejects for file in import_files):
+            raise Refused(f"there are no events in {', '.join(file.name for file in import_files)}")
         if keep is not None:
             books = stack.enter_context(_new_sandbox(keep, now))
-        if replayed := any(one.has_arrivals for one in import_files):
+        if replayed := any(file.has_arrivals for file in import_files):
             arrivals = Arrivals(stack.enter_context(sorter(SCHEMA)), import_files)
             results = Replay(books.log, now, catalog, arrivals).run(progress)
         else:
             edits.apply(books.log, catalog, Manner())
-            results = [deliver(books.log, one, Route(), progress) for one in import_files]
+            results = [deliver(books.log, file, Route(), progress) for file in import_files]
         blocked: Sequence[Blocked] = []
         if last := current_view(books.log).last_at():
             now.move_to(
-                max((one.period.end for one in periods_through(books.log, last)), default=last)
+                max((terms.period.end for terms in periods_through(books.log, last)), default=last)
             )
             blocked = close(books.log, CloseOptions(last_event=last, complete=True)).blocked
         events = summed(books.log, results, import_files)

@@ -46,13 +46,20 @@ def periods_through(log: Log, last: datetime, endless: bool = False) -> Iterator
     """The open periods that begin by `last`, with the default subscription's in each zone."""
     snapshot = Snapshot.take(log)
     accounts = snapshot.accounts.values()
-    held = [(one.customer, each) for one in accounts for each in one.subscriptions]
+    held = [
+        (account.customer, subscription)
+        for account in accounts
+        for subscription in account.subscriptions
+    ]
     if default := snapshot.catalog.default_subscription:
-        zones = {"UTC", *(one.customer.timezone for one in accounts if not one.subscriptions)}
+        zones = {
+            "UTC",
+            *(account.customer.timezone for account in accounts if not account.subscriptions),
+        }
         strangers = [Customer("", timezone=zone) for zone in zones]
-        held += ((one, offered(default, one)) for one in strangers)
-    for customer, one in held:
-        subscription = replace(one, end=None) if endless else one
+        held += ((customer, offered(default, customer)) for customer in strangers)
+    for customer, stored in held:
+        subscription = replace(stored, end=None) if endless else stored
         yield from open_periods(snapshot.catalog, customer, subscription, last + MICROSECOND)
 
 
@@ -80,12 +87,16 @@ class Replay:
             *periods_through(log, self._last_at),
             *periods_through(log, self._last_at, endless=True),
         ]
-        self._due = [*sorted({to_micros(one.closes_at) for one in periods}), _NEVER]
+        self._due = [*sorted({to_micros(terms.closes_at) for terms in periods}), _NEVER]
         # Otherwise late usage waits for the next invoice, and a run before it changes nothing.
         self._late_runs_matter = (
             file.catalog.default_subscription is not None
-            or any(one.policy.adjustments == "amendment" for one in periods)
-            or any(each.end for one in file.listings for each in one.subscriptions or ())
+            or any(terms.policy.adjustments == "amendment" for terms in periods)
+            or any(
+                subscription.end
+                for listing in file.listings
+                for subscription in listing.subscriptions or ()
+            )
         )
         self._heard: dict[str, tuple[int, int]] = {}  # each source's last arrival and its reach
         self._waiting: list[pa.Table] = []
@@ -126,7 +137,7 @@ class Replay:
         )
         start = 0
         for place, (arrival, at, source, reach) in enumerate(
-            zip(*(one.to_pylist() for one in columns), strict=True)
+            zip(*(column.to_pylist() for column in columns), strict=True)
         ):
             # Events of one instant arrive together, so a close can only come between instants.
             while arrival > previous and (time := self._next_run(previous, arrival)):

@@ -16,7 +16,9 @@ NONE_SINCE = "none"  # in place of a number: the series that are not named have 
 
 def parsed(series: Numbering, number: str) -> tuple[str, int]:
     """A number's prefix and serial. It may be of a series that the catalog does not have yet."""
-    prefixes = sorted((one.prefix for one in astuple(series)), key=len, reverse=True)
+    prefixes = sorted(
+        (kind_series.prefix for kind_series in astuple(series)), key=len, reverse=True
+    )
     for prefix in prefixes:
         if found := re.fullmatch(f"{re.escape(prefix)}([0-9]{{1,18}})", number):
             return prefix, int(found[1])
@@ -38,12 +40,16 @@ def check_complete(
 ) -> None:
     """Invoices are always asked for; credit notes, once the books have had one."""
     in_backup = numbering.last_serials(tx)
-    for kind, one in asdict(series).items():
-        last = in_backup.get(one.prefix, 0)
-        backups = f"the backup's last is {numbering.spelled(one, last)}" if last else "it has none"
-        if told.get(one.prefix, last) < last:
+    for kind, kind_series in asdict(series).items():
+        last = in_backup.get(kind_series.prefix, 0)
+        backups = (
+            f"the backup's last is {numbering.spelled(kind_series, last)}"
+            if last
+            else "it has none"
+        )
+        if told.get(kind_series.prefix, last) < last:
             raise Refused(f"--issued gives a number from before the backup: {backups}")
-        if one.prefix not in told and not none_else and (last or kind == "invoice"):
+        if kind_series.prefix not in told and not none_else and (last or kind == "invoice"):
             raise Refused(
                 "no books that went on from this backup can be read, so nothing says which numbers"
                 f" have been used. Give the last {kind.replace('_', ' ')} that was issued, with"
@@ -54,4 +60,7 @@ def check_complete(
 
 
 def next_numbers(tx: Connection, series: Numbering) -> list[str]:
-    return [numbering.spelled(one, numbering.last_serial(tx, one) + 1) for one in astuple(series)]
+    return [
+        numbering.spelled(kind_series, numbering.last_serial(tx, kind_series) + 1)
+        for kind_series in astuple(series)
+    ]

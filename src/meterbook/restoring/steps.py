@@ -91,7 +91,9 @@ def _marked(
             except NotFound:  # its event is lost too, and both must be sent again
                 gaps.append(LostArrivals(cancellation.at, cancellation.at))
         kept = set(tx.scalars(select(documents.c.number)))
-        lost = [one for one in dict.fromkeys([*since.numbers, *given]) if one not in kept]
+        lost = [
+            fromkey for fromkey in dict.fromkeys([*since.numbers, *given]) if fromkey not in kept
+        ]
         summary = f"restored the books from a backup; documents issued since: {len(lost):,}"
         gap = sources.hold_for(tx, gaps, now)
         summary += f"; they lack {gap}" * bool(gap)

@@ -62,7 +62,7 @@ class Scheduler:
                 self._stopping.wait(_TICK_SECONDS)
 
     def _run_next(self, lane: Sequence[Task], helper: Helpers) -> bool:
-        tasks = {one.name: one for one in lane}
+        tasks = {task.name: task for task in lane}
         if not (name := self._leases.claim(list(tasks), started := system_clock())):
             return False
         work, renewed = helper.start(_ACTOR, tasks[name]), started

@@ -76,5 +76,7 @@ def _insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
 @cache
 def _upsert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
     statement = _insert(dialect, table)
-    others = {one.name: statement.excluded[one.name] for one in table.c if not one.primary_key}
+    others = {
+        column.name: statement.excluded[column.name] for column in table.c if not column.primary_key
+    }
     return statement.on_conflict_do_update(index_elements=table.primary_key, set_=others)

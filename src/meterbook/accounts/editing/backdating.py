@@ -34,7 +34,11 @@ def refuse_backdating(
     catalog: Catalog, old: Mapping[str, Account], new: Mapping[str, Account], now: datetime
 ) -> None:
     """Such a past was mostly billed by another biller, or is a slip; and invoices are for ever."""
-    past = [name for name, one in new.items() if any(_backdated(catalog, old.get(name), one, now))]
+    past = [
+        name
+        for name, account in new.items()
+        if any(_backdated(catalog, old.get(name), account, now))
+    ]
     if past:
         raise RetroactiveEdit(
             f"this would invoice periods that have ended, for {some(past)}. Give each a bill_from,"
@@ -45,15 +49,19 @@ def refuse_backdating(
 def _backdated(
     catalog: Catalog, old: Account | None, new: Account, now: datetime
 ) -> Iterator[Subscription]:
-    for one in new.subscriptions:
-        if one.progress or (one.bill_from and now - one.bill_from < _A_SLIP_IN_THE_YEAR):
+    for subscription in new.subscriptions:
+        if subscription.progress or (
+            subscription.bill_from and now - subscription.bill_from < _A_SLIP_IN_THE_YEAR
+        ):
             continue
-        earlier = (it for it in (old.subscriptions if old else ()) if _is_same(it, one))
-        if any(it.open_span.start <= one.open_span.start for it in earlier):
+        earlier = (
+            held for held in (old.subscriptions if old else ()) if _is_same(held, subscription)
+        )
+        if any(held.open_span.start <= subscription.open_span.start for held in earlier):
             continue
-        first = next(open_periods(catalog, new.customer, one, now), None)
+        first = next(open_periods(catalog, new.customer, subscription, now), None)
         if first and first.period.end <= now:
-            yield one
+            yield subscription
 
 
 def _is_same(old: Subscription, new: Subscription) -> bool:

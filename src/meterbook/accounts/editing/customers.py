@@ -56,15 +56,15 @@ class Customers:
             some := self.list(after=after, limit=2_000 if wanted else limit)
         ):
             after = some[-1].id
-            for one in some:
-                ids = one.external_ids
+            for customer in some:
+                ids = customer.external_ids
                 known_as = [
-                    one.id,
-                    one.name or "",
+                    customer.id,
+                    customer.name or "",
                     *(ids.values() if isinstance(ids, dict) else ids),
                 ]
                 if all(word in names.folded(" ".join(known_as)) for word in wanted):
-                    found.append(one)
+                    found.append(customer)
         return found[:limit]
 
     def ids(self, *, after: str = "", limit: int | None = None) -> Sequence[str]:

@@ -54,7 +54,10 @@ class Edited(Struct, frozen=True):
 
 def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
     def propose(snapshot: Snapshot) -> list[Account]:
-        return [as_listed(snapshot.accounts.get(one.customer.id), one) for one in file.listings]
+        return [
+            as_listed(snapshot.accounts.get(listing.customer.id), listing)
+            for listing in file.listings
+        ]
 
     return edit(log, catalog_store.APPLY, None, propose, manner, file)
 
@@ -93,8 +96,14 @@ def edit(
             ):
                 return codec.decode(answer, Edited)
         stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
-        proposed = giving_way(snapshot, {one.customer.id: one for one in propose(snapshot)})
-        edited = {name: one for name, one in proposed.items() if _differs(one, stored.get(name))}
+        proposed = giving_way(
+            snapshot, {account.customer.id: account for account in propose(snapshot)}
+        )
+        edited = {
+            name: account
+            for name, account in proposed.items()
+            if _differs(account, stored.get(name))
+        }
         with log.database.read() as tx:
             old_tables = catalog_store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
@@ -109,7 +118,9 @@ def edit(
             export.with_customers(new_tables, edited.values()),
         )
         shown = proposed.values() if kind.startswith("subscription.") else ()
-        to_come = [one for it in shown for one in scheduled(catalog, it, snapshot.now)]
+        to_come = [
+            change for account in shown for change in scheduled(catalog, account, snapshot.now)
+        ]
         if not changes and not edited:
             result = Edited(snapshot.version, [], [], to_come)
             if idempotency_key and not manner.dry_run:
@@ -132,7 +143,7 @@ def edit(
             snapshot.check(tx, proposed.keys() if file else edited.keys())
             if any(external_ids.problems(tx, stored, edited)):
                 raise VersionConflict
-            external_ids.save(tx, [one.customer for one in edited.values()])
+            external_ids.save(tx, [account.customer for account in edited.values()])
             remember(tx, result)
             summary = _summary(result, file is not None)
             seq = log.decide(tx, kind, summary, reason, changes=changes, retroactive=repriced)

@@ -62,18 +62,20 @@ def repricings(
                 continue  # a customer is being added
             account = new.get(name)
             held = account.subscriptions if account else ()
-            kept = [one for one in held if one.id == subscription.id]
+            kept = [stored for stored in held if stored.id == subscription.id]
             before = elapsed_terms(snapshot.catalog, old[name], subscription, now)
             after = elapsed_terms(catalog, account, kept[0], now) if account and kept else []
             if before != after:
-                pairs.append((before, [_reading_as(one, snapshot.catalog) for one in after]))
+                pairs.append((before, [_reading_as(terms, snapshot.catalog) for terms in after]))
     queries = [UsageQuery.of(terms) for before, after in pairs for terms in (*before, *after)]
-    usage = (one.usage for one in measure(view, queries))
+    usage = (measurement.usage for measurement in measure(view, queries))
     return [found for before, after in pairs for found in _compared(before, after, usage)]
 
 
 def _only_default(account: Account) -> bool:
-    return bool(account.subscriptions) and all(one.default_start for one in account.subscriptions)
+    return bool(account.subscriptions) and all(
+        subscription.default_start for subscription in account.subscriptions
+    )
 
 
 def _reading_as(terms: Terms, old: Catalog) -> Terms:
@@ -91,7 +93,7 @@ def _reading_as(terms: Terms, old: Catalog) -> Terms:
 def _compared(
     before: Sequence[Terms], after: Sequence[Terms], usage: Iterator[Usage]
 ) -> Iterator[Repricing]:
-    old = {one.whole_period.start: (one, rate(one, next(usage))) for one in before}
+    old = {terms.whole_period.start: (terms, rate(terms, next(usage))) for terms in before}
     new = {}
     for terms in after:
         measured, key = next(usage), terms.whole_period.start
@@ -111,7 +113,9 @@ def _charges(terms: Terms, rating: Rating) -> dict[str, str]:
     for line in rating.lines:
         amounts[line.meter or f"the {line.kind}"].append(line.amount)
     sums = {what: total(its) for what, its in amounts.items()}
-    return {what: f"{plain(one)} {terms.currency.code}" for what, one in sums.items() if one}
+    return {
+        what: f"{plain(amount)} {terms.currency.code}" for what, amount in sums.items() if amount
+    }
 
 
 def _without_unpriced(old: Terms, new: Terms, usage: Usage) -> Terms:
@@ -119,7 +123,7 @@ def _without_unpriced(old: Terms, new: Terms, usage: Usage) -> Terms:
 
     def old_plan(place: int) -> Plan | None:
         start = new.slices[place].span.start
-        return next((one.plan for one in old.slices if one.span.holds(start)), None)
+        return next((part.plan for part in old.slices if part.span.holds(start)), None)
 
     def named(meter: str, cell: Cell) -> dict[str, str | None]:
         return new.meters[meter].named(cell[1])
@@ -132,13 +136,13 @@ def _without_unpriced(old: Terms, new: Terms, usage: Usage) -> Terms:
                 del usage[meter].tallies[cell]
                 mended.add(meter)
     slices = []
-    for place, one in enumerate(new.slices):
+    for place, part in enumerate(new.slices):
         known = plan.prices if (plan := old_plan(place)) else ()
-        paid = {one.plan.price_for(m, named(m, cell)) for m in mended for cell in usage[m].tallies}
+        paid = {part.plan.price_for(m, named(m, cell)) for m in mended for cell in usage[m].tallies}
         prices = tuple(
             price
-            for number, price in enumerate(one.plan.prices)
+            for number, price in enumerate(part.plan.prices)
             if price.meter not in mended or price in known or number in paid
         )
-        slices.append(replace(one, plan=replace(one.plan, prices=prices)))
+        slices.append(replace(part, plan=replace(part.plan, prices=prices)))
     return replace(new, slices=tuple(slices))

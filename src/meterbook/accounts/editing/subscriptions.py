@@ -57,18 +57,27 @@ class Subscriptions:
         accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
         return [
             Listed(
-                *(one.id, name, one.plan_at(snapshot.now), one.start, one.end, one.align),
                 *(
-                    one.discount_at(snapshot.now),
-                    one.bill_from,
-                    one.changes,
-                    bool(one.default_start),
+                    subscription.id,
+                    name,
+                    subscription.plan_at(snapshot.now),
+                    subscription.start,
+                    subscription.end,
+                    subscription.align,
                 ),
-                one.progress.closed_through if one.progress else None,
-                scheduled(snapshot.catalog, replace(account, subscriptions=(one,)), snapshot.now),
+                *(
+                    subscription.discount_at(snapshot.now),
+                    subscription.bill_from,
+                    subscription.changes,
+                    bool(subscription.default_start),
+                ),
+                subscription.progress.closed_through if subscription.progress else None,
+                scheduled(
+                    snapshot.catalog, replace(account, subscriptions=(subscription,)), snapshot.now
+                ),
             )
             for name, account in sorted(accounts.items())
-            for one in account.subscriptions
+            for subscription in account.subscriptions
         ]
 
     def add(
@@ -206,7 +215,11 @@ class Subscriptions:
                 raise unknown(self._log, customer)
             now = _present(account, snapshot.now)
             time = now if at is None or at == PERIOD_END else instant_of(at, account.customer.zone)
-            ended = [one.span.end <= now for one in account.subscriptions if one.start <= now]
+            ended = [
+                subscription.span.end <= now
+                for subscription in account.subscriptions
+                if subscription.start <= now
+            ]
             is_retry = at is None and subscription_id is None and ended and all(ended)
             if kind == "subscription.end" and is_retry:
                 return []
@@ -214,7 +227,10 @@ class Subscriptions:
             if at == PERIOD_END:
                 time = _period_end(snapshot, account, old, now)
             new = revise(old, time, snapshot)
-            held = tuple(new if one is old else one for one in account.subscriptions)
+            held = tuple(
+                new if subscription is old else subscription
+                for subscription in account.subscriptions
+            )
             return [replace(account, subscriptions=held)]
 
         return edit(self._log, kind, [customer], propose, manner)
@@ -246,21 +262,33 @@ def _present(account: Account, now: datetime) -> datetime:
     """Not before an edit that has just been made by a server whose clock is a little ahead."""
     times = [
         time
-        for one in account.subscriptions
-        for time in (one.start, one.span.end, *(change.at for change in one.changes))
+        for subscription in account.subscriptions
+        for time in (
+            subscription.start,
+            subscription.span.end,
+            *(change.at for change in subscription.changes),
+        )
     ]
     return max([now, *(time for time in times if time <= now + _CLOCKS_DIFFER)])
 
 
 def _already_on(account: Account, plan: str, now: datetime, ending: bool) -> Subscription | None:
-    for one in account.subscriptions:
-        if now < one.span.end and not one.default_start and one.plan_at(now) == plan:
+    for subscription in account.subscriptions:
+        if (
+            now < subscription.span.end
+            and not subscription.default_start
+            and subscription.plan_at(now) == plan
+        ):
             who = f"{account.customer.id} already has the plan {plan}"
-            if one.start > now:
-                raise Refused(f"{who} from {rfc3339(one.start)}; to add another, give its start")
-            if one.end and not ending:
-                raise Refused(f"{who} until {rfc3339(one.end)}; to go on, resume that subscription")
-            return one
+            if subscription.start > now:
+                raise Refused(
+                    f"{who} from {rfc3339(subscription.start)}; to add another, give its start"
+                )
+            if subscription.end and not ending:
+                raise Refused(
+                    f"{who} until {rfc3339(subscription.end)}; to go on, resume that subscription"
+                )
+            return subscription
     return None
 
 
@@ -289,18 +317,24 @@ def _served(snapshot: Snapshot, customer: str) -> Account | None:
 def _chosen(account: Account, subscription_id: int | None, time: datetime) -> Subscription:
     customer = account.customer.id
     if subscription_id is not None:
-        found = [one for one in account.subscriptions if one.id == subscription_id]
+        found = [
+            subscription
+            for subscription in account.subscriptions
+            if subscription.id == subscription_id
+        ]
     else:
-        running = [one for one in account.subscriptions if not one.finished]
-        found = [one for one in running if one.span.holds(time)]
-        found = found or [one for one in running if one.end == time]
+        running = [
+            subscription for subscription in account.subscriptions if not subscription.finished
+        ]
+        found = [subscription for subscription in running if subscription.span.holds(time)]
+        found = found or [subscription for subscription in running if subscription.end == time]
     if not found:
         which = f"at {rfc3339(time)}" if subscription_id is None else str(subscription_id)
         raise NotFound(
             f"{customer} has no running subscription {which}; see `meterbook subscriptions list`"
         )
     if len(found) > 1:
-        listed = ", ".join(f"{one.id} ({one.plan})" for one in found)
+        listed = ", ".join(f"{subscription.id} ({subscription.plan})" for subscription in found)
         raise Refused(
             f"{customer} has several subscriptions: {listed}; name one with --subscription"
         )

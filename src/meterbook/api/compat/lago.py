@@ -28,9 +28,9 @@ async def _echoes(request: Call, key: str, kind: type) -> list[Record]:
         raise Refused(taken.complaint)
     now = request.service.books.log.now()
     return [
-        {name: str(one[name]) for name in _IDS}
-        | {"timestamp": time_of(one["timestamp"]), "created_at": now, "properties": ours["data"]}
-        for one, ours in zip(taken.theirs, taken.ours, strict=True)
+        {name: str(event[name]) for name in _IDS}
+        | {"timestamp": time_of(event["timestamp"]), "created_at": now, "properties": ours["data"]}
+        for event, ours in zip(taken.theirs, taken.ours, strict=True)
     ]
 
 

@@ -10,7 +10,10 @@ from meterbook.api.problems import PROBLEM_JSON, answering, as_problem
 
 _BY_PATH = {"/compat/lago/": lago.errors, "/compat/metronome/": metronome.errors}
 # Stripe's Node SDK goes by the `error` key alone: without it, any status is a success.
-_with_error_key = answering(lambda it: to_builtins(it) | stripe.error_of(it), PROBLEM_JSON)
+_with_error_key = answering(
+    lambda problem_details: to_builtins(problem_details) | stripe.error_of(problem_details),
+    PROBLEM_JSON,
+)
 
 
 def answer(request: Request[Any, Any, Any], error: Exception) -> Response[str]:

@@ -53,15 +53,19 @@ async def take(
     def delivery(body: bytes) -> Delivery:
         theirs.extend(read(body))
         ours, stamped = list[Record | BadRow](), []
-        for place, one in enumerate(theirs):
-            if time_field and isinstance(one, dict) and one.get(time_field) in (None, ""):
-                one[time_field] = now
+        for place, event in enumerate(theirs):
+            if time_field and isinstance(event, dict) and event.get(time_field) in (None, ""):
+                event[time_field] = now
                 stamped.append(place)
-            ours.append(one if isinstance(one, BadRow) else translate(one, place))
+            ours.append(event if isinstance(event, BadRow) else translate(event, place))
         return Delivery(sender, ours, stamped=stamped)
 
     delivered, receipt = await receive(request, delivery)
-    rejected = {one.index: one.reason for one in receipt.problems if one.outcome == "rejected"}
+    rejected = {
+        problem.index: problem.reason
+        for problem in receipt.problems
+        if problem.outcome == "rejected"
+    }
     return Taken(theirs, delivered.records, rejected)
 
 

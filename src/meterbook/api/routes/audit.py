@@ -58,7 +58,9 @@ async def lateness(
 def list_reconciliations(
     request: Call, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Reconciliation]:
-    return by_number(request.books.reconciliations(), after, limit, lambda one: one.id)
+    return by_number(
+        request.books.reconciliations(), after, limit, lambda reconciliation: reconciliation.id
+    )
 
 
 @post("/reconciliations", status_code=200, needs="approve", summary="Reconcile")
@@ -80,13 +82,15 @@ async def status(request: Call) -> Status:
 def list_alerts(
     request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Alert]:
-    found = [one for one in firing.every(request.books.log) if all or not one.resolved_at]
-    return by_number(found, after, limit, lambda one: one.id)
+    found = [alert for alert in firing.every(request.books.log) if all or not alert.resolved_at]
+    return by_number(found, after, limit, lambda alert: alert.id)
 
 
 @get("/history", sync_to_thread=True, needs="read", summary="List decisions")
 def history(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Decision]:
-    return page(request.books.history(after=after, limit=limit + 1), limit, lambda one: one.seq)
+    return page(
+        request.books.history(after=after, limit=limit + 1), limit, lambda decision: decision.seq
+    )
 
 
 ROUTES = [

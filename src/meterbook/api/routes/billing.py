@@ -103,7 +103,7 @@ def list_invoices(
     request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
 ) -> Page[Invoice]:
     found = request.books.invoices.list(customer, after=after, limit=limit + 1)
-    return page(found, limit, lambda one: one.number)
+    return page(found, limit, lambda invoice: invoice.number)
 
 
 @get("/invoices/{number:str}", sync_to_thread=True, needs="read", summary="Show a document")
@@ -130,7 +130,7 @@ async def unbilled(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -
 def list_reviews(
     request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Review]:
-    return by_number(request.books.reviews.list(all=all), after, limit, lambda one: one.id)
+    return by_number(request.books.reviews.list(all=all), after, limit, lambda review: review.id)
 
 
 @get("/reviews/{review:int}", sync_to_thread=True, needs="read", summary="Show a review")

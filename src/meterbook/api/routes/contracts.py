@@ -95,7 +95,7 @@ def list_one_offs(
     limit: Limit = PAGE,
 ) -> Page[OneOff]:
     found = request.books.one_offs.list(customer, all=all)
-    return by_number(found, after, limit, lambda one: one.id)
+    return by_number(found, after, limit, lambda one_off: one_off.id)
 
 
 @post("/one-offs/{one_off:int}/withdraw", summary="Withdraw a one-off", **_DECISION)
@@ -115,7 +115,7 @@ async def list_grants(
     request: Call, customer: OneCustomer = None, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Balance]:
     found = await request.heavy(Books.balances, customer)
-    return by_number(found, after, limit, lambda one: one.id)
+    return by_number(found, after, limit, lambda balance: balance.id)
 
 
 @post("/prepaid/{grant:int}/revoke", summary="Take back what is left of a grant", **_DECISION)

@@ -61,7 +61,7 @@ async def list_events(
     """In the order that they arrived, voided and replaced ones too."""
     which = {"customer": customer, "type": type, "id": id, "start": start, "end": end}
     found = await request.heavy(_listed, **which, after=after, limit=limit + 1)
-    return page(found, limit, lambda one: one.seq)
+    return page(found, limit, lambda event: event.seq)
 
 
 def _listed(books: Books, /, **which: Any) -> Sequence[StoredEvent]:
@@ -92,7 +92,7 @@ def void_event(request: Call, data: JSONBody[Void]) -> None:
 @get("/imports", sync_to_thread=True, needs="read", summary="List imports")
 def list_imports(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> Page[Import]:
     found = request.books.events.imports(after=after, limit=limit + 1)
-    return page(found, limit, lambda one: one.id)
+    return page(found, limit, lambda record: record.id)
 
 
 @post("/imports/{number:int}/void", status_code=200, sync_to_thread=True, summary="Void an import")

@@ -70,7 +70,9 @@ def heartbeat(request: Call, data: JSONBody[Heartbeat | None] = None) -> Heard:
         raise Refused("`sent` and `last` go with a `producer`")
     word = None if said.producer is None else ProducersWord(said.producer, said.sent, said.last)
     positions = request.books.sources.heartbeat(source, said.at, word)
-    return Heard(source, next(one.position for one in positions.sources if one.name == source))
+    return Heard(
+        source, next(position.position for position in positions.sources if position.name == source)
+    )
 
 
 ROUTES = [deliver, heartbeat]

@@ -23,7 +23,7 @@ def make_link(request: Call, data: JSONBody[LinkRequest]) -> NewPortalLink:
 def list_links(
     request: Call, customer: OneCustomer = None, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[PortalLink]:
-    return by_number(request.books.portal.list(customer), after, limit, lambda one: one.id)
+    return by_number(request.books.portal.list(customer), after, limit, lambda link: link.id)
 
 
 @post(

@@ -130,7 +130,7 @@ def customers_page(request: Call, customer: str | None, after: str, limit: int) 
 @get("/customers", sync_to_thread=True, needs="read", summary="List customers")
 def list_customers(request: Call, after: AfterName = "", limit: Limit = PAGE) -> Page[Customer]:
     found = request.books.customers.list(after=after, limit=limit + 1)
-    return page(found, limit, lambda one: one.id)
+    return page(found, limit, lambda customer: customer.id)
 
 
 @get("/customers/{customer:str}", sync_to_thread=True, needs="read", summary="Show a customer")

@@ -19,7 +19,9 @@ def list_backfills(session: Session) -> Report:
     from meterbook.events.staging import Backfill
 
     found = session.open().backfills.list()
-    rows = ((one.name, one.state, one.opened_at, one.staged) for one in found)
+    rows = (
+        (backfill.name, backfill.state, backfill.opened_at, backfill.staged) for backfill in found
+    )
     return Report(found, table(["name", "state", "opened", ">staged"], rows), kind=Backfill)
 
 

@@ -71,7 +71,7 @@ def bill(
     for problem in unwritten[:5]:
         say(problem)
     unsettled = result.events.needs_a_person or bool(result.blocked or unwritten)
-    unsettled |= any(one.unexpected for one in result.unbilled)
+    unsettled |= any(entry.unexpected for entry in result.unbilled)
     return Report(
         result,
         pages.bill(result),
@@ -213,9 +213,13 @@ def show_review(session: Session, review: Annotated[int, typer.Argument(metavar=
     """Show the lines that a review would post."""
     from meterbook.cli.output import pages
 
-    one = session.open().reviews.show(review)
-    text = [*pages.reviews([one]), "", *pages.lines(one.lines, f"Due {one.currency}", one.amount)]
-    return Report(one, text, one.lines)
+    held = session.open().reviews.show(review)
+    text = [
+        *pages.reviews([held]),
+        "",
+        *pages.lines(held.lines, f"Due {held.currency}", held.amount),
+    ]
+    return Report(held, text, held.lines)
 
 
 @command(reviews, "approve")

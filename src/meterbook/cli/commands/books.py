@@ -40,7 +40,10 @@ def history(session: Session) -> Report:
     from meterbook.events.store.chain import Decision
 
     decisions = session.open().history()
-    rows = ((str(one.seq), one.at, one.actor, one.summary, one.reason) for one in decisions)
+    rows = (
+        (str(decision.seq), decision.at, decision.actor, decision.summary, decision.reason)
+        for decision in decisions
+    )
     return Report(decisions, table([">seq", "when", "who", "what", "why"], rows), kind=Decision)
 
 
@@ -114,23 +117,23 @@ def restore(
     from meterbook.restoring import restore
 
     actor = session.actor or login_name()
-    one = restore(session.location, file, issued or (), reason, session.clock, actor)
+    restored = restore(session.location, file, issued or (), reason, session.clock, actor)
     text = ["Restored. The server issues nothing until you have run `meterbook close`."]
-    if one.missing_arrivals:
+    if restored.missing_arrivals:
         text.append(
-            f"These books lack {one.missing_arrivals}. No period closes until you have sent them"
-            f" again, and run `meterbook sources retire {LOST_IN_RESTORE} --reason TEXT`."
+            f"These books lack {restored.missing_arrivals}. No period closes until you have sent"
+            f" them again, and run `meterbook sources retire {LOST_IN_RESTORE} --reason TEXT`."
         )
-    text += [f"The books that were there are now {one.set_aside}."] * bool(one.set_aside)
-    if one.lost_documents:
-        text.append(f"Issued since, and not in these books: {some(one.lost_documents, 20)}.")
-    text.append(f"The next numbers are {' and '.join(one.next_numbers)}.")
+    text += [f"The books that were there are now {restored.set_aside}."] * bool(restored.set_aside)
+    if restored.lost_documents:
+        text.append(f"Issued since, and not in these books: {some(restored.lost_documents, 20)}.")
+    text.append(f"The next numbers are {' and '.join(restored.next_numbers)}.")
     if issued:
         text[-1] += " If one of them has been used, run this again with that series' last too."
-    if one.cancelled_again:
+    if restored.cancelled_again:
         text.append(
-            f"Events that their senders had cancelled, void again: {one.cancelled_again:,}."
+            f"Events that their senders had cancelled, void again: {restored.cancelled_again:,}."
         )
-    if one.revoked_again:
-        text.append(f"Revoked again: {some(one.revoked_again, 20)}.")
-    return Report(one, text, needs_a_person=bool(one.lost_documents))
+    if restored.revoked_again:
+        text.append(f"Revoked again: {some(restored.revoked_again, 20)}.")
+    return Report(restored, text, needs_a_person=bool(restored.lost_documents))

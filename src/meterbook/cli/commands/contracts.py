@@ -78,10 +78,15 @@ def credit(
     return _added(adding.credit(customer, amount, reason, invoice=invoice, line=line, **options))
 
 
-def _added(one: "OneOff") -> Report:
-    where = f"Issued on {one.document}" if one.document else "It will be on the next invoice"
-    where += f", against {one.invoice}" * bool(one.invoice)
-    return Report(one, [f"One-off {one.id}: {one.amount:,f} {one.currency} before tax. {where}."])
+def _added(one_off: "OneOff") -> Report:
+    where = (
+        f"Issued on {one_off.document}" if one_off.document else "It will be on the next invoice"
+    )
+    where += f", against {one_off.invoice}" * bool(one_off.invoice)
+    return Report(
+        one_off,
+        [f"One-off {one_off.id}: {one_off.amount:,f} {one_off.currency} before tax. {where}."],
+    )
 
 
 @command(one_offs, "list")
@@ -102,16 +107,23 @@ def list_one_offs(
 @command(one_offs, "withdraw")
 def withdraw(session: Session, one_off: Id, reason: Reason) -> Report:
     """Take back a one-off that has not been billed."""
-    one = session.open().one_offs.withdraw(one_off, reason)
-    return Report(one, _one_offs([one]))
+    item = session.open().one_offs.withdraw(one_off, reason)
+    return Report(item, _one_offs([item]))
 
 
 def _one_offs(found: Sequence["OneOff"]) -> Iterator[str]:
     from meterbook.cli.output.text import table
 
     rows = (
-        (str(it.id), it.customer, it.amount, it.currency, it.document or it.state, it.description)
-        for it in found
+        (
+            str(one_off.id),
+            one_off.customer,
+            one_off.amount,
+            one_off.currency,
+            one_off.document or one_off.state,
+            one_off.description,
+        )
+        for one_off in found
     )
     return table([">id", "customer", ">amount", "", "state", "description"], rows)
 
@@ -147,7 +159,7 @@ def add_grant(
 
     Example: meterbook prepaid add --customer acme --amount 12000 --reason "Commitment"
     """
-    one = session.open().prepaid.add(
+    grant = session.open().prepaid.add(
         customer,
         amount,
         reason,
@@ -159,8 +171,8 @@ def add_grant(
         description=description,
         alert_below=alert_below,
     )
-    how = f"invoiced on {one.invoice}" if one.invoice else "with no invoice"
-    return Report(one, [f"Grant {one.id}: {one.amount:,f} {one.currency}, {how}."])
+    how = f"invoiced on {grant.invoice}" if grant.invoice else "with no invoice"
+    return Report(grant, [f"Grant {grant.id}: {grant.amount:,f} {grant.currency}, {how}."])
 
 
 @command(prepaid, "list")
@@ -172,10 +184,22 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
     found = session.open().balances(customer)
     rows = (
         (
-            *(str(it.id), it.customer, it.amount, it.left, it.unbilled, it.available, it.currency),
-            *(it.expires, it.state, it.invoice or ("free" if it.free else "elsewhere")),
+            *(
+                str(balance.id),
+                balance.customer,
+                balance.amount,
+                balance.left,
+                balance.unbilled,
+                balance.available,
+                balance.currency,
+            ),
+            *(
+                balance.expires,
+                balance.state,
+                balance.invoice or ("free" if balance.free else "elsewhere"),
+            ),
         )
-        for it in found
+        for balance in found
     )
     headers = [">id", "customer", ">granted", ">left", ">unbilled", ">available", "", "expires"]
     return Report(found, table([*headers, "state", "sold on"], rows, "No grants."), kind=Balance)
@@ -184,5 +208,5 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
 @command(prepaid, "revoke")
 def revoke_grant(session: Session, grant: Id, reason: Reason) -> Report:
     """Take back what is left of a grant. If it was paid for, a credit note refunds that."""
-    one = session.open().prepaid.revoke(grant, reason)
-    return Report(one, [f"Grant {one.id} has had {one.revoked:,f} {one.currency} taken back."])
+    held = session.open().prepaid.revoke(grant, reason)
+    return Report(held, [f"Grant {held.id} has had {held.revoked:,f} {held.currency} taken back."])

@@ -145,9 +145,9 @@ def list_imports(session: Session) -> Report:
     from meterbook.cli.output.text import table
     from meterbook.events.imports import Import
 
-    def remark(one: Import) -> str:
-        marks = {"correction": one.correction, f"backfill {one.backfill}": one.backfill}
-        marks |= {"unfinished": not one.finished_at, "voided": one.voided}
+    def remark(record: Import) -> str:
+        marks = {"correction": record.correction, f"backfill {record.backfill}": record.backfill}
+        marks |= {"unfinished": not record.finished_at, "voided": record.voided}
         return ", ".join(mark for mark, applies in marks.items() if applies)
 
     found = session.open().events.imports()
@@ -174,7 +174,8 @@ def rejected(
     limit = session.limit(limit)
     found = session.open().events.rejected(import_id=import_id, all=everything, limit=limit)
     rows = (
-        (str(one.import_id), one.file, str(one.row), one.reason, one.content[:200]) for one in found
+        (str(reject.import_id), reject.file, str(reject.row), reject.reason, reject.content[:200])
+        for reject in found
     )
     text = table([">import", "file", ">row", "reason", "content"], rows)
     return Report(found, [*text, *more(len(found), limit)], kind=KeptReject)

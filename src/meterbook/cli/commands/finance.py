@@ -38,10 +38,14 @@ def usage(
 
     found = session.open().usage(customer, start=start, end=end)
     rows = (
-        {"customer": one.customer, "period_start": one.period_start, "period_end": one.period_end}
+        {
+            "customer": period.customer,
+            "period_start": period.period_start,
+            "period_end": period.period_end,
+        }
         | as_plain(use)
-        for one in found
-        for use in one.meters
+        for period in found
+        for use in period.meters
     )
     return Report(found, _usage(found), rows)
 
@@ -50,14 +54,14 @@ def _usage(found: Sequence["PeriodUse"]) -> Iterator[str]:
     from meterbook.cli.output.text import indented, table
     from meterbook.core.display import named, shown
 
-    for one in found:
-        span = one.period or f"{shown(one.period_start)} to {shown(one.period_end)}"
-        spend = f": {shown(one.spend)} {one.currency} so far" if one.currency else ""
-        yield f"{one.customer}, {span}{spend}"
+    for period in found:
+        span = period.period or f"{shown(period.period_start)} to {shown(period.period_end)}"
+        spend = f": {shown(period.spend)} {period.currency} so far" if period.currency else ""
+        yield f"{period.customer}, {span}{spend}"
         rows: list[Sequence[object]] = []
-        for use in one.meters:
+        for use in period.meters:
             notes = [f"{use.unreadable:,} unreadable"] * bool(use.unreadable)
-            notes += ["some has no price"] * (use.meter in one.unpriced)
+            notes += ["some has no price"] * (use.meter in period.unpriced)
             rows.append((use.meter, use.quantity, use.events, "; ".join(notes)))
             rows += (
                 (f"  {named(part.dimensions)}", part.quantity, "", "") for part in use.breakdown
@@ -79,11 +83,11 @@ def revenue(
     from meterbook.core.display import shown
     from meterbook.ledger.revenue import MonthRevenue
 
-    def remark(one: MonthRevenue) -> str:
+    def remark(revenue: MonthRevenue) -> str:
         catch_ups = (
-            f"with a catch-up of {shown(n)} for {month}" for month, n in one.catch_ups.items()
+            f"with a catch-up of {shown(n)} for {month}" for month, n in revenue.catch_ups.items()
         )
-        return "; ".join([*["locked"] * one.locked, *catch_ups])
+        return "; ".join([*["locked"] * revenue.locked, *catch_ups])
 
     found = session.open().revenue(as_of)
     rows = (
@@ -163,13 +167,14 @@ def reprice(
     from meterbook.cli.output.text import indented
     from meterbook.core.display import shown
 
-    one = session.open().reprice(number, too_old=too_old, confirm=confirm, reason=reason)
+    repriced = session.open().reprice(number, too_old=too_old, confirm=confirm, reason=reason)
     text = [
-        f"{one.customer}, {one.period}: billed {shown(one.billed)}, now {shown(one.rated)}.",
-        *indented(pages.lines(one.lines, f"Due {one.currency}", one.due)),
+        f"{repriced.customer}, {repriced.period}:"
+        f" billed {shown(repriced.billed)}, now {shown(repriced.rated)}.",
+        *indented(pages.lines(repriced.lines, f"Due {repriced.currency}", repriced.due)),
         "Approved: it will be posted as an adjustment." if confirm else "Nothing was changed.",
     ]
-    return Report(one, text, one.lines)
+    return Report(repriced, text, repriced.lines)
 
 
 @command(simulate, "prices")
@@ -197,7 +202,7 @@ def prices(
         )
         for e in found
     ]
-    for currency in sorted({one.currency for one in found}):
+    for currency in sorted({effect.currency for effect in found}):
         figures = ((e.current, e.simulated, e.difference) for e in found if e.currency == currency)
         rows.append(("Total", "", *map(total, zip(*figures, strict=True)), currency, ""))
     headers = [

@@ -53,13 +53,14 @@ def _settings(path: Path | None) -> dict[str, str]:
 def _until_told() -> Iterator[Event]:
     stop = Event()
     before = {
-        it: signal.signal(it, lambda *_: stop.set()) for it in (signal.SIGINT, signal.SIGTERM)
+        number: signal.signal(number, lambda *_: stop.set())
+        for number in (signal.SIGINT, signal.SIGTERM)
     }
     try:
         yield stop
     finally:
-        for one, handler in before.items():
-            signal.signal(one, handler)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @command(app, "consume", topic_options)

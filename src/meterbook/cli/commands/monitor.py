@@ -51,7 +51,7 @@ def alerts(
     from meterbook.monitoring.alerts.firing import Alert
 
     found = session.open().alerts(all=everything)
-    rows = ((str(one.id), one.fired_at, one.resolved_at, one.message) for one in found)
+    rows = ((str(alert.id), alert.fired_at, alert.resolved_at, alert.message) for alert in found)
     return Report(found, table([">id", "fired", "resolved", ""], rows, "No alerts."), kind=Alert)
 
 

@@ -90,7 +90,7 @@ def list_keys(session: Session) -> Report:
     from meterbook.cli.output.text import table
 
     found = session.open().keys.list()
-    rows = ((one.name, one.scope, one.source, one.created_at, one.revoked_at) for one in found)
+    rows = ((key.name, key.scope, key.source, key.created_at, key.revoked_at) for key in found)
     return Report(found, table(["name", "scope", "source", "created", "revoked"], rows), kind=Key)
 
 
@@ -132,7 +132,7 @@ def list_portal_links(session: Session, customer: OneCustomer = None) -> Report:
     from meterbook.cli.output.text import table
 
     found = session.open().portal.list(customer)
-    rows = ((str(one.id), one.customer, one.created_at, one.expires_at) for one in found)
+    rows = ((str(link.id), link.customer, link.created_at, link.expires_at) for link in found)
     return Report(found, table([">id", "customer", "created", "expires"], rows), kind=PortalLink)
 
 

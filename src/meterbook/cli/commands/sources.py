@@ -63,8 +63,8 @@ def retire(
 @command(sources, "accept-loss")
 def accept_loss(session: Session, name: Name, reason: Reason) -> Report:
     """Let a partition whose offsets Kafka has dropped go on from the first that it still has."""
-    one = session.open().kafka.accept_loss(name, reason)
-    return Report(one, [f"{name} goes on from offset {one.next:,}."])
+    partition = session.open().kafka.accept_loss(name, reason)
+    return Report(partition, [f"{name} goes on from offset {partition.next:,}."])
 
 
 @command(sources, "producers")

@@ -58,9 +58,13 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
     from meterbook.cli.output.text import indented, table
     from meterbook.core.display import counted
 
-    for one in result.planned:
-        yield f"{one.number}: {one.total:,f} {one.currency}, to {one.to} for {one.customer}"
-        rows = ((it.description, it.period.start, it.period.end, it.amount) for it in one.lines)
+    for planned in result.planned:
+        amount = f"{planned.total:,f} {planned.currency}"
+        yield f"{planned.number}: {amount}, to {planned.to} for {planned.customer}"
+        rows = (
+            (line.description, line.period.start, line.period.end, line.amount)
+            for line in planned.lines
+        )
         yield from indented(table(["", "from", "until", ">amount"], rows, "No lines."))
     if changed := [*result.sent, *result.settled, *result.failed]:
         yield from _table(changed)
@@ -80,7 +84,16 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
 def _table(found: Sequence["InvoiceSync"]) -> Iterator[str]:
     from meterbook.cli.output.text import table
 
-    rows = ((it.number, it.customer, it.state, it.remote_id, it.error or "") for it in found)
+    rows = (
+        (
+            invoice_sync.number,
+            invoice_sync.customer,
+            invoice_sync.state,
+            invoice_sync.remote_id,
+            invoice_sync.error or "",
+        )
+        for invoice_sync in found
+    )
     return table(["number", "customer", "state", "there", ""], rows)
 
 
@@ -100,5 +113,5 @@ def list_invoice_syncs(
 @command(sync, "skip")
 def skip(session: Session, number: Number, reason: Reason) -> Report:
     """Leave a document to be settled some other way, so that the customer's later ones can go."""
-    one = session.open().sync.skip(number, reason)
-    return Report(one, _table([one]))
+    invoice_sync = session.open().sync.skip(number, reason)
+    return Report(invoice_sync, _table([invoice_sync]))

@@ -153,9 +153,20 @@ def list_customers(session: Session) -> Report:
     from meterbook.cli.output.text import table
 
     found = session.open().customers.list()
-    rows = ((one.id, one.name, one.timezone, one.tax and f"{one.tax}%", one.hold) for one in found)
+    rows = (
+        (
+            customer.id,
+            customer.name,
+            customer.timezone,
+            customer.tax and f"{customer.tax}%",
+            customer.hold,
+        )
+        for customer in found
+    )
     text = table(["id", "name", "zone", ">tax", "hold"], rows)
-    return Report(found, text, ({"customer": one.id, **customer_table(one)} for one in found))
+    return Report(
+        found, text, ({"customer": customer.id, **customer_table(customer)} for customer in found)
+    )
 
 
 @command(customers, "show")

@@ -16,7 +16,7 @@ from meterbook.core.reports import as_plain
 
 
 def verification(result: Verification) -> Iterator[str]:
-    yield from (f"{one.where}: {one.problem}" for one in result.mismatches)
+    yield from (f"{mismatch.where}: {mismatch.problem}" for mismatch in result.mismatches)
     verdict = (
         f"mismatches: {len(result.mismatches):,}" if result.mismatches else "everything matches"
     )
@@ -44,7 +44,7 @@ def _story(story: LineStory, in_full: bool) -> Iterator[str]:
             yield f"The period's line {label}: {figures}"
     if in_full and story.days:
         yield ""
-        days = ((one.day, named(one.dimensions), one.quantity, one.events) for one in story.days)
+        days = ((day.day, named(day.dimensions), day.quantity, day.events) for day in story.days)
         yield from table(["day", "", ">quantity", ">events"], days)
     if story.event_count is not None:
         yield ""
@@ -71,18 +71,27 @@ def _story(story: LineStory, in_full: bool) -> Iterator[str]:
 def day_rows(result: Explanation) -> Iterator[dict[str, Any]]:
     for story in result.lines:
         yield from (
-            {"line": story.number, "meter": story.line.meter} | as_plain(one) for one in story.days
+            {"line": story.number, "meter": story.line.meter} | as_plain(day) for day in story.days
         )
 
 
 def comparison(result: Comparison, limit: int | None) -> Iterator[str]:
     listed = result.disagreements[:limit]
     rows = (
-        (one.kind.replace("_", " "), one.id, one.occurred_at, one.row, one.detail) for one in listed
+        (
+            disagreement.kind.replace("_", " "),
+            disagreement.id,
+            disagreement.occurred_at,
+            disagreement.row,
+            disagreement.detail,
+        )
+        for disagreement in listed
     )
     yield from table(["", "event", "happened", ">their row", ""], rows, "The two logs agree.")
     yield from more(len(listed), limit)
-    yield from (f"{one.file}, row {one.row}: {one.reason}" for one in result.problems)
+    yield from (
+        f"{problem.file}, row {problem.row}: {problem.reason}" for problem in result.problems
+    )
     yield f"The same: {result.same:,}. Not the same: {len(result.disagreements):,}."
     if result.ignored:
         yield f"Left aside as repeats, or for another customer, period or type: {result.ignored:,}."
@@ -90,12 +99,12 @@ def comparison(result: Comparison, limit: int | None) -> Iterator[str]:
 
 def reconciliation(run: Reconciliation) -> Iterator[str]:
     yield f"Run {run.id} at {shown(run.at)}: {counted(len(run.diffs), 'difference')}."
-    for one in run.diffs:
-        yield f"  {one.kind}: {one.where}"
-        if one.kind == "log":
-            yield f"    {one.stored}"
+    for difference in run.diffs:
+        yield f"  {difference.kind}: {difference.where}"
+        if difference.kind == "log":
+            yield f"    {difference.stored}"
             continue
-        yield f"    stored      {codec.encode(one.stored)}"
-        yield f"    recomputed  {codec.encode(one.recomputed)}"
-        if one.done:
-            yield f"    {one.done}"
+        yield f"    stored      {codec.encode(difference.stored)}"
+        yield f"    recomputed  {codec.encode(difference.recomputed)}"
+        if difference.done:
+            yield f"    {difference.done}"

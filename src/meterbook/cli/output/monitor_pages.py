@@ -18,7 +18,9 @@ def lateness(report: Lateness) -> Iterator[str]:
         yield from _overall(report)
     else:
         yield "No event has come by a source, so there is no lateness to measure."
-    latest_first = sorted(report.by_customer, key=lambda one: one.p99_seconds or 0, reverse=True)
+    latest_first = sorted(
+        report.by_customer, key=lambda spread: spread.p99_seconds or 0, reverse=True
+    )
     groups = {
         "source": report.by_source,
         "customer": latest_first,
@@ -61,17 +63,19 @@ def lateness(report: Lateness) -> Iterator[str]:
 
 def _overall(report: Lateness) -> Iterator[str]:
     yield f"Lateness of {counted(report.events, 'event')}:"
-    most = max(one.events for one in report.histogram)
+    most = max(bucket.events for bucket in report.histogram)
     marks = {"p50": report.p50_seconds, "p95": report.p95_seconds, "p99": report.p99_seconds}
     rows = []
-    for one in report.histogram:
+    for bucket in report.histogram:
         inside = [
             k
             for k, at in marks.items()
-            if one.up_to_seconds is None or (at or 0) <= one.up_to_seconds
+            if bucket.up_to_seconds is None or (at or 0) <= bucket.up_to_seconds
         ]
         marks = {k: at for k, at in marks.items() if k not in inside}
-        rows.append((one.label, one.events, "#" * -(-one.events * _BAR // most), " ".join(inside)))
+        rows.append(
+            (bucket.label, bucket.events, "#" * -(-bucket.events * _BAR // most), " ".join(inside))
+        )
     yield from indented(table(["", ">events", "", ""], rows))
     figures = (report.p50_seconds, report.p95_seconds, report.p99_seconds, report.max_seconds)
     yield "p50 {}, p95 {}, p99 {}, at most {}".format(*map(in_words, figures)) + (
@@ -103,8 +107,8 @@ def spread_rows(report: Lateness) -> Iterator[dict[str, Any]]:
         "apart": report.apart,
     }
     for group, spreads in groups.items():
-        for one in spreads:
-            yield {"by": group} | {key: getattr(one, key) for key in Spread.__struct_fields__}
+        for spread in spreads:
+            yield {"by": group} | {key: getattr(spread, key) for key in Spread.__struct_fields__}
 
 
 def strategies(outcomes: Sequence[Outcome]) -> Iterator[str]:

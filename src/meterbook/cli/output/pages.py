@@ -23,28 +23,31 @@ from meterbook.replay.bill import Bill
 _MOST_IN_FULL, _MOST_CHANGES = 12, 200
 
 
-def invoice(one: Invoice) -> Iterator[str]:
-    title = "Credit note" if one.kind == "credit_note" else "Invoice"
-    tie = f", which {one.tie}" if one.tie else ""
-    yield f"{title} {one.number or '(preview)'}: {one.bill_to.name}, {one.period}{tie}"
-    yield from indented(lines(one.lines, f"Total {one.currency}", one.total))
+def invoice(document: Invoice) -> Iterator[str]:
+    title = "Credit note" if document.kind == "credit_note" else "Invoice"
+    tie = f", which {document.tie}" if document.tie else ""
+    number = document.number or "(preview)"
+    yield f"{title} {number}: {document.bill_to.name}, {document.period}{tie}"
+    yield from indented(lines(document.lines, f"Total {document.currency}", document.total))
 
 
-def invoice_in_full(one: Invoice, related: Related) -> Iterator[str]:
-    yield from invoice(one)
-    seller, buyer = one.seller, one.bill_to
+def invoice_in_full(document: Invoice, related: Related) -> Iterator[str]:
+    yield from invoice(document)
+    seller, buyer = document.seller, document.bill_to
     facts = {
         "From": _joined(seller.name, seller.address, seller.tax_id),
         "To": _joined(buyer.name, buyer.address, buyer.tax_id),
         "Order": buyer.po_number,
         "Note": _joined(buyer.note),
-        "Period": f"{shown(one.period_start)} to {shown(one.period_end)} ({one.timezone})",
-        "Issued": f"{one.issue_date}, due {one.due_date}",
+        "Period": f"{shown(document.period_start)} to {shown(document.period_end)}"
+        f" ({document.timezone})",
+        "Issued": f"{document.issue_date}, due {document.due_date}",
         "Terms": _joined(seller.payment_terms, seller.footer),
         "Void": related.replaced_by and f"cancelled, and reissued as {related.replaced_by}",
         "Payment": related.invoice_sync
         and f"{related.invoice_sync.state}, at {related.invoice_sync.processor}",
-        "Cut": f"seq {one.cut}" + (f", closed by: {one.closed_by}" if one.closed_by else ""),
+        "Cut": f"seq {document.cut}"
+        + (f", closed by: {document.closed_by}" if document.closed_by else ""),
     }
     yield ""
     yield from (f"  {label:7} {fact}" for label, fact in facts.items() if fact)
@@ -81,8 +84,15 @@ def _price(line: Line, price: object) -> str:
 
 def invoice_table(listed: Sequence[Invoice]) -> Iterator[str]:
     rows = (
-        (one.number or "(preview)", one.customer, one.period, one.total, one.currency, one.remark)
-        for one in listed
+        (
+            document.number or "(preview)",
+            document.customer,
+            document.period,
+            document.total,
+            document.currency,
+            document.remark,
+        )
+        for document in listed
     )
     return table(["number", "customer", "period", ">total", "", ""], rows, "No invoices.")
 
@@ -90,13 +100,13 @@ def invoice_table(listed: Sequence[Invoice]) -> Iterator[str]:
 def invoice_rows(listed: Sequence[Invoice]) -> Iterator[dict[str, Any]]:
     wanted = ["number", "kind", "customer", "period_start", "period_end", "issue_date", "due_date"]
     wanted += ["currency", "subtotal", "tax", "total", "amends", "cancels", "replaces", "purpose"]
-    return ({key: getattr(one, key) for key in wanted} for one in listed)
+    return ({key: getattr(document, key) for key in wanted} for document in listed)
 
 
-def line_rows(one: Invoice) -> Iterator[dict[str, Any]]:
-    (heading,) = invoice_rows([one])
+def line_rows(document: Invoice) -> Iterator[dict[str, Any]]:
+    (heading,) = invoice_rows([document])
     shared = {key: heading[key] for key in ("number", "customer", "period_start", "currency")}
-    return (shared | as_plain(line) for line in one.lines)
+    return (shared | as_plain(line) for line in document.lines)
 
 
 def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
@@ -104,16 +114,16 @@ def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
         yield from invoice_table(listed)
         yield ""
         return
-    for one in listed:
-        yield from invoice(one)
+    for document in listed:
+        yield from invoice(document)
         yield ""
 
 
 def closing(result: Closing, dry_run: bool) -> Iterator[str]:
     yield from _issued(result.issued)
     sums = ", ".join(
-        f"{shown(total(one.total for one in result.issued if one.currency == code))} {code}"
-        for code in sorted({one.currency for one in result.issued})
+        f"{shown(total(new.total for new in result.issued if new.currency == code))} {code}"
+        for code in sorted({document.currency for document in result.issued})
     )
     issued = counted(len(result.issued), "document")
     yield f"{'Would issue' if dry_run else 'Issued'} {issued}.{f' In all: {sums}.' * bool(sums)}"
@@ -126,9 +136,9 @@ def closing(result: Closing, dry_run: bool) -> Iterator[str]:
 
 
 def blocked(result: Closing | Status | Bill) -> Iterator[str]:
-    for one in result.blocked:
-        period = f", the period from {shown(one.period_start)}" if one.period_start else ""
-        yield f"Blocked: {one.customer}{period}: {one.reason}"
+    for block in result.blocked:
+        period = f", the period from {shown(block.period_start)}" if block.period_start else ""
+        yield f"Blocked: {block.customer}{period}: {block.reason}"
 
 
 def waiting(state: Closing | Status) -> str:
@@ -175,7 +185,9 @@ def ingested(result: Ingested, verb: str) -> Iterator[str]:
 
 def intake_notes(result: Ingested) -> Iterator[str]:
     yield from (f"  Check: {slip}" for slip in result.slips)
-    yield from (f"  {one.file}, row {one.row}: {one.reason}" for one in result.problems)
+    yield from (
+        f"  {problem.file}, row {problem.row}: {problem.reason}" for problem in result.problems
+    )
     if (more := result.rejected - len(result.problems)) > 0:
         yield f"  and {more:,} more rejected."
     if result.conflict:
@@ -186,9 +198,9 @@ def intake_notes(result: Ingested) -> Iterator[str]:
 
 
 def unbilled(entries: Sequence[Unbilled]) -> Iterator[str]:
-    def detail(one: Unbilled) -> str:
-        quantities = ", ".join(f"{name} {shown(n)}" for name, n in one.quantities.items())
-        return "; ".join(filter(None, [quantities, one.detail]))
+    def detail(entry: Unbilled) -> str:
+        quantities = ", ".join(f"{name} {shown(n)}" for name, n in entry.quantities.items())
+        return "; ".join(filter(None, [quantities, entry.detail]))
 
     rows = (
         (e.customer, e.period, e.reason, e.amount, e.currency or "", e.events, detail(e))
@@ -238,8 +250,8 @@ def edited(result: Edited, dry_run: bool) -> Iterator[str]:
     yield from map(str, result.changes[:_MOST_CHANGES])
     if len(result.changes) > _MOST_CHANGES:
         yield f"and {len(result.changes) - _MOST_CHANGES:,} more, which --json or --csv shows"
-    yield from (f"Retroactive: {one}" for one in result.retroactive)
-    yield from (f"Scheduled: {one}" for one in result.scheduled[:_MOST_CHANGES])
+    yield from (f"Retroactive: {repricing}" for repricing in result.retroactive)
+    yield from (f"Scheduled: {scheduled}" for scheduled in result.scheduled[:_MOST_CHANGES])
     changes = counted(len(result.changes), "change")
     if not result.changes:
         yield "Nothing to change."
@@ -251,14 +263,14 @@ def edited(result: Edited, dry_run: bool) -> Iterator[str]:
         )
 
 
-def voiding(one: Voiding) -> Iterator[str]:
-    yield f"Import {one.import_id} ({one.file}): {counted(one.voided, 'event')} to void."
-    if one.voided:
-        shares = [f"{name} {count:,}" for name, count in one.by_customer.items()]
+def voiding(voided: Voiding) -> Iterator[str]:
+    yield f"Import {voided.import_id} ({voided.file}): {counted(voided.voided, 'event')} to void."
+    if voided.voided:
+        shares = [f"{name} {count:,}" for name, count in voided.by_customer.items()]
         yield f"  By customer: {some(shares, 10)}."
-    if one.corrections_undone:
-        yield f"  Corrections undone: {one.corrections_undone:,}."
-    if one.also_delivered:
-        others = some([*map(str, one.also_delivered_by)])
-        yield f"  {one.also_delivered:,} of them were also delivered by import {others}:"
-        yield f"    {', '.join(one.also_delivered_ids)}"
+    if voided.corrections_undone:
+        yield f"  Corrections undone: {voided.corrections_undone:,}."
+    if voided.also_delivered:
+        others = some([*map(str, voided.also_delivered_by)])
+        yield f"  {voided.also_delivered:,} of them were also delivered by import {others}:"
+        yield f"    {', '.join(voided.also_delivered_ids)}"

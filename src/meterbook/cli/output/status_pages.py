@@ -10,12 +10,15 @@ from meterbook.monitoring.status import Status
 
 
 def sources(listed: Sequence[SourcePosition]) -> Iterator[str]:
-    def state(one: SourcePosition) -> str:
-        if one.awaited_from:
+    def state(source: SourcePosition) -> str:
+        if source.awaited_from:
             return "yet to deliver"
-        return "active" if one.active else "retired" if one.retired else "not awaited"
+        return "active" if source.active else "retired" if source.retired else "not awaited"
 
-    rows = ((one.name, one.position, state(one), one.moved_by, one.heard_at) for one in listed)
+    rows = (
+        (source.name, source.position, state(source), source.moved_by, source.heard_at)
+        for source in listed
+    )
     return table(["source", "position", "state", "moved by", "last heard"], rows, "No sources.")
 
 
@@ -24,7 +27,8 @@ def status(state: Status) -> Iterator[str]:
     yield f"At {shown(state.now)}: {held}, catalog version {state.catalog_version}."
     yield f"Watermark: {shown(state.watermark) if state.watermark else 'none'}"
     lagging = sorted(
-        state.sources, key=lambda one: (not one.active, one.position is not None, one.position)
+        state.sources,
+        key=lambda source: (not source.active, source.position is not None, source.position),
     )
     yield from indented(sources(lagging[:8]))
     if len(lagging) > 8:
@@ -46,7 +50,7 @@ def _tasks(state: Status) -> Iterator[str]:
     if len(state.blocked) > 3:
         yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"
     if state.held:
-        first = "" if all(one.id for one in state.held) else "`meterbook close`, then "
+        first = "" if all(review.id for review in state.held) else "`meterbook close`, then "
         yield f"{counted(len(state.held), 'amount')} held: {first}`meterbook reviews list`"
     if changed := state.changed_by_upgrade:
         yield "The upgrade changed these open periods; the changelog says how to keep an old rule:"
@@ -55,7 +59,7 @@ def _tasks(state: Status) -> Iterator[str]:
             yield f"  and {len(changed) - 20:,} more: `meterbook status --json`"
     if state.discrepancies:
         yield f"Differences in money: {len(state.discrepancies):,}; `meterbook reviews list`"
-    yield from (f"Alert: {one.message}" for one in state.alerts[:5])
+    yield from (f"Alert: {alert.message}" for alert in state.alerts[:5])
     if len(state.alerts) > 5:
         yield f"{len(state.alerts) - 5:,} more alerts: `meterbook alerts`"
     if state.staged_backfills:
@@ -64,8 +68,8 @@ def _tasks(state: Status) -> Iterator[str]:
         yield f"{counted(state.rejected, 'rejected event')}: `meterbook events rejected`"
     if state.conflicts:
         yield f"{counted(state.conflicts, 'conflict')}: `meterbook events conflicts`"
-    for one in state.unfinished_imports:
-        yield f"Import {one.id} of {one.file} is unfinished; if it stopped, ingest it again"
+    for record in state.unfinished_imports:
+        yield f"Import {record.id} of {record.file} is unfinished; if it stopped, ingest it again"
     if state.unsubscribed:
         yield f"Usage with no subscription, of {some(state.unsubscribed)}: `meterbook unbilled`"
     if state.unmetered:

@@ -12,7 +12,10 @@ def printable(line: str) -> str:
     if line.isprintable():
         return line
     return "".join(
-        one if one.isprintable() or one in "\u200d\xa0" else ascii(one)[1:-1] for one in line
+        character
+        if character.isprintable() or character in "\u200d\xa0"
+        else ascii(character)[1:-1]
+        for character in line
     )
 
 
@@ -28,10 +31,10 @@ def table(
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (
-            " " * (width - cell_len(one)) + one
+            " " * (width - cell_len(cell)) + cell
             if header.startswith(">")
-            else one + " " * (width - cell_len(one))
-            for header, one, width in zip(headers, row, widths, strict=True)
+            else cell + " " * (width - cell_len(cell))
+            for header, cell, width in zip(headers, row, widths, strict=True)
         )
         yield "  ".join(padded).rstrip()
 

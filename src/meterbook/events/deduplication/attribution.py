@@ -40,7 +40,9 @@ def attribute(logs: Sequence[Connection], batch: pa.Table, correction: bool = Fa
     pairs = list(zip(given, vendors, strict=True))
     owners = {pair: directory.owners(*pair) for pair in set(pairs)}
     chosen = {pair: its[0] if len(its) == 1 else pair[0] for pair, its in owners.items()}
-    others = {pair: directory.earlier_owners(pair[0], one) for pair, one in chosen.items()}
+    others = {
+        pair: directory.earlier_owners(pair[0], chosen_one) for pair, chosen_one in chosen.items()
+    }
     names = [chosen[pair] for pair in pairs]
     # A repeat must stay a repeat, although its name has been linked, or unlinked, since.
     places = {

@@ -123,25 +123,27 @@ class Deduplicator:
             "rejected": [event for event, _ in self.rejected],
         }
         tallies = {
-            name: Counter(one.import_id for one in events) for name, events in others.items()
+            name: Counter(event.import_id for event in events) for name, events in others.items()
         }
         still_voided = Counter(event.import_id for event in self._duplicates_of_voided())
         return {
-            one: Counts(
-                accepted=size - sum(tally[one] for tally in tallies.values()),
-                still_voided=still_voided[one],
-                **{name: tally[one] for name, tally in tallies.items()},
+            import_id: Counts(
+                accepted=size - sum(tally[import_id] for tally in tallies.values()),
+                still_voided=still_voided[import_id],
+                **{name: tally[import_id] for name, tally in tallies.items()},
             )
-            for one, size in delivered.items()
+            for import_id, size in delivered.items()
         }
 
     def _duplicates_of_voided(self) -> list[Delivered]:
         if not self.duplicates:
             return []
         suspects = self._versions.maybe_voided({origin for _, origin in self.duplicates})
-        repeated = [(one, origin) for one, origin in self.duplicates if origin in suspects]
-        self._versions.load(suspects, {one.customer for one, _ in repeated})
-        return [one for one, origin in repeated if self._versions.get(origin, one.customer).voided]
+        repeated = [(event, origin) for event, origin in self.duplicates if origin in suspects]
+        self._versions.load(suspects, {event.customer for event, _ in repeated})
+        return [
+            event for event, origin in repeated if self._versions.get(origin, event.customer).voided
+        ]
 
     def _owners(self, event: Delivered) -> list[Claim]:
         return sorted({self._claims[key] for key in event.keys if key in self._claims})
@@ -153,8 +155,12 @@ class Deduplicator:
             for claim in map(self._claims.get, event.keys)
             if claim and (self._mode.correction or claim[1] != event.fingerprint)
         ]
-        self._versions.load([origin for _, origin in to_read], {one for one, _ in to_read})
-        if rows := [one for one in events if one.by_content and one.key not in self._claims]:
+        self._versions.load(
+            [origin for _, origin in to_read], {customer for customer, _ in to_read}
+        )
+        if rows := [
+            event for event in events if event.by_content and event.key not in self._claims
+        ]:
             imports = {row.import_id for row in rows}
             own = imports.pop() if len(imports) == 1 else None
             self._moments = self._versions.at({row.moment for row in rows}, own)
@@ -170,11 +176,14 @@ class Deduplicator:
     def _repeat(self, event: Delivered, owners: Sequence[Claim]) -> None:
         if self._mode.correction:
             versions = [self._versions.get(origin, event.customer) for origin, _ in owners]
-            if all(not one.voided and event.says(one.occurred_at, one.data) for one in versions):
+            if all(
+                not version.voided and event.says(version.occurred_at, version.data)
+                for version in versions
+            ):
                 self.duplicates.append((event, owners[0][0]))
             elif not self._correct(event, versions):
                 return
-        elif same := next((one for one in owners if self._is_duplicate(event, one)), None):
+        elif same := next((owner for owner in owners if self._is_duplicate(event, owner)), None):
             self.duplicates.append((event, same[0]))
         else:
             self.conflicts.append((event, self._versions.get(owners[0][0], event.customer)))
@@ -198,17 +207,17 @@ class Deduplicator:
         origins = self._moments.get(row.moment, ())
         rivals = [self._versions.get(origin, row.customer) for origin in origins]
         rivals = [
-            one
-            for one in rivals
-            if one.import_id != row.import_id and one.occurred_at == row.occurred_at
+            version
+            for version in rivals
+            if version.import_id != row.import_id and version.occurred_at == row.occurred_at
         ]
-        if any(row.says(one.occurred_at, one.data) for one in rivals):
+        if any(row.says(version.occurred_at, version.data) for version in rivals):
             return []  # one more identical row
         if self._mode.correction and self._mode.carried:
             if len(rivals) > 1:
-                rivals = [one for one in rivals if not one.voided]
+                rivals = [version for version in rivals if not version.voided]
             # A row cannot be the revision of an event that its own file still lists.
-            if all(self._mode.carried(*row.moment, one.data) for one in rivals):
+            if all(self._mode.carried(*row.moment, version.data) for version in rivals):
                 return []
         return rivals
 

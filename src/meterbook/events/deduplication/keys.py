@@ -66,7 +66,8 @@ def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, byt
         first = max(rows.next_id(tx, streams) for tx in logs)
         numbers.update({pair: number for number, pair in enumerate(new, first)})
         added = [
-            {"id": numbers[one], "customer": wanted[one][0], "type": wanted[one][1]} for one in new
+            {"id": numbers[pair], "customer": wanted[pair][0], "type": wanted[pair][1]}
+            for pair in new
         ]
         rows.add(logs[0], streams, added)
     return {pair: _suffix(number) for pair, number in numbers.items()}

@@ -124,7 +124,9 @@ def _stored_uses(
 ) -> dict[bytes, _Uses]:
     claimed = {event["key"]: event for event in events if event["key"] in origins}
     versions, reuses = Versions([tx]), defaultdict[bytes, dict[str, int]](dict)
-    versions.load([origins[key] for key in claimed], {it["customer"] for it in claimed.values()})
+    versions.load(
+        [origins[key] for key in claimed], {event["customer"] for event in claimed.values()}
+    )
     for row in rows.among(tx, select(reused_ids), reused_ids.c.key, claimed):
         reuses[row.key][row.stored_id] = row.accepted_at
     found = {}

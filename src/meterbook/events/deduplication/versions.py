@@ -60,7 +60,10 @@ class Versions:
             for revision in rows.among(tx, select(revisions), revisions.c.origin, origins):
                 history[revision.origin].append(revision)
         corrections = {
-            origin: max((one.seq for one in its if one.import_id not in {None, *voided}), default=0)
+            origin: max(
+                (revision.seq for revision in its if revision.import_id not in {None, *voided}),
+                default=0,
+            )
             for origin, its in history.items()
         }
         stored = dict(self._stored({*origins, *filter(None, corrections.values())}, customers))
@@ -68,7 +71,8 @@ class Versions:
             seq = corrections.get(origin) or origin
             at, data, _, import_id, backfill = stored[seq]
             is_void = import_id in voided or any(
-                one.import_id is None and one.seq > seq for one in history.get(origin, ())
+                revision.import_id is None and revision.seq > seq
+                for revision in history.get(origin, ())
             )
             self.put(Version(origin, at, data, import_id, backfill, is_void, *stored[origin][:3]))
 
@@ -90,18 +94,21 @@ class Versions:
         """The events that have, or had, each moment. Those of `own_import` may be left out."""
         found: dict[Moment, list[int]] = defaultdict(list)
         instants = [at for _, _, at in moments]
-        times = dict.fromkeys((one[0] for one in moments), (min(instants), max(instants) + 1))
+        times = dict.fromkeys((moment[0] for moment in moments), (min(instants), max(instants) + 1))
         wanted = pa.array(instants, pa.int64())
         others = select(func.max(imports.c.last_seq)).where(imports.c.id != own_import)
         for tx in self._logs:
             is_dry_run = tx is not self._logs[-1]
             scope = Scope(times) if is_dry_run else Scope(times, through=tx.scalar(others) or 0)
             for events in segments.read(tx, scope, ["corrects"]):
-                for one in events.filter(pc.is_in(events["occurred_at"], wanted)).to_pylist():
-                    moment = one["customer"], one["type"], one["occurred_at"]
-                    if moment in moments and (one["corrects"] or one["seq"]) not in found[moment]:
-                        found[moment].append(one["corrects"] or one["seq"])
-        self.load([one for its in found.values() for one in its], times)
+                for event in events.filter(pc.is_in(events["occurred_at"], wanted)).to_pylist():
+                    moment = event["customer"], event["type"], event["occurred_at"]
+                    if (
+                        moment in moments
+                        and (event["corrects"] or event["seq"]) not in found[moment]
+                    ):
+                        found[moment].append(event["corrects"] or event["seq"])
+        self.load([origin for its in found.values() for origin in its], times)
         return found
 
     def _stored(self, seqs: set[int], customers: Collection[str]) -> Iterator[tuple[int, Any]]:

@@ -97,7 +97,7 @@ def cut_at(tx: Connection, time: datetime) -> int:
     found = (
         tx.scalar(select(seq).where(at <= time).order_by(seq.desc()).limit(1)) for seq, at in ends
     )
-    return max(int(one or 0) for one in found)
+    return max(int(last_seq or 0) for last_seq in found)
 
 
 def events_in(tx: Connection, after: int, through: int) -> int:

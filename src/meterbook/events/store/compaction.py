@@ -39,7 +39,7 @@ def compact(log: Log) -> Compaction:
     deleted = _delete_replaced(log)
     with log.database.read() as tx:
         live = segments.pin(tx, Scope())
-    old = [one for one in live if one.run is None]
+    old = [segment for segment in live if segment.run is None]
     if not old:
         return Compaction(0, 0, 0, deleted)
     with sorter(STORED) as events:
@@ -48,14 +48,14 @@ def compact(log: Log) -> Compaction:
         events.add(_contents(log, merged))
         old += merged
         expected = _tally(log, events.session, old)
-        run, new = max(one.id for one in old), []
+        run, new = max(segment.id for segment in old), []
         for part in _in_order(events):
             packed = segment_files.pack(part)
             with log.database.write() as tx:
                 new += segments.store(tx, packed, log.now(), run)
         if _tally(log, events.session, _listed(log, new)) != expected:
             raise Damaged("a compaction did not write what it read; the log is unchanged")
-    _swap(log, [one.id for one in old], new)
+    _swap(log, [segment.id for segment in old], new)
     return Compaction(expected[0], len(old), len(new), deleted)
 
 
@@ -70,10 +70,10 @@ def _contents(log: Log, wanted: Iterable[Segment]) -> Iterator[pa.Table]:
 def _worth_merging(session: DuckDBSession, live: Sequence[Segment]) -> list[Segment]:
     """Earlier runs that are small beside what is new, so an event is rewritten only a few times."""
     runs: dict[int, dict[int, list[Segment]]] = defaultdict(lambda: defaultdict(list))
-    for one in live:
-        if one.run is not None:
-            start = from_micros(one.first_at)
-            runs[(start.year - 1970) * 12 + start.month - 1][one.run].append(one)
+    for segment in live:
+        if segment.run is not None:
+            start = from_micros(segment.first_at)
+            runs[(start.year - 1970) * 12 + start.month - 1][segment.run].append(segment)
     chosen = []
     for month, size in session.execute(
         f"SELECT {_MONTH}, count(*) FROM events GROUP BY 1"
@@ -86,7 +86,7 @@ def _worth_merging(session: DuckDBSession, live: Sequence[Segment]) -> list[Segm
 
 
 def _events_in(run: Sequence[Segment]) -> int:
-    return sum(one.events for one in run)
+    return sum(segment.events for segment in run)
 
 
 def _in_order(events: Sorter) -> Iterator[pa.Table]:

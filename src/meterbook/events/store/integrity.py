@@ -164,12 +164,12 @@ def _unfounded_revisions(
 ) -> Iterator[Mismatch]:
     subjects = {"event.void": "origin", "import.void": "import_id"}
     founded = set(corrections) | {
-        (one.seq, codec.decode(one.detail, dict).get(subjects[one.kind]))
-        for one in decisions
-        if one.kind in subjects
+        (decision.seq, codec.decode(decision.detail, dict).get(subjects[decision.kind]))
+        for decision in decisions
+        if decision.kind in subjects
     }
-    in_force = {(one.seq, one.origin) for one in revisions}
-    in_force |= {(one.seq, one.import_id) for one in voided}
+    in_force = {(revision.seq, revision.origin) for revision in revisions}
+    in_force |= {(void.seq, void.import_id) for void in voided}
     for seq in sorted({seq for seq, _ in founded ^ in_force}):
         yield Mismatch(f"the void or correction at seq {seq}", "it does not match the log")
 

@@ -57,12 +57,14 @@ def pin(tx: Connection, scope: Scope) -> list[Segment]:
     customers = sorted(scope.times)  # here, not in SQL, whose order depends on its collation
     times = [scope.times[customer] for customer in customers]
 
-    def wanted(one: Segment) -> bool:
-        low = bisect_left(customers, one.first_customer)
-        high = bisect_right(customers, one.last_customer)
-        return any(start <= one.last_at and one.first_at < end for start, end in times[low:high])
+    def wanted(segment: Segment) -> bool:
+        low = bisect_left(customers, segment.first_customer)
+        high = bisect_right(customers, segment.last_customer)
+        return any(
+            start <= segment.last_at and segment.first_at < end for start, end in times[low:high]
+        )
 
-    return [one for one in found if wanted(one)]
+    return [segment for segment in found if wanted(segment)]
 
 
 def check_complete(tx: Connection) -> None:
@@ -97,7 +99,10 @@ class Sieve:
             if values is not None
         }
         times = list((scope.times or {}).values()) or [ALWAYS]
-        self._start, self._end = min(one[0] for one in times), max(one[1] for one in times)
+        self._start, self._end = (
+            min(instant[0] for instant in times),
+            max(instant[1] for instant in times),
+        )
 
     def __call__(self, segment: Segment, parquet: bytes) -> pa.Table:
         if not is_intact(segment, parquet):

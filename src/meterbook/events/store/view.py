@@ -73,7 +73,7 @@ class View:
         """When the latest stored event happened."""
         with self.database.read() as tx:
             pinned = segments.pin(tx, Scope(through=self.cut))
-        return from_micros(max(one.last_at for one in pinned)) if pinned else None
+        return from_micros(max(segment.last_at for segment in pinned)) if pinned else None
 
     def streams(self, customers: Collection[str] | None = None) -> dict[str, set[str]]:
         """Each customer that events have named, with the types of those events."""

@@ -73,13 +73,16 @@ def commit(log: Log, topic: str, batch: Batch, tally: Consumed) -> set[int]:
     stale = set()
     with log.database.write() as tx:
         now, taken = log.now(), []
-        for one, chunk in batch:
-            name = partitions.name_of(topic, one.partition)
+        for offset_range, chunk in batch:
+            name = partitions.name_of(topic, offset_range.partition)
             reach = pc.max(sources.reaches(arrived(chunk.events, to_micros(now), name, 0))).as_py()
-            offsets, reach = range(one.start, one.stop), reach and from_micros(reach)
-            if not partitions.advance(tx, topic, one.partition, offsets, now, reach):
-                stale.add(one.partition)
-            elif one.messages:
+            offsets, reach = (
+                range(offset_range.start, offset_range.stop),
+                reach and from_micros(reach),
+            )
+            if not partitions.advance(tx, topic, offset_range.partition, offsets, now, reach):
+                stale.add(offset_range.partition)
+            elif offset_range.messages:
                 taken.append((imports.of_hour(tx, name, name, None, now), chunk))
         counts = _take(tx, taken, now)
     tally.count(counts)
@@ -123,18 +126,26 @@ def validated(
     offset_ranges: Sequence[OffsetRange], now: datetime, worker: Worker | None = None
 ) -> Batch:
     """All at once, since a batch may span many partitions. A row's number is its offset."""
-    messages = list(chain.from_iterable(one.messages for one in offset_ranges))
-    values, headers = [one.value() for one in messages], [one.headers() or () for one in messages]
+    messages = list(chain.from_iterable(offset_range.messages for offset_range in offset_ranges))
+    values, headers = (
+        [message.value() for message in messages],
+        [message.headers() or () for message in messages],
+    )
     read = partial(_chunk_of, values, headers, now)
-    whole, offsets = worker.call(read) if worker else read(), [one.offset() for one in messages]
+    whole, offsets = (
+        worker.call(read) if worker else read(),
+        [message.offset() for message in messages],
+    )
     rows = pa.array(offsets, pa.int64()).take(whole.events["row"])
     places, events = whole.events["row"].to_pylist(), with_column(whole.events, "row", rows)
     batch = []
-    starts = accumulate((len(one.messages) for one in offset_ranges), initial=0)
+    starts = accumulate((len(offset_range.messages) for offset_range in offset_ranges), initial=0)
     for offset_range, (start, stop) in zip(offset_ranges, pairwise(starts), strict=True):
         own = events[bisect_left(places, start) : bisect_left(places, stop)]
         rejects = [
-            replace(it, row=offsets[it.row]) for it in whole.rejects if start <= it.row < stop
+            replace(reject, row=offsets[reject.row])
+            for reject in whole.rejects
+            if start <= reject.row < stop
         ]
         batch.append((offset_range, Chunk(own, rejects)))
     return batch
@@ -152,8 +163,8 @@ def _chunk_of(values: Sequence[Any], headers: Sequence[Headers], now: datetime) 
 
 def record_of(value: bytes | None, headers: Headers) -> Record | BadRow:
     """A message is one event: a JSON object, or a CloudEvent's data with its attributes beside."""
-    said = {name: (one or b"").decode(errors="replace") for name, one in headers}
-    attributes = {name[3:]: one for name, one in said.items() if name.startswith("ce_")}
+    said = {name: (value or b"").decode(errors="replace") for name, value in headers}
+    attributes = {name[3:]: value for name, value in said.items() if name.startswith("ce_")}
     body = value or b""
     content = body[:LARGEST_EVENT].decode(errors="backslashreplace") or "(no value)"
     if len(body) > LARGEST_EVENT:

@@ -107,16 +107,16 @@ class _Batch:
 
     def __init__(self, deliveries: Sequence[Delivery], now: datetime) -> None:
         self._deliveries = deliveries
-        self._before = [0, *accumulate(len(one.records) for one in deliveries)]
+        self._before = [0, *accumulate(len(delivery.records) for delivery in deliveries)]
         self._receipts = [Receipt() for _ in deliveries]
         self.answers: list[Receipt | Refused] = list(self._receipts)
-        records = [record for one in deliveries for record in one.records]
+        records = [record for delivery in deliveries for record in delivery.records]
         validator = Validator(FileOptions(), Wanted(), to_micros(now), live=True)
         checked = of_records(records, validator)
         stamped = [
             before + at + 1
-            for before, one in zip(self._before, deliveries, strict=False)
-            for at in one.stamped
+            for before, delivery in zip(self._before, deliveries, strict=False)
+            for at in delivery.stamped
         ]
         marks = pc.is_in(checked.events["row"], pa.array(stamped, pa.int64()))
         self._events, self._rejects = with_column(checked.events, "stamped", marks), checked.rejects
@@ -157,7 +157,7 @@ class _Batch:
         return appended
 
     def _key_ids(self) -> set[int]:
-        return {one.sender.key.id for one in self._deliveries}
+        return {delivery.sender.key.id for delivery in self._deliveries}
 
     def _take(
         self, tx: Connection, places: Sequence[int], record: Import, now: datetime
@@ -169,9 +169,9 @@ class _Batch:
         chunk = Chunk(
             with_column(events := self._events[low:high], "row", pc.add(events["row"], shift)),
             [
-                replace(one, row=one.row + shift)
-                for one in self._rejects
-                if before < one.row <= last
+                replace(reject, row=reject.row + shift)
+                for reject in self._rejects
+                if before < reject.row <= last
             ],
         )
         record.received += last - before
@@ -185,10 +185,12 @@ class _Batch:
     ) -> list[int]:
         """How far a lane's events move their source. A producer's move nothing: it may lag."""
         lane = [self._deliveries[at] for at in places]
-        for one in lane:
-            if one.producer:
-                count = len(one.records)
-                sources.record_producer(tx, source, one.producer, now, one.first_number, count)
+        for delivery in lane:
+            if delivery.producer:
+                count = len(delivery.records)
+                sources.record_producer(
+                    tx, source, delivery.producer, now, delivery.first_number, count
+                )
         reach = None if lane[0].producer else pc.max(sources.reaches(events)).as_py()
         return [reach] if reach else []
 
@@ -214,7 +216,7 @@ class _Batch:
         for delivery, receipt in zip(self._deliveries, self._receipts, strict=True):
             new = len(delivery.records) - receipt.rejected - receipt.conflict - receipt.duplicate
             receipt.staged, receipt.accepted = (new, 0) if delivery.sender.backfill else (0, new)
-            receipt.problems.sort(key=lambda one: one.index)
+            receipt.problems.sort(key=lambda problem: problem.index)
 
 
 def _refusal(tx: Connection, sender: Caller, revoked: Collection[int]) -> Refused | None:

@@ -29,9 +29,9 @@ def folded(name: str) -> str:
 def matched(headers: Sequence[str], wanted: Collection[str]) -> list[str]:
     """A name for each column: the wanted one that its header spells, or else its own."""
     own = [unicodedata.normalize("NFC", header.strip()) for header in headers]
-    own = [one if one in wanted else one.removeprefix("data.") for one in own]
+    own = [name if name in wanted else name.removeprefix("data.") for name in own]
     missing = {folded(name): name for name in sorted(wanted) if name not in own}
-    given = [one if one in wanted else missing.get(folded(one), one) for one in own]
+    given = [name if name in wanted else missing.get(folded(name), name) for name in own]
     seen = Counter[str]()
     for place, name in enumerate(given):
         seen[name] += 1

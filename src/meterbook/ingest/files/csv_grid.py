@@ -22,12 +22,12 @@ def csv_grid(file: InputFile, known: Collection[str]) -> Grid | None:
     with file.text(newline="") as text:
         sample = text.read(LARGEST_EVENT)
     found = {
-        one: headers.find(_csv_rows(io.StringIO(sample, newline=""), one), known)
-        for one in _DELIMITERS
+        delimiter: headers.find(_csv_rows(io.StringIO(sample, newline=""), delimiter), known)
+        for delimiter in _DELIMITERS
     }
     if not sample.strip(" \r\n" + _DELIMITERS):
         return None
-    if not (options := [(header, one) for one, header in found.items() if header]):
+    if not (options := [(header, delimiter) for delimiter, header in found.items() if header]):
         raise InvalidFile(f"{file.name}: has no header row that can be read as CSV")
     header, delimiter = max(options, key=lambda option: option[0].merit)
 

@@ -43,7 +43,7 @@ class Grid(Struct, frozen=True):
 def as_header(number: int, cells: Sequence[Any], known: Collection[str]) -> Header:
     names = [str(cell) for cell in cells]
     filled = [name for name in names if name]
-    matches = sum(one in known or one in LIKELY_NAMES for one in set(map(folded, filled)))
+    matches = sum(name in known or name in LIKELY_NAMES for name in set(map(folded, filled)))
     return Header(number, names, matches, len(filled), not any(map(_NUMBER_OR_TIME, filled)))
 
 
@@ -54,14 +54,14 @@ def find(rows: Iterable[Cells], known: Collection[str]) -> Header | None:
             candidates.append(candidate := as_header(number, cells, known))
             if candidate.is_sure and candidate.all_words:
                 return candidate
-    widest = max((one.filled for one in candidates), default=0)
+    widest = max((header.filled for header in candidates), default=0)
     # A title is narrow, and a row of usage has a number or a time.
     return max(
         candidates,
-        key=lambda one: (
-            2 * one.filled > widest,
-            one.all_words,
-            *(one.merit if one.all_words else ()),
+        key=lambda header: (
+            2 * header.filled > widest,
+            header.all_words,
+            *(header.merit if header.all_words else ()),
         ),
         default=None,
     )

@@ -66,7 +66,7 @@ def starts_as_lines(start: str, columns: Collection[str]) -> bool:
     try:
         return wrapped_events(codec.decode_exact(first), columns) is None
     except _UNREADABLE:
-        return not start.startswith("{") or any(one.startswith("{") for one in others)
+        return not start.startswith("{") or any(other.startswith("{") for other in others)
 
 
 def blocks(file: InputFile) -> Iterator[Block]:
@@ -124,7 +124,9 @@ def wrapped_events(value: object, columns: Collection[str]) -> list[Any] | None:
         return None
     lists = [value[key] for key in _LISTS if isinstance(value.get(key), list)]
     return (
-        lists[0] if len(lists) == 1 and all(isinstance(one, dict) for one in lists[0][:1]) else None
+        lists[0]
+        if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0][:1])
+        else None
     )
 
 

@@ -13,7 +13,9 @@ _SPACES = " \xa0\u202f\u2009'\u2019"
 
 def _style(decimal: str, thousands: str) -> Callable[[str], object]:
     lakhs = r"|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if thousands == "," else ""
-    groups = "".join(rf"|[1-9][0-9]{{0,2}}(?:[{one}][0-9]{{3}})+" for one in (thousands, _SPACES))
+    groups = "".join(
+        rf"|[1-9][0-9]{{0,2}}(?:[{separator}][0-9]{{3}})+" for separator in (thousands, _SPACES)
+    )
     whole = rf"[0-9]*{groups}{lakhs}"
     return re.compile(
         rf"[+-]?(?=[{decimal}]?[0-9])(?:{whole})(?:[{decimal}][0-9]+)?(?:[eE][+-]?[0-9]+)?"
@@ -81,12 +83,14 @@ def decimal_marks(
     columns: dict[int, Column], delimiter: str | None, given: DecimalMark | None, no_meters: bool
 ) -> dict[int, DecimalMark]:
     """The decimal mark of each column that is to be read as numbers."""
-    numeric = {place: one for place, one in columns.items() if one.metered or one.numeric}
+    numeric = {
+        place: column for place, column in columns.items() if column.metered or column.numeric
+    }
     if given:
         return dict.fromkeys(numeric, given)
     # Only what a meter reads is surely a number: 3.5 elsewhere may be a version, and 1,2 a list.
-    sure = {mark for one in numeric.values() if one.metered for mark in one.marks}
-    hinted = {mark for one in numeric.values() for mark in one.marks}
+    sure = {mark for column in numeric.values() if column.metered for mark in column.marks}
+    hinted = {mark for column in numeric.values() for mark in column.marks}
     if no_meters and hinted == {"," if delimiter == ";" else "."}:
         sure = hinted  # it is also what the delimiter suggests
     points_are_usual = delimiter == "," and "," not in hinted

@@ -54,7 +54,7 @@ class Reader:
             return _validated(rows_of(file, options, self._wanted()), validator)
         if file.size > workers.WORTH_STARTING and CORES > 1 and not options.id_from_content:
             return workers.validated(json_rows.blocks(file), validator)
-        return (json_rows.validated_lines(one, validator) for one in json_rows.blocks(file))
+        return (json_rows.validated_lines(block, validator) for block in json_rows.blocks(file))
 
     def records(self, records: Iterable[Mapping[str, object]]) -> SpooledFile:
         listed = list(records)

@@ -93,7 +93,7 @@ class SpooledFile:
             if kind not in self.samples and len(self.samples) < _SAMPLE:
                 its = events["data"].filter(pc.equal(events["type"], kind))
                 self.samples[kind] = [
-                    one for one in its[:_SAMPLE].to_pylist() if len(one) < _MOST_NOTED
+                    text for text in its[:_SAMPLE].to_pylist() if len(text) < _MOST_NOTED
                 ]
 
     @property

@@ -62,7 +62,7 @@ def rows(
 def _body(name: str, grid: Grid) -> Iterator[Cells]:
     """The rows that hold something, each as wide as the header."""
     header, width = grid.header, len(grid.header.names)
-    named = max(place for place, one in enumerate(header.names, 1) if one)
+    named = max(place for place, name in enumerate(header.names, 1) if name)
     words = set(header.names) - {""}
     for number, cells in grid.rows():
         if number > header.row and not isinstance(cells, BadRow) and len(cells) > named + 1:
@@ -87,7 +87,7 @@ def _body(name: str, grid: Grid) -> Iterator[Cells]:
             filled = (
                 len(cells)
                 if len(cells) < named
-                else max(n for n, one in enumerate(cells, 1) if one != "")
+                else max(n for n, cell in enumerate(cells, 1) if cell != "")
             )
             problem = f"has {filled} cells, but the header has {named}"
             if grid.delimiter is None or len(cells) == width:

@@ -110,7 +110,7 @@ class TopicClient:
         with log.database.read() as tx:
             known = partitions.of_topic(tx, self.topic.known_as)
         new = {number: self.kept(number).start for number in numbers if number not in known}
-        if new or any(one.origin != origin for one in known.values()):
+        if new or any(partition.origin != origin for partition in known.values()):
             return partitions.declare(log, self.topic.known_as, origin, new)
         return known
 
@@ -118,7 +118,7 @@ class TopicClient:
         """For lag monitors. Nothing reads these back, so a failure does not matter."""
         try:
             self.consumer.commit(
-                offsets=[self.at(*one) for one in offsets.items()], asynchronous=False
+                offsets=[self.at(*offset) for offset in offsets.items()], asynchronous=False
             )
         except kafka.KafkaException:
             return

@@ -86,11 +86,11 @@ class _Member:
         self._settle()
         if self._next:
             self._client.mirror(self._next)
-        self._tally.lost = [one.loss for one in known.values() if one.loss]
+        self._tally.lost = [partition.loss for partition in known.values() if partition.loss]
         return self._tally
 
     def _assigned(self, _: Any, given: list[kafka.TopicPartition]) -> None:
-        self._own |= (numbers := {one.partition for one in given})
+        self._own |= (numbers := {partition.partition for partition in given})
         self._joined = True
         with suppress(Unavailable):  # they are then not read, until a round starts them
             known = self._client.declare(self._log)
@@ -108,19 +108,25 @@ class _Member:
             for number in (numbers if is_incremental else self._own)
         ]
         if is_incremental:
-            held = [one for one in self._consumer.assignment() if one.partition in numbers]
+            held = [
+                partition
+                for partition in self._consumer.assignment()
+                if partition.partition in numbers
+            ]
             self._consumer.incremental_unassign(held)
             self._consumer.incremental_assign(places)
         else:
             self._consumer.assign(places)
-        self._consumer.resume([one for one in places if one.partition in self._next])
+        self._consumer.resume(
+            [partition for partition in places if partition.partition in self._next]
+        )
 
     def _revoked(self, _: Any, taken: list[kafka.TopicPartition]) -> None:
         if self._committing:
             wait([self._committing])  # or the next owner would start from before it
-        for one in taken:
-            self._own.discard(one.partition)
-            self._next.pop(one.partition, None)
+        for partition in taken:
+            self._own.discard(partition.partition)
+            self._next.pop(partition.partition, None)
 
     def _pause(self, numbers: Collection[int]) -> None:
         for number in numbers:
@@ -143,10 +149,14 @@ class _Member:
                 offset_range.stop = offset if error else offset + 1
                 if not error:
                     offset_range.messages.append(message)
-        moved = [one for one in offset_ranges.values() if one.stop > one.start]
+        moved = [
+            offset_range
+            for offset_range in offset_ranges.values()
+            if offset_range.stop > offset_range.start
+        ]
         worker = self._worker if len(arrived) >= _WORTH_A_WORKER and CORES > 1 else None
         batch = from_brokers.validated(moved, self._log.now(), worker) if moved else ()
-        self._next |= {one.partition: one.stop for one in moved}
+        self._next |= {offset_range.partition: offset_range.stop for offset_range in moved}
         self._settle()
         if batch:
             self._committing = self._committer.submit(

@@ -109,8 +109,8 @@ class ProcessorLink(Struct, frozen=True):
 def lines_of(document: Document) -> list[OutgoingLine]:
     """Its lines, each with the period that it is for."""
     inputs = document.inputs
-    charges = [*inputs.charges(), *(one.charge for one in inputs.draws())]
-    periods = {one.period.start: one.period for one in reversed(charges)}
+    charges = [*inputs.charges(), *(draw.charge for draw in inputs.draws())]
+    periods = {charge.period.start: charge.period for charge in reversed(charges)}
     return [
         OutgoingLine(
             line.description + (f" ({shown(line.quantity)})" if line.meter else ""),
@@ -128,18 +128,21 @@ def folded(lines: Sequence[OutgoingLine], most: int) -> list[OutgoingLine]:
     """At most that many. The last give way to one for each period, and tax stays apart."""
     if len(lines) <= most:
         return list(lines)
-    taxes, kept = [one for one in lines if one.is_tax], [one for one in lines if not one.is_tax]
+    taxes, kept = (
+        [line for line in lines if line.is_tax],
+        [line for line in lines if not line.is_tax],
+    )
     room, rest = most - len(taxes), defaultdict[Span, list[OutgoingLine]](list)
     while kept and len(kept) + len(rest) > room:
         rest[kept[-1].period].append(kept.pop())
     groups = [rest[period] for period in sorted(rest)]
     if len(groups) > room:
-        groups[room - 1 :] = [[one for group in groups[room - 1 :] for one in group]]
+        groups[room - 1 :] = [[line for group in groups[room - 1 :] for line in group]]
     return [*kept, *map(_as_one, groups), *taxes]
 
 
 def _as_one(lines: Sequence[OutgoingLine]) -> OutgoingLine:
     if len(lines) == 1:
         return lines[0]
-    span = Span(min(one.period.start for one in lines), max(one.period.end for one in lines))
-    return OutgoingLine(f"{len(lines):,} more lines", total(one.amount for one in lines), span)
+    span = Span(min(line.period.start for line in lines), max(line.period.end for line in lines))
+    return OutgoingLine(f"{len(lines):,} more lines", total(line.amount for line in lines), span)

@@ -67,23 +67,23 @@ class Sending:
         if not dry_run:
             self._keep_to_one_mode()
         theirs = defaultdict(list)
-        for one in self._waiting(also, dry_run):
-            theirs[one.customer].append(one)
-        due = [each for each in theirs.values() if not patient or _is_due(each[0], now)]
-        due.sort(key=lambda each: each[0].failures)
+        for sync in self._waiting(also, dry_run):
+            theirs[sync.customer].append(sync)
+        due = [queue for queue in theirs.values() if not patient or _is_due(queue[0], now)]
+        due.sort(key=lambda queue: queue[0].failures)
         with ThreadPoolExecutor(1 if dry_run else _AT_ONCE) as pool:
-            for outcomes in pool.map(lambda each: [*self._send_in_order(each, dry_run)], due):
-                for it in outcomes:
-                    if isinstance(it, Planned):
-                        result.planned.append(it)
+            for outcomes in pool.map(lambda queue: [*self._send_in_order(queue, dry_run)], due):
+                for outcome in outcomes:
+                    if isinstance(outcome, Planned):
+                        result.planned.append(outcome)
                     else:
-                        (result.failed if it.error else result.sent).append(it)
+                        (result.failed if outcome.error else result.sent).append(outcome)
         dealt_with = len(result.sent) + len(result.planned) + len(result.failed)
         result.waiting = sum(map(len, theirs.values())) - dealt_with
         result.never_queued = len(set(self.never_queued()) - set(also))
         if not dry_run and self._outages < _OUTAGES_TO_GIVE_UP:
             try:
-                result.settled.extend(self._payments({one.number for one in result.sent}))
+                result.settled.extend(self._payments({sync.number for sync in result.sent}))
             except Failed as error:
                 result.problem = str(error)
         return result
@@ -109,7 +109,9 @@ class Sending:
         with self._log.database.read() as tx:
             found = tx.scalars(query.order_by(documents.id)).all()
             return [
-                it for it in found if not since or invoices.find(tx, it).invoice.issued_at >= since
+                number
+                for number in found
+                if not since or invoices.find(tx, number).invoice.issued_at >= since
             ]
 
     def _waiting(self, also: Sequence[str], dry_run: bool) -> list[InvoiceSync]:
@@ -117,18 +119,19 @@ class Sending:
         with database.write() if also and not dry_run else database.read() as tx:
             added = []
             for document in sorted(
-                {it: invoices.find(tx, it) for it in also}.values(), key=lambda it: it.id
+                {number: invoices.find(tx, number) for number in also}.values(),
+                key=lambda document: document.id,
             ):
                 known = sync_queue.find(tx, str(document.invoice.number))
                 if known is None or known.state == "skipped":
                     self._remote_customer(tx, document.invoice.customer, Refused)
-                    one = known or sync_queue.first(document.invoice, self._name, now)
-                    added.append(replace(one, state="waiting"))
+                    sync = known or sync_queue.first(document.invoice, self._name, now)
+                    added.append(replace(sync, state="waiting"))
             if dry_run:
                 return [*added, *self._load(tx, "waiting")]
             if added:
                 summary = f"queued for {self._name}: {len(added):,} earlier documents"
-                self._log.decide(tx, "sync.queue", summary, numbers=[it.number for it in added])
+                self._log.decide(tx, "sync.queue", summary, numbers=[sync.number for sync in added])
                 sync_queue.save(tx, added)
             return self._load(tx, "waiting")
 
@@ -147,61 +150,61 @@ class Sending:
         self, theirs: Sequence[InvoiceSync], dry_run: bool
     ) -> Iterator[InvoiceSync | Planned]:
         """A later document may credit an earlier one, so a failure holds back the rest."""
-        for one in theirs:
+        for sync in theirs:
             if self._outages >= _OUTAGES_TO_GIVE_UP:
                 return
             try:
-                yield self._plan(one) if dry_run else self._send(one)
+                yield self._plan(sync) if dry_run else self._send(sync)
             except Failed as error:
                 self._outages += isinstance(error, Unreachable)
                 failed: Any = {
                     "error": str(error),
                     "failed_at": self._log.now(),
-                    "failures": one.failures + 1,
+                    "failures": sync.failures + 1,
                 }
-                yield replace(one, **failed) if dry_run else self._update(one, **failed)
+                yield replace(sync, **failed) if dry_run else self._update(sync, **failed)
                 return
 
-    def _outgoing(self, one: InvoiceSync) -> Outgoing:
+    def _outgoing(self, sync: InvoiceSync) -> Outgoing:
         with self._log.database.read() as tx:
-            document = invoices.find(tx, one.number)
-            invoice, customer = document.invoice, self._remote_customer(tx, one.customer, Failed)
+            document = invoices.find(tx, sync.number)
+            invoice, customer = document.invoice, self._remote_customer(tx, sync.customer, Failed)
             corrected = sync_queue.find(tx, invoice.cancels or invoice.amends or "")
         return Outgoing(
             invoice=invoice,
             lines=self._processor.fit(invoice, lines_of(document)),
             customer=customer,
             corrects=corrected.remote_id if corrected else None,
-            begun=one.remote_id,
+            begun=sync.remote_id,
             since=self._link.real(invoice.issued_at),
         )
 
-    def _plan(self, one: InvoiceSync) -> Planned:
-        invoice = (outgoing := self._outgoing(one)).invoice
+    def _plan(self, sync: InvoiceSync) -> Planned:
+        invoice = (outgoing := self._outgoing(sync)).invoice
         return Planned(
-            one.number,
-            one.customer,
+            sync.number,
+            sync.customer,
             outgoing.customer,
             invoice.currency,
             invoice.total,
             outgoing.lines,
         )
 
-    def _send(self, one: InvoiceSync) -> InvoiceSync:
+    def _send(self, sync: InvoiceSync) -> InvoiceSync:
         def begun(remote_id: str) -> None:
-            self._update(one, remote_id=remote_id, live=self._live)
+            self._update(sync, remote_id=remote_id, live=self._live)
 
-        remote = self._processor.send(outgoing := self._outgoing(one), begun)
+        remote = self._processor.send(outgoing := self._outgoing(sync), begun)
         if remote is None:
-            return self._update(one, state="skipped", error=None)
+            return self._update(sync, state="skipped", error=None)
         if (remote.total, remote.currency) != (outgoing.invoice.total, outgoing.invoice.currency):
             raise Failed(f"{remote.id} is there for {plain(remote.total)} {remote.currency}")
         self._outages = 0
-        return self._record(one, remote)
+        return self._record(sync, remote)
 
-    def _record(self, one: InvoiceSync, remote: Remote) -> InvoiceSync:
+    def _record(self, sync: InvoiceSync, remote: Remote) -> InvoiceSync:
         found = {"remote_id": remote.id, "url": remote.url, "paid_at": remote.paid_at}
-        return self._update(one, state=remote.state, live=self._live, error=None, **found)
+        return self._update(sync, state=remote.state, live=self._live, error=None, **found)
 
     def _update(self, seen: InvoiceSync, **changes: Any) -> InvoiceSync:
         with self._log.database.write() as tx:
@@ -219,15 +222,15 @@ class Sending:
     def _payments(self, just_sent: set[str]) -> Iterator[InvoiceSync]:
         with self._log.database.read() as tx:
             unsettled = {
-                one.remote_id or "": one
-                for one in self._load(tx, *UNSETTLED)
-                if one.number not in just_sent
+                sync.remote_id or "": sync
+                for sync in self._load(tx, *UNSETTLED)
+                if sync.number not in just_sent
             }
         for remote in self._processor.settled(unsettled):
             if remote.state != unsettled[remote.id].state:
                 yield self._record(unsettled[remote.id], remote)
 
 
-def _is_due(one: InvoiceSync, now: datetime) -> bool:
-    wait = min(timedelta(minutes=2 ** min(one.failures, 10)), _LONGEST_WAIT)
-    return not one.failed_at or one.failed_at + wait <= now
+def _is_due(sync: InvoiceSync, now: datetime) -> bool:
+    wait = min(timedelta(minutes=2 ** min(sync.failures, 10)), _LONGEST_WAIT)
+    return not sync.failed_at or sync.failed_at + wait <= now

@@ -54,10 +54,10 @@ class Sync:
 
     def keep_up(self) -> int:
         """As the scheduler does it. Gives the number of documents sent."""
-        runs = [Sending(self._log, self._link(one)).run([], False, True) for one in self._rules()]
-        if problem := next((one.problem for one in runs if one.problem), None):
+        runs = [Sending(self._log, self._link(rule)).run([], False, True) for rule in self._rules()]
+        if problem := next((synced.problem for synced in runs if synced.problem), None):
             raise Failed(problem)
-        return sum(len(one.sent) for one in runs)
+        return sum(len(synced.sent) for synced in runs)
 
     def list(self, customer: str | None = None, *, all: bool = False) -> Sequence[InvoiceSync]:
         """The documents that are yet to be sent or paid; or all that were ever queued."""
@@ -71,13 +71,13 @@ class Sync:
         reason = names.reason(reason)
         with self._log.database.write() as tx:
             invoices.find(tx, number)
-            one = sync_queue.find(tx, number)
-            if not one or one.state not in ("waiting", "void"):
+            sync = sync_queue.find(tx, number)
+            if not sync or sync.state not in ("waiting", "void"):
                 raise Refused(f"{number} is not waiting to be sent, nor void at its processor")
-            summary = f"{number} is not to be collected by {one.processor}"
+            summary = f"{number} is not to be collected by {sync.processor}"
             self._log.decide(tx, "sync.skip", summary, reason, invoice=number)
-            sync_queue.save(tx, [one := replace(one, state="skipped", error=None)])
-        return one
+            sync_queue.save(tx, [sync := replace(sync, state="skipped", error=None)])
+        return sync
 
     def compared(self) -> Iterator[tuple[str, str | None, str]]:
         """Where the two sides differ: the place, ours, and theirs."""
@@ -91,9 +91,14 @@ class Sync:
         live, now, database = link.is_live(), self._log.now(), self._log.database
         with database.read() as tx:
             owed = sync_queue.load(tx, schema.invoice_syncs.c.processor == link.name)
-        ours, there = {it.number: it for it in owed if it.live in (None, live)}, defaultdict(list)
-        for one in link.processor.every(link.real(min([now, *(it.queued_at for it in owed)]))):
-            there[one.number].append(one)
+        ours, there = (
+            {sync.number: sync for sync in owed if sync.live in (None, live)},
+            defaultdict(list),
+        )
+        for remote in link.processor.every(
+            link.real(min([now, *(sync.queued_at for sync in owed)]))
+        ):
+            there[remote.number].append(remote)
         for number in ours | there:
             with database.read() as tx:
                 try:
@@ -111,11 +116,13 @@ def _apart(
     if ours and ours.state == "waiting":
         is_late = now - ours.queued_at > _OVERDUE
         return f"not sent: {ours.error or 'no run has tried'}" if is_late else None
-    if not (standing := [one for one in there if one.state not in ("draft", "void")]):
+    if not (standing := [remote for remote in there if remote.state not in ("draft", "void")]):
         return None if not ours or ours.state == "skipped" else "void" if there else "missing"
     if ours and ours.state == "skipped":
         return f"skipped here, but {standing[0].state} there as {standing[0].id}"
-    found = [(one.total, one.currency, one.checksum) for one in standing]
+    found = [(remote.total, remote.currency, remote.checksum) for remote in standing]
     if invoice and found == [(invoice.total, invoice.currency, invoice.checksums.basis)]:
         return None
-    return ", and ".join(f"{plain(one.total)} {one.currency} as {one.id}" for one in standing)
+    return ", and ".join(
+        f"{plain(remote.total)} {remote.currency} as {remote.id}" for remote in standing
+    )

@@ -68,8 +68,8 @@ class StripeProcessor:
 
     def fit(self, invoice: Invoice, lines: Sequence[OutgoingLine]) -> Sequence[OutgoingLine]:
         code, fitted = invoice.currency, folded(lines, _MOST_ITEMS)
-        for one in fitted:
-            _minor(one.amount, code)
+        for line in fitted:
+            _minor(line.amount, code)
         if _minor(invoice.total, code) % 10 and _PLACES.get(code) == 3:
             raise Failed(f"Stripe cannot charge exactly {plain(invoice.total)} {code}")
         return fitted
@@ -145,7 +145,7 @@ class StripeProcessor:
         invoice, api = outgoing.invoice, self._api.invoice_items
 
         def items() -> dict[str | None, Object]:
-            return {one["metadata"].get(_LINE): one for one in self._listed(api, invoice=draft)}
+            return {item["metadata"].get(_LINE): item for item in self._listed(api, invoice=draft)}
 
         there = items()
         for place, line in enumerate(outgoing.lines, 1):
@@ -207,14 +207,21 @@ class StripeProcessor:
     def settled(self, ids: Collection[str]) -> Iterator[Remote]:
         still_open = set()
         if len(ids) > 10:  # a page of a hundred costs as much as one
-            still_open = {one["id"] for one in self._listed(self._api.invoices, status="open")}
-        found = map(self._fetched, (one for one in ids if one not in still_open))
+            still_open = {
+                stripe_invoice["id"]
+                for stripe_invoice in self._listed(self._api.invoices, status="open")
+            }
+        found = map(self._fetched, (stripe_id for stripe_id in ids if stripe_id not in still_open))
         return map(_remote, filter(None, found))
 
     def every(self, since: datetime | None) -> Iterator[Remote]:
         for api in (self._api.invoices, self._api.credit_notes):
             found = self._listed(api, **_made(since))
-            yield from (_remote(one) for one in found if _NUMBER in (one["metadata"] or {}))
+            yield from (
+                _remote(stripe_invoice)
+                for stripe_invoice in found
+                if _NUMBER in (stripe_invoice["metadata"] or {})
+            )
 
     def _listed(self, api: Any, **wanted: object) -> Iterator[Object]:
         # The SDK's own paging would go round the throttle.
@@ -271,33 +278,39 @@ def _marks(invoice: Invoice) -> dict[str, str]:
 
 def _ours(invoice: Invoice, among: Iterator[Object]) -> Object | None:
     found = next(
-        (it for it in among if (it["metadata"] or {}).get(_NUMBER) == invoice.number), None
+        (
+            stripe_invoice
+            for stripe_invoice in among
+            if (stripe_invoice["metadata"] or {}).get(_NUMBER) == invoice.number
+        ),
+        None,
     )
     if found and found["metadata"].get(_CHECKSUM) != invoice.checksums.basis:
         raise Failed(f"Stripe has another document with this number, {found['id']}")
     return found
 
 
-def _remote(one: Object) -> Remote:
-    code, state = one["currency"].upper(), one["status"]
-    total = Decimal(one["total"]).scaleb(-_PLACES.get(code, 2), EXACT)
-    if one["object"] == "credit_note":
+def _remote(stripe_invoice: Object) -> Remote:
+    code, state = stripe_invoice["currency"].upper(), stripe_invoice["status"]
+    total = Decimal(stripe_invoice["total"]).scaleb(-_PLACES.get(code, 2), EXACT)
+    if stripe_invoice["object"] == "credit_note":
         total, state = total.copy_negate(), "credited" if state == "issued" else state
     elif state == "paid" and (
-        total < 0 or one["pre_payment_credit_notes_amount"] >= one["total"] > 0
+        total < 0
+        or stripe_invoice["pre_payment_credit_notes_amount"] >= stripe_invoice["total"] > 0
     ):
         state = "credited"
-    elif state == "paid" and total and (one["ending_balance"] or 0) > 0:
+    elif state == "paid" and total and (stripe_invoice["ending_balance"] or 0) > 0:
         state = "carried"
-    paid_at = one["status_transitions"]["paid_at"] if state == "paid" else None
+    paid_at = stripe_invoice["status_transitions"]["paid_at"] if state == "paid" else None
     return Remote(
-        id=one["id"],
-        number=one["metadata"].get(_NUMBER, ""),
-        checksum=one["metadata"].get(_CHECKSUM, ""),
+        id=stripe_invoice["id"],
+        number=stripe_invoice["metadata"].get(_NUMBER, ""),
+        checksum=stripe_invoice["metadata"].get(_CHECKSUM, ""),
         currency=code,
         total=total,
         state=state,
-        url=one.get("hosted_invoice_url"),
+        url=stripe_invoice.get("hosted_invoice_url"),
         paid_at=paid_at and from_micros(paid_at * 1_000_000),
     )
 

@@ -15,7 +15,7 @@ from meterbook.storage.database import Database
 from meterbook.storage.schema import endpoints, notices
 
 # The wait after each failure: about three days in all.
-WAITS = [parse_duration(one) for one in ("5s", "1m", "5m", "30m", "2h", "5h", "10h", "1d", "1d")]
+WAITS = [parse_duration(text) for text in ("5s", "1m", "5m", "30m", "2h", "5h", "10h", "1d", "1d")]
 _TIMEOUT_SECONDS = 15
 _LEASE = timedelta(seconds=4 * _TIMEOUT_SECONDS)
 _LONGEST_PAUSE = timedelta(days=1)
@@ -80,7 +80,9 @@ class WebhookDispatcher:
         """What went wrong, in words that hold nothing of the address; and any pause asked for."""
         now = self._clock()
         secrets = [notice.secret, *old_secrets(notice.old_secrets, now)]
-        signatures = (Webhook(one).sign(notice.message_id, now, notice.body) for one in secrets)
+        signatures = (
+            Webhook(secret).sign(notice.message_id, now, notice.body) for secret in secrets
+        )
         headers = {
             "content-type": "application/json",
             "webhook-id": notice.message_id,

@@ -39,7 +39,9 @@ class BadUsage(Struct, frozen=True):
     def find(
         cls, terms: Terms, usage: Usage, rating: Rating, subscription: int | None
     ) -> "BadUsage | None":
-        is_bad = rating.unpriced or any(one.first_unreadable for one in usage.values())
+        is_bad = rating.unpriced or any(
+            meter_usage.first_unreadable for meter_usage in usage.values()
+        )
         return cls(terms, usage, rating, subscription) if is_bad else None
 
     @property

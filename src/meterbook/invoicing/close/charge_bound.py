@@ -59,7 +59,9 @@ def over_the_bound(
     if limit is None:
         with view.database.read() as tx:
             earlier = closed_periods.load(tx, customers=[terms.customer]).values()
-        limit = _by_history(terms, [*((it.terms, it.billed_amount) for it in earlier), *closing])
+        limit = _by_history(
+            terms, [*((period.terms, period.billed_amount) for period in earlier), *closing]
+        )
     if used <= limit:
         return None
     events, signature = sum(measured.events.values()), signature_of(terms, measured, rating)

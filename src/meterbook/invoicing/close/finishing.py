@@ -32,21 +32,21 @@ class Finishing:
         accounts: Mapping[str, Account],
         drafts: Sequence[Draft],
     ) -> None:
-        billed = {one.invoice.customer for one in drafts}
+        billed = {draft.invoice.customer for draft in drafts}
         if billed:
             one_offs.check(tx, billed)
         self._wallets = Wallets.of(grants.load(tx, customers=billed))
         self._one_offs = one_offs.waiting(tx, accounts)
         waiting: dict[Holder, list[OneOff]] = defaultdict(list)
-        for one in self._one_offs:
-            waiting[one.customer, one.currency].append(one)
+        for one_off in self._one_offs:
+            waiting[one_off.customer, one_off.currency].append(one_off)
         self.drafts, crediting = [], Crediting(tx)
         for draft in drafts:
             inputs, customer = self._wallets.paying(tx, draft.inputs), draft.invoice.customer
             if (inputs.purpose == "period" or inputs.advance) and (
                 joining := waiting.pop((customer, draft.invoice.currency), None)
             ):
-                items = tuple(one.item(accounts[customer].customer) for one in joining)
+                items = tuple(one_off.item(accounts[customer].customer) for one_off in joining)
                 inputs = replace(inputs, items=(*inputs.items, *items))
             inputs = crediting.settled(inputs)
             finished = draft if inputs is draft.inputs else Draft.of(inputs)
@@ -56,7 +56,7 @@ class Finishing:
         for (customer, code), stranded in waiting.items():
             details, held = accounts[customer].customer, accounts[customer].subscriptions
             if not details.hold and code not in coming_currencies(snapshot.catalog, held):
-                items = tuple(one.item(details) for one in stranded)
+                items = tuple(one_off.item(details) for one_off in stranded)
                 alone = inputs_of(snapshot, details, Currency.of(code), "one_off", *items)
                 self.drafts.append(Draft.of(alone))
 
@@ -68,7 +68,7 @@ class Finishing:
 def _says_nothing(draft: Draft) -> bool:
     """As when usage has moved out of a grant's time, and the grant is spent either way."""
     unchanged = (
-        (one.rated, one.months) == (one.billed, one.billed_months)
-        for one in draft.inputs.rated_periods
+        (rated.rated, rated.months) == (rated.billed, rated.billed_months)
+        for rated in draft.inputs.rated_periods
     )
     return draft.inputs.purpose == "amendment" and not draft.invoice.lines and all(unchanged)

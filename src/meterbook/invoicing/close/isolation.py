@@ -33,7 +33,7 @@ def isolated(
     with log.database.read() as tx:
         names = account_store.page_of_ids(tx, "", None) if customers is None else sorted(customers)
     failed = list(_failing(log, names, work))
-    return work(set(names).difference(one.customer for one in failed)), failed
+    return work(set(names).difference(blocked.customer for blocked in failed)), failed
 
 
 def _failing(
@@ -69,9 +69,12 @@ def blocked_by(log: Log, customer: str, error: Exception) -> Blocked:
         reason = f"working out this account failed, with {type(error).__name__}: {error}"
     with suppress(DamagedRecord), log.database.read() as tx:
         held = (
-            it
-            for one in account_store.load_accounts(tx, [customer]).values()
-            for it in one.subscriptions
+            subscription
+            for account in account_store.load_accounts(tx, [customer]).values()
+            for subscription in account.subscriptions
         )
-        start = min((one.open_span.start for one in held if not one.finished), default=None)
+        start = min(
+            (subscription.open_span.start for subscription in held if not subscription.finished),
+            default=None,
+        )
     return Blocked(customer, start, reason[:_LONGEST_REASON])

@@ -52,24 +52,24 @@ class SubscriptionCloser:
         settled = SubscriptionClose(subscription)
         adjustments = []
         manual = _is_manual(self._snapshot, self._cutoff, self._customer, subscription)
-        for one in sorted(rerated, key=lambda one: one.period.key):
-            period = one.examined()
-            if one.held:
-                settled.held.append(one)
-            elif one.is_due and not self._customer.hold:
+        for rerating in sorted(rerated, key=lambda rerating: rerating.period.key):
+            period = rerating.examined()
+            if rerating.held:
+                settled.held.append(rerating)
+            elif rerating.is_due and not self._customer.hold:
                 if subscription.finished or period.terms.policy.adjustments == "amendment":
-                    if one.may_amend(self._snapshot.now) and not manual:
+                    if rerating.may_amend(self._snapshot.now) and not manual:
                         amendment = {
-                            "rated_periods": (one.rated_period(),),
+                            "rated_periods": (rerating.rated_period(),),
                             "amends": period.invoice,
                         }
                         settled.drafts.append(
                             self._draft("amendment", subscription.id, period.terms, **amendment)
                         )
-                        period = replace(one.posted(self._cut), amended_at=self._snapshot.now)
+                        period = replace(rerating.posted(self._cut), amended_at=self._snapshot.now)
                 elif closing:
-                    adjustments.append(one.rated_period())
-                    period = one.posted(self._cut)
+                    adjustments.append(rerating.rated_period())
+                    period = rerating.posted(self._cut)
             settled.periods[period.key] = period
 
         any_ahead = advanced or self._snapshot.catalog.bills_ahead
@@ -152,7 +152,7 @@ class SubscriptionCloser:
             issued_at=snapshot.now,
             cut=self._cut,
             log_checksum=snapshot.head.checksum,
-            cuts=tuple(sorted({cut for one in ahead for cut in one.inside(cuts)})),
+            cuts=tuple(sorted({cut for fees in ahead for cut in fees.inside(cuts)})),
             keeps_tax=bool(parts.get("advanced")),
             **parts,
         )
@@ -172,8 +172,8 @@ class SubscriptionCloser:
         return closed + len(ends)
 
 
-def _same_period(one: Terms, other: Terms) -> bool:
-    return (one.period.start, one.currency) == (other.period.start, other.currency)
+def _same_period(terms: Terms, other: Terms) -> bool:
+    return (terms.period.start, terms.currency) == (other.period.start, other.currency)
 
 
 def ends_after_finish(
@@ -204,11 +204,11 @@ def _is_manual(
 
 def _closed_through(subscription: Subscription, terms: Terms) -> Subscription:
     covered = list(subscription.progress.covered) if subscription.progress else []
-    for one in terms.slices:
-        start = one.span.start
-        if covered and covered[-1].meters == one.plan.meters:
+    for part in terms.slices:
+        start = part.span.start
+        if covered and covered[-1].meters == part.plan.meters:
             start = covered.pop().span.start
-        covered.append(Coverage(Span(start, one.span.end), one.plan.meters))
+        covered.append(Coverage(Span(start, part.span.end), part.plan.meters))
     progress = Progress(
         closed_through=terms.period.end,
         aged_through=terms.whole_period.end,

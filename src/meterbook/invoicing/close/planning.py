@@ -44,7 +44,10 @@ class AccountPlan(Struct, frozen=True):
 
     @property
     def drafts(self) -> list[Draft]:
-        return [*self.refunds, *(draft for one in self.subscription_closes for draft in one.drafts)]
+        return [
+            *self.refunds,
+            *(draft for outcome in self.subscription_closes for draft in outcome.drafts),
+        ]
 
 
 class ClosePlan(Struct, frozen=True):
@@ -81,10 +84,10 @@ def plan(
     ]
     # Periods that close in one run do not age one another.
     advancing = {
-        one.account.customer.id
-        for one in all_due
-        if one.periods
-        or any(ends_after_finish(snapshot, cutoff, one.account.customer, one.subscription))
+        due.account.customer.id
+        for due in all_due
+        if due.periods
+        or any(ends_after_finish(snapshot, cutoff, due.account.customer, due.subscription))
     }.difference(catching_up)
     stale = snapshot.touched_periods()
     with view.database.read() as tx:
@@ -102,8 +105,8 @@ def plan(
             UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]),
             most_cells=blocks.MOST_COMBINATIONS,
         )
-        for one in all_due
-        for terms in one.periods
+        for due in all_due
+        for terms in due.periods
     ]
     measured = iter(measure(view, [*late_queries, *new_queries]))
     rerated = defaultdict(list)
@@ -114,18 +117,18 @@ def plan(
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
     bad_usage = list[BadUsage]()
-    for one in all_due:
-        customer, key = one.account.customer, one.subscription.id or 0
-        its_own = list(islice(measured, len(one.periods)))
-        closing = _until_blocked(view, one, its_own, result.large, bad_usage)
-        if one.has_more and len(closing) == len(one.periods):
+    for due in all_due:
+        customer, key = due.account.customer, due.subscription.id or 0
+        its_own = list(islice(measured, len(due.periods)))
+        closing = _until_blocked(view, due, its_own, result.large, bad_usage)
+        if due.has_more and len(closing) == len(due.periods):
             result.unfinished.add(customer.id)
         closer = SubscriptionCloser(snapshot, cutoff, customer, cuts)
         ahead = advanced.get(customer.id, {}).pop(key, None)
         plans[customer.id].subscription_closes.append(
-            closer.settle(one.subscription, closing, rerated[key], aging[key], ahead)
+            closer.settle(due.subscription, closing, rerated[key], aging[key], ahead)
         )
-        plans[customer.id].blocked.extend(one.blocked)
+        plans[customer.id].blocked.extend(due.blocked)
     for blocked in blocks.by_usage(view, bad_usage):
         plans[blocked.customer].blocked.append(blocked)
     for name in advanced.keys() & accounts.keys():
@@ -136,7 +139,7 @@ def plan(
                 for key, terms in advanced[name].items()
                 if not cutoff.leaves_to_a_person(terms.policy)
             )
-    result.large.sort(key=lambda one: (one.terms.customer, one.terms.period))
+    result.large.sort(key=lambda large: (large.terms.customer, large.terms.period))
     result.accounts.extend(plans.values())
     return result
 
@@ -181,21 +184,21 @@ def _until_blocked(
 ) -> list[RatedPeriod]:
     """The periods that can close. What stops the next is added to `due`, or to the lists."""
     closing, history, key = list[RatedPeriod](), list[tuple[Terms, Decimal]](), due.subscription.id
-    for terms, one in zip(due.periods, measured, strict=True):
-        if one.gave_up:
-            due.blocked.append(blocks.by_combinations(terms, one.finer, key))
+    for terms, measurement in zip(due.periods, measured, strict=True):
+        if measurement.gave_up:
+            due.blocked.append(blocks.by_combinations(terms, measurement.finer, key))
             break
-        rating = rate(terms, one.usage)
-        if bad := BadUsage.find(terms, one.usage, rating, key):
+        rating = rate(terms, measurement.usage)
+        if bad := BadUsage.find(terms, measurement.usage, rating, key):
             bad_usage.append(bad)
             break
-        if over := over_the_bound(view, key or 0, terms, one, rating, history):
+        if over := over_the_bound(view, key or 0, terms, measurement, rating, history):
             with view.database.read() as tx:
                 if not reviews.is_approved(tx, over):
                     large.append(over)
                     due.blocked.append(blocks.by_size(over))
                     break
-        closing.append(RatedPeriod.of(terms, Bounds(), one, rating))
+        closing.append(RatedPeriod.of(terms, Bounds(), measurement, rating))
         history.append((terms, rating.amount))
     return closing
 

@@ -98,7 +98,7 @@ class _Run:
         not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
         reviewed = set(map(_customer, plan.accounts)) if failed else scope
         held = reviews.hold_charges(log, reviewed, plan.large, not_due)
-        result.held += (one for one in held if one.customer not in left)
+        result.held += (review for review in held if review.customer not in left)
         if left - planned.to_continue:
             raise VersionConflict
 
@@ -106,16 +106,16 @@ class _Run:
         result, snapshot, plan = self.result, planned.snapshot, planned.plan
         self._waiting += plan.waiting
         result.watermark = snapshot.positions.watermark
-        if first := min(self._waiting, key=lambda one: one.closes_at, default=None):
+        if first := min(self._waiting, key=lambda terms: terms.closes_at, default=None):
             result.next_close, result.next_period_end = first.closes_at, first.period.end
             result.next_period = first.label
         ended = [
-            (one.closes_at, one.period.end)
-            for one in self._waiting
-            if one.period.end <= snapshot.now
+            (terms.closes_at, terms.period.end)
+            for terms in self._waiting
+            if terms.period.end <= snapshot.now
         ]
         result.waiting_for = snapshot.positions.behind(*min(ended)) if ended else []
-        manual = ((one.customer, one.period.start, key) for key, one in plan.left_to_a_person)
+        manual = ((terms.customer, terms.period.start, key) for key, terms in plan.left_to_a_person)
         result.left_to_a_person = list(dict.fromkeys([*result.left_to_a_person, *manual]))
 
     def _commit_or_block(
@@ -140,7 +140,7 @@ class _Run:
         is_a_decision = cutoff.closed_by != "watermark" or bool(cutoff.reason)
         with log.database.write() as tx:
             in_conflict = snapshot.in_conflict(tx, list(map(_customer, part)))
-            fresh = [one for one in part if _customer(one) not in in_conflict]
+            fresh = [plan for plan in part if _customer(plan) not in in_conflict]
             issued, held = _store(log, tx, snapshot, cutoff, fresh)
             expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))
             if (
@@ -153,10 +153,10 @@ class _Run:
         unfinished = planned.plan.unfinished.intersection(map(_customer, fresh))
         planned.to_continue |= unfinished
         self._catching_up |= unfinished
-        done = [one for one in fresh if _customer(one) not in unfinished]
+        done = [plan for plan in fresh if _customer(plan) not in unfinished]
         self.result.issued += issued
-        self.result.held += (one for one in held if one.customer not in unfinished)
-        self.result.blocked += (blocked for one in done for blocked in one.blocked)
+        self.result.held += (review for review in held if review.customer not in unfinished)
+        self.result.blocked += (blocked for plan in done for blocked in plan.blocked)
         left.difference_update(map(_customer, done))
         if left:
             log.database.give_way()
@@ -181,30 +181,31 @@ def _customer(plan: AccountPlan) -> str:
 
 
 def _drafts(plans: Iterable[AccountPlan]) -> list[Draft]:
-    return sorted((draft for one in plans for draft in one.drafts), key=_numbering_order)
+    return sorted((draft for plan in plans for draft in plan.drafts), key=_numbering_order)
 
 
 def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
     """As the run leaves them."""
     return {
-        _customer(one): replace(
-            one.account, subscriptions=tuple(each.subscription for each in one.subscription_closes)
+        _customer(plan): replace(
+            plan.account,
+            subscriptions=tuple(outcome.subscription for outcome in plan.subscription_closes),
         )
-        for one in plans
+        for plan in plans
     }
 
 
 def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
     """Few enough for a brief transaction. Numbers stay in order, unless that takes a long one."""
-    spans = [([*map(_numbering_order, _drafts([one]))], one) for one in plans]
+    spans = [([*map(_numbering_order, _drafts([plan]))], plan) for plan in plans]
     part, weight, documents, reached = list[AccountPlan](), 0, 0, list[tuple[datetime, str]]()
-    for order, one in sorted(spans, key=lambda span: span[0][:1]):
+    for order, plan in sorted(spans, key=lambda span: span[0][:1]):
         if (weight >= _PART and reached <= order[:1]) or documents >= _MOST_DOCUMENTS:
             yield part
             part, weight, documents, reached = [], 0, 0, []
-        part.append(one)
+        part.append(plan)
         documents += len(order)
-        weight += _PART // _CHANGES_IN_A_PART if _changes_anything(one) else 1
+        weight += _PART // _CHANGES_IN_A_PART if _changes_anything(plan) else 1
         reached = max(reached, order[-1:])
     if part:
         yield part
@@ -213,20 +214,20 @@ def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
 def _previewed(snapshot: Snapshot, cutoff: CloseCutoff, plan: planning.ClosePlan) -> Closing:
     result, plans = Closing(), plan.accounts
     subscription_closes = [
-        subscription_close for one in plans for subscription_close in one.subscription_closes
+        subscription_close for plan in plans for subscription_close in plan.subscription_closes
     ]
     with snapshot.view.database.read() as tx:
         # The drafts were cut for the grants that the snapshot had.
         billed = {draft.invoice.customer for draft in _drafts(plans)}
-        if holding := {one.customer for one in grants.load(tx, customers=billed)}:
+        if holding := {grant.customer for grant in grants.load(tx, customers=billed)}:
             snapshot.check(tx, holding)
         finished = Finishing(tx, snapshot, cutoff, _accounts(plans), _drafts(plans))
     result.issued = [draft.invoice for draft in finished.drafts]
-    result.blocked = [blocked for one in plans for blocked in one.blocked]
+    result.blocked = [blocked for plan in plans for blocked in plan.blocked]
     result.held = [
-        Review.of(held, None, snapshot) for one in subscription_closes for held in one.held
+        Review.of(held, None, snapshot) for outcome in subscription_closes for held in outcome.held
     ]
-    result.held += (Review.of_charge(one, None, snapshot.now) for one in plan.large)
+    result.held += (Review.of_charge(large, None, snapshot.now) for large in plan.large)
     result.issued_for = [draft.inputs.subscription_id or None for draft in finished.drafts]
     return result
 
@@ -239,23 +240,25 @@ def _store(
     log: Log, tx: Connection, snapshot: Snapshot, cutoff: CloseCutoff, plans: Sequence[AccountPlan]
 ) -> tuple[list[Invoice], list[Review]]:
     cut = snapshot.head.seq
-    changed = [one for one in plans if _changes_anything(one)]
-    account_store.mark_examined(tx, [one.account.customer.id for one in plans], cut)
+    changed = [plan for plan in plans if _changes_anything(plan)]
+    account_store.mark_examined(tx, [plan.account.customer.id for plan in plans], cut)
     # `examined` may step back here: a period that closes at this cut has seen nothing after it.
     saved = account_store.save_accounts(
-        tx, [replace(one, examined=cut) for one in _accounts(changed).values()]
+        tx, [replace(account, examined=cut) for account in _accounts(changed).values()]
     )
     account_store.remember(tx, list(compress(saved, map(_progresses, changed))), snapshot.now)
     subscription_closes = [
         (subscription.id or 0, subscription_close)
-        for account, one in zip(saved, changed, strict=True)
+        for account, plan in zip(saved, changed, strict=True)
         for subscription, subscription_close in zip(
-            account.subscriptions, one.subscription_closes, strict=True
+            account.subscriptions, plan.subscription_closes, strict=True
         )
     ]
-    drafts = [draft for one in changed for draft in one.refunds]
+    drafts = [draft for plan in changed for draft in plan.refunds]
     drafts += (
-        _of_subscription(key, draft) for key, one in subscription_closes for draft in one.drafts
+        _of_subscription(key, draft)
+        for key, outcome in subscription_closes
+        for draft in outcome.drafts
     )
     finished = Finishing(
         tx, snapshot, cutoff, _accounts(plans), sorted(drafts, key=_numbering_order)
@@ -273,10 +276,10 @@ def _store(
         for inputs, invoice in zip(all_inputs, issued, strict=True)
         if inputs.purpose == "period"
     ]
-    earlier = [period for _, one in subscription_closes for period in one.periods.values()]
+    earlier = [period for _, outcome in subscription_closes for period in outcome.periods.values()]
     closed_periods.save(tx, [*new, *earlier])
-    held = [rerating for _, one in subscription_closes for rerating in one.held]
-    return issued, reviews.bring_up_to_date(tx, snapshot, {one.key for one in earlier}, held)
+    held = [rerating for _, outcome in subscription_closes for rerating in outcome.held]
+    return issued, reviews.bring_up_to_date(tx, snapshot, {period.key for period in earlier}, held)
 
 
 def _of_subscription(subscription_id: int, draft: Draft) -> Draft:
@@ -290,19 +293,24 @@ def _changes_anything(plan: AccountPlan) -> bool:
     return (
         _progresses(plan)
         or bool(plan.drafts)
-        or any(one.periods for one in plan.subscription_closes)
+        or any(outcome.periods for outcome in plan.subscription_closes)
     )
 
 
 def _progresses(plan: AccountPlan) -> bool:
     """Whether a period closes, or counts as closed for the age bound."""
-    return tuple(one.subscription for one in plan.subscription_closes) != plan.account.subscriptions
+    return (
+        tuple(outcome.subscription for outcome in plan.subscription_closes)
+        != plan.account.subscriptions
+    )
 
 
 def _record_decision(
     log: Log, tx: Connection, cutoff: CloseCutoff, snapshot: Snapshot, plans: Sequence[AccountPlan]
 ) -> None:
-    closing = [one.invoice.period_end for one in _drafts(plans) if one.invoice.purpose == "period"]
+    closing = [
+        draft.invoice.period_end for draft in _drafts(plans) if draft.invoice.purpose == "period"
+    ]
     through = min(cutoff.time or snapshot.now, max([snapshot.now, *closing]))
     behind = snapshot.positions.behind(through) if cutoff.closed_by == "forced" else []
     summary = f"closed through {rfc3339(through)}"

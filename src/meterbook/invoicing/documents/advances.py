@@ -24,9 +24,9 @@ def load(tx: Connection, customers: Collection[str] | None) -> dict[str, dict[in
 
 def save(tx: Connection, issued: Iterable[InvoiceInputs]) -> None:
     left = {
-        (one.heading.customer, one.subscription_id): one.advance
-        for one in issued
-        if one.advance or one.advanced
+        (inputs.heading.customer, inputs.subscription_id): inputs.advance
+        for inputs in issued
+        if inputs.advance or inputs.advanced
     }
     keys = {key: {"customer": key[0], "subscription_id": key[1]} for key in left}
     if settled := [keys[key] for key, terms in left.items() if not terms]:
@@ -38,15 +38,19 @@ def save(tx: Connection, issued: Iterable[InvoiceInputs]) -> None:
 
 def check_none_is_lost(tx: Connection, to_issue: Sequence[InvoiceInputs]) -> None:
     """Were the record of a fee in advance gone, the fee would be billed a second time."""
-    firsts = {(one.heading.customer, one.subscription_id): one for one in reversed(to_issue)}
+    firsts = {
+        (inputs.heading.customer, inputs.subscription_id): inputs for inputs in reversed(to_issue)
+    }
     for (customer, subscription_id), inputs in firsts.items():
-        has_fee = inputs.advance or any(fees_ahead(one.terms) for one in inputs.rated_periods[:1])
+        has_fee = inputs.advance or any(
+            fees_ahead(rated.terms) for rated in inputs.rated_periods[:1]
+        )
         if has_fee and not inputs.advanced and inputs.purpose != "amendment":
             earlier = [
-                one.inputs
-                for one in invoices.originals(tx, customer)
-                if one.subscription_id == subscription_id
-                and one.inputs.purpose in ("period", "advance")
+                document.inputs
+                for document in invoices.originals(tx, customer)
+                if document.subscription_id == subscription_id
+                and document.inputs.purpose in ("period", "advance")
             ]
             if earlier and earlier[-1].advance:
                 raise checked.damage(f"subscription {subscription_id}, its fees in advance")

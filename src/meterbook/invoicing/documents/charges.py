@@ -78,7 +78,7 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
         add(charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before))
     for draw in inputs.draws():
         add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
-    for item in (one for one in inputs.items if one.kind == "retax" or not one.against):
+    for item in (item for item in inputs.items if item.kind == "retax" or not item.against):
         own = ChargeKey("grant" if item.kind == "prepaid" else "one_off", item.id)
         amounts[item.against or own, item.tax or ZERO].append(item.amount)
     return {part: amount for part, its in amounts.items() if (amount := total(its))}
@@ -86,8 +86,10 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
 
 def credited_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     """A credit against an invoice is negative, and an offset positive."""
-    items = (one for one in inputs.items if one.kind != "retax")
-    return added(*({(it.against, it.tax or ZERO): it.amount} for it in items if it.against))
+    items = (item for item in inputs.items if item.kind != "retax")
+    return added(
+        *({(item.against, item.tax or ZERO): item.amount} for item in items if item.against)
+    )
 
 
 def added(*tables: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
@@ -100,12 +102,12 @@ def added(*tables: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
 
 def _tax_by_part(inputs: InvoiceInputs, amounts: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
     """Tax is rounded once for each rate, so each charge has what it added to those before it."""
-    taxes = {(one.charge, one.rate): one.tax for one in inputs.returned_tax}
+    taxes = {(returned.charge, returned.rate): returned.tax for returned in inputs.returned_tax}
     so_far: dict[Decimal, Decimal] = {}
     for part, amount in amounts.items():
         if part not in taxes:
             before = so_far.get(rate := part[1], ZERO)
             so_far[rate] = after = total([amount], before)
-            with_it, without = (percent_of(one, rate) for one in (after, before))
+            with_it, without = (percent_of(amount, rate) for amount in (after, before))
             taxes[part] = minus(*map(inputs.heading.currency.round, (with_it, without)))
     return taxes

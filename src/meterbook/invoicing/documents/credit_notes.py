@@ -46,7 +46,9 @@ class Crediting:
         holder = inputs.heading.customer, inputs.heading.currency.code
         if _may_credit(inputs):
             if holder not in self._charges:
-                self._charges[holder] = Charges(one.inputs for one in _originals(self._tx, holder))
+                self._charges[holder] = Charges(
+                    document.inputs for document in _originals(self._tx, holder)
+                )
             charges = self._charges[holder]
             for earlier in self._unread.pop(holder, ()):
                 charges.add(earlier)
@@ -57,7 +59,11 @@ class Crediting:
 
 def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
     customer, currency = holder
-    return (one for one in invoices.originals(tx, customer) if one.invoice.currency == currency)
+    return (
+        document
+        for document in invoices.originals(tx, customer)
+        if document.invoice.currency == currency
+    )
 
 
 def _may_credit(inputs: InvoiceInputs) -> bool:
@@ -101,7 +107,7 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
 
     for key, rate in billed:
         beyond = minus(ZERO, charged((key, rate)))
-        for other in (its for one, its in charges.of_same_period(key) if one == key):
+        for other in (its for charge_key, its in charges.of_same_period(key) if charge_key == key):
             if other != rate and (moved := min(beyond, charged((key, other)))) > 0:
                 words = f"Credit for a fee that was billed with tax at {plain(other)}%"
                 yield Item(
@@ -166,7 +172,7 @@ def against_invoice(
     left, most = _left_of(tx, document)
     if line is not None:
         wanted = _charge_of_line(document, line)
-        left = {part: one for part, one in left.items() if part == wanted}
+        left = {part: rest for part, rest in left.items() if part == wanted}
         most = min(most, _paid_for(document, document.invoice.lines[line - 1]))
     most = currency.round(min(most, total(left.values())))
     what = f"line {line} of {number}" if line else number
@@ -178,7 +184,7 @@ def against_invoice(
         raise Refused(
             f"only {plain(most)} {currency.code}, before tax, is left to credit of {what}"
         )
-    equal = [part for part, one in left.items() if one == amount]
+    equal = [part for part, rest in left.items() if rest == amount]
     parts = currency.allocate(amount or most, {equal[0]: most} if len(equal) == 1 else left)
     standing = advances.load(tx, [customer := document.invoice.customer])[customer]
     return [
@@ -186,19 +192,21 @@ def against_invoice(
             "manual",
             one_off,
             words if len(parts) == 1 else f"{words} ({_named(document, (key, rate))})",
-            one.copy_negate(),
+            part.copy_negate(),
             rate or None,
             key,
             _deferred(key, key.id, standing.get(key.id)),
         )
-        for (key, rate), one in parts.items()
-        if one
+        for (key, rate), part in parts.items()
+        if part
     ]
 
 
 def _named(document: Document, part: Part) -> str:
     lines = enumerate(document.invoice.lines, 1)
-    own = [str(n) for n, it in lines if it.kind != "tax" and _charge_of_line(document, n) == part]
+    own = [
+        str(n) for n, line in lines if line.kind != "tax" and _charge_of_line(document, n) == part
+    ]
     return f"for line{'s' * (len(own) != 1)} {some(own)}" if own else "for what took its place"
 
 
@@ -206,23 +214,27 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     """What can still be credited of each of an invoice's charges, and of all of them together."""
     invoice, numbers = document.invoice, invoices.numbers_of(tx, document)
     charges, billed, credited = Charges(), dict[Part, Decimal](), dict[Part, Decimal]()
-    for one in _originals(tx, (invoice.customer, invoice.currency)):
-        if one.invoice.number in numbers:
-            billed = billed_by(one.inputs)
-        elif one.invoice.amends in numbers and one.inputs.purpose == "one_off":
-            credited = added(credited, credited_by(one.inputs))
-        charges.add(one.inputs)
+    for earlier in _originals(tx, (invoice.customer, invoice.currency)):
+        if earlier.invoice.number in numbers:
+            billed = billed_by(earlier.inputs)
+        elif earlier.invoice.amends in numbers and earlier.inputs.purpose == "one_off":
+            credited = added(credited, credited_by(earlier.inputs))
+        charges.add(earlier.inputs)
     own, left = added(billed, credited), dict[Part, Decimal]()
     for whole in dict.fromkeys(whole_of(key) for key, _ in billed):
         parts = charges.of_same_period(whole)
-        left |= {it: max(ZERO, min(own.get(it, ZERO), charges.balances[it].left)) for it in parts}
+        left |= {
+            part: max(ZERO, min(own.get(part, ZERO), charges.balances[part].left)) for part in parts
+        }
         # What a later document credited may have gone to pay for the period's other charges.
-        spare = minus(total(own.get(it, ZERO) for it in parts), total(left[it] for it in parts))
+        spare = minus(
+            total(own.get(part, ZERO) for part in parts), total(left[part] for part in parts)
+        )
         for part in parts:
             if (more := min(spare, minus(charges.balances[part].left, left[part]))) > 0:
                 left[part], spare = total([left[part], more]), minus(spare, more)
     most = total(credited.values(), invoice.subtotal)
-    return {part: one for part, one in left.items() if one > 0}, most
+    return {part: rest for part, rest in left.items() if rest > 0}, most
 
 
 def _period_start(inputs: InvoiceInputs, line: Line) -> datetime:
@@ -232,7 +244,7 @@ def _period_start(inputs: InvoiceInputs, line: Line) -> datetime:
 def _terms_of(document: Document, line: Line) -> Terms | None:
     inputs = document.inputs
     start = _period_start(inputs, line)
-    every = [*(one.terms for one in inputs.rated_periods), inputs.advance, inputs.advanced]
+    every = [*(rated.terms for rated in inputs.rated_periods), inputs.advance, inputs.advanced]
     return next((terms for terms in every if terms and terms.period.start == start), None)
 
 
@@ -254,7 +266,7 @@ def _charge_of_line(document: Document, number: int) -> Part:
         return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
     start, terms = _period_start(inputs, line), _terms_of(document, line)
     apart = terms.slices if terms and terms.fees_apart else ()
-    ahead = [one.plan.name for one in apart if one.plan.fee_in_advance]
+    ahead = [part.plan.name for part in apart if part.plan.fee_in_advance]
     plan = line.plan if line.kind == "fee" and line.plan in ahead else None
     if ahead and line.advance_for_period:  # also its discount, and what grants paid of it
         plan = plan or ahead[-1]

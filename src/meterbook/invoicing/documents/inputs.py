@@ -35,8 +35,14 @@ class BillTo(Struct, frozen=True):
     note: str | None
 
     @classmethod
-    def of(cls, one: Customer) -> "BillTo":
-        return cls(one.name or one.id, one.address, one.tax_id, one.po_number, one.note)
+    def of(cls, customer: Customer) -> "BillTo":
+        return cls(
+            customer.name or customer.id,
+            customer.address,
+            customer.tax_id,
+            customer.po_number,
+            customer.note,
+        )
 
 
 class Heading(Struct, frozen=True):
@@ -170,15 +176,15 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _periods(self) -> Iterator[tuple[tuple[Terms, Billed, Billed], Months]]:
         advanced = billed_ahead(self.advanced, self.cuts)
-        for one in self.rated_periods:
+        for rated in self.rated_periods:
             before, after = (
                 advanced,
-                Billed(total(it.amount for it in one.rated), one.earned, one.fees),
+                Billed(total(line.amount for line in rated.rated), rated.earned, rated.fees),
             )
-            if one.billed is not None:
-                billed = total(line.amount for line in one.billed)
-                before = Billed(billed, one.billed_earned, one.billed_fees)
-            yield (one.terms, before, after), one.months
+            if rated.billed is not None:
+                billed = total(line.amount for line in rated.billed)
+                before = Billed(billed, rated.billed_earned, rated.billed_fees)
+            yield (rated.terms, before, after), rated.months
         if ahead := self.advance or (None if self.rated_periods else self.advanced):
             before = Billed() if self.rated_periods else advanced
             yield (ahead, before, billed_ahead(self.advance, self.cuts)), {}

@@ -170,9 +170,11 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
 
 def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
     """One for each grant and period, whichever of the period's charges it paid."""
-    for _, alike in groupby(draws, lambda it: (it.charge.period_key, it.grant.id, it.charge.tax)):
+    for _, alike in groupby(
+        draws, lambda draw: (draw.charge.period_key, draw.grant.id, draw.charge.tax)
+    ):
         first, *others = alike
-        if amount := total((one.amount for one in others), first.amount):
+        if amount := total((draw.amount for draw in others), first.amount):
             yield replace(first, amount=amount)
 
 
@@ -193,7 +195,9 @@ def _with_retaxing(inputs: InvoiceInputs, lines: list[Line]) -> list[Line]:
     for off, onto in zip(pairs[::2], pairs[1::2], strict=True):
         credit = "fee", onto.amount, off.tax or ZERO
         same = (
-            n for n, it in enumerate(lines) if (it.kind, it.amount, it.tax_rate or ZERO) == credit
+            n
+            for n, line in enumerate(lines)
+            if (line.kind, line.amount, line.tax_rate or ZERO) == credit
         )
         if (place := next(same, None)) is None:
             lines += [_line_of(off), _line_of(onto)]
@@ -212,8 +216,11 @@ def _tax_lines(lines: Sequence[Line], inputs: InvoiceInputs) -> list[Line]:
     currency, taxed = inputs.heading.currency, defaultdict(list)
 
     def tax_on(base: Decimal, rate: Decimal) -> Decimal:
-        returned = [one for one in inputs.returned_tax if one.rate == rate]
-        amount, tax = total(it.amount for it in returned), total(it.tax for it in returned)
+        returned = [returned for returned in inputs.returned_tax if returned.rate == rate]
+        amount, tax = (
+            total(returned_tax.amount for returned_tax in returned),
+            total(returned_tax.tax for returned_tax in returned),
+        )
         if inputs.cancels:
             amount, tax = minus(ZERO, amount), minus(ZERO, tax)
         return currency.total([currency.round(percent_of(minus(base, amount), rate)), tax])

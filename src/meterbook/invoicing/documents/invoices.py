@@ -61,7 +61,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     if not drafts:
         return []
     series = asdict(catalog.numbering)
-    last = {kind: last_serial(tx, one) for kind, one in series.items()}
+    last = {kind: last_serial(tx, its_series) for kind, its_series in series.items()}
     issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
     for inputs, draft, _ in map(astuple, drafts):
@@ -135,7 +135,9 @@ def originals(tx: Connection, customer: str) -> Iterator[Document]:
     """The customer's documents in order, without the two copies that each reissue adds."""
     query = select(documents).where(documents.c.customer == customer).order_by(documents.c.id)
     found = map(Document.intact, tx.execute(query).all())
-    return (one for one in found if not (one.inputs.cancels or one.inputs.replaces))
+    return (
+        document for document in found if not (document.inputs.cancels or document.inputs.replaces)
+    )
 
 
 def each(tx: Connection) -> Iterator[Document]:
@@ -152,10 +154,10 @@ def previous_rated_period(
         documents.c.subscription_id == document.subscription_id,
         documents.c.cut < document.inputs.cut,
     )
-    for one in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
-        for found in one.inputs.rated_periods:
+    for prior in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
+        for found in prior.inputs.rated_periods:
             if found.terms.period == rated_period.terms.period:
-                return one.inputs.cut, found
+                return prior.inputs.cut, found
     raise Damaged(f"the first invoice for {rated_period.terms.label} is missing")
 
 
@@ -213,8 +215,8 @@ class Invoices:
         """The newest first. `before` is a number."""
         columns = documents.c
         tests = [
-            columns.words.contains(one, autoescape=True)
-            for one in names.folded(wanted.words).split()
+            columns.words.contains(word, autoescape=True)
+            for word in names.folded(wanted.words).split()
         ]
         for name in ("customer", "kind", "month"):
             tests += [columns[name] == value] if (value := getattr(wanted, name)) else []
@@ -226,30 +228,41 @@ class Invoices:
 
     def related(self, number: str) -> Related:
         with self._database.read() as tx:
-            one = find(tx, number)
-            starts = {line.adjustment_for_period for line in one.invoice.lines} - {None}
-            its = periods.c.subscription_id == one.subscription_id, periods.c.starts_at.in_(starts)
+            document = find(tx, number)
+            starts = {line.adjustment_for_period for line in document.invoice.lines} - {None}
+            its = (
+                periods.c.subscription_id == document.subscription_id,
+                periods.c.starts_at.in_(starts),
+            )
             corrects = {
                 key[1]: first
                 for key, period in closed_periods.load(tx, *its).items()
-                if (first := _as_it_stood(tx, period.invoice, one))
+                if (first := _as_it_stood(tx, period.invoice, document))
             }
             query = select(documents.c.body).where(
-                documents.c.customer == one.invoice.customer,
-                documents.c.subscription_id == one.subscription_id,
-                documents.c.cut > one.inputs.cut,
+                documents.c.customer == document.invoice.customer,
+                documents.c.subscription_id == document.subscription_id,
+                documents.c.cut > document.inputs.cut,
                 documents.c.adjusts,
             )
-            credited = checked.load(tx, one_offs, _Credit, customers=[one.invoice.customer])
-            own_numbers = numbers_of(tx, one)
+            credited = checked.load(tx, one_offs, _Credit, customers=[document.invoice.customer])
+            own_numbers = numbers_of(tx, document)
             notes = [
-                find(tx, str(it.document)).invoice for it in credited if it.invoice in own_numbers
+                find(tx, str(credit.document)).invoice
+                for credit in credited
+                if credit.invoice in own_numbers
             ]
             later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
             replaced_by, invoice_sync = replacement_of(tx, number), sync_queue.find(tx, number)
-        own, void = one.invoice.period_start, {it.cancels for it in later}
-        standing = (it for it in later if not it.cancels and it.number not in void)
-        adjusting = [it for it in standing if own in (n.adjustment_for_period for n in it.lines)]
+        own, void = document.invoice.period_start, {invoice.cancels for invoice in later}
+        standing = (
+            invoice for invoice in later if not invoice.cancels and invoice.number not in void
+        )
+        adjusting = [
+            invoice
+            for invoice in standing
+            if own in (n.adjustment_for_period for n in invoice.lines)
+        ]
         return Related(corrects, [*adjusting, *notes], replaced_by, invoice_sync)
 
     def show(self, number: str) -> Invoice:

@@ -24,19 +24,22 @@ class Reserved(Struct, frozen=True):
 def reserved(tx: Connection, prefix: str | None = None) -> list[Reserved]:
     details = tx.scalars(select(decisions.c.detail).where(decisions.c.kind == _RESERVE))
     found = (codec.decode(detail, Reserved) for detail in details)
-    return [one for one in found if prefix in (None, one.prefix)]
+    return [reservation for reservation in found if prefix in (None, reservation.prefix)]
 
 
 def last_serial(tx: Connection, series: Series) -> int:
     last = select(func.max(documents.c.serial)).where(documents.c.prefix == series.prefix)
-    taken = (one.last for one in reserved(tx, series.prefix))
+    taken = (reservation.last for reservation in reserved(tx, series.prefix))
     return max([int(tx.scalar(last) or series.first - 1), *taken])
 
 
 def last_serials(tx: Connection) -> dict[str, int]:
     """By prefix: the highest that has been issued or reserved, in any series there has been."""
     issued = select(documents.c.prefix, func.max(documents.c.serial)).group_by(documents.c.prefix)
-    used = [*map(tuple, tx.execute(issued)), *((one.prefix, one.last) for one in reserved(tx))]
+    used = [
+        *map(tuple, tx.execute(issued)),
+        *((reservation.prefix, reservation.last) for reservation in reserved(tx)),
+    ]
     return dict(sorted(used))
 
 
@@ -63,8 +66,18 @@ def gaps(tx: Connection) -> Iterator[tuple[str, int]]:
         documents.c.prefix, func.min(serial), func.max(serial), func.count(serial.distinct())
     )
     for prefix, first, last, count in tx.execute(series.group_by(documents.c.prefix)).all():
-        inside = (one for one in reserved(tx, prefix) if first < one.first and one.last < last)
-        if missing := last - first + 1 - count - sum(it.last - it.first + 1 for it in inside):
+        inside = (
+            reservation
+            for reservation in reserved(tx, prefix)
+            if first < reservation.first and reservation.last < last
+        )
+        if (
+            missing := last
+            - first
+            + 1
+            - count
+            - sum(reservation.last - reservation.first + 1 for reservation in inside)
+        ):
             yield prefix, missing
 
 
@@ -95,8 +108,12 @@ def problems(tx: Connection, numbering: Numbering) -> Iterator[str]:
         )
         if begun := tx.execute(in_series.order_by(documents.c.serial).limit(1)).first():
             # Where its first numbers were lost with a restore, it may have begun at any of them.
-            lost = [one for one in reserved(tx, series.prefix) if one.first < begun.serial]
-            first = min([begun.serial, *(one.first for one in lost)])
+            lost = [
+                reservation
+                for reservation in reserved(tx, series.prefix)
+                if reservation.first < begun.serial
+            ]
+            first = min([begun.serial, *(reservation.first for reservation in lost)])
             if begun.kind != key:
                 yield (
                     f"numbering.{key}.prefix: {series.prefix} already numbers the other kind of"

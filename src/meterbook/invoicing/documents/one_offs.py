@@ -75,18 +75,18 @@ def check(tx: Connection, customers: Collection[str]) -> None:
 def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
     stored = [
         {
-            "id": one.id,
-            "customer": one.customer,
-            "waiting": one.state == "waiting",
-            "body": codec.encode(one),
+            "id": one_off.id,
+            "customer": one_off.customer,
+            "waiting": one_off.state == "waiting",
+            "body": codec.encode(one_off),
         }
-        for one in changed
+        for one_off in changed
     ]
     checked.put(tx, one_offs, stored)
 
 
 def mark_billed(tx: Connection, were_waiting: Sequence[OneOff], issued: Iterable[Invoice]) -> None:
-    by_ref = {f"manual.{one.id}": one for one in were_waiting}
+    by_ref = {f"manual.{one_off.id}": one_off for one_off in were_waiting}
     _save(
         tx,
         (
@@ -160,7 +160,7 @@ class OneOffs:
                 items = [credit_notes.against_grant(tx, document, words, size)]
             else:
                 items = credit_notes.against_invoice(tx, document, key, words, size, line)
-            one = OneOff(
+            one_off = OneOff(
                 id=key,
                 customer=owner,
                 currency=currency.code,
@@ -169,21 +169,20 @@ class OneOffs:
                 added_at=snapshot.now,
                 invoice=number,
             )
-            self._record(tx, "credit", one, reason)
+            self._record(tx, "credit", one_off, reason)
             kind: Purpose = "prepaid" if purpose == "prepaid" else "one_off"
             inputs = inputs_of(snapshot, unit.account.customer, currency, kind, *items)
             note = unit.issue(replace(inputs, amends=number))
-            _save(tx, [one := replace(one, state="billed", document=note)])
-            return one
+            _save(tx, [one_off := replace(one_off, state="billed", document=note)])
+            return one_off
 
         return in_unit_of_work(self._log, owner, OneOff, work, how.get("idempotency_key"))
 
-    def _record(self, tx: Connection, kind: str, one: OneOff, reason: str) -> None:
-        summary = (
-            f"{kind} {one.id}: {plain(one.amount.copy_abs())} {one.currency} for {one.customer}"
-        )
-        summary += f", against {one.invoice}" * bool(one.invoice)
-        self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one)
+    def _record(self, tx: Connection, kind: str, one_off: OneOff, reason: str) -> None:
+        amount = f"{plain(one_off.amount.copy_abs())} {one_off.currency}"
+        summary = f"{kind} {one_off.id}: {amount} for {one_off.customer}"
+        summary += f", against {one_off.invoice}" * bool(one_off.invoice)
+        self._log.decide(tx, f"one_off.{kind}", summary, reason, one_off=one_off)
 
     def _add(
         self, kind: str, customer: str, amount: Amount, reason: str, how: OneOffOptions
@@ -193,7 +192,7 @@ class OneOffs:
         def work(unit: UnitOfWork) -> OneOff:
             tx, snapshot, account = unit.tx, unit.snapshot, unit.account
             size = money(amount, currency := unit.currency(how.get("currency")))
-            one = OneOff(
+            one_off = OneOff(
                 id=rows.next_id(tx, one_offs),
                 customer=account.customer.id,
                 currency=currency.code,
@@ -201,14 +200,16 @@ class OneOffs:
                 description=words,
                 added_at=snapshot.now,
             )
-            self._record(tx, kind, one, reason)
-            is_coming = one.currency in coming_currencies(snapshot.catalog, account.subscriptions)
+            self._record(tx, kind, one_off, reason)
+            is_coming = one_off.currency in coming_currencies(
+                snapshot.catalog, account.subscriptions
+            )
             if how.get("now") or not (is_coming or account.customer.hold):
-                item = one.item(account.customer)
+                item = one_off.item(account.customer)
                 inputs = inputs_of(snapshot, account.customer, currency, "one_off", item)
-                one = replace(one, state="billed", document=unit.issue(inputs))
-            _save(tx, [one])
-            return one
+                one_off = replace(one_off, state="billed", document=unit.issue(inputs))
+            _save(tx, [one_off])
+            return one_off
 
         return in_unit_of_work(self._log, customer, OneOff, work, how.get("idempotency_key"))
 
@@ -218,10 +219,10 @@ class OneOffs:
         with self._log.database.write() as tx:
             if not (rows.is_id(one_off) and (found := load(tx, one_offs.c.id == one_off))):
                 raise NotFound(f"there is no one-off {one_off}")
-            if (one := found[0]).state != "waiting":
-                remedy = f" on {one.document}; add its opposite instead" if one.document else ""
-                raise Refused(f"one-off {one.id} was already {one.state}{remedy}")
-            summary = f"withdrew one-off {one.id} of {one.customer}"
-            self._log.decide(tx, "one_off.withdraw", summary, reason, one_off=one.id)
-            _save(tx, [one := replace(one, state="withdrawn")])
-        return one
+            if (item := found[0]).state != "waiting":
+                remedy = f" on {item.document}; add its opposite instead" if item.document else ""
+                raise Refused(f"one-off {item.id} was already {item.state}{remedy}")
+            summary = f"withdrew one-off {item.id} of {item.customer}"
+            self._log.decide(tx, "one_off.withdraw", summary, reason, one_off=item.id)
+            _save(tx, [item := replace(item, state="withdrawn")])
+        return item

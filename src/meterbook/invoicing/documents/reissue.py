@@ -58,5 +58,6 @@ def _point_at(tx: Connection, old: Document, number: str) -> None:
         closed_periods.save(tx, [replace(period, invoice=number)])
     held = grants.load(tx, customers=[old.invoice.customer])
     grants.save(
-        tx, (replace(one, invoice=number) for one in held if one.invoice == old.invoice.number)
+        tx,
+        (replace(grant, invoice=number) for grant in held if grant.invoice == old.invoice.number),
     )

@@ -37,7 +37,11 @@ def currency_of(catalog: Catalog, subscription: Subscription) -> Currency:
 
 def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -> set[str]:
     """Those in which there is an invoice to come."""
-    return {currency_of(catalog, one).code for one in subscriptions if one.open_span.micros > 0}
+    return {
+        currency_of(catalog, subscription).code
+        for subscription in subscriptions
+        if subscription.open_span.micros > 0
+    }
 
 
 def inputs_of(
@@ -74,13 +78,17 @@ class UnitOfWork(Struct, frozen=True):
         catalog, held = self.snapshot.catalog, self.account.subscriptions
         default = catalog.default_subscription
         found = (
-            {currency_of(catalog, one) for one in held if not one.finished}
-            or {currency_of(catalog, one) for one in held}
+            {
+                currency_of(catalog, subscription)
+                for subscription in held
+                if not subscription.finished
+            }
+            or {currency_of(catalog, subscription) for subscription in held}
             or ({catalog.plans[default.plan].currency} if default else None)
             or {plan.currency for plan in catalog.plans.values()}
         )
         if len(found) != 1:
-            could = " or ".join(sorted(one.code for one in found)) or "any"
+            could = " or ".join(sorted(currency.code for currency in found)) or "any"
             raise Refused(f"the currency could be {could}; give it with --currency")
         return found.pop()
 

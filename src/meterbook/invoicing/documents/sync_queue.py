@@ -39,12 +39,12 @@ def queue(tx: Connection, catalog: Catalog, issued: Sequence[Invoice]) -> None:
     """As they are issued, so that linking a customer never sends what was settled another way."""
     if not catalog.sync:
         return
-    accounts = account_store.load_accounts(tx, {one.customer for one in issued})
+    accounts = account_store.load_accounts(tx, {invoice.customer for invoice in issued})
     owed: list[InvoiceSync] = []
-    for one in issued:
-        linked = [name for name in catalog.sync if accounts[one.customer].customer.id_at(name)]
-        if linked and not _copies_what_stayed_here(tx, one):
-            owed.append(first(one, linked[0], one.issued_at))
+    for invoice in issued:
+        linked = [name for name in catalog.sync if accounts[invoice.customer].customer.id_at(name)]
+        if linked and not _copies_what_stayed_here(tx, invoice):
+            owed.append(first(invoice, linked[0], invoice.issued_at))
     save(tx, owed)
 
 
@@ -77,12 +77,12 @@ def find(tx: Connection, number: str) -> InvoiceSync | None:
 def save(tx: Connection, changed: Iterable[InvoiceSync]) -> None:
     stored = [
         {
-            "number": one.number,
-            "processor": one.processor,
-            "state": one.state,
-            "live": one.live,
-            "body": codec.encode(one),
+            "number": sync.number,
+            "processor": sync.processor,
+            "state": sync.state,
+            "live": sync.live,
+            "body": codec.encode(sync),
         }
-        for one in changed
+        for sync in changed
     ]
     rows.put(tx, invoice_syncs, stored)

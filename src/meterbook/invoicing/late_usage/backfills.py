@@ -48,9 +48,9 @@ class Preview(Struct, frozen=True):
     @property
     def totals(self) -> dict[str, Decimal]:
         """By currency."""
-        codes = {one.currency for one in self.worth if one.currency}
+        codes = {entry.currency for entry in self.worth if entry.currency}
         return {
-            code: total(one.amount or ZERO for one in self.worth if one.currency == code)
+            code: total(entry.amount or ZERO for entry in self.worth if entry.currency == code)
             for code in sorted(codes)
         }
 
@@ -65,9 +65,9 @@ class _Shown(Struct, frozen=True):
     @classmethod
     def of(cls, preview: Preview) -> "_Shown":
         amounts: dict[str, int] = {}
-        for one in preview.worth:
-            key = codec.encode([one.customer, one.period_start, one.reason, one.currency])
-            minor = Currency.of(one.currency).minor(one.amount or ZERO) if one.currency else 0
+        for entry in preview.worth:
+            key = codec.encode([entry.customer, entry.period_start, entry.reason, entry.currency])
+            minor = Currency.of(entry.currency).minor(entry.amount or ZERO) if entry.currency else 0
             amounts[key] = amounts.get(key, 0) + minor
         return cls(preview.staged, preview.counts.accepted, amounts)
 
@@ -96,15 +96,15 @@ def worth(
         running = [
             terms
             for name in touched.keys() & accounts.keys()
-            for one in accounts[name].subscriptions
+            for subscription in accounts[name].subscriptions
             for terms in reported_periods(
                 snapshot.catalog,
                 accounts[name].customer,
-                one,
+                subscription,
                 max(snapshot.now, from_micros(max(last for _, last in touched[name]) + 1)),
             )
         ]
-        every = [*(one.terms for one in earlier), *running]
+        every = [*(period.terms for period in earlier), *running]
         queries = [*rerating.queries_for(view, earlier), *map(UsageQuery.of, running)]
         without = measure(view, [replace(query, up_to=on_top_of) for query in queries])
         with_it = measure(view, [replace(query, up_to=on_top_of) for query in queries], staged)
@@ -130,7 +130,7 @@ def worth(
         for name, count in events.items()
         if count > 0
     )
-    return counts, sorted(found, key=lambda one: (one.customer, one.period_start or FOREVER))
+    return counts, sorted(found, key=lambda entry: (entry.customer, entry.period_start or FOREVER))
 
 
 class Backfills:
@@ -153,7 +153,7 @@ class Backfills:
             found = staging.find(tx, name)
         waiting = [name] if found.state == "staged" else []
         counts, entries = worth(self._log, Snapshot.take(self._log), waiting, Billability.BILLABLE)
-        held = any(one.detail == _WILL_BE_HELD for one in entries)
+        held = any(entry.detail == _WILL_BE_HELD for entry in entries)
         return Preview(name, found.state, found.opened_at, found.staged, counts, entries, held)
 
     def _as_shown(self, name: str, staged: int | None) -> int | None:
@@ -162,7 +162,7 @@ class Backfills:
             staging.check_open(tx, name)
             seen = shown.last(tx, _subject(name), self._log.actor, _Shown)
         if seen and seen.differs_from(_Shown.of(now := self._preview(name))):
-            sums = ", ".join(f"{plain(one)} {code}" for code, one in now.totals.items())
+            sums = ", ".join(f"{plain(amount)} {code}" for code, amount in now.totals.items())
             raise Refused(
                 f"the backfill {name} has changed since it was shown: it now has {now.staged:,}"
                 f" events, worth {sums or 'nothing'}; look at it again"
@@ -177,7 +177,9 @@ class Backfills:
         reason, log, staged = names.reason(reason), self._log, self._as_shown(name, staged)
         with log.database.write() as tx:
             size = _take_for_decision(tx, name, staged)
-            if cut_short := [one.file for one in imports.cut_short(tx) if one.backfill == name]:
+            if cut_short := [
+                record.file for record in imports.cut_short(tx) if record.backfill == name
+            ]:
                 raise Refused(f"{cut_short[0]} is only partly staged; ingest it again to finish")
             summary = f"approved the backfill {name}: {size:,} staged events"
             log.decide(tx, "backfill.approve", summary, reason, backfill=name)

@@ -101,24 +101,28 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
 def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Account, ClosedPeriod]:
     catalog, frozen = snapshot.catalog, period.terms
     account = snapshot.accounts[frozen.customer]
-    (subscription,) = (one for one in account.subscriptions if one.id == period.subscription_id)
+    (subscription,) = (
+        subscription
+        for subscription in account.subscriptions
+        if subscription.id == period.subscription_id
+    )
     for _, plan in chosen_plans(subscription, frozen.period):
         if plan not in catalog.plans:
             raise Refused(f"the catalog no longer has the plan {plan}")
     slices = slices_of(catalog, account.customer, subscription, frozen.period)
     was = frozen.currency, frozen.slices[-1].plan.interval
-    if any((one.plan.currency, one.plan.interval) != was for one in slices):
+    if any((part.plan.currency, part.plan.interval) != was for part in slices):
         raise Refused("today's plan has another currency or interval than the period had")
     # The tax rate stays: what was already billed bore it.
     discount = subscription.discount_at(frozen.period.start)
     terms = replace(frozen, slices=slices, meters=meters_of(catalog, slices), discount=discount)
     progress = subscription.progress
     covered = (
-        *(Coverage(one.span, one.plan.meters) for one in slices),
+        *(Coverage(part.span, part.plan.meters) for part in slices),
         *(progress.covered if progress else ()),
     )
     widened = replace(subscription, progress=progress and replace(progress, covered=covered))
-    held = tuple(widened if one is subscription else one for one in account.subscriptions)
+    held = tuple(widened if held is subscription else held for held in account.subscriptions)
     if problems := problems_of(catalog, account := replace(account, subscriptions=held), None):
         raise InvalidTerms(problems)
     return account, replace(period, terms=terms)
@@ -127,12 +131,14 @@ def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Accou
 def _check_nothing_is_lost(before: Rerating, after: Rerating) -> None:
     """Usage that the new terms cannot read or price would be credited as if it had not happened."""
 
-    def left_out(one: Rerating, meter: str) -> int:
-        if (usage := one.measured.usage.get(meter)) is None:
+    def left_out(rerating: Rerating, meter: str) -> int:
+        if (usage := rerating.measured.usage.get(meter)) is None:
             return 0
-        return usage.unreadable + len(one.rating.unpriced.get(meter, ()))
+        return usage.unreadable + len(rerating.rating.unpriced.get(meter, ()))
 
     if lost := [
-        one for one in after.period.terms.meters if left_out(after, one) > left_out(before, one)
+        meter
+        for meter in after.period.terms.meters
+        if left_out(after, meter) > left_out(before, meter)
     ]:
         raise Refused(f"today's terms cannot read or price all the period's {', '.join(lost)}")

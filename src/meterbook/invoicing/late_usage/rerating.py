@@ -138,7 +138,7 @@ def queries_for(view: View, closed: Sequence[ClosedPeriod]) -> list[UsageQuery]:
     if not closed:
         return []
     with view.database.read() as tx:
-        cuts = grants.cuts(tx, {one.terms.customer for one in closed})
+        cuts = grants.cuts(tx, {period.terms.customer for period in closed})
     return [
         UsageQuery.of(period.terms, bounds, period.posted_cut, cuts[grants.holder_of(period.terms)])
         for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
@@ -152,23 +152,31 @@ def reratings(
     measured: Sequence[Measurement],
 ) -> list[Rerating]:
     found = (
-        Rerating(period, query.bounds, one, rate(period.terms, one.usage), period.as_billed)
-        for period, query, one in zip(closed, queries, measured, strict=True)
+        Rerating(
+            period,
+            query.bounds,
+            measurement,
+            rate(period.terms, measurement.usage),
+            period.as_billed,
+        )
+        for period, query, measurement in zip(closed, queries, measured, strict=True)
     )
-    return [_with_new_cuts(view, one) for one in found]
+    return [_with_new_cuts(view, rerating) for rerating in found]
 
 
-def _with_new_cuts(view: View, one: Rerating) -> Rerating:
+def _with_new_cuts(view: View, rerating: Rerating) -> Rerating:
     """A grant that starts inside a closed period must know how much of its time was billed."""
-    period, cuts = one.period, one.measured.cuts
-    if set(cuts) <= period.billed_earned.keys() or not one.is_due:
-        return one
+    period, cuts = rerating.period, rerating.measured.cuts
+    if set(cuts) <= period.billed_earned.keys() or not rerating.is_due:
+        return rerating
     then, earlier = period.as_at(period.posted_cut), View(view.database, period.posted_cut)
     (bounds,) = bounds_of(earlier, [then])
     (measured,) = measure(earlier, [UsageQuery.of(then.terms, bounds, cuts=cuts)])
     earned = earned_by(then.terms, measured.finer, period.billed_amount, cuts)
     fees = fees_in(then.terms, measured.finer, cuts)
-    return replace(one, billed=Billed(period.billed_amount, earned | period.billed_earned, fees))
+    return replace(
+        rerating, billed=Billed(period.billed_amount, earned | period.billed_earned, fees)
+    )
 
 
 def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:

@@ -56,29 +56,29 @@ class Reviews:
         log = self._log
 
         def attempt() -> Sequence[Review]:
-            shown = [self.show(one) for one in dict.fromkeys(ids)]
-            snapshot = Snapshot.take(log, customers := {one.customer for one in shown})
-            for one in shown:
-                _check_open(one, state)
-                if one.kind == "large_charge":
-                    _check_unchanged(one, _signature_of_charge(snapshot, one))
-            late = [one for one in shown if one.kind == "late_usage"]
+            shown = [self.show(fromkey) for fromkey in dict.fromkeys(ids)]
+            snapshot = Snapshot.take(log, customers := {review.customer for review in shown})
+            for held in shown:
+                _check_open(held, state)
+                if held.kind == "large_charge":
+                    _check_unchanged(held, _signature_of_charge(snapshot, held))
+            late = [review for review in shown if review.kind == "late_usage"]
             with log.database.read() as tx:
-                periods = [closed_periods.find(tx, one.key) for one in late]
+                periods = [closed_periods.find(tx, review.key) for review in late]
             rerated = rerate(snapshot.view, periods)
             for review, rerating in zip(late, rerated, strict=True):
                 _check_unchanged(review, rerating.signature)
             outcomes = outcome(snapshot.view, late, rerated)
             revised = {review.id: review for review, _ in outcomes}
-            decided = [replace(revised.get(one.id, one), state=state) for one in shown]
+            decided = [replace(revised.get(review.id, review), state=state) for review in shown]
             with log.database.write() as tx:
                 snapshot.check(tx, customers)
-                if any(reviews.find(tx, one.id or 0) != one for one in shown):
+                if any(reviews.find(tx, review.id or 0) != review for review in shown):
                     raise VersionConflict
-                for one in decided:
+                for held in decided:
                     kind = "review.approve" if state == "approved" else "review.waive"
-                    log.decide(tx, kind, _summary(one), reason, review=one.id)
-                    account_store.bump_revision(tx, one.customer)
+                    log.decide(tx, kind, _summary(held), reason, review=held.id)
+                    account_store.bump_revision(tx, held.customer)
                 closed_periods.save(tx, [period for _, period in outcomes])
                 reviews.save(tx, decided)
             return decided
@@ -86,10 +86,10 @@ class Reviews:
         return retry_on_conflict(attempt)
 
 
-def _summary(one: Review) -> str:
-    what = f"{plain(one.amount)} {one.currency} for {one.customer}, {one.period}"
-    rest = f"; {one.detail}" if one.state == "waived" and one.detail else ""
-    return f"{one.state} review {one.id}: {what}{rest}"
+def _summary(review: Review) -> str:
+    what = f"{plain(review.amount)} {review.currency} for {review.customer}, {review.period}"
+    rest = f"; {review.detail}" if review.state == "waived" and review.detail else ""
+    return f"{review.state} review {review.id}: {what}{rest}"
 
 
 def _check_open(review: Review, decision: State) -> None:
@@ -123,20 +123,23 @@ def _check_unchanged(review: Review, signature: str | None) -> None:
 
 def _approved(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
     return [
-        (review, replace(one.period, approved=one.due, unreviewed=ZERO, settled_cut=view.cut))
-        for review, one in zip(shown, rerated, strict=True)
+        (
+            review,
+            replace(rerating.period, approved=rerating.due, unreviewed=ZERO, settled_cut=view.cut),
+        )
+        for review, rerating in zip(shown, rerated, strict=True)
     ]
 
 
 def _waived(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
     """Each review is left with what was given up, which may be less than all that was due."""
     changed, decided = [], []
-    for review, one in zip(shown, rerated, strict=True):
-        if one.due < 0:
+    for review, rerating in zip(shown, rerated, strict=True):
+        if rerating.due < 0:
             raise Refused(f"review {review.id} is a credit to the customer, which cannot be waived")
-        waivers = (*one.period.waivers, *_waivers(view, one.period))
-        changed.append(replace(one.period, waivers=waivers, unreviewed=ZERO))
-    for review, one, without in zip(shown, rerated, rerate(view, changed), strict=True):
+        waivers = (*rerating.period.waivers, *_waivers(view, rerating.period))
+        changed.append(replace(rerating.period, waivers=waivers, unreviewed=ZERO))
+    for review, rerating, without in zip(shown, rerated, rerate(view, changed), strict=True):
         if without.due >= review.amount:
             raise Refused(
                 f"waiving review {review.id} would not lower what is due: it comes from voids,"
@@ -146,7 +149,7 @@ def _waived(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) ->
         given_up = replace(
             review,
             amount=minus(review.amount, without.due),
-            lines=tuple(differences(without.rating.lines, one.rating.lines)),
+            lines=tuple(differences(without.rating.lines, rerating.rating.lines)),
             detail=f"{plain(without.due)} {review.currency} is still due" if without.due else None,
         )
         decided.append((given_up, without.period))
@@ -159,7 +162,9 @@ def _waivers(view: View, period: ClosedPeriod) -> Iterator[Waiver]:
     with view.database.read() as tx:
         backfilled = imports.listed(tx, columns.backfill.is_not(None), columns.last_seq > after)
     spared = tuple(view.revised(period.terms.customer, after))
-    gaps = sorted((one.first_seq, one.last_seq) for one in backfilled if one.first_seq <= view.cut)
+    gaps = sorted(
+        (record.first_seq, record.last_seq) for record in backfilled if record.first_seq <= view.cut
+    )
     for first, last in [*gaps, (view.cut + 1, view.cut)]:
         if after < first - 1:
             yield Waiver(after, first - 1, spared, period.age_cut, view.cut)

@@ -122,9 +122,11 @@ def find(tx: Connection, review_id: int) -> Review:
 
 
 def save(tx: Connection, changed: Sequence[Review]) -> None:
-    stored = [{"id": one.id, "state": one.state, "body": codec.encode(one)} for one in changed]
+    stored = [
+        {"id": review.id, "state": review.state, "body": codec.encode(review)} for review in changed
+    ]
     checked.put(tx, schema.reviews, stored)
-    if opened := [one for one in changed if one.state == "open"]:
+    if opened := [review for review in changed if review.state == "open"]:
         outbox.announce(tx, "review.opened", opened, opened[0].opened_at)
 
 
@@ -135,7 +137,9 @@ def bring_up_to_date(
     if not examined:
         return []
     outdated = {
-        one.key: one for one in load(tx) if one.key in examined and one.kind == "late_usage"
+        review.key: review
+        for review in load(tx)
+        if review.key in examined and review.kind == "late_usage"
     }
     next_id, current, changed = rows.next_id(tx, schema.reviews), [], []
     for rerating in held:
@@ -145,7 +149,7 @@ def bring_up_to_date(
             changed.append(review := Review.of(rerating, next_id, snapshot))
             next_id += 1
         current.append(review)
-    save(tx, [*changed, *(replace(one, state="withdrawn") for one in outdated.values())])
+    save(tx, [*changed, *(replace(review, state="withdrawn") for review in outdated.values())])
     return current
 
 
@@ -155,9 +159,9 @@ def is_approved(tx: Connection, large: LargeCharge) -> bool:
     leeway = large.terms.policy.review_above
     return any(
         abs(Fraction(large.rating.amount))
-        <= abs(Fraction(one.amount) + percent_of(one.amount, leeway))
-        for one in approved
-        if one.is_charge_of(large.terms)
+        <= abs(Fraction(review.amount) + percent_of(review.amount, leeway))
+        for review in approved
+        if review.is_charge_of(large.terms)
     )
 
 
@@ -171,21 +175,23 @@ def hold_charges(
 
     def changes(tx: Connection) -> tuple[list[Review], list[Review]]:
         outdated = [
-            one
-            for one in load(tx)
-            if one.kind == "large_charge"
-            and (customers is None or one.customer in customers)
-            and not any(map(one.is_charge_of, not_due))
+            review
+            for review in load(tx)
+            if review.kind == "large_charge"
+            and (customers is None or review.customer in customers)
+            and not any(map(review.is_charge_of, not_due))
         ]
         ids, current, changed = count(rows.next_id(tx, schema.reviews)), [], list[Review]()
         for large in held:
-            if review := next((one for one in outdated if one.is_charge_of(large.terms)), None):
+            if review := next(
+                (review for review in outdated if review.is_charge_of(large.terms)), None
+            ):
                 outdated.remove(review)
             if review is None or review.signature != large.signature:
                 changed += [replace(review, state="replaced")] if review else []
                 changed.append(review := Review.of_charge(large, next(ids), log.now()))
             current.append(review)
-        return current, [*changed, *(replace(one, state="withdrawn") for one in outdated)]
+        return current, [*changed, *(replace(review, state="withdrawn") for review in outdated)]
 
     with log.database.read() as tx:
         current, changed = changes(tx)
@@ -200,7 +206,9 @@ def of_discrepancy(
     tx: Connection, document: Document, amount: Decimal, limit: Decimal, detail: str, now: datetime
 ) -> Review:
     """The review of a difference, opened the first time that it is found."""
-    if known := next((one for one in load(tx, only_open=False) if one.detail == detail), None):
+    if known := next(
+        (review for review in load(tx, only_open=False) if review.detail == detail), None
+    ):
         return known
     invoice = document.invoice
     review = Review(

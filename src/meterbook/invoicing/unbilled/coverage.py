@@ -34,39 +34,41 @@ def coverage(
     covers, seen = defaultdict(list), dict[bytes, Mapping[str, Meter]]()
 
     def add(terms: Terms) -> None:
-        for one in terms.slices:
-            meters = {name: terms.meters[name] for name in one.plan.meters}
+        for part in terms.slices:
+            meters = {name: terms.meters[name] for name in part.plan.meters}
             # Years of periods have the same few sets of meters, and one copy of each will do.
             shared = seen.setdefault(codec.encode_sorted(meters), meters)
             covers[terms.customer].append(
-                Cover(one.span, shared, (terms.period.start, terms.label))
+                Cover(part.span, shared, (terms.period.start, terms.label))
             )
 
     with view.database.read() as tx:
         for period in closed_periods.each(tx, periods.c.ends_at > within.start):
             add(period.terms)
     for name, account in accounts.items():
-        for one in account.subscriptions:
-            for terms in reported_periods(catalog, account.customer, one, within.end):
+        for subscription in account.subscriptions:
+            for terms in reported_periods(catalog, account.customer, subscription, within.end):
                 add(terms)
-            if has_backlog(catalog, account.customer, one, within.end):
-                covers[name][-1] = replace(covers[name][-1], span=one.open_span)
-            if one.bill_from:
-                elsewhere = Span(one.start, min(one.bill_from, one.span.end))
+            if has_backlog(catalog, account.customer, subscription, within.end):
+                covers[name][-1] = replace(covers[name][-1], span=subscription.open_span)
+            if subscription.bill_from:
+                elsewhere = Span(
+                    subscription.start, min(subscription.bill_from, subscription.span.end)
+                )
                 covers[name].append(Cover(elsewhere, billed_elsewhere=True))
     return {name: list(_flattened(covers[name], within)) for name in accounts}
 
 
 def _flattened(covers: Sequence[Cover], within: Span) -> Iterator[Cover]:
-    edges = {edge for one in covers for edge in (one.span.start, one.span.end)}
-    coming, running = sorted(covers, key=lambda one: one.span, reverse=True), list[Cover]()
+    edges = {edge for cover in covers for edge in (cover.span.start, cover.span.end)}
+    coming, running = sorted(covers, key=lambda cover: cover.span, reverse=True), list[Cover]()
     for start, end in pairwise(sorted({within.start, *filter(within.holds, edges), within.end})):
         while coming and coming[-1].span.start <= start:
             running.append(coming.pop())
-        running = [one for one in running if start < one.span.end]
+        running = [cover for cover in running if start < cover.span.end]
         yield Cover(
             Span(start, end),
-            {name: meter for one in running for name, meter in one.meters.items()},
-            max(filter(None, (one.period for one in running)), default=None),
-            any(one.billed_elsewhere for one in running),
+            {name: meter for cover in running for name, meter in cover.meters.items()},
+            max(filter(None, (cover.period for cover in running)), default=None),
+            any(cover.billed_elsewhere for cover in running),
         )

@@ -92,8 +92,8 @@ def left_out(terms: Terms, usage: Usage, known: Usage | None = None) -> Iterator
         yield Unbilled.within(terms, "unpriced", max(events), quantities=amounts)
     unreadable = {
         name: count
-        for name, one in usage.items()
-        if (count := one.unreadable - (known[name].unreadable if known else 0))
+        for name, meter_usage in usage.items()
+        if (count := meter_usage.unreadable - (known[name].unreadable if known else 0))
     }
     if unreadable:
         detail = ", ".join(f"{count:,} for {name}" for name, count in unreadable.items())

@@ -33,19 +33,19 @@ def unbilled(log: Log) -> list[Unbilled]:
     view, catalog = snapshot.view, snapshot.catalog
     accounts = with_defaults(view, catalog, snapshot.accounts, FOREVER)
     with log.database.read() as tx:
-        staged = [one.name for one in staging.listed(tx) if one.state == "staged"]
+        staged = [backfill.name for backfill in staging.listed(tx) if backfill.state == "staged"]
         conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
     worth = backfills.worth(log, snapshot, staged, Billability.WAIVED)[1] if staged else []
     found = [
         *of_closed_periods(snapshot),
         *_blocking(snapshot, accounts),
-        *(one for one in worth if one.reason == "backfill"),
+        *(entry for entry in worth if entry.reason == "backfill"),
         *_conflicting(snapshot, accounts, conflicts),
         *uncovered.uncovered(snapshot, accounts),
     ]
     order = get_args(Reason).index
     return sorted(
-        found, key=lambda one: (one.customer, one.period_start or EPOCH, order(one.reason))
+        found, key=lambda entry: (entry.customer, entry.period_start or EPOCH, order(entry.reason))
     )
 
 
@@ -60,13 +60,13 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     queries = rerating.queries_for(snapshot.view, stale)
     layered = [replace(query, up_to=standing) for standing in _LAYERS for query in queries]
     measured = measure(snapshot.view, [*queries, *layered])
-    for place, one in enumerate(
+    for place, late in enumerate(
         rerating.reratings(snapshot.view, stale, queries, measured[: len(queries)])
     ):
-        terms, lower = one.period.terms, one.rating.lines
-        if one.is_due:
-            reason: Reason = "held" if one.held else "pending"
-            yield Unbilled.between(terms, reason, one.measured.recent, one.period.billed, lower)
+        terms, lower = late.period.terms, late.rating.lines
+        if late.is_due:
+            reason: Reason = "held" if late.held else "pending"
+            yield Unbilled.between(terms, reason, late.measured.recent, late.period.billed, lower)
         layers = measured[len(queries) + place :: len(queries)]
         for (standing, reason), layer in zip(_LAYERS.items(), layers, strict=True):
             upper = rate(terms, layer.usage).lines
@@ -79,13 +79,16 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
 
 def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
     with snapshot.view.database.read() as tx:
-        held = [one for one in reviews.load(tx) if one.kind == "large_charge"]
+        held = [review for review in reviews.load(tx) if review.kind == "large_charge"]
     running = [
         terms
         for account in accounts.values()
-        for one in account.subscriptions
+        for subscription in account.subscriptions
         for terms in reported_periods(
-            snapshot.catalog, account.customer, one, snapshot.now + FURTHEST_AHEAD * MICROSECOND
+            snapshot.catalog,
+            account.customer,
+            subscription,
+            snapshot.now + FURTHEST_AHEAD * MICROSECOND,
         )
     ]
     for terms, measured in zip(
@@ -102,16 +105,18 @@ def _conflicting(
 ) -> Iterator[Unbilled]:
     def period_of(conflict: set_aside.KeptConflict) -> tuple[datetime | None, str | None]:
         account, at = accounts.get(conflict.customer), conflict.occurred_at
-        for one in account.subscriptions if account else ():
-            if account and one.span.holds(at):
-                calendar = calendar_of(snapshot.catalog, account.customer, one)
+        for subscription in account.subscriptions if account else ():
+            if account and subscription.span.holds(at):
+                calendar = calendar_of(snapshot.catalog, account.customer, subscription)
                 whole = calendar.period_at(at)
-                period = Span(max(whole.start, one.start), min(whole.end, one.span.end))
+                period = Span(
+                    max(whole.start, subscription.start), min(whole.end, subscription.span.end)
+                )
                 return period.start, calendar.label(period)
         return None, None
 
-    disputed = {one.standing_seq: one for one in conflicts}.values()
-    counts = Counter((one.customer, *period_of(one)) for one in disputed)
+    disputed = {conflict.standing_seq: conflict for conflict in conflicts}.values()
+    counts = Counter((conflict.customer, *period_of(conflict)) for conflict in disputed)
     for (customer, start, label), events in counts.items():
         yield Unbilled(
             customer=customer, period_start=start, period=label, reason="conflict", events=events

@@ -47,7 +47,7 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
         directory = Directory(tx, {gap.customer for gap in found} - accounts.keys())
 
     def linked(name: str) -> str:
-        return " or ".join(one for one in directory.owners(name, None) if one != name)
+        return " or ".join(owner for owner in directory.owners(name, None) if owner != name)
 
     for gap, measured in zip(
         found, measure(snapshot.view, [*map(UncoveredSpan.query, found)]), strict=True
@@ -72,14 +72,16 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
 
 def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[UncoveredSpan]:
     streams, found = snapshot.view.streams(), list[UncoveredSpan]()
-    sending = {name: one for name, one in accounts.items() if name in streams}
+    sending = {name: account for name, account in accounts.items() if name in streams}
     covers = coverage(snapshot.view, snapshot.catalog, sending, within)
     for customer, types in streams.items():
         theirs: dict[object, list[UncoveredSpan]] = {}
         for cover in covers.get(customer) or [Cover(within)]:
             for gap in _gaps_in(snapshot.catalog, customer, types, cover):
                 alike = theirs.setdefault((gap.reason, gap.period), [])
-                if not (same := next((one for one in alike if one.meters == gap.meters), None)):
+                if not (
+                    same := next((other for other in alike if other.meters == gap.meters), None)
+                ):
                     alike.append(same := gap)
                 if same.spans and same.spans[-1].end == cover.span.start:
                     same.spans[-1] = Span(same.spans[-1].start, cover.span.end)
@@ -94,16 +96,16 @@ def _gaps_in(
 ) -> Iterator[UncoveredSpan]:
     outside: dict[str, Meter] = {}
     for kind in sorted(types):
-        priced = {name: one for name, one in cover.meters.items() if one.event == kind}
-        reading = {name: one for name, one in catalog.meters.items() if one.event == kind}
-        computed = [one.computation for one in priced.values()]
+        priced = {name: meter for name, meter in cover.meters.items() if meter.event == kind}
+        reading = {name: meter for name, meter in catalog.meters.items() if meter.event == kind}
+        computed = [meter.computation for meter in priced.values()]
         others = {
-            name: one
-            for name, one in reading.items()
+            name: meter
+            for name, meter in reading.items()
             # A meter that has only been renamed since a period closed is still the same meter.
-            if one.billable
+            if meter.billable
             and name not in priced
-            and not (one.computation in computed and priced.keys() - reading.keys())
+            and not (meter.computation in computed and priced.keys() - reading.keys())
         }
         if not (priced or reading):
             yield UncoveredSpan(customer, "unmetered", None, {kind: Meter(kind, "count")})
@@ -113,7 +115,9 @@ def _gaps_in(
             yield UncoveredSpan(
                 customer, "not_in_plan", cover.period, others, is_partial=bool(priced)
             )
-        if (billing := [*(priced or others).values()]) and all(it.filter_fields for it in billing):
+        if (billing := [*(priced or others).values()]) and all(
+            meter.filter_fields for meter in billing
+        ):
             yield UncoveredSpan(customer, "filtered", cover.period, {kind: FilteredOut.by(billing)})
     if outside:
         reason: Reason = "billed_elsewhere" if cover.billed_elsewhere else "no_subscription"
@@ -137,12 +141,14 @@ def _entry(gap: UncoveredSpan, measured: Measurement) -> Unbilled | None:
             counts[values] += tally.events
         excluded = all(_is_excluded(meter, values) for values in counts)
         return replace(entry, detail=_values_in_words(meter, counts), unexpected=not excluded)
-    used = {name: one for name, one in measured.usage.items() if one.tallies}
-    quantities = {name: one.quantity(one.tallies, 1) for name, one in used.items()}
+    used = {name: usage for name, usage in measured.usage.items() if usage.tallies}
+    quantities = {name: usage.quantity(usage.tallies, 1) for name, usage in used.items()}
     if gap.is_partial and not any(quantities.values()):
         return None
     # A time-weighted quantity needs a period.
-    shown = {name: one for name, one in quantities.items() if not gap.meters[name].carries_over}
+    shown = {
+        name: quantity for name, quantity in quantities.items() if not gap.meters[name].carries_over
+    }
     detail = f"no plan of theirs prices {', '.join(used or gap.meters)}"
     return replace(entry, quantities=shown, detail=detail if gap.reason == "not_in_plan" else None)
 
@@ -152,11 +158,11 @@ def _is_excluded(filtered: FilteredOut, values: Dimensions) -> bool:
     named = filtered.named(values)
     return any(
         all(
-            (named[field] or one.default.get(field, "")) in listed
+            (named[field] or meter.default.get(field, "")) in listed
             for field, listed in unless.items()
         )
-        for one in filtered.meters
-        for unless in one.unless
+        for meter in filtered.meters
+        for unless in meter.unless
     )
 
 
@@ -164,7 +170,7 @@ def _values_in_words(meter: Meter, counts: Counter[Dimensions]) -> str:
     def words(values: Sequence[str | None]) -> str:
         return ", ".join(f"{k} = {v or '(none)'}" for k, v in meter.named(values).items())
 
-    commonest = sorted(counts.items(), key=lambda one: (-one[1], words(one[0])))
+    commonest = sorted(counts.items(), key=lambda pair: (-pair[1], words(pair[0])))
     listed = [f"{words(values)} ({count:,})" for values, count in commonest[:_MOST_VALUES]]
     listed += [f"and {len(counts) - _MOST_VALUES:,} more"] * (len(counts) > _MOST_VALUES)
     return f"the filters leave out {meter.event} with {'; '.join(listed)}"

@@ -46,12 +46,14 @@ def check(log: Log) -> list[Alert]:
     with log.database.read() as tx:
         firing, troubles = open_ones(tx), dict(upkeep.troubles(tx))
     normal = {
-        key: one.normal for key, one in firing.items() if now - one.fired_at < _NEW_NORMAL_AFTER
+        key: alert.normal
+        for key, alert in firing.items()
+        if now - alert.fired_at < _NEW_NORMAL_AFTER
     }
     try:
         found = dict(_conditions(log, Snapshot.take(log), normal)) | troubles
     except DamagedRecord as error:  # nothing is resolved while it cannot be looked at
-        found = {key: (one.message, one.normal) for key, one in firing.items()} | troubles
+        found = {key: (alert.message, alert.normal) for key, alert in firing.items()} | troubles
         found["damaged", "books"] = str(error), {}
     if found.keys() == firing.keys():
         return list(firing.values())
@@ -63,17 +65,17 @@ def check(log: Log) -> list[Alert]:
             for n, subject in enumerate(new, first)
         ]
         changed += (
-            replace(one, resolved_at=now) for key, one in firing.items() if key not in found
+            replace(alert, resolved_at=now) for key, alert in firing.items() if key not in found
         )
         rows.put(
             tx,
             schema.alerts,
             [
-                {"id": one.id, "open": not one.resolved_at, "body": codec.encode(one)}
-                for one in changed
+                {"id": alert.id, "open": not alert.resolved_at, "body": codec.encode(alert)}
+                for alert in changed
             ],
         )
-        fired = [one for one in changed if not one.resolved_at]
+        fired = [alert for alert in changed if not alert.resolved_at]
         outbox.announce(tx, "alert.fired", fired, now)
         outbox.announce(tx, "alert.resolved", changed[len(fired) :], now)
         return list(open_ones(tx).values())
@@ -82,16 +84,16 @@ def check(log: Log) -> list[Alert]:
 def every(log: Log) -> list[Alert]:
     with log.database.read() as tx:
         return [
-            codec.decode(one, Alert)
-            for one in tx.scalars(select(schema.alerts.c.body).order_by(schema.alerts.c.id))
+            codec.decode(scalar, Alert)
+            for scalar in tx.scalars(select(schema.alerts.c.body).order_by(schema.alerts.c.id))
         ]
 
 
 def open_ones(tx: Connection) -> dict[Subject, Alert]:
     query = select(schema.alerts.c.body).where(schema.alerts.c.open).order_by(schema.alerts.c.id)
     return {
-        (one.kind, one.subject): one
-        for one in (codec.decode(body, Alert) for body in tx.scalars(query))
+        (alert.kind, alert.subject): alert
+        for alert in (codec.decode(body, Alert) for body in tx.scalars(query))
     }
 
 
@@ -113,7 +115,10 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
         yield from signals.shifts(session, now, firing)
         yield from signals.always_late(session)
         yield from signals.volume_drops(
-            session, now, {one.name for one in snapshot.positions.sources if one.active}, firing
+            session,
+            now,
+            {source.name for source in snapshot.positions.sources if source.active},
+            firing,
         )
 
 
@@ -124,8 +129,8 @@ def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
     waiting = [
         terms
         for account in accounts.values()
-        for one in account.subscriptions
-        for terms in reported_periods(snapshot.catalog, account.customer, one, overdue)
+        for subscription in account.subscriptions
+        for terms in reported_periods(snapshot.catalog, account.customer, subscription, overdue)
         if terms.closes_at <= overdue and positions.behind(terms.closes_at, terms.period.end)
     ]
     if waiting:
@@ -133,7 +138,9 @@ def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
         for name in positions.behind(first.closes_at, first.period.end):
             with snapshot.view.database.read() as tx:
                 running = producers.running(tx, name)
-            behind = [one.id for one in running if (one.reached or EPOCH) < first.closes_at]
+            behind = [
+                producer.id for producer in running if (producer.reached or EPOCH) < first.closes_at
+            ]
             words = f"the source {name} is holding up the close of {first.label}"
             words += f"; its producers that are behind: {', '.join(behind[:3])}" * bool(behind)
             yield ("stalled", name), (words + ", ..." * (len(behind) > 3), {})

@@ -43,9 +43,14 @@ def _thresholds_reached(log: Log, customers: Collection[str] | None) -> dict[str
             if account.customer.spend_thresholds
         }
     spends: dict[tuple[str, datetime, datetime, str], list[Decimal]] = defaultdict(list)
-    for one in in_open_periods(log, thresholds) if thresholds else ():
-        period = one.customer, one.period_start, one.period_end, one.currency or ""
-        spends[period].append(one.spend or ZERO)
+    for period_use in in_open_periods(log, thresholds) if thresholds else ():
+        period = (
+            period_use.customer,
+            period_use.period_start,
+            period_use.period_end,
+            period_use.currency or "",
+        )
+        spends[period].append(period_use.spend or ZERO)
     reached = [
         SpendReached(*period, threshold, total(amounts))
         for period, amounts in spends.items()
@@ -53,8 +58,8 @@ def _thresholds_reached(log: Log, customers: Collection[str] | None) -> dict[str
         if total(amounts) >= threshold
     ]
     return {
-        _subject(one.customer, one.period_start, one.currency, trimmed(one.threshold)): one
-        for one in reached
+        _subject(fact.customer, fact.period_start, fact.currency, trimmed(fact.threshold)): fact
+        for fact in reached
     }
 
 
@@ -65,23 +70,27 @@ def announce_waiting(log: Log, closing: Closing) -> None:
         "invoice.blocked",
         _by_period(closing.blocked),
     )
-    left = {_subject(*one): one[0] for one in closing.left_to_a_person}
+    left = {_subject(*period): period[0] for period in closing.left_to_a_person}
     with log.database.read() as tx:
         new = outbox.unannounced(tx, "invoice.ready", left)
     if new:
-        preview = close(log, CloseOptions(dry_run=True, customers={left[one] for one in new}))
+        preview = close(
+            log, CloseOptions(dry_run=True, customers={left[subject] for subject in new})
+        )
         _announce(log, "invoice.ready", dict(_previews(preview)))
         _announce(log, "invoice.blocked", _by_period(preview.blocked))
 
 
 def _by_period(blocked: Sequence[Blocked]) -> dict[str, Blocked]:
-    return {_subject(one.customer, one.period_start, one.subscription): one for one in blocked}
+    return {
+        _subject(block.customer, block.period_start, block.subscription): block for block in blocked
+    }
 
 
 def _previews(preview: Closing) -> Iterator[tuple[str, object]]:
-    for one, subscription in zip(preview.issued, preview.issued_for, strict=True):
-        if one.purpose == "period":
-            yield _subject(one.customer, one.period_start, subscription), one
+    for invoice, subscription in zip(preview.issued, preview.issued_for, strict=True):
+        if invoice.purpose == "period":
+            yield _subject(invoice.customer, invoice.period_start, subscription), invoice
 
 
 def _subject(*parts: object) -> str:

@@ -45,21 +45,26 @@ def rises(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Sign
     """By event type: the last day's share of such events, against that of the days before."""
     now, view = snapshot.now, snapshot.view
     with view.database.read() as tx:
-        first, last = (chain.cut_at(tx, now - one) for one in (WINDOW, DAY * MICROSECOND))
+        first, last = (chain.cut_at(tx, now - duration) for duration in (WINDOW, DAY * MICROSECOND))
         past_events, recent_events = (
-            chain.events_in(tx, *it) for it in ((first, last), (last, view.cut))
+            chain.events_in(tx, *cuts) for cuts in ((first, last), (last, view.cut))
         )
     if not recent_events or (past_events < FEWEST_EVENTS and not firing):
         return
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER)
     within = Span(now - 4 * WINDOW, now + SKEW)
-    found = [one for one in gaps(snapshot, accounts, within) if one.reason in _WORDS]
-    queries = [replace(one.query(), since=last) for one in found]
+    found = [
+        uncovered for uncovered in gaps(snapshot, accounts, within) if uncovered.reason in _WORDS
+    ]
+    queries = [replace(uncovered.query(), since=last) for uncovered in found]
     counts: dict[Subject, list[int]] = defaultdict(lambda: [0, 0])
-    for gap, one in zip(found, measure(_ArrivedAfter(view, first), queries), strict=True):
+    for gap, measurement in zip(found, measure(_ArrivedAfter(view, first), queries), strict=True):
         kind = next(iter(gap.meters.values())).event
         its = counts["filtered" if gap.reason == "filtered" else "not_in_plan", kind]
-        its[0], its[1] = its[0] + one.recent, its[1] + sum(one.events.values()) - one.recent
+        its[0], its[1] = (
+            its[0] + measurement.recent,
+            its[1] + sum(measurement.events.values()) - measurement.recent,
+        )
     for subject, (recent, past) in sorted(counts.items()):
         share, was = recent * _PARTS // recent_events, past * _PARTS // max(past_events, 1)
         usual = firing.get(subject, {}).get("share", was)

@@ -47,14 +47,18 @@ def troubles(tx: Connection) -> Iterator[Signal]:
         if stuck.failures >= _ATTEMPTS_WORTH_TELLING:
             words = f"{stuck.number} cannot be sent to {stuck.processor}: {stuck.error}"
             yield ("sync_failing", stuck.customer), (words, {})
-    for one in producers.listed(tx, schema.producers.c.missing > 0):
-        words = f"the producer {one.id} of {one.source} sent events that never arrived"
-        yield ("events_missing", f"{one.source}/{one.id}"), (f"{words}: {one.missing:,}", {})
+    for producer in producers.listed(tx, schema.producers.c.missing > 0):
+        words = f"the producer {producer.id} of {producer.source} sent events that never arrived"
+        yield (
+            ("events_missing", f"{producer.source}/{producer.id}"),
+            (f"{words}: {producer.missing:,}", {}),
+        )
     runs = schema.reconciliations.c
     if body := tx.scalar(select(runs.body).order_by(runs.id.desc()).limit(1)):
         run = codec.decode(body, dict)
         if any(
-            one["done"] != "rebuilt" and one["kind"] not in _HAVE_OWN_ALERT for one in run["diffs"]
+            difference["done"] != "rebuilt" and difference["kind"] not in _HAVE_OWN_ALERT
+            for difference in run["diffs"]
         ):
             words = f"reconciliation {run['id']} found differences that it could not mend"
             yield ("differences", "reconcile"), (words, {})

@@ -55,11 +55,15 @@ class Arrival(Struct, frozen=True):
 def recent_arrivals(log: Log, customer: str) -> list[Arrival]:
     """A customer's events of the last few months, thinned to what a plot can show."""
     snapshot = Snapshot.take(log, [customer])
-    plans = [one.plan for each in snapshot.accounts.values() for one in each.subscriptions]
-    policies = [
-        snapshot.catalog.plans[one].policy for one in plans if one in snapshot.catalog.plans
+    plans = [
+        subscription.plan
+        for account in snapshot.accounts.values()
+        for subscription in account.subscriptions
     ]
-    grace = min((one.grace for one in policies), default=snapshot.catalog.policy.grace)
+    policies = [
+        snapshot.catalog.plans[plan].policy for plan in plans if plan in snapshot.catalog.plans
+    ]
+    grace = min((policy.grace for policy in policies), default=snapshot.catalog.policy.grace)
     scope = Scope({customer: (to_micros(snapshot.now - _RECENT), ALWAYS[1])})
     query = f"""
         WITH cell AS (

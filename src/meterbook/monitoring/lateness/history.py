@@ -30,7 +30,7 @@ class History:
         self._cuts: list[int] = list(accumulate((row[2] for row in minutes), max))
         with snapshot.view.database.read() as tx:
             self._retired = {
-                name: one.heard_at for name, one in sources.load(tx).items() if one.retired
+                name: source.heard_at for name, source in sources.load(tx).items() if source.retired
             }
             heartbeats = sources.past_heartbeats(tx)
         steps: list[tuple[int, Any, Any, Any]] = [
@@ -71,8 +71,8 @@ class History:
                 )
             # A source that has been retired is waited for until it was last heard.
             awaited = {
-                k: one
-                for k, one in known.items()
+                k: source
+                for k, source in known.items()
                 if k not in self._retired or now < self._retired[k]
             }
             watermark = sources.positions_of(awaited, now).watermark

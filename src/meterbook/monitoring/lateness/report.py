@@ -45,7 +45,7 @@ from meterbook.monitoring.lateness.spread import Bin, Spread, histogram, in_word
 
 _MARGIN = 2  # times p99
 _NEEDLESS = 4  # times the recommendation
-_WINDOWS = [parse_duration(one) for one in ("5m", "15m", "30m", "1h", "2h", "3h", "6h", "12h")]
+_WINDOWS = [parse_duration(text) for text in ("5m", "15m", "30m", "1h", "2h", "3h", "6h", "12h")]
 _TOO_LONG_TO_WAIT = timedelta(days=3)
 _LIVE = "path = 'live'"
 
@@ -84,8 +84,8 @@ class Lateness(Spread, frozen=True, kw_only=True):
 def lateness(log: Log, customer: str | None, start: When | None, end: When | None) -> Lateness:
     snapshot = Snapshot.take(log, None if customer is None else [customer])
     times = [
-        to_micros(instant_of(one)) if one else edge
-        for one, edge in zip((start, end), ALWAYS, strict=True)
+        to_micros(instant_of(time)) if time else edge
+        for time, edge in zip((start, end), ALWAYS, strict=True)
     ]
     scope = Scope({customer: (times[0], times[1])} if customer else None)
     within = (pc.field("occurred_at") >= times[0]) & (pc.field("occurred_at") < times[1])
@@ -93,7 +93,7 @@ def lateness(log: Log, customer: str | None, start: When | None, end: When | Non
         check_known(log, customer)
     costs = _costs(snapshot, range(*times), customer)
     return _report(
-        (one.filter(within) for one in in_log(snapshot.view, scope)),
+        (events.filter(within) for events in in_log(snapshot.view, scope)),
         _plans_in_use(snapshot, customer),
         costs,
     )
@@ -104,8 +104,9 @@ def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
     plans = {
         plan.name: plan
         for account in snapshot.accounts.values()
-        for one in account.subscriptions
-        if not one.finished and (plan := slices_of(catalog, account.customer, one, now)[0].plan)
+        for subscription in account.subscriptions
+        if not subscription.finished
+        and (plan := slices_of(catalog, account.customer, subscription, now)[0].plan)
     }
     if catalog.default_subscription and not (customer and plans):
         plans[catalog.default_subscription.plan] = catalog.plans[catalog.default_subscription.plan]
@@ -179,7 +180,8 @@ def _report(
 def _recommended(p99: Decimal) -> timedelta:
     wanted = _MARGIN * timedelta(seconds=ceil(p99))
     return next(
-        (one for one in _WINDOWS if one >= wanted), timedelta(days=-(-wanted // timedelta(days=1)))
+        (window for window in _WINDOWS if window >= wanted),
+        timedelta(days=-(-wanted // timedelta(days=1))),
     )
 
 
@@ -200,12 +202,12 @@ def _warnings(
 def _costs(snapshot: Snapshot, within: range, customer: str | None) -> list[PeriodCost]:
     groups: dict[tuple[str, str], list[ClosedPeriod]] = defaultdict(list)
     with snapshot.view.database.read() as tx:
-        for one in closed_periods.each(tx):
-            if to_micros(one.terms.period.start) in within and customer in (
+        for period in closed_periods.each(tx):
+            if to_micros(period.terms.period.start) in within and customer in (
                 None,
-                one.terms.customer,
+                period.terms.customer,
             ):
-                groups[one.terms.label, one.terms.currency.code].append(one)
+                groups[period.terms.label, period.terms.currency.code].append(period)
     unbilled: dict[tuple[str | None, str | None], list[Unbilled]] = defaultdict(list)
     for entry in of_closed_periods(snapshot):
         if (
@@ -219,24 +221,24 @@ def _costs(snapshot: Snapshot, within: range, customer: str | None) -> list[Peri
 
 
 def _cost(periods: Sequence[ClosedPeriod], unbilled: Sequence[Unbilled]) -> PeriodCost:
-    terms, too_old = periods[0].terms, [one for one in unbilled if one.reason == "too_old"]
+    terms, too_old = periods[0].terms, [entry for entry in unbilled if entry.reason == "too_old"]
     add = terms.currency.total
     first, billed = (
-        add(one.first_amount for one in periods),
-        add(one.billed_amount for one in periods),
+        add(period.first_amount for period in periods),
+        add(period.billed_amount for period in periods),
     )
-    final = add([billed, *(one.amount or ZERO for one in unbilled)])
-    meters = dict.fromkeys(name for one in too_old for name in one.quantities)
+    final = add([billed, *(entry.amount or ZERO for entry in unbilled)])
+    meters = dict.fromkeys(name for entry in too_old for name in entry.quantities)
     return PeriodCost(
         period=terms.label,
         currency=terms.currency.code,
         first_invoiced=first,
-        adjustments=sum(one.adjustments for one in periods),
+        adjustments=sum(period.adjustments for period in periods),
         adjusted=minus(billed, first),
-        too_old_events=sum(one.events for one in too_old),
-        too_old=add(one.amount or ZERO for one in too_old),
+        too_old_events=sum(entry.events for entry in too_old),
+        too_old=add(entry.amount or ZERO for entry in too_old),
         too_old_quantities={
-            name: total(one.quantities.get(name, ZERO) for one in too_old) for name in meters
+            name: total(entry.quantities.get(name, ZERO) for entry in too_old) for name in meters
         },
         final=final,
         captured_percent=round_half_up(100 * Fraction(first) / Fraction(final), 2)

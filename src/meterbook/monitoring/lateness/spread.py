@@ -67,7 +67,7 @@ def spreads(session: DuckDBSession, name: str, where: str) -> list[Spread]:
 
 
 def histogram(session: DuckDBSession, where: str) -> Sequence[Bin]:
-    limits = [one // MICROSECOND for one in BINS.values()]
+    limits = [duration // MICROSECOND for duration in BINS.values()]
     place = " + ".join(f"CAST(late > {limit} AS INTEGER)" for limit in limits)
     counts = dict(
         session.execute(
@@ -77,7 +77,7 @@ def histogram(session: DuckDBSession, where: str) -> Sequence[Bin]:
     bins = [(f"up to {label}", seconds(limit)) for label, limit in zip(BINS, limits, strict=True)]
     every: list[tuple[str, Decimal | None]] = [*bins, ("later", None)]
     return [
-        Bin(*one, counts.get(n, 0))
-        for n, one in enumerate(every)
+        Bin(*edges, counts.get(n, 0))
+        for n, edges in enumerate(every)
         if counts and min(counts) <= n <= max(counts)
     ]

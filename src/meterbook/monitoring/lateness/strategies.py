@@ -76,7 +76,9 @@ def simulate_grace(log: Log, windows: Sequence[str]) -> list[Outcome]:
             " for files with ingested_at, make books with `bill --keep`"
         )
     # Every row is about the same periods: those that would have closed under every window.
-    periods = [one for one in _periods(snapshot) if history.passed(one[1].period.end + graces[-1])]
+    periods = [
+        period for period in _periods(snapshot) if history.passed(period[1].period.end + graces[-1])
+    ]
     if not periods:
         raise Refused(
             f"the watermark has not yet passed any period's end by {format_duration(graces[-1])}"
@@ -87,30 +89,32 @@ def simulate_grace(log: Log, windows: Sequence[str]) -> list[Outcome]:
         ends = [terms.period.end + grace for _, terms in periods]
         times = [history.passed(end) or end for end in ends]
         strategies: list[Strategy] = ["next_invoice", "amendment", "discard"]
-        outcomes += (simulation.outcome(grace, one, times) for one in strategies)
+        outcomes += (simulation.outcome(grace, strategy, times) for strategy in strategies)
         outcomes.append(simulation.outcome(grace, "clock", ends))
     return [*outcomes, simulation.outcome(None, "wait", _last_arrivals(snapshot, periods))]
 
 
 def _periods(snapshot: Snapshot) -> Iterator[_Period]:
     with snapshot.view.database.read() as tx:
-        yield from [(one.subscription_id, one.terms) for one in closed_periods.each(tx)]
+        yield from [(period.subscription_id, period.terms) for period in closed_periods.each(tx)]
     accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, snapshot.now)
     for place, account in enumerate(accounts.values(), 1):
-        for one in account.subscriptions:
-            for terms in reported_periods(snapshot.catalog, account.customer, one, snapshot.now):
-                yield one.id or -place, terms
+        for subscription in account.subscriptions:
+            for terms in reported_periods(
+                snapshot.catalog, account.customer, subscription, snapshot.now
+            ):
+                yield subscription.id or -place, terms
 
 
 def _after_ends(snapshot: Snapshot) -> Iterator[tuple[int, datetime]]:
     """Where each period would have ended after a subscription did: they count for the age bound."""
     for account in snapshot.accounts.values():
-        for one in account.subscriptions:
-            if one.id and one.end:
-                calendar = calendar_of(snapshot.catalog, account.customer, one)
-                period = calendar.period_at(one.end - MICROSECOND)
+        for subscription in account.subscriptions:
+            if subscription.id and subscription.end:
+                calendar = calendar_of(snapshot.catalog, account.customer, subscription)
+                period = calendar.period_at(subscription.end - MICROSECOND)
                 while (period := calendar.period_at(period.end)).end <= snapshot.now:
-                    yield one.id, period.end
+                    yield subscription.id, period.end
 
 
 def _last_arrivals(snapshot: Snapshot, periods: Sequence[_Period]) -> list[datetime]:
@@ -136,7 +140,8 @@ class _Simulation:
         self._snapshot, self._history, self._periods = snapshot, history, periods
         measured = measure(snapshot.view, [UsageQuery.of(terms) for _, terms in periods])
         self._punctual = [
-            rate(terms, one.usage).amount for (_, terms), one in zip(periods, measured, strict=True)
+            rate(terms, measurement.usage).amount
+            for (_, terms), measurement in zip(periods, measured, strict=True)
         ]
         self._first: dict[tuple[int, int], RatedPeriod] = {}
         self._corrections = self._holds = 0
@@ -191,22 +196,27 @@ class _Simulation:
                 self._adjust(
                     view,
                     state,
-                    [n for n, one in state.items() if everyone or one.subscription_id in closing],
+                    [
+                        n
+                        for n, period in state.items()
+                        if everyone or period.subscription_id in closing
+                    ],
                 )
                 state = {
-                    n: one.aged(closing[one.subscription_id], view.cut) for n, one in state.items()
+                    n: period.aged(closing[period.subscription_id], view.cut)
+                    for n, period in state.items()
                 }
             state |= self._closed(view, runs[time])
         return [state[place].billed_amount for place in range(len(times))]
 
     def _closed(self, view: View, places: Sequence[int]) -> dict[int, ClosedPeriod]:
         new = [place for place in places if (place, view.cut) not in self._first]
-        for place, one in zip(
+        for place, measurement in zip(
             new, measure(view, [UsageQuery.of(self._periods[n][1]) for n in new]), strict=True
         ):
             terms = self._periods[place][1]
             self._first[place, view.cut] = RatedPeriod.of(
-                terms, Bounds(), one, rate(terms, one.usage)
+                terms, Bounds(), measurement, rate(terms, measurement.usage)
             )
         return {
             n: ClosedPeriod.first(self._periods[n][0], "", self._first[n, view.cut], view.cut)
@@ -216,7 +226,7 @@ class _Simulation:
     def _adjust(self, view: View, state: dict[int, ClosedPeriod], places: Sequence[int]) -> None:
         """Post what is due. A hold is counted, and then taken as approved."""
         watches: dict[str, changes.Watch] = {}
-        for old in sorted((state[n] for n in places), key=lambda one: one.terms.period.end):
+        for old in sorted((state[n] for n in places), key=lambda period: period.terms.period.end):
             known = watches.get(old.terms.customer)
             after = min(old.settled_cut, known.after) if known else old.settled_cut
             watches[old.terms.customer] = changes.Watch(after, to_micros(old.terms.period.end))
@@ -231,17 +241,17 @@ class _Simulation:
             )
         ]
         queries = [UsageQuery.of(state[n].terms, Bounds(state[n].age_cut)) for n in stale]
-        for place, one in zip(
+        for place, late in zip(
             stale,
             rerating.reratings(view, [state[n] for n in stale], queries, measure(view, queries)),
             strict=True,
         ):
-            if one.due:
+            if late.due:
                 self._corrections += 1
-                self._holds += one.held
+                self._holds += late.held
                 state[place] = (
-                    replace(one.posted(view.cut), unreviewed=ZERO)
-                    if one.held
-                    else one.posted(view.cut)
+                    replace(late.posted(view.cut), unreviewed=ZERO)
+                    if late.held
+                    else late.posted(view.cut)
                 )
         state |= {n: replace(state[n], settled_cut=view.cut) for n in places}

@@ -95,7 +95,9 @@ class Package:
         """The attributes of each such element, without their namespaces."""
         with self._archive.open(self._counted(part)) as xml:
             found = ElementTree.parse(xml).iterfind(f".//{{*}}{tag}")
-        return [{key.rpartition("}")[2]: text for key, text in each.items()} for each in found]
+        return [
+            {key.rpartition("}")[2]: text for key, text in element.items()} for element in found
+        ]
 
 
 def _plain(part: str) -> str:

@@ -77,7 +77,7 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
         "Purchase order": buyer.po_number,
         "Payment terms": invoice.total > 0 and seller.payment_terms,
     }
-    taxes = [(one.description, shown(one.amount)) for one in invoice.lines if one.kind == "tax"]
+    taxes = [(line.description, shown(line.amount)) for line in invoice.lines if line.kind == "tax"]
     return Sheet(
         title="Preview" if not invoice.number else "Credit note" if is_credit else "Invoice",
         number=invoice.number or "",
@@ -89,7 +89,7 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
         taxed=bool(taxes),
         sums=[("Subtotal", shown(invoice.subtotal)), *taxes] if taxes else [],
         total=("Total credit" if is_credit else "Total", shown(invoice.total)),
-        notes=[one for one in (buyer.note,) if one],
+        notes=[note for note in (buyer.note,) if note],
         footer=seller.footer or "",
     )
 
@@ -105,10 +105,10 @@ def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
 def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[SheetSection]:
     numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
     for (start, ahead), group in groupby(
-        numbered, lambda one: (one[1].adjustment_for_period, one[1].advance_period)
+        numbered, lambda pair: (pair[1].adjustment_for_period, pair[1].advance_period)
     ):
         lines = list(group)
-        rows = [row_of(*one) for one in lines]
+        rows = [row_of(*line) for line in lines]
         if start:
             title = f"Adjustments for {lines[0][1].adjusted_period}"
             yield SheetSection(title, corrects.get(start), rows)

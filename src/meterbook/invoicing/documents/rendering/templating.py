@@ -7,7 +7,10 @@ def environment(*packages: str) -> Environment:
     """It finds the templates of the packages, and those of the document."""
     return Environment(
         loader=ChoiceLoader(
-            [PackageLoader(one) for one in (*packages, "meterbook.invoicing.documents.rendering")]
+            [
+                PackageLoader(package)
+                for package in (*packages, "meterbook.invoicing.documents.rendering")
+            ]
         ),
         autoescape=True,
         undefined=StrictUndefined,
