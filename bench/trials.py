@@ -14,7 +14,7 @@ from meterbook import Books
 from meterbook.accounts.terms import open_periods
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import Job
+from meterbook.metering.queries import UsageQuery
 
 NEXT_DAY = usage.MONTH[1], usage.MONTH[1] + timedelta(days=1)
 
@@ -76,7 +76,9 @@ def meter_month(location, ranks):
 
     def month_of(account):
         fresh = replace(account.subscriptions[0], progress=None)
-        return Job.of(next(open_periods(snapshot.catalog, account.customer, fresh, usage.MONTH[1])))
+        return UsageQuery.of(
+            next(open_periods(snapshot.catalog, account.customer, fresh, usage.MONTH[1]))
+        )
 
     if ranks is None:
         return timed(measure, snapshot.view, [*map(month_of, snapshot.accounts.values())])

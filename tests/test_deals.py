@@ -37,12 +37,10 @@ MONTHS = {
 }
 
 
-@pytest.mark.parametrize(
-    "deal", PAGE.split("\n## ")[1:], ids=lambda in_unit_of_work: in_unit_of_work[:12]
-)
-def test_a_deal_comes_to_what_the_page_says(lite, in_unit_of_work):
-    (events,) = (MONTHS[name] for name in MONTHS if in_unit_of_work.startswith(name))
-    lite.terms(re.search(r"```toml\n(.*?)```", in_unit_of_work, re.DOTALL)[1])
+@pytest.mark.parametrize("deal", PAGE.split("\n## ")[1:], ids=lambda deal: deal[:12])
+def test_a_deal_comes_to_what_the_page_says(lite, deal):
+    (events,) = (MONTHS[name] for name in MONTHS if deal.startswith(name))
+    lite.terms(re.search(r"```toml\n(.*?)```", deal, re.DOTALL)[1])
     lite.send(*events)
     billed = total(invoice.total for invoice in lite.close_on("05-02").issued)
-    assert f"**{billed:,}**" in in_unit_of_work
+    assert f"**{billed:,}**" in deal

@@ -35,7 +35,8 @@ from scenario import (
 def killed_after(module, function, calls):
     """Code that makes a process kill -9 itself once the function has returned so many times."""
     return f"""
-import os, {module} as target, meterbook.intake.spool as spool, meterbook.intake.reading as reading
+import os, {module} as target
+from meterbook.ingest.files import reading, spool
 spool.CHUNK_ROWS = reading._PIECE_ROWS = 100
 real, calls = target.{function}, []
 def doomed(*arguments):

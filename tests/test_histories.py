@@ -48,10 +48,10 @@ class Histories(RuleBasedStateMachine):
 
     @initialize(terms=TERMS, seed=st.integers(0, 2**32))
     def begin(self, terms, seed):
-        self.in_unit_of_work, self.chance = Deal(terms), Random(seed)
-        self.model, self.grants, self.documents = self.in_unit_of_work.model, 1, {}
-        self.shop.terms(self.in_unit_of_work.toml())
-        self.in_unit_of_work.add_grant(self.shop)
+        self.deal, self.chance = Deal(terms), Random(seed)
+        self.model, self.grants, self.documents = self.deal.model, 1, {}
+        self.shop.terms(self.deal.toml())
+        self.deal.add_grant(self.shop)
         self.close(hours=24 * 11)
         self.wait(hours=24 * 19)
         self.deliver()
@@ -59,23 +59,21 @@ class Histories(RuleBasedStateMachine):
         self.first_invoices = self.close(hours=48)
 
     def wait(self, hours):
-        for command in self.in_unit_of_work.commands_until(
-            until := self.shop.now + timedelta(hours=hours)
-        ):
+        for command in self.deal.commands_until(until := self.shop.now + timedelta(hours=hours)):
             command(self.shop)
         self.shop.now = until
 
     def twin(self):
         """Other books with the same terms, whose first fees were billed at the same time."""
-        shop, in_unit_of_work = Shop(self.new_location()), Deal(self.in_unit_of_work.terms)
-        shop.terms(in_unit_of_work.toml())
-        in_unit_of_work.add_grant(shop)
+        shop, deal = Shop(self.new_location()), Deal(self.deal.terms)
+        shop.terms(deal.toml())
+        deal.add_grant(shop)
         for until in (time("01-12"), time("01-31")):
-            for command in in_unit_of_work.commands_until(until):
+            for command in deal.commands_until(until):
                 command(shop)
             if until < time("01-31"):
                 shop.close_on(until.isoformat())
-        return shop.at("01-31"), in_unit_of_work
+        return shop.at("01-31"), deal
 
     def new_event(self):
         chance, number = self.chance, len(self.sent)
@@ -201,7 +199,7 @@ class Histories(RuleBasedStateMachine):
             assert histories.credit(self.shop, number, amount) == expected
             self.seen["credit" if expected else "credit refused"] += 1
 
-    @precondition(lambda self: self.in_unit_of_work.terms.grant == 300)
+    @precondition(lambda self: self.deal.terms.grant == 300)
     @rule(days=one_of(1, 45, 900), backdated=one_of(False, True))
     def another_grant(self, days, backdated):
         start = time("2025-12-01") if backdated else self.shop.now
@@ -249,7 +247,7 @@ class Histories(RuleBasedStateMachine):
 
     def late_delivery_costs_what_punctual_delivery_would(self):
         """With one grant and no bound reached. The first invoice fixes a default's start."""
-        terms = self.in_unit_of_work.terms
+        terms = self.deal.terms
         if not (terms.grant and terms.max_age == 50 and self.grants == 1) or terms.default:
             return
         self.void_what_is_left_out(self.model.closed + self.model.every_open(self.shop.now))
@@ -260,9 +258,9 @@ class Histories(RuleBasedStateMachine):
                 entry.amount and entry.reason != "backfill"
             ):
                 return
-        punctual, in_unit_of_work = self.twin()
+        punctual, deal = self.twin()
         with punctual:
-            for command in in_unit_of_work.commands_until(self.shop.now):
+            for command in deal.commands_until(self.shop.now):
                 command(punctual)
             punctual.now = self.shop.now
             punctual.record(map(as_record, self.model.every_standing()))
@@ -315,11 +313,11 @@ class Histories(RuleBasedStateMachine):
         """Invariant 1."""
         events = self.first_events * 2
         self.chance.shuffle(events)
-        other, in_unit_of_work = self.twin()
+        other, deal = self.twin()
         with other:
             for start in range(0, len(events), 3):
                 other.record(map(as_record, events[start : start + 3]))
-            for command in in_unit_of_work.commands_until(time("02-02")):
+            for command in deal.commands_until(time("02-02")):
                 command(other)
             again = other.close_on("02-02").issued
         assert [one.lines for one in again] == [invoice.lines for invoice in self.first_invoices]

@@ -87,9 +87,9 @@ def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
     events = [use(n, "03-10") for n in range(1, 2_001)]
     dies = dedent(f"""
         import itertools, os
-        from meterbook.connectors.kafka.consuming import _Member
-        from meterbook.intake import messages
-        assigned, take, turns = _Member._assigned, messages._take, itertools.count()
+        from meterbook.integrations.kafka.consuming import _Member
+        from meterbook.ingest.deliveries import from_brokers
+        assigned, take, turns = _Member._assigned, from_brokers._take, itertools.count()
 
         def joining(*given):
             assigned(*given)
@@ -100,7 +100,7 @@ def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
                 os.kill(os.getpid(), 9)
             return counts
 
-        _Member._assigned, messages._take = joining, dying
+        _Member._assigned, from_brokers._take = joining, dying
     """)
     command = ["consume", *kafka.arguments(tmp_path), "--batch", "50", "--json"]
     with start(shop, *command, prelude=dies) as doomed, start(shop, *command) as survivor:

@@ -18,7 +18,7 @@ def priced(*prices, more="", meter=BY_MODEL):
     return toml.replace('{ meter = "units", price = 1 }', ", ".join(prices))
 
 
-def in_unit_of_work(*prices):
+def deal(*prices):
     toml = priced(
         BATCH, LARGE, more=f'[plans.deal]\nextends = "basic"\nprices = [{", ".join(prices)}]'
     )
@@ -39,8 +39,8 @@ def cheaper(more=""):
 )
 def test_a_price_that_would_hide_an_inherited_one_must_say_which_is_meant(shop, prices, owed):
     with pytest.raises(InvalidTerms, match=r"plans.deal.prices.0.*tier = batch.*inherited ="):
-        shop.terms(in_unit_of_work(cheaper()))
-    shop.terms(in_unit_of_work(*prices))
+        shop.terms(deal(cheaper()))
+    shop.terms(deal(*prices))
     shop.send(use(100, "04-10", model="large", tier="batch"), use(10, "04-10", model="large"))
     assert totals(shop.close_on("05-02")) == [owed]
 

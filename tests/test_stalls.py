@@ -275,12 +275,12 @@ def test_a_killed_process_leaves_no_folder_behind(lite, tmp_path, monkeypatch):
 
 def test_work_spills_to_disk_more_than_once(tmp_path):
     program = """
-from meterbook.workbench import workbench
+from meterbook.core.runtime.duckdb_sessions import duckdb_session
 for _ in range(2):
-    with workbench() as bench:
-        bench.execute("SET memory_limit = '20MB'; SET threads = 1")
-        bench.execute("CREATE TEMP TABLE t AS SELECT md5(range::TEXT) FROM range(1000000)")
-        print(bench.execute("SELECT count(*) > 0 FROM duckdb_temporary_files()").fetchall())
+    with duckdb_session() as session:
+        session.execute("SET memory_limit = '20MB'; SET threads = 1")
+        session.execute("CREATE TEMP TABLE t AS SELECT md5(range::TEXT) FROM range(1000000)")
+        print(session.execute("SELECT count(*) > 0 FROM duckdb_temporary_files()").fetchall())
 """
     env = os.environ | {"TMPDIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)

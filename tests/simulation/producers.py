@@ -79,6 +79,6 @@ def from_kafka(shop, number, partition, start):
         )
         for n, record in enumerate(records(partition[start:]), start)
     ]
-    stretch = from_brokers.Stretch(number, start, len(partition), fetched)
+    stretch = from_brokers.OffsetRange(number, start, len(partition), fetched)
     batch = from_brokers.validated([stretch], shop.now)
     return bool(from_brokers.commit(shop.log, "usage", batch, from_brokers.Consumed()))
