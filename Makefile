@@ -26,10 +26,10 @@ test-sdks: .venv/dev
 	$(BIN)/pytest -m sdks $(ARGS)
 
 simulate: .venv/dev
-	PYTHONPATH=tests $(BIN)/python tools/simulate.py $(SEED) $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python tools/simulate.py $(SEED) $(ARGS)
 
 bench: .venv/dev
-	PYTHONPATH=tests $(BIN)/python bench/run.py $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python bench/run.py $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -45,7 +45,7 @@ docs: .venv/dev
 	$(BIN)/python tools/catalog_reference.py > docs/catalog-keys.md
 
 screenshot: .venv/dev
-	PYTHONPATH=tests $(BIN)/python tools/screenshot.py docs/console.png
+	PYTHONPATH=tests/support $(BIN)/python tools/screenshot.py docs/console.png
 
 # Pins every dependency at its newest version. Needs uv.
 pins:

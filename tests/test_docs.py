@@ -12,9 +12,7 @@ from typer.main import get_command
 import brokers
 import fake_stripe
 from meterbook.cli import app
-from scenario import write
-
-ROOT = Path(__file__).parents[1]
+from scenario import ROOT, write
 
 
 def blocks(page, language):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from scenario import catalog, time, use, write
+from scenario import ROOT, catalog, time, use, write
 
-EXAMPLE = Path(__file__).parents[1] / "examples/ai-api"
+EXAMPLE = ROOT / "examples/ai-api"
 
 
 def arriving(event, at, source=None):
@@ -185,3 +185,11 @@ def test_two_spellings_of_one_customer_are_pointed_out_under_a_default_subscript
         "the customer 'ACME' is unknown; did you mean 'acme'?",
         "the customer 'Beta' is unknown; did you mean 'beta'?",
     ]
+
+
+def test_bill_does_not_write_over_another_months_invoices(cli):
+    for month, status in (("03", 0), ("03", 0), ("04", 2)):
+        write("billing.toml", catalog(subscription=f"start = 2026-{month}-01"))
+        write("usage.jsonl", [use(1, f"{month}-10")])
+        cli.at("06-01")("bill usage.jsonl --config billing.toml --out out", status)
+    assert time("03-01").isoformat()[:10] in Path("out/INV-000001.json").read_text()

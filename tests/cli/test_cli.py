@@ -13,9 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from meterbook import Refused
-from scenario import Shop, catalog, first_on, outcomes, time, totals, use, write
-
-ROOT = Path(__file__).parents[1]
+from scenario import ROOT, Shop, catalog, first_on, outcomes, time, totals, use, write
 
 
 @pytest.fixture

@@ -15,9 +15,9 @@ from meterbook import Damaged, InvalidTerms, verify_bundle
 from meterbook.events.store import segment_files
 from meterbook.storage.database import Database
 from meterbook.storage.schema import FORMATS
-from scenario import Shop, drop_guard, lines, outcomes, totals, use
+from scenario import ROOT, Shop, drop_guard, lines, outcomes, totals, use
 
-STORED = Path(__file__).parent / "stored"
+STORED = ROOT / "tests/stored"
 
 
 def put_back(request, folder, location):

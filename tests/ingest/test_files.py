@@ -550,3 +550,14 @@ def test_helper_processes_read_a_long_file_as_one_would(books, ingest, monkeypat
     result = ingest("\n".join([*lines, "{oops"]), "usage.jsonl")
     assert [problem.row for problem in result.problems] == [4]
     assert outcomes(books.record(EVENTS)) == {"duplicate": 3}
+
+
+def test_a_date_read_as_an_epoch(lite):
+    times = [1749988800, "2025-06-15T12:00:00Z", "1749988800"]
+    lite.record({**use(1, "01-01"), "occurred_at": instant} for instant in times)
+    assert [event.occurred_at for event in lite.events.list()] == [time("2025-06-15T12:00")] * 3
+
+
+def test_the_unset_date_of_dot_net_is_no_day_in_2001(lite):
+    event = use(1, "03-10") | {"occurred_at": "1/1/0001 12:00:00 AM +00:00"}
+    assert "before the year 2000" in lite.at("03-20").record([event]).problems[0].reason

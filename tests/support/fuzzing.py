@@ -1,6 +1,7 @@
 """Feeds mutated text to the parsers that this project wrote, under caps on time and memory.
 
-`python tests/fuzzing.py ROUNDS` runs it. A parser may only answer, or refuse with its own error.
+`python tests/support/fuzzing.py ROUNDS` runs it.
+A parser may only answer, or refuse with its own error.
 """
 
 import resource

@@ -1,5 +1,6 @@
 """A change of terms reaches as far as it says, and no further."""
 
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
@@ -178,3 +179,40 @@ def test_the_commands_take_the_new_options(cli):
     cli.at("05-02")("sources heartbeat api")
     cli("close --reason 'month end'")
     assert cli.json("history")[-1]["reason"] == "month end"
+
+
+def test_lost_update(shop):
+    shop.terms(catalog())
+    shop.at("03-02")
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda units: shop.record([use(units, "03-01")]), ["0.20", "0.30", "0.40"]))
+    assert totals(shop.close("2026-04-01", dry_run=True)) == ["0.90"]
+
+
+def test_apply_does_not_take_back_what_a_command_changed(lite):
+    lite.terms(toml := catalog(customer='po_number = "1"'))
+    lite.customers.change("acme", hold=True)
+    lite.subscriptions.end("acme", at="2026-08-01")
+    with pytest.raises(Refused, match=r"acme.hold, which is now true\n.*\.end, which is now"):
+        lite.terms(toml.replace('"1"', '"2"'))
+    lite.terms(lite.export_catalog().replace('"1"', '"2"'))
+    assert {change.key for change in lite.terms(toml).changes} == {
+        "customers.acme.po_number",
+        "customers.acme.hold",
+        "customers.acme.subscriptions[0].end",
+    }
+    lite.customers.add("bolt", tax="20%")
+    with pytest.raises(Refused, match=r"bolt\.tax"):
+        lite.terms(toml := f'{toml}\n[customers.bolt]\nname = "Bolt"')
+    lite.terms(toml, overwrite=True)
+    assert lite.customers.show("bolt").tax is None
+
+
+def test_an_import_does_not_bill_history_unasked(lite, tmp_path):
+    lite.at("07-10").terms(catalog())
+    table = write(
+        tmp_path / "a.csv", "customer,plan,start\nold,basic,2025-01-01\nnew,basic,2026-07-01\n"
+    )
+    with pytest.raises(RetroactiveEdit, match=r"have ended, for old\. Give each a bill_from"):
+        lite.customers.import_file(table)
+    assert len(lite.customers.import_file(table, Manner(retroactive=True)).changes) == 2

@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 from itertools import count
-from pathlib import Path
 
 import pytest
 
+from scenario import ROOT
 from simulation.company import Company
+
+SUPPORT = ROOT / "tests/support"
 
 
 def test_a_simulated_year_misbills_nothing(tmp_path):
@@ -33,9 +35,8 @@ def test_a_simulated_year_misbills_nothing(tmp_path):
 @pytest.mark.long
 @pytest.mark.usefixtures("postgres")
 def test_the_command_runs_years_on_postgresql():
-    tests = Path(__file__).parent
-    command = [sys.executable, tests.parent / "tools/simulate.py", "3", "--seeds=2", "--postgresql"]
-    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": tests}, text=True)
+    command = [sys.executable, ROOT / "tools/simulate.py", "3", "--seeds=2", "--postgresql"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": SUPPORT}, text=True)
     assert printed.startswith("2 of 2 seeds pass.")
 
 
@@ -53,4 +54,4 @@ def test_a_seed_replays_exactly(tmp_path):
 
 
 def test_parsers_answer_or_refuse_and_never_crash_or_hang():
-    subprocess.run([sys.executable, Path(__file__).with_name("fuzzing.py"), "2000"], check=True)
+    subprocess.run([sys.executable, SUPPORT / "fuzzing.py", "2000"], check=True)

@@ -1,6 +1,7 @@
 import pytest
 
-from meterbook import FileOptions, NotFound, Refused
+from meterbook import FileOptions, NotFound, Refused, Unavailable
+from meterbook.events.store import segments
 from scenario import catalog, lines, outcomes, totals, use
 
 
@@ -202,3 +203,63 @@ def test_a_conflict_is_open_again_once_its_correction_is_voided(books):
     correction = books.record([use(4, "03-10", "a")], correct=True, reason="recount")
     books.events.void_import(correction.import_id, "wrong")
     assert books.not_billed() == [("conflict", None, 1)]
+
+
+def rows_without_ids(shop, *units, **how):
+    events = [{key: one for key, one in use(n, "03-10").items() if key != "id"} for n in units]
+    return shop.record(events, options=FileOptions(id_from_content=True), **how)
+
+
+def test_a_row_without_an_id_conflicts_even_if_its_file_has_the_first_version_too(lite):
+    rows_without_ids(lite.at("03-20"), 5)
+    assert outcomes(rows_without_ids(lite, 7, 5)) == {"duplicate": 1, "conflict": 1}
+
+
+def test_a_row_without_an_id_brings_back_the_voided_event_that_it_revises(lite):
+    lite.at("03-20").terms(catalog())
+    lite.events.void_import(rows_without_ids(lite, 5).import_id, "wrong")
+    assert rows_without_ids(lite, 7, correct=True, reason="revised").corrected == 1
+    assert totals(lite.close_on("04-02")) == ["7.00"]
+
+
+def test_key_claimed_before_the_write(shop, monkeypatch):
+    def full_disk(*_):
+        raise Unavailable("disk full")
+
+    shop.terms(catalog())
+    event = use(8, "03-10")
+    with monkeypatch.context() as patched:
+        patched.setattr(segments, "store", full_disk)
+        with pytest.raises(Unavailable):
+            shop.send(event)
+    assert shop.send(event) == {"accepted": 1}
+    assert totals(shop.close_on("04-02")) == ["8.00"]
+
+
+def test_blank_id(shop):
+    assert shop.send(*(use(1, "03-10", "") for _ in range(3))) == {"rejected": 3}
+
+
+def test_a_new_id_on_each_retry(shop):
+    shop.terms(catalog())
+    for _ in range(3):
+        shop.send(use(15, "03-10", request_id="r"))
+    assert totals(shop.close_on("04-02")) == ["15.00"]
+
+
+def test_half_stored_batch(shop):
+    shop.terms(catalog())
+    batch = [use(1, "03-10", "e1"), use(2, "03-10", "e2"), use(4, "03-10", "e3")]
+    shop.send(batch[0])
+    assert shop.send(*batch) == {"accepted": 2, "duplicate": 1}
+    assert shop.send(*batch) == {"duplicate": 3}
+    assert totals(shop.close_on("04-02")) == ["7.00"]
+
+
+def test_a_retry_is_an_error(shop):
+    shop.terms(catalog())
+    batch = [use(2, "03-10", "a"), use(3, "03-10", "b")]
+    shop.send(*batch)
+    retry = shop.record(batch)
+    assert (retry.duplicate, retry.needs_a_person) == (2, False)
+    assert totals(shop.close_on("04-02")) == ["5.00"]

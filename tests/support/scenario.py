@@ -23,6 +23,8 @@ from meterbook.events.store import segment_files, segments
 from meterbook.events.store.scope import Scope
 from meterbook.storage import schema
 
+ROOT = Path(__file__).parents[2]
+
 _ids = count(1)
 typer.testing._get_command = cache(typer.testing._get_command)  # or each call builds every command
 

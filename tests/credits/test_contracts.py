@@ -450,3 +450,53 @@ def test_a_grant_counts_only_while_it_is_valid_and_as_it_was_granted(lite):
     with lite.log.database.write() as tx:
         tx.execute(text("""UPDATE grants SET body = replace(body, '"200.00"', '"900.00"')"""))
     assert [mismatch.where for mismatch in lite.verify().mismatches] == ["grant 2"]
+
+
+def test_lines_say_how_they_stand_to_what_was_billed_in_advance(lite):
+    plan, subscription = 'fee = 31\nfee_timing = "advance"', 'start = 2026-03-01\ndiscount = "10%"'
+    lite.terms(catalog(plan=plan, subscription=subscription))
+    lite.close_on("03-01")
+    lite.subscriptions.end("acme", at="2026-03-11")
+    lite.send(use(100, "03-10"))
+    assert [(line.description, str(line.amount)) for line in lite.invoice_on("04-02").lines] == [
+        ("Fee for plan basic: credit for what was billed in advance", "-21.00"),
+        ("units, 1 March 2026 to 10 March 2026", "100.00"),
+        ("Discount of 10%, less what was billed in advance", "-7.90"),
+    ]
+
+
+def test_a_grant_does_not_cover_the_period_that_begins_as_it_expires(lite):
+    lite.terms(catalog())
+    lite.at("03-01").prepaid.add("acme", 100, "deal", expires="2026-04-01", free=True)
+    lite.send(use(10, "03-10"), use(20, "04-10"))
+    assert totals(lite.close_on("05-02")) == ["0.00", "20.00"]
+
+
+def test_a_credit_goes_back_to_the_last_grant_drawn_and_no_more_than_it_paid(lite):
+    lite.terms(catalog(policy=LENIENT))
+    lite.at("03-01").prepaid.add("acme", 50, "trial", expires="2026-04-01", free=True)
+    lite.prepaid.add("acme", 100, "deal", free=True)
+    lite.send(use(30, "03-10"), use(25, "03-11", "wrong"), use(15, "03-12", "worse"))
+    lite.close_on("04-02")
+    lite.events.void("acme", "use", "worse", "a test")
+    lite.close_on("05-02")
+    assert [str(balance.left) for balance in lite.balances()] == ["0.00", "95.00"]
+    lite.events.void("acme", "use", "wrong", "a test")
+    assert lines(lite.invoice_on("06-02"))[-3:] == [
+        ("usage", "-25.00", "Mar"),
+        ("prepaid", "20.00", "Mar"),
+        ("prepaid", "5.00", "Mar"),
+    ]
+
+
+def test_a_balance_from_another_biller_is_deferred_with_no_invoice(lite):
+    lite.at("03-01").terms(catalog(customer='tax = "10%"'))
+    lite.prepaid.add("acme", 300, "from the old biller", carried_over=True)
+    lite.send(use(100, "03-10"))
+    lite.close_on("04-02")
+    assert [str(invoice.total) for invoice in lite.invoices.list()] == ["0.00"]
+    assert [(month.recognized, month.invoiced, month.deferred) for month in lite.revenue()] == [
+        (100, 0, 300),
+        (0, 0, 200),
+    ]
+    assert lite.reconcile().diffs == []

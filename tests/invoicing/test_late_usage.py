@@ -1,7 +1,11 @@
 import pytest
 
 from meterbook import Refused
-from scenario import catalog, lines, time, totals, use
+from meterbook.core.instants import to_micros
+from meterbook.core.periods import Span
+from meterbook.invoicing import closed_periods
+from meterbook.rating.adjustments import quantities
+from scenario import SIGNED, catalog, lines, time, totals, use
 
 
 def march(shop, units=100, **terms):
@@ -310,3 +314,104 @@ def test_a_late_peak_is_reported_once_across_a_plan_change(lite):
     march(lite, meter=meter, subscription=change, more='[plans.next]\nextends = "basic"')
     lite.send(use(105, "03-20"))
     assert lite.unbilled()[0].quantities == {"units": 5}
+
+
+def test_the_size_bound_of_a_negative_invoice_is_a_share_of_its_size(lite):
+    lite.terms(catalog(meter=SIGNED, policy='review_above = "10%"'))
+    lite.send(use(-500, "03-10"))
+    lite.close_on("04-02")
+    lite.send(use(50, "03-11"))
+    assert ("usage", "50.00", "Mar") in lines(lite.invoice_on("05-02"))
+    assert [period.adjustments for period in lite.lateness().periods][:1] == [1]
+
+
+def test_a_late_event_at_a_periods_edge_touches_only_its_own():
+    march = Span(time("03-01"), time("04-01"))
+    start, end = (to_micros(one) for one in (march.start, march.end))
+    touched = [
+        closed_periods.is_touched(march, False, [(at, at)])
+        for at in (start - 1, start, end - 1, end)
+    ]
+    assert touched == [False, True, True, False]
+
+
+LENIENT = "review_floor = 1000"
+
+
+LEVEL = 'aggregation = "time_weighted"\nvalue = "units"'
+
+
+@pytest.mark.parametrize(("first", "moved"), [("04-01", "02-27"), ("04-02", "03-01")])
+def test_a_level_moved_from_a_periods_very_end_is_never_too_old_there(lite, first, moved):
+    start = "start = 2026-02-01"
+    policy = f"max_age_periods = 0\n{LENIENT}"
+    lite.terms(catalog("price = 31", meter=LEVEL, policy=policy, subscription=start))
+    lite.close_on("04-01T07:00")
+    lite.send(use(10, first, "level"))
+    lite.send(use(10, moved, "level"), correct=True, reason="wrong month")
+    assert ("usage", "310.00", "Mar") in lines(lite.invoice_on("05-02"))
+
+
+def test_an_earlier_cut_sees_no_later_waiver_or_repricing(lite):
+    lite.terms(catalog())
+    lite.send(use(100, "03-10"))
+    lite.close_on("04-02")
+    lite.send(use(50, "03-11"))
+    lite.close_on("05-02")
+    lite.reviews.waive(lite.reviews.list()[0].id, reason="our fault")
+    lite.terms(catalog("price = 2"), retroactive=True)
+    lite.reprice("INV-000001", confirm=True, reason="the wrong price")
+    with lite.log.database.read() as tx:
+        march = closed_periods.find(tx, (1, time("03-01")))
+    (waiver,), (before,) = march.waivers, march.superseded
+    assert [len(march.as_at(waiver.through + n).waivers) for n in (0, 1)] == [0, 1]
+    assert [march.as_at(before.seq + n).terms for n in (-1, 0)] == [before.terms, march.terms]
+    assert before.terms != march.terms
+
+
+def test_a_level_that_came_too_late_is_listed_for_the_periods_that_it_would_carry_into(lite):
+    lite.terms(catalog("price = 1", meter=LEVEL, policy="max_age_periods = 0"))
+    lite.close_on("05-02")
+    lite.send(use(31, "03-31"))
+    lite.close()
+    assert [one[:2] for one in lite.not_billed()] == [("too_old", "1.00"), ("too_old", "31.00")]
+
+
+def test_an_event_that_was_too_old_stays_so_when_it_is_moved(lite):
+    lite.terms(catalog(policy=f"max_age_periods = 0\n{LENIENT}"))
+    lite.close_on("05-02")
+    lite.send(use(5, "04-10", "old"))
+    lite.send(use(5, "03-10", "old"), correct=True, reason="wrong month")
+    assert lite.not_billed() == [("too_old", "5.00", 1)]
+
+
+def test_a_waived_level_stays_waived_where_it_carries_though_it_moves_within_its_month(lite):
+    lite.terms(catalog("price = 1", meter=LEVEL))
+    lite.close_on("05-02")
+    lite.send(use(31, "03-31", "level"))
+    lite.close()
+    lite.reviews.waive(lite.reviews.list()[-1].id, reason="April is forgiven")
+    lite.send(use(31, "03-30", "level"), correct=True, reason="a day earlier")
+    assert [one[:2] for one in lite.not_billed()] == [("held", "2.00"), ("waived", "31.00")]
+
+
+def test_late_quantities_add_up_over_a_plan_change_and_a_fee_is_none_of_them(lite):
+    change = 'start = 2026-04-01\nchanges = [{ at = 2026-04-11, plan = "next" }]'
+    lite.terms(
+        catalog(plan="fee = 30", subscription=change, more='[plans.next]\nextends = "basic"')
+    )
+    april = lite.invoice_on("05-02")
+    lite.send(use(1, "04-05"), use(2, "04-20"))
+    assert [entry.quantities for entry in lite.unbilled()] == [{"units": 3}]
+    with lite.log.database.read() as tx:
+        assert quantities(closed_periods.find(tx, (1, time("04-01"))).terms, april.lines) == {}
+
+
+def test_no_stated_age_bound(shop):
+    shop.terms(catalog(subscription="start = 2026-01-01"))
+    for month in range(1, 6):
+        shop.send(use(100, f"0{month}-10"))
+        shop.close_on(f"0{month + 1}-01T06:00")
+    shop.send(use(4, "05-20"), use(9, "01-20"))
+    assert lines(shop.invoice_on("07-02")) == [("usage", "4.00", "May")]
+    assert shop.not_billed() == [("too_old", "9.00", 1)]

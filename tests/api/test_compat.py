@@ -4,11 +4,10 @@ import importlib
 import subprocess
 import warnings
 from itertools import count
-from pathlib import Path
 
 import pytest
 
-from scenario import Shop, catalog, time, use
+from scenario import ROOT, Shop, catalog, time, use
 from served import Process
 
 MARCH_10 = int(time("03-10").timestamp())
@@ -181,7 +180,7 @@ def test_an_sdk_in_another_language_is_billed_and_sees_its_failures(server, lang
 
     def send(url, key=vendor.key):
         command = [*SENDERS[language], name, url, key, vendor.theirs]
-        folder = Path(__file__).parent / "sdks" / language
+        folder = ROOT / "tests/sdks" / language
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True)
         return done.returncode, done.stdout
 

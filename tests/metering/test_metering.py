@@ -9,7 +9,8 @@ from meterbook.catalog.model import Meter
 from meterbook.core import formula, names
 from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.metering import sql, tables
-from scenario import ANY_SIZE, catalog, use, write
+from meterbook.rating.usage import MeterUsage
+from scenario import ANY_SIZE, catalog, lines, totals, use, write
 
 
 def quantity(shop, meter, *events, **terms):
@@ -243,3 +244,40 @@ def test_a_bad_formula_says_why(text, problem):
 
 def test_a_formula_multiplies_before_it_adds():
     assert formula.evaluate(formula.parse("10 - 2 - 3 * a"), {"a": "1.5"}) == Decimal("3.5")
+
+
+def test_unique_users_are_counted_once_over_a_period_that_spans_months(lite):
+    meter = 'aggregation = "unique_count"\nvalue = "units"'
+    lite.terms(catalog(meter=meter, subscription='start = 2026-03-15\nalign = "start"'))
+    lite.send(use("a", "03-20"), use("a", "04-02"), use("b", "04-02"), use("c", "03-21"))
+    assert totals(lite.close_on("04-16")) == ["3.00"]
+
+
+def test_unreadable_events_add_up_and_the_first_is_named():
+    usage = MeterUsage("sum")
+    for events, seq in [(2, 7), (3, 4), (1, 9)]:
+        usage.add_unreadable(events, seq)
+    assert (usage.unreadable, usage.first_unreadable) == (6, 4)
+
+
+UNIQUE = 'aggregation = "unique_count"\nvalue = "user"'
+
+
+def test_unique_count_split_by_a_plan_change(shop):
+    change = 'start = 2026-03-01\nchanges = [{ at = 2026-03-16, plan = "next" }]'
+    shop.terms(
+        catalog(
+            "price = 4", meter=UNIQUE, subscription=change, more='[plans.next]\nextends = "basic"'
+        )
+    )
+    seen = [("a", "03-02"), ("b", "03-03"), ("b", "03-20"), ("c", "03-21")]
+    shop.send(*(use(None, at, user=user) for user, at in seen))
+    assert lines(shop.invoice_on("04-02")) == [("usage", "8.00"), ("usage", "4.00")]
+
+
+def test_a_dimension_ignored(lite):
+    meter = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["tier"]'
+    economy = 'where = { tier = "economy" }, price = 2, per = 1_000_000'
+    lite.terms(catalog(economy + ' }, { meter = "units", price = 4, per = 1_000_000', meter=meter))
+    lite.send(use(1_000_000, "03-10", tier="standard"), use(1_000_000, "03-10", tier="economy"))
+    assert totals(lite.close_on("04-02")) == ["6.00"]

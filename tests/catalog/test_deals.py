@@ -1,14 +1,13 @@
 """Each deal in the docs, billed for the month that they describe."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from meterbook.core.decimals import total
-from scenario import use
+from scenario import ROOT, use
 
-PAGE = (Path(__file__).parents[1] / "docs/deals.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs/deals.md").read_text(encoding="utf-8")
 
 
 def event(kind, day="01", **data):

@@ -1,6 +1,12 @@
+from datetime import timedelta
+
 import pytest
 
 from meterbook import Manner, Refused
+from meterbook.core.periods import Span
+from meterbook.invoicing.close import planning
+from meterbook.invoicing.close.cutoff import CloseCutoff, CloseOptions
+from meterbook.invoicing.close.run import close
 from scenario import catalog, lines, time, totals, use
 
 
@@ -314,3 +320,59 @@ def test_a_source_that_never_delivered_goes_with_its_declaration(lite):
     lite.terms(catalog(more='[sources.mobile]\nidle_after = "1h"'))
     lite.at("03-05").terms(catalog())
     assert totals(lite.close_on("04-02")) == ["0.00"]
+
+
+@pytest.mark.parametrize(("issue", "scheduled"), [("automatic", 1), ("manual", 0)])
+def test_the_scheduler_leaves_only_manual_periods_to_a_person(lite, issue, scheduled):
+    lite.terms(catalog(policy=f'issue = "{issue}"'))
+    lite.at("04-02").sources.heartbeat("api")
+    assert len(close(lite.log, CloseOptions(scheduled=True)).issued) == scheduled
+    assert len(lite.close().issued) == 1 - scheduled
+
+
+def test_a_period_closes_if_it_had_begun_by_the_last_event():
+    march, grace = Span(time("03-01"), time("04-01")), timedelta()
+    assert CloseCutoff("through", time("05-01"), time("03-01")).allows(march, grace)
+    assert not CloseCutoff("through", time("05-01"), time("02-28T23:59")).allows(march, grace)
+
+
+def test_a_fee_in_advance_waits_for_no_source_and_passes_no_time_that_was_given():
+    now, earlier = time("05-01"), time("04-01")
+    assert CloseCutoff("watermark", earlier, now).present(now) == now
+    assert CloseCutoff("through", earlier, now).present(now) == earlier
+    assert CloseCutoff("watermark", now, earlier).present(now) == earlier
+
+
+def test_refused_during_grace(shop):
+    shop.terms(catalog('price = "0.50"', subscription="start = 2026-06-01"))
+    shop.send(use(40, "06-10"))
+    assert shop.close_on("07-01T02:00").issued == []
+    shop.send(use(10, "06-30T23:00"))
+    assert totals(shop.close_on("07-01T06:00")) == ["25.00"]
+
+
+def test_billing_outruns_a_derived_table(shop):
+    shop.terms(catalog())
+    for day in range(1, 6):
+        shop.send(use(1, f"03-0{day}"))
+    assert totals(shop.close_on("04-02")) == ["5.00"]
+
+
+def test_a_cancellation_races_the_close(shop, monkeypatch):
+    shop.terms(catalog())
+    shop.send(use(50, "03-10"))
+    plan = planning.plan
+
+    def plan_then_cancel(*arguments):
+        planned = plan(*arguments)
+        shop.subscriptions.end("acme", at="2026-04-01T00:10")
+        return planned
+
+    monkeypatch.setattr(planning, "plan", plan_then_cancel)
+    shop.close_on("04-01T07:00")
+    monkeypatch.undo()
+    shop.close_on("06-01")
+    assert [(invoice.period_end, str(invoice.total)) for invoice in shop.invoices.list()] == [
+        (time("04-01"), "50.00"),
+        (time("04-01T00:10"), "0.00"),
+    ]

@@ -250,3 +250,10 @@ def test_simulate_prices_compares_the_same_time_when_the_interval_differs(spring
     other = write(tmp_path / "new.toml", catalog(plan='interval = "quarter"'))
     (effect,) = spring.at("05-02").simulate_prices(other)
     assert (str(effect.current), str(effect.difference)) == ("107.00", "0.00")
+
+
+def test_a_month_is_not_locked_before_its_close(lite):
+    lite.at("04-02").terms(catalog())
+    with pytest.raises(Refused, match="have not closed, for acme"):
+        lite.ledger.lock("2026-03", "reported")
+    lite.ledger.lock("2026-02", "reported")

@@ -164,3 +164,87 @@ def test_hourly_periods_each_get_an_invoice(lite):
     lite.terms(catalog(plan='interval = "hour"', policy='grace = "0s"'))
     lite.send(*(use(hour, f"03-01T{hour:02}:30") for hour in range(5)))
     assert totals(lite.close_on("03-01T04:59")) == ["0.00", "1.00", "2.00", "3.00"]
+
+
+def test_usage_that_just_meets_the_minimum_has_no_top_up(lite):
+    lite.terms(catalog(plan='minimum = 15\nfee = 5\ndescription = "Starter"'))
+    lite.send(use(10, "03-10"))
+    march = lite.invoice_on("04-02")
+    assert lines(march) == [("fee", "5.00"), ("usage", "10.00")]
+    assert march.lines[0].description == "Starter"
+
+
+@pytest.mark.parametrize(
+    ("price", "per"),
+    [('model = "package", size = 100, price = 3', 100), ("price = 3, per = 50", 50)],
+)
+def test_a_line_says_what_its_price_is_for(lite, price, per):
+    lite.terms(catalog(price))
+    lite.send(use(1, "03-10"))
+    assert lite.invoice_on("04-02").lines[0].per == per
+
+
+def test_a_slice_with_no_usage_has_no_share_of_a_volume_price(lite):
+    change = 'start = 2026-04-01\nchanges = [{ at = 2026-04-11, plan = "next" }]'
+    volume = 'model = "volume", tiers = [{ price = 1 }]'
+    lite.terms(catalog(volume, subscription=change, more='[plans.next]\nextends = "basic"'))
+    lite.send(use(30, "04-20"))
+    assert lines(lite.invoice_on("05-02")) == [("usage", "30.00")]
+
+
+def test_a_line_is_broken_down_by_its_dimensions(lite):
+    lite.terms(catalog(meter='aggregation = "sum"\nvalue = "units"\ndimensions = ["model"]'))
+    lite.send(use(1, "03-10", model="a"), use(2, "03-10", model="b"))
+    parts = lite.invoice_on("04-02").lines[0].breakdown
+    assert [(part.dimensions["model"], part.quantity) for part in parts] == [("a", 1), ("b", 2)]
+
+
+def test_zero_decimal_currency(shop):
+    shop.terms(catalog("price = 450", currency="JPY"))
+    shop.send(use(3, "03-10"))
+    assert totals(shop.close_on("04-02")) == ["1350"]
+
+
+def test_tax_rounded_by_line(lite):
+    meter = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["kind"]'
+    prices = ' }, { meter = "units", '.join(
+        f'where = {{ kind = "{k}" }}, price = 0.05' for k in "abc"
+    )
+    lite.terms(catalog(prices, meter=meter, customer='tax = "10%"'))
+    lite.send(*(use(1, "03-10", kind=kind) for kind in "abc"))
+    assert lines(lite.invoice_on("04-02")) == [*[("usage", "0.05")] * 3, ("tax", "0.02")]
+
+
+def test_floor_here_round_there(lite):
+    lite.terms(catalog(meter=SIGNED))
+    lite.send(use("-4.3499999999999996", "03-10"))
+    note = lite.invoice_on("04-02")
+    assert (note.kind, lines(note), str(note.total)) == (
+        "credit_note",
+        [("usage", "-4.35")],
+        "-4.35",
+    )
+
+
+def test_a_bound_used_as_a_width(lite):
+    tiers = "[{ up_to = 4, price = 3 }, { up_to = 10, price = 2 }, { price = 1 }]"
+    lite.terms(catalog(f'model = "graduated", tiers = {tiers}'))
+    lite.send(use(13, "03-10"))
+    assert totals(lite.close_on("04-02")) == ["27.00"]
+
+
+def test_flat_fee_skipped_at_zero(lite):
+    lite.terms(catalog('model = "graduated", tiers = [{ up_to = 5, flat = 9 }, { price = 1 }]'))
+    assert totals(lite.close_on("04-02")) == ["9.00"]
+
+
+def test_more_usage_costs_less(shop):
+    shop.terms(catalog('model = "volume", tiers = [{ up_to = 15, price = 10 }, { price = 5 }]'))
+    shop.send(use(15, "03-10"))
+    assert totals(shop.close_on("04-02")) == ["150.00"]
+    shop.send(use(1, "03-11"))
+    (review,) = shop.close().held
+    assert str(review.amount) == "-70.00"
+    shop.reviews.approve(review.id, reason="the cheaper tier")
+    note = shop.invoice_on("05-02")
+    assert (note.number, lines(note)[-1]) == ("CN-000001", ("usage", "-70.00", "Mar"))
