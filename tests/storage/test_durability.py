@@ -111,7 +111,7 @@ def test_four_closes_at_once_issue_one_invoice(shop, tmp_path):
     (ready := tmp_path / "ready").mkdir()
     # Each plans the same invoice before any of them commits it.
     together = f"""
-import os, time, meterbook.billing.planning as planning
+import os, time, meterbook.invoicing.close.planning as planning
 real = planning.plan
 def plan(*arguments):
     planned = real(*arguments)

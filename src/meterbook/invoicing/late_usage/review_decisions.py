@@ -56,7 +56,7 @@ class Reviews:
         log = self._log
 
         def attempt() -> Sequence[Review]:
-            shown = [self.show(fromkey) for fromkey in dict.fromkeys(ids)]
+            shown = [self.show(review_id) for review_id in dict.fromkeys(ids)]
             snapshot = Snapshot.take(log, customers := {review.customer for review in shown})
             for held in shown:
                 _check_open(held, state)
