@@ -23,7 +23,7 @@ import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "growth", "serving", "pages", "kafka"]
+PARTS = ["ingestion", "closing", "growth", "idle", "serving", "pages", "kafka"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -213,6 +213,23 @@ class Bench:
                 )
         idle = (f"{one * 1000:.0f} ms, {many * 1000:.0f} ms" for _, (one, many) in found)
         row("a close with nothing to do, after 1 month and after 24", *idle)
+
+    def idle(self):
+        sizes, found = [1_000, max(self.count(0.1), 2_000)], []
+        for design in DATABASES:
+            times = []
+            for customers in sizes:
+                with self.books(design, customers=0) as location:
+                    times.append(alone(trials.idle_work, location, customers))
+            found.append(list(zip(*times, strict=True)))
+        heading(f"{sizes[0]:,} customers, and {sizes[1]:,}", *DATABASES)
+        works = ["a close with nothing to do", "a close after 1,000 punctual events", "`status`"]
+        for work, *pairs in zip(works, *found, strict=True):
+            cells = (
+                f"{few * 1e3:.0f} ms, {many * 1e3:.0f} ms ({many / few:.1f}x)"
+                for few, many in pairs
+            )
+            row(work, *cells)
 
     def serving(self):
         found = []

@@ -125,3 +125,22 @@ def idle_closes(location, months):
         if month in months:
             found.append(min(timed(books.close) for _ in range(9)))
     return found
+
+
+def idle_work(location, customers):
+    """The seconds of a close with nothing to do, of one after punctual usage, and of `status`."""
+    now = usage.MONTH[1]
+    books = Books(location, clock=lambda: now)
+    books.apply_text(usage.catalog(customers, start=now.date()))
+    now += timedelta(days=3)
+
+    def after_usage(seed):
+        span = now - timedelta(minutes=1), now
+        books.record(usage.events(1_000, True, seed=seed, span=span), source="api")
+        return timed(books.close)
+
+    after_usage(0)  # the first close looks at every account
+    busy = statistics.median(map(after_usage, range(1, 10)))
+    idle = statistics.median(timed(books.close) for _ in range(25))
+    now += timedelta(days=2)  # after this long, the alerts have no recent events to read
+    return idle, busy, statistics.median(timed(books.status) for _ in range(5))

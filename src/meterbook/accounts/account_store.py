@@ -7,13 +7,16 @@ from itertools import count
 from typing import Any
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, delete, func, select, union, update
+from sqlalchemy import Connection, delete, func, select, true, union, update
 
 from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.core import codec
+from meterbook.core.instants import EPOCH
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import (
     account_history,
+    close_progress,
+    close_schedule,
     customers,
     head,
     streams,
@@ -25,15 +28,24 @@ def load_accounts(tx: Connection, ids: Collection[str] | None = None) -> dict[st
     stored, held = _account_rows(tx, ids)
     if name := next(_changed(stored, held), None):
         raise checked.damage(name)
+    seen, changed = _seen_by_the_close(tx, ids)
     return {
         row.id: Account(
             codec.decode(row.body, Customer),
             tuple(codec.decode(body, Subscription) for body in held.get(row.id, ())),
             row.revision,
-            row.examined,
+            row.examined if row.id in changed else max(row.examined, seen),
         )
         for row in stored
     }
+
+
+def _seen_by_the_close(tx: Connection, ids: Collection[str] | None) -> tuple[int, set[str]]:
+    """A cut up to which the log has nothing new for closed periods; and the accounts excepted."""
+    columns = close_schedule.c
+    marked = select(columns.customer).where(columns.kind == "changed")
+    changed = {row.customer for row in rows.among(tx, marked, columns.customer, ids)}
+    return tx.scalar(select(close_progress.c.seq)) or 0, changed
 
 
 def changed_accounts(tx: Connection) -> Iterator[str]:
@@ -115,12 +127,14 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         )
         progress = {"revision": account.revision, "examined": account.examined}
         checksum = _checksum(name, body, list(held.values()))
-        customer_rows.append({"id": name, "body": body, "checksum": checksum, **progress})
+        row = {"id": name, "body": body, "checksum": checksum, **progress}
+        customer_rows.append(row | {"has_thresholds": bool(account.customer.spend_thresholds)})
         subscription_rows += ({"id": k, "customer": name, "body": v} for k, v in held.items())
     rows.put(tx, customers, customer_rows)
     for part in rows.in_parts([account.customer.id for account in saved]):
         tx.execute(delete(subscriptions).where(subscriptions.c.customer.in_(part)))
     rows.add(tx, subscriptions, subscription_rows)
+    mark_changed(tx, [account.customer.id for account in saved])
     return saved
 
 
@@ -149,3 +163,24 @@ def mark_examined(tx: Connection, ids: Collection[str], cut: int) -> None:
 def bump_revision(tx: Connection, customer: str) -> None:
     revised = update(customers).values(revision=customers.c.revision + 1)
     tx.execute(revised.where(customers.c.id == customer))
+    mark_changed(tx, [customer])
+
+
+def mark_changed(tx: Connection, ids: Collection[str]) -> None:
+    """Have the next close look at these accounts."""
+    marks = [{"customer": name, "kind": "changed", "place": 0, "at": EPOCH} for name in ids]
+    rows.put(tx, close_schedule, marks)
+
+
+def with_thresholds(tx: Connection) -> list[str]:
+    return list(tx.scalars(select(customers.c.id).where(customers.c.has_thresholds == true())))
+
+
+def count_customers(tx: Connection) -> int:
+    return tx.execute(select(func.count()).select_from(customers)).scalar_one()
+
+
+def unsubscribed(tx: Connection) -> list[str]:
+    """Those whom events name, and who have no subscription."""
+    has_one = select(subscriptions).where(subscriptions.c.customer == streams.c.customer).exists()
+    return sorted(tx.scalars(select(streams.c.customer).where(~has_one).distinct()))

@@ -15,6 +15,7 @@ from meterbook.core import codec
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Damaged, NotFound
 from meterbook.events.store.chain import Log
+from meterbook.invoicing.close import schedule
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.late_usage import reviews
 from meterbook.metering import rollups
@@ -59,6 +60,7 @@ def reconcile(
                 Difference(kind="log", where=what, stored=f"not checked: {error}", recomputed=None)
             )
     with database.write() as tx:
+        schedule.forget(tx)  # it is derived, and a fault in it must not outlast a day
         diffs = [_reviewed(tx, difference, threshold, log.now()) for difference in found]
         run = Reconciliation(rows.next_id(tx, reconciliations), log.now(), log.actor, diffs)
         rows.add(tx, reconciliations, [{"id": run.id, "body": codec.encode(run)}])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
@@ -75,12 +76,11 @@ def expire(
     accounts: Mapping[str, Account],
 ) -> None:
     """`accounts` are as a close run leaves them, in whose transaction this is."""
-    for grant in grants.load(tx, schema.grants.c.lapses_at <= snapshot.now, customers=accounts):
-        account, end = accounts[grant.customer], grant.expires or snapshot.now
-        last = end + _for_a_default(snapshot.catalog, account)
-        reached = cutoff.allows(Span(end, last), snapshot.catalog.policy.grace)
-        if not reached or account.customer.hold or _may_be_drawn(tx, snapshot, account, grant, end):
+    lapsed = schema.grants.c.lapses_at <= snapshot.now
+    for grant, span in awaiting_the_watermark(tx, snapshot.catalog, accounts, lapsed):
+        if not cutoff.allows(span, snapshot.catalog.policy.grace):
             continue
+        account, end = accounts[grant.customer], span.start
         expiry = Expiry(
             grant=grant.id,
             free=grant.free,
@@ -97,6 +97,17 @@ def expire(
         grants.save(tx, [replace(grant, expired=total([grant.expired, expiry.amount]))])
 
 
+def awaiting_the_watermark(
+    tx: Connection, catalog: Catalog, accounts: Mapping[str, Account], *conditions: Any
+) -> Iterator[tuple[Grant, Span]]:
+    """The grants that expire as soon as a close could close a period of that span."""
+    lapsing = schema.grants.c.lapses_at.is_not(None)
+    for grant in grants.load(tx, lapsing, *conditions, customers=accounts):
+        account, end = accounts[grant.customer], grant.valid.end
+        if not (account.customer.hold or _may_be_drawn(tx, catalog, account, grant, end)):
+            yield grant, Span(end, end + _for_a_default(catalog, account))
+
+
 def _for_a_default(catalog: Catalog, account: Account) -> timedelta:
     """Late usage may yet begin a default subscription, so wait as long as its periods would."""
     if account.subscriptions or not catalog.default_subscription:
@@ -106,11 +117,11 @@ def _for_a_default(catalog: Catalog, account: Account) -> timedelta:
 
 
 def _may_be_drawn(
-    tx: Connection, snapshot: Snapshot, account: Account, grant: Grant, end: datetime
+    tx: Connection, catalog: Catalog, account: Account, grant: Grant, end: datetime
 ) -> bool:
     if any(
         subscription.open_span.start < min(end, subscription.open_span.end)
-        and currency_of(snapshot.catalog, subscription).code == grant.currency
+        and currency_of(catalog, subscription).code == grant.currency
         for subscription in account.subscriptions
     ):
         return True

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
@@ -13,7 +13,7 @@ from sqlalchemy import Connection, select
 from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO
-from meterbook.core.instants import from_micros, to_micros
+from meterbook.core.instants import EPOCH, from_micros, to_micros
 from meterbook.core.periods import Span
 from meterbook.events.store import changes
 from meterbook.events.store.changes import Move
@@ -27,6 +27,9 @@ from meterbook.storage.schema import periods
 
 # A subscription's id, and the start of one of its periods.
 PeriodKey = tuple[int, datetime]
+
+
+_BETWEEN_AMENDMENTS = timedelta(days=1)
 
 
 class Superseded(Struct, frozen=True):
@@ -52,7 +55,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     approved: Decimal | None = None
     unreviewed: Decimal = ZERO  # posted since the last decision
     amended_at: datetime | None = None
-    pending: bool = False  # something is due, so every run rates it again
+    pending: bool = False  # something is due, so each close of its account rates it again
     leftovers: bool = False  # it may hold usage that will not be billed
     adjustments: int = 0  # how many have been posted
     superseded: tuple[Superseded, ...] = ()
@@ -93,6 +96,10 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     def billed_terms(self) -> Terms:
         """Those of `billed`: a repricing takes effect only when it is posted."""
         return self.as_at(self.posted_cut).terms
+
+    @property
+    def amendable_from(self) -> datetime:
+        return self.amended_at + _BETWEEN_AMENDMENTS if self.amended_at else EPOCH
 
     def as_at(self, cut: int) -> "ClosedPeriod":
         """With the terms and bounds that it had at an earlier cut."""

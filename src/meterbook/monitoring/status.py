@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
 
 from msgspec import Struct
 
+from meterbook.accounts import account_store
 from meterbook.core.errors import Unavailable
 from meterbook.events import imports, set_aside, staging
+from meterbook.events.deduplication import keys
 from meterbook.events.imports import Import
 from meterbook.events.sources import SourcePosition
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.blocks import Blocked
 from meterbook.invoicing.close.cutoff import CloseOptions
-from meterbook.invoicing.close.isolation import isolated
 from meterbook.invoicing.close.run import close
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.reviews import Review
@@ -54,9 +54,11 @@ class Status(Struct, frozen=True, kw_only=True):
 
 def status(log: Log) -> Status:
     preview = close(log, CloseOptions(dry_run=True))
-    snapshot, unread = isolated(log, None, partial(Snapshot.take, log))
-    catalog, streams = snapshot.catalog, snapshot.view.streams()
+    snapshot = Snapshot.take(log, ())
+    catalog = snapshot.catalog
     with log.database.read() as tx:
+        customers, types = account_store.count_customers(tx), keys.event_types(tx)
+        unsubscribed = [] if catalog.default_subscription else account_store.unsubscribed(tx)
         opened = {
             (review.key, review.signature or review.detail): review for review in reviews.load(tx)
         }
@@ -64,8 +66,6 @@ def status(log: Log) -> Status:
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
         tasks = list(leases.load(tx).values())
-    subscribed = {name for name, account in snapshot.accounts.items() if account.subscriptions}
-    subscribed.update(blocked.customer for blocked in unread)
     metered = {meter.event for meter in catalog.meters.values()}
     cannot_write, alerts = _write_alerts(log)
     return Status(
@@ -73,7 +73,7 @@ def status(log: Log) -> Status:
         now=snapshot.now,
         catalog_version=snapshot.version,
         events=snapshot.head.events,
-        customers=len(snapshot.accounts) + len(unread),
+        customers=customers,
         watermark=preview.watermark,
         sources=snapshot.positions.sources,
         next_close=preview.next_close,
@@ -94,9 +94,9 @@ def status(log: Log) -> Status:
         unfinished_imports=[
             record for record in unfinished if backfills.get(record.backfill or "") != "rejected"
         ],
-        unsubscribed=[] if catalog.default_subscription else sorted(streams.keys() - subscribed),
-        unmetered=sorted(set[str]().union(*streams.values()) - metered),
-        changed_by_upgrade=changed_by_upgrade(snapshot),
+        unsubscribed=unsubscribed,
+        unmetered=sorted(types - metered),
+        changed_by_upgrade=changed_by_upgrade(log),
         tasks=tasks,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import datetime
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,8 +13,11 @@ from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
 from meterbook.core.instants import MICROSECOND
+from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
+from meterbook.invoicing.close import schedule
 from meterbook.invoicing.close.charge_bound import over_the_bound
+from meterbook.invoicing.close.isolation import isolated
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
@@ -35,20 +39,25 @@ class ChangedByUpgrade(Struct, frozen=True):
         return f"{self.customer}, {self.period}: was {self.before}, and is now {self.after}"
 
 
-def changed_by_upgrade(snapshot: Snapshot) -> list[ChangedByUpgrade]:
+def changed_by_upgrade(log: Log) -> list[ChangedByUpgrade]:
     """Of the periods that had begun by then. One leaves when it closes, or is as it was again."""
-    view, columns = snapshot.view, decisions.c
-    with view.database.read() as tx:
+    columns = decisions.c
+    with log.database.read() as tx:
         latest = select(columns.seq, columns.at).where(columns.kind == catalog_store.UPGRADE)
         if not (upgrade := tx.execute(latest.order_by(columns.seq.desc()).limit(1)).first()):
             return []
         old, new = (
             catalog_store.current_catalog(tx, cut) for cut in (upgrade.seq - 1, upgrade.seq)
         )
-    begun = upgrade.at + MICROSECOND
+        begun = upgrade.at + MICROSECOND
+        customers = schedule.with_periods_begun_by(tx, begun)
+    snapshot, _damaged = isolated(log, customers, partial(Snapshot.take, log))
+    view = snapshot.view
     versions = [
         same
-        for account in with_defaults(view, snapshot.catalog, snapshot.accounts, begun).values()
+        for account in with_defaults(
+            view, snapshot.catalog, snapshot.accounts, begun, customers
+        ).values()
         for subscription in account.subscriptions
         for same in _under_each((old, new, snapshot.catalog), account, subscription, begun)
     ]

@@ -211,6 +211,27 @@ customers = Table(
     *_keyed(id=Text),
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
     _checksum(),  # of its body and its subscriptions'
+    *_optional(has_thresholds=Boolean),
+    Index("customers_with_thresholds", "has_thresholds"),
+)
+
+# What each account waits for before a close must look at it; see `invoicing.close.schedule`.
+close_schedule = Table(
+    "close_schedule",
+    metadata,
+    *_keyed(customer=Text, kind=Text, place=BigInteger),
+    *_required(at=Instant),
+    *_optional(closes_at=Instant, starts_at=Instant, label=Text),
+    Index("close_schedule_by_time", "kind", "at"),
+    Index("close_schedule_by_watermark", "kind", "closes_at", "at"),
+)
+
+# At most one row: the catalog that the schedule is for, and the cut up to which it knows the log.
+close_progress = Table(
+    "close_progress",
+    metadata,
+    _id(),
+    *_required(catalog_version=BigInteger, seq=BigInteger, revision=BigInteger),
 )
 
 # Each customer as the last catalog to list them left them.

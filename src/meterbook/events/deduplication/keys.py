@@ -73,6 +73,10 @@ def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, byt
     return {pair: _suffix(number) for pair, number in numbers.items()}
 
 
+def event_types(tx: Connection) -> set[str]:
+    return set(tx.scalars(select(streams.c.type).distinct()))
+
+
 def full_key(tx: Connection, customer: str, kind: str, event_id: str) -> bytes | None:
     named = (streams.c.customer == customer) & (streams.c.type == kind)
     number = tx.scalar(select(streams.c.id).where(named))

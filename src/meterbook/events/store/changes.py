@@ -1,12 +1,13 @@
 """Where in event time the log has changed since it was last looked at."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from sqlalchemy import select
+from sqlalchemy import Connection, select
 
 from meterbook.core.instants import HOUR
 from meterbook.events.store.scope import Scope
@@ -48,6 +49,33 @@ def touched(
     return found
 
 
+def earliest_by_customer(view: View, after: int) -> dict[str, int]:
+    """The time of each customer's earliest event since a seq; -1 if one was voided or corrected."""
+    if after >= view.cut:
+        return {}
+    earliest: dict[str, int] = {}
+    for events in view.versions(Scope(after=after), []):
+        firsts = events.group_by("customer", use_threads=False).aggregate([("occurred_at", "min")])
+        for customer, at in zip(*firsts.to_pydict().values(), strict=True):
+            earliest[customer] = min(at, earliest.get(customer, at))
+    with view.database.read() as tx:
+        since = revisions.c.seq.between(after + 1, view.cut)
+        revised = set(tx.scalars(select(revisions.c.customer).where(since)))
+        voided = _voided_imports(tx, after, view.cut)
+    for void in voided:
+        for events in view.versions(Scope(after=void.first_seq - 1, through=void.last_seq), []):
+            revised.update(pc.unique(events["customer"]).to_pylist())
+    return earliest | dict.fromkeys(revised, -1)
+
+
+def _voided_imports(tx: Connection, after: int, through: int) -> Sequence[Any]:
+    return tx.execute(
+        select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)
+        .join(imports, imports.c.id == voided_imports.c.import_id)
+        .where(voided_imports.c.seq.between(after + 1, through))
+    ).all()
+
+
 def everything(view: View) -> tuple[dict[str, set[tuple[int, int]]], Counter[str]]:
     """As `touched`, for a whole small log; and each customer's number of events."""
     found, counts = defaultdict(set), Counter[str]()
@@ -65,11 +93,7 @@ def _changes(
     for events in view.versions(Scope(times, after=after), []):
         yield from _grouped(events, within)
     with view.database.read() as tx:
-        voided = tx.execute(
-            select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)
-            .join(imports, imports.c.id == voided_imports.c.import_id)
-            .where(voided_imports.c.seq.between(after + 1, view.cut))
-        ).all()
+        voided = _voided_imports(tx, after, view.cut)
         revised = select(revisions.c.customer, revisions.c.seq, revisions.c.previous_at)
         recent = tx.execute(revised.where(revisions.c.seq.between(after + 1, view.cut))).all()
         # Voiding a correction may bring back any earlier version of its event.

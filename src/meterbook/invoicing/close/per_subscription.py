@@ -57,8 +57,8 @@ class SubscriptionCloser:
             if rerating.held:
                 settled.held.append(rerating)
             elif rerating.is_due and not self._customer.hold:
-                if subscription.finished or period.terms.policy.adjustments == "amendment":
-                    if rerating.may_amend(self._snapshot.now) and not manual:
+                if is_amended(subscription, period):
+                    if period.amendable_from <= self._snapshot.now and not manual:
                         amendment = {
                             "rated_periods": (rerating.rated_period(),),
                             "amends": period.invoice,
@@ -117,7 +117,7 @@ class SubscriptionCloser:
         """Bill the first open period's fees, or a change in them. Gives what then stands billed."""
         subscription, cutoff = settled.subscription, self._cutoff
         first = self._first_open(subscription)
-        if advanced and not (first and _same_period(first, advanced)):
+        if advanced and not (first and same_period(first, advanced)):
             settled.drafts.append(self.refund(subscription.id, advanced))
             advanced = None
         if first is None:
@@ -172,7 +172,12 @@ class SubscriptionCloser:
         return closed + len(ends)
 
 
-def _same_period(terms: Terms, other: Terms) -> bool:
+def is_amended(subscription: Subscription, period: ClosedPeriod) -> bool:
+    """Whether its late usage gets a document of its own, and not a line on the next invoice."""
+    return subscription.finished or period.terms.policy.adjustments == "amendment"
+
+
+def same_period(terms: Terms, other: Terms) -> bool:
     return (terms.period.start, terms.currency) == (other.period.start, other.currency)
 
 

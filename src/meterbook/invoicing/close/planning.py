@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.account import Account, Subscription
+from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.accounts.terms import Terms, has_backlog, open_periods
 from meterbook.core.instants import EPOCH, FOREVER
 from meterbook.credits import grants
@@ -77,6 +77,8 @@ def plan(
     """`catching_up` are those whom an earlier plan of the same run left unfinished."""
     view, result = snapshot.view, ClosePlan([], [], [], [], set())
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
+    # A name that has no account, or no longer has one, needs its place in the schedule too.
+    accounts |= {name: Account(Customer(name)) for name in customers or () if name not in accounts}
     all_due = [
         _due(snapshot, cutoff, account, subscription, most_periods, result)
         for account in accounts.values()

@@ -11,17 +11,18 @@ from sqlalchemy import Connection
 
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account
-from meterbook.accounts.terms import Terms
 from meterbook.core.instants import rfc3339
 from meterbook.credits import expiry, grants
+from meterbook.events import sources
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.close import planning
+from meterbook.invoicing.close import planning, schedule, waits
 from meterbook.invoicing.close.blocks import Blocked
 from meterbook.invoicing.close.cutoff import RESUME, CloseCutoff, CloseOptions, are_restored
 from meterbook.invoicing.close.finishing import Finishing
 from meterbook.invoicing.close.isolation import blocked_by, halves, isolated, may_be_one_accounts
 from meterbook.invoicing.close.planning import AccountPlan
+from meterbook.invoicing.close.schedule import Wait
 from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.documents import advances, invoices
 from meterbook.invoicing.documents.invoice import Draft, Invoice
@@ -53,9 +54,12 @@ class Closing(Struct):
 
 
 def close(log: Log, request: CloseOptions) -> Closing:
+    now = log.now()
     with log.database.read() as tx:
-        restored = are_restored(tx)
+        restored, positions = are_restored(tx), sources.positions(tx, now)
     run = _Run(log, request, restored)
+    if request.customers is None:
+        run.take_due(schedule.due(log, CloseCutoff.of(request, positions, now), now), now)
     retry_on_conflict(run.go_on)
     while run.left:
         retry_on_conflict(run.go_on)
@@ -78,7 +82,15 @@ class _Run:
     def __init__(self, log: Log, request: CloseOptions, restored: bool) -> None:
         self._log, self._request, self._restored = log, request, restored
         self.result, self.left = Closing(), request.customers
-        self._catching_up, self._waiting = set[str](), list[Terms]()
+        self._catching_up, self._waiting = set[str](), list[Wait]()
+        self._unrecorded: schedule.Due | None = None
+
+    def take_due(self, due: schedule.Due, now: datetime) -> None:
+        self.left = due.customers
+        self._unrecorded = due if due.is_news and not self._request.dry_run else None
+        if due.customers is not None:
+            with self._log.database.read() as tx:
+                self._waiting += schedule.next_periods(tx, due.customers, now)
 
     def go_on(self) -> None:
         """Plan and commit for those who are `left`, and leave there any with more to do."""
@@ -95,6 +107,10 @@ class _Run:
         self.left = left = set(map(_customer, plan.accounts))
         for part in _in_parts(plan.accounts):
             self._commit_or_block(planned, part, left)
+        if self._unrecorded:  # there was no account to commit it with
+            with log.database.write() as tx:
+                schedule.record(tx, self._unrecorded)
+            self._unrecorded = None
         not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
         reviewed = set(map(_customer, plan.accounts)) if failed else scope
         held = reviews.hold_charges(log, reviewed, plan.large, not_due)
@@ -104,16 +120,12 @@ class _Run:
 
     def _note_waiting(self, planned: _Planned) -> None:
         result, snapshot, plan = self.result, planned.snapshot, planned.plan
-        self._waiting += plan.waiting
+        self._waiting += map(waits.for_period, plan.waiting)
         result.watermark = snapshot.positions.watermark
-        if first := min(self._waiting, key=lambda terms: terms.closes_at, default=None):
-            result.next_close, result.next_period_end = first.closes_at, first.period.end
+        if first := min(self._waiting, key=lambda wait: wait.closes_at, default=None):
+            result.next_close, result.next_period_end = first.closes_at, first.at
             result.next_period = first.label
-        ended = [
-            (terms.closes_at, terms.period.end)
-            for terms in self._waiting
-            if terms.period.end <= snapshot.now
-        ]
+        ended = [(wait.closes_at, wait.at) for wait in self._waiting if wait.at <= snapshot.now]
         result.waiting_for = snapshot.positions.behind(*min(ended)) if ended else []
         manual = ((terms.customer, terms.period.start, key) for key, terms in plan.left_to_a_person)
         result.left_to_a_person = list(dict.fromkeys([*result.left_to_a_person, *manual]))
@@ -139,16 +151,20 @@ class _Run:
         log, snapshot, cutoff = self._log, planned.snapshot, planned.cutoff
         is_a_decision = cutoff.closed_by != "watermark" or bool(cutoff.reason)
         with log.database.write() as tx:
+            if self._unrecorded:
+                schedule.record(tx, self._unrecorded)
             in_conflict = snapshot.in_conflict(tx, list(map(_customer, part)))
             fresh = [plan for plan in part if _customer(plan) not in in_conflict]
             issued, held = _store(log, tx, snapshot, cutoff, fresh)
             expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))
+            _reschedule(tx, snapshot, cutoff, _accounts(fresh))
             if (
                 records := is_a_decision
                 and not planned.is_recorded
                 and any(map(_progresses, fresh))
             ):
                 _record_decision(log, tx, cutoff, snapshot, planned.plan.accounts)
+        self._unrecorded = None
         planned.is_recorded |= records
         unfinished = planned.plan.unfinished.intersection(map(_customer, fresh))
         planned.to_continue |= unfinished
@@ -280,6 +296,21 @@ def _store(
     closed_periods.save(tx, [*new, *earlier])
     held = [rerating for _, outcome in subscription_closes for rerating in outcome.held]
     return issued, reviews.bring_up_to_date(tx, snapshot, {period.key for period in earlier}, held)
+
+
+def _reschedule(
+    tx: Connection, snapshot: Snapshot, cutoff: CloseCutoff, accounts: dict[str, Account]
+) -> None:
+    # A default subscription gets its id when its first document is committed.
+    defaulted = [
+        name
+        for name, account in accounts.items()
+        if not all(subscription.id for subscription in account.subscriptions)
+    ]
+    stored = account_store.load_accounts(tx, defaulted)
+    accounts |= {name: account for name, account in stored.items() if account.subscriptions}
+    found = waits.waits_of(tx, snapshot.catalog, accounts, cutoff.present(snapshot.now))
+    schedule.save(tx, found, snapshot.head.seq)
 
 
 def _of_subscription(subscription_id: int, draft: Draft) -> Draft:

@@ -1,7 +1,6 @@
 """Late usage: what a closed period is due, and whether a person must look first."""
 
 from collections.abc import Sequence
-from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
@@ -23,8 +22,6 @@ from meterbook.rating.advance import fees_in
 from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, earned_by
 from meterbook.rating.period import Rating, rate
-
-_BETWEEN_AMENDMENTS = timedelta(days=1)
 
 
 class Rerating(Struct, frozen=True, dict=True):
@@ -88,9 +85,6 @@ class Rerating(Struct, frozen=True, dict=True):
         period = self.period
         afresh = repriced(period.billed_terms, period.terms)
         return differences(period.billed, self.rating.lines, afresh)
-
-    def may_amend(self, now: datetime) -> bool:
-        return not self.period.amended_at or now - self.period.amended_at >= _BETWEEN_AMENDMENTS
 
     def rated_period(self) -> RatedPeriod:
         now = RatedPeriod.of(self.period.terms, self.bounds, self.measured, self.rating)

@@ -14,9 +14,12 @@ from meterbook.core.instants import EPOCH, to_micros
 from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.credits.balances import balances, running_low
 from meterbook.events import outbox, producers
+from meterbook.events.sources import Positions
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
+from meterbook.invoicing.close import schedule, waits
+from meterbook.invoicing.close.cutoff import CloseCutoff, CloseOptions
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.monitoring.alerts import signals, upkeep
@@ -51,7 +54,7 @@ def check(log: Log) -> list[Alert]:
         if now - alert.fired_at < _NEW_NORMAL_AFTER
     }
     try:
-        found = dict(_conditions(log, Snapshot.take(log), normal)) | troubles
+        found = dict(_conditions(log, Snapshot.take(log, ()), normal)) | troubles
     except DamagedRecord as error:  # nothing is resolved while it cannot be looked at
         found = {key: (alert.message, alert.normal) for key, alert in firing.items()} | troubles
         found["damaged", "books"] = str(error), {}
@@ -99,8 +102,8 @@ def open_ones(tx: Connection) -> dict[Subject, Alert]:
 
 def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     now, view = snapshot.now, snapshot.view
-    yield from _stalls(snapshot)
-    yield from rises(snapshot, firing)
+    yield from _stalls(log, snapshot.positions, now)
+    yield from rises(log, firing)
     with view.database.read() as tx:
         scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
     for (customer, currency), left in running_low(balances(log, None)):
@@ -122,20 +125,28 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
         )
 
 
-def _stalls(snapshot: Snapshot) -> Iterator[Signal]:
-    overdue = snapshot.now - _STALLED_AFTER
-    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue)
-    positions = snapshot.positions
-    waiting = [
-        terms
+def _stalls(log: Log, positions: Positions, now: datetime) -> Iterator[Signal]:
+    overdue = now - _STALLED_AFTER
+    due = schedule.due(log, CloseCutoff.of(CloseOptions(), positions, now), now).customers
+    snapshot = Snapshot.take(log, due)
+    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue, due)
+    periods = [
+        waits.for_period(terms)
         for account in accounts.values()
         for subscription in account.subscriptions
         for terms in reported_periods(snapshot.catalog, account.customer, subscription, overdue)
-        if terms.closes_at <= overdue and positions.behind(terms.closes_at, terms.period.end)
+    ]
+    if due is not None:
+        with log.database.read() as tx:
+            periods += schedule.next_periods(tx, due, overdue)
+    waiting = [
+        period
+        for period in periods
+        if period.closes_at <= overdue and positions.behind(period.closes_at, period.at)
     ]
     if waiting:
-        first = min(waiting, key=lambda terms: terms.closes_at)
-        for name in positions.behind(first.closes_at, first.period.end):
+        first = min(waiting, key=lambda period: period.closes_at)
+        for name in positions.behind(first.closes_at, first.at):
             with snapshot.view.database.read() as tx:
                 running = producers.running(tx, name)
             behind = [

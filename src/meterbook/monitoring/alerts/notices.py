@@ -31,7 +31,9 @@ class SpendReached(Struct, frozen=True):
 
 def announce_spend(log: Log) -> int:
     """Each of a customer's thresholds is announced once a period."""
-    facts, _blocked = isolated(log, None, partial(_thresholds_reached, log))
+    with log.database.read() as tx:
+        watching = account_store.with_thresholds(tx)
+    facts, _blocked = isolated(log, watching, partial(_thresholds_reached, log))
     return _announce(log, "spend.reached", facts)
 
 

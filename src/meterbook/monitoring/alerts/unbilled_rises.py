@@ -11,6 +11,7 @@ from meterbook.core.instants import DAY, FOREVER, MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.events.sources import SKEW
 from meterbook.events.store import chain
+from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.default_subscription import with_defaults
@@ -41,16 +42,18 @@ class _ArrivedAfter(Struct, frozen=True):
         return self.view.standing(replace(scope, after=self.seq), columns)
 
 
-def rises(snapshot: Snapshot, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
+def rises(log: Log, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     """By event type: the last day's share of such events, against that of the days before."""
-    now, view = snapshot.now, snapshot.view
-    with view.database.read() as tx:
+    now = log.now()
+    with log.database.read() as tx:
         first, last = (chain.cut_at(tx, now - duration) for duration in (WINDOW, DAY * MICROSECOND))
         past_events, recent_events = (
-            chain.events_in(tx, *cuts) for cuts in ((first, last), (last, view.cut))
+            chain.events_in(tx, *cuts) for cuts in ((first, last), (last, chain.head_of(tx).seq))
         )
     if not recent_events or (past_events < FEWEST_EVENTS and not firing):
         return
+    snapshot = Snapshot.take(log)
+    view = snapshot.view
     accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER)
     within = Span(now - 4 * WINDOW, now + SKEW)
     found = [

@@ -76,6 +76,7 @@ def upgrade() -> None:
     op.create_index("producers_by_reach", "producers", ["source", "running", "reached"])
     op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
     op.create_index("producers_by_loss", "producers", ["source", "missing"])
+    _add_close_schedule(number)
     try:
         _bring_in_archive(tx)
         _add_catalog_with_new_rules(tx)
@@ -87,6 +88,31 @@ def upgrade() -> None:
         _list_other_external_ids(tx)
     except (ValueError, LookupError, TypeError) as error:
         raise Damaged(f"the books cannot be upgraded, since a record is damaged: {error}") from None
+
+
+def _add_close_schedule(number: Any) -> None:
+    """It starts empty, so the first close looks at every account."""
+    op.create_table(
+        "close_schedule",
+        Column("customer", Text, primary_key=True),
+        Column("kind", Text, primary_key=True),
+        Column("place", BigInteger, primary_key=True),
+        Column("at", BigInteger, nullable=False),
+        Column("closes_at", BigInteger),
+        Column("starts_at", BigInteger),
+        Column("label", Text),
+    )
+    op.create_index("close_schedule_by_time", "close_schedule", ["kind", "at"])
+    op.create_index("close_schedule_by_watermark", "close_schedule", ["kind", "closes_at", "at"])
+    op.create_table(
+        "close_progress",
+        Column("id", number, primary_key=True, autoincrement=False),
+        Column("catalog_version", BigInteger, nullable=False),
+        Column("seq", BigInteger, nullable=False),
+        Column("revision", BigInteger, nullable=False),
+    )
+    op.add_column("customers", Column("has_thresholds", Boolean))
+    op.create_index("customers_with_thresholds", "customers", ["has_thresholds"])
 
 
 def _key_shares_by_plan() -> None:
@@ -157,8 +183,8 @@ def _decide(tx: Connection, kind: str, summary: str, **detail: object) -> int:
         context.config.attributes,
     )
     # The log's times must not run backwards, whatever this machine's clock says.
-    earlier = (tx.scalar(text(f"SELECT max(at) FROM {one}")) for one in ("decisions", "batches"))
-    at = max(given["now"], *(from_micros(one or 0) for one in earlier))
+    earlier = (tx.scalar(text(f"SELECT max(at) FROM {item}")) for item in ("decisions", "batches"))
+    at = max(given["now"], *(from_micros(item or 0) for item in earlier))
     row = {
         "seq": head.seq + 1,
         "kind": kind,
@@ -217,14 +243,14 @@ def _last_postings(tx: Connection) -> dict[tuple[int, str], str]:
     for row in _each(tx, "SELECT basis FROM documents ORDER BY id"):
         basis = json.loads(row.basis)
         if not (basis.get("cancels") or basis.get("replaces")):
-            for one in basis.get("postings", ()):
-                key = basis["subscription_id"], one["terms"]["period"]["start"]
-                posted[key] = _checksum(one["terms"], one["rated"], one["months"])
+            for item in basis.get("postings", ()):
+                key = basis["subscription_id"], item["terms"]["period"]["start"]
+                posted[key] = _checksum(item["terms"], item["rated"], item["months"])
     return posted
 
 
 def _agrees(period: dict[str, Any], posted: dict[tuple[int, str], str]) -> bool:
-    repriced = (one for one in period["superseded"] if one["seq"] > period["posted_cut"])
+    repriced = (item for item in period["superseded"] if item["seq"] > period["posted_cut"])
     terms = next(repriced, period)["terms"]
     key = period["subscription_id"], terms["period"]["start"]
     return posted.get(key) == _checksum(terms, period["billed"], period["billed_months"])
@@ -235,18 +261,23 @@ def _seal_customers(tx: Connection) -> None:
     for row in _each(tx, "SELECT customer, body FROM subscriptions ORDER BY id"):
         held[row.customer].append(row.body)
     sums = [
-        {"id": row.id, "checksum": _checksum("customers", row.id, row.body, held[row.id])}
+        {
+            "id": row.id,
+            "checksum": _checksum("customers", row.id, row.body, held[row.id]),
+            "thresholds": bool(json.loads(row.body).get("spend_thresholds")),
+        }
         for row in _each(tx, "SELECT id, body FROM customers")
     ]
     if sums:
-        tx.execute(text("UPDATE customers SET checksum = :checksum WHERE id = :id"), sums)
+        changed = "checksum = :checksum, has_thresholds = :thresholds"
+        tx.execute(text(f"UPDATE customers SET {changed} WHERE id = :id"), sums)
 
 
 def _count_subscriptions(tx: Connection) -> None:
     """Those that have been removed are known only to the accounts' history."""
     last = tx.scalar(text("SELECT max(id) FROM subscriptions")) or 0
     for row in _each(tx, "SELECT body FROM account_history"):
-        last = max([last, *(one["id"] for one in json.loads(row.body)["subscriptions"])])
+        last = max([last, *(item["id"] for item in json.loads(row.body)["subscriptions"])])
     tx.execute(text("UPDATE head SET last_subscription = :last"), {"last": last})
 
 
