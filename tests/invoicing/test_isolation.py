@@ -180,7 +180,7 @@ def five(shop):
     [
         (planning, "rate", lambda terms, usage: [terms.customer]),
         (planning, "measure", lambda view, jobs: [job.customer for job in jobs]),
-        (invoices, "issue", lambda tx, _, drafts: [draft.invoice.customer for draft in drafts]),
+        (invoices, "issue", lambda tx, _, drafts: [draft.customer for draft in drafts]),
     ],
 )
 def test_an_error_at_any_step_blocks_only_its_customer(

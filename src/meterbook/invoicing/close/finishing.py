@@ -32,7 +32,7 @@ class Finishing:
         accounts: Mapping[str, Account],
         drafts: Sequence[Draft],
     ) -> None:
-        billed = {draft.invoice.customer for draft in drafts}
+        billed = {draft.customer for draft in drafts}
         if billed:
             one_offs.check(tx, billed)
         self._wallets = Wallets.of(grants.load(tx, customers=billed))
@@ -42,14 +42,14 @@ class Finishing:
             waiting[one_off.customer, one_off.currency].append(one_off)
         self.drafts, crediting = [], Crediting(tx)
         for draft in drafts:
-            inputs, customer = self._wallets.paying(tx, draft.inputs), draft.invoice.customer
+            inputs, customer = self._wallets.paying(tx, draft.inputs), draft.customer
             if (inputs.purpose == "period" or inputs.advance) and (
-                joining := waiting.pop((customer, draft.invoice.currency), None)
+                joining := waiting.pop((customer, inputs.heading.currency.code), None)
             ):
                 items = tuple(one_off.item(accounts[customer].customer) for one_off in joining)
                 inputs = replace(inputs, items=(*inputs.items, *items))
             inputs = crediting.settled(inputs)
-            finished = draft if inputs is draft.inputs else Draft.of(inputs)
+            finished = draft if inputs is draft.inputs else Draft(inputs)
             self.drafts += [] if _says_nothing(finished) else [finished]
         if cutoff.leaves_to_a_person(snapshot.catalog.policy):
             return
@@ -58,7 +58,7 @@ class Finishing:
             if not details.hold and code not in coming_currencies(snapshot.catalog, held):
                 items = tuple(one_off.item(details) for one_off in stranded)
                 alone = inputs_of(snapshot, details, Currency.of(code), "one_off", *items)
-                self.drafts.append(Draft.of(alone))
+                self.drafts.append(Draft(alone))
 
     def save(self, tx: Connection, issued: Sequence[Invoice]) -> None:
         self._wallets.save(tx)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meterbook.accounts.account import Coverage, Customer, Progress, Subscription
 from meterbook.accounts.terms import Terms, calendar_of, open_periods, slices_of
-from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
+from meterbook.core.instants import FOREVER, MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.credits.grants import Cuts, holder_of
 from meterbook.invoicing.close.cutoff import CloseCutoff
@@ -104,7 +104,7 @@ class SubscriptionCloser:
         """Of fees that were billed ahead for a period that the terms no longer have."""
         # Before whatever takes its place, which may be for an earlier period.
         return replace(
-            self._draft("advance", subscription_id, advanced, advanced=advanced), rank=EPOCH
+            self._draft("advance", subscription_id, advanced, advanced=advanced), comes_first=True
         )
 
     def _first_open(self, subscription: Subscription) -> Terms | None:
@@ -156,7 +156,7 @@ class SubscriptionCloser:
             keeps_tax=bool(parts.get("advanced")),
             **parts,
         )
-        return Draft.of(inputs)
+        return Draft(inputs)
 
     def _let_periods_pass(self, settled: SubscriptionClose) -> int:
         """How many periods this run counts toward the age bound."""

@@ -234,7 +234,7 @@ def _previewed(snapshot: Snapshot, cutoff: CloseCutoff, plan: planning.ClosePlan
     ]
     with snapshot.view.database.read() as tx:
         # The drafts were cut for the grants that the snapshot had.
-        billed = {draft.invoice.customer for draft in _drafts(plans)}
+        billed = {draft.customer for draft in _drafts(plans)}
         if holding := {grant.customer for grant in grants.load(tx, customers=billed)}:
             snapshot.check(tx, holding)
         finished = Finishing(tx, snapshot, cutoff, _accounts(plans), _drafts(plans))
@@ -249,7 +249,7 @@ def _previewed(snapshot: Snapshot, cutoff: CloseCutoff, plan: planning.ClosePlan
 
 
 def _numbering_order(draft: Draft) -> tuple[datetime, str]:
-    return draft.rank, draft.invoice.customer
+    return draft.order
 
 
 def _store(
@@ -317,7 +317,7 @@ def _of_subscription(subscription_id: int, draft: Draft) -> Draft:
     """A default subscription has no id until its first document is committed."""
     if draft.inputs.subscription_id:
         return draft
-    return Draft.of(replace(draft.inputs, subscription_id=subscription_id), draft.rank)
+    return replace(draft, inputs=replace(draft.inputs, subscription_id=subscription_id))
 
 
 def _changes_anything(plan: AccountPlan) -> bool:
@@ -340,7 +340,9 @@ def _record_decision(
     log: Log, tx: Connection, cutoff: CloseCutoff, snapshot: Snapshot, plans: Sequence[AccountPlan]
 ) -> None:
     closing = [
-        draft.invoice.period_end for draft in _drafts(plans) if draft.invoice.purpose == "period"
+        draft.inputs.heading.period.end
+        for draft in _drafts(plans)
+        if draft.inputs.purpose == "period"
     ]
     through = min(cutoff.time or snapshot.now, max([snapshot.now, *closing]))
     behind = snapshot.positions.behind(through) if cutoff.closed_by == "forced" else []

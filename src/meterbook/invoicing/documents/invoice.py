@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from functools import cached_property
 from itertools import groupby
 from typing import Literal
 from zoneinfo import ZoneInfo
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.instants import EPOCH
 from meterbook.core.money import percent_of
 from meterbook.credits.drawdown import Charge, Draw
 from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
@@ -68,14 +70,24 @@ class Invoice(Struct, frozen=True, kw_only=True):
         return self.tie or _PURPOSES.get(self.purpose, "with adjustments" * adjusts)
 
 
-class Draft(Struct, frozen=True):
-    inputs: InvoiceInputs
-    invoice: Invoice
-    rank: datetime  # a run numbers by this, then by customer, and then as they were drafted
+class Draft(Struct, frozen=True, dict=True):
+    """A document with no number yet. It is composed once, when its inputs are final."""
 
-    @classmethod
-    def of(cls, inputs: InvoiceInputs, rank: datetime | None = None) -> "Draft":
-        return cls(inputs, compose(inputs), rank or inputs.heading.period.end)
+    inputs: InvoiceInputs
+    comes_first: bool = False  # among a run's documents, whatever its period
+
+    @cached_property
+    def invoice(self) -> Invoice:
+        return compose(self.inputs)
+
+    @property
+    def customer(self) -> str:
+        return self.inputs.heading.customer
+
+    @property
+    def order(self) -> tuple[datetime, str]:
+        """A run numbers its documents by this, and then as they were drafted."""
+        return EPOCH if self.comes_first else self.inputs.heading.period.end, self.customer
 
 
 def compose(inputs: InvoiceInputs) -> Invoice:

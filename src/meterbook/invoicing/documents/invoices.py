@@ -6,7 +6,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
 from meterbook.catalog.model import Catalog
@@ -64,10 +64,10 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     last = {kind: last_serial(tx, its_series) for kind, its_series in series.items()}
     issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
-    for inputs, draft, _ in map(astuple, drafts):
-        last[draft.kind] += 1
-        prefix, serial = series[draft.kind].prefix, last[draft.kind]
-        invoice = replace(draft, number=spelled(series[draft.kind], serial))
+    for inputs, unnumbered in ((draft.inputs, draft.invoice) for draft in drafts):
+        last[unnumbered.kind] += 1
+        prefix, serial = series[unnumbered.kind].prefix, last[unnumbered.kind]
+        invoice = replace(unnumbered, number=spelled(series[unnumbered.kind], serial))
         body = codec.encode(invoice)
         issued.append(invoice)
         made += journal.entries_of(inputs, invoice, locks)

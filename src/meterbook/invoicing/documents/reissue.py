@@ -45,7 +45,7 @@ def reissue(log: Log, number: str, reason: str) -> Reissued:
         log.decide(tx, "invoice.reissue", f"reissued {number}", reason, invoice=number)
         again = replace(old.inputs, issued_at=log.now(), replaces=None)
         copies = replace(again, cancels=number), replace(again, replaces=number, **details)
-        result = Reissued(*invoices.issue(tx, catalog, [*map(Draft.of, copies)]))
+        result = Reissued(*invoices.issue(tx, catalog, [*map(Draft, copies)]))
         _point_at(tx, old, str(result.replacement.number))
         account_store.bump_revision(tx, customer.id)
     return result

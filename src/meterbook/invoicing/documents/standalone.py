@@ -95,7 +95,7 @@ class UnitOfWork(Struct, frozen=True):
     def issue(self, inputs: InvoiceInputs) -> str:
         if self.account.customer.hold:
             raise Refused(f"{inputs.heading.customer} is on hold, and gets no documents")
-        draft = Draft.of(Crediting(self.tx).settled(inputs))
+        draft = Draft(Crediting(self.tx).settled(inputs))
         (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [draft])
         return str(invoice.number)
 
