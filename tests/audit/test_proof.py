@@ -81,7 +81,7 @@ def test_an_entry_that_does_not_balance_is_never_written(shop):
     busy(shop)
     entries = shop.ledger.journal()
     with pytest.raises(Damaged, match="out of balance"), shop.log.database.write() as tx:
-        journal.book(tx, [replace(entries[0], document="odd")])
+        journal.book(tx, [journal.JournalEntry((replace(entries[0], document="odd"),))])
     assert shop.ledger.journal() == entries
     drop_guard(shop, "entries")
     run(shop, "UPDATE entries SET amount = '4O.00' WHERE id = 2")

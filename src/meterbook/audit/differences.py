@@ -23,6 +23,7 @@ from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
 from meterbook.ledger import journal, releases
+from meterbook.ledger.document_entries import postings_of
 from meterbook.ledger.locks import Locks, load_locks
 from meterbook.metering import rollups
 from meterbook.metering.summaries import Piece, summarize
@@ -73,28 +74,27 @@ def of_ledger(database: Database) -> Iterator[Difference]:
         for document in invoices.each(tx):
             number = str(document.invoice.number)
             found = booked.pop(number, [])
-            if found != (
-                due := [
-                    *journal.entries_of(document.inputs, document.invoice, locks_at(document.seq))
-                ]
-            ):
+            due = [*postings_of(document.inputs, document.invoice, locks_at(document.seq))]
+            if found != due:
                 yield from _entries_apart(number, found, due)
+        entries = (
+            *(entry for seq, expiry in expiries(tx) for entry in expiry.entries(locks_at(seq))),
+            *(entry for grant in grants.as_granted(tx) for entry in grant.opening_entries()),
+        )
         decided = defaultdict(list)
-        for entries in (
-            *(expiry.entries(locks_at(seq)) for seq, expiry in expiries(tx)),
-            *(grant.opening_entries() for grant in grants.as_granted(tx)),
-            releases.decided(tx),
+        for posting in (
+            *(leg for entry in entries for leg in entry.postings),
+            *releases.decided(tx),
         ):
-            for entry in entries:
-                decided[entry.document].append(entry)
+            decided[posting.document].append(posting)
     for number in booked | decided:
         yield from _entries_apart(number, booked.get(number, []), decided.get(number, []))
 
 
 def _entries_apart(
-    number: str, found: list[journal.Entry], due: list[journal.Entry]
+    number: str, found: list[journal.Posting], due: list[journal.Posting]
 ) -> Iterator[Difference]:
-    sides: list[dict[journal.Entry, list[Decimal]]] = [defaultdict(list), defaultdict(list)]
+    sides: list[dict[journal.Posting, list[Decimal]]] = [defaultdict(list), defaultdict(list)]
     for side, entries in zip(sides, (found, due), strict=True):
         for entry in entries:
             side[replace(entry, amount=ZERO)].append(entry.amount)

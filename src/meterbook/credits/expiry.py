@@ -13,7 +13,7 @@ from sqlalchemy import Connection, select
 from meterbook.accounts.account import Account
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.decimals import plain, total
 from meterbook.core.periods import Span, month_of, usual_length
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
@@ -23,7 +23,7 @@ from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.documents.standalone import currency_of
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal
-from meterbook.ledger.journal import Entry
+from meterbook.ledger.journal import JournalEntry, Posting
 from meterbook.ledger.locks import Locks, load_locks
 from meterbook.storage import schema
 from meterbook.storage.schema import decisions, periods
@@ -41,12 +41,12 @@ class Expiry(Struct, frozen=True, kw_only=True):
     valid: Span
     at: datetime
 
-    def entries(self, locks: Locks) -> Iterator[Entry]:
+    def entries(self, locks: Locks) -> Iterator[JournalEntry]:
         """Money that was paid and never used is revenue from the day that it can no longer be."""
         if self.free:
             return
         month = month_of(self.at, ZoneInfo(self.timezone))
-        released = Entry(
+        released = Posting(
             document=f"expiry of grant {self.grant}",
             booked_at=self.at,
             customer=self.customer,
@@ -58,14 +58,8 @@ class Expiry(Struct, frozen=True, kw_only=True):
             period_start=self.valid.start,
             period_end=self.valid.end,
         )
-        yield released
-        yield replace(
-            released,
-            account="revenue",
-            amount=minus(ZERO, self.amount),
-            usage_month=month,
-            month=locks.recognizing(month),
-        )
+        months = {"usage_month": month, "month": locks.recognizing(month)}
+        yield JournalEntry.transfer(released, "revenue", **months)
 
 
 def expire(

@@ -16,7 +16,7 @@ from meterbook.core.decimals import minus
 from meterbook.credits import drawdown
 from meterbook.credits.drawdown import Allocation, Charge, CreditGrant, Wallet
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item
-from meterbook.ledger.journal import Entry
+from meterbook.ledger.journal import JournalEntry, Posting
 from meterbook.storage import checked
 from meterbook.storage.schema import decisions, grants, shares
 
@@ -38,9 +38,9 @@ class Grant(CreditGrant, frozen=True, kw_only=True):
     carried_over: bool = False
     invoice: str | None = None  # None for one that is free or carried over
 
-    def opening_entries(self) -> list[Entry]:
+    def opening_entries(self) -> list[JournalEntry]:
         """For money that another biller took. The seller's own ledger has the other side."""
-        taken = Entry(
+        taken = Posting(
             document=f"grant {self.id}, carried over",
             booked_at=self.added_at,
             customer=self.customer,
@@ -52,8 +52,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True):
             period_start=self.added_at,
             period_end=self.added_at,
         )
-        deferred = replace(taken, account="deferred", amount=self.amount.copy_negate())
-        return [taken, deferred] if self.carried_over else []
+        return [JournalEntry.transfer(taken, "deferred")] if self.carried_over else []
 
     def refund(self, amount: Decimal, words: str = "") -> Item:
         words = words or f"Refund of what was left of grant {self.id}"

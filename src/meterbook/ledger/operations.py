@@ -15,7 +15,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, locks
-from meterbook.ledger.journal import Entry
+from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Locks
 from meterbook.ledger.revenue import open_accruals
 from meterbook.storage.schema import entries
@@ -25,7 +25,7 @@ class Ledger:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[Entry]:
+    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[Posting]:
         """The entries that were booked from `start` up to `end`."""
         within = [entries.c.booked_at >= instant_of(start)] if start else []
         within += [entries.c.booked_at < instant_of(end)] if end else []

@@ -11,7 +11,6 @@ from fractions import Fraction
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from meterbook.accounts.account import Account
@@ -26,7 +25,7 @@ from meterbook.invoicing.closed_periods import PeriodKey
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.ledger import journal
-from meterbook.ledger.journal import Entry, Origin
+from meterbook.ledger.journal import JournalEntry, Origin, Posting
 from meterbook.ledger.locks import Locks, load_locks
 from meterbook.rating.advance import amount_of
 from meterbook.rating.months import Months, by_month, spread
@@ -67,13 +66,13 @@ class Deferral(Struct):
         return due
 
 
-def is_about_a_fee(entry: Entry) -> bool:
+def is_about_a_fee(entry: Posting) -> bool:
     return entry.origin == "advance" or (
         entry.account == "deferred" and entry.origin in ("free_grant", "one_off")
     )
 
 
-def deferrals(booked: Iterable[Entry]) -> dict[PeriodKey, Deferral]:
+def deferrals(booked: Iterable[Posting]) -> dict[PeriodKey, Deferral]:
     found: dict[PeriodKey, Deferral] = defaultdict(Deferral)
     for entry in filter(is_about_a_fee, booked):
         deferral = found[entry.subscription_id, entry.period_start]
@@ -134,9 +133,10 @@ def release(
         )
     if transfers := [transfer for transfer in transfers if transfer.amount]:
         locks = Locks(load_locks(tx), chain.head_of(tx).seq)
-        made = [entry for transfer in transfers for entry in transfer.entries(locks, log.now())]
-        periods = len({entry.document for entry in made})
-        log.decide(tx, _RELEASE, f"released fees in advance; periods: {periods:,}", entries=made)
+        made = [transfer.entry(locks, log.now()) for transfer in transfers]
+        postings = [posting for entry in made for posting in entry.postings]
+        summary = f"released fees in advance; periods: {len({leg.document for leg in postings}):,}"
+        log.decide(tx, _RELEASE, summary, entries=postings)
         journal.book(tx, made)
 
 
@@ -164,10 +164,10 @@ class _Transfer(Struct, frozen=True):
     amount: Decimal
     is_final: bool = False
 
-    def entries(self, locks: Locks, now: datetime) -> Iterator[Entry]:
+    def entry(self, locks: Locks, now: datetime) -> JournalEntry:
         month, fees = locks.recognizing(self.month), self.fees
         dated = None if self.is_final else self.month
-        taken = Entry(
+        taken = Posting(
             document=_name(self.subscription_id, fees.period.start),
             booked_at=now,
             customer=fees.customer,
@@ -181,9 +181,7 @@ class _Transfer(Struct, frozen=True):
             usage_month=dated,
             month=dated,
         )
-        yield taken
-        earned = minus(ZERO, self.amount)
-        yield replace(taken, account="revenue", amount=earned, usage_month=self.month, month=month)
+        return JournalEntry.transfer(taken, "revenue", usage_month=self.month, month=month)
 
 
 def _reversed(key: PeriodKey, inputs: InvoiceInputs, held: Deferral) -> Iterator[_Transfer]:
@@ -204,7 +202,7 @@ def _name(subscription_id: int, start: datetime) -> str:
     return f"release for subscription {subscription_id} from {start:%Y-%m-%d %H:%M}"
 
 
-def decided(tx: Connection) -> Iterator[Entry]:
-    """The entries of every release, from the history."""
+def decided(tx: Connection) -> Iterator[Posting]:
+    """The postings of every release, from the history."""
     for detail in tx.scalars(select(decisions.c.detail).where(decisions.c.kind == _RELEASE)).all():
-        yield from codec.decode(detail, dict[str, list[Entry]])["entries"]
+        yield from codec.decode(detail, dict[str, list[Posting]])["entries"]

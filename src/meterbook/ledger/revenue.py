@@ -20,7 +20,7 @@ from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, releases
-from meterbook.ledger.journal import Entry
+from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Accrual, Locks, load_locks
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
@@ -60,7 +60,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     billed: dict[closed_periods.PeriodKey, Months] = {period.key: {} for period in earlier}
     with log.database.read() as tx:
         locks = Locks(load_locks(tx), snapshot.head.seq)
-        fees = list[Entry]()
+        fees = list[Posting]()
         credited = entries.c.account.in_(["revenue", "deferred"])
         for entry in journal.booked(tx, credited, entries.c.booked_at <= snapshot.now):
             amount, usage_month = minus(ZERO, entry.amount), entry.usage_month or ""
@@ -99,7 +99,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
 
 
 def _deferred_fees(
-    snapshot: Snapshot, booked: Sequence[Entry], locks: Locks
+    snapshot: Snapshot, booked: Sequence[Posting], locks: Locks
 ) -> Iterator[tuple[str, str, Decimal]]:
     """The changes in deferred fees, each with its month and currency.
 

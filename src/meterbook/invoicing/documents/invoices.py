@@ -23,7 +23,8 @@ from meterbook.invoicing.documents.invoice import Draft, Invoice
 from meterbook.invoicing.documents.numbering import last_serial, spelled
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
 from meterbook.ledger import journal
-from meterbook.ledger.journal import Entry
+from meterbook.ledger.document_entries import entry_of
+from meterbook.ledger.journal import JournalEntry
 from meterbook.ledger.locks import Locks, load_locks
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import documents, one_offs, periods
@@ -62,7 +63,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
         return []
     series = asdict(catalog.numbering)
     last = {kind: last_serial(tx, its_series) for kind, its_series in series.items()}
-    issued, stored, made, seq = [], [], list[Entry](), chain.head_of(tx).seq
+    issued, stored, made, seq = [], [], list[JournalEntry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
     for inputs, unnumbered in ((draft.inputs, draft.invoice) for draft in drafts):
         last[unnumbered.kind] += 1
@@ -70,7 +71,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
         invoice = replace(unnumbered, number=spelled(series[unnumbered.kind], serial))
         body = codec.encode(invoice)
         issued.append(invoice)
-        made += journal.entries_of(inputs, invoice, locks)
+        made.append(entry_of(inputs, invoice, locks))
         stored.append(
             {
                 "number": invoice.number,

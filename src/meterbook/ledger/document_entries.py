@@ -1,0 +1,140 @@
+"""The journal entry that an invoice or a credit note makes."""
+
+from collections.abc import Iterator
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+from msgspec.structs import replace
+
+from meterbook.core import decimals
+from meterbook.core.decimals import ZERO, minus
+from meterbook.core.periods import Span, month_of
+from meterbook.credits.drawdown import Allocation, Charge, pay
+from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
+from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.ledger.journal import JournalEntry, Origin, Posting
+from meterbook.ledger.locks import Locks
+from meterbook.rating.advance import amount_of
+from meterbook.rating.months import Months, added, spread
+
+
+def entry_of(inputs: InvoiceInputs, invoice: Invoice, locks: Locks) -> JournalEntry:
+    return JournalEntry(tuple(postings_of(inputs, invoice, locks)))
+
+
+def postings_of(inputs: InvoiceInputs, invoice: Invoice, locks: Locks) -> Iterator[Posting]:
+    owed = Posting(
+        document=str(invoice.number),
+        booked_at=invoice.issued_at,
+        customer=invoice.customer,
+        subscription_id=inputs.subscription_id,
+        account="receivable",
+        currency=invoice.currency,
+        amount=invoice.total,
+        period_start=invoice.period_start,
+        period_end=invoice.period_end,
+    )
+    yield owed
+    for posting in _credited(inputs, owed, locks):
+        yield posting if inputs.cancels else replace(posting, amount=minus(ZERO, posting.amount))
+    if invoice.tax:
+        yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
+
+
+def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Posting]:
+    """Where the subtotal goes, each with the amount to credit."""
+
+    def deferred(origin: Origin, period: Span, amount: Decimal) -> Posting:
+        within = replace(owed, period_start=period.start, period_end=period.end)
+        return replace(within, account="deferred", origin=origin, amount=amount)
+
+    def earned(origin: Origin, period: Span, amount: Decimal, month: str) -> Posting:
+        posting = deferred(origin, period, amount)
+        return replace(
+            posting, account="revenue", usage_month=month, month=locks.recognizing(month)
+        )
+
+    for rated_period in inputs.rated_periods:
+        period = rated_period.terms.period
+        for usage_month, month, amount in _recognized(rated_period, inputs.subscription_id, locks):
+            yield replace(
+                deferred("rating", period, amount),
+                account="revenue",
+                adjustment_for_period=None if rated_period.billed is None else period.start,
+                usage_month=usage_month,
+                month=month,
+            )
+    if inputs.advanced:
+        yield deferred("advance", inputs.advanced.period, minus(ZERO, amount_of(inputs.advanced)))
+    if inputs.advance:
+        yield deferred("advance", inputs.advance.period, amount_of(inputs.advance))
+    for draw in (draw for draw in inputs.draws() if not draw.grant.free):
+        yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
+    for charge, month, amount in _given_away(inputs):
+        posting = (
+            earned("free_grant", charge.period, amount, month)
+            if month
+            else deferred("free_grant", charge.period, amount)
+        )
+        yield replace(posting, subscription_id=charge.subscription_id)
+    for item in inputs.items:
+        if item.against and item.deferred:
+            posting = deferred("one_off", item.deferred, item.amount)
+            yield replace(posting, subscription_id=item.against.id)
+        elif item.kind in ("manual", "offset"):
+            for month, amount in _months_of(inputs, item).items():
+                yield earned("one_off", inputs.heading.period, amount, month)
+        elif item.kind == "prepaid":
+            yield deferred("grant", inputs.heading.period, item.amount)
+
+
+def _months_of(inputs: InvoiceInputs, item: Item) -> Months:
+    """An offset goes with the credit that it withholds. A one-off is of the day it is billed."""
+    for rated_period in inputs.rated_periods if item.kind == "offset" and item.against else ():
+        sides = rated_period.months, rated_period.billed_months
+        credited = added(*(sides if item.amount > 0 else sides[::-1]))
+        is_its_own = item.against and rated_period.terms.period.start == item.against.period_start
+        if is_its_own and any(amount > 0 for amount in credited.values()):
+            return spread(item.amount, credited, inputs.heading.currency)
+    return {month_of(inputs.issued_at, ZoneInfo(inputs.heading.timezone)): item.amount}
+
+
+def _given_away(inputs: InvoiceInputs) -> Iterator[tuple[Charge, str, Decimal]]:
+    """Nobody paid for a free grant, so what it covers comes off the months that earned it.
+
+    Until its period closes it has no month, and comes off the fee that is deferred.
+    """
+    if not (before := inputs.wallet):
+        return
+    free = {grant.id for grant in before.grants if grant.free}
+
+    def by_month(allocation: Allocation | None) -> Months:
+        if not (
+            allocation
+            and (given := decimals.total(allocation.drawn.get(grant_id, ZERO) for grant_id in free))
+        ):
+            return {}
+        return spread(given, allocation.charge.months or {"": given}, inputs.heading.currency)
+
+    earlier = {allocation.charge.key: allocation for allocation in before.allocations}
+    for allocation in pay(before, inputs.parts()).allocations:
+        for month, amount in added(
+            by_month(allocation), by_month(earlier.get(allocation.charge.key))
+        ).items():
+            yield allocation.charge, month, amount
+
+
+def _recognized(
+    rated_period: RatedPeriod, subscription_id: int, locks: Locks
+) -> Iterator[tuple[str, str, Decimal]]:
+    """Each month of usage, with a month that recognizes it, and the amount."""
+    terms = rated_period.terms
+    if rated_period.billed is not None:
+        for month, amount in added(rated_period.billed_months, rated_period.months).items():
+            yield month, locks.recognizing(month), amount
+        return
+    for month, whole in rated_period.months.items():
+        parts = locks.first_invoiced(
+            terms.customer, subscription_id, terms.period.start, month, whole
+        )
+        yield from ((month, recognizing, amount) for recognizing, amount in parts if amount)
