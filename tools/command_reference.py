@@ -10,7 +10,7 @@ COMMON = ("books", "by", "as_json", "as_csv")
 PREFACE = """\
 # Commands
 
-<!-- Made by `make docs`. Change the help in src/meterbook/cli instead. -->
+<!-- Made by `make docs`. Change the help in src/meterbook/cli or operations instead. -->
 
 `meterbook` and `python -m meterbook` are the same. Every command takes these options:
 

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import ExitStack
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
 from litestar import Request
+from litestar.params import HeaderParameter
+from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.access.keys import Key
@@ -15,9 +17,16 @@ from meterbook.api.metrics import Metrics
 from meterbook.api.readiness import Readiness
 from meterbook.api.uploads import read_body
 from meterbook.books import Books
+from meterbook.core import codec, names
+from meterbook.invoicing.idempotency import IdempotencyKey
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+IdempotencyHeader = Annotated[
+    str | None,
+    HeaderParameter(name="Idempotency-Key", description="With it, a retry changes nothing."),
+]
 
 
 class Service:
@@ -51,6 +60,12 @@ class Call(Request[Key, Any, Any]):
     def books(self) -> Books:
         books = self.service.books if writing.get() else self.service.books_for_reads
         return books.acting_as(self.user.name)
+
+    def idempotency_key(self, key: str | None, body: Struct) -> IdempotencyKey | None:
+        if key is None:
+            return None
+        asked = codec.checksum(self.method, self.scope["path"], body)
+        return IdempotencyKey(names.required(key, "idempotency key"), asked)
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """Every way to read the body ends here, and so has the same limits."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from meterbook.core.errors import MeterbookError, NotFound, Refused
+from meterbook.operations.request import DRY_RUN, WHY
 
 if TYPE_CHECKING:
     from meterbook.books import Books
@@ -35,13 +36,9 @@ BooksOption = Annotated[
         "--books", metavar="PATH|URL", help="The books. Default: $METERBOOK_BOOKS, or meterbook.db."
     ),
 ]
-Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")]
-OptionalReason = Annotated[
-    str | None, typer.Option(metavar="TEXT", help="Why. It is kept in the history.")
-]
-DryRun = Annotated[
-    bool, typer.Option("--dry-run", help="Show what would happen, and change nothing.")
-]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help=WHY)]
+OptionalReason = Annotated[str | None, typer.Option(metavar="TEXT", help=WHY)]
+DryRun = Annotated[bool, typer.Option("--dry-run", help=DRY_RUN)]
 
 Limit = Annotated[
     int | None,

@@ -11,12 +11,14 @@ from meterbook.accounts.account import Customer
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterName, Text
 from meterbook.books import Books
+from meterbook.console.forms import field, number_field, submitted
 from meterbook.console.pages import ROWS, go_to, under
-from meterbook.console.sessions import HOME, field, number_field, page
+from meterbook.console.sessions import HOME, page
 from meterbook.events.known import check_known
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
 from meterbook.monitoring.lateness.arrivals import recent_arrivals
+from meterbook.operations.access import LinkRequest
 
 _INVOICES_SHOWN = 12
 
@@ -56,8 +58,8 @@ async def shown(request: Call, id: Text = None) -> Response[str]:
 
 @post("/portal-links")
 async def make_link(request: Call) -> Response[str]:
-    customer, life = await field(request, "customer"), await field(request, "expires_in")
-    link = await to_thread(request.books.portal.create, customer, life)
+    form = await submitted(request, LinkRequest)
+    link = await to_thread(form.run, request.books)
     origin = request.headers.get("origin") or str(request.base_url).rstrip("/")
     return page(request, "portal_link.html", link=link, origin=origin)
 

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Text
 from meterbook.books import Books
+from meterbook.console.forms import submitted
 from meterbook.console.pages import ROWS, go_to, under
-from meterbook.console.sessions import HOME, field, page
+from meterbook.console.sessions import HOME, page
 from meterbook.monitoring import figures
+from meterbook.operations.events import Dismissal
 
 _LISTS = ("unbilled", "rejected", "conflicts")
 
@@ -42,7 +44,8 @@ async def events(
 
 @post("/events/dismiss")
 async def dismiss(request: Call) -> Response[str]:
-    await to_thread(request.books.events.dismiss, await field(request, "reason"))
+    form = await submitted(request, Dismissal)
+    await to_thread(form.run, request.books)
     return go_to(under(HOME, "events"))
 
 

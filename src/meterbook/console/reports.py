@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Number
 from meterbook.books import Books
+from meterbook.console.forms import field
 from meterbook.console.pages import ROWS, go_to, under
-from meterbook.console.sessions import HOME, field, page
+from meterbook.console.sessions import HOME, page
 from meterbook.core.errors import NotFound
 from meterbook.events import imports, set_aside, staging
 from meterbook.invoicing.late_usage import reviews

@@ -1,6 +1,5 @@
 """The pages on which a person decides: held adjustments, and staged backfills."""
 
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from litestar import Response, get, post
@@ -10,15 +9,30 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Id, Number, Text
 from meterbook.audit.held import Held, held
 from meterbook.books import Books
+from meterbook.console.forms import field, fields, number_field, submitted
 from meterbook.console.pages import ROWS, go_to, under
-from meterbook.console.sessions import HOME, field, fields, page
+from meterbook.console.sessions import HOME, page
 from meterbook.core import codec
 from meterbook.core.errors import Refused
 from meterbook.core.instants import from_micros
 from meterbook.events import staging
+from meterbook.operations.billing import (
+    BackfillApproval,
+    BackfillRejection,
+    ReviewApproval,
+    ReviewWaiver,
+)
 
 _DONE = ("approved", "waived", "rejected")
 _MOST_PRICED = 5  # backfills, on the list
+_ON_REVIEWS: dict[str, type[ReviewApproval | ReviewWaiver]] = {
+    "approve": ReviewApproval,
+    "waive": ReviewWaiver,
+}
+_ON_BACKFILLS: dict[str, type[BackfillApproval | BackfillRejection]] = {
+    "approve": BackfillApproval,
+    "reject": BackfillRejection,
+}
 
 
 def _listed(books: Books, after: int) -> dict[str, Any]:
@@ -56,19 +70,15 @@ async def shown(request: Call, review: Id, after: AfterNumber = 0) -> Response[s
     return page(request, "review.html", held=await request.heavy(_held, review, after), after=after)
 
 
-def _decide(books: Books, decision: str, ids: Sequence[str], reason: str) -> str:
-    if not ids or not all(text.isdecimal() and len(text) < 19 for text in ids):
-        raise Refused("tick at least one review")
-    if decision not in ("approve", "waive"):
-        raise Refused("choose to approve or to waive")
-    decided = getattr(books.reviews, decision)(*map(int, ids), reason=reason)
-    return under(HOME, "reviews", done=decided[0].state, count=len(decided))
-
-
 @post("/reviews")
 async def decide(request: Call) -> Response[str]:
-    decision, reason = await field(request, "decision"), await field(request, "reason")
-    return go_to(await request.heavy(_decide, decision, await fields(request, "review"), reason))
+    ids = await fields(request, "review")
+    if not ids or not all(text.isdecimal() and len(text) < 19 for text in ids):
+        raise Refused("tick at least one review")
+    if not (kind := _ON_REVIEWS.get(await field(request, "decision"))):
+        raise Refused("choose to approve or to waive")
+    decided = await request.heavy((await submitted(request, kind, ids=ids)).run)
+    return go_to(under(HOME, "reviews", done=decided[0].state, count=len(decided)))
 
 
 def _backfill(books: Books, name: str) -> dict[str, Any]:
@@ -96,19 +106,14 @@ async def backfill(request: Call, name: Text = None) -> Response[str]:
     return page(request, "backfill.html", **await request.heavy(_backfill, name or ""))
 
 
-def _decide_backfill(books: Books, decision: str, name: str, staged: str, reason: str) -> str:
-    if decision not in ("approve", "reject"):
-        raise Refused("choose to approve or to reject")
-    getattr(books.backfills, decision)(
-        name, reason, staged=int(staged) if staged.isdecimal() else 0
-    )
-    return under(HOME, "reviews", done="approved" if decision == "approve" else "rejected")
-
-
 @post("/backfill")
 async def decide_backfill(request: Call) -> Response[str]:
-    said = [await field(request, name) for name in ("decision", "name", "staged", "reason")]
-    return go_to(await request.heavy(_decide_backfill, *said))
+    if not (kind := _ON_BACKFILLS.get(await field(request, "decision"))):
+        raise Refused("choose to approve or to reject")
+    form = await submitted(request, kind, staged=await number_field(request, "staged"))
+    await request.heavy(form.run, await field(request, "name"))
+    done = "approved" if kind is BackfillApproval else "rejected"
+    return go_to(under(HOME, "reviews", done=done))
 
 
 ROUTES = [listed, shown, decide, backfill, decide_backfill]

@@ -15,9 +15,10 @@ from meterbook.access import passes
 from meterbook.access.keys import Key
 from meterbook.api.calls import Call
 from meterbook.api.paging import Text
+from meterbook.console.forms import field
 from meterbook.console.pages import go_to, render
 from meterbook.core.addresses import is_loopback
-from meterbook.core.errors import Refused, Unauthorized
+from meterbook.core.errors import Unauthorized
 
 HOME, SIGN_IN = "/console", "/console/sign-in"
 _COOKIE = "meterbook_session"
@@ -46,20 +47,6 @@ def _token(request: Call) -> str:
 def _refuse_other_sites(request: Call) -> None:
     if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
         raise PermissionDeniedException("that form was sent from another site")
-
-
-async def fields(request: Call, name: str) -> list[str]:
-    return [value for value in (await request.form()).getall(name, []) if isinstance(value, str)]
-
-
-async def field(request: Call, name: str) -> str:
-    return next(iter(await fields(request, name)), "")
-
-
-async def number_field(request: Call, name: str) -> int:
-    if not ((given := await field(request, name)).isdecimal() and len(given) < 19):
-        raise Refused(f"the {name} must be a number")
-    return int(given)
 
 
 def page(request: Call, name: str, status: int = 200, **values: object) -> Response[str]:

@@ -1,11 +1,10 @@
 """The routes about what is billed: usage, previews, the close, invoices, reviews and backfills."""
 
 from asyncio import to_thread
-from typing import Annotated
 
 from litestar import Response, get, post
 from litestar.params import JSONBody
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from meterbook.api.calls import Call
 from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
@@ -36,25 +35,13 @@ from meterbook.invoicing.late_usage.backfills import Preview
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.spend import PeriodUse
 from meterbook.invoicing.unbilled.entries import Unbilled
-
-
-class Why(Struct, forbid_unknown_fields=True):
-    reason: str
-
-
-class ReviewDecision(Why):
-    ids: Annotated[list[int], Meta(min_length=1, max_length=1_000)]
-
-
-class BackfillDecision(Why):
-    staged: int | None = None  # as it was shown; the decision is refused if that has changed
-
-
-class CloseRequest(Struct, forbid_unknown_fields=True):
-    through: str | None = None
-    force: bool = False
-    reason: str | None = None
-    dry_run: bool = False
+from meterbook.operations.billing import (
+    BackfillApproval,
+    BackfillRejection,
+    CloseRequest,
+    ReviewApproval,
+    ReviewWaiver,
+)
 
 
 class Previews(Struct, frozen=True):
@@ -92,10 +79,7 @@ async def previews(
 
 @post("/close", status_code=200, needs="approve", summary="Run a close")
 async def close(request: Call, data: JSONBody[CloseRequest | None] = None) -> Closing:
-    said = data or CloseRequest()
-    return await request.heavy(
-        Books.close, said.through, force=said.force, reason=said.reason, dry_run=said.dry_run
-    )
+    return await request.heavy((data or CloseRequest()).run)
 
 
 @get("/invoices", sync_to_thread=True, needs="read", summary="List invoices and credit notes")
@@ -145,15 +129,15 @@ def show_review(request: Call, review: Id) -> Review:
     needs="approve",
     summary="Approve reviews",
 )
-def approve_reviews(request: Call, data: JSONBody[ReviewDecision]) -> list[Review]:
-    return list(request.books.reviews.approve(*data.ids, reason=data.reason))
+def approve_reviews(request: Call, data: JSONBody[ReviewApproval]) -> list[Review]:
+    return data.run(request.books)
 
 
 @post(
     "/reviews/waive", status_code=200, sync_to_thread=True, needs="approve", summary="Waive reviews"
 )
-def waive_reviews(request: Call, data: JSONBody[ReviewDecision]) -> list[Review]:
-    return list(request.books.reviews.waive(*data.ids, reason=data.reason))
+def waive_reviews(request: Call, data: JSONBody[ReviewWaiver]) -> list[Review]:
+    return data.run(request.books)
 
 
 @get("/backfills", sync_to_thread=True, needs="read", summary="List backfills")
@@ -169,8 +153,8 @@ async def show_backfill(request: Call, name: Name) -> Preview:
 @post(
     "/backfills/{name:str}/approve", status_code=200, needs="approve", summary="Approve a backfill"
 )
-async def approve_backfill(request: Call, name: Name, data: JSONBody[BackfillDecision]) -> Counts:
-    return await request.heavy(approved_backfill, name, data)
+async def approve_backfill(request: Call, name: Name, data: JSONBody[BackfillApproval]) -> Counts:
+    return await request.heavy(data.run, name)
 
 
 @post(
@@ -180,16 +164,12 @@ async def approve_backfill(request: Call, name: Name, data: JSONBody[BackfillDec
     needs="approve",
     summary="Reject a backfill",
 )
-def reject_backfill(request: Call, name: Name, data: JSONBody[BackfillDecision]) -> None:
-    request.books.backfills.reject(name, data.reason, staged=data.staged)
+def reject_backfill(request: Call, name: Name, data: JSONBody[BackfillRejection]) -> None:
+    data.run(request.books, name)
 
 
 def worth_of_backfill(books: Books, name: str) -> Preview:
     return books.backfills.show(name)
-
-
-def approved_backfill(books: Books, name: str, said: BackfillDecision) -> Counts:
-    return books.backfills.approve(name, said.reason, staged=said.staged)
 
 
 ROUTES = [

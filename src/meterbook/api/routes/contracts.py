@@ -1,13 +1,11 @@
 """The routes about money that is not usage: one-offs, prepaid grants, reissues and payments."""
 
-from typing import Annotated, Any
+from typing import Any
 
 from litestar import get, post
 from litestar.params import JSONBody
-from msgspec import Meta, Struct
-from msgspec.structs import asdict
 
-from meterbook.api.calls import Call
+from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.paging import (
     PAGE,
     AfterNumber,
@@ -20,8 +18,6 @@ from meterbook.api.paging import (
     by_number,
     by_place,
 )
-from meterbook.api.routes.billing import Why
-from meterbook.api.routes.terms import IdempotencyHeader, idempotency_key_of
 from meterbook.books import Books
 from meterbook.credits.balances import Balance
 from meterbook.credits.grants import Grant
@@ -29,61 +25,27 @@ from meterbook.integrations.payments.sending import Synced
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.invoicing.documents.reissue import Reissued
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
-
-
-class Money(Why, kw_only=True):
-    customer: str
-    amount: str
-    currency: str | None = None
-    description: str | None = None
-
-
-class NewOneOff(Money, kw_only=True):
-    now: bool = False
-
-
-class NewCredit(Why, kw_only=True):
-    """It needs a customer and an amount, or an invoice."""
-
-    customer: str | None = None
-    amount: str | None = None
-    invoice: str | None = None
-    line: int | None = None
-    currency: str | None = None
-    description: str | None = None
-    now: bool = False
-
-
-class NewGrant(Money, kw_only=True):
-    start: str | None = None
-    expires: str | None = None
-    free: bool = False
-    carried_over: bool = False
-    alert_below: str | None = None
-
-
-class SyncRequest(Struct, forbid_unknown_fields=True):
-    processor: str
-    numbers: Annotated[list[str], Meta(max_length=1_000)] = []
-    since: str | None = None
-    dry_run: bool = False
-
+from meterbook.operations.billing import Reissue
+from meterbook.operations.contracts import (
+    GrantRevocation,
+    NewCredit,
+    NewGrant,
+    NewOneOff,
+    Withdrawal,
+)
+from meterbook.operations.sync import SyncRequest, SyncSkip
 
 _DECISION: dict[str, Any] = {"status_code": 200, "sync_to_thread": True, "needs": "approve"}
 
 
 @post("/charges", summary="Add a one-off charge", **_DECISION)
 def charge(request: Call, data: JSONBody[NewOneOff], key: IdempotencyHeader = None) -> OneOff:
-    return request.books.one_offs.charge(
-        **asdict(data), idempotency_key=idempotency_key_of(request, data, key)
-    )
+    return data.run(request.books, request.idempotency_key(key, data))
 
 
 @post("/credits", summary="Add a one-off credit, or credit an invoice", **_DECISION)
 def credit(request: Call, data: JSONBody[NewCredit], key: IdempotencyHeader = None) -> OneOff:
-    return request.books.one_offs.credit(
-        **asdict(data), idempotency_key=idempotency_key_of(request, data, key)
-    )
+    return data.run(request.books, request.idempotency_key(key, data))
 
 
 @get("/one-offs", sync_to_thread=True, needs="read", summary="List one-offs")
@@ -99,15 +61,13 @@ def list_one_offs(
 
 
 @post("/one-offs/{one_off:int}/withdraw", summary="Withdraw a one-off", **_DECISION)
-def withdraw_one_off(request: Call, one_off: Id, data: JSONBody[Why]) -> OneOff:
-    return request.books.one_offs.withdraw(one_off, data.reason)
+def withdraw_one_off(request: Call, one_off: Id, data: JSONBody[Withdrawal]) -> OneOff:
+    return data.run(request.books, one_off)
 
 
 @post("/prepaid", summary="Sell or give prepaid money", **_DECISION)
 def add_grant(request: Call, data: JSONBody[NewGrant], key: IdempotencyHeader = None) -> Grant:
-    return request.books.prepaid.add(
-        **asdict(data), idempotency_key=idempotency_key_of(request, data, key)
-    )
+    return data.run(request.books, request.idempotency_key(key, data))
 
 
 @get("/prepaid", needs="read", summary="Show prepaid balances")
@@ -119,13 +79,13 @@ async def list_grants(
 
 
 @post("/prepaid/{grant:int}/revoke", summary="Take back what is left of a grant", **_DECISION)
-def revoke_grant(request: Call, grant: Id, data: JSONBody[Why]) -> Grant:
-    return request.books.prepaid.revoke(grant, data.reason)
+def revoke_grant(request: Call, grant: Id, data: JSONBody[GrantRevocation]) -> Grant:
+    return data.run(request.books, grant)
 
 
 @post("/invoices/{number:str}/reissue", summary="Cancel a document and reissue it", **_DECISION)
-def reissue(request: Call, number: Name, data: JSONBody[Why]) -> Reissued:
-    return request.books.reissue(number, data.reason)
+def reissue(request: Call, number: Name, data: JSONBody[Reissue]) -> Reissued:
+    return data.run(request.books, number)
 
 
 @get("/sync", sync_to_thread=True, needs="read", summary="List documents at the processor")
@@ -141,13 +101,12 @@ def list_invoice_syncs(
 
 @post("/sync", summary="Send what waits to the processor", **_DECISION)
 def sync(request: Call, data: JSONBody[SyncRequest]) -> Synced:
-    sending = request.books.sync
-    return sending.run(data.processor, *data.numbers, since=data.since, dry_run=data.dry_run)
+    return data.run(request.books)
 
 
 @post("/invoices/{number:str}/skip", summary="Keep a document from the processor", **_DECISION)
-def skip(request: Call, number: Name, data: JSONBody[Why]) -> InvoiceSync:
-    return request.books.sync.skip(number, data.reason)
+def skip(request: Call, number: Name, data: JSONBody[SyncSkip]) -> InvoiceSync:
+    return data.run(request.books, number)
 
 
 ROUTES = [

@@ -5,7 +5,6 @@ from typing import Any
 
 from litestar import get, post
 from litestar.params import JSONBody
-from msgspec import Struct
 
 from meterbook.api.calls import Call
 from meterbook.api.paging import (
@@ -23,28 +22,13 @@ from meterbook.api.paging import (
     by_place,
     page,
 )
-from meterbook.api.routes.billing import Why
 from meterbook.books import Books
 from meterbook.events.corrections import StoredEvent, Voiding
 from meterbook.events.imports import Import
 from meterbook.events.producers import Producer
 from meterbook.events.set_aside import KeptConflict, KeptReject
 from meterbook.events.sources import Positions
-
-
-class Void(Why):
-    customer: str
-    type: str
-    id: str
-
-
-class ImportVoid(Why):
-    dry_run: bool = False
-
-
-class Retirement(Struct, forbid_unknown_fields=True):
-    reason: str | None = None
-    producer: str | None = None
+from meterbook.operations.events import ImportVoid, Retirement, Void
 
 
 @get("/events", needs="read", summary="List stored events")
@@ -86,7 +70,7 @@ def list_conflicts(
 
 @post("/events/void", status_code=204, sync_to_thread=True, summary="Void an event")
 def void_event(request: Call, data: JSONBody[Void]) -> None:
-    request.books.events.void(data.customer, data.type, data.id, data.reason)
+    data.run(request.books)
 
 
 @get("/imports", sync_to_thread=True, needs="read", summary="List imports")
@@ -97,7 +81,7 @@ def list_imports(request: Call, after: AfterNumber = 0, limit: Limit = PAGE) -> 
 
 @post("/imports/{number:int}/void", status_code=200, sync_to_thread=True, summary="Void an import")
 def void_import(request: Call, number: Id, data: JSONBody[ImportVoid]) -> Voiding:
-    return request.books.events.void_import(number, data.reason, dry_run=data.dry_run)
+    return data.run(request.books, number)
 
 
 @get("/sources", sync_to_thread=True, needs="read", summary="Show sources and the watermark")
@@ -119,7 +103,7 @@ def list_producers(
     summary="Retire a source or a producer",
 )
 def retire_source(request: Call, name: Name, data: JSONBody[Retirement]) -> Positions:
-    return request.books.sources.retire(name, data.reason, producer=data.producer)
+    return data.run(request.books, name)
 
 
 ROUTES = [

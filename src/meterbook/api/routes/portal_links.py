@@ -2,21 +2,16 @@
 
 from litestar import get, post
 from litestar.params import JSONBody
-from msgspec import Struct
 
 from meterbook.access.portal import NewPortalLink, PortalLink
 from meterbook.api.calls import Call
 from meterbook.api.paging import PAGE, AfterNumber, Id, Limit, OneCustomer, Page, by_number
-
-
-class LinkRequest(Struct, forbid_unknown_fields=True):
-    customer: str
-    expires_in: str = "30d"
+from meterbook.operations.access import LinkRequest
 
 
 @post("/portal-links", status_code=200, sync_to_thread=True, needs="approve", summary="Make a link")
 def make_link(request: Call, data: JSONBody[LinkRequest]) -> NewPortalLink:
-    return request.books.portal.create(data.customer, data.expires_in)
+    return data.run(request.books)
 
 
 @get("/portal-links", sync_to_thread=True, needs="read", summary="List the links that work")

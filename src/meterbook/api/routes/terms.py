@@ -1,90 +1,30 @@
 """The routes about terms: customers, subscriptions and the catalog."""
 
-from typing import Annotated, Any, Literal
-
 from litestar import get, patch, post, put
-from litestar.params import HeaderParameter, JSONBody
+from litestar.params import JSONBody
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from meterbook.accounts.account import Customer
-from meterbook.accounts.changes import Later
-from meterbook.accounts.editing.customers import Details
-from meterbook.accounts.editing.edits import Edited, Manner
+from meterbook.accounts.editing.edits import Edited
 from meterbook.accounts.editing.subscriptions import Listed
-from meterbook.api.calls import Call
+from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page, page
-from meterbook.core import codec, names
+from meterbook.core import names
 from meterbook.events.known import check_known
-from meterbook.invoicing.idempotency import IdempotencyKey
-
-IdempotencyHeader = Annotated[
-    str | None,
-    HeaderParameter(name="Idempotency-Key", description="With it, a retry changes nothing."),
-]
-
-
-class Edit(Struct, kw_only=True, forbid_unknown_fields=True):
-    retroactive: bool = False
-    dry_run: bool = False
-    reason: str | None = None
-
-
-class CustomerDetails(Edit, kw_only=True):
-    """What is left out stays as it is, and empty text clears."""
-
-    name: str | None = None
-    address: str | None = None
-    tax_id: str | None = None
-    po_number: str | None = None
-    note: str | None = None
-    hold: bool | None = None
-    timezone: str | None = None
-    tax: str | None = None
-    spend_thresholds: list[str] | None = None
-    external_ids: dict[str, str] | list[str] | None = None
-    metadata: dict[str, str] | None = None
-
-    def details(self) -> Any:
-        return {key: getattr(self, key) for key in Details.__annotations__}
-
-
-class NewCustomer(CustomerDetails, kw_only=True):
-    id: str
-
-
-class NewSubscription(Edit, kw_only=True):
-    customer: str
-    plan: str
-    start: str | None = None
-    end: str | None = None
-    align: Literal["calendar", "start"] | None = None
-    discount: str | None = None
-    bill_from: str | None = None
-
-
-class OneSubscription(Edit, kw_only=True):
-    customer: str
-    subscription: int | None = None  # needed only where the customer has several
-
-
-class Ending(OneSubscription, kw_only=True):
-    at: str | None = None  # a time, or "period-end"
-
-
-class SubscriptionChange(Ending, kw_only=True):
-    plan: str | None = None
-    discount: str | None = None
-    later: Later | None = None  # required where later changes are scheduled
+from meterbook.operations.accounts import (
+    CustomerChange,
+    Ending,
+    NewCatalog,
+    NewCustomer,
+    NewSubscription,
+    Resumption,
+    SubscriptionChange,
+)
 
 
 class CatalogText(Struct, frozen=True):
     toml: str
-
-
-class NewCatalog(Edit, kw_only=True):
-    toml: str
-    overwrite: bool = False
 
 
 class EditedCustomer(Edited, frozen=True, kw_only=True):
@@ -92,22 +32,6 @@ class EditedCustomer(Edited, frozen=True, kw_only=True):
 
     customer: Customer | None
     subscriptions: list[Listed]
-
-
-def idempotency_key_of(request: Call, body: Struct, key: str | None) -> IdempotencyKey | None:
-    asked = codec.checksum(request.method, request.scope["path"], body)
-    return None if key is None else IdempotencyKey(names.required(key, "idempotency key"), asked)
-
-
-def manner_of(request: Call, edit: Edit, key: str | None) -> Manner:
-    overwrite = isinstance(edit, NewCatalog) and edit.overwrite
-    return Manner(
-        edit.retroactive,
-        edit.dry_run,
-        edit.reason,
-        idempotency_key_of(request, edit, key),
-        overwrite,
-    )
 
 
 def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
@@ -142,16 +66,14 @@ def show_customer(request: Call, customer: Name) -> Customer:
 def add_customer(
     request: Call, data: JSONBody[NewCustomer], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    manner = manner_of(request, data, key)
-    return _edited(request, data.id, request.books.customers.add(data.id, manner, **data.details()))
+    return _edited(request, data.id, data.run(request.books, request.idempotency_key(key, data)))
 
 
 @patch("/customers/{customer:str}", sync_to_thread=True, summary="Change a customer")
 def change_customer(
-    request: Call, customer: Name, data: JSONBody[CustomerDetails], key: IdempotencyHeader = None
+    request: Call, customer: Name, data: JSONBody[CustomerChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    manner = manner_of(request, data, key)
-    result = request.books.customers.change(customer, manner, **data.details())
+    result = data.run(request.books, customer, request.idempotency_key(key, data))
     return _edited(request, customer, result)
 
 
@@ -168,16 +90,7 @@ def add_subscription(
     request: Call, data: JSONBody[NewSubscription], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     """It starts now unless `start` is given. A customer that is not known is added."""
-    result = request.books.subscriptions.add(
-        data.customer,
-        data.plan,
-        manner_of(request, data, key),
-        start=data.start,
-        end=data.end,
-        align=data.align,
-        discount=data.discount,
-        bill_from=data.bill_from,
-    )
+    result = data.run(request.books, request.idempotency_key(key, data))
     return _edited(request, data.customer, result)
 
 
@@ -185,15 +98,7 @@ def add_subscription(
 def change_subscription(
     request: Call, data: JSONBody[SubscriptionChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = request.books.subscriptions.change(
-        data.customer,
-        data.plan,
-        manner_of(request, data, key),
-        at=data.at,
-        discount=data.discount,
-        later=data.later,
-        subscription=data.subscription,
-    )
+    result = data.run(request.books, request.idempotency_key(key, data))
     return _edited(request, data.customer, result)
 
 
@@ -201,20 +106,15 @@ def change_subscription(
 def end_subscription(
     request: Call, data: JSONBody[Ending], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = request.books.subscriptions.end(
-        data.customer, manner_of(request, data, key), at=data.at, subscription=data.subscription
-    )
+    result = data.run(request.books, request.idempotency_key(key, data))
     return _edited(request, data.customer, result)
 
 
 @post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
 def resume_subscription(
-    request: Call, data: JSONBody[OneSubscription], key: IdempotencyHeader = None
+    request: Call, data: JSONBody[Resumption], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    manner = manner_of(request, data, key)
-    result = request.books.subscriptions.resume(
-        data.customer, manner, subscription=data.subscription
-    )
+    result = data.run(request.books, request.idempotency_key(key, data))
     return _edited(request, data.customer, result)
 
 
@@ -227,7 +127,7 @@ def export_catalog(request: Call) -> CatalogText:
 def apply_catalog(
     request: Call, data: JSONBody[NewCatalog], key: IdempotencyHeader = None
 ) -> Edited:
-    return request.books.apply_text(data.toml, manner_of(request, data, key))
+    return data.run(request.books, request.idempotency_key(key, data))
 
 
 ROUTES = [

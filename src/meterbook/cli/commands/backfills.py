@@ -1,13 +1,8 @@
 """Commands about backfills."""
 
-from meterbook.cli.frame import (
-    Name,
-    Reason,
-    Report,
-    Session,
-    command,
-    group,
-)
+from meterbook.cli.frame import Name, Report, Session, command, group
+from meterbook.cli.options import options_of
+from meterbook.operations.billing import BackfillApproval, BackfillRejection
 
 backfills = group("backfills", "Staged events that wait for approval.")
 
@@ -41,21 +36,21 @@ def show_backfill(session: Session, name: Name) -> Report:
     return Report(preview, text, preview.worth, Unbilled)
 
 
-@command(backfills, "approve")
-def approve_backfill(session: Session, name: Name, reason: Reason) -> Report:
+@command(backfills, "approve", options_of(BackfillApproval, staged=None))
+def approve_backfill(session: Session, request: BackfillApproval, name: Name) -> Report:
     """Add a backfill to the log. It is billable at any age, but the size bound still holds.
 
     It is refused if the backfill has changed since `backfills show` showed it.
     """
     from meterbook.cli.output import pages
 
-    counts = session.open().backfills.approve(name, reason)
+    counts = request.run(session.open(), name)
     text = [f"Approved {name}: {pages.counts(counts)}."]
     return Report(counts, text, needs_a_person=bool(counts.conflict))
 
 
-@command(backfills, "reject")
-def reject_backfill(session: Session, name: Name, reason: Reason) -> Report:
+@command(backfills, "reject", options_of(BackfillRejection, staged=None))
+def reject_backfill(session: Session, request: BackfillRejection, name: Name) -> Report:
     """End a backfill without billing it, unless it has changed since it was shown."""
-    session.open().backfills.reject(name, reason)
+    request.run(session.open(), name)
     return Report({"name": name, "state": "rejected"}, [f"Rejected {name}."])

@@ -7,29 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import (
-    DryRun,
-    Number,
-    OneCustomer,
-    OptionalReason,
-    Reason,
-    Report,
-    Session,
-    app,
-    command,
-    group,
-    say,
-)
+from meterbook.cli.frame import Number, OneCustomer, Report, Session, app, command, group, say
 from meterbook.cli.inputs import Files, file_options, progress_bar
+from meterbook.cli.options import options_of
 from meterbook.core.errors import Refused
+from meterbook.operations.billing import CloseRequest, Reissue, ReviewApproval, ReviewWaiver
 
 if TYPE_CHECKING:
     from meterbook.ingest.options import FileOptions
 
 invoices = group("invoices", "Issued invoices and credit notes.")
 reviews = group("reviews", "Amounts that are held for a person to decide.")
-
-ReviewIds = Annotated[list[int], typer.Argument(metavar="ID...")]
 
 
 @command(app, "bill", file_options, uses_books=False)
@@ -97,22 +85,8 @@ def draft(
     return Report(result, result.catalog.split("\n")[:-1])
 
 
-@command(app, "close")
-def close(
-    session: Session,
-    through: Annotated[
-        str | None,
-        typer.Option(
-            metavar="TIME",
-            help="Close all that had ended by then (UTC if it has no offset), with no grace.",
-        ),
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Close although a source is behind. Needs --reason.")
-    ] = False,
-    reason: OptionalReason = None,
-    dry_run: DryRun = False,
-) -> Report:
+@command(app, "close", options_of(CloseRequest))
+def close(session: Session, request: CloseRequest) -> Report:
     """Issue what the watermark allows, and look for late usage.
 
     With --dry-run it is the preview, and --through may then be in the future.
@@ -121,12 +95,11 @@ def close(
     """
     from meterbook.cli.output import pages
 
-    result = session.open().close(through, force=force, reason=reason, dry_run=dry_run)
-    rows = pages.invoice_rows(result.issued)
+    result = request.run(session.open())
     return Report(
         result,
-        pages.closing(result, dry_run),
-        rows,
+        pages.closing(result, request.dry_run),
+        pages.invoice_rows(result.issued),
         needs_a_person=bool(result.blocked),
         notes=pages.blocked(result),
     )
@@ -164,8 +137,8 @@ def show_invoice(session: Session, number: Number) -> Report:
     return Report(invoice, pages.invoice_in_full(invoice, related), pages.line_rows(invoice))
 
 
-@command(invoices, "reissue")
-def reissue_invoice(session: Session, number: Number, reason: Reason) -> Report:
+@command(invoices, "reissue", options_of(Reissue))
+def reissue_invoice(session: Session, request: Reissue, number: Number) -> Report:
     """Cancel a document by credit note, and issue it again with today's names and addresses.
 
     Mend the details first, with `customers change` or the catalog. No amount changes.
@@ -174,7 +147,7 @@ def reissue_invoice(session: Session, number: Number, reason: Reason) -> Report:
     """
     from meterbook.cli.output import pages
 
-    result = session.open().reissue(number, reason)
+    result = request.run(session.open(), number)
     both = [result.cancellation, result.replacement]
     return Report(result, pages.invoice_table(both), pages.invoice_rows(both))
 
@@ -222,25 +195,25 @@ def show_review(session: Session, review: Annotated[int, typer.Argument(metavar=
     return Report(held, text, held.lines)
 
 
-@command(reviews, "approve")
-def approve(session: Session, ids: ReviewIds, reason: Reason) -> Report:
+@command(reviews, "approve", options_of(ReviewApproval, "ids"))
+def approve(session: Session, request: ReviewApproval) -> Report:
     """Let held amounts be posted. All are approved, or none.
 
     Example: meterbook reviews approve 3 4 --reason "confirmed with the customer"
     """
     from meterbook.cli.output import pages
 
-    decided = session.open().reviews.approve(*ids, reason=reason)
+    decided = request.run(session.open())
     return Report(decided, pages.reviews(decided))
 
 
-@command(reviews, "waive")
-def waive(session: Session, ids: ReviewIds, reason: Reason) -> Report:
+@command(reviews, "waive", options_of(ReviewWaiver, "ids"))
+def waive(session: Session, request: ReviewWaiver) -> Report:
     """Give up the late events of held adjustments, for good. All are waived, or none.
 
     What was approved before, backfills included, stays due.
     """
     from meterbook.cli.output import pages
 
-    decided = session.open().reviews.waive(*ids, reason=reason)
+    decided = request.run(session.open())
     return Report(decided, pages.reviews(decided))

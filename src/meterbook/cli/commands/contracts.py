@@ -5,77 +5,43 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import OneCustomer, Reason, Report, Session, app, command, group
+from meterbook.cli.frame import OneCustomer, Report, Session, app, command, group
+from meterbook.cli.options import options_of
+from meterbook.operations.contracts import (
+    GrantRevocation,
+    NewCredit,
+    NewGrant,
+    NewOneOff,
+    Withdrawal,
+)
 
 if TYPE_CHECKING:
-    from meterbook.invoicing.documents.one_offs import OneOff, OneOffOptions
+    from meterbook.invoicing.documents.one_offs import OneOff
 
 one_offs = group("one-offs", "One-off charges and credits.")
 prepaid = group("prepaid", "Prepaid money: grants that pay for fees and usage.")
 
-Customer = Annotated[str, typer.Option("--customer", metavar="ID", help="Whose.")]
-Amount = Annotated[str, typer.Option("--amount", metavar="AMOUNT", help="Before tax.")]
-Currency = Annotated[
-    str | None, typer.Option(metavar="CODE", help="Default: that of their subscription.")
-]
-Words = Annotated[
-    str, typer.Option("--reason", metavar="TEXT", help="Why. The customer reads it on the invoice.")
-]
 Id = Annotated[int, typer.Argument(metavar="ID")]
 
 
-def one_off_options(
-    description: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="For the customer, in place of the reason.")
-    ] = None,
-    currency: Currency = None,
-    now: Annotated[bool, typer.Option("--now", help="Issue it on a document of its own.")] = False,
-) -> "OneOffOptions":
-    return {"description": description, "currency": currency, "now": now}
-
-
-@command(app, "charge", one_off_options)
-def charge(
-    session: Session, options: "OneOffOptions", customer: Customer, amount: Amount, reason: Words
-) -> Report:
+@command(app, "charge", options_of(NewOneOff))
+def charge(session: Session, request: NewOneOff) -> Report:
     """Add a one-off charge to the customer's next invoice.
 
     Example: meterbook charge --customer acme --amount 500 --reason "Onboarding workshop"
     """
-    return _added(session.open().one_offs.charge(customer, amount, reason, **options))
+    return _added(request.run(session.open()))
 
 
-@command(app, "credit", one_off_options)
-def credit(
-    session: Session,
-    options: "OneOffOptions",
-    reason: Words,
-    customer: Annotated[
-        str | None, typer.Option(metavar="ID", help="Whose. With --invoice it is not needed.")
-    ] = None,
-    amount: Annotated[
-        str | None,
-        typer.Option(
-            "--amount",
-            metavar="AMOUNT",
-            help="Before tax. With --invoice, default: all that is left.",
-        ),
-    ] = None,
-    invoice: Annotated[
-        str | None, typer.Option(metavar="NUMBER", help="Issue a credit note against this invoice.")
-    ] = None,
-    line: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Only this line of the invoice.")
-    ] = None,
-) -> Report:
+@command(app, "credit", options_of(NewCredit))
+def credit(session: Session, request: NewCredit) -> Report:
     """Credit an invoice, or add a one-off credit to the customer's next one.
 
     To refund something that was billed, name its invoice, so that it cannot be refunded twice.
 
     Example: meterbook credit --customer acme --amount 25 --reason "Outage of 3 March"
     """
-    adding = session.open().one_offs
-    return _added(adding.credit(customer, amount, reason, invoice=invoice, line=line, **options))
+    return _added(request.run(session.open()))
 
 
 def _added(one_off: "OneOff") -> Report:
@@ -104,10 +70,10 @@ def list_one_offs(
     return Report(found, _one_offs(found), kind=OneOff)
 
 
-@command(one_offs, "withdraw")
-def withdraw(session: Session, one_off: Id, reason: Reason) -> Report:
+@command(one_offs, "withdraw", options_of(Withdrawal))
+def withdraw(session: Session, request: Withdrawal, one_off: Id) -> Report:
     """Take back a one-off that has not been billed."""
-    item = session.open().one_offs.withdraw(one_off, reason)
+    item = request.run(session.open(), one_off)
     return Report(item, _one_offs([item]))
 
 
@@ -128,49 +94,15 @@ def _one_offs(found: Sequence["OneOff"]) -> Iterator[str]:
     return table([">id", "customer", ">amount", "", "state", "description"], rows)
 
 
-@command(prepaid, "add")
-def add_grant(
-    session: Session,
-    customer: Customer,
-    amount: Amount,
-    reason: Reason,
-    expires: Annotated[
-        str | None, typer.Option(metavar="TIME", help="It pays for what happens before this.")
-    ] = None,
-    start: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="And from this. Default: where the open periods begin."),
-    ] = None,
-    free: Annotated[bool, typer.Option("--free", help="Give it, with no invoice.")] = False,
-    carried_over: Annotated[
-        bool, typer.Option("--carried-over", help="It was paid to another biller: no invoice.")
-    ] = False,
-    currency: Currency = None,
-    description: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="Its words on the invoice.")
-    ] = None,
-    alert_below: Annotated[
-        str | None, typer.Option(metavar="AMOUNT", help="Default: a tenth of it.")
-    ] = None,
-) -> Report:
+@command(prepaid, "add", options_of(NewGrant))
+def add_grant(session: Session, request: NewGrant) -> Report:
     """Sell a grant, which is invoiced at once; or give one.
 
     Times with no offset are on the customer's clock.
 
     Example: meterbook prepaid add --customer acme --amount 12000 --reason "Commitment"
     """
-    grant = session.open().prepaid.add(
-        customer,
-        amount,
-        reason,
-        start=start,
-        expires=expires,
-        free=free,
-        carried_over=carried_over,
-        currency=currency,
-        description=description,
-        alert_below=alert_below,
-    )
+    grant = request.run(session.open())
     how = f"invoiced on {grant.invoice}" if grant.invoice else "with no invoice"
     return Report(grant, [f"Grant {grant.id}: {grant.amount:,f} {grant.currency}, {how}."])
 
@@ -205,8 +137,8 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
     return Report(found, table([*headers, "state", "sold on"], rows, "No grants."), kind=Balance)
 
 
-@command(prepaid, "revoke")
-def revoke_grant(session: Session, grant: Id, reason: Reason) -> Report:
+@command(prepaid, "revoke", options_of(GrantRevocation))
+def revoke_grant(session: Session, request: GrantRevocation, grant: Id) -> Report:
     """Take back what is left of a grant. If it was paid for, a credit note refunds that."""
-    held = session.open().prepaid.revoke(grant, reason)
+    held = request.run(session.open(), grant)
     return Report(held, [f"Grant {held.id} has had {held.revoked:,f} {held.currency} taken back."])

@@ -4,12 +4,12 @@ import sys
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from meterbook.cli.frame import (
     DryRun,
     Limit,
     OptionalReason,
-    Reason,
     Report,
     Session,
     app,
@@ -19,7 +19,9 @@ from meterbook.cli.frame import (
     say,
 )
 from meterbook.cli.inputs import Files, file_options, progress_bar
+from meterbook.cli.options import options_of
 from meterbook.core.errors import Refused
+from meterbook.operations.events import Dismissal, ImportVoid, Void
 
 if TYPE_CHECKING:
     from meterbook.ingest.options import FileOptions
@@ -199,33 +201,26 @@ def conflicts(
     return Report(found, [*text, *more(len(found), limit)], kind=KeptConflict)
 
 
-@command(events, "dismiss")
-def dismiss(
-    session: Session,
-    reason: Reason,
-    unseen: Annotated[
-        bool, typer.Option("--unseen", help="Also those that have come since they were listed.")
-    ] = False,
-) -> Report:
+@command(events, "dismiss", options_of(Dismissal))
+def dismiss(session: Session, request: Dismissal) -> Report:
     """Mark the open rejects and conflicts as dealt with. They are still kept.
 
     It is refused if more have come since they were listed.
     """
-    done = session.open().events.dismiss(reason, unseen=unseen)
+    done = request.run(session.open())
     return Report(
         done, [f"Dismissed {done['rejected']:,} rejected and {done['conflict']:,} conflicting."]
     )
 
 
-@command(events, "void")
+@command(events, "void", options_of(ImportVoid))
 def void(
     session: Session,
-    reason: Reason,
+    request: ImportVoid,
     customer: Customer = None,
     kind: Type = None,
     event_id: Id = None,
     import_id: ImportId = None,
-    dry_run: DryRun = False,
     yes: Annotated[
         bool, typer.Option("--yes", help="Do not ask before voiding an import.")
     ] = False,
@@ -236,17 +231,17 @@ def void(
     """
     from meterbook.cli.output import pages
 
-    outcome = "Nothing was changed." if dry_run else "Voided."
+    outcome = "Nothing was changed." if request.dry_run else "Voided."
     if import_id is None and customer and kind and event_id:
-        session.open().events.void(customer, kind, event_id, reason, dry_run=dry_run)
+        Void(request.reason, customer, kind, event_id, request.dry_run).run(session.open())
         return Report({"voided": 1}, [outcome])
     if import_id is None or customer or kind or event_id:
         raise Refused("name an event with --customer, --type and --id, or an import with --import")
-    stored = session.open().events
-    if sys.stdin.isatty() and not (yes or dry_run):
-        say("\n".join(pages.voiding(stored.void_import(import_id, reason, dry_run=True))))
+    books = session.open()
+    if sys.stdin.isatty() and not (yes or request.dry_run):
+        say("\n".join(pages.voiding(replace(request, dry_run=True).run(books, import_id))))
         if not typer.confirm("Void it?", err=True):
             raise Refused("nothing was voided")
-        return Report(stored.void_import(import_id, reason), [outcome])
-    voiding = stored.void_import(import_id, reason, dry_run=dry_run)
+        return Report(request.run(books, import_id), [outcome])
+    voiding = request.run(books, import_id)
     return Report(voiding, [*pages.voiding(voiding), outcome])

@@ -5,19 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import (
-    From,
-    Number,
-    OneCustomer,
-    OptionalReason,
-    Reason,
-    Report,
-    Session,
-    To,
-    app,
-    command,
-    group,
-)
+from meterbook.cli.frame import From, Number, OneCustomer, Report, Session, To, app, command, group
+from meterbook.cli.options import options_of
+from meterbook.operations.billing import RepriceRequest
+from meterbook.operations.ledger import LockRequest
 
 if TYPE_CHECKING:
     from meterbook.invoicing.spend import PeriodUse
@@ -130,35 +121,14 @@ def journal(session: Session, start: From = None, end: To = None) -> Report:
     return Report(found, text, sides)
 
 
-@command(ledger, "lock")
-def lock(
-    session: Session,
-    month: Annotated[str, typer.Argument(metavar="MONTH", help="As in 2026-03.")],
-    reason: Reason,
-    force: Annotated[
-        bool, typer.Option("--force", help="Although periods that ended in it have not closed.")
-    ] = False,
-) -> Report:
+@command(ledger, "lock", options_of(LockRequest, "month"))
+def lock(session: Session, request: LockRequest) -> Report:
     """Fix the revenue of a month and all before it. Later corrections become catch-ups."""
-    session.open().ledger.lock(month, reason, force=force)
-    return Report({"locked_through": month}, [f"Revenue is locked through {month}."])
+    return Report(request.run(session.open()), [f"Revenue is locked through {request.month}."])
 
 
-@command(app, "reprice")
-def reprice(
-    session: Session,
-    number: Number,
-    too_old: Annotated[
-        bool, typer.Option("--too-old", help="Also bill the events that came too late.")
-    ] = False,
-    confirm: Annotated[
-        bool,
-        typer.Option(
-            "--confirm", help="Make these its terms, and approve what is due. Needs --reason."
-        ),
-    ] = False,
-    reason: OptionalReason = None,
-) -> Report:
+@command(app, "reprice", options_of(RepriceRequest))
+def reprice(session: Session, request: RepriceRequest, number: Number) -> Report:
     """Show what an invoice's period would cost under today's terms.
 
     Example: meterbook reprice INV-000042 --confirm --reason "the discount began in March"
@@ -167,12 +137,14 @@ def reprice(
     from meterbook.cli.output.text import indented
     from meterbook.core.display import shown
 
-    repriced = session.open().reprice(number, too_old=too_old, confirm=confirm, reason=reason)
+    repriced = request.run(session.open(), number)
     text = [
         f"{repriced.customer}, {repriced.period}:"
         f" billed {shown(repriced.billed)}, now {shown(repriced.rated)}.",
         *indented(pages.lines(repriced.lines, f"Due {repriced.currency}", repriced.due)),
-        "Approved: it will be posted as an adjustment." if confirm else "Nothing was changed.",
+        "Approved: it will be posted as an adjustment."
+        if request.confirm
+        else "Nothing was changed.",
     ]
     return Report(repriced, text, repriced.lines)
 

@@ -1,21 +1,13 @@
 """Commands about the server: serve, keys, portal and webhooks."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from meterbook.cli.frame import (
-    Limit,
-    Name,
-    OneCustomer,
-    OptionalReason,
-    Report,
-    Session,
-    app,
-    command,
-    group,
-    more,
-)
+from meterbook.cli.frame import Limit, Name, OneCustomer, Report, Session, app, command, group, more
+from meterbook.cli.options import options_of
+from meterbook.operations.access import KeyRequest, KeyRevocation, LinkRequest
+from meterbook.operations.webhooks import SecretRotation, WebhookRequest
 
 keys = group("keys", "Keys to the server.")
 webhooks = group("webhooks", "Endpoints that the server tells what happens.")
@@ -60,26 +52,13 @@ def serve(
     return Report({"address": address}, [])
 
 
-@command(keys, "create")
-def create_key(
-    session: Session,
-    name: Name,
-    scope: Annotated[
-        str, typer.Option("--scope", metavar="SCOPE", help="ingest, read, approve or admin.")
-    ],
-    source: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="The source that it speaks for. Default: the key's name."
-        ),
-    ] = None,
-) -> Report:
+@command(keys, "create", options_of(KeyRequest, "name"))
+def create_key(session: Session, request: KeyRequest) -> Report:
     """Make a key, and print it this once. Its name is the actor in the history.
 
     Example: meterbook keys create gateway --scope ingest --source api
     """
-    given: Any = scope
-    made = session.open(create=True).keys.create(name, given, source)
+    made = request.run(session.open(create=True))
     return Report(made, [made.key])
 
 
@@ -94,10 +73,10 @@ def list_keys(session: Session) -> Report:
     return Report(found, table(["name", "scope", "source", "created", "revoked"], rows), kind=Key)
 
 
-@command(keys, "revoke")
-def revoke_key(session: Session, name: Name, reason: OptionalReason = None) -> Report:
+@command(keys, "revoke", options_of(KeyRevocation))
+def revoke_key(session: Session, request: KeyRevocation, name: Name) -> Report:
     """End a key at once, on every server. The close still waits for a source that has delivered."""
-    return Report(session.open().keys.revoke(name, reason), [f"Revoked {name}."])
+    return Report(request.run(session.open(), name), [f"Revoked {name}."])
 
 
 @command(keys, "link")
@@ -109,18 +88,13 @@ def sign_in_link(session: Session, name: Name, url: Url = _HERE) -> Report:
     return Report({"url": link}, [link])
 
 
-@command(portal, "link")
-def portal_link(
-    session: Session,
-    customer: Annotated[str, typer.Argument(metavar="CUSTOMER")],
-    expires_in: Annotated[str, typer.Option(metavar="DURATION", help="Default: 30d.")] = "30d",
-    url: Url = _HERE,
-) -> Report:
+@command(portal, "link", options_of(LinkRequest, "customer"))
+def portal_link(session: Session, request: LinkRequest, url: Url = _HERE) -> Report:
     """Print an address that shows one customer their own usage and invoices."""
     from meterbook.core.addresses import private_url
 
     base = str(private_url(url)).rstrip("/")
-    made = session.open().portal.create(customer, expires_in)
+    made = request.run(session.open())
     said = {"id": made.id, "url": base + made.path, "expires_at": made.expires_at}
     return Report(said, [base + made.path])
 
@@ -145,20 +119,13 @@ def revoke_portal_link(
     return Report({"id": link}, [f"Revoked link {link}."])
 
 
-@command(webhooks, "add")
-def add_webhook(
-    session: Session,
-    url: Annotated[str, typer.Argument(metavar="URL")],
-    topic: Annotated[
-        list[str] | None,
-        typer.Option("--topic", metavar="TOPIC", help="Only this one. Repeatable. Default: all."),
-    ] = None,
-) -> Report:
+@command(webhooks, "add", options_of(WebhookRequest, "url", flags={"topics": "--topic"}))
+def add_webhook(session: Session, request: WebhookRequest) -> Report:
     """Add an endpoint, and print its signing secret this once.
 
     Example: meterbook webhooks add https://example.com/hooks --topic invoice.issued
     """
-    made = session.open().webhooks.add(url, topic or ())
+    made = request.run(session.open())
     return Report(made, [f"Added webhook {made.id}. Its secret is {made.secret}"])
 
 
@@ -188,19 +155,13 @@ def list_webhooks(session: Session) -> Report:
     )
 
 
-@command(webhooks, "rotate")
-def rotate_webhook(
-    session: Session,
-    endpoint: Endpoint,
-    now: Annotated[
-        bool, typer.Option("--now", help="End the old secret at once, as after a leak.")
-    ] = False,
-) -> Report:
+@command(webhooks, "rotate", options_of(SecretRotation))
+def rotate_webhook(session: Session, request: SecretRotation, endpoint: Endpoint) -> Report:
     """Give an endpoint a new signing secret, and print it this once.
 
     For 24 hours, each notice is signed with the old secret too.
     """
-    made = session.open().webhooks.rotate(endpoint, now=now)
+    made = request.run(session.open(), endpoint)
     return Report(made, [f"The new secret of webhook {made.id} is {made.secret}"])
 
 

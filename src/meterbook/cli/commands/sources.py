@@ -4,15 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import (
-    Name,
-    OptionalReason,
-    Reason,
-    Report,
-    Session,
-    command,
-    group,
-)
+from meterbook.cli.frame import Name, Reason, Report, Session, command, group
+from meterbook.cli.options import options_of
+from meterbook.operations.events import Retirement
 
 if TYPE_CHECKING:
     from meterbook.events.sources import Positions
@@ -46,18 +40,10 @@ def heartbeat(
     return _positions(session.open().sources.heartbeat(name, at))
 
 
-@command(sources, "retire")
-def retire(
-    session: Session,
-    name: Name,
-    producer: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="Only this producer. It writes off its missing events."),
-    ] = None,
-    reason: OptionalReason = None,
-) -> Report:
+@command(sources, "retire", options_of(Retirement))
+def retire(session: Session, request: Retirement, name: Name) -> Report:
     """Stop waiting for a source, until it moves again."""
-    return _positions(session.open().sources.retire(name, reason, producer=producer))
+    return _positions(request.run(session.open(), name))
 
 
 @command(sources, "accept-loss")

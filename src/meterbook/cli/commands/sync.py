@@ -5,17 +5,10 @@ from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
-from meterbook.cli.frame import (
-    DryRun,
-    Number,
-    OneCustomer,
-    Reason,
-    Report,
-    Session,
-    command,
-    group,
-)
+from meterbook.cli.frame import Number, OneCustomer, Report, Session, command, group
+from meterbook.cli.options import options_of
 from meterbook.core.processor_names import ProcessorName
+from meterbook.operations.sync import SyncRequest, SyncSkip
 
 if TYPE_CHECKING:
     from meterbook.integrations.payments.sending import Synced
@@ -25,21 +18,11 @@ sync = group("sync", "Send documents to a payment processor, and see what is pai
 
 
 def _register(name: str) -> None:
-    def send(
-        session: Session,
-        numbers: Annotated[
-            list[str] | None,
-            typer.Argument(metavar="[NUMBER...]", help="Documents from before the link, to add."),
-        ] = None,
-        since: Annotated[
-            str | None, typer.Option(metavar="TIME", help="Add all those issued from this time.")
-        ] = None,
-        dry_run: DryRun = False,
-    ) -> Report:
-        result = session.open().sync.run(name, *numbers or (), since=since, dry_run=dry_run)
+    def send(session: Session, request: SyncRequest) -> Report:
+        result = request.run(session.open())
         rows: Sequence[object] = result.planned or result.sent + result.failed + result.settled
         trouble = bool(result.failed or result.waiting or result.problem)
-        return Report(result, _synced(result, dry_run), rows, needs_a_person=trouble)
+        return Report(result, _synced(result, request.dry_run), rows, needs_a_person=trouble)
 
     send.__doc__ = f"""Send the documents that wait, each exactly once, and bring back payments.
 
@@ -47,7 +30,7 @@ def _register(name: str) -> None:
 
     Example: meterbook sync {name} --dry-run
     """
-    command(sync, name)(send)
+    command(sync, name, options_of(SyncRequest, "numbers", processor=name))(send)
 
 
 for _name in get_args(ProcessorName):
@@ -110,8 +93,8 @@ def list_invoice_syncs(
     return Report(found, _table(found), kind=InvoiceSync)
 
 
-@command(sync, "skip")
-def skip(session: Session, number: Number, reason: Reason) -> Report:
+@command(sync, "skip", options_of(SyncSkip))
+def skip(session: Session, request: SyncSkip, number: Number) -> Report:
     """Leave a document to be settled some other way, so that the customer's later ones can go."""
-    invoice_sync = session.open().sync.skip(number, reason)
+    invoice_sync = request.run(session.open(), number)
     return Report(invoice_sync, _table([invoice_sync]))

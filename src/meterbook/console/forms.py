@@ -1,0 +1,47 @@
+"""Reads what a form has sent."""
+
+from typing import TypeVar
+
+import msgspec
+
+from meterbook.api.calls import Call
+from meterbook.core import codec, names
+from meterbook.core.errors import Refused
+from meterbook.invoicing.idempotency import IdempotencyKey
+from meterbook.operations.request import Request
+
+R = TypeVar("R", bound=Request)
+
+
+async def fields(request: Call, name: str) -> list[str]:
+    return [value for value in (await request.form()).getall(name, []) if isinstance(value, str)]
+
+
+async def field(request: Call, name: str) -> str:
+    return next(iter(await fields(request, name)), "")
+
+
+async def number_field(request: Call, name: str) -> int:
+    if not ((given := await field(request, name)).isdecimal() and len(given) < 19):
+        raise Refused(f"the {name} must be a number")
+    return int(given)
+
+
+async def submitted(request: Call, kind: type[R], **known: object) -> R:
+    """A request from the form's fields of the same names. A blank one takes its default."""
+    given = {
+        wanted.name: text
+        for wanted in msgspec.structs.fields(kind)
+        if (text := await field(request, wanted.name)) or wanted.required
+    }
+    try:
+        return msgspec.convert(given | known, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise Refused(f"the form cannot be read: {error}") from None
+
+
+async def idempotency_key(request: Call) -> IdempotencyKey:
+    """A form that is sent twice, as by a double click, counts once."""
+    asked = codec.checksum(sorted((await request.form()).multi_items(), key=lambda pair: pair[0]))
+    form = names.required(await field(request, "form"), "form id")
+    return IdempotencyKey(f"{form} {asked}", asked)

@@ -1,0 +1,137 @@
+"""Requests that edit terms: the catalog, customers and subscriptions."""
+
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from msgspec.structs import replace
+
+from meterbook.operations.request import DryRun, OptionalReason, Request, about
+
+if TYPE_CHECKING:
+    from meterbook.accounts.editing.edits import Edited, Manner
+    from meterbook.books import Books
+    from meterbook.invoicing.idempotency import IdempotencyKey
+
+CustomerId = Annotated[str, about("The customer's id.", "CUSTOMER")]
+At = Annotated[str | None, about("A time, or period-end. Default: now.", "TIME")]
+Discount = Annotated[str | None, about("As in 10%.", "PERCENT")]
+
+
+class Edit(Request, kw_only=True):
+    retroactive: Annotated[
+        bool, about("Allow it to change the charge for time that has passed.")
+    ] = False
+    dry_run: DryRun = False
+    reason: OptionalReason = None
+
+    def manner(self, key: "IdempotencyKey | None" = None) -> "Manner":
+        from meterbook.accounts.editing.edits import Manner
+
+        return Manner(self.retroactive, self.dry_run, self.reason, key)
+
+
+class NewCatalog(Edit, kw_only=True):
+    toml: Annotated[str, about("The catalog.")]
+    overwrite: Annotated[bool, about("Allow it to take back what commands have changed.")] = False
+
+    def manner(self, key: "IdempotencyKey | None" = None) -> "Manner":
+        return replace(super().manner(key), overwrite=self.overwrite)
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.apply_text(self.toml, self.manner(key))
+
+
+class CustomerDetails(Edit, kw_only=True):
+    name: Annotated[str | None, about("The name on invoices.")] = None
+    address: Annotated[str | None, about("The address on invoices.")] = None
+    tax_id: Annotated[str | None, about("The customer's tax id.")] = None
+    po_number: Annotated[str | None, about("Their purchase order.")] = None
+    note: Annotated[str | None, about("A note on invoices.")] = None
+    hold: Annotated[bool | None, about("Issue nothing to them until released.")] = None
+    timezone: Annotated[str | None, about("The zone of their periods.", "ZONE")] = None
+    tax: Annotated[str | None, about("As in 8.5%.", "PERCENT")] = None
+    spend_thresholds: Annotated[
+        list[str] | None,
+        about('Announce when a period\'s spend reaches it; "" for none.', "AMOUNT"),
+    ] = None
+    external_ids: Annotated[
+        dict[str, str] | list[str] | None, about("Their id in another system.", "SYSTEM=ID")
+    ] = None
+    metadata: Annotated[dict[str, str] | None, about("Anything else to keep.", "KEY=VALUE")] = None
+
+    def details(self) -> dict[str, Any]:
+        details = {name: getattr(self, name) for name in CustomerDetails.__annotations__}
+        thresholds = self.spend_thresholds and list(filter(None, self.spend_thresholds))
+        return details | {"spend_thresholds": thresholds}
+
+
+class NewCustomer(CustomerDetails, kw_only=True):
+    id: CustomerId
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.customers.add(self.id, self.manner(key), **self.details())
+
+
+class CustomerChange(CustomerDetails):
+    """What is left out stays as it is, and empty text clears."""
+
+    def run(self, books: "Books", customer: str, key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.customers.change(customer, self.manner(key), **self.details())
+
+
+class SubscriptionEdit(Edit, kw_only=True):
+    customer: CustomerId
+
+    def arguments(self, key: "IdempotencyKey | None") -> dict[str, Any]:
+        """The fields are named as the parameters of `Books.subscriptions` are."""
+        own = (name for name in self.__struct_fields__ if name not in Edit.__struct_fields__)
+        return {name: getattr(self, name) for name in own} | {"manner": self.manner(key)}
+
+
+class NewSubscription(SubscriptionEdit, kw_only=True):
+    plan: Annotated[str, about("The plan.", "NAME")]
+    start: Annotated[
+        str | None,
+        about(
+            "A time, or period-end for that of their present subscription. Default: now.", "TIME"
+        ),
+    ] = None
+    end: Annotated[str | None, about("A time, or period-end.", "TIME")] = None
+    align: Annotated[
+        Literal["calendar", "start"] | None, about("Where periods begin.", "calendar|start")
+    ] = None
+    discount: Discount = None
+    bill_from: Annotated[str | None, about("Periods before it were billed elsewhere.", "TIME")] = (
+        None
+    )
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.subscriptions.add(**self.arguments(key))
+
+
+class OneSubscription(SubscriptionEdit, kw_only=True):
+    subscription: Annotated[int | None, about("Which one, if there are several.", "ID")] = None
+
+
+class SubscriptionChange(OneSubscription, kw_only=True):
+    at: At = None
+    plan: Annotated[str | None, about("The plan to move to.", "NAME")] = None
+    discount: Discount = None
+    later: Annotated[
+        Literal["keep", "drop"] | None,
+        about("What becomes of changes that are set for after this one.", "keep|drop"),
+    ] = None
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.subscriptions.change(**self.arguments(key))
+
+
+class Ending(OneSubscription, kw_only=True):
+    at: At = None
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.subscriptions.end(**self.arguments(key))
+
+
+class Resumption(OneSubscription):
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.subscriptions.resume(**self.arguments(key))

@@ -1,0 +1,79 @@
+"""Requests that issue documents or decide what is billed: the close, reviews and backfills."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec import Meta
+from msgspec.structs import asdict
+
+from meterbook.operations.request import DryRun, OptionalReason, Reason, Request, about
+
+if TYPE_CHECKING:
+    from meterbook.books import Books
+    from meterbook.events.deduplication.deduplicator import Counts
+    from meterbook.invoicing.close.run import Closing
+    from meterbook.invoicing.documents.reissue import Reissued
+    from meterbook.invoicing.late_usage.reprice import Repriced
+    from meterbook.invoicing.late_usage.reviews import Review
+
+
+class CloseRequest(Request):
+    through: Annotated[
+        str | None,
+        about("Close all that had ended by then (UTC if it has no offset), with no grace.", "TIME"),
+    ] = None
+    force: Annotated[bool, about("Close although a source is behind. Needs a reason.")] = False
+    reason: OptionalReason = None
+    dry_run: DryRun = False
+
+    def run(self, books: "Books") -> "Closing":
+        return books.close(**asdict(self))
+
+
+class Reissue(Request):
+    reason: Reason
+
+    def run(self, books: "Books", number: str) -> "Reissued":
+        return books.reissue(number, self.reason)
+
+
+class RepriceRequest(Request):
+    too_old: Annotated[bool, about("Also bill the events that came too late.")] = False
+    confirm: Annotated[
+        bool, about("Make these its terms, and approve what is due. Needs a reason.")
+    ] = False
+    reason: OptionalReason = None
+
+    def run(self, books: "Books", number: str) -> "Repriced":
+        return books.reprice(number, **asdict(self))
+
+
+class ReviewDecision(Request):
+    reason: Reason
+    ids: Annotated[list[int], about("The reviews.", "ID"), Meta(min_length=1, max_length=1_000)]
+
+
+class ReviewApproval(ReviewDecision):
+    def run(self, books: "Books") -> "list[Review]":
+        return list(books.reviews.approve(*self.ids, reason=self.reason))
+
+
+class ReviewWaiver(ReviewDecision):
+    def run(self, books: "Books") -> "list[Review]":
+        return list(books.reviews.waive(*self.ids, reason=self.reason))
+
+
+class BackfillDecision(Request):
+    reason: Reason
+    staged: Annotated[
+        int | None, about("Its size as it was shown. If that has changed, this is refused.", "N")
+    ] = None
+
+
+class BackfillApproval(BackfillDecision):
+    def run(self, books: "Books", name: str) -> "Counts":
+        return books.backfills.approve(name, self.reason, staged=self.staged)
+
+
+class BackfillRejection(BackfillDecision):
+    def run(self, books: "Books", name: str) -> None:
+        books.backfills.reject(name, self.reason, staged=self.staged)

@@ -1,0 +1,49 @@
+"""Requests about stored events and their sources."""
+
+from typing import TYPE_CHECKING, Annotated
+
+from msgspec.structs import asdict
+
+from meterbook.operations.request import DryRun, OptionalReason, Reason, Request, about
+
+if TYPE_CHECKING:
+    from meterbook.books import Books
+    from meterbook.events.corrections import Voiding
+    from meterbook.events.sources import Positions
+
+
+class Void(Request):
+    reason: Reason
+    customer: Annotated[str, about("The event's customer.")]
+    type: Annotated[str, about("The event's type.")]
+    id: Annotated[str, about("The event's id.")]
+    dry_run: DryRun = False
+
+    def run(self, books: "Books") -> None:
+        books.events.void(**asdict(self))
+
+
+class ImportVoid(Request):
+    reason: Reason
+    dry_run: DryRun = False
+
+    def run(self, books: "Books", import_id: int) -> "Voiding":
+        return books.events.void_import(import_id, self.reason, dry_run=self.dry_run)
+
+
+class Dismissal(Request):
+    reason: Reason
+    unseen: Annotated[bool, about("Also those that have come since they were listed.")] = False
+
+    def run(self, books: "Books") -> dict[str, int]:
+        return books.events.dismiss(self.reason, unseen=self.unseen)
+
+
+class Retirement(Request):
+    reason: OptionalReason = None
+    producer: Annotated[
+        str | None, about("Only this producer. It writes off its missing events.", "ID")
+    ] = None
+
+    def run(self, books: "Books", source: str) -> "Positions":
+        return books.sources.retire(source, self.reason, producer=self.producer)
