@@ -52,6 +52,7 @@ from meterbook.invoicing.price_simulation import PriceEffect, simulate_prices
 from meterbook.invoicing.spend import PeriodUse, usage
 from meterbook.invoicing.unbilled.entries import Unbilled
 from meterbook.invoicing.unbilled.report import unbilled
+from meterbook.ledger.locks import load_locks
 from meterbook.ledger.operations import Ledger
 from meterbook.ledger.revenue import MonthRevenue, revenue
 from meterbook.metering import rollups
@@ -262,6 +263,11 @@ class Books:
 
     def revenue(self, as_of: When | None = None) -> Sequence[MonthRevenue]:
         return revenue(self.log, as_of)
+
+    def locked_months(self) -> Sequence[str]:
+        """The month that each lock on revenue went through, the earliest first."""
+        with self.log.database.read() as tx:
+            return sorted(lock.month for lock in load_locks(tx).values())
 
     def lateness(
         self, customer: str | None = None, *, start: When | None = None, end: When | None = None

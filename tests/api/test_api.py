@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -12,6 +13,7 @@ from meterbook import Refused
 from meterbook.api import app
 from meterbook.monitoring.leases import Leases
 from meterbook.server.routine import LANES
+from meterbook.storage import schema
 from scenario import catalog, lines, use
 from served import Process
 
@@ -144,12 +146,119 @@ def test_mistakes_are_problem_details_that_name_the_cause(site):
         assert (answer.status_code, words in answer.json()["detail"]) == (status, True), answer.text
 
 
+def test_a_correction_keeps_every_digit_and_is_billed(any_site):
+    site, exact = any_site, "1234567890123456.25"  # the nearest float ends in .2
+    site.send(use(100, "03-10", "first"), use(7, "03-10", "second"))
+    said = {"reason": "the meter slipped", "events": [use("EXACT", "03-10", "first")]}
+
+    def correct(**more):
+        body = json.dumps(said | more).replace('"EXACT"', exact)
+        return ok(site.admin.post("/v1/events/corrections", content=body))
+
+    assert correct(dry_run=True)["corrected"] == 1
+    assert ok(site.read.get("/v1/usage"))["data"][0]["spend"] == "107.00"
+    assert (correct()["corrected"], correct()["duplicate"]) == (1, 1)
+    assert ok(site.read.get("/v1/usage"))["data"][0]["spend"] == "1234567890123463.25"
+    last = every(site.read, "/v1/history")[-1]
+    assert (last["actor"], last["reason"]) == ("admin", "the meter slipped")
+
+
+def test_an_ingest_key_cannot_correct_an_event(site):
+    site.send(use(100, "03-10", "first"))
+    changed = use(1, "03-10", "first")
+    said = {"reason": "mine", "events": [changed]}
+    assert site.ingest.post("/v1/events/corrections", json=said).status_code == 403
+    assert site.send(changed) == {"conflict": 1}
+    assert ok(site.read.get("/v1/usage"))["data"][0]["spend"] == "100.00"
+
+
+def test_a_period_is_repriced_at_the_amount_that_was_shown(site):
+    site.send(use(100, "03-10"))
+    site.shop.close_on("04-02")
+    site.at("04-02").shop.terms(catalog("price = 2"), retroactive=True)
+    path, said = "/v1/invoices/INV-000001/reprice", {"confirm": True, "reason": "amended"}
+    shown = ok(site.approve.get(path))
+    assert (shown["billed"], shown["due"], shown["confirmed"]) == ("100.00", "100.00", False)
+    site.shop.terms(catalog("price = 3"), retroactive=True)
+    assert "100.00 was shown" in site.approve.post(path, json=said).json()["detail"]
+    assert ok(site.approve.post(path, json={}))["due"] == "200.00"
+    assert site.approve.post(path, json={"confirm": True}).status_code == 422
+    assert ok(site.approve.post(path, json=said))["confirmed"]
+    assert ok(site.approve.post(path, json=said))["due"] == "200.00"
+    assert str(site.shop.invoice_on("05-02").total) == "200.00"
+
+
+def test_the_journal_is_paged_and_a_month_is_locked(any_site):
+    site = any_site
+    site.send(use(100, "03-10"))
+    said = {"month": "2026-03", "reason": "reported"}
+    early = site.at("04-02").admin.post("/v1/ledger/locks", json=said)
+    assert (early.status_code, every(site.read, "/v1/ledger/locks")) == (422, [])
+    site.shop.close_on("04-02")
+    entries = every(site.read, "/v1/ledger/journal", limit=1)
+    assert [(entry["account"], entry["amount"]) for entry in entries] == [
+        ("receivable", "100.00"),
+        ("revenue", "-100.00"),
+    ]
+    assert every(site.read, "/v1/ledger/journal", to="2026-04-01") == []
+    locked = ok(site.admin.post("/v1/ledger/locks", json=said))
+    assert every(site.read, "/v1/ledger/locks") == [locked] == [{"locked_through": "2026-03"}]
+    assert ok(site.read.get("/v1/revenue"))[0]["locked"]
+
+
+def test_a_key_is_made_used_and_revoked(any_site):
+    site, said = any_site, {"name": "eu/gateway", "scope": "ingest", "source": "api"}
+    made = ok(site.admin.post("/v1/keys", json=said))
+    sender = site.with_key(made["key"])
+    assert ok(sender.post("/v1/events", json=use(1, "03-10")))["accepted"] == 1
+    assert "is taken" in site.admin.post("/v1/keys", json=said).json()["detail"]
+    assert site.admin.post("/v1/keys", json={"name": "x", "scope": "root"}).status_code == 422
+    revoked = ok(site.admin.post("/v1/keys/eu%2Fgateway/revoke"))
+    assert every(site.admin, "/v1/keys", limit=1)[-1] == revoked
+    assert sender.post("/v1/events", json=use(1, "03-10")).status_code == 401
+
+
+def test_a_webhook_is_added_rotated_retried_and_removed(any_site):
+    site, said = any_site, {"url": "http://127.0.0.1/hooks", "topics": ["invoice.issued"]}
+    made = ok(site.admin.post("/v1/webhooks", json=said))
+    assert ok(site.admin.post("/v1/webhooks/1/rotate"))["secret"] != made["secret"]
+    site.send(use(100, "03-10"))
+    site.shop.close_on("04-02")
+    site.shop.close_on("05-02")
+    (endpoint,) = every(site.admin, "/v1/webhooks")
+    assert (endpoint["topics"], endpoint["waiting"]) == (["invoice.issued"], 2)
+    notices = every(site.admin, "/v1/webhooks/1/notices", limit=1)
+    assert [notice["at"][:10] for notice in notices] == ["2026-05-02", "2026-04-02"]
+    assert ok(site.admin.post("/v1/webhooks/1/retry")) == {"notices": 2}
+    assert site.admin.post("/v1/webhooks/1/remove").status_code == 204
+    assert site.admin.get("/v1/webhooks/1/notices").status_code == 404
+
+
+def test_a_secret_is_shown_once_and_is_neither_logged_nor_kept_as_an_answer(lite, tmp_path):
+    with Process(lite, tmp_path, "--no-scheduler") as server:
+        admin = server.site.admin
+
+        def post(path, **said):
+            return ok(admin.post(path, json=said, headers={"Idempotency-Key": path}))
+
+        secrets = [
+            post("/v1/keys", name="support", scope="read")["key"],
+            post("/v1/webhooks", url="http://127.0.0.1/hooks")["secret"],
+            post("/v1/webhooks/1/rotate", now=True)["secret"],
+        ]
+        later = "".join(admin.get(f"/v1/{path}").text for path in ("keys", "webhooks", "history"))
+        assert "POST /v1/keys" in server.log
+        assert [secret for secret in secrets if secret in later + server.log] == []
+    with lite.log.database.read() as tx:
+        assert tx.execute(schema.requests.select()).all() == []
+
+
 # What each scope may call, written out apart from the routes' own marks.
 OPEN = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
 FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*|/v[12]/billing/meter_event.*)"
-FOR_READ = r"GET .*"
+FOR_READ = r"GET (?!/v1/(keys|webhooks)).*"
 FOR_APPROVE = (
-    r"GET .*|POST /v1/(close|reconciliations|charges|credits"
+    rf"{FOR_READ}|POST /v1/(close|reconciliations|charges|credits"
     r"|(reviews|backfills|portal-links|one-offs|prepaid|invoices|sync).*)"
 )
 
@@ -161,6 +270,9 @@ def test_every_route_with_no_key_and_with_each_scope(site):
         for method in route.methods - {"OPTIONS"}
     ]
     assert len(routes) > 50
+    assert {("GET", "/v1/keys"), ("GET", "/v1/webhooks"), ("POST", "/v1/events/corrections")} < {
+        *routes
+    }
     strangers = [site.with_key(None), site.with_key("mb_admin_" + "0" * 64)]
     allowed = {"ingest": FOR_INGEST, "read": FOR_READ, "approve": FOR_APPROVE, "admin": ".*"}
     for method, path in routes:

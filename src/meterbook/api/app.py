@@ -21,9 +21,12 @@ from meterbook.api.routes import (
     contracts,
     events,
     ingestion,
+    keys,
+    ledger,
     portal_links,
     probes,
     terms,
+    webhooks,
 )
 from meterbook.api.uploads import LARGEST_BODY
 from meterbook.core import codec
@@ -39,7 +42,18 @@ class ExactResponse(Response[Any]):
 
 
 def version_one() -> Router:
-    parts = (ingestion, terms, billing, contracts, events, audit, portal_links)
+    parts = (
+        ingestion,
+        terms,
+        billing,
+        contracts,
+        events,
+        audit,
+        ledger,
+        portal_links,
+        keys,
+        webhooks,
+    )
     return Router(
         "/v1",
         route_handlers=[

@@ -18,6 +18,7 @@ AfterNumber = Annotated[int, QueryParameter(ge=0, le=_LARGEST_ID, description=_A
 OneCustomer = Annotated[str | None, QueryParameter(description="Only this customer.")]
 Text = Annotated[str | None, QueryParameter()]
 Number = Annotated[int | None, QueryParameter(ge=0, le=_LARGEST_ID)]
+Flag = Annotated[bool, QueryParameter()]
 Everything = Annotated[bool, QueryParameter(description="Also those that have been dealt with.")]
 From = Annotated[str | None, QueryParameter(name="from", description="A time.")]
 To = Annotated[str | None, QueryParameter(name="to", description="A time.")]

@@ -36,6 +36,10 @@ class InvalidTerms(Refused):
         count = "1 mistake" if len(problems) == 1 else f"{len(problems)} mistakes"
         super().__init__("\n  ".join([f"the terms have {count}:", *problems]))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """A helper process pickles it, and by default the message would be taken as the list."""
+        return InvalidTerms, (self.problems,)
+
 
 class RetroactiveEdit(Refused):
     """An edit would change the charge for time that has already passed."""

@@ -1,7 +1,8 @@
 """Requests about stored events and their sources."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+from msgspec import Meta
 from msgspec.structs import asdict
 
 from meterbook.operations.request import DryRun, OptionalReason, Reason, Request, about
@@ -10,6 +11,20 @@ if TYPE_CHECKING:
     from meterbook.books import Books
     from meterbook.events.corrections import Voiding
     from meterbook.events.sources import Positions
+    from meterbook.ingest.importing import Ingested
+
+
+class Correction(Request):
+    reason: Reason
+    events: Annotated[
+        list[dict[str, Any]],
+        about("Whole events. Each replaces the one with its customer, type and id."),
+        Meta(min_length=1, max_length=10_000),
+    ]
+    dry_run: DryRun = False
+
+    def run(self, books: "Books") -> "Ingested":
+        return books.record(self.events, correct=True, reason=self.reason, dry_run=self.dry_run)
 
 
 class Void(Request):

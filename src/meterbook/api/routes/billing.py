@@ -13,6 +13,7 @@ from meterbook.api.paging import (
     AfterName,
     AfterNumber,
     Everything,
+    Flag,
     From,
     Id,
     Limit,
@@ -32,6 +33,7 @@ from meterbook.invoicing.close.blocks import Blocked
 from meterbook.invoicing.close.run import Closing
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.late_usage.backfills import Preview
+from meterbook.invoicing.late_usage.reprice import Repriced
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.spend import PeriodUse
 from meterbook.invoicing.unbilled.entries import Unbilled
@@ -39,6 +41,7 @@ from meterbook.operations.billing import (
     BackfillApproval,
     BackfillRejection,
     CloseRequest,
+    RepriceRequest,
     ReviewApproval,
     ReviewWaiver,
 )
@@ -103,6 +106,19 @@ async def render_invoice(request: Call, number: Name) -> Response[bytes]:
 @get("/invoices/{number:str}/evidence", needs="read", media_type=ZIP, summary="Bundle its evidence")
 async def evidence(request: Call, number: Name) -> Response[bytes]:
     return download(await request.heavy(evidence_of, number), f"{number}.zip", ZIP)
+
+
+@get("/invoices/{number:str}/reprice", needs="read", summary="Price a period under today's terms")
+async def show_reprice(request: Call, number: Name, too_old: Flag = False) -> Repriced:
+    return await request.heavy(RepriceRequest(too_old).run, number)
+
+
+@post(
+    "/invoices/{number:str}/reprice", status_code=200, needs="approve", summary="Reprice a period"
+)
+async def reprice(request: Call, number: Name, data: JSONBody[RepriceRequest]) -> Repriced:
+    """Without `confirm` it changes nothing."""
+    return await request.heavy(data.run, number)
 
 
 @get("/unbilled", needs="read", summary="List what is not billed")
@@ -174,6 +190,6 @@ def worth_of_backfill(books: Books, name: str) -> Preview:
 
 ROUTES = [
     *(usage, previews, close, list_invoices, show_invoice, render_invoice, evidence, unbilled),
-    *(list_reviews, show_review, approve_reviews, waive_reviews),
+    *(show_reprice, reprice, list_reviews, show_review, approve_reviews, waive_reviews),
     *(list_backfills, show_backfill, approve_backfill, reject_backfill),
 ]

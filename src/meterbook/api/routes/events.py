@@ -5,6 +5,7 @@ from typing import Any
 
 from litestar import get, post
 from litestar.params import JSONBody
+from msgspec.structs import replace
 
 from meterbook.api.calls import Call
 from meterbook.api.paging import (
@@ -28,7 +29,9 @@ from meterbook.events.imports import Import
 from meterbook.events.producers import Producer
 from meterbook.events.set_aside import KeptConflict, KeptReject
 from meterbook.events.sources import Positions
-from meterbook.operations.events import ImportVoid, Retirement, Void
+from meterbook.ingest.deliveries.bodies import json_of, text_of
+from meterbook.ingest.importing import Ingested
+from meterbook.operations.events import Correction, ImportVoid, Retirement, Void
 
 
 @get("/events", needs="read", summary="List stored events")
@@ -66,6 +69,14 @@ def list_conflicts(
 ) -> Page[KeptConflict]:
     found = request.books.events.conflicts(all=all, skip=after, limit=limit + 1)
     return by_place(found, after, limit)
+
+
+@post("/events/corrections", status_code=200, summary="Correct events")
+async def correct_events(request: Call, data: JSONBody[Correction]) -> Ingested:
+    """An event that is not yet stored is added."""
+    # Litestar has read fractions as floats, so the events are read again, with every digit.
+    events = json_of(text_of(await request.body()))["events"]
+    return await request.heavy(replace(data, events=events).run)
 
 
 @post("/events/void", status_code=204, sync_to_thread=True, summary="Void an event")
@@ -107,6 +118,6 @@ def retire_source(request: Call, name: Name, data: JSONBody[Retirement]) -> Posi
 
 
 ROUTES = [
-    *(list_events, list_rejected, list_conflicts, void_event, list_imports, void_import),
-    *(list_sources, list_producers, retire_source),
+    *(list_events, list_rejected, list_conflicts, correct_events, void_event),
+    *(list_imports, void_import, list_sources, list_producers, retire_source),
 ]
