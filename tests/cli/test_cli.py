@@ -3,6 +3,7 @@ import io
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,10 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from typer.main import get_command
 
 from meterbook import Refused
+from meterbook.cli import app
 from scenario import ROOT, Shop, catalog, first_on, outcomes, time, totals, use, write
 
 
@@ -287,6 +290,17 @@ def test_a_terminal_gets_a_progress_bar(cli):
     assert json.loads(output)["accepted"] == 1
     os.close(main)
     os.close(side)
+
+
+def test_help_lists_each_command_once_under_a_heading_with_a_whole_sentence(cli):
+    commands, page = get_command(app).commands, cli("--help").stdout
+    listed = page.partition("Try it on a file:")[2]
+    assert sorted(re.findall(r"^  (\S+)", listed, re.MULTILINE)) == sorted(commands)
+    assert "what is accrued and what was invoiced. ledger" in " ".join(listed.split())
+    for name in (name for name in commands if hasattr(commands[name], "commands")):
+        listed += cli(f"{name} --help").stdout.partition("Commands:")[2]
+    assert "Take back an end that is still to come." in listed
+    assert "..." not in listed
 
 
 def test_help_loads_none_of_the_engine():

@@ -8,7 +8,7 @@ from meterbook.cli.frame import app
 
 __all__ = ["app", "main"]
 
-# Each adds its commands as it is imported, so this is their order in the help.
+# Each adds its commands as it is imported.
 _TOPICS = [
     *("billing", "books", "terms", "events", "sources", "backfills", "contracts"),
     *("audit", "finance", "monitor", "server", "sync", "kafka"),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from meterbook.cli.headings import CommandList
 from meterbook.core.errors import MeterbookError, NotFound, Refused
 from meterbook.operations.request import DRY_RUN, WHY
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 DONE, NEEDS_A_PERSON, REFUSED, FAILED = 0, 1, 2, 3
 
-_SETTINGS: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+_SETTINGS: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None, "cls": CommandList}
 app = typer.Typer(
     help="Usage metering and billing that stays right when events are late, repeated or out of"
     " order.\n\nTo start: meterbook draft usage.csv",

@@ -4,7 +4,7 @@ from meterbook.cli.frame import Name, Report, Session, command, group
 from meterbook.cli.options import options_of
 from meterbook.operations.billing import BackfillApproval, BackfillRejection
 
-backfills = group("backfills", "Staged events that wait for approval.")
+backfills = group("backfills", "Approve or reject staged events.")
 
 
 @command(backfills, "list")

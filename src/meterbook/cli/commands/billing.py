@@ -16,8 +16,8 @@ from meterbook.operations.billing import CloseRequest, Reissue, ReviewApproval, 
 if TYPE_CHECKING:
     from meterbook.ingest.options import FileOptions
 
-invoices = group("invoices", "Issued invoices and credit notes.")
-reviews = group("reviews", "Amounts that are held for a person to decide.")
+invoices = group("invoices", "Show, render and reissue invoices and credit notes.")
+reviews = group("reviews", "Approve or waive the amounts that are held for a person.")
 
 
 @command(app, "bill", file_options, uses_books=False)

@@ -18,8 +18,8 @@ from meterbook.operations.contracts import (
 if TYPE_CHECKING:
     from meterbook.invoicing.documents.one_offs import OneOff
 
-one_offs = group("one-offs", "One-off charges and credits.")
-prepaid = group("prepaid", "Prepaid money: grants that pay for fees and usage.")
+one_offs = group("one-offs", "List and withdraw one-off charges and credits.")
+prepaid = group("prepaid", "Manage the prepaid grants that pay for fees and usage.")
 
 Id = Annotated[int, typer.Argument(metavar="ID")]
 

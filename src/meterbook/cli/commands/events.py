@@ -26,7 +26,7 @@ from meterbook.operations.events import Dismissal, ImportVoid, Void
 if TYPE_CHECKING:
     from meterbook.ingest.options import FileOptions
 
-events = group("events", "Stored, rejected and conflicting events.")
+events = group("events", "List stored, rejected and conflicting events, and void events.")
 
 Customer = Annotated[str | None, typer.Option(metavar="ID", help="The event's customer.")]
 Type = Annotated[str | None, typer.Option("--type", metavar="TYPE", help="The event's type.")]

@@ -13,8 +13,10 @@ from meterbook.operations.ledger import LockRequest
 if TYPE_CHECKING:
     from meterbook.invoicing.spend import PeriodUse
 
-ledger = group("ledger", "The double-entry ledger.")
-simulate = group("simulate", "What would have happened. Nothing changes.")
+ledger = group("ledger", "List the ledger's entries, and lock months.")
+simulate = group(
+    "simulate", "Show what other prices or another grace would have done. Nothing changes."
+)
 
 
 @command(app, "usage")

@@ -9,9 +9,9 @@ from meterbook.cli.options import options_of
 from meterbook.operations.access import KeyRequest, KeyRevocation, LinkRequest
 from meterbook.operations.webhooks import SecretRotation, WebhookRequest
 
-keys = group("keys", "Keys to the server.")
-webhooks = group("webhooks", "Endpoints that the server tells what happens.")
-portal = group("portal", "Links to the customers' portal.")
+keys = group("keys", "Make, list and revoke keys to the server.")
+webhooks = group("webhooks", "Manage the endpoints that are told what happens.")
+portal = group("portal", "Make, list and revoke links to the customers' portal.")
 
 _HERE = "http://127.0.0.1:8080"
 Url = Annotated[

@@ -11,7 +11,7 @@ from meterbook.operations.events import Retirement
 if TYPE_CHECKING:
     from meterbook.events.sources import Positions
 
-sources = group("sources", "Delivery paths, and the watermark that they set.")
+sources = group("sources", "Manage the delivery paths that set the watermark.")
 
 
 def _positions(positions: "Positions") -> Report:

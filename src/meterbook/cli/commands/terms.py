@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from meterbook.accounts.editing.edits import Edited
     from meterbook.ingest.options import FileOptions
 
-catalog = group("catalog", "The stored catalog.")
-customers = group("customers", "Customers.")
+catalog = group("catalog", "Export the stored catalog.")
+customers = group("customers", "Add, change, import and list customers.")
 subscriptions = group(
-    "subscriptions", "Subscriptions. A time with no offset is in the customer's zone."
+    "subscriptions",
+    "Start, change, end and list subscriptions. A time with no offset is in the customer's zone.",
 )
 
 File = Annotated[str, typer.Argument(metavar="FILE")]
