@@ -146,6 +146,22 @@ def test_mistakes_are_problem_details_that_name_the_cause(site):
         assert (answer.status_code, words in answer.json()["detail"]) == (status, True), answer.text
 
 
+def test_a_remedy_names_the_field_over_http_and_the_option_on_the_command_line(site):
+    site.send(use(1, "03-10"))
+    backdated = {"customer": "acme", "discount": "10%", "at": "2026-03-05"}
+    timeless = {"reason": "x", "events": [{"customer": "acme", "type": "use", "id": "a"}]}
+    for answer, words in [
+        (site.admin.post("/v1/subscriptions/change", json=backdated), "it with `retroactive`, or"),
+        (site.admin.post("/v1/close", json={"force": True}), "`force` needs `through`, to say"),
+        (site.admin.post("/v1/close", json={"through": "2026-03-19"}), "`force` and `reason`"),
+        (site.admin.post("/v1/events/corrections", json=timeless), "there is no occurred_at"),
+        (site.read.get("/v1/usage?to=2026-03-19"), "`to` needs `from`"),
+    ]:
+        assert (words in answer.json()["detail"], "--" in answer.text) == (True, False), answer.text
+    with pytest.raises(Refused, match=r"close without them: --force --reason TEXT$"):
+        site.shop.close("2026-03-19")
+
+
 def test_a_correction_keeps_every_digit_and_is_billed(any_site):
     site, exact = any_site, "1234567890123456.25"  # the nearest float ends in .2
     site.send(use(100, "03-10", "first"), use(7, "03-10", "second"))

@@ -220,6 +220,17 @@ def test_a_backfill_that_has_grown_since_it_was_shown_is_not_approved(site):
     assert len(site.shop.events.list()) == 2
 
 
+def test_a_remedy_names_the_field_of_the_form(site):
+    client, token = signed_in(site, "approve")
+    site.send(use(1, "03-10"), {})
+    assert ">Unseen <select" in client.get("/console/events").text
+    site.send(use(1, "03-10"), {})
+    form = {"csrf": token, "reason": "mended", "unseen": "false"}
+    assert "or add “Unseen”" in client.post("/console/events/dismiss", data=form).text
+    assert client.post("/console/events/dismiss", data=form | {"unseen": "true"}).status_code == 303
+    assert site.shop.events.rejected() == []
+
+
 def kind_of(address):
     return re.sub(r"\d+|=[^&]*", "", address)
 

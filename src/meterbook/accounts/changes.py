@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from meterbook.accounts.account import PlanChange, Subscription
 from meterbook.core.decimals import ZERO, plain
 from meterbook.core.display import some
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import rfc3339
 from meterbook.core.periods import Span
 
@@ -25,8 +25,10 @@ def with_change(
         steps = (change for change in old.changes if change.at in following)
         listed = some([f"{_shown(change, key)} at {rfc3339(change.at)}" for change in steps])
         raise Refused(
-            f"later changes of {key} are scheduled: {listed}. Say whether they stay or go, with"
-            " --later keep or --later drop"
+            f"later changes of {key} are scheduled: {listed}. Say whether they stay or go, with ",
+            Fields(later="keep"),
+            " or ",
+            Fields(later="drop"),
         )
     changes = {
         change.at: replace(change, **{key: None})

@@ -14,7 +14,7 @@ from meterbook.core import codec, errors
 
 PROBLEM_JSON = "application/problem+json"
 
-_STATUSES: dict[type[Exception], int] = {
+_STATUSES: dict[type[errors.MeterbookError], int] = {
     errors.Unauthorized: 401,
     errors.NotFound: 404,
     errors.TooLarge: 413,
@@ -42,11 +42,20 @@ class ProblemDetails(Struct, frozen=True, omit_defaults=True):
         return cls(status, HTTPStatus(status).phrase, detail, errors)
 
 
-def problem_of(error: Exception) -> ProblemDetails:
+def _in_a_request(fields: errors.Fields) -> str:
+    return " and ".join(
+        f"`{name}` set to {value}" if value.islower() else f"`{name}`"
+        for name, value in fields.values.items()
+    )
+
+
+def problem_of(
+    error: Exception, word: Callable[[errors.Fields], str] = _in_a_request
+) -> ProblemDetails:
     """What may be said to the sender. The cause of a failure on this side goes to the log."""
     for kind, status in _STATUSES.items():
         if isinstance(error, kind):
-            return ProblemDetails.of(status, str(error), getattr(error, "problems", ()))
+            return ProblemDetails.of(status, error.worded(word), getattr(error, "problems", ()))
     if isinstance(error, HTTPException) and error.status_code < 500:
         listed = error.extra if isinstance(error.extra, list) else []
         mistakes = [f"{error.get('key') or 'body'}: {error['message']}" for error in listed]

@@ -20,6 +20,7 @@ from meterbook.console import (
 )
 from meterbook.console.pages import go_to, render
 from meterbook.console.sessions import HOME, SIGN_IN
+from meterbook.core.errors import Fields
 
 _BRIEFLY = {"Cache-Control": "max-age=300"}
 
@@ -48,8 +49,12 @@ async def icon() -> Response[bytes]:
     return Response(drawing, media_type="image/svg+xml", headers=_BRIEFLY)
 
 
+def _on_a_form(fields: Fields) -> str:
+    return " and ".join(f"“{name.replace('_', ' ').capitalize()}”" for name in fields.values)
+
+
 def _explain(request: Any, error: Exception) -> Response[str]:
-    problem = problem_of(error)
+    problem = problem_of(error, _on_a_form)
     if problem.status == 401:
         return go_to(SIGN_IN)
     if "user" in request.scope:

@@ -1,11 +1,36 @@
 """Every error that Meterbook raises on purpose."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 
 
+class Fields:
+    """Fields of a request that an error speaks of: `Fields("force", reason="TEXT")`.
+
+    A value in capitals is a placeholder, and any other is the value to give.
+    """
+
+    def __init__(self, *names: str, **values: str) -> None:
+        self.values = dict.fromkeys(names, "") | values
+
+    def __str__(self) -> str:
+        """As options of a command: --force --reason TEXT."""
+        options = (f"--{name.replace('_', '-')} {value}" for name, value in self.values.items())
+        return " ".join(option.rstrip() for option in options)
+
+
 class MeterbookError(Exception):
-    """The root of the tree. Its message is fit to show to a person."""
+    """The root of the tree. Its message is fit to show to a person.
+
+    The message may come in parts, some of them `Fields`, which each front end words in its own way:
+    `Refused("the currency is unclear; give it with ", Fields("currency"))`.
+    """
+
+    def worded(self, word: Callable[[Fields], str]) -> str:
+        return "".join(word(part) if isinstance(part, Fields) else str(part) for part in self.args)
+
+    def __str__(self) -> str:
+        return self.worded(str)
 
 
 class Refused(MeterbookError):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, insert, select
 
 from meterbook.core import codec, names
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import When, from_micros, instant_of, to_micros
 from meterbook.events import imports, set_aside, shown, staging
 from meterbook.events.deduplication import keys
@@ -192,7 +192,8 @@ class Events:
             if seen and not unseen and (last_reject > seen[2] or conflicts > seen[1]):
                 raise Refused(
                     f"there are now {rejects:,} rejected and {conflicts:,} conflicting events, and"
-                    f" {seen[0]:,} and {seen[1]:,} were shown. List them again, or add --unseen"
+                    f" {seen[0]:,} and {seen[1]:,} were shown. List them again, or add ",
+                    Fields("unseen"),
                 )
             shown.forget(tx, set_aside.DISMISSAL)
             summary = f"dismissed {rejects:,} rejected and {conflicts:,} conflicting events"

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from meterbook.catalog import catalog_store
 from meterbook.core import names
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import to_micros
 from meterbook.events import imports, set_aside, sources, staging
 from meterbook.events.deduplication.deduplicator import Counts
@@ -51,7 +51,7 @@ def route_of(source: str | None, backfill: str | None, correct: bool, reason: st
     if correct and backfill is not None:
         raise Refused("a backfill only adds events; import corrections on their own")
     if reason and not correct:
-        raise Refused("a reason goes with --correct")
+        raise Refused("a reason goes with ", Fields("correct"))
     return Route(
         None if source is None else names.required(source, "source name"),
         None if backfill is None else names.required(backfill, "backfill name"),

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Meter
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import When, instant_of
 from meterbook.core.periods import Span
 from meterbook.events.known import check_known
@@ -47,7 +47,7 @@ def usage(
     log: Log, customer: str | Collection[str] | None, start: When | None, end: When | None
 ) -> list[PeriodUse]:
     if end and not start:
-        raise Refused("--to needs --from")
+        raise Refused(Fields("to"), " needs ", Fields("from"))
     only = [customer] if isinstance(customer, str) else customer
     if isinstance(customer, str):
         check_known(log, customer)
@@ -100,7 +100,12 @@ def _between(
         zone = snapshot.accounts[name].customer.zone if name in snapshot.accounts else UTC
         span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
         if span.start >= span.end:
-            raise Refused("--from must be before --to, which is the present by default")
+            raise Refused(
+                Fields("from"),
+                " must be before ",
+                Fields("to"),
+                ", which is the present by default",
+            )
         queries.append(UsageQuery(name, [span], snapshot.catalog.meters))
     found = []
     for number, usage in measure_live(log.database, queries):

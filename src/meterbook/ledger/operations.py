@@ -7,7 +7,7 @@ from datetime import UTC
 from meterbook.accounts.terms import open_periods
 from meterbook.core import names
 from meterbook.core.display import some
-from meterbook.core.errors import Refused, quoted
+from meterbook.core.errors import Fields, Refused, quoted
 from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.periods import month_of
 from meterbook.events.store import chain
@@ -43,7 +43,8 @@ class Ledger:
         if not force and (waiting := sorted(_not_closed(snapshot, month))):
             raise Refused(
                 f"periods that ended by then have not closed, for {some(waiting)}, and a lock"
-                " cannot be undone. Close them; or lock what they have accrued, with --force"
+                " cannot be undone. Close them; or lock what they have accrued, with ",
+                Fields("force"),
             )
         with self._log.database.write() as tx:
             if month <= (locked := Locks(locks.load_locks(tx), chain.head_of(tx).seq).through):

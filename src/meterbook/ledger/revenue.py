@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from meterbook.accounts.terms import elapsed_terms
 from meterbook.core.decimals import ZERO, minus, total
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.money import Currency
 from meterbook.core.periods import month_of
@@ -53,7 +53,7 @@ class _Sums(Struct):
 
 def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     if as_of and instant_of(as_of) > log.now():
-        raise Refused("--as-of must not be in the future")
+        raise Refused(Fields("as_of"), " must not be in the future")
     snapshot = Snapshot.as_of(log, instant_of(as_of)) if as_of else Snapshot.take(log)
     earlier = _closed_periods(snapshot, every=bool(as_of))
     sums: dict[tuple[str, str], _Sums] = defaultdict(_Sums)

@@ -7,7 +7,7 @@ from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.accounts.terms import open_periods
 from meterbook.catalog.model import Catalog
 from meterbook.core.display import some
-from meterbook.core.errors import RetroactiveEdit
+from meterbook.core.errors import Fields, RetroactiveEdit
 from meterbook.core.instants import in_zone
 from meterbook.invoicing.default_subscription import offered
 
@@ -26,7 +26,8 @@ def refuse_earlier_default(old: Catalog, new: Catalog, now: datetime) -> None:
     if first and first.period.end <= now:
         raise RetroactiveEdit(
             "the default subscription could invoice periods that have ended. Start it with the"
-            " present period, or confirm it with --retroactive"
+            " present period, or confirm it with ",
+            Fields("retroactive"),
         )
 
 
@@ -42,7 +43,8 @@ def refuse_backdating(
     if past:
         raise RetroactiveEdit(
             f"this would invoice periods that have ended, for {some(past)}. Give each a bill_from,"
-            " the start of the first period to invoice; or confirm it with --retroactive"
+            " the start of the first period to invoice; or confirm it with ",
+            Fields("retroactive"),
         )
 
 

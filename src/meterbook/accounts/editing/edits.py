@@ -20,7 +20,7 @@ from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
-from meterbook.core.errors import InvalidTerms, Refused, RetroactiveEdit
+from meterbook.core.errors import Fields, InvalidTerms, Refused, RetroactiveEdit
 from meterbook.events import sources
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import idempotency
@@ -203,7 +203,9 @@ def _refuse_to_undo(undone: Sequence[str]) -> None:
     if undone:
         raise Refused(
             _listed("this would take back what a command or the API has changed:", undone)
-            + "\nBring those into the file, from `meterbook catalog export`; or use --overwrite."
+            + "\nBring those into the file, from `meterbook catalog export`; or use ",
+            Fields("overwrite"),
+            ".",
         )
 
 
@@ -215,8 +217,11 @@ def _listed(heading: str, found: Sequence[object]) -> str:
 def _refusal(repriced: Sequence[Repricing]) -> RetroactiveEdit:
     return RetroactiveEdit(
         _listed("this would change the charge for time that has already passed:", repriced)
-        + "\nConfirm it with --retroactive, or make it from now or later: with --at, a"
-        " subscription's `changes`, or a plan with `replaces` and `from`."
+        + "\nConfirm it with ",
+        Fields("retroactive"),
+        ", or make it from now or later: with ",
+        Fields("at"),
+        ", a subscription's `changes`, or a plan with `replaces` and `from`.",
     )
 
 

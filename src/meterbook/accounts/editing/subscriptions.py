@@ -19,7 +19,7 @@ from meterbook.catalog import values
 from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO
-from meterbook.core.errors import InvalidTerms, NotFound, Refused, quoted
+from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, quoted
 from meterbook.core.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.core.periods import Align, Span
 from meterbook.events.known import unknown
@@ -246,7 +246,9 @@ def _check_in_reach(customer: str, old: Subscription, time: datetime, manner: Ma
     if old.progress and time < old.progress.closed_through and not manner.retroactive:
         raise Refused(
             f"{customer} is invoiced through {rfc3339(old.progress.closed_through)}; change it from"
-            " then, or use --retroactive and then `meterbook reprice`"
+            " then, or use ",
+            Fields("retroactive"),
+            " and then `meterbook reprice`",
         )
 
 
@@ -336,6 +338,7 @@ def _chosen(account: Account, subscription_id: int | None, time: datetime) -> Su
     if len(found) > 1:
         listed = ", ".join(f"{subscription.id} ({subscription.plan})" for subscription in found)
         raise Refused(
-            f"{customer} has several subscriptions: {listed}; name one with --subscription"
+            f"{customer} has several subscriptions: {listed}; name one with ",
+            Fields("subscription"),
         )
     return found[0]

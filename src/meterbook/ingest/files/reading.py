@@ -122,6 +122,6 @@ def _refuse_if_all_wrong(import_file: SpooledFile, validator: Validator) -> None
     if mendable or one_cause or validator.faults.keys() == {"not JSON"}:
         row, fault = (mendable or faults)[0]
         raise InvalidFile(
-            f"{import_file.name}, row {row}: {fault.reason}\n"
+            f"{import_file.name}, row {row}: {fault.reason if import_file.is_file else fault}\n"
             "No row can be read, so nothing was stored."
         )

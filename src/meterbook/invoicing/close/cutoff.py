@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from meterbook.catalog.model import Policy
 from meterbook.core import names
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.core.periods import Span
 from meterbook.events.sources import Positions
@@ -48,7 +48,9 @@ class CloseCutoff(Struct, frozen=True):
     def of(cls, request: CloseOptions, positions: Positions, now: datetime) -> "CloseCutoff":
         begun_by = request.last_event or now
         if request.force and request.through is None:
-            raise Refused("--force needs --through TIME, to say how far to close")
+            raise Refused(
+                Fields("force"), " needs ", Fields(through="TIME"), ", to say how far to close"
+            )
         reason = names.reason(request.reason) if request.force or request.reason else None
         if request.complete:
             return cls("through", FOREVER, begun_by, "the files are complete")
@@ -67,13 +69,14 @@ class CloseCutoff(Struct, frozen=True):
         if not request.dry_run:  # a preview may look ahead
             if through > now:
                 raise Refused(
-                    f"{rfc3339(through)} is in the future; for a preview of open periods,"
-                    " add --dry-run"
+                    f"{rfc3339(through)} is in the future; for a preview of open periods, add ",
+                    Fields("dry_run"),
                 )
             if behind and not request.force:
                 raise Refused(
                     f"these sources have not reached {rfc3339(through)}: {', '.join(behind)}."
-                    " Wait for them, or close without them: --force --reason TEXT"
+                    " Wait for them, or close without them: ",
+                    Fields("force", reason="TEXT"),
                 )
         return cls("forced" if behind else "through", through, begun_by, reason)
 

@@ -12,7 +12,7 @@ from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.catalog import values
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec, names
-from meterbook.core.errors import Refused, quoted
+from meterbook.core.errors import Fields, Refused, quoted
 from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Calendar
@@ -89,7 +89,7 @@ class UnitOfWork(Struct, frozen=True):
         )
         if len(found) != 1:
             could = " or ".join(sorted(currency.code for currency in found)) or "any"
-            raise Refused(f"the currency could be {could}; give it with --currency")
+            raise Refused(f"the currency could be {could}; give it with ", Fields("currency"))
         return found.pop()
 
     def issue(self, inputs: InvoiceInputs) -> str:

@@ -13,7 +13,7 @@ from meterbook.accounts.checks import problems_of
 from meterbook.accounts.terms import chosen_plans, meters_of, slices_of
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, plain
-from meterbook.core.errors import InvalidTerms, Refused
+from meterbook.core.errors import Fields, InvalidTerms, Refused
 from meterbook.core.instants import rfc3339
 from meterbook.events import shown
 from meterbook.events.store.chain import Log
@@ -77,7 +77,8 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
                 if (seen := shown.last(tx, subject, log.actor, Decimal)) not in (None, after.due):
                     raise Refused(
                         f"repricing {number} now makes {plain(after.due)} {result.currency} due,"
-                        f" and {seen} was shown; look at it again without --confirm"
+                        f" and {seen} was shown; look at it again without ",
+                        Fields("confirm"),
                     )
                 shown.forget(tx, subject)
                 summary = (
