@@ -4,11 +4,14 @@ import getpass
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import copy
+from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
-from meterbook.access.keys import Keys
+from meterbook.access import passes
+from meterbook.access.keys import Key, Keys
+from meterbook.access.passes import Pass, Purpose
 from meterbook.access.portal import PortalLinks
 from meterbook.accounts import catalog_file, export
 from meterbook.accounts.editing import edits
@@ -19,17 +22,23 @@ from meterbook.audit import reconcile as reconciling
 from meterbook.audit.against import Comparison, compare
 from meterbook.audit.evidence import Bundle, write_bundle
 from meterbook.audit.explain import Explanation, explain
+from meterbook.audit.held import Held, held
 from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
 from meterbook.audit.trace import Trace, trace
 from meterbook.audit.verify import verify
-from meterbook.core import names
+from meterbook.catalog import catalog_store
+from meterbook.core import codec, names
 from meterbook.core.errors import Refused
-from meterbook.core.instants import Clock, When, system_clock
+from meterbook.core.instants import Clock, When, from_micros, system_clock
 from meterbook.credits.balances import Balance, balances
 from meterbook.credits.prepaid import Prepaid
+from meterbook.events import imports, set_aside, staging
+from meterbook.events.cancelling import cancel
 from meterbook.events.corrections import Events, current_view
 from meterbook.events.export import export_events
+from meterbook.events.imports import Import
+from meterbook.events.known import check_known
 from meterbook.events.sources import Sources
 from meterbook.events.store.chain import Decision, Log
 from meterbook.events.store.compaction import Compaction, compact
@@ -56,8 +65,11 @@ from meterbook.ledger.locks import load_locks
 from meterbook.ledger.operations import Ledger
 from meterbook.ledger.revenue import MonthRevenue, revenue
 from meterbook.metering import rollups
+from meterbook.monitoring import leases
 from meterbook.monitoring.alerts import firing
 from meterbook.monitoring.alerts.firing import Alert
+from meterbook.monitoring.figures import Figure, ScheduledReport
+from meterbook.monitoring.lateness.arrivals import Arrival, recent_arrivals
 from meterbook.monitoring.lateness.report import Lateness, lateness
 from meterbook.monitoring.lateness.strategies import Outcome, simulate_grace
 from meterbook.monitoring.policy import Statement, policy
@@ -65,6 +77,8 @@ from meterbook.monitoring.status import Status, status
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
+
+T = TypeVar("T")
 
 
 class Books:
@@ -126,6 +140,15 @@ class Books:
 
     def disconnect(self) -> None:
         self.log.database.close()
+
+    @property
+    def name(self) -> str:
+        """Where the books are, fit to show to a person."""
+        return self.log.database.name
+
+    def present(self) -> datetime:
+        """The time by the books' clock."""
+        return self.log.now()
 
     def apply(self, path: FilePath, manner: Manner = Manner()) -> Edited:
         return edits.apply(self.log, catalog_file.load(path), manner)
@@ -306,6 +329,76 @@ class Books:
 
     def compact(self) -> Compaction:
         return compact(self.log)
+
+    # What follows is for the API, the console and the portal.
+
+    def check_known(self, customer: str) -> None:
+        check_known(self.log, customer)
+
+    def cancel_event(self, source: str | None, type: str, id: str) -> None:
+        """Void an event at the word of the source that sent it."""
+        cancel(self.log, source, type, id)
+
+    def held(self, review: int, *, skip: int, limit: int) -> Held:
+        """A review, with a page of the events behind it."""
+        return held(self.log, review, skip, limit)
+
+    def recent_arrivals(self, customer: str) -> Sequence[Arrival]:
+        return recent_arrivals(self.log, customer)
+
+    def recorded_alerts(self, *, all: bool = False) -> Sequence[Alert]:
+        """As `alerts`, but it fires and resolves none."""
+        if all:
+            return firing.every(self.log)
+        with self.log.database.read() as tx:
+            return list(firing.open_ones(tx).values())
+
+    def set_aside_counts(self) -> tuple[int, int]:
+        """How many rejects and conflicts are open."""
+        with self.log.database.read() as tx:
+            return set_aside.open_counts(tx)
+
+    def unfinished_imports(self) -> Sequence[Import]:
+        with self.log.database.read() as tx:
+            return imports.cut_short(tx)
+
+    def staged_events(self, backfill: str, limit: int) -> Sequence[Mapping[str, Any]]:
+        """The first events of a backfill."""
+        with self.log.database.read() as tx:
+            first = staging.first_events(tx, backfill, limit)
+        columns = ["customer", "type", "id", "occurred_at", "data"]
+        return [
+            event
+            | {
+                "occurred_at": from_micros(event["occurred_at"]),
+                "data": codec.decode_exact(event["data"]),
+            }
+            for event in (first.select(columns).to_pylist() if first else ())
+        ]
+
+    def seller_name(self) -> str | None:
+        with self.log.database.read() as tx:
+            return catalog_store.current_catalog(tx).seller.name
+
+    def figure(self, report: ScheduledReport[T]) -> Figure[T] | None:
+        """A report that the scheduler keeps. None if it has yet to be made."""
+        return report.read(self.log)
+
+    def hasten(self, task: str) -> None:
+        """Have the scheduler run a task as soon as it can."""
+        leases.hasten(self.log.database, task)
+
+    def issue_pass(self, key: Key, purpose: Purpose) -> Pass:
+        return passes.issue(self.log, key, purpose)
+
+    def pass_holder(self, secret: str, purpose: Purpose) -> Key | None:
+        return passes.holder(self.log, secret, purpose)
+
+    def end_pass(self, secret: str) -> bool:
+        return passes.end(self.log, secret)
+
+    def sign_in_link(self, key: str, base_url: str) -> str:
+        return passes.sign_in_link(self.log, key, base_url)
 
 
 def login_name() -> str:

@@ -9,7 +9,7 @@ from litestar.connection import ASGIConnection
 from litestar.exceptions import PermissionDeniedException, ValidationException
 from litestar.handlers import BaseRouteHandler
 
-from meterbook.access import keys, passes
+from meterbook.access import keys
 from meterbook.access.keys import Key
 from meterbook.api.calls import Service
 from meterbook.api.limits import in_time
@@ -31,7 +31,7 @@ async def require_key(connection: Connection, handler: BaseRouteHandler) -> None
         if key and key.may("ingest"):
             service.senders[keys.hashed(secret)] = key
     if not key and (purpose := handler.opt.get("takes_pass")):
-        key = await asyncio.to_thread(passes.holder, service.books.log, secret, purpose)
+        key = await asyncio.to_thread(service.books.pass_holder, secret, purpose)
     if not key:
         raise Unauthorized("this key is unknown, or has been revoked")
     connection.scope["user"] = key

@@ -137,7 +137,7 @@ class Session:
                 database if keep else self.stack.enter_context(scratch()), sandbox=sandbox
             )
             if keep and sandbox is None:  # its name may be a slip
-                say(f"Made new books at {books.log.database.name}.")
+                say(f"Made new books at {books.name}.")
         self.stack.enter_context(books)
         if test_clock and not books.sandbox:
             raise Refused(f"{only_sandbox}; these are live")

@@ -14,10 +14,8 @@ from meterbook.books import Books
 from meterbook.console.forms import field, number_field, submitted
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, page
-from meterbook.events.known import check_known
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
-from meterbook.monitoring.lateness.arrivals import recent_arrivals
 from meterbook.operations.access import LinkRequest
 
 _INVOICES_SHOWN = 12
@@ -34,7 +32,7 @@ def listed(request: Call, q: Text = None, after: AfterName = "") -> Response[str
 
 
 def _everything(books: Books, name: str) -> dict[str, Any]:
-    check_known(books.log, name)
+    books.check_known(name)
     coming = books.preview(name)
     return {
         "customer": details_of(books, name),
@@ -43,7 +41,7 @@ def _everything(books: Books, name: str) -> dict[str, Any]:
         "previews": [sheet_of(invoice, {}) for invoice in coming.issued[:_INVOICES_SHOWN]],
         "coming": replace(coming, issued=[]),
         "found": books.invoices.search(Search(customer=name), None, _INVOICES_SHOWN + 1),
-        "arrivals": recent_arrivals(books.log, name),
+        "arrivals": books.recent_arrivals(name),
         "grants": books.balances(name),
         "one_offs": books.one_offs.list(name, all=True),
         "form_id": uuid4().hex,

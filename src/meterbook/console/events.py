@@ -21,7 +21,7 @@ _LISTS = ("unbilled", "rejected", "conflicts")
 def _lists(books: Books, only: str | None, after: int) -> dict[str, Any]:
     """A few of each list, or a page of one."""
     size = ROWS if only else 10
-    if unbilled := figures.UNBILLED.read(books.log):
+    if unbilled := books.figure(figures.UNBILLED):
         unbilled = replace(unbilled, value=unbilled.value[after : after + size + 1])
     return {
         "size": size,

@@ -12,7 +12,6 @@ from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
 from meterbook.api.problems import problem_of
 from meterbook.books import Books
-from meterbook.catalog import catalog_store
 from meterbook.console.customers import details_of
 from meterbook.console.invoices import document, line_of
 from meterbook.console.pages import ROWS, render
@@ -42,12 +41,10 @@ def _check(request: Any) -> None:
     for number in filter(None, [asked.get("number"), request.query_params.get("before")]):
         if books.invoices.show(number).customer != link.customer:
             raise NotFound
-    with books.log.database.read() as tx:
-        seller = catalog_store.current_catalog(tx).seller.name
     request.state.frame = {
         "home": f"/portal/{asked['secret']}",
         "customer": details_of(books, link.customer),
-        "seller": seller,
+        "seller": books.seller_name(),
         "link": link,
     }
 

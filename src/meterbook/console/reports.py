@@ -13,10 +13,7 @@ from meterbook.console.forms import field
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, page
 from meterbook.core.errors import NotFound
-from meterbook.events import imports, set_aside, staging
-from meterbook.invoicing.late_usage import reviews
-from meterbook.monitoring import figures, leases
-from meterbook.monitoring.alerts import firing
+from meterbook.monitoring import figures
 from meterbook.monitoring.lateness.strategies import STRATEGIES
 
 _PAGE_OF = {
@@ -28,21 +25,18 @@ _PAGE_OF = {
 
 
 def _overview(books: Books) -> dict[str, Any]:
-    with books.log.database.read() as tx:
-        needs = {
-            "reviews": reviews.load(tx),
-            "alerts": list(firing.open_ones(tx).values()),
-            "backfills": [
-                backfill for backfill in staging.listed(tx) if backfill.state == "staged"
-            ],
-            "set_aside": set_aside.open_counts(tx),
-            "unfinished": imports.cut_short(tx),
-        }
-    unbilled = figures.UNBILLED.read(books.log)
-    return needs | {
+    unbilled = books.figure(figures.UNBILLED)
+    return {
+        "reviews": books.reviews.list(),
+        "alerts": books.recorded_alerts(),
+        "backfills": [
+            backfill for backfill in books.backfills.list() if backfill.state == "staged"
+        ],
+        "set_aside": books.set_aside_counts(),
+        "unfinished": books.unfinished_imports(),
         "positions": books.sources.list(),
-        "outlook": figures.OUTLOOK.read(books.log),
-        "spend": figures.SPEND.read(books.log),
+        "outlook": books.figure(figures.OUTLOOK),
+        "spend": books.figure(figures.SPEND),
         "uncovered": sum(
             entry.events
             for entry in (unbilled.value if unbilled else ())
@@ -59,7 +53,7 @@ async def overview(request: Call, issued: Number = None) -> Response[str]:
 def _close(books: Books) -> int:
     issued = len(books.close().issued)
     for report in (figures.OUTLOOK, figures.SPEND):
-        leases.hasten(books.log.database, report.name)
+        books.hasten(report.name)
     return issued
 
 
@@ -72,18 +66,18 @@ async def close(request: Call) -> Response[str]:
 async def work_out_again(request: Call) -> Response[str]:
     if (name := await field(request, "name")) not in figures.NAMES:
         raise NotFound("there is no such report")
-    await to_thread(leases.hasten, request.books.log.database, name)
+    await to_thread(request.books.hasten, name)
     return go_to(under(HOME, *[_PAGE_OF[name]] if name in _PAGE_OF else []))
 
 
 def _lateness(books: Books) -> dict[str, Any]:
-    report, latest = figures.LATENESS.read(books.log), []
+    report, latest = books.figure(figures.LATENESS), []
     if report:
         latest = sorted(report.value.by_customer, key=lambda spread: spread.p99_seconds or 0)[::-1][
             :15
         ]
         report = replace(report, value=replace(report.value, by_customer=latest))
-    return {"report": report, "policies": figures.POLICIES.read(books.log)}
+    return {"report": report, "policies": books.figure(figures.POLICIES)}
 
 
 @get("/lateness")
@@ -92,7 +86,7 @@ async def lateness(request: Call) -> Response[str]:
 
 
 def _revenue(books: Books) -> object:
-    return figures.REVENUE.read(books.log)
+    return books.figure(figures.REVENUE)
 
 
 @get("/revenue")

@@ -7,15 +7,11 @@ from litestar.params import QueryParameter
 
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Id, Number, Text
-from meterbook.audit.held import Held, held
 from meterbook.books import Books
 from meterbook.console.forms import field, fields, number_field, submitted
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, page
-from meterbook.core import codec
 from meterbook.core.errors import Refused
-from meterbook.core.instants import from_micros
-from meterbook.events import staging
 from meterbook.operations.billing import (
     BackfillApproval,
     BackfillRejection,
@@ -61,13 +57,10 @@ async def listed(
     return page(request, "reviews.html", all=all, after=after, **told, **found)
 
 
-def _held(books: Books, review: int, after: int) -> Held:
-    return held(books.log, review, after, ROWS)
-
-
 @get("/reviews/{review:int}")
 async def shown(request: Call, review: Id, after: AfterNumber = 0) -> Response[str]:
-    return page(request, "review.html", held=await request.heavy(_held, review, after), after=after)
+    held = await request.heavy(Books.held, review, skip=after, limit=ROWS)
+    return page(request, "review.html", held=held, after=after)
 
 
 @post("/reviews")
@@ -82,23 +75,7 @@ async def decide(request: Call) -> Response[str]:
 
 
 def _backfill(books: Books, name: str) -> dict[str, Any]:
-    preview = books.backfills.show(name)
-    with books.log.database.read() as tx:
-        first = staging.first_events(tx, name, ROWS)
-    events = (
-        first.select(["customer", "type", "id", "occurred_at", "data"]).to_pylist() if first else []
-    )
-    return {
-        "backfill": preview,
-        "events": [
-            event
-            | {
-                "occurred_at": from_micros(event["occurred_at"]),
-                "data": codec.decode_exact(event["data"]),
-            }
-            for event in events
-        ],
-    }
+    return {"backfill": books.backfills.show(name), "events": books.staged_events(name, ROWS)}
 
 
 @get("/backfill")

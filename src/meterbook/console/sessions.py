@@ -11,7 +11,6 @@ from litestar.datastructures import Cookie
 from litestar.exceptions import PermissionDeniedException
 from litestar.handlers import BaseRouteHandler
 
-from meterbook.access import passes
 from meterbook.access.keys import Key
 from meterbook.api.calls import Call
 from meterbook.api.paging import Text
@@ -26,7 +25,7 @@ _COOKIE = "meterbook_session"
 
 async def require_session(request: Any, handler: BaseRouteHandler) -> None:
     secret = request.cookies.get(_COOKIE, "")
-    key = secret and await to_thread(passes.holder, request.service.books.log, secret, "session")
+    key = secret and await to_thread(request.service.books.pass_holder, secret, "session")
     if not key:
         raise Unauthorized("sign in")
     request.scope["user"] = key
@@ -53,11 +52,11 @@ def page(request: Call, name: str, status: int = 200, **values: object) -> Respo
     """A page of the console, for whoever is signed in."""
     books = request.service.books
     frame = {"key": request.user, "csrf": _token(request), "here": request.scope["path"]}
-    return render(name, status, **frame, sandbox=books.sandbox, now=books.log.now(), **values)
+    return render(name, status, **frame, sandbox=books.sandbox, now=books.present(), **values)
 
 
 def _signed_in(request: Call, key: Key) -> Response[str]:
-    session, response = passes.issue(request.service.books.log, key, "session"), go_to(HOME)
+    session, response = request.service.books.issue_pass(key, "session"), go_to(HOME)
     secure = not _is_plain_and_local(request)
     response.set_cookie(Cookie(_COOKIE, HOME, session.secret, secure=secure, httponly=True))
     return response
@@ -73,8 +72,8 @@ def _is_plain_and_local(request: Call) -> bool:
 
 @get(SIGN_IN, sync_to_thread=True)
 def sign_in_form(request: Call, link: Text = None) -> Response[str]:
-    log = request.service.books.log
-    if link and (key := passes.holder(log, link, "link")) and passes.end(log, link):
+    books = request.service.books
+    if link and (key := books.pass_holder(link, "link")) and books.end_pass(link):
         return _signed_in(request, key)
     problem = link and "That link has been used, or has expired."
     return render("sign_in.html", 401 if link else 200, problem=problem)
@@ -94,6 +93,6 @@ async def sign_in(request: Call) -> Response[str]:
 
 @post("/sign-out", sync_to_thread=True, needs="read")
 def sign_out(request: Call) -> Response[str]:
-    passes.end(request.service.books.log, request.cookies[_COOKIE])
+    request.service.books.end_pass(request.cookies[_COOKIE])
     (response := go_to(SIGN_IN)).delete_cookie(_COOKIE, HOME)
     return response

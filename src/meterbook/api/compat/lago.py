@@ -26,7 +26,7 @@ async def _echoes(request: Call, key: str, kind: type) -> list[Record]:
     taken = await take(request, "lago", under(key, kind), _translated, time_field="timestamp")
     if taken.rejected:
         raise Refused(taken.complaint)
-    now = request.service.books.log.now()
+    now = request.service.books.present()
     return [
         {name: str(event[name]) for name in _IDS}
         | {"timestamp": time_of(event["timestamp"]), "created_at": now, "properties": ours["data"]}

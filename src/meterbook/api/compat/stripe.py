@@ -9,13 +9,11 @@ from uuid import uuid4
 
 from litestar import Router, post
 
-from meterbook.access import passes
 from meterbook.api.calls import Call
 from meterbook.api.compat.translating import Taken, event, take, time_of, under
 from meterbook.api.problems import ProblemDetails, answering
 from meterbook.api.receiving import DELIVERS
 from meterbook.core.errors import InvalidFile, Refused
-from meterbook.events.cancelling import cancel
 from meterbook.events.event import MOST_FIELDS
 from meterbook.ingest.deliveries import bodies
 from meterbook.ingest.faults import BadRow
@@ -54,7 +52,7 @@ def _echo(request: Call, taken: Taken, kind: str, time: Callable[[datetime], obj
     (theirs,), (ours,) = taken.theirs, taken.ours
     return {
         **_object(request, kind),
-        "created": time(request.service.books.log.now()),
+        "created": time(request.service.books.present()),
         "event_name": ours["type"],
         "identifier": ours["id"],
         "payload": theirs["payload"],
@@ -86,12 +84,12 @@ async def stream(request: Call) -> dict[str, Any]:
 
 @post("/v2/billing/meter_event_session", status_code=200, sync_to_thread=True, needs="ingest")
 def session(request: Call) -> dict[str, Any]:
-    given = passes.issue(request.books.log, request.user, "stream")
+    given = request.books.issue_pass(request.user, "stream")
     return {
         **_object(request, "v2.billing.meter_event_session"),
         "id": uuid4().hex,
         "authentication_token": given.secret,
-        "created": request.books.log.now(),
+        "created": request.books.present(),
         "expires_at": given.expires_at,
     }
 
@@ -102,7 +100,7 @@ async def _cancelled(request: Call, read: Read, kind: str) -> Record:
         raise Refused("the type of an adjustment must be cancel")
     name, identifier = said.get("event_name"), as_object(said.get("cancel")).get("identifier")
     source = request.user.source
-    await to_thread(cancel, request.books.log, source, str(name or ""), str(identifier or ""))
+    await to_thread(request.books.cancel_event, source, str(name or ""), str(identifier or ""))
     done = {"event_name": name, "type": "cancel", "cancel": {"identifier": identifier}}
     return {**_object(request, kind), **done, "status": "complete"}
 
@@ -115,7 +113,7 @@ async def adjust_v1(request: Call) -> dict[str, Any]:
 @post("/v2/billing/meter_event_adjustments", status_code=200, needs="ingest")
 async def adjust_v2(request: Call) -> dict[str, Any]:
     done = await _cancelled(request, under(None, dict), "v2.billing.meter_event_adjustment")
-    return {**done, "id": uuid4().hex, "created": request.books.log.now()}
+    return {**done, "id": uuid4().hex, "created": request.books.present()}
 
 
 def error_of(problem: ProblemDetails) -> Record:

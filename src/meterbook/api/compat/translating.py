@@ -48,7 +48,7 @@ async def take(
 ) -> Taken:
     """An event with no `time_field` is given the present, as the vendor would give it."""
     sender, theirs = sender_of(request, backfill, vendor), list[Record | BadRow]()
-    now = rfc3339(request.service.books.log.now())
+    now = rfc3339(request.service.books.present())
 
     def delivery(body: bytes) -> Delivery:
         theirs.extend(read(body))

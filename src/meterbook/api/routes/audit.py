@@ -24,7 +24,6 @@ from meterbook.audit.replay import Verification
 from meterbook.books import Books
 from meterbook.events.store.chain import Decision
 from meterbook.ledger.revenue import MonthRevenue
-from meterbook.monitoring.alerts import firing
 from meterbook.monitoring.alerts.firing import Alert
 from meterbook.monitoring.lateness.report import Lateness
 from meterbook.monitoring.status import Status
@@ -82,7 +81,7 @@ async def status(request: Call) -> Status:
 def list_alerts(
     request: Call, all: Everything = False, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Alert]:
-    found = [alert for alert in firing.every(request.books.log) if all or not alert.resolved_at]
+    found = request.books.recorded_alerts(all=all)
     return by_number(found, after, limit, lambda alert: alert.id)
 
 

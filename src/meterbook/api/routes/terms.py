@@ -11,7 +11,6 @@ from meterbook.accounts.editing.subscriptions import Listed
 from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page, page
 from meterbook.core import names
-from meterbook.events.known import check_known
 from meterbook.operations.accounts import (
     CustomerChange,
     Ending,
@@ -46,7 +45,7 @@ def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
 def customers_page(request: Call, customer: str | None, after: str, limit: int) -> Page[str]:
     """For lists that are worked out customer by customer: `limit` counts customers."""
     if customer is not None:
-        check_known(request.books.log, customer)
+        request.books.check_known(customer)
         return Page([customer], None)
     return page(request.books.customers.ids(after=after, limit=limit + 1), limit, str)
 

@@ -17,7 +17,7 @@ def init(
     ] = False,
 ) -> Report:
     """Make new books. Books that exist are left as they are."""
-    name = session.open(create=True, sandbox=sandbox).log.database.name
+    name = session.open(create=True, sandbox=sandbox).name
     return Report(
         {"books": name, "sandbox": sandbox},
         [f"The {'sandbox ' * sandbox}books at {name} are ready."],

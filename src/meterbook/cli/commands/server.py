@@ -82,9 +82,7 @@ def revoke_key(session: Session, request: KeyRevocation, name: Name) -> Report:
 @command(keys, "link")
 def sign_in_link(session: Session, name: Name, url: Url = _HERE) -> Report:
     """Print an address that signs in to the console as a key, once, within 15 minutes."""
-    from meterbook.access.passes import sign_in_link
-
-    link = sign_in_link(session.open().log, name, url)
+    link = session.open().sign_in_link(name, url)
     return Report({"url": link}, [link])
 
 
