@@ -2,7 +2,7 @@
 
 import getpass
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from datetime import datetime
 from decimal import Decimal
@@ -54,6 +54,7 @@ from meterbook.invoicing.documents.invoices import Invoices
 from meterbook.invoicing.documents.one_offs import OneOffs
 from meterbook.invoicing.documents.reissue import Reissued, reissue
 from meterbook.invoicing.documents.rendering import document_files
+from meterbook.invoicing.idempotency import IdempotencyKey, earlier_answer, remember
 from meterbook.invoicing.late_usage.backfills import Backfills
 from meterbook.invoicing.late_usage.reprice import Repriced, reprice
 from meterbook.invoicing.late_usage.review_decisions import Reviews
@@ -331,6 +332,23 @@ class Books:
         return compact(self.log)
 
     # What follows is for the API, the console and the portal.
+
+    def once(self, key: IdempotencyKey | None, kind: type[T], work: Callable[[], T]) -> T:
+        """Do the work, or give the answer that it gave before under this key.
+
+        The key is stored after the work, so this is only for work that is safe to repeat at once.
+        It keeps a late retry from undoing what came after.
+        """
+        if key is None:
+            return work()
+        with self.log.database.read() as tx:
+            if earlier := earlier_answer(tx, self.log.actor, key):
+                return codec.decode(earlier, kind)
+        answer = work()
+        with self.log.database.write() as tx:
+            if not earlier_answer(tx, self.log.actor, key):
+                remember(tx, self.log.actor, key, codec.encode(answer), self.log.now())
+        return answer
 
     def check_known(self, customer: str) -> None:
         check_known(self.log, customer)

@@ -179,6 +179,23 @@ def test_a_correction_keeps_every_digit_and_is_billed(any_site):
     assert (last["actor"], last["reason"]) == ("admin", "the meter slipped")
 
 
+def test_a_late_retry_of_a_correction_does_not_undo_the_next(any_site):
+    site = any_site
+    site.send(use(1, "03-10", "first"))
+
+    def correct(key, units, **more):
+        said = {"reason": "mended", "events": [use(units, "03-10", "first")], **more}
+        headers = {"Idempotency-Key": key}
+        return site.admin.post("/v1/events/corrections", json=said, headers=headers)
+
+    ok(correct("k1", 2, dry_run=True))
+    first = ok(correct("k1", 2))
+    ok(correct("k2", 3))
+    assert ok(correct("k1", 2)) == first
+    assert "a different request" in correct("k1", 4).json()["detail"]
+    assert ok(site.read.get("/v1/usage"))["data"][0]["spend"] == "3.00"
+
+
 def test_an_ingest_key_cannot_correct_an_event(site):
     site.send(use(100, "03-10", "first"))
     changed = use(1, "03-10", "first")
@@ -199,8 +216,11 @@ def test_a_period_is_repriced_at_the_amount_that_was_shown(site):
     assert "100.00 was shown" in site.approve.post(path, json=said).json()["detail"]
     assert ok(site.approve.post(path, json={}))["due"] == "200.00"
     assert site.approve.post(path, json={"confirm": True}).status_code == 422
-    assert ok(site.approve.post(path, json=said))["confirmed"]
-    assert ok(site.approve.post(path, json=said))["due"] == "200.00"
+    once = {"Idempotency-Key": "k1"}
+    confirmed = ok(site.approve.post(path, json=said, headers=once))
+    assert (confirmed["confirmed"], confirmed["due"]) == (True, "200.00")
+    site.shop.terms(catalog("price = 4"), retroactive=True)
+    assert ok(site.approve.post(path, json=said, headers=once)) == confirmed
     assert str(site.shop.invoice_on("05-02").total) == "200.00"
 
 

@@ -61,7 +61,7 @@ class Call(Request[Key, Any, Any]):
         books = self.service.books if writing.get() else self.service.books_for_reads
         return books.acting_as(self.user.name)
 
-    def idempotency_key(self, key: str | None, body: Struct) -> IdempotencyKey | None:
+    def idempotency_key(self, key: str | None, body: Struct | bytes) -> IdempotencyKey | None:
         if key is None:
             return None
         asked = codec.checksum(self.method, self.scope["path"], body)

@@ -1,5 +1,6 @@
 """Requests that issue documents or decide what is billed: the close, reviews and backfills."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from meterbook.events.deduplication.deduplicator import Counts
     from meterbook.invoicing.close.run import Closing
     from meterbook.invoicing.documents.reissue import Reissued
+    from meterbook.invoicing.idempotency import IdempotencyKey
     from meterbook.invoicing.late_usage.reprice import Repriced
     from meterbook.invoicing.late_usage.reviews import Review
 
@@ -43,8 +45,11 @@ class RepriceRequest(Request):
     ] = False
     reason: OptionalReason = None
 
-    def run(self, books: "Books", number: str) -> "Repriced":
-        return books.reprice(number, **asdict(self))
+    def run(self, books: "Books", number: str, key: "IdempotencyKey | None" = None) -> "Repriced":
+        from meterbook.invoicing.late_usage.reprice import Repriced
+
+        work = partial(books.reprice, number, **asdict(self))
+        return books.once(key if self.confirm else None, Repriced, work)
 
 
 class ReviewDecision(Request):

@@ -1,5 +1,6 @@
 """Requests about stored events and their sources."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from meterbook.events.corrections import Voiding
     from meterbook.events.sources import Positions
     from meterbook.ingest.importing import Ingested
+    from meterbook.invoicing.idempotency import IdempotencyKey
 
 
 class Correction(Request):
@@ -23,8 +25,11 @@ class Correction(Request):
     ]
     dry_run: DryRun = False
 
-    def run(self, books: "Books") -> "Ingested":
-        return books.record(self.events, correct=True, reason=self.reason, dry_run=self.dry_run)
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Ingested":
+        from meterbook.ingest.importing import Ingested
+
+        work = partial(books.record, **asdict(self), correct=True)
+        return books.once(None if self.dry_run else key, Ingested, work)
 
 
 class Void(Request):

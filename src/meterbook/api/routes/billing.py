@@ -6,7 +6,7 @@ from litestar import Response, get, post
 from litestar.params import JSONBody
 from msgspec import Struct
 
-from meterbook.api.calls import Call
+from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import (
     PAGE,
@@ -116,9 +116,11 @@ async def show_reprice(request: Call, number: Name, too_old: Flag = False) -> Re
 @post(
     "/invoices/{number:str}/reprice", status_code=200, needs="approve", summary="Reprice a period"
 )
-async def reprice(request: Call, number: Name, data: JSONBody[RepriceRequest]) -> Repriced:
+async def reprice(
+    request: Call, number: Name, data: JSONBody[RepriceRequest], key: IdempotencyHeader = None
+) -> Repriced:
     """Without `confirm` it changes nothing."""
-    return await request.heavy(data.run, number)
+    return await request.heavy(data.run, number, request.idempotency_key(key, data))
 
 
 @get("/unbilled", needs="read", summary="List what is not billed")

@@ -7,7 +7,7 @@ from litestar import get, post
 from litestar.params import JSONBody
 from msgspec.structs import replace
 
-from meterbook.api.calls import Call
+from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.paging import (
     PAGE,
     AfterNumber,
@@ -72,11 +72,14 @@ def list_conflicts(
 
 
 @post("/events/corrections", status_code=200, summary="Correct events")
-async def correct_events(request: Call, data: JSONBody[Correction]) -> Ingested:
+async def correct_events(
+    request: Call, data: JSONBody[Correction], key: IdempotencyHeader = None
+) -> Ingested:
     """An event that is not yet stored is added."""
     # Litestar has read fractions as floats, so the events are read again, with every digit.
-    events = json_of(text_of(await request.body()))["events"]
-    return await request.heavy(replace(data, events=events).run)
+    body = await request.body()
+    exact = replace(data, events=json_of(text_of(body))["events"])
+    return await request.heavy(exact.run, request.idempotency_key(key, body))
 
 
 @post("/events/void", status_code=204, sync_to_thread=True, summary="Void an event")
