@@ -1,4 +1,8 @@
-"""Helper processes for heavy work. On a thread it would hold up every request that comes."""
+"""Helper processes for heavy work. On a thread it would hold up every request that comes.
+
+These are pools from `multiprocessing`. The library cannot use them, because they import the
+caller's main module again; it has `core.runtime.worker` instead.
+"""
 
 import asyncio
 import multiprocessing

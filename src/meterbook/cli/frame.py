@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from meterbook.cli.headings import CommandList
+from meterbook.cli.output.text import printable
 from meterbook.core.errors import MeterbookError, NotFound, Refused
+from meterbook.core.reports import write_csv, write_json
 from meterbook.operations.request import DRY_RUN, WHY
 
 if TYPE_CHECKING:
@@ -259,14 +261,11 @@ def _guarded(work: Callable[[], int]) -> int:
 
 def say(message: str) -> None:
     """Tell the person something, outside the command's own output."""
-    from meterbook.cli.output.text import printable
-
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
 def _show(report: Report, as_json: bool, as_csv: bool) -> None:
     from meterbook.cli.output import text
-    from meterbook.core.reports import write_csv, write_json
 
     if as_json:
         write_json(report.value, sys.stdout)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 from meterbook.cli.frame import Session
+from meterbook.cli.output.text import printable
 from meterbook.core.errors import Refused, quoted
 
 if TYPE_CHECKING:
@@ -100,8 +101,6 @@ def progress_bar(session: Session) -> "Progress":
         return no_progress
 
     from rich import console, progress
-
-    from meterbook.cli.output.text import printable
 
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -6,6 +6,7 @@ import typer
 
 from meterbook.cli.frame import Limit, Number, Report, Session, app, command
 from meterbook.cli.inputs import file_options
+from meterbook.core import decimals
 from meterbook.core.errors import Refused, quoted
 
 if TYPE_CHECKING:
@@ -99,7 +100,6 @@ def reconcile(
     """Compare rollups, documents, the ledger and counts with what they should be."""
     from meterbook.audit.differences import Difference
     from meterbook.cli.output import audit_pages
-    from meterbook.core import decimals
 
     if runs and threshold:
         raise Refused("--threshold is for a new run, and --runs only lists those that are stored")

@@ -2,6 +2,7 @@
 
 from meterbook.cli.frame import Name, Report, Session, command, group
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
 from meterbook.operations.billing import BackfillApproval, BackfillRejection
 
 backfills = group("backfills", "Approve or reject staged events.")
@@ -10,7 +11,6 @@ backfills = group("backfills", "Approve or reject staged events.")
 @command(backfills, "list")
 def list_backfills(session: Session) -> Report:
     """List backfills."""
-    from meterbook.cli.output.text import table
     from meterbook.events.staging import Backfill
 
     found = session.open().backfills.list()

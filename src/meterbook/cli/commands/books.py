@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 
 from meterbook.cli.frame import OneCustomer, Reason, Report, Session, app, command
+from meterbook.cli.output.text import table
+from meterbook.core.display import some
 
 
 @command(app, "init")
@@ -36,7 +38,6 @@ def status(session: Session) -> Report:
 @command(app, "history")
 def history(session: Session) -> Report:
     """List every decision, with who made it, when and why."""
-    from meterbook.cli.output.text import table
     from meterbook.events.store.chain import Decision
 
     decisions = session.open().history()
@@ -112,7 +113,6 @@ def restore(
     Example: meterbook restore copy.db --reason "the disk failed"
     """
     from meterbook.books import login_name
-    from meterbook.core.display import some
     from meterbook.events.sources import LOST_IN_RESTORE
     from meterbook.restoring import restore
 

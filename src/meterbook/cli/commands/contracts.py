@@ -7,6 +7,7 @@ import typer
 
 from meterbook.cli.frame import OneCustomer, Report, Session, app, command, group
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
 from meterbook.operations.contracts import (
     GrantRevocation,
     NewCredit,
@@ -78,8 +79,6 @@ def withdraw(session: Session, request: Withdrawal, one_off: Id) -> Report:
 
 
 def _one_offs(found: Sequence["OneOff"]) -> Iterator[str]:
-    from meterbook.cli.output.text import table
-
     rows = (
         (
             str(one_off.id),
@@ -110,7 +109,6 @@ def add_grant(session: Session, request: NewGrant) -> Report:
 @command(prepaid, "list")
 def list_grants(session: Session, customer: OneCustomer = None) -> Report:
     """Show balances: what documents have left, and what is available after unbilled usage."""
-    from meterbook.cli.output.text import table
     from meterbook.credits.balances import Balance
 
     found = session.open().balances(customer)

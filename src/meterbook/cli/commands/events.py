@@ -20,6 +20,8 @@ from meterbook.cli.frame import (
 )
 from meterbook.cli.inputs import Files, file_options, progress_bar
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
+from meterbook.core.codec import encode
 from meterbook.core.errors import Refused
 from meterbook.operations.events import Dismissal, ImportVoid, Void
 
@@ -109,8 +111,6 @@ def list_events(
     limit: Limit = None,
 ) -> Report:
     """List stored events in the order that they arrived."""
-    from meterbook.cli.output.text import table
-    from meterbook.core.codec import encode
     from meterbook.events.corrections import StoredEvent
 
     limit = session.limit(limit)
@@ -144,7 +144,6 @@ def list_events(
 def list_imports(session: Session) -> Report:
     """List imports with their outcomes."""
     from meterbook.cli.output import pages
-    from meterbook.cli.output.text import table
     from meterbook.events.imports import Import
 
     def remark(record: Import) -> str:
@@ -170,7 +169,6 @@ def rejected(
     limit: Limit = None,
 ) -> Report:
     """List rejected rows, each with its reason and its content."""
-    from meterbook.cli.output.text import table
     from meterbook.events.set_aside import KeptReject
 
     limit = session.limit(limit)
@@ -191,7 +189,6 @@ def conflicts(
     limit: Limit = None,
 ) -> Report:
     """List repeats that differ from the version that stands."""
-    from meterbook.cli.output.text import table
     from meterbook.events.set_aside import KeptConflict
 
     limit = session.limit(limit)

@@ -7,6 +7,10 @@ import typer
 
 from meterbook.cli.frame import From, Number, OneCustomer, Report, Session, To, app, command, group
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import indented, table
+from meterbook.core.decimals import total
+from meterbook.core.display import named, shown
+from meterbook.core.reports import as_plain
 from meterbook.operations.billing import RepriceRequest
 from meterbook.operations.ledger import LockRequest
 
@@ -27,8 +31,6 @@ def usage(
 
     Spend is what the invoice would come to before tax, with no more usage.
     """
-    from meterbook.core.reports import as_plain
-
     found = session.open().usage(customer, start=start, end=end)
     rows = (
         {
@@ -44,9 +46,6 @@ def usage(
 
 
 def _usage(found: Sequence["PeriodUse"]) -> Iterator[str]:
-    from meterbook.cli.output.text import indented, table
-    from meterbook.core.display import named, shown
-
     for period in found:
         span = period.period or f"{shown(period.period_start)} to {shown(period.period_end)}"
         spend = f": {shown(period.spend)} {period.currency} so far" if period.currency else ""
@@ -72,8 +71,6 @@ def revenue(
     ] = None,
 ) -> Report:
     """Report revenue by the month of the usage, beside what is accrued and what was invoiced."""
-    from meterbook.cli.output.text import table
-    from meterbook.core.display import shown
     from meterbook.ledger.revenue import MonthRevenue
 
     def remark(revenue: MonthRevenue) -> str:
@@ -101,9 +98,6 @@ def journal(session: Session, start: From = None, end: To = None) -> Report:
 
     Example: meterbook ledger journal --from 2026-04-01 --to 2026-05-01 --csv
     """
-    from meterbook.cli.output.text import table
-    from meterbook.core.reports import as_plain
-
     found = session.open().ledger.journal(start, end)
     rows = (
         (
@@ -136,8 +130,6 @@ def reprice(session: Session, request: RepriceRequest, number: Number) -> Report
     Example: meterbook reprice INV-000042 --confirm --reason "the discount began in March"
     """
     from meterbook.cli.output import pages
-    from meterbook.cli.output.text import indented
-    from meterbook.core.display import shown
 
     repriced = request.run(session.open(), number)
     text = [
@@ -159,8 +151,6 @@ def prices(
     end: To = None,
 ) -> Report:
     """Show what past periods would have cost under another catalog, by customer."""
-    from meterbook.cli.output.text import table
-    from meterbook.core.decimals import total
     from meterbook.invoicing.price_simulation import PriceEffect
 
     found = session.open().simulate_prices(config, start=start, end=end)

@@ -9,6 +9,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from msgspec.structs import replace
 
 from meterbook.cli.frame import Report, Session, app, command, say
 from meterbook.core.errors import Refused
@@ -96,8 +97,6 @@ def consume(
 
     Example: meterbook consume --brokers kafka:9092 --topic usage
     """
-    from msgspec.structs import replace
-
     if given is None:
         raise Refused("give --brokers and --topic")
     topic, kafka = replace(given, source=source), session.open(create=True).kafka

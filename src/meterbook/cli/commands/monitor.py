@@ -8,6 +8,7 @@ import typer
 from meterbook.cli.commands.finance import simulate
 from meterbook.cli.frame import From, OneCustomer, Report, Session, To, app, command
 from meterbook.cli.inputs import file_options
+from meterbook.cli.output.text import table
 from meterbook.core.errors import Refused
 
 if TYPE_CHECKING:
@@ -47,7 +48,6 @@ def alerts(
     ] = False,
 ) -> Report:
     """Look for shifts in lateness and volume and for stalled closes, and list the open alerts."""
-    from meterbook.cli.output.text import table
     from meterbook.monitoring.alerts.firing import Alert
 
     found = session.open().alerts(all=everything)

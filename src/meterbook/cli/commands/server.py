@@ -6,6 +6,7 @@ import typer
 
 from meterbook.cli.frame import Limit, Name, OneCustomer, Report, Session, app, command, group, more
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
 from meterbook.operations.access import KeyRequest, KeyRevocation, LinkRequest
 from meterbook.operations.webhooks import SecretRotation, WebhookRequest
 
@@ -66,7 +67,6 @@ def create_key(session: Session, request: KeyRequest) -> Report:
 def list_keys(session: Session) -> Report:
     """List keys, without their secrets."""
     from meterbook.access.keys import Key
-    from meterbook.cli.output.text import table
 
     found = session.open().keys.list()
     rows = ((key.name, key.scope, key.source, key.created_at, key.revoked_at) for key in found)
@@ -101,7 +101,6 @@ def portal_link(session: Session, request: LinkRequest, url: Url = _HERE) -> Rep
 def list_portal_links(session: Session, customer: OneCustomer = None) -> Report:
     """List the links that still work, without their secrets."""
     from meterbook.access.portal import PortalLink
-    from meterbook.cli.output.text import table
 
     found = session.open().portal.list(customer)
     rows = ((str(link.id), link.customer, link.created_at, link.expires_at) for link in found)
@@ -130,7 +129,6 @@ def add_webhook(session: Session, request: WebhookRequest) -> Report:
 @command(webhooks, "list")
 def list_webhooks(session: Session) -> Report:
     """List endpoints, with the notices that each is owed."""
-    from meterbook.cli.output.text import table
     from meterbook.core.instants import rfc3339
     from meterbook.integrations.webhooks.endpoints import Endpoint
 
@@ -166,7 +164,6 @@ def rotate_webhook(session: Session, request: SecretRotation, endpoint: Endpoint
 @command(webhooks, "notices")
 def list_notices(session: Session, endpoint: Endpoint, limit: Limit = None) -> Report:
     """List an endpoint's notices, the newest first."""
-    from meterbook.cli.output.text import table
     from meterbook.integrations.webhooks.endpoints import Notice
 
     found = session.open().webhooks.notices(endpoint, limit := session.limit(limit))

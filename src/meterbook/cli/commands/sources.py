@@ -6,6 +6,8 @@ import typer
 
 from meterbook.cli.frame import Name, Reason, Report, Session, command, group
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
+from meterbook.core.display import shown
 from meterbook.operations.events import Retirement
 
 if TYPE_CHECKING:
@@ -16,7 +18,6 @@ sources = group("sources", "Manage the delivery paths that set the watermark.")
 
 def _positions(positions: "Positions") -> Report:
     from meterbook.cli.output import status_pages
-    from meterbook.core.display import shown
     from meterbook.events.sources import SourcePosition
 
     watermark = shown(positions.watermark) if positions.watermark else "none"
@@ -58,7 +59,6 @@ def list_producers(
     session: Session, name: Annotated[str | None, typer.Argument(metavar="[NAME]")] = None
 ) -> Report:
     """List the producers that sources wait for, and those with events missing."""
-    from meterbook.cli.output.text import table
     from meterbook.events.producers import Producer
 
     found = session.open().sources.producers(name)

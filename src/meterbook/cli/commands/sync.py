@@ -7,6 +7,8 @@ import typer
 
 from meterbook.cli.frame import Number, OneCustomer, Report, Session, command, group
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import indented, table
+from meterbook.core.display import counted
 from meterbook.core.processor_names import ProcessorName
 from meterbook.operations.sync import SyncRequest, SyncSkip
 
@@ -38,9 +40,6 @@ for _name in get_args(ProcessorName):
 
 
 def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
-    from meterbook.cli.output.text import indented, table
-    from meterbook.core.display import counted
-
     for planned in result.planned:
         amount = f"{planned.total:,f} {planned.currency}"
         yield f"{planned.number}: {amount}, to {planned.to} for {planned.customer}"
@@ -65,8 +64,6 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
 
 
 def _table(found: Sequence["InvoiceSync"]) -> Iterator[str]:
-    from meterbook.cli.output.text import table
-
     rows = (
         (
             invoice_sync.number,

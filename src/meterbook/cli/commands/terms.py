@@ -8,6 +8,7 @@ import typer
 from meterbook.cli.frame import OneCustomer, Report, Session, app, command, group
 from meterbook.cli.inputs import table_options
 from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
 from meterbook.operations.accounts import (
     CustomerChange,
     Edit,
@@ -77,7 +78,6 @@ def export(
 def list_customers(session: Session) -> Report:
     """List customers."""
     from meterbook.accounts.reading import customer_table
-    from meterbook.cli.output.text import table
 
     found = session.open().customers.list()
     rows = (
@@ -100,7 +100,6 @@ def list_customers(session: Session) -> Report:
 def show_customer(session: Session, customer: Customer) -> Report:
     """Show a customer's details."""
     from meterbook.accounts.reading import customer_table
-    from meterbook.cli.output.text import table
 
     found = session.open().customers.show(customer)
     return Report(found, table(["id", found.id], customer_table(found).items(), found.id))
@@ -138,7 +137,6 @@ def list_subscriptions(
 ) -> Report:
     """List subscriptions."""
     from meterbook.accounts.editing.subscriptions import Listed
-    from meterbook.cli.output.text import table
 
     found = session.open().subscriptions.list(customer)
     rows = (
