@@ -1,8 +1,11 @@
+import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,6 +16,7 @@ import brokers
 import fake_stripe
 from meterbook.cli import app
 from scenario import ROOT, write
+from served import free_port
 
 
 def blocks(page, language):
@@ -34,6 +38,50 @@ def test_the_readmes_commands_run(checkout):
         "January 2026",
         "February 2026",
     }
+
+
+def in_a_shell(script, folder):
+    """What bash prints for a script, with `meterbook` as the command of this checkout."""
+    (programs := folder / "bin").mkdir()
+    write(
+        programs / "meterbook", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m meterbook "$@"'
+    )
+    (programs / "meterbook").chmod(0o700)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("METERBOOK_")}
+    env |= {"PATH": f"{programs}{os.pathsep}{env['PATH']}", "no_proxy": "127.0.0.1"}
+    with (folder / "printed").open("w") as printed:
+        shell = subprocess.Popen(
+            ["bash", "-ec", script], cwd=folder, env=env, stdout=printed, start_new_session=True
+        )
+    try:
+        assert shell.wait(timeout=170) == 0
+    finally:
+        # A script that fails leaves its server running, in the shell's own process group.
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+        shell.wait()
+    return (folder / "printed").read_text("utf-8")
+
+
+def test_the_tutorial_prints_what_it_shows(cli, tmp_path):
+    if not (shutil.which("bash") and shutil.which("curl")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("bash or curl is not installed")
+    (catalog,) = blocks("docs/tutorial.md", "toml")
+    write("billing.toml", catalog)
+    script = "".join(blocks("docs/tutorial.md", "sh")).replace("8080", str(free_port()))
+
+    printed = in_a_shell(script, tmp_path)
+
+    shown = "".join(blocks("docs/tutorial.md", "text"))
+    assert [line.rstrip() for line in printed.splitlines()] == shown.splitlines()
+    march, april = cli.at("05-02").json("invoices list")
+    assert (march["total"], april["total"]) == ("110.00", "85.00")
+    lines = cli.json("invoices show INV-000002")["lines"]
+    assert [(line["amount"], line["adjusted_period"]) for line in lines] == [
+        ("20.00", None),
+        ("50.00", None),
+        ("15.00", "March 2026"),
+    ]
 
 
 def test_the_python_example_runs(checkout):
