@@ -54,7 +54,7 @@ def in_a_shell(script, folder):
             ["bash", "-ec", script], cwd=folder, env=env, stdout=printed, start_new_session=True
         )
     try:
-        assert shell.wait(timeout=170) == 0
+        assert shell.wait() == 0
     finally:
         # A script that fails leaves its server running, in the shell's own process group.
         with suppress(ProcessLookupError):
@@ -63,6 +63,8 @@ def in_a_shell(script, folder):
     return (folder / "printed").read_text("utf-8")
 
 
+# It waits for two scheduled closes, and the scheduler rests longer on a busy machine.
+@pytest.mark.timeout(600)
 def test_the_tutorial_prints_what_it_shows(cli, tmp_path):
     if not (shutil.which("bash") and shutil.which("curl")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("bash or curl is not installed")
