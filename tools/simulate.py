@@ -65,11 +65,14 @@ def main():
     print(f"{given.seeds - seen['failed']} of {given.seeds} seeds pass.")
     print(", ".join(f"{number:,} {what}" for what, number in seen.most_common() if what))
     print(f"Punctual invoices would have come to {float(money['right']):,.2f}. Misbilled:")
+    # The other pipelines are charged with all that they leave unbilled, so Meterbook is too.
+    listed = {reason: money[reason] for reason in ("too_old", "waived", "held", "pending")}
+    off_by = {**money, "meterbook": money["meterbook"] + sum(listed.values())}
     for key, words in ROWS.items():
-        print(f"  {words}: {shown(money[key])}")
-    print("Listed by Meterbook as not billed:")
-    for reason in ("too_old", "waived", "held", "pending"):
-        print(f"  {reason}: {shown(money[reason])}")
+        print(f"  {words}: {shown(off_by.get(key, 0))}")
+    print("Meterbook's part, by the reason that it lists:")
+    for reason, amount in (listed | {"none": money["meterbook"]}).items():
+        print(f"  {reason}: {shown(amount)}")
     return bool(seen["failed"])
 
 

@@ -32,7 +32,7 @@ class Scheduler:
             WebhookDispatcher(database, system_clock),
         )
         self._stopping = Event()
-        self._rated_period: dict[int, Thread] = {}
+        self._sending: dict[int, Thread] = {}
         steps = [partial(self._run_next, lane, Helpers(where, 1)) for lane in lanes]
         self._threads = [
             Thread(target=self._repeat, args=[step], daemon=True) for step in (*steps, self._post)
@@ -45,7 +45,7 @@ class Scheduler:
     def stop(self) -> None:
         """A task that is running is cut short, and left for the next server."""
         self._stopping.set()
-        for thread in [*self._threads, *self._rated_period.values()]:
+        for thread in [*self._threads, *self._sending.values()]:
             thread.join(2 * _TICK_SECONDS)
 
     def _repeat(self, step: Callable[[], bool]) -> None:
@@ -86,11 +86,9 @@ class Scheduler:
     def _post(self) -> bool:
         """A thread for each endpoint, so that one which hangs delays no other."""
         for endpoint in self._dispatcher.endpoints_owed():
-            if not (endpoint in self._rated_period and self._rated_period[endpoint].is_alive()):
-                self._rated_period[endpoint] = Thread(
-                    target=self._post_to, args=[endpoint], daemon=True
-                )
-                self._rated_period[endpoint].start()
+            if not (endpoint in self._sending and self._sending[endpoint].is_alive()):
+                self._sending[endpoint] = Thread(target=self._post_to, args=[endpoint], daemon=True)
+                self._sending[endpoint].start()
         return False
 
     def _post_to(self, endpoint: int) -> None:

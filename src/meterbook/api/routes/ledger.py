@@ -6,21 +6,21 @@ from litestar.params import JSONBody
 from meterbook.api.calls import Call
 from meterbook.api.paging import PAGE, AfterNumber, From, Limit, Page, To, by_place
 from meterbook.books import Books
-from meterbook.ledger.journal import Entry
+from meterbook.ledger.journal import Posting
 from meterbook.operations.ledger import LockRequest, MonthLock
 
 
 @get("/ledger/journal", needs="read", summary="List journal entries")
 async def journal(
     request: Call, start: From = None, end: To = None, after: AfterNumber = 0, limit: Limit = PAGE
-) -> Page[Entry]:
+) -> Page[Posting]:
     """In the order that they were booked."""
     return by_place(
         await request.heavy(_booked, start, end, slice(after, after + limit + 1)), after, limit
     )
 
 
-def _booked(books: Books, start: str | None, end: str | None, wanted: slice) -> list[Entry]:
+def _booked(books: Books, start: str | None, end: str | None, wanted: slice) -> list[Posting]:
     return list(books.ledger.journal(start, end)[wanted])
 
 
