@@ -9,7 +9,9 @@ from meterbook.events.store import sorting
 from meterbook.events.store.view import View
 from meterbook.invoicing.close import blocks, planning, run
 from meterbook.invoicing.documents import invoices
-from meterbook.rating.usage import MeterUsage, Tally
+from meterbook.metering.aggregations.base import Tally
+from meterbook.metering.aggregations.unique_count import UniqueCount
+from meterbook.rating.usage import MeterUsage
 from scenario import catalog, first_on, lines, paid, start, time, totals, use
 
 EVERYONE = '[default_subscription]\nplan = "basic"\nstart = 2026-03-01'
@@ -112,7 +114,7 @@ def test_a_unique_count_of_one_cell_looks_at_no_other():
 
     cells = [(0, (str(n),)) for n in range(100)]
     distinct = Watched({frozenset([cell]): 3 for cell in cells})
-    usage = MeterUsage("unique_count", dict.fromkeys(cells, Tally(3)), distinct)
+    usage = MeterUsage(UniqueCount({}), dict.fromkeys(cells, Tally(3)), distinct)
     assert [usage.quantity([cell], 1) for cell in cells] == [3] * 100
     assert len(looked_at) == 100
 

@@ -254,7 +254,7 @@ def test_unique_users_are_counted_once_over_a_period_that_spans_months(lite):
 
 
 def test_unreadable_events_add_up_and_the_first_is_named():
-    usage = MeterUsage("sum")
+    usage = MeterUsage(Meter("use", "sum").aggregator)
     for events, seq in [(2, 7), (3, 4), (1, 9)]:
         usage.add_unreadable(events, seq)
     assert (usage.unreadable, usage.first_unreadable) == (6, 4)

@@ -191,7 +191,7 @@ def _listed(events: pa.Table, line: Line, rated_period: RatedPeriod) -> list[Rea
         times = from_micros(row["occurred_at"]), from_micros(row["ingested_at"])
         value = (
             row["value"]
-            if meter and meter.aggregation == "unique_count"
+            if meter and meter.aggregator.reads_text
             else plain(trimmed(Decimal(row["value"])))
         )
         named = dict(zip(meter.dimensions if meter else (), row["dimensions"], strict=False))

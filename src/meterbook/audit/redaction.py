@@ -7,7 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from meterbook.catalog.model import Filter, Meter, Price
+from meterbook.catalog.model import Meter, Price
+from meterbook.catalog.values import Filter
 from meterbook.core import codec, names
 from meterbook.core.formula import field_name, field_path, field_value
 from meterbook.ingest.files.columns import folded

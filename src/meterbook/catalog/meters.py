@@ -3,16 +3,17 @@
 from decimal import Decimal
 
 from meterbook.catalog import values
-from meterbook.catalog.model import LONGEST_BREAKDOWN, LONGEST_TEXT, Aggregation, Meter
+from meterbook.catalog.model import LONGEST_BREAKDOWN, LONGEST_TEXT, Meter
 from meterbook.catalog.section import Section
 from meterbook.core import decimals, formula
 from meterbook.core.errors import did_you_mean, quoted
+from meterbook.metering.aggregations import AGGREGATIONS, AggregationName
 
 
 def read_meter(section: Section) -> Meter:
     """The meter as far as it can be read, so that prices can still be checked against it."""
     mistakes = len(section.problems)
-    aggregation = section.need("aggregation", values.choice(Aggregation))
+    aggregation = section.need("aggregation", values.choice(AggregationName))
     meter = Meter(
         event=section.need("event", values.name) or "",
         aggregation=aggregation or "count",
@@ -30,9 +31,14 @@ def read_meter(section: Section) -> Meter:
         allow_negative=bool(section.get("allow_negative", values.flag)),
         longest_text=LONGEST_TEXT,
         longest_breakdown=LONGEST_BREAKDOWN,
+        options=AGGREGATIONS[aggregation].read_options(section) if aggregation else {},
     )
-    if aggregation == "count":
-        section.forbid(["value", "formula"], "a count takes no value; use sum to add a field up")
+    for key in meter.aggregator.required_keys if aggregation else ():
+        if key not in section:
+            section.complain(key, f"is required by {aggregation}")
+    if aggregation and not meter.aggregator.takes_value:
+        why = f"a {aggregation} takes no value; use sum to add a field up"
+        section.forbid(["value", "formula"], why)
     elif "value" in section:
         section.forbid(["formula"], "give a value or a formula, not both")
     elif aggregation and "formula" not in section:

@@ -13,14 +13,14 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.catalog.values import Filter
 from meterbook.core import formula as formulas
 from meterbook.core.decimals import ZERO, plain, trimmed
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval
+from meterbook.metering.aggregations import AGGREGATIONS, AggregationName
+from meterbook.metering.aggregations.base import Aggregation, CarriedLevel
 
-Aggregation = Literal[
-    "sum", "count", "unique_count", "time_weighted", "max", "min", "avg", "latest"
-]
 PriceModel = Literal["unit", "graduated", "volume", "package"]
 Adjustments = Literal["next_invoice", "amendment"]
 Issue = Literal["automatic", "manual"]
@@ -30,9 +30,6 @@ Position = Literal["events", "heartbeats", "partitions", "ignored"]
 
 LONGEST_TEXT = 1_000  # characters
 LONGEST_BREAKDOWN = 1_000  # rows
-
-# Each field must have one of its values.
-Filter = dict[str, tuple[str, ...]]
 
 
 class Policy(Struct, frozen=True):
@@ -77,7 +74,7 @@ class SyncRule(Struct, frozen=True):
 
 class Meter(Struct, frozen=True, omit_defaults=True):
     event: str
-    aggregation: Aggregation
+    aggregation: AggregationName
     value: str | None = None
     formula: str | None = None
     default: dict[str, str] = {}
@@ -91,6 +88,12 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     # Limits on text that events bring. Periods that closed without them keep None.
     longest_text: int | None = None
     longest_breakdown: int | None = None
+    options: dict[str, Decimal] = {}  # the keys that only its aggregation has
+
+    @property
+    def aggregator(self) -> Aggregation:
+        """The rules of the aggregation that it names."""
+        return AGGREGATIONS[self.aggregation](self.options)
 
     @property
     def expression(self) -> formulas.Formula | None:
@@ -98,11 +101,11 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_level(self) -> bool:
-        return self.aggregation in ("max", "min", "avg", "latest")
+        return self.aggregator.is_level
 
     @property
     def carries_over(self) -> bool:
-        return self.aggregation == "time_weighted"
+        return isinstance(self.aggregator, CarriedLevel)
 
     @property
     def value_fields(self) -> tuple[str, ...]:
@@ -111,7 +114,7 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def number_fields(self) -> tuple[str, ...]:
-        as_text = self.aggregation == "unique_count" and not self.formula
+        as_text = self.aggregator.reads_text and not self.formula
         return () if as_text else self.value_fields
 
     @property
@@ -126,7 +129,8 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def refuses_negative(self) -> bool:
-        return not self.allow_negative and self.aggregation not in ("count", "unique_count")
+        aggregator = self.aggregator
+        return not self.allow_negative and aggregator.takes_value and not aggregator.reads_text
 
     @property
     def filter_fields(self) -> tuple[str, ...]:

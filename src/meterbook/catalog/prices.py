@@ -7,8 +7,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from meterbook.catalog import values
-from meterbook.catalog.model import Filter, Meter, Price, PriceModel, Tier
+from meterbook.catalog.model import Meter, Price, PriceModel, Tier
 from meterbook.catalog.section import Section
+from meterbook.catalog.values import Filter
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import did_you_mean, quoted
 

@@ -6,9 +6,11 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any, get_args
 
-from meterbook.catalog.model import Filter
 from meterbook.core import codec, decimals, formula, instants, names
 from meterbook.core.errors import did_you_mean, quoted
+
+# Each field must have one of its values.
+Filter = dict[str, tuple[str, ...]]
 
 _MOST_PLACES = 30
 _OPERATOR = re.compile(r"(?i)\.(\$\w+|[<>=!]+|[gl]te?|[gln]e|n?eq|like|regex|contains|between)$")

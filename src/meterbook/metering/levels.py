@@ -1,4 +1,4 @@
-"""Time-weighted meters: the area under each series' last reported level."""
+"""Levels that carry over, as a time-weighted meter's does: the area under each series."""
 
 from collections.abc import Sequence
 from decimal import Decimal
@@ -11,9 +11,10 @@ from meterbook.core import decimals
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
 from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.metering import sql, tables
+from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.queries import EventReader, UsageQuery
 from meterbook.metering.values import Values
-from meterbook.rating.usage import Dimensions, MeterUsage, Tally
+from meterbook.rating.usage import Dimensions, MeterUsage
 
 # A level in units of 10^-12, times microseconds, can pass 128 bits; so it is summed in two halves.
 HALF = 10**15
@@ -22,7 +23,10 @@ IN_UNITS = f"""CAST(trunc(value) AS HUGEINT) * {10**decimals.PLACES}
 
 
 def add_areas(
-    views: Sequence[EventReader], meter: Meter, queries: Sequence[tuple[UsageQuery, MeterUsage]]
+    views: Sequence[EventReader],
+    meter: Meter,
+    aggregator: CarriedLevel,
+    queries: Sequence[tuple[UsageQuery, MeterUsage]],
 ) -> None:
     """Put each slice's area into usage that already counts the period's own events."""
     # Queries that see the same events share a lane, so that many periods cost one pass.
@@ -39,19 +43,21 @@ def add_areas(
         if not _load_reports(session, views, meter, times):
             return
         session.register("edges", table_of(edges, "lane", "query_id", "edge"))
-        found = session.execute(_AT_EACH_EDGE).fetchall()
+        found = session.execute(_at_each_edge(aggregator)).fetchall()
     areas: dict[tuple[int, Dimensions], dict[int, int]] = {}
     for number, dimensions, edge, since, level, high, low, broken_at, broken_seq in found:
         query, usage = queries[number]
         area = 0 if since is None else high * HALF + low + level * (edge - since)
         areas.setdefault((number, tuple(dimensions)), {})[edge] = area
-        if edge == query.edges[0] and broken_at is not None and broken_at >= (since or 0):
-            usage.add_unreadable(1, broken_seq)  # the level that would carry in
+        if edge == query.edges[0] and broken_at is not None:
+            is_replaced = aggregator.event_replaces_level and broken_at < (since or 0)
+            if not is_replaced:
+                usage.add_unreadable(1, broken_seq)  # the level that would carry in
     for (number, dimensions), up_to in areas.items():
         query, usage = queries[number]
         for place, (start, end) in enumerate(pairwise(query.edges)):
             if area := up_to[end] - up_to[start]:
-                usage.add((place, dimensions), Tally(0, from_units(area)))
+                usage.add((place, dimensions), Tally(0, (from_units(area),)))
 
 
 def from_units(area: int) -> Decimal:
@@ -81,14 +87,16 @@ def _load_reports(
     return loaded
 
 
-# For each series at each edge: the level in force, since when, and the area up to then.
-_AT_EACH_EDGE = f"""
+def _at_each_edge(aggregator: CarriedLevel) -> str:
+    """For each series at each edge: the level in force, since when, and the area up to then."""
+    level = aggregator.level_sql("level", "(PARTITION BY id ORDER BY since)")
+    return f"""
     WITH numbered AS MATERIALIZED (
         SELECT row_number() OVER () AS id, * FROM (SELECT DISTINCT lane, series FROM reports)
     ), known AS (
         SELECT id, seq, since, level FROM reports JOIN numbered USING (lane, series)
     ), points AS (
-        SELECT id, since, max(level) AS level FROM known WHERE level IS NOT NULL GROUP BY ALL
+        SELECT id, since, {level} AS level FROM known WHERE level IS NOT NULL GROUP BY id, since
     ), steps AS (
         SELECT *, lag(level, 1, 0) OVER w AS earlier, since - lag(since, 1, since) OVER w AS lasted
         FROM points WINDOW w AS (PARTITION BY id ORDER BY since)

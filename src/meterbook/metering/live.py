@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from itertools import pairwise
+from typing import cast
 
 from meterbook.catalog.model import Meter
 from meterbook.core.decimals import EXACT, ZERO
@@ -12,9 +13,10 @@ from meterbook.core.instants import DAY
 from meterbook.events.store import chain
 from meterbook.events.store.view import View
 from meterbook.metering import rollups
+from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.summaries import Piece, Summary, summarize
-from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Tally, Usage
+from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Usage
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 
@@ -85,7 +87,8 @@ def _summaries(
 
 
 def _combined(meter: Meter, summaries: _Summaries, edges: Sequence[int]) -> MeterUsage:
-    usage, seen = MeterUsage(meter.aggregation), defaultdict(set)
+    aggregator = meter.aggregator
+    usage, seen = MeterUsage(aggregator), defaultdict(set)
     for (_, start, _), summary in summaries:
         if not edges[0] <= start < edges[-1]:
             continue
@@ -93,21 +96,21 @@ def _combined(meter: Meter, summaries: _Summaries, edges: Sequence[int]) -> Mete
         usage.unreadable += summary.unreadable
         for series in summary.series:
             cell: Cell = place, series.dimensions
-            usage.add(
-                cell, Tally(series.events, ZERO if meter.carries_over else series.value, series.at)
-            )
+            usage.add(cell, Tally(series.events, aggregator.from_rollup(series.value, series.at)))
             for value in series.distinct:
                 seen[value].add(cell)
     usage.distinct = Counter(map(frozenset, seen.values()))
-    if meter.carries_over:
+    if isinstance(aggregator, CarriedLevel):
         for place, (start, end) in enumerate(pairwise(edges)):
-            for dimensions, area in _areas(summaries, start, end).items():
+            for dimensions, area in _areas(aggregator, summaries, start, end).items():
                 if area:
-                    usage.add((place, dimensions), Tally(0, area))
+                    usage.add((place, dimensions), Tally(0, (area,)))
     return usage
 
 
-def _areas(summaries: _Summaries, start: int, end: int) -> dict[Dimensions, Decimal]:
+def _areas(
+    aggregator: CarriedLevel, summaries: _Summaries, start: int, end: int
+) -> dict[Dimensions, Decimal]:
     areas: dict[Dimensions, Decimal] = defaultdict(lambda: ZERO)
     standing: dict[Dimensions, tuple[Decimal, int]] = {}  # each level, and since when
 
@@ -120,7 +123,15 @@ def _areas(summaries: _Summaries, start: int, end: int) -> dict[Dimensions, Deci
             if first >= start:
                 extend(series.dimensions, series.at)
                 areas[series.dimensions] = EXACT.add(areas[series.dimensions], series.area)
-            standing[series.dimensions] = series.value, last
+            level = cast(Decimal, series.value)
+            if not aggregator.event_replaces_level and series.dimensions in standing:
+                # A summary counts from 0, so the earlier level lies under all of it.
+                earlier, _ = standing[series.dimensions]
+                level = EXACT.add(level, earlier)
+                if first >= start:
+                    area = areas[series.dimensions]
+                    areas[series.dimensions] = EXACT.fma(earlier, last - series.at, area)
+            standing[series.dimensions] = level, last
     for dimensions in standing:
         extend(dimensions, end)
     return areas

@@ -1,7 +1,6 @@
 """Measures many queries in one scan of the log."""
 
 from collections.abc import Sequence
-from decimal import Decimal
 from typing import Any
 
 import pyarrow as pa
@@ -11,9 +10,10 @@ from meterbook.core.instants import to_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
 from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.metering import levels, sql, tables
+from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.queries import Billability, EventReader, Measurement, Shared, UsageQuery
 from meterbook.metering.values import Values
-from meterbook.rating.usage import MeterUsage, Tally
+from meterbook.rating.usage import MeterUsage
 
 
 def measure(
@@ -22,7 +22,7 @@ def measure(
     """Each query's usage at the view's cut. `staged` adds the events of a backfill's dry run."""
     results = [
         Measurement(
-            {name: MeterUsage(meter.aggregation) for name, meter in query.meters.items()},
+            {name: MeterUsage(meter.aggregator) for name, meter in query.meters.items()},
             cuts=query.cuts,
         )
         for query in queries
@@ -34,10 +34,10 @@ def measure(
     with duckdb_session() as session:
         _Scan(session, queries, meters, results).run(views)
     for meter, usages in meters:
-        if meter.carries_over:
+        if isinstance(aggregator := meter.aggregator, CarriedLevel):
             wanted = [(queries[query], usage) for query, its in usages.items() for usage in its]
             if carried := [pair for pair in wanted if pair[0].carry]:
-                levels.add_areas(views, meter, carried)
+                levels.add_areas(views, meter, aggregator, carried)
     for query, result in zip(queries, results, strict=True):
         result.finer = result.usage
         if len(set(query.places)) < len(query.places):
@@ -145,27 +145,29 @@ class _Scan:
             self._sql[number], "readings", f"uses{number} AND {sql.measured('standing')}"
         )
         cell = ", ".join(["query_id", "slice", *values.dimensions])
+        aggregator, width = meter.aggregator, len(values.dimensions)
 
         def cells(source: str) -> list[Any]:
-            aggregate = sql.AGGREGATES.get(meter.aggregation, "0, 0")
             counts = "count(*) - count(value), min(seq) FILTER (value IS NULL), count(value)"
-            query = f"SELECT {counts}, {aggregate}, {cell} FROM {source} GROUP BY {cell}"
+            columns = ", ".join([counts, cell, *aggregator.partial_sql])
+            query = f"SELECT {columns} FROM {source} GROUP BY {cell}"
             return self._session.execute(query).fetchall()
 
         found = cells(source := values.quick())
         if any(row[0] for row in found):
             found = cells(source := values.exact(self._session))
-        for unreadable, first, events, value, latest_at, usage_query, place, *dimensions in found:
+        for unreadable, first, events, usage_query, place, *rest in found:
+            dimensions, aggregates = tuple(rest[:width]), rest[width:]
             for usage in usages[usage_query]:
                 if self._results[usage_query].gave_up:
                     continue
                 if unreadable:
                     usage.add_unreadable(unreadable, first)
                 if events:
-                    usage.add((place, tuple(dimensions)), Tally(events, Decimal(value), latest_at))
+                    usage.add((place, dimensions), Tally(events, aggregator.partial_of(aggregates)))
                 if (most := self._queries[usage_query].most_cells) and len(usage.tallies) > most:
                     self._results[usage_query].gave_up = True
-        if meter.aggregation == "unique_count":
+        if aggregator.counts_distinct_values:
             verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
             seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
             self._session.execute(f"{verb.format(f'seen{number}')} {seen}")

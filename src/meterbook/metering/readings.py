@@ -13,6 +13,7 @@ from meterbook.events.event import STORED
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.metering import sql, tables
+from meterbook.metering.aggregations.base import CarriedLevel
 from meterbook.metering.queries import Billability, UsageQuery
 from meterbook.metering.values import Values
 
@@ -82,10 +83,12 @@ def readings(view: View, usage_query: UsageQuery, meter: Meter) -> pa.Table:
         series = ", ".join([f"occurred_at >= {start}", *values.dimensions])
         carries_in = f"""QUALIFY occurred_at >= {start} OR 1 = row_number() OVER (
             PARTITION BY {series} ORDER BY value IS NULL, occurred_at DESC, value DESC)"""
+        aggregator = meter.aggregator
+        only_last = isinstance(aggregator, CarriedLevel) and aggregator.event_replaces_level
         query = f"""
             SELECT {", ".join(_COLUMNS)}, CAST(value AS VARCHAR) AS value,
                 CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS dimensions
-            FROM (FROM {values.exact(session)} {carries_in if meter.carries_over else ""})
+            FROM (FROM {values.exact(session)} {carries_in if only_last else ""})
             ORDER BY occurred_at, seq"""
         return pa.concat_tables(
             [READING.empty_table(), *streamed(session, query, READING, 100_000)]

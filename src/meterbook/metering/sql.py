@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
-from meterbook.catalog.model import Filter, Meter
+from meterbook.catalog.model import Meter
+from meterbook.catalog.values import Filter
 from meterbook.core import decimals, names
 from meterbook.core.formula import Formula, field_path
 from meterbook.metering.queries import Billability, FilteredOut
@@ -17,16 +18,6 @@ from meterbook.metering.queries import Billability, FilteredOut
 MISSPELLED = "spelled another way"
 TOO_LONG = "(too long)"
 NUMBER = f"DECIMAL(38, {decimals.PLACES})"
-
-# A value for each aggregation that has one, and the time of the latest.
-AGGREGATES = {
-    "sum": "sum(value), 0",
-    "avg": "sum(value), 0",
-    "max": "max(value), 0",
-    "min": "min(value), 0",
-    "latest": "(max((occurred_at, value)) FILTER (value IS NOT NULL))[2],"
-    " max(occurred_at) FILTER (value IS NOT NULL)",
-}
 
 
 class Size(NamedTuple):

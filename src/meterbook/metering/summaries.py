@@ -12,6 +12,7 @@ from meterbook.core.instants import DAY
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, fill, table_of
 from meterbook.events.store.view import View
 from meterbook.metering import levels, sql, tables
+from meterbook.metering.aggregations.base import CarriedLevel, Partial
 from meterbook.metering.values import Values
 from meterbook.rating.usage import Dimensions
 
@@ -24,9 +25,10 @@ class SeriesSummary(Struct, frozen=True, array_like=True, gc=False):
 
     dimensions: Dimensions
     events: int
-    # Their sum, extreme or latest value; the last level, for a time-weighted meter.
-    value: Decimal
-    at: int  # when the latest value was reported; for a time-weighted meter, the first
+    # What the aggregation's `to_rollup` gives. For a level that carries over: the last level,
+    # and the time of the first.
+    value: Decimal | Partial
+    at: int
     area: Decimal = decimals.ZERO  # under its levels, from then to the piece's end
     distinct: Sequence[str] = ()
 
@@ -60,43 +62,57 @@ def summarize(
             for piece, unreadable, series in _series(session, meter, fields):
                 summary = found.setdefault((name, listed[piece]), Summary())
                 summary.unreadable += unreadable
-                summary.series += [series] if series.events else []
+                summary.series += [series] if series else []
     return found
 
 
 def _series(
     session: DuckDBSession, meter: Meter, fields: sql.Fields
-) -> Iterator[tuple[int, int, SeriesSummary]]:
-    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+) -> Iterator[tuple[int, int, SeriesSummary | None]]:
+    """Each series' piece, its unreadable events, and the summary of any others."""
+    values, aggregator = Values(sql.MeterSql(meter, fields), "readings", "true"), meter.aggregator
     source, group = values.exact(session), ", ".join(["piece", *values.dimensions])
-    aggregate = sql.AGGREGATES.get(meter.aggregation, "0, 0")
     distinct = "list_sort(list(DISTINCT value) FILTER (value IS NOT NULL))"
-    areas = _areas(session, source, group) if meter.carries_over else {}
+    columns = [distinct if aggregator.counts_distinct_values else "NULL", group]
+    areas = {}
+    if isinstance(aggregator, CarriedLevel):
+        areas = _areas(session, aggregator, source, group)
     query = f"""
-        SELECT count(*) - count(value), count(value), {aggregate},
-            {distinct if meter.aggregation == "unique_count" else "NULL"}, {group}
+        SELECT count(*) - count(value), count(value),
+            {", ".join([*columns, *aggregator.partial_sql])}
         FROM {source} GROUP BY {group} ORDER BY {group}"""
-    for unreadable, events, value, at, seen, *key in session.execute(query).fetchall():
-        value, at, area = areas.get(tuple(key), (value or 0, at or 0, decimals.ZERO))
-        number = Decimal(value).normalize(decimals.EXACT)
-        yield (
-            key[0],
-            unreadable,
-            SeriesSummary(tuple(key[1:]), events, number, at, area, seen or ()),
-        )
+    width = len(values.dimensions)
+    for unreadable, events, seen, piece, *rest in session.execute(query).fetchall():
+        dimensions, aggregates = tuple(rest[:width]), rest[width:]
+        if not events:
+            yield piece, unreadable, None
+        elif areas:
+            yield piece, unreadable, SeriesSummary(dimensions, events, *areas[piece, *dimensions])
+        else:
+            value, at = aggregator.to_rollup(aggregator.partial_of(aggregates))
+            series = SeriesSummary(dimensions, events, value, at, distinct=seen or ())
+            yield piece, unreadable, series
 
 
-def _areas(session: DuckDBSession, source: str, group: str) -> dict[tuple[Any, ...], Any]:
+def _areas(
+    session: DuckDBSession, aggregator: CarriedLevel, source: str, group: str
+) -> dict[tuple[Any, ...], tuple[Decimal, int, Decimal]]:
+    """By piece and dimensions: the last level, the time of the first, and the area from then."""
+    level = aggregator.level_sql("value", f"(PARTITION BY {group} ORDER BY occurred_at)")
     lasting = f"lead(since, 1, hi) OVER (PARTITION BY {group} ORDER BY since) - since"
     query = f"""
         SELECT arg_max(value, since), min(since), sum(level // {levels.HALF} * lasts),
             sum(level % {levels.HALF} * lasts), {group}
         FROM (
             SELECT *, {levels.IN_UNITS} AS level, {lasting} AS lasts FROM (
-                SELECT {group}, hi, occurred_at AS since, max(value) AS value
-                FROM {source} WHERE value IS NOT NULL GROUP BY ALL)
+                SELECT {group}, hi, occurred_at AS since, {level} AS value
+                FROM {source} WHERE value IS NOT NULL GROUP BY {group}, hi, occurred_at)
         ) GROUP BY ALL"""
     return {
-        tuple(key): (last, first_at, levels.from_units(high * levels.HALF + low))
+        tuple(key): (
+            last.normalize(decimals.EXACT),
+            first_at,
+            levels.from_units(high * levels.HALF + low),
+        )
         for last, first_at, high, low, *key in session.execute(query).fetchall()
     }

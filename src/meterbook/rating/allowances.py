@@ -54,7 +54,6 @@ def _brought(terms: Terms, part: Slice, price: Price) -> Fraction:
         return Fraction()
     to_come = Span(terms.period.end, terms.whole_period.end).micros if terms.goes_on else 0
     length = part.span.micros + (to_come if part is terms.slices[-1] else 0)
-    # A unique count does not grow in step with time, so its allowance stays whole.
-    if is_prorated(part.plan) and terms.meters[price.meter].aggregation != "unique_count":
+    if is_prorated(part.plan) and terms.meters[price.meter].aggregator.prorates_allowance:
         return Fraction(included) * Fraction(length, terms.whole_period.micros)
     return Fraction(included) * Fraction(length, terms.period.micros + to_come)

@@ -3,44 +3,21 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
-from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.catalog.model import Aggregation
 from meterbook.core import decimals
+from meterbook.metering.aggregations.base import Aggregation, Tally
 
 Dimensions = tuple[str | None, ...]
 # A slice's place in its period, and the values of the meter's dimensions.
 Cell = tuple[int, Dimensions]
 
 
-class Tally(Struct, gc=False):
-    """The readable events of one cell."""
-
-    events: int = 0
-    # Their sum, extreme or latest value. For a time-weighted meter: level times microseconds.
-    value: Decimal = decimals.ZERO
-    latest_at: int = 0
-
-    def merged(self, other: "Tally", aggregation: Aggregation) -> "Tally":
-        events = self.events + other.events
-        match aggregation:
-            case "max":
-                return Tally(events, max(self.value, other.value))
-            case "min":
-                return Tally(events, min(self.value, other.value))
-            case "latest":
-                at, value = max((self.latest_at, self.value), (other.latest_at, other.value))
-                return Tally(events, value, at)
-            case _:
-                return Tally(events, decimals.EXACT.add(self.value, other.value))
-
-
 class MeterUsage(Struct, dict=True):
-    aggregation: Aggregation
+    aggregator: Aggregation
     tallies: dict[Cell, Tally] = {}
     # For unique counts: how many values appear in just these cells.
     distinct: dict[frozenset[Cell], int] = {}
@@ -49,7 +26,11 @@ class MeterUsage(Struct, dict=True):
 
     def add(self, cell: Cell, tally: Tally) -> None:
         known = self.tallies.get(cell)
-        self.tallies[cell] = known.merged(tally, self.aggregation) if known else tally
+        self.tallies[cell] = self._merged(known, tally) if known else tally
+
+    def _merged(self, first: Tally, second: Tally) -> Tally:
+        partial = self.aggregator.merge(first.partial, second.partial)
+        return Tally(first.events + second.events, partial)
 
     def add_unreadable(self, events: int, first_seq: int) -> None:
         self.unreadable += events
@@ -81,21 +62,11 @@ class MeterUsage(Struct, dict=True):
         """The aggregate over some of the cells."""
         if not cells:
             return decimals.ZERO
-        if self.aggregation == "unique_count":
+        whole = reduce(self._merged, (self.tallies[cell] for cell in cells))
+        if self.aggregator.counts_distinct_values:
             sets = {seen for cell in cells for seen in self._sets_by_cell.get(cell, ())}
-            return Decimal(sum(self.distinct[seen] for seen in sets))
-        whole, *others = (self.tallies[cell] for cell in cells)
-        for tally in others:
-            whole = whole.merged(tally, self.aggregation)
-        match self.aggregation:
-            case "count":
-                return Decimal(whole.events)
-            case "avg":
-                return decimals.trimmed(Fraction(whole.value) / whole.events)
-            case "time_weighted":
-                return decimals.trimmed(Fraction(whole.value) / whole_period_micros)
-            case _:
-                return decimals.trimmed(whole.value)
+            whole = Tally(whole.events, (Decimal(sum(self.distinct[seen] for seen in sets)),))
+        return decimals.trimmed(self.aggregator.finish(whole, whole_period_micros))
 
 
 def by_dimensions(cells: Iterable[Cell]) -> dict[Dimensions, list[Cell]]:

@@ -82,7 +82,7 @@ def left_out(terms: Terms, usage: Usage, known: Usage | None = None) -> Iterator
     """
     whole, events, amounts = terms.whole_period.micros, [], {}
     for name, cells in unpriced_cells(terms, usage).items():
-        before = known[name] if known else MeterUsage(usage[name].aggregation)
+        before = known[name] if known else MeterUsage(usage[name].aggregator)
         earlier = [cell for cell in cells if cell in before.tallies]
         if added := minus(usage[name].quantity(cells, whole), before.quantity(earlier, whole)):
             amounts[name] = added

@@ -1,0 +1,16 @@
+from decimal import Decimal
+
+from meterbook.core.decimals import EXACT
+from meterbook.metering.aggregations.base import Aggregation, Partial, Tally
+
+
+class Sum(Aggregation):
+    description = "the total of the values"
+    is_level = False
+    partial_sql = ("sum(value)",)
+
+    def merge(self, first: Partial, second: Partial) -> Partial:
+        return (EXACT.add(first[0], second[0]),)
+
+    def finish(self, tally: Tally, period_micros: int) -> Decimal:
+        return tally.partial[0]
