@@ -3,7 +3,9 @@
 from unittest.mock import patch
 
 from meterbook.accounts import catalog_file
+from meterbook.catalog.price_models import PRICE_MODELS
 from meterbook.catalog.section import Section
+from meterbook.metering.aggregations import AGGREGATIONS
 
 # One of each table. The parser asks every table for every key that it may have.
 SAMPLE = """
@@ -66,8 +68,7 @@ WORDS = {
     },
     "meters.NAME": {
         "event": "the type that it reads; required",
-        "aggregation": "`sum`, `count`, `unique_count`, `time_weighted`, `max`, `min`, `avg`"
-        " or `latest`; required",
+        "aggregation": "one of [the aggregations](#aggregations); required",
         "value": "a field. All but `count` need this or a formula",
         "formula": "`+ - *`, `min`, `max`, brackets, constants and fields",
         "default": "stands in for a field that is missing, null or empty. An event that has the"
@@ -102,7 +103,7 @@ WORDS = {
     "plans.NAME.prices[0]": {
         "meter": "required",
         "where": "the values of its dimensions that this price takes",
-        "model": "`unit` (the default), `graduated`, `volume` or `package`",
+        "model": "one of [the price models](#price-models); `unit` by default",
         "price": "of `per` units, or of a package",
         "per": "1 by default; it also holds for tiers",
         "size": "the units in a package",
@@ -165,6 +166,14 @@ def main():
         for meaning in dict.fromkeys(words.values()):
             names = ", ".join(f"`{key}`" for key in words if words[key] == meaning)
             print(f"| {names} | {meaning} |")
+    print_classes("Aggregations", "quantity", AGGREGATIONS)
+    print_classes("Price models", "charge", PRICE_MODELS)
+
+
+def print_classes(title, heading, classes):
+    print(f"\n## {title}\n\n| name | {heading} |\n| --- | --- |")
+    for name, its_class in classes.items():
+        print(f"| `{name}` | {its_class.description} |")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,9 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.catalog.price_models import PRICE_MODELS, PriceModelName
+from meterbook.catalog.price_models.base import PriceKeys, PriceModel
+from meterbook.catalog.tiers import Tier
 from meterbook.catalog.values import Filter
 from meterbook.core import formula as formulas
 from meterbook.core.decimals import ZERO, plain, trimmed
@@ -21,7 +24,6 @@ from meterbook.core.periods import Align, Interval
 from meterbook.metering.aggregations import AGGREGATIONS, AggregationName
 from meterbook.metering.aggregations.base import Aggregation, CarriedLevel
 
-PriceModel = Literal["unit", "graduated", "volume", "package"]
 Adjustments = Literal["next_invoice", "amendment"]
 Issue = Literal["automatic", "manual"]
 FeeTiming = Literal["arrears", "advance"]
@@ -166,15 +168,9 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         )
 
 
-class Tier(Struct, frozen=True):
-    up_to: Decimal | None
-    price: Decimal
-    flat: Decimal
-
-
 class Price(Struct, frozen=True, omit_defaults=True):
     meter: str
-    model: PriceModel = "unit"
+    model: PriceModelName = "unit"
     where: Filter = {}
     price: Decimal = Decimal(0)
     per: Decimal = Decimal(1)
@@ -182,6 +178,13 @@ class Price(Struct, frozen=True, omit_defaults=True):
     included: Decimal | None = None
     tiers: tuple[Tier, ...] = ()
     description: str | None = None
+    options: dict[str, Decimal] = {}  # the keys that only its model has
+
+    @property
+    def price_model(self) -> PriceModel:
+        """The rules of the model that it names."""
+        keys = PriceKeys(self.price, self.per, self.size, self.tiers, self.options)
+        return PRICE_MODELS[self.model](keys)
 
     def is_for_same_usage(self, other: "Price") -> bool:
         mine, theirs = ({k: set(v) for k, v in price.where.items()} for price in (self, other))

@@ -1,27 +1,20 @@
 """Reads a plan's prices, and puts them in the order in which they take usage."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
 from typing import Literal
 
 from msgspec.structs import replace
 
 from meterbook.catalog import values
-from meterbook.catalog.model import Meter, Price, PriceModel, Tier
+from meterbook.catalog.model import Meter, Price
+from meterbook.catalog.price_models import PriceModelName
 from meterbook.catalog.section import Section
+from meterbook.catalog.tiers import read_tiers
 from meterbook.catalog.values import Filter
-from meterbook.core.decimals import ZERO
 from meterbook.core.errors import did_you_mean, quoted
 
 # What a price does about the more specific prices that its plan inherits.
 Inherited = Literal["keep", "replace"]
-
-_KEYS_OF_MODEL = {
-    "unit": ("price", "per"),
-    "package": ("price", "size"),
-    "graduated": ("tiers", "per"),
-    "volume": ("tiers", "per"),
-}
 
 
 def read_prices(
@@ -122,9 +115,9 @@ def _words(price: Price) -> str:
 def _read_price(section: Section, meters: Mapping[str, Meter]) -> Price:
     price = Price(
         meter=section.need("meter", values.one_of(meters, "meter")) or "",
-        tiers=_read_tiers(section),
+        tiers=read_tiers(section),
         **section.given(
-            model=values.choice(PriceModel),
+            model=values.choice(PriceModelName),
             where=values.field_filter,
             price=values.amount,
             per=values.positive,
@@ -134,12 +127,8 @@ def _read_price(section: Section, meters: Mapping[str, Meter]) -> Price:
         ),
     )
     if "model" not in section or section.holds("model", price.model):  # else the model is a slip
-        keys = _KEYS_OF_MODEL[price.model]
-        unused = [key for key in ("price", "per", "size", "tiers") if key not in keys]
-        section.forbid(unused, f"the {price.model} model does not use it; is model right?")
-        for key in keys:
-            if key != "per" and (key not in section or (key == "tiers" and not price.tiers)):
-                section.complain(key, f"is required by the {price.model} model")
+        price = replace(price, options=price.price_model.read_options(section))
+        price.price_model.check_keys(section, price.model)
     if meter := meters.get(price.meter):
         if not meter.billable:
             section.complain("meter", f"{price.meter} has billable = false, so it takes no price")
@@ -149,21 +138,3 @@ def _read_price(section: Section, meters: Mapping[str, Meter]) -> Price:
                 section.complain("where", f"{quoted(name)} is no dimension of {price.meter}{hint}")
     section.finish()
     return price
-
-
-def _read_tiers(price: Section) -> tuple[Tier, ...]:
-    sections, tiers = list(price.listed_tables("tiers")), []
-    for section in sections:
-        if section is sections[-1]:
-            section.forbid(["up_to"], "the last tier must have no bound, or usage could pass it")
-        elif "up_to" not in section:
-            section.complain("up_to", "is required on every tier but the last")
-        if "price" not in section and "flat" not in section:
-            section.complain("price", "a tier needs a price, a flat amount or both")
-        given = section.given(up_to=values.amount, price=values.amount, flat=values.amount)
-        tiers.append(Tier(**{"up_to": None, "price": ZERO, "flat": ZERO, **given}))
-        section.finish()
-    bounds = [tier.up_to for tier in tiers if tier.up_to is not None]
-    if any(low >= high for low, high in pairwise(bounds)):
-        price.complain("tiers", "each up_to is cumulative, so it must exceed the one before")
-    return tuple(tiers)

@@ -7,9 +7,9 @@ from decimal import Decimal
 from msgspec.structs import replace
 
 from meterbook.accounts.terms import Terms
+from meterbook.catalog.tiers import tiers_added
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.rating.lines import DimensionUse, Line
-from meterbook.rating.models import tiers_added
 
 
 def differences(
@@ -38,7 +38,8 @@ def repriced(old: Terms, new: Terms) -> tuple[str, ...]:
         for number, (price, other) in enumerate(
             zip(was.plan.prices, now.plan.prices, strict=False)
         ):
-            if price.tiers != other.tiers or not price.is_for_same_usage(other):
+            is_same_charge = (price.tiers, price.options) == (other.tiers, other.options)
+            if not is_same_charge or not price.is_for_same_usage(other):
                 refs.append(f"usage.{place}.{number}")
         if old.discount_of(was) != new.discount_of(now):
             refs.append(f"discount.{place}" if place else "discount")

@@ -6,21 +6,13 @@ from typing import Literal
 
 from msgspec import Struct
 
-from meterbook.catalog.model import PriceModel
+from meterbook.catalog.price_models import PriceModelName
+from meterbook.catalog.tiers import TierUse
 
 LineKind = Literal["fee", "usage", "discount", "minimum", "manual", "prepaid", "tax"]
 
 # In the last row of a breakdown that was too long, this is the value of every dimension.
 OTHERS = "(all others)"
-
-
-class TierUse(Struct, frozen=True, gc=False):
-    """The part of a line's quantity that one tier priced."""
-
-    up_to: Decimal | None
-    quantity: Decimal
-    unit_price: Decimal
-    flat: Decimal
 
 
 class DimensionUse(Struct, frozen=True, gc=False):
@@ -39,7 +31,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     advance_for_period: datetime | None = None
     advance_period: str | None = None
     grant: int | None = None
-    model: PriceModel | None = None
+    model: PriceModelName | None = None
     unit_price: Decimal | None = None  # None where there are tiers
     per: Decimal | None = None  # for a package, its size
     included: Decimal | None = None

@@ -10,11 +10,11 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from meterbook.accounts.terms import Terms
+from meterbook.catalog.tiers import TierUse, tiers_added
 from meterbook.core.decimals import ZERO, minus, trimmed
 from meterbook.core.periods import Span, describe
 from meterbook.rating.allowances import Pool, pool_of
-from meterbook.rating.lines import OTHERS, DimensionUse, Line, TierUse
-from meterbook.rating.models import charge, tiers_added, tiers_used
+from meterbook.rating.lines import OTHERS, DimensionUse, Line
 from meterbook.rating.usage import Cell, Usage, by_dimensions
 
 
@@ -34,6 +34,7 @@ class PricedSlice:
         self._slice = terms.slices[place]
         self._price = price = self._slice.plan.prices[number]
         self._meter, self._usage = terms.meters[price.meter], usage[price.meter]
+        self._model, self._is_level = price.price_model, self._meter.is_level
 
     def line(self) -> Line | None:
         """A plan may price dozens of models. Those that were not used stay off the invoice."""
@@ -49,7 +50,7 @@ class PricedSlice:
     def lost_to_proration(self) -> Decimal:
         """How much less the line would be, had its price's allowance been whole."""
         included = self._price.included
-        if self._meter.is_level or not (self._cells and included) or included <= self._pool.size:
+        if self._is_level or not (self._cells and included) or included <= self._pool.size:
             return ZERO
         amounts = (
             self._counted(pool)[0] for pool in (self._pool, replace(self._pool, size=included))
@@ -59,10 +60,10 @@ class PricedSlice:
     def _line(self) -> Line:
         terms, price, included = self._terms, self._price, self._price.included
         before, after = self._bounds(self._cells)
-        if self._meter.is_level:
+        if self._is_level:
             billable = after if included is None else max(ZERO, minus(after, included))
-            amount = charge(price, billable) * terms.weight_of(self._slice)
-            tiers = tiers_used(price, billable)
+            amount = self._model.charge(billable) * terms.weight_of(self._slice)
+            tiers = self._model.tiers_used(billable)
         else:
             amount, tiers = self._counted(self._pool)
             included = included and self._pool.size
@@ -73,8 +74,8 @@ class PricedSlice:
             quantity=trimmed(minus(after, before)),
             amount=terms.currency.round(amount),
             model=price.model,
-            unit_price=None if price.tiers else price.price,
-            per=price.size if price.model == "package" else price.per,
+            unit_price=self._model.unit_price,
+            per=self._model.per,
             included=included,
             tiers=tuple(tiers),
             breakdown=self._breakdown(),
@@ -92,16 +93,16 @@ class PricedSlice:
         return [self._quantity(self._cells, n) for n in range(len(self._terms.slices) + 1)]
 
     def _counted(self, pool: Pool) -> tuple[Fraction, list[TierUse]]:
-        price, place = self._price, self._place
+        model, place = self._model, self._place
         billable = pool.beyond(self._running) if any(pool.drawing) else self._running
-        if price.model == "volume":
+        if model.reprices_earlier_usage:
             part = self._part_of(billable if self._slice.plan.pools_included else self._running)
-            return charge(price, billable[-1]) * part, tiers_used(price, billable[-1])
+            return model.charge(billable[-1]) * part, model.tiers_used(billable[-1])
         before, after = billable[place : place + 2]
-        amount = charge(price, after) - charge(price, before)
-        amount += charge(price, ZERO) * self._terms.weight_of(self._slice)
-        tiers = tiers_used(price, after)
-        return amount, tiers_added(tiers_used(price, before), tiers) if place else tiers
+        amount = model.charge(after) - model.charge(before)
+        amount += model.charge(ZERO) * self._terms.weight_of(self._slice)
+        tiers = model.tiers_used(after)
+        return amount, tiers_added(model.tiers_used(before), tiers) if place else tiers
 
     def _quantity(self, cells: Sequence[Cell], slices: int | None = None) -> Decimal:
         """The aggregate over the period's first `slices` slices, or over all of them."""
@@ -109,7 +110,7 @@ class PricedSlice:
         return self._usage.quantity(within, self._terms.whole_period.micros)
 
     def _bounds(self, cells: Sequence[Cell]) -> tuple[Decimal, Decimal]:
-        if self._meter.is_level:
+        if self._is_level:
             return ZERO, self._quantity(cells)
         if cells is self._cells:
             return self._running[self._place], self._running[self._place + 1]
@@ -127,7 +128,7 @@ class PricedSlice:
         shown = {
             dimensions: own
             for dimensions, own in by_dimensions(self._cells).items()
-            if self._meter.is_level or (self._place, dimensions) in own
+            if self._is_level or (self._place, dimensions) in own
         }
         added = {dimensions: self._added(own) for dimensions, own in shown.items()}
         rest = list[Cell]()

@@ -9,11 +9,14 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
+from meterbook.catalog.price_models import PRICE_MODELS
+from meterbook.catalog.price_models.base import PriceModel
+from meterbook.catalog.tiers import TierUse
 from meterbook.core.decimals import round_half_up, trimmed
 from meterbook.core.display import named, shown
 from meterbook.core.periods import Span, describe
 from meterbook.invoicing.documents.invoice import Invoice
-from meterbook.rating.lines import Line, TierUse
+from meterbook.rating.lines import Line
 
 _MOST_OF_A_BREAKDOWN = 12
 
@@ -140,9 +143,8 @@ def _price(line: Line, price: Decimal) -> str:
     places = -line.amount.as_tuple().exponent  # type: ignore[operator]
     padded = round_half_up(price, places)
     words = shown(padded if padded == price else price)
-    if line.model == "package":
-        return f"{words} per pack of {shown(line.per)}"
-    return words if line.per in (None, 1) else f"{words} per {shown(line.per)}"
+    model = PRICE_MODELS[line.model] if line.model else PriceModel  # a fee has none
+    return model.price_words(words, line.per)
 
 
 def _details(line: Line) -> Iterator[Detail]:
