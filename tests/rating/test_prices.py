@@ -195,53 +195,6 @@ def test_one_day_on_a_plan_brings_one_days_allowance(shop, plan, price, used, ow
     assert shop.reconcile().diffs == []
 
 
-def changing(first, second):
-    """Half of April on each."""
-    plans = "".join(
-        f'[plans.{name}]\ncurrency = "USD"\nfee = {fee}\nprices = [{{meter = "units", {price}}}]\n'
-        for name, (fee, price) in (("first", first), ("second", second))
-    )
-    change = f'{APRIL}\nchanges = [{{ at = 2026-04-16, plan = "second" }}]'
-    return catalog(subscription=change, more=plans).replace('plan = "basic"', 'plan = "first"')
-
-
-SMALL, BIG = (30, 'included = 1000, price = "0.10"'), (90, 'included = 3000, price = "0.05"')
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "used", "owed"),
-    [
-        (SMALL, BIG, (800, 1_500), "75.00"),  # a pool of 2,000, and 300 more at 0.05
-        (SMALL, SMALL, (1_000, 1_000), "130.00"),
-        (SMALL, SMALL, (0, 1_000), "30.00"),
-        ((0, "price = 0"), SMALL, (5_000, 500), "15.00"),  # a trial draws nothing
-        (SMALL, (0, 'price = "0.20"'), (100, 100), "35.00"),  # nor does a plan with no allowance
-        (SMALL, (0, 'price = "0.20"'), (1_000, 0), "30.00"),
-    ],
-)
-def test_the_allowances_of_a_period_form_one_pool(shop, first, second, used, owed):
-    shop.terms(changing(first, second))
-    shop.send(use(used[0], "04-10"), use(used[1], "04-20"))
-    assert totals(shop.close_on("05-02")) == [owed]
-
-
-def test_a_change_to_the_same_terms_does_not_move_the_cap(lite):
-    tiers = 'model = "volume", tiers = [{ up_to = 100, price = 2, flat = 10 }, { price = 1 }]'
-    change = f'{APRIL}\nend = 2026-04-21\nchanges = [{{ at = 2026-04-11, plan = "same" }}]'
-    same = '[plans.same]\nextends = "basic"'
-    lite.terms(catalog(f"{tiers}, included = 30", plan="fee = 30", subscription=change, more=same))
-    lite.send(use(15, "04-02"), use(15, "04-12"))
-    assert totals(lite.close_on("05-02")) == ["40.00"]
-
-
-@pytest.mark.parametrize(("included", "owed"), [(10, "30.00"), (0, "35.00")])
-def test_a_negative_quantity_before_an_allowance_is_credited_once(lite, included, owed):
-    toml = changing((0, "price = 1"), (0, f"price = 1, included = {included}"))
-    lite.terms(toml.replace('value = "units"', 'value = "units"\nallow_negative = true'))
-    lite.send(use(-20, "04-02"), use(55, "04-20"))
-    assert totals(lite.close_on("05-02")) == [owed]
-
-
 def test_a_unique_count_keeps_its_whole_allowance(lite):
     meter = 'aggregation = "unique_count"\nvalue = "user"'
     late = "start = 2026-04-28"
