@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.tiers import tiers_added
 from meterbook.core.decimals import ZERO, minus, total, trimmed
-from meterbook.rating.lines import DimensionUse, Line
+from meterbook.rating.lines import DimensionUse, Line, LineRef
 
 
 def differences(
@@ -40,9 +40,9 @@ def repriced(old: Terms, new: Terms) -> tuple[str, ...]:
         ):
             is_same_charge = (price.tiers, price.options) == (other.tiers, other.options)
             if not is_same_charge or not price.is_for_same_usage(other):
-                refs.append(f"usage.{place}.{number}")
+                refs.append(LineRef("usage", place, number).text)
         if old.discount_of(was) != new.discount_of(now):
-            refs.append(f"discount.{place}" if place else "discount")
+            refs.append(LineRef.of_discount(place).text)
     return tuple(refs)
 
 

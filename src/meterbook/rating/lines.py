@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -18,6 +19,34 @@ OTHERS = "(all others)"
 class DimensionUse(Struct, frozen=True, gc=False):
     dimensions: dict[str, str | None]
     quantity: Decimal
+
+
+class LineRef(Struct, frozen=True, gc=False):
+    """Which line of its period a line is. A line stores it as text, such as "usage.0.2"."""
+
+    kind: str
+    slice: int | None = None  # for a fee, usage or a cap: the place of its slice in the period
+    price_place: int | None = None  # for usage: the place of its price in the slice's plan
+    # Tells apart other lines of one kind: the id of a grant or a one-off, or a place among them.
+    number: int | None = None
+
+    @classmethod
+    def of_discount(cls, first_slice: int) -> "LineRef":
+        """For the rate of discount that first applies in a slice."""
+        return cls("discount", number=first_slice or None)
+
+    @staticmethod
+    @lru_cache(maxsize=1_000)
+    def from_text(text: str) -> "LineRef":
+        kind, *numbers = text.split(".")
+        if kind in ("fee", "usage", "cap"):
+            return LineRef(kind, *map(int, numbers))
+        return LineRef(kind, number=int(numbers[0]) if numbers else None)
+
+    @property
+    def text(self) -> str:
+        parts = self.kind, self.slice, self.price_place, self.number
+        return ".".join(str(part) for part in parts if part is not None)
 
 
 class Line(Struct, frozen=True, kw_only=True, gc=False):
@@ -39,7 +68,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     breakdown: tuple[DimensionUse, ...] = ()
     tax_rate: Decimal | None = None  # percent
     plan: str | None = None
-    # Which line of its period this is. An adjustment has the `ref` of the line that it corrects.
+    # The text of a `LineRef`. An adjustment has the `ref` of the line that it corrects.
     ref: str
 
     @property
@@ -54,14 +83,16 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
         return not self.breakdown or {*self.breakdown[-1].dimensions.values()} != {OTHERS}
 
     @property
+    def reference(self) -> LineRef:
+        return LineRef.from_text(self.ref)
+
+    @property
     def slice(self) -> int | None:
-        """For a line that is of one slice: the place of that slice in the period."""
-        what, *places = self.ref.split(".")
-        return int(places[0]) if what in ("fee", "usage", "cap") else None
+        return self.reference.slice
 
     @property
     def price_place(self) -> int | None:
-        return int(self.ref.split(".")[2]) if self.kind == "usage" else None
+        return self.reference.price_place
 
     @property
     def identity(self) -> tuple[object, ...]:

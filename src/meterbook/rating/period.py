@@ -13,7 +13,7 @@ from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import ZERO, minus, plain, total, trimmed
 from meterbook.core.money import percent_of
 from meterbook.rating.allowances import is_prorated
-from meterbook.rating.lines import Line
+from meterbook.rating.lines import Line, LineRef
 from meterbook.rating.usage import Cell, Usage
 from meterbook.rating.usage_lines import PricedSlice, dated
 
@@ -47,7 +47,8 @@ def rate(terms: Terms, usage: Usage) -> Rating:
         least = currency.round(sum(minimums, Fraction()))
         if (short := minus(least, _sum(lines))) > 0:
             words = f"Top-up to the minimum of {plain(least)}"
-            lines.append(Line(kind="minimum", description=words, amount=short, ref="minimum"))
+            ref = LineRef("minimum").text
+            lines.append(Line(kind="minimum", description=words, amount=short, ref=ref))
     unpriced = _needing_one(terms, usage, left_out)
     return Rating(tuple(lines), currency.round(_sum(lines)), unpriced, prorated)
 
@@ -95,7 +96,7 @@ def _fee_lines(terms: Terms, place: int) -> Iterator[Line]:
             unit_price=plan.fee,
             amount=terms.currency.round(Fraction(plan.fee) * share),
             plan=plan.name,
-            ref=f"fee.{place}",
+            ref=LineRef("fee", place).text,
         )
 
 
@@ -151,7 +152,10 @@ def _cap(
             words = f"Capped at the {most:,f} that a whole period on this plan would cost"
             words += ", before the discount" * bool(terms.discount_of(last))
             cap = Line(
-                kind="discount", description=words, amount=minus(ZERO, part), ref=f"cap.{place}"
+                kind="discount",
+                description=words,
+                amount=minus(ZERO, part),
+                ref=LineRef("cap", place).text,
             )
             by_slice[place].extend([cap] if part else [])
             lost[place] = minus(lost[place], part)
@@ -169,5 +173,5 @@ def _discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterato
             words = f"Discount of {plain(percent)}%"
             if len(places) > 1:
                 words += f" on {discounted:,f}"
-            ref = "discount" if 0 in its else f"discount.{its[0]}"
+            ref = LineRef.of_discount(its[0]).text
             yield Line(kind="discount", description=words, amount=off, ref=ref)

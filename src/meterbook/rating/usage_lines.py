@@ -14,7 +14,7 @@ from meterbook.catalog.tiers import TierUse, tiers_added
 from meterbook.core.decimals import ZERO, minus, trimmed
 from meterbook.core.periods import Span, describe
 from meterbook.rating.allowances import Pool, pool_of
-from meterbook.rating.lines import OTHERS, DimensionUse, Line
+from meterbook.rating.lines import OTHERS, DimensionUse, Line, LineRef
 from meterbook.rating.usage import Cell, Usage, by_dimensions
 
 
@@ -80,7 +80,7 @@ class PricedSlice:
             tiers=tuple(tiers),
             breakdown=self._breakdown(),
             plan=self._slice.plan.name,
-            ref=f"usage.{self._place}.{self._number}",
+            ref=LineRef("usage", self._place, self._number).text,
         )
 
     @cached_property
