@@ -187,8 +187,10 @@ class Price(Struct, frozen=True, omit_defaults=True):
         return PRICE_MODELS[self.model](keys)
 
     def is_for_same_usage(self, other: "Price") -> bool:
+        if self.meter != other.meter:
+            return False
         mine, theirs = ({k: set(v) for k, v in price.where.items()} for price in (self, other))
-        return self.meter == other.meter and mine == theirs
+        return mine == theirs
 
     def matches(self, dimensions: Mapping[str, str | None]) -> bool:
         return all(dimensions.get(name) in values for name, values in self.where.items())
