@@ -19,7 +19,7 @@ from meterbook.events.store import changes
 from meterbook.events.store.changes import Move
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents.inputs import RatedPeriod
-from meterbook.metering.queries import Bounds, Waiver
+from meterbook.metering.billability import Bounds, Waiver, billable_among
 from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, Months
 from meterbook.storage import checked
@@ -186,7 +186,7 @@ def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:
         moved = [
             move for move in moves.get(period.terms.customer, ()) if _enters(move, period.terms)
         ]
-        billable = [move for move in moved if _was_billable(move, siblings[period.subscription_id])]
+        billable = _billable_before(moved, siblings[period.subscription_id])
         seqs = (tuple(move.seq for move in some) for some in (moved, billable))
         return Bounds(period.age_cut, period.waivers, *seqs)
 
@@ -200,11 +200,13 @@ def _enters(move: Move, terms: Terms) -> bool:
     return terms.carries_over and now < terms.period.start and first >= terms.period.end
 
 
-def _was_billable(move: Move, closed: Sequence[ClosedPeriod]) -> bool:
-    """Whether the event was billable at its first time, given its subscription's closed periods."""
-    first = from_micros(move.first_at)
-    for period in closed:
-        if period.terms.period.holds(first):
-            in_time = period.age_cut is None or move.origin <= period.age_cut
-            return in_time and not any(waiver.covers(move.origin) for waiver in period.waivers)
-    return any(period.terms.period.start <= first for period in closed)
+def _billable_before(moves: Sequence[Move], closed: Sequence[ClosedPeriod]) -> list[Move]:
+    """Those whose event was billable at its first time, given its subscription's closed periods."""
+    begun = min((to_micros(period.terms.period.start) for period in closed), default=None)
+    left = [move for move in moves if begun is not None and begun <= move.first_at]
+    for period in closed if left else ():
+        span = period.terms.period
+        origins = {move.origin for move in left if span.holds(from_micros(move.first_at))}
+        barred = origins - billable_among(origins, Bounds(period.age_cut, period.waivers))
+        left = [move for move in left if move.origin not in barred]
+    return left

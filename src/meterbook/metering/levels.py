@@ -9,9 +9,9 @@ import pyarrow as pa
 from meterbook.catalog.model import Meter
 from meterbook.core import decimals
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
-from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.metering import sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
+from meterbook.metering.billability import BILLABILITY, is_measured
 from meterbook.metering.queries import EventReader, UsageQuery
 from meterbook.metering.values import Values
 from meterbook.rating.usage import Dimensions, MeterUsage
@@ -71,7 +71,7 @@ def _load_reports(
     times: Sequence[tuple[str, int, int]],
 ) -> bool:
     fields = sql.Fields([meter])
-    visible = sql.measured(sql.standing(FIRST_DRY_RUN_SEQ))
+    visible = is_measured(BILLABILITY)
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
     loaded = False
     for part in tables.events_for(views, times, [meter]):

@@ -8,10 +8,10 @@ import pyarrow as pa
 from meterbook.core import codec
 from meterbook.core.instants import to_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
-from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
-from meterbook.metering.queries import Billability, EventReader, Measurement, Shared, UsageQuery
+from meterbook.metering.billability import BILLABILITY, Billability, is_measured
+from meterbook.metering.queries import EventReader, Measurement, Shared, UsageQuery
 from meterbook.metering.values import Values
 from meterbook.rating.usage import MeterUsage
 
@@ -120,7 +120,7 @@ class _Scan:
                     customer, corrects, backfill, owner, lo, hi, bucket,
                     age_cut, waivers, moved_in, ageless
                 ),
-                CAST({sql.standing(FIRST_DRY_RUN_SEQ)} AS TINYINT) AS standing
+                CAST({BILLABILITY} AS TINYINT) AS billability
             FROM ({self._fields.added_to("part")}) JOIN slices
                 ON customer = owner AND occurred_at // {width} = bucket
                 AND lo <= occurred_at AND occurred_at < hi"""
@@ -129,9 +129,9 @@ class _Scan:
         read = " OR ".join(
             f"(uses{n} AND {meter_sql.reads()})" for n, meter_sql in enumerate(self._sql)
         )
-        billable = f"FILTER (standing = {Billability.BILLABLE})"
+        billable = f"FILTER (billability = {Billability.BILLABLE})"
         query = f"""
-            SELECT query_id, standing, count(*), min(occurred_at), count(*) FILTER (seq > since),
+            SELECT query_id, billability, count(*), min(occurred_at), count(*) FILTER (seq > since),
                 sum(seq) {billable}, sum((seq & 2147483647) * (seq & 2147483647)) {billable}
             FROM readings WHERE {read} GROUP BY ALL"""
         for usage_query, code, events, first, recent, *sums in self._session.execute(
@@ -142,7 +142,7 @@ class _Scan:
     def _tally(self, number: int) -> None:
         meter, usages = self._meters[number]
         values = Values(
-            self._sql[number], "readings", f"uses{number} AND {sql.measured('standing')}"
+            self._sql[number], "readings", f"uses{number} AND {is_measured('billability')}"
         )
         cell = ", ".join(["query_id", "slice", *values.dimensions])
         aggregator, width = meter.aggregator, len(values.dimensions)

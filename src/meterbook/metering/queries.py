@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from enum import IntEnum
 from typing import Protocol
 
 import pyarrow as pa
@@ -13,6 +12,10 @@ from meterbook.catalog.model import LONGEST_TEXT, Meter
 from meterbook.core.instants import FOREVER, from_micros, to_micros
 from meterbook.core.periods import Span
 from meterbook.events.store.scope import Scope
+from meterbook.metering.billability import (
+    Billability,
+    Bounds,
+)
 from meterbook.rating.months import finer_slices
 from meterbook.rating.usage import MeterUsage, Usage
 
@@ -40,48 +43,12 @@ class FilteredOut(Meter, frozen=True, omit_defaults=True):
         )
 
 
-class Billability(IntEnum):
-    """Why an event is billed or not, in the order that unbilled usage is priced."""
-
-    BILLABLE = 0
-    TOO_OLD = 1
-    WAIVED = 2
-    STAGED = 3
-
-
-class Waiver(Struct, frozen=True):
-    """The events whose first version came after one seq and by another."""
-
-    after: int
-    through: int
-    spared: tuple[int, ...] = ()  # those among them that had been corrected or voided
-    age_cut: int | None = None  # events that were then too old were not billable, so not waived
-    made_at: int | None = None  # the cut, where that is later than `through`
-
-    def covers(self, origin: int) -> bool:
-        return self.after < origin <= self.through and origin not in self.spared
-
-
-class Bounds(Struct, frozen=True):
-    """What keeps a closed period's late events from being billed.
-
-    A correction is judged by when its event's first version arrived.
-    """
-
-    age_cut: int | None = None  # None until the age bound is reached
-    waivers: tuple[Waiver, ...] = ()
-    # Corrections that brought an event here from another time. No waiver here was about them.
-    moved_in: tuple[int, ...] = ()
-    # Those of them that were billable where they came from. They are never too old.
-    ageless: tuple[int, ...] = ()
-
-
 class UsageQuery(Struct, frozen=True):
     customer: str
     slices: Sequence[Span]
     meters: Mapping[str, Meter]
     bounds: Bounds = Bounds()
-    up_to: Billability = Billability.BILLABLE  # the last standing that is measured
+    up_to: Billability = Billability.BILLABLE  # the last billability that is measured
     since: int = 0  # billable events after this seq are counted as recent
     carry: bool = True  # whether time-weighted levels carry in from before
     # If slices were cut again, at the ends of months and at `cuts`: the one that each is part of.
@@ -129,11 +96,17 @@ class Measurement(Struct):
     signature: tuple[int, int, int] = (0, 0, 0)
 
     def count(
-        self, standing: Billability, events: int, first: int, recent: int, seqs: int, squares: int
+        self,
+        billability: Billability,
+        events: int,
+        first: int,
+        recent: int,
+        seqs: int,
+        squares: int,
     ) -> None:
-        self.events[standing] = self.events.get(standing, 0) + events
+        self.events[billability] = self.events.get(billability, 0) + events
         self.first_at = min(from_micros(first), self.first_at or FOREVER)
-        if standing == Billability.BILLABLE:
+        if billability == Billability.BILLABLE:
             before = self.signature
             self.signature = before[0] + events, before[1] + seqs, before[2] + squares
             self.recent += recent

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 from meterbook.catalog.model import Meter
 from meterbook.core.decimals import plain, trimmed
 from meterbook.core.runtime.duckdb_sessions import duckdb_session, fill, gathered, streamed
-from meterbook.events.dry_runs import FIRST_DRY_RUN_SEQ
 from meterbook.events.event import STORED
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.metering import sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel
-from meterbook.metering.queries import Billability, UsageQuery
+from meterbook.metering.billability import BILLABILITY, Billability
+from meterbook.metering.queries import UsageQuery
 from meterbook.metering.values import Values
 
 _COLUMNS = [
@@ -53,7 +53,7 @@ def billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
     ]
     query = f"""
         SELECT part.* FROM part, bounds
-        WHERE {sql.standing(FIRST_DRY_RUN_SEQ)} = {Billability.BILLABLE}
+        WHERE {BILLABILITY} = {Billability.BILLABLE}
             AND seq IN (SELECT seq FROM ({fields.added_to("part")}) WHERE {" OR ".join(read)})"""
     with duckdb_session() as session:
         session.register("bounds", tables.bounds_table([usage_query]))

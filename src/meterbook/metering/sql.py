@@ -12,7 +12,7 @@ from meterbook.catalog.model import Meter
 from meterbook.catalog.values import Filter
 from meterbook.core import decimals, names
 from meterbook.core.formula import Formula, field_path
-from meterbook.metering.queries import Billability, FilteredOut
+from meterbook.metering.queries import FilteredOut
 
 # Stands for a field that an event has only in another spelling. It is no number.
 MISSPELLED = "spelled another way"
@@ -48,27 +48,6 @@ def comparable(text: str) -> str:
         WHEN {text} LIKE '%0' AND {text} LIKE '%.%' AND {_is_like(text, names.FRACTION_PATTERN)}
             THEN rtrim(rtrim({text}, '0'), '.')
         ELSE nfc_normalize({text}) END"""
-
-
-def standing(first_dry_run_seq: int) -> str:
-    """An event's `Billability`, given its query's bounds."""
-    origin = "coalesce(corrects, seq)"
-    waived = f"""w.after < {origin} AND {origin} <= w.through
-        AND NOT list_contains(w.spared, {origin})
-        AND (backfill OR w.age_cut IS NULL OR {origin} <= w.age_cut)"""
-    return f"""CASE
-        WHEN seq > {first_dry_run_seq} THEN {Billability.STAGED}
-        WHEN {origin} > age_cut AND NOT backfill AND NOT list_contains(ageless, seq)
-            THEN {Billability.TOO_OLD}
-        WHEN waivers IS NOT NULL AND len(list_filter(waivers, lambda w: {waived})) > 0
-            AND NOT list_contains(moved_in, seq)
-            THEN {Billability.WAIVED}
-        ELSE {Billability.BILLABLE} END"""
-
-
-def measured(standing: str) -> str:
-    """Whether its query measures an event. Staged events are there only when they are wanted."""
-    return f"({standing} <= up_to OR {standing} = {Billability.STAGED})"
 
 
 class Fields:

@@ -3,32 +3,24 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-import msgspec
 import pyarrow as pa
 
 from meterbook.catalog.model import Meter
 from meterbook.core.runtime.duckdb_sessions import gathered
 from meterbook.events.store.scope import Scope
+from meterbook.metering.billability import bounds_columns
 from meterbook.metering.queries import EventReader, UsageQuery
 
 _ROWS_AT_ONCE = 750_000
 COLUMNS = ["seq", "corrects", "backfill", "customer", "type", "occurred_at"]
-_SEQS = pa.list_(pa.int64())
-_WAIVER = pa.struct(
-    {"after": pa.int64(), "through": pa.int64(), "spared": _SEQS, "age_cut": pa.int64()}
-)
 
 
 def bounds_table(queries: Sequence[UsageQuery], **more: pa.Array) -> pa.Table:
-    """A row for each query, with the columns that `sql.standing` reads."""
-    waivers = [msgspec.to_builtins(query.bounds.waivers) or None for query in queries]
+    """A row for each query, with the columns that `BILLABILITY` reads."""
     return pa.table(
         {
             "owner": pa.array([query.customer for query in queries], pa.string()),
-            "age_cut": pa.array([query.bounds.age_cut for query in queries], pa.int64()),
-            "moved_in": pa.array([query.bounds.moved_in for query in queries], _SEQS),
-            "ageless": pa.array([query.bounds.ageless for query in queries], _SEQS),
-            "waivers": pa.array(waivers, pa.list_(_WAIVER)),
+            **bounds_columns([query.bounds for query in queries]),
             "up_to": pa.array([query.up_to for query in queries], pa.int8()),
             **more,
         }

@@ -30,8 +30,9 @@ from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft
 from meterbook.invoicing.late_usage import rerating, reviews
 from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.billability import Bounds
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import Bounds, Measurement, UsageQuery
+from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.period import rate
 from meterbook.storage.schema import periods
 

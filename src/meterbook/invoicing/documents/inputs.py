@@ -16,7 +16,8 @@ from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.credits import drawdown
 from meterbook.credits.drawdown import Charge, Draw, Wallet
-from meterbook.metering.queries import Bounds, Measurement, UsageQuery
+from meterbook.metering.billability import Bounds
+from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.advance import billed_ahead, fees_in
 from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, Months, by_month, earned_by

@@ -27,8 +27,9 @@ from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.entries import Unbilled, left_out
+from meterbook.metering.billability import Billability
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import Billability, UsageQuery
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.period import rate
 
 # Live usage in an open period moves the rounding of its lines, by so many minor units at most.

@@ -15,8 +15,9 @@ from meterbook.credits import grants
 from meterbook.events.store.view import View
 from meterbook.invoicing.closed_periods import ClosedPeriod, bounds_of
 from meterbook.invoicing.documents.inputs import RatedPeriod
+from meterbook.metering.billability import Billability, Bounds
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import Billability, Bounds, Measurement, UsageQuery
+from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.adjustments import differences, repriced
 from meterbook.rating.advance import fees_in
 from meterbook.rating.lines import Line

@@ -19,8 +19,9 @@ from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
 from meterbook.invoicing.late_usage.reviews import Review, State
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
+from meterbook.metering.billability import Waiver
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import UsageQuery, Waiver
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.adjustments import differences
 from meterbook.rating.period import rate
 from meterbook.storage import schema

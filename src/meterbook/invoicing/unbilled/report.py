@@ -20,8 +20,9 @@ from meterbook.invoicing.late_usage import backfills, rerating, reviews
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled import uncovered
 from meterbook.invoicing.unbilled.entries import Reason, Unbilled, left_out
+from meterbook.metering.billability import Billability
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import Billability, UsageQuery
+from meterbook.metering.queries import UsageQuery
 from meterbook.rating.period import rate
 from meterbook.storage.schema import periods
 
@@ -58,7 +59,7 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
         )
     stale = list(found.values())
     queries = rerating.queries_for(snapshot.view, stale)
-    layered = [replace(query, up_to=standing) for standing in _LAYERS for query in queries]
+    layered = [replace(query, up_to=billability) for billability in _LAYERS for query in queries]
     measured = measure(snapshot.view, [*queries, *layered])
     for place, late in enumerate(
         rerating.reratings(snapshot.view, stale, queries, measured[: len(queries)])
@@ -68,9 +69,9 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
             reason: Reason = "held" if late.held else "pending"
             yield Unbilled.between(terms, reason, late.measured.recent, late.period.billed, lower)
         layers = measured[len(queries) + place :: len(queries)]
-        for (standing, reason), layer in zip(_LAYERS.items(), layers, strict=True):
+        for (billability, reason), layer in zip(_LAYERS.items(), layers, strict=True):
             upper = rate(terms, layer.usage).lines
-            entry = Unbilled.between(terms, reason, layer.events.get(standing, 0), lower, upper)
+            entry = Unbilled.between(terms, reason, layer.events.get(billability, 0), lower, upper)
             if entry.events or entry.amount:
                 yield entry
             lower = upper

@@ -31,8 +31,9 @@ from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.billability import Bounds
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import Bounds, UsageQuery
+from meterbook.metering.queries import UsageQuery
 from meterbook.monitoring.lateness.arrivals import in_log, load_arrivals
 from meterbook.monitoring.lateness.history import History
 from meterbook.monitoring.lateness.spread import seconds
