@@ -65,6 +65,7 @@ def in_a_shell(script, folder):
 
 # It waits for two scheduled closes, and the scheduler rests longer on a busy machine.
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_the_tutorial_prints_what_it_shows(cli, tmp_path):
     if not (shutil.which("bash") and shutil.which("curl")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("bash or curl is not installed")

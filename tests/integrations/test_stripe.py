@@ -98,7 +98,7 @@ class Crash(BaseException):
 @pytest.mark.parametrize("forgets", [False, True])
 def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets):
     invoice_and_credit_note(lite)
-    call = connector.Processor._call
+    call = connector.StripeProcessor._call
     for step in count(1):
 
         def crashing(*arguments, step=step, **options):
@@ -107,7 +107,7 @@ def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets
                 raise Crash
             return answer
 
-        monkeypatch.setattr(connector.Processor, "_call", crashing)
+        monkeypatch.setattr(connector.StripeProcessor, "_call", crashing)
         lite.backup(copy := tmp_path / f"{step}.db")
         stripe.objects, stripe.keys, stripe.requests = {}, {}, []
         with Shop(str(copy)).at("04-04") as shop:
