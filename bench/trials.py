@@ -81,8 +81,8 @@ def meter_month(location, ranks):
         )
 
     if ranks is None:
-        return timed(measure, snapshot.view, [*map(month_of, snapshot.accounts.values())])
-    jobs = [month_of(snapshot.accounts[usage.customer_name(rank)]) for rank in ranks]
+        return timed(measure, snapshot.view, [*map(month_of, snapshot.stored_accounts.values())])
+    jobs = [month_of(snapshot.stored_accounts[usage.customer_name(rank)]) for rank in ranks]
     measure(snapshot.view, jobs[:1])  # starts DuckDB
     return statistics.median(timed(measure, snapshot.view, [job]) for job in jobs)
 

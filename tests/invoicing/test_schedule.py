@@ -18,9 +18,9 @@ def looked_at(monkeypatch):
     """Closes at a time, and gives the accounts that the close loaded."""
     seen, plan = set(), planning.plan
 
-    def watched(snapshot, cutoff, customers, *rest):
-        seen.update(snapshot.accounts if customers is None else customers)
-        return plan(snapshot, cutoff, customers, *rest)
+    def watched(snapshot, *rest):
+        seen.update(snapshot.stored_accounts if snapshot.customers is None else snapshot.customers)
+        return plan(snapshot, *rest)
 
     def close(shop, when):
         seen.clear()

@@ -16,7 +16,6 @@ from meterbook.credits.grants import Grant, Holder, Wallets
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.default_subscription import begun_periods
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
@@ -73,8 +72,11 @@ def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
 def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
     stale, found = snapshot.touched_periods(), defaultdict(list)
     with snapshot.view.database.read() as tx:
-        stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.accounts)
-        advanced, cuts = advances.load(tx, snapshot.accounts), grants.cuts(tx, snapshot.accounts)
+        stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.stored_accounts)
+        advanced, cuts = (
+            advances.load(tx, snapshot.stored_accounts),
+            grants.cuts(tx, snapshot.stored_accounts),
+        )
 
     def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
         found[grants.holder_of(terms)].extend(Charge.parts(subscription_id, terms, before, after))
@@ -82,7 +84,7 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
     for late in rerating.rerate(snapshot.view, list(stale.values())):
         if late.is_due:
             add(late.period.subscription_id, late.period.terms, late.billed, late.rated)
-    begun = begun_periods(snapshot, snapshot.accounts)
+    begun = snapshot.begun_periods()
     queries = [UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
     for number, finer in measure_live(snapshot.view.database, queries):
         (subscription_id, terms), query = begun[number], queries[number]

@@ -1,9 +1,10 @@
 """An import: one file's events, committed chunk by chunk, and resumed if it is cut short."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, Protocol
 
+import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct, field
 from sqlalchemy import Connection, Result, bindparam, select
@@ -88,14 +89,26 @@ def deliver(
     return record
 
 
+def receive(tx: Connection, record: Import, chunk: Chunk, now: datetime) -> pa.Table:
+    """Count a chunk toward an import and keep its rejects. Gives its events, as they arrived."""
+    record.received += chunk.events.num_rows + len(chunk.rejects)
+    record.counts.rejected += len(chunk.rejects)
+    set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
+    return arrived(chunk.events, to_micros(now), record.source, record.id)
+
+
+def save_outcomes(tx: Connection, records: Iterable[Import], appended: Appended) -> None:
+    """Add to each import what became of its events in a batch."""
+    for record in records:
+        record.add(appended)
+        save(tx, record)
+
+
 def _advance(tx: Connection, record: Import, import_file: ImportFile, now: datetime) -> None:
     chunk = import_file.chunk(record.chunks)
     record.chunks += 1
     record.finished_at = now if record.chunks == len(import_file) else None
-    record.received += chunk.events.num_rows + len(chunk.rejects)
-    record.counts.rejected += len(chunk.rejects)
-    set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
-    events = arrived(chunk.events, to_micros(now), record.source, record.id)
+    events = receive(tx, record, chunk, now)
     if record.backfill:
         staging.stage(tx, record.backfill, events, now)
         return

@@ -6,12 +6,11 @@ from datetime import datetime
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Account, Customer, Subscription
-from meterbook.accounts.terms import Terms, calendar_of, reported_periods, slices_of
+from meterbook.accounts.terms import calendar_of, slices_of
 from meterbook.catalog.model import Catalog, DefaultSubscription
-from meterbook.core.instants import FOREVER, MICROSECOND, in_zone
+from meterbook.core.instants import in_zone
 from meterbook.core.periods import Span
 from meterbook.events.store.view import View
-from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
 
@@ -65,66 +64,3 @@ def with_defaults(
             begun = replace(offer, start=max(offer.start, period.start))
             served[query.customer] = replace(account, subscriptions=(begun,))
     return served
-
-
-def begun_periods(snapshot: Snapshot, only: Collection[str] | None) -> list[tuple[int, Terms]]:
-    """Each period that has begun and not closed, with its subscription's id."""
-    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
-    return [
-        (subscription.id or 0, terms)
-        for _, account in sorted(accounts.items())
-        for subscription in account.subscriptions
-        for terms in reported_periods(
-            snapshot.catalog, account.customer, subscription, snapshot.now + MICROSECOND
-        )
-    ]
-
-
-def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, Account]:
-    """The edited accounts, with a default subscription ended where the customer's own begins."""
-    edited = {name: _without_empty(account) for name, account in edited.items()}
-    taking_over = {name for name, account in edited.items() if _own_start(account)}
-    served = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, taking_over)
-
-    def revised(name: str, account: Account) -> Account:
-        before, start = served.get(name), _own_start(account)
-        if before is None:
-            return account
-        unstored = [
-            subscription
-            for subscription in before.subscriptions
-            if not subscription.id and start and subscription.start < start
-        ]
-        held = [
-            replace(subscription, end=start)
-            if subscription.default_start
-            and not subscription.finished
-            and subscription.end in (None, _own_start(before))
-            and (start is None or start >= subscription.open_span.start)
-            else subscription
-            for subscription in (*account.subscriptions, *unstored)
-        ]
-        return _without_empty(replace(account, subscriptions=tuple(held)))
-
-    return {name: revised(name, account) for name, account in edited.items()}
-
-
-def _without_empty(account: Account) -> Account:
-    """A subscription that ends as it starts never ran, and is taken away."""
-    running = tuple(
-        subscription
-        for subscription in account.subscriptions
-        if subscription.end != subscription.start
-    )
-    return replace(account, subscriptions=running)
-
-
-def _own_start(account: Account) -> datetime | None:
-    return min(
-        (
-            subscription.start
-            for subscription in account.subscriptions
-            if not subscription.default_start
-        ),
-        default=None,
-    )

@@ -48,7 +48,7 @@ def simulate_prices(
     until = min(instant_of(end), snapshot.now) if end else snapshot.now
     with log.database.read() as tx:
         frozen = [period.terms for period in closed_periods.each(tx)]
-    served = with_defaults(view, snapshot.catalog, snapshot.accounts, until)
+    served = snapshot.accounts(until)
     old = [*frozen, *_periods(snapshot.catalog, served, until)]
     new = _periods(
         file.catalog, with_defaults(view, file.catalog, _from_scratch(snapshot, file), until), until
@@ -111,7 +111,7 @@ def _from_scratch(snapshot: Snapshot, file: CatalogFile) -> dict[str, Account]:
     if file.problems:
         raise InvalidTerms(file.problems)
     default, accounts = file.catalog.default_subscription, {}
-    for name, account in snapshot.accounts.items():
+    for name, account in snapshot.stored_accounts.items():
         held = [replace(subscription, progress=None) for subscription in account.subscriptions]
         held = [
             replace(subscription, plan=default.plan)

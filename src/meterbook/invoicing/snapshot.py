@@ -9,10 +9,11 @@ from sqlalchemy import Connection
 
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account
+from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
 from meterbook.core.errors import Unavailable
-from meterbook.core.instants import to_micros
+from meterbook.core.instants import FOREVER, MICROSECOND, to_micros
 from meterbook.events import sources
 from meterbook.events.sources import Positions
 from meterbook.events.store import chain, changes
@@ -20,6 +21,7 @@ from meterbook.events.store.chain import Head, Log
 from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
+from meterbook.invoicing.default_subscription import with_defaults
 
 T = TypeVar("T")
 
@@ -36,8 +38,9 @@ class Snapshot(Struct, frozen=True):
     view: View
     version: int
     catalog: Catalog
-    accounts: dict[str, Account]
+    stored_accounts: dict[str, Account]  # without default subscriptions that have no invoice yet
     positions: Positions
+    customers: Collection[str] | None = None  # those whom it is about; None is everyone
 
     @classmethod
     def take(cls, log: Log, customers: Collection[str] | None = None) -> "Snapshot":
@@ -53,6 +56,7 @@ class Snapshot(Struct, frozen=True):
                 catalog_store.current_catalog(tx),
                 account_store.load_accounts(tx, customers),
                 sources.positions(tx, now),
+                customers,
             )
 
     @classmethod
@@ -74,6 +78,26 @@ class Snapshot(Struct, frozen=True):
             Positions(None, ()),
         )
 
+    def accounts(
+        self, before: datetime = FOREVER, among: Collection[str] | None = None
+    ) -> dict[str, Account]:
+        """With a default subscription wherever usage before a time calls for one.
+
+        That takes a scan of the log, which `among` can limit to some customers.
+        """
+        customers = self.customers if among is None else among
+        return with_defaults(self.view, self.catalog, self.stored_accounts, before, customers)
+
+    def begun_periods(self, among: Collection[str] | None = None) -> list[tuple[int, Terms]]:
+        """Each period that has begun and not closed, with its subscription's id."""
+        until = self.now + MICROSECOND
+        return [
+            (subscription.id or 0, terms)
+            for _, account in sorted(self.accounts(among=among).items())
+            for subscription in account.subscriptions
+            for terms in reported_periods(self.catalog, account.customer, subscription, until)
+        ]
+
     def in_conflict(self, tx: Connection, customers: Collection[str] | None) -> set[str]:
         """Those of the customers, or of all, whose terms or periods have changed since."""
         if catalog_store.catalog_version(tx) != self.version:
@@ -83,7 +107,7 @@ class Snapshot(Struct, frozen=True):
             customer
             for customer in (revisions if customers is None else customers)
             if revisions.get(customer, 0)
-            != (self.accounts[customer].revision if customer in self.accounts else 0)
+            != (self.stored_accounts[customer].revision if customer in self.stored_accounts else 0)
         }
 
     def check(self, tx: Connection, customers: Collection[str]) -> None:
@@ -94,7 +118,7 @@ class Snapshot(Struct, frozen=True):
         """The closed periods whose events may have changed since a run last examined them."""
         watches = {
             customer: changes.Watch(account.examined, to_micros(max(ends)))
-            for customer, account in self.accounts.items()
+            for customer, account in self.stored_accounts.items()
             if (ends := [s.progress.closed_through for s in account.subscriptions if s.progress])
         }
         touched = changes.touched(self.view, watches)

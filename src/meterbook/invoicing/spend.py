@@ -13,7 +13,6 @@ from meterbook.core.instants import When, instant_of
 from meterbook.core.periods import Span
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
-from meterbook.invoicing.default_subscription import begun_periods
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.live import measure_live
 from meterbook.metering.queries import UsageQuery
@@ -70,18 +69,16 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
             lines=rating.lines,
             unpriced=list(rating.unpriced),
         )
-        for terms, usage, rating in _open_ratings(Snapshot.take(log, only), only)
+        for terms, usage, rating in _open_ratings(Snapshot.take(log, only))
     ]
     return sorted(
         found, key=lambda period: (period.customer, period.period_start, period.period_end)
     )
 
 
-def _open_ratings(
-    snapshot: Snapshot, only: Collection[str] | None
-) -> Iterator[tuple[Terms, Usage, Rating]]:
+def _open_ratings(snapshot: Snapshot) -> Iterator[tuple[Terms, Usage, Rating]]:
     """From the rollups."""
-    periods = [terms for _, terms in begun_periods(snapshot, only)]
+    periods = [terms for _, terms in snapshot.begun_periods()]
     queries = [
         UsageQuery(terms.customer, [part.span for part in terms.slices], terms.meters)
         for terms in periods
@@ -97,7 +94,11 @@ def _between(
     snapshot = Snapshot.take(log, only)
     queries = []
     for name in sorted(snapshot.view.streams() if only is None else only):
-        zone = snapshot.accounts[name].customer.zone if name in snapshot.accounts else UTC
+        zone = (
+            snapshot.stored_accounts[name].customer.zone
+            if name in snapshot.stored_accounts
+            else UTC
+        )
         span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
         if span.start >= span.end:
             raise Refused(

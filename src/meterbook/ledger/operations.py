@@ -12,7 +12,6 @@ from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.periods import month_of
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, locks
 from meterbook.ledger.journal import Posting
@@ -60,7 +59,7 @@ def _not_closed(snapshot: Snapshot, month: str) -> set[str]:
     catalog, now = snapshot.catalog, snapshot.now
     return {
         name
-        for name, account in with_defaults(snapshot.view, catalog, snapshot.accounts, now).items()
+        for name, account in snapshot.accounts(now).items()
         for subscription in account.subscriptions
         if (first := next(open_periods(catalog, account.customer, subscription, now), None))
         and month_of(first.period.end - MICROSECOND, account.customer.zone) <= month

@@ -16,7 +16,6 @@ from meterbook.core.periods import month_of
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, releases
@@ -109,13 +108,13 @@ def _deferred_fees(
     for entry in (entry for entry in booked if entry.account == "deferred"):
         month = entry.month or month_of(entry.booked_at, UTC)
         if not entry.month and entry.booked_at >= entry.period_end:
-            account = snapshot.accounts.get(entry.customer)
+            account = snapshot.stored_accounts.get(entry.customer)
             zone = account.customer.zone if account else UTC
             month = month_of(entry.period_end - MICROSECOND, zone)
         first = held[entry.subscription_id, entry.period_start].first_month
         month = max(month, first, min(locks.releasing_from, month_of(entry.booked_at, UTC)))
         yield month, entry.currency, minus(ZERO, entry.amount)
-    for account in snapshot.accounts.values() if held else ():
+    for account in snapshot.stored_accounts.values() if held else ():
         for subscription in account.subscriptions:
             if deferral := held.get((subscription.id or 0, subscription.open_span.start)):
                 elapsed = elapsed_terms(snapshot.catalog, account, subscription, snapshot.now)
@@ -126,7 +125,7 @@ def _deferred_fees(
 
 
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
-    account = snapshot.accounts.get(accrual.customer)
+    account = snapshot.stored_accounts.get(accrual.customer)
     return any(
         accrual.subscription_id in (subscription.id, None)
         and subscription.start <= accrual.period_start < subscription.progress.closed_through
@@ -153,7 +152,7 @@ def _closed_periods(snapshot: Snapshot, every: bool) -> list[ClosedPeriod]:
     """The closed periods that may have something due, as they stood at the snapshot."""
     through: dict[int | None, datetime] = {
         subscription.id: subscription.progress.closed_through
-        for account in snapshot.accounts.values()
+        for account in snapshot.stored_accounts.values()
         for subscription in account.subscriptions
         if subscription.progress
     }
@@ -184,7 +183,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
         (subscription.id, terms)
-        for account in with_defaults(view, catalog, snapshot.accounts, now).values()
+        for account in snapshot.accounts(now).values()
         for subscription in account.subscriptions
         for terms in elapsed_terms(catalog, account, subscription, now)
     ]

@@ -11,11 +11,10 @@ from meterbook.accounts.terms import slices_of
 from meterbook.catalog.model import Plan, Policy
 from meterbook.core.decimals import plain
 from meterbook.core.errors import NotFound, did_you_mean, quoted
-from meterbook.core.instants import FOREVER, MICROSECOND, format_duration
+from meterbook.core.instants import MICROSECOND, format_duration
 from meterbook.core.periods import Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 
 
@@ -32,9 +31,7 @@ def policy(log: Log, plan: str | None, customer: str | None) -> list[Statement]:
         raise NotFound(f"there is no plan {quoted(plan)}{did_you_mean(plan, catalog.plans)}")
     plans = [other for other in catalog.plans.values() if plan in (None, other.name)]
     if customer:
-        account = with_defaults(snapshot.view, catalog, snapshot.accounts, FOREVER, [customer]).get(
-            customer
-        )
+        account = snapshot.accounts(among=[customer]).get(customer)
         if account is None:
             raise unknown(log, customer)
         running = (

@@ -18,7 +18,6 @@ from meterbook.events.store.view import View
 from meterbook.invoicing.close import schedule
 from meterbook.invoicing.close.charge_bound import over_the_bound
 from meterbook.invoicing.close.isolation import isolated
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import Measurement, UsageQuery
@@ -55,9 +54,7 @@ def changed_by_upgrade(log: Log) -> list[ChangedByUpgrade]:
     view = snapshot.view
     versions = [
         same
-        for account in with_defaults(
-            view, snapshot.catalog, snapshot.accounts, begun, customers
-        ).values()
+        for account in snapshot.accounts(begun).values()
         for subscription in account.subscriptions
         for same in _under_each((old, new, snapshot.catalog), account, subscription, begun)
     ]

@@ -14,7 +14,7 @@ from meterbook.accounts.editing.edits import Manner
 from meterbook.accounts.terms import Terms, open_periods
 from meterbook.catalog.model import SourceRule
 from meterbook.core.instants import DAY, FOREVER, MICROSECOND, from_micros, to_micros
-from meterbook.events import imports, set_aside, sources
+from meterbook.events import imports, sources
 from meterbook.events.append import append
 from meterbook.events.deduplication.deduplicator import Mode
 from meterbook.events.imports import Route
@@ -45,7 +45,7 @@ class TestClock:
 def periods_through(log: Log, last: datetime, endless: bool = False) -> Iterator[Terms]:
     """The open periods that begin by `last`, with the default subscription's in each zone."""
     snapshot = Snapshot.take(log)
-    accounts = snapshot.accounts.values()
+    accounts = snapshot.stored_accounts.values()
     held = [
         (account.customer, subscription)
         for account in accounts
@@ -111,9 +111,8 @@ class Replay:
             for import_file in import_files:
                 record = imports.begin(log, tx, import_file, Route())
                 for chunk in map(import_file.chunk, range(len(import_file))):
-                    set_aside.keep_rejects(tx, chunk.rejects, record.id, log.now())
-                record.counts.rejected, record.finished_at = import_file.rejects, log.now()
-                record.received = import_file.events + import_file.rejects
+                    imports.receive(tx, record, chunk, log.now())  # its events are replayed later
+                record.finished_at = log.now()
                 imports.save(tx, self._imports.setdefault(record.id, record))
         done = previous = 0
         for events in self._arrivals.in_order(self._unnamed):
@@ -189,9 +188,8 @@ class Replay:
         with self._log.database.write() as tx:
             for events in filter(len, self._waiting):
                 appended = append([tx], events, self._log.now(), Mode())
-                for record in map(self._imports.__getitem__, appended.by_import):
-                    record.add(appended)
-                    imports.save(tx, record)
+                records = map(self._imports.__getitem__, appended.by_import)
+                imports.save_outcomes(tx, records, appended)
             sources.save(tx, list(self._caught_up().values()))
         self._waiting = []
 

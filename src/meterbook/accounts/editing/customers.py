@@ -87,7 +87,7 @@ class Customers:
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> list[Account]:
-            old = snapshot.accounts.get(customer)
+            old = snapshot.stored_accounts.get(customer)
             new = _with_details(old or Account(Customer(customer)), details)
             if old and new != old and old.customer != Customer(customer):
                 raise Refused(f"the customer {customer} exists; use `meterbook customers change`")
@@ -104,7 +104,7 @@ class Customers:
             check_known(self._log, customer)
             return [
                 _with_details(
-                    snapshot.accounts.get(customer) or Account(Customer(customer)), details
+                    snapshot.stored_accounts.get(customer) or Account(Customer(customer)), details
                 )
             ]
 
@@ -117,7 +117,7 @@ class Customers:
         rows = customer_rows.read(path, options)
 
         def propose(snapshot: Snapshot) -> list[Account]:
-            accounts, problems = dict(snapshot.accounts), list[str]()
+            accounts, problems = dict(snapshot.stored_accounts), list[str]()
             # Details first: a zone in any row says how all that customer's dates are read.
             for row in rows:
                 account = accounts.get(row.customer) or Account(Customer(row.customer))

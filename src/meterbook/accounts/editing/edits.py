@@ -13,6 +13,7 @@ from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
 from meterbook.accounts.editing.backdating import refuse_backdating, refuse_earlier_default
 from meterbook.accounts.editing.elapsed import Repricing, repricings, served
+from meterbook.accounts.editing.giving_way import giving_way
 from meterbook.accounts.export import Change
 from meterbook.accounts.listing import as_listed
 from meterbook.accounts.schedule import Scheduled, scheduled
@@ -24,7 +25,6 @@ from meterbook.core.errors import Fields, InvalidTerms, Refused, RetroactiveEdit
 from meterbook.events import sources
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import idempotency
-from meterbook.invoicing.default_subscription import giving_way
 from meterbook.invoicing.documents import numbering
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
@@ -55,7 +55,7 @@ class Edited(Struct, frozen=True):
 def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
     def propose(snapshot: Snapshot) -> list[Account]:
         return [
-            as_listed(snapshot.accounts.get(listing.customer.id), listing)
+            as_listed(snapshot.stored_accounts.get(listing.customer.id), listing)
             for listing in file.listings
         ]
 
@@ -95,7 +95,7 @@ def edit(
                 answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)
             ):
                 return codec.decode(answer, Edited)
-        stored, catalog = snapshot.accounts, file.catalog if file else snapshot.catalog
+        stored, catalog = snapshot.stored_accounts, file.catalog if file else snapshot.catalog
         proposed = giving_way(
             snapshot, {account.customer.id: account for account in propose(snapshot)}
         )
@@ -174,7 +174,7 @@ def _check_changed_since(
         raise VersionConflict
     if changed:
         fresh = Snapshot.take(log, changed)
-        _check([], catalog, fresh, fresh.accounts)
+        _check([], catalog, fresh, fresh.stored_accounts)
         old, new = served(fresh, catalog, {}, changed)
         if not manner.retroactive and (repriced := repricings(fresh, catalog, {}, old, new)):
             raise _refusal(repriced)
@@ -194,7 +194,7 @@ def _check(
     for name, account in accounts.items():
         path = f"{key_path('customers', name)}."
         if not any(problem.startswith(path) for problem in misread):
-            problems += problems_of(catalog, account, snapshot.accounts.get(name))
+            problems += problems_of(catalog, account, snapshot.stored_accounts.get(name))
     if problems:
         raise InvalidTerms(problems)
 

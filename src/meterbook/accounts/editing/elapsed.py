@@ -40,8 +40,8 @@ def served(
     """The accounts that an edit may concern, with their defaults: before it, and after."""
     view, now = snapshot.view, snapshot.now
     affected = among if catalog != snapshot.catalog else set(edited)
-    old = with_defaults(view, snapshot.catalog, snapshot.accounts, now, affected)
-    new = with_defaults(view, catalog, {**snapshot.accounts, **edited}, now, affected)
+    old = with_defaults(view, snapshot.catalog, snapshot.stored_accounts, now, affected)
+    new = with_defaults(view, catalog, {**snapshot.stored_accounts, **edited}, now, affected)
     if catalog != snapshot.catalog:
         return old, new
     return {k: v for k, v in old.items() if k in edited}, {name: new[name] for name in edited}

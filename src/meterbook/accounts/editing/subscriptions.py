@@ -20,11 +20,10 @@ from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, quoted
-from meterbook.core.instants import FOREVER, When, instant_of, rfc3339
+from meterbook.core.instants import When, instant_of, rfc3339
 from meterbook.core.periods import Align, Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 
 PERIOD_END = "period-end"
@@ -54,7 +53,7 @@ class Subscriptions:
     def list(self, customer: str | Collection[str] | None = None) -> Sequence[Listed]:
         only = [customer] if isinstance(customer, str) else customer
         snapshot = Snapshot.take(self._log, only)
-        accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, only)
+        accounts = snapshot.accounts()
         return [
             Listed(
                 *(
@@ -99,7 +98,7 @@ class Subscriptions:
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> Sequence[Account]:
-            account = snapshot.accounts.get(customer) or Account(Customer(customer))
+            account = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
             given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
             now = _present(account, snapshot.now)
             table = {"plan": plan, "start": now if start is None else start, **given}
@@ -310,9 +309,7 @@ def _check_same_discount(
 
 
 def _served(snapshot: Snapshot, customer: str) -> Account | None:
-    accounts = with_defaults(
-        snapshot.view, snapshot.catalog, snapshot.accounts, FOREVER, [customer]
-    )
+    accounts = snapshot.accounts(among=[customer])
     return accounts.get(customer)
 
 

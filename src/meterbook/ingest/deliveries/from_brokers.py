@@ -20,10 +20,10 @@ from meterbook.core import codec
 from meterbook.core.errors import InvalidFile
 from meterbook.core.instants import from_micros, to_micros
 from meterbook.core.runtime.worker import Worker
-from meterbook.events import imports, partitions, set_aside, sources, staging
+from meterbook.events import imports, partitions, sources, staging
 from meterbook.events.append import append, arrived
 from meterbook.events.deduplication.deduplicator import Counts, Mode
-from meterbook.events.event import LARGEST_EVENT, Chunk, with_column
+from meterbook.events.event import INCOMING, LARGEST_EVENT, Chunk, with_column
 from meterbook.events.store.chain import Log
 from meterbook.ingest.deliveries import bodies
 from meterbook.ingest.faults import BadRow
@@ -105,21 +105,15 @@ def replay(
 def _take(tx: Connection, taken: Sequence[tuple[imports.Import, Chunk]], now: datetime) -> Counts:
     parts, counts = [], Counts()
     for record, chunk in taken:
-        record.received += chunk.events.num_rows + len(chunk.rejects)
-        record.counts.rejected += len(chunk.rejects)
         counts.rejected += len(chunk.rejects)
-        set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
-        events = arrived(chunk.events, to_micros(now), record.source, record.id)
+        events = imports.receive(tx, record, chunk, now)
         if record.backfill:
             staging.stage(tx, record.backfill, events, now)
         else:
             parts.append(events)
-    appended = append([tx], pa.concat_tables(parts), now, Mode()) if parts else None
-    for record, _ in taken:
-        if appended:
-            record.add(appended)
-        imports.save(tx, record)
-    return counts + appended.counts if appended else counts
+    appended = append([tx], pa.concat_tables(parts or [INCOMING.empty_table()]), now, Mode())
+    imports.save_outcomes(tx, (record for record, _ in taken), appended)
+    return counts + appended.counts
 
 
 def validated(

@@ -18,8 +18,8 @@ from meterbook.access.keys import Key
 from meterbook.catalog import catalog_store
 from meterbook.core.errors import Refused, Unauthorized
 from meterbook.core.instants import from_micros, to_micros
-from meterbook.events import imports, set_aside, sources, staging
-from meterbook.events.append import Appended, append, arrived
+from meterbook.events import imports, sources, staging
+from meterbook.events.append import Appended, append
 from meterbook.events.deduplication.attribution import VENDOR
 from meterbook.events.deduplication.deduplicator import Mode
 from meterbook.events.deduplication.keys import across_types
@@ -150,9 +150,7 @@ class _Batch:
         appended = append([tx], pa.concat_tables(parts or [self._events[:0]]), now, Mode())
         for source, reaches in moves.items():
             sources.record_delivery(tx, source, now, from_micros(max(reaches)) if reaches else None)
-        for record in records.values():
-            record.add(appended)
-            imports.save(tx, record)
+        imports.save_outcomes(tx, records.values(), appended)
         self._count(appended, rows)
         return appended
 
@@ -174,11 +172,7 @@ class _Batch:
                 if before < reject.row <= last
             ],
         )
-        record.received += last - before
-        record.counts.rejected += len(chunk.rejects)
-        set_aside.keep_rejects(tx, chunk.rejects, record.id, now)
-        arrival = arrived(chunk.events, to_micros(now), record.source, record.id)
-        return arrival, self._rows[low:high]
+        return imports.receive(tx, record, chunk, now), self._rows[low:high]
 
     def _heard(
         self, tx: Connection, source: str, places: Sequence[int], events: pa.Table, now: datetime

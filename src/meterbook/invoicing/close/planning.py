@@ -24,7 +24,6 @@ from meterbook.invoicing.close.per_subscription import (
     ends_after_finish,
 )
 from meterbook.invoicing.closed_periods import ClosedPeriod
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft
@@ -71,13 +70,12 @@ class _Due(Struct):
 def plan(
     snapshot: Snapshot,
     cutoff: CloseCutoff,
-    customers: Collection[str] | None,
     most_periods: int | None = None,
     catching_up: Collection[str] = (),
 ) -> ClosePlan:
     """`catching_up` are those whom an earlier plan of the same run left unfinished."""
     view, result = snapshot.view, ClosePlan([], [], [], [], set())
-    accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER, customers)
+    accounts, customers = snapshot.accounts(), snapshot.customers
     # A name that has no account, or no longer has one, needs its place in the schedule too.
     accounts |= {name: Account(Customer(name)) for name in customers or () if name not in accounts}
     all_due = [

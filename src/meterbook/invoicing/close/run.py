@@ -182,7 +182,7 @@ class _Run:
         cutoff = CloseCutoff.of(request, snapshot.positions, snapshot.now)
         cutoff = replace(cutoff, restored=self._restored)
         most = None if request.dry_run else _MOST_DOCUMENTS
-        plan = planning.plan(snapshot, cutoff, customers, most, self._catching_up)
+        plan = planning.plan(snapshot, cutoff, most, self._catching_up)
         preview = _previewed(snapshot, cutoff, plan) if request.dry_run else None
         return _Planned(snapshot, cutoff, plan, preview)
 

@@ -262,8 +262,8 @@ def _charge_of_line(document: Document, number: int) -> Part:
     if not 1 <= number <= len(lines) or (line := lines[number - 1]).kind == "tax":
         raise Refused(f"{document.invoice.number} has no line {number} that charges for something")
     rate, inputs = line.tax_rate or ZERO, document.inputs
-    if line.ref.startswith("manual."):
-        return ChargeKey("one_off", int(line.ref.split(".")[1])), rate
+    if line.reference.kind == "manual" and (one_off := line.reference.number):
+        return ChargeKey("one_off", one_off), rate
     start, terms = _period_start(inputs, line), _terms_of(document, line)
     apart = terms.slices if terms and terms.fees_apart else ()
     ahead = [part.plan.name for part in apart if part.plan.fee_in_advance]

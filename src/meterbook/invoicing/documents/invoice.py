@@ -21,7 +21,7 @@ from meterbook.credits.drawdown import Charge, Draw
 from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
 from meterbook.rating.adjustments import differences, reversal
 from meterbook.rating.advance import less_advance, lines_of
-from meterbook.rating.lines import Line
+from meterbook.rating.lines import Line, LineRef
 
 _PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"}
 
@@ -174,7 +174,7 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
             amount=inputs.heading.currency.round(minus(ZERO, draw.amount)),
             tax_rate=draw.charge.tax,
             grant=grant.id,
-            ref=f"draw.{grant.id}",
+            ref=LineRef("draw", number=grant.id).text,
         )
         yield placed(line, draw.charge)
     yield from (_line_of(item) for item in inputs.items if item.kind != "retax")
@@ -197,7 +197,7 @@ def _line_of(item: Item) -> Line:
         amount=item.amount,
         tax_rate=item.tax,
         grant=item.id if item.kind == "prepaid" else None,
-        ref=f"{item.kind}.{item.id}",
+        ref=LineRef(item.kind, number=item.id).text,
     )
 
 
@@ -247,7 +247,7 @@ def _tax_lines(lines: Sequence[Line], inputs: InvoiceInputs) -> list[Line]:
             description=f"Tax at {plain(rate)}% on {base:,f}",
             amount=tax_on(base, rate),
             tax_rate=rate,
-            ref=f"tax.{place}",
+            ref=LineRef("tax", number=place).text,
         )
         for place, (rate, base) in enumerate(all_inputs.items())
     ]

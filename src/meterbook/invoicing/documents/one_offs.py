@@ -26,6 +26,7 @@ from meterbook.invoicing.documents.standalone import (
     money,
 )
 from meterbook.invoicing.idempotency import IdempotencyKey
+from meterbook.rating.lines import LineRef
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import decisions, one_offs
 
@@ -86,7 +87,7 @@ def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
 
 
 def mark_billed(tx: Connection, were_waiting: Sequence[OneOff], issued: Iterable[Invoice]) -> None:
-    by_ref = {f"manual.{one_off.id}": one_off for one_off in were_waiting}
+    by_ref = {LineRef("manual", number=one_off.id).text: one_off for one_off in were_waiting}
     _save(
         tx,
         (

@@ -112,7 +112,7 @@ def in_unit_of_work(
 
     def attempt() -> T:
         snapshot = Snapshot.take(log, [customer])
-        stored = snapshot.accounts.get(customer) or Account(Customer(customer))
+        stored = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
         served = with_defaults(
             snapshot.view, snapshot.catalog, {customer: stored}, FOREVER, [customer]
         )

@@ -92,7 +92,7 @@ def worth(
         with log.database.read() as tx:
             earlier = list(closed_periods.load_touched(tx, touched).values())
         accounts = with_defaults(
-            view, snapshot.catalog, snapshot.accounts, FOREVER, touched, staged
+            view, snapshot.catalog, snapshot.stored_accounts, FOREVER, touched, staged
         )
         running = [
             terms
@@ -187,8 +187,8 @@ class Backfills:
             counts = Counts()
             for batch in staging.batches(tx, name):
                 record = imports.find(tx, batch["import_id"][0].as_py())
-                record.add(appended := append([tx], batch, log.now(), Mode(backfill=True)))
-                imports.save(tx, record)
+                appended = append([tx], batch, log.now(), Mode(backfill=True))
+                imports.save_outcomes(tx, [record], appended)
                 counts += appended.counts
             staging.end(tx, name, "approved")
         return counts

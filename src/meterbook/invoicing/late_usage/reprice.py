@@ -101,7 +101,7 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
 
 def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Account, ClosedPeriod]:
     catalog, frozen = snapshot.catalog, period.terms
-    account = snapshot.accounts[frozen.customer]
+    account = snapshot.stored_accounts[frozen.customer]
     (subscription,) = (
         subscription
         for subscription in account.subscriptions

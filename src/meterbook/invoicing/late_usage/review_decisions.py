@@ -14,7 +14,6 @@ from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.close.charge_bound import signature_of
 from meterbook.invoicing.closed_periods import ClosedPeriod
-from meterbook.invoicing.default_subscription import begun_periods
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
 from meterbook.invoicing.late_usage.reviews import Review, State
@@ -107,7 +106,7 @@ def _check_open(review: Review, decision: State) -> None:
 
 
 def _signature_of_charge(snapshot: Snapshot, review: Review) -> str | None:
-    for _, terms in begun_periods(snapshot, [review.customer]):
+    for _, terms in snapshot.begun_periods(among=[review.customer]):
         if review.is_charge_of(terms):
             (measured,) = measure(snapshot.view, [UsageQuery.of(terms)])
             return signature_of(terms, measured, rate(terms, measured.usage))

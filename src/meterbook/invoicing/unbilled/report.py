@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from meterbook.accounts.account import Account
 from meterbook.accounts.terms import calendar_of, reported_periods
-from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
+from meterbook.core.instants import EPOCH, MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.events import set_aside, staging
 from meterbook.events.event import FURTHEST_AHEAD
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.late_usage import backfills, rerating, reviews
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled import uncovered
@@ -31,8 +30,7 @@ _LAYERS: dict[Billability, Reason] = {Billability.TOO_OLD: "too_old", Billabilit
 
 def unbilled(log: Log) -> list[Unbilled]:
     snapshot = Snapshot.take(log)
-    view, catalog = snapshot.view, snapshot.catalog
-    accounts = with_defaults(view, catalog, snapshot.accounts, FOREVER)
+    accounts = snapshot.accounts()
     with log.database.read() as tx:
         staged = [backfill.name for backfill in staging.listed(tx) if backfill.state == "staged"]
         conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
@@ -55,7 +53,7 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     found = snapshot.touched_periods()
     with snapshot.view.database.read() as tx:
         found |= closed_periods.load(
-            tx, periods.c.pending | periods.c.leftovers, customers=snapshot.accounts
+            tx, periods.c.pending | periods.c.leftovers, customers=snapshot.stored_accounts
         )
     stale = list(found.values())
     queries = rerating.queries_for(snapshot.view, stale)

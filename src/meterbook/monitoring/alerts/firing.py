@@ -20,7 +20,6 @@ from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.invoicing.close import schedule, waits
 from meterbook.invoicing.close.cutoff import CloseCutoff, CloseOptions
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.monitoring.alerts import signals, upkeep
 from meterbook.monitoring.alerts.signals import Kind, Normal, Signal, Subject
@@ -129,7 +128,7 @@ def _stalls(log: Log, positions: Positions, now: datetime) -> Iterator[Signal]:
     overdue = now - _STALLED_AFTER
     due = schedule.due(log, CloseCutoff.of(CloseOptions(), positions, now), now).customers
     snapshot = Snapshot.take(log, due)
-    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, overdue, due)
+    accounts = snapshot.accounts(overdue)
     periods = [
         waits.for_period(terms)
         for account in accounts.values()

@@ -7,14 +7,13 @@ import pyarrow as pa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.core.instants import DAY, FOREVER, MICROSECOND
+from meterbook.core.instants import DAY, MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.events.sources import SKEW
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.uncovered import gaps
 from meterbook.metering.measure import measure
@@ -54,7 +53,7 @@ def rises(log: Log, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
         return
     snapshot = Snapshot.take(log)
     view = snapshot.view
-    accounts = with_defaults(view, snapshot.catalog, snapshot.accounts, FOREVER)
+    accounts = snapshot.accounts()
     within = Span(now - 4 * WINDOW, now + SKEW)
     found = [
         uncovered for uncovered in gaps(snapshot, accounts, within) if uncovered.reason in _WORDS

@@ -57,7 +57,7 @@ def recent_arrivals(log: Log, customer: str) -> list[Arrival]:
     snapshot = Snapshot.take(log, [customer])
     plans = [
         subscription.plan
-        for account in snapshot.accounts.values()
+        for account in snapshot.stored_accounts.values()
         for subscription in account.subscriptions
     ]
     policies = [

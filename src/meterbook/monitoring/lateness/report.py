@@ -103,7 +103,7 @@ def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
     catalog, now = snapshot.catalog, Span(snapshot.now, snapshot.now + MICROSECOND)
     plans = {
         plan.name: plan
-        for account in snapshot.accounts.values()
+        for account in snapshot.stored_accounts.values()
         for subscription in account.subscriptions
         if not subscription.finished
         and (plan := slices_of(catalog, account.customer, subscription, now)[0].plan)

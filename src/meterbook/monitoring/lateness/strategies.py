@@ -27,7 +27,6 @@ from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
@@ -98,7 +97,7 @@ def simulate_grace(log: Log, windows: Sequence[str]) -> list[Outcome]:
 def _periods(snapshot: Snapshot) -> Iterator[_Period]:
     with snapshot.view.database.read() as tx:
         yield from [(period.subscription_id, period.terms) for period in closed_periods.each(tx)]
-    accounts = with_defaults(snapshot.view, snapshot.catalog, snapshot.accounts, snapshot.now)
+    accounts = snapshot.accounts(snapshot.now)
     for place, account in enumerate(accounts.values(), 1):
         for subscription in account.subscriptions:
             for terms in reported_periods(
@@ -109,7 +108,7 @@ def _periods(snapshot: Snapshot) -> Iterator[_Period]:
 
 def _after_ends(snapshot: Snapshot) -> Iterator[tuple[int, datetime]]:
     """Where each period would have ended after a subscription did: they count for the age bound."""
-    for account in snapshot.accounts.values():
+    for account in snapshot.stored_accounts.values():
         for subscription in account.subscriptions:
             if subscription.id and subscription.end:
                 calendar = calendar_of(snapshot.catalog, account.customer, subscription)
