@@ -6,17 +6,17 @@ close when it finds that the log has touched the account. `close_progress` says 
 been read for that. All of this is derived: without it, the next close looks at every account.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, TypeGuard
 
 from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import (
-    ColumnElement,
     Connection,
     Select,
     delete,
+    func,
     insert,
     literal,
     select,
@@ -78,21 +78,25 @@ def due(log: Log, cutoff: CloseCutoff, now: datetime) -> Due:
         progress = _progress(tx)
         if not _is_current(progress, tx):
             return Due(None, (), cut, version, progress)
-        customers = {
-            customer
-            for condition in _conditions(cutoff, now)
-            for customer in tx.scalars(select(_columns.customer).where(condition))
-        }
+        customers = _no_longer_waiting(tx, cutoff, now)
         earliest = changes.earliest_by_customer(View(log.database, cut), progress.seq)
         touched = _touched(tx, earliest)
     return Due(customers | touched, touched, cut, version, progress)
 
 
-def _conditions(cutoff: CloseCutoff, now: datetime) -> Iterable[ColumnElement[bool]]:
-    yield _columns.kind.in_(["changed", "clock"]) & (_columns.at <= now)
+def _no_longer_waiting(tx: Connection, cutoff: CloseCutoff, now: datetime) -> set[str]:
+    reached = [("changed", _columns.at, now), ("clock", _columns.at, now)]
     if cutoff.time:
-        reached = _columns.closes_at if cutoff.closed_by == "watermark" else _columns.at
-        yield _columns.kind.in_(["period", "watermark"]) & (reached <= cutoff.time)
+        column = _columns.closes_at if cutoff.closed_by == "watermark" else _columns.at
+        reached += [("period", column, cutoff.time), ("watermark", column, cutoff.time)]
+    customers = set[str]()
+    for kind, column, time in reached:
+        # PostgreSQL finds a minimum at once, even among rows that it has yet to vacuum.
+        first = tx.scalar(select(func.min(column)).where(_columns.kind == kind))
+        if first and first <= time:
+            ended = select(_columns.customer).where(_columns.kind == kind, column <= time)
+            customers.update(tx.scalars(ended))
+    return customers
 
 
 def _touched(tx: Connection, earliest: Mapping[str, int]) -> set[str]:
