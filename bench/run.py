@@ -197,22 +197,19 @@ class Bench:
                 self._whole_job(design, path, size[2])
                 for path, size in zip(paths, sizes, strict=True)
             ]
-            with self.books(design, customers=0) as location:
-                found.append((runs, alone(trials.idle_closes, location, [1, 24])))
+            found.append(runs)
         heading("growth", *DATABASES)
         for place, (millions, ordered, customers) in enumerate(sizes):
             size = f"{self.count(millions):,} {IDS[ordered]}, {customers:,} subscriptions"
             for step, work in enumerate(["import", "close"]):
                 cells = []
-                for runs, _ in found:
+                for runs in found:
                     (seconds, peak), first = runs[place][step], runs[0][step][0]
                     cells.append(f"{seconds:.1f} s ({seconds / first:.1f}x), {peak / 1e9:.1f} GB")
                 row(
                     f"{work}: {size}",
                     *cells,
                 )
-        idle = (f"{one * 1000:.0f} ms, {many * 1000:.0f} ms" for _, (one, many) in found)
-        row("a close with nothing to do, after 1 month and after 24", *idle)
 
     def idle(self):
         sizes, found = [1_000, max(self.count(0.1), 2_000)], []

@@ -2,10 +2,9 @@
 
 import statistics
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
-from dateutil.relativedelta import relativedelta
 from msgspec.structs import replace
 
 import usage
@@ -109,22 +108,6 @@ def writes_until(location, finished, seed):
         if finished.wait(0.25):
             return max(waits)
     raise AssertionError
-
-
-def idle_closes(location, months):
-    """The seconds of a close with nothing to do, after each number of closed months."""
-    start = now = datetime(2024, 1, 1, tzinfo=UTC)
-    books, found = Books(location, clock=lambda: now), []
-    books.apply_text(usage.catalog(start=start.date()))
-    for month in range(1, max(months) + 1):
-        span = now, start + relativedelta(months=month)
-        now = span[1] + timedelta(days=1)
-        books.record(usage.events(5_000, True, seed=month, span=span), source="api")
-        books.sources.heartbeat("api")
-        assert len(books.close().issued) == 1_000
-        if month in months:
-            found.append(min(timed(books.close) for _ in range(9)))
-    return found
 
 
 def idle_work(location, customers):
