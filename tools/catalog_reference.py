@@ -47,7 +47,8 @@ WORDS = {
     "policy": {
         "grace": 'how far past a period\'s end the watermark must be; `"6h"` by default',
         "max_age_periods": "the age bound, 2 by default; with 0, late usage is never billed",
-        "review_above": 'the size bound, as a part of the first invoice; `"20%"` by default',
+        "review_above": "the size bound, as a part of the period's charges before grants and tax;"
+        ' `"20%"` by default',
         "review_floor": "the least that the size bound can be; 100 minor units by default",
         "review_charge_above": "an amount, above which a period's own usage is"
         ' [held for review](concepts.md#closing); `"automatic"`, the default; or `"never"`',

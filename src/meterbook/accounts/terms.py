@@ -146,11 +146,11 @@ def slices_of(
     """The span, cut wherever the plan or the discount in force changes."""
     zone = customer.zone
     chosen = chosen_plans(subscription, span)
-    cuts = {span.start, *(change.at for change in subscription.changes)}
+    edges = {span.start, *(change.at for change in subscription.changes)}
     for _, name in chosen:
-        cuts.update(in_zone(replacement.at, zone) for replacement in _successors(catalog, name))
+        edges.update(in_zone(replacement.at, zone) for replacement in _successors(catalog, name))
     slices: list[Slice] = []
-    for start, end in pairwise([*sorted(filter(span.holds, cuts)), span.end]):
+    for start, end in pairwise([*sorted(filter(span.holds, edges)), span.end]):
         name = next(name for at, name in reversed(chosen) if at <= start)
         begun = [
             replacement

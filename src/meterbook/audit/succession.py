@@ -26,7 +26,7 @@ class Carried(Struct):
     """What documents leave behind for later ones to build on."""
 
     billed: dict[PeriodKey, str] = {}  # a checksum of each period's lines
-    advanced: dict[tuple[str, int], str] = {}  # and of each subscription's fees in advance
+    advance_before: dict[tuple[str, int], str] = {}  # and of each subscription's fees in advance
     drawn: dict[int, Decimal] = {}  # by grant
     periods: dict[PeriodKey, str] = {}  # and of the terms and months that they were billed by
     paid: dict[int, Decimal] = {}  # by grant, as the periods that it paid for have it
@@ -92,10 +92,10 @@ class Succession:
             carried.periods[key] = codec.checksum(rated_period.terms, rated_period.months)
         if inputs.purpose in ("period", "advance"):
             subscription = inputs.heading.customer, inputs.subscription_id
-            if carried.advanced.pop(subscription, None) != _checksum(inputs.advanced):
+            if carried.advance_before.pop(subscription, None) != _checksum(inputs.advance_before):
                 yield "its fees in advance"
-            if inputs.advance:
-                carried.advanced[subscription] = codec.checksum(inputs.advance)
+            if inputs.advance_after:
+                carried.advance_before[subscription] = codec.checksum(inputs.advance_after)
         for grant in inputs.wallet.grants if inputs.wallet else ():
             if grant.drawn != carried.drawn.get(grant.id, ZERO):
                 yield f"grant {grant.id}"
@@ -113,8 +113,8 @@ class Succession:
             if len({(side.billed.get(key), side.periods.get(key)) for side in (found, stored)}) > 1:
                 where = f"subscription {key[0]}, the period from {key[1]:%Y-%m-%d %H:%M} UTC"
                 yield Mismatch(where, f"{problem} billed")
-        for own in sorted(found.advanced.keys() | stored.advanced.keys()):
-            if found.advanced.get(own) != stored.advanced.get(own):
+        for own in sorted(found.advance_before.keys() | stored.advance_before.keys()):
+            if found.advance_before.get(own) != stored.advance_before.get(own):
                 yield Mismatch(f"subscription {own[1]}", f"{problem} billed in advance")
         for grant in sorted(stored.altered):
             yield Mismatch(f"grant {grant}", "it is not the one that was granted")
@@ -126,7 +126,7 @@ class Succession:
 
 def _terms_of(grant: Grant) -> tuple[int, str]:
     return grant.id, codec.checksum(
-        grant.holder, grant.amount, grant.free, grant.start, grant.expires, grant.cuts
+        grant.holder, grant.amount, grant.free, grant.start, grant.expires, grant.boundaries
     )
 
 

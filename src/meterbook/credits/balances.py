@@ -73,9 +73,9 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
     stale, found = snapshot.touched_periods(), defaultdict(list)
     with snapshot.view.database.read() as tx:
         stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.stored_accounts)
-        advanced, cuts = (
+        advance_before, boundaries = (
             advances.load(tx, snapshot.stored_accounts),
-            grants.cuts(tx, snapshot.stored_accounts),
+            grants.boundaries(tx, snapshot.stored_accounts),
         )
 
     def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
@@ -85,17 +85,22 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
         if late.is_due:
             add(late.period.subscription_id, late.period.terms, late.billed, late.rated)
     begun = snapshot.begun_periods()
-    queries = [UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]) for _, terms in begun]
+    queries = [
+        UsageQuery.of(terms, boundaries=boundaries[grants.holder_of(terms)]) for _, terms in begun
+    ]
     for number, finer in measure_live(snapshot.view.database, queries):
         (subscription_id, terms), query = begun[number], queries[number]
         amount = rate(
             terms, {name: usage.regrouped(query.places) for name, usage in finer.items()}
         ).amount
-        ahead = advanced[terms.customer].get(subscription_id)
+        ahead = advance_before[terms.customer].get(subscription_id)
         is_its_own = ahead and ahead.period.start == terms.period.start
         terms = charged_as(terms, ahead := ahead if is_its_own else None)
-        split = earned_by(terms, finer, amount, query.cuts), fees_in(terms, finer, query.cuts)
-        add(subscription_id, terms, billed_ahead(ahead, query.cuts), Billed(amount, *split))
+        split = (
+            earned_by(terms, finer, amount, query.boundaries),
+            fees_in(terms, finer, query.boundaries),
+        )
+        add(subscription_id, terms, billed_ahead(ahead, query.boundaries), Billed(amount, *split))
     return found
 
 

@@ -41,8 +41,8 @@ class CreditGrant(Struct, frozen=True, kw_only=True):
         return Span(self.start or EPOCH, self.expires or FOREVER)
 
     @property
-    def cuts(self) -> tuple[datetime, ...]:
-        """Where it cuts a period."""
+    def boundaries(self) -> tuple[datetime, ...]:
+        """Where it starts and expires, if that can divide a period."""
         return () if self.whole_periods else tuple(filter(None, [self.start, self.expires]))
 
     def window(self, period: Span) -> Span:
@@ -75,9 +75,9 @@ class Charge(Struct, frozen=True, omit_defaults=True):
         if (
             before.amount or before.earned
         ):  # fees in advance may have been billed for less time than it now has
-            cuts = after.earned.keys() - before.earned.keys()
+            boundaries = after.earned.keys() - before.earned.keys()
             before = replace(
-                before, earned=dict.fromkeys(sorted(cuts), before.amount) | before.earned
+                before, earned=dict.fromkeys(sorted(boundaries), before.amount) | before.earned
             )
         return cls(*about, before.amount, after.amount, {}, before.earned, after.earned)
 
@@ -115,10 +115,11 @@ class Allocation(Struct, frozen=True):
 
     charge: Charge  # the latest
     drawn: dict[int, Decimal] = {}
-    # What the customer had been asked to pay, of the time that the grant covers, when the grant
-    # came. It never pays that back.
+    # What was billed to the customer before the grant was added, of the time that it covers. The
+    # grant never pays that. If March was invoiced at 100, a grant then comes, and late usage adds
+    # 20, the floor is 100 and the grant pays 20. A grant that came before the invoice has 0.
     floors: dict[int, Decimal] = {}
-    # The same, of the whole period. Where a grant covers all of that, `floors` says it already.
+    # The same, of the whole period, for a grant that covers only part of it.
     whole_floors: dict[int, Decimal] = {}
 
     @property
@@ -171,48 +172,12 @@ def pay(wallet: Wallet, charges: Sequence[Charge]) -> Wallet:
     """
     grants = {grant.id: grant for grant in sorted(wallet.grants, key=_soonest_to_expire)}
     allocations = {allocation.charge.key: allocation for allocation in wallet.allocations}
-    had = {key: allocation.drawn for key, allocation in allocations.items()}
-
+    drawn_before = {key: allocation.drawn for key, allocation in allocations.items()}
     for charge in charges:
-        allocation = replace(
-            allocations.get(charge.key) or Allocation(charge), charge=charge.undone()
-        )
-        new = [
-            key
-            for key in grants
-            if key not in allocation.floors and grants[key].covers(charge.period)
-        ]
-        partial = (key for key in new if grants[key].window(charge.period) != charge.period)
-        whole = dict.fromkeys(partial, allocation.unpaid) | allocation.whole_floors
-        floors = {key: allocation.room(key, grants) for key in new} | allocation.floors
-        allocation = _give_back(wallet, grants, replace(allocation, charge=charge))
-        floors |= {
-            key: max(ZERO, min(floors[key], allocation.room(key, grants)))
-            for key in grants
-            if floors.get(key)
-        }
-        whole = {key: max(ZERO, min(amount, allocation.unpaid)) for key, amount in whole.items()}
-        allocations[charge.key] = replace(allocation, floors=floors, whole_floors=whole)
-
-    for key, allocation in sorted(allocations.items()):
-        for grant in (
-            grant
-            for grant in grants
-            if grant in allocations[key].floors and grants[grant].balance > 0
-        ):
-            amount = min(
-                grants[grant].balance,
-                minus(allocation.room(grant, grants), allocation.floors[grant]),
-            )
-            amount = min(amount, minus(allocation.unpaid, allocation.whole_floors.get(grant, ZERO)))
-            if grants[grant].revoked and wallet.returns_to_revoked:  # it pays for nothing new
-                gave_back = minus(
-                    had.get(key, {}).get(grant, ZERO), allocation.drawn.get(grant, ZERO)
-                )
-                amount = min(amount, gave_back)
-            if amount > 0:
-                allocation = _draw(grants, allocation, grant, amount)
-        allocations[key] = allocation
+        earlier = allocations.get(charge.key) or Allocation(charge)
+        allocations[charge.key] = _with_charge(wallet, grants, earlier, charge)
+    for key, allocation in sorted(allocations.items()):  # the oldest period first
+        allocations[key] = _draw_all(wallet, grants, allocation, drawn_before.get(key, {}))
     # A grant that was revoked stays so, whatever comes back to it.
     left = (
         replace(grant, revoked=total([grant.revoked, grant.balance])) if grant.revoked else grant
@@ -221,11 +186,60 @@ def pay(wallet: Wallet, charges: Sequence[Charge]) -> Wallet:
     return replace(wallet, grants=tuple(left), allocations=tuple(allocations.values()))
 
 
-def _draw(
-    grants: dict[int, CreditGrant], allocation: Allocation, grant: int, amount: Decimal
+def _with_charge(
+    wallet: Wallet, grants: dict[int, CreditGrant], allocation: Allocation, charge: Charge
 ) -> Allocation:
-    grants[grant] = replace(grants[grant], drawn=total([grants[grant].drawn, amount]))
-    drawn = allocation.drawn | {grant: total([allocation.drawn.get(grant, ZERO), amount])}
+    """Bring in a period's new amount: give new grants their floors, and return any excess."""
+    before = replace(allocation, charge=charge.undone())
+    period = charge.period
+    new = [
+        grant for grant in grants.values() if grant.id not in before.floors and grant.covers(period)
+    ]
+    floors = {grant.id: before.room(grant.id, grants) for grant in new} | before.floors
+    whole_floors = {grant.id: before.unpaid for grant in new if grant.window(period) != period}
+    whole_floors |= before.whole_floors
+
+    after = _give_back(wallet, grants, replace(allocation, charge=charge))
+    # A credit may have given the customer back some of what they paid, and floors sink with it.
+    floors |= {
+        grant_id: max(ZERO, min(floors[grant_id], after.room(grant_id, grants)))
+        for grant_id in grants
+        if floors.get(grant_id)
+    }
+    whole_floors = {
+        grant_id: max(ZERO, min(floor, after.unpaid)) for grant_id, floor in whole_floors.items()
+    }
+    return replace(after, floors=floors, whole_floors=whole_floors)
+
+
+def _draw_all(
+    wallet: Wallet,
+    grants: dict[int, CreditGrant],
+    allocation: Allocation,
+    drawn_before: Mapping[int, Decimal],
+) -> Allocation:
+    """Have each grant in turn pay all that it can of a period."""
+    for grant_id in grants:
+        if grant_id not in allocation.floors or (grant := grants[grant_id]).balance <= 0:
+            continue
+        amount = min(
+            grant.balance,
+            minus(allocation.room(grant_id, grants), allocation.floors[grant_id]),
+            minus(allocation.unpaid, allocation.whole_floors.get(grant_id, ZERO)),
+        )
+        if grant.revoked and wallet.returns_to_revoked:  # it pays for nothing new
+            drawn = allocation.drawn.get(grant_id, ZERO)
+            amount = min(amount, minus(drawn_before.get(grant_id, ZERO), drawn))
+        if amount > 0:
+            allocation = _draw(grants, allocation, grant_id, amount)
+    return allocation
+
+
+def _draw(
+    grants: dict[int, CreditGrant], allocation: Allocation, grant_id: int, amount: Decimal
+) -> Allocation:
+    grants[grant_id] = replace(grants[grant_id], drawn=total([grants[grant_id].drawn, amount]))
+    drawn = allocation.drawn | {grant_id: total([allocation.drawn.get(grant_id, ZERO), amount])}
     return replace(allocation, drawn={key: amount for key, amount in drawn.items() if amount})
 
 
@@ -240,22 +254,16 @@ def _give_back(
         and (wallet.returns_to_revoked or grant.free or not grant.revoked)
     ]
     credit = minus(allocation.charge.before, allocation.charge.after)
-    for grant in paying:
-        if (back := min(credit, allocation.drawn[grant])) > 0:
-            allocation, credit = (
-                _draw(grants, allocation, grant, minus(ZERO, back)),
-                minus(credit, back),
-            )
+    for grant_id in paying:
+        if (back := min(credit, allocation.drawn[grant_id])) > 0:
+            allocation = _draw(grants, allocation, grant_id, minus(ZERO, back))
+            credit = minus(credit, back)
     # The narrowest first: once it has given back its excess, a wider one may have none.
-    for grant in sorted(
-        paying, key=lambda grant_id: grants[grant_id].window(allocation.charge.period).micros
-    ):
-        if (
-            back := min(
-                allocation.drawn.get(grant, ZERO), minus(ZERO, allocation.room(grant, grants))
-            )
-        ) > 0:
-            allocation = _draw(grants, allocation, grant, minus(ZERO, back))
+    period = allocation.charge.period
+    for grant_id in sorted(paying, key=lambda grant_id: grants[grant_id].window(period).micros):
+        excess = minus(ZERO, allocation.room(grant_id, grants))
+        if (back := min(allocation.drawn.get(grant_id, ZERO), excess)) > 0:
+            allocation = _draw(grants, allocation, grant_id, minus(ZERO, back))
     return allocation
 
 

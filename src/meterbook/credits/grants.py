@@ -25,7 +25,7 @@ GRANTING = "prepaid.add"
 # A customer, and a currency's code.
 Holder = tuple[str, str]
 # The instants at which each holder's grants start or expire.
-Cuts = dict[Holder, set[datetime]]
+Boundaries = dict[Holder, set[datetime]]
 
 
 class Grant(CreditGrant, frozen=True, kw_only=True):
@@ -72,10 +72,10 @@ def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = N
     return checked.load(tx, grants, Grant, *conditions, customers=customers)
 
 
-def cuts(tx: Connection, customers: Collection[str] | None) -> Cuts:
-    found: Cuts = defaultdict(set)
+def boundaries(tx: Connection, customers: Collection[str] | None) -> Boundaries:
+    found: Boundaries = defaultdict(set)
     for grant in load(tx, customers=customers):
-        found[grant.holder].update(grant.cuts)
+        found[grant.holder].update(grant.boundaries)
     return found
 
 

@@ -64,10 +64,12 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
                 usage_month=usage_month,
                 month=month,
             )
-    if inputs.advanced:
-        yield deferred("advance", inputs.advanced.period, minus(ZERO, amount_of(inputs.advanced)))
-    if inputs.advance:
-        yield deferred("advance", inputs.advance.period, amount_of(inputs.advance))
+    if inputs.advance_before:
+        yield deferred(
+            "advance", inputs.advance_before.period, minus(ZERO, amount_of(inputs.advance_before))
+        )
+    if inputs.advance_after:
+        yield deferred("advance", inputs.advance_after.period, amount_of(inputs.advance_after))
     for draw in (draw for draw in inputs.draws() if not draw.grant.free):
         yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
     for charge, month, amount in _given_away(inputs):

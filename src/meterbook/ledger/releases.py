@@ -105,8 +105,8 @@ def release(
     ended = {
         key: inputs
         for inputs in issued
-        if inputs.advanced
-        and (key := (inputs.subscription_id, inputs.advanced.period.start)) not in standing
+        if inputs.advance_before
+        and (key := (inputs.subscription_id, inputs.advance_before.period.start)) not in standing
     }
     running = {
         key: (terms, month)
@@ -186,7 +186,7 @@ class _Transfer(Struct, frozen=True):
 
 def _reversed(key: PeriodKey, inputs: InvoiceInputs, held: Deferral) -> Iterator[_Transfer]:
     """Nothing stays deferred for a period that has closed, or that has been taken away."""
-    if not (fees := inputs.advanced):
+    if not (fees := inputs.advance_before):
         return
     for month, amount in held.released.items():
         yield _Transfer(key[0], fees, "advance", month, minus(ZERO, amount), is_final=True)

@@ -23,7 +23,7 @@ def measure(
     results = [
         Measurement(
             {name: MeterUsage(meter.aggregator) for name, meter in query.meters.items()},
-            cuts=query.cuts,
+            boundaries=query.boundaries,
         )
         for query in queries
     ]

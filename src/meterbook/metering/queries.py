@@ -51,9 +51,9 @@ class UsageQuery(Struct, frozen=True):
     up_to: Billability = Billability.BILLABLE  # the last billability that is measured
     since: int = 0  # billable events after this seq are counted as recent
     carry: bool = True  # whether time-weighted levels carry in from before
-    # If slices were cut again, at the ends of months and at `cuts`: the one that each is part of.
+    # If slices were split again, at months' ends and `boundaries`: the one that each is part of.
     places: Sequence[int] = ()
-    cuts: Sequence[datetime] = ()
+    boundaries: Sequence[datetime] = ()
     # Past this many combinations of slice and dimensions in one meter, measuring gives up.
     most_cells: int | None = None
 
@@ -63,9 +63,9 @@ class UsageQuery(Struct, frozen=True):
         terms: Terms,
         bounds: Bounds | None = None,
         since: int = 0,
-        cuts: Iterable[datetime] = (),
+        boundaries: Iterable[datetime] = (),
     ) -> "UsageQuery":
-        places, slices = zip(*finer_slices(terms, inside := terms.inside(cuts)), strict=True)
+        places, slices = zip(*finer_slices(terms, inside := terms.inside(boundaries)), strict=True)
         spans = [part.span for part in slices]
         return cls(
             terms.customer,
@@ -74,7 +74,7 @@ class UsageQuery(Struct, frozen=True):
             bounds or Bounds(),
             since=since,
             places=places,
-            cuts=inside,
+            boundaries=inside,
         )
 
     @property
@@ -86,7 +86,7 @@ class UsageQuery(Struct, frozen=True):
 class Measurement(Struct):
     usage: Usage
     finer: Usage = {}  # the same, before slices that were cut again are joined
-    cuts: Sequence[datetime] = ()  # its query's
+    boundaries: Sequence[datetime] = ()  # its query's
     gave_up: bool = False  # for the query's `most_cells`; its usage is then only a part
     # The rest is about the events in the query's time that any of its meters reads.
     events: dict[Billability, int] = {}

@@ -31,31 +31,31 @@ def fees_ahead(terms: Terms | None) -> Terms | None:
     return replace(terms, slices=slices, meters={})
 
 
-def charged_as(terms: Terms, advanced: Terms | None) -> Terms:
+def charged_as(terms: Terms, advance_before: Terms | None) -> Terms:
     """A period goes on as it began: with its fees in advance as charges of their own, or not."""
-    return replace(terms, fees_apart=advanced.fees_apart) if advanced else terms
+    return replace(terms, fees_apart=advance_before.fees_apart) if advance_before else terms
 
 
 def amount_of(ahead: Terms | None) -> Decimal:
     return rate(ahead, {}).amount if ahead else ZERO
 
 
-def billed_ahead(ahead: Terms | None, cuts: Collection[datetime]) -> Billed:
+def billed_ahead(ahead: Terms | None, boundaries: Collection[datetime]) -> Billed:
     """Fees are earned by time."""
     if not ahead:
         return Billed()
     amount = amount_of(ahead)
-    return Billed(amount, earned_by(ahead, {}, amount, cuts), fees_in(ahead, {}, cuts))
+    return Billed(amount, earned_by(ahead, {}, amount, boundaries), fees_in(ahead, {}, boundaries))
 
 
-def fees_in(terms: Terms, usage: Usage, cuts: Collection[datetime]) -> dict[str, Billed]:
+def fees_in(terms: Terms, usage: Usage, boundaries: Collection[datetime]) -> dict[str, Billed]:
     """Each plan's fee in advance, after its discount. `usage` is in the finer slices.
 
     Usage that the whole fee would have included stands in for the part of the fee not charged.
     """
     if not (terms.fees_apart and (ahead := fees_ahead(terms))):
         return {}
-    currency, inside = terms.currency, terms.inside(cuts)
+    currency, inside = terms.currency, terms.inside(boundaries)
     places, slices = zip(*finer_slices(terms, inside), strict=True)
     whole = {name: meter_usage.regrouped(places) for name, meter_usage in usage.items()}
     fees = _by_plan(ahead, {})
@@ -68,12 +68,14 @@ def fees_in(terms: Terms, usage: Usage, cuts: Collection[datetime]) -> dict[str,
         prorated = sum(coarse[plan].values(), Fraction()) - sum(fees[plan].values())
         amount, in_all = total([fee, currency.round(prorated)]), sum(fine[plan].values())
         before = {
-            cut: sum((amount for span, amount in fine[plan].items() if span.end <= cut), Fraction())
-            for cut in inside
+            boundary: sum(
+                (amount for span, amount in fine[plan].items() if span.end <= boundary), Fraction()
+            )
+            for boundary in inside
         }
         earned = {
-            cut: currency.round(Fraction(amount) * earned / (in_all or 1))
-            for cut, earned in before.items()
+            boundary: currency.round(Fraction(amount) * earned / (in_all or 1))
+            for boundary, earned in before.items()
         }
         found[plan] = Billed(amount, earned)
     return found
@@ -112,9 +114,9 @@ def in_force(ahead: Terms | None, now: datetime) -> list[tuple[object, ...]]:
     ]
 
 
-def less_advance(lines: Sequence[Line], advanced: Terms | None) -> Iterator[Line]:
+def less_advance(lines: Sequence[Line], advance_before: Terms | None) -> Iterator[Line]:
     """The lines, with what was billed in advance taken off."""
-    billed = {(line.identity, line.tax_rate): line for line in lines_of(advanced)}
+    billed = {(line.identity, line.tax_rate): line for line in lines_of(advance_before)}
     for line in lines:
         if was := billed.pop((line.identity, line.tax_rate), None):
             yield from _netted(was, [line])

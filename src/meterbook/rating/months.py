@@ -33,25 +33,27 @@ class Billed(Struct, frozen=True, omit_defaults=True):
     def without_fees(self) -> "Billed":
         fees = self.fees.values()
         earned = {
-            cut: minus(amount, total(billed.earned[cut] for billed in fees))
-            for cut, amount in self.earned.items()
+            boundary: minus(amount, total(billed.earned[boundary] for billed in fees))
+            for boundary, amount in self.earned.items()
         }
         return Billed(minus(self.amount, total(billed.amount for billed in fees)), earned)
 
 
-def finer_slices(terms: Terms, cuts: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
-    """The slices cut again at `cuts` and at months' ends, each with the place of its whole."""
+def finer_slices(terms: Terms, boundaries: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
+    """The slices split at `boundaries` and at months' ends, each with the place of its whole."""
     zone = ZoneInfo(terms.timezone)
     return [
         (place, replace(part, span=Span(start, end)))
         for place, part in enumerate(terms.slices)
         for month in split(part.span, "month", zone)
-        for start, end in pairwise(sorted({month.start, *filter(month.holds, cuts), month.end}))
+        for start, end in pairwise(
+            sorted({month.start, *filter(month.holds, boundaries), month.end})
+        )
     ]
 
 
 def by_month(
-    terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime] = ()
+    terms: Terms, usage: Usage, amount: Decimal, boundaries: Collection[datetime] = ()
 ) -> Months:
     """`usage` is in the finer slices."""
     zone = ZoneInfo(terms.timezone)
@@ -59,7 +61,7 @@ def by_month(
     if month_of(terms.period.start, zone) == last:
         return {last: amount}
     earned: dict[str, Fraction] = defaultdict(Fraction)
-    for span, part in _earned(terms, usage, amount, cuts).items():
+    for span, part in _earned(terms, usage, amount, boundaries).items():
         earned[month_of(span.start, zone)] += part
     amounts = {
         month: terms.currency.round(amount) for month, amount in earned.items() if month != last
@@ -67,24 +69,26 @@ def by_month(
     return amounts | {last: minus(amount, terms.currency.total(amounts.values()))}
 
 
-def earned_by(terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]) -> Earned:
+def earned_by(
+    terms: Terms, usage: Usage, amount: Decimal, boundaries: Collection[datetime]
+) -> Earned:
     """`usage` is in the finer slices."""
-    if not (inside := terms.inside(cuts)):
+    if not (inside := terms.inside(boundaries)):
         return {}
     parts = _earned(terms, usage, amount, inside).items()
     return {
-        cut: terms.currency.round(
-            sum((amount for span, amount in parts if span.end <= cut), Fraction())
+        boundary: terms.currency.round(
+            sum((amount for span, amount in parts if span.end <= boundary), Fraction())
         )
-        for cut in inside
+        for boundary in inside
     }
 
 
 def _earned(
-    terms: Terms, usage: Usage, amount: Decimal, cuts: Collection[datetime]
+    terms: Terms, usage: Usage, amount: Decimal, boundaries: Collection[datetime]
 ) -> dict[Span, Fraction]:
     """Each cut is treated as a change to the same plan. A minimum is spread by time."""
-    slices = [part for _, part in finer_slices(terms, cuts)]
+    slices = [part for _, part in finer_slices(terms, boundaries)]
     earned = {part.span: Fraction() for part in slices}
     for line in rate(replace(terms, slices=tuple(slices)), usage).lines:
         if line.slice is not None:

@@ -1,4 +1,4 @@
-"""`rate`: what a period costs, before credits and tax."""
+"""`rate`: a period's fees, usage, discounts and minimum, before grants and tax."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.terms import Terms
+from meterbook.accounts.terms import Slice, Terms
 from meterbook.core.decimals import ZERO, minus, plain, total, trimmed
 from meterbook.core.money import percent_of
 from meterbook.rating.allowances import is_prorated
@@ -38,19 +38,23 @@ def rate(terms: Terms, usage: Usage) -> Rating:
     for places in _with_same_prices(terms):
         prorated |= _cap(terms, places, priced, by_slice)
     lines = [*chain(*by_slice), *_discount_lines(terms, by_slice)]
+    lines += _minimum_line(terms, _sum(lines))
+    unpriced = _needing_one(terms, usage, left_out)
+    return Rating(tuple(lines), currency.round(_sum(lines)), unpriced, prorated)
+
+
+def _minimum_line(terms: Terms, charged: Decimal) -> list[Line]:
+    """The true-up, if the period comes to less than its plans' prorated minimums."""
     minimums = [
         Fraction(part.plan.minimum) * terms.share_of(part)
         for part in terms.slices
         if part.plan.minimum is not None
     ]
-    if minimums:
-        least = currency.round(sum(minimums, Fraction()))
-        if (short := minus(least, _sum(lines))) > 0:
-            words = f"Top-up to the minimum of {plain(least)}"
-            ref = LineRef("minimum").text
-            lines.append(Line(kind="minimum", description=words, amount=short, ref=ref))
-    unpriced = _needing_one(terms, usage, left_out)
-    return Rating(tuple(lines), currency.round(_sum(lines)), unpriced, prorated)
+    least = terms.currency.round(sum(minimums, Fraction()))
+    if not minimums or (shortfall := minus(least, charged)) <= 0:
+        return []
+    words = f"Top-up to the minimum of {plain(least)}"
+    return [Line(kind="minimum", description=words, amount=shortfall, ref=LineRef("minimum").text)]
 
 
 def unpriced_cells(terms: Terms, usage: Usage) -> dict[str, list[Cell]]:
@@ -142,11 +146,8 @@ def _cap(
     if (in_all := total(lost.values())) <= 0:
         return {}
     last, lines = terms.slices[places[-1]], [line for n in places for line in by_slice[n]]
-    used = minus(_sum(line for line in lines if line.kind == "usage"), in_all)
-    whole = Fraction(total([used, last.plan.fee or ZERO]))
-    if last.plan.minimum and (paid := 1 - Fraction(terms.discount_of(last)) / 100):
-        whole = max(whole, Fraction(last.plan.minimum) / paid)  # it holds after the discount
-    if (over := minus(_sum(lines), most := terms.currency.round(whole))) > 0:
+    most = _whole_period_cost(terms, last, lines, in_all)
+    if (over := minus(_sum(lines), most)) > 0:
         weights = {place: amount for place, amount in lost.items() if amount > 0}
         for place, part in terms.currency.allocate(over, weights).items():
             words = f"Capped at the {most:,f} that a whole period on this plan would cost"
@@ -160,6 +161,15 @@ def _cap(
             by_slice[place].extend([cap] if part else [])
             lost[place] = minus(lost[place], part)
     return lost
+
+
+def _whole_period_cost(terms: Terms, last: Slice, lines: Sequence[Line], lost: Decimal) -> Decimal:
+    """What the usage would cost with the whole fee and allowances, before any discount."""
+    usage = minus(_sum(line for line in lines if line.kind == "usage"), lost)
+    cost = Fraction(total([usage, last.plan.fee or ZERO]))
+    if last.plan.minimum and (not_discounted := 1 - Fraction(terms.discount_of(last)) / 100):
+        cost = max(cost, Fraction(last.plan.minimum) / not_discounted)  # it holds after a discount
+    return terms.currency.round(cost)
 
 
 def _discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator[Line]:

@@ -43,7 +43,7 @@ class Finishing:
         self.drafts, crediting = [], Crediting(tx)
         for draft in drafts:
             inputs, customer = self._wallets.paying(tx, draft.inputs), draft.customer
-            if (inputs.purpose == "period" or inputs.advance) and (
+            if (inputs.purpose == "period" or inputs.advance_after) and (
                 joining := waiting.pop((customer, inputs.heading.currency.code), None)
             ):
                 items = tuple(one_off.item(accounts[customer].customer) for one_off in joining)

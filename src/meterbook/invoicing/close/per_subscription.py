@@ -11,7 +11,7 @@ from meterbook.accounts.account import Coverage, Customer, Progress, Subscriptio
 from meterbook.accounts.terms import Terms, calendar_of, open_periods, slices_of
 from meterbook.core.instants import FOREVER, MICROSECOND
 from meterbook.core.periods import Span
-from meterbook.credits.grants import Cuts, holder_of
+from meterbook.credits.grants import Boundaries, holder_of
 from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
 from meterbook.invoicing.documents.inputs import (
@@ -36,75 +36,97 @@ class SubscriptionClose(Struct):
 
 class SubscriptionCloser:
     def __init__(
-        self, snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, cuts: Cuts
+        self, snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, boundaries: Boundaries
     ) -> None:
         self._snapshot, self._cutoff, self._customer = snapshot, cutoff, customer
-        self._cut, self._grant_cuts = snapshot.head.seq, cuts
+        self._cut, self._grant_boundaries = snapshot.head.seq, boundaries
 
-    def settle(
+    def close(
         self,
         subscription: Subscription,
         closing: Sequence[RatedPeriod],
         rerated: Sequence[Rerating],
         aging: Sequence[ClosedPeriod],
-        advanced: Terms | None,
+        billed_ahead: Terms | None,
     ) -> SubscriptionClose:
-        settled = SubscriptionClose(subscription)
-        adjustments = []
+        """Draft the subscription's documents, and work out the state that they leave it in.
+
+        `closing` are the periods to invoice now. `rerated` are closed periods that have been rated
+        again, and `aging` those that have yet to reach the age bound. `billed_ahead` are the fees
+        that stand billed in advance.
+        """
+        outcome = SubscriptionClose(subscription)
         manual = _is_manual(self._snapshot, self._cutoff, self._customer, subscription)
+        adjustments = self._post_late_usage(outcome, rerated, bool(closing), manual)
+        has_advance_fees = bool(billed_ahead) or self._snapshot.catalog.bills_ahead
+        if has_advance_fees and not (self._customer.hold or manual):
+            billed_ahead = self._bill_ahead(outcome, billed_ahead, bool(closing))
+        for own in closing:
+            billed_ahead = self._invoice(outcome, own, adjustments, billed_ahead, has_advance_fees)
+            adjustments = []
+        if passed := self._let_periods_pass(outcome):
+            for period in aging:
+                latest = outcome.periods.get(period.key, period)
+                outcome.periods[period.key] = latest.aged(passed, self._cut)
+        return outcome
+
+    def _post_late_usage(
+        self, outcome: SubscriptionClose, rerated: Sequence[Rerating], closes: bool, manual: bool
+    ) -> list[RatedPeriod]:
+        """Draft any amendments. Gives the adjustments for the invoice that this run issues."""
+        adjustments, now = [], self._snapshot.now
         for rerating in sorted(rerated, key=lambda rerating: rerating.period.key):
             period = rerating.examined()
             if rerating.held:
-                settled.held.append(rerating)
+                outcome.held.append(rerating)
             elif rerating.is_due and not self._customer.hold:
-                if is_amended(subscription, period):
-                    if period.amendable_from <= self._snapshot.now and not manual:
-                        amendment = {
-                            "rated_periods": (rerating.rated_period(),),
-                            "amends": period.invoice,
-                        }
-                        settled.drafts.append(
-                            self._draft("amendment", subscription.id, period.terms, **amendment)
-                        )
-                        period = replace(rerating.posted(self._cut), amended_at=self._snapshot.now)
-                elif closing:
+                amends = is_amended(outcome.subscription, period)
+                if amends and period.amendable_from <= now and not manual:
+                    outcome.drafts.append(self._amendment(rerating))
+                    period = replace(rerating.posted(self._cut), amended_at=now)
+                elif closes and not amends:
                     adjustments.append(rerating.rated_period())
                     period = rerating.posted(self._cut)
-            settled.periods[period.key] = period
+            outcome.periods[period.key] = period
+        return adjustments
 
-        any_ahead = advanced or self._snapshot.catalog.bills_ahead
-        if any_ahead and not (self._customer.hold or manual):
-            advanced = self._bill_ahead(settled, advanced, bool(closing))
-        for own in closing:
-            if advanced and not advanced.fees_apart:
-                own = replace(own, terms=charged_as(own.terms, advanced), fees={})
-            settled.subscription = _closed_through(settled.subscription, own.terms)
-            advance = fees_ahead(self._first_open(settled.subscription)) if any_ahead else None
-            settled.drafts.append(
-                self._draft(
-                    "period",
-                    subscription.id,
-                    own.terms,
-                    rated_periods=(own, *adjustments),
-                    advanced=advanced,
-                    advance=advance,
-                    closed_by=self._cutoff.closed_by,
-                )
+    def _amendment(self, rerating: Rerating) -> Draft:
+        period = rerating.period
+        parts = {"rated_periods": (rerating.rated_period(),), "amends": period.invoice}
+        return self._draft("amendment", period.subscription_id, period.terms, **parts)
+
+    def _invoice(
+        self,
+        outcome: SubscriptionClose,
+        own: RatedPeriod,
+        adjustments: Sequence[RatedPeriod],
+        billed_ahead: Terms | None,
+        has_advance_fees: bool,
+    ) -> Terms | None:
+        """Draft a period's invoice. Gives the next period's fees, which it bills in advance."""
+        if billed_ahead and not billed_ahead.fees_apart:
+            own = replace(own, terms=charged_as(own.terms, billed_ahead), fees={})
+        outcome.subscription = subscription = _closed_through(outcome.subscription, own.terms)
+        next_fees = fees_ahead(self._first_open(subscription)) if has_advance_fees else None
+        outcome.drafts.append(
+            self._draft(
+                "period",
+                subscription.id,
+                own.terms,
+                rated_periods=(own, *adjustments),
+                advance_before=billed_ahead,
+                advance_after=next_fees,
+                closed_by=self._cutoff.closed_by,
             )
-            adjustments, advanced = [], advance
+        )
+        return next_fees
 
-        if passed := self._let_periods_pass(settled):
-            for period in aging:
-                settled.periods[period.key] = settled.periods.get(period.key, period).aged(
-                    passed, self._cut
-                )
-        return settled
-
-    def refund(self, subscription_id: int | None, advanced: Terms) -> Draft:
+    def refund(self, subscription_id: int | None, advance_before: Terms) -> Draft:
         """Of fees that were billed ahead for a period that the terms no longer have."""
         # Before whatever takes its place, which may be for an earlier period.
         return replace(
-            self._draft("advance", subscription_id, advanced, advanced=advanced), comes_first=True
+            self._draft("advance", subscription_id, advance_before, advance_before=advance_before),
+            comes_first=True,
         )
 
     def _first_open(self, subscription: Subscription) -> Terms | None:
@@ -112,37 +134,39 @@ class SubscriptionCloser:
         return next(open_periods(catalog, self._customer, subscription, FOREVER), None)
 
     def _bill_ahead(
-        self, settled: SubscriptionClose, advanced: Terms | None, closes: bool
+        self, outcome: SubscriptionClose, advance_before: Terms | None, closes: bool
     ) -> Terms | None:
         """Bill the first open period's fees, or a change in them. Gives what then stands billed."""
-        subscription, cutoff = settled.subscription, self._cutoff
+        subscription, cutoff = outcome.subscription, self._cutoff
         first = self._first_open(subscription)
-        if advanced and not (first and same_period(first, advanced)):
-            settled.drafts.append(self.refund(subscription.id, advanced))
-            advanced = None
+        if advance_before and not (first and same_period(first, advance_before)):
+            outcome.drafts.append(self.refund(subscription.id, advance_before))
+            advance_before = None
         if first is None:
             return None
         start, now = first.period.start, cutoff.present(self._snapshot.now)
         # This document would fix where a default subscription begins, and events may yet move that.
         if not (subscription.id or cutoff.allows(Span(start, start), first.policy.grace)):
             return None
-        due = fees_ahead(charged_as(first, advanced))
+        due = fees_ahead(charged_as(first, advance_before))
         # Once the period has ended, its own invoice settles any difference.
-        if advanced and (closes or first.period.end <= now):
-            return advanced
-        if in_force(due, now) == in_force(advanced, now):
-            return advanced
-        change = self._draft("advance", subscription.id, first, advanced=advanced, advance=due)
+        if advance_before and (closes or first.period.end <= now):
+            return advance_before
+        if in_force(due, now) == in_force(advance_before, now):
+            return advance_before
+        change = self._draft(
+            "advance", subscription.id, first, advance_before=advance_before, advance_after=due
+        )
         if not change.invoice.lines:
-            return advanced
-        settled.drafts.append(change)
+            return advance_before
+        outcome.drafts.append(change)
         return due
 
     def _draft(
         self, purpose: Purpose, subscription_id: int | None, terms: Terms, **parts: Any
     ) -> Draft:
-        snapshot, cuts = self._snapshot, self._grant_cuts[holder_of(terms)]
-        ahead = filter(None, [parts.get("advanced"), parts.get("advance")])
+        snapshot, boundaries = self._snapshot, self._grant_boundaries[holder_of(terms)]
+        ahead = filter(None, [parts.get("advance_before"), parts.get("advance_after")])
         inputs = InvoiceInputs(
             purpose=purpose,
             heading=Heading.of(terms),
@@ -152,21 +176,21 @@ class SubscriptionCloser:
             issued_at=snapshot.now,
             cut=self._cut,
             log_checksum=snapshot.head.checksum,
-            cuts=tuple(sorted({cut for fees in ahead for cut in fees.inside(cuts)})),
-            keeps_tax=bool(parts.get("advanced")),
+            boundaries=tuple(sorted({at for fees in ahead for at in fees.inside(boundaries)})),
+            keeps_tax=bool(parts.get("advance_before")),
             **parts,
         )
         return Draft(inputs)
 
-    def _let_periods_pass(self, settled: SubscriptionClose) -> int:
+    def _let_periods_pass(self, outcome: SubscriptionClose) -> int:
         """How many periods this run counts toward the age bound."""
-        subscription = settled.subscription
+        subscription = outcome.subscription
         if not (progress := subscription.progress):
             return 0
-        closed = sum(draft.inputs.purpose == "period" for draft in settled.drafts)
+        closed = sum(draft.inputs.purpose == "period" for draft in outcome.drafts)
         ends = list(ends_after_finish(self._snapshot, self._cutoff, self._customer, subscription))
         if ends:
-            settled.subscription = replace(
+            outcome.subscription = replace(
                 subscription, progress=replace(progress, aged_through=ends[-1])
             )
         return closed + len(ends)

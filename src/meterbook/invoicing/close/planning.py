@@ -96,14 +96,14 @@ def plan(
         aging = _by_subscription(
             closed_periods.load(tx, periods.c.aging, customers=advancing).values()
         )
-        advanced, cuts = advances.load(tx, customers), grants.cuts(tx, customers)
+        advance_before, boundaries = advances.load(tx, customers), grants.boundaries(tx, customers)
 
     # One scan serves the periods that close and those that are rated again.
     earlier = list(stale.values())
     late_queries = rerating.queries_for(view, earlier)
     new_queries = [
         replace(
-            UsageQuery.of(terms, cuts=cuts[grants.holder_of(terms)]),
+            UsageQuery.of(terms, boundaries=boundaries[grants.holder_of(terms)]),
             most_cells=blocks.MOST_COMBINATIONS,
         )
         for due in all_due
@@ -124,20 +124,20 @@ def plan(
         closing = _until_blocked(view, due, its_own, result.large, bad_usage)
         if due.has_more and len(closing) == len(due.periods):
             result.unfinished.add(customer.id)
-        closer = SubscriptionCloser(snapshot, cutoff, customer, cuts)
-        ahead = advanced.get(customer.id, {}).pop(key, None)
+        closer = SubscriptionCloser(snapshot, cutoff, customer, boundaries)
+        ahead = advance_before.get(customer.id, {}).pop(key, None)
         plans[customer.id].subscription_closes.append(
-            closer.settle(due.subscription, closing, rerated[key], aging[key], ahead)
+            closer.close(due.subscription, closing, rerated[key], aging[key], ahead)
         )
         plans[customer.id].blocked.extend(due.blocked)
     for blocked in blocks.by_usage(view, bad_usage):
         plans[blocked.customer].blocked.append(blocked)
-    for name in advanced.keys() & accounts.keys():
+    for name in advance_before.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
-            closer = SubscriptionCloser(snapshot, cutoff, customer, cuts)
+            closer = SubscriptionCloser(snapshot, cutoff, customer, boundaries)
             plans[name].refunds.extend(
                 closer.refund(key, terms)
-                for key, terms in advanced[name].items()
+                for key, terms in advance_before[name].items()
                 if not cutoff.leaves_to_a_person(terms.policy)
             )
     result.large.sort(key=lambda large: (large.terms.customer, large.terms.period))

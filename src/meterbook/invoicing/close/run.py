@@ -283,7 +283,7 @@ def _store(
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
     advances.save(tx, all_inputs)
-    if snapshot.catalog.bills_ahead or any(inputs.advanced for inputs in all_inputs):
+    if snapshot.catalog.bills_ahead or any(inputs.advance_before for inputs in all_inputs):
         releases.release(log, tx, _accounts(plans), all_inputs, cutoff.present(snapshot.now))
     new = [
         ClosedPeriod.first(

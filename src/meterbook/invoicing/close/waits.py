@@ -33,10 +33,10 @@ def waits_of(
     tx: Connection, catalog: Catalog, accounts: Mapping[str, Account], present: datetime
 ) -> dict[str, list[Wait]]:
     """`accounts` are as a close has left them, with any default subscription that has begun."""
-    advanced, waits = advances.load(tx, accounts), defaultdict[str, list[Wait]](list)
+    advance_before, waits = advances.load(tx, accounts), defaultdict[str, list[Wait]](list)
     for name, account in accounts.items():
         waits[name].append(Wait("events", _matters_before(catalog, account)))
-        billed_ahead = advanced.get(name, {})
+        billed_ahead = advance_before.get(name, {})
         for subscription in account.subscriptions:
             fees = billed_ahead.pop(subscription.id or 0, None)
             waits[name] += _of_subscription(catalog, account, subscription, fees, present)
@@ -73,7 +73,7 @@ def _of_subscription(
     catalog: Catalog,
     account: Account,
     subscription: Subscription,
-    advanced: Terms | None,
+    advance_before: Terms | None,
     present: datetime,
 ) -> Iterator[Wait]:
     first = next(open_periods(catalog, account.customer, subscription, FOREVER), None)
@@ -83,22 +83,27 @@ def _of_subscription(
         calendar = calendar_of(catalog, account.customer, subscription)
         yield _watermark(calendar.period_at(progress.aged_through).end, progress.grace)
 
-    if advanced and not (first and same_period(first, advanced)):
+    if advance_before and not (first and same_period(first, advance_before)):
         yield _ALWAYS
     elif first and not subscription.id:
         if fees_ahead(first):
             yield _watermark(first.period.start, first.policy.grace)
-    elif first and (change := _next_change(fees_ahead(charged_as(first, advanced)), advanced)):
+    elif first and (
+        change := _next_change(fees_ahead(charged_as(first, advance_before)), advance_before)
+    ):
         yield Wait("clock", change)
-    if advanced and (month_end := _end_of_month(advanced, present)) < advanced.period.end:
+    if (
+        advance_before
+        and (month_end := _end_of_month(advance_before, present)) < advance_before.period.end
+    ):
         yield Wait("clock", month_end)  # when part of the fee is released into revenue
 
 
-def _next_change(due: Terms | None, advanced: Terms | None) -> datetime | None:
+def _next_change(due: Terms | None, advance_before: Terms | None) -> datetime | None:
     """From when the fees that are due in advance differ from those that have been billed."""
-    spans = (part.span for fees in (due, advanced) if fees for part in fees.slices)
+    spans = (part.span for fees in (due, advance_before) if fees for part in fees.slices)
     for edge in sorted({edge for span in spans for edge in (span.start, span.end)}):
-        if in_force(due, edge + MICROSECOND) != in_force(advanced, edge + MICROSECOND):
+        if in_force(due, edge + MICROSECOND) != in_force(advance_before, edge + MICROSECOND):
             return edge
     return None
 

@@ -24,9 +24,9 @@ def load(tx: Connection, customers: Collection[str] | None) -> dict[str, dict[in
 
 def save(tx: Connection, issued: Iterable[InvoiceInputs]) -> None:
     left = {
-        (inputs.heading.customer, inputs.subscription_id): inputs.advance
+        (inputs.heading.customer, inputs.subscription_id): inputs.advance_after
         for inputs in issued
-        if inputs.advance or inputs.advanced
+        if inputs.advance_after or inputs.advance_before
     }
     keys = {key: {"customer": key[0], "subscription_id": key[1]} for key in left}
     if settled := [keys[key] for key, terms in left.items() if not terms]:
@@ -42,15 +42,15 @@ def check_none_is_lost(tx: Connection, to_issue: Sequence[InvoiceInputs]) -> Non
         (inputs.heading.customer, inputs.subscription_id): inputs for inputs in reversed(to_issue)
     }
     for (customer, subscription_id), inputs in firsts.items():
-        has_fee = inputs.advance or any(
+        has_fee = inputs.advance_after or any(
             fees_ahead(rated.terms) for rated in inputs.rated_periods[:1]
         )
-        if has_fee and not inputs.advanced and inputs.purpose != "amendment":
+        if has_fee and not inputs.advance_before and inputs.purpose != "amendment":
             earlier = [
                 document.inputs
                 for document in invoices.originals(tx, customer)
                 if document.subscription_id == subscription_id
                 and document.inputs.purpose in ("period", "advance")
             ]
-            if earlier and earlier[-1].advance:
+            if earlier and earlier[-1].advance_after:
                 raise checked.damage(f"subscription {subscription_id}, its fees in advance")

@@ -72,9 +72,9 @@ def _may_credit(inputs: InvoiceInputs) -> bool:
     billed = billed_by(inputs).items()
     # A fee that rises may be one that was refunded, and then offset as it fell.
     first = (
-        inputs.advance
-        and (inputs.rated_periods or not inputs.advanced)
-        and inputs.advance.period.start
+        inputs.advance_after
+        and (inputs.rated_periods or not inputs.advance_before)
+        and inputs.advance_after.period.start
     )
     return any(
         (amount < 0 and key.kind != "one_off")
@@ -123,7 +123,7 @@ def _offsets(
     for (key, rate), amount in billed.items():
         balance = charges.balances[key, rate]
         beyond = minus(ZERO, total([balance.left, amount]))
-        deferred = _deferred(key, inputs.subscription_id, inputs.advanced)
+        deferred = _deferred(key, inputs.subscription_id, inputs.advance_before)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
             yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
@@ -244,7 +244,11 @@ def _period_start(inputs: InvoiceInputs, line: Line) -> datetime:
 def _terms_of(document: Document, line: Line) -> Terms | None:
     inputs = document.inputs
     start = _period_start(inputs, line)
-    every = [*(rated.terms for rated in inputs.rated_periods), inputs.advance, inputs.advanced]
+    every = [
+        *(rated.terms for rated in inputs.rated_periods),
+        inputs.advance_after,
+        inputs.advance_before,
+    ]
     return next((terms for terms in every if terms and terms.period.start == start), None)
 
 

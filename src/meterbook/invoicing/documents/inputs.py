@@ -79,7 +79,7 @@ class RatedPeriod(Struct, frozen=True, omit_defaults=True):
     def of(
         cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating
     ) -> "RatedPeriod":
-        split = terms, measured.finer, rating.amount, measured.cuts
+        split = terms, measured.finer, rating.amount, measured.boundaries
         return cls(
             terms,
             bounds,
@@ -88,11 +88,11 @@ class RatedPeriod(Struct, frozen=True, omit_defaults=True):
             by_month(*split),
             {},
             earned=earned_by(*split),
-            fees=fees_in(terms, measured.finer, measured.cuts),
+            fees=fees_in(terms, measured.finer, measured.boundaries),
         )
 
     def query(self) -> UsageQuery:
-        return UsageQuery.of(self.terms, self.bounds, cuts=self.earned)
+        return UsageQuery.of(self.terms, self.bounds, boundaries=self.earned)
 
 
 class ChargeKey(Struct, frozen=True):
@@ -136,14 +136,16 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
     subscription_id: int = 0  # 0 where it is of none
     # The document's own period comes first.
     rated_periods: tuple[RatedPeriod, ...] = field(default=(), name="postings")
-    advanced: Terms | None = None  # the fees that had been billed ahead; it takes them off
-    advance: Terms | None = None  # those that it leaves billed ahead
+    # The fees that stood billed in advance, which it takes off; and those that it leaves so billed.
+    advance_before: Terms | None = field(default=None, name="advanced")
+    advance_after: Terms | None = field(default=None, name="advance")
     items: tuple[Item, ...] = ()
     returned_tax: tuple[ReturnedTax, ...] = ()
     wallet: Wallet | None = field(default=None, name="purse")  # as it finds it
     # Whether fees that were billed ahead keep their tax. In format 0001 a new rate reached them.
     keeps_tax: bool = False
-    cuts: tuple[datetime, ...] = ()  # where grants start or expire, in the time of those fees
+    # Where grants start or expire, in the time of those fees.
+    boundaries: tuple[datetime, ...] = field(default=(), name="cuts")
     seller: Seller
     bill_to: BillTo
     issued_at: datetime
@@ -158,10 +160,10 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def taken_off(self) -> Terms | None:
         """The fees that had been billed ahead, at the tax rate at which it takes them off."""
-        now = self.rated_periods[0].terms if self.rated_periods else self.advance
-        if self.advanced and now and self.keeps_tax:
-            return replace(self.advanced, tax=now.tax)
-        return self.advanced
+        now = self.rated_periods[0].terms if self.rated_periods else self.advance_after
+        if self.advance_before and now and self.keeps_tax:
+            return replace(self.advance_before, tax=now.tax)
+        return self.advance_before
 
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""
@@ -176,19 +178,19 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
         ]
 
     def _periods(self) -> Iterator[tuple[tuple[Terms, Billed, Billed], Months]]:
-        advanced = billed_ahead(self.advanced, self.cuts)
+        advance_before = billed_ahead(self.advance_before, self.boundaries)
         for rated in self.rated_periods:
             before, after = (
-                advanced,
+                advance_before,
                 Billed(total(line.amount for line in rated.rated), rated.earned, rated.fees),
             )
             if rated.billed is not None:
                 billed = total(line.amount for line in rated.billed)
                 before = Billed(billed, rated.billed_earned, rated.billed_fees)
             yield (rated.terms, before, after), rated.months
-        if ahead := self.advance or (None if self.rated_periods else self.advanced):
-            before = Billed() if self.rated_periods else advanced
-            yield (ahead, before, billed_ahead(self.advance, self.cuts)), {}
+        if ahead := self.advance_after or (None if self.rated_periods else self.advance_before):
+            before = Billed() if self.rated_periods else advance_before
+            yield (ahead, before, billed_ahead(self.advance_after, self.boundaries)), {}
 
     def draws(self) -> list[Draw]:
         wallet = self.wallet

@@ -133,9 +133,9 @@ def _section(line: Line) -> tuple[bool, bool, datetime | None]:
 
 
 def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
-    charges, ahead = inputs.charges(), inputs.advance or inputs.advanced
+    charges, ahead = inputs.charges(), inputs.advance_after or inputs.advance_before
     own = charges[0] if inputs.purpose == "period" else None
-    coming = charges[-1] if inputs.advance or (ahead and not own) else None
+    coming = charges[-1] if inputs.advance_after or (ahead and not own) else None
 
     def placed(line: Line, charge: Charge) -> Line:
         start = charge.period.start
@@ -163,7 +163,7 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
         yield from less_advance(taxed, inputs.taken_off) if charge is own else taxed
     if coming:
-        fees = less_advance(lines_of(inputs.advance), None if own else inputs.taken_off)
+        fees = less_advance(lines_of(inputs.advance_after), None if own else inputs.taken_off)
         yield from (placed(line, coming) for line in fees)
     for draw in _by_period(inputs.draws()):
         grant, way = draw.grant, "Paid from" if draw.amount > 0 else "Returned to"

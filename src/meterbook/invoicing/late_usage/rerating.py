@@ -32,7 +32,7 @@ class Rerating(Struct, frozen=True, dict=True):
     bounds: Bounds
     measured: Measurement
     rating: Rating
-    billed: Billed  # also at the cuts that grants have made since it was last posted to
+    billed: Billed  # also at the boundaries of grants that came since it was last posted to
 
     @property
     def due(self) -> Decimal:
@@ -41,20 +41,18 @@ class Rerating(Struct, frozen=True, dict=True):
     @cached_property
     def earned(self) -> Earned:
         measured = self.measured
-        return earned_by(self.period.terms, measured.finer, self.rating.amount, measured.cuts)
+        return earned_by(self.period.terms, measured.finer, self.rating.amount, measured.boundaries)
 
     @cached_property
     def rated(self) -> Billed:
-        fees = fees_in(self.period.terms, self.measured.finer, self.measured.cuts)
+        fees = fees_in(self.period.terms, self.measured.finer, self.measured.boundaries)
         return Billed(self.rating.amount, self.earned, fees)
 
     @property
     def is_due(self) -> bool:
         """Usage that moves into or out of a grant's time changes who pays, if not the amount."""
         billed = self.period.billed_earned
-        return bool(self.due) or any(
-            self.earned.get(cut, was) != was for cut, was in billed.items()
-        )
+        return bool(self.due) or any(self.earned.get(at, was) != was for at, was in billed.items())
 
     @property
     def unreviewed(self) -> Decimal:
@@ -133,9 +131,11 @@ def queries_for(view: View, closed: Sequence[ClosedPeriod]) -> list[UsageQuery]:
     if not closed:
         return []
     with view.database.read() as tx:
-        cuts = grants.cuts(tx, {period.terms.customer for period in closed})
+        boundaries = grants.boundaries(tx, {period.terms.customer for period in closed})
     return [
-        UsageQuery.of(period.terms, bounds, period.posted_cut, cuts[grants.holder_of(period.terms)])
+        UsageQuery.of(
+            period.terms, bounds, period.posted_cut, boundaries[grants.holder_of(period.terms)]
+        )
         for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
     ]
 
@@ -156,19 +156,19 @@ def reratings(
         )
         for period, query, measurement in zip(closed, queries, measured, strict=True)
     )
-    return [_with_new_cuts(view, rerating) for rerating in found]
+    return [_with_new_boundaries(view, rerating) for rerating in found]
 
 
-def _with_new_cuts(view: View, rerating: Rerating) -> Rerating:
+def _with_new_boundaries(view: View, rerating: Rerating) -> Rerating:
     """A grant that starts inside a closed period must know how much of its time was billed."""
-    period, cuts = rerating.period, rerating.measured.cuts
-    if set(cuts) <= period.billed_earned.keys() or not rerating.is_due:
+    period, boundaries = rerating.period, rerating.measured.boundaries
+    if set(boundaries) <= period.billed_earned.keys() or not rerating.is_due:
         return rerating
     then, earlier = period.as_at(period.posted_cut), View(view.database, period.posted_cut)
     (bounds,) = bounds_of(earlier, [then])
-    (measured,) = measure(earlier, [UsageQuery.of(then.terms, bounds, cuts=cuts)])
-    earned = earned_by(then.terms, measured.finer, period.billed_amount, cuts)
-    fees = fees_in(then.terms, measured.finer, cuts)
+    (measured,) = measure(earlier, [UsageQuery.of(then.terms, bounds, boundaries=boundaries)])
+    earned = earned_by(then.terms, measured.finer, period.billed_amount, boundaries)
+    fees = fees_in(then.terms, measured.finer, boundaries)
     return replace(
         rerating, billed=Billed(period.billed_amount, earned | period.billed_earned, fees)
     )
