@@ -174,7 +174,8 @@ def main():
 def print_classes(title, heading, classes):
     print(f"\n## {title}\n\n| name | {heading} |\n| --- | --- |")
     for name, its_class in classes.items():
-        print(f"| `{name}` | {its_class.description} |")
+        needed = ", ".join(f"`{key}`" for key in its_class.required_keys)
+        print(f"| `{name}` | {its_class.description}{f'; it needs {needed}' * bool(needed)} |")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The size bound on a period's own usage, so that nonsense never becomes an invoice."""
+"""The charge bound: a limit on a period's own usage, so that nonsense never becomes an invoice."""
 
 from collections.abc import Sequence
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""Late usage: what a closed period is due, and whether a person must look first."""
+"""Late usage: what a closed period is due, and whether the size bound holds it for review."""
 
 from collections.abc import Sequence
 from decimal import Decimal
