@@ -6,7 +6,6 @@ from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
 from litestar import Request
 from litestar.params import HeaderParameter
-from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.access.keys import Key
@@ -18,7 +17,9 @@ from meterbook.api.readiness import Readiness
 from meterbook.api.uploads import read_body
 from meterbook.books import Books
 from meterbook.core import codec, names
+from meterbook.core.errors import InvalidFile
 from meterbook.invoicing.idempotency import IdempotencyKey
+from meterbook.operations.request import Request as Operation
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -61,11 +62,18 @@ class Call(Request[Key, Any, Any]):
         books = self.service.books if writing.get() else self.service.books_for_reads
         return books.acting_as(self.user.name)
 
-    def idempotency_key(self, key: str | None, body: Struct | bytes) -> IdempotencyKey | None:
+    def idempotency_key(self, key: str | None, body: Operation | bytes) -> IdempotencyKey | None:
         if key is None:
             return None
-        asked = codec.checksum(self.method, self.scope["path"], body)
+        said = body if isinstance(body, bytes) else body.for_checksum()
+        asked = codec.checksum(self.method, self.scope["path"], said)
         return IdempotencyKey(names.required(key, "idempotency key"), asked)
+
+    async def json(self) -> Any:
+        try:
+            return await super().json()
+        except RecursionError:
+            raise InvalidFile("the body nests too deep") from None
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         """Every way to read the body ends here, and so has the same limits."""

@@ -43,7 +43,7 @@ class Validator:
         live: bool = False,
     ) -> None:
         """`live` is for senders' records: each stands alone, and no file option can mend it."""
-        self.live = live
+        self.live, self.suggests_options = live, not live
         self.times = times.TimeReader(options.timezone, options.date_order, alone=live)
         self.shape = Shaper(options, wanted)
         self.content_id = content_id if options.id_from_content else None
@@ -93,7 +93,7 @@ class Validator:
             text = fault.content or codec.encode(record)
         except (TypeError, ValueError, RecursionError, msgspec.EncodeError):
             text = reprlib.repr(record)
-        reason = str(fault) if self.live else fault.reason
+        reason = fault.reason if self.suggests_options else str(fault)
         reason = reason.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
         return Reject(
             number, reason[:_LONGEST_REASON], text[:LARGEST_EVENT].encode(errors="backslashreplace")

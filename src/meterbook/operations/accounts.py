@@ -113,6 +113,8 @@ class OneSubscription(SubscriptionEdit, kw_only=True):
 
 
 class SubscriptionChange(OneSubscription, kw_only=True):
+    added_later = ("later",)
+
     at: At = None
     plan: Annotated[str | None, about("The plan to move to.", "NAME")] = None
     discount: Discount = None

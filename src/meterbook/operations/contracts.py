@@ -35,6 +35,8 @@ class NewOneOff(Request):
 class NewCredit(Request):
     """It needs a customer and an amount, or an invoice."""
 
+    added_later = ("invoice", "line")
+
     reason: PrintedReason
     customer: Annotated[str | None, about("Whose. With an invoice it is not needed.", "ID")] = None
     amount: Annotated[

@@ -67,6 +67,7 @@ class Reader:
         # Events that need no reshaping are spared a look at the catalog.
         wanted = self._wanted() if options.map or options.id or self._replay else Wanted()
         validator = Validator(options, wanted, self._now, import_file.content_id, self._replay)
+        validator.suggests_options = import_file.is_file
         for piece in pieces(validator):
             import_file.add(piece)
         try:
