@@ -298,7 +298,7 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
         assert events._lists(shop, None, 0)["unbilled"].value
         assert scopes == []
         reviews._listed(shop, 0)
-        reviews._held(shop, 1, 0)
+        shop.held(1, skip=0, limit=50)
         customers._everything(shop, "acme")
         portal._account(shop, "acme", None)
         invoices.line_of(shop, "INV-000004", 9, 0)
