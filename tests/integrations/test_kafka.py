@@ -192,6 +192,7 @@ def test_a_replay_from_a_time(lite, kafka):
 
 
 @pytest.mark.skipif(brokers.REAL, reason="it relies on the mock cluster's retention of 5 MB")
+@pytest.mark.long
 def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite, kafka):
     lite.at("04-02").terms(catalog(more='[sources.usage]\nidle_after = "1h"'))
     partitions.declare(
@@ -233,6 +234,7 @@ def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy
     assert (warnings, totals(lite.preview())[0]) == (["the books are down; trying again"], "63.00")
 
 
+@pytest.mark.long
 def test_a_backlog_loses_nothing_when_the_process_that_reads_it_dies(lite, kafka, monkeypatch):
     lite.at("04-02").terms(catalog())
     call, turns = Worker.call, count()

@@ -48,6 +48,7 @@ class Balance(CarriedLevel):
 """
 
 
+@pytest.mark.long
 def test_a_new_file_is_all_that_an_aggregation_needs(tmp_path):
     texts = {"spread": SPREAD, "nth_greatest": NTH_GREATEST, "balance": BALANCE}
     files = {f"{FOLDER}/{name}.py": text for name, text in texts.items()}

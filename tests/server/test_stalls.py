@@ -27,7 +27,7 @@ from meterbook.events.sources import ProducersWord
 from meterbook.ingest.files import spool
 from meterbook.storage import write_lock
 from meterbook.storage.database import Database, Writer
-from scenario import Shop, catalog, start, time, totals, use, write
+from scenario import Shop, catalog, first_on, start, time, totals, use, write
 from served import Process, eventually, frozen_with_the_lock
 
 ON_LINUX = pytest.mark.skipif(sys.platform != "linux", reason="it sets another process's limits")
@@ -64,6 +64,7 @@ def test_a_frozen_ingest_gives_503s_and_is_named_while_reads_go_on(shop, tmp_pat
     assert totals(shop.close_on("04-02")) == ["110.00"]
 
 
+@first_on("sqlite")
 def test_status_names_who_holds_the_lock(shop, tmp_path):
     shop.terms(catalog())
     with frozen_with_the_lock(shop.at("03-20"), tmp_path) as frozen:
