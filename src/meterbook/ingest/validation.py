@@ -43,7 +43,7 @@ class Validator:
         live: bool = False,
     ) -> None:
         """`live` is for senders' records: each stands alone, and no file option can mend it."""
-        self.live, self.suggests_options = live, not live
+        self.suggests_options = not live
         self.times = times.TimeReader(options.timezone, options.date_order, alone=live)
         self.shape = Shaper(options, wanted)
         self.content_id = content_id if options.id_from_content else None

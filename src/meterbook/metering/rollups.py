@@ -88,8 +88,9 @@ def refresh(database: Database, rebuild: Collection[Piece] = ()) -> Refreshed:
     buckets = 0
     for after, keys in groupby(sorted(meters, key=reached.__getitem__), key=reached.__getitem__):
         behind = {key: meters[key] for key in keys}
-        customers = changes.earliest_by_customer(view, after)
-        for batch in in_batches(changed_days(view, customers, after) | set(rebuild)):
+        changed = changes.since(view, after, DAY) if after < view.cut else ()
+        days = {whole_day(customer, first // DAY) for customer, _, first, _ in changed}
+        for batch in in_batches(days | set(rebuild)):
             fresh = summarize(view, behind, batch)
             every = [(key, piece) for piece in sorted(batch) for key in behind]
             for start in range(0, len(every), _BUCKETS_IN_A_WRITE):

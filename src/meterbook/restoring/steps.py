@@ -91,9 +91,7 @@ def _marked(
             except NotFound:  # its event is lost too, and both must be sent again
                 gaps.append(LostArrivals(cancellation.at, cancellation.at))
         kept = set(tx.scalars(select(documents.c.number)))
-        lost = [
-            fromkey for fromkey in dict.fromkeys([*since.numbers, *given]) if fromkey not in kept
-        ]
+        lost = [number for number in dict.fromkeys([*since.numbers, *given]) if number not in kept]
         summary = f"restored the books from a backup; documents issued since: {len(lost):,}"
         gap = sources.hold_for(tx, gaps, now)
         summary += f"; they lack {gap}" * bool(gap)

@@ -8,6 +8,7 @@ from typing import cast
 from sqlalchemy import Connection
 
 from meterbook.core.errors import Damaged, Refused
+from meterbook.core.runtime.checkpoints import log_of
 from meterbook.core.runtime.new_files import new_file
 from meterbook.storage.database import Database
 
@@ -72,7 +73,7 @@ def _damage_in(books: sqlite3.Connection) -> str | None:
 def copy_file(source: Path, target: Path) -> None:
     """Books that are not in use, with whatever their write-ahead log holds."""
     # Opened as immutable, a file gets no log and no index beside it.
-    mode = "mode=ro" + "&immutable=1" * (not _log_of(source.resolve()).exists())
+    mode = "mode=ro" + "&immutable=1" * (not log_of(source).exists())
     try:
         with (
             closing(sqlite3.connect(f"{source.absolute().as_uri()}?{mode}", uri=True)) as original,
@@ -96,13 +97,9 @@ def _blame_the_copy(error: sqlite3.Error, place: Path) -> None:
         ) from None
 
 
-def _log_of(path: Path) -> Path:
-    return Path(f"{path}-wal")
-
-
 def has_damaged_log(path: Path) -> bool:
     """Opening such books would delete the log, and with it their latest commits, in silence."""
-    with suppress(FileNotFoundError), _log_of(path).open("rb") as log:
+    with suppress(FileNotFoundError), log_of(path).open("rb") as log:
         return log.read(4) not in (b"", *_LOG_MAGIC)
     return False
 

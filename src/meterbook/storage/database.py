@@ -175,7 +175,10 @@ class Database:
             return Damaged(f"{self.name} is damaged: {cause}; restore it from a backup")
         if self.path and code == sqlite3.SQLITE_FULL:
             # A large statement keeps a journal among the temporary files.
-            folders = {"their disk": self.path.absolute().parent, "TMPDIR": temporary.root()}
+            folders = {
+                "their disk": self.path.absolute().parent,
+                "TMPDIR": temporary.sqlite_folder(),
+            }
             free = (f"{name} has {disk_usage(at).free >> 20:,} MB" for name, at in folders.items())
             cause += f" ({' and '.join(free)} free)"
         return Unavailable(f"the books at {self.name} cannot be used: {cause}")

@@ -17,8 +17,8 @@ _PREFIX = "meterbook-work-"
 _LOCK, _CLAIMED = ".lock", ".claimed"
 
 
-def root() -> Path:
-    """Where temporary files go. `gettempdir` alone would pass over a TMPDIR that is full."""
+def sqlite_folder() -> Path:
+    """Where SQLite keeps its temporary files: in TMPDIR, even if that is full."""
     named = Path(os.environ.get("TMPDIR") or gettempdir())
     return named if named.is_dir() else Path(gettempdir())
 

@@ -42,7 +42,8 @@ def touched(
     found: dict[str, set[tuple[int, int]]] = defaultdict(set)
     after = min((watch.after for watch in watches.values()), default=view.cut)
     if after < view.cut:
-        for customer, seq, first, last in _changes(view, watches, after, within):
+        times = {customer: (0, watch.before) for customer, watch in watches.items()}
+        for customer, seq, first, last in since(view, after, within, times):
             watch = watches.get(customer)
             if watch and seq > watch.after and first < watch.before:
                 found[customer].add((first, last))
@@ -86,10 +87,13 @@ def everything(view: View) -> tuple[dict[str, set[tuple[int, int]]], Counter[str
     return found, counts
 
 
-def _changes(
-    view: View, watches: Mapping[str, Watch], after: int, within: int
+def since(
+    view: View, after: int, within: int, times: Mapping[str, tuple[int, int]] | None = None
 ) -> Iterator[tuple[str, int, int, int]]:
-    times = {customer: (0, watch.before) for customer, watch in watches.items()}
+    """Each change after a seq: its customer, its seq, and its first and last time.
+
+    No change crosses a multiple of `within`. Only the events in `times` need be read.
+    """
     for events in view.versions(Scope(times, after=after), []):
         yield from _grouped(events, within)
     with view.database.read() as tx:

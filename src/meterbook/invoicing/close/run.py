@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime, timedelta
 from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -197,7 +198,7 @@ def _customer(plan: AccountPlan) -> str:
 
 
 def _drafts(plans: Iterable[AccountPlan]) -> list[Draft]:
-    return sorted((draft for plan in plans for draft in plan.drafts), key=_numbering_order)
+    return sorted((draft for plan in plans for draft in plan.drafts), key=attrgetter("order"))
 
 
 def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
@@ -213,7 +214,7 @@ def _accounts(plans: Iterable[AccountPlan]) -> dict[str, Account]:
 
 def _in_parts(plans: Sequence[AccountPlan]) -> Iterator[list[AccountPlan]]:
     """Few enough for a brief transaction. Numbers stay in order, unless that takes a long one."""
-    spans = [([*map(_numbering_order, _drafts([plan]))], plan) for plan in plans]
+    spans = [([draft.order for draft in _drafts([plan])], plan) for plan in plans]
     part, weight, documents, reached = list[AccountPlan](), 0, 0, list[tuple[datetime, str]]()
     for order, plan in sorted(spans, key=lambda span: span[0][:1]):
         if (weight >= _PART and reached <= order[:1]) or documents >= _MOST_DOCUMENTS:
@@ -248,10 +249,6 @@ def _previewed(snapshot: Snapshot, cutoff: CloseCutoff, plan: planning.ClosePlan
     return result
 
 
-def _numbering_order(draft: Draft) -> tuple[datetime, str]:
-    return draft.order
-
-
 def _store(
     log: Log, tx: Connection, snapshot: Snapshot, cutoff: CloseCutoff, plans: Sequence[AccountPlan]
 ) -> tuple[list[Invoice], list[Review]]:
@@ -277,7 +274,7 @@ def _store(
         for draft in outcome.drafts
     )
     finished = Finishing(
-        tx, snapshot, cutoff, _accounts(plans), sorted(drafts, key=_numbering_order)
+        tx, snapshot, cutoff, _accounts(plans), sorted(drafts, key=attrgetter("order"))
     )
     advances.check_none_is_lost(tx, all_inputs := [draft.inputs for draft in finished.drafts])
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)

@@ -76,7 +76,7 @@ def due(log: Log, cutoff: CloseCutoff, now: datetime) -> Due:
     with log.database.read() as tx:
         cut, version = chain.head_of(tx).seq, catalog_store.catalog_version(tx)
         progress = _progress(tx)
-        if not _is_current(progress, tx):
+        if not _is_current(progress, version):
             return Due(None, (), cut, version, progress)
         customers = _no_longer_waiting(tx, cutoff, now)
         earliest = changes.earliest_by_customer(View(log.database, cut), progress.seq)
@@ -105,8 +105,9 @@ def _touched(tx: Connection, earliest: Mapping[str, int]) -> set[str]:
     query = select(_columns.customer, _columns.at).where(_columns.kind == "events")
     watched = {row.customer: row.at for row in rows.among(tx, query, _columns.customer, earliest)}
     touched = {name for name, before in watched.items() if earliest[name] < to_micros(before)}
-    if strangers := earliest.keys() - watched.keys():
-        touched |= strangers if catalog_store.current_catalog(tx).default_subscription else set()
+    strangers = earliest.keys() - watched.keys()
+    if strangers and catalog_store.current_catalog(tx).default_subscription:
+        touched |= strangers
     return touched
 
 
@@ -114,7 +115,7 @@ def record(tx: Connection, found: Due) -> None:
     """Keep what `due` found, so that no later close has to read that part of the log again."""
     before = found.progress
     # If another close has been at work since, a later one will read this part instead.
-    if found.is_news and _progress(tx) == before:
+    if _progress(tx) == before:
         if found.customers is None:
             _mark_everyone(tx)
         account_store.mark_changed(tx, found.touched)
@@ -176,14 +177,14 @@ def next_periods(tx: Connection, but_for: Collection[str], now: datetime) -> lis
 
 def with_periods_begun_by(tx: Connection, time: datetime) -> set[str] | None:
     """The accounts that may have an open period which began before then. None is everyone."""
-    if not _is_current(_progress(tx), tx):
+    if not _is_current(_progress(tx), catalog_store.catalog_version(tx)):
         return None
     begun = (_columns.kind == "period") & (_columns.starts_at < time)
     return set(tx.scalars(select(_columns.customer).where(begun | (_columns.kind == "changed"))))
 
 
-def _is_current(progress: _Progress | None, tx: Connection) -> TypeGuard[_Progress]:
-    return progress is not None and progress.catalog_version == catalog_store.catalog_version(tx)
+def _is_current(progress: _Progress | None, catalog_version: int) -> TypeGuard[_Progress]:
+    return progress is not None and progress.catalog_version == catalog_version
 
 
 def _progress(tx: Connection) -> _Progress | None:
