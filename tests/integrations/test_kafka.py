@@ -247,7 +247,7 @@ def test_a_backlog_loses_nothing_when_the_process_that_reads_it_dies(lite, kafka
     kafka.send(0, *(b"{" if n == 2_000 else use(n, "03-10") for n in range(3_000)))
     with consuming(lite, kafka, batch=500) as warnings:
         eventually(lambda: offsets(lite) == [3_000, 0, 0, 0])
-    assert warnings == ["a process that was helping to read events has died; trying again"]
+    assert warnings == ["a helper process died; it may have run out of memory; trying again"]
     assert [reject.row for reject in lite.events.rejected()] == [2_000]
     assert (totals(lite.preview())[0], next(turns) > 2) == ("4496500.00", True)
 

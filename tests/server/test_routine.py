@@ -12,8 +12,8 @@ import pytest
 from sqlalchemy import select
 from standardwebhooks import Webhook, WebhookVerificationError
 
+import forked_workers
 from meterbook import Unavailable
-from meterbook.api import helpers
 from meterbook.api.helpers import Whereabouts
 from meterbook.core.instants import StoppedClock, system_clock
 from meterbook.integrations.webhooks.dispatcher import WAITS, WebhookDispatcher
@@ -272,12 +272,13 @@ def test_a_lease_keeps_other_servers_off_until_it_ends(shop):
 @contextmanager
 def scheduling(shop, *tasks):
     where = Whereabouts(shop.location, StoppedClock(shop.now))
-    (scheduler := Scheduler(where, shop.log.database, [tasks] if tasks else [])).start()
+    with forked_workers.instead():
+        scheduler = Scheduler(where, shop.log.database, [tasks] if tasks else [])
+    scheduler.start()
     try:
         yield
     finally:
         scheduler.stop()
-        helpers.end_all()
 
 
 def test_a_task_that_fails_is_seen_and_stops_no_other(lite):
@@ -296,7 +297,7 @@ def test_a_task_that_fails_is_seen_and_stops_no_other(lite):
     assert [str(invoice.total) for invoice in lite.invoices.list()] == ["7.00"]
     assert [reconciliation.actor for reconciliation in lite.reconciliations()] == ["scheduler"]
     assert [alert.message for alert in lite.status().alerts] == [
-        "the task dying fails: the helper process died; it may have run out of memory",
+        "the task dying fails: a helper process died; it may have run out of memory",
         "the task refusing fails: the printer is on fire",
     ]
 

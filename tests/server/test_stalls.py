@@ -11,15 +11,22 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from contextvars import copy_context
+from operator import attrgetter, methodcaller
 
 import httpx
 import psycopg
 import pytest
 from sqlalchemy import event, text
 
+import forked_workers
 from meterbook import Books, InvalidTerms, Refused, RetroactiveEdit, Unavailable
 from meterbook.accounts.editing import edits
+from meterbook.api.helpers import Helpers, Whereabouts
+from meterbook.api.limits import writing
 from meterbook.client.spool import Spool
+from meterbook.core.errors import Locked
+from meterbook.core.instants import StoppedClock
 from meterbook.core.runtime import checkpoints
 from meterbook.events import producers
 from meterbook.events.producers import Producer
@@ -72,6 +79,23 @@ def test_status_names_who_holds_the_lock(shop, tmp_path):
     needs = said.partition("Needs a person:")[2]
     assert f"held by meterbook ingest, process {frozen.pid} on" in needs
     assert shop.status().cannot_write is None
+
+
+def test_writes_that_wait_for_a_helper_fail_with_the_one_before_them(lite):
+    where = Whereabouts(lite.location, StoppedClock(lite.now), patience=0.2)
+    with forked_workers.instead():
+        helpers = Helpers(where, 1)
+
+    def write(work):
+        (context := copy_context()).run(writing.set, True)
+        return context.run(helpers.start, "admin", work)
+
+    harmless = attrgetter("log.actor")  # it would succeed, if it were started
+    with closing(helpers), closing(sqlite3.connect(lite.location, isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        queued = [write(methodcaller("reconcile")), write(harmless), helpers.start("ann", harmless)]
+        assert [type(work.exception()) for work in queued[:2]] == [Locked, Locked]
+        assert [queued[2].result(), write(harmless).result()] == ["ann", "admin"]
 
 
 def test_writers_in_a_queue_share_one_wait(lite, monkeypatch):

@@ -1,7 +1,6 @@
 """Servers on loopback for tests: the real command, or the same server on a thread."""
 
 import json
-import multiprocessing
 import os
 import signal
 import socket
@@ -19,17 +18,14 @@ from pathlib import Path
 
 import httpx
 
+import forked_workers
 from meterbook import Refused
-from meterbook.api import helpers
 from meterbook.api.calls import Service
 from meterbook.api.helpers import Whereabouts
 from meterbook.server.serving import server_of
 from scenario import start, use, write
 
 _numbers = count()
-# A helper that is spawned takes seconds to import everything. The real command still does that.
-helpers._PROCESSES = multiprocessing.get_context("forkserver")
-helpers._PROCESSES.set_forkserver_preload(["meterbook.server.serving", "served", "alembic.command"])
 _TLS = ssl.create_default_context()  # unused, but slow to make for each client
 
 
@@ -120,7 +116,8 @@ def counted(response):
 @contextmanager
 def on_a_thread(shop, folder):
     (clock := FileClock(folder / "now")).set(shop.now)
-    service = Service(Whereabouts(shop.location, clock))
+    with forked_workers.instead():
+        service = Service(Whereabouts(shop.location, clock))
     server = server_of(service)
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -131,7 +128,6 @@ def on_a_thread(shop, folder):
             stack.close()
             server.should_exit = True
             thread.join()
-            helpers.end_all()
             service.close()
 
 

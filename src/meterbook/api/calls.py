@@ -47,6 +47,8 @@ class Service:
         self.senders: dict[str, Key] = {}
 
     def close(self) -> None:
+        for helpers in (self.read_helpers, self.portal_helpers, self.write_helpers):
+            helpers.close()
         self.books.disconnect()
         self.books_for_reads.disconnect()
 

@@ -1,30 +1,21 @@
-"""Helper processes for heavy work. On a thread it would hold up every request that comes.
-
-These are pools from `multiprocessing`. The library cannot use them, because they import the
-caller's main module again; it has `core.runtime.worker` instead.
-"""
+"""Helper processes for heavy work. On a thread it would hold up every request that comes."""
 
 import asyncio
-import multiprocessing
 import os
-import signal
 from collections.abc import Callable
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from threading import RLock, Thread
 from time import monotonic
 from typing import Any, Concatenate, ParamSpec, TypeVar
-from weakref import WeakSet
 
 from msgspec import Struct
 
-from meterbook.api.limits import WRITE_WAIT_SECONDS, Room
+from meterbook.api.limits import WRITE_WAIT_SECONDS, Room, writing
 from meterbook.books import Books
-from meterbook.core.errors import Unavailable
+from meterbook.core.errors import Locked
 from meterbook.core.instants import Clock
 from meterbook.core.runtime import temporary
+from meterbook.core.runtime.worker import Workers
 from meterbook.storage.database import Database, Writer
 
 T = TypeVar("T")
@@ -32,8 +23,6 @@ P = ParamSpec("P")
 
 _MOST_WAITING = 64
 _LONG_SECONDS = 8
-_PROCESSES = multiprocessing.get_context("spawn")
-_pools: WeakSet[ProcessPoolExecutor] = WeakSet()
 
 
 class Whereabouts(Struct, frozen=True):
@@ -50,28 +39,14 @@ class Whereabouts(Struct, frozen=True):
 
 class Helpers:
     def __init__(self, where: Whereabouts, most: int) -> None:
-        self._where, self._most, self._lock = where, most, RLock()
-        self._pool, self._waiting = self._new_pool(), Room(_MOST_WAITING)
+        self._where, self._waiting = where, Room(_MOST_WAITING)
+        self._threads, self._workers = ThreadPoolExecutor(most, "helper"), Workers(most)
+        self._last_locked_out = float("-inf"), ""  # when work last gave up on the lock, and why
 
     def start(self, actor: str, work: Callable[[Books], T]) -> Future[T]:
-        """`work` is pickled. If its process dies, the result is BrokenProcessPool."""
-        with self._lock:
-            try:
-                started = self._pool.submit(_do, self._where, actor, work)
-            except BrokenProcessPool:
-                self._pool = self._new_pool()
-                started = self._pool.submit(_do, self._where, actor, work)
-            started.add_done_callback(
-                partial(self._retire_after_long_work, self._pool, monotonic())
-            )
-        return started
-
-    def _retire_after_long_work(self, pool: ProcessPoolExecutor, since: float, _: object) -> None:
-        """Only a process that ends gives back all the memory that a large job took."""
-        with self._lock:
-            if monotonic() - since > _LONG_SECONDS and pool is self._pool:
-                self._pool = self._new_pool()
-                pool.shutdown(wait=False)
+        """`work` is pickled."""
+        task = partial(_do, self._where, actor, work)
+        return self._threads.submit(self._run, task, monotonic(), writing.get())
 
     async def call(
         self,
@@ -82,50 +57,35 @@ class Helpers:
         **kwargs: P.kwargs,
     ) -> T:
         with self._waiting.taken(1, actor):
-            started = self.start(actor, partial(_on, work, args, kwargs))
-            with suppress(Exception):
-                await asyncio.wrap_future(started)
-            return outcome(started)
+            return await asyncio.wrap_future(self.start(actor, partial(_on, work, args, kwargs)))
 
-    def _new_pool(self) -> ProcessPoolExecutor:
-        pool = ProcessPoolExecutor(self._most, _PROCESSES, _begin)
-        _pools.add(pool)
-        return pool
+    def _run(self, task: Callable[[], T], queued_at: float, writes: bool) -> T:
+        locked_out_at, cause = self._last_locked_out
+        if writes and locked_out_at > queued_at:  # writers in a queue share one wait
+            raise Locked(cause)
+        with self._workers.lend() as worker:
+            started = monotonic()
+            try:
+                return worker.call(task)
+            except Locked as error:
+                self._last_locked_out = monotonic(), str(error)
+                raise
+            finally:
+                # Only a process that ends gives back all the memory that a large job took.
+                if monotonic() - started > _LONG_SECONDS:
+                    worker.end_process()
 
-
-def outcome(work: Future[T]) -> T:
-    try:
-        return work.result()
-    except BrokenProcessPool:
-        raise Unavailable("the helper process died; it may have run out of memory") from None
-
-
-def end_all() -> None:
-    """Any work on the books can be killed, and done again."""
-    for helper in multiprocessing.active_children():
-        helper.kill()
-    for pool in list(_pools):
-        pool.shutdown(cancel_futures=True)
-    temporary.remove_abandoned()
-
-
-def _begin() -> None:
-    # The server says when a helper ends, although a service manager signals them all.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)
-    if hasattr(os, "nice"):
-        os.nice(10)  # taking events comes first
-    Thread(target=_end_with_server, daemon=True).start()
-
-
-def _end_with_server() -> None:
-    if server := multiprocessing.parent_process():
-        server.join()
-        os._exit(1)
+    def close(self) -> None:
+        """Any work on the books can be killed, and done again."""
+        self._workers.close()
+        self._threads.shutdown(cancel_futures=True)
+        temporary.remove_abandoned()
 
 
 @cache
 def _books(where: Whereabouts) -> Books:
+    if hasattr(os, "nice"):
+        os.nice(10)  # taking events comes first
     return where.open("server")
 
 

@@ -9,7 +9,6 @@ from uuid import uuid4
 import httpx
 import structlog
 
-from meterbook.api import helpers
 from meterbook.api.helpers import Helpers, Whereabouts
 from meterbook.core.errors import MeterbookError
 from meterbook.core.instants import EPOCH, system_clock
@@ -33,7 +32,8 @@ class Scheduler:
         )
         self._stopping = Event()
         self._sending: dict[int, Thread] = {}
-        steps = [partial(self._run_next, lane, Helpers(where, 1)) for lane in lanes]
+        self._helpers = [Helpers(where, 1) for _ in lanes]
+        steps = [partial(self._run_next, *pair) for pair in zip(lanes, self._helpers, strict=True)]
         self._threads = [
             Thread(target=self._repeat, args=[step], daemon=True) for step in (*steps, self._post)
         ]
@@ -47,6 +47,8 @@ class Scheduler:
         self._stopping.set()
         for thread in [*self._threads, *self._sending.values()]:
             thread.join(2 * _TICK_SECONDS)
+        for helpers in self._helpers:
+            helpers.close()
 
     def _repeat(self, step: Callable[[], bool]) -> None:
         """`step` says whether it found something to do."""
@@ -73,7 +75,7 @@ class Scheduler:
             if (now := system_clock()) > renewed + LEASE / 3:
                 self._leases.hold(name, (renewed := now) + LEASE)
         try:
-            result = helpers.outcome(work)
+            result = work.result()
         except Exception as error:
             _log_failure("task failed", error, task=name)
             cause = str(error) if isinstance(error, MeterbookError) else type(error).__name__

@@ -10,7 +10,7 @@ from contextlib import closing
 import structlog
 import uvicorn
 
-from meterbook.api import app, helpers
+from meterbook.api import app
 from meterbook.api.calls import Service
 from meterbook.api.front import Front
 from meterbook.api.helpers import Whereabouts
@@ -47,7 +47,6 @@ def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
             server.run([listener])
         finally:
             scheduler.stop()
-            helpers.end_all()
     _logger.info("stopped")
     return address
 

@@ -2,12 +2,11 @@
 
 import pickle
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
-from queue import SimpleQueue
 
 from meterbook.core.runtime.threads import CORES, in_order
-from meterbook.core.runtime.worker import Worker
+from meterbook.core.runtime.worker import Workers
 from meterbook.events.event import Chunk
 from meterbook.ingest.files.json_rows import Block, validated_lines
 from meterbook.ingest.validation import Validator
@@ -17,20 +16,14 @@ WORTH_STARTING = 32 << 20  # bytes of file
 
 def validated(blocks: Iterable[Block], validator: Validator) -> Iterator[Chunk]:
     """As `validated_lines` for each block in turn. The validator must not be counting rows."""
-    idle: SimpleQueue[Worker] = SimpleQueue()
     fresh = pickle.dumps(validator)
 
     def ask(block: Block) -> tuple[Chunk, Validator]:
-        worker = idle.get()
-        try:
+        with workers.lend() as worker:
             return worker.call(partial(_validated_by_a_copy, block, fresh))
-        finally:
-            idle.put(worker)
 
-    with ExitStack() as stack:
-        for _ in range(CORES):
-            idle.put(stack.enter_context(closing(Worker())))
-        for chunk, theirs in stack.enter_context(closing(in_order(ask, blocks))):
+    with closing(Workers(CORES)) as workers, closing(in_order(ask, blocks)) as answers:
+        for chunk, theirs in answers:
             validator.learn_from(theirs)
             yield chunk
 

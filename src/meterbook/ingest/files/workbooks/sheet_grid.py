@@ -8,9 +8,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from meterbook.core.errors import Unavailable
 from meterbook.core.runtime import temporary
-from meterbook.core.runtime.worker import Worker
+from meterbook.core.runtime.worker import Worker, WorkerDied
 from meterbook.ingest.files.headers import Grid
 from meterbook.ingest.files.input_files import InputFile
 from meterbook.ingest.files.workbooks import sheet_table
@@ -25,10 +24,8 @@ def sheet_grid(file: InputFile, known: Collection[str], name: str | None) -> Gri
         try:
             with closing(Worker()) as worker:
                 table = worker.call(partial(sheet_table.save, workbook, saved, known, name, limits))
-        except Unavailable as error:
+        except WorkerDied as error:
             raise limits.exhausted() from error
-        if isinstance(table, Exception):
-            raise table
         if table is None:
             return None
         with saved.open("rb") as rows:

@@ -9,7 +9,7 @@ from typing import IO
 
 from msgspec import Struct
 
-from meterbook.core.errors import InvalidFile, NoRoom, quoted
+from meterbook.core.errors import InvalidFile, quoted
 from meterbook.core.runtime import temporary
 from meterbook.ingest.files import headers
 from meterbook.ingest.files.headers import Cells, Header
@@ -43,22 +43,22 @@ class Table(Struct, frozen=True):
 
 def save(
     workbook: Path, target: Path, known: Collection[str], name: str | None, limits: Limits
-) -> Table | InvalidFile | NoRoom | None:
+) -> Table | None:
     limits.bind_this_process()
     try:
         with sheet_cells.sheets(workbook, name, limits) as sheets, target.open("wb") as saved:
             title = _chosen(sheets, known, limits)
             return None if title is None else _saved(sheets[title](), saved, known, limits)
-    except InvalidFile as refusal:
-        return refusal
+    except InvalidFile:
+        raise
     except MemoryError:
-        return limits.exhausted()
+        raise limits.exhausted() from None
     except BaseException as error:  # a panic in calamine is no Exception
         if temporary.is_out_of_room(error):
-            return temporary.no_room()
+            raise temporary.no_room() from None
         if "Cell limit exceeded" in str(error):
-            return limits.too_many_cells()
-        return InvalidFile(f"{limits.name}: cannot be read as a spreadsheet: {error}")
+            raise limits.too_many_cells() from None
+        raise InvalidFile(f"{limits.name}: cannot be read as a spreadsheet: {error}") from None
 
 
 def _chosen(sheets: Sheets, known: Collection[str], limits: Limits) -> str | None:
