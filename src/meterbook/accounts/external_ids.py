@@ -1,7 +1,7 @@
 """What other systems call each customer."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, exists, select, update
@@ -128,6 +128,17 @@ class Directory:
         aliases = self._aliases.get(owner, set())
         aliases = aliases & self._billed if name == owner else aliases
         return sorted({name, *former, *aliases} - {owner})
+
+
+def linked(tx: Connection, names: Collection[str] | None) -> frozenset[str]:
+    """Those of the names, or of all, that have events and now stand for another customer."""
+    query = _WITH_EVENTS.where(external_ids.c.id != external_ids.c.customer)
+    found = tx.execute(query) if names is None else rows.among(tx, query, external_ids.c.id, names)
+    return frozenset(row.id for row in found)
+
+
+def claimed_by(customers: Iterable[Customer]) -> frozenset[str]:
+    return frozenset(name for customer in customers for name, _ in _claims(customer))
 
 
 def out_of_step(tx: Connection) -> list[str]:

@@ -1,15 +1,17 @@
 """The default subscription, for customers who have none."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.external_ids import has_own_terms
 from meterbook.accounts.terms import calendar_of, slices_of
 from meterbook.catalog.model import Catalog, DefaultSubscription
-from meterbook.core.instants import in_zone
+from meterbook.core.instants import EPOCH, from_micros, in_zone, to_micros
 from meterbook.core.periods import Span
+from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
@@ -64,3 +66,35 @@ def with_defaults(
             begun = replace(offer, start=max(offer.start, period.start))
             served[query.customer] = replace(account, subscriptions=(begun,))
     return served
+
+
+def ended_by_link(view: View, catalog: Catalog, accounts: Sequence[Account]) -> dict[str, Account]:
+    """For names that have become external ids of other customers, and so get no more events.
+
+    The default subscription ends with the period of the last event, or its fee would be paid twice.
+    """
+    running = {
+        account.customer.id: account
+        for account in accounts
+        if not has_own_terms(account) and account.subscriptions[-1].end is None
+    }
+    latest = _latest_events(view, running) if running else {}
+    for name, account in running.items():
+        *earlier, subscription = account.subscriptions
+        end = subscription.open_span.start
+        last = latest.get(name, EPOCH)
+        if last >= end or not subscription.progress:
+            calendar = calendar_of(catalog, account.customer, subscription)
+            end = calendar.period_at(max(last, end)).end
+        running[name] = replace(account, subscriptions=(*earlier, replace(subscription, end=end)))
+    return running
+
+
+def _latest_events(view: View, accounts: Mapping[str, Account]) -> dict[str, datetime]:
+    spans = ((name, account.subscriptions[-1].open_span) for name, account in accounts.items())
+    scope = Scope({name: (to_micros(span.start), to_micros(span.end)) for name, span in spans})
+    latest: dict[str, int] = {}
+    for events in view.standing(scope, ["customer", "occurred_at"]):
+        for row in events.group_by("customer").aggregate([("occurred_at", "max")]).to_pylist():
+            latest[row["customer"]] = max(row["occurred_at_max"], latest.get(row["customer"], 0))
+    return {name: from_micros(micros) for name, micros in latest.items()}

@@ -20,7 +20,6 @@ from meterbook.core.instants import EARLIEST, When, instant_of
 from meterbook.core.money import Currency
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
@@ -50,9 +49,8 @@ def simulate_prices(
         frozen = [period.terms for period in closed_periods.each(tx)]
     served = snapshot.accounts(until)
     old = [*frozen, *_periods(snapshot.catalog, served, until)]
-    new = _periods(
-        file.catalog, with_defaults(view, file.catalog, _from_scratch(snapshot, file), until), until
-    )
+    supposed = snapshot.supposing(file.catalog, _from_scratch(snapshot, file))
+    new = _periods(file.catalog, supposed.accounts(until), until)
     sides = [
         [terms for terms in side if since <= terms.period.start and terms.period.end <= until]
         for side in (old, new)

@@ -5,9 +5,10 @@ from datetime import datetime
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook.accounts import account_store
+from meterbook.accounts import account_store, external_ids
 from meterbook.accounts.account import Account
 from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog import catalog_store
@@ -21,7 +22,7 @@ from meterbook.events.store.chain import Head, Log
 from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
-from meterbook.invoicing.default_subscription import with_defaults
+from meterbook.invoicing.default_subscription import ended_by_link, with_defaults
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class Snapshot(Struct, frozen=True):
     version: int
     catalog: Catalog
     stored_accounts: dict[str, Account]  # without default subscriptions that have no invoice yet
+    linked: frozenset[str]  # names that have become external ids of other customers
     positions: Positions
     customers: Collection[str] | None = None  # those whom it is about; None is everyone
 
@@ -55,6 +57,7 @@ class Snapshot(Struct, frozen=True):
                 catalog_store.catalog_version(tx),
                 catalog_store.current_catalog(tx),
                 account_store.load_accounts(tx, customers),
+                external_ids.linked(tx, customers),
                 sources.positions(tx, now),
                 customers,
             )
@@ -75,18 +78,33 @@ class Snapshot(Struct, frozen=True):
             0,
             catalog,
             accounts,
+            external_ids.claimed_by(account.customer for account in accounts.values()),
             Positions(None, ()),
         )
 
     def accounts(
-        self, before: datetime = FOREVER, among: Collection[str] | None = None
+        self,
+        before: datetime = FOREVER,
+        among: Collection[str] | None = None,
+        staged: View | None = None,
     ) -> dict[str, Account]:
         """With a default subscription wherever usage before a time calls for one.
 
-        That takes a scan of the log, which `among` can limit to some customers.
+        That takes a scan of the log, which `among` can limit to some customers. The events of a
+        `staged` backfill count as if they were in the log.
         """
-        customers = self.customers if among is None else among
-        return with_defaults(self.view, self.catalog, self.stored_accounts, before, customers)
+        view, catalog, customers = (
+            self.view,
+            self.catalog,
+            self.customers if among is None else among,
+        )
+        served = with_defaults(view, catalog, self.stored_accounts, before, customers, staged)
+        linked = [served[name] for name in self.linked if name in served]
+        return served | ended_by_link(view, catalog, linked)
+
+    def supposing(self, catalog: Catalog, stored_accounts: dict[str, Account]) -> "Snapshot":
+        """The same log under other terms."""
+        return replace(self, catalog=catalog, stored_accounts=stored_accounts)
 
     def begun_periods(self, among: Collection[str] | None = None) -> list[tuple[int, Terms]]:
         """Each period that has begun and not closed, with its subscription's id."""

@@ -11,7 +11,6 @@ from meterbook.accounts.account import Account
 from meterbook.accounts.terms import Terms, elapsed_terms
 from meterbook.catalog.model import Catalog, Meter, Plan
 from meterbook.core.decimals import plain, total
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
@@ -38,10 +37,9 @@ def served(
     among: Collection[str] | None = None,
 ) -> tuple[dict[str, Account], dict[str, Account]]:
     """The accounts that an edit may concern, with their defaults: before it, and after."""
-    view, now = snapshot.view, snapshot.now
     affected = among if catalog != snapshot.catalog else set(edited)
-    old = with_defaults(view, snapshot.catalog, snapshot.stored_accounts, now, affected)
-    new = with_defaults(view, catalog, {**snapshot.stored_accounts, **edited}, now, affected)
+    supposed = snapshot.supposing(catalog, {**snapshot.stored_accounts, **edited})
+    old, new = (side.accounts(snapshot.now, affected) for side in (snapshot, supposed))
     if catalog != snapshot.catalog:
         return old, new
     return {k: v for k, v in old.items() if k in edited}, {name: new[name] for name in edited}

@@ -13,13 +13,11 @@ from meterbook.catalog import values
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec, names
 from meterbook.core.errors import Fields, Refused, quoted
-from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Calendar
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import idempotency
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.credit_notes import Crediting
 from meterbook.invoicing.documents.inputs import BillTo, Heading, InvoiceInputs, Item, Purpose
@@ -113,9 +111,7 @@ def in_unit_of_work(
     def attempt() -> T:
         snapshot = Snapshot.take(log, [customer])
         stored = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
-        served = with_defaults(
-            snapshot.view, snapshot.catalog, {customer: stored}, FOREVER, [customer]
-        )
+        served = {customer: stored} | snapshot.accounts()
         with log.database.write() as tx:
             if idempotency_key and (
                 answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)

@@ -23,7 +23,6 @@ from meterbook.events.store import changes
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.close.charge_bound import over_the_bound
-from meterbook.invoicing.default_subscription import with_defaults
 from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.entries import Unbilled, left_out
@@ -91,9 +90,7 @@ def worth(
         touched, events = changes.everything(staged)
         with log.database.read() as tx:
             earlier = list(closed_periods.load_touched(tx, touched).values())
-        accounts = with_defaults(
-            view, snapshot.catalog, snapshot.stored_accounts, FOREVER, touched, staged
-        )
+        accounts = snapshot.accounts(among=touched, staged=staged)
         running = [
             terms
             for name in touched.keys() & accounts.keys()
