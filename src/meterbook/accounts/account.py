@@ -12,6 +12,9 @@ from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval, Span
 
+# The subscription id that is stored for what belongs to none, such as the sale of a grant.
+NO_SUBSCRIPTION = 0
+
 
 class Customer(Struct, frozen=True):
     id: str
@@ -74,6 +77,11 @@ class Subscription(Struct, frozen=True):
     default_start: datetime | None = None
     id: int | None = None  # None until stored
     progress: Progress | None = None  # None until its first invoice
+
+    @property
+    def key(self) -> int:
+        """What its periods are filed under. Until it is stored, nothing is."""
+        return NO_SUBSCRIPTION if self.id is None else self.id
 
     @property
     def span(self) -> Span:

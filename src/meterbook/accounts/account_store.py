@@ -121,7 +121,7 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         name, body = account.customer.id, codec.encode(account.customer)
         held = dict(
             sorted(
-                (subscription.id or 0, codec.encode(subscription))
+                (subscription.key, codec.encode(subscription))
                 for subscription in account.subscriptions
             )
         )

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
-from meterbook.accounts.account import Account
+from meterbook.accounts.account import NO_SUBSCRIPTION, Account
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec
 from meterbook.core.decimals import plain, total
@@ -50,7 +50,7 @@ class Expiry(Struct, frozen=True, kw_only=True):
             document=f"expiry of grant {self.grant}",
             booked_at=self.at,
             customer=self.customer,
-            subscription_id=0,
+            subscription_id=NO_SUBSCRIPTION,
             account="deferred",
             origin="expiry",
             currency=self.currency,

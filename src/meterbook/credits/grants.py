@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
+from meterbook.accounts.account import NO_SUBSCRIPTION
 from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.decimals import minus
@@ -44,7 +45,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True):
             document=f"grant {self.id}, carried over",
             booked_at=self.added_at,
             customer=self.customer,
-            subscription_id=0,
+            subscription_id=NO_SUBSCRIPTION,
             account="carried_over",
             origin="carried_over",
             currency=self.currency,

@@ -110,7 +110,7 @@ class Snapshot(Struct, frozen=True):
         """Each period that has begun and not closed, with its subscription's id."""
         until = self.now + MICROSECOND
         return [
-            (subscription.id or 0, terms)
+            (subscription.key, terms)
             for _, account in sorted(self.accounts(among=among).items())
             for subscription in account.subscriptions
             for terms in reported_periods(self.catalog, account.customer, subscription, until)

@@ -116,7 +116,7 @@ def _deferred_fees(
         yield month, entry.currency, minus(ZERO, entry.amount)
     for account in snapshot.stored_accounts.values() if held else ():
         for subscription in account.subscriptions:
-            if deferral := held.get((subscription.id or 0, subscription.open_span.start)):
+            if deferral := held.get((subscription.key, subscription.open_span.start)):
                 elapsed = elapsed_terms(snapshot.catalog, account, subscription, snapshot.now)
                 if fees := fees_ahead(next(iter(elapsed), None)):
                     for month, amount in deferral.due(fees).items():
@@ -182,7 +182,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     """What each open period has earned so far, by month, less fees released or never paid."""
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
-        (subscription.id, terms)
+        (subscription, terms)
         for account in snapshot.accounts(now).values()
         for subscription in account.subscriptions
         for terms in elapsed_terms(catalog, account, subscription, now)
@@ -194,11 +194,11 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         )
     return [
         Accrual(
-            terms.customer, subscription_id, terms.period.start, terms.currency.code, month, amount
+            terms.customer, subscription.id, terms.period.start, terms.currency.code, month, amount
         )
-        for (subscription_id, terms), measurement in zip(running, measured, strict=True)
+        for (subscription, terms), measurement in zip(running, measured, strict=True)
         for month, amount in added(
-            held[subscription_id or 0, terms.period.start].not_accruing(fees_ahead(terms)),
+            held[subscription.key, terms.period.start].not_accruing(fees_ahead(terms)),
             by_month(terms, measurement.finer, rate(terms, measurement.usage).amount),
         ).items()
     ]

@@ -111,7 +111,7 @@ class SubscriptionCloser:
         outcome.drafts.append(
             self._draft(
                 "period",
-                subscription.id,
+                subscription.key,
                 own.terms,
                 rated_periods=(own, *adjustments),
                 advance_before=billed_ahead,
@@ -121,7 +121,7 @@ class SubscriptionCloser:
         )
         return next_fees
 
-    def refund(self, subscription_id: int | None, advance_before: Terms) -> Draft:
+    def refund(self, subscription_id: int, advance_before: Terms) -> Draft:
         """Of fees that were billed ahead for a period that the terms no longer have."""
         # Before whatever takes its place, which may be for an earlier period.
         return replace(
@@ -140,13 +140,13 @@ class SubscriptionCloser:
         subscription, cutoff = outcome.subscription, self._cutoff
         first = self._first_open(subscription)
         if advance_before and not (first and same_period(first, advance_before)):
-            outcome.drafts.append(self.refund(subscription.id, advance_before))
+            outcome.drafts.append(self.refund(subscription.key, advance_before))
             advance_before = None
         if first is None:
             return None
         start, now = first.period.start, cutoff.present(self._snapshot.now)
         # This document would fix where a default subscription begins, and events may yet move that.
-        if not (subscription.id or cutoff.allows(Span(start, start), first.policy.grace)):
+        if not (subscription.key or cutoff.allows(Span(start, start), first.policy.grace)):
             return None
         due = fees_ahead(charged_as(first, advance_before))
         # Once the period has ended, its own invoice settles any difference.
@@ -155,22 +155,20 @@ class SubscriptionCloser:
         if in_force(due, now) == in_force(advance_before, now):
             return advance_before
         change = self._draft(
-            "advance", subscription.id, first, advance_before=advance_before, advance_after=due
+            "advance", subscription.key, first, advance_before=advance_before, advance_after=due
         )
         if not change.invoice.lines:
             return advance_before
         outcome.drafts.append(change)
         return due
 
-    def _draft(
-        self, purpose: Purpose, subscription_id: int | None, terms: Terms, **parts: Any
-    ) -> Draft:
+    def _draft(self, purpose: Purpose, subscription_id: int, terms: Terms, **parts: Any) -> Draft:
         snapshot, boundaries = self._snapshot, self._grant_boundaries[holder_of(terms)]
         ahead = filter(None, [parts.get("advance_before"), parts.get("advance_after")])
         inputs = InvoiceInputs(
             purpose=purpose,
             heading=Heading.of(terms),
-            subscription_id=subscription_id or 0,
+            subscription_id=subscription_id,
             seller=snapshot.catalog.seller,
             bill_to=BillTo.of(self._customer),
             issued_at=snapshot.now,

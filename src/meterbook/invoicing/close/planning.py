@@ -119,7 +119,7 @@ def plan(
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
     bad_usage = list[BadUsage]()
     for due in all_due:
-        customer, key = due.account.customer, due.subscription.id or 0
+        customer, key = due.account.customer, due.subscription.key
         its_own = list(islice(measured, len(due.periods)))
         closing = _until_blocked(view, due, its_own, result.large, bad_usage)
         if due.has_more and len(closing) == len(due.periods):
@@ -193,7 +193,7 @@ def _until_blocked(
         if bad := BadUsage.find(terms, measurement.usage, rating, key):
             bad_usage.append(bad)
             break
-        if over := over_the_bound(view, key or 0, terms, measurement, rating, history):
+        if over := over_the_bound(view, due.subscription.key, terms, measurement, rating, history):
             with view.database.read() as tx:
                 if not reviews.is_approved(tx, over):
                     large.append(over)

@@ -261,7 +261,7 @@ def _store(
     )
     account_store.remember(tx, list(compress(saved, map(_progresses, changed))), snapshot.now)
     subscription_closes = [
-        (subscription.id or 0, subscription_close)
+        (subscription.key, subscription_close)
         for account, plan in zip(saved, changed, strict=True)
         for subscription, subscription_close in zip(
             account.subscriptions, plan.subscription_closes, strict=True

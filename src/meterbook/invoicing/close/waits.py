@@ -38,7 +38,7 @@ def waits_of(
         waits[name].append(Wait("events", _matters_before(catalog, account)))
         billed_ahead = advance_before.get(name, {})
         for subscription in account.subscriptions:
-            fees = billed_ahead.pop(subscription.id or 0, None)
+            fees = billed_ahead.pop(subscription.key, None)
             waits[name] += _of_subscription(catalog, account, subscription, fees, present)
         if billed_ahead:  # for subscriptions that are gone, so they are to be refunded
             waits[name].append(_ALWAYS)

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from meterbook.accounts.account import Customer
+from meterbook.accounts.account import NO_SUBSCRIPTION, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Seller
 from meterbook.core.decimals import total
@@ -133,7 +133,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
 class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
     purpose: Purpose
     heading: Heading
-    subscription_id: int = 0  # 0 where it is of none
+    subscription_id: int = NO_SUBSCRIPTION
     # The document's own period comes first.
     rated_periods: tuple[RatedPeriod, ...] = field(default=(), name="postings")
     # The fees that stood billed in advance, which it takes off; and those that it leaves so billed.
