@@ -19,6 +19,7 @@ from meterbook.core.instants import StoppedClock, system_clock
 from meterbook.integrations.webhooks.dispatcher import WAITS, WebhookDispatcher
 from meterbook.invoicing import closed_periods
 from meterbook.monitoring import leases
+from meterbook.monitoring.alerts import notices
 from meterbook.monitoring.leases import LEASE, Leases
 from meterbook.server.routine import LANES, Task
 from meterbook.server.scheduler import Scheduler
@@ -108,6 +109,35 @@ def test_each_spend_threshold_is_announced_once_a_period(shop):
         ("04", "25.50", "30.00"),
     ]
     assert shop.apply_text(shop.export_catalog()).changes == []
+
+
+def test_spend_is_rated_again_only_where_it_may_have_changed(lite, monkeypatch):
+    bolt = """[customers.bolt]
+        spend_thresholds = [5]
+        subscriptions = [{ plan = "basic", start = 2026-03-01 }]"""
+    lite.terms(catalog(plan="fee = 5", customer="spend_thresholds = [8]", more=bolt))
+    lite.webhooks.add(NEVER_CALLED, ["spend.reached"])
+    rated, rating, last = [], notices.in_open_periods, None
+    monkeypatch.setattr(
+        notices, "in_open_periods", lambda log, only: rated.extend(only) or rating(log, only)
+    )
+
+    def check(when):
+        nonlocal last
+        lite.close_on(when)
+        rated.clear()
+        last = notices.announce_spend(lite.log, last)
+        return sorted(rated)
+
+    assert [check("03-02"), check("03-03")] == [["acme", "bolt"], []]
+    lite.send(use(3, "03-04"))
+    assert [check("03-05"), check("03-06"), check("04-02")] == [["acme"], [], ["acme", "bolt"]]
+    lite.customers.change("acme", spend_thresholds=[4])
+    assert [check("04-03"), check("04-04")] == [["acme", "bolt"], []]
+    assert [(fact["customer"], fact["spend"]) for _, fact in told(lite)] == [
+        *[("bolt", "5.00"), ("acme", "8.00")],
+        *[("bolt", "5.00"), ("acme", "5.00")],
+    ]
 
 
 def test_a_notice_is_written_with_its_fact_or_not_at_all(shop, monkeypatch):

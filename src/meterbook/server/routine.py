@@ -12,8 +12,9 @@ from meterbook.core import codec
 from meterbook.integrations.payments.sync import has_key
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
-from meterbook.monitoring import figures
+from meterbook.monitoring import figures, leases
 from meterbook.monitoring.alerts import notices
+from meterbook.monitoring.alerts.notices import SpendChecked
 from meterbook.monitoring.figures import ScheduledReport
 
 
@@ -32,8 +33,10 @@ def _close(books: Books) -> int:
     return len(closing.issued)
 
 
-def _thresholds(books: Books) -> int:
-    return notices.announce_spend(books.log)
+def _thresholds(books: Books) -> SpendChecked:
+    with books.log.database.read() as tx:
+        last = leases.result_of(tx, "thresholds")
+    return notices.announce_spend(books.log, codec.decode(last, SpendChecked) if last else None)
 
 
 def _sync(books: Books) -> int:

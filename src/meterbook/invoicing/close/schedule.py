@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeGuard
 from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import (
+    ColumnElement,
     Connection,
     Select,
     delete,
@@ -177,10 +178,20 @@ def next_periods(tx: Connection, but_for: Collection[str], now: datetime) -> lis
 
 def with_periods_begun_by(tx: Connection, time: datetime) -> set[str] | None:
     """The accounts that may have an open period which began before then. None is everyone."""
+    return _with_first_period(tx, _columns.starts_at < time)
+
+
+def with_periods_begun_between(tx: Connection, start: datetime, end: datetime) -> set[str] | None:
+    """The accounts that may have an open period which began in that time. None is everyone."""
+    # Only the first open period has a row, so once that has ended, any other may have begun.
+    return _with_first_period(tx, _columns.starts_at.between(start, end) | (_columns.at <= end))
+
+
+def _with_first_period(tx: Connection, test: ColumnElement[bool]) -> set[str] | None:
     if not _is_current(_progress(tx), catalog_store.catalog_version(tx)):
         return None
-    begun = (_columns.kind == "period") & (_columns.starts_at < time)
-    return set(tx.scalars(select(_columns.customer).where(begun | (_columns.kind == "changed"))))
+    wanted = ((_columns.kind == "period") & test) | (_columns.kind == "changed")
+    return set(tx.scalars(select(_columns.customer).where(wanted)))
 
 
 def _is_current(progress: _Progress | None, catalog_version: int) -> TypeGuard[_Progress]:

@@ -12,7 +12,10 @@ from meterbook.accounts import account_store
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, total, trimmed
 from meterbook.events import outbox
+from meterbook.events.store import chain, changes
 from meterbook.events.store.chain import Log
+from meterbook.events.store.view import View
+from meterbook.invoicing.close import schedule
 from meterbook.invoicing.close.blocks import Blocked
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.isolation import isolated
@@ -29,12 +32,34 @@ class SpendReached(Struct, frozen=True):
     spend: Decimal
 
 
-def announce_spend(log: Log) -> int:
+class SpendChecked(Struct, frozen=True):
+    cut: int
+    at: datetime
+
+
+def announce_spend(log: Log, last: SpendChecked | None) -> SpendChecked:
     """Each of a customer's thresholds is announced once a period."""
+    now = log.now()
     with log.database.read() as tx:
-        watching = account_store.with_thresholds(tx)
+        cut, watching = chain.head_of(tx).seq, set(account_store.with_thresholds(tx))
+    if watching and last and (moved := _whose_spend_may_differ(log, last, cut, now)) is not None:
+        watching &= moved
     facts, _blocked = isolated(log, watching, partial(_thresholds_reached, log))
-    return _announce(log, "spend.reached", facts)
+    _announce(log, "spend.reached", facts)
+    return SpendChecked(cut, now)
+
+
+def _whose_spend_may_differ(
+    log: Log, last: SpendChecked, cut: int, now: datetime
+) -> set[str] | None:
+    """Those with new events or a new period. None is everyone: a decision can change any terms."""
+    with log.database.read() as tx:
+        if chain.events_in(tx, last.cut, cut) != cut - last.cut:
+            return None
+        renewed = schedule.with_periods_begun_between(tx, last.at, now)
+    if renewed is None:
+        return None
+    return renewed | changes.earliest_by_customer(View(log.database, cut), last.cut).keys()
 
 
 def _thresholds_reached(log: Log, customers: Collection[str] | None) -> dict[str, SpendReached]:

@@ -46,6 +46,7 @@ _LINK = """
 def upgrade() -> None:
     tx = op.get_bind()
     _key_shares_by_plan()
+    op.execute("UPDATE tasks SET result = NULL WHERE name = 'thresholds'")  # it was a count
     for table in (*_SEALED, "customers"):
         op.add_column(table, Column("checksum", Text))
     op.add_column("head", Column("last_subscription", BigInteger))
