@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, delete, select
 
-from meterbook.catalog.model import Position, SourceRule
+from meterbook.catalog.model import SourceRule
 from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
@@ -27,6 +27,7 @@ from meterbook.core.instants import (
 from meterbook.events import producers
 from meterbook.events.producers import Producer
 from meterbook.events.store.chain import Log
+from meterbook.events.watermark import Positions, SourcePosition
 from meterbook.storage import rows, schema
 from meterbook.storage.schema import heartbeats, sources
 
@@ -150,38 +151,6 @@ class ProducersWord(Struct, frozen=True):
     last: bool = False  # it is stopping, and has nothing left to send
 
 
-class SourcePosition(Struct, frozen=True):
-    name: str
-    position: datetime | None
-    active: bool
-    retired: bool
-    moved_by: Position
-    heard_at: datetime
-    offset: int | None = None  # of a partition: the next to read
-    advice: str | None = None
-    # While it has a key and has delivered nothing: periods that end after this wait for it.
-    awaited_from: datetime | None = None
-
-
-class Positions(Struct, frozen=True):
-    watermark: datetime | None
-    sources: tuple[SourcePosition, ...]
-
-    @property
-    def awaited_from(self) -> datetime:
-        """No period that ends after this can close, since a source has yet to begin."""
-        return min(filter(None, (source.awaited_from for source in self.sources)), default=FOREVER)
-
-    def behind(self, time: datetime, period_end: datetime | None = None) -> list[str]:
-        """The sources that hold back a period which closes at `time`."""
-        return [
-            source.name
-            for source in self.sources
-            if (source.active and (source.position is None or source.position < time))
-            or (source.awaited_from and source.awaited_from < (period_end or time))
-        ]
-
-
 def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
     listed = tuple(
         SourcePosition(
@@ -198,8 +167,7 @@ def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
         )
         for name, source in sorted(known.items())
     )
-    active = [source.position for source in listed if source.active]
-    return Positions(None if None in active else min(filter(None, active), default=None), listed)
+    return Positions.of(listed)
 
 
 def positions(tx: Connection, now: datetime) -> Positions:

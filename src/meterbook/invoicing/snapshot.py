@@ -16,10 +16,10 @@ from meterbook.catalog.model import Catalog
 from meterbook.core.errors import Unavailable
 from meterbook.core.instants import FOREVER, MICROSECOND, to_micros
 from meterbook.events import sources
-from meterbook.events.sources import Positions
 from meterbook.events.store import chain, changes
 from meterbook.events.store.chain import Head, Log
 from meterbook.events.store.view import View
+from meterbook.events.watermark import Positions
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
 from meterbook.invoicing.default_subscription import ended_by_link, with_defaults

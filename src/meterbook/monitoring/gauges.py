@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from meterbook.core.money import Currency
 from meterbook.events import outbox, sources
-from meterbook.events.sources import Positions
 from meterbook.events.store.chain import Log
+from meterbook.events.watermark import Positions
 from meterbook.invoicing.late_usage import reviews
 from meterbook.monitoring import figures, leases
 from meterbook.monitoring.alerts import firing

@@ -10,8 +10,8 @@ from meterbook.core.errors import Unavailable
 from meterbook.events import imports, set_aside, staging
 from meterbook.events.deduplication import keys
 from meterbook.events.imports import Import
-from meterbook.events.sources import SourcePosition
 from meterbook.events.store.chain import Log
+from meterbook.events.watermark import SourcePosition
 from meterbook.invoicing.close.blocks import Blocked
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close

@@ -11,7 +11,7 @@ from meterbook.operations.request import DryRun, OptionalReason, Reason, Request
 if TYPE_CHECKING:
     from meterbook.books import Books
     from meterbook.events.corrections import Voiding
-    from meterbook.events.sources import Positions
+    from meterbook.events.watermark import Positions
     from meterbook.ingest.importing import Ingested
     from meterbook.invoicing.idempotency import IdempotencyKey
 

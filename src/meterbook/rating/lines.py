@@ -1,5 +1,6 @@
 """A line of an invoice."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from meterbook.catalog.price_models import PriceModelName
 from meterbook.catalog.tiers import TierUse
+from meterbook.core.decimals import total
 
 LineKind = Literal["fee", "usage", "discount", "minimum", "manual", "prepaid", "tax"]
 
@@ -98,3 +100,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     def identity(self) -> tuple[object, ...]:
         """Equal for one line in two ratings of a period, unless new terms changed its price."""
         return self.ref, self.meter, self.plan, self.model, self.unit_price, self.per, self.included
+
+
+def total_of(lines: Iterable[Line]) -> Decimal:
+    return total(line.amount for line in lines)

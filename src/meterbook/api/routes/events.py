@@ -28,7 +28,7 @@ from meterbook.events.corrections import StoredEvent, Voiding
 from meterbook.events.imports import Import
 from meterbook.events.producers import Producer
 from meterbook.events.set_aside import KeptConflict, KeptReject
-from meterbook.events.sources import Positions
+from meterbook.events.watermark import Positions
 from meterbook.ingest.deliveries.bodies import json_of, text_of
 from meterbook.ingest.importing import Ingested
 from meterbook.operations.events import Correction, ImportVoid, Retirement, Void

@@ -11,14 +11,14 @@ from meterbook.core.display import shown
 from meterbook.operations.events import Retirement
 
 if TYPE_CHECKING:
-    from meterbook.events.sources import Positions
+    from meterbook.events.watermark import Positions
 
 sources = group("sources", "Manage the delivery paths that set the watermark.")
 
 
 def _positions(positions: "Positions") -> Report:
     from meterbook.cli.output import status_pages
-    from meterbook.events.sources import SourcePosition
+    from meterbook.events.watermark import SourcePosition
 
     watermark = shown(positions.watermark) if positions.watermark else "none"
     text = [*status_pages.sources(positions.sources), f"Watermark: {watermark}"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from meterbook.cli.output.pages import blocked, waiting
 from meterbook.cli.output.text import indented, table
 from meterbook.core.display import counted, shown, some
-from meterbook.events.sources import SourcePosition
+from meterbook.events.watermark import SourcePosition
 from meterbook.monitoring.status import Status
 
 

@@ -11,8 +11,8 @@ from meterbook.core import names
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.core.periods import Span
-from meterbook.events.sources import Positions
 from meterbook.events.store import chain
+from meterbook.events.watermark import Positions
 from meterbook.invoicing.documents.inputs import ClosedBy
 
 RESTORE, RESUME = "books.restore", "books.resume"

@@ -1,6 +1,5 @@
 """An invoice or credit note, composed from its inputs."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
@@ -14,11 +13,11 @@ from msgspec.structs import replace
 
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.instants import EPOCH
-from meterbook.core.money import percent_of
 from meterbook.credits.drawdown import Charge, Draw
 from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
+from meterbook.invoicing.documents.tax import tax_lines
 from meterbook.rating.adjustments import differences, reversal
 from meterbook.rating.advance import less_advance, lines_of
 from meterbook.rating.lines import Line, LineRef
@@ -96,7 +95,7 @@ def compose(inputs: InvoiceInputs) -> Invoice:
     billed_in = f"{issued:%B}" if inputs.amends else _short(heading.label)
     lines = sorted(_with_retaxing(inputs, list(_lines(inputs, billed_in))), key=_section)
     lines = [*map(reversal, lines)] if inputs.cancels else lines
-    taxes = _tax_lines(lines, inputs)
+    taxes = tax_lines(lines, inputs)
     owed = currency.total(line.amount for line in [*lines, *taxes])
     return Invoice(
         number=None,
@@ -222,32 +221,3 @@ def _short(label: str) -> str:
     """April, for April 2026."""
     month, *rest = label.split()
     return month if len(rest) == 1 and month.isalpha() else label
-
-
-def _tax_lines(lines: Sequence[Line], inputs: InvoiceInputs) -> list[Line]:
-    currency, taxed = inputs.heading.currency, defaultdict(list)
-
-    def tax_on(base: Decimal, rate: Decimal) -> Decimal:
-        returned = [returned for returned in inputs.returned_tax if returned.rate == rate]
-        amount, tax = (
-            total(returned_tax.amount for returned_tax in returned),
-            total(returned_tax.tax for returned_tax in returned),
-        )
-        if inputs.cancels:
-            amount, tax = minus(ZERO, amount), minus(ZERO, tax)
-        return currency.total([currency.round(percent_of(minus(base, amount), rate)), tax])
-
-    for line in lines:
-        if line.tax_rate:
-            taxed[line.tax_rate].append(line.amount)
-    all_inputs = {rate: currency.total(amounts) for rate, amounts in taxed.items()}
-    return [
-        Line(
-            kind="tax",
-            description=f"Tax at {plain(rate)}% on {base:,f}",
-            amount=tax_on(base, rate),
-            tax_rate=rate,
-            ref=LineRef("tax", number=place).text,
-        )
-        for place, (rate, base) in enumerate(all_inputs.items())
-    ]

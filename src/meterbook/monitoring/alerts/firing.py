@@ -14,10 +14,10 @@ from meterbook.core.instants import EPOCH, to_micros
 from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.credits.balances import balances, running_low
 from meterbook.events import outbox, producers
-from meterbook.events.sources import Positions
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
+from meterbook.events.watermark import Positions
 from meterbook.invoicing.close import schedule, waits
 from meterbook.invoicing.close.cutoff import CloseCutoff, CloseOptions
 from meterbook.invoicing.snapshot import Snapshot
