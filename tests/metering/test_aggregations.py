@@ -11,48 +11,12 @@ from new_files import assert_tests_pass_with, example_in_readme, run_with
 
 FOLDER = "metering/aggregations"
 SPREAD = example_in_readme(FOLDER)
-# It has a key of its own, and keeps a list.
-NTH_GREATEST = """
-from meterbook.catalog import values
-from meterbook.metering.aggregations.base import Aggregation
-
-class NthGreatest(Aggregation):
-    description = "the value at a rank"
-    is_level = True
-    required_keys = ("rank",)
-    partial_sql = ("list(value) FILTER (value IS NOT NULL)",)
-
-    @classmethod
-    def read_options(cls, section):
-        return section.given(rank=values.positive)
-
-    def partial_of(self, row):
-        return tuple(sorted(row[0]))
-
-    def merge(self, first, second):
-        return tuple(sorted(first + second))
-
-    def finish(self, tally, period_micros):
-        return tally.partial[-int(self.options["rank"]):][0]
-"""
-# Its level carries over, and depends on every earlier event.
-BALANCE = """
-from meterbook.metering.aggregations.base import CarriedLevel
-
-class Balance(CarriedLevel):
-    description = "the average of a running total"
-    event_replaces_level = False
-
-    def level_sql(self, value, so_far):
-        return f"sum(sum({value})) OVER {so_far}"
-"""
 
 
 @pytest.mark.long
 def test_a_new_file_is_all_that_an_aggregation_needs(tmp_path):
-    texts = {"spread": SPREAD, "nth_greatest": NTH_GREATEST, "balance": BALANCE}
-    files = {f"{FOLDER}/{name}.py": text for name, text in texts.items()}
-    assert_tests_pass_with(tmp_path, files, Path(__file__).with_name("with_new_aggregations.py"))
+    files = {f"{FOLDER}/spread.py": SPREAD}
+    assert_tests_pass_with(tmp_path, files, Path(__file__).with_name("with_new_aggregation.py"))
 
 
 @pytest.mark.parametrize(

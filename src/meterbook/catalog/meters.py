@@ -14,6 +14,7 @@ def read_meter(section: Section) -> Meter:
     """The meter as far as it can be read, so that prices can still be checked against it."""
     mistakes = len(section.problems)
     aggregation = section.need("aggregation", values.choice(AggregationName))
+    signed = section.get("allow_negative", values.flag)
     meter = Meter(
         event=section.need("event", values.name) or "",
         aggregation=aggregation or "count",
@@ -28,7 +29,9 @@ def read_meter(section: Section) -> Meter:
             billable=values.flag,
             disclose_inputs=values.flag,
         ),
-        allow_negative=bool(section.get("allow_negative", values.flag)),
+        allow_negative=AGGREGATIONS[aggregation or "count"].takes_negatives
+        if signed is None
+        else signed,
         longest_text=LONGEST_TEXT,
         longest_breakdown=LONGEST_BREAKDOWN,
         options=AGGREGATIONS[aggregation].read_options(section) if aggregation else {},

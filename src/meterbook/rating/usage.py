@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
-from functools import cached_property, reduce
+from functools import cached_property
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -31,6 +31,12 @@ class MeterUsage(Struct, dict=True):
     def _merged(self, first: Tally, second: Tally) -> Tally:
         partial = self.aggregator.merge(first.partial, second.partial)
         return Tally(first.events + second.events, partial)
+
+    def _all_merged(self, tallies: Sequence[Tally]) -> Tally:
+        """By halves, since a partial result may grow with each merge, as a percentile's does."""
+        if not (half := len(tallies) // 2):
+            return tallies[0]
+        return self._merged(self._all_merged(tallies[:half]), self._all_merged(tallies[half:]))
 
     def add_unreadable(self, events: int, first_seq: int) -> None:
         self.unreadable += events
@@ -62,7 +68,7 @@ class MeterUsage(Struct, dict=True):
         """The aggregate over some of the cells."""
         if not cells:
             return decimals.ZERO
-        whole = reduce(self._merged, (self.tallies[cell] for cell in cells))
+        whole = self._all_merged([self.tallies[cell] for cell in cells])
         if self.aggregator.counts_distinct_values:
             sets = {seen for cell in cells for seen in self._sets_by_cell.get(cell, ())}
             whole = Tally(whole.events, (Decimal(sum(self.distinct[seen] for seen in sets)),))

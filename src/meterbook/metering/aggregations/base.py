@@ -46,6 +46,10 @@ class Aggregation(ABC):
     # If set, metering keeps the distinct values, and the partial result that `finish` gets is
     # their number.
     counts_distinct_values: ClassVar[bool] = False
+    # Whether a value may be negative in a meter that does not say, with `allow_negative`.
+    takes_negatives: ClassVar[bool] = False
+    # Whether the quantity of two groups together is the sum of their quantities.
+    is_additive: ClassVar[bool] = False
     # Whether part of a period brings only part of an allowance. A level's is always whole.
     prorates_allowance: ClassVar[bool] = True
     # Those of the keys of `read_options` that the meter's table must have.
@@ -118,6 +122,7 @@ class CarriedLevel(Aggregation):
     """
 
     is_level = False  # the area grows with time, so a slice prices its own part
+    is_additive = True
     partial_sql = ("0",)
 
     @property

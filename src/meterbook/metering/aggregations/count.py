@@ -8,6 +8,7 @@ class Count(Aggregation):
 
     description = "the number of events"
     is_level = False
+    is_additive = True
     takes_value = False
     partial_sql = ()
 

@@ -7,6 +7,7 @@ from meterbook.metering.aggregations.base import Aggregation, Partial, Tally
 class Sum(Aggregation):
     description = "the total of the values"
     is_level = False
+    is_additive = True
     partial_sql = ("sum(value)",)
 
     def merge(self, first: Partial, second: Partial) -> Partial:
