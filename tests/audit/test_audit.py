@@ -324,3 +324,15 @@ def test_a_bundle_has_no_price_or_filter_that_names_another(lite, tmp_path):
     whole = "".join(contents(tmp_path / "bundle.zip").values())
     assert [word for word in ("globex", "0.37", "initech", "internal") if word in whole] == []
     assert verify_bundle(tmp_path / "bundle.zip").mismatches == []
+
+
+def test_a_draw_is_explained_by_the_time_that_its_grant_covers(lite):
+    lite.terms(catalog(plan="fee = 31"))
+    lite.at("03-01").prepaid.add("acme", 60, "deal", start="2026-03-11", expires="2026-03-21")
+    lite.send(use(35, "03-05"), use(35, "03-15"))
+    stories = lite.explain(lite.invoice_on("04-02").number).lines
+    assert [story.note for story in stories] == [
+        *(None, None),
+        "Of the grant's 60.00, this document leaves 15.00."
+        " It pays for 11 March 2026 to 20 March 2026, whose charges come to 45.00.",
+    ]

@@ -82,6 +82,7 @@ def test_exactly_the_limit_is_not_held_and_small_changes_add_up(lite):
     assert lines(lite.invoice_on("05-02"))[-1] == ("usage", "20.00", "Mar")
     lite.send(use("0.01", "03-21"))
     assert str(held(lite).amount) == "0.01"
+    assert held(lite).detail.startswith("20.00 already posted without review")
 
 
 @pytest.mark.parametrize(

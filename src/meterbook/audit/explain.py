@@ -14,13 +14,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts.terms import Terms
-from meterbook.core.decimals import plain, trimmed
+from meterbook.core.decimals import minus, plain, trimmed
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import from_micros
-from meterbook.core.periods import Span, split
+from meterbook.core.periods import Span, describe, split
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
-from meterbook.invoicing.documents.inputs import RatedPeriod
+from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
@@ -51,6 +51,7 @@ class Reading(Struct, frozen=True):
 class LineStory(Struct, frozen=True, kw_only=True):
     number: int
     line: Line
+    note: str | None = None  # how the line came about, where its figures do not show that
     # On an adjustment: the period's line as it had been billed, and as it now is.
     before: Line | None = None
     after: Line | None = None
@@ -85,7 +86,7 @@ def explain(
     days = _Days(view, rated_periods[None], metered) if None in rated_periods else None
     stories = []
     for place, other in chosen.items():
-        story = LineStory(number=place, line=other)
+        story = LineStory(number=place, line=other, note=_note(document.inputs, other))
         rated_period = (
             None if other.kind == "prepaid" else rated_periods.get(other.adjustment_for_period)
         )
@@ -106,6 +107,28 @@ def explain(
             )
         stories.append(story)
     return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
+
+
+def _note(inputs: InvoiceInputs, line: Line) -> str | None:
+    if line.reference.kind == "draw":
+        return _how_it_paid(inputs, line)
+    meters = (rated.terms.meters.get(line.meter or "") for rated in inputs.rated_periods)
+    meter = next(filter(None, meters), None)
+    if meter and (meter.carries_over or not meter.aggregator.is_additive):
+        return f"The quantity is {meter.aggregator.description}."
+    return None
+
+
+def _how_it_paid(inputs: InvoiceInputs, line: Line) -> str:
+    start = line.adjustment_for_period or line.advance_for_period or inputs.heading.period.start
+    grant = next(draw.grant for draw in inputs.draws() if draw.grant.id == line.grant)
+    words = f"Of the grant's {grant.amount:,f}, this document leaves {grant.balance:,f}."
+    if charges := [charge for charge in inputs.charges() if charge.period.start == start]:
+        charge, zone = charges[0], ZoneInfo(inputs.heading.timezone)
+        if (window := grant.window(charge.period)).micros:
+            earned = minus(charge.earned_by(window.end), charge.earned_by(window.start))
+            words += f" It pays for {describe(window, zone)}, whose charges come to {earned:,f}."
+    return words
 
 
 def _same(line: Line, among: Sequence[Line]) -> Line | None:

@@ -37,6 +37,8 @@ def explanation(result: Explanation, in_full: bool) -> Iterator[str]:
 
 def _story(story: LineStory, in_full: bool) -> Iterator[str]:
     yield from pages.lines([story.line])
+    if story.note:
+        yield story.note
     for label, line in (("had been billed", story.before), ("is now", story.after)):
         if story.line.adjustment_for_period:
             quantity = f"{shown(line.quantity)}, for " if line and line.quantity is not None else ""

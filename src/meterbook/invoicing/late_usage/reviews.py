@@ -72,6 +72,9 @@ class Review(Struct, frozen=True, kw_only=True):
             subscription_id=period.subscription_id,
             signature=held.signature,
             approved=minus(held.due, held.unreviewed) or None,
+            detail=f"{posted:,f} already posted without review also counts toward the limit"
+            if (posted := period.unreviewed)
+            else None,
         )
 
     @classmethod
