@@ -26,7 +26,7 @@ def test_every_mistake_is_reported_at_once_by_its_key(lite):
         [meters.rate]
         event = "use"
         aggregation = "avg"
-        formula = "a / b"
+        formula = "a / 0"
         [plans.basic]
         currency = "DOLLAR"
         fee = -1
@@ -49,7 +49,7 @@ def test_every_mistake_is_reported_at_once_by_its_key(lite):
         "policy.review_above": "percent sign",
         "meters.units.aggregation": "did you mean 'sum'",
         "meters.units.dimension": "unknown key; did you mean 'dimensions'",
-        "meters.rate.formula": "do not divide",
+        "meters.rate.formula": "divides by zero",
         "plans.basic.currency": "ISO 4217",
         "plans.basic.fee": "negative",
         "plans.basic.prices[0].meter": "did you mean 'units'",

@@ -1,14 +1,11 @@
-from decimal import Decimal
-from fractions import Fraction
-
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from meterbook.catalog.model import Meter
-from meterbook.core import formula, names
+from meterbook.core import names
 from meterbook.core.runtime.duckdb_sessions import duckdb_session
-from meterbook.metering import sql, tables
+from meterbook.metering import tables, text_sql
 from meterbook.rating.usage import MeterUsage
 from scenario import ANY_SIZE, catalog, lines, totals, use, write
 
@@ -186,29 +183,6 @@ NUMBERS = st.one_of(
     st.from_regex(r"-?[0-9]{1,18}(\.[0-9]{1,13})?", fullmatch=True),
     st.from_regex(r"-?[0-9]\.[0-9]{1,12}", fullmatch=True),
 )
-FORMULAS = st.recursive(
-    st.sampled_from(["a", "b", "2", "0.5", "0.000000000000001", "1e20", "1e40"]),
-    lambda inner: st.builds(
-        str.format,
-        st.sampled_from(["({} + {})", "({} - {})", "({} * {})", "min({}, {})", "max({}, {})"]),
-        inner,
-        inner,
-    ),
-    max_leaves=5,
-)
-
-
-@settings(max_examples=300)
-@given(FORMULAS, NUMBERS, NUMBERS)
-def test_sql_gives_the_exact_value_or_none(text, a, b):
-    meter = Meter("use", "sum", formula=text, dimensions=("a", "b"))
-    fields = sql.Fields([meter])
-    row = f"(VALUES (?, ?)) t({fields['a']}, {fields['b']})"
-    query = f"SELECT {sql.MeterSql(meter, fields).value()} FROM {row}"
-    with duckdb_session() as session:
-        (quick,) = session.execute(query, [a, b]).fetchone()
-    if quick is not None:
-        assert Fraction(quick) == formula.evaluate(formula.parse(text), {"a": a, "b": b})
 
 
 @given(
@@ -220,30 +194,9 @@ def test_sql_gives_the_exact_value_or_none(text, a, b):
 def test_sql_and_python_compare_values_alike(text):
     with duckdb_session() as session:
         found = session.execute(
-            f"SELECT {sql.comparable('x')} FROM (VALUES (?)) t(x)", [text]
+            f"SELECT {text_sql.comparable('x')} FROM (VALUES (?)) t(x)", [text]
         ).fetchone()
     assert found == (names.comparable(text),)
-
-
-@pytest.mark.parametrize(
-    ("text", "problem"),
-    [
-        ("a / b", "do not divide"),
-        ("a +", "found the end"),
-        ("a b", "expected the end"),
-        ("sqrt(a)", "not a function"),
-        ("min(a)", "two values"),
-        ("(" * 500 + "a" + ")" * 500, "deep"),
-        ("`a", "expected a number or a field"),
-    ],
-)
-def test_a_bad_formula_says_why(text, problem):
-    with pytest.raises(ValueError, match=problem):
-        formula.parse(text)
-
-
-def test_a_formula_multiplies_before_it_adds():
-    assert formula.evaluate(formula.parse("10 - 2 - 3 * a"), {"a": "1.5"}) == Decimal("3.5")
 
 
 def test_unique_users_are_counted_once_over_a_period_that_spans_months(lite):

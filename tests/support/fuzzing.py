@@ -10,14 +10,15 @@ import sys
 from random import Random
 
 from meterbook.catalog import values
-from meterbook.core import decimals, formula, instants
+from meterbook.core import decimals, formula, formula_parser, instants
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.times import TimeReader
 
 
 def evaluated(text):
-    parsed = formula.parse(text)
-    return formula.evaluate(parsed, dict.fromkeys(formula.fields(parsed), "999999999999999999.5"))
+    parsed = formula_parser.parse(text)
+    inputs = dict.fromkeys(formula.fields(parsed), "999999999999999999.5")
+    return formula.evaluate(parsed, inputs | dict.fromkeys(formula.clocks(parsed), 1))
 
 
 def reading(text):
@@ -43,7 +44,11 @@ PARSERS = {
     "formula": (
         evaluated,
         ValueError,
-        ["min(a * 0.029 + 3e-1, `b c`.0) - -2", "((a)) * b.c * 1e99"],
+        [
+            "min(a * 0.029 + 3e-1, `b c`.0) - -2",
+            "((a)) * b.c * 1e99",
+            'if(lower(a) == "x" or time("UTC") < "08:30", round(a / 3, 2), ceil(b))',
+        ],
     ),
     "field": (formula.field_name, ValueError, ["usage.tokens", "`a.b`.c"]),
     "event time": (

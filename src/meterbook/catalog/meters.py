@@ -1,16 +1,35 @@
 """Reads `[meters.*]`."""
 
+from collections.abc import Mapping
 from decimal import Decimal
 
+from msgspec.structs import replace
+
 from meterbook.catalog import values
+from meterbook.catalog.links import linked
 from meterbook.catalog.model import LONGEST_BREAKDOWN, LONGEST_TEXT, Meter
 from meterbook.catalog.section import Section
-from meterbook.core import decimals, formula
+from meterbook.core import decimals
 from meterbook.core.errors import did_you_mean, quoted
+from meterbook.core.formula_parser import parse, parse_dimension
 from meterbook.metering.aggregations import AGGREGATIONS, AggregationName
 
 
-def read_meter(section: Section) -> Meter:
+def read_meters(sections: Mapping[str, Section]) -> dict[str, Meter]:
+    meters: dict[str, Meter] = {}
+    for name, parent in linked(sections, "extends", "meter").items():
+        section = sections[name]
+        inherits_defaults = "default" not in section
+        if parent:
+            has_value = "value" in section or "formula" in section
+            has_value |= section.holds("aggregation", "count")
+            own = ["description", "volume", *(["value", "formula"] if has_value else [])]
+            section.inherit(sections[parent], but_for=own)
+        meters[name] = _read_meter(section, inherits_defaults)
+    return {name: meters[name] for name in sections}
+
+
+def _read_meter(section: Section, inherits_defaults: bool) -> Meter:
     """The meter as far as it can be read, so that prices can still be checked against it."""
     mistakes = len(section.problems)
     aggregation = section.need("aggregation", values.choice(AggregationName))
@@ -25,6 +44,7 @@ def read_meter(section: Section) -> Meter:
             where=values.field_filter,
             unless=values.field_filters,
             dimensions=values.fields,
+            derive=_derivations,
             description=values.text,
             billable=values.flag,
             disclose_inputs=values.flag,
@@ -36,6 +56,13 @@ def read_meter(section: Section) -> Meter:
         longest_breakdown=LONGEST_BREAKDOWN,
         options=AGGREGATIONS[aggregation].read_options(section) if aggregation else {},
     )
+    meter = replace(meter, dimensions=tuple(dict.fromkeys([*meter.dimensions, *meter.derive])))
+    if inherits_defaults:  # some may be for fields that only the other meter reads
+        meter = replace(
+            meter, default={k: v for k, v in meter.default.items() if k in meter.fields}
+        )
+    for name in meter.derive.keys() & set(meter.filter_fields) - set(meter.dimension_fields):
+        section.complain("derive", f"a filter reads only fields, and {quoted(name)} is derived")
     for key in meter.aggregator.required_keys if aggregation else ():
         if key not in section:
             section.complain(key, f"is required by {aggregation}")
@@ -53,14 +80,28 @@ def read_meter(section: Section) -> Meter:
 
 
 def _formula(value: object) -> str:
-    formula.parse(text := values.text(value))
+    parse(text := values.text(value))
     return text
+
+
+def _derivations(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ValueError('must be a table, as in { long = "input_tokens > 200000" }')
+    derived = {values.field(name): values.text(text) for name, text in value.items()}
+    for name, text in derived.items():
+        try:
+            parse_dimension(text)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+    return derived
 
 
 def _check_defaults(section: Section, meter: Meter) -> None:
     for name, default in meter.default.items():
         if name not in meter.fields and (hint := did_you_mean(name, meter.fields)):
             section.complain("default", f"the meter reads no field {quoted(name)}{hint}")
+        elif name in meter.derive and name not in meter.fields:
+            section.complain("default", f"{name} is derived, so give its fields the default")
         elif name in meter.number_fields and decimals.parse(default) is None:
             section.complain("default", f"{name} is {quoted(default)}, which is not a number")
         elif name == meter.value and meter.refuses_negative and Decimal(default) < 0:

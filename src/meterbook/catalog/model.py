@@ -19,6 +19,7 @@ from meterbook.catalog.tiers import Tier
 from meterbook.catalog.values import Filter
 from meterbook.core import formula as formulas
 from meterbook.core.decimals import ZERO, plain, trimmed
+from meterbook.core.formula_parser import parse, parse_dimension
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval
 from meterbook.metering.aggregations import AGGREGATIONS, AggregationName
@@ -91,6 +92,7 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     longest_text: int | None = None
     longest_breakdown: int | None = None
     options: dict[str, Decimal] = {}  # the keys that only its aggregation has
+    derive: dict[str, str] = {}  # the formula of each dimension that is not a field
 
     @property
     def aggregator(self) -> Aggregation:
@@ -99,7 +101,11 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     @property
     def expression(self) -> formulas.Formula | None:
-        return formulas.parse(self.formula) if self.formula else self.value
+        return parse(self.formula) if self.formula else self.value
+
+    @property
+    def derivations(self) -> dict[str, formulas.Formula]:
+        return {name: parse_dimension(text) for name, text in self.derive.items()}
 
     @property
     def is_level(self) -> bool:
@@ -115,19 +121,31 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         return () if expression is None else formulas.fields(expression)
 
     @property
+    def value_is_text(self) -> bool:
+        return self.aggregator.reads_text and not self.formula
+
+    @property
     def number_fields(self) -> tuple[str, ...]:
-        as_text = self.aggregator.reads_text and not self.formula
-        return () if as_text else self.value_fields
+        trees = [None if self.value_is_text else self.expression, *self.derivations.values()]
+        found = (name for tree in filter(None, trees) for name in formulas.number_fields(tree))
+        return tuple(dict.fromkeys(found))
+
+    @property
+    def dimension_fields(self) -> tuple[str, ...]:
+        """Its dimensions, with each derived one as the fields that it is derived from."""
+        trees = (self.derivations.get(name, name) for name in self.dimensions)
+        return tuple(dict.fromkeys(name for tree in trees for name in formulas.fields(tree)))
 
     @property
     def text_fields(self) -> tuple[str, ...]:
-        """The fields whose values it keeps: its dimensions, and what a unique count counts."""
-        counted = () if self.number_fields else self.value_fields
-        return tuple(dict.fromkeys([*self.dimensions, *counted]))
+        """The fields whose values it keeps: its dimensions', and what a unique count counts."""
+        counted = self.value_fields if self.value_is_text else ()
+        return tuple(dict.fromkeys([*self.dimension_fields, *counted]))
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys([*self.value_fields, *self.dimensions, *self.filter_fields]))
+        read = *self.value_fields, *self.dimension_fields, *self.filter_fields
+        return tuple(dict.fromkeys(read))
 
     @property
     def refuses_negative(self) -> bool:
@@ -147,9 +165,9 @@ class Meter(Struct, frozen=True, omit_defaults=True):
             self, description=None, billable=True, disclose_inputs=False, longest_breakdown=None
         )
 
-    def value_of(self, texts: Mapping[str, str | None]) -> Decimal:
+    def value_of(self, inputs: formulas.Inputs) -> Decimal:
         """An event's value, from its fields. A ValueError says why the event is unreadable."""
-        value = formulas.evaluate(self.expression or ZERO, texts)
+        value = formulas.evaluate(self.expression or ZERO, inputs)
         if value < 0 and self.refuses_negative:
             what = self.formula or f"the field {self.value}"
             raise ValueError(

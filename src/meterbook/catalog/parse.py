@@ -8,7 +8,7 @@ from typing import Any, get_args
 from msgspec.structs import astuple, replace
 
 from meterbook.catalog import values
-from meterbook.catalog.meters import read_meter
+from meterbook.catalog.meters import read_meters
 from meterbook.catalog.model import (
     Catalog,
     Collection,
@@ -35,7 +35,7 @@ def parse_toml(text: str) -> dict[str, Any]:
 def read_catalog(root: Section) -> Catalog:
     """All but the customers. Mistakes are noted in the section."""
     policy = read_policy(root.table("policy"), Policy(reviews_charge=True))
-    meters = {name: read_meter(section) for name, section in root.named_tables("meters").items()}
+    meters = read_meters(root.named_tables("meters"))
     plans, replacements = read_plans(root.named_tables("plans"), meters, policy)
     default = root.table("default_subscription")
     return Catalog(

@@ -1,12 +1,12 @@
 """Reads `[plans.*]`: policy, inheritance and dated replacements."""
 
 from collections.abc import Mapping
-from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from msgspec.structs import replace
 
 from meterbook.catalog import values
+from meterbook.catalog.links import linked
 from meterbook.catalog.model import (
     Adjustments,
     FeeTiming,
@@ -56,29 +56,13 @@ def read_plans(
     sections: Mapping[str, Section], meters: Mapping[str, Meter], policy: Policy
 ) -> tuple[dict[str, Plan], tuple[Replacement, ...]]:
     plans: dict[str, Plan] = {}
-    for name, parent in _linked(sections, "extends").items():
+    for name, parent in linked(sections, "extends", "plan").items():
         base = plans[parent] if parent else replace(_BLANK, policy=policy)
         plans[name] = _read_plan(sections[name], replace(base, name=name), meters)
     replacements = _read_replacements(sections, plans)
     for section in sections.values():
         section.finish()
     return plans, replacements
-
-
-def _linked(sections: Mapping[str, Section], key: str) -> dict[str, str | None]:
-    """Each plan with the one that its `key` names, the named one first."""
-    links = {
-        name: section.get(key, values.one_of(sections, "plan"))
-        for name, section in sections.items()
-    }
-    while True:
-        graph = TopologicalSorter({name: [to] if to else [] for name, to in links.items()})
-        try:
-            return {name: links[name] for name in graph.static_order()}
-        except CycleError as error:
-            circle = error.args[1]
-            sections[circle[0]].complain(key, f"goes in a circle: {' > '.join(circle)}")
-            links[circle[0]] = None
 
 
 def _read_plan(section: Section, base: Plan, meters: Mapping[str, Meter]) -> Plan:
@@ -102,7 +86,7 @@ def _read_replacements(
     sections: Mapping[str, Section], plans: Mapping[str, Plan]
 ) -> tuple[Replacement, ...]:
     found: dict[str, Replacement] = {}
-    for name, old in _linked(sections, "replaces").items():
+    for name, old in linked(sections, "replaces", "plan").items():
         section, new = sections[name], plans[name]
         if "replaces" not in section:
             section.forbid(["from"], "needs replaces, the plan that gives way on that date")

@@ -27,6 +27,12 @@ class Section:
     def __contains__(self, key: str) -> bool:
         return self._table.get(key) is not None
 
+    def inherit(self, parent: "Section", but_for: Iterable[str]) -> None:
+        """Take the parent's keys that this table does not have."""
+        left_out = set(but_for)
+        inherited = {key: value for key, value in parent._table.items() if key not in left_out}
+        self._table = inherited | dict(self._table)
+
     def holds(self, key: str, value: object) -> bool:
         return bool(self._table.get(key) == value)
 

@@ -1,41 +1,60 @@
-"""Formulas over an event's fields: `+ - *`, `min`, `max`, constants and field names."""
+"""Formulas over an event's fields: their tree, and their exact result."""
 
+import math
+import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
-from functools import lru_cache, reduce
+from fractions import Fraction
 from typing import Any
 
 from msgspec import Struct
 
-from meterbook.core import decimals
-from meterbook.core.decimals import EXACT
+from meterbook.core import decimals, names
 from meterbook.core.errors import quoted
 
-_LONGEST = 2_000
-_DEEPEST = 32
-_MOST_TERMS = 100
-_PART = r"(?:`[^`]+`|[^\W\d]\w*)"
-_TOKEN = re.compile(
-    r"\s*(?:(?P<number>(?:[0-9][0-9_]*(?:\.[0-9]+)?|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?)"
-    rf"|(?P<field>{_PART}(?:\.(?:{_PART}|[0-9]+))*)|(?P<symbol>\S))"
-)
-_OPERATIONS: dict[str, Callable[[Decimal, Decimal], Decimal]] = {
-    "+": EXACT.add,
-    "-": EXACT.subtract,
-    "*": EXACT.multiply,
-    "min": EXACT.min,
-    "max": EXACT.max,
+CLOCKS = ("time", "weekday")
+COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    **COMPARISONS,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "not": operator.not_,
+    "min": min,
+    "max": max,
+    "ceil": lambda number: Fraction(math.ceil(number)),
+    "floor": lambda number: Fraction(math.floor(number)),
+    "round": lambda number, places: Fraction(decimals.round_half_up(number, int(places))),
+    "lower": str.lower,
+    "left": lambda text, length: text[: int(length)],
+    "spelled": lambda number: decimals.plain(decimals.trimmed(_as_reading(number))),
 }
 
 
+class Text(Struct, frozen=True):
+    value: str
+
+
 class Operation(Struct, frozen=True):
+    """An operator or a function. The one named "text" reads its field as text."""
+
     name: str
     operands: tuple["Formula", ...]
 
 
-# A constant, a field's name, or an operation.
-Formula = Decimal | str | Operation
+# A constant, the name of a field that is read as a number, or an operation.
+Formula = Decimal | Text | str | Operation
+# What a formula reads of an event: the text of each field, and the result of each of its `clocks`.
+Inputs = Mapping[Any, Any]
 
 
 def field_path(name: str) -> tuple[str, ...]:
@@ -58,104 +77,81 @@ def field_value(data: Mapping[str, Any], header: str) -> Any:
     return data.get(header, value)
 
 
-@lru_cache(maxsize=4_096)
-def parse(text: str) -> Formula:
-    if len(text) > _LONGEST:
-        raise ValueError(f"a formula is at most {_LONGEST:,} characters")
-    parser = _Parser(text)
-    formula = parser.sum(depth=0)
-    parser.expect("")
-    return formula
-
-
 def fields(formula: Formula) -> tuple[str, ...]:
-    if isinstance(formula, Operation):
-        return tuple(dict.fromkeys(name for part in formula.operands for name in fields(part)))
+    return tuple(dict.fromkeys(part for part in _parts(formula) if isinstance(part, str)))
+
+
+def number_fields(formula: Formula) -> tuple[str, ...]:
+    if isinstance(formula, Operation) and formula.name != "text":
+        found = (name for part in formula.operands for name in number_fields(part))
+        return tuple(dict.fromkeys(found))
     return (formula,) if isinstance(formula, str) else ()
 
 
-def evaluate(formula: Formula, texts: Mapping[str, str | None]) -> Decimal:
-    """The exact result for one event's fields. A ValueError says why the event is unreadable."""
-    result = decimals.as_reading(_compute(formula, texts))
-    if result is None:
+def clocks(formula: Formula) -> list[Operation]:
+    """Its calls that read when the event happened."""
+    calls = (part for part in _parts(formula) if isinstance(part, Operation))
+    return list(dict.fromkeys(call for call in calls if call.name in CLOCKS))
+
+
+def _parts(formula: Formula) -> Iterator[Formula]:
+    yield formula
+    for operand in formula.operands if isinstance(formula, Operation) else ():
+        yield from _parts(operand)
+
+
+def is_text(formula: Formula) -> bool:
+    if not isinstance(formula, Operation):
+        return isinstance(formula, Text)
+    if formula.name == "if":
+        return is_text(formula.operands[1])
+    return formula.name in ("text", "spelled", "lower", "left")
+
+
+def evaluate(formula: Formula, inputs: Inputs) -> Decimal:
+    """The exact result for one event. A ValueError says why the event is unreadable."""
+    return _as_reading(_compute(formula, inputs))
+
+
+def evaluate_text(formula: Formula, inputs: Inputs) -> str:
+    return str(_compute(formula, inputs))
+
+
+def _as_reading(number: Fraction) -> Decimal:
+    if (reading := decimals.as_reading(decimals.round_half_up(number, decimals.PLACES))) is None:
         raise ValueError("the formula's result is 10^18 or more in size")
-    return result
-
-
-def _compute(formula: Formula, texts: Mapping[str, str | None]) -> Decimal:
-    if isinstance(formula, Decimal):
-        return formula
-    if isinstance(formula, Operation):
-        operands = (_compute(operand, texts) for operand in formula.operands)
-        return reduce(_OPERATIONS[formula.name], operands)
-    text = texts[formula]
-    if text is None:
-        raise ValueError(f"the field {formula} is missing")
-    if (number := decimals.parse(text)) is None:
-        raise ValueError(f"the field {formula} is {quoted(text)}, which is not a number")
-    if (reading := decimals.as_reading(number)) is None:
-        raise ValueError(f"the field {formula} is 10^18 or more in size")
     return reading
 
 
-class _Parser:
-    def __init__(self, text: str) -> None:
-        found = [(m.lastgroup or "", m.group().strip()) for m in _TOKEN.finditer(text.rstrip())]
-        self._tokens = [("end", ""), *reversed(found)]
-        self._terms = 0
-
-    def sum(self, depth: int) -> Formula:
-        formula = self._product(depth)
-        while sign := self._take("+", "-"):
-            formula = Operation(sign, (formula, self._product(depth)))
-        return formula
-
-    def expect(self, symbol: str) -> None:
-        found = self._tokens[-1][1]
-        if found == "/":
-            raise ValueError("formulas do not divide; multiply by a constant, or use a price's per")
-        if found != symbol:
-            raise ValueError(f"expected {_shown(symbol)} but found {_shown(found)}")
-        self._tokens.pop()
-
-    def _product(self, depth: int) -> Formula:
-        formula = self._term(depth)
-        while self._take("*"):
-            formula = Operation("*", (formula, self._term(depth)))
-        return formula
-
-    def _term(self, depth: int) -> Formula:
-        self._terms += 1
-        if depth > _DEEPEST or self._terms > _MOST_TERMS:
-            raise ValueError(f"a formula has at most {_MOST_TERMS} terms, {_DEEPEST} deep")
-        if self._take("-"):
-            return Operation("-", (decimals.ZERO, self._term(depth + 1)))
-        if self._take("("):
-            inner = self.sum(depth + 1)
-            self.expect(")")
-            return inner
-        kind, text = self._tokens.pop()
-        if kind == "number":
-            return Decimal(text.replace("_", ""))
-        if kind != "field":
-            raise ValueError(f"expected a number or a field but found {_shown(text)}")
-        return self._call(text, depth + 1) if self._take("(") else field_name(text)
-
-    def _call(self, name: str, depth: int) -> Formula:
-        if name not in ("min", "max"):
-            raise ValueError(f"{quoted(name)} is not a function; there are min and max")
-        operands = [self.sum(depth)]
-        while self._take(","):
-            operands.append(self.sum(depth))
-        self.expect(")")
-        if len(operands) < 2:
-            raise ValueError(f"{name} needs at least two values")
-        return Operation(name, tuple(operands))
-
-    def _take(self, *symbols: str) -> str | None:
-        kind, text = self._tokens[-1]
-        return self._tokens.pop()[1] if kind == "symbol" and text in symbols else None
+def _compute(formula: Formula, inputs: Inputs) -> Any:
+    if isinstance(formula, Decimal):
+        return Fraction(formula)
+    if isinstance(formula, Text):
+        return formula.value
+    if isinstance(formula, str):
+        return Fraction(_number_in(formula, inputs[formula]))
+    first, *rest = formula.operands
+    if formula.name == "text":
+        return names.comparable(inputs[first] or "")
+    if formula.name in CLOCKS:
+        return Fraction(inputs[formula])
+    # What a condition rules out is not read, so it may be missing.
+    if formula.name == "if":
+        return _compute(rest[0] if _compute(first, inputs) else rest[1], inputs)
+    operands = (_compute(operand, inputs) for operand in formula.operands)
+    if formula.name in ("and", "or"):
+        return (all if formula.name == "and" else any)(operands)
+    try:
+        return _OPERATIONS[formula.name](*operands)
+    except ZeroDivisionError:
+        raise ValueError("the formula divides by zero") from None
 
 
-def _shown(token: str) -> str:
-    return quoted(token) if token else "the end"
+def _number_in(field: str, text: str | None) -> Decimal:
+    if text is None:
+        raise ValueError(f"the field {field} is missing")
+    if (number := decimals.parse(text)) is None:
+        raise ValueError(f"the field {field} is {quoted(text)}, which is not a number")
+    if (reading := decimals.as_reading(number)) is None:
+        raise ValueError(f"the field {field} is 10^18 or more in size")
+    return reading

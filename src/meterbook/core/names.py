@@ -72,7 +72,7 @@ def is_slip_for(given: str, meant: str) -> bool:
 def comparable(value: str | int | Decimal) -> str:
     """The text by which filters, dimensions and unique counts compare a value.
 
-    `metering.sql.comparable` is the same rule for stored events.
+    `metering.text_sql.comparable` is the same rule for stored events.
     """
     text = plain(value) if isinstance(value, Decimal) else str(value)
     text = unicodedata.normalize("NFC", text.strip(_SPACES))

@@ -1,53 +1,22 @@
 """A meter as DuckDB expressions over the text of an event's fields.
 
-SQL takes the plain cases. Whatever it leaves null, `Meter.value_of` decides.
+SQL takes the plain cases. Whatever it leaves null, `core.formula` decides.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from decimal import Decimal
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
 
 from meterbook.catalog.model import Meter
 from meterbook.catalog.values import Filter
-from meterbook.core import decimals, names
+from meterbook.core import formula
 from meterbook.core.formula import Formula, field_path
+from meterbook.metering import formula_sql
 from meterbook.metering.queries import FilteredOut
+from meterbook.metering.text_sql import comparable, literal
 
 # Stands for a field that an event has only in another spelling. It is no number.
 MISSPELLED = "spelled another way"
 TOO_LONG = "(too long)"
-NUMBER = f"DECIMAL(38, {decimals.PLACES})"
-
-
-class Size(NamedTuple):
-    """Of a number: its most digits before the point, and after."""
-
-    whole: int
-    places: int
-
-
-# What SQL takes as a plain number in a field.
-_FIELD_SIZE = Size(18, decimals.PLACES)
-_PLAIN_NUMBER = rf"-?[0-9]{{1,{_FIELD_SIZE.whole}}}(\.[0-9]{{1,{_FIELD_SIZE.places}}})?"
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
-
-
-def _is_like(text: str, pattern: str) -> str:
-    return f"regexp_full_match({text}, {literal(pattern)})"
-
-
-def comparable(text: str) -> str:
-    """`names.comparable`, for stored events."""
-    return f"""CASE
-        WHEN {text} IN ('True', 'TRUE', 'False', 'FALSE') THEN lower({text})
-        WHEN {text} LIKE '-0%' AND {_is_like(text, names.NEGATIVE_ZERO)} THEN '0'
-        WHEN {text} LIKE '%0' AND {text} LIKE '%.%' AND {_is_like(text, names.FRACTION_PATTERN)}
-            THEN rtrim(rtrim({text}, '0'), '.')
-        ELSE nfc_normalize({text}) END"""
 
 
 class Fields:
@@ -100,10 +69,6 @@ def _pointer(path: Iterable[str]) -> str:
     return literal("".join("/" + key.replace("~", "~0").replace("/", "~1") for key in path))
 
 
-class _Inexact(Exception):
-    pass
-
-
 class MeterSql:
     def __init__(self, meter: Meter, fields: Fields) -> None:
         self.meter, self._fields = meter, fields
@@ -123,13 +88,21 @@ class MeterSql:
             tests.append(f"NOT ({MeterSql(other, self._fields).reads()})")
         return " AND ".join(tests)
 
-    def dimensions(self) -> list[str]:
-        return [
-            f"CASE WHEN {too_long} THEN {literal(TOO_LONG)} ELSE {self._comparable(name)} END"
-            if (too_long := self._too_long(name))
-            else self._comparable(name)
-            for name in self.meter.dimensions
-        ]
+    def dimension(self, name: str) -> str:
+        """A derived one is null if SQL cannot be sure of it, and else empty if it has no value."""
+        derivation = self.meter.derivations.get(name)
+        text = formula_sql.text(derivation, self.text) if derivation else self._comparable(name)
+        fields = formula.fields(derivation) if derivation else [name]
+        if too_long := " OR ".join(filter(None, map(self._too_long, fields))):
+            return f"CASE WHEN {too_long} THEN {literal(TOO_LONG)} ELSE {text} END"
+        return text
+
+    def inputs(self, expression: Formula) -> dict[object, str]:
+        """All that a formula reads of an event."""
+        return {
+            **{name: self.text(name) for name in formula.fields(expression)},
+            **{call: formula_sql.clock(call) for call in formula.clocks(expression)},
+        }
 
     def _too_long(self, field: str) -> str | None:
         longest = self.meter.longest_text
@@ -144,27 +117,13 @@ class MeterSql:
 
     def value(self) -> str:
         """An event's value; null if it is unreadable, or if SQL cannot be sure of it."""
-        return self.unless_too_long(self._plain_value() or f"CAST(NULL AS {NUMBER})")
-
-    def _plain_value(self) -> str | None:
-        """None if SQL could never be sure of it."""
-        expression = self.meter.expression
+        meter, expression = self.meter, self.meter.expression
         if expression is None:
             return "1"
-        if not self.meter.number_fields and isinstance(expression, str):
-            return self._comparable(expression)
-        try:
-            number, _ = _number(expression, self.text)
-        except _Inexact:
-            return None
-        if not isinstance(expression, str):
-            rounded = f"TRY(CAST({number} AS {NUMBER}))"
-            number = f"CASE WHEN abs({rounded}) < {decimals.LIMIT} THEN {rounded} END"
-        if self.meter.refuses_negative:
-            number = f"CASE WHEN {number} >= 0 THEN {number} END"
-        # Every field is tested first: least() and greatest() would skip a missing one.
-        plain = (_is_like(self.text(field), _PLAIN_NUMBER) for field in self.meter.value_fields)
-        return f"CASE WHEN {' AND '.join(plain) or 'true'} THEN {number} END"
+        if meter.value_is_text:
+            return self._comparable(str(expression))
+        number = formula_sql.number(expression, self.text)
+        return f"CASE WHEN {number} >= 0 THEN {number} END" if meter.refuses_negative else number
 
     def _matches(self, wanted: Filter) -> str:
         tests = [
@@ -174,31 +133,3 @@ class MeterSql:
             for name, values in wanted.items()
         ]
         return f"({' AND '.join(tests) or 'true'})"
-
-
-def _number(formula: Formula, text_of: Callable[[str], str]) -> tuple[str, Size]:
-    """An expression, and the size that it needs in order to be exact."""
-    if isinstance(formula, Decimal):
-        whole, _, places = f"{formula:f}".partition(".")
-        size = Size(len(whole), len(places))
-        return _cast(f"'{formula:f}'", size), size
-    if isinstance(formula, str):
-        return _cast(text_of(formula), _FIELD_SIZE), _FIELD_SIZE
-    operands, sizes = zip(*(_number(operand, text_of) for operand in formula.operands), strict=True)
-    wholes, scales = zip(*sizes, strict=True)
-    if formula.name == "*":
-        size = Size(sum(wholes) + 1, sum(scales))
-        return _cast(f"{operands[0]} * {operands[1]}", size), size
-    # One type for all, or DuckDB would settle on one with fewer places and round.
-    size = Size(max(wholes), max(scales))
-    alike = [_cast(operand, size) for operand in operands]
-    if formula.name in ("+", "-"):
-        size = Size(size.whole + 1, size.places)
-        return _cast(f"{alike[0]} {formula.name} {alike[1]}", size), size
-    return f"{'least' if formula.name == 'min' else 'greatest'}({', '.join(alike)})", size
-
-
-def _cast(number: str, size: Size) -> str:
-    if size.places > 2 * decimals.PLACES:
-        raise _Inexact
-    return f"CAST({number} AS DECIMAL(38, {size.places}))"

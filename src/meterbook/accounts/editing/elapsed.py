@@ -82,7 +82,7 @@ def _reading_as(terms: Terms, old: Catalog) -> Terms:
     def without_new_defaults(name: str, meter: Meter) -> Meter:
         if not (earlier := old.meters.get(name)):
             return meter
-        mended = set(earlier.value_fields) - earlier.default.keys()
+        mended = {*earlier.value_fields, *earlier.number_fields} - earlier.default.keys()
         return replace(meter, default={k: v for k, v in meter.default.items() if k not in mended})
 
     return replace(terms, meters={k: without_new_defaults(k, v) for k, v in terms.meters.items()})
