@@ -43,6 +43,7 @@ from meterbook.events.sources import Sources
 from meterbook.events.store.chain import Decision, Log
 from meterbook.events.store.compaction import Compaction, compact
 from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.rate_card_rows import beside
 from meterbook.ingest.importing import Ingested, ingest, route_of
 from meterbook.ingest.options import FileOptions, Progress, no_progress
 from meterbook.integrations.kafka.operations import Kafka
@@ -152,7 +153,7 @@ class Books:
         return self.log.now()
 
     def apply(self, path: FilePath, manner: Manner = Manner()) -> Edited:
-        return edits.apply(self.log, catalog_file.load(path), manner)
+        return edits.apply(self.log, catalog_file.load(path, beside(path)), manner)
 
     def apply_text(self, toml: str, manner: Manner = Manner()) -> Edited:
         return edits.apply(self.log, catalog_file.parse(toml), manner)
@@ -309,7 +310,7 @@ class Books:
     def simulate_prices(
         self, config: FilePath, *, start: When | None = None, end: When | None = None
     ) -> Sequence[PriceEffect]:
-        return simulate_prices(self.log, catalog_file.load(config), start, end)
+        return simulate_prices(self.log, catalog_file.load(config, beside(config)), start, end)
 
     def policy(
         self, *, plan: str | None = None, customer: str | None = None

@@ -9,10 +9,14 @@ from msgspec import Struct
 
 from meterbook.accounts.account import Account
 from meterbook.accounts.reading import customer_table, subscription_table
+from meterbook.catalog.model import Catalog
+from meterbook.catalog.rate_cards.card import RateCard
+from meterbook.catalog.rate_cards.rows import FROM, written
 from meterbook.catalog.section import key_path
 from meterbook.core import codec
 
-_NAMED_TABLES = ("sources", "meters", "plans", "customers")
+_NAMED_TABLES = ("sources", "meters", "rate_cards", "plans", "customers")
+_MOST_ROWS_SHOWN = 50
 
 
 class Change(Struct, frozen=True):
@@ -54,6 +58,28 @@ def to_toml(tables: Mapping[str, Any]) -> str:
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Change]:
     empty: dict[str, Any] = {key: {} for key in _NAMED_TABLES}
     return list(_differences({**empty, **old}, {**empty, **new}, ""))
+
+
+def changed_rows(old: Catalog, new: Catalog) -> Iterator[Change]:
+    """In each rate card. A long list of changes ends with the number of the others."""
+    for name, card in new.rate_cards.items():
+        path, before = key_path("rate_cards", name), old.rate_cards.get(name)
+        if before is None:
+            yield Change("add", f"{path}.rows", new=len(card.table.rows))
+        elif before.checksum != card.checksum:
+            found = [*_differences(_by_label(before), _by_label(card), path)]
+            yield from found[:_MOST_ROWS_SHOWN]
+            if (more := len(found) - _MOST_ROWS_SHOWN) > 0:
+                yield Change("add", f"{path}: further changes", new=more)
+
+
+def _by_label(card: RateCard) -> dict[str, dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    for cells in written(card):
+        keys = [key for key in (*card.dimensions, FROM) if key in cells]
+        label = ", ".join(f"{key} {cells.pop(key)}" for key in keys)
+        found.setdefault(label or "any usage", {}).update(cells)
+    return found
 
 
 def _differences(old: Any, new: Any, path: str) -> Iterator[Change]:

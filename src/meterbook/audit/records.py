@@ -1,12 +1,16 @@
 """Checks the records that later bills depend on: terms, periods, grants and one-offs."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from sqlalchemy import Connection, select
 
 from meterbook.accounts import account_store, external_ids
 from meterbook.catalog import catalog_store
+from meterbook.catalog.model import Catalog
+from meterbook.catalog.rate_cards import store as card_store
 from meterbook.core import codec
+from meterbook.core.errors import Damaged
 from meterbook.events.store.integrity import Mismatch
 from meterbook.invoicing.documents.one_offs import ADDING, OneOff
 from meterbook.storage import checked
@@ -16,10 +20,20 @@ from meterbook.storage.schema import catalogs, decisions, one_offs
 def changed_records(tx: Connection) -> list[Mismatch]:
     names = [*checked.changed_rows(tx), *(accounts := list(account_store.changed_accounts(tx)))]
     names += () if accounts else external_ids.out_of_step(tx)
+    names += _unsound_cards(tx)
     return [
         *(Mismatch(name, checked.CHANGED) for name in names),
         *(Mismatch(name, "the history has it, and the books do not") for name in _missing(tx)),
     ]
+
+
+def _unsound_cards(tx: Connection) -> list[str]:
+    sound, unsound = card_store.sound_checksums(tx), dict[str, str]()
+    for body in tx.scalars(select(catalogs.c.body).order_by(catalogs.c.version)):
+        with suppress(Damaged):  # which is reported as a changed catalog
+            cards = codec.decode(body, Catalog).rate_cards.values()
+            unsound |= {card.checksum: card.name for card in cards if card.checksum not in sound}
+    return [f"the rate card {name}" for name in unsound.values()]
 
 
 def _missing(tx: Connection) -> Iterator[str]:

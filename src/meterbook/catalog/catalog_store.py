@@ -7,6 +7,7 @@ from sqlalchemy import Connection, func, insert, select
 
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import parse_toml
+from meterbook.catalog.rate_cards import store as card_store
 from meterbook.core import codec
 from meterbook.core.errors import NotFound
 from meterbook.storage import checked
@@ -31,7 +32,18 @@ def current_catalog(tx: Connection, cut: int | None = None) -> Catalog:
     row = tx.execute(query).first()
     if (row.seq if row else None) != tx.scalar(applied):
         raise checked.damage("the latest catalog")
-    return checked.body_of(catalogs, row, Catalog) if row else Catalog()
+    return _opened(tx, row)
+
+
+def catalog_at(tx: Connection, version: int) -> Catalog:
+    return _opened(tx, tx.execute(select(catalogs).where(catalogs.c.version == version)).first())
+
+
+def _opened(tx: Connection, row: Any) -> Catalog:
+    catalog = checked.body_of(catalogs, row, Catalog) if row else Catalog()
+    in_plans = (card for plan in catalog.plans.values() for card in plan.rate_cards)
+    card_store.attach(tx, [*catalog.rate_cards.values(), *in_plans])
+    return catalog
 
 
 def written_tables(tx: Connection, version: int) -> dict[str, Any]:
@@ -45,4 +57,5 @@ def written_tables(tx: Connection, version: int) -> dict[str, Any]:
 def add_catalog(tx: Connection, catalog: Catalog, tables: dict[str, Any], seq: int) -> None:
     row = {"seq": seq, "body": codec.encode(catalog), "toml": tomli_w.dumps(tables)}
     numbered = {"version": catalog_version(tx) + 1, **row}
+    card_store.save(tx, catalog.rate_cards.values())
     tx.execute(insert(catalogs), checked.with_checksum(catalogs, numbered))

@@ -13,8 +13,10 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.catalog.multipliers import Multiplier
 from meterbook.catalog.price_models import PRICE_MODELS, PriceModelName
 from meterbook.catalog.price_models.base import PriceKeys, PriceModel
+from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.catalog.tiers import Tier
 from meterbook.catalog.values import Filter
 from meterbook.core import formula as formulas
@@ -229,10 +231,18 @@ class Plan(Struct, frozen=True):
     pools_included: bool = False
     # Whether a quantity of zero needs a price, and has a line even where it costs nothing.
     rates_zero_usage: bool = True
+    rate_cards: tuple[RateCard, ...] = ()  # for usage that none of `prices` takes
+    multipliers: tuple[Multiplier, ...] = ()
 
     @property
     def meters(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(price.meter for price in self.prices))
+        by_card = (meter for card in self.rate_cards for meter in card.per)
+        return tuple(dict.fromkeys([*(price.meter for price in self.prices), *by_card]))
+
+    @property
+    def prefixes(self) -> set[str]:
+        """The dimensions that its rate cards match only by prefix."""
+        return {name for card in self.rate_cards for name in card.prefixes}
 
     @property
     def fee_in_advance(self) -> Decimal | None:
@@ -277,6 +287,7 @@ class Catalog(Struct, frozen=True, dict=True):
     plans: dict[str, Plan] = {}
     replacements: tuple[Replacement, ...] = ()
     default_subscription: DefaultSubscription | None = None
+    rate_cards: dict[str, RateCard] = {}
 
     @cached_property
     def bills_ahead(self) -> bool:

@@ -22,6 +22,7 @@ from meterbook.catalog.model import (
     SyncRule,
 )
 from meterbook.catalog.plans import read_plans, read_policy
+from meterbook.catalog.rate_cards.reading import FileReader, no_files, read_card
 from meterbook.catalog.section import Section
 from meterbook.core.errors import quoted
 from meterbook.core.periods import Align
@@ -32,11 +33,15 @@ def parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text, parse_float=Decimal)
 
 
-def read_catalog(root: Section) -> Catalog:
+def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
     """All but the customers. Mistakes are noted in the section."""
     policy = read_policy(root.table("policy"), Policy(reviews_charge=True))
     meters = read_meters(root.named_tables("meters"))
-    plans, replacements = read_plans(root.named_tables("plans"), meters, policy)
+    cards = {
+        name: read_card(name, section, meters, read_file)
+        for name, section in root.named_tables("rate_cards").items()
+    }
+    plans, replacements = read_plans(root.named_tables("plans"), meters, cards, policy)
     default = root.table("default_subscription")
     return Catalog(
         policy=policy,
@@ -48,6 +53,7 @@ def read_catalog(root: Section) -> Catalog:
         sync=_read_sync(root.table("sync")),
         stripe_customer_keys=_read_compat(root.table("compat")),
         meters=meters,
+        rate_cards={name: read.card for name, read in cards.items()},
         plans=plans,
         replacements=replacements,
         default_subscription=(

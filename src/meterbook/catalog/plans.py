@@ -16,7 +16,9 @@ from meterbook.catalog.model import (
     Policy,
     Replacement,
 )
+from meterbook.catalog.multipliers import read_multipliers
 from meterbook.catalog.prices import read_prices
+from meterbook.catalog.rate_cards.reading import ReadCard
 from meterbook.catalog.section import Section
 from meterbook.core.instants import in_zone
 from meterbook.core.money import Currency
@@ -53,19 +55,24 @@ def _charge_bound(value: object) -> dict[str, Any]:
 
 
 def read_plans(
-    sections: Mapping[str, Section], meters: Mapping[str, Meter], policy: Policy
+    sections: Mapping[str, Section],
+    meters: Mapping[str, Meter],
+    cards: Mapping[str, ReadCard],
+    policy: Policy,
 ) -> tuple[dict[str, Plan], tuple[Replacement, ...]]:
     plans: dict[str, Plan] = {}
     for name, parent in linked(sections, "extends", "plan").items():
         base = plans[parent] if parent else replace(_BLANK, policy=policy)
-        plans[name] = _read_plan(sections[name], replace(base, name=name), meters)
+        plans[name] = _read_plan(sections[name], replace(base, name=name), meters, cards)
     replacements = _read_replacements(sections, plans)
     for section in sections.values():
         section.finish()
     return plans, replacements
 
 
-def _read_plan(section: Section, base: Plan, meters: Mapping[str, Meter]) -> Plan:
+def _read_plan(
+    section: Section, base: Plan, meters: Mapping[str, Meter], cards: Mapping[str, ReadCard]
+) -> Plan:
     if "currency" not in section and "extends" not in section:
         section.complain("currency", "is required")
     given = section.given(
@@ -79,7 +86,40 @@ def _read_plan(section: Section, base: Plan, meters: Mapping[str, Meter]) -> Pla
     )
     prices = read_prices(section, base.prices, meters)
     policy = read_policy(section.table("policy"), base.policy)
-    return replace(base, prices=prices, policy=policy, **{"description": None, **given})
+    plan = replace(base, prices=prices, policy=policy, **{"description": None, **given})
+    return _with_multipliers(section, _with_cards(section, plan, cards), meters)
+
+
+def _with_cards(section: Section, plan: Plan, cards: Mapping[str, ReadCard]) -> Plan:
+    """Its own come before those that it inherits."""
+    own = section.get("rate_cards", values.some_of(cards, "rate card")) or ()
+    names = dict.fromkeys([*own, *(card.name for card in plan.rate_cards)])
+    for name in names:
+        if (currency := cards[name].currency) and plan.currency not in (
+            currency,
+            _UNKNOWN_CURRENCY,
+        ):
+            section.complain("rate_cards", f"{name} is in {currency.code}, and the plan is not")
+    return replace(plan, rate_cards=tuple(cards[name].card for name in names))
+
+
+def _with_multipliers(section: Section, plan: Plan, meters: Mapping[str, Meter]) -> Plan:
+    priced = {name: meters[name].dimensions for name in plan.meters if name in meters}
+    own = read_multipliers(section, priced, plan.prefixes)
+    for card in plan.rate_cards:
+        for multiplier in own:
+            if (multiplier.where or multiplier.by) and any(
+                map(multiplier.repeats, card.multipliers)
+            ):
+                section.complain(
+                    "multipliers", f"the rate card {card.name} has one for the same usage"
+                )
+    inherited = (
+        replace(old, meters=tuple(name for name in old.meters if name not in taken))
+        for old in plan.multipliers
+        for taken in [{name for new in own if new.repeats(old) for name in new.meters}]
+    )
+    return replace(plan, multipliers=(*(old for old in inherited if old.meters), *own))
 
 
 def _read_replacements(

@@ -14,6 +14,7 @@ Filter = dict[str, tuple[str, ...]]
 
 _MOST_PLACES = 30
 _OPERATOR = re.compile(r"(?i)\.(\$\w+|[<>=!]+|[gl]te?|[gln]e|n?eq|like|regex|contains|between)$")
+_NOT_A_PREFIX = re.compile(r"^(?!<[^<>]*>$)[<>=≤≥≠!]|^[0-9][0-9.,_]*\+$|\*.|\|")
 _NOT_PLAIN_TEXT = re.compile(
     r"""
       ^(?!<[^<>]*>$) [<>=≤≥≠~^!]    # >5, != ok; but <unknown> is a label
@@ -48,7 +49,7 @@ def name(value: object) -> str:
 def names_by_name(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError('must be a table, such as { tokens = "account_id" }')
-    return {name(key): name(item) for key, item in _by_field(value)}
+    return {name(key): name(item) for key, item in by_field(value)}
 
 
 def flag(value: object) -> bool:
@@ -138,6 +139,19 @@ def one_of(known: Collection[str], what: str) -> Callable[[object], str]:
     return read
 
 
+def some_of(known: Collection[str], what: str) -> Callable[[object], tuple[str, ...]]:
+    def read(value: object) -> tuple[str, ...]:
+        if not (found := tuple(dict.fromkeys(map(one_of(known, what), _one_or_many(value))))):
+            raise ValueError(f"lists no {what}")
+        return found
+
+    return read
+
+
+def names_listed(value: object) -> tuple[str, ...]:
+    return tuple(map(name, _one_or_many(value)))
+
+
 def field(value: object) -> str:
     return formula.field_name(name(value))
 
@@ -147,7 +161,7 @@ def fields(value: object) -> tuple[str, ...]:
 
 
 def field_filter(value: object) -> Filter:
-    for key, _ in _by_field(value):
+    for key, _ in by_field(value):
         if _OPERATOR.search(key) and isinstance(value, Mapping) and key not in value:
             raise ValueError(
                 f"{key} looks like a comparison, but a filter only lists whole values. If events"
@@ -155,11 +169,30 @@ def field_filter(value: object) -> Filter:
             )
     wanted = {
         key: tuple(dict.fromkeys(map(_filter_value, _one_or_many(item))))
-        for key, item in _by_field(value)
+        for key, item in by_field(value)
     }
     if empty := [key for key, options in wanted.items() if not options]:
         raise ValueError(f"{empty[0]} lists no value")
     return wanted
+
+
+def prefix_filter(value: object) -> Filter:
+    """As `field_filter`, but a value that ends in a star is a prefix."""
+    wanted = {
+        key: tuple(sorted({*map(pattern, _one_or_many(item))})) for key, item in by_field(value)
+    }
+    if empty := [key for key, options in wanted.items() if not options]:
+        raise ValueError(f"{empty[0]} lists no value")
+    return dict(sorted(wanted.items()))
+
+
+def pattern(value: object) -> str:
+    if _NOT_A_PREFIX.search(text := label(value)):
+        raise ValueError(
+            f"{quoted(text)} looks like a comparison or a pattern. Give a whole value, or a prefix"
+            " that ends in a star; for a range, derive a dimension in the meter"
+        )
+    return text
 
 
 def field_filters(value: object) -> tuple[Filter, ...]:
@@ -167,19 +200,19 @@ def field_filters(value: object) -> tuple[Filter, ...]:
 
 
 def field_defaults(value: object) -> dict[str, str]:
-    return {key: _comparable(item) for key, item in _by_field(value)}
+    return {key: label(item) for key, item in by_field(value)}
 
 
 def _one_or_many(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _by_field(value: object, parent: str = "") -> Iterator[tuple[str, object]]:
+def by_field(value: object, parent: str = "") -> Iterator[tuple[str, object]]:
     if not isinstance(value, Mapping):
         raise ValueError("must be a table, as in { field = value }")
     for key, item in value.items():
         if isinstance(item, Mapping):  # TOML reads a.b = 1 as a nested table
-            yield from _by_field(item, f"{parent}{key}.")
+            yield from by_field(item, f"{parent}{key}.")
         else:
             yield field(parent + key), item
 
@@ -191,8 +224,8 @@ def looks_like_a_test(text: str) -> bool:
 
 def _filter_value(value: object) -> str:
     if isinstance(value, Mapping) and value.keys() == {"label"}:
-        return _comparable(value["label"])
-    if looks_like_a_test(text := _comparable(value)):
+        return label(value["label"])
+    if looks_like_a_test(text := label(value)):
         raise ValueError(
             f"{quoted(text)} looks like a comparison or a pattern, but a filter only lists whole"
             f" values. If events hold this very text, write [{{ label = {codec.encode(text)} }}]"
@@ -200,7 +233,7 @@ def _filter_value(value: object) -> str:
     return text
 
 
-def _comparable(value: object) -> str:
+def label(value: object) -> str:
     if not isinstance(value, str | int | Decimal) or "\0" in str(value):
         raise ValueError(f"{quoted(value)} must be text, a number, true or false")
     return names.comparable(value)

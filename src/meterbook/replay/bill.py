@@ -16,6 +16,7 @@ from meterbook.events.corrections import current_view
 from meterbook.events.imports import Route
 from meterbook.events.store.sorting import sorter
 from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.rate_card_rows import beside
 from meterbook.ingest.files.reading import Reader
 from meterbook.ingest.files.spool import ImportSpool
 from meterbook.ingest.importing import Ingested, deliver, summed
@@ -51,7 +52,7 @@ def bill(
     progress: Progress = no_progress,
 ) -> Bill:
     """Bill the files as if they were complete. With `keep`, the books stay there, as a sandbox."""
-    catalog, now = catalog_file.load(config), TestClock(clock())
+    catalog, now = catalog_file.load(config, beside(config)), TestClock(clock())
     with ExitStack() as stack:
         books = stack.enter_context(Books(stack.enter_context(setup.scratch()), clock=now))
         edits.apply(books.log, catalog, Manner(dry_run=True))  # its mistakes, before a long read

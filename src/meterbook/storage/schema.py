@@ -234,6 +234,9 @@ close_progress = Table(
     *_required(catalog_version=BigInteger, seq=BigInteger, revision=BigInteger),
 )
 
+# The rows of every rate card that a catalog has had.
+rate_cards = Table("rate_cards", metadata, *_keyed(checksum=Text), *_required(body=Text))
+
 # Each customer as the last catalog to list them left them.
 listings = Table("listings", metadata, *_keyed(customer=Text), *_required(body=Text))
 

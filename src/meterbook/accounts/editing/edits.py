@@ -19,6 +19,7 @@ from meterbook.accounts.listing import as_listed
 from meterbook.accounts.schedule import Scheduled, scheduled
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
+from meterbook.catalog.rate_cards.rows import written
 from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.core.errors import Fields, InvalidTerms, Refused, RetroactiveEdit
@@ -66,9 +67,16 @@ def exported(log: Log, version: int | None) -> dict[str, Any]:
     """Today's terms as catalog tables; or an earlier version, which has no customers."""
     with log.database.read() as tx:
         if version is not None:
-            return catalog_store.written_tables(tx, version)
-        tables = catalog_store.written_tables(tx, catalog_store.catalog_version(tx))
+            return _with_rows(tx, version)
+        tables = _with_rows(tx, catalog_store.catalog_version(tx))
         return export.with_customers(tables, account_store.load_accounts(tx).values())
+
+
+def _with_rows(tx: Connection, version: int) -> dict[str, Any]:
+    tables = catalog_store.written_tables(tx, version)
+    for name, card in catalog_store.catalog_at(tx, version).rate_cards.items():
+        tables["rate_cards"][name]["rows"] = written(card)
+    return tables
 
 
 def edit(
@@ -117,6 +125,7 @@ def edit(
             export.with_customers(old_tables, (stored[name] for name in edited if name in stored)),
             export.with_customers(new_tables, edited.values()),
         )
+        changes += export.changed_rows(snapshot.catalog, catalog)
         shown = proposed.values() if kind.startswith("subscription.") else ()
         to_come = [
             change for account in shown for change in scheduled(catalog, account, snapshot.now)

@@ -38,6 +38,8 @@ class PriceModel(ABC):
     # Whether more usage can change the price of earlier usage. If so, the slices of a period
     # share the charge for its whole quantity. If not, each pays what its usage added to the charge.
     reprices_earlier_usage: ClassVar[bool] = False
+    # Whether every unit costs the same, so that parts of a quantity can be priced apart.
+    is_proportional: ClassVar[bool] = False
 
     def __init__(self, keys: PriceKeys) -> None:
         self.keys = keys

@@ -78,6 +78,11 @@ def upgrade() -> None:
     op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
     op.create_index("producers_by_loss", "producers", ["source", "missing"])
     _add_close_schedule(number)
+    op.create_table(
+        "rate_cards",
+        Column("checksum", Text, primary_key=True),
+        Column("body", Text, nullable=False),
+    )
     try:
         _bring_in_archive(tx)
         _add_catalog_with_new_rules(tx)

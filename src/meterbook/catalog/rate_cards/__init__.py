@@ -1,0 +1,1 @@
+"""Rate cards: tables of prices by dimension and date, which plans share."""
