@@ -14,8 +14,9 @@ SAMPLE = """
     sync.stripe = {}
     compat.stripe = {}
     default_subscription = {}
+    rate_cards.NAME = { file = "prices.csv", multipliers = [{}] }
     plans.NAME.prices = [{ tiers = [{}] }]
-    customers.ID.subscriptions = [{ changes = [{}] }]
+    customers.ID.subscriptions = [{ changes = [{}], overrides = [{}] }]
 """
 PREFACE = """\
 # Catalog keys
@@ -43,6 +44,7 @@ SUBSCRIBING = {
     "align": '`"calendar"`, the default, or `"start"`',
     "discount": "a percentage off the fee and usage",
 }
+PREFIX_FILTER = "the values of dimensions that it is for; one that ends in `*` is a prefix"
 WORDS = {
     "policy": {
         "grace": 'how far past a period\'s end the watermark must be; `"6h"` by default',
@@ -71,21 +73,50 @@ WORDS = {
         "event": "the type that it reads; required",
         "aggregation": "one of [the aggregations](#aggregations); required",
         "value": "a field. All but `count` need this or a formula",
-        "formula": "`+ - *`, `min`, `max`, brackets, constants and fields",
+        "formula": "[a formula](catalog.md#formulas) that gives each event's value",
+        "extends": "another meter, whose keys it inherits, but for `description` and `volume`",
+        "derive": "a table of [formulas](catalog.md#derived-dimensions), each of which gives one"
+        " more dimension",
         "default": "stands in for a field that is missing, null or empty. An event that has the"
         " value only in another spelling, as `Tokens` for `tokens`, stays unreadable",
         "where": 'every field must have one of its values; `""` matches a missing one. There are'
         ' no comparisons or patterns; write a value that looks like one as `[{ label = ">5" }]`',
         "unless": "leaves out an event that matches the whole table, or any table of a list",
         "dimensions": "the fields that prices may choose by, and that invoices break usage down by",
-        "allow_negative": "`true` lets an event have a negative value, which else is unreadable",
+        "allow_negative": "`true` lets an event have a negative value, which else is unreadable."
+        " It is the default for a `running_level`",
         "billable": "`false` marks a meter that no plan prices, so that its usage is not listed as"
         " unbilled",
-        "disclose_inputs": "`true` puts its formula, and the fields that the formula reads, into"
+        "disclose_inputs": "`true` puts its formulas, and the fields that they read, into"
         " [evidence](disputes.md#send-the-evidence)",
         "description": "its name on invoices",
     },
+    "rate_cards.NAME": {
+        "currency": "required; a plan that uses the card must have the same",
+        "rows": "a list of tables, each of which is [a row](price-lists.md#rate-cards)",
+        "file": "a CSV file or a spreadsheet beside the catalog, in place of `rows`",
+        "per": "the units that a price is for, 1 by default; or a table of them, by meter",
+        "prefixes": "the dimensions whose every value is a prefix, with no need of a star",
+        "markup": "a percentage that is added to every price as the card is read",
+        "multipliers": "a list; they apply to the card's prices",
+        "ignore": "the columns of the file that are only notes",
+        **dict.fromkeys(
+            ["encoding", "decimal", "date_order", "sheet"],
+            "how to read the file, as [the options of `ingest`](files.md) say it",
+        ),
+    },
+    "rate_cards.NAME.multipliers[0]": {
+        "times": 'the factor; required. With `by`, a table of factors, in which `"*"` stands for'
+        " any other value",
+        "by": "a dimension. Usage with a value that `times` lacks has no price",
+        "where": PREFIX_FILTER,
+        "meter": "one or a list; by default, all that the card or the plan prices",
+        "description": "its name on invoices",
+    },
     "plans.NAME": {
+        "rate_cards": "one or a list; usage that none of `prices` takes goes to the first card"
+        " that has a row for it",
+        "multipliers": "a list, as for a rate card; they apply to all the plan's prices",
         "currency": "an ISO 4217 code; required",
         "interval": "`hour`, `day`, `week`, `month` (the default), `quarter` or `year`",
         **dict.fromkeys(["fee", "minimum"], "an amount, for a whole period"),
@@ -96,8 +127,8 @@ WORDS = {
         "prices": "a list; usage goes to the first that takes it. One that no usage can reach"
         " is refused",
         "policy": "overrides any of `[policy]`. A period has the policy of its last plan",
-        "extends": "inherits all but `description`, `replaces` and `from`. Its own prices come"
-        " first, and replace those that are for the same usage",
+        "extends": "inherits all but `description`, `replaces` and `from`. Its own prices and cards"
+        " come first, and its prices and multipliers replace those that are for the same usage",
         "replaces": "takes over from that plan. Plans that extend the old one are not affected",
         "from": "the time at which it does",
     },
@@ -137,6 +168,15 @@ WORDS = {
         "end": "a time",
         "bill_from": "the start of the first period to invoice; earlier ones were billed elsewhere",
         "changes": "a list of later plans and discounts",
+        "overrides": "a list of [prices and discounts of its own](price-lists.md#overrides)",
+    },
+    "customers.ID.subscriptions[0].overrides[0]": {
+        "meter": "one meter for a price or tiers; for a discount, any number, and by default all",
+        "where": PREFIX_FILTER,
+        "price": "in place of the plan's price, for the same number of units",
+        "tiers": "in place of the plan's price or tiers",
+        "discount": "a percentage off. An override has one of `price`, `tiers` and `discount`",
+        **dict.fromkeys(["from", "until"], "times; it holds from the first up to the second"),
     },
     "customers.ID.subscriptions[0].changes[0]": {
         "at": "a time; required",
@@ -158,6 +198,7 @@ def main():
     asked = {}
     with patch.object(Section, "finish", lambda one: asked.update({one.path: set(one._asked)})):
         catalog_file.parse(SAMPLE)
+    asked["rate_cards.NAME"].add("rows")  # a card that has a file is not asked for it
     keys = {path: its for path, its in asked.items() if path not in UNLISTED}
     assert keys == {path: set(words) for path, words in WORDS.items()}, keys
     print(PREFACE)

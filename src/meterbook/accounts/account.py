@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.accounts.overrides import Override
 from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval, Span
@@ -77,6 +78,7 @@ class Subscription(Struct, frozen=True):
     default_start: datetime | None = None
     id: int | None = None  # None until stored
     progress: Progress | None = None  # None until its first invoice
+    overrides: tuple[Override, ...] = ()
 
     @property
     def key(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import combinations
 
+from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Coverage, Customer, Subscription
 from meterbook.accounts.terms import calendar_of, chosen_plans, slices_of
 from meterbook.catalog.model import Catalog
@@ -41,6 +42,8 @@ def _own_problems(
         hint = did_you_mean(missing[0], catalog.plans)
         yield f"plan: it needs the plan {missing[0]!r}, which the catalog does not have{hint}"
         return
+    if subscription.overrides:
+        yield from _of_overrides(catalog, customer, subscription)
     if fixed:
         named = [plan for _, plan in chosen_plans(subscription, subscription.open_span)]
     first = fixed or catalog.plans[named[0]]
@@ -64,6 +67,21 @@ def _own_problems(
                 instant.isoformat()[:-6].removesuffix("T00:00:00") for instant in local
             )
             yield f"bill_from: must be the start of a period; the nearest are {around}"
+
+
+def _of_overrides(
+    catalog: Catalog, customer: Customer, subscription: Subscription
+) -> Iterator[str]:
+    span = subscription.open_span
+    if span.start >= span.end:
+        return
+    had = slices_of(catalog, customer, subscription, subscription.span)
+    plans = list({part.plan.name: part.plan for part in had}.values())
+    for place, override in enumerate(subscription.overrides):
+        if override.span.overlaps(span):
+            found = overrides.problems_with(override, plans, catalog.meters)
+            yield from (f"overrides[{place}]: {problem}" for problem in found)
+    yield from (f"overrides: {tie}" for tie in overrides.ties(subscription.overrides))
 
 
 def _overlaps(catalog: Catalog, account: Account) -> Iterator[str]:

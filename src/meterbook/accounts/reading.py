@@ -11,6 +11,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from meterbook.accounts.account import Customer, PlanChange, Subscription
+from meterbook.accounts.overrides import override_table, read_override
 from meterbook.catalog import values
 from meterbook.catalog.section import Section
 from meterbook.core import codec
@@ -70,6 +71,7 @@ def read_subscription(
         table.finish()
         if at and new:
             changes.append(PlanChange(at, **new))
+    overrides = tuple(read_override(table, instant) for table in section.listed_tables("overrides"))
     changes.sort(key=lambda change: change.at)
     section.finish()
     if not start:
@@ -81,7 +83,11 @@ def read_subscription(
     times = [start, *(change.at for change in changes)]
     if any(earlier >= later for earlier, later in pairwise(times)):
         section.complain("changes", "each must be after start, and at a time of its own")
-    return Subscription(plan, start, changes=tuple(changes), **given) if plan else None
+    return (
+        Subscription(plan, start, changes=tuple(changes), overrides=overrides, **given)
+        if plan
+        else None
+    )
 
 
 def customer_table(customer: Customer) -> dict[str, Any]:
@@ -115,6 +121,7 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         "discount": percent(subscription.discount),
         "bill_from": written(subscription.bill_from),
         "changes": [{key: value for key, value in change.items() if value} for change in changes],
+        "overrides": [override_table(override, written) for override in subscription.overrides],
     }
     return {key: value for key, value in table.items() if value}
 

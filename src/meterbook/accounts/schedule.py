@@ -49,5 +49,7 @@ def _steps(
         if before.discount != after.discount:
             percent = plain(subscription.discount_at(at) or ZERO)
             yield at, f"the discount on {after.plan.name} becomes {percent}%"
+        yield from ((at, f"{new} begins") for new in after.overrides if new not in before.overrides)
+        yield from ((at, f"{old} ends") for old in before.overrides if old not in after.overrides)
     if subscription.end:
         yield subscription.end, f"{slices[-1].plan.name} ends"

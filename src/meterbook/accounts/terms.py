@@ -1,6 +1,7 @@
 """From a subscription and a catalog to the terms of each period."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -8,10 +9,13 @@ from itertools import islice, pairwise
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.overrides import Override
 from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
+from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.core.decimals import ZERO
 from meterbook.core.instants import in_zone
 from meterbook.core.money import Currency
@@ -25,6 +29,7 @@ class Slice(Struct, frozen=True, omit_defaults=True):
     span: Span
     plan: Plan
     discount: Decimal | None = None  # where it is not the one that the period began with
+    overrides: tuple[Override, ...] = ()
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +48,25 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     goes_on: bool = False
     # Whether each plan's fee in advance is a charge of its own. In format 0001 a period was one.
     fees_apart: bool = False
+    # When rate cards change a price inside a slice. A card may do so on most days of a month, and
+    # slices there would cut every line of the invoice, and not only those of that price.
+    price_changes: tuple[datetime, ...] = ()
+
+    @property
+    def steps(self) -> list[tuple[int, Span]]:
+        """The slices, cut at `price_changes`, each with its slice's place. Usage is by step."""
+        if not self.price_changes:
+            return [(place, part.span) for place, part in enumerate(self.slices)]
+        steps = []
+        for place, part in enumerate(self.slices):
+            start, end, changes = part.span.start, part.span.end, self.price_changes
+            inside = changes[bisect_right(changes, start) : bisect_left(changes, end)]
+            steps += [(place, Span(*ends)) for ends in pairwise([start, *inside, end])]
+        return steps
+
+    @property
+    def rate_cards(self) -> list[RateCard]:
+        return [card for part in self.slices for card in part.plan.rate_cards]
 
     def discount_of(self, part: Slice) -> Decimal:
         return (self.discount or ZERO) if part.discount is None else part.discount
@@ -112,6 +136,7 @@ def open_periods(
             discount=subscription.discount_at(period.start),
             tax=customer.tax,
             fees_apart=any(part.plan.fee_in_advance for part in slices),
+            price_changes=price_changes_in(slices, customer.zone),
         )
         start = period.end
 
@@ -140,13 +165,27 @@ def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:
     return {name: catalog.meters[name] for part in slices for name in part.plan.meters}
 
 
+def price_changes_in(slices: Iterable[Slice], zone: ZoneInfo) -> tuple[datetime, ...]:
+    return tuple(at for part in slices for at in _card_changes(part, part.plan.meters, zone))
+
+
+def _card_changes(part: Slice, meters: Collection[str], zone: ZoneInfo) -> list[datetime]:
+    priced = (
+        (card, meter) for card in part.plan.rate_cards for meter in card.per if meter in meters
+    )
+    return sorted(
+        {at for card, meter in priced for at in card.table.changes(meter, part.span, zone)}
+    )
+
+
 def slices_of(
     catalog: Catalog, customer: Customer, subscription: Subscription, span: Span
 ) -> tuple[Slice, ...]:
-    """The span, cut wherever the plan or the discount in force changes."""
+    """The span, cut wherever the plan, the discount or an override changes."""
     zone = customer.zone
     chosen = chosen_plans(subscription, span)
     edges = {span.start, *(change.at for change in subscription.changes)}
+    edges.update(end for override in subscription.overrides for end in astuple(override.span))
     for _, name in chosen:
         edges.update(in_zone(replacement.at, zone) for replacement in _successors(catalog, name))
     slices: list[Slice] = []
@@ -161,10 +200,20 @@ def slices_of(
             name = max(begun, key=lambda replacement: in_zone(replacement.at, zone)).new
         first, now = (subscription.discount_at(at) or ZERO for at in (span.start, start))
         discount = None if now == first else now
-        if slices and (slices[-1].plan.name, slices[-1].discount) == (name, discount):
+        own = name, discount, overrides.in_force(subscription.overrides, start)
+        if slices and (slices[-1].plan.name, slices[-1].discount, slices[-1].overrides) == own:
             start = slices.pop().span.start
-        slices.append(Slice(Span(start, end), catalog.plans[name], discount))
-    return tuple(slices)
+        slices.append(Slice(Span(start, end), catalog.plans[name], *own[1:]))
+    return tuple(piece for part in slices for piece in _cut_for_levels(catalog, part, zone))
+
+
+def _cut_for_levels(catalog: Catalog, part: Slice, zone: ZoneInfo) -> list[Slice]:
+    """A peak or a unique count cannot be priced step by step, so its new price needs a slice."""
+    if not part.plan.rate_cards:
+        return [part]
+    whole = [name for name in part.plan.meters if not catalog.meters[name].aggregator.is_additive]
+    edges = [part.span.start, *_card_changes(part, whole, zone), part.span.end]
+    return [replace(part, span=Span(*ends)) for ends in pairwise(edges)]
 
 
 def chosen_plans(subscription: Subscription, span: Span) -> list[tuple[datetime, str]]:

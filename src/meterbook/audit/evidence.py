@@ -13,6 +13,7 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 import pyarrow as pa
 from msgspec import Struct
 
+from meterbook.audit.card_excerpts import with_excerpts
 from meterbook.audit.redaction import Redactor
 from meterbook.audit.replay import Verification, replayed
 from meterbook.core import codec, reports
@@ -30,7 +31,7 @@ from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.metering import tables
 from meterbook.metering.queries import UsageQuery
-from meterbook.metering.readings import billable_events, values_of
+from meterbook.metering.readings import billable_events
 from meterbook.storage.database import Database
 
 _INVOICE, _TERMS, _EVENTS, _SUMS = "invoice.json", "terms.json", "events.csv", "SHA256SUMS"
@@ -59,14 +60,15 @@ class Bundle(Struct, frozen=True):
 def write_bundle(database: Database, number: str, path: Path) -> Bundle:
     with database.read() as tx:
         document = invoices.find(tx, number)
-    events, redactor = 0, Redactor(document.inputs)
+    view = View(database, document.inputs.cut)
+    events, redactor = 0, Redactor(with_excerpts(view, document.inputs))
     with new_file(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as bundle:
         bundle.writestr(_INVOICE, codec.encode(document.invoice))
         with io.TextIOWrapper(
             bundle.open(_EVENTS, "w", force_zip64=True), "utf-8", newline=""
         ) as file:
             (writer := csv.writer(file)).writerow([*_HEADER, "checksum"])
-            for row in _rows(View(database, document.inputs.cut), document.inputs, redactor):
+            for row in _rows(view, document.inputs, redactor):
                 writer.writerow([*row, _row_checksum(row)])
                 events += 1
         bundle.writestr(_TERMS, codec.encode(redactor.terms()))
@@ -80,7 +82,7 @@ def _rows(view: View, inputs: InvoiceInputs, redactor: Redactor) -> Iterator[lis
     written = set[int]()  # a carried level can be in several periods
     for rated_period in inputs.rated_periods:
         for part in billable_events(view, UsageQuery.of(rated_period.terms, rated_period.bounds)):
-            values = {key: values_of(part, meter) for key, meter in redactor.private.items()}
+            metered = redactor.metered(part)
             for event in part.sort_by("seq").select(_HEADER).to_pylist():
                 if event["seq"] in written:
                     continue
@@ -88,10 +90,7 @@ def _rows(view: View, inputs: InvoiceInputs, redactor: Redactor) -> Iterator[lis
                     written.add(event["seq"])
                 for name in ("occurred_at", "ingested_at"):
                     event[name] = rfc3339(from_micros(event[name]))
-                metered = {
-                    key: its[seq] for key, its in values.items() if (seq := event["seq"]) in its
-                }
-                event["data"] = redactor.data(event["type"], event["data"], metered)
+                event["data"] = redactor.data(event["type"], event["data"], metered[event["seq"]])
                 yield list(map(reports.cell, event.values()))
 
 

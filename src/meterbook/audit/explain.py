@@ -1,5 +1,6 @@
 """From a line of a document to its tiers, its days and its raw events."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from datetime import date, datetime
@@ -26,6 +27,7 @@ from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import READING, readings
 from meterbook.rating.lines import Line
+from meterbook.rating.routing import Router
 from meterbook.rating.usage import Dimensions, Usage
 from meterbook.storage.database import Database
 
@@ -135,13 +137,21 @@ def _same(line: Line, among: Sequence[Line]) -> Line | None:
     return next((other for other in among if other.identity == line.identity), None)
 
 
-def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions], bool]]:
+def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions, datetime], bool]]:
     """The time whose events make a usage line's quantity, and which of them its price takes."""
     part, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
+    router, starts = Router(terms, line.slice or 0), [span.start for _, span in terms.steps]
 
-    def takes(dimensions: Dimensions) -> bool:
-        named = meter.named(dimensions)
-        return part.plan.price_for(line.meter or "", named) == line.price_place
+    @cache
+    def takes_from(dimensions: Dimensions, start: datetime) -> bool:
+        route = router.route(line.meter or "", dimensions, start)
+        return route is not None and router.ref(route).text == line.ref
+
+    def takes(dimensions: Dimensions, at: datetime) -> bool:
+        if at < starts[0]:  # a level that carries in may last into any step
+            return any(takes_from(dimensions, start) for start in filter(part.span.holds, starts))
+        step = starts[bisect_right(starts, at) - 1]
+        return takes_from(dimensions, step if part.span.holds(step) else part.span.start)
 
     return terms.period if meter.is_level else part.span, takes
 
@@ -150,7 +160,7 @@ class _Days:
     def __init__(self, view: View, rated_period: RatedPeriod, meters: set[str | None]) -> None:
         self._terms = terms = rated_period.terms
         self._zone = ZoneInfo(terms.timezone)
-        self._spans = [day for part in terms.slices for day in split(part.span, "day", self._zone)]
+        self._spans = [day for _, span in terms.steps for day in split(span, "day", self._zone)]
         wanted = {name: meter for name, meter in terms.meters.items() if name in meters}
         self._usage: Usage = measure(
             view, [UsageQuery(terms.customer, self._spans, wanted, rated_period.bounds)]
@@ -161,7 +171,7 @@ class _Days:
         span, takes = reach_of(self._terms, line)
         days = defaultdict(list)
         for cell in usage.tallies:
-            if span.holds(start := self._spans[cell[0]].start) and takes(cell[1]):
+            if span.holds(start := self._spans[cell[0]].start) and takes(cell[1], start):
                 days[start.astimezone(self._zone).date(), cell[1]].append(cell)
         whole = self._terms.whole_period.micros
         return [
@@ -200,10 +210,10 @@ def _line_events(view: View, rated_period: RatedPeriod, line: Line) -> pa.Table:
     # An earlier slice's events can move a later one's tiers, so they explain its adjustments.
     spans = [terms.period if line.adjustment_for_period else span]
     events = readings(view, UsageQuery(terms.customer, spans, {}, rated_period.bounds), meter)
-    takes = cache(takes)
-    taken = pa.array(
-        [takes(tuple(dimension)) for dimension in events["dimensions"].to_pylist()], pa.bool_()
-    )
+    # A carried level goes on into later steps, whose lines it therefore explains too.
+    times = events["occurred_at"].to_pylist() if not meter.carries_over else [0] * len(events)
+    found = zip(events["dimensions"].to_pylist(), times, strict=True)
+    taken = pa.array([takes(tuple(values), from_micros(at)) for values, at in found], pa.bool_())
     return events.filter(pc.and_(taken, pc.is_valid(events["value"])))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
+import pyarrow as pa
 from msgspec.structs import replace
 
 from meterbook.catalog.model import Meter, Price
@@ -13,6 +14,7 @@ from meterbook.core import codec, names
 from meterbook.core.formula import field_name, field_path, field_value
 from meterbook.ingest.files.columns import folded
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
+from meterbook.metering.readings import results_of
 
 _Paths = frozenset[tuple[str, ...]]
 
@@ -21,8 +23,8 @@ class Redactor:
     """Show it every event of the bundle, then ask it for the terms."""
 
     def __init__(self, inputs: InvoiceInputs) -> None:
-        # The meters whose formulas stay ours, each under the field that has its value instead.
-        self.private: dict[str, Meter] = {}
+        # The meters whose formulas stay ours, each with the fields that have their results instead.
+        self._private: dict[tuple[str, ...], Meter] = {}
         self._inputs = replace(
             inputs, rated_periods=tuple(map(self._without_formulas, inputs.rated_periods))
         )
@@ -39,33 +41,51 @@ class Redactor:
             name: ".".join(field_path(name))
             for meter in meters
             for name in (
-                *meter.dimensions,
+                *meter.dimension_fields,
                 *meter.where,
                 *(key for condition in meter.unless for key in condition),
             )
         }
+        self._own_fields = {key for keys in self._private for key in keys}
         self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
 
     def _without_formulas(self, rated_period: RatedPeriod) -> RatedPeriod:
         """A formula and its inputs may show what the usage cost us, and so our margin."""
-        meters = dict(rated_period.terms.meters)
-        for name, meter in meters.items():
-            if meter.formula and not meter.disclose_inputs:
-                key = f"metered: {name.replace('`', '')}"
-                while self.private.setdefault(key, meter) != meter:  # another period's differs
-                    key += "+"
-                default = {k: v for k, v in meter.default.items() if k in meter.dimensions}
-                # Filters may name inputs, and are not needed: what they leave out gets no value.
-                plain = replace(meter, formula=None, where={}, unless=(), default=default)
-                meters[name] = replace(plain, value=field_name(f"`{key}`"))
+        meters = {
+            name: self._as_fields(name, meter)
+            if (meter.formula or meter.derive) and not meter.disclose_inputs
+            else meter
+            for name, meter in rated_period.terms.meters.items()
+        }
         return replace(rated_period, terms=replace(rated_period.terms, meters=meters))
+
+    def _as_fields(self, name: str, meter: Meter) -> Meter:
+        parts = (name, *(f"{name}, {dimension}" for dimension in meter.derive))
+        keys = tuple(f"metered: {part.replace('`', '')}" for part in parts)
+        while self._private.setdefault(keys, meter) != meter:  # another period's differs
+            keys = tuple(f"{key}+" for key in keys)
+        value, *derived = (f"`{key}`" for key in keys)
+        plain = replace(meter, derive=dict(zip(meter.derive, derived, strict=True)))
+        # Filters may name inputs, and are not needed: what they leave out gets no result.
+        if meter.formula:
+            plain = replace(plain, formula=None, value=field_name(value), where={}, unless=())
+        else:
+            plain = replace(plain, where={field_name(value): ("true",)}, unless=())
+        return replace(plain, default={k: v for k, v in meter.default.items() if k in plain.fields})
+
+    def metered(self, events: pa.Table) -> dict[int, dict[str, str]]:
+        """By seq: the results of the formulas that stay ours, as fields."""
+        found: dict[int, dict[str, str]] = defaultdict(dict)
+        for keys, meter in self._private.items():
+            for seq, (value, *derived) in results_of(events, meter).items():
+                named = zip(keys, [value if meter.formula else "true", *derived], strict=True)
+                found[seq] |= {key: result for key, result in named if result is not None}
+        return found
 
     def data(self, kind: str, data: str, metered: Mapping[str, str]) -> str:
         """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
         kept = _only(codec.decode_exact(data), self._paths[kind])
-        kept = {key: value for key, value in kept.items() if key not in self.private} | dict(
-            metered
-        )
+        kept = {key: kept[key] for key in kept if key not in self._own_fields} | dict(metered)
         for name, header in self._chosen_by.items():
             if (value := field_value(kept, header)) is not None:
                 self._seen[name].add(
@@ -87,7 +107,8 @@ class Redactor:
             where = self._narrowed(other.where, terms.meters[other.meter])
             if (place, number) in on_invoice or all(where.values()):
                 return replace(other, where=where)
-            return Price(other.meter, where=dict.fromkeys(where, ()))  # it keeps its place
+            # It keeps its place, and its units, which an override may go by.
+            return Price(other.meter, where=dict.fromkeys(where, ()), per=other.price_model.per)
 
         slices = tuple(
             replace(
@@ -112,12 +133,14 @@ class Redactor:
         )
 
     def _narrowed(self, wanted: Filter, meter: Meter) -> Filter:
+        def is_seen(name: str, value: str) -> bool:
+            if name in meter.derive and meter.disclose_inputs:
+                return True
+            field = field_name(meter.derive[name]) if name in meter.derive else name
+            return value in self._seen[field] or value == meter.default.get(field)
+
         return {
-            name: tuple(
-                value
-                for value in values
-                if value in self._seen[name] or value == meter.default.get(name)
-            )
+            name: tuple(value for value in values if is_seen(name, value))
             for name, values in wanted.items()
         }
 

@@ -43,7 +43,9 @@ def trace(log: Log, event_id: str) -> list[Trace]:
 def _trace(view: View, event: StoredEvent) -> Trace:
     query = select(documents).where(documents.c.customer == event.customer)
     with view.database.read() as tx:
-        theirs = [*map(Document.of, tx.execute(query.order_by("cut", "id")))]
+        theirs = [
+            Document.of(row).with_cards(tx) for row in tx.execute(query.order_by("cut", "id")).all()
+        ]
     cancelled = {document.inputs.cancels for document in theirs}
     holding = [
         (document, rated_period)
@@ -86,5 +88,7 @@ def _counting(view: View, rated_period: RatedPeriod, event: StoredEvent) -> Iter
             if row["seq"] == event.seq and row["value"] is not None:
                 for line in (line for line in rated_period.rated if line.meter == name):
                     span, takes = reach_of(terms, line)
-                    if span.holds(event.occurred_at) and takes(tuple(row["dimensions"])):
+                    if span.holds(event.occurred_at) and takes(
+                        tuple(row["dimensions"]), event.occurred_at
+                    ):
                         yield line

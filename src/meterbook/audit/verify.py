@@ -40,8 +40,8 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
                 wanted, documents.c.cut == cut, documents.c.id <= last_id
             )
             rows = tx.execute(at_cut.order_by(documents.c.id)).all()
+            stored = [opened for row in rows if (opened := _opened(tx, row, found))]
         checked += sum(number in (None, row.number) for row in rows)
-        stored = [opened for row in rows if (opened := _opened(row, found))]
         for document in stored:
             found += succession.follow(document)
         chosen = [
@@ -69,9 +69,9 @@ def _gaps(tx: Connection) -> Iterator[Mismatch]:
         yield Mismatch(f"the series {prefix}", f"{missing:,} of its numbers are missing")
 
 
-def _opened(row: Any, found: list[Mismatch]) -> Document | None:
+def _opened(tx: Connection, row: Any, found: list[Mismatch]) -> Document | None:
     try:
-        document = Document.of(row)
+        document = Document.of(row).with_cards(tx)
     except Damaged as error:
         found.append(Mismatch(row.number, str(error)))
         return None

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from meterbook.accounts.terms import Terms
+from meterbook.catalog.rate_cards import store as card_store
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO
 from meterbook.core.instants import EPOCH, from_micros, to_micros
@@ -138,13 +139,19 @@ def load(
     tx: Connection, *conditions: Any, customers: Collection[str] | None = None
 ) -> dict[PeriodKey, ClosedPeriod]:
     found = checked.load(tx, periods, ClosedPeriod, *conditions, customers=customers)
-    return {period.key: period for period in found}
+    return {period.key: _with_cards(tx, period) for period in found}
 
 
 def each(tx: Connection, *conditions: Any) -> Iterator[ClosedPeriod]:
     query = select(periods).where(*conditions).execution_options(yield_per=1_000)
     with tx.execute(query) as found:
-        yield from (checked.body_of(periods, row, ClosedPeriod) for row in found)
+        yield from (_with_cards(tx, checked.body_of(periods, row, ClosedPeriod)) for row in found)
+
+
+def _with_cards(tx: Connection, period: ClosedPeriod) -> ClosedPeriod:
+    for terms in (period.terms, *(old.terms for old in period.superseded)):
+        card_store.attach(tx, terms.rate_cards)
+    return period
 
 
 def find(tx: Connection, key: PeriodKey) -> ClosedPeriod:
@@ -161,7 +168,7 @@ def load_touched(
         later = select(periods).where(periods.c.customer == customer, periods.c.ends_at > since)
         for row in tx.execute(later):
             if is_touched(Span(row.starts_at, row.ends_at), row.carries, times):
-                period = checked.body_of(periods, row, ClosedPeriod)
+                period = _with_cards(tx, checked.body_of(periods, row, ClosedPeriod))
                 found[period.key] = period
     return found
 

@@ -80,7 +80,7 @@ def _open_ratings(snapshot: Snapshot) -> Iterator[tuple[Terms, Usage, Rating]]:
     """From the rollups."""
     periods = [terms for _, terms in snapshot.begun_periods()]
     queries = [
-        UsageQuery(terms.customer, [part.span for part in terms.slices], terms.meters)
+        UsageQuery(terms.customer, [span for _, span in terms.steps], terms.meters)
         for terms in periods
     ]
     for number, usage in measure_live(snapshot.view.database, queries):

@@ -1,6 +1,7 @@
 """The single events behind a quantity."""
 
 from collections.abc import Iterator
+from decimal import Decimal
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -62,14 +63,20 @@ def billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
             yield from streamed(session, query, part.schema, part.num_rows)
 
 
-def values_of(events: pa.Table, meter: Meter) -> dict[int, str]:
-    """By seq: the value that a meter with a formula gives each event that it can read."""
+def results_of(events: pa.Table, meter: Meter) -> dict[int, list[str | None]]:
+    """By seq, for each event that the meter can read: its value, and its derived dimensions."""
     fields = sql.Fields([meter])
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    derived = (values.dimensions[meter.dimensions.index(name)] for name in meter.derive)
     with duckdb_session() as session:
         fill(session, "readings", fields.added_to("part"), [events])
-        found = session.execute(f"SELECT seq, value FROM {values.exact(session)}").fetchall()
-    return {seq: plain(trimmed(value)) for seq, value in found if value is not None}
+        columns = ", ".join(["seq", "value", *derived])
+        query = f"SELECT {columns} FROM {values.exact(session)} WHERE value IS NOT NULL"
+        found = session.execute(query).fetchall()
+    return {
+        seq: [plain(trimmed(value)) if isinstance(value, Decimal) else str(value), *dimensions]
+        for seq, value, *dimensions in found
+    }
 
 
 def readings(view: View, usage_query: UsageQuery, meter: Meter) -> pa.Table:

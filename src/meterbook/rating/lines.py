@@ -29,7 +29,8 @@ class LineRef(Struct, frozen=True, gc=False):
     kind: str
     slice: int | None = None  # for a fee, usage or a cap: the place of its slice in the period
     price_place: int | None = None  # for usage: the place of its price in the slice's plan
-    # Tells apart other lines of one kind: the id of a grant or a one-off, or a place among them.
+    # Tells apart other lines of one kind: the id of a grant or a one-off, a place among them, or
+    # a hash of the rate card's row, the multipliers and the override that usage was priced by.
     number: int | None = None
 
     @classmethod
@@ -41,6 +42,8 @@ class LineRef(Struct, frozen=True, gc=False):
     @lru_cache(maxsize=1_000)
     def from_text(text: str) -> "LineRef":
         kind, *numbers = text.split(".")
+        if kind == "rate":
+            return LineRef(kind, int(numbers[0]), number=int(numbers[1]))
         if kind in ("fee", "usage", "cap"):
             return LineRef(kind, *map(int, numbers))
         return LineRef(kind, number=int(numbers[0]) if numbers else None)

@@ -40,12 +40,12 @@ class Billed(Struct, frozen=True, omit_defaults=True):
 
 
 def finer_slices(terms: Terms, boundaries: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
-    """The slices split at `boundaries` and at months' ends, each with the place of its whole."""
+    """The steps split at `boundaries` and at months' ends, each with the place of its step."""
     zone = ZoneInfo(terms.timezone)
     return [
-        (place, replace(part, span=Span(start, end)))
-        for place, part in enumerate(terms.slices)
-        for month in split(part.span, "month", zone)
+        (step, replace(terms.slices[place], span=Span(start, end)))
+        for step, (place, span) in enumerate(terms.steps)
+        for month in split(span, "month", zone)
         for start, end in pairwise(
             sorted({month.start, *filter(month.holds, boundaries), month.end})
         )

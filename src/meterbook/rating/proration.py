@@ -10,7 +10,8 @@ from meterbook.accounts.terms import Slice, Terms
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.rating.allowances import is_prorated
 from meterbook.rating.lines import Line, LineRef, total_of
-from meterbook.rating.usage_lines import PricedSlice, dated
+from meterbook.rating.usage_lines import PricedSlice
+from meterbook.rating.wording import dated
 
 
 def fee_lines(terms: Terms, place: int) -> Iterator[Line]:

@@ -12,7 +12,8 @@ from meterbook.core import decimals
 from meterbook.metering.aggregations.base import Aggregation, Tally
 
 Dimensions = tuple[str | None, ...]
-# A slice's place in its period, and the values of the meter's dimensions.
+# The place of a step in its period, which is its slice's unless a rate card changes a price,
+# and the values of the meter's dimensions.
 Cell = tuple[int, Dimensions]
 
 
@@ -75,11 +76,15 @@ class MeterUsage(Struct, dict=True):
         return decimals.trimmed(self.aggregator.finish(whole, whole_period_micros))
 
 
-def by_dimensions(cells: Iterable[Cell]) -> dict[Dimensions, list[Cell]]:
+def by_dimensions(
+    cells: Iterable[Cell], kept: Sequence[int] | None = None
+) -> dict[Dimensions, list[Cell]]:
+    """`kept` are the places of the dimensions to group by, where that is not all of them."""
     grouped: dict[Dimensions, list[Cell]] = {}
-    for cell in sorted(cells, key=lambda cell: [value or "" for value in cell[1]]):
-        grouped.setdefault(cell[1], []).append(cell)
-    return grouped
+    for cell in cells:
+        values = cell[1] if kept is None else tuple(cell[1][place] for place in kept)
+        grouped.setdefault(values, []).append(cell)
+    return dict(sorted(grouped.items(), key=lambda pair: [value or "" for value in pair[0]]))
 
 
 # By meter.

@@ -1,40 +1,78 @@
 """The line that one price gives in one slice."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from datetime import UTC
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
-from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from meterbook.accounts.terms import Terms
 from meterbook.catalog.tiers import TierUse, tiers_added
-from meterbook.core.decimals import ZERO, minus, trimmed
-from meterbook.core.periods import Span, describe
+from meterbook.core.decimals import EXACT, ZERO, minus, plain, total, trimmed
 from meterbook.rating.allowances import Pool, pool_of
-from meterbook.rating.lines import OTHERS, DimensionUse, Line, LineRef
-from meterbook.rating.usage import Cell, Usage, by_dimensions
+from meterbook.rating.lines import OTHERS, DimensionUse, Line
+from meterbook.rating.routed_usage import RoutedUsage
+from meterbook.rating.routing import Base, Route
+from meterbook.rating.usage import Cell, by_dimensions
+from meterbook.rating.wording import usage_words
 
 
-def dated(words: str, terms: Terms, span: Span) -> str:
-    if span == terms.whole_period:
-        return words
-    return f"{words}, {describe(span, ZoneInfo(terms.timezone))}"
+def priced_slices(routed: RoutedUsage, place: int) -> list["PricedSlice"]:
+    """The plan's own prices in their order, and then what its rate cards price, meter by meter."""
+    plan, meters, found = (
+        routed.terms.slices[place].plan,
+        routed.terms.meters,
+        routed.by_base(place),
+    )
+    own = [Base(price.meter, n) for n, price in enumerate(plan.prices) if price.meter in meters]
+    order = {name: number for number, name in enumerate(plan.meters)}
+
+    def by_row(base: Base) -> tuple[object, ...]:
+        row = (base.rate.pattern, base.rate.span(UTC)) if base.rate else ()
+        return order[base.meter], base.card_place or 0, row, base.override_place or 0
+
+    priced = list[PricedSlice]()
+    for base in (*own, *sorted((base for base in found if base.price_place is None), key=by_row)):
+        routes = found.get(base) or {routed.routers[place].without_usage(base): []}
+        in_order = sorted(routes, key=_by_multipliers)
+        priced += (PricedSlice(routed, place, route, routes) for route in in_order)
+    return priced
+
+
+def _by_multipliers(route: Route) -> tuple[object, ...]:
+    return (
+        -1 if route.override_place is None else route.override_place,
+        len(route.multipliers),
+        route.multipliers,
+    )
 
 
 class PricedSlice:
-    """One price in one slice. It sees the whole period, so tiers and allowances never restart."""
+    """One route in one slice. It sees the whole period, so tiers and allowances never restart.
+
+    Where routes share a price's tiers or allowance, each pays for its share of the quantity.
+    """
 
     def __init__(
-        self, terms: Terms, usage: Usage, place: int, number: int, cells: Sequence[Cell]
+        self, routed: RoutedUsage, place: int, route: Route, sharing: Mapping[Route, Sequence[Cell]]
     ) -> None:
-        self._terms, self._place, self._number, self._cells = terms, place, number, cells
-        self._slice = terms.slices[place]
-        self._price = price = self._slice.plan.prices[number]
-        self._meter, self._usage = terms.meters[price.meter], usage[price.meter]
-        self._model, self._is_level = price.price_model, self._meter.is_level
+        self._routed, self._terms, self._place, self._route = routed, routed.terms, place, route
+        self._slice, self._router = routed.terms.slices[place], routed.routers[place]
+        self._price = price = self._router.price(route)
+        self._factor = self._router.factor(route)
+        self._meter, self._usage = routed.terms.meters[price.meter], routed.usage[price.meter]
+        self._model, self._is_level = price.price_model, self._usage.aggregator.is_level
+        self._own = self._cells = sharing[route]
+        self._share = Fraction(1)
+        is_by_the_unit = self._model.is_proportional and price.included is None
+        if len(sharing) > 1 and not (is_by_the_unit and self._usage.aggregator.is_additive):
+            self._cells = [cell for cells in sharing.values() for cell in cells]
+            whole = total(map(self._added, sharing.values()))
+            self._share = Fraction(1, len(sharing))
+            if whole:
+                self._share = Fraction(self._added(self._own)) / Fraction(whole)
 
     def line(self) -> Line | None:
         """A plan may price dozens of models. Those that were not used stay off the invoice."""
@@ -55,7 +93,10 @@ class PricedSlice:
         amounts = (
             self._counted(pool)[0] for pool in (self._pool, replace(self._pool, size=included))
         )
-        return minus(*map(self._terms.currency.round, amounts))
+        return minus(*map(self._paid, amounts))
+
+    def _paid(self, amount: Fraction) -> Decimal:
+        return self._terms.currency.round(amount * self._share * Fraction(self._factor))
 
     def _line(self) -> Line:
         terms, price, included = self._terms, self._price, self._price.included
@@ -67,21 +108,34 @@ class PricedSlice:
         else:
             amount, tiers = self._counted(self._pool)
             included = included and self._pool.size
+        unit_price = self._model.unit_price
         return Line(
             kind="usage",
-            description=dated(self._words(), terms, self._slice.span),
+            description=usage_words(terms, self._slice, self._router, self._route, price),
             meter=price.meter,
-            quantity=trimmed(minus(after, before)),
-            amount=terms.currency.round(amount),
+            quantity=trimmed(self._shared(minus(after, before))),
+            amount=self._paid(amount),
             model=price.model,
-            unit_price=self._model.unit_price,
+            unit_price=unit_price and self._multiplied(unit_price),
             per=self._model.per,
             included=included,
-            tiers=tuple(tiers),
+            tiers=tuple(map(self._as_paid, tiers)),
             breakdown=self._breakdown(),
             plan=self._slice.plan.name,
-            ref=LineRef("usage", self._place, self._number).text,
+            ref=self._router.ref(self._route).text,
         )
+
+    def _shared(self, quantity: Decimal) -> Decimal:
+        return quantity if self._share == 1 else trimmed(Fraction(quantity) * self._share)
+
+    def _multiplied(self, price: Decimal) -> Decimal:
+        if self._factor == 1:
+            return price
+        return Decimal(plain(EXACT.multiply(price, self._factor).normalize(EXACT)))
+
+    def _as_paid(self, use: TierUse) -> TierUse:
+        prices = map(self._multiplied, (use.unit_price, self._shared(use.flat)))
+        return TierUse(use.up_to, self._shared(use.quantity), *prices)
 
     @cached_property
     def _pool(self) -> Pool:
@@ -106,7 +160,11 @@ class PricedSlice:
 
     def _quantity(self, cells: Sequence[Cell], slices: int | None = None) -> Decimal:
         """The aggregate over the period's first `slices` slices, or over all of them."""
-        within = cells if slices is None else [cell for cell in cells if cell[0] < slices]
+        within = (
+            cells
+            if slices is None
+            else [cell for cell in cells if self._routed.slice_of(cell) < slices]
+        )
         return self._usage.quantity(within, self._terms.whole_period.micros)
 
     def _bounds(self, cells: Sequence[Cell]) -> tuple[Decimal, Decimal]:
@@ -123,13 +181,18 @@ class PricedSlice:
         return Fraction(added[self._place]) / Fraction(running[-1])
 
     def _breakdown(self) -> tuple[DimensionUse, ...]:
-        if not self._meter.dimensions:
+        """A rate card's line already says what the card chose it by."""
+        card = self._router.card(self._route.base)
+        chosen_by = card.chosen_by if card else ()
+        kept = [n for n, name in enumerate(self._meter.dimensions) if name not in chosen_by]
+        if not kept:
             return ()
         shown = {
             dimensions: own
-            for dimensions, own in by_dimensions(self._cells).items()
-            if self._is_level or (self._place, dimensions) in own
+            for dimensions, own in by_dimensions(self._own, kept).items()
+            if self._is_level or self._place in map(self._routed.slice_of, own)
         }
+        names = [self._meter.dimensions[n] for n in kept]
         added = {dimensions: self._added(own) for dimensions, own in shown.items()}
         rest = list[Cell]()
         if (longest := self._meter.longest_breakdown) and len(added) > longest:
@@ -137,21 +200,15 @@ class PricedSlice:
             for dimensions in by_size[longest:]:
                 rest += shown[dimensions]
                 del added[dimensions]
-        uses = [DimensionUse(self._meter.named(values), its) for values, its in added.items()]
+        uses = [
+            DimensionUse(dict(zip(names, values, strict=True)), its)
+            for values, its in added.items()
+        ]
         if rest:
-            others = dict.fromkeys(self._meter.dimensions, OTHERS)
+            others = dict.fromkeys(names, OTHERS)
             uses.append(DimensionUse({**others}, self._added(rest)))
         return tuple(uses)
 
     def _added(self, cells: Sequence[Cell]) -> Decimal:
         before, after = self._bounds(cells)
         return trimmed(minus(after, before))
-
-    def _words(self) -> str:
-        if self._price.description:
-            return self._price.description
-        what = self._meter.description or self._price.meter
-        which = "; ".join(
-            f"{key}: {', '.join(labels)}" for key, labels in self._price.where.items()
-        )
-        return f"{what} ({which})" if which else what

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
 from decimal import Decimal
 
 from msgspec import Struct
@@ -9,12 +10,13 @@ from msgspec.structs import replace
 
 from meterbook.accounts.account import Account
 from meterbook.accounts.terms import Terms, elapsed_terms
-from meterbook.catalog.model import Catalog, Meter, Plan
+from meterbook.catalog.model import Catalog, Meter
 from meterbook.core.decimals import plain, total
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
 from meterbook.rating.period import Rating, rate
+from meterbook.rating.routing import Router
 from meterbook.rating.usage import Cell, Usage
 
 
@@ -119,23 +121,31 @@ def _charges(terms: Terms, rating: Rating) -> dict[str, str]:
 def _without_unpriced(old: Terms, new: Terms, usage: Usage) -> Terms:
     """Take out what the old terms had no price for, and any new price that only it would pay."""
 
-    def old_plan(place: int) -> Plan | None:
-        start = new.slices[place].span.start
-        return next((part.plan for part in old.slices if part.span.holds(start)), None)
+    steps, old_routers = new.steps, [Router(old, place) for place in range(len(old.slices))]
+
+    def old_place(at: datetime) -> int | None:
+        return next((place for place, part in enumerate(old.slices) if part.span.holds(at)), None)
+
+    def had_no_price(meter: str, cell: Cell) -> bool:
+        place = old_place(at := steps[cell[0]][1].start)
+        if place is None or meter not in old.slices[place].plan.meters:
+            return False
+        values = tuple(map(named(meter, cell).get, old.meters[meter].dimensions))
+        return old_routers[place].route(meter, values, at) is None
 
     def named(meter: str, cell: Cell) -> dict[str, str | None]:
         return new.meters[meter].named(cell[1])
 
     mended = set()
     for meter in new.meters:
-        for cell in list(usage[meter].tallies):
-            plan = old_plan(cell[0])
-            if plan and meter in plan.meters and plan.price_for(meter, named(meter, cell)) is None:
-                del usage[meter].tallies[cell]
-                mended.add(meter)
+        for cell in [cell for cell in usage[meter].tallies if had_no_price(meter, cell)]:
+            del usage[meter].tallies[cell]
+            mended.add(meter)
     slices = []
-    for place, part in enumerate(new.slices):
-        known = plan.prices if (plan := old_plan(place)) else ()
+    for part in new.slices:
+        known = (
+            () if (place := old_place(part.span.start)) is None else old.slices[place].plan.prices
+        )
         paid = {part.plan.price_for(m, named(m, cell)) for m in mended for cell in usage[m].tallies}
         prices = tuple(
             price

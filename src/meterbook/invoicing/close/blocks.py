@@ -119,7 +119,7 @@ def _unpriced(terms: Terms, rating: Rating) -> Iterator[str]:
             for _, values in cells
         }
         which = "; ".join(sorted(described)[:_MOST_SHOWN])
-        plan = terms.slices[cells[0][0]].plan.name
+        plan = terms.slices[terms.steps[cells[0][0]][0]].plan.name
         yield (
             f"unpriced usage: the plan {plan} has no price for {name} where {which}."
             " Add a price for it and apply the catalog, or void the events."

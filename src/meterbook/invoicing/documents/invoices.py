@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
 from meterbook.catalog.model import Catalog
+from meterbook.catalog.rate_cards import store as card_store
 from meterbook.core import codec, names
 from meterbook.core.errors import Damaged, NotFound, Refused, quoted
 from meterbook.core.periods import month_of
@@ -50,6 +51,12 @@ class Document(Struct, frozen=True):
         if sums != (row.checksum, document.invoice.checksums.basis):
             raise checked.damage(row.number)
         return document
+
+    def with_cards(self, tx: Connection) -> "Document":
+        """With the rows of its rate cards, so that its periods can be rated again."""
+        for rated_period in self.inputs.rated_periods:
+            card_store.attach(tx, rated_period.terms.rate_cards)
+        return self
 
     def own_rated_period(self) -> RatedPeriod:
         if not self.inputs.rated_periods:
@@ -105,7 +112,7 @@ def unknown(number: str) -> NotFound:
 
 
 def find(tx: Connection, number: str) -> Document:
-    return Document.of(_row(tx, number))
+    return Document.of(_row(tx, number)).with_cards(tx)
 
 
 def find_intact(tx: Connection, number: str) -> Document:

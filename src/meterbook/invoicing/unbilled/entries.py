@@ -11,7 +11,7 @@ from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import minus
 from meterbook.rating.adjustments import differences, quantities
 from meterbook.rating.lines import Line
-from meterbook.rating.period import unpriced_cells
+from meterbook.rating.routed_usage import RoutedUsage
 from meterbook.rating.usage import MeterUsage, Usage
 
 Reason = Literal[
@@ -81,7 +81,7 @@ def left_out(terms: Terms, usage: Usage, known: Usage | None = None) -> Iterator
     An event can feed several meters, so the count is that of the meter with most.
     """
     whole, events, amounts = terms.whole_period.micros, [], {}
-    for name, cells in unpriced_cells(terms, usage).items():
+    for name, cells in RoutedUsage(terms, usage).unpriced().items():
         before = known[name] if known else MeterUsage(usage[name].aggregator)
         earlier = [cell for cell in cells if cell in before.tallies]
         if added := minus(usage[name].quantity(cells, whole), before.quantity(earlier, whole)):
