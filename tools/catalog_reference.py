@@ -121,6 +121,7 @@ WORDS = {
         "interval": "`hour`, `day`, `week`, `month` (the default), `quarter` or `year`",
         **dict.fromkeys(["fee", "minimum"], "an amount, for a whole period"),
         "fee_timing": '`"arrears"`, the default, or [`"advance"`](contracts.md#fees-in-advance)',
+        "in_advance": "the meters that are [billed in advance](contracts.md#seats-in-advance)",
         "prorate_included": "`false` keeps [allowances](concepts.md#allowances) whole in part of a"
         " period",
         "description": "the fee's name on invoices",

@@ -145,7 +145,7 @@ def test_linking_never_bills_a_file_twice(shop, tmp_path, ids):
     assert outcomes(shop.ingest(rows, options=ids)) == {"duplicate": 1}
     assert totals(shop.close_on("04-02")) == ["0.00", "10.00"]
     assert shop.send(use(3, "04-10", customer="cus_1")) == {"accepted": 1}
-    assert totals(shop.close_on("05-02")) == ["3.00", "0.00"]
+    assert totals(shop.close_on("05-02")) == ["3.00"]
 
 
 @pytest.mark.parametrize(("more", "outcome"), [(DEFAULT, "duplicate"), ("", "accepted")])

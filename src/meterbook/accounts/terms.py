@@ -32,6 +32,15 @@ class Slice(Struct, frozen=True, omit_defaults=True):
     overrides: tuple[Override, ...] = ()
 
 
+class Level(Struct, frozen=True, array_like=True):
+    """A level of one series, such as a number of seats, from when it was reached."""
+
+    meter: str
+    dimensions: tuple[str | None, ...]
+    since: datetime
+    value: Decimal
+
+
 class Terms(Struct, frozen=True, omit_defaults=True):
     """All that is needed to rate one period. A close freezes it."""
 
@@ -51,6 +60,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     # When rate cards change a price inside a slice. A card may do so on most days of a month, and
     # slices there would cut every line of the invoice, and not only those of that price.
     price_changes: tuple[datetime, ...] = ()
+    levels: tuple[Level, ...] = ()  # in what is billed in advance: the seats, as far as is known
 
     @property
     def steps(self) -> list[tuple[int, Span]]:
@@ -135,7 +145,7 @@ def open_periods(
             meters=meters_of(catalog, slices),
             discount=subscription.discount_at(period.start),
             tax=customer.tax,
-            fees_apart=any(part.plan.fee_in_advance for part in slices),
+            fees_apart=any(part.plan.bills_ahead for part in slices),
             price_changes=price_changes_in(slices, customer.zone),
         )
         start = period.end

@@ -78,10 +78,12 @@ def write_bundle(database: Database, number: str, path: Path) -> Bundle:
 
 
 def _rows(view: View, inputs: InvoiceInputs, redactor: Redactor) -> Iterator[list[str]]:
-    carries = any(rated.terms.carries_over for rated in inputs.rated_periods)
+    queries = [UsageQuery.of(rated.terms, rated.bounds) for rated in inputs.rated_periods]
+    queries += [UsageQuery.of(inputs.seats_ahead)] if inputs.seats_ahead else []
+    carries = any(meter.carries_over for query in queries for meter in query.meters.values())
     written = set[int]()  # a carried level can be in several periods
-    for rated_period in inputs.rated_periods:
-        for part in billable_events(view, UsageQuery.of(rated_period.terms, rated_period.bounds)):
+    for query in queries:
+        for part in billable_events(view, query):
             metered = redactor.metered(part)
             for event in part.sort_by("seq").select(_HEADER).to_pylist():
                 if event["seq"] in written:

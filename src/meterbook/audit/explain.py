@@ -23,9 +23,11 @@ from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoices import Document
+from meterbook.metering.billability import Bounds
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import READING, readings
+from meterbook.rating.advance import lines_of
 from meterbook.rating.lines import Line
 from meterbook.rating.routing import Router
 from meterbook.rating.usage import Dimensions, Usage
@@ -79,26 +81,21 @@ def explain(
     invoice, view = document.invoice, View(database, document.inputs.cut)
     if line is not None and not 1 <= line <= len(invoice.lines):
         raise NotFound(f"{number} has lines 1 to {len(invoice.lines)}")
-    rated_periods = {
-        None if rated.billed is None else rated.terms.period.start: rated
-        for rated in document.inputs.rated_periods
-    }
     chosen = {n: other for n, other in enumerate(invoice.lines, 1) if line in (None, n)}
     metered = {line.meter for line in chosen.values() if not line.adjustment_for_period}
-    days = _Days(view, rated_periods[None], metered) if None in rated_periods else None
+    own = next((rated for rated in document.inputs.rated_periods if rated.billed is None), None)
+    days = _Days(view, own, metered) if own else None
     stories = []
     for place, other in chosen.items():
         story = LineStory(number=place, line=other, note=_note(document.inputs, other))
-        rated_period = (
-            None if other.kind == "prepaid" else rated_periods.get(other.adjustment_for_period)
-        )
+        rated_period = rated_period_of(document.inputs, other)
         if rated_period and rated_period.billed is not None:
             story = replace(
                 story,
                 before=_same(other, rated_period.billed),
                 after=_same(other, rated_period.rated),
             )
-        elif days and other.meter:
+        elif days and other.meter and not other.advance_for_period:
             story = replace(story, days=days.of(other))
         if rated_period and other.meter and line:
             events = _events(database, document, rated_period, story)
@@ -109,6 +106,22 @@ def explain(
             )
         stories.append(story)
     return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
+
+
+def rated_period_of(inputs: InvoiceInputs, line: Line) -> RatedPeriod | None:
+    """The rating that a line is part of. Seats in advance are rated as far as they are known."""
+    if line.kind == "prepaid":
+        return None
+    if line.advance_for_period:
+        ahead = inputs.advance_after
+        is_rated = ahead and line.identity in {own.identity for own in lines_of(ahead)}
+        return RatedPeriod(ahead, Bounds(), (), None, {}, {}) if ahead and is_rated else None
+    for rated in inputs.rated_periods:
+        if line.adjustment_for_period == (
+            None if rated.billed is None else rated.terms.period.start
+        ):
+            return rated
+    return None
 
 
 def _note(inputs: InvoiceInputs, line: Line) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 from msgspec.structs import replace
 
+from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Meter, Price
 from meterbook.catalog.values import Filter
 from meterbook.core import codec, names
@@ -25,12 +26,19 @@ class Redactor:
     def __init__(self, inputs: InvoiceInputs) -> None:
         # The meters whose formulas stay ours, each with the fields that have their results instead.
         self._private: dict[tuple[str, ...], Meter] = {}
-        self._inputs = replace(
-            inputs, rated_periods=tuple(map(self._without_formulas, inputs.rated_periods))
-        )
-        meters = [
-            meter for rated in self._inputs.rated_periods for meter in rated.terms.meters.values()
+        rated_periods = [
+            replace(rated, terms=self._without_formulas(rated.terms))
+            for rated in inputs.rated_periods
         ]
+        before, after = (
+            terms and self._without_formulas(terms)
+            for terms in (inputs.advance_before, inputs.advance_after)
+        )
+        self._inputs = replace(
+            inputs, rated_periods=tuple(rated_periods), advance_before=before, advance_after=after
+        )
+        every = filter(None, [after, *(rated.terms for rated in rated_periods)])
+        meters = [meter for terms in every for meter in terms.meters.values()]
         self._paths = {
             meter.event: _paths(
                 definition for definition in meters if definition.event == meter.event
@@ -49,15 +57,15 @@ class Redactor:
         self._own_fields = {key for keys in self._private for key in keys}
         self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
 
-    def _without_formulas(self, rated_period: RatedPeriod) -> RatedPeriod:
+    def _without_formulas(self, terms: Terms) -> Terms:
         """A formula and its inputs may show what the usage cost us, and so our margin."""
         meters = {
             name: self._as_fields(name, meter)
             if (meter.formula or meter.derive) and not meter.disclose_inputs
             else meter
-            for name, meter in rated_period.terms.meters.items()
+            for name, meter in terms.meters.items()
         }
-        return replace(rated_period, terms=replace(rated_period.terms, meters=meters))
+        return replace(terms, meters=meters)
 
     def _as_fields(self, name: str, meter: Meter) -> Meter:
         parts = (name, *(f"{name}, {dimension}" for dimension in meter.derive))

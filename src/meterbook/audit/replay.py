@@ -13,6 +13,7 @@ from meterbook.core.reports import as_plain
 from meterbook.events.store.integrity import Mismatch
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice, compose
+from meterbook.invoicing.seats import with_seats
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import EventReader
 from meterbook.rating.period import rate
@@ -33,11 +34,12 @@ def replayed(
     queries = [rated.query() for _, inputs in documents for rated in inputs.rated_periods]
     try:
         measured = iter(measure(events, queries))
+        seats = with_seats(events, [inputs.seats_ahead for _, inputs in documents])
     except Damaged:
         for invoice, _ in documents:
             yield Mismatch(str(invoice.number), "it cannot be recomputed from a damaged log")
         return
-    for invoice, inputs in documents:
+    for (invoice, inputs), ahead in zip(documents, seats, strict=True):
         rated_periods = []
         for old in inputs.rated_periods:
             new = RatedPeriod.of(
@@ -55,7 +57,8 @@ def replayed(
                     fees=new.fees,
                 )
             )
-        again = compose(replace(inputs, rated_periods=tuple(rated_periods)))
+        ahead = ahead or inputs.advance_after
+        again = compose(replace(inputs, rated_periods=tuple(rated_periods), advance_after=ahead))
         issued = as_plain(invoice) | _splits(inputs.rated_periods)
         recomputed = as_plain(again) | _splits(rated_periods)
         for path, was, now in _differences(issued, recomputed, ""):

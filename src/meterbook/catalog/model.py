@@ -233,6 +233,7 @@ class Plan(Struct, frozen=True):
     rates_zero_usage: bool = True
     rate_cards: tuple[RateCard, ...] = ()  # for usage that none of `prices` takes
     multipliers: tuple[Multiplier, ...] = ()
+    in_advance: tuple[str, ...] = ()  # the meters, such as seats, that are billed in advance
 
     @property
     def meters(self) -> tuple[str, ...]:
@@ -247,6 +248,10 @@ class Plan(Struct, frozen=True):
     @property
     def fee_in_advance(self) -> Decimal | None:
         return self.fee if self.fee_timing == "advance" else None
+
+    @property
+    def bills_ahead(self) -> bool:
+        return bool(self.fee_in_advance or self.in_advance)
 
     @property
     def review_floor(self) -> Decimal:
@@ -291,4 +296,8 @@ class Catalog(Struct, frozen=True, dict=True):
 
     @cached_property
     def bills_ahead(self) -> bool:
-        return any(plan.fee_in_advance for plan in self.plans.values())
+        return any(plan.bills_ahead for plan in self.plans.values())
+
+    @cached_property
+    def has_seats_in_advance(self) -> bool:
+        return any(plan.in_advance for plan in self.plans.values())

@@ -20,6 +20,7 @@ from meterbook.catalog.multipliers import read_multipliers
 from meterbook.catalog.prices import read_prices
 from meterbook.catalog.rate_cards.reading import ReadCard
 from meterbook.catalog.section import Section
+from meterbook.core.errors import quoted
 from meterbook.core.instants import in_zone
 from meterbook.core.money import Currency
 from meterbook.core.periods import Interval
@@ -87,7 +88,24 @@ def _read_plan(
     prices = read_prices(section, base.prices, meters)
     policy = read_policy(section.table("policy"), base.policy)
     plan = replace(base, prices=prices, policy=policy, **{"description": None, **given})
-    return _with_multipliers(section, _with_cards(section, plan, cards), meters)
+    plan = _with_multipliers(section, _with_cards(section, plan, cards), meters)
+    return _with_seats(section, plan, meters)
+
+
+def _with_seats(section: Section, plan: Plan, meters: Mapping[str, Meter]) -> Plan:
+    named = section.get("in_advance", values.names_listed)
+    plan = plan if named is None else replace(plan, in_advance=tuple(dict.fromkeys(named)))
+    for name in plan.in_advance:
+        if name not in {price.meter for price in plan.prices}:
+            section.complain("in_advance", f"{quoted(name)} needs a price in the plan's `prices`")
+        elif any(name in card.per for card in plan.rate_cards):
+            section.complain("in_advance", f"{name} cannot also be on a rate card")
+        elif name in meters and not meters[name].carries_over:
+            section.complain(
+                "in_advance",
+                f"{name} is not known in advance; make it time_weighted or a running_level",
+            )
+    return plan
 
 
 def _with_cards(section: Section, plan: Plan, cards: Mapping[str, ReadCard]) -> Plan:

@@ -1,7 +1,7 @@
 """Values as a person reads them, in a terminal, a page or a document."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from decimal import Decimal
 
 
@@ -15,6 +15,10 @@ def shown(value: object) -> str:
     if isinstance(value, Decimal):
         return f"{value:,f}"
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def day(when: date) -> str:
+    return f"{when.day} {when:%B %Y}"
 
 
 def counted(number: int, thing: str) -> str:

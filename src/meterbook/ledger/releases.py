@@ -27,8 +27,8 @@ from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.ledger import journal
 from meterbook.ledger.journal import JournalEntry, Origin, Posting
 from meterbook.ledger.locks import Locks, load_locks
-from meterbook.rating.advance import amount_of
-from meterbook.rating.months import Months, by_month, spread
+from meterbook.rating.advance import months_of
+from meterbook.rating.months import Months, spread
 from meterbook.storage.schema import decisions, entries
 
 _RELEASE = "ledger.release"
@@ -47,7 +47,7 @@ class Deferral(Struct):
         """Of what `fees` rate by month, the part that is released already or will never be paid."""
         months = dict(self.released)
         if fees and self.billed and (unpaid := total([self.given_away, self.credited])):
-            for month, amount in by_month(fees, {}, amount_of(fees)).items():
+            for month, amount in months_of(fees).items():
                 part = fees.currency.round(
                     Fraction(amount) * Fraction(unpaid) / Fraction(self.billed)
                 )
@@ -58,7 +58,7 @@ class Deferral(Struct):
         """What each month with no release yet has earned. `fees` may be for part of its time."""
         net = Fraction(minus(self.billed, total([self.given_away, self.credited])))
         earned, booked, due = ZERO, total(self.released.values()), {}
-        for month, amount in by_month(fees, {}, amount_of(fees)).items() if self.billed else ():
+        for month, amount in months_of(fees).items() if self.billed else ():
             earned = min(total([amount], earned), self.billed)
             if month > max(self.released, default=""):
                 so_far = fees.currency.round(net * Fraction(earned) / Fraction(self.billed))

@@ -17,13 +17,13 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.late_usage import rerating
+from meterbook.invoicing.seats import with_seats
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, releases
 from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Accrual, Locks, load_locks
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
-from meterbook.rating.advance import fees_ahead
 from meterbook.rating.months import Months, added, by_month
 from meterbook.rating.period import rate
 from meterbook.storage.schema import entries, periods
@@ -114,14 +114,18 @@ def _deferred_fees(
         first = held[entry.subscription_id, entry.period_start].first_month
         month = max(month, first, min(locks.releasing_from, month_of(entry.booked_at, UTC)))
         yield month, entry.currency, minus(ZERO, entry.amount)
-    for account in snapshot.stored_accounts.values() if held else ():
-        for subscription in account.subscriptions:
-            if deferral := held.get((subscription.key, subscription.open_span.start)):
-                elapsed = elapsed_terms(snapshot.catalog, account, subscription, snapshot.now)
-                if fees := fees_ahead(next(iter(elapsed), None)):
-                    for month, amount in deferral.due(fees).items():
-                        month = max(month, deferral.first_month, locks.releasing_from)
-                        yield month, fees.currency.code, minus(ZERO, amount)
+    running = [
+        (deferral, elapsed[0])
+        for account in (snapshot.stored_accounts.values() if held else ())
+        for subscription in account.subscriptions
+        if (deferral := held.get((subscription.key, subscription.open_span.start)))
+        and (elapsed := elapsed_terms(snapshot.catalog, account, subscription, snapshot.now))
+    ]
+    ahead = with_seats(snapshot.view, [terms for _, terms in running])
+    for (deferral, terms), fees in zip(running, ahead, strict=True):
+        for month, amount in deferral.due(fees).items() if fees else ():
+            month = max(month, deferral.first_month, locks.releasing_from)
+            yield month, terms.currency.code, minus(ZERO, amount)
 
 
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
@@ -188,6 +192,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         for terms in elapsed_terms(catalog, account, subscription, now)
     ]
     measured = measure(view, [UsageQuery.of(terms) for _, terms in running])
+    ahead = with_seats(view, [terms for _, terms in running])
     with view.database.read() as tx:
         held = releases.deferrals(
             journal.booked(tx, entries.c.origin != "rating", entries.c.booked_at <= now)
@@ -196,9 +201,9 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         Accrual(
             terms.customer, subscription.id, terms.period.start, terms.currency.code, month, amount
         )
-        for (subscription, terms), measurement in zip(running, measured, strict=True)
+        for (subscription, terms), measurement, fees in zip(running, measured, ahead, strict=True)
         for month, amount in added(
-            held[subscription.key, terms.period.start].not_accruing(fees_ahead(terms)),
+            held[subscription.key, terms.period.start].not_accruing(fees),
             by_month(terms, measurement.finer, rate(terms, measurement.usage).amount),
         ).items()
     ]

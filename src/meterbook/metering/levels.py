@@ -1,19 +1,25 @@
 """Levels that carry over, as a time-weighted meter's does: the area under each series."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from itertools import pairwise
+from typing import Any, cast
 
 import pyarrow as pa
 
+from meterbook.accounts.terms import Level
 from meterbook.catalog.model import Meter
-from meterbook.core import decimals
+from meterbook.core import codec, decimals
+from meterbook.core.decimals import trimmed
+from meterbook.core.instants import from_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
+from meterbook.events.store.scope import ALWAYS
 from meterbook.metering import sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.billability import BILLABILITY, is_measured
 from meterbook.metering.queries import EventReader, UsageQuery
 from meterbook.metering.values import Values
+from meterbook.rating.seats import LevelHistory
 from meterbook.rating.usage import Dimensions, MeterUsage
 
 # A level in units of 10^-12, times microseconds, can pass 128 bits; so it is summed in two halves.
@@ -58,6 +64,39 @@ def add_areas(
         for place, (start, end) in enumerate(pairwise(query.edges)):
             if area := up_to[end] - up_to[start]:
                 usage.add((place, dimensions), Tally(0, (from_units(area),)))
+
+
+def histories(
+    view: EventReader, wanted: Sequence[tuple[str, Mapping[str, Meter]]]
+) -> list[LevelHistory]:
+    """For each customer and their meters: every change in a level, of all the events that stand."""
+    found: list[dict[str, list[Level]]] = [{} for _ in wanted]
+    asking: dict[bytes, tuple[Meter, list[tuple[int, str]]]] = {}
+    for place, (_, meters) in enumerate(wanted):
+        for name, meter in meters.items():
+            asking.setdefault(codec.encode_sorted(meter), (meter, []))[1].append((place, name))
+    for meter, askers in asking.values():
+        customers = [wanted[place][0] for place, _ in askers]
+        for lane, series, since, level in _changes(view, meter, customers):
+            place, name = askers[lane]
+            change = Level(name, tuple(series), from_micros(since), trimmed(from_units(level)))
+            found[place].setdefault(name, []).append(change)
+    return [*found]
+
+
+def _changes(view: EventReader, meter: Meter, customers: Sequence[str]) -> list[Any]:
+    aggregator = cast(CarriedLevel, meter.aggregator)
+    level = aggregator.level_sql("level", window := "(PARTITION BY lane, series ORDER BY since)")
+    with duckdb_session() as session:
+        lanes = [UsageQuery(customer, (), {}) for customer in customers]
+        session.register("lanes", tables.bounds_table(lanes, lane=pa.arange(0, len(lanes))))
+        if not _load_reports(session, [view], meter, [(name, *ALWAYS) for name in customers]):
+            return []
+        return session.execute(f"""
+            FROM (
+                SELECT lane, series, since, {level} AS level
+                FROM reports WHERE level IS NOT NULL GROUP BY lane, series, since
+            ) QUALIFY level <> lag(level, 1, 0) OVER {window} ORDER BY ALL""").fetchall()
 
 
 def from_units(area: int) -> Decimal:

@@ -69,6 +69,15 @@ def earliest_by_customer(view: View, after: int) -> dict[str, int]:
     return earliest | dict.fromkeys(revised, -1)
 
 
+def streams_since(view: View, after: int, types: Collection[str]) -> set[tuple[str, str]]:
+    """Each customer and type that has had an event since a seq."""
+    found = set[tuple[str, str]]()
+    for events in view.versions(Scope(types=types, after=after), ["type"]):
+        streams = events.group_by(["customer", "type"], use_threads=False).aggregate([])
+        found.update(zip(*streams.to_pydict().values(), strict=True))
+    return found
+
+
 def _voided_imports(tx: Connection, after: int, through: int) -> Sequence[Any]:
     return tx.execute(
         select(voided_imports.c.seq, imports.c.id, imports.c.first_seq, imports.c.last_seq)

@@ -25,6 +25,7 @@ from meterbook.invoicing.documents.invoice import Draft
 from meterbook.invoicing.late_usage.rerating import Rerating
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.rating.advance import charged_as, fees_ahead, in_force
+from meterbook.rating.seats import LevelHistory
 
 
 class SubscriptionClose(Struct):
@@ -36,8 +37,15 @@ class SubscriptionClose(Struct):
 
 class SubscriptionCloser:
     def __init__(
-        self, snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, boundaries: Boundaries
+        self,
+        snapshot: Snapshot,
+        cutoff: CloseCutoff,
+        customer: Customer,
+        boundaries: Boundaries,
+        seats: LevelHistory | None,
     ) -> None:
+        """`seats` is None while the charge for them is held for review."""
+        self._seats = seats
         self._snapshot, self._cutoff, self._customer = snapshot, cutoff, customer
         self._cut, self._grant_boundaries = snapshot.head.seq, boundaries
 
@@ -107,7 +115,9 @@ class SubscriptionCloser:
         if billed_ahead and not billed_ahead.fees_apart:
             own = replace(own, terms=charged_as(own.terms, billed_ahead), fees={})
         outcome.subscription = subscription = _closed_through(outcome.subscription, own.terms)
-        next_fees = fees_ahead(self._first_open(subscription)) if has_advance_fees else None
+        next_fees = (
+            fees_ahead(self._first_open(subscription), self._seats) if has_advance_fees else None
+        )
         outcome.drafts.append(
             self._draft(
                 "period",
@@ -146,11 +156,12 @@ class SubscriptionCloser:
             return None
         start, now = first.period.start, cutoff.present(self._snapshot.now)
         # This document would fix where a default subscription begins, and events may yet move that.
-        if not (subscription.key or cutoff.allows(Span(start, start), first.policy.grace)):
+        is_fixed = subscription.id or subscription.start == subscription.default_start
+        if not (is_fixed or cutoff.allows(Span(start, start), first.policy.grace)):
             return None
-        due = fees_ahead(charged_as(first, advance_before))
+        due = fees_ahead(charged_as(first, advance_before), self._seats)
         # Once the period has ended, its own invoice settles any difference.
-        if advance_before and (closes or first.period.end <= now):
+        if advance_before and (closes or first.period.end <= now or self._seats is None):
             return advance_before
         if in_force(due, now) == in_force(advance_before, now):
             return advance_before

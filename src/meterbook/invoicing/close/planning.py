@@ -28,11 +28,16 @@ from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft
 from meterbook.invoicing.late_usage import rerating, reviews
+from meterbook.invoicing.seats import seat_meters
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.billability import Bounds
+from meterbook.metering.levels import histories
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import Measurement, UsageQuery
+from meterbook.rating.advance import fees_ahead, rating_of
+from meterbook.rating.lines import total_of
 from meterbook.rating.period import rate
+from meterbook.rating.seats import LevelHistory
 from meterbook.storage.schema import periods
 
 
@@ -118,13 +123,26 @@ def plan(
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
     bad_usage = list[BadUsage]()
-    for due in all_due:
+    seats = histories(
+        view,
+        [
+            (
+                due.account.customer.id,
+                seat_meters(snapshot.catalog, due.account.customer, due.subscription),
+            )
+            for due in all_due
+        ],
+    )
+    for due, levels in zip(all_due, seats, strict=True):
         customer, key = due.account.customer, due.subscription.key
         its_own = list(islice(measured, len(due.periods)))
         closing = _until_blocked(view, due, its_own, result.large, bad_usage)
         if due.has_more and len(closing) == len(due.periods):
             result.unfinished.add(customer.id)
-        closer = SubscriptionCloser(snapshot, cutoff, customer, boundaries)
+        is_held = bool(levels) and _holds_seats(snapshot, due, closing, levels, result.large)
+        closer = SubscriptionCloser(
+            snapshot, cutoff, customer, boundaries, None if is_held else levels
+        )
         ahead = advance_before.get(customer.id, {}).pop(key, None)
         plans[customer.id].subscription_closes.append(
             closer.close(due.subscription, closing, rerated[key], aging[key], ahead)
@@ -134,7 +152,7 @@ def plan(
         plans[blocked.customer].blocked.append(blocked)
     for name in advance_before.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
-            closer = SubscriptionCloser(snapshot, cutoff, customer, boundaries)
+            closer = SubscriptionCloser(snapshot, cutoff, customer, boundaries, {})
             plans[name].refunds.extend(
                 closer.refund(key, terms)
                 for key, terms in advance_before[name].items()
@@ -193,15 +211,42 @@ def _until_blocked(
         if bad := BadUsage.find(terms, measurement.usage, rating, key):
             bad_usage.append(bad)
             break
-        if over := over_the_bound(view, due.subscription.key, terms, measurement, rating, history):
-            with view.database.read() as tx:
-                if not reviews.is_approved(tx, over):
-                    large.append(over)
-                    due.blocked.append(blocks.by_size(over))
-                    break
+        over = over_the_bound(view, due.subscription.key, terms, measurement, rating, history)
+        if _is_held(view, over, due, large):
+            break
         closing.append(RatedPeriod.of(terms, Bounds(), measurement, rating))
         history.append((terms, rating.amount))
     return closing
+
+
+def _holds_seats(
+    snapshot: Snapshot,
+    due: _Due,
+    closing: Sequence[RatedPeriod],
+    levels: LevelHistory,
+    large: list[LargeCharge],
+) -> bool:
+    """Whether the seats of the period that stays open are above the charge bound."""
+    if due.blocked or len(closing) < len(due.periods):
+        return True  # whatever stops the period may be wrong with its seats too
+    coming = open_periods(snapshot.catalog, due.account.customer, due.subscription, FOREVER)
+    if not (ahead := fees_ahead(next(islice(coming, len(closing), None), None), levels)):
+        return False
+    history = [(rated.terms, total_of(rated.rated)) for rated in closing]
+    over = over_the_bound(
+        snapshot.view, due.subscription.key, ahead, Measurement({}), rating_of(ahead), history
+    )
+    return _is_held(snapshot.view, over, due, large)
+
+
+def _is_held(view: View, over: LargeCharge | None, due: _Due, large: list[LargeCharge]) -> bool:
+    if over:
+        with view.database.read() as tx:
+            if not reviews.is_approved(tx, over):
+                large.append(over)
+                due.blocked.append(blocks.by_size(over))
+                return True
+    return False
 
 
 def _by_subscription(found: Iterable[ClosedPeriod]) -> dict[int, list[ClosedPeriod]]:

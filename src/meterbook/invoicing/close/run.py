@@ -113,6 +113,10 @@ class _Run:
                 schedule.record(tx, self._unrecorded)
             self._unrecorded = None
         not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
+        # Seats in advance are held or let through by every close, whether or not a period is due.
+        not_due = [
+            terms for terms in not_due if not any(part.plan.in_advance for part in terms.slices)
+        ]
         reviewed = set(map(_customer, plan.accounts)) if failed else scope
         held = reviews.hold_charges(log, reviewed, plan.large, not_due)
         result.held += (review for review in held if review.customer not in left)

@@ -40,7 +40,8 @@ from meterbook.storage.schema import close_progress, close_schedule
 # period:    a close may close the period that ends at `at`
 # watermark: a close could close such a period, though the account has none there
 # events:    an event that happened before `at` arrives, or any event is voided or corrected
-Kind = Literal["changed", "clock", "period", "watermark", "events"]
+# type:      an event of the type in `label` arrives
+Kind = Literal["changed", "clock", "period", "watermark", "events", "type"]
 
 _columns = close_schedule.c
 
@@ -80,8 +81,8 @@ def due(log: Log, cutoff: CloseCutoff, now: datetime) -> Due:
         if not _is_current(progress, version):
             return Due(None, (), cut, version, progress)
         customers = _no_longer_waiting(tx, cutoff, now)
-        earliest = changes.earliest_by_customer(View(log.database, cut), progress.seq)
-        touched = _touched(tx, earliest)
+        earliest = changes.earliest_by_customer(view := View(log.database, cut), progress.seq)
+        touched = _touched(tx, earliest) | _with_awaited_types(tx, view, progress.seq, earliest)
     return Due(customers | touched, touched, cut, version, progress)
 
 
@@ -110,6 +111,13 @@ def _touched(tx: Connection, earliest: Mapping[str, int]) -> set[str]:
     if strangers and catalog_store.current_catalog(tx).default_subscription:
         touched |= strangers
     return touched
+
+
+def _with_awaited_types(tx: Connection, view: View, after: int, among: Collection[str]) -> set[str]:
+    query = select(_columns.customer, _columns.label).where(_columns.kind == "type")
+    awaited = {(row.customer, row.label) for row in rows.among(tx, query, _columns.customer, among)}
+    arrived = changes.streams_since(view, after, {kind for _, kind in awaited}) if awaited else ()
+    return {customer for customer, _ in awaited.intersection(arrived)}
 
 
 def record(tx: Connection, found: Due) -> None:

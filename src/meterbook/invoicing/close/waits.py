@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts.account import Account, Subscription
@@ -23,6 +24,7 @@ from meterbook.invoicing.close.schedule import Wait
 from meterbook.invoicing.documents import advances, one_offs
 from meterbook.invoicing.documents.standalone import coming_currencies
 from meterbook.invoicing.late_usage import reviews
+from meterbook.invoicing.seats import seat_meters
 from meterbook.rating.advance import charged_as, fees_ahead, in_force
 from meterbook.storage.schema import periods
 
@@ -88,10 +90,14 @@ def _of_subscription(
     elif first and not subscription.id:
         if fees_ahead(first):
             yield _watermark(first.period.start, first.policy.grace)
-    elif first and (
-        change := _next_change(fees_ahead(charged_as(first, advance_before)), advance_before)
-    ):
-        yield Wait("clock", change)
+    elif first:
+        due = fees_ahead(charged_as(first, advance_before))
+        if due and advance_before:  # new seats come with events, which have a wait of their own
+            due = replace(due, levels=advance_before.levels)
+        if change := _next_change(due, advance_before):
+            yield Wait("clock", change)
+    for meter in seat_meters(catalog, account.customer, subscription).values():
+        yield Wait("type", FOREVER, label=meter.event)
     if (
         advance_before
         and (month_end := _end_of_month(advance_before, present)) < advance_before.period.end

@@ -270,8 +270,10 @@ def _charge_of_line(document: Document, number: int) -> Part:
         return ChargeKey("one_off", one_off), rate
     start, terms = _period_start(inputs, line), _terms_of(document, line)
     apart = terms.slices if terms and terms.fees_apart else ()
-    ahead = [part.plan.name for part in apart if part.plan.fee_in_advance]
-    plan = line.plan if line.kind == "fee" and line.plan in ahead else None
+    ahead = [part.plan.name for part in apart if part.plan.bills_ahead]
+    own = next((part.plan for part in apart if part.plan.name == line.plan), None)
+    is_ahead = own and (own.fee_in_advance if line.kind == "fee" else line.meter in own.in_advance)
+    plan = line.plan if is_ahead else None
     if ahead and line.advance_for_period:  # also its discount, and what grants paid of it
         plan = plan or ahead[-1]
     return ChargeKey("advance" if plan else "period", inputs.subscription_id, start, plan), rate

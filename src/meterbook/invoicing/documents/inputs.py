@@ -165,6 +165,11 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
             return replace(self.advance_before, tax=now.tax)
         return self.advance_before
 
+    @property
+    def seats_ahead(self) -> Terms | None:
+        """`advance_after`, if it bills seats, and so rests on events."""
+        return ahead if (ahead := self.advance_after) and ahead.levels else None
+
     def charges(self) -> list[Charge]:
         """What it does to the bill for each period's fees and usage."""
         return [Charge.of(self.subscription_id, *sides) for sides, _ in self._periods()]

@@ -162,7 +162,8 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
         yield from less_advance(taxed, inputs.taken_off) if charge is own else taxed
     if coming:
-        fees = less_advance(lines_of(inputs.advance_after), None if own else inputs.taken_off)
+        after = inputs.advance_after
+        fees = less_advance(lines_of(after), None if own else inputs.taken_off, after)
         yield from (placed(line, coming) for line in fees)
     for draw in _by_period(inputs.draws()):
         grant, way = draw.grant, "Paid from" if draw.amount > 0 else "Returned to"

@@ -17,11 +17,13 @@ from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
 from meterbook.invoicing.late_usage.reviews import Review, State
+from meterbook.invoicing.seats import with_seats
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
 from meterbook.metering.billability import Waiver
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import UsageQuery
+from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.adjustments import differences
+from meterbook.rating.advance import rating_of
 from meterbook.rating.period import rate
 from meterbook.storage import schema
 
@@ -108,6 +110,10 @@ def _check_open(review: Review, decision: State) -> None:
 def _signature_of_charge(snapshot: Snapshot, review: Review) -> str | None:
     for _, terms in snapshot.begun_periods(among=[review.customer]):
         if review.is_charge_of(terms):
+            (ahead,) = with_seats(snapshot.view, [terms])
+            seats = ahead and signature_of(ahead, Measurement({}), rating_of(ahead))
+            if seats == review.signature:
+                return seats
             (measured,) = measure(snapshot.view, [UsageQuery.of(terms)])
             return signature_of(terms, measured, rate(terms, measured.usage))
     return None

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import date, datetime
+from datetime import datetime
 from decimal import Decimal
 from itertools import groupby
 from zoneinfo import ZoneInfo
@@ -13,7 +13,7 @@ from meterbook.catalog.price_models import PRICE_MODELS
 from meterbook.catalog.price_models.base import PriceModel
 from meterbook.catalog.tiers import TierUse
 from meterbook.core.decimals import round_half_up, trimmed
-from meterbook.core.display import named, shown
+from meterbook.core.display import day, named, shown
 from meterbook.core.periods import Span, describe
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.rating.lines import Line
@@ -95,10 +95,6 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
         notes=[note for note in (buyer.note,) if note],
         footer=seller.footer or "",
     )
-
-
-def day(when: date) -> str:
-    return f"{when.day} {when:%B %Y}"
 
 
 def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
