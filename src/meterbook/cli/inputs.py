@@ -66,13 +66,34 @@ def file_options(
     ] = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
+    default: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD=VALUE", help="Give a field a value where it is blank. Repeatable."
+        ),
+    ] = None,
+    skip_without: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN[,COLUMN]", help="Skip rows with a value in none of these."),
+    ] = None,
+    keep_last: Annotated[
+        bool, typer.Option("--keep-last", help="Of a file's rows with one id, read only the last.")
+    ] = False,
+    header: Annotated[
+        str | None,
+        typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
+    ] = None,
+    rows: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Where nested rows are in JSON, such as data.results."),
+    ] = None,
 ) -> "FileOptions":
     from meterbook.ingest.options import FileOptions
 
     return FileOptions(
         map=pairs(mapped, "--map"),
         set=pairs(fixed, "--set"),
-        id=[column.strip() for column in id_columns.split(",")] if id_columns else (),
+        id=_columns(id_columns),
         id_from_content=id_from_content,
         null=null or (),
         timezone=timezone,
@@ -80,7 +101,16 @@ def file_options(
         decimal=cast(Any, decimal),
         encoding=encoding,
         sheet=sheet,
+        default=pairs(default, "--default"),
+        skip_without=_columns(skip_without),
+        keep_last=keep_last,
+        header=_columns(header),
+        rows=rows,
     )
+
+
+def _columns(given: str | None) -> tuple[str, ...]:
+    return tuple(column.strip() for column in given.split(",")) if given else ()
 
 
 def pairs(given: list[str] | None, option: str) -> dict[str, str]:

@@ -33,14 +33,27 @@ class FileOptions(Struct, frozen=True, kw_only=True):
     decimal: DecimalMark | None = None
     encoding: str | None = None
     sheet: str | None = None
+    default: Mapping[str, str] = {}  # field: its value in a row where it is blank
+    skip_without: Sequence[str] = ()  # a row with a value in none of these columns is no usage
+    keep_last: bool = False  # of a file's rows with one id, only the last is read
+    header: Sequence[str] = ()  # the columns of a table that has no header row
+    rows: str | None = None  # the path to nested rows, such as data.results
 
     def __post_init__(self) -> None:
         if both := self.map.keys() & self.set.keys():
             raise Refused(f"{both.pop()} is both mapped and set; choose one")
-        if bool(self.id) + self.id_from_content + ("id" in self.map) > 1:
+        # With --keep-last, the content stands in only for an id that is blank.
+        by_content = self.id_from_content and not self.keep_last
+        if bool(self.id) + by_content + ("id" in self.map) > 1:
             raise Refused("choose one of --id, --id-from-content and --map id=COLUMN")
         if fixed := self.set.keys() & {"id", "request_id", "data"}:
             raise Refused(f"--set cannot give every event the same {fixed.pop()}")
+        if fixed := self.default.keys() & {"id", "request_id", "data"}:
+            raise Refused(f"--default cannot give several events the same {fixed.pop()}")
+        if self.keep_last and self.id_from_content and not (self.id or "id" in self.map):
+            raise Refused("--keep-last needs ids that repeat; name their column with --id")
+        if self.header and not all(self.header):
+            raise Refused("--header needs a name for every column")
         for name, kind in (("date_order", DateOrder), ("decimal", DecimalMark)):
             if getattr(self, name) not in (None, *get_args(kind)):
                 allowed = " or ".join(map(repr, get_args(kind)))
@@ -57,7 +70,7 @@ class FileOptions(Struct, frozen=True, kw_only=True):
     def columns(self) -> tuple[str, ...]:
         """The columns that these options name."""
         parts = (part for column in self.map.values() for part in column.split("+"))
-        return (*self.map.values(), *parts, *self.id)
+        return (*self.map.values(), *parts, *self.id, *self.skip_without)
 
 
 class Wanted(Struct, frozen=True):

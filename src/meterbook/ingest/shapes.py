@@ -44,7 +44,12 @@ class Shaper:
         self._options, self._null = options, frozenset(options.null)
         self._map = dict(options.map) | ({"id": options.id[0]} if len(options.id) == 1 else {})
         self._id_columns = options.id if len(options.id) > 1 else ()
-        self.as_is = not (self._map or self._id_columns or options.set or self._null)
+        self.as_is = not any(
+            (self._map, options.id, options.set, self._null, options.default, options.skip_without)
+        )
+        # A row may lack these columns. One that every row lacks is misspelled.
+        self._optional = {*options.default, *["id"] * options.id_from_content} & self._map.keys()
+        self.unseen = {*options.skip_without, *(self._map[field] for field in self._optional)}
         # A mapped column leaves the data, unless a meter reads it too.
         self._moved = {
             part for columns in self._map.values() for part in (columns, *columns.split("+"))
@@ -63,15 +68,28 @@ class Shaper:
         added = (name for name in map(str, event["data"]) if name in record and name not in own)
         return CloudFields(**event, extensions=" ".join(filter(is_attribute_name, added)))
 
+    def skips(self, record: Record) -> bool:
+        if not (self.unseen or self._options.skip_without):
+            return False
+        fields = as_event_fields(record)
+        self.unseen = {name for name in self.unseen if value_in(fields, name) is ABSENT}
+        values = [value_in(fields, name) for name in self._options.skip_without]
+        return bool(values) and all(
+            is_blank(value) or (isinstance(value, str) and value in self._null) for value in values
+        )
+
     def _event(self, record: Record) -> Record:
         if self.as_is and record.keys() <= _OWN:
             return record
         rest = as_event_fields(record)
         if self._null:
             rest = self._without_nulls(rest)
-        given = {field: self._column(rest, name) for field, name in self._map.items()}
+        given = {
+            field: _column(rest, name, optional=field in self._optional)
+            for field, name in self._map.items()
+        }
         if self._id_columns:
-            parts = [id_from(self._column(rest, column), column) for column in self._id_columns]
+            parts = [id_from(_column(rest, column), column) for column in self._id_columns]
             given["id"] = joined_id(*parts) if any(parts) else ""
         given |= self._options.set
         for name in self._moved:
@@ -91,26 +109,46 @@ class Shaper:
                 data[f"{name}_column"] = data[name]
             data[name] = given[name]
         event["data"] = data
+        for name, value in self._options.default.items():
+            holder = event if name in _OWN else data
+            if is_blank(holder.get(name)):
+                holder[name] = value
         return event
-
-    def _column(self, record: Record, name: str) -> Any:
-        if name in record:
-            return record[name]
-        for value in (record, record.get("data")):
-            for key in name.split("."):
-                value = value.get(key, ABSENT) if isinstance(value, Mapping) else ABSENT
-            if value is not ABSENT:
-                return value
-        if len(parts := name.split("+")) > 1 and all(part in record for part in parts):
-            return " ".join(str(record[part]) for part in parts).strip()
-        hint = did_you_mean(name, record).removeprefix("; ") or f"there are {_listed(record)}"
-        raise BadRow(f"there is no column {quoted(name)}", f"no {name}", hint)
 
     def _without_nulls(self, fields: Record) -> Record:
         kept = {k: None if isinstance(v, str) and v in self._null else v for k, v in fields.items()}
         if isinstance(data := kept.get("data"), dict):
             kept["data"] = self._without_nulls(data)
         return kept
+
+
+def value_in(record: Record, column: str) -> Any:
+    """A column's value, or ABSENT. Dots in its name lead into objects, and a plus joins columns."""
+    if column in record:
+        return record[column]
+    for value in (record, record.get("data")):
+        for key in column.split("."):
+            value = value.get(key, ABSENT) if isinstance(value, Mapping) else ABSENT
+        if value is not ABSENT:
+            return value
+    if len(parts := column.split("+")) > 1:
+        values = [value_in(record, part) for part in parts]
+        if ABSENT not in values:
+            return " ".join(map(str, values)).strip()
+    return ABSENT
+
+
+def is_blank(value: object) -> bool:
+    return value is None or value is ABSENT or (isinstance(value, str) and not value.strip())
+
+
+def _column(record: Record, name: str, optional: bool = False) -> Any:
+    if (value := value_in(record, name)) is not ABSENT:
+        return value
+    if optional:
+        return None
+    hint = did_you_mean(name, record).removeprefix("; ") or f"there are {_listed(record)}"
+    raise BadRow(f"there is no column {quoted(name)}", f"no {name}", hint)
 
 
 def as_event_fields(record: Record) -> Record:

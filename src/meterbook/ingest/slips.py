@@ -1,7 +1,9 @@
-"""Names in a file that are unknown, but so close to a known one that they are probably a slip."""
+"""Probable slips in an import: an unknown name close to a known one, or a forgotten zone."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
+
+from sqlalchemy import Connection
 
 from meterbook.accounts import account_store, external_ids
 from meterbook.catalog import catalog_store
@@ -23,13 +25,30 @@ def slips(log: Log, import_files: Sequence[SpooledFile]) -> list[str]:
         customers = {
             name for file in import_files for name in file.customers
         } - external_ids.listed(tx)
+        zones = [slip for file in import_files for slip in _zones(tx, file, customers)]
     samples = {kind: data for file in import_files for kind, data in file.samples.items()}
     found = (
         _types(catalog, samples),
         _fields(catalog, samples),
         _customers(sorted(customers - known), known, bool(catalog.default_subscription)),
+        zones,
     )
     return [slip for some in found for slip in islice(some, _MOST)]
+
+
+def _zones(tx: Connection, file: SpooledFile, customers: set[str]) -> Iterator[str]:
+    """A customer who was given no zone has periods that do not end with the file's months."""
+    if file.timezone in (None, "UTC"):
+        return
+    names = sorted(file.customers & customers)[:_MOST_SEARCHES]
+    accounts = account_store.load_accounts(tx, names)
+    for name in names:
+        if name not in accounts or accounts[name].customer.timezone == "UTC":
+            yield (
+                f"the times are read in {file.timezone}, but the periods of {quoted(name)} are in"
+                " UTC; to change that, give the customer a timezone in the catalog"
+            )
+            return
 
 
 def _types(catalog: Catalog, types: Collection[str]) -> Iterator[str]:

@@ -50,6 +50,7 @@ class Validator:
         self.now, self.replay, self.meters_source = now, replay, "source" in wanted.fields
         # The first fault of each cause, with its row.
         self.faults: dict[str | None, tuple[int, BadRow]] = {}
+        self.skipped = 0
 
     def chunk(self, rows: Iterable[Row]) -> Chunk:
         numbers, shaped, records, rejects = [], [], [], []
@@ -57,6 +58,9 @@ class Validator:
             try:
                 if isinstance(record, BadRow):
                     raise record
+                if self.shape.skips(record):
+                    self.skipped += 1
+                    continue
                 shaped.append(self.shape(record))
             except BadRow as fault:
                 rejects.append(self._reject(number, record, fault))
@@ -84,6 +88,8 @@ class Validator:
     def learn_from(self, other: "Validator") -> None:
         """Take in what a copy has found in later rows."""
         self.faults = other.faults | self.faults
+        self.skipped += other.skipped
+        self.shape.unseen &= other.shape.unseen
         self.times.dates.learn_from(other.times.dates)
 
     def _reject(self, number: int, record: Record | BadRow, fault: BadRow) -> Reject:

@@ -26,21 +26,24 @@ Block = tuple[range, str]
 
 _decode_lines = msgspec.json.Decoder(EventFields, float_hook=Decimal).decode_lines
 _BLOCK = 1 << 20
-_LISTS = ("events", "records", "items", "results", "rows", "data", "value")
+LISTS = ("events", "records", "items", "results", "rows", "data", "value")
 _SPACE = re.compile(r"[ \t\n\r\ufeff]*").match
 _UNREADABLE = (ValueError, ArithmeticError, RecursionError)
 
 
-def rows(file: InputFile, columns: Collection[str]) -> Iterator[Row]:
-    """The file's records. One that has any of the `columns` is an event, and no wrapper."""
-    if has_lines(file, columns):
+def rows(file: InputFile, columns: Collection[str], whole: bool = False) -> Iterator[Row]:
+    """The file's records. One that has any of the `columns` is an event, and no wrapper.
+
+    With `whole`, no object is a wrapper, and each is read whole, however long it is.
+    """
+    if not whole and has_lines(file, columns):
         for block in blocks(file):
             yield from line_rows(*block)
         return
     with file.text() as text:
-        number = 0
+        number, document = 0, _Document(text, columns)
         try:
-            for number, record in numbered(_Document(text, columns).events()):
+            for number, record in numbered(document.objects() if whole else document.events()):
                 yield number, record
         except UnicodeError:
             raise
@@ -120,9 +123,9 @@ def _object(value: object) -> dict[str, object] | BadRow:
 
 def wrapped_events(value: object, columns: Collection[str]) -> list[Any] | None:
     """The events of an object that only wraps them, as {"events": [...]} does."""
-    if not isinstance(value, dict) or _is_event(value, columns):
+    if not isinstance(value, dict) or is_event(value, columns):
         return None
-    lists = [value[key] for key in _LISTS if isinstance(value.get(key), list)]
+    lists = [value[key] for key in LISTS if isinstance(value.get(key), list)]
     return (
         lists[0]
         if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0][:1])
@@ -130,7 +133,7 @@ def wrapped_events(value: object, columns: Collection[str]) -> list[Any] | None:
     )
 
 
-def _is_event(keys: Collection[str], columns: Collection[str]) -> bool:
+def is_event(keys: Collection[str], columns: Collection[str]) -> bool:
     return any(key in columns for key in keys) or bool(likely_column("occurred_at", keys))
 
 
@@ -157,17 +160,33 @@ class _Document:
                 listed = wrapped_events(value, self._columns)
                 yield from [value] if listed is None else listed
 
+    def objects(self) -> Iterator[object]:
+        while mark := self._peek():
+            if mark == "[":
+                yield from (self._long_value() for _ in self._members("]"))
+            else:
+                yield self._long_value()
+
+    def _long_value(self) -> object:
+        while True:
+            try:
+                return self._value()
+            except json.JSONDecodeError:
+                if not (more := self._text.read(len(self._buffer))):
+                    raise
+                self._buffer += more
+
     def _long_wrapper(self) -> Iterator[object]:
         keys, lists = [], 0
         for _ in self._members("}"):
             keys.append(str(self._value()))
             self._take(":")
-            if keys[-1] in _LISTS and self._peek() == "[":
+            if keys[-1] in LISTS and self._peek() == "[":
                 lists += 1
                 yield from (self._value() for _ in self._members("]"))
             else:
                 self._value()
-        if lists != 1 or _is_event(keys, self._columns):
+        if lists != 1 or is_event(keys, self._columns):
             raise ValueError(str(too_large()))
 
     def _members(self, close: str) -> Iterator[None]:

@@ -9,10 +9,18 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from meterbook.core.errors import InvalidFile
+from meterbook.core.errors import InvalidFile, quoted
 from meterbook.core.runtime.threads import CORES
 from meterbook.events.event import FIELDS, Chunk
-from meterbook.ingest.files import input_files, json_rows, parquet_rows, table_rows, workers
+from meterbook.ingest.files import (
+    input_files,
+    json_rows,
+    last_rows,
+    nested_rows,
+    parquet_rows,
+    table_rows,
+    workers,
+)
 from meterbook.ingest.files.input_files import FilePath, InputFile
 from meterbook.ingest.files.spool import ImportSpool, SpooledFile
 from meterbook.ingest.options import FileOptions, Progress, Wanted
@@ -50,25 +58,30 @@ class Reader:
 
     def _pieces(self, file: InputFile, validator: Validator) -> Iterator[Chunk]:
         options = self._options
-        if file.format != "json" or not json_rows.has_lines(file, _event_keys(options)):
+        is_plain_json = file.format == "json" and not options.rows
+        if not (is_plain_json and json_rows.has_lines(file, _event_keys(options))):
             return _validated(rows_of(file, options, self._wanted()), validator)
         if file.size > workers.WORTH_STARTING and CORES > 1 and not options.id_from_content:
             return workers.validated(json_rows.blocks(file), validator)
         return (json_rows.validated_lines(block, validator) for block in json_rows.blocks(file))
 
     def records(self, records: Iterable[Mapping[str, object]]) -> SpooledFile:
-        listed = list(records)
+        listed: list[Any] = list(records)
+        if self._options.rows:
+            listed = [row for _, row in nested_rows.rows(json_rows.numbered(listed), self._options)]
         return self._import_file(_IN_MEMORY, partial(_in_pieces, listed), self._options)
 
     def _import_file(
         self, name: str, pieces: Callable[[Validator], Iterable[Chunk]], options: FileOptions
     ) -> SpooledFile:
         import_file = self._spool.import_file(name, is_file=name != _IN_MEMORY)
+        import_file.timezone = options.timezone
         # Events that need no reshaping are spared a look at the catalog.
         wanted = self._wanted() if options.map or options.id or self._replay else Wanted()
         validator = Validator(options, wanted, self._now, import_file.content_id, self._replay)
         validator.suggests_options = import_file.is_file
-        for piece in pieces(validator):
+        read = pieces(validator)
+        for piece in last_rows.kept(read) if options.keep_last else read:
             import_file.add(piece)
         try:
             order = validator.times.dates.settled_order()
@@ -77,12 +90,18 @@ class Reader:
         if order:
             return self._import_file(name, pieces, replace(options, date_order=order))
         _refuse_if_all_wrong(import_file, validator)
+        _refuse_unseen_columns(import_file, validator)
         return import_file
 
 
 def rows_of(file: InputFile, options: FileOptions, wanted: Wanted) -> Iterator[Row]:
+    outermost = _outermost_rows(file, options, wanted)
+    return nested_rows.rows(outermost, options) if options.rows else outermost
+
+
+def _outermost_rows(file: InputFile, options: FileOptions, wanted: Wanted) -> Iterator[Row]:
     if file.format == "json":
-        return json_rows.rows(file, _event_keys(options))
+        return json_rows.rows(file, _event_keys(options), whole=bool(options.rows))
     taken = {*options.map, *options.set} - wanted.fields
     known = {*FIELDS, "ingested_at", "source"} - taken | {*options.columns, *wanted.fields}
     if file.format == "parquet":
@@ -109,8 +128,14 @@ def of_records(records: list[Any], validator: Validator) -> Chunk:
 
 
 def _validated(rows: Iterator[Row], validator: Validator) -> Iterator[Chunk]:
-    while (piece := validator.chunk(islice(rows, _PIECE_ROWS))).events.num_rows or piece.rejects:
-        yield piece
+    while piece := list(islice(rows, _PIECE_ROWS)):
+        yield validator.chunk(piece)
+
+
+def _refuse_unseen_columns(import_file: SpooledFile, validator: Validator) -> None:
+    if import_file.is_file and validator.shape.unseen and (import_file.events or validator.skipped):
+        column = quoted(min(validator.shape.unseen))
+        raise InvalidFile(f"{import_file.name}: no row has the column {column}")
 
 
 def _refuse_if_all_wrong(import_file: SpooledFile, validator: Validator) -> None:

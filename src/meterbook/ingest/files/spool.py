@@ -56,6 +56,7 @@ class SpooledFile:
     def __init__(self, name: str, is_file: bool, spool: ImportSpool, number: int) -> None:
         self.name, self.is_file, self.events, self.rejects = name, is_file, 0, 0
         self.has_arrivals = False
+        self.timezone: str | None = None  # in which its times were read
         # Enough of what it names to notice a slip: its customers, and some data of each type.
         self.customers: set[str] = set()
         self.samples: dict[str, list[str]] = {}

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from meterbook.core import codec
 from meterbook.core.errors import InvalidFile, quoted
 from meterbook.events.event import FIELDS
@@ -21,10 +23,7 @@ def rows(
     file: InputFile, known: Collection[str], options: FileOptions, wanted: Wanted
 ) -> Iterator[Row]:
     """The table's rows. A header that spells one of the `known` names takes that spelling."""
-    folded = set(map(columns.folded, known))
-    is_sheet = file.format == "sheet"
-    grid = sheet_grid(file, folded, options.sheet) if is_sheet else csv_grid(file, folded)
-    if grid is None:
+    if (grid := grid_of(file, known, options)) is None:
         return
     body = partial(_body, file.name, grid)
     try:
@@ -55,8 +54,18 @@ def rows(
         yield number, with_data_unpacked(record)
     if empty and not (grid.header.all_words and grid.header.known):
         raise InvalidFile(
-            f"{file.name}: has no header row; its first is {quoted(', '.join(grid.header.names))}"
+            f"{file.name}: has no header row; its first is {quoted(', '.join(grid.header.names))};"
+            " name its columns with --header"
         )
+
+
+def grid_of(file: InputFile, known: Collection[str], options: FileOptions) -> Grid | None:
+    folded = set(map(columns.folded, known))
+    is_sheet = file.format == "sheet"
+    grid = sheet_grid(file, folded, options.sheet) if is_sheet else csv_grid(file, folded)
+    if grid and options.header:
+        return replace(grid, header=as_header(0, options.header, folded))
+    return grid
 
 
 def _body(name: str, grid: Grid) -> Iterator[Cells]:
