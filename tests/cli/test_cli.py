@@ -327,3 +327,4 @@ def test_a_wheel_holds_all_that_the_command_needs(tmp_path):
     )
     assert output.startswith(str(tmp_path / "site"))
     assert "126.99" in output
+    assert (tmp_path / "site/meterbook/drafting/exports.toml").exists()

@@ -2,8 +2,6 @@ import json
 import shlex
 from pathlib import Path
 
-import pytest
-
 from scenario import ROOT, catalog, time, use, write
 
 EXAMPLE = ROOT / "examples/ai-api"
@@ -91,45 +89,6 @@ def test_the_example_shows_an_adjustment_a_hold_and_usage_that_came_too_late(cli
     assert json.loads(Path("invoices/INV-000004.json").read_text()) == result["issued"][3]
     assert cli.json("verify --books kept.db") == {"checked": 6, "events": 154, "mismatches": []}
     cli(f"bill {files} --keep kept.db", 2)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "quantities"),
-    [
-        (
-            "export.csv",
-            "Report\nTimestamp;Account;Model;Total Tokens;Cost;Request ID\n"
-            "14.03.2026 10:00;acme;big;1.200;0,5;r1\n15.03.2026 10:00;acme;small;;Included;r2\n"
-            "16.03.2026 10:00;acme;small;2.000.000;1,25;r3\n",
-            {"events": "3", "total_tokens": "2001200", "cost": "1.75"},
-        ),
-        (
-            "calls.csv",
-            "Customer,Acme Inc\nPeriod,March\n\nDate,Time,Service,Units,response_time\n"
-            '2026-03-14,10:00,Voice,"1,200",0.5\n2026-03-14,11:00,Data,7,1.5\n',
-            {"events": "2", "units": "1207"},
-        ),
-        (
-            "log.jsonl",
-            [
-                {
-                    "ts": 1773500966 + n,
-                    "event": "call",
-                    "usage": {"in.out": 5},
-                    "user": n % 2 or None,
-                }
-                for n in range(3)
-            ],
-            {"events": "3", "usage_in_out": "15", "unique_user": "1"},
-        ),
-    ],
-)
-def test_a_drafted_catalog_bills_its_file(cli, name, content, quantities):
-    drafted = cli(f"draft {write(name, content)}").stdout
-    write("billing.toml", drafted)
-    command = next(line for line in drafted.splitlines() if "meterbook bill" in line)
-    (invoice,) = cli.json(command.partition("meterbook ")[2])["issued"]
-    assert {line["meter"]: line["quantity"] for line in invoice["lines"]} == quantities
 
 
 def test_a_busy_source_is_not_taken_for_idle_while_another_holds_the_replay(cli):

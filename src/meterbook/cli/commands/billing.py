@@ -81,6 +81,8 @@ def draft(
 
     result = draft(file, options, session.clock, progress_bar(session))
     if not sys.stdout.isatty():
+        for note in result.notes:
+            say(note)
         say(f"Set the prices, save the catalog as billing.toml, then run:\n  {result.command}")
     return Report(result, result.catalog.split("\n")[:-1])
 
