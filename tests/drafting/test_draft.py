@@ -6,6 +6,7 @@ from collections import Counter
 from fractions import Fraction
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from scenario import write
@@ -261,6 +262,12 @@ DOUBTS = {
         None,
         {"amount": 5},
     ),
+    "buckets of things to count": (
+        {"data": [{"start": FIRST, "results": [{"kind": "a"}, {"kind": "b"}]}]},
+        "--rows data.results",
+        None,
+        {"events": 2},
+    ),
     "a subtotal": (
         f"time,org,gb\n{FIRST},a,1\n{FIRST},b,2\n{FIRST},Total,3\n",
         "--null Total --skip-without org",
@@ -281,3 +288,11 @@ def test_each_number_with_no_meter_is_named_even_if_the_catalog_goes_to_a_file(c
     said = cli(f"draft {saved({'rows': [row], 'totals': {'gb': 1}})}").stderr
     for name in ("fee (text such as '$0.30'", "tax_rate (a rate", "steps (a list", "totals.gb"):
         assert name in said
+
+
+def test_a_sheet_with_no_header_whose_first_row_is_short(cli):
+    workbook = openpyxl.Workbook()
+    workbook.active.append([FIRST, 5])
+    workbook.active.append([SECOND, 6, 1])
+    workbook.save("usage.xlsx")
+    assert_bills(cli, "usage.xlsx", {"events": 2, "column_2": 11, "column_3": 1})

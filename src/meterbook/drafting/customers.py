@@ -38,9 +38,8 @@ def with_customer_and_type(
     }
     kinds = [name for name, field in spare.items() if not field.numbers and len(field.words) <= FEW]
     guesses = {"customer": customer_column(spare), "type": likely_column("type", kinds)}
-    if export:
-        known = exports.as_spelled(export.customer, spare)
-        guesses = {"customer": next(iter(known), guesses["customer"]), "type": None}
+    if export and (known := exports.as_spelled(export.customer, spare)):
+        guesses["customer"] = known[0]
     for field, guess in guesses.items():
         if field in options.set:
             continue

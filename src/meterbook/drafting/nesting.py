@@ -77,6 +77,19 @@ def with_rows(source: Source, options: FileOptions) -> FileOptions:
     return replace(options, rows=likely[0].written)
 
 
+def refuse_buckets(source: Source, options: FileOptions, found: profile.Profile) -> None:
+    """For rows with no quantity, which could only be counted."""
+    for name in json_rows.LISTS:
+        if name in found.fields and not found.fields[name].present:
+            outer = options.rows or "."
+            inner = f"{outer}.{name}".lstrip(".")
+            raise source.refusal(
+                f"has no quantities. To count what is in {name}, draft again with"
+                f" --rows {shlex.quote(inner)}. To count the objects around it, give"
+                f" --rows {shlex.quote(outer)}"
+            )
+
+
 def _outermost(source: Source, options: FileOptions) -> list[Record]:
     """The first objects. A long wrapper of plain rows is not read whole, and gives its rows."""
     has_lines = source.file.format == "parquet" or json_rows.has_lines(source.file, ())

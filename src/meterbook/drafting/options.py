@@ -3,11 +3,11 @@
 from msgspec.structs import replace
 
 from meterbook.drafting import exports, profile
-from meterbook.drafting.customers import with_customer_and_type, with_defaults
+from meterbook.drafting.customers import ONE_TYPE, with_customer_and_type, with_defaults
 from meterbook.drafting.exports import Export
 from meterbook.drafting.headerless import with_header
 from meterbook.drafting.ids import Columns, with_id
-from meterbook.drafting.nesting import with_rows
+from meterbook.drafting.nesting import refuse_buckets, with_rows
 from meterbook.drafting.profile import Profile
 from meterbook.drafting.quantities import quantities
 from meterbook.drafting.skipping import refuse_subtotals, without_empty_rows
@@ -27,6 +27,8 @@ def completed(source: Source, given: FileOptions) -> tuple[FileOptions, Export |
         options = _with_export(options, export, found)
     columns = _columns(source, options, found)
     options = with_time(source, options, found)
+    if not (given.rows or columns.quantities):
+        refuse_buckets(source, options, found)
     options = without_empty_rows(source, options, columns.quantities, columns.times)
     refuse_subtotals(source, options)
     options = with_customer_and_type(source, options, found, export)
@@ -38,6 +40,8 @@ def _with_export(options: FileOptions, export: Export, found: Profile) -> FileOp
     if "occurred_at" not in (*options.map, *options.set):
         (column,) = exports.as_spelled([export.occurred_at], found.fields)
         options = replace(options, map={**options.map, "occurred_at": column})
+    if "type" not in (*options.map, *options.set):
+        options = replace(options, set={**options.set, "type": ONE_TYPE})
     if export.last_of and not (options.id or options.id_from_content or "id" in options.map):
         options = replace(
             options, id=exports.as_spelled([export.last_of], found.fields), keep_last=True

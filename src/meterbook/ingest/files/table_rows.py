@@ -3,8 +3,6 @@
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-from msgspec.structs import replace
-
 from meterbook.core import codec
 from meterbook.core.errors import InvalidFile, quoted
 from meterbook.events.event import FIELDS
@@ -63,9 +61,16 @@ def grid_of(file: InputFile, known: Collection[str], options: FileOptions) -> Gr
     folded = set(map(columns.folded, known))
     is_sheet = file.format == "sheet"
     grid = sheet_grid(file, folded, options.sheet) if is_sheet else csv_grid(file, folded)
-    if grid and options.header:
-        return replace(grid, header=as_header(0, options.header, folded))
-    return grid
+    if not (grid and options.header):
+        return grid
+    rows = partial(_padded, grid, len(options.header)) if is_sheet else grid.rows
+    return Grid(as_header(0, options.header, folded), grid.delimiter, rows)
+
+
+def _padded(grid: Grid, width: int) -> Iterator[Cells]:
+    """A sheet does not keep the empty cells at the end of a row."""
+    for number, cells in grid.rows():
+        yield number, cells if isinstance(cells, BadRow) else [*cells, *[""] * (width - len(cells))]
 
 
 def _body(name: str, grid: Grid) -> Iterator[Cells]:
