@@ -75,6 +75,8 @@ WORDS = {
         "value": "a field. All but `count` need this or a formula",
         "formula": "[a formula](catalog.md#formulas) that gives each event's value",
         "extends": "another meter, whose keys it inherits, but for `description` and `volume`",
+        "volume": "where each value is a transaction's fee, the field that it is charged on;"
+        " invoices then show the number of transactions and their volume",
         "derive": "a table of [formulas](catalog.md#derived-dimensions), each of which gives one"
         " more dimension",
         "default": "stands in for a field that is missing, null or empty. An event that has the"

@@ -201,7 +201,7 @@ def test_a_fee_in_advance_with_a_change_and_an_early_end(shop):
     shop.send(use(5, "03-20"))
     march = shop.invoice_on("04-02")
     assert lines(march) == [("usage", "5.00"), ("fee", "62.00")]
-    assert march.lines[1].description == "In advance for April 2026: Fee for plan big"
+    assert march.lines[1].description == "In advance for April 2026: Monthly fee"
     assert ledger(shop) == {"revenue": 57, "deferred": 62}
     shop.subscriptions.end("acme", at="2026-04-16")
     april = shop.invoice_on("04-17")
@@ -459,7 +459,7 @@ def test_lines_say_how_they_stand_to_what_was_billed_in_advance(lite):
     lite.subscriptions.end("acme", at="2026-03-11")
     lite.send(use(100, "03-10"))
     assert [(line.description, str(line.amount)) for line in lite.invoice_on("04-02").lines] == [
-        ("Fee for plan basic: credit for what was billed in advance", "-21.00"),
+        ("Monthly fee: credit for what was billed in advance", "-21.00"),
         ("units, 1 March 2026 to 10 March 2026", "100.00"),
         ("Discount of 10%, less what was billed in advance", "-7.90"),
     ]

@@ -33,7 +33,7 @@ def test_an_invoice_has_what_the_law_and_the_customer_need(lite, tmp_path):
         "Acme Street 2 Tax ID FR456",
         "Issued 1 April 2026 Due 1 May 2026 Period 1 to 31 March 2026",  # on the customer's clock
         "PO-9",
-        "units 1,010 10% 523.00 Tier up to 10 10 2.00 Top tier 1,000 0.50 + 3",
+        "Units 1,010 10% 523.00 Tier up to 10 10 2.00 Top tier 1,000 0.50 + 3",
         "Subtotal 523.00 Tax at 10% on 523.00 52.30 Total USD 575.30",
     ]:
         assert words in march

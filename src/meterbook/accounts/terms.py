@@ -172,7 +172,9 @@ def reported_periods(
 
 
 def meters_of(catalog: Catalog, slices: Iterable[Slice]) -> dict[str, Meter]:
-    return {name: catalog.meters[name] for part in slices for name in part.plan.meters}
+    priced = {name: catalog.meters[name] for part in slices for name in part.plan.meters}
+    volumes = (meter.volume for meter in priced.values())
+    return priced | {name: catalog.meters[name] for name in volumes if name}
 
 
 def price_changes_in(slices: Iterable[Slice], zone: ZoneInfo) -> tuple[datetime, ...]:

@@ -19,7 +19,14 @@ from meterbook.metering.queries import EventReader
 from meterbook.rating.period import rate
 
 # Wording may improve between versions; the document's checksum guards it instead.
-_NOT_RECOMPUTED = {"number", "description", "adjusted_period", "advance_period", "checksums"}
+_NOT_RECOMPUTED = {
+    "number",
+    "description",
+    "group",
+    "adjusted_period",
+    "advance_period",
+    "checksums",
+}
 
 
 class Verification(Struct, frozen=True):

@@ -25,11 +25,25 @@ def read_meters(sections: Mapping[str, Section]) -> dict[str, Meter]:
             has_value |= section.holds("aggregation", "count")
             own = ["description", "volume", *(["value", "formula"] if has_value else [])]
             section.inherit(sections[parent], but_for=own)
-        meters[name] = _read_meter(section, inherits_defaults)
-    return {name: meters[name] for name in sections}
+        volume = section.get("volume", values.field)
+        meters[name] = _read_meter(section, inherits_defaults, volume)
+        if volume:
+            if (its_name := f"{name} volume") in sections:
+                section.complain(
+                    "volume", f"it needs the name {quoted(its_name)}, which a meter has"
+                )
+            meters[its_name] = _volume_of(meters[name], volume)
+            meters[name] = replace(meters[name], volume=its_name)
+    return {name: meters[name] for name in (*sections, *meters)}
 
 
-def _read_meter(section: Section, inherits_defaults: bool) -> Meter:
+def _volume_of(fees: Meter, field: str) -> Meter:
+    """The same events, with what each was charged on in place of its fee."""
+    meter = replace(fees, value=field, formula=None, description=None, billable=False)
+    return replace(meter, default={k: v for k, v in meter.default.items() if k in meter.fields})
+
+
+def _read_meter(section: Section, inherits_defaults: bool, volume: str | None) -> Meter:
     """The meter as far as it can be read, so that prices can still be checked against it."""
     mistakes = len(section.problems)
     aggregation = section.need("aggregation", values.choice(AggregationName))
@@ -63,6 +77,8 @@ def _read_meter(section: Section, inherits_defaults: bool) -> Meter:
         )
     for name in meter.derive.keys() & set(meter.filter_fields) - set(meter.dimension_fields):
         section.complain("derive", f"a filter reads only fields, and {quoted(name)} is derived")
+    if volume and aggregation not in ("sum", None):
+        section.complain("volume", "is for a sum of fees, one for each transaction")
     for key in meter.aggregator.required_keys if aggregation else ():
         if key not in section:
             section.complain(key, f"is required by {aggregation}")

@@ -95,6 +95,8 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     longest_breakdown: int | None = None
     options: dict[str, Decimal] = {}  # the keys that only its aggregation has
     derive: dict[str, str] = {}  # the formula of each dimension that is not a field
+    # Where each value is a transaction's fee: the meter that adds up what they were charged on.
+    volume: str | None = None
 
     @property
     def aggregator(self) -> Aggregation:

@@ -56,7 +56,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True):
         return [JournalEntry.transfer(taken, "deferred")] if self.carried_over else []
 
     def refund(self, amount: Decimal, words: str = "") -> Item:
-        words = words or f"Refund of what was left of grant {self.id}"
+        words = words or "Refund of unused prepaid credit"
         return Item("prepaid", self.id, words, amount.copy_negate(), self.tax)
 
     @property
@@ -123,7 +123,7 @@ class Wallets(Struct):
         before = dict(self.grants[holder])
         wallet = self.pay(tx, holder, inputs.parts())
         refunds = (
-            grant.refund(returned, f"Refund of what went back to grant {key}, which was revoked")
+            grant.refund(returned, "Refund of what went back to prepaid credit that had ended")
             for key, grant in self.grants[holder].items()
             if not grant.free and (returned := minus(grant.revoked, before[key].revoked))
         )

@@ -67,7 +67,7 @@ class Prepaid:
             self._log.decide(unit.tx, grants.GRANTING, summary, reason, grant=grant)
             journal.book(unit.tx, grant.opening_entries())
             if not (grant.free or grant.carried_over):
-                zone, about = unit.account.customer.zone, f"{words}: grant {grant.id}"
+                zone, about = unit.account.customer.zone, words
                 if grant.expires:
                     about += f", valid through {day_of(grant.expires - MICROSECOND, zone)}"
                 sale = Item("prepaid", grant.id, about, grant.amount, grant.tax)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.tiers import tiers_added
 from meterbook.core.decimals import ZERO, minus, total, trimmed
-from meterbook.rating.lines import DimensionUse, Line, LineRef
+from meterbook.rating.lines import DimensionUse, Line, LineRef, Transactions
 
 
 def differences(
@@ -51,7 +51,7 @@ def reversal(line: Line) -> Line:
 
 
 def _absent(line: Line) -> Line:
-    return replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=())
+    return replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=(), transactions=None)
 
 
 def _change(line: Line, was: Line, now: Line) -> Line:
@@ -62,7 +62,15 @@ def _change(line: Line, was: Line, now: Line) -> Line:
         quantity=None if line.quantity is None else quantity,
         tiers=tuple(tiers_added(was.tiers, now.tiers)),
         breakdown=_breakdown_added(was, now),
+        transactions=line.transactions and _transactions_added(was, now),
     )
+
+
+def _transactions_added(was: Line, now: Line) -> Transactions | None:
+    if any(line.quantity and not line.transactions for line in (was, now)):
+        return None  # they were not counted under the terms that it was billed by
+    old, new = (line.transactions or Transactions(0, ZERO) for line in (was, now))
+    return Transactions(new.count - old.count, trimmed(minus(new.volume, old.volume)))
 
 
 def quantities(terms: Terms, lines: Sequence[Line]) -> dict[str, Decimal]:

@@ -23,6 +23,13 @@ class DimensionUse(Struct, frozen=True, gc=False):
     quantity: Decimal
 
 
+class Transactions(Struct, frozen=True, gc=False):
+    """What a fee for each transaction was charged on."""
+
+    count: int
+    volume: Decimal
+
+
 class LineRef(Struct, frozen=True, gc=False):
     """Which line of its period a line is. A line stores it as text, such as "usage.0.2"."""
 
@@ -73,6 +80,8 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     breakdown: tuple[DimensionUse, ...] = ()
     tax_rate: Decimal | None = None  # percent
     plan: str | None = None
+    group: str | None = None  # the heading that it goes under, with its meter's other lines
+    transactions: Transactions | None = None
     # The text of a `LineRef`. An adjustment has the `ref` of the line that it corrects.
     ref: str
 

@@ -11,7 +11,7 @@ from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.rating.allowances import is_prorated
 from meterbook.rating.lines import Line, LineRef, total_of
 from meterbook.rating.usage_lines import PricedSlice
-from meterbook.rating.wording import dated
+from meterbook.rating.wording import fee_words
 
 
 def fee_lines(terms: Terms, place: int) -> Iterator[Line]:
@@ -20,7 +20,7 @@ def fee_lines(terms: Terms, place: int) -> Iterator[Line]:
     if plan.fee:
         yield Line(
             kind="fee",
-            description=dated(plan.description or f"Fee for plan {plan.name}", terms, part.span),
+            description=fee_words(terms, part),
             quantity=trimmed(share),
             unit_price=plan.fee,
             amount=terms.currency.round(Fraction(plan.fee) * share),

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from meterbook.catalog.tiers import TierUse, tiers_added
 from meterbook.core.decimals import EXACT, ZERO, minus, plain, total, trimmed
 from meterbook.rating.allowances import Pool, pool_of
-from meterbook.rating.lines import OTHERS, DimensionUse, Line
+from meterbook.rating.lines import OTHERS, DimensionUse, Line, Transactions
 from meterbook.rating.routed_usage import RoutedUsage
 from meterbook.rating.routing import Base, Route
 from meterbook.rating.usage import Cell, by_dimensions
-from meterbook.rating.wording import usage_words
+from meterbook.rating.wording import meter_words, usage_words
 
 
 def priced_slices(routed: RoutedUsage, place: int) -> list["PricedSlice"]:
@@ -122,8 +122,18 @@ class PricedSlice:
             tiers=tuple(map(self._as_paid, tiers)),
             breakdown=self._breakdown(),
             plan=self._slice.plan.name,
+            group=meter_words(terms, price.meter),
+            transactions=self._transactions(),
             ref=self._router.ref(self._route).text,
         )
+
+    def _transactions(self) -> Transactions | None:
+        if not self._meter.volume:
+            return None
+        volume, routed = self._routed.usage[self._meter.volume], self._routed
+        own = [cell for cell in self._own if routed.slice_of(cell) == self._place]
+        in_all = volume.quantity([cell for cell in own if cell in volume.tallies], 1)
+        return Transactions(self._usage.events(own), in_all)
 
     def _shared(self, quantity: Decimal) -> Decimal:
         return quantity if self._share == 1 else trimmed(Fraction(quantity) * self._share)

@@ -1,5 +1,6 @@
 """What a line of usage or a fee is called on an invoice."""
 
+import re
 from zoneinfo import ZoneInfo
 
 from meterbook.accounts.terms import Slice, Terms
@@ -10,11 +11,34 @@ from meterbook.core.decimals import plain
 from meterbook.core.periods import Span, describe
 from meterbook.rating.routing import Route, Router
 
+_EVERY = {
+    "hour": "Hourly",
+    "day": "Daily",
+    "week": "Weekly",
+    "month": "Monthly",
+    "quarter": "Quarterly",
+    "year": "Yearly",
+}
+
 
 def dated(words: str, terms: Terms, span: Span) -> str:
     if span == terms.whole_period:
         return words
     return f"{words}, {describe(span, ZoneInfo(terms.timezone))}"
+
+
+def fee_words(terms: Terms, part: Slice) -> str:
+    return dated(part.plan.description or f"{_EVERY[part.plan.interval]} fee", terms, part.span)
+
+
+def meter_words(terms: Terms, name: str) -> str:
+    """With no description, `input_tokens` is called "Input tokens"."""
+    words = _spaced(name)
+    return terms.meters[name].description or words[:1].upper() + words[1:]
+
+
+def _spaced(name: str) -> str:
+    return re.sub(r"[-_.`\s]+", " ", name).strip() or name
 
 
 def usage_words(terms: Terms, part: Slice, router: Router, route: Route, price: Price) -> str:
@@ -30,7 +54,7 @@ def usage_words(terms: Terms, part: Slice, router: Router, route: Route, price: 
     which += (words for pair in router.multipliers(route) for words in _of_multiplier(*pair))
     if override and override.discount:
         which.append(f"{plain(override.discount)}% off")
-    what = price.description or terms.meters[price.meter].description or price.meter
+    what = price.description or meter_words(terms, price.meter)
     return dated(f"{what} ({'; '.join(dict.fromkeys(which))})" if which else what, terms, span)
 
 
@@ -42,4 +66,4 @@ def _of_multiplier(multiplier: Multiplier, choice: str) -> list[str]:
 
 
 def _listed(where: Filter) -> list[str]:
-    return [f"{key}: {', '.join(labels)}" for key, labels in where.items()]
+    return [f"{_spaced(key)}: {', '.join(labels)}" for key, labels in where.items()]

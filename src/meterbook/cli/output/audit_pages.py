@@ -36,7 +36,7 @@ def explanation(result: Explanation, in_full: bool) -> Iterator[str]:
 
 
 def _story(story: LineStory, in_full: bool) -> Iterator[str]:
-    yield from pages.lines([story.line])
+    yield from pages.lines([story.line], exact=True)
     if story.note:
         yield story.note
     for label, line in (("had been billed", story.before), ("is now", story.after)):

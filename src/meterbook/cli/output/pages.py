@@ -1,6 +1,7 @@
 """Invoices and other results, laid out for a person."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from meterbook.accounts.editing.edits import Edited
@@ -14,6 +15,7 @@ from meterbook.ingest.importing import Ingested
 from meterbook.invoicing.close.run import Closing
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Related
+from meterbook.invoicing.documents.rendering.layout import grouped, quantity_of, readable, volume_of
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.unbilled.entries import Unbilled
 from meterbook.monitoring.status import Status
@@ -57,23 +59,44 @@ def _joined(*parts: str | None) -> str:
     return ", ".join(line for part in parts if part for line in part.splitlines())
 
 
-def lines(listed: Sequence[Line], total_label: str = "", total: object = None) -> Iterator[str]:
+def lines(
+    listed: Sequence[Line], total_label: str = "", total: object = None, exact: bool = False
+) -> Iterator[str]:
     rows: list[Sequence[object]] = []
-    for line in listed:
-        quantity = "" if line.quantity is None else line.quantity
-        rows.append((line.description, quantity, _price(line, line.unit_price), line.amount))
-        for tier in line.tiers:
-            bound = "last tier" if tier.up_to is None else f"tier up to {shown(tier.up_to)}"
-            flat = f" + {shown(tier.flat)}" if tier.flat else ""
-            rows.append((f"  {bound}", tier.quantity, _price(line, tier.unit_price) + flat, ""))
-        if line.included and not line.adjustment_for_period:
-            rows.append(("  included", line.included, "", ""))
-        if len(line.breakdown) > 1:
-            rows += ((f"  {named(use.dimensions)}", use.quantity, "", "") for use in line.breakdown)
+    by_period = groupby(
+        enumerate(listed), lambda pair: (pair[1].adjustment_for_period, pair[1].advance_for_period)
+    )
+    for group in (group for _, of_period in by_period for group in grouped(list(of_period))):
+        if group.title:
+            rows.append((f"{group.title}, {shown(group.subtotal)} in all", "", "", ""))
+        for _, line in group.lines:
+            rows += (
+                ("  " * bool(group.title) + words, *rest) for words, *rest in _rows(line, exact)
+            )
     return table(
         ["", ">quantity", ">price", ">amount"],
         [*rows, (total_label, "", "", total)] if total_label else rows,
     )
+
+
+def _rows(line: Line, exact: bool) -> Iterator[tuple[str, object, str, object]]:
+    figure = shown if exact else readable
+    if exact:
+        quantity = "" if line.quantity is None else shown(line.quantity)
+        yield line.description, quantity, _price(line, line.unit_price), line.amount
+    else:
+        price = "" if line.transactions else _price(line, line.unit_price)
+        yield line.description, quantity_of(line), price, line.amount
+    if volume := volume_of(line):
+        yield f"  {volume}", "", "", ""
+    for tier in line.tiers:
+        bound = "last tier" if tier.up_to is None else f"tier up to {shown(tier.up_to)}"
+        flat = f" + {figure(tier.flat)}" if tier.flat else ""
+        yield f"  {bound}", figure(tier.quantity), _price(line, tier.unit_price) + flat, ""
+    if line.included and not line.adjustment_for_period:
+        yield "  included", figure(line.included), "", ""
+    for use in line.breakdown if len(line.breakdown) > 1 else ():
+        yield f"  {named(use.dimensions)}", figure(use.quantity), "", ""
 
 
 def _price(line: Line, price: object) -> str:

@@ -156,7 +156,7 @@ def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | 
         )
     amount = amount or grant.balance
     grants.save(tx, [replace(grant, refunded=total([grant.refunded, amount]))])
-    return grant.refund(amount, f"{words} (taken off grant {grant.id})")
+    return grant.refund(amount, f"{words} (taken off the prepaid credit)")
 
 
 def against_invoice(

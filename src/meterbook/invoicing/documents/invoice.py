@@ -145,7 +145,8 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
             return replace(
                 line, description=words, advance_for_period=start, advance_period=charge.label
             )
-        words = f"{line.kind.capitalize()} for {charge.label}, billed in {billed_in}"
+        what = line.kind.capitalize() if line.kind in ("fee", "usage") else "Adjustment"
+        words = f"{what} for {charge.label}, billed in {billed_in}"
         return replace(
             line,
             description=f"{words}: {line.description}",
@@ -167,7 +168,9 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         yield from (placed(line, coming) for line in fees)
     for draw in _by_period(inputs.draws()):
         grant, way = draw.grant, "Paid from" if draw.amount > 0 else "Returned to"
-        words = f"{way} {'free ' * grant.free}grant {grant.id}, which has {grant.balance:,f} left"
+        words = (
+            f"{way} {'free' if grant.free else 'prepaid'} credit, which has {grant.balance:,f} left"
+        )
         line = Line(
             kind="prepaid",
             description=words,

@@ -12,10 +12,16 @@ from msgspec import Struct
 from meterbook.catalog.price_models import PRICE_MODELS
 from meterbook.catalog.price_models.base import PriceModel
 from meterbook.catalog.tiers import TierUse
-from meterbook.core.decimals import round_half_up, trimmed
 from meterbook.core.display import day, named, shown
 from meterbook.core.periods import Span, describe
 from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.rendering.layout import (
+    as_money,
+    grouped,
+    quantity_of,
+    readable,
+    volume_of,
+)
 from meterbook.rating.lines import Line
 
 _MOST_OF_A_BREAKDOWN = 12
@@ -38,10 +44,16 @@ class Row(Struct, frozen=True):
     has_events: bool
 
 
+class RowGroup(Struct, frozen=True):
+    title: str | None
+    subtotal: str
+    rows: Sequence[Row]
+
+
 class SheetSection(Struct, frozen=True):
     title: str
     corrects: str | None  # the number of the invoice that these lines adjust
-    rows: Sequence[Row]
+    groups: Sequence[RowGroup]
 
 
 class Party(Struct, frozen=True):
@@ -103,25 +115,28 @@ def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
 
 def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[SheetSection]:
     numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
-    for (start, ahead), group in groupby(
+    for (start, ahead), of_period in groupby(
         numbered, lambda pair: (pair[1].adjustment_for_period, pair[1].advance_period)
     ):
-        lines = list(group)
-        rows = [row_of(*line) for line in lines]
+        lines = list(of_period)
+        groups = [
+            RowGroup(group.title, shown(group.subtotal), [row_of(*line) for line in group.lines])
+            for group in grouped(lines)
+        ]
         if start:
             title = f"Adjustments for {lines[0][1].adjusted_period}"
-            yield SheetSection(title, corrects.get(start), rows)
+            yield SheetSection(title, corrects.get(start), groups)
         else:
             title = f"In advance for {ahead}" if ahead else invoice.period
-            yield SheetSection(title[0].upper() + title[1:], None, rows)
+            yield SheetSection(title[0].upper() + title[1:], None, groups)
 
 
 def row_of(number: int, line: Line) -> Row:
     return Row(
         number,
         line.item,
-        "" if line.quantity is None else _quantity(line),
-        "" if line.unit_price is None else _price(line, line.unit_price),
+        quantity_of(line),
+        "" if line.unit_price is None or line.transactions else _price(line, line.unit_price),
         "" if line.tax_rate is None else f"{shown(line.tax_rate)}%",
         shown(line.amount),
         list(_details(line)),
@@ -129,29 +144,22 @@ def row_of(number: int, line: Line) -> Row:
     )
 
 
-def _quantity(line: Line) -> str:
-    quantity = line.quantity or Decimal()
-    # A fee's share of its period has twelve places, which nobody wants to read.
-    return shown(trimmed(round_half_up(quantity, 6)) if line.kind == "fee" else quantity)
-
-
 def _price(line: Line, price: Decimal) -> str:
-    places = -line.amount.as_tuple().exponent  # type: ignore[operator]
-    padded = round_half_up(price, places)
-    words = shown(padded if padded == price else price)
     model = PRICE_MODELS[line.model] if line.model else PriceModel  # a fee has none
-    return model.price_words(words, line.per)
+    return model.price_words(as_money(line, price), line.per)
 
 
 def _details(line: Line) -> Iterator[Detail]:
+    if volume := volume_of(line):
+        yield Detail(volume)
     if line.included and not line.adjustment_for_period:
-        yield Detail("Included in the period", shown(line.included))
+        yield Detail("Included in the period", readable(line.included))
     for tier in line.tiers:
-        flat = f" + {shown(tier.flat)}" if tier.flat else ""
-        yield Detail(_tier(tier), shown(tier.quantity), _price(line, tier.unit_price) + flat)
+        flat = f" + {readable(tier.flat)}" if tier.flat else ""
+        yield Detail(_tier(tier), readable(tier.quantity), _price(line, tier.unit_price) + flat)
     if len(line.breakdown) > 1:
         for use in line.breakdown[:_MOST_OF_A_BREAKDOWN]:
-            yield Detail(named(use.dimensions), shown(use.quantity))
+            yield Detail(named(use.dimensions), readable(use.quantity))
         if (more := len(line.breakdown) - _MOST_OF_A_BREAKDOWN) > 0:
             yield Detail(f"and {more:,} more")
 

@@ -50,20 +50,30 @@
 #let cells(words, quantity, price, tax, amount, ..style) = (
   (words, quantity, price, ..if sheet.taxed { (tax,) }, amount).map(one => table.cell(..style, one))
 )
-#let line-of(row) = (
+#let line-of(row, indent) = (
   table.hline(stroke: 0.4pt + rule),
-  ..cells(row.description, row.quantity, row.price, row.tax_rate, row.amount),
+  ..cells(pad(left: indent, row.description), row.quantity, row.price, row.tax_rate, row.amount),
   ..row.details.map(one => cells(
-    ..(pad(left: 4mm, one.words), one.quantity, one.price, "", "").map(it => text(9pt, quiet, it)),
+    ..(pad(left: indent + 4mm, one.words), one.quantity, one.price, "", "").map(it => text(9pt, quiet, it)),
     inset: (top: 0pt, bottom: 5.5pt),
   )).flatten(),
 )
+#let group-of(group) = if group.title == none {
+  group.rows.map(row => line-of(row, 0mm))
+} else {
+  let title = strong(group.title) + text(quiet, "  " + group.subtotal + " in all")
+  (
+    table.hline(stroke: 0.4pt + rule),
+    table.cell(colspan: width, title),
+    ..group.rows.map(row => line-of(row, 4mm)),
+  )
+}
 #let section(one) = (
   table.header(level: 2, table.cell(colspan: width, inset: (top: 12pt, bottom: 6pt), {
     text(accent, weight: "bold", one.title)
     if one.corrects != none { text(quiet, "  first billed on " + one.corrects) }
   })),
-  ..one.rows.map(line-of).flatten(),
+  ..one.groups.map(group-of).flatten(),
 )
 
 #set table.cell(breakable: false)
