@@ -228,9 +228,16 @@ class Books:
         return verify(self.log.database, number, whole_log)
 
     def explain(
-        self, number: str, line: int | None = None, *, skip: int = 0, limit: int | None = None
+        self,
+        number: str,
+        line: int | None = None,
+        *,
+        skip: int = 0,
+        limit: int | None = None,
+        by_field: str | None = None,
     ) -> Explanation:
-        return explain(self.log.database, number, line, skip, limit)
+        """With `by_field`, each line's amount is divided by that field of its events."""
+        return explain(self.log.database, number, line, skip, limit, by_field)
 
     def trace(self, event_id: str) -> Sequence[Trace]:
         """The events with an id, each with where it was billed."""

@@ -1,11 +1,9 @@
 """From a line of a document to its tiers, its days and its raw events."""
 
-from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from functools import cache
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -14,23 +12,21 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.terms import Terms
+from meterbook.audit.by_field import Share, shares_by, summed
+from meterbook.audit.reach import rated_period_of, reach_of
 from meterbook.core.decimals import minus, plain, trimmed
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import from_micros
-from meterbook.core.periods import Span, describe, split
+from meterbook.core.periods import describe, split
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoices import Document
-from meterbook.metering.billability import Bounds
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import READING, readings
-from meterbook.rating.advance import lines_of
 from meterbook.rating.lines import Line
-from meterbook.rating.routing import Router
-from meterbook.rating.usage import Dimensions, Usage
+from meterbook.rating.usage import Usage
 from meterbook.storage.database import Database
 
 
@@ -60,6 +56,7 @@ class LineStory(Struct, frozen=True, kw_only=True):
     before: Line | None = None
     after: Line | None = None
     days: Sequence[DayUse] = ()
+    shares: Sequence[Share] = ()  # by the field that was asked for
     # Given for a line that is asked for alone. On an adjustment, only those that changed it.
     event_count: int | None = None
     events: Sequence[Reading] = ()
@@ -71,10 +68,17 @@ class Explanation(Struct, frozen=True):
     period: str
     currency: str
     lines: Sequence[LineStory]
+    by_field: str | None = None
+    shares: Sequence[Share] = ()  # of all those lines together
 
 
 def explain(
-    database: Database, number: str, line: int | None, skip: int, limit: int | None
+    database: Database,
+    number: str,
+    line: int | None,
+    skip: int,
+    limit: int | None,
+    by_field: str | None = None,
 ) -> Explanation:
     with database.read() as tx:
         document = invoices.find(tx, number)
@@ -85,9 +89,10 @@ def explain(
     metered = {line.meter for line in chosen.values() if not line.adjustment_for_period}
     own = next((rated for rated in document.inputs.rated_periods if rated.billed is None), None)
     days = _Days(view, own, metered) if own else None
-    stories = []
+    stories, shares = [], shares_by(database, document, by_field) if by_field is not None else None
     for place, other in chosen.items():
         story = LineStory(number=place, line=other, note=_note(document.inputs, other))
+        story = replace(story, shares=shares[place - 1]) if shares else story
         rated_period = rated_period_of(document.inputs, other)
         if rated_period and rated_period.billed is not None:
             story = replace(
@@ -105,23 +110,15 @@ def explain(
                 events=_listed(events.slice(min(skip, len(events)), limit), other, rated_period),
             )
         stories.append(story)
-    return Explanation(number, invoice.customer, invoice.period, invoice.currency, stories)
-
-
-def rated_period_of(inputs: InvoiceInputs, line: Line) -> RatedPeriod | None:
-    """The rating that a line is part of. Seats in advance are rated as far as they are known."""
-    if line.kind == "prepaid":
-        return None
-    if line.advance_for_period:
-        ahead = inputs.advance_after
-        is_rated = ahead and line.identity in {own.identity for own in lines_of(ahead)}
-        return RatedPeriod(ahead, Bounds(), (), None, {}, {}) if ahead and is_rated else None
-    for rated in inputs.rated_periods:
-        if line.adjustment_for_period == (
-            None if rated.billed is None else rated.terms.period.start
-        ):
-            return rated
-    return None
+    return Explanation(
+        number,
+        invoice.customer,
+        invoice.period,
+        invoice.currency,
+        stories,
+        by_field,
+        summed(story.shares for story in stories),
+    )
 
 
 def _note(inputs: InvoiceInputs, line: Line) -> str | None:
@@ -148,25 +145,6 @@ def _how_it_paid(inputs: InvoiceInputs, line: Line) -> str:
 
 def _same(line: Line, among: Sequence[Line]) -> Line | None:
     return next((other for other in among if other.identity == line.identity), None)
-
-
-def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions, datetime], bool]]:
-    """The time whose events make a usage line's quantity, and which of them its price takes."""
-    part, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
-    router, starts = Router(terms, line.slice or 0), [span.start for _, span in terms.steps]
-
-    @cache
-    def takes_from(dimensions: Dimensions, start: datetime) -> bool:
-        route = router.route(line.meter or "", dimensions, start)
-        return route is not None and router.ref(route).text == line.ref
-
-    def takes(dimensions: Dimensions, at: datetime) -> bool:
-        if at < starts[0]:  # a level that carries in may last into any step
-            return any(takes_from(dimensions, start) for start in filter(part.span.holds, starts))
-        step = starts[bisect_right(starts, at) - 1]
-        return takes_from(dimensions, step if part.span.holds(step) else part.span.start)
-
-    return terms.period if meter.is_level else part.span, takes
 
 
 class _Days:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from sqlalchemy import select
 
-from meterbook.audit.explain import reach_of
+from meterbook.audit.reach import reach_of
 from meterbook.core import names
 from meterbook.core.instants import MICROSECOND
 from meterbook.core.periods import Span

@@ -34,11 +34,17 @@ async def explain(
     request: Call,
     number: Name,
     line: Number = None,
+    by_field: Text = None,
     after: AfterNumber = 0,
     limit: Limit = PAGE,
 ) -> Explanation:
-    """With `line`, its events too: `limit` of them, after the first `after`."""
-    return await request.heavy(Books.explain, number, line, skip=after, limit=limit)
+    """With `line`, its events too: `limit` of them, after the first `after`.
+
+    With `by_field`, each line's amount is divided by that field of its events.
+    """
+    return await request.heavy(
+        Books.explain, number, line, skip=after, limit=limit, by_field=by_field
+    )
 
 
 @get("/invoices/{number:str}/verification", needs="read", summary="Recompute a document")

@@ -43,6 +43,10 @@ def explain(
     line: Annotated[
         int | None, typer.Option(metavar="N", help="One line, counted from 1, with its events.")
     ] = None,
+    by_field: Annotated[
+        str | None,
+        typer.Option(metavar="FIELD", help="Divide each line's amount by a field of its events."),
+    ] = None,
     against: Annotated[
         str | None, typer.Option(metavar="FILE", help="Compare with the customer's own log.")
     ] = None,
@@ -56,8 +60,10 @@ def explain(
     from meterbook.cli.output import audit_pages
     from meterbook.ingest.options import FileOptions
 
-    if against and line:
-        raise Refused("--against compares the whole period, so it takes no --line")
+    if against and (line or by_field):
+        raise Refused(
+            "--against compares the whole period, so it takes no --line and no --by-field"
+        )
     if against:
         compared = session.open().compare(number, against, options)
         differs = bool(compared.disagreements or compared.rejected)
@@ -65,7 +71,9 @@ def explain(
         return Report(compared, text, compared.disagreements, Disagreement, differs)
     if options != FileOptions():
         raise Refused("options for reading a file go with --against")
-    result = session.open().explain(number, line, limit=session.limit(limit))
+    result = session.open().explain(number, line, limit=session.limit(limit), by_field=by_field)
+    if by_field:
+        return Report(result, audit_pages.shares(result), audit_pages.share_rows(result))
     rows = result.lines[0].events if line else audit_pages.day_rows(result)
     return Report(result, audit_pages.explanation(result, in_full=bool(line)), rows)
 

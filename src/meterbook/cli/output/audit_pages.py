@@ -1,9 +1,10 @@
 """Explanations and differences, laid out for a person."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from meterbook.audit.against import Comparison
+from meterbook.audit.by_field import Share
 from meterbook.audit.explain import Explanation, LineStory
 from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
@@ -11,8 +12,10 @@ from meterbook.cli.frame import more
 from meterbook.cli.output import pages
 from meterbook.cli.output.text import indented, table
 from meterbook.core import codec
+from meterbook.core.decimals import total
 from meterbook.core.display import counted, named, shown
 from meterbook.core.reports import as_plain
+from meterbook.invoicing.documents.rendering.layout import readable
 
 
 def verification(result: Verification) -> Iterator[str]:
@@ -68,6 +71,27 @@ def _story(story: LineStory, in_full: bool) -> Iterator[str]:
         yield from table(["", "event", "happened", "arrived", "source", ">value", ""], rows, none)
         if len(story.events) < story.event_count:
             yield f"The first {len(story.events):,} of {story.event_count:,}; --limit shows more."
+
+
+def shares(result: Explanation) -> Iterator[str]:
+    def rows(listed: Sequence[Share]) -> Iterator[tuple[object, ...]]:
+        for share in listed:
+            quantity = "" if share.quantity is None else readable(share.quantity)
+            yield f"  {share.value or '(none)'}", quantity, share.amount
+
+    listed: list[tuple[object, ...]] = []
+    for story in result.lines:
+        listed += [(story.line.description, "", story.line.amount), *rows(story.shares)]
+    if len(result.lines) > 1:
+        listed += [("In all", "", total(its.amount for its in result.shares)), *rows(result.shares)]
+    yield f"{result.number}: {result.customer}, {result.period}, in {result.currency}"
+    yield from table([f"by {result.by_field}", ">quantity", ">amount"], listed)
+
+
+def share_rows(result: Explanation) -> Iterator[dict[str, Any]]:
+    for story in result.lines:
+        line = {"line": story.number, "description": story.line.description}
+        yield from (line | as_plain(share) for share in story.shares)
 
 
 def day_rows(result: Explanation) -> Iterator[dict[str, Any]]:
