@@ -4,7 +4,7 @@ import pytest
 
 from meterbook import InvalidTerms, RetroactiveEdit
 from price_lists import LARGE, amounts, assert_proven, listed, with_card
-from scenario import totals, use
+from scenario import totals, use, write
 
 BATCH = 'multipliers = [{ where = { tier = "batch" }, times = "0.5" }]'
 BY_TIER = 'multipliers = [{ by = "tier", times = { batch = "0.5", standard = 1 } }]'
@@ -170,3 +170,23 @@ def test_an_override_for_what_two_others_share_settles_their_tie(lite):
 def test_a_multiplier_that_would_miss_or_repeat_is_refused(lite, terms, problem):
     with pytest.raises(InvalidTerms, match=problem):
         lite.terms(with_card(LARGE, **terms))
+
+
+def test_an_override_is_made_repeated_and_ended_by_command(cli):
+    write("billing.toml", with_card(LARGE))
+    days = ("03-02", "03-12", "03-22")
+    write("usage.jsonl", [use(10, day, model="large") for day in days])
+    cli.at("03-01")("init --sandbox")
+    cli("apply billing.toml")
+    command = "subscriptions override acme --meter units --where model=large"
+    assert (
+        "a price of 1.80 for units, model = large ends"
+        in cli.at("03-10")(f"{command} --price 1.80 --until 2026-06-01").stdout
+    )
+    assert cli.at("03-11").json(f"{command} --price 1.80 --until 2026-06-01")["changes"] == []
+    assert "take back" in cli("apply billing.toml", status=2).output
+    cli.at("03-20")(f"{command} --remove")
+    cli.at("04-02")("ingest usage.jsonl")
+    (invoice,) = cli.json("close --through 2026-04-01 --force --reason test")["issued"]
+    assert [line["amount"] for line in invoice["lines"]] == ["30.00", "18.00", "30.00"]
+    assert "  large" in cli("explain INV-000001 --by-field model").stdout

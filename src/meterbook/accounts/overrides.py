@@ -67,6 +67,9 @@ class Override(Struct, frozen=True, omit_defaults=True):
             for name, patterns in other.where.items()
         )
 
+    def is_for_same_usage(self, other: "Override") -> bool:
+        return self.is_within(other) and other.is_within(self)
+
     def shares_usage_with(self, other: "Override") -> bool:
         if self.meters and other.meters and set(self.meters).isdisjoint(other.meters):
             return False
@@ -92,6 +95,26 @@ def in_force(overrides: Iterable[Override], at: datetime) -> tuple[Override, ...
 
     ordered = sorted(held, key=precedence, reverse=True)
     return tuple(replace(override, start=None, until=None) for override in ordered)
+
+
+def with_override(held: Sequence[Override], new: Override) -> tuple[Override, ...]:
+    """It takes the place of one for the same usage from the same time. A repeat changes nothing."""
+    same = [old for old in held if old.is_for_same_usage(new)]
+    running = [old for old in same if old.span.holds(new.span.start)]
+    latest = max(running, key=lambda old: old.span.start, default=None)
+    if latest and replace(latest, start=new.start) == new:
+        return tuple(held)
+    return (*(old for old in held if not (old in same and old.start == new.start)), new)
+
+
+def without_override(held: Sequence[Override], usage: Override) -> tuple[Override, ...]:
+    """Those for the same usage end when `usage` starts, or go if they have not begun by then."""
+    at = usage.span.start
+    ended = (
+        replace(old, until=min(at, old.span.end)) if old.is_for_same_usage(usage) else old
+        for old in held
+    )
+    return tuple(override for override in ended if override.span.micros > 0)
 
 
 def read_override(section: Section, instant: Callable[[object], datetime]) -> Override:
@@ -185,8 +208,7 @@ def _settles(third: Override, first: Override, second: Override) -> bool:
         where[name] = tuple(narrower)
     shared, spans = Override(tuple(meters), where), (first.span, second.span)
     return (
-        shared.is_within(third)
-        and third.is_within(shared)
+        shared.is_for_same_usage(third)
         and third.span.start <= max(span.start for span in spans)
         and third.span.end >= min(span.end for span in spans)
     )

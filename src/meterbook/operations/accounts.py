@@ -41,6 +41,8 @@ class NewCatalog(Edit, kw_only=True):
 
 
 class CustomerDetails(Edit, kw_only=True):
+    added_later = ("skip_zero_invoices",)
+
     name: Annotated[str | None, about("The name on invoices.")] = None
     address: Annotated[str | None, about("The address on invoices.")] = None
     tax_id: Annotated[str | None, about("The customer's tax id.")] = None
@@ -57,6 +59,9 @@ class CustomerDetails(Edit, kw_only=True):
         dict[str, str] | list[str] | None, about("Their id in another system.", "SYSTEM=ID")
     ] = None
     metadata: Annotated[dict[str, str] | None, about("Anything else to keep.", "KEY=VALUE")] = None
+    skip_zero_invoices: Annotated[bool | None, about("Send no invoice that comes to nothing.")] = (
+        None
+    )
 
     def details(self) -> dict[str, Any]:
         details = {name: getattr(self, name) for name in CustomerDetails.__annotations__}
@@ -125,6 +130,21 @@ class SubscriptionChange(OneSubscription, kw_only=True):
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
         return books.subscriptions.change(**self.arguments(key))
+
+
+class NewOverride(OneSubscription, kw_only=True):
+    meter: Annotated[list[str] | None, about("Default: all, for a discount.", "NAME")] = None
+    where: Annotated[
+        dict[str, str] | None, about("Only usage with this value.", "DIMENSION=VALUE")
+    ] = None
+    price: Annotated[str | None, about("In place of the plan's price.", "AMOUNT")] = None
+    discount: Discount = None
+    remove: Annotated[bool, about("End the override for this usage.")] = False
+    at: At = None
+    until: Annotated[str | None, about("When it ends.", "TIME")] = None
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return books.subscriptions.override(**self.arguments(key))
 
 
 class Ending(OneSubscription, kw_only=True):

@@ -33,6 +33,7 @@ class Details(TypedDict, total=False):
     po_number: str | None
     note: str | None
     hold: bool | None
+    skip_zero_invoices: bool | None
     timezone: str | None
     tax: str | None
     spend_thresholds: Sequence[str | int | Decimal] | None

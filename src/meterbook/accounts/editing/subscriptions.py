@@ -1,6 +1,6 @@
 """Subscriptions: added, changed and ended, now or at a time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import get_args
@@ -12,6 +12,7 @@ from meterbook.accounts.account import Account, Customer, PlanChange, Subscripti
 from meterbook.accounts.changes import Later, with_change
 from meterbook.accounts.editing.customers import subscribed
 from meterbook.accounts.editing.edits import Edited, Manner, edit
+from meterbook.accounts.overrides import Override, read_override, with_override, without_override
 from meterbook.accounts.reading import read_subscription
 from meterbook.accounts.schedule import Scheduled, scheduled
 from meterbook.accounts.terms import calendar_of
@@ -20,7 +21,7 @@ from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, quoted
-from meterbook.core.instants import When, instant_of, rfc3339
+from meterbook.core.instants import When, in_zone, instant_of, rfc3339
 from meterbook.core.periods import Align, Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
@@ -44,6 +45,7 @@ class Listed(Struct, frozen=True):
     default: bool
     closed_through: datetime | None
     scheduled: Sequence[Scheduled]
+    overrides: tuple[Override, ...]
 
 
 class Subscriptions:
@@ -74,6 +76,7 @@ class Subscriptions:
                 scheduled(
                     snapshot.catalog, replace(account, subscriptions=(subscription,)), snapshot.now
                 ),
+                subscription.overrides,
             )
             for name, account in sorted(accounts.items())
             for subscription in account.subscriptions
@@ -159,6 +162,52 @@ class Subscriptions:
             return new
 
         return self._revise("subscription.change", customer, subscription, at, revise, manner)
+
+    def override(
+        self,
+        customer: str,
+        manner: Manner = Manner(),
+        *,
+        meter: str | Sequence[str] | None = None,
+        where: Mapping[str, str | Sequence[str]] | None = None,
+        price: str | Decimal | None = None,
+        discount: str | None = None,
+        remove: bool = False,
+        at: When | None = None,
+        until: When | None = None,
+        subscription: int | None = None,
+    ) -> Edited:
+        """Give some usage a price or a discount of its own; or, with `remove`, end that.
+
+        A retroactive one with no `at` holds from the subscription's start.
+        """
+        if (price is not None) + (discount is not None) + remove != 1:
+            raise Refused(
+                "give one of ", Fields("price"), ", ", Fields("discount"), " and ", Fields("remove")
+            )
+
+        def revise(old: Subscription, time: datetime, snapshot: Snapshot) -> Subscription:
+            _check_in_reach(customer, old, time, manner)
+            zone = snapshot.accounts(among=[customer])[customer].customer.zone
+            since = None if at is None and manner.retroactive else time
+            table: dict[str, object] = {
+                "meter": meter or None,
+                "where": where,
+                "from": since,
+                "until": until,
+            }
+            table |= {"price": price, "discount": "0%" if remove else discount}
+            section = Section(table, "override", [])
+            given = read_override(section, lambda when: in_zone(values.when(when), zone))
+            if section.problems:
+                raise InvalidTerms(section.problems)
+            held = (without_override if remove else with_override)(old.overrides, given)
+            if remove and not any(map(given.is_for_same_usage, old.overrides)):
+                raise NotFound(f"{customer} has no override for just that usage")
+            return replace(old, overrides=held)
+
+        customer = names.required(customer, "customer")
+        return self._revise("subscription.override", customer, subscription, at, revise, manner)
 
     def end(
         self,

@@ -16,6 +16,7 @@ from meterbook.operations.accounts import (
     Ending,
     NewCatalog,
     NewCustomer,
+    NewOverride,
     NewSubscription,
     Resumption,
     SubscriptionChange,
@@ -109,6 +110,14 @@ def end_subscription(
     return _edited(request, data.customer, result)
 
 
+@post("/subscriptions/override", status_code=200, sync_to_thread=True, summary="Override a price")
+def override_price(
+    request: Call, data: JSONBody[NewOverride], key: IdempotencyHeader = None
+) -> EditedCustomer:
+    result = data.run(request.books, request.idempotency_key(key, data))
+    return _edited(request, data.customer, result)
+
+
 @post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
 def resume_subscription(
     request: Call, data: JSONBody[Resumption], key: IdempotencyHeader = None
@@ -132,5 +141,5 @@ def apply_catalog(
 ROUTES = [
     *(list_customers, show_customer, add_customer, change_customer),
     *(list_subscriptions, add_subscription, change_subscription, end_subscription),
-    *(resume_subscription, export_catalog, apply_catalog),
+    *(override_price, resume_subscription, export_catalog, apply_catalog),
 ]

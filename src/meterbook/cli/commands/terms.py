@@ -15,6 +15,7 @@ from meterbook.operations.accounts import (
     Ending,
     NewCatalog,
     NewCustomer,
+    NewOverride,
     NewSubscription,
     Resumption,
     SubscriptionChange,
@@ -193,6 +194,15 @@ def end_subscription(session: Session, edit: Ending) -> Report:
 
     Ending it at its start takes it away, and the next close credits what was billed ahead. Once
     it has earned something, that needs --retroactive.
+    """
+    return _edited(edit.run(session.open()), edit)
+
+
+@command(subscriptions, "override", options_of(NewOverride, "customer"))
+def override_price(session: Session, edit: NewOverride) -> Report:
+    """Give some of a customer's usage a price or a discount of its own.
+
+    Example: meterbook subscriptions override acme --meter input --where model=large --price 1.80
     """
     return _edited(edit.run(session.open()), edit)
 
