@@ -54,6 +54,7 @@ WORDS = {
         "review_floor": "the least that the size bound can be; 100 minor units by default",
         "review_charge_above": "an amount, above which a period's own usage is"
         ' [held for review](concepts.md#closing); `"automatic"`, the default; or `"never"`',
+        "skip_zero_invoices": "`true` sends [no invoice of zero](invoices.md#invoices-of-zero)",
         "adjustments": '`"next_invoice"`, the default, or `"amendment"`',
         "issue": '`"automatic"`, the default; or `"manual"`: the server prepares previews,'
         " and a person runs the close",
@@ -158,6 +159,7 @@ WORDS = {
         "timezone": "UTC by default",
         "tax": "a percentage, on every line",
         "hold": "`true` stops all their documents",
+        "skip_zero_invoices": "`true` or `false`, in place of the policy's",
         "spend_thresholds": "amounts, before tax; a [webhook](api.md#webhooks) says when a"
         " period's spend reaches each",
         "external_ids": "a table or a list of their ids in other systems. An event may"

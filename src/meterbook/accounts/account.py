@@ -30,6 +30,7 @@ class Customer(Struct, frozen=True):
     spend_thresholds: tuple[Decimal, ...] = ()
     external_ids: dict[str, str] | tuple[str, ...] = ()
     metadata: dict[str, Any] = {}
+    skip_zero_invoices: bool | None = None  # None leaves it to the policy
 
     @property
     def zone(self) -> ZoneInfo:

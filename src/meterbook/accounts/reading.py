@@ -37,6 +37,7 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
             po_number=values.text,
             note=values.text,
             hold=values.flag,
+            skip_zero_invoices=values.flag,
             timezone=values.zone,
             tax=values.portion,
             spend_thresholds=values.amounts,

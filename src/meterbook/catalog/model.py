@@ -46,6 +46,7 @@ class Policy(Struct, frozen=True):
     issue: Issue = "automatic"
     reviews_charge: bool = False  # whether a period's own usage has a size bound
     review_charge_above: Decimal | None = None  # None goes by the customer's history
+    skip_zero_invoices: bool = False
 
 
 class Seller(Struct, frozen=True):
@@ -66,6 +67,10 @@ class Series(Struct, frozen=True):
 class Numbering(Struct, frozen=True):
     invoice: Series = Series("INV-")
     credit_note: Series = Series("CN-")
+
+
+# A period whose invoice of zero is skipped still has a document, which only the seller sees.
+STATEMENTS = Series("NIL-")
 
 
 class SourceRule(Struct, frozen=True):

@@ -10,6 +10,7 @@ from msgspec.structs import astuple, replace
 from meterbook.catalog import values
 from meterbook.catalog.meters import read_meters
 from meterbook.catalog.model import (
+    STATEMENTS,
     Catalog,
     Collection,
     DefaultSubscription,
@@ -105,6 +106,8 @@ def _read_numbering(section: Section) -> Numbering:
 def _prefix(value: object) -> str:
     if not re.fullmatch(r"[\w./#-]{0,40}", prefix := values.text(value)):
         raise ValueError("may hold up to 40 letters, digits and the marks - _ . / #")
+    if prefix.rstrip("0123456789") == STATEMENTS.prefix:
+        raise ValueError("is kept for the statements of periods that come to nothing")
     return prefix
 
 

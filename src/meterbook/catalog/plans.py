@@ -39,6 +39,7 @@ def read_policy(section: Section, inherited: Policy) -> Policy:
         review_floor=values.amount,
         adjustments=values.choice(Adjustments),
         issue=values.choice(Issue),
+        skip_zero_invoices=values.flag,
     )
     given |= section.get("review_charge_above", _charge_bound) or {}
     section.finish()

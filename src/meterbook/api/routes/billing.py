@@ -1,9 +1,10 @@
 """The routes about what is billed: usage, previews, the close, invoices, reviews and backfills."""
 
 from asyncio import to_thread
+from typing import Annotated
 
 from litestar import Response, get, post
-from litestar.params import JSONBody
+from litestar.params import JSONBody, QueryParameter
 from msgspec import Struct
 
 from meterbook.api.calls import Call, IdempotencyHeader
@@ -46,6 +47,8 @@ from meterbook.operations.billing import (
     ReviewWaiver,
 )
 
+Statements = Annotated[bool, QueryParameter(description="Also those of skipped invoices of zero.")]
+
 
 class Previews(Struct, frozen=True):
     data: list[Invoice]
@@ -87,9 +90,15 @@ async def close(request: Call, data: JSONBody[CloseRequest | None] = None) -> Cl
 
 @get("/invoices", sync_to_thread=True, needs="read", summary="List invoices and credit notes")
 def list_invoices(
-    request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
+    request: Call,
+    customer: OneCustomer = None,
+    statements: Statements = False,
+    after: AfterName = "",
+    limit: Limit = PAGE,
 ) -> Page[Invoice]:
-    found = request.books.invoices.list(customer, after=after, limit=limit + 1)
+    found = request.books.invoices.list(
+        customer, after=after, limit=limit + 1, statements=statements
+    )
     return page(found, limit, lambda invoice: invoice.number)
 
 

@@ -121,11 +121,14 @@ def unbilled(session: Session) -> Report:
 def list_invoices(
     session: Session,
     customer: OneCustomer = None,
+    statements: Annotated[
+        bool, typer.Option("--statements", help="Also those of skipped invoices of zero.")
+    ] = False,
 ) -> Report:
     """List documents in the order that they were issued."""
     from meterbook.cli.output import pages
 
-    listed = session.open().invoices.list(customer)
+    listed = session.open().invoices.list(customer, statements=statements)
     return Report(listed, pages.invoice_table(listed), pages.invoice_rows(listed))
 
 

@@ -26,10 +26,9 @@ _MOST_IN_FULL, _MOST_CHANGES = 12, 200
 
 
 def invoice(document: Invoice) -> Iterator[str]:
-    title = "Credit note" if document.kind == "credit_note" else "Invoice"
     tie = f", which {document.tie}" if document.tie else ""
     number = document.number or "(preview)"
-    yield f"{title} {number}: {document.bill_to.name}, {document.period}{tie}"
+    yield f"{document.title} {number}: {document.bill_to.name}, {document.period}{tie}"
     yield from indented(lines(document.lines, f"Total {document.currency}", document.total))
 
 
@@ -150,6 +149,8 @@ def closing(result: Closing, dry_run: bool) -> Iterator[str]:
     )
     issued = counted(len(result.issued), "document")
     yield f"{'Would issue' if dry_run else 'Issued'} {issued}.{f' In all: {sums}.' * bool(sums)}"
+    if result.statements:
+        yield f"Skipped {counted(result.statements, 'invoice')} that came to nothing."
     yield from blocked(result)
     if result.held:
         yield "Held for review (`meterbook reviews`):"

@@ -16,7 +16,17 @@ from meterbook.ingest.shapes import as_object
 from meterbook.ingest.times import TimeReader
 from meterbook.ingest.validation import Row
 
-_DETAILS = ("name", "address", "tax_id", "po_number", "note", "hold", "timezone", "tax")
+_DETAILS = (
+    "name",
+    "address",
+    "tax_id",
+    "po_number",
+    "note",
+    "hold",
+    "timezone",
+    "tax",
+    "skip_zero_invoices",
+)
 _TABLES = ("external_ids", "metadata")
 _SUBSCRIPTION = ("plan", "start", "end", "align", "discount", "bill_from")
 _COLUMNS = ("customer", "id", *_DETAILS, *_TABLES, *_SUBSCRIPTION)

@@ -107,7 +107,7 @@ class Sending:
         )
         query = select(documents.number).where(documents.customer.in_(linked), ~queued.exists())
         with self._log.database.read() as tx:
-            found = tx.scalars(query.order_by(documents.id)).all()
+            found = tx.scalars(query.where(invoices.IS_SENT).order_by(documents.id)).all()
             return [
                 number
                 for number in found

@@ -118,6 +118,7 @@ class SubscriptionCloser:
         next_fees = (
             fees_ahead(self._first_open(subscription), self._seats) if has_advance_fees else None
         )
+        skips = self._customer.skip_zero_invoices
         outcome.drafts.append(
             self._draft(
                 "period",
@@ -127,6 +128,7 @@ class SubscriptionCloser:
                 advance_before=billed_ahead,
                 advance_after=next_fees,
                 closed_by=self._cutoff.closed_by,
+                skips_zero=own.terms.policy.skip_zero_invoices if skips is None else skips,
             )
         )
         return next_fees

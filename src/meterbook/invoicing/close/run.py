@@ -41,6 +41,7 @@ _MOST_DOCUMENTS = 1_000
 
 class Closing(Struct):
     issued: list[Invoice] = []
+    statements: int = 0  # the invoices of zero that were skipped
     blocked: list[Blocked] = []
     # The sources that hold back the first period that has ended but cannot close.
     waiting_for: list[str] = []
@@ -175,7 +176,8 @@ class _Run:
         planned.to_continue |= unfinished
         self._catching_up |= unfinished
         done = [plan for plan in fresh if _customer(plan) not in unfinished]
-        self.result.issued += issued
+        self.result.issued += (sent := [its for its in issued if its.kind != "statement"])
+        self.result.statements += len(issued) - len(sent)
         self.result.held += (review for review in held if review.customer not in unfinished)
         self.result.blocked += (blocked for plan in done for blocked in plan.blocked)
         left.difference_update(map(_customer, done))

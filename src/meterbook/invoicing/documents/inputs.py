@@ -152,6 +152,7 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cut: int
     log_checksum: str
     closed_by: ClosedBy | None = None
+    skips_zero: bool = False  # whether it is a statement, and no invoice, if it comes to nothing
     amends: str | None = None
     # A reissue makes two copies of the inputs: one that reverses it, and one that stands for it.
     cancels: str | None = None

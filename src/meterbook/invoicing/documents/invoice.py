@@ -22,6 +22,8 @@ from meterbook.rating.adjustments import differences, reversal
 from meterbook.rating.advance import less_advance, lines_of
 from meterbook.rating.lines import Line, LineRef
 
+Kind = Literal["invoice", "credit_note", "statement"]
+
 _PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"}
 
 
@@ -32,7 +34,7 @@ class Checksums(Struct, frozen=True):
 
 class Invoice(Struct, frozen=True, kw_only=True):
     number: str | None  # None on a preview
-    kind: Literal["invoice", "credit_note"]
+    kind: Kind
     purpose: Purpose
     customer: str
     currency: str
@@ -55,6 +57,10 @@ class Invoice(Struct, frozen=True, kw_only=True):
     closed_by: ClosedBy | None
     cut: int
     checksums: Checksums
+
+    @property
+    def title(self) -> str:
+        return self.kind.replace("_", " ").capitalize()
 
     @property
     def tie(self) -> str:
@@ -99,7 +105,7 @@ def compose(inputs: InvoiceInputs) -> Invoice:
     owed = currency.total(line.amount for line in [*lines, *taxes])
     return Invoice(
         number=None,
-        kind="credit_note" if owed < 0 or (inputs.cancels and not owed) else "invoice",
+        kind=_kind(inputs, owed, taxes),
         purpose=inputs.purpose,
         customer=heading.customer,
         currency=currency.code,
@@ -123,6 +129,13 @@ def compose(inputs: InvoiceInputs) -> Invoice:
         cut=inputs.cut,
         checksums=Checksums(inputs.log_checksum, codec.checksum(codec.encode(inputs))),
     )
+
+
+def _kind(inputs: InvoiceInputs, owed: Decimal, taxes: Sequence[Line]) -> Kind:
+    if owed < 0 or (inputs.cancels and not owed):
+        return "credit_note"
+    is_nothing = not (owed or any(line.amount for line in taxes))
+    return "statement" if is_nothing and inputs.skips_zero else "invoice"
 
 
 def _section(line: Line) -> tuple[bool, bool, datetime | None]:

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
-from meterbook.catalog.model import Catalog
+from meterbook.catalog.model import STATEMENTS, Catalog
 from meterbook.catalog.rate_cards import store as card_store
 from meterbook.core import codec, names
 from meterbook.core.errors import Damaged, NotFound, Refused, quoted
@@ -29,6 +29,8 @@ from meterbook.ledger.journal import JournalEntry
 from meterbook.ledger.locks import Locks, load_locks
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import documents, one_offs, periods
+
+IS_SENT = documents.c.kind != "statement"
 
 
 class Document(Struct, frozen=True):
@@ -68,13 +70,13 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
     """Number the documents, store them and book them."""
     if not drafts:
         return []
-    series = asdict(catalog.numbering)
-    last = {kind: last_serial(tx, its_series) for kind, its_series in series.items()}
+    series = asdict(catalog.numbering) | {"statement": STATEMENTS}
+    last = {its.prefix: last_serial(tx, its) for its in series.values()}
     issued, stored, made, seq = [], [], list[JournalEntry](), chain.head_of(tx).seq
     locks = Locks(load_locks(tx), seq)
     for inputs, unnumbered in ((draft.inputs, draft.invoice) for draft in drafts):
-        last[unnumbered.kind] += 1
-        prefix, serial = series[unnumbered.kind].prefix, last[unnumbered.kind]
+        prefix = series[unnumbered.kind].prefix
+        serial = last[prefix] = last[prefix] + 1
         invoice = replace(unnumbered, number=spelled(series[unnumbered.kind], serial))
         body = codec.encode(invoice)
         issued.append(invoice)
@@ -102,8 +104,9 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
         )
     rows.add_numbered(tx, documents, stored)
     journal.book(tx, made)
-    sync_queue.queue(tx, catalog, issued)
-    outbox.announce(tx, "invoice.issued", issued, issued[0].issued_at)
+    sent = [invoice for invoice in issued if invoice.kind != "statement"]
+    sync_queue.queue(tx, catalog, sent)
+    outbox.announce(tx, "invoice.issued", sent, issued[0].issued_at)
     return issued
 
 
@@ -165,16 +168,16 @@ def previous_rated_period(
     for prior in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
         for found in prior.inputs.rated_periods:
             if found.terms.period == rated_period.terms.period:
-                return prior.inputs.cut, found
+                return prior.with_cards(tx).inputs.cut, found
     raise Damaged(f"the first invoice for {rated_period.terms.label} is missing")
 
 
 def _as_it_stood(tx: Connection, number: str | None, referrer: Document) -> str | None:
     """The number that a document had when another was issued, whatever has replaced it since."""
     while number:
-        query = select(documents.c.id, documents.c.replaces).where(documents.c.number == number)
+        query = select(*documents.c["id", "replaces", "kind"]).where(documents.c.number == number)
         if (found := tx.execute(query).one()).id < referrer.id:
-            return number
+            return None if found.kind == "statement" else number
         number = found.replaces
     return None
 
@@ -208,10 +211,20 @@ class Invoices:
         self._database = log.database
 
     def list(
-        self, customer: str | None = None, *, after: str | None = None, limit: int | None = None
+        self,
+        customer: str | None = None,
+        *,
+        after: str | None = None,
+        limit: int | None = None,
+        statements: bool = False,
     ) -> Sequence[Invoice]:
-        """Invoices and credit notes, in the order that they were issued. `after` is a number."""
+        """Invoices and credit notes, in the order that they were issued. `after` is a number.
+
+        With `statements`, the list also has those of the periods whose invoices were skipped.
+        """
         query = select(documents.c.body).order_by(documents.c.id).limit(limit)
+        if not statements:
+            query = query.where(IS_SENT)
         if customer is not None:
             query = query.where(documents.c.customer == customer)
         with self._database.read() as tx:
@@ -228,7 +241,7 @@ class Invoices:
         ]
         for name in ("customer", "kind", "month"):
             tests += [columns[name] == value] if (value := getattr(wanted, name)) else []
-        tests += [columns.adjusts] * wanted.adjusting
+        tests += [columns.adjusts] * wanted.adjusting + [IS_SENT] * (not wanted.kind)
         with self._database.read() as tx:
             tests += [columns.id < find(tx, before).id] if before else []
             query = select(columns.body).where(*tests).order_by(columns.id.desc()).limit(limit)

@@ -32,6 +32,8 @@ def reissue(log: Log, number: str, reason: str) -> Reissued:
         ].customer
         if old.inputs.cancels:
             raise Refused(f"{number} cancels {old.inputs.cancels}, and cannot be reissued")
+        if old.invoice.kind == "statement":
+            raise Refused(f"{number} is a statement, which the customer was never sent")
         if later := invoices.replacement_of(tx, number):
             raise Refused(f"{number} was already reissued, as {later}")
         if customer.hold:

@@ -94,7 +94,7 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
     }
     taxes = [(line.description, shown(line.amount)) for line in invoice.lines if line.kind == "tax"]
     return Sheet(
-        title="Preview" if not invoice.number else "Credit note" if is_credit else "Invoice",
+        title=invoice.title if invoice.number else "Preview",
         number=invoice.number or "",
         currency=invoice.currency,
         seller=_party(seller.name, seller.address, seller.tax_id),
