@@ -71,12 +71,34 @@ def bill(
 
 @command(app, "draft", file_options, uses_books=False)
 def draft(
-    session: Session, options: "FileOptions", file: Annotated[str, typer.Argument(metavar="FILE")]
+    session: Session,
+    options: "FileOptions",
+    file: Annotated[str | None, typer.Argument(metavar="FILE")] = None,
+    llm: Annotated[
+        bool, typer.Option("--llm", help="In place of FILE: bill LLM calls at list prices.")
+    ] = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="With --llm: the folder to write to.")
+    ] = None,
+    markup: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="With --llm: add this to every price.")
+    ] = None,
+    refresh: Annotated[
+        bool, typer.Option("--refresh", help="With --llm: renew the prices in DIR.")
+    ] = False,
 ) -> Report:
     """Print a catalog that fits a usage file, with the command to bill it.
 
     Example: meterbook draft usage.csv > billing.toml
     """
+    if llm and out and file is None:
+        from meterbook.drafting.llm.draft import draft_llm
+
+        drafted = draft_llm(out, markup, refresh, session.clock)
+        return Report(drafted, drafted.lines(), needs_a_person=bool(drafted.lacking_a_band))
+    if file is None or llm or out or markup or refresh:
+        raise Refused("give either a FILE, or --llm --out DIR with any --markup or --refresh")
+
     from meterbook.drafting.draft import draft
 
     result = draft(file, options, session.clock, progress_bar(session))
