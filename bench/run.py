@@ -18,12 +18,13 @@ import psycopg
 import consuming
 import pages
 import postgres_server
+import price_lists
 import serving
 import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "growth", "idle", "serving", "pages", "kafka"]
+PARTS = ["ingestion", "closing", "cards", "growth", "idle", "serving", "pages", "kafka"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -188,6 +189,27 @@ class Bench:
                 return alone(work, location), finished.set() or writing.result()
             finally:
                 finished.set()
+
+    def cards(self):
+        (path,), times = self.files((10, True, 1_000)), {}
+        with self.books("SQLite") as location:
+            alone(trials.bulk, "SQLite", location, path)
+            times["the benchmark's plan"] = base, _ = alone(price_lists.close, location)
+        for models in (5, 40):
+            alone(price_lists.write, path := self.folder / "models.jsonl", self.count(10), models)
+            with self.books("SQLite", customers=0) as location:
+                alone(price_lists.subscribe, location)
+                alone(trials.bulk, "SQLite", location, path)
+                work = f"the list of 40 models, where each customer uses {models}"
+                times[work] = alone(price_lists.close, location)
+        heading(f"a close of {self.count(10):,} events, on SQLite", "time", "lines")
+        for work, (seconds, lines) in times.items():
+            row(work, f"{seconds:.1f} s ({seconds / base:.2f}x)", f"{lines:,}")
+        with self.books("SQLite", customers=0) as location:
+            applying, closing, lines = alone(price_lists.long_card, location, self.folder)
+        heading("a card of 50,000 prefixes", "time", "lines")
+        row("`apply`", f"{applying:.1f} s", "")
+        row("a close of 100,000 calls", f"{closing:.1f} s", f"{lines:,}")
 
     def growth(self):
         sizes = [(2, True, 1_000), (20, True, 1_000), (2, True, 10_000), (20, False, 1_000)]
