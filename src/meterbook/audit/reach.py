@@ -11,7 +11,7 @@ from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.metering.billability import Bounds
 from meterbook.rating.advance import lines_of
 from meterbook.rating.lines import Line
-from meterbook.rating.routing import Router
+from meterbook.rating.routing import router_of
 from meterbook.rating.usage import Dimensions
 
 
@@ -34,12 +34,12 @@ def rated_period_of(inputs: InvoiceInputs, line: Line) -> RatedPeriod | None:
 def reach_of(terms: Terms, line: Line) -> tuple[Span, Callable[[Dimensions, datetime], bool]]:
     """The time whose events make a usage line's quantity, and which of them its price takes."""
     part, meter = terms.slices[line.slice or 0], terms.meters[line.meter or ""]
-    router, starts = Router(terms, line.slice or 0), [span.start for _, span in terms.steps]
+    router, starts = router_of(terms, line.slice or 0), [span.start for _, span in terms.steps]
 
     @cache
     def takes_from(dimensions: Dimensions, start: datetime) -> bool:
         route = router.route(line.meter or "", dimensions, start)
-        return route is not None and router.ref(route).text == line.ref
+        return route is not None and route.ref == line.ref
 
     def takes(dimensions: Dimensions, at: datetime) -> bool:
         if at < starts[0]:  # a level that carries in may last into any step

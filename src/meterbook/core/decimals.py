@@ -41,12 +41,15 @@ def round_half_up(number: Fraction | Decimal, places: int) -> Decimal:
 
 def trimmed(number: Fraction | Decimal) -> Decimal:
     """A quantity as people write it: no trailing zeros, at most 12 places."""
+    if (whole := int(number)) == number:
+        return Decimal(whole)
     return Decimal(plain(round_half_up(number, PLACES).normalize(EXACT)))
 
 
 def plain(number: Decimal) -> str:
     """The number without an exponent, unless that would take hundreds of zeros."""
-    return format(number, "f") if abs(number.adjusted()) < _LONGEST // 4 else str(number)
+    text = EXACT.to_sci_string(number)  # several times quicker than `format`
+    return format(number, "f") if "E" in text and abs(number.adjusted()) < _LONGEST // 4 else text
 
 
 def total(numbers: Iterable[Decimal], start: Decimal = ZERO) -> Decimal:

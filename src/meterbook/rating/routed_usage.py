@@ -3,22 +3,24 @@
 from collections import defaultdict
 
 from meterbook.accounts.terms import Terms
-from meterbook.rating.routing import Base, Route, Router
+from meterbook.rating.route import Base, Route
+from meterbook.rating.routing import router_of
 from meterbook.rating.usage import Cell, Usage
 
 
 class RoutedUsage:
     def __init__(self, terms: Terms, usage: Usage) -> None:
         self.terms, self.usage, self.steps = terms, usage, terms.steps
-        self.routers = [Router(terms, place) for place in range(len(terms.slices))]
+        self.whole_period_micros = terms.whole_period.micros
+        self.routers = [router_of(terms, place) for place in range(len(terms.slices))]
         # By slice, and then by route: its own usage.
         self._own = [defaultdict[Route, list[Cell]](list) for _ in terms.slices]
         self.without_a_price = defaultdict[str, list[Cell]](list)
-        priced = [part.plan.meters for part in terms.slices]
         for name in terms.meters:
+            priced = [name in part.plan.meters for part in terms.slices]
             for cell in usage[name].tallies:
                 place, span = self.steps[cell[0]]
-                if name not in priced[place]:
+                if not priced[place]:
                     continue
                 if route := self.routers[place].route(name, cell[1], span.start):
                     self._own[place][route].append(cell)
@@ -29,7 +31,7 @@ class RoutedUsage:
         """By meter: the usage that needs a price, and that its own slice's plan has none for."""
 
         def needs_one(name: str, cell: Cell) -> bool:
-            quantity = self.usage[name].quantity([cell], self.terms.whole_period.micros)
+            quantity = self.usage[name].quantity([cell], self.whole_period_micros)
             return bool(quantity) or self.terms.slices[self.slice_of(cell)].plan.rates_zero_usage
 
         return {

@@ -1,7 +1,6 @@
 """The line that one price gives in one slice."""
 
 from collections.abc import Mapping, Sequence
-from datetime import UTC
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
@@ -10,43 +9,25 @@ from itertools import pairwise
 from msgspec.structs import replace
 
 from meterbook.catalog.tiers import TierUse, tiers_added
-from meterbook.core.decimals import EXACT, ZERO, minus, plain, total, trimmed
+from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.rating.allowances import Pool, pool_of
 from meterbook.rating.lines import OTHERS, DimensionUse, Line, Transactions
+from meterbook.rating.route import Base, Route
 from meterbook.rating.routed_usage import RoutedUsage
-from meterbook.rating.routing import Base, Route
 from meterbook.rating.usage import Cell, by_dimensions
-from meterbook.rating.wording import meter_words, usage_words
+
+_WHOLE = Fraction(1)
 
 
 def priced_slices(routed: RoutedUsage, place: int) -> list["PricedSlice"]:
-    """The plan's own prices in their order, and then what its rate cards price, meter by meter."""
-    plan, meters, found = (
-        routed.terms.slices[place].plan,
-        routed.terms.meters,
-        routed.by_base(place),
-    )
-    own = [Base(price.meter, n) for n, price in enumerate(plan.prices) if price.meter in meters]
-    order = {name: number for number, name in enumerate(plan.meters)}
-
-    def by_row(base: Base) -> tuple[object, ...]:
-        row = (base.rate.pattern, base.rate.span(UTC)) if base.rate else ()
-        return order[base.meter], base.card_place or 0, row, base.override_place or 0
-
-    priced = list[PricedSlice]()
-    for base in (*own, *sorted((base for base in found if base.price_place is None), key=by_row)):
-        routes = found.get(base) or {routed.routers[place].without_usage(base): []}
-        in_order = sorted(routes, key=_by_multipliers)
-        priced += (PricedSlice(routed, place, route, routes) for route in in_order)
-    return priced
-
-
-def _by_multipliers(route: Route) -> tuple[object, ...]:
-    return (
-        -1 if route.override_place is None else route.override_place,
-        len(route.multipliers),
-        route.multipliers,
-    )
+    """In the order of their lines."""
+    prices, found = routed.terms.slices[place].plan.prices, routed.by_base(place)
+    for number, price in enumerate(prices):
+        if price.meter in routed.terms.meters and (base := Base(price.meter, number)) not in found:
+            found[base] = {routed.routers[place].without_usage(base): []}
+    routes = [(route, sharing) for sharing in found.values() for route in sharing]
+    routes.sort(key=lambda pair: pair[0].order)
+    return [PricedSlice(routed, place, *pair) for pair in routes]
 
 
 class PricedSlice:
@@ -59,15 +40,15 @@ class PricedSlice:
         self, routed: RoutedUsage, place: int, route: Route, sharing: Mapping[Route, Sequence[Cell]]
     ) -> None:
         self._routed, self._terms, self._place, self._route = routed, routed.terms, place, route
-        self._slice, self._router = routed.terms.slices[place], routed.routers[place]
-        self._price = price = self._router.price(route)
-        self._factor = self._router.factor(route)
-        self._meter, self._usage = routed.terms.meters[price.meter], routed.usage[price.meter]
-        self._model, self._is_level = price.price_model, self._usage.aggregator.is_level
+        self._slice, self._price, self._model = routed.terms.slices[place], route.price, route.model
+        self._meter, self._usage = (
+            routed.terms.meters[route.base.meter],
+            routed.usage[route.base.meter],
+        )
+        self._is_level = self._usage.aggregator.is_level
         self._own = self._cells = sharing[route]
-        self._share = Fraction(1)
-        is_by_the_unit = self._model.is_proportional and price.included is None
-        if len(sharing) > 1 and not (is_by_the_unit and self._usage.aggregator.is_additive):
+        self._share = _WHOLE
+        if len(sharing) > 1 and route.unit_cost is None:
             self._cells = [cell for cells in sharing.values() for cell in cells]
             whole = total(map(self._added, sharing.values()))
             self._share = Fraction(1, len(sharing))
@@ -96,10 +77,35 @@ class PricedSlice:
         return minus(*map(self._paid, amounts))
 
     def _paid(self, amount: Fraction) -> Decimal:
-        return self._terms.currency.round(amount * self._share * Fraction(self._factor))
+        return self._terms.currency.round(amount * self._share * Fraction(self._route.factor))
 
     def _line(self) -> Line:
-        terms, price, included = self._terms, self._price, self._price.included
+        route = self._route
+        quantity, amount, included, tiers = self._charge()
+        return Line(
+            kind="usage",
+            description=route.words,
+            meter=route.base.meter,
+            quantity=quantity,
+            amount=amount,
+            model=self._price.model,
+            unit_price=route.unit_price,
+            per=self._model.per,
+            included=included,
+            tiers=tiers,
+            breakdown=self._breakdown() if route.breakdown_by else (),
+            plan=self._slice.plan.name,
+            group=route.group,
+            transactions=self._transactions(),
+            ref=route.ref,
+        )
+
+    def _charge(self) -> tuple[Decimal, Decimal, Decimal | None, tuple[TierUse, ...]]:
+        """The line's quantity, amount, allowance and tiers."""
+        terms, included, unit_cost = self._terms, self._price.included, self._route.unit_cost
+        if unit_cost is not None and len(terms.slices) == 1:  # as most lines of a long invoice are
+            quantity = self._usage.quantity(self._cells, self._routed.whole_period_micros)
+            return quantity, terms.currency.round(unit_cost * Fraction(quantity)), None, ()
         before, after = self._bounds(self._cells)
         if self._is_level:
             billable = after if included is None else max(ZERO, minus(after, included))
@@ -108,24 +114,8 @@ class PricedSlice:
         else:
             amount, tiers = self._counted(self._pool)
             included = included and self._pool.size
-        unit_price = self._model.unit_price
-        return Line(
-            kind="usage",
-            description=usage_words(terms, self._slice, self._router, self._route, price),
-            meter=price.meter,
-            quantity=trimmed(self._shared(minus(after, before))),
-            amount=self._paid(amount),
-            model=price.model,
-            unit_price=unit_price and self._multiplied(unit_price),
-            per=self._model.per,
-            included=included,
-            tiers=tuple(map(self._as_paid, tiers)),
-            breakdown=self._breakdown(),
-            plan=self._slice.plan.name,
-            group=meter_words(terms, price.meter),
-            transactions=self._transactions(),
-            ref=self._router.ref(self._route).text,
-        )
+        quantity = trimmed(self._shared(minus(after, before)))
+        return quantity, self._paid(amount), included, tuple(map(self._as_paid, tiers))
 
     def _transactions(self) -> Transactions | None:
         if not self._meter.volume:
@@ -138,13 +128,8 @@ class PricedSlice:
     def _shared(self, quantity: Decimal) -> Decimal:
         return quantity if self._share == 1 else trimmed(Fraction(quantity) * self._share)
 
-    def _multiplied(self, price: Decimal) -> Decimal:
-        if self._factor == 1:
-            return price
-        return Decimal(plain(EXACT.multiply(price, self._factor).normalize(EXACT)))
-
     def _as_paid(self, use: TierUse) -> TierUse:
-        prices = map(self._multiplied, (use.unit_price, self._shared(use.flat)))
+        prices = map(self._route.multiplied, (use.unit_price, self._shared(use.flat)))
         return TierUse(use.up_to, self._shared(use.quantity), *prices)
 
     @cached_property
@@ -175,7 +160,7 @@ class PricedSlice:
             if slices is None
             else [cell for cell in cells if self._routed.slice_of(cell) < slices]
         )
-        return self._usage.quantity(within, self._terms.whole_period.micros)
+        return self._usage.quantity(within, self._routed.whole_period_micros)
 
     def _bounds(self, cells: Sequence[Cell]) -> tuple[Decimal, Decimal]:
         if self._is_level:
@@ -191,12 +176,7 @@ class PricedSlice:
         return Fraction(added[self._place]) / Fraction(running[-1])
 
     def _breakdown(self) -> tuple[DimensionUse, ...]:
-        """A rate card's line already says what the card chose it by."""
-        card = self._router.card(self._route.base)
-        chosen_by = card.chosen_by if card else ()
-        kept = [n for n, name in enumerate(self._meter.dimensions) if name not in chosen_by]
-        if not kept:
-            return ()
+        kept = self._route.breakdown_by
         shown = {
             dimensions: own
             for dimensions, own in by_dimensions(self._own, kept).items()
