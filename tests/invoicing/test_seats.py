@@ -4,10 +4,10 @@ from fractions import Fraction
 
 import pytest
 
-from meterbook import InvalidTerms
+from meterbook import InvalidTerms, bill
 from meterbook.invoicing.close import planning
 from price_lists import amounts, assert_proven, listed
-from scenario import catalog, paid, totals, use
+from scenario import ROOT, catalog, paid, time, totals, use, write
 
 YEAR = 'start = 2026-04-01\nalign = "start"'
 
@@ -140,3 +140,16 @@ def test_other_events_do_not_have_the_close_read_the_seats(lite, monkeypatch):
 def test_only_a_level_that_lasts_can_be_billed_in_advance(lite):
     with pytest.raises(InvalidTerms, match="units is not known in advance"):
         lite.terms(seats(aggregation="max"))
+
+
+def test_bill_invoices_seats_on_the_days_that_they_were_added(tmp_path):
+    events = [use(None, at, type="seats", count=n) for at, n in [("09-29", 6), ("04-01", 1)]]
+    file, config = (
+        write(tmp_path / "seats.jsonl", events),
+        ROOT / "examples/deals/seats/billing.toml",
+    )
+    issued = bill(file, config=config, clock=lambda: time("12-01")).issued
+    assert [(str(invoice.issue_date), str(invoice.total)) for invoice in issued[:2]] == [
+        ("2026-04-01", "365.00"),
+        ("2026-09-29", "920.00"),
+    ]

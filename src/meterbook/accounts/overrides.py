@@ -17,7 +17,7 @@ from meterbook.catalog.tiers import Tier, read_tiers
 from meterbook.catalog.values import Filter
 from meterbook.core.decimals import EXACT, ZERO, minus, plain
 from meterbook.core.errors import did_you_mean, quoted
-from meterbook.core.instants import EPOCH, FOREVER
+from meterbook.core.instants import EPOCH, FOREVER, rfc3339
 from meterbook.core.names import is_slip_for
 from meterbook.core.periods import Span
 
@@ -83,6 +83,8 @@ class Override(Struct, frozen=True, omit_defaults=True):
         usage += (f"{name} = {' or '.join(labels)}" for name, labels in self.where.items())
         terms = "tiers of its own" if self.tiers else f"a price of {plain(self.price or ZERO)}"
         terms = terms if self.discount is None else f"{plain(self.discount)}% off"
+        dates = (("from", self.start), ("until", self.until))
+        usage += (f"{word} {rfc3339(at)}" for word, at in dates if at)
         return f"{terms} for {', '.join(usage)}"
 
 
@@ -170,7 +172,10 @@ def problems_with(
         known = _labels(plans, name)
         for label in (label for label in labels if not label.endswith("*") and label not in known):
             if meant := next((other for other in sorted(known) if is_slip_for(label, other)), None):
-                yield f"no price is for the {name} {quoted(label)}; did you mean {quoted(meant)}?"
+                yield (
+                    f"no price is for the {name} {quoted(label)}; did you mean {quoted(meant)}?"
+                    f" If not, write {quoted(label + '*')}"
+                )
 
 
 def _labels(plans: Sequence[Plan], dimension: str) -> set[str]:

@@ -64,7 +64,8 @@ def bill(
             raise Refused(f"there are no events in {', '.join(file.name for file in import_files)}")
         if keep is not None:
             books = stack.enter_context(_new_sandbox(keep, now))
-        if replayed := any(file.has_arrivals for file in import_files):
+        replayed = any(file.has_arrivals for file in import_files)
+        if replayed or catalog.catalog.has_seats_in_advance:  # which are billed as they are added
             arrivals = Arrivals(stack.enter_context(sorter(SCHEMA)), import_files)
             results = Replay(books.log, now, catalog, arrivals).run(progress)
         else:

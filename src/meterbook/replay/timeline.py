@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Customer
@@ -98,12 +99,15 @@ class Replay:
                 for subscription in listing.subscriptions or ()
             )
         )
+        plans, meters = file.catalog.plans.values(), file.catalog.meters
+        seats = [meters[name].event for plan in plans for name in plan.in_advance]
+        self._seat_types = pa.array(seats, pa.string())
         self._heard: dict[str, tuple[int, int]] = {}  # each source's last arrival and its reach
         self._waiting: list[pa.Table] = []
         self._imports: dict[int, imports.Import] = {}
         self._blocker: Source | None = None
-        self._closed_before = self._last_late_run = 0
-        self._late_run_at = _NEVER
+        self._closed_before = self._last_extra_run = 0
+        self._extra_run_at = _NEVER
 
     def run(self, progress: Progress) -> list[FileResult]:
         log, import_files = self._log, self._arrivals.import_files
@@ -121,10 +125,10 @@ class Replay:
             progress("Replaying arrivals", done := done + events.num_rows, self._arrivals.count)
         if self._watermark_has_passed(previous):
             self._close(previous)
-        if self._late_run_at != _NEVER:
-            self._close(self._late_run_at)
-        if self._last_late_run:  # so that the last close is free to amend again
-            self._clock.move_to(from_micros(self._last_late_run + DAY))
+        if self._extra_run_at != _NEVER:
+            self._close(self._extra_run_at)
+        if self._last_extra_run:  # so that the last close is free to amend again
+            self._clock.move_to(from_micros(self._last_extra_run + DAY))
         return list(map(result_of, self._imports.values()))
 
     def _play(self, events: pa.Table, previous: int) -> int:
@@ -133,9 +137,10 @@ class Replay:
             events["occurred_at"],
             events["source"],
             sources.reaches(events),
+            pc.is_in(events["type"], self._seat_types),
         )
         start = 0
-        for place, (arrival, at, source, reach) in enumerate(
+        for place, (arrival, at, source, reach, is_seats) in enumerate(
             zip(*(column.to_pylist() for column in columns), strict=True)
         ):
             # Events of one instant arrive together, so a close can only come between instants.
@@ -146,8 +151,9 @@ class Replay:
             self._heard[source] = arrival, max(reach or 0, self._heard.get(source, (0, 0))[1])
             if source in self._may_idle:  # each of its silences counts
                 self._caught_up()
-            if at < self._closed_before and self._late_runs_matter and self._late_run_at == _NEVER:
-                self._late_run_at = max(arrival, self._last_late_run + DAY)
+            is_late = at < self._closed_before and self._late_runs_matter
+            if (is_late or is_seats) and self._extra_run_at == _NEVER:  # at most one run a day
+                self._extra_run_at = max(arrival, self._last_extra_run + DAY)
             previous = arrival
         self._waiting.append(events.slice(start))
         return previous
@@ -156,8 +162,8 @@ class Replay:
         """When a close would run, between one arrival and the next."""
         if self._watermark_has_passed(previous):
             return previous
-        if self._late_run_at < arrival:
-            return self._late_run_at
+        if self._extra_run_at < arrival:
+            return self._extra_run_at
         if not self._may_idle or not self._watermark_has_passed(arrival - 1):
             return None
         due = from_micros(self._due[0])
@@ -199,5 +205,5 @@ class Replay:
             passed = bisect_right(self._due, to_micros(watermark))
             self._closed_before = self._due[passed - 1] if passed else self._closed_before
             del self._due[:passed]
-        if self._late_run_at != _NEVER:
-            self._late_run_at, self._last_late_run = _NEVER, now
+        if self._extra_run_at != _NEVER:
+            self._extra_run_at, self._last_extra_run = _NEVER, now

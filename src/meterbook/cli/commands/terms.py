@@ -150,6 +150,7 @@ def list_subscriptions(
             s.closed_through,
             s.default,
             "; ".join(map(str, s.scheduled)),
+            "; ".join(map(str, s.overrides)),
         )
         for s in found
     )
@@ -162,6 +163,7 @@ def list_subscriptions(
         "invoiced through",
         "default",
         "scheduled",
+        "overrides",
     ]
     return Report(found, table(headers, rows), kind=Listed)
 
