@@ -147,6 +147,13 @@ def test_a_peak_or_a_user_is_not_billed_twice_when_its_price_changes(
     assert_proven(lite, tmp_path)
 
 
+def test_a_row_that_repeats_the_price_of_a_peak_cuts_no_slice(lite):
+    rows = LARGE + '{ model = "large", units = 3, from = 2026-03-16 }'
+    lite.terms(with_card(rows, aggregation="max", plan="fee = 10"))
+    lite.send(use(10, "03-10", model="large"))
+    assert amounts(lite.invoice_on("04-02")) == ["10.00", "30.00"]
+
+
 def test_late_usage_is_billed_by_the_card_of_its_time(shop, tmp_path):
     shop.terms(with_card(CUT))
     shop.send(use(100, "03-10", "first", model="large"), use(1, "03-10", "slip", model="large"))

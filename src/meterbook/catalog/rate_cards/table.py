@@ -73,7 +73,8 @@ class RateTable:
     def changes(self, meter: str, within: Span, zone: tzinfo) -> list[datetime]:
         """When any of the meter's prices changes, after the span has begun."""
         if (known := self._changes.get((meter, zone))) is None:
-            starts = {row.start for row in self.rows if row.start and meter in row.prices}
+            every = (rates for shape in self._index(meter).values() for rates in shape.values())
+            starts = {rate.start for rates in every for rate in rates if rate.start}
             known = self._changes[meter, zone] = sorted({in_zone(at, zone) for at in starts})
         return known[bisect_right(known, within.start) : bisect_left(known, within.end)]
 
