@@ -68,6 +68,14 @@ def test_all_usage_shares_the_tiers_and_the_allowance_that_a_multiplier_applies_
     assert_proven(lite, tmp_path)
 
 
+@pytest.mark.parametrize("times", ["batch = 3", '"*" = 3'])
+def test_a_period_without_usage_keeps_its_override_and_takes_no_factor_from_a_table(lite, times):
+    plan = f"""prices = [{{ meter = "units", model = "graduated", tiers = [{{ flat = 100 }}] }}]
+        multipliers = [{{ by = "tier", times = {{ {times} }} }}]"""
+    lite.terms(overriding('{ discount = "10%" }', plan=plan))
+    assert totals(lite.close_on("04-02")) == ["90.00"]
+
+
 def test_an_override_replaces_the_base_price_and_multipliers_still_apply(shop, tmp_path):
     rows = LARGE + '{ model = "large", units = 2, from = 2026-03-16 }'
     agreed = '{ meter = "units", where = { model = "large" }, price = "1.80" }'

@@ -36,10 +36,13 @@ class Router:
     def without_usage(self, base: Base) -> Route:
         """For one of the plan's own prices, which may cost something even so."""
         values = (None,) * len(self._terms.meters[base.meter].dimensions)
-        route = self.route(base.meter, values, EPOCH)
+        route = self._find(base.meter, values, EPOCH, is_used=False)
         return route if route and route.base == base else self._route(base, (), None)
 
-    def _find(self, meter: str, values: Dimensions, at: datetime) -> Route | None:
+    def _find(
+        self, meter: str, values: Dimensions, at: datetime, is_used: bool = True
+    ) -> Route | None:
+        """Without usage, there is no value to choose a factor by."""
         named = self._terms.meters[meter].named(values)
         place = self._plan.price_for(meter, named)
         base = Base(meter, place) if place is not None else self._on_card(meter, named, at)
@@ -51,7 +54,7 @@ class Router:
             return None
         chosen = []
         for number, multiplier in enumerate(multipliers_of(self._plan, base)):
-            if multiplier.applies_to(meter, named):
+            if multiplier.applies_to(meter, named) and (is_used or not multiplier.by):
                 if (choice := multiplier.choice_for(named)) is None:
                     return None
                 chosen += [(number, choice)] * (multiplier.times[choice] != 1)
