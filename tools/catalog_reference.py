@@ -87,7 +87,7 @@ WORDS = {
         "unless": "leaves out an event that matches the whole table, or any table of a list",
         "dimensions": "the fields that prices may choose by, and that invoices break usage down by",
         "allow_negative": "`true` lets an event have a negative value, which else is unreadable."
-        " It is the default for a `running_level`",
+        " For a `running_level`, it lets the level go below zero",
         "billable": "`false` marks a meter that no plan prices, so that its usage is not listed as"
         " unbilled",
         "disclose_inputs": "`true` puts its formulas, and the fields that they read, into"
@@ -101,7 +101,7 @@ WORDS = {
         "per": "the units that a price is for, 1 by default; or a table of them, by meter",
         "prefixes": "the dimensions whose every value is a prefix, with no need of a star",
         "markup": "a percentage that is added to every price as the card is read",
-        "multipliers": "a list; they apply to the card's prices",
+        "multipliers": "a list; they apply to the card's meters, in every plan that uses the card",
         "ignore": "the columns of the file that are only notes",
         **dict.fromkeys(
             ["encoding", "decimal", "date_order", "sheet"],
@@ -119,7 +119,7 @@ WORDS = {
     "plans.NAME": {
         "rate_cards": "one or a list; usage that none of `prices` takes goes to the first card"
         " that has a row for it",
-        "multipliers": "a list, as for a rate card; they apply to all the plan's prices",
+        "multipliers": "a list, as for a rate card; one for the same usage as a card's replaces it",
         "currency": "an ISO 4217 code; required",
         "interval": "`hour`, `day`, `week`, `month` (the default), `quarter` or `year`",
         **dict.fromkeys(["fee", "minimum"], "an amount, for a whole period"),
@@ -178,7 +178,8 @@ WORDS = {
     "customers.ID.subscriptions[0].overrides[0]": {
         "meter": "one meter for a price or tiers; for a discount, any number, and by default all",
         "where": PREFIX_FILTER,
-        "price": "in place of the plan's price, for the same number of units",
+        "price": "in place of the plan's price",
+        "per": "the units that the price or the tiers are for; required unless the plan's is 1",
         "tiers": "in place of the plan's price or tiers",
         "discount": "a percentage off. An override has one of `price`, `tiers` and `discount`",
         **dict.fromkeys(["from", "until"], "times; it holds from the first up to the second"),

@@ -207,7 +207,7 @@ def test_a_refresh_leaves_unpriced_what_the_catalogs_bands_cannot_tell_apart(cli
     [
         (CATALOG, "<= 10,", "< 10,", "formulas for context and hours"),
         (CATALOG, "per =", 'decimal = "."\nper =', "with no encoding, decimal"),
-        (CARD, "over 10", "over 20", "does not derive"),
+        (CARD, "over 10", "over 20", "is never"),
         (CARD, "T00:00:00Z", "", "not as it was drafted"),
     ],
 )

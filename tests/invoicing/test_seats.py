@@ -69,7 +69,7 @@ def test_a_late_report_adjusts_its_closed_year_and_the_one_that_was_billed_ahead
 
 def test_in_all_they_pay_what_they_would_in_arrears(lite, tmp_path):
     terms = {
-        "price": 'price = 365, included = 2 }, { meter = "calls", price = 1',
+        "price": 'price = 365 }, { meter = "calls", price = 1',
         "plan": 'fee = 100\nfee_timing = "advance"',
         "subscription": 'discount = "10%"\nend = 2027-04-01\n'
         'overrides = [{ meter = "units", price = 730, from = 2026-12-22 }]',
@@ -81,9 +81,9 @@ def test_in_all_they_pay_what_they_would_in_arrears(lite, tmp_path):
         report(lite, count, at)
         lite.send(use(None, at, type="call"))
     lite.close_on("2027-04-02")
-    # Seat-days: 5 x 39.39583 + 8 x 225.60417 = 2,001.81, less 730 included; then 4 x 100, at 2.00.
-    # That is 1,271.81 + 800.00, with the fee and 3 calls 2,174.81, less 10% and the grant.
-    assert paid(lite) == Fraction("1907.33")
+    # Seat-days: 5 x 39.39583 + 8 x 225.60417 = 2,001.81; then 4 x 100, at 2.00.
+    # With the fee and 3 calls that is 2,904.81, less 10% and the grant.
+    assert paid(lite) == Fraction("2564.33")
     assert_proven(lite, tmp_path)
 
 
@@ -109,11 +109,11 @@ def test_a_refund_of_seats_is_not_given_twice(lite):
     assert (paid(lite), lite.reconcile().diffs) == (0, [])
 
 
-@pytest.mark.parametrize(("approved", "owed"), [(True, ["183999816.00"]), (False, [])])
+@pytest.mark.parametrize(("approved", "owed"), [(True, ["1839816.00"]), (False, [])])
 def test_an_absurd_number_of_seats_is_held(lite, approved, owed):
     lite.terms(seats())
     report(lite, 1, "04-01")
-    closing = report(lite, 10**6, "09-29", "slip")
+    closing = report(lite, 10**4, "09-29", "slip")
     assert (closing.issued, "held for review" in closing.blocked[0].reason) == ([], True)
     lite.customers.change("acme", name="Acme")
     lite.close()
@@ -137,9 +137,48 @@ def test_other_events_do_not_have_the_close_read_the_seats(lite, monkeypatch):
     assert (totals(report(lite, 2, "2027-03-31")), len(asked)) == (["1.00"], 1)
 
 
-def test_only_a_level_that_lasts_can_be_billed_in_advance(lite):
-    with pytest.raises(InvalidTerms, match="units is not known in advance"):
-        lite.terms(seats(aggregation="max"))
+@pytest.mark.parametrize(
+    ("terms", "problem"),
+    [
+        ({"aggregation": "max"}, "units is not known in advance"),
+        ({"price": "price = 365, included = 2"}, "put those in the meter's formula"),
+        (
+            {"subscription": 'overrides = [{ meter = "units", tiers = [{ price = 1 }] }]'},
+            "no tiers",
+        ),
+    ],
+)
+def test_only_a_unit_price_for_a_lasting_level_is_billed_in_advance(lite, terms, problem):
+    with pytest.raises(InvalidTerms, match=problem):
+        lite.terms(seats(**terms))
+
+
+def test_a_formula_gives_included_seats_at_each_time(lite):
+    lite.terms(seats().replace('value = "units"', 'formula = "max(units - 2, 0)"'))
+    assert [totals(report(lite, *sent)) for sent in [(1, "04-01"), (4, "09-29")]] == [
+        [],
+        ["368.00"],
+    ]
+
+
+def test_seats_below_zero_are_not_credited(lite):
+    lite.terms(seats(aggregation="running_level", policy="skip_zero_invoices = true"))
+    report(lite, 2, "04-01")
+    closing = report(lite, -8, "09-29", "too-many")
+    assert (closing.issued, "would be -6 from 2026-09-29" in closing.blocked[0].reason) == (
+        [],
+        True,
+    )
+    assert "too-many leaves the level below zero" in lite.close_on("2027-04-02").blocked[0].reason
+    lite.send(use(6, "09-28"))
+    lite.close()
+    assert paid(lite) == 2 * 181 + 6
+
+
+def test_seats_that_a_grant_pays_for_need_no_invoice(lite):
+    lite.terms(seats(policy="skip_zero_invoices = true"))
+    lite.at("04-01").prepaid.add("acme", 500, "trial", free=True)
+    assert (report(lite, 1, "04-01").statements, lite.invoices.list()) == (1, [])
 
 
 def test_bill_invoices_seats_on_the_days_that_they_were_added(tmp_path):

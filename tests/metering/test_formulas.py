@@ -1,5 +1,6 @@
 """Formulas, and the dimensions that a meter derives with them."""
 
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -9,8 +10,11 @@ from hypothesis import strategies as st
 from meterbook import InvalidTerms
 from meterbook.catalog.model import Meter
 from meterbook.core import formula, formula_parser
+from meterbook.core.common_divisor import without_divisor
+from meterbook.core.formula import Operation
 from meterbook.core.runtime.duckdb_sessions import duckdb_session
 from meterbook.metering import sql
+from price_lists import assert_proven
 from scenario import catalog, totals, use
 
 BY_HAND = [
@@ -35,7 +39,7 @@ BY_HAND = [
 
 
 def in_sql(text, a, b=None):
-    meter = Meter("use", "sum", formula=text, dimensions=("a", "b"))
+    meter = Meter("use", "max", formula=text, dimensions=("a", "b"))
     fields = sql.Fields([meter])
     row = f"(VALUES (?::TEXT, ?::TEXT)) t({fields['a']}, {fields['b']})"
     query = f"SELECT {sql.MeterSql(meter, fields).value()} FROM {row}"
@@ -82,6 +86,7 @@ def test_sql_gives_the_exact_value_or_none(text, a, b):
         ("min(a)", r"written min\(a, b\)"),
         ("(" * 500 + "a" + ")" * 500, "deep"),
         ("`a", "expected a number or a field"),
+        ("if(tier == batch, 1, 2)", 'write "batch"'),
         ("a > 5", "expected a number but found a condition"),
         ("if(a, 1, 2)", "a is no condition"),
         ("if(1 < a < 5, 1, 2)", "expected a number but found a condition"),
@@ -103,6 +108,39 @@ def test_a_division_by_zero_is_unreadable(lite):
     assert "bad, the formula divides by zero" in lite.close_on("04-02").blocked[0].reason
     lite.events.void("acme", "use", "bad", "a slip")
     assert totals(lite.close()) == ["1.50"]
+
+
+@given(FORMULAS, NUMBERS, NUMBERS)
+def test_taking_a_divisor_out_changes_no_result(text, a, b):
+    tree, divisor = without_divisor(whole := formula_parser.parse(text))
+    with suppress(ValueError):
+        again, inputs = Operation("/", (tree, Decimal(divisor))), {"a": a, "b": b}
+        assert formula.evaluate(again, inputs) == formula.evaluate(whole, inputs)
+
+
+def test_three_thirds_make_a_whole(lite, tmp_path):
+    meter = 'aggregation = "sum"\nformula = "min(units / 60, 5)"'
+    lite.terms(catalog('model = "package", size = 1, price = 10', meter=meter))
+    lite.send(*(use(40, "03-10") for _ in range(3)), use(999, "03-10"))
+    lite.refresh()
+    assert lite.usage()[0].meters[0].quantity == 7
+    invoice = lite.invoice_on("04-02")
+    values = [event.value for event in lite.explain(invoice.number, 1).lines[0].events]
+    assert (str(invoice.total), values) == ("70.00", [*["0.666666666667"] * 3, "5"])
+    assert_proven(lite, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("meter", "price", "problem"),
+    [
+        ('formula = "min(units, 1,000)"', "", "1,000 would be two numbers; write 1_000"),
+        ('value = "units"\nderive.big = "size > 5"', "where.big = 'yes',", "is never 'yes', only"),
+        ('value = "units"\nderive.big = "units > 5"', "", "would keep a level of its own"),
+    ],
+)
+def test_a_slip_that_would_bill_wrongly_is_refused(lite, meter, price, problem):
+    with pytest.raises(InvalidTerms, match=problem):
+        lite.terms(catalog(f"{price} price = 1", meter=f'aggregation = "time_weighted"\n{meter}'))
 
 
 def derived(text, price="price = 1"):

@@ -1,5 +1,8 @@
 """Multipliers, and the overrides of one subscription."""
 
+import re
+from zipfile import ZipFile
+
 import pytest
 
 from meterbook import InvalidTerms, RetroactiveEdit
@@ -119,10 +122,60 @@ def test_an_override_keeps_the_allowance(lite, tmp_path, override, owed):
 
 
 def test_an_override_can_price_what_the_list_does_not(lite, tmp_path):
-    private = '{ meter = "units", where = { model = "own-*" }, price = 7 }'
+    private = '{ meter = "units", where = { model = "own-*" }, price = 7, per = 10 }'
     lite.terms(overriding(private, card="per = 10"))
     lite.send(use(20, "03-10", model="own-1"))
     assert totals(lite.close_on("04-02")) == ["14.00"]
+    assert_proven(lite, tmp_path)
+
+
+def test_an_override_keeps_its_units_when_the_plan_changes(lite):
+    agreed = '{ meter = "units", price = 1500 }'
+    with pytest.raises(InvalidTerms, match="as in per = 1_000"):
+        lite.terms(overriding(agreed, card="per = 1000"))
+    lite.terms(
+        with_card(
+            LARGE,
+            card="per = 1000",
+            subscription=f"overrides = [{agreed[:-1]}, per = 1000 }}]\n"
+            'changes = [{ at = 2026-03-16, plan = "next" }]',
+            more='[plans.next]\ncurrency = "USD"\nprices = [{ meter = "units", price = 2 }]',
+        )
+    )
+    lite.send(use(10, "03-10", model="large"), use(10, "03-20", model="large"))
+    assert amounts(lite.invoice_on("04-02")) == ["15.00", "15.00"]
+
+
+def test_a_cards_multipliers_reach_the_prices_that_stand_before_it(lite):
+    partner = '[rate_cards.partner]\ncurrency = "USD"\nrows = [{ model = "large", units = 20 }]'
+    own = 'prices = [{ meter = "units", where = { model = "small" }, price = 200 }]'
+    terms = with_card(LARGE, card=BY_TIER, plan=own, more=partner)
+    lite.terms(terms.replace('["list"]', '["partner", "list"]'))
+    lite.send(*(use(1, "03-10", model=model, tier="batch") for model in ("large", "small")))
+    assert amounts(lite.invoice_on("04-02")) == ["100.00", "10.00"]
+
+
+def test_a_plans_multiplier_replaces_its_cards(lite):
+    lite.terms(with_card(LARGE, card=BATCH, plan=BATCH.replace("0.5", "0.4")))
+    lite.send(use(10, "03-10", model="large", tier="batch"))
+    assert totals(lite.close_on("04-02")) == ["12.00"]
+
+
+def test_free_usage_leaves_the_allowance_to_the_rest(lite):
+    lite.terms(with_card(LARGE, plan=f"{TIERS}\n{BATCH.replace('0.5', '0')}"))
+    lite.send(use(20, "03-10"), use(900, "03-10", tier="batch"))
+    assert totals(lite.close_on("04-02")) == ["0.00"]
+
+
+def test_evidence_shows_no_multiplier_of_another_customers_usage(lite, tmp_path):
+    card = """multipliers = [
+        { by = "tier", times = { batch = "0.5", megacorp = "0.1" } },
+        { where = { model = "secret" }, times = 9, description = "Hidden uplift" }]"""
+    lite.terms(with_card(LARGE, card=card))
+    lite.send(use(10, "03-10", model="large", tier="batch"))
+    lite.evidence(lite.invoice_on("04-02").number, bundle := tmp_path / "bundle.zip")
+    with ZipFile(bundle) as opened:
+        assert not re.search('megacorp|secret|Hidden|"list"', opened.read("terms.json").decode())
     assert_proven(lite, tmp_path)
 
 
@@ -171,7 +224,6 @@ def test_an_override_for_what_two_others_share_settles_their_tie(lite):
     ("terms", "problem"),
     [
         ({"card": BATCH.replace("tier", "teir")}, "did you mean 'tier'"),
-        ({"card": BATCH, "plan": BATCH}, "the rate card list has one for the same usage"),
         ({"card": BATCH.replace("tier", "model") + '\nprefixes = "model"'}, r"write 'batch\*'"),
     ],
 )

@@ -252,7 +252,7 @@ def test_a_file_is_read_as_people_save_it(lite, tmp_path, saved, keys):
         ("model,units,from\na,1,03/04/2026\n", 'date_order = "dmy"'),
         ("model;units\na;1,200\n", "could have decimals or thousands"),
         ("model,units\na,3,50\n", "row 2: has 3 cells"),
-        ("model,units\na,€3\n", "row 2: units: '€3' is not an exact number"),
+        ("model,units\na,€3\n", "row 2: units: '€3' is no number in the card's currency"),
         ("model,units\n4.47701E+11,3\n", "a spreadsheet has rounded"),
         ("model,units\na,1\nb,2\na,3\n", "row 4: it prices the same units .* as prices.csv, row 2"),
         ("model,units,notes\na,1,x\n", "list it in `ignore`"),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from meterbook.catalog import values
 from meterbook.catalog.model import Meter, Plan, Price
-from meterbook.catalog.multipliers import covers, matches, unknown_dimensions, unmarked_prefixes
+from meterbook.catalog.multipliers import covers, matches, out_of_reach, unmarked_prefixes
 from meterbook.catalog.section import Section
 from meterbook.catalog.tiers import Tier, read_tiers
 from meterbook.catalog.values import Filter
@@ -29,6 +29,7 @@ class Override(Struct, frozen=True, omit_defaults=True):
     where: Filter = {}
     price: Decimal | None = None
     tiers: tuple[Tier, ...] = ()
+    per: Decimal | None = None  # the units that the price or the tiers are for; None is 1
     discount: Decimal | None = None
     start: datetime | None = field(default=None, name="from")
     until: datetime | None = None
@@ -48,13 +49,14 @@ class Override(Struct, frozen=True, omit_defaults=True):
         return (meter in self.meters or not self.meters) and matches(self.where, dimensions)
 
     def in_place_of(self, base: Price) -> Price:
-        """The price keeps its allowance, and the number of units that it is for."""
+        """The price keeps its allowance. A package stays one, and `per` is then its size."""
         if self.discount is not None:
             return base
+        per = self.per or Decimal(1)
         if self.price is not None and base.price_model.unit_price is not None:
-            return replace(base, price=self.price)
+            return replace(base, price=self.price, per=per, size=per)
         model = "unit" if not self.tiers else base.model if base.tiers else "graduated"
-        per, price = base.price_model.per, self.price or ZERO
+        price = self.price or ZERO
         return replace(base, model=model, price=price, tiers=self.tiers, per=per, options={})
 
     def is_within(self, other: "Override") -> bool:
@@ -82,6 +84,7 @@ class Override(Struct, frozen=True, omit_defaults=True):
         usage = [", ".join(self.meters) or "all usage"]
         usage += (f"{name} = {' or '.join(labels)}" for name, labels in self.where.items())
         terms = "tiers of its own" if self.tiers else f"a price of {plain(self.price or ZERO)}"
+        terms += f" per {self.per:,f}" if self.per else ""
         terms = terms if self.discount is None else f"{plain(self.discount)}% off"
         dates = (("from", self.start), ("until", self.until))
         usage += (f"{word} {rfc3339(at)}" for word, at in dates if at)
@@ -125,7 +128,11 @@ def read_override(section: Section, instant: Callable[[object], datetime]) -> Ov
         tiers=read_tiers(section),
         start=section.get("from", instant),
         **section.given(
-            where=values.prefix_filter, price=values.amount, discount=values.portion, until=instant
+            where=values.prefix_filter,
+            price=values.amount,
+            per=values.positive,
+            discount=values.portion,
+            until=instant,
         ),
     )
     if sum(key in section for key in ("price", "tiers", "discount")) != 1:
@@ -134,6 +141,8 @@ def read_override(section: Section, instant: Callable[[object], datetime]) -> Ov
         section.complain("meter", "a price is for one meter; name it")
     elif "tiers" in section and not override.tiers:
         section.complain("tiers", "lists no tier")
+    if "discount" in section:
+        section.forbid(["per"], "is for a price or tiers, and not for a discount")
     if override.span.micros <= 0:
         section.complain("until", "must be after from")
     section.finish()
@@ -149,6 +158,7 @@ def override_table(override: Override, written: Callable[[datetime | None], obje
         "meter": override.meters[0] if len(override.meters) == 1 else list(override.meters),
         "where": {name: list(labels) for name, labels in override.where.items()},
         "price": None if override.price is None else plain(override.price),
+        "per": override.per and plain(override.per),
         "tiers": [{k: plain(v) for k, v in tier.items() if v is not None} for tier in tiers],
         "discount": None if override.discount is None else f"{plain(override.discount)}%",
         "from": written(override.start),
@@ -161,12 +171,14 @@ def problems_with(
     override: Override, plans: Sequence[Plan], meters: Mapping[str, Meter]
 ) -> Iterator[str]:
     """`plans` are those that the subscription has, or has had."""
-    priced = {name: meters[name].dimensions for plan in plans for name in plan.meters}
+    priced = {name: meters[name].labels for plan in plans for name in plan.meters}
     if missing := [name for name in override.meters if name not in priced]:
         yield f"its plan prices no meter {quoted(missing[0])}{did_you_mean(missing[0], priced)}"
         return
     chosen = {name: priced[name] for name in override.meters or priced}
-    yield from unknown_dimensions(override.where, chosen)
+    yield from out_of_reach(override.where, chosen)
+    if override.discount is None:
+        yield from _problems_with_price(override, plans)
     yield from unmarked_prefixes(override.where, {name for plan in plans for name in plan.prefixes})
     for name, labels in override.where.items():
         known = _labels(plans, name)
@@ -176,6 +188,21 @@ def problems_with(
                     f"no price is for the {name} {quoted(label)}; did you mean {quoted(meant)}?"
                     f" If not, write {quoted(label + '*')}"
                 )
+
+
+def _problems_with_price(override: Override, plans: Sequence[Plan]) -> Iterator[str]:
+    (meter,) = override.meters
+    if override.tiers and any(meter in plan.in_advance for plan in plans):
+        yield f"{meter} is billed in advance, so it takes a unit price, and no tiers"
+    # Taken from the plan, the units could change with it, and the agreed price by a million times.
+    units = {card.per.get(meter, 1) for plan in plans for card in plan.rate_cards}
+    units |= {its.price_model.per for plan in plans for its in plan.prices if its.meter == meter}
+    if override.per is None and (others := units - {1}):
+        most = max(others)
+        yield (
+            f"the plan prices {meter} per {most:,}; say what this price is for, as in"
+            f" per = {int(most):_}"
+        )
 
 
 def _labels(plans: Sequence[Plan], dimension: str) -> set[str]:

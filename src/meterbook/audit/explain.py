@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import date, datetime
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -216,7 +217,7 @@ def _listed(events: pa.Table, line: Line, rated_period: RatedPeriod) -> list[Rea
         value = (
             row["value"]
             if meter and meter.aggregator.reads_text
-            else plain(trimmed(Decimal(row["value"])))
+            else plain(trimmed(Fraction(row["value"]) / (meter.aggregator.divisor if meter else 1)))
         )
         named = dict(zip(meter.dimensions if meter else (), row["dimensions"], strict=False))
         return Reading(row["seq"], row["id"], *times, row["source"], value, named, row["change"])

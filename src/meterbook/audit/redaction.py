@@ -77,6 +77,8 @@ class Redactor:
         # Filters may name inputs, and are not needed: what they leave out gets no result.
         if meter.formula:
             plain = replace(plain, formula=None, value=field_name(value), where={}, unless=())
+            if (divisor := meter.aggregator.divisor) > 1:
+                plain = replace(plain, formula=f"{value} / {divisor}", value=None)
         else:
             plain = replace(plain, where={field_name(value): ("true",)}, unless=())
         return replace(plain, default={k: v for k, v in meter.default.items() if k in plain.fields})
@@ -115,8 +117,7 @@ class Redactor:
             where = self._narrowed(other.where, terms.meters[other.meter])
             if (place, number) in on_invoice or all(where.values()):
                 return replace(other, where=where)
-            # It keeps its place, and its units, which an override may go by.
-            return Price(other.meter, where=dict.fromkeys(where, ()), per=other.price_model.per)
+            return Price(other.meter, where=dict.fromkeys(where, ()))  # it keeps its place
 
         slices = tuple(
             replace(

@@ -1,5 +1,6 @@
 """Reads `[meters.*]`."""
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 
@@ -9,7 +10,7 @@ from meterbook.catalog import values
 from meterbook.catalog.links import linked
 from meterbook.catalog.model import LONGEST_BREAKDOWN, LONGEST_TEXT, Meter
 from meterbook.catalog.section import Section
-from meterbook.core import decimals
+from meterbook.core import decimals, formula
 from meterbook.core.errors import did_you_mean, quoted
 from meterbook.core.formula_parser import parse, parse_dimension
 from meterbook.metering.aggregations import AGGREGATIONS, AggregationName
@@ -47,7 +48,6 @@ def _read_meter(section: Section, inherits_defaults: bool, volume: str | None) -
     """The meter as far as it can be read, so that prices can still be checked against it."""
     mistakes = len(section.problems)
     aggregation = section.need("aggregation", values.choice(AggregationName))
-    signed = section.get("allow_negative", values.flag)
     meter = Meter(
         event=section.need("event", values.name) or "",
         aggregation=aggregation or "count",
@@ -63,9 +63,7 @@ def _read_meter(section: Section, inherits_defaults: bool, volume: str | None) -
             billable=values.flag,
             disclose_inputs=values.flag,
         ),
-        allow_negative=AGGREGATIONS[aggregation or "count"].takes_negatives
-        if signed is None
-        else signed,
+        allow_negative=bool(section.get("allow_negative", values.flag)),
         longest_text=LONGEST_TEXT,
         longest_breakdown=LONGEST_BREAKDOWN,
         options=AGGREGATIONS[aggregation].read_options(section) if aggregation else {},
@@ -77,6 +75,13 @@ def _read_meter(section: Section, inherits_defaults: bool, volume: str | None) -
         )
     for name in meter.derive.keys() & set(meter.filter_fields) - set(meter.dimension_fields):
         section.complain("derive", f"a filter reads only fields, and {quoted(name)} is derived")
+    for name, tree in meter.derivations.items() if meter.carries_over else ():
+        if formula.clocks(tree) or set(formula.fields(tree)) & set(meter.value_fields):
+            section.complain(
+                "derive",
+                f"each value of {name} would keep a level of its own, so it cannot depend on the"
+                " level or on the time",
+            )
     if volume and aggregation not in ("sum", None):
         section.complain("volume", "is for a sum of fees, one for each transaction")
     for key in meter.aggregator.required_keys if aggregation else ():
@@ -96,14 +101,24 @@ def _read_meter(section: Section, inherits_defaults: bool, volume: str | None) -
 
 
 def _formula(value: object) -> str:
-    parse(text := values.text(value))
+    parse(text := _without_thousands(value))
+    return text
+
+
+def _without_thousands(value: object) -> str:
+    unquoted = re.sub(r"""(["'`]).*?\1""", "", text := values.text(value))
+    if found := re.search(r"(?<![\w.])[0-9]{1,3},[0-9]{3}(?![0-9])", unquoted):
+        raise ValueError(
+            f"{found[0]} would be two numbers; write {found[0].replace(',', '_')}, or put a space"
+            " after the comma"
+        )
     return text
 
 
 def _derivations(value: object) -> dict[str, str]:
     if not isinstance(value, Mapping):
         raise ValueError('must be a table, as in { long = "input_tokens > 200000" }')
-    derived = {values.field(name): values.text(text) for name, text in value.items()}
+    derived = {values.field(name): _without_thousands(text) for name, text in value.items()}
     for name, text in derived.items():
         try:
             parse_dimension(text)

@@ -7,6 +7,7 @@ Where a rule has changed since, the catalog's reader gives today's default.
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property
 from typing import Literal
 
@@ -20,6 +21,7 @@ from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.catalog.tiers import Tier
 from meterbook.catalog.values import Filter
 from meterbook.core import formula as formulas
+from meterbook.core.common_divisor import without_divisor
 from meterbook.core.decimals import ZERO, plain, trimmed
 from meterbook.core.formula_parser import parse, parse_dimension
 from meterbook.core.money import Currency
@@ -35,6 +37,7 @@ Position = Literal["events", "heartbeats", "partitions", "ignored"]
 
 LONGEST_TEXT = 1_000  # characters
 LONGEST_BREAKDOWN = 1_000  # rows
+_LARGEST_DIVISOR = 10**12  # so that a value times the divisor stays within the limit on values
 
 
 class Policy(Struct, frozen=True):
@@ -106,15 +109,35 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     @property
     def aggregator(self) -> Aggregation:
         """The rules of the aggregation that it names."""
-        return AGGREGATIONS[self.aggregation](self.options)
+        return AGGREGATIONS[self.aggregation](self.options, self._divided[1])
 
     @property
     def expression(self) -> formulas.Formula | None:
-        return parse(self.formula) if self.formula else self.value
+        """An event's value, times the aggregator's `divisor`."""
+        return self._divided[0]
+
+    @property
+    def _divided(self) -> tuple[formulas.Formula | None, int]:
+        if not self.formula:
+            return self.value, 1
+        if self.aggregation == "sum":
+            tree, divisor = without_divisor(parse(self.formula))
+            if 1 < divisor <= _LARGEST_DIVISOR:
+                return tree, divisor
+        return parse(self.formula), 1
 
     @property
     def derivations(self) -> dict[str, formulas.Formula]:
         return {name: parse_dimension(text) for name, text in self.derive.items()}
+
+    @property
+    def labels(self) -> dict[str, tuple[str, ...] | None]:
+        """For each dimension, the values that it can have, where a formula lists them all."""
+        derivations = self.derivations
+        return {
+            name: formulas.labels(derivations[name]) if name in derivations else None
+            for name in self.dimensions
+        }
 
     @property
     def is_level(self) -> bool:
@@ -159,7 +182,12 @@ class Meter(Struct, frozen=True, omit_defaults=True):
     @property
     def refuses_negative(self) -> bool:
         aggregator = self.aggregator
-        return not self.allow_negative and aggregator.takes_value and not aggregator.reads_text
+        is_amount = aggregator.takes_value and not aggregator.reads_text
+        return is_amount and not (self.allow_negative or aggregator.takes_negatives)
+
+    @property
+    def refuses_negative_level(self) -> bool:
+        return self.aggregator.takes_negatives and not self.allow_negative
 
     @property
     def filter_fields(self) -> tuple[str, ...]:
@@ -179,9 +207,8 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         value = formulas.evaluate(self.expression or ZERO, inputs)
         if value < 0 and self.refuses_negative:
             what = self.formula or f"the field {self.value}"
-            raise ValueError(
-                f"{what} is {plain(trimmed(value))}, and the meter has no allow_negative = true"
-            )
+            shown = plain(trimmed(Fraction(value) / self.aggregator.divisor))
+            raise ValueError(f"{what} is {shown}, and the meter has no allow_negative = true")
         return value
 
     def named(self, values: Sequence[str | None]) -> dict[str, str | None]:
@@ -212,6 +239,11 @@ class Price(Struct, frozen=True, omit_defaults=True):
         """The rules of the model that it names."""
         keys = PriceKeys(self.price, self.per, self.size, self.tiers, self.options)
         return PRICE_MODELS[self.model](keys)
+
+    @property
+    def is_by_the_unit(self) -> bool:
+        """Whether every unit costs the same, from the first."""
+        return self.price_model.is_proportional and self.included is None
 
     def is_for_same_usage(self, other: "Price") -> bool:
         if self.meter != other.meter:

@@ -1,19 +1,21 @@
 """Multipliers: factors on the price of some usage, such as half for batch."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook.catalog import values
 from meterbook.catalog.section import Section
 from meterbook.catalog.values import Filter
+from meterbook.core.display import some
 from meterbook.core.errors import did_you_mean, quoted
 
 ANY_OTHER = "*"
 
-# The dimensions of each of some meters.
-DimensionsOf = Mapping[str, Collection[str]]
+# For each of some meters: its dimensions, with the values that each can have, where that is known.
+DimensionsOf = Mapping[str, Mapping[str, Collection[str] | None]]
 
 
 class Multiplier(Struct, frozen=True, omit_defaults=True):
@@ -34,6 +36,16 @@ class Multiplier(Struct, frozen=True, omit_defaults=True):
     def repeats(self, other: "Multiplier") -> bool:
         is_alike = (self.where, self.by) == (other.where, other.by)
         return is_alike and not set(self.meters).isdisjoint(other.meters)
+
+
+def replacing(old: Iterable[Multiplier], new: Sequence[Multiplier]) -> tuple[Multiplier, ...]:
+    """All of them, but where an old one is for the same usage as a new one, only the new."""
+    kept = []
+    for multiplier in old:
+        taken = {name for other in new if other.repeats(multiplier) for name in other.meters}
+        if left := tuple(name for name in multiplier.meters if name not in taken):
+            kept.append(replace(multiplier, meters=left))
+    return (*kept, *new)
 
 
 def matches(where: Filter, dimensions: Mapping[str, str | None]) -> bool:
@@ -59,9 +71,8 @@ def read_multipliers(
         times = section.need("times", _by_value if "by" in section else _for_all)
         multiplier = Multiplier(named or tuple(priced), times or {}, **given)
         chosen = {meter: priced[meter] for meter in multiplier.meters}
-        for problem in unknown_dimensions(
-            [*multiplier.where, *filter(None, [multiplier.by])], chosen
-        ):
+        by = {multiplier.by: tuple(multiplier.times)} if multiplier.by else {}
+        for problem in out_of_reach(multiplier.where | by, chosen):
             section.complain(None, problem)
         for problem in unmarked_prefixes(multiplier.where, prefixes):
             section.complain("where", problem)
@@ -72,18 +83,20 @@ def read_multipliers(
     return tuple(found)
 
 
-def unknown_dimensions(wanted: Collection[str], meters: DimensionsOf) -> list[str]:
-    """A meter that lacks one would go on at the full price, with no word."""
-    return [
-        f"{quoted(name)} is no dimension of {meter}"
-        + (
-            did_you_mean(name, dimensions)
-            or "; add it to the meter's dimensions, or name the meters that are meant with `meter`"
-        )
-        for meter, dimensions in meters.items()
-        for name in wanted
-        if name not in dimensions
-    ]
+def out_of_reach(wanted: Filter, meters: DimensionsOf) -> Iterator[str]:
+    """Usage that the filter cannot match would go on at the full price, with no word."""
+    for meter, dimensions in meters.items():
+        for name, patterns in wanted.items():
+            if name not in dimensions:
+                hint = did_you_mean(name, dimensions) or (
+                    "; add it to the meter's dimensions, or leave that meter out"
+                )
+                yield f"{quoted(name)} is no dimension of {meter}{hint}"
+            elif labels := dimensions[name]:
+                for pattern in patterns:
+                    if not any(covers(pattern, label) for label in labels):
+                        listed = some([*map(quoted, labels)])
+                        yield f"the {name} of {meter} is never {quoted(pattern)}, only {listed}"
 
 
 def unmarked_prefixes(where: Filter, prefixes: Collection[str]) -> list[str]:

@@ -16,7 +16,7 @@ from meterbook.catalog.model import (
     Policy,
     Replacement,
 )
-from meterbook.catalog.multipliers import read_multipliers
+from meterbook.catalog.multipliers import read_multipliers, replacing
 from meterbook.catalog.prices import read_prices
 from meterbook.catalog.rate_cards.reading import ReadCard
 from meterbook.catalog.section import Section
@@ -101,6 +101,13 @@ def _with_seats(section: Section, plan: Plan, meters: Mapping[str, Meter]) -> Pl
             section.complain("in_advance", f"{quoted(name)} needs a price in the plan's `prices`")
         elif any(name in card.per for card in plan.rate_cards):
             section.complain("in_advance", f"{name} cannot also be on a rate card")
+        elif not all(price.is_by_the_unit for price in plan.prices if price.meter == name):
+            section.complain(
+                "in_advance",
+                f"tiers and allowances would count {name} over the whole period, and not at each"
+                " time. Give it a unit price, and put those in the meter's formula, as in"
+                " max(count - 2, 0)",
+            )
         elif name in meters and not meters[name].carries_over:
             section.complain(
                 "in_advance",
@@ -119,26 +126,18 @@ def _with_cards(section: Section, plan: Plan, cards: Mapping[str, ReadCard]) -> 
             _UNKNOWN_CURRENCY,
         ):
             section.complain("rate_cards", f"{name} is in {currency.code}, and the plan is not")
-    return replace(plan, rate_cards=tuple(cards[name].card for name in names))
+    multipliers, inherited = plan.multipliers, {card.name for card in plan.rate_cards}
+    for name in reversed([name for name in own if name not in inherited]):
+        multipliers = replacing(multipliers, cards[name].multipliers)
+    return replace(
+        plan, rate_cards=tuple(cards[name].card for name in names), multipliers=multipliers
+    )
 
 
 def _with_multipliers(section: Section, plan: Plan, meters: Mapping[str, Meter]) -> Plan:
-    priced = {name: meters[name].dimensions for name in plan.meters if name in meters}
+    priced = {name: meters[name].labels for name in plan.meters if name in meters}
     own = read_multipliers(section, priced, plan.prefixes)
-    for card in plan.rate_cards:
-        for multiplier in own:
-            if (multiplier.where or multiplier.by) and any(
-                map(multiplier.repeats, card.multipliers)
-            ):
-                section.complain(
-                    "multipliers", f"the rate card {card.name} has one for the same usage"
-                )
-    inherited = (
-        replace(old, meters=tuple(name for name in old.meters if name not in taken))
-        for old in plan.multipliers
-        for taken in [{name for new in own if new.repeats(old) for name in new.meters}]
-    )
-    return replace(plan, multipliers=(*(old for old in inherited if old.meters), *own))
+    return replace(plan, multipliers=replacing(plan.multipliers, own))
 
 
 def _read_replacements(

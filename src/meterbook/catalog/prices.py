@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from meterbook.catalog import values
 from meterbook.catalog.model import Meter, Price
+from meterbook.catalog.multipliers import out_of_reach
 from meterbook.catalog.price_models import PriceModelName
 from meterbook.catalog.section import Section
 from meterbook.catalog.tiers import read_tiers
@@ -136,5 +137,8 @@ def _read_price(section: Section, meters: Mapping[str, Meter]) -> Price:
             if name not in meter.dimensions:
                 hint = did_you_mean(name, meter.dimensions) or "; add it to the meter's dimensions"
                 section.complain("where", f"{quoted(name)} is no dimension of {price.meter}{hint}")
+        derived = {name: price.where[name] for name in price.where.keys() & meter.derive.keys()}
+        for problem in out_of_reach(derived, {price.meter: meter.labels}):
+            section.complain("where", problem)
     section.finish()
     return price

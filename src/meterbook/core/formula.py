@@ -100,6 +100,14 @@ def _parts(formula: Formula) -> Iterator[Formula]:
         yield from _parts(operand)
 
 
+def labels(formula: Formula) -> tuple[str, ...] | None:
+    """All the texts that it can give; None if those depend on the event."""
+    if isinstance(formula, Operation) and formula.name == "if":
+        then, otherwise = map(labels, formula.operands[1:])
+        return then and otherwise and tuple(dict.fromkeys([*then, *otherwise]))
+    return (formula.value,) if isinstance(formula, Text) else None
+
+
 def is_text(formula: Formula) -> bool:
     if not isinstance(formula, Operation):
         return isinstance(formula, Text)

@@ -97,6 +97,11 @@ def _comparison(tree: Operation) -> Formula:
         sides = tuple(map(_minutes, sides))
     elif tree.name in ("==", "!="):
         sides = tuple(Text(str(side)) if side in ("true", "false") else side for side in sides)
+        if all(isinstance(side, str) for side in sides):
+            raise ValueError(
+                f'{sides[0]} and {sides[1]} are both fields. For text, write "{sides[1]}";'
+                f" to compare the fields, write {sides[0]} - {sides[1]} == 0, or use lower"
+            )
         if "a number" not in map(_kind, sides):
             return Operation(tree.name, tuple(_as(side, "text") for side in sides))
     return Operation(tree.name, tuple(_as(side, "a number") for side in sides))

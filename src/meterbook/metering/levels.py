@@ -50,6 +50,9 @@ def add_areas(
             return
         session.register("edges", table_of(edges, "lane", "query_id", "edge"))
         found = session.execute(_at_each_edge(aggregator)).fetchall()
+        if meter.refuses_negative_level:
+            for number, events, seq in session.execute(_below_zero(aggregator)).fetchall():
+                queries[number][1].add_unreadable(events, seq)
     areas: dict[tuple[int, Dimensions], dict[int, int]] = {}
     for number, dimensions, edge, since, level, high, low, broken_at, broken_seq in found:
         query, usage = queries[number]
@@ -124,6 +127,22 @@ def _load_reports(
             FROM {values.exact(session)} JOIN lanes ON customer = owner WHERE {visible}""")
         loaded = True
     return loaded
+
+
+def _below_zero(aggregator: CarriedLevel) -> str:
+    """For each query: how often a level that is in force in its time is negative, and a cause."""
+    window = "(PARTITION BY lane, series ORDER BY since)"
+    return f"""
+    WITH points AS (
+        SELECT lane, series, since, arg_min(seq, (reports.level, seq)) AS seq,
+            {aggregator.level_sql("level", window)} AS level,
+            lead(since, 1, {ALWAYS[1]}) OVER {window} AS until
+        FROM reports WHERE level IS NOT NULL GROUP BY lane, series, since
+    )
+    SELECT query_id, count(*), arg_min(seq, (since, seq)) FROM points
+    JOIN (SELECT lane, query_id, min(edge) AS lo, max(edge) AS hi FROM edges GROUP BY ALL)
+        USING (lane)
+    WHERE level < 0 AND since < hi AND lo < until GROUP BY query_id"""
 
 
 def _at_each_edge(aggregator: CarriedLevel) -> str:

@@ -84,4 +84,6 @@ def _cause(meter: Meter, event_id: str, data: str, texts: formula.Inputs) -> str
         known = codec.decode_exact(data).keys()
         hint = did_you_mean(missing[0], known - {missing[0]}) if missing else ""
         return f"in the event {event_id}, {error}{hint}"
+    if meter.refuses_negative_level:
+        return f"the event {event_id} leaves the level below zero, with no allow_negative = true"
     return f"the event {event_id}"

@@ -133,11 +133,12 @@ class SubscriptionChange(OneSubscription, kw_only=True):
 
 
 class NewOverride(OneSubscription, kw_only=True):
-    meter: Annotated[list[str] | None, about("Default: all, for a discount.", "NAME")] = None
+    meters: Annotated[list[str] | None, about("Default: all, for a discount.", "NAME")] = None
     where: Annotated[
         dict[str, str] | None, about("Only usage with this value.", "DIMENSION=VALUE")
     ] = None
     price: Annotated[str | None, about("In place of the plan's price.", "AMOUNT")] = None
+    per: Annotated[str | None, about("The units that the price is for.", "NUMBER")] = None
     discount: Discount = None
     remove: Annotated[bool, about("End the override for this usage.")] = False
     at: At = None

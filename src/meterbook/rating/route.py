@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Plan, Price
-from meterbook.catalog.multipliers import ANY_OTHER, Multiplier
+from meterbook.catalog.multipliers import ANY_OTHER
 from meterbook.catalog.rate_cards.table import Rate
 from meterbook.catalog.values import Filter
 from meterbook.core import codec
@@ -20,7 +20,7 @@ from meterbook.core.periods import Span
 from meterbook.rating.lines import LineRef
 from meterbook.rating.wording import dated, filter_words, meter_words
 
-# Each multiplier's place, among the plan's and then the card's, with its choice of factor.
+# Each multiplier's place, among the plan's, with its choice of factor.
 Choices = tuple[tuple[int, str], ...]
 
 
@@ -34,12 +34,6 @@ class Base(NamedTuple):
     override_place: int | None = None  # where an override has a price that is not the plan's own
 
 
-def multipliers_of(plan: Plan, base: Base) -> tuple[Multiplier, ...]:
-    if base.card_place is None:
-        return plan.multipliers
-    return (*plan.multipliers, *plan.rate_cards[base.card_place].multipliers)
-
-
 class Route:
     """Usage with one route has one line in a slice."""
 
@@ -50,8 +44,7 @@ class Route:
         plan, self.base = part.plan, base
         self._card = None if base.card_place is None else plan.rate_cards[base.card_place]
         self._override = None if override_place is None else part.overrides[override_place]
-        every = multipliers_of(plan, base)
-        self._multipliers = [(every[number], choice) for number, choice in choices]
+        self._multipliers = [(plan.multipliers[number], choice) for number, choice in choices]
 
         price = self._base_price(plan)
         self.price = price = self._override.in_place_of(price) if self._override else price
@@ -63,13 +56,14 @@ class Route:
         self.unit_price = self.model.unit_price and self.multiplied(self.model.unit_price)
         # What each unit costs, where that does not depend on any other usage.
         self.unit_cost = None
-        if self.model.is_proportional and price.included is None and meter.aggregator.is_additive:
+        if price.is_by_the_unit and meter.aggregator.is_additive:
             self.unit_cost = self.model.charge(Decimal(1)) * Fraction(self.factor)
 
         self.ref, self.group = self._ref(place).text, meter_words(terms, base.meter)
         self.words = self._words(terms, part.span)
-        # A rate card's line already says what the card chose it by.
-        chosen_by = self._card.chosen_by if self._card else ()
+        # A rate card's line already says what its price was chosen by.
+        factors_by = (name for its in plan.multipliers for name in (*its.where, its.by))
+        chosen_by = {*self._card.dimensions, *factors_by} if self._card else ()
         self.breakdown_by = [n for n, name in enumerate(meter.dimensions) if name not in chosen_by]
         # The plan's own prices in their order, and then what its cards price, meter by meter.
         row = (base.rate.pattern, base.rate.span(UTC).start) if base.rate else ()
@@ -92,10 +86,7 @@ class Route:
             named = zip(card.dimensions, rate.pattern, strict=True)
             where: Filter = {name: (value,) for name, value in named if value}
             return Price(base.meter, "unit", where, rate.price or ZERO, card.per[base.meter])
-        # Only the override has a price for it, in the units of the meter's other prices.
-        others = (other for other in plan.prices if other.meter == base.meter)
-        per = card.per[base.meter] if card else next(others).price_model.per
-        return Price(base.meter, where=self._override.where if self._override else {}, per=per)
+        return Price(base.meter, where=self._override.where if self._override else {})
 
     def _ref(self, place: int) -> LineRef:
         """The same in every rating of the period, whatever other usage there is."""

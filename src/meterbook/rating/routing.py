@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.instants import EPOCH
-from meterbook.rating.route import Base, Choices, Route, multipliers_of
+from meterbook.rating.route import Base, Choices, Route
 from meterbook.rating.usage import Dimensions
 
 _MOST_REMEMBERED = 50_000  # combinations of dimensions, in one router
@@ -53,7 +53,7 @@ class Router:
         elif place is None and base.rate is None:
             return None
         chosen = []
-        for number, multiplier in enumerate(multipliers_of(self._plan, base)):
+        for number, multiplier in enumerate(self._plan.multipliers):
             if multiplier.applies_to(meter, named) and (is_used or not multiplier.by):
                 if (choice := multiplier.choice_for(named)) is None:
                     return None

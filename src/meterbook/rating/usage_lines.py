@@ -27,7 +27,14 @@ def priced_slices(routed: RoutedUsage, place: int) -> list["PricedSlice"]:
             found[base] = {routed.routers[place].without_usage(base): []}
     routes = [(route, sharing) for sharing in found.values() for route in sharing]
     routes.sort(key=lambda pair: pair[0].order)
-    return [PricedSlice(routed, place, *pair) for pair in routes]
+    return [PricedSlice(routed, place, route, _alike(route, sharing)) for route, sharing in routes]
+
+
+def _alike(route: Route, sharing: Mapping[Route, list[Cell]]) -> Mapping[Route, list[Cell]]:
+    """Usage that a factor makes free uses up no allowance, and reaches no tier."""
+    if len(sharing) == 1 or route.unit_cost is not None:
+        return sharing
+    return {other: sharing[other] for other in sharing if bool(other.factor) == bool(route.factor)}
 
 
 class PricedSlice:

@@ -38,4 +38,8 @@ def _spaced(name: str) -> str:
 
 
 def filter_words(where: Filter) -> list[str]:
-    return [f"{_spaced(key)}: {', '.join(labels)}" for key, labels in where.items()]
+    return [f"{_spaced(key)}: {', '.join(map(_label, labels))}" for key, labels in where.items()]
+
+
+def _label(value: str) -> str:
+    return f"{value[:-1]}…" if value.endswith("*") else value

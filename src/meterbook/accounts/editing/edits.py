@@ -230,7 +230,8 @@ def _refusal(repriced: Sequence[Repricing]) -> RetroactiveEdit:
         Fields("retroactive"),
         ", or make it from now or later: with ",
         Fields("at"),
-        ", a subscription's `changes`, or a plan with `replaces` and `from`.",
+        ", a subscription's `changes`, a plan with `replaces` and `from`, or a rate card's row or"
+        " an override with `from`.",
     )
 
 

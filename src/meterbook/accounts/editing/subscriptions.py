@@ -168,9 +168,10 @@ class Subscriptions:
         customer: str,
         manner: Manner = Manner(),
         *,
-        meter: str | Sequence[str] | None = None,
+        meters: str | Sequence[str] | None = None,
         where: Mapping[str, str | Sequence[str]] | None = None,
         price: str | Decimal | None = None,
+        per: str | int | None = None,
         discount: str | None = None,
         remove: bool = False,
         at: When | None = None,
@@ -191,12 +192,12 @@ class Subscriptions:
             zone = snapshot.accounts(among=[customer])[customer].customer.zone
             since = None if at is None and manner.retroactive else time
             table: dict[str, object] = {
-                "meter": meter or None,
+                "meter": meters or None,
                 "where": where,
                 "from": since,
                 "until": until,
             }
-            table |= {"price": price, "discount": "0%" if remove else discount}
+            table |= {"price": price, "per": per, "discount": "0%" if remove else discount}
             section = Section(table, "override", [])
             given = read_override(section, lambda when: in_zone(values.when(when), zone))
             if section.problems:

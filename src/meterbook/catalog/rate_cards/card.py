@@ -6,7 +6,6 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from meterbook.catalog.multipliers import Multiplier
 from meterbook.catalog.rate_cards.table import Pattern, RateTable, Row
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
@@ -20,7 +19,6 @@ class RateCard(Struct, frozen=True, dict=True, omit_defaults=True):
     dimensions: tuple[str, ...]
     per: dict[str, Decimal]  # for each meter that it prices, the units that a price is for
     prefixes: tuple[str, ...] = ()  # the dimensions whose every value is a prefix
-    multipliers: tuple[Multiplier, ...] = ()
     # In an evidence bundle, which has no books to bring them from: the rows that its events need.
     excerpt: tuple[Row, ...] | None = None
 
@@ -29,12 +27,6 @@ class RateCard(Struct, frozen=True, dict=True, omit_defaults=True):
         if self.excerpt is None:
             raise Damaged(f"the rows of the rate card {self.name} have not been read")
         return RateTable(codec.encode(self.excerpt))
-
-    @cached_property
-    def chosen_by(self) -> set[str]:
-        """The dimensions that its rows and its multipliers go by."""
-        named = ([*multiplier.where, multiplier.by or ""] for multiplier in self.multipliers)
-        return set(self.dimensions).union(*named)
 
     def values_in(self, dimensions: Mapping[str, str | None]) -> Pattern:
         return tuple(dimensions.get(name) or "" for name in self.dimensions)

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from meterbook.catalog import values
 from meterbook.catalog.model import Meter
-from meterbook.catalog.multipliers import read_multipliers
+from meterbook.catalog.multipliers import Multiplier, read_multipliers
 from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.catalog.rate_cards.rows import Columns, read_rows
 from meterbook.catalog.rate_cards.table import RateTable
@@ -43,6 +43,7 @@ FileReader = Callable[[CardFile], Records]
 class ReadCard(Struct, frozen=True):
     card: RateCard
     currency: Currency | None
+    multipliers: tuple[Multiplier, ...]  # they become those of each plan that uses the card
 
 
 def no_files(file: CardFile) -> Records:
@@ -66,7 +67,7 @@ def read_card(
         if prefix not in columns.dimensions:
             hint = did_you_mean(prefix, columns.dimensions)
             section.complain("prefixes", f"there is no column {quoted(prefix)}{hint}")
-    priced = {meter: meters[meter].dimensions for meter in columns.meters}
+    multipliers = read_multipliers(section, columns.meters, prefixes)
     table = RateTable(codec.encode(rows))
     card = RateCard(
         name,
@@ -74,13 +75,12 @@ def read_card(
         columns.dimensions,
         section.get("per", _per(columns.meters)) or dict.fromkeys(columns.meters, Decimal(1)),
         prefixes,
-        read_multipliers(section, priced, prefixes),
     ).attach(table)
     if len(section.problems) == mistakes:
         for problem in (*_out_of_reach(card, meters), *islice(_ties(card), _MOST_TIES_SHOWN)):
             section.complain(None, problem)
     section.finish()
-    return ReadCard(card, currency)
+    return ReadCard(card, currency, multipliers)
 
 
 def without_rows(cards: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """A rate card's rows, from cells and back."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import time
 from decimal import Decimal
@@ -9,6 +10,7 @@ from msgspec import Struct
 
 from meterbook.catalog import values
 from meterbook.catalog.model import Meter
+from meterbook.catalog.multipliers import DimensionsOf, out_of_reach
 from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.catalog.rate_cards.table import Row, in_order
 from meterbook.catalog.section import Section
@@ -25,13 +27,13 @@ _Records = Sequence[tuple[str, Mapping[str, Any]]]
 
 class Columns(Struct, frozen=True):
     dimensions: tuple[str, ...]
-    meters: dict[str, Collection[str]]  # each with its own dimensions
+    meters: DimensionsOf
 
     @classmethod
     def of(cls, section: Section, records: _Records, meters: Mapping[str, Meter]) -> "Columns":
         """In the catalog's order, so that the order of a file's columns and rows means nothing."""
         used = {column for _, cells in records for column in cells}
-        priced = {name: meter.dimensions for name, meter in meters.items() if name in used}
+        priced = {name: meter.labels for name, meter in meters.items() if name in used}
         known = dict.fromkeys(name for dimensions in priced.values() for name in dimensions)
         for name in priced:
             if name in known or name in (FROM, DESCRIPTION):
@@ -89,16 +91,17 @@ def _row(
     if not prices:
         raise ValueError(f'has no price; write 0 for what is free, or "{UNPRICED}"')
     fixed = [value if value != "*" else "" for value in pattern.values()]
-    for name, value in zip(pattern, fixed, strict=True):
-        for meter in prices if value else ():
-            if name not in columns.meters[meter]:
-                raise ValueError(f"{quoted(name)} is no dimension of {meter}")
+    where = {name: (value,) for name, value in zip(pattern, fixed, strict=True) if value}
+    for problem in out_of_reach({**where}, {meter: columns.meters[meter] for meter in prices}):
+        raise ValueError(problem)
     return Row(tuple(fixed), cell(FROM, values.when), prices, cell(DESCRIPTION, values.text))
 
 
 def _price(value: object, markup: Decimal) -> Decimal | None:
     if str(value).strip().lower() == UNPRICED:
         return None
+    if re.search(r"[$€£¥₹]|\b[A-Z]{3}\b", str(value)):
+        raise ValueError(f"{quoted(value)} is no number in the card's currency")
     price = values.amount(value)
     factor = decimals.total([markup.scaleb(-2, decimals.EXACT)], Decimal(1))
     return Decimal(decimals.plain(decimals.EXACT.multiply(price, factor).normalize(decimals.EXACT)))

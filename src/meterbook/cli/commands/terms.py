@@ -200,11 +200,13 @@ def end_subscription(session: Session, edit: Ending) -> Report:
     return _edited(edit.run(session.open()), edit)
 
 
-@command(subscriptions, "override", options_of(NewOverride, "customer"))
+@command(
+    subscriptions, "override", options_of(NewOverride, "customer", flags={"meters": "--meter"})
+)
 def override_price(session: Session, edit: NewOverride) -> Report:
     """Give some of a customer's usage a price or a discount of its own.
 
-    Example: meterbook subscriptions override acme --meter input --where model=large --price 1.80
+    Example: meterbook subscriptions override acme --meter input --price 1.80 --per 1000000
     """
     return _edited(edit.run(session.open()), edit)
 

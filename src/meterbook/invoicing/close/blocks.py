@@ -6,8 +6,8 @@ from datetime import datetime
 
 from msgspec import Struct
 
-from meterbook.accounts.terms import MOST_OPEN_PERIODS, Terms
-from meterbook.core.instants import to_micros
+from meterbook.accounts.terms import MOST_OPEN_PERIODS, Level, Terms
+from meterbook.core.instants import rfc3339, to_micros
 from meterbook.events.store.view import View
 from meterbook.invoicing.close.charge_bound import LargeCharge
 from meterbook.metering import unreadable
@@ -73,6 +73,15 @@ def by_size(large: LargeCharge) -> Blocked:
         f"held for review: it comes to {large.rating.amount:,f} {terms.currency.code}, and its"
         f" usage is above the bound of {large.limit:,f}. Void or correct the events that are wrong,"
         " or approve it; see `meterbook reviews list`.",
+    )
+
+
+def by_negative_seats(terms: Terms, level: Level, subscription: int | None) -> Blocked:
+    return _blocked(
+        terms,
+        subscription,
+        f"{level.meter} would be {level.value:,f} from {rfc3339(level.since)}, so nothing is billed"
+        " ahead. Send the event that is missing, or void or correct the one that is wrong.",
     )
 
 

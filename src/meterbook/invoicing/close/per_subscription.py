@@ -118,7 +118,6 @@ class SubscriptionCloser:
         next_fees = (
             fees_ahead(self._first_open(subscription), self._seats) if has_advance_fees else None
         )
-        skips = self._customer.skip_zero_invoices
         outcome.drafts.append(
             self._draft(
                 "period",
@@ -128,7 +127,6 @@ class SubscriptionCloser:
                 advance_before=billed_ahead,
                 advance_after=next_fees,
                 closed_by=self._cutoff.closed_by,
-                skips_zero=own.terms.policy.skip_zero_invoices if skips is None else skips,
             )
         )
         return next_fees
@@ -178,6 +176,7 @@ class SubscriptionCloser:
     def _draft(self, purpose: Purpose, subscription_id: int, terms: Terms, **parts: Any) -> Draft:
         snapshot, boundaries = self._snapshot, self._grant_boundaries[holder_of(terms)]
         ahead = filter(None, [parts.get("advance_before"), parts.get("advance_after")])
+        skips = self._customer.skip_zero_invoices
         inputs = InvoiceInputs(
             purpose=purpose,
             heading=Heading.of(terms),
@@ -189,6 +188,7 @@ class SubscriptionCloser:
             log_checksum=snapshot.head.checksum,
             boundaries=tuple(sorted({at for fees in ahead for at in fees.inside(boundaries)})),
             keeps_tax=bool(parts.get("advance_before")),
+            skips_zero=terms.policy.skip_zero_invoices if skips is None else skips,
             **parts,
         )
         return Draft(inputs)

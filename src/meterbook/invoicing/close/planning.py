@@ -34,7 +34,7 @@ from meterbook.metering.billability import Bounds
 from meterbook.metering.levels import histories
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import Measurement, UsageQuery
-from meterbook.rating.advance import fees_ahead, rating_of
+from meterbook.rating.advance import amount_of, fees_ahead, rating_of
 from meterbook.rating.lines import total_of
 from meterbook.rating.period import rate
 from meterbook.rating.seats import LevelHistory
@@ -139,11 +139,11 @@ def plan(
         closing = _until_blocked(view, due, its_own, result.large, bad_usage)
         if due.has_more and len(closing) == len(due.periods):
             result.unfinished.add(customer.id)
-        is_held = bool(levels) and _holds_seats(snapshot, due, closing, levels, result.large)
+        ahead = advance_before.get(customer.id, {}).pop(key, None)
+        is_held = bool(levels) and _holds_seats(snapshot, due, closing, levels, ahead, result.large)
         closer = SubscriptionCloser(
             snapshot, cutoff, customer, boundaries, None if is_held else levels
         )
-        ahead = advance_before.get(customer.id, {}).pop(key, None)
         plans[customer.id].subscription_closes.append(
             closer.close(due.subscription, closing, rerated[key], aging[key], ahead)
         )
@@ -224,15 +224,21 @@ def _holds_seats(
     due: _Due,
     closing: Sequence[RatedPeriod],
     levels: LevelHistory,
+    billed_ahead: Terms | None,
     large: list[LargeCharge],
 ) -> bool:
-    """Whether the seats of the period that stays open are above the charge bound."""
+    """Whether the seats of the period that stays open are below zero or above the charge bound."""
     if due.blocked or len(closing) < len(due.periods):
         return True  # whatever stops the period may be wrong with its seats too
     coming = open_periods(snapshot.catalog, due.account.customer, due.subscription, FOREVER)
     if not (ahead := fees_ahead(next(islice(coming, len(closing), None), None), levels)):
         return False
+    for level in ahead.levels:
+        if level.value < 0 and ahead.meters[level.meter].refuses_negative_level:
+            due.blocked.append(blocks.by_negative_seats(ahead, level, due.subscription.id))
+            return True
     history = [(rated.terms, total_of(rated.rated)) for rated in closing]
+    history += [(billed_ahead, amount_of(billed_ahead))] if billed_ahead else []
     over = over_the_bound(
         snapshot.view, due.subscription.key, ahead, Measurement({}), rating_of(ahead), history
     )

@@ -73,7 +73,9 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
             if entry.events or entry.amount:
                 yield entry
             lower = upper
-        yield from left_out(terms, layers[-1].usage)
+        for entry in left_out(terms, layers[-1].usage):
+            remedy = f"add a price, and then `meterbook reprice {late.period.invoice}`"
+            yield replace(entry, detail=remedy) if entry.reason == "unpriced" else entry
 
 
 def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:

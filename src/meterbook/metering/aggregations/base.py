@@ -46,7 +46,7 @@ class Aggregation(ABC):
     # If set, metering keeps the distinct values, and the partial result that `finish` gets is
     # their number.
     counts_distinct_values: ClassVar[bool] = False
-    # Whether a value may be negative in a meter that does not say, with `allow_negative`.
+    # Whether a value may always be negative. `allow_negative` is then about the level they make.
     takes_negatives: ClassVar[bool] = False
     # Whether the quantity of two groups together is the sum of their quantities.
     is_additive: ClassVar[bool] = False
@@ -55,8 +55,9 @@ class Aggregation(ABC):
     # Those of the keys of `read_options` that the meter's table must have.
     required_keys: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, options: Mapping[str, Decimal]) -> None:
+    def __init__(self, options: Mapping[str, Decimal], divisor: int = 1) -> None:
         self.options = options
+        self.divisor = divisor  # what a sum is still to be divided by, of its meter's formula
 
     @property
     @abstractmethod

@@ -1,4 +1,5 @@
 from decimal import Decimal
+from fractions import Fraction
 
 from meterbook.core.decimals import EXACT
 from meterbook.metering.aggregations.base import Aggregation, Partial, Tally
@@ -13,5 +14,6 @@ class Sum(Aggregation):
     def merge(self, first: Partial, second: Partial) -> Partial:
         return (EXACT.add(first[0], second[0]),)
 
-    def finish(self, tally: Tally, period_micros: int) -> Decimal:
-        return tally.partial[0]
+    def finish(self, tally: Tally, period_micros: int) -> Decimal | Fraction:
+        total = tally.partial[0]
+        return total if self.divisor == 1 else Fraction(total) / self.divisor

@@ -67,5 +67,7 @@ def as_money(line: Line, number: Decimal) -> str:
 def volume_of(line: Line) -> str | None:
     if not (transactions := line.transactions):
         return None
+    if not transactions.count:  # as where an adjustment has as many voided as added
+        return f"The volume changes by {as_money(line, transactions.volume)}"
     noun = "transaction" if abs(transactions.count) == 1 else "transactions"
     return f"{transactions.count:,} {noun}, with a volume of {as_money(line, transactions.volume)}"
