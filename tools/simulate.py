@@ -23,7 +23,7 @@ ROWS = {
 }
 
 
-def year(server, seed):
+def year(server, price_lists, seed):
     with ExitStack() as stack:
         folder, numbers = Path(stack.enter_context(TemporaryDirectory())), count()
 
@@ -31,15 +31,13 @@ def year(server, seed):
             path = str(folder / f"{next(numbers)}.db")
             return stack.enter_context(server.database()) if server else path
 
-        company = Company(seed, new_location, folder)
+        company = Company(seed, new_location, folder, price_lists)
         try:
             return company.run(), company.seen
         except Exception:
             traceback.print_exc()
-            print(
-                f"Seed {seed} fails on {company.shop.now:%d %B}: make simulate SEED={seed}",
-                flush=True,
-            )
+            again = f"make simulate SEED={seed}" + " ARGS=--price-lists" * price_lists
+            print(f"Seed {seed} fails on {company.shop.now:%d %B}: {again}", flush=True)
             return {}, Counter(failed=1)
 
 
@@ -49,13 +47,14 @@ def main():
     parser.add_argument("--seeds", type=int, default=1, help="how many")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="at once")
     parser.add_argument("--postgresql", action="store_true")
+    parser.add_argument("--price-lists", action="store_true", help="with rate cards and seats")
     given, money, seen = parser.parse_args(), Counter(), Counter()
     with ExitStack() as stack:
         binaries = given.postgresql and postgres_server.find_binaries()
         server = binaries and stack.enter_context(postgres_server.running(binaries, fsync="off"))
         pool = stack.enter_context(ProcessPoolExecutor(given.jobs, get_context("spawn")))
         seeds = range(given.seed, given.seed + given.seeds)
-        for its_money, its_cases in pool.map(partial(year, server), seeds):
+        for its_money, its_cases in pool.map(partial(year, server, given.price_lists), seeds):
             money.update(its_money)
             seen.update(its_cases)
 

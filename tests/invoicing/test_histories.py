@@ -23,7 +23,7 @@ import histories
 from histories import CHOICES, CREDITS, PRICE_CHOICES, Deal, Terms, as_record
 from meterbook import Refused, verify_bundle
 from naive.arithmetic import seconds
-from naive.rating import quantity
+from naive.quantities import quantity
 from scenario import Shop, first_on, long, outcomes, time
 
 
@@ -34,6 +34,7 @@ def one_of(*options):
 TERMS = st.builds(
     Terms,
     prices=st.lists(st.tuples(*map(st.sampled_from, PRICE_CHOICES)), min_size=1, max_size=3),
+    price_lists=st.integers(0, 2**32) | st.none(),
     **{name: one_of(*options) for name, options in CHOICES.items()},
 )
 PAUSES = [24 * 31, 0, 3, 24 * 9]  # hours
@@ -81,6 +82,8 @@ class Histories(RuleBasedStateMachine):
         at = time("2025-12-30") + timedelta(hours=chance.randint(0, min(hours, 24 * 120)))
         if self.sent and chance.random() < 0.15:
             at = chance.choice(self.sent).at
+        elif self.deal.terms.price_lists is not None and chance.random() < 0.1:
+            at = min(chance.choice(self.deal.dates), self.shop.now)
         self.sent.append(histories.new_event(chance, f"e{number}", at))
         return self.sent[-1]
 
@@ -163,7 +166,7 @@ class Histories(RuleBasedStateMachine):
         self.shop.sources.heartbeat("api")
         closing, expected = self.shop.close(), model.close(self.shop.now, self.shop.now)
         known = None if self.grants == 1 else -2  # the model has only the first grant
-        assert [histories.as_issued(invoice)[:known] for invoice in closing.issued] == [
+        assert [histories.as_issued(model, invoice)[:known] for invoice in closing.issued] == [
             histories.as_modelled(model, one)[:known] for one in expected
         ]
         assert sorted(blocked.period_start for blocked in closing.blocked) == sorted(
@@ -332,7 +335,8 @@ class Histories(RuleBasedStateMachine):
                 invoices, journal = self.shop.invoices.list(), self.shop.ledger.journal()
                 self.seen.update(histories.check_ledger(self.model, invoices, journal))
                 self.rollups_agree_with_raw_events(refresh=False)
-                for invoice in self.shop.invoices.list()[-2:]:
+                ahead = [invoice for invoice in invoices[:-2] if invoice.purpose == "advance"]
+                for invoice in invoices[-2:] + ahead[-1:] * bool(self.deal.plans[0].seats):
                     with TemporaryDirectory() as folder:
                         bundle = self.shop.evidence(invoice.number, f"{folder}/bundle.zip")
                         assert verify_bundle(bundle.file).mismatches == []
@@ -346,10 +350,11 @@ def test_the_engine_agrees_with_the_naive_model(new_location, examples):
     run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
 
 
-def play(seed, new_location):
+def play(seed, new_location, price_lists=True):
     """Gives the cases that came up."""
     chance, history = Random(seed), Histories(new_location)
-    history.begin(Terms.drawn(chance, meters=3), seed)
+    terms = Terms.drawn(chance, meters=3)
+    history.begin(replace(terms, price_lists=seed if price_lists else None), seed)
     for _ in range(8):
         chance.choice([history.correct, history.void, history.backfill, history.void_import])()
         if history.documents and chance.random() < 0.2:
@@ -364,7 +369,7 @@ def play(seed, new_location):
 @first_on("sqlite", "new_location")
 def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
-    seen = sum((play(seed, new_location) for seed in (3, 27, 34, 60, 65)), Counter())
+    seen = sum((play(seed, new_location, False) for seed in (3, 27, 34, 60, 65)), Counter())
     documents = {
         "advance",
         "change of a fee in advance",

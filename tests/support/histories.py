@@ -1,14 +1,18 @@
 """Terms that both the engine and the naive model can bill, and the checks between the two."""
 
+import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from fractions import Fraction
+from random import Random
 
+import price_list_terms
 from meterbook import Refused
+from naive.arithmetic import rounded
 from naive.log import Event
 from naive.model import Model
-from naive.terms import Contract, Grant, Meter, Plan, Price, Subscription
+from naive.terms import NEVER, PERCENTILE, Contract, Grant, Meter, Plan, Price, Subscription
 from scenario import time
 
 PRICES = {
@@ -26,7 +30,7 @@ ALLOWANCES = [(0, 0), (2, 2), (30, 30), (8, 30), (0, 8), (8, 0)]
 INTERVALS = {1: "month", 3: "quarter", 12: "year"}
 # Credits against one invoice. The tax on 3.50 is rounded up, and None is all that is left.
 CREDITS = [(Fraction(7, 2), Fraction(7, 2), None), (None,), (10,)]
-NEVER = time("2100-01-01")
+REGIONS = ["eu-west", "us", "eu-north", "eu-west", "us", "egypt"] * 2 + [None]
 PRICE_CHOICES = [AGGREGATIONS, [*PRICES], [(None,), *SIZES], ALLOWANCES]
 CHOICES = {
     "zone": ["UTC", "America/Los_Angeles", "Asia/Kolkata"],
@@ -88,6 +92,7 @@ class Terms:
     expires: datetime
     free: bool
     customer: str = "acme"
+    price_lists: int | None = None  # the seed of what `price_list_terms` adds
 
     @classmethod
     def drawn(cls, chance, meters):
@@ -95,9 +100,8 @@ class Terms:
         return cls(prices, **{name: chance.choice(choice) for name, choice in CHOICES.items()})
 
     def meter(self, name, type, aggregation, by_size=False):
-        return Meter(
-            f"{self.customer}_{name}", type, aggregation, self.signed, self.only_ok, by_size
-        )
+        name, dimensions = f"{self.customer}_{name}", ("size",) * by_size
+        return Meter(name, type, aggregation, self.signed, self.only_ok, dimensions)
 
     def plan(self, is_new):
         scale = self.new_scale if is_new else 1
@@ -124,8 +128,14 @@ class Deal:
     def __init__(self, terms):
         self.terms, self.customer = terms, terms.customer
         self.plans = [terms.plan(False), terms.plan(True)]
+        self.dates, overrides = price_list_terms.dates_in(terms.zone), ()
+        if terms.price_lists is not None:
+            chance = Random(terms.price_lists)
+            self.plans = [*price_list_terms.varied(chance, self.plans, self.dates)]
+            if not terms.default:
+                overrides = price_list_terms.overrides(chance, self.plans[0].meters, self.dates)
         first = _subscription(terms.start, self.plans[0], terms.discount)
-        self.subscriptions = [replace(first, is_default=terms.default)]
+        self.subscriptions = [replace(first, is_default=terms.default, overrides=overrides)]
         if terms.beside and not terms.default:
             self.plans.append(terms.second_plan())
             self.subscriptions.append(_subscription(time("01-11T07:30"), self.plans[-1], 0))
@@ -186,7 +196,9 @@ class Deal:
         text += "".join(_plan_toml(plan, contract) for plan in self.plans)
         text += f'[customers.{own}]\ntimezone = "{contract.zone}"\ntax = "{contract.tax}%"\n'
         return text + "".join(
-            _subscription_toml(own, subscription) for subscription in self.subscriptions
+            _subscription_toml(own, subscription)
+            + price_list_terms.overrides_toml(subscription.overrides, contract.zone)
+            for subscription in self.subscriptions
         )
 
 
@@ -200,9 +212,14 @@ def _meter_toml(customer, meter):
     if meter.aggregation == "unique_count":
         text += 'value = "user"\n'
     elif meter.aggregation != "count":
-        text += 'value = "units"\n' + "allow_negative = true\n" * meter.signed
+        formula = price_list_terms.FORMULAS.get(meter.formula)
+        text += f'formula = "{formula}"\n' if formula else 'value = "units"\n'
+        if meter.signed != (meter.aggregation == "running_level"):
+            text += f"allow_negative = {json.dumps(meter.signed)}\n"
+    text += f"percentile = {PERCENTILE}\n" * (meter.aggregation == "percentile")
     text += 'where = { status = "ok" }\n' * meter.only_ok
-    return text + 'dimensions = ["size"]\n' * meter.by_size
+    text += """derive = { size = 'if(units > 5, "large", "small")' }\n""" * meter.derives_size
+    return text + f"dimensions = {json.dumps(meter.dimensions)}\n" * bool(meter.dimensions)
 
 
 def _price_toml(price):
@@ -224,7 +241,11 @@ def _plan_toml(plan, contract):
     """
     text += 'fee_timing = "advance"\n' * bool(plan.in_advance and plan.fee)
     text += "prorate_included = false\n" * (not plan.prorates)
-    return text + f"minimum = {plan.minimum}\n" * bool(plan.minimum)
+    text += f"minimum = {plan.minimum}\n" * bool(plan.minimum)
+    text += f"in_advance = {[meter.name for meter in plan.seats]}\n" * bool(plan.seats)
+    text += f"rate_cards = {[card.name for card in plan.cards]}\n" * bool(plan.cards)
+    text += price_list_terms.multipliers_toml(plan.multipliers)
+    return text + "".join(price_list_terms.card_toml(card, contract.zone) for card in plan.cards)
 
 
 def _subscription_toml(customer, one):
@@ -245,7 +266,8 @@ def _subscription_toml(customer, one):
 
 def new_event(chance, name, at):
     kind = chance.choice(["use"] * 12 + ["job"] * 3 + ["noise"])
-    return Event(name, chance.choice([None, f"r-{name}"]), at, kind, **content(chance))
+    request_id, region = chance.choice([None, f"r-{name}"]), Random(f"{name} {at}").choice(REGIONS)
+    return Event(name, request_id, at, kind, region=region, **content(chance))
 
 
 def content(chance):
@@ -265,7 +287,7 @@ def as_record(event, customer="acme"):
         "customer": customer,
         "type": f"{customer}.{event.type}",
         "occurred_at": event.at.isoformat(),
-        "data": data | {"status": "ok" if event.ok else "failed"},
+        "data": data | {"status": "ok" if event.ok else "failed", "region": event.region},
     }
 
 
@@ -276,16 +298,17 @@ def void(shop, record, customer="acme"):
 
 def left_out(model, periods):
     """The events to void, for all the usage of these periods to be readable and to have a price."""
-    wrong = {
-        record: None
-        for period in periods
-        for by_meter in model.rating(period).left_out().values()
-        for meter, events in by_meter.items()
-        for record in model.records
-        if (event := model.standing(record))
-        and (event in events or (not events and meter.takes(event) and event.size == "odd"))
-    }
-    return [*wrong]
+    wrong = []
+    for rating in map(model.rating, periods):
+        for by_meter in rating.left_out().values():
+            for meter, events in by_meter.items():
+                wrong += events or [  # a level that was carried over
+                    event
+                    for part in rating.slices
+                    for series, _, _ in rating.unpriced(part, meter)
+                    for event in series
+                ]
+    return [record for record in model.records if model.standing(record) in wrong]
 
 
 # Checks
@@ -300,23 +323,43 @@ def amounts_by_period(invoice):
     return {start: amount for start, amount in amounts.items() if amount}
 
 
-def as_issued(invoice):
+def in_arrears(model, invoice):
+    """Its usage lines. Those of seats are net of earlier documents, so only their sum counts."""
+    return [
+        line for line in invoice.lines if line.kind == "usage" and line.meter not in _seats(model)
+    ]
+
+
+def _seats(model):
+    plans = (plan for running in model.running for plan in running.terms.plans.values())
+    return {meter.name for plan in plans for meter in plan.seats}
+
+
+def as_issued(model, invoice):
     usage = [
         (line.meter, Fraction(line.quantity), Fraction(line.amount))
-        for line in invoice.lines
-        if line.kind == "usage" and not line.adjustment_for_period
+        for line in in_arrears(model, invoice)
+        if not line.adjustment_for_period
     ]
     about = invoice.purpose, invoice.period_start, invoice.period_end
     money = Fraction(invoice.subtotal), Fraction(invoice.tax)
-    return *about, usage, amounts_by_period(invoice), *money
+    return *about, _comparable(model, usage), amounts_by_period(invoice), *money
 
 
 def as_modelled(model, document):
     """Straight after the close that gave it."""
     period, is_own = document.period, document.purpose == "period"
-    usage = [line for lines in model.rating(period).lines for line in lines] if is_own else []
+    usage = [line[:3] for lines in model.rating(period).lines for line in lines] if is_own else []
+    usage = [line for line in usage if line[0] not in _seats(model)]
     about = document.purpose, period.start, period.end
-    return *about, usage, document.amounts, document.subtotal, document.tax
+    return *about, _comparable(model, usage), document.amounts, document.subtotal, document.tax
+
+
+def _comparable(model, usage):
+    """A price list leaves open the order of its lines, and the last digit of a row's level."""
+    if not any("region" in meter.dimensions for meter in model.contract.meters):
+        return usage
+    return sorted((meter, rounded(quantity, 6), amount) for meter, quantity, amount in usage)
 
 
 def period_of(model, review, subscriptions):
@@ -371,10 +414,44 @@ def cases(model, documents):
                 for price in prices
             ),
             "default": any(it.terms.is_default and period in it.closed for it in model.running),
-            "ended beside a fee": [(it.finished, bool(it.plan.prices)) for it in model.running]
+            "ended beside a fee": [(it.finished, bool(it.plan.meters)) for it in model.running]
             == [(True, True), (False, False)],
         }
         found |= {case for case, is_met in met.items() if is_met}
+        found |= _price_list_cases(document, rating)
+    return found
+
+
+def _price_list_cases(document, rating):
+    has_seats = any(part.plan.seats for part in rating.slices)
+    if document.purpose == "advance":
+        amount = sum(document.amounts.values())
+        return (
+            {"seats added" if amount > 0 else "seats credited"} if has_seats and amount else set()
+        )
+    found = {"seats settled"} if has_seats else set()
+    for lines in rating.lines:
+        rates = [rate for _, _, amount, rate in lines if amount]
+        rows = [rate.origin[1] for rate in rates if rate.origin and rate.price.scale]
+        for rate in rates:
+            meter, override = rate.price.meter, rate.override
+            is_shared = (
+                sum((other.price, other.origin) == (rate.price, rate.origin) for other in rates) > 1
+            )
+            met = {
+                meter.aggregation: True,
+                "formula": meter.formula,
+                "derived size": meter.derives_size and rate.price.size,
+                "two multipliers": len(rate.multipliers) > 1,
+                "shared tiers": is_shared and rate.agreed.model != "unit",
+                "shared level": is_shared and not meter.is_additive,
+                "price override": override and override.price,
+                "tiers override": override and override.tiers,
+                "discount override": override and override.discount,
+                "override of a card": override and rate.origin,
+                "dated row": len({(row.meter, row.where) for row in rows}) < len(set(rows)),
+            }
+            found |= {case for case, is_met in met.items() if is_met}
     return found
 
 
@@ -402,7 +479,7 @@ def check_nothing_is_dropped(model, invoices, entries):
             rest[entry.period_start] -= Fraction(entry.amount)
     assert _without_zeros(found) == _without_zeros(expected)
     for period in (one.ahead for one in model.running if one.ahead):
-        rest[period.start] += period.fees_ahead().rate([]).amount
+        rest[period.start] += period.fees_ahead().rate(period.known).amount
     for invoice in invoices:
         for start, amount in amounts_by_period(invoice).items():
             rest[start] -= amount

@@ -16,6 +16,7 @@ class Bill:
     period: object = None
     lines: list = field(default_factory=list)  # of usage
     fees: dict = field(default_factory=dict)  # by plan, the part that is its fee in advance
+    priced: dict = field(default_factory=dict)  # the amount of each line of fees or usage
 
     def earned_by(self, time):
         if not self.period or time <= self.period.start:
@@ -64,10 +65,12 @@ class Documents:
     def issue(self, purpose, period, bills):
         drawn = {key: charge.drawn for key, charge in self.charges.items()}
         amounts, charges, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
+        has_amounts = False
         for now in bills:
             was, self.bills[now.period.key] = self.bills[now.period.key], now
             amounts[now.period.start] += now.amount - was.amount
             has_lines |= now.lines != was.lines
+            has_amounts |= now.priced != was.priced
             for plan in ["", *(was.fees | now.fees)]:
                 charges[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
         self.draw()
@@ -79,6 +82,8 @@ class Documents:
         offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
         amounts = {start: amount for start, amount in amounts.items() if amount}
         if purpose == "amendment" and not (amounts or any(moved.values()) or has_lines):
+            return None
+        if purpose == "advance" and not has_amounts:
             return None
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
 

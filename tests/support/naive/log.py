@@ -15,12 +15,13 @@ class Event:
     user: str
     size: str
     ok: bool
+    region: str | None
 
     def keys(self):
         return [self.id, *([(self.at, self.request_id)] if self.request_id else [])]
 
     def same(self, other):
-        said = ("at", "units", "user", "size", "ok")
+        said = ("at", "units", "user", "size", "ok", "region")
         return all(getattr(self, one) == getattr(other, one) for one in said)
 
 

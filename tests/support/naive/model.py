@@ -4,10 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from fractions import Fraction
+from itertools import pairwise
 
 from naive.arithmetic import percent, seconds
 from naive.documents import Bill, Documents
 from naive.log import Log
+from naive.pricing import dates_of
+from naive.quantities import by_series, levels
 from naive.rating import Rating, Slice
 from naive.terms import Subscription
 
@@ -31,6 +34,7 @@ class Period:
     amended: datetime | None = None
     waived: list = field(default_factory=list)
     review: tuple | None = None  # the amount, the lines and the events that it showed
+    known: list = field(default_factory=list)  # the events when it was last billed in advance
     ratings: dict = field(default_factory=dict)
 
     @property
@@ -53,20 +57,27 @@ class Period:
         return self.ratings[key]
 
     def fees_ahead(self):
-        """The period with nothing but its fees in advance."""
-        slices = [
-            replace(part, plan=replace(plan, prices=(), minimum=0, fee=plan.fee * plan.in_advance))
-            for part in self.slices
-            for plan in [part.plan]
-        ]
-        return Period(self.key, slices, self.whole)
+        """The period with nothing but its fees and seats in advance."""
+        return Period(self.key, [part.ahead() for part in self.slices], self.whole)
 
-    def fees_until(self, now):
-        return [
+    @property
+    def bills_ahead(self):
+        return any(part.plan.fee or part.plan.seats for part in self.fees_ahead().slices)
+
+    def in_force(self, events, now):
+        """What there is to bill in advance, as far as it has taken effect."""
+        seats = {
+            (meter, values): held
+            for meter in {meter for part in self.slices for meter in part.plan.seats}
+            for values, series in by_series(meter, filter(meter.reads, events)).items()
+            if (held := levels(meter, series, self.start, self.end))
+        }
+        begun = [
             replace(part, end=min(part.end, now))
             for part in self.fees_ahead().slices
-            if part.plan.fee and part.start <= now
+            if (part.plan.fee or (part.plan.seats and seats)) and part.start <= now
         ]
+        return (begun, seats) if begun else None
 
 
 @dataclass(eq=False)
@@ -79,6 +90,7 @@ class Running:
     closed: list = field(default_factory=list)
     counted: datetime | None = None  # the end of the last period that counts for the age bound
     ahead: Period | None = None  # as it was billed in advance
+    is_blocked: bool = False
 
     @property
     def plan(self):
@@ -119,18 +131,25 @@ class Model(Log):
         first = min((at for at in priced if at >= one.terms.start), default=None)
         return first and max(one.terms.start, self.contract.period_of(first, one.plan.months)[0])
 
+    def changes(self, terms):
+        """The times that cut a slice."""
+        times = {*terms.plans, *terms.discounts}
+        times.update(at for override in terms.overrides for at in (override.since, override.until))
+        for plan in terms.plans.values():
+            dates = dates_of(plan, [meter for meter in plan.meters if not meter.is_additive])
+            times.update(at for at in dates if at > terms.start and terms.at(at)[0] == plan)
+        return times
+
     def open_periods(self, one, until):
         """Those that have begun by then."""
         start, terms = one.closed[-1].end if one.closed else self.start_of(one), one.terms
         while start and start <= until and start != terms.end:
             first, following = self.contract.period_of(start, one.plan.months)
             end = min(following, terms.end or following)
-            edges = sorted(
-                {start, *(at for at in terms.plans | terms.discounts if start < at < end)}
-            )
+            edges = sorted({start, end, *(at for at in self.changes(terms) if start < at < end)})
             slices = [
-                Slice(since, to, *terms.at(since))
-                for since, to in zip(edges, [*edges[1:], end], strict=True)
+                Slice(since, to, *terms.at(since), terms.overrides_at(since))
+                for since, to in pairwise(edges)
             ]
             yield Period((start, one.place), slices, seconds(first, following))
             start = end
@@ -156,16 +175,17 @@ class Model(Log):
     def rating(self, period):
         return period.rate(self.events(period))
 
-    def bill_of(self, period):
-        rating, month_ends = self.rating(period), [period.start]
+    def bill_of(self, period, events=None):
+        rating = self.rating(period) if events is None else period.rate(events)
+        month_ends = [period.start]
         while month_ends[-1] < period.end:
             month_ends.append(self.contract.period_of(month_ends[-1])[1])
         fees = {
             plan: Bill(*rating.fee_of(plan, fee, self.cuts, month_ends), period)
-            for plan, fee in period.fees_ahead().rate([]).fees_by_plan().items()
+            for plan, fee in rating.ahead().fees_by_plan().items()
         }
         earned = rating.earned_by(self.cuts, month_ends)
-        return Bill(rating.amount, earned, period, rating.lines, fees)
+        return Bill(rating.amount, earned, period, rating.lines, fees, rating.amounts_by_line())
 
     def due(self, period):
         return self.rating(period).amount - period.bill.amount
@@ -238,12 +258,13 @@ class Model(Log):
         return issued
 
     def settle(self, one, now, watermark):
-        new = []
+        new, one.is_blocked = [], False
         for period in self.open_periods(one, watermark):
             if period.end + GRACE > watermark:
                 break
             if self.rating(period).left_out():
                 self.blocked.append(period)
+                one.is_blocked = True
                 break
             new.append(period)
         drafts, adjustments = self.adjust(one, now, bool(new))
@@ -255,9 +276,8 @@ class Model(Log):
             period.first, period.posted, period.settled = period.bill.amount, self.tick, self.tick
             one.closed.append(period)
             one.counted = self.contract.period_of(period.start, one.plan.months)[1]
-            one.ahead = next(self.open_periods(one, period.end), None)
-            one.ahead = one.ahead if one.ahead and one.ahead.fees_until(one.ahead.end) else None
-            ahead = [self.bill_of(one.ahead.fees_ahead())] if one.ahead else []
+            following, one.ahead = next(self.open_periods(one, period.end), None), None
+            ahead = [self.in_advance(one, following)] if following and following.bills_ahead else []
             drafts.append(("period", period, [period.bill, *adjustments, *ahead]))
             adjustments = []
         while one.finished:  # its calendar goes on, for the age bound alone
@@ -289,16 +309,26 @@ class Model(Log):
         return amendments, adjustments
 
     def bill_ahead(self, one, now, watermark):
-        """The first fee, or a change that has taken effect in a period that has not ended."""
+        """The first fee, or a change of terms or of seats in a period that has not ended."""
         period = next(self.open_periods(one, now), None)
         if not period or (one.ahead and period.end <= now):
             return []
-        if not one.start and period.start + GRACE > watermark:  # earlier events may yet come
+        may_start_earlier = not one.start and period.start > one.terms.start
+        if may_start_earlier and period.start + GRACE > watermark:
             return []
-        if period.fees_until(now) == (one.ahead.fees_until(now) if one.ahead else []):
+        before = one.ahead and one.ahead.in_force(one.ahead.known, now)
+        if period.in_force(self.known_seats(one), now) == before:
             return []
-        one.start, one.ahead = one.start or period.start, period
-        return [("advance", period, [self.bill_of(period.fees_ahead())])]
+        one.start = one.start or period.start
+        return [("advance", period, [self.in_advance(one, period)])]
+
+    def known_seats(self, running):
+        """Whatever blocks a subscription may be wrong with its seats too."""
+        return [] if running.is_blocked else self.every_standing()
+
+    def in_advance(self, running, period):
+        running.ahead, period.known = period, self.known_seats(running)
+        return self.bill_of(period.fees_ahead(), period.known)
 
     def has_lapsed(self, grant, watermark):
         """Whether no usage can draw on it any more."""
@@ -307,7 +337,7 @@ class Model(Log):
             and any(one.start for one in self.running)
             and not any(one.start < grant.expires for one in self.every_open(grant.expires))
             and not any(
-                self.is_due(one) or (one.age_tick is None and one.slices[0].plan.prices)
+                self.is_due(one) or (one.age_tick is None and one.slices[0].plan.meters)
                 for one in self.closed
                 if one.start < grant.expires and (grant.start or one.start) < one.end
             )

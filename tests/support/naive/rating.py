@@ -1,16 +1,17 @@
 """What a period costs, before grants and tax."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from datetime import datetime
 from fractions import Fraction
-from itertools import pairwise
+from itertools import chain, groupby, pairwise
 
 from naive.arithmetic import percent, rounded, seconds, shared_out
+from naive.pricing import Rate, cost, dates_of, factors, override_for, rate_for
+from naive.quantities import by_series, quantity
 from naive.terms import Plan
 
-LEVELS = ("max", "min", "avg", "latest")
+LEVELS = ("max", "min", "avg", "latest", "percentile")
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,24 @@ class Slice:
     end: datetime
     plan: Plan
     discount: int
+    overrides: tuple  # those that hold
 
     @property
     def length(self):
         return seconds(self.start, self.end)
 
-    def discounted(self, amount):
-        return rounded(percent(amount, 100 - self.discount))
+    def ahead(self):
+        return replace(
+            self, plan=self.plan.ahead(), overrides=self.overrides * bool(self.plan.seats)
+        )
+
+    def rates(self, meter, values):
+        """From when, until when, and at what rate a series is priced."""
+        steps = cut([self], dates_of(self.plan, [meter]))
+        rates = [rate_for(self.plan, self.overrides, meter, values, step.start) for step in steps]
+        for rate, pairs in groupby(zip(steps, rates, strict=True), key=lambda pair: pair[1]):
+            alike = [step for step, _ in pairs]
+            yield alike[0].start, alike[-1].end, rate
 
 
 def cut(slices, times):
@@ -38,48 +50,6 @@ def cut(slices, times):
     ]
 
 
-def area(series, start, end):
-    times = sorted({start, end, *(one.at for one in series if start < one.at < end)})
-    return sum(
-        max(((one.at, one.units) for one in series if one.at <= since), default=(0, 0))[1]
-        * seconds(since, until)
-        for since, until in pairwise(times)
-    )
-
-
-def quantity(meter, events, start, end, whole):
-    events = [event for event in events if meter.reads(event)]
-    if meter.aggregation == "time_weighted":
-        series = defaultdict(list)
-        for event in events:
-            series[meter.by_size and event.size].append(event)
-        return rounded(sum(area(one, start, end) for one in series.values()) / whole, 12)
-    if not (inside := [event for event in events if start <= event.at < end]):
-        return Fraction(0)
-    units = [one.units for one in inside]
-    return {
-        "sum": lambda: sum(units),
-        "count": lambda: len(units),
-        "unique_count": lambda: len({one.user for one in inside}),
-        "max": lambda: max(units),
-        "min": lambda: min(units),
-        "avg": lambda: rounded(sum(units) / len(units), 12),
-        "latest": lambda: max((one.at, one.units) for one in inside)[1],
-    }[meter.aggregation]()
-
-
-def cost(price, q):
-    """The four prices that `histories.PRICES` writes, each times its scale."""
-    if price.model == "unit":
-        return price.scale * q * Fraction(1, 3)
-    q = max(q, 0)
-    if price.model == "package":
-        return price.scale * 4 * math.ceil(Fraction(q, 5))
-    if price.model == "volume":
-        return price.scale * (q * 2 + 1 if q <= 20 else q)
-    return price.scale * (3 + min(q, 3) * 2 + (1 + (q - 3) * Fraction(1, 2) if q > 3 else 0))
-
-
 class Rating:
     """`whole` is the length of the calendar's period, which the slices may not fill."""
 
@@ -88,7 +58,7 @@ class Rating:
         self.start, self.end = slices[0].start, slices[-1].end
         self.lines = [self.usage_lines(part) for part in slices]
         self.before_discount = [
-            rounded(one.plan.fee * self.share(one)) + sum(amount for *_, amount in lines)
+            rounded(one.plan.fee * self.share(one)) + sum(line[2] for line in lines)
             for one, lines in zip(slices, self.lines, strict=True)
         ]
         self.by_proration = defaultdict(Fraction)  # by slice, after the cap
@@ -109,28 +79,80 @@ class Rating:
     def measure(self, meter, events, until):
         return quantity(meter, events, self.start, until, self.whole)
 
-    def usage_lines(self, one, whole_allowance=False):
-        """Each as its meter, quantity and amount."""
+    def usage_lines(self, part, whole_allowance=False):
+        """Each as its meter, quantity, amount and rate."""
         lines = []
-        for price in one.plan.prices:
-            meter = price.meter
-            events = [
-                event for event in self.events if one.plan.price_for(meter, event.size) == price
-            ]
-            matched = any(
-                meter.reads(event) and self.start <= event.at < self.end for event in events
-            )
-            if matched or not price.size or self.measure(meter, events, self.end):
-                used, amount = self.slice_pays(one, price, events, whole_allowance)
-                lines += [(meter.name, used, rounded(amount))] * bool(used or rounded(amount))
+        for meter in part.plan.meters:
+            for sharing in self.usage_by_price(part, meter).values():
+                for rate, used, amount in self.lines_of(part, meter, sharing, whole_allowance):
+                    amount = rounded(amount * rate.factor)
+                    lines += [(meter.name, used, amount, rate)] * bool(used or amount)
         return lines
+
+    def priced(self, meter):
+        """Usage that has no price in its own slice is left out of the other slices too."""
+        events = [*filter(meter.reads, self.events)]
+        return (
+            events
+            if meter.is_carried
+            else [
+                event
+                for event in events
+                for part in self.slices
+                if part.start <= event.at < part.end
+                and rate_for(part.plan, part.overrides, meter, meter.values_of(event), event.at)
+            ]
+        )
+
+    def usage_by_price(self, part, meter):
+        """By price, then by line, then by the time for which that line prices them: events."""
+        own = [price for price in part.plan.prices if price.meter == meter]
+        found = defaultdict(dict, {(price, ()): {} for price in own})
+        for values, series in by_series(meter, self.priced(meter)).items():
+            is_used = any(self.start <= event.at < self.end for event in series)
+            if is_used or self.measure(meter, series, self.end):
+                for since, until, rate in part.rates(meter, values):
+                    if rate:
+                        spans = found[rate.price, rate.origin].setdefault(rate, defaultdict(list))
+                        spans[since, until] += series
+        for price in own:
+            if not price.size and not found[price, ()]:  # it may charge for no usage
+                applied = factors(
+                    [rule for rule in part.plan.multipliers if not rule.by], meter, ()
+                )
+                rate = Rate(price, (), applied, override_for(part.overrides, meter, ()))
+                found[price, ()][rate] = {}
+        return found
+
+    def lines_of(self, part, meter, sharing, whole_allowance):
+        """The rate, quantity and amount of the lines that share a price, before any factor."""
+        used = {
+            rate: sum(self.used(meter, events, *span) for span, events in spans.items())
+            for rate, spans in sharing.items()
+        }
+        events = [event for spans in sharing.values() for event in chain(*spans.values())]
+        in_all = sum(used.values())
+        for rate in sharing:
+            price = rate.agreed
+            if meter.is_additive and price.model == "unit" and not price.included:
+                yield rate, used[rate], cost(price, used[rate])
+                continue
+            share = Fraction(used[rate], in_all) if in_all else Fraction(1, len(used))
+            together = self.used(meter, events, part.start, part.end)
+            amount = self.slice_pays(part, price, events, whole_allowance)
+            yield rate, rounded(share * together, 12), share * amount
+
+    def used(self, meter, events, since, until):
+        if meter.aggregation in LEVELS:
+            return self.measure(meter, events, self.end)
+        return self.measure(meter, events, until) - self.measure(meter, events, since)
 
     def slice_pays(self, one, price, events, whole_allowance):
         edges, place = [self.start, *(part.end for part in self.slices)], self.slices.index(one)
         running = [self.measure(price.meter, events, edge) for edge in edges]
         if price.meter.aggregation in LEVELS:
             q = max(running[-1] - price.included, 0) if price.included else running[-1]
-            return running[-1], cost(price, q) * self.weight(one)
+            return cost(price, q) * self.weight(one)
         brought = [self.brings(part, price) for part in self.slices]
         pool = max(rounded(sum(brought), 12), price.included * whole_allowance)
         drawing, outside, paid = 0, 0, [0]
@@ -138,16 +160,16 @@ class Rating:
             drawing += (after - before) * bool(allowance)
             outside += (after - before) * (not allowance)
             paid.append(max(drawing - pool, 0) + outside)
-        before, after, used = paid[place], paid[place + 1], running[place + 1] - running[place]
+        before, after = paid[place], paid[place + 1]
         if price.model != "volume":
-            return used, cost(price, after) - cost(price, before) + cost(price, 0) * self.weight(
-                one
-            )
+            return cost(price, after) - cost(price, before) + cost(price, 0) * self.weight(one)
         even = paid[-1] == 0 or paid != sorted(paid)
         part = self.weight(one) if even else Fraction(after - before) / paid[-1]
-        return used, cost(price, paid[-1]) * part
+        return cost(price, paid[-1]) * part
 
     def brings(self, one, price):
+        if price.is_listed:
+            return 0
         same = (it for it in one.plan.prices if (it.meter, it.size) == (price.meter, price.size))
         prorated = one.plan.fee and one.plan.prorates and price.meter.aggregation != "unique_count"
         return sum(it.included for it in same) * (self.share(one) if prorated else self.weight(one))
@@ -179,29 +201,54 @@ class Rating:
             self.by_proration[alike[place]] = lost[place] - part
         return over
 
+    def amounts_by_line(self):
+        amounts = {}
+        for place, (part, lines) in enumerate(zip(self.slices, self.lines, strict=True)):
+            about = place, part.plan.name, part.discount
+            amounts[about] = rounded(part.plan.fee * self.share(part))
+            amounts |= {(about, rate): amount for _, _, amount, rate in lines}
+        return {line: amount for line, amount in amounts.items() if amount}
+
     def fees_by_plan(self):
-        """Of a period that has nothing but fees."""
+        """Of a period that has nothing but fees and seats."""
         parts = defaultdict(Fraction)
-        for one, fee in zip(self.slices, self.before_discount, strict=True):
-            if one.plan.fee:
-                parts[one.plan.name] += one.discounted(fee)
-        return shared_out(self.amount, parts) if parts else {}
+        for part, amount in zip(self.slices, self.before_discount, strict=True):
+            if part.plan.fee or part.plan.seats:
+                parts[part.plan.name] += percent(amount, 100 - part.discount)
+        parts = {plan: rounded(amount) for plan, amount in parts.items()}
+        is_divisible = any(parts.values()) and min(parts.values()) >= 0
+        return shared_out(self.amount, parts) if is_divisible else parts
+
+    def finer(self, times):
+        """Cut at these times, and wherever a card changes a price."""
+        slices = [
+            piece
+            for part in self.slices
+            for piece in cut([part], [*times, *dates_of(part.plan, part.plan.meters)])
+        ]
+        return Rating(slices, self.whole, self.events)
+
+    def ahead(self):
+        return Rating([part.ahead() for part in self.slices], self.whole, self.events)
+
+    def with_fees(self, plan):
+        """By slice, net: what is billed in advance, and the other usage that counts with it."""
+        ahead = self.ahead()
+        for part, alone, amount in zip(
+            self.slices, ahead.slices, ahead.before_discount, strict=True
+        ):
+            if part.plan.name == plan:
+                prorated = self.by_proration[part] - ahead.by_proration[alone]
+                net = percent(1, 100 - part.discount)
+                yield part.end, amount * net, prorated * net if alone.plan.fee else 0
 
     def fee_of(self, plan, fee, times, month_ends):
         """With the usage that only a prorated allowance makes billable, and how it is earned."""
-        own = (part for part in self.slices if part.plan.name == plan)
-        fee += rounded(sum(percent(self.by_proration[it], 100 - it.discount) for it in own))
+        fee += rounded(sum(prorated for _, _, prorated in self.with_fees(plan)))
         if not (times := [at for at in times if self.start < at < self.end]):
             return fee, {}
-        finer = Rating(cut(self.slices, [*times, *month_ends]), self.whole, self.events)
-        parts = {
-            part.end: percent(
-                rounded(part.plan.fee * self.share(part)) + finer.by_proration[part],
-                100 - part.discount,
-            )
-            for part in finer.slices
-            if part.plan.name == plan
-        }
+        finer = self.finer([*times, *month_ends])
+        parts = {end: amount + prorated for end, amount, prorated in finer.with_fees(plan)}
         whole = sum(parts.values()) or 1
         return fee, {
             at: rounded(fee * sum(parts[end] for end in parts if end <= at) / whole) for at in times
@@ -211,7 +258,7 @@ class Rating:
         """As if the plan changed to itself at each time. What no slice has goes by time."""
         if not (times := [at for at in times if self.start < at < self.end]):
             return {}
-        finer = Rating(cut(self.slices, [*times, *month_ends]), self.whole, self.events)
+        finer = self.finer([*times, *month_ends])
         parts = {
             one: percent(amount, 100 - one.discount)
             for one, amount in zip(finer.slices, finer.before_discount, strict=True)
@@ -225,11 +272,21 @@ class Rating:
         }
 
     def unreadable_levels(self, meter):
-        """The last report of each series before the period, where that cannot be read."""
+        """For each series whose level cannot be carried into the period, an event that is why."""
         earlier = [event for event in self.events if meter.takes(event) and event.at < self.start]
-        earlier.sort(key=lambda it: (it.at, not meter.reads(it)))
-        last = {meter.by_size and it.size: it for it in earlier}.values()
-        return [it for it in last if meter.aggregation == "time_weighted" and not meter.reads(it)]
+        found = []
+        for series in by_series(meter, earlier).values() if meter.is_carried else ():
+            series.sort(key=lambda event: (event.at, not meter.reads(event)))
+            needed = series if meter.aggregation == "running_level" else series[-1:]
+            found += [event for event in needed if not meter.reads(event)][-1:]
+        return found
+
+    def unpriced(self, part, meter):
+        """Each series that has a quantity and no price, and from when and until when."""
+        for values, series in by_series(meter, filter(meter.reads, self.events)).items():
+            for since, until, rate in part.rates(meter, values):
+                if not rate and quantity(meter, series, since, until, self.whole):
+                    yield series, since, until
 
     def left_out(self):
         """By reason and then by meter: the events that cannot be read, or that need a price."""
@@ -240,12 +297,10 @@ class Rating:
                 inside = [it for it in taken if part.start <= it.at < part.end]
                 for event in (it for it in inside if not meter.reads(it)):
                     found["unreadable"][meter].append(event)
-                for size in {it.size for it in taken if not part.plan.price_for(meter, it.size)}:
-                    series = [it for it in taken if it.size == size]
-                    if quantity(meter, series, part.start, part.end, self.whole):
-                        found["unpriced"][meter] += [
-                            it for it in inside if it.size == size and meter.reads(it)
-                        ]
+                for series, since, until in self.unpriced(part, meter):
+                    found["unpriced"][meter] += [
+                        event for event in series if since <= event.at < until
+                    ]
         for meter in {meter for part in self.slices for meter in part.plan.meters}:
             if carried := self.unreadable_levels(meter):
                 found["unreadable"][meter] += carried

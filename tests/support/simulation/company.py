@@ -42,11 +42,14 @@ def _terms(chance, customer):
 
 
 class Company:
-    def __init__(self, seed, new_location, folder):
+    def __init__(self, seed, new_location, folder, price_lists=False):
         self.chance = chance = Random(seed)
         self.new_location, self.folder = new_location, folder
         self.books = FaultyBooks(new_location(), Random(f"faults {seed}"))
-        self.deals = [Deal(_terms(chance, name)) for name in ("acme", "bolt", "core")]
+        drawn = [_terms(chance, name) for name in ("acme", "bolt", "core")]
+        if price_lists:
+            drawn = [replace(terms, price_lists=3 * seed + n) for n, terms in enumerate(drawn)]
+        self.deals = [*map(Deal, drawn)]
         self.models = {deal.customer: deal.model for deal in self.deals}
         self.rivals, self.seen = Rivals(self.models), self.books.seen
         self.positions, self.expected = dict.fromkeys(SOURCES), defaultdict(list)
@@ -279,7 +282,7 @@ class Company:
                 [invoice for invoice in issued if invoice.customer == name],
                 self.expected[name],
             )
-            found = [*map(histories.as_issued, theirs)]
+            found = [histories.as_issued(model, invoice) for invoice in theirs]
             assert found == [figures for _, figures in expected], f"the documents of {name}"
             for invoice, (document, _) in zip(theirs, expected, strict=True):
                 self.documents[invoice.number] = name, document
@@ -371,6 +374,6 @@ class Company:
             for invoice in issued
             if (invoice.purpose, invoice.period) == ("period", first.period)
         )
-        # Fees in advance depend on when the terms were changed, and usage does not.
-        rated = ([line for line in one.lines if line.kind == "usage"] for one in (again, first))
+        # What is billed in advance depends on when it became known, and other usage does not.
+        rated = (histories.in_arrears(self.models["acme"], invoice) for invoice in (again, first))
         assert next(rated) == next(rated)
