@@ -350,11 +350,11 @@ def test_the_engine_agrees_with_the_naive_model(new_location, examples):
     run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
 
 
-def play(seed, new_location, price_lists=True):
+def play(seed, new_location):
     """Gives the cases that came up."""
     chance, history = Random(seed), Histories(new_location)
     terms = Terms.drawn(chance, meters=3)
-    history.begin(replace(terms, price_lists=seed if price_lists else None), seed)
+    history.begin(replace(terms, price_lists=seed), seed)
     for _ in range(8):
         chance.choice([history.correct, history.void, history.backfill, history.void_import])()
         if history.documents and chance.random() < 0.2:
@@ -369,7 +369,7 @@ def play(seed, new_location, price_lists=True):
 @first_on("sqlite", "new_location")
 def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
-    seen = sum((play(seed, new_location, False) for seed in (3, 27, 34, 60, 65)), Counter())
+    seen = sum((play(seed, new_location) for seed in (97, 111, 125, 138, 157)), Counter())
     documents = {
         "advance",
         "change of a fee in advance",
@@ -383,4 +383,15 @@ def test_fixed_histories_reach_every_case_that_matters(new_location):
     priced = {"pending", "held", "too_old", "waived", "backfill", "all billed"}
     unrated = {"unreadable", "unpriced", "not_in_plan", "filtered", "unmetered", "no_subscription"}
     expected = {*documents, *terms, *money, *decisions, *priced, *unrated, "ended beside a fee"}
+    expected |= {"percentile", "running_level", "formula", "derived size"}
+    expected |= {"dated row", "two multipliers", "shared tiers", "shared level"}
+    expected |= {"price override", "tiers override", "discount override", "override of a card"}
+    expected |= {"seats added", "seats credited", "seats settled"}
     assert expected - seen.keys() == set()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("new_location", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("seed", range(40))
+def test_more_fixed_histories(new_location, seed):
+    play(seed, new_location)

@@ -33,6 +33,14 @@ def test_a_simulated_year_misbills_nothing(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("seed", range(1, 9))
+def test_a_year_with_price_lists_misbills_nothing(tmp_path, seed):
+    names = count()
+    company = Company(seed, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path, price_lists=True)
+    assert company.run()["meterbook"] == 0
+
+
+@pytest.mark.long
 @pytest.mark.usefixtures("postgres")
 def test_the_command_runs_years_on_postgresql():
     command = [sys.executable, ROOT / "tools/simulate.py", "3", "--seeds=2", "--postgresql"]

@@ -439,7 +439,7 @@ def _price_list_cases(document, rating):
                 sum((other.price, other.origin) == (rate.price, rate.origin) for other in rates) > 1
             )
             met = {
-                meter.aggregation: True,
+                meter.aggregation: meter.aggregation not in AGGREGATIONS,
                 "formula": meter.formula,
                 "derived size": meter.derives_size and rate.price.size,
                 "two multipliers": len(rate.multipliers) > 1,

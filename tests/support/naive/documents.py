@@ -65,12 +65,14 @@ class Documents:
     def issue(self, purpose, period, bills):
         drawn = {key: charge.drawn for key, charge in self.charges.items()}
         amounts, charges, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
-        has_amounts = False
+        has_changes = False
         for now in bills:
             was, self.bills[now.period.key] = self.bills[now.period.key], now
             amounts[now.period.start] += now.amount - was.amount
             has_lines |= now.lines != was.lines
-            has_amounts |= now.priced != was.priced
+            has_changes |= any(
+                now.priced.get(line, 0) != was.priced.get(line) for line in now.priced | was.priced
+            )
             for plan in ["", *(was.fees | now.fees)]:
                 charges[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
         self.draw()
@@ -83,7 +85,7 @@ class Documents:
         amounts = {start: amount for start, amount in amounts.items() if amount}
         if purpose == "amendment" and not (amounts or any(moved.values()) or has_lines):
             return None
-        if purpose == "advance" and not has_amounts:
+        if purpose == "advance" and not has_changes:
             return None
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
 

@@ -92,17 +92,15 @@ class Rating:
     def priced(self, meter):
         """Usage that has no price in its own slice is left out of the other slices too."""
         events = [*filter(meter.reads, self.events)]
-        return (
-            events
-            if meter.is_carried
-            else [
-                event
-                for event in events
-                for part in self.slices
-                if part.start <= event.at < part.end
-                and rate_for(part.plan, part.overrides, meter, meter.values_of(event), event.at)
-            ]
-        )
+        if meter.is_carried:
+            return events
+        return [
+            event
+            for event in events
+            for part in self.slices
+            if part.start <= event.at < part.end
+            and rate_for(part.plan, part.overrides, meter, meter.values_of(event), event.at)
+        ]
 
     def usage_by_price(self, part, meter):
         """By price, then by line, then by the time for which that line prices them: events."""
@@ -205,9 +203,10 @@ class Rating:
         amounts = {}
         for place, (part, lines) in enumerate(zip(self.slices, self.lines, strict=True)):
             about = place, part.plan.name, part.discount
-            amounts[about] = rounded(part.plan.fee * self.share(part))
+            if part.plan.fee:
+                amounts[about] = rounded(part.plan.fee * self.share(part))
             amounts |= {(about, rate): amount for _, _, amount, rate in lines}
-        return {line: amount for line, amount in amounts.items() if amount}
+        return amounts
 
     def fees_by_plan(self):
         """Of a period that has nothing but fees and seats."""
