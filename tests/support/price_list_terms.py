@@ -132,7 +132,7 @@ def _dated(key, at, zone):
 
 
 def _factor(factor):
-    return f'"{Decimal(factor.numerator) / factor.denominator}"'
+    return Decimal(f"{factor * 100}e-2")
 
 
 def multipliers_toml(multipliers):

@@ -175,16 +175,19 @@ class Model(Log):
     def rating(self, period):
         return period.rate(self.events(period))
 
-    def bill_of(self, period, events=None):
-        rating = self.rating(period) if events is None else period.rate(events)
-        month_ends = [period.start]
-        while month_ends[-1] < period.end:
-            month_ends.append(self.contract.period_of(month_ends[-1])[1])
+    def bill_of(self, period, in_advance=False):
+        edges = [period.start]  # where what it earns is rounded: months, and a card's dates
+        while edges[-1] < period.end:
+            edges.append(self.contract.period_of(edges[-1])[1])
+        for part in period.slices:
+            dates = dates_of(part.plan, part.plan.meters)
+            edges += [at for at in dates if part.start < at < part.end]
+        rating = period.fees_ahead().rate(period.known) if in_advance else self.rating(period)
         fees = {
-            plan: Bill(*rating.fee_of(plan, fee, self.cuts, month_ends), period)
+            plan: Bill(*rating.fee_of(plan, fee, self.cuts, edges), period)
             for plan, fee in rating.ahead().fees_by_plan().items()
         }
-        earned = rating.earned_by(self.cuts, month_ends)
+        earned = rating.earned_by(self.cuts, edges)
         return Bill(rating.amount, earned, period, rating.lines, fees, rating.amounts_by_line())
 
     def due(self, period):
@@ -328,7 +331,7 @@ class Model(Log):
 
     def in_advance(self, running, period):
         running.ahead, period.known = period, self.known_seats(running)
-        return self.bill_of(period.fees_ahead(), period.known)
+        return self.bill_of(period, in_advance=True)
 
     def has_lapsed(self, grant, watermark):
         """Whether no usage can draw on it any more."""

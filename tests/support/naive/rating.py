@@ -218,15 +218,6 @@ class Rating:
         is_divisible = any(parts.values()) and min(parts.values()) >= 0
         return shared_out(self.amount, parts) if is_divisible else parts
 
-    def finer(self, times):
-        """Cut at these times, and wherever a card changes a price."""
-        slices = [
-            piece
-            for part in self.slices
-            for piece in cut([part], [*times, *dates_of(part.plan, part.plan.meters)])
-        ]
-        return Rating(slices, self.whole, self.events)
-
     def ahead(self):
         return Rating([part.ahead() for part in self.slices], self.whole, self.events)
 
@@ -241,23 +232,23 @@ class Rating:
                 net = percent(1, 100 - part.discount)
                 yield part.end, amount * net, prorated * net if alone.plan.fee else 0
 
-    def fee_of(self, plan, fee, times, month_ends):
+    def fee_of(self, plan, fee, times, edges):
         """With the usage that only a prorated allowance makes billable, and how it is earned."""
         fee += rounded(sum(prorated for _, _, prorated in self.with_fees(plan)))
         if not (times := [at for at in times if self.start < at < self.end]):
             return fee, {}
-        finer = self.finer([*times, *month_ends])
+        finer = Rating(cut(self.slices, [*times, *edges]), self.whole, self.events)
         parts = {end: amount + prorated for end, amount, prorated in finer.with_fees(plan)}
         whole = sum(parts.values()) or 1
         return fee, {
             at: rounded(fee * sum(parts[end] for end in parts if end <= at) / whole) for at in times
         }
 
-    def earned_by(self, times, month_ends):
+    def earned_by(self, times, edges):
         """As if the plan changed to itself at each time. What no slice has goes by time."""
         if not (times := [at for at in times if self.start < at < self.end]):
             return {}
-        finer = self.finer([*times, *month_ends])
+        finer = Rating(cut(self.slices, [*times, *edges]), self.whole, self.events)
         parts = {
             one: percent(amount, 100 - one.discount)
             for one, amount in zip(finer.slices, finer.before_discount, strict=True)
