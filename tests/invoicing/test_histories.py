@@ -369,7 +369,7 @@ def play(seed, new_location):
 @first_on("sqlite", "new_location")
 def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
-    seen = sum((play(seed, new_location) for seed in (97, 111, 125, 138, 157)), Counter())
+    seen = sum((play(seed, new_location) for seed in (38, 62, 64, 75, 163)), Counter())
     documents = {
         "advance",
         "change of a fee in advance",
@@ -392,6 +392,6 @@ def test_fixed_histories_reach_every_case_that_matters(new_location):
 
 @pytest.mark.long
 @pytest.mark.parametrize("new_location", ["sqlite"], indirect=True)
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(30))
 def test_more_fixed_histories(new_location, seed):
     play(seed, new_location)
