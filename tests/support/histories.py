@@ -133,7 +133,7 @@ class Deal:
             chance = Random(terms.price_lists)
             self.plans = [*price_list_terms.varied(chance, self.plans, self.dates)]
             if not terms.default:
-                overrides = price_list_terms.overrides(chance, self.plans[0].meters, self.dates)
+                overrides = price_list_terms.overrides(chance, self.plans, self.dates)
         first = _subscription(terms.start, self.plans[0], terms.discount)
         self.subscriptions = [replace(first, is_default=terms.default, overrides=overrides)]
         if terms.beside and not terms.default:
@@ -214,8 +214,7 @@ def _meter_toml(customer, meter):
     elif meter.aggregation != "count":
         formula = price_list_terms.FORMULAS.get(meter.formula)
         text += f'formula = "{formula}"\n' if formula else 'value = "units"\n'
-        if meter.signed != (meter.aggregation == "running_level"):
-            text += f"allow_negative = {json.dumps(meter.signed)}\n"
+        text += "allow_negative = true\n" * meter.signed
     text += f"percentile = {PERCENTILE}\n" * (meter.aggregation == "percentile")
     text += 'where = { status = "ok" }\n' * meter.only_ok
     text += """derive = { size = 'if(units > 5, "large", "small")' }\n""" * meter.derives_size

@@ -6,7 +6,7 @@ from decimal import Decimal
 from fractions import Fraction
 from zoneinfo import ZoneInfo
 
-from naive.terms import ALWAYS, NEVER, Card, Multiplier, Override, Row
+from naive.terms import ALWAYS, NEVER, OVERRIDE_PER, Card, Multiplier, Override, Row
 from scenario import time
 
 TIERS = "tiers = [{{ up_to = 3, price = {4}, flat = {3} }}, {{ price = {1}, flat = {1} }}]"
@@ -30,7 +30,8 @@ def dates_in(zone):
 
 def varied(chance, plans, dates):
     """The old plan and the new, with other meters, and with cards, multipliers and seats."""
-    meters = {meter: _varied_meter(chance, meter) for meter in plans[0].meters}
+    by_odd = {price.meter for price in plans[0].prices if price.size == "odd"}
+    meters = {meter: _varied_meter(chance, meter, meter in by_odd) for meter in plans[0].meters}
     carded = [meter for meter in meters.values() if chance.random() < 0.5]
     own_sizes = chance.choice([(), ("large", "odd")])  # of a meter that a card prices
     on_plan, on_card = _multipliers(chance, [*meters.values()], carded)
@@ -41,6 +42,10 @@ def varied(chance, plans, dates):
     seats = tuple(meter for meter in levels if chance.random() < 0.8)
     for plan, scale in zip(plans, [1, chance.choice([1, 3])], strict=True):
         prices = [replace(price, meter=meters[price.meter]) for price in plan.prices]
+        prices = [
+            replace(price, model="unit", included=0) if price.meter in seats else price
+            for price in prices
+        ]
         yield replace(
             plan,
             prices=tuple(
@@ -57,15 +62,18 @@ def _card_of(plan, card, scale):
     return replace(card, name=f"{plan.name}-{card.name}", rows=rows)
 
 
-def _varied_meter(chance, meter):
+def _varied_meter(chance, meter, has_odd_price):
+    """A derived size is never "odd", and a carried level may not derive one from its own value."""
     aggregations = [meter.aggregation] * 7 + ["sum", "percentile", "running_level"] * 2
     aggregation = chance.choice(aggregations)
+    may_derive = not has_odd_price and aggregation not in ("time_weighted", "running_level")
     has_value = aggregation not in ("count", "unique_count")
     return replace(
         meter,
         aggregation=aggregation,
         dimensions=("size", "region"),
-        derives_size=chance.random() < 0.3,
+        signed=meter.signed or aggregation == "running_level",
+        derives_size=chance.random() < 0.3 and may_derive,
         formula=chance.choice([None, None, *FORMULAS]) if has_value else None,
     )
 
@@ -95,13 +103,15 @@ def _multipliers(chance, meters, carded):
     return tuple(on_plan), tuple(on_card)
 
 
-def overrides(chance, meters, dates):
-    drawn = {}
+def overrides(chance, plans, dates):
+    drawn, meters = {}, plans[0].meters
     for n in range(chance.choice([0, 1, 2, 4])):
         meter, where = chance.choice(meters), chance.choice([(), (), (), *WHERES])
         since = chance.choice([ALWAYS, chance.choice(dates)])
         until = chance.choice([NEVER, chance.choice([at for at in [*dates, NEVER] if at > since])])
         terms = chance.choice([{"price": 7 + n}, {"tiers": 3 + n}, {"discount": 10 + 9 * n}])
+        if "tiers" in terms and any(meter in plan.seats for plan in plans):
+            terms = {"price": 7 + n}
         if "discount" in terms and not where and chance.random() < 0.5:
             meter = None
         drawn[meter, where, since] = Override(meter, where, since, until, **terms)
@@ -169,6 +179,7 @@ def overrides_toml(overrides, zone):
                 *_scope(override),
                 override.price and f"price = {override.price}",
                 override.tiers and TIERS.format(*range(0, 5 * override.tiers, override.tiers)),
+                not override.discount and f"per = {OVERRIDE_PER}",
                 override.discount and f'discount = "{override.discount}%"',
                 _dated("from", override.since, zone),
                 _dated("until", override.until, zone),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from naive.arithmetic import percent
-from naive.terms import Override, Price
+from naive.terms import OVERRIDE_PER, Override, Price
 
 PER = {"unit": 3, "package": 5, "volume": 1, "graduated": 2}
 
@@ -19,7 +19,7 @@ def cost(price, q):
     if price.model == "package":
         return price.scale * 4 * math.ceil(Fraction(q, per))
     if price.model == "volume" and price.has_own_tiers:
-        return price.scale * (q * 4 + 3 if q <= 3 else q + 1)
+        return price.scale * (Fraction(q * 4, per) + 3 if q <= 3 else Fraction(q, per) + 1)
     if price.model == "volume":
         return price.scale * (q * 2 + 1 if q <= 20 else q)
     beyond = 1 + Fraction(q - 3, per) if q > 3 else 0
@@ -57,13 +57,13 @@ class Rate:
 
     @property
     def agreed(self):
-        """The price after the override, which keeps the allowance and `per`."""
+        """The price after the override, which keeps the allowance."""
         price, override = self.price, self.override
         if not override or override.discount:
             return price
         if override.price and price.model == "package":
             return replace(price, scale=Fraction(override.price, 4))
-        per = price.per or PER[price.model]
+        per = OVERRIDE_PER
         if override.price:
             return replace(price, model="unit", scale=override.price, per=per)
         model = "volume" if price.model == "volume" else "graduated"
@@ -122,15 +122,14 @@ def factors(multipliers, meter, values):
 
 def rate_for(plan, overrides, meter, values, at):
     """None if that usage is unpriced."""
-    override, multipliers = override_for(overrides, meter, values), plan.multipliers
+    override, multipliers = override_for(overrides, meter, values), plan.multipliers_for(meter)
     price, origin = plan.price_for(meter, dict(values).get("size")), ()
     if not price:
         cards = [card for card in plan.cards if meter in card.meters]
         rows = [(card, row) for card in cards if (row := row_for(card, meter, values, at))]
         if override and not override.discount:
             card = rows[0][0] if rows else next(iter(cards), None)
-            others = (PER[other.model] for other in plan.prices if other.meter == meter)
-            price = Price(meter, "unit", 0, per=card.per if card else next(others), is_listed=True)
+            price = Price(meter, "unit", 0, is_listed=True)
             origin = card and card.name, override
         elif rows:
             card, row = rows[0]
@@ -140,7 +139,6 @@ def rate_for(plan, overrides, meter, values, at):
             )
         else:
             return None
-        multipliers += card.multipliers if card else ()
     applied = factors(multipliers, meter, values)
     if any(factor is None for _, factor in applied):
         return None

@@ -52,7 +52,7 @@ def quantity(meter, events, start, end, whole):
         return Fraction(0)
     values = [meter.value(event) for event in inside]
     return {
-        "sum": lambda: sum(values),
+        "sum": lambda: rounded(sum(values), 12),
         "count": lambda: len(values),
         "unique_count": lambda: len({event.user for event in inside}),
         "max": lambda: max(values),

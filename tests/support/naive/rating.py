@@ -116,7 +116,7 @@ class Rating:
         for price in own:
             if not price.size and not found[price, ()]:  # it may charge for no usage
                 applied = factors(
-                    [rule for rule in part.plan.multipliers if not rule.by], meter, ()
+                    [rule for rule in part.plan.multipliers_for(meter) if not rule.by], meter, ()
                 )
                 rate = Rate(price, (), applied, override_for(part.overrides, meter, ()))
                 found[price, ()][rate] = {}

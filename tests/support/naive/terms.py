@@ -11,6 +11,7 @@ from naive.arithmetic import rounded
 
 ALWAYS, NEVER = datetime(2000, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC)
 PERCENTILE = 60
+OVERRIDE_PER = 5  # the units that an override's price is for, and the size of every package
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Meter:
     def value(self, event):
         units = event.units
         if self.formula == "ceil":
-            return Fraction(math.ceil(units / 3)) if units > 2 else rounded(units / 7, 12)
+            seventh = units / 7 if self.aggregation == "sum" else rounded(units / 7, 12)
+            return Fraction(math.ceil(units / 3)) if units > 2 else seventh
         if self.formula == "round":
             return rounded(units / 4, 1 if units < 2 else 0)
         return units
@@ -117,6 +119,11 @@ class Plan:
     cards: tuple = ()
     multipliers: tuple = ()
     seats: tuple = ()  # the meters that are billed in advance
+
+    def multipliers_for(self, meter):
+        """Its own, and those of each card that has the meter."""
+        cards = (card for card in self.cards if meter in card.meters)
+        return self.multipliers + tuple(rule for card in cards for rule in card.multipliers)
 
     @cached_property
     def meters(self):
