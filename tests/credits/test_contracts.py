@@ -460,7 +460,7 @@ def test_lines_say_how_they_stand_to_what_was_billed_in_advance(lite):
     lite.send(use(100, "03-10"))
     assert [(line.description, str(line.amount)) for line in lite.invoice_on("04-02").lines] == [
         ("Monthly fee: credit for what was billed in advance", "-21.00"),
-        ("units, 1 March 2026 to 10 March 2026", "100.00"),
+        ("Units, 1 March 2026 to 10 March 2026", "100.00"),
         ("Discount of 10%, less what was billed in advance", "-7.90"),
     ]
 

@@ -37,7 +37,7 @@ def test_an_invoice_has_what_the_law_and_the_customer_need(lite, tmp_path):
         "Subtotal 523.00 Tax at 10% on 523.00 52.30 Total USD 575.30",
     ]:
         assert words in march
-    assert "Adjustments for March 2026 first billed on INV-000001 units 4 10% 2.00" in april
+    assert "Adjustments for March 2026 first billed on INV-000001 Units 4 10% 2.00" in april
 
 
 def test_a_credit_note_says_so(lite, tmp_path):
