@@ -49,6 +49,8 @@ EVENTS = [
 )
 def test_each_aggregation_in_any_order_and_in_parts(lite, monkeypatch, meter, expected, order):
     monkeypatch.setattr(tables, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("meterbook.metering.measure._MANY_EVENTS", 2)
+    monkeypatch.setattr("meterbook.metering.measure._MOST_HELD_CELLS", 3)
     for event in EVENTS[::order]:
         lite.send(use(*event))
     assert quantity(lite, meter) == expected

@@ -23,6 +23,8 @@ def assert_it_bills(lite, monkeypatch, tmp_path, quantities, owed, late):
     `quantities` are those of April, and of April from the 11th.
     """
     monkeypatch.setattr(tables, "_ROWS_AT_ONCE", 2)
+    monkeypatch.setattr("meterbook.metering.measure._MANY_EVENTS", 2)
+    monkeypatch.setattr("meterbook.metering.measure._MOST_HELD_CELLS", 3)
     for event in [(9, "04-11"), (6, "04-01"), ("-1.5", "04-21"), (3, "04-01T12:00")]:
         lite.send(use(*event))
     expected = list(map(Decimal, quantities))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from meterbook.core import codec
 from meterbook.core.instants import to_micros
@@ -14,6 +15,9 @@ from meterbook.metering.billability import BILLABILITY, Billability, is_measured
 from meterbook.metering.queries import EventReader, Measurement, Shared, UsageQuery
 from meterbook.metering.values import Values
 from meterbook.rating.usage import MeterUsage
+
+_MANY_EVENTS = 100_000  # in one part; with fewer, there is seldom another part to merge with
+_MOST_HELD_CELLS = 300_000
 
 
 def measure(
@@ -73,6 +77,7 @@ class _Scan:
         self._fields = sql.Fields([meter for meter, _ in meters])
         self._sql = [sql.MeterSql(meter, self._fields) for meter, _ in meters]
         self._uniques: dict[int, list[str]] = {}
+        self._held: dict[int, pa.Table] = {}  # by meter: cells that SQL has yet to merge
 
     def run(self, views: Sequence[EventReader]) -> None:
         slices = [
@@ -88,7 +93,9 @@ class _Scan:
             self._session.execute(self._readings(width))
             self._count_events()
             for number in range(len(self._meters)):
-                self._tally(number)
+                self._tally(number, part.num_rows >= _MANY_EVENTS)
+        for number in list(self._held):
+            self._add_cells(number, self._merged(number).fetchall())
         given_up = [query for query, result in enumerate(self._results) if result.gave_up]
         for number, dimensions in self._uniques.items():
             if given_up:
@@ -139,23 +146,56 @@ class _Scan:
         ).fetchall():
             self._results[usage_query].count(Billability(code), events, first, recent, *sums)
 
-    def _tally(self, number: int) -> None:
-        meter, usages = self._meters[number]
+    def _tally(self, number: int, has_many_events: bool) -> None:
+        aggregator = self._meters[number][0].aggregator
         values = Values(
             self._sql[number], "readings", f"uses{number} AND {is_measured('billability')}"
         )
         cell = ", ".join(["query_id", "slice", *values.dimensions])
-        aggregator, width = meter.aggregator, len(values.dimensions)
+        partials = [f"{sql} AS partial{n}" for n, sql in enumerate(aggregator.partial_sql)]
+        counts = """
+            count(*) - count(value) AS unreadable, min(seq) FILTER (value IS NULL) AS first,
+            count(value) AS events"""
+        session, source = self._session, values.quick()
 
-        def cells(source: str) -> list[Any]:
-            counts = "count(*) - count(value), min(seq) FILTER (value IS NULL), count(value)"
-            columns = ", ".join([counts, cell, *aggregator.partial_sql])
-            query = f"SELECT {columns} FROM {source} GROUP BY {cell}"
-            return self._session.execute(query).fetchall()
+        def cells(source: str) -> str:
+            return f"SELECT {', '.join([counts, cell, *partials])} FROM {source} GROUP BY {cell}"
 
-        found = cells(source := values.quick())
-        if any(row[0] for row in found):
-            found = cells(source := values.exact(self._session))
+        if aggregator.merges_by_sum and has_many_events:
+            table = session.sql(cells(source)).to_arrow_table()
+            if pc.sum(table["unreadable"]).as_py():
+                table = session.sql(cells(source := values.exact(session))).to_arrow_table()
+            self._hold(number, table)
+        else:
+            found = session.execute(cells(source)).fetchall()
+            if any(row[0] for row in found):
+                found = session.execute(cells(source := values.exact(session))).fetchall()
+            self._add_cells(number, found)
+        if aggregator.counts_distinct_values:
+            verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
+            seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
+            self._session.execute(f"{verb.format(f'seen{number}')} {seen}")
+            self._uniques[number] = values.dimensions
+
+    def _hold(self, number: int, cells: pa.Table) -> None:
+        """Most cells come again in each part of the log, and Python is slow to merge them."""
+        self._held[number] = pa.concat_tables([self._held.get(number, cells[:0]), cells])
+        if len(self._held[number]) > _MOST_HELD_CELLS:
+            self._held[number] = self._merged(number).to_arrow_table().cast(cells.schema)
+            if len(self._held[number]) > _MOST_HELD_CELLS // 2:
+                self._add_cells(number, self._merged(number).fetchall())
+
+    def _merged(self, number: int) -> Any:
+        self._session.register("held", held := self._held.pop(number))
+        partials = (name for name in held.column_names if name.startswith("partial"))
+        sums = "".join(f", sum({name}) AS {name}" for name in ("unreadable", "events", *partials))
+        return self._session.sql(
+            f"SELECT * REPLACE (min(first) AS first{sums}) FROM held GROUP BY ALL ORDER BY query_id"
+        )
+
+    def _add_cells(self, number: int, found: Sequence[Any]) -> None:
+        meter, usages = self._meters[number]
+        aggregator, width = meter.aggregator, len(meter.dimensions)
         for unreadable, first, events, usage_query, place, *rest in found:
             dimensions, aggregates = tuple(rest[:width]), rest[width:]
             for usage in usages[usage_query]:
@@ -167,11 +207,6 @@ class _Scan:
                     usage.add((place, dimensions), Tally(events, aggregator.partial_of(aggregates)))
                 if (most := self._queries[usage_query].most_cells) and len(usage.tallies) > most:
                     self._results[usage_query].gave_up = True
-        if aggregator.counts_distinct_values:
-            verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
-            seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
-            self._session.execute(f"{verb.format(f'seen{number}')} {seen}")
-            self._uniques[number] = values.dimensions
 
     def _count_distinct(self, number: int, dimensions: Sequence[str]) -> None:
         """Count values by the set of cells that each is in. Any union of cells is then exact."""

@@ -50,6 +50,8 @@ class Aggregation(ABC):
     takes_negatives: ClassVar[bool] = False
     # Whether the quantity of two groups together is the sum of their quantities.
     is_additive: ClassVar[bool] = False
+    # Whether `merge` adds partial results number by number. SQL then merges them, which is quicker.
+    merges_by_sum: ClassVar[bool] = False
     # Whether part of a period brings only part of an allowance. A level's is always whole.
     prorates_allowance: ClassVar[bool] = True
     # Those of the keys of `read_options` that the meter's table must have.

@@ -9,6 +9,7 @@ class Count(Aggregation):
     description = "the number of events"
     is_level = False
     is_additive = True
+    merges_by_sum = True
     takes_value = False
     partial_sql = ()
 

@@ -9,6 +9,7 @@ class Sum(Aggregation):
     description = "the total of the values"
     is_level = False
     is_additive = True
+    merges_by_sum = True
     partial_sql = ("sum(value)",)
 
     def merge(self, first: Partial, second: Partial) -> Partial:
