@@ -1,6 +1,5 @@
 """Prepaid grants, fees in advance, one-offs and reissues."""
 
-from collections import defaultdict
 from datetime import timedelta
 from fractions import Fraction
 from random import Random
@@ -8,6 +7,7 @@ from random import Random
 import pytest
 from sqlalchemy import text
 
+from credit_checks import ledger
 from meterbook import Manner, Refused, verify_bundle
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
@@ -22,18 +22,6 @@ def balances(shop):
     return [
         (str(balance.left), str(balance.available), balance.state) for balance in shop.balances()
     ]
-
-
-def ledger(shop):
-    """The credit in each account, once the books have been checked."""
-    assert shop.reconcile().diffs == []
-    sums = defaultdict(Fraction)
-    for entry in shop.ledger.journal():
-        sums[entry.account] -= Fraction(entry.amount)
-    assert sum(sums.values()) == 0
-    return {
-        account: amount for account, amount in sums.items() if amount and account != "receivable"
-    }
 
 
 def test_late_usage_draws_on_its_own_periods_grant_though_that_has_expired(shop, tmp_path):

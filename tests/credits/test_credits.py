@@ -1,25 +1,16 @@
 """What a grant pays for, what a credit undoes, and when a fee in advance is earned."""
 
-from collections import defaultdict
 from fractions import Fraction
 
 import pytest
 
+from credit_checks import ledger
 from meterbook import Refused, verify_bundle
 from scenario import SIGNED, catalog, lines, paid, totals, use, write
 
 APRIL, LENIENT = "start = 2026-04-01", "review_floor = 1000"
 ADVANCE = 'fee = 90\nfee_timing = "advance"'
 TAXED = 'tax = "10%"'
-
-
-def ledger(shop):
-    """The credit in each account, once the books have been checked."""
-    assert shop.reconcile().diffs == []
-    sums = defaultdict(Fraction)
-    for entry in shop.ledger.journal():
-        sums[entry.account] -= Fraction(entry.amount)
-    return {name: amount for name, amount in sums.items() if amount and name != "receivable"}
 
 
 def april(shop, **terms):
@@ -86,12 +77,12 @@ def test_negative_usage_outside_a_grants_time_does_not_lower_what_it_pays(lite):
     assert totals(lite.close_on("05-02")) == ["10.00"]
 
 
-def test_a_grant_that_starts_inside_a_closed_period_pays_only_its_late_usage(lite):
+def test_a_grant_pays_nothing_of_a_period_that_had_closed_when_it_came(lite):
     april(lite).send(use(60, "04-12"), use(40, "04-25"))
     lite.close_on("05-02")
     lite.prepaid.add("acme", 500, "sorry", free=True, start="2026-04-10", expires="2026-04-20")
     lite.send(use(5, "04-13"), use(7, "04-26"))
-    assert (totals(lite.close_on("06-02")), ledger(lite)) == (["7.00"], {"revenue": 107})
+    assert (totals(lite.close_on("06-02")), ledger(lite)) == (["12.00"], {"revenue": 112})
 
 
 def test_a_grant_pays_for_its_own_days_of_a_fee_in_advance(lite):
@@ -270,15 +261,6 @@ def test_two_grants_never_pay_a_fee_that_was_billed_before_them(lite):
     lite.send(use(100, "04-25"))
     lite.subscriptions.end("acme", at="period-end")
     assert (totals(lite.close_on("05-02")), ledger(lite)) == (["0.00"], {"revenue": 90})
-
-
-def test_two_grants_never_pay_usage_that_was_billed_before_them(lite):
-    april(lite).send(use(60, "04-05"), use(30, "04-25"))
-    lite.close_on("05-02")
-    for start in ("2026-04-01", "2026-04-21"):
-        lite.prepaid.add("acme", 500, "sorry", free=True, start=start)
-    lite.send(use(100, "04-26"))
-    assert (totals(lite.close_on("06-02")), ledger(lite)) == (["0.00"], {"revenue": 90})
 
 
 @pytest.mark.parametrize(("refunded", "last"), [(False, "-60.00"), (True, "0.00")])

@@ -208,7 +208,7 @@ class Histories(RuleBasedStateMachine):
         start = time("2025-12-01") if backdated else self.shop.now
         expires = self.shop.now + timedelta(days=days)
         self.shop.prepaid.add("acme", 40, "top-up", start=start, expires=expires, free=backdated)
-        self.model.cuts += [start, expires]
+        self.model.add_cuts(start, expires)
         self.grants += 1
 
     @precondition(lambda self: self.model.closed)

@@ -11,14 +11,15 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from meterbook.audit.by_field import Share, shares_by, summed
 from meterbook.audit.reach import rated_period_of, reach_of
-from meterbook.core.decimals import minus, plain, trimmed
+from meterbook.core.decimals import plain, trimmed
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import from_micros
 from meterbook.core.periods import describe, split
+from meterbook.credits.wallet import earned_by
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
@@ -134,12 +135,15 @@ def _note(inputs: InvoiceInputs, line: Line) -> str | None:
 
 def _how_it_paid(inputs: InvoiceInputs, line: Line) -> str:
     start = line.adjustment_for_period or line.advance_for_period or inputs.heading.period.start
-    grant = next(draw.grant for draw in inputs.draws() if draw.grant.id == line.grant)
+    grant = next(draw.grant for draw in inputs.draws if draw.grant.id == line.grant)
     words = f"Of the grant's {grant.amount:,f}, this document leaves {grant.balance:,f}."
     if charges := [charge for charge in inputs.charges() if charge.period.start == start]:
         charge, zone = charges[0], ZoneInfo(inputs.heading.timezone)
         if (window := grant.window(charge.period)).micros:
-            earned = minus(charge.earned_by(window.end), charge.earned_by(window.start))
+            low, high = (
+                earned_by(at, charge.period, charge.after, charge.earned) for at in astuple(window)
+            )
+            earned = inputs.heading.currency.round(high - low)
             words += f" It pays for {describe(window, zone)}, whose charges come to {earned:,f}."
     return words
 

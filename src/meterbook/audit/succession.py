@@ -10,8 +10,8 @@ from sqlalchemy import Connection
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, total
 from meterbook.credits import grants
-from meterbook.credits.drawdown import Allocation
 from meterbook.credits.grants import Grant
+from meterbook.credits.wallet import Allocation
 from meterbook.events.store.integrity import Mismatch
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import PeriodKey
@@ -99,7 +99,7 @@ class Succession:
         for grant in inputs.wallet.grants if inputs.wallet else ():
             if grant.drawn != carried.drawn.get(grant.id, ZERO):
                 yield f"grant {grant.id}"
-        for draw in inputs.draws():
+        for draw in inputs.draws:
             drawn = carried.drawn.get(draw.grant.id, ZERO)
             carried.drawn[draw.grant.id] = total([draw.amount], drawn)
         own = {item.id for item in inputs.items if item.kind == "manual"}

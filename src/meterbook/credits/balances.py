@@ -10,9 +10,11 @@ from msgspec.structs import asdict
 
 from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import minus, total
-from meterbook.credits import grants
-from meterbook.credits.drawdown import Charge
-from meterbook.credits.grants import Grant, Holder, Wallets
+from meterbook.core.money import Currency
+from meterbook.credits import drawdown, grants
+from meterbook.credits.grants import Grant, Holder
+from meterbook.credits.wallet import Charge
+from meterbook.credits.wallets import Wallets
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
@@ -44,13 +46,16 @@ def balances(log: Log, customer: str | None) -> list[Balance]:
         if not held:
             return []
         snapshot = Snapshot.take(log, names := {grant.customer for grant in held})
-        unbilled, wallets = _unbilled(snapshot), Wallets.of(held)
+        unbilled = _unbilled(snapshot)
+        starts = (charge.period.start for charges in unbilled.values() for charge in charges)
         with log.database.read() as tx:
             # A close in between would have its usage counted twice, or not at all.
             if grants.load(tx, customers=names) != held:
                 continue
-            for holder in unbilled.keys() & wallets.grants.keys():
-                wallets.pay(tx, holder, unbilled[holder])
+            wallets = Wallets(tx, names, min(starts, default=snapshot.now))
+        for holder, charges in unbilled.items():
+            if wallet := wallets.wallet_for(holder, charges):
+                wallets.keep(holder, drawdown.pay(wallet, charges, Currency.of(holder[1])))
         return [
             _balance(grant, wallets.grants[grant.holder][grant.id], snapshot.now) for grant in held
         ]
@@ -83,7 +88,7 @@ def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
 
     for late in rerating.rerate(snapshot.view, list(stale.values())):
         if late.is_due:
-            add(late.period.subscription_id, late.period.terms, late.billed, late.rated)
+            add(late.period.subscription_id, late.period.terms, late.period.as_billed, late.rated)
     begun = snapshot.begun_periods()
     queries = [
         UsageQuery.of(terms, boundaries=boundaries[grants.holder_of(terms)]) for _, terms in begun

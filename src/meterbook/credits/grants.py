@@ -1,25 +1,24 @@
-"""Prepaid grants in the database, and what documents draw on them."""
+"""Grants in the database."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from msgspec import Struct
-from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
-from meterbook.accounts.account import NO_SUBSCRIPTION
+from meterbook.accounts.account import NO_SUBSCRIPTION, Account
 from meterbook.accounts.terms import Terms
 from meterbook.core import codec
-from meterbook.core.decimals import minus
-from meterbook.credits import drawdown
-from meterbook.credits.drawdown import Allocation, Charge, CreditGrant, Wallet
-from meterbook.invoicing.documents.inputs import InvoiceInputs, Item
+from meterbook.credits.wallet import BilledSoFar, Charge, CreditGrant
+from meterbook.invoicing.documents import advances
+from meterbook.invoicing.documents.inputs import Item
 from meterbook.ledger.journal import JournalEntry, Posting
+from meterbook.rating.advance import billed_ahead
+from meterbook.rating.months import Billed
 from meterbook.storage import checked
-from meterbook.storage.schema import decisions, grants, shares
+from meterbook.storage.schema import decisions, grants
 
 GRANTING = "prepaid.add"
 
@@ -29,7 +28,7 @@ Holder = tuple[str, str]
 Boundaries = dict[Holder, set[datetime]]
 
 
-class Grant(CreditGrant, frozen=True, kw_only=True):
+class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     customer: str
     currency: str
     tax: Decimal | None  # the rate that it was sold at
@@ -84,6 +83,19 @@ def holder_of(terms: Terms) -> Holder:
     return terms.customer, terms.currency.code
 
 
+def billed_so_far(tx: Connection, account: Account) -> BilledSoFar:
+    name = account.customer.id
+    fees = (
+        charge
+        for key, ahead in advances.load(tx, [name])[name].items()
+        for charge in Charge.parts(key, ahead, Billed(), billed_ahead(ahead, ()))
+    )
+    return BilledSoFar(
+        {own.key: own.progress.closed_through for own in account.subscriptions if own.progress},
+        {BilledSoFar.name(charge): charge.after for charge in fees if charge.after},
+    )
+
+
 def as_granted(tx: Connection) -> list[Grant]:
     """From the history."""
     query = select(decisions.c.detail).where(decisions.c.kind == GRANTING)
@@ -101,83 +113,3 @@ def save(tx: Connection, changed: Iterable[Grant]) -> None:
         for grant in changed
     ]
     checked.put(tx, grants, stored)
-
-
-class Wallets(Struct):
-    """Some customers' grants, as one document after another leaves them."""
-
-    grants: dict[Holder, dict[int, Grant]]
-    _changed: dict[Holder, dict[tuple[datetime, int, str], Allocation]]
-
-    @classmethod
-    def of(cls, held: Iterable[Grant]) -> "Wallets":
-        by_holder: dict[Holder, dict[int, Grant]] = defaultdict(dict)
-        for grant in held:
-            by_holder[grant.holder][grant.id] = grant
-        return cls(dict(by_holder), defaultdict(dict))
-
-    def paying(self, tx: Connection, inputs: InvoiceInputs) -> InvoiceInputs:
-        holder = inputs.heading.customer, inputs.heading.currency.code
-        if holder not in self.grants:
-            return inputs
-        before = dict(self.grants[holder])
-        wallet = self.pay(tx, holder, inputs.parts())
-        refunds = (
-            grant.refund(returned, "Refund of what went back to prepaid credit that had ended")
-            for key, grant in self.grants[holder].items()
-            if not grant.free and (returned := minus(grant.revoked, before[key].revoked))
-        )
-        return replace(inputs, wallet=wallet, items=(*inputs.items, *refunds))
-
-    def pay(self, tx: Connection, holder: Holder, charges: Sequence[Charge]) -> Wallet | None:
-        """Gives the wallet as it was before, if any grant has a part in the charges."""
-        held = self.grants[holder]
-        covered = any(grant.covers(charge.period) for grant in held.values() for charge in charges)
-        if not (covered or any(charge.before for charge in charges)):
-            return None
-        known = _load_allocations(tx, holder, charges) | self._changed[holder]
-        # A period that has been cut short may have left the time of a grant that paid ahead for it.
-        if not (covered or any(charge.key in known for charge in charges)):
-            return None
-        before_grants = tuple(grant.for_a_document for grant in held.values())
-        before = Wallet(
-            before_grants, tuple(known.values()), returns_to_revoked=True, keeps_tax=True
-        )
-        after = drawdown.pay(before, charges)
-        for grant in after.grants:
-            held[grant.id] = replace(held[grant.id], **asdict(grant))
-        self._changed[holder] |= {
-            allocation.charge.key: allocation
-            for allocation in after.allocations
-            if allocation != known.get(allocation.charge.key)
-        }
-        return drawdown.at_stake(before, after, charges)
-
-    def save(self, tx: Connection) -> None:
-        save(tx, (grant for holder in self._changed for grant in self.grants[holder].values()))
-        stored = [
-            {
-                "customer": customer,
-                "currency": currency,
-                "starts_at": start,
-                "subscription_id": subscription_id,
-                "plan": plan,
-                "body": codec.encode(allocation),
-            }
-            for (customer, currency), changed in self._changed.items()
-            for (start, subscription_id, plan), allocation in changed.items()
-        ]
-        checked.put(tx, shares, stored)
-
-
-def _load_allocations(
-    tx: Connection, holder: Holder, charges: Sequence[Charge]
-) -> dict[tuple[datetime, int, str], Allocation]:
-    which = [shares.c.customer == holder[0], shares.c.currency == holder[1]]
-    # If anything may go back to a grant, any period may draw it.
-    if all(charge.after >= charge.before and not charge.earned_before for charge in charges):
-        which.append(shares.c.starts_at >= min(charge.period.start for charge in charges))
-    return {
-        allocation.charge.key: allocation
-        for allocation in checked.load(tx, shares, Allocation, *which)
-    }

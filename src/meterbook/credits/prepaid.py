@@ -89,7 +89,9 @@ class Prepaid:
             self._log.decide(unit.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left)
             if not held.free:
                 _bill(unit, held, held.refund(left))
-            grants.save(unit.tx, [held := replace(held, revoked=total([held.revoked, left]))])
+            so_far = grants.billed_so_far(unit.tx, unit.account)
+            held = replace(held, revoked=total([held.revoked, left]), revoked_after=so_far)
+            grants.save(unit.tx, [held])
             return held
 
         with self._log.database.read() as tx:
@@ -131,6 +133,7 @@ def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions)
         start=start,
         expires=expires,
         whole_periods=False,
+        added_after=grants.billed_so_far(unit.tx, unit.account),
         amount=size,
         drawn=nothing,
         expired=nothing,

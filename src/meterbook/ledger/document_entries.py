@@ -6,12 +6,11 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from meterbook.core import decimals
 from meterbook.core.decimals import ZERO, minus
 from meterbook.core.periods import Span, month_of
-from meterbook.credits.drawdown import Allocation, Charge, pay
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.ledger.grant_moves import grant_moves
 from meterbook.ledger.journal import JournalEntry, Origin, Posting
 from meterbook.ledger.locks import Locks
 from meterbook.rating.advance import amount_of
@@ -70,15 +69,12 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
         )
     if inputs.advance_after:
         yield deferred("advance", inputs.advance_after.period, amount_of(inputs.advance_after))
-    for draw in (draw for draw in inputs.draws() if not draw.grant.free):
-        yield deferred("grant", draw.charge.period, minus(ZERO, draw.amount))
-    for charge, month, amount in _given_away(inputs):
-        posting = (
-            earned("free_grant", charge.period, amount, month)
-            if month
-            else deferred("free_grant", charge.period, amount)
-        )
-        yield replace(posting, subscription_id=charge.subscription_id)
+    for move in grant_moves(inputs):
+        if move.month:
+            posting = earned(move.origin, move.period, move.amount, move.month)
+        else:
+            posting = deferred(move.origin, move.period, move.amount)
+        yield replace(posting, subscription_id=move.subscription_id)
     for item in inputs.items:
         if item.against and item.deferred:
             posting = deferred("one_off", item.deferred, item.amount)
@@ -99,31 +95,6 @@ def _months_of(inputs: InvoiceInputs, item: Item) -> Months:
         if is_its_own and any(amount > 0 for amount in credited.values()):
             return spread(item.amount, credited, inputs.heading.currency)
     return {month_of(inputs.issued_at, ZoneInfo(inputs.heading.timezone)): item.amount}
-
-
-def _given_away(inputs: InvoiceInputs) -> Iterator[tuple[Charge, str, Decimal]]:
-    """Nobody paid for a free grant, so what it covers comes off the months that earned it.
-
-    Until its period closes it has no month, and comes off the fee that is deferred.
-    """
-    if not (before := inputs.wallet):
-        return
-    free = {grant.id for grant in before.grants if grant.free}
-
-    def by_month(allocation: Allocation | None) -> Months:
-        if not (
-            allocation
-            and (given := decimals.total(allocation.drawn.get(grant_id, ZERO) for grant_id in free))
-        ):
-            return {}
-        return spread(given, allocation.charge.months or {"": given}, inputs.heading.currency)
-
-    earlier = {allocation.charge.key: allocation for allocation in before.allocations}
-    for allocation in pay(before, inputs.parts()).allocations:
-        for month, amount in added(
-            by_month(allocation), by_month(earlier.get(allocation.charge.key))
-        ).items():
-            yield allocation.charge, month, amount
 
 
 def _recognized(

@@ -42,13 +42,20 @@ def load(
     customers: Collection[str] | None = None,
 ) -> list[T]:
     """The bodies of the rows that meet the conditions, in the order of their keys."""
+    found = rows_of(tx, table, *conditions, customers=customers)
+    return [codec.decode(row.body, kind) for row in found]
+
+
+def rows_of(
+    tx: Connection, table: Table, *conditions: Any, customers: Collection[str] | None = None
+) -> list[Row[Any]]:
     query = select(table).where(*conditions).order_by(*table.primary_key)
     found = (
         tx.execute(query)
         if customers is None
         else rows.among(tx, query, table.c.customer, customers)
     )
-    return [body_of(table, row, kind) for row in found]
+    return [intact(table, row) for row in found]
 
 
 def body_of(table: Table, row: Row[Any], kind: type[T]) -> T:

@@ -300,7 +300,7 @@ shares = Table(
     metadata,
     *_keyed(customer=Text, currency=Text, starts_at=Instant, subscription_id=BigInteger),
     *_keyed(plan=Text),  # of a fee in advance; empty for the rest of the period
-    *_required(body=Text),
+    *_required(ends_at=Instant, body=Text),
     _checksum(),
 )
 

@@ -58,7 +58,6 @@ class Document:
 class Documents:
     def __init__(self, contract):
         self.rate, self.grant = contract.tax, contract.grant
-        self.granted = self.grant.amount if self.grant else 0  # less what has expired
         self.bills, self.charges = defaultdict(Bill), defaultdict(Charge)
         self.billed, self.seen = {}, set()  # the charges' keys, in the order first billed
 
@@ -90,11 +89,9 @@ class Documents:
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
 
     def change(self, key, bill):
-        """Gives what that adds. A credit goes back to the grant first."""
+        """Gives what that adds."""
         charge = self.charges[key]
         added, charge.bill = bill.amount - charge.bill.amount, bill
-        if charge.drawn:
-            charge.drawn = min(max(charge.drawn + min(added, 0), 0), self.could_pay(bill))
         return added
 
     # The grant
@@ -104,17 +101,19 @@ class Documents:
         start = bill.earned_by(self.grant.start) if self.grant.start else 0
         return max(min(bill.earned_by(self.grant.expires) - start, bill.amount), 0)
 
-    def all_drawn(self):
-        return sum(charge.drawn for charge in self.charges.values())
-
     def draw(self):
-        for _, one in sorted(self.charges.items()) if self.grant else ():
-            one.drawn = min(one.drawn + self.granted - self.all_drawn(), self.could_pay(one.bill))
+        """From the beginning, with the charges in the order in which they fell due."""
+
+        def due(key):
+            period = self.bills[key[0]].period
+            return period.start if key[1] else period.end, bool(key[1]), key
+
+        left = self.grant.amount if self.grant else 0
+        for one in map(self.charges.get, sorted(self.charges, key=due)) if self.grant else ():
+            one.drawn = min(left, self.could_pay(one.bill))
+            left -= one.drawn
             if 0 < one.drawn == self.could_pay(one.bill) < one.bill.amount:
                 self.seen.add("grant for part of a period")
-
-    def expire(self):
-        self.granted = self.all_drawn()
 
     # Credits and tax
 

@@ -35,6 +35,7 @@ class Period:
     waived: list = field(default_factory=list)
     review: tuple | None = None  # the amount, the lines and the events that it showed
     known: list = field(default_factory=list)  # the events when it was last billed in advance
+    cuts: list | None = None  # if grants have come since it closed
     ratings: dict = field(default_factory=dict)
 
     @property
@@ -111,6 +112,12 @@ class Model(Log):
         for subscription in contract.subscriptions:
             self.subscribe(subscription)
 
+    def add_cuts(self, *times):
+        """For a new grant, which pays for no period that has closed."""
+        for period in self.closed:
+            period.cuts = self.cuts if period.cuts is None else period.cuts
+        self.cuts = [*self.cuts, *times]
+
     # Subscriptions and their periods
 
     def subscribe(self, terms):
@@ -183,11 +190,12 @@ class Model(Log):
             dates = dates_of(part.plan, part.plan.meters)
             edges += [at for at in dates if part.start < at < part.end]
         rating = period.fees_ahead().rate(period.known) if in_advance else self.rating(period)
+        cuts = self.cuts if period.cuts is None else period.cuts
         fees = {
-            plan: Bill(*rating.fee_of(plan, fee, self.cuts, edges), period)
+            plan: Bill(*rating.fee_of(plan, fee, cuts, edges), period)
             for plan, fee in rating.ahead().fees_by_plan().items()
         }
-        earned = rating.earned_by(self.cuts, edges)
+        earned = rating.earned_by(cuts, edges)
         return Bill(rating.amount, earned, period, rating.lines, fees, rating.amounts_by_line())
 
     def due(self, period):
@@ -255,10 +263,7 @@ class Model(Log):
         self.blocked = []
         drafts = [draft for one in self.running for draft in self.settle(one, now, watermark)]
         drafts.sort(key=lambda draft: draft[1].end)
-        issued = [*filter(None, (self.documents.issue(*draft) for draft in drafts))]
-        if self.contract.grant and self.has_lapsed(self.contract.grant, watermark):
-            self.documents.expire()
-        return issued
+        return [*filter(None, (self.documents.issue(*draft) for draft in drafts))]
 
     def settle(self, one, now, watermark):
         new, one.is_blocked = [], False
@@ -332,19 +337,6 @@ class Model(Log):
     def in_advance(self, running, period):
         running.ahead, period.known = period, self.known_seats(running)
         return self.bill_of(period, in_advance=True)
-
-    def has_lapsed(self, grant, watermark):
-        """Whether no usage can draw on it any more."""
-        return (
-            grant.expires + GRACE <= watermark
-            and any(one.start for one in self.running)
-            and not any(one.start < grant.expires for one in self.every_open(grant.expires))
-            and not any(
-                self.is_due(one) or (one.age_tick is None and one.slices[0].plan.meters)
-                for one in self.closed
-                if one.start < grant.expires and (grant.start or one.start) < one.end
-            )
-        )
 
     # What is not billed
 

@@ -109,7 +109,7 @@ class ProcessorLink(Struct, frozen=True):
 def lines_of(document: Document) -> list[OutgoingLine]:
     """Its lines, each with the period that it is for."""
     inputs = document.inputs
-    charges = [*inputs.charges(), *(draw.charge for draw in inputs.draws())]
+    charges = [*inputs.charges(), *(draw.charge for draw in inputs.draws)]
     periods = {charge.period.start: charge.period for charge in reversed(charges)}
     return [
         OutgoingLine(

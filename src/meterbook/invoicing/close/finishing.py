@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts.account import Account
+from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
-from meterbook.credits import grants
-from meterbook.credits.grants import Holder, Wallets
+from meterbook.credits.grants import Holder
+from meterbook.credits.wallets import Wallets
 from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.documents import one_offs
 from meterbook.invoicing.documents.credit_notes import Crediting
@@ -35,14 +36,15 @@ class Finishing:
         billed = {draft.customer for draft in drafts}
         if billed:
             one_offs.check(tx, billed)
-        self._wallets = Wallets.of(grants.load(tx, customers=billed))
+        since = min((draft.inputs.earliest for draft in drafts), default=FOREVER)
+        self._wallets = Wallets(tx, billed, since)
         self._one_offs = one_offs.waiting(tx, accounts)
         waiting: dict[Holder, list[OneOff]] = defaultdict(list)
         for one_off in self._one_offs:
             waiting[one_off.customer, one_off.currency].append(one_off)
         self.drafts, crediting = [], Crediting(tx)
         for draft in drafts:
-            inputs, customer = self._wallets.paying(tx, draft.inputs), draft.customer
+            inputs, customer = self._wallets.paying(draft.inputs), draft.customer
             if (inputs.purpose == "period" or inputs.advance_after) and (
                 joining := waiting.pop((customer, inputs.heading.currency.code), None)
             ):

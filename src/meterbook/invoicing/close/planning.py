@@ -116,9 +116,7 @@ def plan(
     ]
     measured = iter(measure(view, [*late_queries, *new_queries]))
     rerated = defaultdict(list)
-    for late in rerating.reratings(
-        view, earlier, late_queries, list(islice(measured, len(earlier)))
-    ):
+    for late in rerating.reratings(earlier, late_queries, list(islice(measured, len(earlier)))):
         rerated[late.period.subscription_id].append(late)
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}

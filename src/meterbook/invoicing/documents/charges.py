@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.money import percent_of
-from meterbook.credits.drawdown import Charge
+from meterbook.credits.wallet import Charge
 from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs
 
 # A charge, and a tax rate that it was billed at.
@@ -72,11 +72,11 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
         amounts[key, tax or ZERO].append(amount)
 
     ahead = inputs.taken_off
-    for charge in inputs.parts():
+    for charge in inputs.parts:
         was_ahead = ahead and ahead.period.start == charge.period.start
         add(charge, charge.tax, charge.after)
         add(charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before))
-    for draw in inputs.draws():
+    for draw in inputs.draws:
         add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
     for item in (item for item in inputs.items if item.kind == "retax" or not item.against):
         own = ChargeKey("grant" if item.kind == "prepaid" else "one_off", item.id)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct, field
@@ -15,7 +16,8 @@ from meterbook.core.decimals import total
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.credits import drawdown
-from meterbook.credits.drawdown import Charge, Draw, Wallet
+from meterbook.credits.drawdown import Draw
+from meterbook.credits.wallet import Charge, Wallet
 from meterbook.metering.billability import Bounds
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.advance import billed_ahead, fees_in
@@ -71,7 +73,6 @@ class RatedPeriod(Struct, frozen=True, omit_defaults=True):
     billed_months: Months
     afresh: tuple[str, ...] = ()  # the refs of lines that a repricing reverses and bills again
     earned: Earned = {}
-    billed_earned: Earned = {}
     fees: dict[str, Billed] = {}  # the parts of `rated` that are each plan's fee in advance
     billed_fees: dict[str, Billed] = {}
 
@@ -130,7 +131,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
 
 
-class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):
     purpose: Purpose
     heading: Heading
     subscription_id: int = NO_SUBSCRIPTION
@@ -167,6 +168,16 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.advance_before
 
     @property
+    def earliest(self) -> datetime:
+        """The start of the first period that it bills anything for."""
+        every = (
+            *(rated.terms for rated in self.rated_periods),
+            self.advance_before,
+            self.advance_after,
+        )
+        return min((terms.period.start for terms in every if terms), default=self.issued_at)
+
+    @property
     def seats_ahead(self) -> Terms | None:
         """`advance_after`, if it bills seats, and so rests on events."""
         return ahead if (ahead := self.advance_after) and ahead.levels else None
@@ -175,6 +186,7 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """What it does to the bill for each period's fees and usage."""
         return [Charge.of(self.subscription_id, *sides) for sides, _ in self._periods()]
 
+    @cached_property
     def parts(self) -> list[Charge]:
         """The same, with each plan's fee in advance apart. These are what grants pay."""
         return [
@@ -192,12 +204,17 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True):
             )
             if rated.billed is not None:
                 billed = total(line.amount for line in rated.billed)
-                before = Billed(billed, rated.billed_earned, rated.billed_fees)
+                before = Billed(billed, fees=rated.billed_fees)
             yield (rated.terms, before, after), rated.months
         if ahead := self.advance_after or (None if self.rated_periods else self.advance_before):
             before = Billed() if self.rated_periods else advance_before
             yield (ahead, before, billed_ahead(self.advance_after, self.boundaries)), {}
 
-    def draws(self) -> list[Draw]:
+    @cached_property
+    def wallet_after(self) -> Wallet:
         wallet = self.wallet
-        return drawdown.draws(wallet, drawdown.pay(wallet, self.parts())) if wallet else []
+        return drawdown.pay(wallet, self.parts, self.heading.currency) if wallet else Wallet((), ())
+
+    @cached_property
+    def draws(self) -> list[Draw]:
+        return drawdown.draws(self.wallet, self.wallet_after) if self.wallet else []

@@ -15,7 +15,8 @@ from meterbook.catalog.model import Seller
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.instants import EPOCH
-from meterbook.credits.drawdown import Charge, Draw
+from meterbook.credits.drawdown import Draw
+from meterbook.credits.wallet import Charge
 from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
 from meterbook.invoicing.documents.tax import tax_lines
 from meterbook.rating.adjustments import differences, reversal
@@ -179,7 +180,7 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         after = inputs.advance_after
         fees = less_advance(lines_of(after), None if own else inputs.taken_off, after)
         yield from (placed(line, coming) for line in fees)
-    for draw in _by_period(inputs.draws()):
+    for draw in _by_period(inputs.draws):
         grant, way = draw.grant, "Paid from" if draw.amount > 0 else "Returned to"
         words = (
             f"{way} {'free' if grant.free else 'prepaid'} credit, which has {grant.balance:,f} left"

@@ -116,7 +116,7 @@ def worth(
         entry = Unbilled.between(terms, "backfill", added, before.lines, after.lines)
         if entry.amount and on_top_of == Billability.BILLABLE:
             if period:
-                held = rerating.Rerating(period, query.bounds, upper, after, period.as_billed).held
+                held = rerating.Rerating(period, query.bounds, upper, after).held
             else:
                 held = bool(over_the_bound(view, 0, terms, upper, after))
             entry = replace(entry, detail=_WILL_BE_HELD if held else None)

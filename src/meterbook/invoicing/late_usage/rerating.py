@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from meterbook.core import codec
 from meterbook.core.decimals import EXACT, ZERO, minus
 from meterbook.core.money import percent_of
-from meterbook.credits import grants
 from meterbook.events.store.view import View
 from meterbook.invoicing.closed_periods import ClosedPeriod, bounds_of
 from meterbook.invoicing.documents.inputs import RatedPeriod
@@ -32,7 +31,6 @@ class Rerating(Struct, frozen=True, dict=True):
     bounds: Bounds
     measured: Measurement
     rating: Rating
-    billed: Billed  # also at the boundaries of grants that came since it was last posted to
 
     @property
     def due(self) -> Decimal:
@@ -93,8 +91,7 @@ class Rerating(Struct, frozen=True, dict=True):
             now,
             billed=period.billed,
             billed_months=period.billed_months,
-            billed_earned=self.billed.earned,
-            billed_fees=self.billed.fees,
+            billed_fees=period.billed_fees,
             afresh=afresh,
         )
 
@@ -130,50 +127,22 @@ class Rerating(Struct, frozen=True, dict=True):
 def queries_for(view: View, closed: Sequence[ClosedPeriod]) -> list[UsageQuery]:
     if not closed:
         return []
-    with view.database.read() as tx:
-        boundaries = grants.boundaries(tx, {period.terms.customer for period in closed})
+    # No grant that came after a period closed pays for it, so its boundaries stay as they were.
     return [
-        UsageQuery.of(
-            period.terms, bounds, period.posted_cut, boundaries[grants.holder_of(period.terms)]
-        )
+        UsageQuery.of(period.terms, bounds, period.posted_cut, period.billed_earned)
         for period, bounds in zip(closed, bounds_of(view, closed), strict=True)
     ]
 
 
 def reratings(
-    view: View,
-    closed: Sequence[ClosedPeriod],
-    queries: Sequence[UsageQuery],
-    measured: Sequence[Measurement],
+    closed: Sequence[ClosedPeriod], queries: Sequence[UsageQuery], measured: Sequence[Measurement]
 ) -> list[Rerating]:
-    found = (
-        Rerating(
-            period,
-            query.bounds,
-            measurement,
-            rate(period.terms, measurement.usage),
-            period.as_billed,
-        )
+    return [
+        Rerating(period, query.bounds, measurement, rate(period.terms, measurement.usage))
         for period, query, measurement in zip(closed, queries, measured, strict=True)
-    )
-    return [_with_new_boundaries(view, rerating) for rerating in found]
-
-
-def _with_new_boundaries(view: View, rerating: Rerating) -> Rerating:
-    """A grant that starts inside a closed period must know how much of its time was billed."""
-    period, boundaries = rerating.period, rerating.measured.boundaries
-    if set(boundaries) <= period.billed_earned.keys() or not rerating.is_due:
-        return rerating
-    then, earlier = period.as_at(period.posted_cut), View(view.database, period.posted_cut)
-    (bounds,) = bounds_of(earlier, [then])
-    (measured,) = measure(earlier, [UsageQuery.of(then.terms, bounds, boundaries=boundaries)])
-    earned = earned_by(then.terms, measured.finer, period.billed_amount, boundaries)
-    fees = fees_in(then.terms, measured.finer, boundaries)
-    return replace(
-        rerating, billed=Billed(period.billed_amount, earned | period.billed_earned, fees)
-    )
+    ]
 
 
 def rerate(view: View, closed: Sequence[ClosedPeriod]) -> list[Rerating]:
     queries = queries_for(view, closed)
-    return reratings(view, closed, queries, measure(view, queries))
+    return reratings(closed, queries, measure(view, queries))

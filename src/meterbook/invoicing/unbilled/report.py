@@ -59,9 +59,7 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     queries = rerating.queries_for(snapshot.view, stale)
     layered = [replace(query, up_to=billability) for billability in _LAYERS for query in queries]
     measured = measure(snapshot.view, [*queries, *layered])
-    for place, late in enumerate(
-        rerating.reratings(snapshot.view, stale, queries, measured[: len(queries)])
-    ):
+    for place, late in enumerate(rerating.reratings(stale, queries, measured[: len(queries)])):
         terms, lower = late.period.terms, late.rating.lines
         if late.is_due:
             reason: Reason = "held" if late.held else "pending"

@@ -243,7 +243,7 @@ class _Simulation:
         queries = [UsageQuery.of(state[n].terms, Bounds(state[n].age_cut)) for n in stale]
         for place, late in zip(
             stale,
-            rerating.reratings(view, [state[n] for n in stale], queries, measure(view, queries)),
+            rerating.reratings([state[n] for n in stale], queries, measure(view, queries)),
             strict=True,
         ):
             if late.due:

@@ -8,6 +8,7 @@ import json
 import tomllib
 from collections import defaultdict
 from collections.abc import Iterator
+from datetime import datetime
 from decimal import Decimal
 from hashlib import sha256
 from typing import Any
@@ -16,6 +17,7 @@ import tomli_w
 from alembic import context, op
 from sqlalchemy import BigInteger, Boolean, Column, Connection, Integer, LargeBinary, Text, text
 
+from meterbook.core.decimals import plain, total
 from meterbook.core.errors import Damaged
 from meterbook.core.instants import from_micros, rfc3339, to_micros
 from meterbook.storage.migrations import flink_archive
@@ -32,7 +34,7 @@ _SEALED = {
     ),
     "advances": ("customer subscription_id", "body"),
     "grants": ("id", "customer body lapses_at"),
-    "shares": ("customer currency starts_at subscription_id plan", "body"),
+    "shares": ("customer currency starts_at subscription_id plan", "ends_at body"),
     "one_offs": ("id", "customer waiting body"),
     "reviews": ("id", "state body"),
 }
@@ -45,9 +47,8 @@ _LINK = """
 
 def upgrade() -> None:
     tx = op.get_bind()
-    _key_shares_by_plan()
     op.execute("UPDATE tasks SET result = NULL WHERE name = 'thresholds'")  # it was a count
-    for table in (*_SEALED, "customers"):
+    for table in (*_SEALED.keys() - {"shares"}, "customers"):
         op.add_column(table, Column("checksum", Text))
     op.add_column("head", Column("last_subscription", BigInteger))
     op.add_column("api_keys", Column("awaited", Boolean))
@@ -84,6 +85,8 @@ def upgrade() -> None:
         Column("body", Text, nullable=False),
     )
     try:
+        _key_shares_by_plan(tx)
+        _note_what_was_billed_around_grants(tx)
         _bring_in_archive(tx)
         _add_catalog_with_new_rules(tx)
         _unguard_catalogs(tx)
@@ -121,7 +124,7 @@ def _add_close_schedule(number: Any) -> None:
     op.create_index("customers_with_thresholds", "customers", ["has_thresholds"])
 
 
-def _key_shares_by_plan() -> None:
+def _key_shares_by_plan(tx: Connection) -> None:
     """SQLite cannot change a primary key, so the table is made again."""
     op.execute("CREATE TABLE old_shares AS SELECT * FROM shares")
     op.drop_table("shares")
@@ -132,11 +135,51 @@ def _key_shares_by_plan() -> None:
         Column("starts_at", BigInteger, primary_key=True),
         Column("subscription_id", BigInteger, primary_key=True),
         Column("plan", Text, primary_key=True),
+        Column("ends_at", BigInteger, nullable=False),
         Column("body", Text, nullable=False),
+        Column("checksum", Text),
     )
-    kept = "customer, currency, starts_at, subscription_id"
-    op.execute(f"INSERT INTO shares SELECT {kept}, '', body FROM old_shares")
+    for row in tx.execute(text("SELECT * FROM old_shares")).all():
+        end = _micros(json.loads(row.body)["charge"]["period"]["end"])
+        _insert(tx, "shares", **row._asdict(), plan="", ends_at=end)
     op.drop_table("old_shares")
+
+
+def _micros(time: str) -> int:
+    return to_micros(datetime.fromisoformat(time))
+
+
+def _note_what_was_billed_around_grants(tx: Connection) -> None:
+    """A grant pays for what was billed after it was added, and before it was revoked."""
+    moments: dict[int, dict[str, int]] = defaultdict(dict)
+    decided = "SELECT * FROM decisions WHERE kind IN ('prepaid.add', 'prepaid.revoke') ORDER BY seq"
+    for row in tx.execute(text(decided)).all():
+        grant = json.loads(row.detail)["grant"]
+        if row.kind == "prepaid.add":
+            moments[grant["id"]]["added_after"] = row.seq
+        else:
+            moments[grant].setdefault("revoked_after", row.seq)
+    for row in tx.execute(text("SELECT * FROM grants")).all():
+        noted = {
+            name: {"amounts": _billed_before(tx, row.customer, seq)}
+            for name, seq in moments[row.id].items()
+        }
+        changed = {"id": row.id, "body": _compact(json.loads(row.body) | noted)}
+        tx.execute(text("UPDATE grants SET body = :body WHERE id = :id"), changed)
+
+
+def _billed_before(tx: Connection, customer: str, seq: int) -> dict[str, str]:
+    """By subscription and period, before grants and tax."""
+    billed: dict[str, Decimal] = {}
+    earlier = "SELECT subscription_id, body FROM documents WHERE customer = :name AND seq < :seq"
+    for row in tx.execute(text(earlier), {"name": customer, "seq": seq}).all():
+        invoice = json.loads(row.body)
+        for line in invoice["lines"]:
+            if line["kind"] not in ("manual", "prepaid", "tax"):
+                start = line["adjustment_for_period"] or line["advance_for_period"]
+                name = f"{row.subscription_id} {_micros(start or invoice['period_start'])} "
+                billed[name] = total([Decimal(line["amount"])], billed.get(name, Decimal()))
+    return {name: plain(amount) for name, amount in billed.items()}
 
 
 def _compact(value: object, sort: bool = False) -> str:

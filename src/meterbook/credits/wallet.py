@@ -1,0 +1,165 @@
+"""A customer's grants, the charges that they may pay, and what each has paid."""
+
+from datetime import datetime
+from decimal import Decimal
+from fractions import Fraction
+from itertools import pairwise
+
+from msgspec import Struct, field
+from msgspec.structs import astuple, replace
+
+from meterbook.accounts.terms import Terms
+from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.instants import EPOCH, FOREVER, to_micros
+from meterbook.core.periods import Span
+from meterbook.rating.months import Billed, Earned, Months
+
+# A period's start, its subscription, and the plan of a fee in advance or else "".
+AllocationKey = tuple[datetime, int, str]
+
+ALL_OF_IT = Decimal("Infinity")
+
+
+class Charge(Struct, frozen=True, omit_defaults=True):
+    """What a period has been billed in all, before tax: until a document, and with it."""
+
+    subscription_id: int
+    period: Span
+    label: str
+    tax: Decimal | None
+    before: Decimal
+    after: Decimal
+    months: Months = {}  # `after`, by the month that earned it; none until the period has closed
+    earned: Earned = {}  # of `after`
+    plan: str | None = None  # if it is only this plan's fee in advance
+
+    @classmethod
+    def of(cls, subscription_id: int, terms: Terms, before: Billed, after: Billed) -> "Charge":
+        about = subscription_id, terms.period, terms.label, terms.tax
+        return cls(*about, before.amount, after.amount, earned=after.earned)
+
+    @classmethod
+    def parts(
+        cls, subscription_id: int, terms: Terms, before: Billed, after: Billed
+    ) -> list["Charge"]:
+        """The rest of the period, and then each plan's fee in advance."""
+        parts = [cls.of(subscription_id, terms, before.without_fees(), after.without_fees())]
+        for plan in before.fees | after.fees:
+            sides = (side.fees.get(plan, Billed()) for side in (before, after))
+            parts.append(replace(cls.of(subscription_id, terms, *sides), plan=plan))
+        return parts
+
+    @property
+    def period_key(self) -> tuple[datetime, int]:
+        return self.period.start, self.subscription_id
+
+    @property
+    def key(self) -> AllocationKey:
+        return *self.period_key, self.plan or ""
+
+    @property
+    def order(self) -> tuple[datetime, bool, AllocationKey]:
+        """Charges are paid as they fall due: a period's usage, and then the next one's fee."""
+        return self.period.start if self.plan else self.period.end, bool(self.plan), self.key
+
+
+def earned_by(time: datetime, period: Span, amount: Decimal, earned: Earned) -> Fraction:
+    """Between the instants that are known, an amount is earned evenly."""
+    known = [(period.start, ZERO), *sorted(earned.items()), (period.end, amount)]
+    for (start, low), (end, high) in pairwise(known):
+        if time < end:
+            part = Fraction(Span(start, max(start, time)).micros, Span(start, end).micros)
+            return Fraction(low) + part * Fraction(minus(high, low))
+    return Fraction(amount)
+
+
+class BilledSoFar(Struct, frozen=True, omit_defaults=True):
+    """How far a customer had been billed at some moment."""
+
+    closed: dict[int, datetime] = {}  # by subscription: the end of its last closed period
+    amounts: dict[str, Decimal] = {}  # of other charges, by their `name`
+
+    @staticmethod
+    def name(charge: Charge) -> str:
+        return f"{charge.subscription_id} {to_micros(charge.period.start)} {charge.plan or ''}"
+
+    def of(self, charge: Charge) -> Decimal:
+        """A closed period counts with all its usage, however late, as if that had been on time."""
+        if charge.period.start < self.closed.get(charge.subscription_id, EPOCH):
+            return ALL_OF_IT
+        return self.amounts.get(self.name(charge), ZERO) if self.amounts else ZERO
+
+
+class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The money of a grant."""
+
+    id: int
+    free: bool
+    start: datetime | None
+    expires: datetime | None
+    amount: Decimal
+    drawn: Decimal
+    expired: Decimal
+    revoked: Decimal
+    refunded: Decimal = ZERO  # by credits against its sale
+    # Whether it pays for all of each period that begins while it is valid, and none of any other.
+    # Grants of format 0001 do, and they lack the field.
+    whole_periods: bool = True
+    # It pays for what was billed after the one moment, and before the other.
+    added_after: BilledSoFar = BilledSoFar()
+    revoked_after: BilledSoFar | None = None
+
+    @property
+    def balance(self) -> Decimal:
+        return minus(self.amount, total([self.drawn, self.expired, self.revoked, self.refunded]))
+
+    @property
+    def valid(self) -> Span:
+        return Span(self.start or EPOCH, self.expires or FOREVER)
+
+    @property
+    def boundaries(self) -> tuple[datetime, ...]:
+        """Where it starts and expires, if that can divide a period."""
+        return () if self.whole_periods else tuple(filter(None, [self.start, self.expires]))
+
+    @property
+    def order(self) -> tuple[object, ...]:
+        """In which grants pay. A free one goes before a sold one, which could be refunded."""
+        return self.expires or FOREVER, not self.free, self.id
+
+    def window(self, period: Span) -> Span:
+        """The part of a period that it pays for, which may be empty."""
+        if self.whole_periods:
+            return period if self.valid.holds(period.start) else Span(period.start, period.start)
+        return Span(*(min(max(end, period.start), period.end) for end in astuple(self.valid)))
+
+    def covers(self, period: Span) -> bool:
+        return self.valid.holds(period.start) if self.whole_periods else self.valid.overlaps(period)
+
+    def floor(self, charge: Charge) -> Decimal:
+        """So much of the charge had been billed before the grant was added."""
+        return self.added_after.of(charge)
+
+    def ceiling(self, charge: Charge) -> Decimal:
+        """So much had been billed before it was revoked."""
+        return ALL_OF_IT if self.revoked_after is None else self.revoked_after.of(charge)
+
+    def may_pay(self, charge: Charge) -> bool:
+        return self.covers(charge.period) and self.floor(charge) < self.ceiling(charge)
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True):
+    """The part that grants have had in paying a charge. The tables are by grant."""
+
+    charge: Charge  # the latest
+    drawn: dict[int, Decimal] = {}
+    floors: dict[int, Decimal] = {}  # only in format 0001: what was unpaid when each was added
+
+
+class Wallet(Struct, frozen=True, omit_defaults=True):
+    """As much of a customer's grants and allocations, in one currency, as a document needs."""
+
+    grants: tuple[CreditGrant, ...] = field(name="funds")
+    allocations: tuple[Allocation, ...] = field(name="shares")
+    # Whether its allocations are all drawn again. Documents of format 0001 lack the field.
+    redraws: bool = False

@@ -1,0 +1,97 @@
+"""Grants and their allocations, as one new document after another leaves them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+
+from msgspec.structs import asdict, replace
+from sqlalchemy import Connection
+
+from meterbook.core import codec
+from meterbook.core.decimals import minus
+from meterbook.credits import grants
+from meterbook.credits.grants import Grant, Holder
+from meterbook.credits.wallet import Allocation, AllocationKey, Charge, Wallet
+from meterbook.invoicing.documents.inputs import InvoiceInputs, Item
+from meterbook.storage import checked
+from meterbook.storage.schema import shares
+
+
+class Wallets:
+    def __init__(self, tx: Connection, customers: Collection[str], since: datetime) -> None:
+        """No charge that is to be paid has a period that begins before `since`."""
+        self.grants = defaultdict[Holder, dict[int, Grant]](dict)
+        self._allocations = defaultdict[Holder, dict[AllocationKey, Allocation]](dict)
+        self._changed_grants: dict[int, Grant] = {}
+        self._changed_allocations: dict[tuple[Holder, AllocationKey], Allocation] = {}
+        for grant in grants.load(tx, customers=customers):
+            self.grants[grant.holder][grant.id] = grant
+        holding = {customer for customer, _ in self.grants}
+        for row in checked.rows_of(tx, shares, shares.c.ends_at > since, customers=holding):
+            allocation = codec.decode(row.body, Allocation)
+            self._allocations[row.customer, row.currency][allocation.charge.key] = allocation
+
+    def paying(self, inputs: InvoiceInputs) -> InvoiceInputs:
+        """With the wallet that pays for it, and any refund that this changes."""
+        holder = inputs.heading.customer, inputs.heading.currency.code
+        if holder not in self.grants or not (wallet := self.wallet_for(holder, inputs.parts)):
+            return inputs
+        inputs, before = replace(inputs, wallet=wallet), dict(self.grants[holder])
+        self.keep(holder, inputs.wallet_after)
+        items = tuple(_consequences(before, self.grants[holder].values()))
+        return replace(inputs, items=(*inputs.items, *items)) if items else inputs
+
+    def wallet_for(self, holder: Holder, charges: Sequence[Charge]) -> Wallet | None:
+        """All that the charges could change; None if no grant has a part in them."""
+        held, known = self.grants[holder].values(), self._allocations[holder]
+        # A period that has been cut short may have left the time of a grant that paid ahead for it.
+        starts = [
+            charge.period.start
+            for charge in charges
+            if charge.key in known or any(grant.may_pay(charge) for grant in held)
+        ]
+        if not starts:
+            return None
+        since = min(starts)
+        later = [old for old in known.values() if old.charge.period.end > since]
+        every = [*charges, *(old.charge for old in later)]
+        drawn = {key for old in later for key in old.drawn}
+        paying = (grant for grant in held if grant.id in drawn or any(map(grant.may_pay, every)))
+        return Wallet(tuple(grant.for_a_document for grant in paying), tuple(later), redraws=True)
+
+    def keep(self, holder: Holder, after: Wallet) -> None:
+        held, known = self.grants[holder], self._allocations[holder]
+        for paying in after.grants:
+            if (grant := replace(held[paying.id], **asdict(paying))) != held[grant.id]:
+                held[grant.id] = self._changed_grants[grant.id] = grant
+        for allocation in after.allocations:
+            if allocation != known.get(key := allocation.charge.key):
+                known[key] = self._changed_allocations[holder, key] = allocation
+
+    def save(self, tx: Connection) -> None:
+        grants.save(tx, self._changed_grants.values())
+        stored = [
+            {
+                "customer": customer,
+                "currency": currency,
+                "starts_at": start,
+                "subscription_id": subscription_id,
+                "plan": plan,
+                "ends_at": allocation.charge.period.end,
+                "body": codec.encode(allocation),
+            }
+            for ((customer, currency), (start, subscription_id, plan)), allocation in (
+                self._changed_allocations.items()
+            )
+        ]
+        checked.put(tx, shares, stored)
+
+
+def _consequences(before: Mapping[int, Grant], after: Iterable[Grant]) -> Iterator[Item]:
+    """A revoked grant was refunded by what it seemed to have left."""
+    for grant in after:
+        if not grant.free and (more := minus(grant.revoked, before[grant.id].revoked)):
+            words = "Refund of what went back to prepaid credit that had ended"
+            if more < 0:
+                words = "Prepaid credit that had been refunded, and that late usage has used"
+            yield grant.refund(more, words)
