@@ -15,7 +15,7 @@ SAMPLE = """
     compat.stripe = {}
     default_subscription = {}
     rate_cards.NAME = { file = "prices.csv", multipliers = [{}] }
-    plans.NAME.prices = [{ tiers = [{}] }]
+    plans.NAME = { prices = [{ tiers = [{}] }], credit = {} }
     customers.ID.subscriptions = [{ changes = [{}], overrides = [{}] }]
 """
 PREFACE = """\
@@ -45,6 +45,11 @@ SUBSCRIBING = {
     "discount": "a percentage off the fee and usage",
 }
 PREFIX_FILTER = "the values of dimensions that it is for; one that ends in `*` is a prefix"
+CREDIT_LIMITS = {
+    "meter": "one or a list; it pays only for their usage",
+    "where": PREFIX_FILTER,
+    "priority": "from 0 to 100, and 50 by default; the lowest pays first",
+}
 WORDS = {
     "policy": {
         "grace": 'how far past a period\'s end the watermark must be; `"6h"` by default',
@@ -125,6 +130,10 @@ WORDS = {
         **dict.fromkeys(["fee", "minimum"], "an amount, for a whole period"),
         "fee_timing": '`"arrears"`, the default, or [`"advance"`](contracts.md#fees-in-advance)',
         "in_advance": "the meters that are [billed in advance](contracts.md#seats-in-advance)",
+        "credit": "a table: the [credit that comes with each period](credit.md#credit-with-a-plan)",
+        "credit_rate": "the price of one credit; its prices are then"
+        " [in credits](credit.md#credits-as-a-unit)",
+        "in_credits": "the meters whose prices are in credits; by default, all those in arrears",
         "prorate_included": "`false` keeps [allowances](concepts.md#allowances) whole in part of a"
         " period",
         "description": "the fee's name on invoices",
@@ -135,6 +144,13 @@ WORDS = {
         " come first, and its prices and multipliers replace those that are for the same usage",
         "replaces": "takes over from that plan. Plans that extend the old one are not affected",
         "from": "the time at which it does",
+    },
+    "plans.NAME.credit": {
+        **dict.fromkeys(
+            ["amount", "credits"], "its size for a whole period; it needs one of these"
+        ),
+        "rollover": "the number of later periods for which what is left lasts; 0 by default",
+        **CREDIT_LIMITS,
     },
     "plans.NAME.prices[0]": {
         "meter": "required",
@@ -172,7 +188,8 @@ WORDS = {
     | {
         "end": "a time",
         "bill_from": "the start of the first period to invoice; earlier ones were billed elsewhere",
-        "changes": "a list of later plans and discounts",
+        "credit_rate": "the price of one credit, in place of its plans'",
+        "changes": "a list of later plans, discounts and credit rates",
         "overrides": "a list of [prices and discounts of its own](price-lists.md#overrides)",
     },
     "customers.ID.subscriptions[0].overrides[0]": {
@@ -186,7 +203,8 @@ WORDS = {
     },
     "customers.ID.subscriptions[0].changes[0]": {
         "at": "a time; required",
-        "plan": "with the same currency and interval. A change needs this, `discount` or both",
+        "plan": "with the same currency and interval. A change needs this or one of the next two",
+        "credit_rate": "the price of one credit from then on",
         "discount": 'the percentage from then on; `"0%"` ends one',
     },
     "default_subscription": SUBSCRIBING,

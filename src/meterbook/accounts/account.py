@@ -41,11 +41,12 @@ class Customer(Struct, frozen=True):
 
 
 class PlanChange(Struct, frozen=True):
-    """A new plan, a new discount, or both. None leaves one as it was."""
+    """A new plan, discount or price of a credit. None leaves one as it was."""
 
     at: datetime
     plan: str | None = None
     discount: Decimal | None = None
+    credit_rate: Decimal | None = None
 
 
 class Coverage(Struct, frozen=True):
@@ -80,6 +81,7 @@ class Subscription(Struct, frozen=True):
     id: int | None = None  # None until stored
     progress: Progress | None = None  # None until its first invoice
     overrides: tuple[Override, ...] = ()
+    credit_rate: Decimal | None = None  # in place of its plans'
 
     @property
     def key(self) -> int:
@@ -112,6 +114,10 @@ class Subscription(Struct, frozen=True):
             if change.discount is not None and change.at <= time
         ]
         return changed[-1] if changed else self.discount
+
+    def credit_rate_at(self, time: datetime) -> Decimal | None:
+        begun = (change.credit_rate for change in self.changes if change.at <= time)
+        return [self.credit_rate, *filter(None, begun)][-1]
 
     def in_place_of(self, stored: "Subscription") -> "Subscription":
         """These terms, with what only the books know of the stored subscription."""

@@ -18,7 +18,7 @@ Later = Literal["keep", "drop"]
 def with_change(
     old: Subscription, key: str, value: Any, over: Span, later: str | None
 ) -> Subscription:
-    """With a new plan or discount, in place of its changes from `over.start` to `over.end`."""
+    """With a new value for a key, in place of its changes from `over.start` to `over.end`."""
     its_own = [change.at for change in old.changes if getattr(change, key) is not None]
     following = [at for at in its_own if at > over.end]
     if following and later is None and over.end not in its_own:
@@ -37,7 +37,7 @@ def with_change(
         for change in old.changes
     }
     new, at = replace(old, changes=tuple(changes.values())), over.start
-    in_force = new.plan_at(at) if key == "plan" else new.discount_at(at) or ZERO
+    in_force = getattr(new, f"{key}_at")(at) or ZERO
     if at == old.start:
         new = replace(new, **{key: value or None})
     elif value != in_force:
@@ -47,4 +47,5 @@ def with_change(
 
 
 def _shown(change: PlanChange, key: str) -> str:
-    return str(change.plan) if key == "plan" else f"{plain(change.discount or ZERO)}%"
+    value = getattr(change, key)
+    return str(value) if key == "plan" else plain(value) + "%" * (key == "discount")

@@ -42,6 +42,9 @@ def _own_problems(
         hint = did_you_mean(missing[0], catalog.plans)
         yield f"plan: it needs the plan {missing[0]!r}, which the catalog does not have{hint}"
         return
+    rates = subscription.credit_rate, *(change.credit_rate for change in subscription.changes)
+    if any(rates) and not any(catalog.plans[plan].credit_rate for plan in named):
+        yield "credit_rate: its plan has no prices in credits"
     if subscription.overrides:
         yield from _of_overrides(catalog, customer, subscription)
     if fixed:

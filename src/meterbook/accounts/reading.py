@@ -61,14 +61,20 @@ def read_subscription(
 
     plan, start = section.need("plan", values.one_of(plans, "plan")), section.need("start", instant)
     given = section.given(
-        end=instant, align=values.choice(Align), discount=values.portion, bill_from=instant
+        end=instant,
+        align=values.choice(Align),
+        discount=values.portion,
+        bill_from=instant,
+        credit_rate=values.positive,
     )
     changes = []
     for table in section.listed_tables("changes"):
         at = table.need("at", instant)
-        new = table.given(plan=values.one_of(plans, "plan"), discount=values.portion)
-        if "plan" not in table and "discount" not in table:
-            table.complain("plan", "a change needs a plan, a discount or both")
+        new = table.given(
+            plan=values.one_of(plans, "plan"), discount=values.portion, credit_rate=values.positive
+        )
+        if not any(key in table for key in ("plan", "discount", "credit_rate")):
+            table.complain("plan", "a change needs a plan, a discount or a credit_rate")
         table.finish()
         if at and new:
             changes.append(PlanChange(at, **new))
@@ -111,7 +117,12 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         return None if discount is None else f"{plain(discount)}%"
 
     changes = (
-        {"at": written(change.at), "plan": change.plan, "discount": percent(change.discount)}
+        {
+            "at": written(change.at),
+            "plan": change.plan,
+            "discount": percent(change.discount),
+            "credit_rate": change.credit_rate and plain(change.credit_rate),
+        }
         for change in subscription.changes
     )
     table = {
@@ -120,6 +131,7 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         "end": written(subscription.end),
         "align": subscription.align if subscription.align != "calendar" else None,
         "discount": percent(subscription.discount),
+        "credit_rate": subscription.credit_rate and plain(subscription.credit_rate),
         "bill_from": written(subscription.bill_from),
         "changes": [{key: value for key, value in change.items() if value} for change in changes],
         "overrides": [override_table(override, written) for override in subscription.overrides],

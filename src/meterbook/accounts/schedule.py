@@ -49,6 +49,8 @@ def _steps(
         if before.discount != after.discount:
             percent = plain(subscription.discount_at(at) or ZERO)
             yield at, f"the discount on {after.plan.name} becomes {percent}%"
+        if (rate := after.plan.credit_rate) and before.plan.credit_rate not in (None, rate):
+            yield at, f"the price of a credit becomes {plain(rate)}"
         yield from ((at, f"{new} begins") for new in after.overrides if new not in before.overrides)
         yield from ((at, f"{old} ends") for old in before.overrides if old not in after.overrides)
     if subscription.end:

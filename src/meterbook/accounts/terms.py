@@ -1,7 +1,7 @@
 """From a subscription and a catalog to the terms of each period."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -14,6 +14,7 @@ from msgspec.structs import astuple, replace
 from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.accounts.overrides import Override
+from meterbook.catalog.credit_terms import CreditScope
 from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
 from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.core.decimals import ZERO
@@ -61,6 +62,15 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     # slices there would cut every line of the invoice, and not only those of that price.
     price_changes: tuple[datetime, ...] = ()
     levels: tuple[Level, ...] = ()  # in what is billed in advance: the seats, as far as is known
+    # Those of the grants that could pay for it when it closed. Its usage is divided by them.
+    grant_scopes: tuple[CreditScope, ...] = ()
+    # For each rollover of its plans' credit: the end of the last period that it lasts for.
+    credit_ends: tuple[tuple[int, datetime], ...] = ()
+
+    @property
+    def scopes(self) -> tuple[CreditScope, ...]:
+        own = (part.plan.credit.scope for part in self.slices if part.plan.credit)
+        return tuple(dict.fromkeys([*own, *self.grant_scopes]))
 
     @property
     def steps(self) -> list[tuple[int, Span]]:
@@ -147,8 +157,14 @@ def open_periods(
             tax=customer.tax,
             fees_apart=any(part.plan.bills_ahead for part in slices),
             price_changes=price_changes_in(slices, customer.zone),
+            credit_ends=credit_ends(calendar, slices),
         )
         start = period.end
+
+
+def credit_ends(calendar: Calendar, slices: Sequence[Slice]) -> tuple[tuple[int, datetime], ...]:
+    rollovers = {part.plan.credit.rollover for part in slices if part.plan.credit}
+    return tuple((n, calendar.period_at(slices[0].span.start, n).end) for n in sorted(rollovers))
 
 
 def has_backlog(
@@ -212,10 +228,13 @@ def slices_of(
             name = max(begun, key=lambda replacement: in_zone(replacement.at, zone)).new
         first, now = (subscription.discount_at(at) or ZERO for at in (span.start, start))
         discount = None if now == first else now
-        own = name, discount, overrides.in_force(subscription.overrides, start)
-        if slices and (slices[-1].plan.name, slices[-1].discount, slices[-1].overrides) == own:
+        plan = catalog.plans[name]
+        if plan.credit_rate and (agreed := subscription.credit_rate_at(start)):
+            plan = replace(plan, credit_rate=agreed)
+        own = plan, discount, overrides.in_force(subscription.overrides, start)
+        if slices and astuple(slices[-1])[1:] == own:
             start = slices.pop().span.start
-        slices.append(Slice(Span(start, end), catalog.plans[name], *own[1:]))
+        slices.append(Slice(Span(start, end), *own))
     return tuple(piece for part in slices for piece in _cut_for_levels(catalog, part, zone))
 
 

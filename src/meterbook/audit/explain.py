@@ -136,10 +136,13 @@ def _note(inputs: InvoiceInputs, line: Line) -> str | None:
 def _how_it_paid(inputs: InvoiceInputs, line: Line) -> str:
     start = line.adjustment_for_period or line.advance_for_period or inputs.heading.period.start
     grant = next(draw.grant for draw in inputs.draws if draw.grant.id == line.grant)
-    words = f"Of the grant's {grant.amount:,f}, this document leaves {grant.balance:,f}."
+    words = (
+        f"Of the grant's {grant.in_words(grant.amount)}, this document leaves {grant.balance:,f}."
+    )
+    words += f" It pays only for {grant.scope}." * bool(grant.scope)
     if charges := [charge for charge in inputs.charges() if charge.period.start == start]:
         charge, zone = charges[0], ZoneInfo(inputs.heading.timezone)
-        if (window := grant.window(charge.period)).micros:
+        if (window := grant.window(charge.period)).micros and not grant.scope:
             low, high = (
                 earned_by(at, charge.period, charge.after, charge.earned) for at in astuple(window)
             )

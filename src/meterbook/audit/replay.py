@@ -62,6 +62,7 @@ def replayed(
                     months=new.months,
                     earned=new.earned,
                     fees=new.fees,
+                    scoped=new.scoped,
                 )
             )
         ahead = ahead or inputs.advance_after
@@ -78,6 +79,7 @@ def _splits(rated_periods: Sequence[RatedPeriod]) -> dict[str, Any]:
         "months": as_plain([rated.months for rated in rated_periods]),
         "earned": as_plain([list(rated.earned.values()) for rated in rated_periods]),
         "fees": [codec.encode(rated.fees) for rated in rated_periods],
+        "scoped": [codec.encode(rated.scoped) for rated in rated_periods],
     }
 
 

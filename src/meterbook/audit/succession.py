@@ -54,7 +54,7 @@ class Carried(Struct):
             {grant.id: grant.drawn for grant in held},
             periods,
             paid,
-            {terms[0] for terms in granted ^ {*map(_terms_of, held)}},
+            {terms[0] for terms in granted ^ {_terms_of(its) for its in held if its.is_by_hand}},
         )
 
 
@@ -101,7 +101,7 @@ class Succession:
                 yield f"grant {grant.id}"
         for draw in inputs.draws:
             drawn = carried.drawn.get(draw.grant.id, ZERO)
-            carried.drawn[draw.grant.id] = total([draw.amount], drawn)
+            carried.drawn[draw.grant.id] = total([draw.drawn], drawn)
         own = {item.id for item in inputs.items if item.kind == "manual"}
         yield from (f"one-off {number}" for number in sorted(own & self._one_offs))
         self._one_offs |= own
@@ -126,7 +126,8 @@ class Succession:
 
 def _terms_of(grant: Grant) -> tuple[int, str]:
     return grant.id, codec.checksum(
-        grant.holder, grant.amount, grant.free, grant.start, grant.expires, grant.boundaries
+        *(grant.holder, grant.amount, grant.free, grant.start, grant.expires, grant.boundaries),
+        *(grant.scope, grant.priority, grant.cost),
     )
 
 

@@ -4,7 +4,7 @@ A field's default here is what frozen terms mean when they lack the field, so it
 Where a rule has changed since, the catalog's reader gives today's default.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -14,6 +14,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.catalog.credit_terms import CreditScope, RecurringCredit, problems_with_scope
 from meterbook.catalog.multipliers import Multiplier
 from meterbook.catalog.price_models import PRICE_MODELS, PriceModelName
 from meterbook.catalog.price_models.base import PriceKeys, PriceModel
@@ -273,6 +274,9 @@ class Plan(Struct, frozen=True):
     rate_cards: tuple[RateCard, ...] = ()  # for usage that none of `prices` takes
     multipliers: tuple[Multiplier, ...] = ()
     in_advance: tuple[str, ...] = ()  # the meters, such as seats, that are billed in advance
+    credit: RecurringCredit | None = None
+    credit_rate: Decimal | None = None  # the price of one credit, if its prices are in credits
+    in_credits: tuple[str, ...] = ()  # the meters whose prices are; none means all in arrears
 
     @property
     def meters(self) -> tuple[str, ...]:
@@ -296,6 +300,11 @@ class Plan(Struct, frozen=True):
     def review_floor(self) -> Decimal:
         floor = self.policy.review_floor
         return self.currency.from_minor_units(100) if floor is None else floor
+
+    def credit_rate_of(self, meter: str) -> Decimal | None:
+        """None if the meter's prices are in money."""
+        is_named = meter in self.in_credits or not (self.in_credits or meter in self.in_advance)
+        return self.credit_rate if is_named else None
 
     def price_for(self, meter: str, dimensions: Mapping[str, str | None]) -> int | None:
         """The place in `prices` of the first that takes this usage."""
@@ -340,3 +349,16 @@ class Catalog(Struct, frozen=True, dict=True):
     @cached_property
     def has_seats_in_advance(self) -> bool:
         return any(plan.in_advance for plan in self.plans.values())
+
+    @cached_property
+    def has_recurring_credit(self) -> bool:
+        return any(plan.credit for plan in self.plans.values())
+
+    def problems_with(self, scope: CreditScope | None) -> Iterator[str]:
+        """For credit that is a customer's, whatever plan they have."""
+        plans = self.plans.values()
+        priced = (name for plan in plans for name in plan.meters if name not in plan.in_advance)
+        if scope:
+            yield from problems_with_scope(scope, {n: self.meters[n].labels for n in priced})
+            if scope.in_credits and not any(plan.credit_rate for plan in plans):
+                yield "no plan has prices in credits; give one a credit_rate"

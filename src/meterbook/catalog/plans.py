@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from meterbook.catalog import values
+from meterbook.catalog.credit_terms import problems_with_scope, read_recurring_credit
 from meterbook.catalog.links import linked
 from meterbook.catalog.model import (
     Adjustments,
@@ -83,6 +84,8 @@ def _read_plan(
         fee=values.amount,
         fee_timing=values.choice(FeeTiming),
         minimum=values.amount,
+        credit_rate=values.positive,
+        in_credits=values.names_listed,
         prorate_included=values.flag,
         description=values.text,
     )
@@ -90,7 +93,29 @@ def _read_plan(
     policy = read_policy(section.table("policy"), base.policy)
     plan = replace(base, prices=prices, policy=policy, **{"description": None, **given})
     plan = _with_multipliers(section, _with_cards(section, plan, cards), meters)
-    return _with_seats(section, plan, meters)
+    return _with_credit(section, _with_seats(section, plan, meters), meters)
+
+
+def _with_credit(section: Section, plan: Plan, meters: Mapping[str, Meter]) -> Plan:
+    table = section.table("credit")
+    plan = replace(plan, credit=read_recurring_credit(table)) if "credit" in section else plan
+    priced = {
+        name: meters[name].labels
+        for name in plan.meters
+        if name in meters and name not in plan.in_advance
+    }
+    if plan.in_credits and not plan.credit_rate:
+        section.complain("in_credits", "needs credit_rate, the price of one credit")
+    for name in (name for name in plan.in_credits if name not in priced):
+        section.complain("in_credits", f"{quoted(name)} is no meter that it prices in arrears")
+    if credit := plan.credit:
+        if not priced:
+            section.complain("credit", "pays for the plan's own usage, and the plan prices none")
+        if credit.scope.in_credits and not plan.credit_rate:
+            section.complain("credit", "is in credits, so the plan needs a credit_rate")
+        for problem in problems_with_scope(credit.scope, priced):
+            section.complain("credit", problem)
+    return plan
 
 
 def _with_seats(section: Section, plan: Plan, meters: Mapping[str, Meter]) -> Plan:

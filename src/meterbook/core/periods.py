@@ -42,13 +42,14 @@ class Calendar:
         local = start.astimezone(zone)
         self._anchor = local if align == "start" else _floor(local, interval)
 
-    def period_at(self, instant: datetime) -> Span:
+    def period_at(self, instant: datetime, later: int = 0) -> Span:
+        """The one that holds an instant, or so many periods after it."""
         n = (instant - self._boundary(0)) // usual_length(self.interval)
         while (start := self._boundary(n)) > instant:
             n -= 1
         while (end := self._boundary(n + 1)) <= instant:
             start, n = end, n + 1
-        return Span(start, end)
+        return Span(*map(self._boundary, (n + later, n + later + 1))) if later else Span(start, end)
 
     def _boundary(self, n: int) -> datetime:
         # Always from the anchor, never from the boundary before: 31 August must outlive February.

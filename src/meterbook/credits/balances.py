@@ -1,67 +1,74 @@
-"""What is left of each prepaid grant, with the usage that no document has billed yet."""
+"""What is left of each grant, with the usage that no document has billed yet."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Literal
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from meterbook.accounts.terms import Terms
+from meterbook.catalog import catalog_store
 from meterbook.core.decimals import minus, total
-from meterbook.core.money import Currency
-from meterbook.credits import drawdown, grants
-from meterbook.credits.grants import Grant, Holder
-from meterbook.credits.wallet import Charge
+from meterbook.core.instants import MICROSECOND
+from meterbook.core.periods import Span
+from meterbook.credits import grants
+from meterbook.credits.grants import Grant
+from meterbook.credits.projection import project, unbilled_periods
 from meterbook.credits.wallets import Wallets
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
-from meterbook.invoicing import closed_periods
-from meterbook.invoicing.documents import advances
-from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.metering.live import measure_live
-from meterbook.metering.queries import UsageQuery
-from meterbook.rating.advance import billed_ahead, charged_as, fees_in
-from meterbook.rating.months import Billed, earned_by
-from meterbook.rating.period import rate
-from meterbook.storage.schema import periods
+from meterbook.storage import schema
+
+_RECENT = timedelta(days=30)
 
 
 class Balance(Grant, frozen=True, kw_only=True):
+    id: int | None  # type: ignore[assignment]  # None for a plan's credit, until its period closes
     # A lapsed grant is past its expiry, and is kept for the late usage of the periods it covers.
     state: Literal["upcoming", "valid", "lapsed", "ended"]
     left: Decimal  # by the documents
     unbilled: Decimal  # what open periods, and adjustments pending or held, would draw
     available: Decimal
+    runs_out: datetime | None  # at the present rate; None if it would last until it expires
 
 
-def balances(log: Log, customer: str | None) -> list[Balance]:
+def balances(log: Log, customer: str | None, plan_credit: bool = True) -> list[Balance]:
+    """Without `plan_credit`, it leaves out those customers who have no other."""
     if customer is not None:
         check_known(log, customer)
+    only = None if customer is None else [customer]
+    which = [] if plan_credit else [schema.grants.c.recurring_until.is_(None)]
     while True:
         with log.database.read() as tx:
-            held = grants.load(tx, customers=None if customer is None else [customer])
-        if not held:
+            held = grants.load(tx, *which, customers=only)
+            is_anyones = plan_credit and catalog_store.current_catalog(tx).has_recurring_credit
+        if not (held or is_anyones):
             return []
-        snapshot = Snapshot.take(log, names := {grant.customer for grant in held})
-        unbilled = _unbilled(snapshot)
-        starts = (charge.period.start for charges in unbilled.values() for charge in charges)
+        snapshot = Snapshot.take(log, only if is_anyones else {grant.customer for grant in held})
+        unbilled, now = list(unbilled_periods(snapshot)), snapshot.now
+        since = min([now - _RECENT, *(period.terms.period.start for period in unbilled)])
         with log.database.read() as tx:
             # A close in between would have its usage counted twice, or not at all.
-            if grants.load(tx, customers=names) != held:
+            if grants.load(tx, *which, customers=snapshot.customers) != held:
                 continue
-            wallets = Wallets(tx, names, min(starts, default=snapshot.now))
-        for holder, charges in unbilled.items():
-            if wallet := wallets.wallet_for(holder, charges):
-                wallets.keep(holder, drawdown.pay(wallet, charges, Currency.of(holder[1])))
+            wallets = Wallets(tx, snapshot.stored_accounts, since)
+        stored = {key for theirs in wallets.grants.values() for key in theirs}
+        project(wallets, unbilled, now)
+        billed = {key: its for theirs in wallets.grants.values() for key, its in theirs.items()}
+        coming = (billed[key] for key in sorted(billed.keys() - stored) if plan_credit)
         return [
-            _balance(grant, wallets.grants[grant.holder][grant.id], snapshot.now) for grant in held
+            *(_balance(grant, billed.get(grant.id, grant), wallets, now) for grant in held),
+            *(
+                replace(_balance(replace(grant, drawn=grant.revoked), grant, wallets, now), id=None)
+                for grant in coming
+            ),
         ]
 
 
-def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
+def _balance(now: Grant, billed: Grant, wallets: Wallets, at: datetime) -> Balance:
     state: Any = (
         "valid" if now.valid.holds(at) else "upcoming" if at < (now.start or at) else "lapsed"
     )
@@ -69,52 +76,40 @@ def _balance(now: Grant, billed: Grant, at: datetime) -> Balance:
         **asdict(now),
         state=state if now.balance or billed.balance else "ended",
         left=now.balance,
-        unbilled=minus(billed.drawn, now.drawn),
+        unbilled=now.tidy(minus(billed.drawn, now.drawn)),
         available=billed.balance,
+        runs_out=_runs_out(billed, wallets, at) if state == "valid" and billed.balance else None,
     )
 
 
-def _unbilled(snapshot: Snapshot) -> dict[Holder, list[Charge]]:
-    stale, found = snapshot.touched_periods(), defaultdict(list)
-    with snapshot.view.database.read() as tx:
-        stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.stored_accounts)
-        advance_before, boundaries = (
-            advances.load(tx, snapshot.stored_accounts),
-            grants.boundaries(tx, snapshot.stored_accounts),
-        )
-
-    def add(subscription_id: int, terms: Terms, before: Billed, after: Billed) -> None:
-        found[grants.holder_of(terms)].extend(Charge.parts(subscription_id, terms, before, after))
-
-    for late in rerating.rerate(snapshot.view, list(stale.values())):
-        if late.is_due:
-            add(late.period.subscription_id, late.period.terms, late.period.as_billed, late.rated)
-    begun = snapshot.begun_periods()
-    queries = [
-        UsageQuery.of(terms, boundaries=boundaries[grants.holder_of(terms)]) for _, terms in begun
+def _runs_out(grant: Grant, wallets: Wallets, now: datetime) -> datetime | None:
+    """By what it pays for the periods that ran in the last 30 days, over the time that they ran."""
+    recent = [
+        allocation
+        for allocation in wallets.allocations_of(grant.holder)
+        if grant.id in allocation.drawn
+        and allocation.charge.period.overlaps(Span(now - _RECENT, now))
     ]
-    for number, finer in measure_live(snapshot.view.database, queries):
-        (subscription_id, terms), query = begun[number], queries[number]
-        amount = rate(
-            terms, {name: usage.regrouped(query.places) for name, usage in finer.items()}
-        ).amount
-        ahead = advance_before[terms.customer].get(subscription_id)
-        is_its_own = ahead and ahead.period.start == terms.period.start
-        terms = charged_as(terms, ahead := ahead if is_its_own else None)
-        split = (
-            earned_by(terms, finer, amount, query.boundaries),
-            fees_in(terms, finer, query.boundaries),
-        )
-        add(subscription_id, terms, billed_ahead(ahead, query.boundaries), Billed(amount, *split))
-    return found
+    pace = Fraction()  # for each microsecond
+    for key in {allocation.charge.subscription_id for allocation in recent}:
+        own = [its for its in recent if its.charge.subscription_id == key]
+        start = max(grant.valid.start, min(its.charge.period.start for its in own))
+        drawn = total(its.drawn[grant.id] for its in own)
+        pace += Fraction(drawn) / max(Span(start, now).micros, 1)
+    if pace * Span(now, grant.valid.end).micros <= grant.balance:
+        return None
+    return now + Fraction(grant.balance) // pace * MICROSECOND
 
 
-def running_low(found: Sequence[Balance]) -> Iterator[tuple[Holder, Decimal]]:
-    """Those whose grants together are down to the newest one's mark, and not yet wholly billed."""
+def running_low(found: Sequence[Balance]) -> Iterator[tuple[str, str, Decimal]]:
+    """Those whose grants together are down to the newest one's mark, with the unit and the amount.
+
+    A plan's credit is meant to run out, so it does not count.
+    """
     usable = defaultdict(list)
     for balance in found:
-        if balance.state == "valid":
-            usable[balance.holder].append(balance)
-    for holder, theirs in usable.items():
+        if balance.state == "valid" and balance.subscription_id is None:
+            usable[balance.customer, balance.unit].append(balance)
+    for (customer, unit), theirs in usable.items():
         if (available := total(balance.available for balance in theirs)) <= theirs[-1].alert_below:
-            yield holder, available
+            yield customer, unit, available

@@ -13,7 +13,8 @@ from sqlalchemy import Connection, select
 from meterbook.accounts.account import NO_SUBSCRIPTION, Account
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec
-from meterbook.core.decimals import plain, total
+from meterbook.core.decimals import minus, plain, total
+from meterbook.core.money import Currency
 from meterbook.core.periods import Span, month_of, usual_length
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
@@ -38,12 +39,13 @@ class Expiry(Struct, frozen=True, kw_only=True):
     timezone: str
     currency: str
     amount: Decimal
+    worth: Decimal | None = None  # what was paid for that, where it differs
     valid: Span
     at: datetime
 
     def entries(self, locks: Locks) -> Iterator[JournalEntry]:
         """Money that was paid and never used is revenue from the day that it can no longer be."""
-        if self.free:
+        if self.free or self.worth == 0:
             return
         month = month_of(self.at, ZoneInfo(self.timezone))
         released = Posting(
@@ -54,7 +56,7 @@ class Expiry(Struct, frozen=True, kw_only=True):
             account="deferred",
             origin="expiry",
             currency=self.currency,
-            amount=self.amount,
+            amount=self.worth or self.amount,
             period_start=self.valid.start,
             period_end=self.valid.end,
         )
@@ -75,6 +77,8 @@ def expire(
         if not cutoff.allows(span, snapshot.catalog.policy.grace):
             continue
         account, end = accounts[grant.customer], span.start
+        ended = replace(grant, expired=total([grant.expired, grant.balance]))
+        worth = minus(*(its.expired_worth(Currency.of(grant.currency)) for its in (ended, grant)))
         expiry = Expiry(
             grant=grant.id,
             free=grant.free,
@@ -82,13 +86,14 @@ def expire(
             timezone=account.customer.timezone,
             currency=grant.currency,
             amount=grant.balance,
+            worth=None if grant.cost is None else worth,
             valid=Span(min(grant.start or grant.added_at, end), end),
             at=snapshot.now,
         )
-        what = f"{plain(expiry.amount)} {grant.currency} of grant {grant.id}"
+        what = f"{plain(expiry.amount)} {grant.unit} of grant {grant.id}"
         seq = log.decide(tx, _EXPIRY, f"{what} expired, for {grant.customer}", **asdict(expiry))
         journal.book(tx, expiry.entries(Locks(load_locks(tx), seq)))
-        grants.save(tx, [replace(grant, expired=total([grant.expired, expiry.amount]))])
+        grants.save(tx, [ended])
 
 
 def awaiting_the_watermark(

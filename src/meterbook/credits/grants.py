@@ -1,22 +1,26 @@
 """Grants in the database."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from sqlalchemy import Connection, select
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, Connection, select
 
 from meterbook.accounts.account import NO_SUBSCRIPTION, Account
 from meterbook.accounts.terms import Terms
+from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core import codec
+from meterbook.core.instants import FOREVER
 from meterbook.credits.wallet import BilledSoFar, Charge, CreditGrant
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import Item
 from meterbook.ledger.journal import JournalEntry, Posting
 from meterbook.rating.advance import billed_ahead
 from meterbook.rating.months import Billed
+from meterbook.rating.recurring_credit import credits_of
 from meterbook.storage import checked
 from meterbook.storage.schema import decisions, grants
 
@@ -24,8 +28,6 @@ GRANTING = "prepaid.add"
 
 # A customer, and a currency's code.
 Holder = tuple[str, str]
-# The instants at which each holder's grants start or expire.
-Boundaries = dict[Holder, set[datetime]]
 
 
 class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
@@ -48,7 +50,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
             account="carried_over",
             origin="carried_over",
             currency=self.currency,
-            amount=self.amount,
+            amount=self.amount if self.cost is None else self.cost,
             period_start=self.added_at,
             period_end=self.added_at,
         )
@@ -57,6 +59,15 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     def refund(self, amount: Decimal, words: str = "") -> Item:
         words = words or "Refund of unused prepaid credit"
         return Item("prepaid", self.id, words, amount.copy_negate(), self.tax)
+
+    @property
+    def is_by_hand(self) -> bool:
+        """Whether a person added it. Any other follows from the customer's terms."""
+        return self.subscription_id is None
+
+    @property
+    def unit(self) -> str:
+        return "credits" if self.in_credits else self.currency
 
     @property
     def holder(self) -> Holder:
@@ -72,11 +83,35 @@ def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = N
     return checked.load(tx, grants, Grant, *conditions, customers=customers)
 
 
-def boundaries(tx: Connection, customers: Collection[str] | None) -> Boundaries:
-    found: Boundaries = defaultdict(set)
-    for grant in load(tx, customers=customers):
-        found[grant.holder].update(grant.boundaries)
-    return found
+def since(time: datetime) -> ColumnElement[bool]:
+    """Leaves out the plans' credit that had ended by then, of which each period adds one."""
+    return grants.c.recurring_until.is_(None) | (grants.c.recurring_until > time)
+
+
+class Limits:
+    """Where some customers' grants begin, end and are limited. Periods are divided by these."""
+
+    def __init__(self, tx: Connection, accounts: Mapping[str, Account]) -> None:
+        self._held = defaultdict[Holder, list[Grant]](list)
+        self._scopes = defaultdict[Holder, dict[CreditScope, datetime]](dict)
+        spans = (own.open_span for account in accounts.values() for own in account.subscriptions)
+        first = min((span.start for span in spans if span.micros > 0), default=FOREVER)
+        for grant in load(tx, since(first), customers=accounts):
+            self._held[grant.holder].append(grant)
+
+    def boundaries(self, terms: Terms) -> set[datetime]:
+        return {at for grant in self._held.get(holder_of(terms), ()) for at in grant.boundaries}
+
+    def with_scopes(self, terms: Terms) -> Terms:
+        """Give it a subscription's open periods in order: each leaves credit for those after it."""
+        held, coming = self._held.get(holder := holder_of(terms), ()), self._scopes[holder]
+        scopes = [grant.scope for grant in held if grant.scope and grant.covers(terms.period)]
+        scopes += (scope for scope, until in coming.items() if until > terms.period.start)
+        for kind in credits_of(terms):
+            coming[kind.scope] = max(kind.expires, coming.get(kind.scope, kind.expires))
+        own = terms.scopes
+        others = tuple(dict.fromkeys(scope for scope in scopes if scope not in own))
+        return replace(terms, grant_scopes=others) if others else terms
 
 
 def holder_of(terms: Terms) -> Holder:
@@ -108,6 +143,8 @@ def save(tx: Connection, changed: Iterable[Grant]) -> None:
             "id": grant.id,
             "customer": grant.customer,
             "lapses_at": grant.expires if grant.balance else None,
+            "recurring_until": None if grant.subscription_id is None else grant.expires,
+            "due_at": None,
             "body": codec.encode(grant),
         }
         for grant in changed

@@ -1,6 +1,6 @@
 """What a person does with prepaid money: grant it, and take it back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import TypedDict, Unpack
@@ -9,15 +9,25 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts.account import Subscription
+from meterbook.accounts.terms import slices_of
+from meterbook.catalog.credit_terms import (
+    USUAL_PRIORITY,
+    CreditScope,
+    read_credits,
+    read_optional_scope,
+    read_priority,
+)
+from meterbook.catalog.section import Section
 from meterbook.core import names
-from meterbook.core.decimals import ZERO, plain, total
-from meterbook.core.errors import NotFound, Refused
+from meterbook.core.decimals import EXACT, ZERO, minus, plain, total
+from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.money import Currency, percent_of
-from meterbook.core.periods import day_of
+from meterbook.core.periods import Span, day_of
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.events.store.chain import Log
+from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.documents.inputs import Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
@@ -44,6 +54,11 @@ class GrantOptions(TypedDict, total=False):
     currency: str | None
     description: str | None  # on its invoice
     alert_below: Amount | None
+    credits: Amount | None  # its size, if it is in credits; the amount is then their price
+    usage_only: bool | None
+    meters: str | Sequence[str] | None
+    where: Mapping[str, str | Sequence[str]] | None
+    priority: int | None  # the lowest pays first
     idempotency_key: IdempotencyKey | None
 
 
@@ -51,26 +66,35 @@ class Prepaid:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    def add(self, customer: str, amount: Amount, reason: str, **how: Unpack[GrantOptions]) -> Grant:
+    def add(
+        self, customer: str, amount: Amount | None, reason: str, **how: Unpack[GrantOptions]
+    ) -> Grant:
         """Unless it is free or carried over, it is invoiced at once."""
         reason = names.reason(reason)
         if how.get("free") and how.get("carried_over"):
             raise Refused("a grant is free or carried over, and not both")
         if how.get("description") and (how.get("free") or how.get("carried_over")):
             raise Refused("a description is for the invoice, and this grant has none")
-        words = names.required(how.get("description") or "Prepaid money", "description", 4_000)
+        if amount is None and how.get("credits") is None:
+            raise Refused("give ", Fields("amount"), " or ", Fields("credits"))
+        if amount is not None and how.get("credits") is not None and how.get("free"):
+            raise Refused("free credits have no price, so give no amount")
+        words = how.get("description") and names.required(how["description"], "description", 4_000)
 
         def work(unit: UnitOfWork) -> Grant:
             grant = _new_grant(unit, amount, reason, how)
-            what = f"{plain(grant.amount)} {grant.currency} for {grant.customer}"
+            what = f"{plain(grant.amount)} {grant.unit} for {grant.customer}"
             summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
             self._log.decide(unit.tx, grants.GRANTING, summary, reason, grant=grant)
             journal.book(unit.tx, grant.opening_entries())
             if not (grant.free or grant.carried_over):
-                zone, about = unit.account.customer.zone, words
+                zone = unit.account.customer.zone
+                about = words or (
+                    grant.in_words(grant.amount) if grant.in_credits else "Prepaid money"
+                )
                 if grant.expires:
                     about += f", valid through {day_of(grant.expires - MICROSECOND, zone)}"
-                sale = Item("prepaid", grant.id, about, grant.amount, grant.tax)
+                sale = Item("prepaid", grant.id, about, grant.cost or grant.amount, grant.tax)
                 grant = replace(grant, invoice=_bill(unit, grant, sale))
             grants.save(unit.tx, [grant])
             return grant
@@ -83,14 +107,20 @@ class Prepaid:
 
         def work(unit: UnitOfWork) -> Grant:
             held = _find(unit.tx, grant)
+            if not held.is_by_hand:
+                raise Refused(f"grant {held.id} is {held.title}; change the terms that give it")
             if not (left := held.balance):
                 raise Refused(f"grant {held.id} has nothing left")
-            summary = f"revoked grant {held.id} of {held.customer}: {plain(left)} {held.currency}"
+            summary = f"revoked grant {held.id} of {held.customer}: {plain(left)} {held.unit}"
             self._log.decide(unit.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left)
-            if not held.free:
-                _bill(unit, held, held.refund(left))
-            so_far = grants.billed_so_far(unit.tx, unit.account)
+            so_far, currency = (
+                grants.billed_so_far(unit.tx, unit.account),
+                Currency.of(held.currency),
+            )
+            refunded = held.revoked_worth(currency)
             held = replace(held, revoked=total([held.revoked, left]), revoked_after=so_far)
+            if refund := minus(held.revoked_worth(currency), refunded):
+                _bill(unit, held, held.refund(refund))
             grants.save(unit.tx, [held])
             return held
 
@@ -105,9 +135,13 @@ def _find(tx: Connection, grant: int) -> Grant:
     return found[0]
 
 
-def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions) -> Grant:
+def _new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOptions) -> Grant:
     customer, currency = unit.account.customer, unit.currency(how.get("currency"))
-    size, nothing = money(amount, currency), currency.round(ZERO)
+    scope, priority, credits = _limits(unit, how)
+    size = credits or money(amount or 0, currency)
+    nothing, cost = ZERO if credits else currency.round(ZERO), None
+    if credits and not how.get("free"):
+        cost = money(_price_of(unit, credits, currency) if amount is None else amount, currency)
     start, expires = (
         instant_of(time, customer.zone) if time else None
         for time in (how.get("start"), how.get("expires"))
@@ -135,6 +169,9 @@ def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions)
         whole_periods=False,
         added_after=grants.billed_so_far(unit.tx, unit.account),
         amount=size,
+        cost=cost,
+        scope=scope,
+        priority=priority,
         drawn=nothing,
         expired=nothing,
         revoked=nothing,
@@ -147,6 +184,38 @@ def _new_grant(unit: UnitOfWork, amount: Amount, reason: str, how: GrantOptions)
         added_at=unit.snapshot.now,
         reason=reason,
     )
+
+
+def _limits(unit: UnitOfWork, how: GrantOptions) -> tuple[CreditScope | None, int, Decimal | None]:
+    """Its scope, its priority, and its size if that is in credits."""
+    catalog = unit.snapshot.catalog
+    section = Section({**how, "meter": how.get("meters") or None}, "grant", [])
+    scope = read_optional_scope(section, "credits" in section)
+    priority, credits = section.get("priority", read_priority), section.get("credits", read_credits)
+    for problem in catalog.problems_with(scope):
+        section.complain(None, problem)
+    if section.problems:
+        raise InvalidTerms(section.problems)
+    return scope, USUAL_PRIORITY if priority is None else priority, credits
+
+
+def _price_of(unit: UnitOfWork, credits: Decimal, currency: Currency) -> Decimal:
+    """At the rate of the customer's subscription, as it is now or will be when it starts."""
+    catalog, now, customer = unit.snapshot.catalog, unit.snapshot.now, unit.account.customer
+    held, default = unit.account.subscriptions, catalog.default_subscription
+    plans = (
+        slices_of(catalog, customer, own, Span(at := max(now, own.start), at + MICROSECOND))[0].plan
+        for own in held or ([offered(default, customer)] if default else ())
+        if own.span.end > now
+    )
+    rates = {plan.credit_rate for plan in plans if plan.credit_rate and plan.currency == currency}
+    if len(rates) != 1:
+        how_many = "several prices" if rates else "no price"
+        raise Refused(
+            f"{customer.id} has {how_many} for a credit; give the price of them all with ",
+            Fields("amount"),
+        )
+    return EXACT.multiply(credits, rates.pop())
 
 
 def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:

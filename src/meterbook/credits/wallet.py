@@ -9,10 +9,12 @@ from msgspec import Struct, field
 from msgspec.structs import astuple, replace
 
 from meterbook.accounts.terms import Terms
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.catalog.credit_terms import USUAL_PRIORITY, CreditScope
+from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.instants import EPOCH, FOREVER, to_micros
+from meterbook.core.money import Currency
 from meterbook.core.periods import Span
-from meterbook.rating.months import Billed, Earned, Months
+from meterbook.rating.months import Billed, Earned, Months, ScopedUsage
 
 # A period's start, its subscription, and the plan of a fee in advance or else "".
 AllocationKey = tuple[datetime, int, str]
@@ -32,11 +34,12 @@ class Charge(Struct, frozen=True, omit_defaults=True):
     months: Months = {}  # `after`, by the month that earned it; none until the period has closed
     earned: Earned = {}  # of `after`
     plan: str | None = None  # if it is only this plan's fee in advance
+    scoped: tuple[ScopedUsage, ...] = ()
 
     @classmethod
     def of(cls, subscription_id: int, terms: Terms, before: Billed, after: Billed) -> "Charge":
         about = subscription_id, terms.period, terms.label, terms.tax
-        return cls(*about, before.amount, after.amount, earned=after.earned)
+        return cls(*about, before.amount, after.amount, earned=after.earned, scoped=after.scoped)
 
     @classmethod
     def parts(
@@ -91,7 +94,7 @@ class BilledSoFar(Struct, frozen=True, omit_defaults=True):
 
 
 class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The money of a grant."""
+    """A grant, as documents know it. Its amounts are in credits, if its scope is."""
 
     id: int
     free: bool
@@ -103,15 +106,46 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revoked: Decimal
     refunded: Decimal = ZERO  # by credits against its sale
     # Whether it pays for all of each period that begins while it is valid, and none of any other.
-    # Grants of format 0001 do, and they lack the field.
+    # A plan's credit does. So do grants of format 0001, which lack the field.
     whole_periods: bool = True
     # It pays for what was billed after the one moment, and before the other.
     added_after: BilledSoFar = BilledSoFar()
     revoked_after: BilledSoFar | None = None
+    scope: CreditScope | None = None  # None pays for fees too
+    priority: int = USUAL_PRIORITY
+    title: str | None = None  # what invoices call it, where it has a name of its own
+    subscription_id: int | None = None  # whose plan brought it; it pays for no other
+    cost: Decimal | None = None  # what it was sold for, where that is not its amount
+
+    @property
+    def in_credits(self) -> bool:
+        return bool(self.scope and self.scope.in_credits)
+
+    def worth(self, part: Decimal, currency: Currency, after: Decimal = ZERO) -> Decimal:
+        """What the customer paid for part of it. Parts that follow one another add up exactly."""
+        if self.free or not self.amount:
+            return ZERO
+        if self.cost is None:
+            return part
+        price = Fraction(self.cost) / Fraction(self.amount)
+        return minus(*(currency.round(price * Fraction(n)) for n in (total([after, part]), after)))
+
+    def revoked_worth(self, currency: Currency) -> Decimal:
+        return self.worth(self.revoked, currency, total([self.drawn, self.refunded]))
+
+    def expired_worth(self, currency: Currency) -> Decimal:
+        return self.worth(self.expired, currency, total([self.drawn, self.refunded, self.revoked]))
+
+    def tidy(self, amount: Decimal) -> Decimal:
+        return trimmed(amount) if self.in_credits else amount
+
+    def in_words(self, amount: Decimal) -> str:
+        return f"{self.tidy(amount):,f}" + " credits" * self.in_credits
 
     @property
     def balance(self) -> Decimal:
-        return minus(self.amount, total([self.drawn, self.expired, self.revoked, self.refunded]))
+        gone = self.drawn, self.expired, self.revoked, self.refunded
+        return self.tidy(minus(self.amount, total(gone)))
 
     @property
     def valid(self) -> Span:
@@ -125,7 +159,10 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def order(self) -> tuple[object, ...]:
         """In which grants pay. A free one goes before a sold one, which could be refunded."""
-        return self.expires or FOREVER, not self.free, self.id
+        scope = self.scope or CreditScope()
+        narrow = bool(scope.where), bool(scope.meters), self.in_credits, self.scope is not None
+        wide = [not is_limited for is_limited in narrow]
+        return self.priority, self.expires or FOREVER, wide, not self.free, self.id
 
     def window(self, period: Span) -> Span:
         """The part of a period that it pays for, which may be empty."""
@@ -145,7 +182,12 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return ALL_OF_IT if self.revoked_after is None else self.revoked_after.of(charge)
 
     def may_pay(self, charge: Charge) -> bool:
-        return self.covers(charge.period) and self.floor(charge) < self.ceiling(charge)
+        return (
+            self.covers(charge.period)
+            and self.subscription_id in (None, charge.subscription_id)
+            and not (self.scope and charge.plan)
+            and self.floor(charge) < self.ceiling(charge)
+        )
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
@@ -153,7 +195,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
 
     charge: Charge  # the latest
     drawn: dict[int, Decimal] = {}
+    paid: dict[int, Decimal] = {}  # the money that came off the charge, where credits were drawn
     floors: dict[int, Decimal] = {}  # only in format 0001: what was unpaid when each was added
+
+    def paid_by(self, grant: int) -> Decimal:
+        return self.paid.get(grant, self.drawn.get(grant, ZERO))
 
 
 class Wallet(Struct, frozen=True, omit_defaults=True):
@@ -163,3 +209,4 @@ class Wallet(Struct, frozen=True, omit_defaults=True):
     allocations: tuple[Allocation, ...] = field(name="shares")
     # Whether its allocations are all drawn again. Documents of format 0001 lack the field.
     redraws: bool = False
+    revised: tuple[CreditGrant, ...] = ()  # those of `grants` whose terms the document changes

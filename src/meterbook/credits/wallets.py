@@ -3,17 +3,23 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import count
 
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection
 
+from meterbook.accounts.account import Account
+from meterbook.accounts.terms import Terms
+from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core import codec
-from meterbook.core.decimals import minus
+from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.money import Currency
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant, Holder
 from meterbook.credits.wallet import Allocation, AllocationKey, Charge, Wallet
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item
-from meterbook.storage import checked
+from meterbook.rating.recurring_credit import CreditKind, credits_of
+from meterbook.storage import checked, rows, schema
 from meterbook.storage.schema import shares
 
 
@@ -24,7 +30,8 @@ class Wallets:
         self._allocations = defaultdict[Holder, dict[AllocationKey, Allocation]](dict)
         self._changed_grants: dict[int, Grant] = {}
         self._changed_allocations: dict[tuple[Holder, AllocationKey], Allocation] = {}
-        for grant in grants.load(tx, customers=customers):
+        self._ids = count(rows.next_id(tx, schema.grants) if customers else 0)
+        for grant in grants.load(tx, grants.since(since), customers=customers):
             self.grants[grant.holder][grant.id] = grant
         holding = {customer for customer, _ in self.grants}
         for row in checked.rows_of(tx, shares, shares.c.ends_at > since, customers=holding):
@@ -34,14 +41,71 @@ class Wallets:
     def paying(self, inputs: InvoiceInputs) -> InvoiceInputs:
         """With the wallet that pays for it, and any refund that this changes."""
         holder = inputs.heading.customer, inputs.heading.currency.code
-        if holder not in self.grants or not (wallet := self.wallet_for(holder, inputs.parts)):
+        revised = [
+            grant
+            for rated in inputs.rated_periods
+            for grant in self.add_plan_credit(inputs.subscription_id, rated.terms, inputs.issued_at)
+        ]
+        if holder not in self.grants or not (
+            wallet := self.wallet_for(holder, inputs.parts, revised)
+        ):
             return inputs
         inputs, before = replace(inputs, wallet=wallet), dict(self.grants[holder])
         self.keep(holder, inputs.wallet_after)
-        items = tuple(_consequences(before, self.grants[holder].values()))
+        items = tuple(_consequences(before, self.grants[holder].values(), inputs.heading.currency))
         return replace(inputs, items=(*inputs.items, *items)) if items else inputs
 
-    def wallet_for(self, holder: Holder, charges: Sequence[Charge]) -> Wallet | None:
+    def add_plan_credit(self, subscription_id: int, terms: Terms, now: datetime) -> list[Grant]:
+        """Add the grants that a period's plans bring. Gives those that a repricing changes."""
+        due, holder = credits_of(terms), grants.holder_of(terms)
+        revised = []
+        for grant in self.grants.get(holder, {}).values():
+            if (grant.subscription_id, grant.start) == (subscription_id, terms.period.start):
+                kind = CreditKind(grant.scope or CreditScope(), grant.priority, grant.valid.end)
+                if (amount := due.pop(kind, ZERO)) != grant.amount:
+                    revised.append(replace(grant, amount=amount))
+        for kind, amount in due.items():
+            nothing = ZERO if kind.scope.in_credits else terms.currency.round(ZERO)
+            self._put(
+                Grant(
+                    id=next(self._ids),
+                    customer=terms.customer,
+                    currency=terms.currency.code,
+                    subscription_id=subscription_id,
+                    title=f"the credit for {terms.label}",
+                    reason="it comes with the plan",
+                    free=True,
+                    start=terms.period.start,
+                    **kind._asdict(),
+                    amount=amount,
+                    drawn=nothing,
+                    expired=nothing,
+                    revoked=nothing,
+                    alert_below=nothing,
+                    tax=terms.tax,
+                    added_at=now,
+                )
+            )
+        return revised
+
+    def expire_plan_credit(self, accounts: Mapping[str, Account]) -> None:
+        """It was free, so it need not wait for late usage, which can always bring it back."""
+        for grant in [grant for held in self.grants.values() for grant in held.values()]:
+            if grant.subscription_id is not None and grant.balance:
+                own = [
+                    subscription.open_span
+                    for subscription in accounts[grant.customer].subscriptions
+                    if subscription.id in (grant.subscription_id, None)
+                ]
+                if not any(map(grant.valid.overlaps, own)):
+                    self._put(replace(grant, expired=total([grant.expired, grant.balance])))
+
+    def _put(self, grant: Grant) -> None:
+        self.grants[grant.holder][grant.id] = self._changed_grants[grant.id] = grant
+
+    def wallet_for(
+        self, holder: Holder, charges: Sequence[Charge], revised: Sequence[Grant] = ()
+    ) -> Wallet | None:
         """All that the charges could change; None if no grant has a part in them."""
         held, known = self.grants[holder].values(), self._allocations[holder]
         # A period that has been cut short may have left the time of a grant that paid ahead for it.
@@ -57,13 +121,21 @@ class Wallets:
         every = [*charges, *(old.charge for old in later)]
         drawn = {key for old in later for key in old.drawn}
         paying = (grant for grant in held if grant.id in drawn or any(map(grant.may_pay, every)))
-        return Wallet(tuple(grant.for_a_document for grant in paying), tuple(later), redraws=True)
+        return Wallet(
+            tuple(grant.for_a_document for grant in paying),
+            tuple(later),
+            redraws=True,
+            revised=tuple(grant.for_a_document for grant in revised),
+        )
+
+    def allocations_of(self, holder: Holder) -> Collection[Allocation]:
+        return self._allocations[holder].values()
 
     def keep(self, holder: Holder, after: Wallet) -> None:
         held, known = self.grants[holder], self._allocations[holder]
         for paying in after.grants:
             if (grant := replace(held[paying.id], **asdict(paying))) != held[grant.id]:
-                held[grant.id] = self._changed_grants[grant.id] = grant
+                self._put(grant)
         for allocation in after.allocations:
             if allocation != known.get(key := allocation.charge.key):
                 known[key] = self._changed_allocations[holder, key] = allocation
@@ -87,10 +159,12 @@ class Wallets:
         checked.put(tx, shares, stored)
 
 
-def _consequences(before: Mapping[int, Grant], after: Iterable[Grant]) -> Iterator[Item]:
+def _consequences(
+    before: Mapping[int, Grant], after: Iterable[Grant], currency: Currency
+) -> Iterator[Item]:
     """A revoked grant was refunded by what it seemed to have left."""
     for grant in after:
-        if not grant.free and (more := minus(grant.revoked, before[grant.id].revoked)):
+        if more := minus(grant.revoked_worth(currency), before[grant.id].revoked_worth(currency)):
             words = "Refund of what went back to prepaid credit that had ended"
             if more < 0:
                 words = "Prepaid credit that had been refunded, and that late usage has used"

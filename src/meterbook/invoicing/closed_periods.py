@@ -22,7 +22,7 @@ from meterbook.events.store.view import View
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.metering.billability import Bounds, Waiver, billable_among
 from meterbook.rating.lines import Line
-from meterbook.rating.months import Billed, Earned, Months
+from meterbook.rating.months import Billed, Earned, Months, ScopedUsage
 from meterbook.storage import checked
 from meterbook.storage.schema import periods
 
@@ -62,6 +62,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     superseded: tuple[Superseded, ...] = ()
     billed_earned: Earned = {}
     billed_fees: dict[str, Billed] = {}
+    billed_scoped: tuple[ScopedUsage, ...] = ()
 
     @classmethod
     def first(cls, subscription_id: int, number: str, own: RatedPeriod, cut: int) -> "ClosedPeriod":
@@ -75,6 +76,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
             billed_months=own.months,
             billed_earned=own.earned,
             billed_fees=own.fees,
+            billed_scoped=own.scoped,
             posted_cut=cut,
             settled_cut=cut,
             periods_to_age=own.terms.policy.max_age_periods,
@@ -91,7 +93,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
 
     @property
     def as_billed(self) -> Billed:
-        return Billed(self.billed_amount, self.billed_earned, self.billed_fees)
+        return Billed(self.billed_amount, self.billed_earned, self.billed_fees, self.billed_scoped)
 
     @property
     def billed_terms(self) -> Terms:

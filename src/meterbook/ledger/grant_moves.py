@@ -1,14 +1,15 @@
 """What a document's draws on grants do to revenue and to deferred revenue."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
 from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.money import Currency
 from meterbook.core.periods import Span, month_of
-from meterbook.credits.wallet import Allocation, Wallet
+from meterbook.credits.wallet import Allocation, Charge, CreditGrant, Wallet
 from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.ledger.journal import Origin
 from meterbook.rating.months import Months, added, spread
@@ -27,34 +28,66 @@ class Move(Struct, frozen=True):
 def grant_moves(inputs: InvoiceInputs) -> Iterator[Move]:
     if not (before := inputs.wallet):
         return
-    own, heading = inputs.subscription_id, inputs.heading
-    for draw in (draw for draw in inputs.draws if not draw.grant.free):
-        yield Move("grant", own, draw.charge.period, minus(ZERO, draw.amount))
-    yield from _given_away(inputs, before)
-    if back := minus(_expired(before), _expired(inputs.wallet_after)):
+    own, heading, after = inputs.subscription_id, inputs.heading, inputs.wallet_after
+    at_par = (draw for draw in inputs.draws if not draw.grant.free and draw.grant.cost is None)
+    released = [Move("grant", own, draw.charge.period, minus(ZERO, draw.amount)) for draw in at_par]
+    released += _released_at_cost(before, after, heading.currency)
+    yield from released
+    yield from given_away(before, after, heading.currency)
+    # Late usage may draw what had expired into revenue. Rounding each draw may leave a cent, too.
+    earned = minus(*(_earned(wallet, heading.currency) for wallet in (after, before)))
+    if rest := total((move.amount for move in released), earned):
         today = month_of(inputs.issued_at, ZoneInfo(heading.timezone))
-        yield Move("expiry", own, heading.period, minus(ZERO, back), today)
-        yield Move("expiry", own, heading.period, back)
+        yield Move("expiry", own, heading.period, rest, today)
+        yield Move("expiry", own, heading.period, minus(ZERO, rest))
 
 
-def _expired(wallet: Wallet) -> Decimal:
-    return total(grant.expired for grant in wallet.grants if not grant.free)
+def _earned(wallet: Wallet, currency: Currency) -> Decimal:
+    """Of all that was paid for the grants, what is no longer deferred."""
+    return total(
+        amount
+        for grant in wallet.grants
+        for amount in (grant.worth(grant.drawn, currency), grant.expired_worth(currency))
+    )
 
 
-def _given_away(inputs: InvoiceInputs, before: Wallet) -> Iterator[Move]:
-    """Nobody paid for a free grant, so what it covers comes off the months that earned it.
+def _changes(
+    before: Wallet,
+    after: Wallet,
+    measure: Callable[[Allocation, Mapping[int, CreditGrant]], Months],
+) -> Iterator[tuple[Charge, str, Decimal]]:
+    """How a measure of each allocation changes, by month."""
+    old, new = ({grant.id: grant for grant in wallet.grants} for wallet in (before, after))
+    earlier = {allocation.charge.key: allocation for allocation in before.allocations}
+    for allocation in after.allocations:
+        was = earlier.get(allocation.charge.key)
+        for month, amount in added(
+            measure(was, old) if was else {}, measure(allocation, new)
+        ).items():
+            yield allocation.charge, month, amount
+
+
+def _released_at_cost(before: Wallet, after: Wallet, currency: Currency) -> Iterator[Move]:
+    def worth(allocation: Allocation, grants: Mapping[int, CreditGrant]) -> Months:
+        drawn = ((grants[key], amount) for key, amount in allocation.drawn.items())
+        return {"": total(grant.worth(n, currency) for grant, n in drawn if grant.cost is not None)}
+
+    for charge, _, amount in _changes(before, after, worth):
+        yield Move("grant", charge.subscription_id, charge.period, minus(ZERO, amount))
+
+
+def given_away(before: Wallet, after: Wallet, currency: Currency) -> Iterator[Move]:
+    """What a grant pays beyond what the customer paid for it comes off the months that earned it.
 
     Until its period closes it has no month, and comes off the fee that is deferred.
     """
-    free = {grant.id for grant in before.grants if grant.free}
 
-    def by_month(allocation: Allocation | None) -> Months:
-        if not (allocation and (given := total(allocation.drawn.get(key, ZERO) for key in free))):
-            return {}
-        return spread(given, allocation.charge.months or {"": given}, inputs.heading.currency)
+    def by_month(allocation: Allocation, grants: Mapping[int, CreditGrant]) -> Months:
+        given = total(
+            minus(grants[key].worth(drawn, currency), allocation.paid_by(key))
+            for key, drawn in allocation.drawn.items()
+        )
+        return spread(given, allocation.charge.months or {"": given}, currency) if given else {}
 
-    earlier = {allocation.charge.key: allocation for allocation in before.allocations}
-    for allocation in inputs.wallet_after.allocations:
-        charge = allocation.charge
-        for month, amount in added(by_month(allocation), by_month(earlier.get(charge.key))).items():
-            yield Move("free_grant", charge.subscription_id, charge.period, amount, month)
+    for charge, month, amount in _changes(before, after, by_month):
+        yield Move("free_grant", charge.subscription_id, charge.period, amount, month)

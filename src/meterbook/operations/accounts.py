@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 CustomerId = Annotated[str, about("The customer's id.", "CUSTOMER")]
 At = Annotated[str | None, about("A time, or period-end. Default: now.", "TIME")]
 Discount = Annotated[str | None, about("As in 10%.", "PERCENT")]
+CreditRate = Annotated[
+    str | None, about("The price of one credit, in place of the plan's.", "AMOUNT")
+]
 
 
 class Edit(Request, kw_only=True):
@@ -93,6 +96,8 @@ class SubscriptionEdit(Edit, kw_only=True):
 
 
 class NewSubscription(SubscriptionEdit, kw_only=True):
+    added_later = ("credit_rate",)
+
     plan: Annotated[str, about("The plan.", "NAME")]
     start: Annotated[
         str | None,
@@ -108,6 +113,7 @@ class NewSubscription(SubscriptionEdit, kw_only=True):
     bill_from: Annotated[str | None, about("Periods before it were billed elsewhere.", "TIME")] = (
         None
     )
+    credit_rate: CreditRate = None
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
         return books.subscriptions.add(**self.arguments(key))
@@ -118,7 +124,7 @@ class OneSubscription(SubscriptionEdit, kw_only=True):
 
 
 class SubscriptionChange(OneSubscription, kw_only=True):
-    added_later = ("later",)
+    added_later = ("later", "credit_rate")
 
     at: At = None
     plan: Annotated[str | None, about("The plan to move to.", "NAME")] = None
@@ -127,6 +133,7 @@ class SubscriptionChange(OneSubscription, kw_only=True):
         Literal["keep", "drop"] | None,
         about("What becomes of changes that are set for after this one.", "keep|drop"),
     ] = None
+    credit_rate: CreditRate = None
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
         return books.subscriptions.change(**self.arguments(key))

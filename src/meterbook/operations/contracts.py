@@ -18,6 +18,12 @@ Currency = Annotated[str | None, about("Default: that of their subscription.", "
 PrintedReason = Annotated[str, about("Why. The customer reads it on the invoice.")]
 Description = Annotated[str | None, about("For the customer, in place of the reason.")]
 Now = Annotated[bool, about("Issue it on a document of its own.")]
+UsageOnly = Annotated[bool | None, about("It pays for usage, and for no fee.")]
+Meters = Annotated[list[str] | None, about("It pays only for this meter.", "NAME")]
+Where = Annotated[
+    dict[str, str] | None, about("It pays only for usage with this value.", "DIMENSION=VALUE")
+]
+Priority = Annotated[int | None, about("From 0 to 100; the lowest pays first. Default: 50.", "N")]
 
 
 class NewOneOff(Request):
@@ -62,9 +68,11 @@ class Withdrawal(Request):
 
 
 class NewGrant(Request):
+    added_later = ("credits", "usage_only", "meters", "where", "priority")
+
     reason: Reason
     customer: CustomerId
-    amount: Amount
+    amount: Annotated[str | None, about("Before tax. With credits, their price.", "AMOUNT")] = None
     currency: Currency = None
     description: Annotated[str | None, about("Its words on the invoice.")] = None
     start: Annotated[
@@ -75,6 +83,11 @@ class NewGrant(Request):
     free: Annotated[bool, about("Give it, with no invoice.")] = False
     carried_over: Annotated[bool, about("It was paid to another biller: no invoice.")] = False
     alert_below: Annotated[str | None, about("Default: a tenth of it.", "AMOUNT")] = None
+    credits: Annotated[str | None, about("Its size in credits, and not in money.", "NUMBER")] = None
+    usage_only: UsageOnly = None
+    meters: Meters = None
+    where: Where = None
+    priority: Priority = None
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Grant":
         return books.prepaid.add(**asdict(self), idempotency_key=key)

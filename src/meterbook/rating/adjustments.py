@@ -51,16 +51,20 @@ def reversal(line: Line) -> Line:
 
 
 def _absent(line: Line) -> Line:
-    return replace(line, amount=ZERO, quantity=None, tiers=(), breakdown=(), transactions=None)
+    return replace(
+        line, amount=ZERO, quantity=None, tiers=(), breakdown=(), transactions=None, credits=None
+    )
 
 
 def _change(line: Line, was: Line, now: Line) -> Line:
     quantity = trimmed(minus(now.quantity or ZERO, was.quantity or ZERO))
+    credits = minus(now.credits or ZERO, was.credits or ZERO)
     return replace(
         line,
         amount=minus(now.amount, was.amount),
         quantity=None if line.quantity is None else quantity,
         tiers=tuple(tiers_added(was.tiers, now.tiers)),
+        credits=None if line.credits is None else trimmed(credits),
         breakdown=_breakdown_added(was, now),
         transactions=line.transactions and _transactions_added(was, now),
     )

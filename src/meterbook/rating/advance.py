@@ -30,11 +30,16 @@ def fees_ahead(terms: Terms | None, history: LevelHistory | None = None) -> Term
         return None
     meters = {name: terms.meters[name] for part in terms.slices for name in part.plan.in_advance}
     levels = levels_in(terms.period, list(meters), history or {})
-    return replace(terms, slices=tuple(map(_ahead, terms.slices)), meters=meters, levels=levels)
+    slices = tuple(map(_ahead, terms.slices))
+    return replace(
+        terms, slices=slices, meters=meters, levels=levels, grant_scopes=(), credit_ends=()
+    )
 
 
 def _ahead(part: Slice) -> Slice:
-    plan = replace(part.plan, fee=part.plan.fee_in_advance, minimum=None, rate_cards=())
+    plan = replace(
+        part.plan, fee=part.plan.fee_in_advance, minimum=None, rate_cards=(), credit=None
+    )
     if not plan.in_advance:
         return replace(part, plan=replace(plan, prices=(), multipliers=()), overrides=())
     # Any other price is blanked, and keeps its place, so that lines have the same refs.

@@ -82,6 +82,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     plan: str | None = None
     group: str | None = None  # the heading that it goes under, with its meter's other lines
     transactions: Transactions | None = None
+    credits: Decimal | None = None  # what the usage comes to, where its prices are in credits
     # The text of a `LineRef`. An adjustment has the `ref` of the line that it corrects.
     ref: str
 

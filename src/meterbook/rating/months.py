@@ -12,6 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts.terms import Slice, Terms
+from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.instants import MICROSECOND
 from meterbook.core.money import Currency, percent_of
@@ -25,10 +26,21 @@ Months = dict[str, Decimal]
 Earned = dict[datetime, Decimal]
 
 
+class ScopedUsage(Struct, frozen=True, omit_defaults=True):
+    """What a period charges, after its discount, for the usage that just these scopes take."""
+
+    scopes: tuple[CreditScope, ...]
+    amount: Decimal
+    earned: Earned = {}
+    credits: Decimal = ZERO  # what it comes to in those, if they are all in credits
+    credits_earned: Earned = {}
+
+
 class Billed(Struct, frozen=True, omit_defaults=True):
     amount: Decimal = ZERO
     earned: Earned = {}
     fees: dict[str, "Billed"] = {}  # the parts of it that are each plan's fee in advance
+    scoped: tuple[ScopedUsage, ...] = ()  # and the parts that limited credit may pay
 
     def without_fees(self) -> "Billed":
         fees = self.fees.values()
@@ -36,7 +48,8 @@ class Billed(Struct, frozen=True, omit_defaults=True):
             boundary: minus(amount, total(billed.earned[boundary] for billed in fees))
             for boundary, amount in self.earned.items()
         }
-        return Billed(minus(self.amount, total(billed.amount for billed in fees)), earned)
+        amount = minus(self.amount, total(billed.amount for billed in fees))
+        return Billed(amount, earned, scoped=self.scoped)
 
 
 def finer_slices(terms: Terms, boundaries: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
@@ -106,7 +119,7 @@ def added(before: Months, after: Months) -> Months:
 
 def spread(amount: Decimal, over: Months, currency: Currency) -> Months:
     """In proportion to the months that earned anything."""
-    *others, last = [month for month, earned in over.items() if earned > 0] or over
+    *others, last = [month for month, earned in over.items() if earned > 0] or [*over][-1:]
     whole = sum(Fraction(over[month]) for month in (*others, last))
     parts = {
         other: currency.round(Fraction(amount) * Fraction(over[other]) / whole) for other in others

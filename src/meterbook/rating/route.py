@@ -49,7 +49,9 @@ class Route:
         price = self._base_price(plan)
         self.price = price = self._override.in_place_of(price) if self._override else price
         self.model = price.price_model
-        factors = (multiplier.times[choice] for multiplier, choice in self._multipliers)
+        self.credit_rate = plan.credit_rate_of(base.meter)
+        factors = [multiplier.times[choice] for multiplier, choice in self._multipliers]
+        factors += filter(None, [self.credit_rate])
         self.factor = reduce(
             EXACT.multiply, factors, self._override.factor if self._override else Decimal(1)
         )

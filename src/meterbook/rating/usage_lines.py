@@ -1,10 +1,11 @@
 """The line that one price gives in one slice."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -14,7 +15,9 @@ from meterbook.rating.allowances import Pool, pool_of
 from meterbook.rating.lines import OTHERS, DimensionUse, Line, Transactions
 from meterbook.rating.route import Base, Route
 from meterbook.rating.routed_usage import RoutedUsage
-from meterbook.rating.usage import Cell, by_dimensions
+from meterbook.rating.usage import Cell, Dimensions, by_dimensions
+
+K = TypeVar("K")
 
 _WHOLE = Fraction(1)
 
@@ -81,10 +84,18 @@ class PricedSlice:
         amounts = (
             self._counted(pool)[0] for pool in (self._pool, replace(self._pool, size=included))
         )
-        return minus(*map(self._paid, amounts))
+        return minus(*(self._terms.currency.round(self._paid(amount)) for amount in amounts))
 
-    def _paid(self, amount: Fraction) -> Decimal:
-        return self._terms.currency.round(amount * self._share * Fraction(self._route.factor))
+    def weights(self, key: Callable[[Dimensions], K]) -> dict[K, Decimal]:
+        """By which to divide its line's amount between groups of its usage."""
+        groups: dict[K, list[Cell]] = {}
+        for cell in self._own:
+            groups.setdefault(key(cell[1]), []).append(cell)
+        weights = {group: self._added(cells) for group, cells in groups.items()}
+        return weights if total(weights.values()) else dict.fromkeys(weights, Decimal(1))
+
+    def _paid(self, amount: Fraction) -> Fraction:
+        return amount * self._share * Fraction(self._route.factor)
 
     def _line(self) -> Line:
         route = self._route
@@ -94,7 +105,8 @@ class PricedSlice:
             description=route.words,
             meter=route.base.meter,
             quantity=quantity,
-            amount=amount,
+            amount=self._terms.currency.round(amount),
+            credits=route.credit_rate and trimmed(amount / Fraction(route.credit_rate)),
             model=self._price.model,
             unit_price=route.unit_price,
             per=self._model.per,
@@ -107,12 +119,12 @@ class PricedSlice:
             ref=route.ref,
         )
 
-    def _charge(self) -> tuple[Decimal, Decimal, Decimal | None, tuple[TierUse, ...]]:
-        """The line's quantity, amount, allowance and tiers."""
+    def _charge(self) -> tuple[Decimal, Fraction, Decimal | None, tuple[TierUse, ...]]:
+        """The line's quantity, exact amount, allowance and tiers."""
         terms, included, unit_cost = self._terms, self._price.included, self._route.unit_cost
         if unit_cost is not None and len(terms.slices) == 1:  # as most lines of a long invoice are
             quantity = self._usage.quantity(self._cells, self._routed.whole_period_micros)
-            return quantity, terms.currency.round(unit_cost * Fraction(quantity)), None, ()
+            return quantity, unit_cost * Fraction(quantity), None, ()
         before, after = self._bounds(self._cells)
         if self._is_level:
             billable = after if included is None else max(ZERO, minus(after, included))

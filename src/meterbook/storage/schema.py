@@ -284,13 +284,14 @@ advances = Table(
     _checksum(),
 )
 
-# `lapses_at` is its expiry, while it has a balance.
+# `lapses_at` is its expiry, while it has a balance. `recurring_until` is the expiry of a plan's
+# credit, and `due_at` is when a commitment next has something to invoice.
 grants = Table(
     "grants",
     metadata,
     _id(),
     *_required(customer=Text, body=Text),
-    *_optional(lapses_at=Instant),
+    *_optional(lapses_at=Instant, recurring_until=Instant, due_at=Instant),
     _checksum(),
     Index("grants_by_customer", "customer"),
 )

@@ -161,7 +161,11 @@ def subscribed(account: Account, section: Section, snapshot: Snapshot) -> Accoun
         return account
     for place, old in enumerate(held := list(account.subscriptions)):
         if (old.plan, old.start) == (new.plan, new.start):
-            keys = [key for key in ("end", "align", "discount", "bill_from") if key in section]
+            keys = [
+                key
+                for key in ("end", "align", "discount", "bill_from", "credit_rate")
+                if key in section
+            ]
             held[place] = replace(old, **{key: getattr(new, key) for key in keys})
             return replace(account, subscriptions=tuple(held))
     if new.end == new.start:

@@ -46,6 +46,7 @@ class Listed(Struct, frozen=True):
     closed_through: datetime | None
     scheduled: Sequence[Scheduled]
     overrides: tuple[Override, ...]
+    credit_rate: Decimal | None  # its own, which holds now
 
 
 class Subscriptions:
@@ -77,6 +78,7 @@ class Subscriptions:
                     snapshot.catalog, replace(account, subscriptions=(subscription,)), snapshot.now
                 ),
                 subscription.overrides,
+                subscription.credit_rate_at(snapshot.now),
             )
             for name, account in sorted(accounts.items())
             for subscription in account.subscriptions
@@ -93,6 +95,7 @@ class Subscriptions:
         align: str | None = None,
         discount: str | None = None,
         bill_from: When | None = None,
+        credit_rate: str | Decimal | None = None,
     ) -> Edited:
         """Subscribe a customer, adding them if the books do not know them.
 
@@ -102,7 +105,13 @@ class Subscriptions:
 
         def propose(snapshot: Snapshot) -> Sequence[Account]:
             account = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
-            given = {"end": end, "align": align, "discount": discount, "bill_from": bill_from}
+            given = {
+                "end": end,
+                "align": align,
+                "discount": discount,
+                "bill_from": bill_from,
+                "credit_rate": credit_rate,
+            }
             now = _present(account, snapshot.now)
             table = {"plan": plan, "start": now if start is None else start, **given}
             if start == PERIOD_END:
@@ -132,32 +141,31 @@ class Subscriptions:
         *,
         at: When | None = None,
         discount: str | None = None,
+        credit_rate: str | Decimal | None = None,
         later: str | None = None,
         subscription: int | None = None,
     ) -> Edited:
-        """Move to a plan or a discount: now, at a time, or at "period-end".
+        """Move to a plan, a discount or a price of a credit: now, at a time, or at "period-end".
 
         If changes of the same kind are set for after that, `later` says "keep" or "drop". A
-        retroactive discount with no `at` holds from the subscription's start.
+        retroactive discount or price with no `at` holds from the subscription's start.
         """
-        if plan is None and discount is None:
-            raise Refused("give a plan or a discount to change to")
+        if plan is None and discount is None and credit_rate is None:
+            raise Refused("give a plan or a discount to change to, or a credit rate")
         if later not in (None, *get_args(Later)):
             raise Refused(f"later changes must be given as keep or drop, not {quoted(later)}")
 
         def revise(old: Subscription, time: datetime, snapshot: Snapshot) -> Subscription:
             table = {"plan": plan, "discount": "0%" if discount == "" else discount}
-            section = Section(table, "subscription", [])
+            section = Section(table | {"credit_rate": credit_rate}, "subscription", [])
             plans = values.one_of(snapshot.catalog.plans, "plan")
-            given = section.given(plan=plans, discount=values.portion)
+            given = section.given(plan=plans, discount=values.portion, credit_rate=values.positive)
             if section.problems:
                 raise InvalidTerms(section.problems)
             _check_in_reach(customer, old, time, manner)
             new = old
             for key, value in given.items():
-                since = (
-                    old.start if key == "discount" and at is None and manner.retroactive else time
-                )
+                since = old.start if key != "plan" and at is None and manner.retroactive else time
                 new = with_change(new, key, value, Span(since, time), later)
             return new
 

@@ -1,5 +1,6 @@
 """The routes about money that is not usage: one-offs, prepaid grants, reissues and payments."""
 
+from itertools import count
 from typing import Any
 
 from litestar import get, post
@@ -75,7 +76,10 @@ async def list_grants(
     request: Call, customer: OneCustomer = None, after: AfterNumber = 0, limit: Limit = PAGE
 ) -> Page[Balance]:
     found = await request.heavy(Books.balances, customer)
-    return by_number(found, after, limit, lambda balance: balance.id)
+    # The credit of open periods has no ids yet, so it goes on from the last of the others.
+    unnumbered = count(max((balance.id or 0 for balance in found), default=0) + 1)
+    numbers = {id(balance): balance.id or next(unnumbered) for balance in found}
+    return by_number(found, after, limit, lambda balance: numbers[id(balance)])
 
 
 @post("/prepaid/{grant:int}/revoke", summary="Take back what is left of a grant", **_DECISION)

@@ -93,7 +93,7 @@ def _one_offs(found: Sequence["OneOff"]) -> Iterator[str]:
     return table([">id", "customer", ">amount", "", "state", "description"], rows)
 
 
-@command(prepaid, "add", options_of(NewGrant))
+@command(prepaid, "add", options_of(NewGrant, flags={"meters": "--meter"}))
 def add_grant(session: Session, request: NewGrant) -> Report:
     """Sell a grant, which is invoiced at once; or give one.
 
@@ -103,7 +103,7 @@ def add_grant(session: Session, request: NewGrant) -> Report:
     """
     grant = request.run(session.open())
     how = f"invoiced on {grant.invoice}" if grant.invoice else "with no invoice"
-    return Report(grant, [f"Grant {grant.id}: {grant.amount:,f} {grant.currency}, {how}."])
+    return Report(grant, [f"Grant {grant.id}: {grant.amount:,f} {grant.unit}, {how}."])
 
 
 @command(prepaid, "list")
@@ -114,29 +114,18 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
     found = session.open().balances(customer)
     rows = (
         (
-            *(
-                str(balance.id),
-                balance.customer,
-                balance.amount,
-                balance.left,
-                balance.unbilled,
-                balance.available,
-                balance.currency,
-            ),
-            *(
-                balance.expires,
-                balance.state,
-                balance.invoice or ("free" if balance.free else "elsewhere"),
-            ),
+            *(str(balance.id or ""), balance.customer, balance.amount, balance.left),
+            *(balance.unbilled, balance.available, balance.unit, balance.expires, balance.state),
+            balance.title or balance.invoice or ("free" if balance.free else "elsewhere"),
         )
         for balance in found
     )
     headers = [">id", "customer", ">granted", ">left", ">unbilled", ">available", "", "expires"]
-    return Report(found, table([*headers, "state", "sold on"], rows, "No grants."), kind=Balance)
+    return Report(found, table([*headers, "state", "from"], rows, "No grants."), kind=Balance)
 
 
 @command(prepaid, "revoke", options_of(GrantRevocation))
 def revoke_grant(session: Session, request: GrantRevocation, grant: Id) -> Report:
     """Take back what is left of a grant. If it was paid for, a credit note refunds that."""
     held = request.run(session.open(), grant)
-    return Report(held, [f"Grant {held.id} has had {held.revoked:,f} {held.currency} taken back."])
+    return Report(held, [f"Grant {held.id} has had {held.revoked:,f} {held.unit} taken back."])

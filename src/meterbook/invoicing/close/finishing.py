@@ -53,6 +53,7 @@ class Finishing:
             inputs = crediting.settled(inputs)
             finished = draft if inputs is draft.inputs else Draft(inputs)
             self.drafts += [] if _says_nothing(finished) else [finished]
+        self._wallets.expire_plan_credit(accounts)
         if cutoff.leaves_to_a_person(snapshot.catalog.policy):
             return
         for (customer, code), stranded in waiting.items():

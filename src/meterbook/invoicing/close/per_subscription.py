@@ -11,7 +11,7 @@ from meterbook.accounts.account import Coverage, Customer, Progress, Subscriptio
 from meterbook.accounts.terms import Terms, calendar_of, open_periods, slices_of
 from meterbook.core.instants import FOREVER, MICROSECOND
 from meterbook.core.periods import Span
-from meterbook.credits.grants import Boundaries, holder_of
+from meterbook.credits.grants import Limits
 from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.closed_periods import ClosedPeriod, PeriodKey
 from meterbook.invoicing.documents.inputs import (
@@ -41,13 +41,13 @@ class SubscriptionCloser:
         snapshot: Snapshot,
         cutoff: CloseCutoff,
         customer: Customer,
-        boundaries: Boundaries,
+        limits: Limits,
         seats: LevelHistory | None,
     ) -> None:
         """`seats` is None while the charge for them is held for review."""
         self._seats = seats
         self._snapshot, self._cutoff, self._customer = snapshot, cutoff, customer
-        self._cut, self._grant_boundaries = snapshot.head.seq, boundaries
+        self._cut, self._limits = snapshot.head.seq, limits
 
     def close(
         self,
@@ -174,7 +174,7 @@ class SubscriptionCloser:
         return due
 
     def _draft(self, purpose: Purpose, subscription_id: int, terms: Terms, **parts: Any) -> Draft:
-        snapshot, boundaries = self._snapshot, self._grant_boundaries[holder_of(terms)]
+        snapshot, boundaries = self._snapshot, self._limits.boundaries(terms)
         ahead = filter(None, [parts.get("advance_before"), parts.get("advance_after")])
         skips = self._customer.skip_zero_invoices
         inputs = InvoiceInputs(

@@ -101,14 +101,16 @@ def plan(
         aging = _by_subscription(
             closed_periods.load(tx, periods.c.aging, customers=advancing).values()
         )
-        advance_before, boundaries = advances.load(tx, customers), grants.boundaries(tx, customers)
+        advance_before, limits = advances.load(tx, customers), grants.Limits(tx, accounts)
+    for due in all_due:
+        due.periods = [limits.with_scopes(terms) for terms in due.periods]
 
     # One scan serves the periods that close and those that are rated again.
     earlier = list(stale.values())
     late_queries = rerating.queries_for(view, earlier)
     new_queries = [
         replace(
-            UsageQuery.of(terms, boundaries=boundaries[grants.holder_of(terms)]),
+            UsageQuery.of(terms, boundaries=limits.boundaries(terms)),
             most_cells=blocks.MOST_COMBINATIONS,
         )
         for due in all_due
@@ -139,9 +141,7 @@ def plan(
             result.unfinished.add(customer.id)
         ahead = advance_before.get(customer.id, {}).pop(key, None)
         is_held = bool(levels) and _holds_seats(snapshot, due, closing, levels, ahead, result.large)
-        closer = SubscriptionCloser(
-            snapshot, cutoff, customer, boundaries, None if is_held else levels
-        )
+        closer = SubscriptionCloser(snapshot, cutoff, customer, limits, None if is_held else levels)
         plans[customer.id].subscription_closes.append(
             closer.close(due.subscription, closing, rerated[key], aging[key], ahead)
         )
@@ -150,7 +150,7 @@ def plan(
         plans[blocked.customer].blocked.append(blocked)
     for name in advance_before.keys() & accounts.keys():
         if not (customer := accounts[name].customer).hold:
-            closer = SubscriptionCloser(snapshot, cutoff, customer, boundaries, {})
+            closer = SubscriptionCloser(snapshot, cutoff, customer, limits, {})
             plans[name].refunds.extend(
                 closer.refund(key, terms)
                 for key, terms in advance_before[name].items()

@@ -149,6 +149,10 @@ def check_can_be_credited(tx: Connection, invoice: Invoice) -> None:
 def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | None) -> Item:
     """Money that goes back can no longer be spent, so it comes off the grant."""
     (grant,) = grants.load(tx, schema.grants.c.id == sale.inputs.items[0].id)
+    if grant.in_credits:
+        raise Refused(
+            f"{sale.invoice.number} sold credits; to refund what is left, revoke grant {grant.id}"
+        )
     if not grant.balance or (amount or ZERO) > grant.balance:
         raise Refused(
             f"{sale.invoice.number} sold grant {grant.id}, of which only {plain(grant.balance)}"

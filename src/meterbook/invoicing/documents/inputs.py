@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from meterbook.accounts.account import NO_SUBSCRIPTION, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Seller
-from meterbook.core.decimals import total
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.credits import drawdown
@@ -20,10 +19,11 @@ from meterbook.credits.drawdown import Draw
 from meterbook.credits.wallet import Charge, Wallet
 from meterbook.metering.billability import Bounds
 from meterbook.metering.queries import Measurement, UsageQuery
-from meterbook.rating.advance import billed_ahead, fees_in
-from meterbook.rating.lines import Line
-from meterbook.rating.months import Billed, Earned, Months, by_month, earned_by
+from meterbook.rating.advance import billed_ahead
+from meterbook.rating.lines import Line, total_of
+from meterbook.rating.months import Billed, Earned, Months, ScopedUsage, by_month
 from meterbook.rating.period import Rating
+from meterbook.rating.scopes import billed
 
 ClosedBy = Literal["watermark", "through", "forced"]
 # Only a document whose purpose is "period" closes one.
@@ -75,22 +75,20 @@ class RatedPeriod(Struct, frozen=True, omit_defaults=True):
     earned: Earned = {}
     fees: dict[str, Billed] = {}  # the parts of `rated` that are each plan's fee in advance
     billed_fees: dict[str, Billed] = {}
+    scoped: tuple[ScopedUsage, ...] = ()  # the parts of `rated` that limited credit may pay
 
     @classmethod
     def of(
         cls, terms: Terms, bounds: Bounds, measured: Measurement, rating: Rating
     ) -> "RatedPeriod":
-        split = terms, measured.finer, rating.amount, measured.boundaries
-        return cls(
-            terms,
-            bounds,
-            rating.lines,
-            None,
-            by_month(*split),
-            {},
-            earned=earned_by(*split),
-            fees=fees_in(terms, measured.finer, measured.boundaries),
-        )
+        parts = billed(terms, measured.usage, measured.finer, rating, measured.boundaries)
+        months = by_month(terms, measured.finer, rating.amount, measured.boundaries)
+        divided: Any = {"earned": parts.earned, "fees": parts.fees, "scoped": parts.scoped}
+        return cls(terms, bounds, rating.lines, None, months, {}, **divided)
+
+    @property
+    def as_billed(self) -> Billed:
+        return Billed(total_of(self.rated), self.earned, self.fees, self.scoped)
 
     def query(self) -> UsageQuery:
         return UsageQuery.of(self.terms, self.bounds, boundaries=self.earned)
@@ -198,14 +196,10 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
     def _periods(self) -> Iterator[tuple[tuple[Terms, Billed, Billed], Months]]:
         advance_before = billed_ahead(self.advance_before, self.boundaries)
         for rated in self.rated_periods:
-            before, after = (
-                advance_before,
-                Billed(total(line.amount for line in rated.rated), rated.earned, rated.fees),
-            )
+            before = advance_before
             if rated.billed is not None:
-                billed = total(line.amount for line in rated.billed)
-                before = Billed(billed, fees=rated.billed_fees)
-            yield (rated.terms, before, after), rated.months
+                before = Billed(total_of(rated.billed), fees=rated.billed_fees)
+            yield (rated.terms, before, rated.as_billed), rated.months
         if ahead := self.advance_after or (None if self.rated_periods else self.advance_before):
             before = Billed() if self.rated_periods else advance_before
             yield (ahead, before, billed_ahead(self.advance_after, self.boundaries)), {}

@@ -181,16 +181,16 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         fees = less_advance(lines_of(after), None if own else inputs.taken_off, after)
         yield from (placed(line, coming) for line in fees)
     for draw in _by_period(inputs.draws):
-        grant, way = draw.grant, "Paid from" if draw.amount > 0 else "Returned to"
-        words = (
-            f"{way} {'free' if grant.free else 'prepaid'} credit, which has {grant.balance:,f} left"
-        )
+        grant, way = draw.grant, "Paid from" if (draw.amount or draw.drawn) > 0 else "Returned to"
+        words = f"{way} {grant.title or ('free credit' if grant.free else 'prepaid credit')}"
+        words += f", which has {grant.in_words(grant.balance)} left"
         line = Line(
             kind="prepaid",
             description=words,
             amount=inputs.heading.currency.round(minus(ZERO, draw.amount)),
             tax_rate=draw.charge.tax,
             grant=grant.id,
+            credits=grant.tidy(minus(ZERO, draw.drawn)) if grant.in_credits else None,
             ref=LineRef("draw", number=grant.id).text,
         )
         yield placed(line, draw.charge)
@@ -203,8 +203,9 @@ def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
         draws, lambda draw: (draw.charge.period_key, draw.grant.id, draw.charge.tax)
     ):
         first, *others = alike
-        if amount := total((draw.amount for draw in others), first.amount):
-            yield replace(first, amount=amount)
+        amount = total((draw.amount for draw in others), first.amount)
+        if (drawn := total((draw.drawn for draw in others), first.drawn)) or amount:
+            yield replace(first, amount=amount, drawn=drawn)
 
 
 def _line_of(item: Item) -> Line:

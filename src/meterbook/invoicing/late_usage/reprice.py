@@ -10,7 +10,14 @@ from msgspec.structs import replace
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account, Coverage
 from meterbook.accounts.checks import problems_of
-from meterbook.accounts.terms import chosen_plans, meters_of, price_changes_in, slices_of
+from meterbook.accounts.terms import (
+    calendar_of,
+    chosen_plans,
+    credit_ends,
+    meters_of,
+    price_changes_in,
+    slices_of,
+)
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, plain
 from meterbook.core.errors import Fields, InvalidTerms, Refused
@@ -117,7 +124,11 @@ def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Accou
     # The tax rate stays: what was already billed bore it.
     discount = subscription.discount_at(frozen.period.start)
     terms = replace(frozen, slices=slices, meters=meters_of(catalog, slices), discount=discount)
-    terms = replace(terms, price_changes=price_changes_in(slices, account.customer.zone))
+    terms = replace(
+        terms,
+        price_changes=price_changes_in(slices, account.customer.zone),
+        credit_ends=credit_ends(calendar_of(catalog, account.customer, subscription), slices),
+    )
     progress = subscription.progress
     covered = (
         *(Coverage(part.span, part.plan.meters) for part in slices),

@@ -18,10 +18,11 @@ from meterbook.metering.billability import Billability, Bounds
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.adjustments import differences, repriced
-from meterbook.rating.advance import fees_in
 from meterbook.rating.lines import Line
-from meterbook.rating.months import Billed, Earned, earned_by
+from meterbook.rating.months import Billed
 from meterbook.rating.period import Rating, rate
+from meterbook.rating.recurring_credit import credits_of
+from meterbook.rating.scopes import billed
 
 
 class Rerating(Struct, frozen=True, dict=True):
@@ -37,20 +38,22 @@ class Rerating(Struct, frozen=True, dict=True):
         return minus(self.rating.amount, self.period.billed_amount)
 
     @cached_property
-    def earned(self) -> Earned:
-        measured = self.measured
-        return earned_by(self.period.terms, measured.finer, self.rating.amount, measured.boundaries)
-
-    @cached_property
     def rated(self) -> Billed:
-        fees = fees_in(self.period.terms, self.measured.finer, self.measured.boundaries)
-        return Billed(self.rating.amount, self.earned, fees)
+        measured = self.measured
+        return billed(
+            self.period.terms, measured.usage, measured.finer, self.rating, measured.boundaries
+        )
 
     @property
     def is_due(self) -> bool:
-        """Usage that moves into or out of a grant's time changes who pays, if not the amount."""
-        billed = self.period.billed_earned
-        return bool(self.due) or any(self.earned.get(at, was) != was for at, was in billed.items())
+        """Usage that moves into or out of a grant's reach changes who pays, if not the amount."""
+        period = self.period
+        return (
+            bool(self.due)
+            or (self.rated.earned, self.rated.scoped)
+            != (period.billed_earned, period.billed_scoped)
+            or credits_of(period.terms) != credits_of(period.billed_terms)
+        )
 
     @property
     def unreviewed(self) -> Decimal:
@@ -113,7 +116,8 @@ class Rerating(Struct, frozen=True, dict=True):
             self.examined(),
             billed=self.rating.lines,
             billed_months=self.rated_period().months,
-            billed_earned=self.earned,
+            billed_earned=self.rated.earned,
+            billed_scoped=self.rated.scoped,
             billed_fees=self.rated.fees,
             adjustments=self.period.adjustments + 1,
             posted_cut=cut,

@@ -105,7 +105,7 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
     yield from rises(log, firing)
     with view.database.read() as tx:
         scope = Scope(after=chain.cut_at(tx, now - signals.WINDOW))
-    for (customer, currency), left in running_low(balances(log, None)):
+    for customer, currency, left in running_low(balances(log, None, plan_credit=False)):
         words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
         yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
     with duckdb_session() as session:

@@ -152,6 +152,8 @@ def _price(line: Line, price: Decimal) -> str:
 def _details(line: Line) -> Iterator[Detail]:
     if volume := volume_of(line):
         yield Detail(volume)
+    if line.credits:
+        yield Detail("In credits", readable(line.credits))
     if line.included and not line.adjustment_for_period:
         yield Detail("Included in the period", readable(line.included))
     for tier in line.tiers:

@@ -1,0 +1,88 @@
+"""What grants would pay of the usage that no document has billed yet."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.accounts.terms import Terms
+from meterbook.credits import drawdown, grants
+from meterbook.credits.grants import Holder
+from meterbook.credits.wallet import Charge, Wallet
+from meterbook.credits.wallets import Wallets
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.documents import advances
+from meterbook.invoicing.late_usage import rerating
+from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.live import measure_live
+from meterbook.metering.queries import UsageQuery
+from meterbook.rating.advance import billed_ahead, charged_as
+from meterbook.rating.months import Billed, Months, by_month
+from meterbook.rating.period import rate
+from meterbook.rating.scopes import billed
+from meterbook.storage.schema import periods
+
+
+class UnbilledPeriod(Struct, frozen=True):
+    subscription_id: int
+    terms: Terms
+    before: Billed
+    after: Billed
+    months: Months
+
+    @property
+    def charges(self) -> list[Charge]:
+        parts = Charge.parts(self.subscription_id, self.terms, self.before, self.after)
+        return [replace(part, months=self.months) for part in parts]
+
+
+def unbilled_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
+    """The closed periods that have something due, and the open ones that have begun."""
+    stale, names = snapshot.touched_periods(), snapshot.stored_accounts
+    with snapshot.view.database.read() as tx:
+        stale |= closed_periods.load(tx, periods.c.pending, customers=names)
+        advance_before, limits = advances.load(tx, names), grants.Limits(tx, names)
+    for late in rerating.rerate(snapshot.view, list(stale.values())):
+        if late.is_due:
+            period, months = late.period, late.rated_period().months
+            yield UnbilledPeriod(
+                period.subscription_id, period.terms, period.as_billed, late.rated, months
+            )
+    begun = [(key, limits.with_scopes(terms)) for key, terms in snapshot.begun_periods()]
+    queries = [UsageQuery.of(terms, boundaries=limits.boundaries(terms)) for _, terms in begun]
+    for number, finer in measure_live(snapshot.view.database, queries):
+        (subscription_id, terms), query = begun[number], queries[number]
+        usage = {name: its.regrouped(query.places) for name, its in finer.items()}
+        ahead = advance_before[terms.customer].get(subscription_id)
+        ahead = ahead if ahead and ahead.period.start == terms.period.start else None
+        rating, terms = rate(terms, usage), charged_as(terms, ahead)
+        yield UnbilledPeriod(
+            subscription_id,
+            terms,
+            billed_ahead(ahead, query.boundaries),
+            billed(terms, usage, finer, rating, query.boundaries),
+            by_month(terms, finer, rating.amount, query.boundaries),
+        )
+
+
+def project(
+    wallets: Wallets, unbilled: Iterable[UnbilledPeriod], now: datetime
+) -> dict[Holder, tuple[Wallet, Wallet]]:
+    """Have the wallets pay. Gives each one that had a part, as it was before and after."""
+    by_holder: dict[Holder, list[UnbilledPeriod]] = defaultdict(list)
+    for period in unbilled:
+        by_holder[grants.holder_of(period.terms)].append(period)
+    found = {}
+    for holder, theirs in by_holder.items():
+        charges = [charge for period in theirs for charge in period.charges]
+        revised = [
+            grant
+            for period in theirs
+            for grant in wallets.add_plan_credit(period.subscription_id, period.terms, now)
+        ]
+        if before := wallets.wallet_for(holder, charges, revised):
+            wallets.keep(holder, after := drawdown.pay(before, charges, theirs[0].terms.currency))
+            found[holder] = before, after
+    return found

@@ -1,0 +1,131 @@
+"""Divides a period's usage charges by the scopes of the credit that may pay them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from fractions import Fraction
+from functools import partial
+
+from msgspec.structs import replace
+
+from meterbook.accounts.terms import Terms
+from meterbook.catalog.credit_terms import CreditScope
+from meterbook.core.decimals import ZERO, minus, total, trimmed
+from meterbook.core.money import percent_of
+from meterbook.core.periods import Span
+from meterbook.rating.advance import fees_in
+from meterbook.rating.lines import Line, total_of
+from meterbook.rating.months import Billed, ScopedUsage, earned_by, finer_slices
+from meterbook.rating.period import Rating, rate
+from meterbook.rating.routed_usage import RoutedUsage
+from meterbook.rating.usage import Dimensions, Usage
+from meterbook.rating.usage_lines import priced_slices
+
+Scopes = tuple[CreditScope, ...]
+# By the scopes that take some usage, and then by the span of its slice.
+_Amounts = dict[Scopes, dict[Span, Fraction]]
+
+
+def billed(
+    terms: Terms, usage: Usage, finer: Usage, rating: Rating, boundaries: Collection[datetime]
+) -> Billed:
+    """A rating, divided in each way in which grants may pay for only part of it."""
+    return Billed(
+        rating.amount,
+        earned_by(terms, finer, rating.amount, boundaries),
+        fees_in(terms, finer, boundaries),
+        _scoped(terms, usage, finer, rating, terms.inside(boundaries)) if terms.scopes else (),
+    )
+
+
+def _scoped(
+    terms: Terms, usage: Usage, finer: Usage, rating: Rating, inside: Sequence[datetime]
+) -> tuple[ScopedUsage, ...]:
+    money, credits = by_time = _amounts(terms, usage, rating.lines)
+    if inside:
+        cut = replace(terms, slices=tuple(part for _, part in finer_slices(terms, inside)))
+        by_time = _amounts(cut, finer, rate(cut, finer).lines)
+    found, currency, exact, given = [], terms.currency, Fraction(), ZERO
+    order = {scope: place for place, scope in enumerate(terms.scopes)}
+    every = sorted(filter(None, money), key=lambda scopes: [order[scope] for scope in scopes])
+    for scopes in every:
+        exact += sum(money[scopes].values())
+        # The discount was rounded as one line, and must not leave a cent that is no one's.
+        is_the_rest = scopes is every[-1] and () not in money
+        so_far = rating.amount if is_the_rest else currency.round(exact)
+        amount, given = minus(so_far, given), so_far
+        in_credits = sum(credits[scopes].values(), Fraction())
+        earned, used = (_parts_by(terms, side[scopes], inside) for side in by_time)
+        found.append(
+            ScopedUsage(
+                scopes,
+                amount,
+                {at: currency.round(Fraction(amount) * part) for at, part in earned.items()},
+                trimmed(in_credits),
+                {at: trimmed(in_credits * part) for at, part in used.items() if in_credits},
+            )
+        )
+    return tuple(part for part in found if part.amount or part.credits)
+
+
+def _parts_by(
+    terms: Terms, amounts: Mapping[Span, Fraction], times: Sequence[datetime]
+) -> dict[datetime, Fraction]:
+    """How much of the whole had been earned by each time."""
+    if not (whole := sum(amounts.values())):
+        return {
+            at: Fraction(Span(terms.period.start, at).micros, terms.period.micros) for at in times
+        }
+    return {
+        at: sum((part for span, part in amounts.items() if span.end <= at), Fraction()) / whole
+        for at in times
+    }
+
+
+def _amounts(terms: Terms, usage: Usage, lines: Sequence[Line]) -> tuple[_Amounts, _Amounts]:
+    """In money and in credits. Whatever no scope takes is under the empty tuple."""
+    money: _Amounts = defaultdict(lambda: defaultdict(Fraction))
+    credits: _Amounts = defaultdict(lambda: defaultdict(Fraction))
+    weights = dict(_weights(terms, usage)) if any(scope.where for scope in terms.scopes) else {}
+    for line in lines:
+        if line.slice is None:
+            if line.kind == "minimum":
+                money[()][terms.period] += Fraction(line.amount)
+            continue
+        part = terms.slices[line.slice]
+        net = Fraction(line.amount) - percent_of(line.amount, terms.discount_of(part))
+        divided = [(line, Fraction(1))]
+        if line.reference.kind == "cap":  # it lowers the usage of its slice
+            capped = [its for its in lines if its.slice == line.slice and its.kind == "usage"]
+            if whole := total_of(capped):
+                divided = [(its, Fraction(its.amount) / Fraction(whole)) for its in capped]
+        for charged, share in divided:
+            own = weights.get(charged.ref) or {_scopes_of(terms, charged, {}): Decimal(1)}
+            in_all = Fraction(total(own.values()))
+            for scopes, weight in own.items():
+                fraction = share * Fraction(weight) / in_all
+                money[scopes][part.span] += net * fraction
+                if line.credits and any(scope.in_credits for scope in scopes):
+                    credits[scopes][part.span] += Fraction(line.credits) * fraction
+    return money, credits
+
+
+def _scopes_of(terms: Terms, line: Line, dimensions: Mapping[str, str | None]) -> Scopes:
+    if not line.meter or line.meter in terms.slices[line.slice or 0].plan.in_advance:
+        return ()
+    in_credits = line.credits is not None
+    return tuple(scope for scope in terms.scopes if scope.takes(line.meter, dimensions, in_credits))
+
+
+def _weights(terms: Terms, usage: Usage) -> Iterator[tuple[str, dict[Scopes, Decimal]]]:
+    """By ref. Where scopes tell a line's usage apart, each part has its share of the quantity."""
+
+    def scopes_of(line: Line, values: Dimensions) -> Scopes:
+        return _scopes_of(terms, line, terms.meters[line.meter or ""].named(values))
+
+    routed = RoutedUsage(terms, usage)
+    for place in range(len(terms.slices)):
+        for priced in priced_slices(routed, place):
+            if line := priced.line():
+                yield line.ref, priced.weights(partial(scopes_of, line))
