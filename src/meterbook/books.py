@@ -15,6 +15,7 @@ from meterbook.access.passes import Pass, Purpose
 from meterbook.access.portal import PortalLinks
 from meterbook.accounts import catalog_file, export
 from meterbook.accounts.editing import edits
+from meterbook.accounts.editing.commitments import Commitments
 from meterbook.accounts.editing.customers import Customers
 from meterbook.accounts.editing.edits import Edited, Manner
 from meterbook.accounts.editing.subscriptions import Subscriptions
@@ -124,6 +125,7 @@ class Books:
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
         self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
+        self.commitments = Commitments(self.log)
         self.kafka = Kafka(self.log)
         self.sync = Sync(self.log, self._settings, self.sandbox)
 

@@ -23,7 +23,8 @@ CHECKSUMS = {
 @pytest.mark.parametrize("kind", CHECKSUMS)
 def test_a_retry_of_a_request_from_before_an_upgrade_is_still_the_same_request(kind):
     like = contracts.NewOneOff if kind is contracts.NewCredit else kind  # which needed as much
-    request = kind(**{field.name: "x" for field in fields(like) if field.required})
+    given = {field.name: "x" for field in fields(like) if field.required}
+    request = kind(**given | ({"amount": "x"} if kind is contracts.NewGrant else {}))
     assert codec.checksum(request.for_checksum())[:12] == CHECKSUMS[kind]
 
 

@@ -8,8 +8,9 @@ from zoneinfo import ZoneInfo
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.accounts.commitments.model import Commitment
 from meterbook.accounts.overrides import Override
-from meterbook.core.instants import FOREVER
+from meterbook.core.instants import EPOCH, FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval, Span
 
@@ -31,6 +32,7 @@ class Customer(Struct, frozen=True):
     external_ids: dict[str, str] | tuple[str, ...] = ()
     metadata: dict[str, Any] = {}
     skip_zero_invoices: bool | None = None  # None leaves it to the policy
+    commitments: tuple[Commitment, ...] = ()
 
     @property
     def zone(self) -> ZoneInfo:
@@ -130,3 +132,9 @@ class Account(Struct, frozen=True):
     subscriptions: tuple[Subscription, ...] = ()
     revision: int = 0  # 0 until stored
     examined: int = 0
+
+    @property
+    def closed_through(self) -> datetime:
+        """The end of the latest period that has closed."""
+        ends = (own.progress.closed_through for own in self.subscriptions if own.progress)
+        return max(ends, default=EPOCH)

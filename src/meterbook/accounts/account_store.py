@@ -128,7 +128,9 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         progress = {"revision": account.revision, "examined": account.examined}
         checksum = _checksum(name, body, list(held.values()))
         row = {"id": name, "body": body, "checksum": checksum, **progress}
-        customer_rows.append(row | {"has_thresholds": bool(account.customer.spend_thresholds)})
+        row["has_thresholds"] = bool(account.customer.spend_thresholds)
+        row["has_commitments"] = bool(account.customer.commitments)
+        customer_rows.append(row)
         subscription_rows += ({"id": k, "customer": name, "body": v} for k, v in held.items())
     rows.put(tx, customers, customer_rows)
     for part in rows.in_parts([account.customer.id for account in saved]):
@@ -174,6 +176,11 @@ def mark_changed(tx: Connection, ids: Collection[str]) -> None:
 
 def with_thresholds(tx: Connection) -> list[str]:
     return list(tx.scalars(select(customers.c.id).where(customers.c.has_thresholds == true())))
+
+
+def with_commitments(tx: Connection, among: Collection[str] | None) -> list[str]:
+    query = select(customers.c.id).where(customers.c.has_commitments == true())
+    return [row.id for row in rows.among(tx, query, customers.c.id, among)]
 
 
 def count_customers(tx: Connection) -> int:

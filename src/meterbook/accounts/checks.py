@@ -5,6 +5,7 @@ from itertools import combinations
 
 from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Coverage, Customer, Subscription
+from meterbook.accounts.commitments.checks import problems_with_commitments
 from meterbook.accounts.terms import calendar_of, chosen_plans, slices_of
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.section import key_path
@@ -24,6 +25,8 @@ def problems_of(catalog: Catalog, account: Account, before: Account | None) -> l
     ]
     if not problems:
         problems += (f"{path}.subscriptions: {overlap}" for overlap in _overlaps(catalog, account))
+    if not problems:
+        problems += (f"{path}.{its}" for its in problems_with_commitments(catalog, account, before))
     now = {subscription.id: subscription for subscription in account.subscriptions}
     for old in before.subscriptions if before else ():
         found = _rewritten_history(old, now.get(old.id))

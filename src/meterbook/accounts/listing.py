@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from meterbook.accounts.account import Account, Subscription
+from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.commitments.model import in_order
 from meterbook.accounts.reading import Listing
 
 # From the surest sign that a listed subscription is a stored one, to the weakest.
@@ -21,7 +22,7 @@ def _may_move(stored: Subscription) -> bool:
 
 
 def as_listed(account: Account | None, listing: Listing) -> Account:
-    account = replace(account, customer=listing.customer) if account else Account(listing.customer)
+    account = _with_customer(account, listing.customer) if account else Account(listing.customer)
     if listing.subscriptions is None:
         return account
     unmatched, listed = list(account.subscriptions), list(listing.subscriptions)
@@ -38,3 +39,16 @@ def as_listed(account: Account | None, listing: Listing) -> Account:
         if subscription.finished or subscription.default_start
     ]
     return replace(account, subscriptions=(*listed, *kept))
+
+
+def _with_customer(account: Account, listed: Customer) -> Account:
+    """A commitment whose time has all been invoiced need not be written down to be kept."""
+    names = {commitment.name for commitment in listed.commitments}
+    over = [
+        commitment
+        for commitment in account.customer.commitments
+        if commitment.end <= account.closed_through and commitment.name not in names
+    ]
+    return replace(
+        account, customer=replace(listed, commitments=in_order([*over, *listed.commitments]))
+    )

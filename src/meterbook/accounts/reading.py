@@ -3,14 +3,17 @@
 from collections.abc import Collection, Mapping
 from datetime import date, datetime, time
 from decimal import Decimal
+from functools import partial
 from itertools import pairwise
 from typing import Any
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from meterbook.accounts.account import Customer, PlanChange, Subscription
+from meterbook.accounts.commitments.model import in_order
+from meterbook.accounts.commitments.reading import commitment_table, read_commitment
 from meterbook.accounts.overrides import override_table, read_override
 from meterbook.catalog import values
 from meterbook.catalog.section import Section
@@ -45,6 +48,9 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
             metadata=_metadata,
         ),
     )
+    instant = partial(_instant, customer.zone)
+    promised = [read_commitment(table, instant) for table in section.listed_tables("commitments")]
+    customer = replace(customer, commitments=in_order(filter(None, promised)))
     listed = [
         read_subscription(table, customer.zone, plans)
         for table in section.listed_tables("subscriptions")
@@ -56,9 +62,7 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
 def read_subscription(
     section: Section, zone: ZoneInfo, plans: Collection[str]
 ) -> Subscription | None:
-    def instant(value: object) -> datetime:
-        return in_zone(values.when(value), zone)
-
+    instant = partial(_instant, zone)
     plan, start = section.need("plan", values.one_of(plans, "plan")), section.need("start", instant)
     given = section.given(
         end=instant,
@@ -103,15 +107,14 @@ def customer_table(customer: Customer) -> dict[str, Any]:
     del table["id"]
     if customer.tax is not None:
         table["tax"] = f"{plain(customer.tax)}%"
+    if customer.commitments:
+        written = partial(_written, customer.zone)
+        table["commitments"] = [commitment_table(its, written) for its in customer.commitments]
     return table
 
 
 def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, Any]:
-    def written(instant: datetime | None) -> date | None:
-        if instant is None:
-            return None
-        local = instant.astimezone(zone)
-        return local.date() if local.time() == time() and not local.fold else instant
+    written = partial(_written, zone)
 
     def percent(discount: Decimal | None) -> str | None:
         return None if discount is None else f"{plain(discount)}%"
@@ -137,6 +140,17 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         "overrides": [override_table(override, written) for override in subscription.overrides],
     }
     return {key: value for key, value in table.items() if value}
+
+
+def _instant(zone: ZoneInfo, value: object) -> datetime:
+    return in_zone(values.when(value), zone)
+
+
+def _written(zone: ZoneInfo, instant: datetime | None) -> date | None:
+    if instant is None:
+        return None
+    local = instant.astimezone(zone)
+    return local.date() if local.time() == time() and not local.fold else instant
 
 
 def _external_ids(value: object) -> dict[str, str] | tuple[str, ...]:

@@ -127,6 +127,10 @@ class Terms(Struct, frozen=True, omit_defaults=True):
         return any(meter.carries_over for meter in self.meters.values())
 
 
+def currency_of(catalog: Catalog, subscription: Subscription) -> Currency:
+    return (subscription.progress or catalog.plans[subscription.plan]).currency
+
+
 def calendar_of(catalog: Catalog, customer: Customer, subscription: Subscription) -> Calendar:
     anchor = subscription.default_start or subscription.start
     if fixed := subscription.progress:

@@ -14,7 +14,10 @@ from meterbook.storage.schema import listings
 
 
 def _facts(account: Account) -> dict[str, str]:
-    facts = {key: codec.encode(value) for key, value in customer_table(account.customer).items()}
+    details = customer_table(account.customer)
+    for table in details.pop("commitments", ()):
+        details |= {f"commitments[{table['name']}].{key}": value for key, value in table.items()}
+    facts = {key: codec.encode(value) for key, value in details.items()}
     for subscription in (
         subscription for subscription in account.subscriptions if not subscription.default_start
     ):

@@ -61,7 +61,11 @@ def shares_by(database: Database, document: Document, written: str) -> list[list
     lines, currency = document.invoice.lines, document.inputs.heading.currency
     found = [divider.of_usage(line) if line.meter else [] for line in lines]
     # A discount, a minimum or a draw follows the lines of its period, and then tax follows all.
-    for kinds in (("fee", "manual", "usage"), ("discount", "minimum", "prepaid"), ("tax",)):
+    own, following = (
+        ("fee", "manual", "true_up", "usage"),
+        ("discount", "minimum", "prepaid", "overage"),
+    )
+    for kinds in (own, following, ("tax",)):
         earlier = [*zip(lines, found, strict=True)]
         for place, line in enumerate(lines):
             if line.kind in kinds and not found[place]:
@@ -75,7 +79,7 @@ def _follows(line: Line, other: Line) -> bool:
     if line.kind == "tax":
         return other.tax_rate == line.tax_rate
     periods = {(side.adjustment_for_period, side.advance_for_period) for side in (line, other)}
-    is_derived = line.kind in ("discount", "minimum") or line.reference.kind == "draw"
+    is_derived = line.kind in ("discount", "minimum", "overage") or line.reference.kind == "draw"
     return is_derived and len(periods) == 1 and other.kind in ("fee", "usage")
 
 

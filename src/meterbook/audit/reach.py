@@ -17,7 +17,7 @@ from meterbook.rating.usage import Dimensions
 
 def rated_period_of(inputs: InvoiceInputs, line: Line) -> RatedPeriod | None:
     """The rating that a line is part of. Seats in advance are rated as far as they are known."""
-    if line.kind == "prepaid":
+    if line.grant:
         return None
     if line.advance_for_period:
         ahead = inputs.advance_after

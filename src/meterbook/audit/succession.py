@@ -30,6 +30,7 @@ class Carried(Struct):
     drawn: dict[int, Decimal] = {}  # by grant
     periods: dict[PeriodKey, str] = {}  # and of the terms and months that they were billed by
     paid: dict[int, Decimal] = {}  # by grant, as the periods that it paid for have it
+    invoiced: dict[int, Decimal] = {}  # by grant: its instalments, or what it was sold for
     altered: set[int] = set()  # grants whose terms are not those that the history has
 
     @classmethod
@@ -54,6 +55,7 @@ class Carried(Struct):
             {grant.id: grant.drawn for grant in held},
             periods,
             paid,
+            {grant.id: grant.invoiced for grant in held if grant.step},
             {terms[0] for terms in granted ^ {_terms_of(its) for its in held if its.is_by_hand}},
         )
 
@@ -102,6 +104,8 @@ class Succession:
         for draw in inputs.draws:
             drawn = carried.drawn.get(draw.grant.id, ZERO)
             carried.drawn[draw.grant.id] = total([draw.drawn], drawn)
+        for item in (item for item in inputs.items if item.kind == "prepaid"):
+            carried.invoiced[item.id] = total([item.amount], carried.invoiced.get(item.id, ZERO))
         own = {item.id for item in inputs.items if item.kind == "manual"}
         yield from (f"one-off {number}" for number in sorted(own & self._one_offs))
         self._one_offs |= own
@@ -118,6 +122,11 @@ class Succession:
                 yield Mismatch(f"subscription {own[1]}", f"{problem} billed in advance")
         for grant in sorted(stored.altered):
             yield Mismatch(f"grant {grant}", "it is not the one that was granted")
+        for grant in sorted(found.invoiced.keys() - stored.drawn.keys() - stored.altered):
+            yield Mismatch(f"grant {grant}", "it has been invoiced, and the books do not have it")
+        for grant, invoiced in stored.invoiced.items():
+            if found.invoiced.get(grant, ZERO) != invoiced:
+                yield Mismatch(f"grant {grant}", f"{problem} invoiced")
         for grant in sorted(found.drawn.keys() | stored.drawn.keys()):
             recorded = {stored.drawn.get(grant), stored.paid.get(grant, ZERO)}
             if recorded != {found.drawn.get(grant, ZERO)}:

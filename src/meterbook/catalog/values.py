@@ -78,7 +78,7 @@ def positive(value: object) -> Decimal:
 
 
 def amounts(value: object) -> tuple[Decimal, ...]:
-    return tuple(sorted(set(map(positive, _one_or_many(value)))))
+    return tuple(sorted(set(map(positive, one_or_many(value)))))
 
 
 def whole(least: int, most: int) -> Callable[[object], int]:
@@ -141,7 +141,7 @@ def one_of(known: Collection[str], what: str) -> Callable[[object], str]:
 
 def some_of(known: Collection[str], what: str) -> Callable[[object], tuple[str, ...]]:
     def read(value: object) -> tuple[str, ...]:
-        if not (found := tuple(dict.fromkeys(map(one_of(known, what), _one_or_many(value))))):
+        if not (found := tuple(dict.fromkeys(map(one_of(known, what), one_or_many(value))))):
             raise ValueError(f"lists no {what}")
         return found
 
@@ -149,7 +149,7 @@ def some_of(known: Collection[str], what: str) -> Callable[[object], tuple[str, 
 
 
 def names_listed(value: object) -> tuple[str, ...]:
-    return tuple(map(name, _one_or_many(value)))
+    return tuple(map(name, one_or_many(value)))
 
 
 def field(value: object) -> str:
@@ -157,7 +157,7 @@ def field(value: object) -> str:
 
 
 def fields(value: object) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(map(field, _one_or_many(value))))
+    return tuple(dict.fromkeys(map(field, one_or_many(value))))
 
 
 def field_filter(value: object) -> Filter:
@@ -168,7 +168,7 @@ def field_filter(value: object) -> Filter:
                 f" have this very field, put its whole name in quotes: {codec.encode(key)}"
             )
     wanted = {
-        key: tuple(dict.fromkeys(map(_filter_value, _one_or_many(item))))
+        key: tuple(dict.fromkeys(map(_filter_value, one_or_many(item))))
         for key, item in by_field(value)
     }
     if empty := [key for key, options in wanted.items() if not options]:
@@ -179,7 +179,7 @@ def field_filter(value: object) -> Filter:
 def prefix_filter(value: object) -> Filter:
     """As `field_filter`, but a value that ends in a star is a prefix."""
     wanted = {
-        key: tuple(sorted({*map(pattern, _one_or_many(item))})) for key, item in by_field(value)
+        key: tuple(sorted({*map(pattern, one_or_many(item))})) for key, item in by_field(value)
     }
     if empty := [key for key, options in wanted.items() if not options]:
         raise ValueError(f"{empty[0]} lists no value")
@@ -196,14 +196,14 @@ def pattern(value: object) -> str:
 
 
 def field_filters(value: object) -> tuple[Filter, ...]:
-    return tuple(filter(None, map(field_filter, _one_or_many(value))))
+    return tuple(filter(None, map(field_filter, one_or_many(value))))
 
 
 def field_defaults(value: object) -> dict[str, str]:
     return {key: label(item) for key, item in by_field(value)}
 
 
-def _one_or_many(value: object) -> list[object]:
+def one_or_many(value: object) -> list[object]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 

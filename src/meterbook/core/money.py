@@ -34,13 +34,15 @@ class Currency(Struct, frozen=True):
     def total(self, amounts: Iterable[Decimal]) -> Decimal:
         return self.round(decimals.total(amounts))
 
-    def allocate(self, amount: Decimal, weights: Mapping[K, Decimal]) -> dict[K, Decimal]:
+    def allocate(
+        self, amount: Decimal, weights: Mapping[K, Decimal | Fraction]
+    ) -> dict[K, Decimal]:
         """In proportion to the weights, in parts that add up to the amount."""
-        whole, reached, given = decimals.total(weights.values()), decimals.ZERO, decimals.ZERO
-        parts = {}
+        whole = sum(Fraction(weight) for weight in weights.values())
+        parts, reached, given = {}, Fraction(), decimals.ZERO
         for key, weight in weights.items():
-            reached = decimals.total([weight], reached)
-            so_far = self.round(Fraction(amount) * Fraction(reached) / Fraction(whole))
+            reached += Fraction(weight)
+            so_far = self.round(Fraction(amount) * reached / whole)
             parts[key], given = decimals.minus(so_far, given), so_far
         return parts
 

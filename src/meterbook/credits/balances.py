@@ -9,24 +9,25 @@ from typing import Any, Literal
 
 from msgspec.structs import asdict, replace
 
+from meterbook.accounts import account_store
 from meterbook.catalog import catalog_store
 from meterbook.core.decimals import minus, total
 from meterbook.core.instants import MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
-from meterbook.credits.projection import project, unbilled_periods
+from meterbook.credits.projection import as_agreed, project, unbilled_periods
 from meterbook.credits.wallets import Wallets
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.storage import schema
+from meterbook.storage import rows, schema
 
 _RECENT = timedelta(days=30)
 
 
 class Balance(Grant, frozen=True, kw_only=True):
-    id: int | None  # type: ignore[assignment]  # None for a plan's credit, until its period closes
+    id: int | None  # type: ignore[assignment]  # None until a close has stored it
     # A lapsed grant is past its expiry, and is kept for the late usage of the periods it covers.
     state: Literal["upcoming", "valid", "lapsed", "ended"]
     left: Decimal  # by the documents
@@ -44,27 +45,28 @@ def balances(log: Log, customer: str | None, plan_credit: bool = True) -> list[B
     while True:
         with log.database.read() as tx:
             held = grants.load(tx, *which, customers=only)
+            holders = {*account_store.with_commitments(tx, only), *(its.customer for its in held)}
             is_anyones = plan_credit and catalog_store.current_catalog(tx).has_recurring_credit
-        if not (held or is_anyones):
+        if not (holders or is_anyones):
             return []
-        snapshot = Snapshot.take(log, only if is_anyones else {grant.customer for grant in held})
+        snapshot = Snapshot.take(log, only if is_anyones else holders)
         unbilled, now = list(unbilled_periods(snapshot)), snapshot.now
         since = min([now - _RECENT, *(period.terms.period.start for period in unbilled)])
         with log.database.read() as tx:
             # A close in between would have its usage counted twice, or not at all.
             if grants.load(tx, *which, customers=snapshot.customers) != held:
                 continue
-            wallets = Wallets(tx, snapshot.stored_accounts, since)
-        stored = {key for theirs in wallets.grants.values() for key in theirs}
+            first_new, wallets = rows.next_id(tx, schema.grants), as_agreed(tx, snapshot, since)
+        standing = {grant.id: grant for grant in held} | wallets.by_id()
         project(wallets, unbilled, now)
-        billed = {key: its for theirs in wallets.grants.values() for key, its in theirs.items()}
-        coming = (billed[key] for key in sorted(billed.keys() - stored) if plan_credit)
+        billed = standing | wallets.by_id()
         return [
-            *(_balance(grant, billed.get(grant.id, grant), wallets, now) for grant in held),
-            *(
-                replace(_balance(replace(grant, drawn=grant.revoked), grant, wallets, now), id=None)
-                for grant in coming
-            ),
+            replace(
+                _balance(standing.get(key) or replace(its, drawn=its.revoked), its, wallets, now),
+                id=key if key < first_new else None,
+            )
+            for key, its in sorted(billed.items())
+            if (plan_credit or its.subscription_id is None) and (its.amount or not its.step)
         ]
 
 
@@ -104,11 +106,11 @@ def _runs_out(grant: Grant, wallets: Wallets, now: datetime) -> datetime | None:
 def running_low(found: Sequence[Balance]) -> Iterator[tuple[str, str, Decimal]]:
     """Those whose grants together are down to the newest one's mark, with the unit and the amount.
 
-    A plan's credit is meant to run out, so it does not count.
+    A plan's credit is meant to run out, and a postpaid commitment to be met, so they do not count.
     """
     usable = defaultdict(list)
     for balance in found:
-        if balance.state == "valid" and balance.subscription_id is None:
+        if balance.state == "valid" and balance.subscription_id is None and not balance.is_postpaid:
             usable[balance.customer, balance.unit].append(balance)
     for (customer, unit), theirs in usable.items():
         if (available := total(balance.available for balance in theirs)) <= theirs[-1].alert_below:

@@ -22,6 +22,7 @@ class Draw(Struct, frozen=True):
     charge: Charge
     amount: Decimal  # the money that comes off the charge; negative where it goes back
     drawn: Decimal  # what comes off the grant
+    is_overage: bool = False  # then it adds to the charge, and draws nothing
 
 
 def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet:
@@ -33,26 +34,38 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
         for key, amount in allocation.drawn.items():
             drawn[key] = minus(drawn[key], amount)
     latest = {its.key: its for its in (*(old.charge for old in wallet.allocations), *charges)}
-    terms = {grant.id: grant for grant in (*wallet.grants, *wallet.revised)}.values()
+    grants = {grant.id: grant for grant in (*wallet.grants, *wallet.revised)}
+    grants = dict(sorted(grants.items(), key=lambda pair: pair[1].order))
     payables = [
-        Payable(charge, terms, currency)
+        Payable(charge, grants.values(), currency)
         for charge in sorted(latest.values(), key=lambda charge: charge.order)
     ]
-    grants = []
-    for grant in sorted(terms, key=lambda grant: grant.order):
+    for key, grant in grants.items():
         usable = minus(grant.amount, grant.refunded)
-        available = minus(usable, drawn[grant.id])
+        available = minus(usable, drawn[key])
         for payable in payables:
             available = minus(available, payable.draw(grant, available))
-        grants.append(
-            _left_with(replace(grant, drawn=grant.tidy(minus(usable, available))), available)
-        )
+        spent = replace(grant, drawn=grant.tidy(minus(usable, available)))
+        grants[key] = spent = _left_with(spent, available)
+        if spent.step and (into := spent.step.rolls_into):  # which expires later, so is yet to pay
+            cost = spent.worth(spent.rolled_over, currency, spent.drawn)
+            grants[into] = replace(grants[into], amount=spent.rolled_over, cost=cost)
+    for grant in grants.values():
+        if grant.step and grant.step.overage is not None:
+            for payable in payables:
+                payable.charge_overage(grant, grant.step.overage)
     allocations = (payable.allocation for payable in payables)
-    return Wallet(tuple(grants), tuple(allocations), redraws=True)
+    return Wallet(tuple(grants.values()), tuple(allocations), redraws=True)
 
 
 def _left_with(grant: CreditGrant, left: Decimal) -> CreditGrant:
     """Late usage takes back what had expired or been revoked, as far as it needs that."""
+    if step := grant.step:
+        unused = left if step.is_settled else minus(left, left)
+        if step.is_postpaid:
+            return replace(grant, expired=unused)
+        grant = replace(grant, rolled_over=grant.tidy(min(unused, step.most_rolled)))
+        left = minus(left, grant.rolled_over)
     if grant.revoked_after is not None:
         return replace(
             grant, expired=(expired := min(grant.expired, left)), revoked=minus(left, expired)
@@ -67,12 +80,21 @@ def draws(before: Wallet, after: Wallet) -> list[Draw]:
     for wallet, combine in ((before, EXACT.subtract), (after, EXACT.add)):
         for allocation in wallet.allocations:
             charge = allocation.charge
-            for key, drawn in allocation.drawn.items():
-                which = charge.key, before.redraws or charge.tax, key
+            parts = [
+                (key, allocation.paid_by(key), n, False) for key, n in allocation.drawn.items()
+            ]
+            parts += ((key, minus(ZERO, n), ZERO, True) for key, n in allocation.overage.items())
+            for key, paid, drawn, is_overage in parts:
+                which = charge.key, before.redraws or charge.tax, key, is_overage
                 old = moved.get(which) or Draw(grants[key], charge, ZERO, ZERO)
-                amounts = combine(old.amount, allocation.paid_by(key)), combine(old.drawn, drawn)
-                moved[which] = Draw(grants[key], charge, *amounts)
+                amounts = combine(old.amount, paid), combine(old.drawn, drawn)
+                moved[which] = Draw(grants[key], charge, *amounts, is_overage)
     return sorted(
         (draw for draw in moved.values() if draw.amount or draw.drawn),
-        key=lambda draw: (draw.charge.period_key, draw.grant.order, draw.charge.key),
+        key=lambda draw: (
+            draw.charge.period_key,
+            draw.is_overage,
+            draw.grant.order,
+            draw.charge.key,
+        ),
     )

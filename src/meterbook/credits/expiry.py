@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, select
 
 from meterbook.accounts.account import NO_SUBSCRIPTION, Account
+from meterbook.accounts.terms import currency_of
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec
 from meterbook.core.decimals import minus, plain, total
@@ -21,7 +22,6 @@ from meterbook.credits.grants import Grant
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.close.cutoff import CloseCutoff
-from meterbook.invoicing.documents.standalone import currency_of
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal
 from meterbook.ledger.journal import JournalEntry, Posting

@@ -10,9 +10,13 @@ from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, select
 
 from meterbook.accounts.account import NO_SUBSCRIPTION, Account
+from meterbook.accounts.commitments.steps import Step, steps_of
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.credit_terms import CreditScope
+from meterbook.catalog.model import Catalog
 from meterbook.core import codec
+from meterbook.core.decimals import ZERO
+from meterbook.core.errors import NotFound
 from meterbook.core.instants import FOREVER
 from meterbook.credits.wallet import BilledSoFar, Charge, CreditGrant
 from meterbook.invoicing.documents import advances
@@ -21,10 +25,12 @@ from meterbook.ledger.journal import JournalEntry, Posting
 from meterbook.rating.advance import billed_ahead
 from meterbook.rating.months import Billed
 from meterbook.rating.recurring_credit import credits_of
-from meterbook.storage import checked
+from meterbook.storage import checked, rows
 from meterbook.storage.schema import decisions, grants
 
-GRANTING = "prepaid.add"
+GRANTING, REVOKING = "prepaid.add", "prepaid.revoke"
+LOW_PERCENT = Decimal(10)  # of a grant; below that it runs low, unless it has a mark of its own
+OF_COMMITMENTS = grants.c.commitment.is_not(None)
 
 # A customer, and a currency's code.
 Holder = tuple[str, str]
@@ -39,6 +45,9 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     reason: str
     carried_over: bool = False
     invoice: str | None = None  # None for one that is free or carried over
+    # On a commitment's first step: what its instalments have come to, and the date of the last.
+    invoiced: Decimal = ZERO
+    invoiced_through: datetime | None = None
 
     def opening_entries(self) -> list[JournalEntry]:
         """For money that another biller took. The seller's own ledger has the other side."""
@@ -63,7 +72,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     @property
     def is_by_hand(self) -> bool:
         """Whether a person added it. Any other follows from the customer's terms."""
-        return self.subscription_id is None
+        return self.subscription_id is None and self.step is None
 
     @property
     def unit(self) -> str:
@@ -83,6 +92,20 @@ def load(tx: Connection, *conditions: Any, customers: Collection[str] | None = N
     return checked.load(tx, grants, Grant, *conditions, customers=customers)
 
 
+def find(tx: Connection, grant: int) -> Grant:
+    if not (rows.is_id(grant) and (found := load(tx, grants.c.id == grant))):
+        raise NotFound(f"there is no grant {grant}; `meterbook prepaid list` shows them")
+    return found[0]
+
+
+def of_commitments(tx: Connection, accounts: Mapping[str, Account]) -> dict[str, list[Grant]]:
+    """By customer, for all who have a commitment or have had one."""
+    found = {name: list[Grant]() for name, its in accounts.items() if its.customer.commitments}
+    for grant in load(tx, OF_COMMITMENTS, customers=accounts):
+        found.setdefault(grant.customer, []).append(grant)
+    return found
+
+
 def since(time: datetime) -> ColumnElement[bool]:
     """Leaves out the plans' credit that had ended by then, of which each period adds one."""
     return grants.c.recurring_until.is_(None) | (grants.c.recurring_until > time)
@@ -91,21 +114,29 @@ def since(time: datetime) -> ColumnElement[bool]:
 class Limits:
     """Where some customers' grants begin, end and are limited. Periods are divided by these."""
 
-    def __init__(self, tx: Connection, accounts: Mapping[str, Account]) -> None:
+    def __init__(self, tx: Connection, catalog: Catalog, accounts: Mapping[str, Account]) -> None:
         self._held = defaultdict[Holder, list[Grant]](list)
+        self._steps = defaultdict[Holder, list[Step]](list)
         self._scopes = defaultdict[Holder, dict[CreditScope, datetime]](dict)
         spans = (own.open_span for account in accounts.values() for own in account.subscriptions)
         first = min((span.start for span in spans if span.micros > 0), default=FOREVER)
-        for grant in load(tx, since(first), customers=accounts):
+        for grant in load(tx, since(first), ~OF_COMMITMENTS, customers=accounts):
             self._held[grant.holder].append(grant)
+        for name, account in accounts.items():
+            for step in steps_of(catalog, account) if account.customer.commitments else ():
+                self._steps[name, step.currency.code].append(step)
 
     def boundaries(self, terms: Terms) -> set[datetime]:
-        return {at for grant in self._held.get(holder_of(terms), ()) for at in grant.boundaries}
+        held, steps = self._held.get(holder := holder_of(terms), ()), self._steps.get(holder, ())
+        edges = {at for step in steps for at in (step.span.start, step.span.end)}
+        return edges.union(*(grant.boundaries for grant in held))
 
     def with_scopes(self, terms: Terms) -> Terms:
         """Give it a subscription's open periods in order: each leaves credit for those after it."""
         held, coming = self._held.get(holder := holder_of(terms), ()), self._scopes[holder]
         scopes = [grant.scope for grant in held if grant.scope and grant.covers(terms.period)]
+        for step in self._steps.get(holder, ()):
+            scopes += step.commitment.scopes if step.span.overlaps(terms.period) else ()
         scopes += (scope for scope, until in coming.items() if until > terms.period.start)
         for kind in credits_of(terms):
             coming[kind.scope] = max(kind.expires, coming.get(kind.scope, kind.expires))
@@ -142,9 +173,9 @@ def save(tx: Connection, changed: Iterable[Grant]) -> None:
         {
             "id": grant.id,
             "customer": grant.customer,
-            "lapses_at": grant.expires if grant.balance else None,
+            "lapses_at": grant.expires if grant.balance and not grant.is_postpaid else None,
             "recurring_until": None if grant.subscription_id is None else grant.expires,
-            "due_at": None,
+            "commitment": grant.step and grant.step.name,
             "body": codec.encode(grant),
         }
         for grant in changed

@@ -9,7 +9,7 @@ from itertools import pairwise
 from msgspec import Struct
 
 from meterbook.core.decimals import ZERO, minus, total, trimmed
-from meterbook.core.money import Currency
+from meterbook.core.money import Currency, percent_of
 from meterbook.credits.wallet import Allocation, Charge, CreditGrant, earned_by
 from meterbook.rating.months import Earned
 
@@ -21,6 +21,7 @@ class _Piece(Struct, gc=False):
     grants: set[int]
     unpaid: Decimal
     credits: Decimal = ZERO  # the same, where it is priced in them
+    is_usage: bool = False
 
     def take_money(self, most: Decimal) -> Decimal:
         if (amount := min(most, self.unpaid)) <= 0:
@@ -44,7 +45,7 @@ class Payable:
     def __init__(self, charge: Charge, grants: Iterable[CreditGrant], currency: Currency) -> None:
         self._charge, self._currency = charge, currency
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
-        self.allocation = Allocation(charge, {}, {})
+        self.allocation = Allocation(charge, {}, {}, {})
         # Of what happened together, a grant first pays the part that the fewest others could.
         self._pieces = sorted(self._cut(), key=lambda piece: (piece.start, len(piece.grants)))
 
@@ -71,7 +72,7 @@ class Payable:
         for place, start in enumerate(edges[:-1]):
             valid = {key for key in windows if windows[key].holds(start)}
             for paying, money, credits in scoped:
-                yield _Piece(start, valid & paying, money[place], credits[place])
+                yield _Piece(start, valid & paying, money[place], credits[place], is_usage=True)
             rest = minus(whole[place], total(money[place] for _, money, _ in scoped))
             yield _Piece(start, {key for key in valid if not grants[key].scope}, rest)
 
@@ -94,7 +95,16 @@ class Payable:
                 drawn = total([drawn, piece.take_money(minus(min(available, room), drawn))])
         if drawn:
             self.allocation.drawn[grant.id] = drawn
+            if grant.is_postpaid:
+                self.allocation.paid[grant.id] = ZERO
         return drawn
+
+    def charge_overage(self, grant: CreditGrant, percent: Decimal) -> None:
+        """Once all grants have paid: on the usage that this one would have, had it been larger."""
+        beyond = [piece for piece in self._pieces if piece.is_usage and grant.id in piece.grants]
+        unpaid = total(piece.take_money(piece.unpaid) for piece in beyond)
+        if extra := self._currency.round(percent_of(unpaid, percent) - Fraction(unpaid)):
+            self.allocation.overage[grant.id] = extra
 
     def _room(self, grant: CreditGrant) -> Decimal:
         """What is unpaid of the part that was billed while the grant was there."""

@@ -6,10 +6,9 @@ from decimal import Decimal
 from typing import TypedDict, Unpack
 
 from msgspec.structs import replace
-from sqlalchemy import Connection
 
 from meterbook.accounts.account import Subscription
-from meterbook.accounts.terms import slices_of
+from meterbook.accounts.terms import currency_of, slices_of
 from meterbook.catalog.credit_terms import (
     USUAL_PRIORITY,
     CreditScope,
@@ -20,19 +19,19 @@ from meterbook.catalog.credit_terms import (
 from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import EXACT, ZERO, minus, plain, total
-from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused
+from meterbook.core.errors import Fields, InvalidTerms, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span, day_of
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
+from meterbook.credits.statements import GrantStatement, statement
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.documents.inputs import Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
     UnitOfWork,
-    currency_of,
     in_unit_of_work,
     inputs_of,
     money,
@@ -40,8 +39,6 @@ from meterbook.invoicing.documents.standalone import (
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.ledger import journal
 from meterbook.storage import rows, schema
-
-_LOW_PERCENT = Decimal(10)
 
 
 class GrantOptions(TypedDict, total=False):
@@ -101,18 +98,21 @@ class Prepaid:
 
         return in_unit_of_work(self._log, customer, Grant, work, how.get("idempotency_key"))
 
+    def statement(self, grant: int) -> GrantStatement:
+        return statement(self._log, grant)
+
     def revoke(self, grant: int, reason: str) -> Grant:
         """Take back what is left. If it was paid for, that is refunded on a credit note."""
         reason = names.reason(reason)
 
         def work(unit: UnitOfWork) -> Grant:
-            held = _find(unit.tx, grant)
+            held = grants.find(unit.tx, grant)
             if not held.is_by_hand:
                 raise Refused(f"grant {held.id} is {held.title}; change the terms that give it")
             if not (left := held.balance):
                 raise Refused(f"grant {held.id} has nothing left")
             summary = f"revoked grant {held.id} of {held.customer}: {plain(left)} {held.unit}"
-            self._log.decide(unit.tx, "prepaid.revoke", summary, reason, grant=grant, amount=left)
+            self._log.decide(unit.tx, grants.REVOKING, summary, reason, grant=grant, amount=left)
             so_far, currency = (
                 grants.billed_so_far(unit.tx, unit.account),
                 Currency.of(held.currency),
@@ -125,14 +125,8 @@ class Prepaid:
             return held
 
         with self._log.database.read() as tx:
-            customer = _find(tx, grant).customer
+            customer = grants.find(tx, grant).customer
         return in_unit_of_work(self._log, customer, Grant, work)
-
-
-def _find(tx: Connection, grant: int) -> Grant:
-    if not (rows.is_id(grant) and (found := grants.load(tx, schema.grants.c.id == grant))):
-        raise NotFound(f"there is no grant {grant}; `meterbook prepaid list` shows them")
-    return found[0]
 
 
 def _new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOptions) -> Grant:
@@ -177,7 +171,7 @@ def _new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantO
         revoked=nothing,
         tax=customer.tax,
         alert_below=(
-            currency.round(percent_of(size, _LOW_PERCENT))
+            currency.round(percent_of(size, grants.LOW_PERCENT))
             if low is None
             else money(low, currency, "amount to alert below", zero=True)
         ),

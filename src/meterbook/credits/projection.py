@@ -1,14 +1,18 @@
 """What grants would pay of the usage that no document has billed yet."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 
 from msgspec import Struct
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
+from meterbook.accounts.commitments.steps import steps_of
 from meterbook.accounts.terms import Terms
+from meterbook.core.money import Currency
 from meterbook.credits import drawdown, grants
+from meterbook.credits.commitment_grants import revisions
 from meterbook.credits.grants import Holder
 from meterbook.credits.wallet import Charge, Wallet
 from meterbook.credits.wallets import Wallets
@@ -22,6 +26,7 @@ from meterbook.rating.advance import billed_ahead, charged_as
 from meterbook.rating.months import Billed, Months, by_month
 from meterbook.rating.period import rate
 from meterbook.rating.scopes import billed
+from meterbook.rating.usage import Usage
 from meterbook.storage.schema import periods
 
 
@@ -31,6 +36,22 @@ class UnbilledPeriod(Struct, frozen=True):
     before: Billed
     after: Billed
     months: Months
+
+    @classmethod
+    def of(
+        cls,
+        subscription_id: int,
+        terms: Terms,
+        usage: Usage,
+        finer: Usage,
+        boundaries: Collection[datetime],
+        ahead: Terms | None = None,
+    ) -> "UnbilledPeriod":
+        """An open period. `ahead` are its fees that have been billed in advance."""
+        rating, terms = rate(terms, usage), charged_as(terms, ahead)
+        after = billed(terms, usage, finer, rating, boundaries)
+        months = by_month(terms, finer, rating.amount, boundaries)
+        return cls(subscription_id, terms, billed_ahead(ahead, boundaries), after, months)
 
     @property
     def charges(self) -> list[Charge]:
@@ -43,7 +64,10 @@ def unbilled_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
     stale, names = snapshot.touched_periods(), snapshot.stored_accounts
     with snapshot.view.database.read() as tx:
         stale |= closed_periods.load(tx, periods.c.pending, customers=names)
-        advance_before, limits = advances.load(tx, names), grants.Limits(tx, names)
+        advance_before, limits = (
+            advances.load(tx, names),
+            grants.Limits(tx, snapshot.catalog, names),
+        )
     for late in rerating.rerate(snapshot.view, list(stale.values())):
         if late.is_due:
             period, months = late.period, late.rated_period().months
@@ -57,14 +81,19 @@ def unbilled_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
         usage = {name: its.regrouped(query.places) for name, its in finer.items()}
         ahead = advance_before[terms.customer].get(subscription_id)
         ahead = ahead if ahead and ahead.period.start == terms.period.start else None
-        rating, terms = rate(terms, usage), charged_as(terms, ahead)
-        yield UnbilledPeriod(
-            subscription_id,
-            terms,
-            billed_ahead(ahead, query.boundaries),
-            billed(terms, usage, finer, rating, query.boundaries),
-            by_month(terms, finer, rating.amount, query.boundaries),
-        )
+        yield UnbilledPeriod.of(subscription_id, terms, usage, finer, query.boundaries, ahead)
+
+
+def as_agreed(tx: Connection, snapshot: Snapshot, since: datetime) -> Wallets:
+    """The wallets, with any change to a commitment that the next close has yet to make."""
+    wallets = Wallets(tx, snapshot.stored_accounts, since)
+    for account in snapshot.stored_accounts.values():
+        if account.customer.commitments or wallets.committed(account.customer.id):
+            steps = steps_of(snapshot.catalog, account)
+            for holder, revised in revisions(tx, wallets, account, steps, snapshot.now).items():
+                if before := wallets.wallet_for(holder, (), revised):
+                    wallets.keep(holder, drawdown.pay(before, (), Currency.of(holder[1])))
+    return wallets
 
 
 def project(

@@ -82,6 +82,9 @@ class BilledSoFar(Struct, frozen=True, omit_defaults=True):
     closed: dict[int, datetime] = {}  # by subscription: the end of its last closed period
     amounts: dict[str, Decimal] = {}  # of other charges, by their `name`
 
+    def __hash__(self) -> int:
+        return hash((*self.closed, *self.amounts))
+
     @staticmethod
     def name(charge: Charge) -> str:
         return f"{charge.subscription_id} {to_micros(charge.period.start)} {charge.plan or ''}"
@@ -91,6 +94,20 @@ class BilledSoFar(Struct, frozen=True, omit_defaults=True):
         if charge.period.start < self.closed.get(charge.subscription_id, EPOCH):
             return ALL_OF_IT
         return self.amounts.get(self.name(charge), ZERO) if self.amounts else ZERO
+
+
+class CommitmentStep(Struct, frozen=True, omit_defaults=True):
+    """What sets a commitment's grant apart."""
+
+    name: str
+    number: int
+    is_postpaid: bool = False  # it pays for nothing, and only counts what the customer does
+    is_rollover: bool = False  # its amount is what another grant leaves
+    overage: Decimal | None = None  # in percent of the usual price
+    rolls_into: int | None = None  # the id of a rollover
+    most_rolled: Decimal = ZERO
+    # Once its periods have all closed, what is left of it is trued up, or rolls over.
+    is_settled: bool = False
 
 
 class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -116,6 +133,13 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     title: str | None = None  # what invoices call it, where it has a name of its own
     subscription_id: int | None = None  # whose plan brought it; it pays for no other
     cost: Decimal | None = None  # what it was sold for, where that is not its amount
+    step: CommitmentStep | None = None
+    rolled_over: Decimal = ZERO
+
+    @property
+    def is_postpaid(self) -> bool:
+        """If so, what has `expired` is the shortfall that has been trued up."""
+        return bool(self.step and self.step.is_postpaid)
 
     @property
     def in_credits(self) -> bool:
@@ -134,7 +158,8 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.worth(self.revoked, currency, total([self.drawn, self.refunded]))
 
     def expired_worth(self, currency: Currency) -> Decimal:
-        return self.worth(self.expired, currency, total([self.drawn, self.refunded, self.revoked]))
+        before = self.drawn, self.refunded, self.revoked, self.rolled_over
+        return self.worth(self.expired, currency, total(before))
 
     def tidy(self, amount: Decimal) -> Decimal:
         return trimmed(amount) if self.in_credits else amount
@@ -144,7 +169,7 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def balance(self) -> Decimal:
-        gone = self.drawn, self.expired, self.revoked, self.refunded
+        gone = self.drawn, self.expired, self.revoked, self.refunded, self.rolled_over
         return self.tidy(minus(self.amount, total(gone)))
 
     @property
@@ -162,7 +187,9 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         scope = self.scope or CreditScope()
         narrow = bool(scope.where), bool(scope.meters), self.in_credits, self.scope is not None
         wide = [not is_limited for is_limited in narrow]
-        return self.priority, self.expires or FOREVER, wide, not self.free, self.id
+        is_new = not (self.step and self.step.is_rollover)
+        ends = self.expires or FOREVER
+        return self.is_postpaid, self.priority, ends, is_new, wide, not self.free, self.id
 
     def window(self, period: Span) -> Span:
         """The part of a period that it pays for, which may be empty."""
@@ -195,7 +222,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
 
     charge: Charge  # the latest
     drawn: dict[int, Decimal] = {}
-    paid: dict[int, Decimal] = {}  # the money that came off the charge, where credits were drawn
+    paid: dict[int, Decimal] = {}  # the money that came off the charge, where that is not `drawn`
+    overage: dict[int, Decimal] = {}  # what usage beyond a commitment costs above its usual price
     floors: dict[int, Decimal] = {}  # only in format 0001: what was unpaid when each was added
 
     def paid_by(self, grant: int) -> Decimal:

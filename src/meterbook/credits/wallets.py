@@ -8,11 +8,13 @@ from itertools import count
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection
 
+from meterbook.accounts import account_store
 from meterbook.accounts.account import Account
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant, Holder
@@ -31,21 +33,27 @@ class Wallets:
         self._changed_grants: dict[int, Grant] = {}
         self._changed_allocations: dict[tuple[Holder, AllocationKey], Allocation] = {}
         self._ids = count(rows.next_id(tx, schema.grants) if customers else 0)
-        for grant in grants.load(tx, grants.since(since), customers=customers):
-            self.grants[grant.holder][grant.id] = grant
-        holding = {customer for customer, _ in self.grants}
-        for row in checked.rows_of(tx, shares, shares.c.ends_at > since, customers=holding):
+        self._committed = defaultdict[str, dict[int, Holder]](dict)
+        found = grants.load(tx, grants.since(since), customers=customers)
+        # A change to a commitment, or to what rolls over, may draw any of their periods again.
+        whole = {grant.customer for grant in found if grant.step}
+        whole.update(account_store.with_commitments(tx, customers))
+        for grant in (*found, *grants.load(tx, ~grants.since(since), customers=whole)):
+            self._hold(grant)
+        others = {customer for customer, _ in self.grants} - whole
+        for row in (
+            *checked.rows_of(tx, shares, shares.c.ends_at > since, customers=others),
+            *checked.rows_of(tx, shares, customers=whole),
+        ):
             allocation = codec.decode(row.body, Allocation)
             self._allocations[row.customer, row.currency][allocation.charge.key] = allocation
 
-    def paying(self, inputs: InvoiceInputs) -> InvoiceInputs:
-        """With the wallet that pays for it, and any refund that this changes."""
+    def paying(self, inputs: InvoiceInputs, revised: Sequence[Grant] = ()) -> InvoiceInputs:
+        """With the wallet that pays for it, and any refund or true-up that this changes."""
         holder = inputs.heading.customer, inputs.heading.currency.code
-        revised = [
-            grant
-            for rated in inputs.rated_periods
-            for grant in self.add_plan_credit(inputs.subscription_id, rated.terms, inputs.issued_at)
-        ]
+        revised = list(revised)
+        for rated in inputs.rated_periods:
+            revised += self.add_plan_credit(inputs.subscription_id, rated.terms, inputs.issued_at)
         if holder not in self.grants or not (
             wallet := self.wallet_for(holder, inputs.parts, revised)
         ):
@@ -54,6 +62,18 @@ class Wallets:
         self.keep(holder, inputs.wallet_after)
         items = tuple(_consequences(before, self.grants[holder].values(), inputs.heading.currency))
         return replace(inputs, items=(*inputs.items, *items)) if items else inputs
+
+    def committed(self, customer: str) -> list[Grant]:
+        """The grants of their commitments."""
+        return [
+            self.grants[holder][key] for key, holder in self._committed.get(customer, {}).items()
+        ]
+
+    def by_id(self) -> dict[int, Grant]:
+        return {key: grant for held in self.grants.values() for key, grant in held.items()}
+
+    def new_id(self) -> int:
+        return next(self._ids)
 
     def add_plan_credit(self, subscription_id: int, terms: Terms, now: datetime) -> list[Grant]:
         """Add the grants that a period's plans bring. Gives those that a repricing changes."""
@@ -66,9 +86,9 @@ class Wallets:
                     revised.append(replace(grant, amount=amount))
         for kind, amount in due.items():
             nothing = ZERO if kind.scope.in_credits else terms.currency.round(ZERO)
-            self._put(
+            self.put(
                 Grant(
-                    id=next(self._ids),
+                    id=self.new_id(),
                     customer=terms.customer,
                     currency=terms.currency.code,
                     subscription_id=subscription_id,
@@ -98,31 +118,51 @@ class Wallets:
                     if subscription.id in (grant.subscription_id, None)
                 ]
                 if not any(map(grant.valid.overlaps, own)):
-                    self._put(replace(grant, expired=total([grant.expired, grant.balance])))
+                    self.put(replace(grant, expired=total([grant.expired, grant.balance])))
 
-    def _put(self, grant: Grant) -> None:
-        self.grants[grant.holder][grant.id] = self._changed_grants[grant.id] = grant
+    def put(self, grant: Grant) -> None:
+        self._hold(grant)
+        self._changed_grants[grant.id] = grant
+
+    def _hold(self, grant: Grant) -> None:
+        self.grants[grant.holder][grant.id] = grant
+        if grant.step:
+            self._committed[grant.customer][grant.id] = grant.holder
+
+    def add_charges(self, holder: Holder, charges: Iterable[Charge]) -> None:
+        """Those that were billed when no grant could pay for them, and that one now may."""
+        known = self._allocations[holder]
+        for charge in (charge for charge in charges if charge.key not in known):
+            known[charge.key] = self._changed_allocations[holder, charge.key] = Allocation(charge)
 
     def wallet_for(
         self, holder: Holder, charges: Sequence[Charge], revised: Sequence[Grant] = ()
     ) -> Wallet | None:
         """All that the charges could change; None if no grant has a part in them."""
-        held, known = self.grants[holder].values(), self._allocations[holder]
+        held, known = self.grants[holder], self._allocations[holder]
         # A period that has been cut short may have left the time of a grant that paid ahead for it.
         starts = [
             charge.period.start
             for charge in charges
-            if charge.key in known or any(grant.may_pay(charge) for grant in held)
+            if charge.key in known or any(grant.may_pay(charge) for grant in held.values())
         ]
+        starts += (its.valid.start for grant in revised for its in (grant, held[grant.id]))
+        since = FOREVER
+        while (earliest := min(starts, default=since)) < since:
+            since = earliest
+            later = [old for old in known.values() if old.charge.period.end > since]
+            every = [*charges, *(old.charge for old in later)]
+            paying = {key for old in later for key in (*old.drawn, *old.overage)}
+            paying.update(grant.id for grant in revised)
+            paying.update(key for key in held if any(map(held[key].may_pay, every)))
+            # What one of these leaves may roll over, and so change all that the rollover has paid.
+            steps = [grant.step for grant in (*revised, *map(held.__getitem__, paying))]
+            paying.update(rollovers := [s.rolls_into for s in steps if s and s.rolls_into])
+            starts += (held[key].valid.start for key in rollovers)
         if not starts:
             return None
-        since = min(starts)
-        later = [old for old in known.values() if old.charge.period.end > since]
-        every = [*charges, *(old.charge for old in later)]
-        drawn = {key for old in later for key in old.drawn}
-        paying = (grant for grant in held if grant.id in drawn or any(map(grant.may_pay, every)))
         return Wallet(
-            tuple(grant.for_a_document for grant in paying),
+            tuple(held[key].for_a_document for key in sorted(paying)),
             tuple(later),
             redraws=True,
             revised=tuple(grant.for_a_document for grant in revised),
@@ -135,7 +175,7 @@ class Wallets:
         held, known = self.grants[holder], self._allocations[holder]
         for paying in after.grants:
             if (grant := replace(held[paying.id], **asdict(paying))) != held[grant.id]:
-                self._put(grant)
+                self.put(grant)
         for allocation in after.allocations:
             if allocation != known.get(key := allocation.charge.key):
                 known[key] = self._changed_allocations[holder, key] = allocation
@@ -162,8 +202,12 @@ class Wallets:
 def _consequences(
     before: Mapping[int, Grant], after: Iterable[Grant], currency: Currency
 ) -> Iterator[Item]:
-    """A revoked grant was refunded by what it seemed to have left."""
+    """Refunds and true-ups were of what each grant seemed to have left."""
     for grant in after:
+        if grant.is_postpaid and (more := minus(grant.expired, before[grant.id].expired)):
+            words = "Change in the true-up" if before[grant.id].expired else "True-up"
+            words += f" of {grant.title}: {grant.drawn:,f} of {grant.amount:,f} was used"
+            yield Item("true_up", grant.id, words, more, grant.tax)
         if more := minus(grant.revoked_worth(currency), before[grant.id].revoked_worth(currency)):
             words = "Refund of what went back to prepaid credit that had ended"
             if more < 0:

@@ -6,11 +6,13 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
+from meterbook.accounts.account import NO_SUBSCRIPTION
 from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.instants import MICROSECOND
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span, month_of
 from meterbook.credits.wallet import Allocation, Charge, CreditGrant, Wallet
-from meterbook.invoicing.documents.inputs import InvoiceInputs
+from meterbook.invoicing.documents.inputs import Heading, InvoiceInputs
 from meterbook.ledger.journal import Origin
 from meterbook.rating.months import Months, added, spread
 
@@ -34,6 +36,8 @@ def grant_moves(inputs: InvoiceInputs) -> Iterator[Move]:
     released += _released_at_cost(before, after, heading.currency)
     yield from released
     yield from given_away(before, after, heading.currency)
+    yield from overage(before, after, heading.currency)
+    yield from _true_ups(before, after, heading)
     # Late usage may draw what had expired into revenue. Rounding each draw may leave a cent, too.
     earned = minus(*(_earned(wallet, heading.currency) for wallet in (after, before)))
     if rest := total((move.amount for move in released), earned):
@@ -91,3 +95,24 @@ def given_away(before: Wallet, after: Wallet, currency: Currency) -> Iterator[Mo
 
     for charge, month, amount in _changes(before, after, by_month):
         yield Move("free_grant", charge.subscription_id, charge.period, amount, month)
+
+
+def overage(before: Wallet, after: Wallet, currency: Currency) -> Iterator[Move]:
+    def by_month(allocation: Allocation, _: Mapping[int, CreditGrant]) -> Months:
+        extra = total(allocation.overage.values())
+        return spread(extra, allocation.charge.months, currency) if extra else {}
+
+    for charge, month, amount in _changes(before, after, by_month):
+        yield Move("overage", charge.subscription_id, charge.period, amount, month)
+
+
+def _true_ups(before: Wallet, after: Wallet, heading: Heading) -> Iterator[Move]:
+    """A shortfall is earned in the last month in which it could have been made up."""
+
+    def by_month(grant: CreditGrant) -> Months:
+        return {month_of(grant.valid.end - MICROSECOND, ZoneInfo(heading.timezone)): grant.expired}
+
+    old = {grant.id: grant for grant in before.grants}
+    for grant in (grant for grant in after.grants if grant.is_postpaid):
+        for month, amount in added(by_month(old[grant.id]), by_month(grant)).items():
+            yield Move("true_up", NO_SUBSCRIPTION, grant.valid, amount, month)

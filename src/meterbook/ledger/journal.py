@@ -17,7 +17,17 @@ from meterbook.storage.schema import entries
 
 Account = Literal["receivable", "deferred", "revenue", "tax", "carried_over"]
 # Why revenue was earned, or was deferred.
-Origin = Literal["rating", "one_off", "advance", "grant", "free_grant", "expiry", "carried_over"]
+Origin = Literal[
+    "rating",
+    "one_off",
+    "advance",
+    "grant",
+    "free_grant",
+    "expiry",
+    "carried_over",
+    "overage",
+    "true_up",
+]
 
 _WORDS = {
     "one_off": "one-off",
@@ -26,6 +36,8 @@ _WORDS = {
     "free_grant": "free grant",
     "carried_over": "prepaid elsewhere",
     "expiry": "prepaid expired",
+    "overage": "overage",
+    "true_up": "true-up",
 }
 
 

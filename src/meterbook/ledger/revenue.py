@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook.accounts.terms import elapsed_terms
 from meterbook.core.decimals import ZERO, minus, total
@@ -13,6 +14,9 @@ from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.money import Currency
 from meterbook.core.periods import month_of
+from meterbook.credits import grants
+from meterbook.credits.projection import UnbilledPeriod, as_agreed, project
+from meterbook.credits.wallet import Wallet
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
@@ -20,12 +24,12 @@ from meterbook.invoicing.late_usage import rerating
 from meterbook.invoicing.seats import with_seats
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.ledger import journal, releases
+from meterbook.ledger.grant_moves import given_away, overage
 from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Accrual, Locks, load_locks
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
-from meterbook.rating.months import Months, added, by_month
-from meterbook.rating.period import rate
+from meterbook.rating.months import Months, added
 from meterbook.storage.schema import entries, periods
 
 
@@ -191,19 +195,48 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         for subscription in account.subscriptions
         for terms in elapsed_terms(catalog, account, subscription, now)
     ]
-    measured = measure(view, [UsageQuery.of(terms) for _, terms in running])
-    ahead = with_seats(view, [terms for _, terms in running])
     with view.database.read() as tx:
+        limits = grants.Limits(tx, catalog, snapshot.stored_accounts)
         held = releases.deferrals(
             journal.booked(tx, entries.c.origin != "rating", entries.c.booked_at <= now)
         )
+    running = [(subscription, limits.with_scopes(terms)) for subscription, terms in running]
+    queries = [UsageQuery.of(terms, boundaries=limits.boundaries(terms)) for _, terms in running]
+    so_far = [
+        UnbilledPeriod.of(subscription.key, terms, measured.usage, measured.finer, query.boundaries)
+        for (subscription, terms), query, measured in zip(
+            running, queries, measure(view, queries), strict=True
+        )
+    ]
+    ahead, by_grants = (
+        with_seats(view, [terms for _, terms in running]),
+        _by_grants(snapshot, so_far),
+    )
     return [
         Accrual(
             terms.customer, subscription.id, terms.period.start, terms.currency.code, month, amount
         )
-        for (subscription, terms), measurement, fees in zip(running, measured, ahead, strict=True)
+        for (subscription, terms), period, fees in zip(running, so_far, ahead, strict=True)
         for month, amount in added(
             held[subscription.key, terms.period.start].not_accruing(fees),
-            by_month(terms, measurement.finer, rate(terms, measurement.usage).amount),
+            added(by_grants[terms.customer, subscription.key, terms.period.start], period.months),
         ).items()
     ]
+
+
+def _by_grants(
+    snapshot: Snapshot, so_far: Sequence[UnbilledPeriod]
+) -> dict[tuple[str, int, datetime], Months]:
+    """What credit takes off each period's revenue, by costing less than it pays; less overage."""
+    since = min((period.terms.period.start for period in so_far), default=snapshot.now)
+    with snapshot.view.database.read() as tx:
+        wallets = as_agreed(tx, snapshot, since)
+    found: dict[tuple[str, int, datetime], Months] = defaultdict(dict)
+    for (customer, code), (_, after) in project(wallets, so_far, snapshot.now).items():
+        # Fees in advance have their own account of this.
+        usage = tuple(allocation for allocation in after.allocations if not allocation.charge.plan)
+        sides = Wallet((), ()), replace(after, allocations=usage), Currency.of(code)
+        for move in (*given_away(*sides), *overage(*sides)):
+            months = found[customer, move.subscription_id, move.period.start]
+            months[move.month] = minus(months.get(move.month, ZERO), move.amount)
+    return found

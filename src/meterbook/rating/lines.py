@@ -12,7 +12,9 @@ from meterbook.catalog.price_models import PriceModelName
 from meterbook.catalog.tiers import TierUse
 from meterbook.core.decimals import total
 
-LineKind = Literal["fee", "usage", "discount", "minimum", "manual", "prepaid", "tax"]
+LineKind = Literal[
+    "fee", "usage", "discount", "minimum", "manual", "prepaid", "overage", "true_up", "tax"
+]
 
 # In the last row of a breakdown that was too long, this is the value of every dimension.
 OTHERS = "(all others)"

@@ -211,7 +211,7 @@ customers = Table(
     *_keyed(id=Text),
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
     _checksum(),  # of its body and its subscriptions'
-    *_optional(has_thresholds=Boolean),
+    *_optional(has_thresholds=Boolean, has_commitments=Boolean),
     Index("customers_with_thresholds", "has_thresholds"),
 )
 
@@ -285,13 +285,13 @@ advances = Table(
 )
 
 # `lapses_at` is its expiry, while it has a balance. `recurring_until` is the expiry of a plan's
-# credit, and `due_at` is when a commitment next has something to invoice.
+# credit, and `commitment` is the name of the one that it is a step of.
 grants = Table(
     "grants",
     metadata,
     _id(),
     *_required(customer=Text, body=Text),
-    *_optional(lapses_at=Instant, recurring_until=Instant, due_at=Instant),
+    *_optional(lapses_at=Instant, recurring_until=Instant, commitment=Text),
     _checksum(),
     Index("grants_by_customer", "customer"),
 )

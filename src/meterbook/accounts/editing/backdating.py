@@ -1,15 +1,20 @@
-"""Whether an edit would have periods that are already over invoiced for the first time."""
+"""Whether an edit would have time that is already over invoiced for the first time, or anew."""
 
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
+from msgspec.structs import replace
+
 from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.commitments.model import Commitment, Instalment
+from meterbook.accounts.commitments.steps import Step, instalments_of, steps_of
 from meterbook.accounts.terms import open_periods
 from meterbook.catalog.model import Catalog
 from meterbook.core.display import some
-from meterbook.core.errors import Fields, RetroactiveEdit
+from meterbook.core.errors import Fields, RetroactiveEdit, quoted
 from meterbook.core.instants import in_zone
 from meterbook.invoicing.default_subscription import offered
+from meterbook.invoicing.snapshot import Snapshot
 
 # A `bill_from` says that the past is meant, unless it is this far back.
 _A_SLIP_IN_THE_YEAR = timedelta(days=3 * 366)
@@ -68,3 +73,43 @@ def _backdated(
 
 def _is_same(old: Subscription, new: Subscription) -> bool:
     return old.id == new.id and bool(new.id or (old.default_start and new.default_start))
+
+
+def refuse_rewritten_commitments(
+    before: Snapshot, catalog: Catalog, new: Mapping[str, Account]
+) -> None:
+    """A new commitment may have begun, as long as none of its time is over or invoiced."""
+    for name, account in new.items():
+        old = before.stored_accounts.get(name) or Account(account.customer)
+        was = _begun(before.catalog, old, before.now) if old.revision else {}
+        now = _begun(catalog, account, before.now)
+        for which in (which for which in was | now if was.get(which) != now.get(which)):
+            steps, _ = now.get(which, ([], []))
+            if which in was or any(
+                step.span.end <= before.now or step.span.start < old.closed_through
+                for step in steps
+            ):
+                raise RetroactiveEdit(
+                    f"this would change what {name} pays for time that has passed, under the"
+                    f" commitment {quoted(which)}. Add one that starts now or later, or confirm it"
+                    " with ",
+                    Fields("retroactive"),
+                )
+
+
+def _begun(
+    catalog: Catalog, account: Account, now: datetime
+) -> dict[str, tuple[list[Step], list[Instalment]]]:
+    """By name: the steps that have begun, with what decides their draws; and what has been due."""
+    found: dict[str, tuple[list[Step], list[Instalment]]] = {}
+    for step in steps_of(catalog, account) if account.customer.commitments else ():
+        own = step.commitment
+        if own.name not in found:
+            schedule = instalments_of(own, step.currency, account.customer.zone)
+            found[own.name] = [], [due for due in schedule if due.at <= now]
+        if step.span.start <= now and not step.is_rollover:
+            terms = {key: getattr(own, key) for key in ("scope", "priority", "overage")}
+            terms["rollover"] = own.rollover if step.span.end <= now else None
+            bare = Commitment(name=own.name, start=now, end=now, amounts=(), **terms)
+            found[own.name][0].append(replace(step, commitment=bare, title=""))
+    return {name: so_far for name, so_far in found.items() if any(so_far)}

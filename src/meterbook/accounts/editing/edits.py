@@ -11,7 +11,11 @@ from meterbook.accounts import account_store, export, external_ids, undoing
 from meterbook.accounts.account import Account
 from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
-from meterbook.accounts.editing.backdating import refuse_backdating, refuse_earlier_default
+from meterbook.accounts.editing.backdating import (
+    refuse_backdating,
+    refuse_earlier_default,
+    refuse_rewritten_commitments,
+)
 from meterbook.accounts.editing.elapsed import Repricing, repricings, served
 from meterbook.accounts.editing.giving_way import giving_way
 from meterbook.accounts.export import Change
@@ -144,6 +148,7 @@ def edit(
         if not manner.retroactive and (has_documents or not file):
             refuse_backdating(catalog, old, new, snapshot.now)
             refuse_earlier_default(snapshot.catalog, catalog, snapshot.now)
+            refuse_rewritten_commitments(snapshot, catalog, new)
         version = snapshot.version + bool(file and not manner.dry_run)
         result = Edited(version, changes, repriced, to_come)
         if manner.dry_run:

@@ -1,25 +1,31 @@
-"""The last step before a close run's drafts are numbered: one-offs join them, grants pay, and
-credits are kept within their charges.
+"""The last step before a close run's drafts are numbered: commitments and one-offs add to them,
+grants pay, and credits are kept within their charges.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from meterbook.accounts import account_store
 from meterbook.accounts.account import Account
 from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
+from meterbook.credits import grants
 from meterbook.credits.grants import Holder
 from meterbook.credits.wallets import Wallets
+from meterbook.invoicing.close.commitments import CommitmentCloser
 from meterbook.invoicing.close.cutoff import CloseCutoff
 from meterbook.invoicing.documents import one_offs
 from meterbook.invoicing.documents.credit_notes import Crediting
+from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoice import Draft, Invoice
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.invoicing.documents.standalone import coming_currencies, inputs_of
 from meterbook.invoicing.snapshot import Snapshot
+from meterbook.ledger.grant_moves import grant_moves
 
 
 class Finishing:
@@ -33,43 +39,69 @@ class Finishing:
         accounts: Mapping[str, Account],
         drafts: Sequence[Draft],
     ) -> None:
-        billed = {draft.customer for draft in drafts}
-        if billed:
-            one_offs.check(tx, billed)
-        since = min((draft.inputs.earliest for draft in drafts), default=FOREVER)
-        self._wallets = Wallets(tx, billed, since)
-        self._one_offs = one_offs.waiting(tx, accounts)
-        waiting: dict[Holder, list[OneOff]] = defaultdict(list)
-        for one_off in self._one_offs:
-            waiting[one_off.customer, one_off.currency].append(one_off)
-        self.drafts, crediting = [], Crediting(tx)
+        by_customer = defaultdict(list)
         for draft in drafts:
-            inputs, customer = self._wallets.paying(draft.inputs), draft.customer
-            if (inputs.purpose == "period" or inputs.advance_after) and (
-                joining := waiting.pop((customer, inputs.heading.currency.code), None)
-            ):
-                items = tuple(one_off.item(accounts[customer].customer) for one_off in joining)
-                inputs = replace(inputs, items=(*inputs.items, *items))
-            inputs = crediting.settled(inputs)
-            finished = draft if inputs is draft.inputs else Draft(inputs)
-            self.drafts += [] if _says_nothing(finished) else [finished]
-        self._wallets.expire_plan_credit(accounts)
-        if cutoff.leaves_to_a_person(snapshot.catalog.policy):
-            return
-        for (customer, code), stranded in waiting.items():
-            details, held = accounts[customer].customer, accounts[customer].subscriptions
-            if not details.hold and code not in coming_currencies(snapshot.catalog, held):
-                items = tuple(one_off.item(details) for one_off in stranded)
-                alone = inputs_of(snapshot, details, Currency.of(code), "one_off", *items)
-                self.drafts.append(Draft(alone))
+            by_customer[draft.customer].append(draft)
+        if by_customer:
+            one_offs.check(tx, by_customer)
+        self._committed = committed = grants.of_commitments(tx, accounts)
+        since = min((draft.inputs.earliest for draft in drafts), default=FOREVER)
+        self._wallets = wallets = Wallets(tx, {*by_customer, *committed}, since)
+        self._accounts, self._crediting, self.drafts = accounts, Crediting(tx), list[Draft]()
+        self._one_offs = one_offs.waiting(tx, accounts)
+        self._waiting: dict[Holder, list[OneOff]] = defaultdict(list)
+        for one_off in self._one_offs:
+            self._waiting[one_off.customer, one_off.currency].append(one_off)
+        closers = {
+            name: CommitmentCloser(snapshot, cutoff, wallets, accounts[name], by_customer[name])
+            for name in sorted(committed)
+        }
+        for closer in closers.values():
+            for inputs in closer.changes(tx):
+                self._add(Draft(inputs), inputs)
+        instalments = [draft for closer in closers.values() for draft in closer.instalments()]
+        for draft in sorted([*instalments, *drafts], key=attrgetter("order")):
+            settled = closers[draft.customer].settled_by(draft) if draft.customer in closers else ()
+            self._add(draft, self._with_one_offs(wallets.paying(draft.inputs, settled)))
+        for closer in closers.values():
+            for inputs in closer.settlements():
+                self._add(Draft(inputs), inputs)
+        wallets.expire_plan_credit(accounts)
+        if not cutoff.leaves_to_a_person(snapshot.catalog.policy):
+            self.drafts += self._stranded_one_offs(snapshot)
+
+    def _add(self, draft: Draft, inputs: InvoiceInputs) -> None:
+        inputs = self._crediting.settled(inputs)
+        finished = draft if inputs is draft.inputs else Draft(inputs)
+        self.drafts += [] if _says_nothing(finished) else [finished]
+
+    def _with_one_offs(self, inputs: InvoiceInputs) -> InvoiceInputs:
+        customer = self._accounts[inputs.heading.customer].customer
+        if (inputs.purpose == "period" or inputs.advance_after) and (
+            joining := self._waiting.pop((customer.id, inputs.heading.currency.code), None)
+        ):
+            return replace(inputs, items=(*inputs.items, *(its.item(customer) for its in joining)))
+        return inputs
+
+    def _stranded_one_offs(self, snapshot: Snapshot) -> Iterator[Draft]:
+        for (name, code), stranded in self._waiting.items():
+            customer, held = self._accounts[name].customer, self._accounts[name].subscriptions
+            if not customer.hold and code not in coming_currencies(snapshot.catalog, held):
+                items = tuple(one_off.item(customer) for one_off in stranded)
+                yield Draft(inputs_of(snapshot, customer, Currency.of(code), "one_off", *items))
 
     def save(self, tx: Connection, issued: Sequence[Invoice]) -> None:
         self._wallets.save(tx)
         one_offs.mark_billed(tx, self._one_offs, issued)
+        # No period need have closed for these, and a run at an earlier cut must not come after.
+        for name in {invoice.customer for invoice in issued}.intersection(self._committed):
+            account_store.bump_revision(tx, name)
 
 
 def _says_nothing(draft: Draft) -> bool:
     """As when usage has moved out of a grant's time, and the grant is spent either way."""
+    if draft.inputs.purpose == "commitment":
+        return not (draft.invoice.lines or any(move.amount for move in grant_moves(draft.inputs)))
     unchanged = (
         (rated.rated, rated.months) == (rated.billed, rated.billed_months)
         for rated in draft.inputs.rated_periods

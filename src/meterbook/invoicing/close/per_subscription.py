@@ -64,7 +64,7 @@ class SubscriptionCloser:
         that stand billed in advance.
         """
         outcome = SubscriptionClose(subscription)
-        manual = _is_manual(self._snapshot, self._cutoff, self._customer, subscription)
+        manual = is_manual(self._snapshot, self._cutoff, self._customer, subscription)
         adjustments = self._post_late_usage(outcome, rerated, bool(closing), manual)
         has_advance_fees = bool(billed_ahead) or self._snapshot.catalog.bills_ahead
         if has_advance_fees and not (self._customer.hold or manual):
@@ -220,7 +220,7 @@ def ends_after_finish(
     snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, subscription: Subscription
 ) -> Iterator[datetime]:
     """Once a subscription has finished, its calendar goes on for the age bound alone."""
-    stands = customer.hold or _is_manual(snapshot, cutoff, customer, subscription)
+    stands = customer.hold or is_manual(snapshot, cutoff, customer, subscription)
     if subscription.finished and (progress := subscription.progress) and not stands:
         calendar = calendar_of(snapshot.catalog, customer, subscription)
         period = calendar.period_at(progress.aged_through)
@@ -229,7 +229,7 @@ def ends_after_finish(
             period = calendar.period_at(period.end)
 
 
-def _is_manual(
+def is_manual(
     snapshot: Snapshot, cutoff: CloseCutoff, customer: Customer, subscription: Subscription
 ) -> bool:
     """By today's catalog: who issues documents is no part of a closed period's terms."""

@@ -101,7 +101,10 @@ def plan(
         aging = _by_subscription(
             closed_periods.load(tx, periods.c.aging, customers=advancing).values()
         )
-        advance_before, limits = advances.load(tx, customers), grants.Limits(tx, accounts)
+        advance_before, limits = (
+            advances.load(tx, customers),
+            grants.Limits(tx, snapshot.catalog, accounts),
+        )
     for due in all_due:
         due.periods = [limits.with_scopes(terms) for terms in due.periods]
 

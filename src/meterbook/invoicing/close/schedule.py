@@ -27,7 +27,7 @@ from sqlalchemy import (
 
 from meterbook.accounts import account_store
 from meterbook.catalog import catalog_store
-from meterbook.core.instants import FOREVER, to_micros
+from meterbook.core.instants import EPOCH, FOREVER, to_micros
 from meterbook.events.store import chain, changes
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
@@ -52,6 +52,9 @@ class Wait(Struct, frozen=True):
     closes_at: datetime = FOREVER  # `at`, plus the grace
     starts_at: datetime | None = None  # of a period
     label: str | None = None
+
+
+ALWAYS = Wait("clock", EPOCH)
 
 
 class _Progress(Struct, frozen=True):

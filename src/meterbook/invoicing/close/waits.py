@@ -17,18 +17,17 @@ from meterbook.accounts.terms import Terms, calendar_of, open_periods
 from meterbook.catalog.model import Catalog
 from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.core.periods import Calendar
-from meterbook.credits import expiry
+from meterbook.credits import expiry, grants
 from meterbook.invoicing import closed_periods
+from meterbook.invoicing.close import commitments
 from meterbook.invoicing.close.per_subscription import is_amended, same_period
-from meterbook.invoicing.close.schedule import Wait
+from meterbook.invoicing.close.schedule import ALWAYS, Wait
 from meterbook.invoicing.documents import advances, one_offs
 from meterbook.invoicing.documents.standalone import coming_currencies
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.seats import seat_meters
 from meterbook.rating.advance import charged_as, fees_ahead, in_force
 from meterbook.storage.schema import periods
-
-_ALWAYS = Wait("clock", EPOCH)
 
 
 def waits_of(
@@ -43,11 +42,14 @@ def waits_of(
             fees = billed_ahead.pop(subscription.key, None)
             waits[name] += _of_subscription(catalog, account, subscription, fees, present)
         if billed_ahead:  # for subscriptions that are gone, so they are to be refunded
-            waits[name].append(_ALWAYS)
+            waits[name].append(ALWAYS)
     for name, wait in (*_of_late_usage(tx, accounts), *_of_one_offs(tx, catalog, accounts)):
         waits[name].append(wait)
     for grant, span in expiry.awaiting_the_watermark(tx, catalog, accounts):
         waits[grant.customer].append(_watermark(span.end, catalog.policy.grace))
+    committed = grants.of_commitments(tx, accounts)
+    for name, held in committed.items():
+        waits[name] += commitments.waits_for(catalog, accounts[name], held)
     return waits
 
 
@@ -86,7 +88,7 @@ def _of_subscription(
         yield _watermark(calendar.period_at(progress.aged_through).end, progress.grace)
 
     if advance_before and not (first and same_period(first, advance_before)):
-        yield _ALWAYS
+        yield ALWAYS
     elif first and not subscription.id:
         if fees_ahead(first):
             yield _watermark(first.period.start, first.policy.grace)
@@ -127,7 +129,7 @@ def _of_late_usage(tx: Connection, accounts: Mapping[str, Account]) -> Iterator[
         account = accounts[period.terms.customer]
         subscriptions = (own for own in account.subscriptions if own.id == period.subscription_id)
         if period.key in held:  # each close lists it
-            yield account.customer.id, _ALWAYS
+            yield account.customer.id, ALWAYS
         elif any(is_amended(subscription, period) for subscription in subscriptions):
             yield account.customer.id, Wait("clock", period.amendable_from)
 
@@ -139,4 +141,4 @@ def _of_one_offs(
     for one_off in one_offs.waiting(tx, accounts):
         subscriptions = accounts[one_off.customer].subscriptions
         if one_off.currency not in coming_currencies(catalog, subscriptions):
-            yield one_off.customer, _ALWAYS
+            yield one_off.customer, ALWAYS

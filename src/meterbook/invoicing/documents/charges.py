@@ -79,7 +79,7 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     for draw in inputs.draws:
         add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
     for item in (item for item in inputs.items if item.kind == "retax" or not item.against):
-        own = ChargeKey("grant" if item.kind == "prepaid" else "one_off", item.id)
+        own = ChargeKey("grant" if item.is_for_a_grant else "one_off", item.id)
         amounts[item.against or own, item.tax or ZERO].append(item.amount)
     return {part: amount for part, its in amounts.items() if (amount := total(its))}
 

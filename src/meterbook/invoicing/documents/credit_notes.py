@@ -149,6 +149,11 @@ def check_can_be_credited(tx: Connection, invoice: Invoice) -> None:
 def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | None) -> Item:
     """Money that goes back can no longer be spent, so it comes off the grant."""
     (grant,) = grants.load(tx, schema.grants.c.id == sale.inputs.items[0].id)
+    if grant.step:
+        raise Refused(
+            f"{sale.invoice.number} is an instalment; to lower it, change the price or the"
+            " instalments with `meterbook commitments change`"
+        )
     if grant.in_credits:
         raise Refused(
             f"{sale.invoice.number} sold credits; to refund what is left, revoke grant {grant.id}"
@@ -272,6 +277,8 @@ def _charge_of_line(document: Document, number: int) -> Part:
     rate, inputs = line.tax_rate or ZERO, document.inputs
     if line.reference.kind == "manual" and (one_off := line.reference.number):
         return ChargeKey("one_off", one_off), rate
+    if line.kind == "true_up" and line.grant:
+        return ChargeKey("grant", line.grant), rate
     start, terms = _period_start(inputs, line), _terms_of(document, line)
     apart = terms.slices if terms and terms.fees_apart else ()
     ahead = [part.plan.name for part in apart if part.plan.bills_ahead]

@@ -27,7 +27,7 @@ from meterbook.rating.scopes import billed
 
 ClosedBy = Literal["watermark", "through", "forced"]
 # Only a document whose purpose is "period" closes one.
-Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid"]
+Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid", "commitment"]
 
 
 class BillTo(Struct, frozen=True):
@@ -114,19 +114,23 @@ class ReturnedTax(Struct, frozen=True):
 
 
 class Item(Struct, frozen=True, omit_defaults=True):
-    """A line that is not a rating: a one-off, or the sale or refund of a grant.
+    """A line that is not a rating: a one-off, the sale or refund of a grant, or a true-up.
 
     An offset withholds a credit, as far as a person has already given it. A pair of the kind
     "retax" moves a credit to the tax rate that its charge bore.
     """
 
-    kind: Literal["manual", "prepaid", "offset", "retax"]
+    kind: Literal["manual", "prepaid", "true_up", "offset", "retax"]
     id: int
     description: str
     amount: Decimal
     tax: Decimal | None
     against: ChargeKey | None = None
     deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
+
+    @property
+    def is_for_a_grant(self) -> bool:
+        return self.kind in ("prepaid", "true_up")
 
 
 class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):

@@ -5,7 +5,7 @@ from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
 from itertools import groupby
-from typing import Literal
+from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
@@ -13,8 +13,9 @@ from msgspec.structs import replace
 
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.instants import EPOCH
+from meterbook.core.money import Currency
 from meterbook.credits.drawdown import Draw
 from meterbook.credits.wallet import Charge
 from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
@@ -25,7 +26,12 @@ from meterbook.rating.lines import Line, LineRef
 
 Kind = Literal["invoice", "credit_note", "statement"]
 
-_PURPOSES = {"advance": "in advance", "one_off": "one-off", "prepaid": "prepaid"}
+_PURPOSES = {
+    "advance": "in advance",
+    "one_off": "one-off",
+    "prepaid": "prepaid",
+    "commitment": "commitment",
+}
 
 
 class Checksums(Struct, frozen=True):
@@ -181,26 +187,15 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         fees = less_advance(lines_of(after), None if own else inputs.taken_off, after)
         yield from (placed(line, coming) for line in fees)
     for draw in _by_period(inputs.draws):
-        grant, way = draw.grant, "Paid from" if (draw.amount or draw.drawn) > 0 else "Returned to"
-        words = f"{way} {grant.title or ('free credit' if grant.free else 'prepaid credit')}"
-        words += f", which has {grant.in_words(grant.balance)} left"
-        line = Line(
-            kind="prepaid",
-            description=words,
-            amount=inputs.heading.currency.round(minus(ZERO, draw.amount)),
-            tax_rate=draw.charge.tax,
-            grant=grant.id,
-            credits=grant.tidy(minus(ZERO, draw.drawn)) if grant.in_credits else None,
-            ref=LineRef("draw", number=grant.id).text,
-        )
-        yield placed(line, draw.charge)
+        yield placed(_line_of_draw(draw, inputs.heading.currency), draw.charge)
     yield from (_line_of(item) for item in inputs.items if item.kind != "retax")
 
 
 def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
     """One for each grant and period, whichever of the period's charges it paid."""
     for _, alike in groupby(
-        draws, lambda draw: (draw.charge.period_key, draw.grant.id, draw.charge.tax)
+        draws,
+        lambda draw: (draw.charge.period_key, draw.grant.id, draw.charge.tax, draw.is_overage),
     ):
         first, *others = alike
         amount = total((draw.amount for draw in others), first.amount)
@@ -208,13 +203,38 @@ def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
             yield replace(first, amount=amount, drawn=drawn)
 
 
-def _line_of(item: Item) -> Line:
+def _line_of_draw(draw: Draw, currency: Currency) -> Line:
+    grant, is_taken = draw.grant, (draw.amount or draw.drawn) > 0
+    title = grant.title or ("free credit" if grant.free else "prepaid credit")
+    if draw.is_overage:
+        percent = grant.step.overage if grant.step else None
+        words = f"Usage beyond {title}"
+        words += "" if percent is None else f", at {plain(percent)}% of its price"
+    elif grant.is_postpaid:
+        words = f"{grant.in_words(draw.drawn)} counts toward {title}"
+        words += f", which has {grant.in_words(minus(grant.amount, grant.drawn))} to go"
+    else:
+        words = f"{'Paid from' if is_taken else 'Returned to'} {title}"
+        words += f", which has {grant.in_words(total([grant.balance, grant.rolled_over]))} left"
     return Line(
-        kind="prepaid" if item.kind == "prepaid" else "manual",
+        kind="overage" if draw.is_overage else "prepaid",
+        description=words,
+        amount=currency.round(minus(ZERO, draw.amount)),
+        tax_rate=draw.charge.tax,
+        grant=grant.id,
+        credits=grant.tidy(minus(ZERO, draw.drawn)) if grant.in_credits and draw.drawn else None,
+        ref=LineRef("overage" if draw.is_overage else "draw", number=grant.id).text,
+    )
+
+
+def _line_of(item: Item) -> Line:
+    kind: Any = item.kind if item.is_for_a_grant else "manual"
+    return Line(
+        kind=kind,
         description=item.description,
         amount=item.amount,
         tax_rate=item.tax,
-        grant=item.id if item.kind == "prepaid" else None,
+        grant=item.id if item.is_for_a_grant else None,
         ref=LineRef(item.kind, number=item.id).text,
     )
 

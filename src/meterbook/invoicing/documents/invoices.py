@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, func, select
 
 from meterbook.catalog.model import STATEMENTS, Catalog
 from meterbook.catalog.rate_cards import store as card_store
@@ -131,6 +131,17 @@ def _row(tx: Connection, number: str) -> Any:
 def replacement_of(tx: Connection, number: str) -> str | None:
     found: str | None = tx.scalar(select(documents.c.number).where(documents.c.replaces == number))
     return found
+
+
+def standing_number(tx: Connection, number: str) -> str:
+    """Its own, or that of the last of its reissues."""
+    while later := replacement_of(tx, number):
+        number = later
+    return number
+
+
+def count_of(tx: Connection, customer: str) -> int:
+    return tx.execute(select(func.count()).where(documents.c.customer == customer)).scalar_one()
 
 
 def numbers_of(tx: Connection, document: Document) -> set[str]:

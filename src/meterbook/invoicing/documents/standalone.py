@@ -1,6 +1,7 @@
 """What one-offs and grants share: a customer's money, and a document that is of no period."""
 
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from decimal import Decimal
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from sqlalchemy import Connection
 
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.terms import currency_of
 from meterbook.catalog import values
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec, names
@@ -29,10 +31,6 @@ T = TypeVar("T")
 Amount = str | int | Decimal
 
 
-def currency_of(catalog: Catalog, subscription: Subscription) -> Currency:
-    return (subscription.progress or catalog.plans[subscription.plan]).currency
-
-
 def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -> set[str]:
     """Those in which there is an invoice to come."""
     return {
@@ -43,11 +41,16 @@ def coming_currencies(catalog: Catalog, subscriptions: Sequence[Subscription]) -
 
 
 def inputs_of(
-    snapshot: Snapshot, customer: Customer, currency: Currency, purpose: Purpose, *items: Item
+    snapshot: Snapshot,
+    customer: Customer,
+    currency: Currency,
+    purpose: Purpose,
+    *items: Item,
+    day: datetime | None = None,
 ) -> InvoiceInputs:
-    """Its period is the day that it is issued on."""
+    """Its period is a day: by default, the one that it is issued on."""
     days = Calendar("day", "calendar", snapshot.now, customer.zone)
-    today = days.period_at(snapshot.now)
+    today = days.period_at(day or snapshot.now)
     return InvoiceInputs(
         purpose=purpose,
         heading=Heading(customer.id, currency, customer.timezone, today, days.label(today)),

@@ -84,7 +84,7 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
     facts = {
         "Issued": invoice.number and day(invoice.issue_date),
         "Due": invoice.number and invoice.total > 0 and day(invoice.due_date),
-        "Period": invoice.purpose not in ("one_off", "prepaid") and period,
+        "Period": invoice.purpose not in ("one_off", "prepaid", "commitment") and period,
         "Time zone": invoice.timezone.replace("_", " "),
         "Amends": invoice.amends,
         "Cancels": invoice.cancels,

@@ -33,7 +33,7 @@ _SEALED = {
         "ends_at customer carries aging pending leftovers body",
     ),
     "advances": ("customer subscription_id", "body"),
-    "grants": ("id", "customer body lapses_at recurring_until due_at"),
+    "grants": ("id", "customer body lapses_at recurring_until commitment"),
     "shares": ("customer currency starts_at subscription_id plan", "ends_at body"),
     "one_offs": ("id", "customer waiting body"),
     "reviews": ("id", "state body"),
@@ -50,8 +50,8 @@ def upgrade() -> None:
     op.execute("UPDATE tasks SET result = NULL WHERE name = 'thresholds'")  # it was a count
     for table in (*_SEALED.keys() - {"shares"}, "customers"):
         op.add_column(table, Column("checksum", Text))
-    for name in ("recurring_until", "due_at"):
-        op.add_column("grants", Column(name, BigInteger))
+    op.add_column("grants", Column("recurring_until", BigInteger))
+    op.add_column("grants", Column("commitment", Text))
     op.add_column("head", Column("last_subscription", BigInteger))
     op.add_column("api_keys", Column("awaited", Boolean))
     op.create_index("entries_by_period", "entries", ["subscription_id", "period_start"])
@@ -124,6 +124,7 @@ def _add_close_schedule(number: Any) -> None:
     )
     op.add_column("customers", Column("has_thresholds", Boolean))
     op.create_index("customers_with_thresholds", "customers", ["has_thresholds"])
+    op.add_column("customers", Column("has_commitments", Boolean))
 
 
 def _key_shares_by_plan(tx: Connection) -> None:

@@ -1,0 +1,1 @@
+"""What a customer has promised to spend, and when that is invoiced."""
