@@ -17,6 +17,7 @@ SAMPLE = """
     rate_cards.NAME = { file = "prices.csv", multipliers = [{}] }
     plans.NAME = { prices = [{ tiers = [{}] }], credit = {} }
     customers.ID.subscriptions = [{ changes = [{}], overrides = [{}] }]
+    customers.ID.commitments = [{ instalments = [{}] }]
 """
 PREFACE = """\
 # Catalog keys
@@ -183,6 +184,27 @@ WORDS = {
         " [whom to collect from](stripe.md)",
         "metadata": "a table of your own, kept with the customer",
         "subscriptions": "a list; where it is given, it is all of them",
+        "commitments": "a list of [commitments](credit.md#commitments)",
+    },
+    "customers.ID.commitments[0]": {
+        "name": 'needed where they have several; `"commitment"` by default',
+        **dict.fromkeys(["start", "end"], "times; it covers from the first up to the second"),
+        **dict.fromkeys(["amount", "credits"], "its size, or a list for a ramp; it needs one"),
+        "per": '`"month"`, `"quarter"` or `"year"`: the time that each amount is for. A ramp is'
+        " by the year unless this is given",
+        "price": "what it costs in all, by default its amount; required with `credits`",
+        "invoice": '`"upfront"`, the default; `"monthly"`, `"quarterly"` or `"yearly"`; or'
+        ' `"as_used"`, with a true-up',
+        "instalments": "a list, in place of `invoice`; they must add up to the price",
+        "overage": "the price of usage beyond it, as a percentage of the usual price",
+        "rollover": "the percentage of its amount that may roll into the next step or a renewal",
+        "currency": "by default, that of their subscriptions",
+        "usage_only": "`true` keeps it from paying for fees",
+        **CREDIT_LIMITS,
+    },
+    "customers.ID.commitments[0].instalments[0]": {
+        "at": "the time at which it is invoiced; required",
+        "amount": "before tax; required",
     },
     "customers.ID.subscriptions[0]": SUBSCRIBING
     | {

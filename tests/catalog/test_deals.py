@@ -4,16 +4,21 @@ import re
 from itertools import groupby
 
 import pytest
+from dateutil.relativedelta import relativedelta
 
 from meterbook.core.decimals import total
 from price_lists import assert_proven
-from scenario import ROOT, time, totals, use
+from scenario import ROOT, totals, use
 
 PAGE = (ROOT / "docs/deals.md").read_text(encoding="utf-8")
 
 
 def event(kind, day="01", **data):
     return use(None, f"04-{day}", type=kind, **data)
+
+
+def monthly(*units):
+    return [use(None, f"{month:02}-10", n=n) for month, n in enumerate(units, 1)]
 
 
 def calls(count, day):
@@ -51,6 +56,9 @@ EXAMPLES = {
         ["4.67", "4.71", "5.23"],
     ),
     "calls": ([event("call", to=to, seconds=seconds) for to, seconds in CALLS], ["0.21"]),
+    "commit-quarterly": (monthly(5000), ["3000.00", "0.00"]),
+    "commit-true-up": (monthly(*[900] * 12), ["900.00"] * 11 + ["2100.00"]),
+    "monthly-credit": (monthly(5, 30, 30), ["20.00", "20.00", "25.00"]),
     "hosts": (hours(*[10] * 700, *[50] * 7, 12, *[10] * 12), ["180.00"]),
     "payments": ([event("payment", amount=amount) for amount in (5, 5, 100, 1000)], ["9.10"]),
     "seats": (
@@ -81,7 +89,7 @@ def test_an_example_is_shown_whole_and_comes_to_what_the_page_says(lite, tmp_pat
     for _, of_a_month in groupby(events, lambda event: event["occurred_at"][:7]):
         lite.send(*of_a_month)
         lite.close()
-    lite.close_on(max(lite.now, time("05-02")).isoformat())
+    lite.close_on((lite.now + relativedelta(months=1, day=2)).isoformat())
     assert [str(invoice.total) for invoice in lite.invoices.list()] == owed
     assert path.read_text() in deal
     assert all(f"**{amount}**" in deal for amount in owed)

@@ -18,6 +18,7 @@ from meterbook.api.limits import Threads, writing
 from meterbook.api.routes import (
     audit,
     billing,
+    commitments,
     contracts,
     events,
     ingestion,
@@ -46,6 +47,7 @@ def version_one() -> Router:
         ingestion,
         terms,
         billing,
+        commitments,
         contracts,
         events,
         audit,

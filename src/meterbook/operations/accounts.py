@@ -86,16 +86,16 @@ class CustomerChange(CustomerDetails):
         return books.customers.change(customer, self.manner(key), **self.details())
 
 
-class SubscriptionEdit(Edit, kw_only=True):
+class AccountEdit(Edit, kw_only=True):
     customer: CustomerId
 
     def arguments(self, key: "IdempotencyKey | None") -> dict[str, Any]:
-        """The fields are named as the parameters of `Books.subscriptions` are."""
+        """The fields are named as the parameters of the method of `Books` are."""
         own = (name for name in self.__struct_fields__ if name not in Edit.__struct_fields__)
         return {name: getattr(self, name) for name in own} | {"manner": self.manner(key)}
 
 
-class NewSubscription(SubscriptionEdit, kw_only=True):
+class NewSubscription(AccountEdit, kw_only=True):
     added_later = ("credit_rate",)
 
     plan: Annotated[str, about("The plan.", "NAME")]
@@ -119,7 +119,7 @@ class NewSubscription(SubscriptionEdit, kw_only=True):
         return books.subscriptions.add(**self.arguments(key))
 
 
-class OneSubscription(SubscriptionEdit, kw_only=True):
+class OneSubscription(AccountEdit, kw_only=True):
     subscription: Annotated[int | None, about("Which one, if there are several.", "ID")] = None
 
 

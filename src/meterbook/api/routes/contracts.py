@@ -22,6 +22,7 @@ from meterbook.api.paging import (
 from meterbook.books import Books
 from meterbook.credits.balances import Balance
 from meterbook.credits.grants import Grant
+from meterbook.credits.statements import GrantStatement
 from meterbook.integrations.payments.sending import Synced
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.invoicing.documents.reissue import Reissued
@@ -82,6 +83,15 @@ async def list_grants(
     return by_number(found, after, limit, lambda balance: numbers[id(balance)])
 
 
+@get("/prepaid/{grant:int}/statement", needs="read", summary="Show a grant's statement")
+async def grant_statement(request: Call, grant: Id) -> GrantStatement:
+    return await request.heavy(_statement, grant)
+
+
+def _statement(books: Books, grant: int) -> GrantStatement:
+    return books.prepaid.statement(grant)
+
+
 @post("/prepaid/{grant:int}/revoke", summary="Take back what is left of a grant", **_DECISION)
 def revoke_grant(request: Call, grant: Id, data: JSONBody[GrantRevocation]) -> Grant:
     return data.run(request.books, grant)
@@ -115,5 +125,5 @@ def skip(request: Call, number: Name, data: JSONBody[SyncSkip]) -> InvoiceSync:
 
 ROUTES = [
     *(charge, credit, list_one_offs, withdraw_one_off, add_grant, list_grants, revoke_grant),
-    *(reissue, list_invoice_syncs, sync, skip),
+    *(grant_statement, reissue, list_invoice_syncs, sync, skip),
 ]

@@ -34,7 +34,7 @@ class EditedCustomer(Edited, frozen=True, kw_only=True):
     subscriptions: list[Listed]
 
 
-def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
+def edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
     books, name = request.books, names.required(customer, "customer")
     return EditedCustomer(
         **asdict(result),
@@ -66,7 +66,7 @@ def show_customer(request: Call, customer: Name) -> Customer:
 def add_customer(
     request: Call, data: JSONBody[NewCustomer], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    return _edited(request, data.id, data.run(request.books, request.idempotency_key(key, data)))
+    return edited(request, data.id, data.run(request.books, request.idempotency_key(key, data)))
 
 
 @patch("/customers/{customer:str}", sync_to_thread=True, summary="Change a customer")
@@ -74,7 +74,7 @@ def change_customer(
     request: Call, customer: Name, data: JSONBody[CustomerChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = data.run(request.books, customer, request.idempotency_key(key, data))
-    return _edited(request, customer, result)
+    return edited(request, customer, result)
 
 
 @get("/subscriptions", sync_to_thread=True, needs="read", summary="List subscriptions")
@@ -91,7 +91,7 @@ def add_subscription(
 ) -> EditedCustomer:
     """It starts now unless `start` is given. A customer that is not known is added."""
     result = data.run(request.books, request.idempotency_key(key, data))
-    return _edited(request, data.customer, result)
+    return edited(request, data.customer, result)
 
 
 @post("/subscriptions/change", status_code=200, sync_to_thread=True, summary="Change a plan")
@@ -99,7 +99,7 @@ def change_subscription(
     request: Call, data: JSONBody[SubscriptionChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = data.run(request.books, request.idempotency_key(key, data))
-    return _edited(request, data.customer, result)
+    return edited(request, data.customer, result)
 
 
 @post("/subscriptions/end", status_code=200, sync_to_thread=True, summary="End a subscription")
@@ -107,7 +107,7 @@ def end_subscription(
     request: Call, data: JSONBody[Ending], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = data.run(request.books, request.idempotency_key(key, data))
-    return _edited(request, data.customer, result)
+    return edited(request, data.customer, result)
 
 
 @post("/subscriptions/override", status_code=200, sync_to_thread=True, summary="Override a price")
@@ -115,7 +115,7 @@ def override_price(
     request: Call, data: JSONBody[NewOverride], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = data.run(request.books, request.idempotency_key(key, data))
-    return _edited(request, data.customer, result)
+    return edited(request, data.customer, result)
 
 
 @post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
@@ -123,7 +123,7 @@ def resume_subscription(
     request: Call, data: JSONBody[Resumption], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = data.run(request.books, request.idempotency_key(key, data))
-    return _edited(request, data.customer, result)
+    return edited(request, data.customer, result)
 
 
 @get("/catalog", sync_to_thread=True, needs="read", summary="Export the catalog")

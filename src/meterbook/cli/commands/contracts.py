@@ -99,7 +99,7 @@ def add_grant(session: Session, request: NewGrant) -> Report:
 
     Times with no offset are on the customer's clock.
 
-    Example: meterbook prepaid add --customer acme --amount 12000 --reason "Commitment"
+    Example: meterbook prepaid add --customer acme --amount 1000 --reason "Top-up"
     """
     grant = request.run(session.open())
     how = f"invoiced on {grant.invoice}" if grant.invoice else "with no invoice"
@@ -122,6 +122,15 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
     )
     headers = [">id", "customer", ">granted", ">left", ">unbilled", ">available", "", "expires"]
     return Report(found, table([*headers, "state", "from"], rows, "No grants."), kind=Balance)
+
+
+@command(prepaid, "statement")
+def grant_statement(session: Session, grant: Id) -> Report:
+    """Show each draw on a grant, what is left, and when that will run out."""
+    from meterbook.cli.output import pages
+
+    found = session.open().prepaid.statement(grant)
+    return Report(found, pages.grant_statements([found]), pages.movements([found]))
 
 
 @command(prepaid, "revoke", options_of(GrantRevocation))

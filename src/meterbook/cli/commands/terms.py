@@ -39,7 +39,7 @@ Customer = Annotated[str, typer.Argument(metavar="CUSTOMER")]
 _DETAIL_FLAGS = {"spend_thresholds": "--spend-threshold", "external_ids": "--external-id"}
 
 
-def _edited(result: "Edited", edit: Edit) -> Report:
+def edited(result: "Edited", edit: Edit) -> Report:
     from meterbook.accounts.export import Change
     from meterbook.cli.output import pages
 
@@ -53,7 +53,7 @@ def apply(session: Session, edit: NewCatalog, file: File) -> Report:
     Example: meterbook apply billing.toml --dry-run
     """
     books = session.open(create=True, keep=not edit.dry_run)
-    return _edited(books.apply(file, edit.manner()), edit)
+    return edited(books.apply(file, edit.manner()), edit)
 
 
 @command(catalog, "export")
@@ -112,13 +112,13 @@ def add_customer(session: Session, edit: NewCustomer) -> Report:
 
     Example: meterbook customers add acme --name "Acme Inc." --timezone America/Los_Angeles
     """
-    return _edited(edit.run(session.open(create=True, keep=not edit.dry_run)), edit)
+    return edited(edit.run(session.open(create=True, keep=not edit.dry_run)), edit)
 
 
 @command(customers, "change", options_of(CustomerChange, flags=_DETAIL_FLAGS))
 def change_customer(session: Session, edit: CustomerChange, customer: Customer) -> Report:
     """Change a customer's details. Empty text clears one."""
-    return _edited(edit.run(session.open(), customer), edit)
+    return edited(edit.run(session.open(), customer), edit)
 
 
 @command(customers, "import", options_of(Edit), table_options)
@@ -128,7 +128,7 @@ def import_customers(session: Session, edit: Edit, options: "FileOptions", file:
 
     The columns are customer, and any of the catalog's keys for a customer or a subscription.
     """
-    return _edited(session.open().customers.import_file(file, edit.manner(), options), edit)
+    return edited(session.open().customers.import_file(file, edit.manner(), options), edit)
 
 
 @command(subscriptions, "list")
@@ -176,7 +176,7 @@ def add_subscription(session: Session, edit: NewSubscription) -> Report:
 
     Example: meterbook subscriptions add acme --plan pro --start 2026-01-15
     """
-    return _edited(edit.run(session.open()), edit)
+    return edited(edit.run(session.open()), edit)
 
 
 @command(subscriptions, "change", options_of(SubscriptionChange, "customer"))
@@ -187,7 +187,7 @@ def change_subscription(session: Session, edit: SubscriptionChange) -> Report:
 
     Example: meterbook subscriptions change acme --plan pro --at period-end
     """
-    return _edited(edit.run(session.open()), edit)
+    return edited(edit.run(session.open()), edit)
 
 
 @command(subscriptions, "end", options_of(Ending, "customer"))
@@ -197,7 +197,7 @@ def end_subscription(session: Session, edit: Ending) -> Report:
     Ending it at its start takes it away, and the next close credits what was billed ahead. Once
     it has earned something, that needs --retroactive.
     """
-    return _edited(edit.run(session.open()), edit)
+    return edited(edit.run(session.open()), edit)
 
 
 @command(
@@ -208,10 +208,10 @@ def override_price(session: Session, edit: NewOverride) -> Report:
 
     Example: meterbook subscriptions override acme --meter input --price 1.80 --per 1000000
     """
-    return _edited(edit.run(session.open()), edit)
+    return edited(edit.run(session.open()), edit)
 
 
 @command(subscriptions, "resume", options_of(Resumption, "customer"))
 def resume_subscription(session: Session, edit: Resumption) -> Report:
     """Take back an end that is still to come."""
-    return _edited(edit.run(session.open()), edit)
+    return edited(edit.run(session.open()), edit)

@@ -1,0 +1,68 @@
+"""The routes about commitments."""
+
+from typing import Any
+
+from litestar import get, post
+from litestar.params import JSONBody
+
+from meterbook.accounts.editing.commitments import ListedCommitment
+from meterbook.api.calls import Call, IdempotencyHeader
+from meterbook.api.paging import PAGE, AfterNumber, Limit, Name, OneCustomer, Page, by_place
+from meterbook.api.routes.terms import EditedCustomer, edited
+from meterbook.books import Books
+from meterbook.credits.statements import GrantStatement
+from meterbook.operations.commitments import CommitmentChange, CommitmentRemoval, NewCommitment
+
+_EDIT: dict[str, Any] = {"status_code": 200, "sync_to_thread": True}
+
+
+@get("/commitments", sync_to_thread=True, needs="read", summary="List commitments")
+def list_commitments(
+    request: Call, customer: OneCustomer = None, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[ListedCommitment]:
+    return by_place(request.books.commitments.list(customer)[after:], after, limit)
+
+
+@post("/commitments", summary="Add a commitment", **_EDIT)
+def add_commitment(
+    request: Call, data: JSONBody[NewCommitment], key: IdempotencyHeader = None
+) -> EditedCustomer:
+    return edited(
+        request, data.customer, data.run(request.books, request.idempotency_key(key, data))
+    )
+
+
+@post("/commitments/change", summary="Change a commitment", **_EDIT)
+def change_commitment(
+    request: Call, data: JSONBody[CommitmentChange], key: IdempotencyHeader = None
+) -> EditedCustomer:
+    return edited(
+        request, data.customer, data.run(request.books, request.idempotency_key(key, data))
+    )
+
+
+@post("/commitments/remove", summary="Take a commitment away", **_EDIT)
+def remove_commitment(
+    request: Call, data: JSONBody[CommitmentRemoval], key: IdempotencyHeader = None
+) -> EditedCustomer:
+    return edited(
+        request, data.customer, data.run(request.books, request.idempotency_key(key, data))
+    )
+
+
+@get("/commitments/{customer:str}/statement", needs="read", summary="Show their statements")
+async def commitment_statements(request: Call, customer: Name) -> Page[GrantStatement]:
+    return Page(await request.heavy(_statements, customer), None)
+
+
+def _statements(books: Books, customer: str) -> list[GrantStatement]:
+    return list(books.commitments.statement(customer))
+
+
+ROUTES = [
+    list_commitments,
+    add_commitment,
+    change_commitment,
+    remove_commitment,
+    commitment_statements,
+]
