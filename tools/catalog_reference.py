@@ -18,6 +18,7 @@ SAMPLE = """
     plans.NAME = { prices = [{ tiers = [{}] }], credit = {} }
     customers.ID.subscriptions = [{ changes = [{}], overrides = [{}] }]
     customers.ID.commitments = [{ instalments = [{}] }]
+    customers.ID.parent_changes = [{}]
 """
 PREFACE = """\
 # Catalog keys
@@ -185,6 +186,14 @@ WORDS = {
         "metadata": "a table of your own, kept with the customer",
         "subscriptions": "a list; where it is given, it is all of them",
         "commitments": "a list of [commitments](credit.md#commitments)",
+        "parent": "the customer who [pays for their usage](companies.md)",
+        "parent_changes": "a list of later parents",
+        "pooled": 'which of `"tiers"`, `"allowances"` and `"credit"` their children share; all by'
+        " default",
+    },
+    "customers.ID.parent_changes[0]": {
+        "at": "a time; required",
+        "parent": 'who pays from then on; `""` for no one else',
     },
     "customers.ID.commitments[0]": {
         "name": 'needed where they have several; `"commitment"` by default',
@@ -199,6 +208,7 @@ WORDS = {
         "overage": "the price of usage beyond it, as a percentage of the usual price",
         "rollover": "the percentage of its amount that may roll into the next step or a renewal",
         "currency": "by default, that of their subscriptions",
+        "child": "one or a list; it pays only for the usage of those children",
         "usage_only": "`true` keeps it from paying for fees",
         **CREDIT_LIMITS,
     },

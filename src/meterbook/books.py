@@ -257,8 +257,9 @@ class Books:
         """Compare the events of a document's period with the customer's own log."""
         return compare(self.log, number, path, options)
 
-    def evidence(self, number: str, path: FilePath) -> Bundle:
-        return write_bundle(self.log.database, number, Path(path))
+    def evidence(self, number: str, path: FilePath, *, customer: str | None = None) -> Bundle:
+        """With `customer`, it is for one child's share of their parent's document."""
+        return write_bundle(self.log.database, number, Path(path), customer)
 
     def reconcile(self, threshold: Decimal | None = None) -> Reconciliation:
         """A difference in money opens a review if it is above `threshold`, or the review floor."""

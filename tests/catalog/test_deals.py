@@ -59,6 +59,13 @@ EXAMPLES = {
     "commit-quarterly": (monthly(5000), ["3000.00", "0.00"]),
     "commit-true-up": (monthly(*[900] * 12), ["900.00"] * 11 + ["2100.00"]),
     "monthly-credit": (monthly(5, 30, 30), ["20.00", "20.00", "25.00"]),
+    "workspaces": (
+        [
+            use(None, "01-10", customer=f"acme-{where}", n=n)
+            for where, n in [("eu", 80), ("us", 70)]
+        ],
+        ["125.00"],
+    ),
     "hosts": (hours(*[10] * 700, *[50] * 7, 12, *[10] * 12), ["180.00"]),
     "payments": ([event("payment", amount=amount) for amount in (5, 5, 100, 1000)], ["9.10"]),
     "seats": (

@@ -128,9 +128,9 @@ def test_an_absurd_number_of_seats_is_held(lite, approved, owed):
 def test_other_events_do_not_have_the_close_read_the_seats(lite, monkeypatch):
     lite.terms(seats())
     report(lite, 1, "04-01")
-    asked, read = [], planning.histories
+    asked, read = [], planning.seat_histories
     monkeypatch.setattr(
-        planning, "histories", lambda *given: asked.extend(given[1]) or read(*given)
+        planning, "seat_histories", lambda *given: asked.extend(given[1]) or read(*given)
     )
     lite.send(use(1, "04-05", type="call"))
     assert (lite.close().issued, asked) == ([], [])

@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
@@ -16,6 +16,25 @@ from meterbook.core.periods import Align, Interval, Span
 
 # The subscription id that is stored for what belongs to none, such as the sale of a grant.
 NO_SUBSCRIPTION = 0
+
+
+# What a parent's children may share.
+Pooled = Literal["tiers", "allowances", "credit"]
+
+
+class ParentChange(Struct, frozen=True):
+    at: datetime
+    parent: str | None  # None leaves the customer to pay for themselves
+
+
+class Membership(Struct, frozen=True, order=True):
+    """A time in which one customer pays for another's usage."""
+
+    child: str
+    span: Span
+
+    def within(self, span: Span) -> "Membership":
+        return Membership(self.child, self.span.within(span))
 
 
 class Customer(Struct, frozen=True):
@@ -33,10 +52,30 @@ class Customer(Struct, frozen=True):
     metadata: dict[str, Any] = {}
     skip_zero_invoices: bool | None = None  # None leaves it to the policy
     commitments: tuple[Commitment, ...] = ()
+    parent: str | None = None  # until the first of the changes
+    parent_changes: tuple[ParentChange, ...] = ()
+    pooled: tuple[Pooled, ...] = get_args(Pooled)
+    children: tuple[Membership, ...] = ()  # every edit keeps these as the children's parents say
 
     @property
     def zone(self) -> ZoneInfo:
         return ZoneInfo(self.timezone)
+
+    @property
+    def parents(self) -> list[tuple[str, Span]]:
+        """Each that they have had or will have, with its time."""
+        if not (self.parent or self.parent_changes):
+            return []
+        changes = [ParentChange(EPOCH, self.parent), *self.parent_changes]
+        ends = [*(change.at for change in self.parent_changes), FOREVER]
+        spans = ((its.parent, Span(its.at, end)) for its, end in zip(changes, ends, strict=True))
+        return [(parent, span) for parent, span in spans if parent]
+
+    def parent_at(self, time: datetime) -> str | None:
+        return next((parent for parent, span in self.parents if span.holds(time)), None)
+
+    def children_in(self, span: Span) -> tuple[Membership, ...]:
+        return tuple(its.within(span) for its in self.children if its.span.overlaps(span))
 
     def id_at(self, system: str) -> str | None:
         return self.external_ids.get(system) if isinstance(self.external_ids, dict) else None

@@ -130,6 +130,8 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         row = {"id": name, "body": body, "checksum": checksum, **progress}
         row["has_thresholds"] = bool(account.customer.spend_thresholds)
         row["has_commitments"] = bool(account.customer.commitments)
+        parents = sorted({parent for parent, _ in account.customer.parents})
+        row["parents"] = codec.encode(parents) if parents else None
         customer_rows.append(row)
         subscription_rows += ({"id": k, "customer": name, "body": v} for k, v in held.items())
     rows.put(tx, customers, customer_rows)
@@ -183,11 +185,20 @@ def with_commitments(tx: Connection, among: Collection[str] | None) -> list[str]
     return [row.id for row in rows.among(tx, query, customers.c.id, among)]
 
 
+def parents_by_child(tx: Connection, among: Collection[str]) -> dict[str, list[str]]:
+    """All that each has had or will have."""
+    query = select(customers.c.id, customers.c.parents).where(customers.c.parents.is_not(None))
+    found = rows.among(tx, query, customers.c.id, among)
+    return {row.id: codec.decode(row.parents, list[str]) for row in found}
+
+
 def count_customers(tx: Connection) -> int:
     return tx.execute(select(func.count()).select_from(customers)).scalar_one()
 
 
 def unsubscribed(tx: Connection) -> list[str]:
-    """Those whom events name, and who have no subscription."""
+    """Those whom events name, and who have neither a subscription nor a parent."""
     has_one = select(subscriptions).where(subscriptions.c.customer == streams.c.customer).exists()
-    return sorted(tx.scalars(select(streams.c.customer).where(~has_one).distinct()))
+    children = select(customers.c.id).where(customers.c.parents.is_not(None))
+    query = select(streams.c.customer).where(~has_one, streams.c.customer.not_in(children))
+    return sorted(tx.scalars(query.distinct()))

@@ -1,17 +1,17 @@
 """Reads a customer and their subscriptions, and writes them back as catalog tables."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from meterbook.accounts.account import Customer, PlanChange, Subscription
+from meterbook.accounts.account import Customer, ParentChange, PlanChange, Pooled, Subscription
 from meterbook.accounts.commitments.model import in_order
 from meterbook.accounts.commitments.reading import commitment_table, read_commitment
 from meterbook.accounts.overrides import override_table, read_override
@@ -46,17 +46,48 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
             spend_thresholds=values.amounts,
             external_ids=_external_ids,
             metadata=_metadata,
+            parent=values.name,
+            pooled=_pooled,
         ),
     )
     instant = partial(_instant, customer.zone)
     promised = [read_commitment(table, instant) for table in section.listed_tables("commitments")]
-    customer = replace(customer, commitments=in_order(filter(None, promised)))
+    customer = replace(
+        customer,
+        commitments=in_order(filter(None, promised)),
+        parent_changes=_parent_changes(section, customer.parent, instant),
+    )
     listed = [
         read_subscription(table, customer.zone, plans)
         for table in section.listed_tables("subscriptions")
     ]
     section.finish()
     return Listing(customer, tuple(filter(None, listed)) if "subscriptions" in section else None)
+
+
+def _parent_changes(
+    section: Section, parent: str | None, instant: Callable[[object], datetime]
+) -> tuple[ParentChange, ...]:
+    """Without those that change nothing."""
+    changes = {}
+    for table in section.listed_tables("parent_changes"):
+        at, name = table.need("at", instant), table.need("parent", _name_or_nothing)
+        table.finish()
+        if at in changes:
+            table.complain("at", "each change must be at a time of its own")
+        elif at:
+            changes[at] = name or None
+    steps = pairwise([(None, parent), *sorted(changes.items())])
+    return tuple(ParentChange(at, new) for (_, old), (at, new) in steps if at and new != old)
+
+
+def _name_or_nothing(value: object) -> str:
+    return values.text(value) and values.name(value)
+
+
+def _pooled(value: object) -> tuple[Pooled, ...]:
+    listed = {*map(values.choice(Pooled), values.one_or_many(value))}
+    return tuple(what for what in get_args(Pooled) if what in listed)
 
 
 def read_subscription(
@@ -105,10 +136,16 @@ def customer_table(customer: Customer) -> dict[str, Any]:
     blank = asdict(Customer(""))
     table = {key: value for key, value in asdict(customer).items() if value != blank[key]}
     del table["id"]
+    table.pop("children", None)
+    written = partial(_written, customer.zone)
+    if customer.parent_changes:
+        table["parent_changes"] = [
+            {"at": written(change.at), "parent": change.parent or ""}
+            for change in customer.parent_changes
+        ]
     if customer.tax is not None:
         table["tax"] = f"{plain(customer.tax)}%"
     if customer.commitments:
-        written = partial(_written, customer.zone)
         table["commitments"] = [commitment_table(its, written) for its in customer.commitments]
     return table
 

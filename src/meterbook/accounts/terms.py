@@ -6,13 +6,14 @@ from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
 from itertools import islice, pairwise
+from typing import get_args
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 from meterbook.accounts import overrides
-from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.account import Account, Customer, Membership, Pooled, Subscription
 from meterbook.accounts.overrides import Override
 from meterbook.catalog.credit_terms import CreditScope
 from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
@@ -66,10 +67,26 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     grant_scopes: tuple[CreditScope, ...] = ()
     # For each rollover of its plans' credit: the end of the last period that it lasts for.
     credit_ends: tuple[tuple[int, datetime], ...] = ()
+    children: tuple[Membership, ...] = ()  # whose usage it bills beside the customer's own
+    unpooled: tuple[Pooled, ...] = ()  # what each of them has for themselves
+
+    @property
+    def customers(self) -> list[str]:
+        """All whose events it bills."""
+        return [self.customer, *dict.fromkeys(membership.child for membership in self.children)]
+
+    def bills(self, customer: str, time: datetime) -> bool:
+        if customer == self.customer:
+            return self.period.holds(time)
+        return any(its.child == customer and its.span.holds(time) for its in self.children)
 
     @property
     def scopes(self) -> tuple[CreditScope, ...]:
-        own = (part.plan.credit.scope for part in self.slices if part.plan.credit)
+        own = [part.plan.credit.scope for part in self.slices if part.plan.credit]
+        if "credit" in self.unpooled:
+            children = self.customers[1:]
+            own += [replace(scope, children=(child,)) for scope in own for child in children]
+            own.append(CreditScope(children=tuple(children)))
         return tuple(dict.fromkeys([*own, *self.grant_scopes]))
 
     @property
@@ -162,8 +179,14 @@ def open_periods(
             fees_apart=any(part.plan.bills_ahead for part in slices),
             price_changes=price_changes_in(slices, customer.zone),
             credit_ends=credit_ends(calendar, slices),
+            children=(children := customer.children_in(period)),
+            unpooled=unpooled_of(customer) if children else (),
         )
         start = period.end
+
+
+def unpooled_of(customer: Customer) -> tuple[Pooled, ...]:
+    return tuple(what for what in get_args(Pooled) if what not in customer.pooled)
 
 
 def credit_ends(calendar: Calendar, slices: Sequence[Slice]) -> tuple[tuple[int, datetime], ...]:

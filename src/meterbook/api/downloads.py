@@ -11,15 +11,15 @@ from meterbook.invoicing.documents.rendering import document_files
 PDF, ZIP = "application/pdf", "application/zip"
 
 
-def pdf_of(books: Books, number: str) -> bytes:
-    return document_files.as_pdf(
-        books.invoices.show(number), books.invoices.related(number).corrects
-    )
+def pdf_of(books: Books, number: str, customer: str | None = None) -> bytes:
+    invoice = books.invoices.show(number, customer)
+    corrects = {} if invoice.paid_by else books.invoices.related(number).corrects
+    return document_files.as_pdf(invoice, corrects)
 
 
-def evidence_of(books: Books, number: str) -> bytes:
+def evidence_of(books: Books, number: str, customer: str | None = None) -> bytes:
     with temporary.folder() as folder:
-        books.evidence(number, path := folder / "evidence.zip")
+        books.evidence(number, path := folder / "evidence.zip", customer=customer)
         return path.read_bytes()
 
 

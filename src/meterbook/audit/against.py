@@ -33,6 +33,9 @@ _IDENTITY = ["type", "id", "request_id", "occurred_at"]
 _COLUMNS = [*_IDENTITY, "data"]
 
 
+_Key = tuple[str, str, str]  # a customer, a type, and an id or a request id
+
+
 class Disagreement(Struct, frozen=True):
     kind: Literal["missing_here", "missing_there", "different"]
     type: str
@@ -64,9 +67,8 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
         Wanted.by(meters),
         UsageQuery.of(terms),
     )
-    within = range(query.edges[0], query.edges[-1])
     ours = _Index(list({event["seq"]: event for event in _billed(log.database, document)}.values()))
-    found, strays, same, seen = [], [], 0, set[tuple[str, str]]()
+    found, strays, same, seen = [], [], 0, set[_Key]()
     with closing(ImportSpool()) as spool:
         import_file = Reader(
             spool, options, lambda: wanted, to_micros(log.now()), no_progress
@@ -81,10 +83,14 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
         ]
     with log.database.read() as tx:
         directory = Directory(tx, names := {event["customer"] for event in theirs})
-    own = {name for name in names if terms.customer in directory.owners(name, None)}
-    theirs = [
-        event for event in theirs if event["customer"] in own or event["customer"] == terms.customer
-    ]
+    billed_here = set(terms.customers)
+    owners = {
+        name: name
+        if name in billed_here
+        else min(billed_here & {*directory.owners(name, None)}, default=None)
+        for name in names
+    }
+    theirs = [event | {"customer": own} for event in theirs if (own := owners[event["customer"]])]
     # Rows that match exactly go first, so that a row with no id cannot take another's partner.
     for event in sorted(theirs, key=lambda delivered: not ours.has_twin(delivered, wanted.fields)):
         if not seen.isdisjoint(_keys(event)):
@@ -94,7 +100,7 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
             if detail := _difference(partner, event, wanted.fields):
                 found.append(_disagreement("different", event, detail))
             same += not detail
-        elif event["occurred_at"] in within:
+        elif terms.bills(event["customer"], from_micros(event["occurred_at"])):
             strays.append(event)
     found += _missing_here(log, query, cut, strays)
     compared = same + len(found)
@@ -125,16 +131,20 @@ def _billed(database: Database, document: Document) -> Iterator[_Event]:
         )
         carried = {seq for level in levels for seq in level["seq"].to_pylist()}
         for part in billable_events(view, query):
-            for event in part.select([*_COLUMNS, "seq"]).to_pylist():
+            for event in part.select([*_COLUMNS, "customer", "seq"]).to_pylist():
                 if event["seq"] > since and (
                     event["occurred_at"] >= query.edges[0] or event["seq"] in carried
                 ):
                     yield event
 
 
-def _keys(event: _Event) -> list[tuple[str, str]]:
+def _keys(event: _Event) -> list[_Key]:
     request = event["request_id"] and request_identity(event["request_id"], event["occurred_at"])
-    return [(event["type"], key) for key in (event["id"], request) if key]
+    return [(event["customer"], event["type"], key) for key in (event["id"], request) if key]
+
+
+def _moment(event: _Event) -> tuple[str, str, int]:
+    return event["customer"], event["type"], event["occurred_at"]
 
 
 class _Index:
@@ -143,12 +153,12 @@ class _Index:
         self._by_key = {key: place for place, event in self._events.items() for key in _keys(event)}
         self._by_moment = defaultdict(list)
         for place, event in self._events.items():
-            self._by_moment[event["type"], event["occurred_at"]].append(place)
+            self._by_moment[_moment(event)].append(place)
 
     def _partners(self, event: _Event, fields: frozenset[str]) -> list[int]:
         places = [self._by_key[key] for key in _keys(event) if key in self._by_key]
         if event["by_content"]:
-            places += self._by_moment.get((event["type"], event["occurred_at"]), ())
+            places += self._by_moment.get(_moment(event), ())
         free = [place for place in places if place in self._events]
         return sorted(free, key=lambda place: bool(_difference(self._events[place], event, fields)))
 
@@ -183,10 +193,15 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
 def _missing_here(
     log: Log, query: UsageQuery, cut: int, strays: Sequence[_Event]
 ) -> Iterator[Disagreement]:
-    view, scope = current_view(log), Scope({query.customer: (query.edges[0], query.edges[-1])})
-    known: dict[tuple[str, str], tuple[bool, bool]] = {}
+    times = {event["customer"]: (query.edges[0], query.edges[-1]) for event in strays}
+    view, scope = current_view(log), Scope(times)
+    known: dict[_Key, tuple[bool, bool]] = {}
     for part in view.versions(scope, [*_IDENTITY, "corrects", "import_id"]) if strays else ():
-        for row in with_standing(view, part).select([*_IDENTITY, "standing", "seq"]).to_pylist():
+        for row in (
+            with_standing(view, part)
+            .select([*_IDENTITY, "customer", "standing", "seq"])
+            .to_pylist()
+        ):
             for key in _keys(row):
                 known[key] = max(
                     known.get(key, (False, False)), (row["standing"], row["seq"] <= cut)

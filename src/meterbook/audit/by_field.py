@@ -184,8 +184,8 @@ class _Divider:
         if (key := (rating.cut, terms.period, *terms.meters)) not in self._measured:
             meters = {name: self._with_field(meter) for name, meter in terms.meters.items()}
             steps = [span for _, span in terms.steps]
-            query = UsageQuery(
-                terms.customer, steps, meters, rating.bounds, most_cells=_MOST_VALUES
+            query = replace(
+                UsageQuery.over(terms, steps, meters, rating.bounds), most_cells=_MOST_VALUES
             )
             (measured,) = measure(View(self._database, rating.cut), [query])
             if measured.gave_up:
@@ -197,18 +197,22 @@ class _Divider:
         """A level that events report belongs to the field of the report that stands at the time."""
         terms, meter = rating.terms, rating.terms.meters[line.meter or ""]
         wider, (span, takes) = self._with_field(meter), reach_of(terms, line)
-        query = UsageQuery(terms.customer, [terms.period], {}, rating.bounds)
+        query = UsageQuery.over(terms, [terms.period], {}, rating.bounds)
         series = defaultdict(list)
         for row in readings(View(self._database, rating.cut), query, wider).to_pylist():
             if row["value"] is not None:
                 value = row["dimensions"][wider.dimensions.index(self._field)]
                 report = row["occurred_at"], Fraction(row["value"]), value
-                series[tuple(row["dimensions"][: len(meter.dimensions)])].append(report)
+                own = tuple(row["dimensions"][: len(meter.dimensions)])
+                series[own, wider.child_in(row["dimensions"])].append(report)
         areas = defaultdict[str | None, Fraction](Fraction)
-        for dimensions, reports in series.items():
+        for (dimensions, child), reports in series.items():
             reports.sort(key=lambda report: report[:2])
             ends = [*(at for at, _, _ in reports[1:]), to_micros(terms.period.end)]
-            for _, step in terms.steps:
+            theirs = [its.span for its in terms.children if its.child == child] or [terms.period]
+            for step in (
+                step.within(its) for _, step in terms.steps for its in theirs if its.overlaps(step)
+            ):
                 if span.holds(step.start) and takes(dimensions, step.start):
                     first, last = to_micros(step.start), to_micros(step.end)
                     for (at, level, value), end in zip(reports, ends, strict=True):

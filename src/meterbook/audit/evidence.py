@@ -5,7 +5,6 @@ import io
 import zlib
 from collections.abc import Iterator, Sequence
 from hashlib import file_digest
-from itertools import islice
 from pathlib import Path
 from typing import IO, Any, cast
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
@@ -14,6 +13,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from meterbook.audit.card_excerpts import with_excerpts
+from meterbook.audit.child_evidence import check_share, inputs_for
 from meterbook.audit.redaction import Redactor
 from meterbook.audit.replay import Verification, replayed
 from meterbook.core import codec, reports
@@ -28,8 +28,9 @@ from meterbook.events.store.view import View
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.inputs import InvoiceInputs
-from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.invoice import Invoice, share_of
 from meterbook.metering import tables
+from meterbook.metering.children import child_queries
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.readings import billable_events
 from meterbook.storage.database import Database
@@ -57,18 +58,25 @@ class Bundle(Struct, frozen=True):
     events: int
 
 
-def write_bundle(database: Database, number: str, path: Path) -> Bundle:
+def write_bundle(database: Database, number: str, path: Path, child: str | None = None) -> Bundle:
+    """A child's bundle has only their share of the document, and their own events."""
     with database.read() as tx:
         document = invoices.find(tx, number)
-    view = View(database, document.inputs.cut)
-    events, redactor = 0, Redactor(with_excerpts(view, document.inputs))
+    view, invoice, inputs = View(database, document.inputs.cut), document.invoice, document.inputs
+    if child not in (None, invoice.customer):
+        invoice, inputs = share_of(invoice, str(child)), inputs_for(inputs, str(child))
+    events, redactor = 0, Redactor(with_excerpts(view, inputs))
+    queries = _queries(inputs)
+    header = [*_HEADER, *["customer"] * any(query.children for query in queries)]
+    if invoice.paid_by:
+        queries = [own.query for query in queries for own in child_queries(query)]
     with new_file(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as bundle:
-        bundle.writestr(_INVOICE, codec.encode(document.invoice))
+        bundle.writestr(_INVOICE, codec.encode(invoice))
         with io.TextIOWrapper(
             bundle.open(_EVENTS, "w", force_zip64=True), "utf-8", newline=""
         ) as file:
-            (writer := csv.writer(file)).writerow([*_HEADER, "checksum"])
-            for row in _rows(view, document.inputs, redactor):
+            (writer := csv.writer(file)).writerow([*header, "checksum"])
+            for row in _rows(view, queries, header, redactor):
                 writer.writerow([*row, _row_checksum(row)])
                 events += 1
         bundle.writestr(_TERMS, codec.encode(redactor.terms()))
@@ -77,15 +85,20 @@ def write_bundle(database: Database, number: str, path: Path) -> Bundle:
     return Bundle(number, str(path), events)
 
 
-def _rows(view: View, inputs: InvoiceInputs, redactor: Redactor) -> Iterator[list[str]]:
+def _queries(inputs: InvoiceInputs) -> list[UsageQuery]:
     queries = [UsageQuery.of(rated.terms, rated.bounds) for rated in inputs.rated_periods]
-    queries += [UsageQuery.of(inputs.seats_ahead)] if inputs.seats_ahead else []
+    return queries + ([UsageQuery.of(inputs.seats_ahead)] if inputs.seats_ahead else [])
+
+
+def _rows(
+    view: View, queries: Sequence[UsageQuery], header: Sequence[str], redactor: Redactor
+) -> Iterator[list[str]]:
     carries = any(meter.carries_over for query in queries for meter in query.meters.values())
     written = set[int]()  # a carried level can be in several periods
     for query in queries:
         for part in billable_events(view, query):
             metered = redactor.metered(part)
-            for event in part.sort_by("seq").select(_HEADER).to_pylist():
+            for event in part.sort_by("seq").select(header).to_pylist():
                 if event["seq"] in written:
                     continue
                 if carries:
@@ -134,24 +147,30 @@ def _verified(bundle: ZipFile) -> Verification:
         return Verification(0, 0, found)  # terms that have been edited may make no sense
     with io.TextIOWrapper(bundle.open(_EVENTS), "utf-8-sig", newline="") as file:
         events = _Events(list(_read(file, invoice.customer, found)))
-    found += replayed(events, [(invoice, inputs)])
+    is_a_share = invoice.customer != inputs.heading.customer
+    found += (
+        check_share(events, invoice, inputs)
+        if is_a_share
+        else replayed(events, [(invoice, inputs)])
+    )
     return Verification(1, sum(map(len, events.parts)), found)
 
 
 def _read(file: IO[str], customer: str, found: list[Mismatch]) -> Iterator[pa.Table]:
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_EVENT))
-    rows, bad = [], 0
-    for number, cells in enumerate(islice(csv.reader(file), 1, None), 2):
-        event = dict(zip(_HEADER, map(reports.from_cell, cells), strict=False))
+    rows, bad, reader = [], 0, csv.reader(file)
+    header = [*_HEADER, *["customer"] * ("customer" in next(reader, ()))]
+    for number, cells in enumerate(reader, 2):
+        event = dict(zip(header, map(reports.from_cell, cells), strict=False))
         try:
             sound = cells[-1] == _row_checksum(cells[:-1])
             codec.decode(event["data"], dict)
             seqs = int(event["seq"]), int(event["corrects"]) if event["corrects"] else None
             if any(abs(seq or 0) > ALWAYS[1] for seq in seqs):
                 raise ValueError(seqs)
-            at = to_micros(in_zone(event["occurred_at"]))
+            at, whose = to_micros(in_zone(event["occurred_at"])), event.get("customer", customer)
             rows.append(
-                (*seqs, event["backfill"] == "true", customer, event["type"], at, event["data"])
+                (*seqs, event["backfill"] == "true", whose, event["type"], at, event["data"])
             )
         except (LookupError, ValueError, Damaged):
             sound = False

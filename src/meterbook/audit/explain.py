@@ -15,6 +15,7 @@ from msgspec.structs import astuple, replace
 
 from meterbook.audit.by_field import Share, shares_by, summed
 from meterbook.audit.reach import rated_period_of, reach_of
+from meterbook.catalog.model import Meter
 from meterbook.core.decimals import plain, trimmed
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import from_micros
@@ -151,6 +152,11 @@ def _how_it_paid(inputs: InvoiceInputs, line: Line) -> str:
     return words
 
 
+def _named(meter: Meter, values: Sequence[str | None]) -> dict[str, str | None]:
+    child = meter.child_in(values)
+    return ({"(customer)": child} if child else {}) | meter.named(values)
+
+
 def _same(line: Line, among: Sequence[Line]) -> Line | None:
     return next((other for other in among if other.identity == line.identity), None)
 
@@ -162,7 +168,7 @@ class _Days:
         self._spans = [day for _, span in terms.steps for day in split(span, "day", self._zone)]
         wanted = {name: meter for name, meter in terms.meters.items() if name in meters}
         self._usage: Usage = measure(
-            view, [UsageQuery(terms.customer, self._spans, wanted, rated_period.bounds)]
+            view, [UsageQuery.over(terms, self._spans, wanted, rated_period.bounds)]
         )[0].usage
 
     def of(self, line: Line) -> list[DayUse]:
@@ -174,7 +180,9 @@ class _Days:
                 days[start.astimezone(self._zone).date(), cell[1]].append(cell)
         whole = self._terms.whole_period.micros
         return [
-            DayUse(day, meter.named(dimensions), usage.quantity(cells, whole), usage.events(cells))
+            DayUse(
+                day, _named(meter, dimensions), usage.quantity(cells, whole), usage.events(cells)
+            )
             for (day, dimensions), cells in sorted(
                 days.items(), key=lambda pair: (pair[0][0], repr(pair[0][1]))
             )
@@ -208,7 +216,7 @@ def _line_events(view: View, rated_period: RatedPeriod, line: Line) -> pa.Table:
     meter, (span, takes) = terms.meters[line.meter or ""], reach_of(terms, line)
     # An earlier slice's events can move a later one's tiers, so they explain its adjustments.
     spans = [terms.period if line.adjustment_for_period else span]
-    events = readings(view, UsageQuery(terms.customer, spans, {}, rated_period.bounds), meter)
+    events = readings(view, UsageQuery.over(terms, spans, {}, rated_period.bounds), meter)
     # A carried level goes on into later steps, whose lines it therefore explains too.
     times = events["occurred_at"].to_pylist() if not meter.carries_over else [0] * len(events)
     found = zip(events["dimensions"].to_pylist(), times, strict=True)
@@ -226,7 +234,7 @@ def _listed(events: pa.Table, line: Line, rated_period: RatedPeriod) -> list[Rea
             if meter and meter.aggregator.reads_text
             else plain(trimmed(Fraction(row["value"]) / (meter.aggregator.divisor if meter else 1)))
         )
-        named = dict(zip(meter.dimensions if meter else (), row["dimensions"], strict=False))
+        named = _named(meter, row["dimensions"]) if meter else {}
         return Reading(row["seq"], row["id"], *times, row["source"], value, named, row["change"])
 
     return list(map(reading, events.to_pylist()))

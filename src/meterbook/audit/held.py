@@ -49,7 +49,11 @@ def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
     page = changed.sort()[skip : skip + limit].to_pylist()
     events = []
     if page:
-        scope = Scope({review.customer: (0, query.edges[-1])}, after=page[0] - 1, through=page[-1])
+        scope = Scope(
+            dict.fromkeys(period.terms.customers, (0, query.edges[-1])),
+            after=page[0] - 1,
+            through=page[-1],
+        )
         events = find(view, scope, pc.field("seq").isin(page))
     old, new = (
         {line.identity: line for line in side} for side in (period.billed, now.rating.lines)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from sqlalchemy import select
 
+from meterbook.accounts import account_store
 from meterbook.audit.reach import reach_of
 from meterbook.core import names
 from meterbook.core.instants import MICROSECOND
@@ -41,8 +42,9 @@ def trace(log: Log, event_id: str) -> list[Trace]:
 
 
 def _trace(view: View, event: StoredEvent) -> Trace:
-    query = select(documents).where(documents.c.customer == event.customer)
     with view.database.read() as tx:
+        parents = account_store.parents_by_child(tx, [event.customer]).get(event.customer, [])
+        query = select(documents).where(documents.c.customer.in_([event.customer, *parents]))
         theirs = [
             Document.of(row).with_cards(tx) for row in tx.execute(query.order_by("cut", "id")).all()
         ]
@@ -52,7 +54,7 @@ def _trace(view: View, event: StoredEvent) -> Trace:
         for document in theirs
         if not document.inputs.cancels and document.invoice.number not in cancelled
         for rated_period in document.inputs.rated_periods
-        if rated_period.terms.period.holds(event.occurred_at)
+        if rated_period.terms.bills(event.customer, event.occurred_at)
     ]
     billed: dict[int, BilledOn] = {}
     for document, rated_period in holding:

@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook.catalog import values
 from meterbook.catalog.multipliers import DimensionsOf, matches, out_of_reach
@@ -24,11 +25,13 @@ class CreditScope(Struct, frozen=True, omit_defaults=True):
     meters: tuple[str, ...] = ()
     where: Filter = {}
     in_credits: bool = False  # only what is priced in credits
+    children: tuple[str, ...] = ()  # only the usage of these, of all that a parent pays for
 
     def __hash__(self) -> int:
-        return hash((self.meters, *self.where))
+        return hash((self.meters, self.children, *self.where))
 
     def takes(self, meter: str, dimensions: Mapping[str, str | None], in_credits: bool) -> bool:
+        """Whoever's usage it is."""
         return (
             (meter in self.meters or not self.meters)
             and (in_credits or not self.in_credits)
@@ -38,7 +41,7 @@ class CreditScope(Struct, frozen=True, omit_defaults=True):
     def __str__(self) -> str:
         usage = [", ".join(self.meters) or "usage"]
         usage += (f"{name} = {' or '.join(labels)}" for name, labels in self.where.items())
-        return ", ".join(usage)
+        return ", ".join(usage) + f" of {' or '.join(self.children)}" * bool(self.children)
 
 
 class RecurringCredit(Struct, frozen=True, omit_defaults=True):
@@ -62,6 +65,8 @@ def read_scope(section: Section, in_credits: bool) -> CreditScope:
 def read_optional_scope(section: Section, in_credits: bool) -> CreditScope | None:
     """None is for credit that pays fees too."""
     scope, usage_only = read_scope(section, in_credits), section.get("usage_only", values.flag)
+    children = section.get("child", values.names_listed) or ()
+    scope = replace(scope, children=tuple(sorted(set(children))))
     if usage_only is False and scope != CreditScope():
         section.complain("usage_only", "credit that is limited, or is in credits, pays no fee")
     return scope if usage_only or scope != CreditScope() else None
@@ -73,6 +78,7 @@ def scope_table(scope: CreditScope | None) -> dict[str, Any]:
     table = {
         "usage_only": scope == CreditScope(),
         "meter": list(scope.meters),
+        "child": list(scope.children),
         "where": {name: list(labels) for name, labels in scope.where.items()},
     }
     return {key: value for key, value in table.items() if value}

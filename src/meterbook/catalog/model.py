@@ -214,7 +214,11 @@ class Meter(Struct, frozen=True, omit_defaults=True):
 
     def named(self, values: Sequence[str | None]) -> dict[str, str | None]:
         """The values of its dimensions, by name."""
-        return dict(zip(self.dimensions, values, strict=True))
+        return dict(zip(self.dimensions, values, strict=False))
+
+    def child_in(self, values: Sequence[str | None]) -> str | None:
+        """In a parent's usage, a child's id comes after the values of the dimensions."""
+        return values[-1] if len(values) > len(self.dimensions) else None
 
     def as_count(self) -> "Meter":
         """A meter that only counts the events that this one reads."""

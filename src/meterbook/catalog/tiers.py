@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from meterbook.catalog import values
 from meterbook.catalog.section import Section
-from meterbook.core.decimals import ZERO, minus, trimmed
+from meterbook.core.decimals import ZERO, minus, total, trimmed
 
 
 class Tier(Struct, frozen=True):
@@ -65,3 +65,13 @@ def tiers_added(before: Sequence[TierUse], after: Sequence[TierUse]) -> list[Tie
         if quantity or flat:
             changes.append(TierUse(bound, quantity, use.unit_price, flat))
     return changes
+
+
+def summed(uses: Iterable[TierUse]) -> list[TierUse]:
+    """One for each tier, where several customers have each gone through them."""
+    found: dict[Decimal | None, TierUse] = {}
+    for use in uses:
+        so_far = found.get(use.up_to) or TierUse(use.up_to, ZERO, use.unit_price, ZERO)
+        quantity, flat = total([so_far.quantity, use.quantity]), total([so_far.flat, use.flat])
+        found[use.up_to] = TierUse(use.up_to, trimmed(quantity), use.unit_price, flat)
+    return sorted(found.values(), key=lambda use: (use.up_to is None, use.up_to))

@@ -17,7 +17,7 @@ from meterbook.console.invoices import document, line_of
 from meterbook.console.pages import ROWS, render
 from meterbook.core.errors import NotFound
 from meterbook.invoicing.documents.invoices import Search
-from meterbook.invoicing.documents.rendering.sheet import row_of
+from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
 
 T = TypeVar("T")
 
@@ -39,7 +39,8 @@ def _check(request: Any) -> None:
     if (link := books.portal.identify(asked["secret"])) is None:
         raise NotFound
     for number in filter(None, [asked.get("number"), request.query_params.get("before")]):
-        if books.invoices.show(number).customer != link.customer:
+        # Of a parent's document, a child sees their share. Its lines' pages have everyone's events.
+        if books.invoices.show(number, link.customer).paid_by and "line" in asked:
             raise NotFound
     request.state.frame = {
         "home": f"/portal/{asked['secret']}",
@@ -60,6 +61,7 @@ def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
             (period, [row_of(0, line) for line in period.lines]) for period in books.usage(customer)
         ],
         "found": books.invoices.search(Search(customer=customer), before, ROWS + 1),
+        "shares": books.invoices.shares(customer, ROWS),
         "grants": [balance for balance in books.balances(customer) if balance.state != "ended"],
         "policy": books.policy(customer=customer) if subscribed else [],
     }
@@ -74,8 +76,10 @@ async def account(request: Call, before: Text = None) -> Response[str]:
 
 @get("/invoices/{number:str}", sync_to_thread=True)
 def invoice(request: Call, number: Name) -> Response[str]:
-    found = document(request.service.books, number)
-    return render("portal/invoice.html", **request.state.frame, **found)
+    books, frame = request.service.books, request.state.frame
+    if (share := books.invoices.show(number, frame["customer"].id)).paid_by:
+        return render("portal/share.html", **frame, invoice=share, sheet=sheet_of(share, {}))
+    return render("portal/invoice.html", **frame, **document(books, number))
 
 
 @get("/invoices/{number:str}/lines/{line:int}")
@@ -86,12 +90,14 @@ async def line(request: Call, number: Name, line: Id, after: AfterNumber = 0) ->
 
 @get("/invoices/{number:str}/pdf")
 async def pdf(request: Call, number: Name) -> Response[bytes]:
-    return download(await _worked_out(request, pdf_of, number), f"{number}.pdf", PDF)
+    customer = request.state.frame["customer"].id
+    return download(await _worked_out(request, pdf_of, number, customer), f"{number}.pdf", PDF)
 
 
 @get("/invoices/{number:str}/evidence")
 async def evidence(request: Call, number: Name) -> Response[bytes]:
-    return download(await _worked_out(request, evidence_of, number), f"{number}.zip", ZIP)
+    customer = request.state.frame["customer"].id
+    return download(await _worked_out(request, evidence_of, number, customer), f"{number}.zip", ZIP)
 
 
 def _apologize(_: Request[Any, Any, Any], error: Exception) -> Response[str]:

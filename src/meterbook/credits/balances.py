@@ -37,10 +37,23 @@ class Balance(Grant, frozen=True, kw_only=True):
 
 
 def balances(log: Log, customer: str | None, plan_credit: bool = True) -> list[Balance]:
-    """Without `plan_credit`, it leaves out those customers who have no other."""
-    if customer is not None:
-        check_known(log, customer)
-    only = None if customer is None else [customer]
+    """Without `plan_credit`, it leaves out those customers who have no other.
+
+    A child also has those of their parents' grants that are for them alone.
+    """
+    if customer is None:
+        return _balances(log, None, plan_credit)
+    check_known(log, customer)
+    with log.database.read() as tx:
+        parents = account_store.parents_by_child(tx, [customer]).get(customer, [])
+    return [
+        balance
+        for balance in _balances(log, [customer, *parents], plan_credit)
+        if balance.customer == customer or (balance.scope and balance.scope.children == (customer,))
+    ]
+
+
+def _balances(log: Log, only: Sequence[str] | None, plan_credit: bool) -> list[Balance]:
     which = [] if plan_credit else [schema.grants.c.recurring_until.is_(None)]
     while True:
         with log.database.read() as tx:

@@ -11,7 +11,7 @@ from msgspec import Struct
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.money import Currency, percent_of
 from meterbook.credits.wallet import Allocation, Charge, CreditGrant, earned_by
-from meterbook.rating.months import Earned
+from meterbook.rating.months import Earned, ScopedUsage
 
 
 class _Piece(Struct, gc=False):
@@ -63,7 +63,7 @@ class Payable:
         whole = by_piece(charge.after, charge.earned)
         scoped = [
             (
-                {key for key in grants if grants[key].scope in (None, *usage.scopes)},
+                self._paying_for(usage),
                 by_piece(usage.amount, usage.earned),
                 by_piece(usage.credits, usage.credits_earned, is_money=False),
             )
@@ -75,6 +75,10 @@ class Payable:
                 yield _Piece(start, valid & paying, money[place], credits[place], is_usage=True)
             rest = minus(whole[place], total(money[place] for _, money, _ in scoped))
             yield _Piece(start, {key for key in valid if not grants[key].scope}, rest)
+
+    def _paying_for(self, usage: ScopedUsage) -> set[int]:
+        scopes = {*usage.scopes} if usage.is_unpooled else {None, *usage.scopes}
+        return {key for key, grant in self._grants.items() if grant.scope in scopes}
 
     def draw(self, grant: CreditGrant, available: Decimal) -> Decimal:
         """Have a grant pay all that it can, the earliest part first. Gives what that draws."""

@@ -7,7 +7,9 @@ from typing import TypedDict, Unpack
 
 from msgspec.structs import replace
 
+from meterbook.accounts import account_store
 from meterbook.accounts.account import Subscription
+from meterbook.accounts.families import not_children
 from meterbook.accounts.terms import currency_of, slices_of
 from meterbook.catalog.credit_terms import (
     USUAL_PRIORITY,
@@ -55,6 +57,7 @@ class GrantOptions(TypedDict, total=False):
     usage_only: bool | None
     meters: str | Sequence[str] | None
     where: Mapping[str, str | Sequence[str]] | None
+    children: str | Sequence[str] | None  # it pays only for their usage
     priority: int | None  # the lowest pays first
     idempotency_key: IdempotencyKey | None
 
@@ -66,8 +69,15 @@ class Prepaid:
     def add(
         self, customer: str, amount: Amount | None, reason: str, **how: Unpack[GrantOptions]
     ) -> Grant:
-        """Unless it is free or carried over, it is invoiced at once."""
+        """Unless it is free or carried over, it is invoiced at once.
+
+        One for a child is their parent's, and pays only for that child's usage.
+        """
         reason = names.reason(reason)
+        if parent := self._parent_of(customer, how.get("start")):
+            if how.get("children"):
+                raise Refused(f"{customer} has no children; {parent} pays for them")
+            how["children"], customer = customer, parent
         if how.get("free") and how.get("carried_over"):
             raise Refused("a grant is free or carried over, and not both")
         if how.get("description") and (how.get("free") or how.get("carried_over")):
@@ -97,6 +107,13 @@ class Prepaid:
             return grant
 
         return in_unit_of_work(self._log, customer, Grant, work, how.get("idempotency_key"))
+
+    def _parent_of(self, customer: str, start: When | None) -> str | None:
+        with self._log.database.read() as tx:
+            found = account_store.load_accounts(tx, [names.required(customer, "customer")])
+        for details in (account.customer for account in found.values()):
+            return details.parent_at(instant_of(start, details.zone) if start else self._log.now())
+        return None
 
     def statement(self, grant: int) -> GrantStatement:
         return statement(self._log, grant)
@@ -165,6 +182,7 @@ def _new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantO
         amount=size,
         cost=cost,
         scope=scope,
+        title=f"the credit of {' and '.join(scope.children)}" if scope and scope.children else None,
         priority=priority,
         drawn=nothing,
         expired=nothing,
@@ -183,11 +201,17 @@ def _new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantO
 def _limits(unit: UnitOfWork, how: GrantOptions) -> tuple[CreditScope | None, int, Decimal | None]:
     """Its scope, its priority, and its size if that is in credits."""
     catalog = unit.snapshot.catalog
-    section = Section({**how, "meter": how.get("meters") or None}, "grant", [])
+    section = Section(
+        {**how, "meter": how.get("meters") or None, "child": how.get("children") or None},
+        "grant",
+        [],
+    )
     scope = read_optional_scope(section, "credits" in section)
     priority, credits = section.get("priority", read_priority), section.get("credits", read_credits)
     for problem in catalog.problems_with(scope):
         section.complain(None, problem)
+    for problem in not_children(scope, unit.account.customer):
+        section.complain("child", problem)
     if section.problems:
         raise InvalidTerms(section.problems)
     return scope, USUAL_PRIORITY if priority is None else priority, credits

@@ -185,8 +185,8 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def order(self) -> tuple[object, ...]:
         """In which grants pay. A free one goes before a sold one, which could be refunded."""
         scope = self.scope or CreditScope()
-        narrow = bool(scope.where), bool(scope.meters), self.in_credits, self.scope is not None
-        wide = [not is_limited for is_limited in narrow]
+        limits = scope.children, scope.where, scope.meters, self.in_credits, self.scope
+        wide = [not limit for limit in limits]
         is_new = not (self.step and self.step.is_rollover)
         ends = self.expires or FOREVER
         return self.is_postpaid, self.priority, ends, is_new, wide, not self.free, self.id

@@ -92,7 +92,7 @@ class Wallets:
                     customer=terms.customer,
                     currency=terms.currency.code,
                     subscription_id=subscription_id,
-                    title=f"the credit for {terms.label}",
+                    title=" of ".join(["the credit", *kind.scope.children]) + f" for {terms.label}",
                     reason="it comes with the plan",
                     free=True,
                     start=terms.period.start,

@@ -181,20 +181,18 @@ def is_touched(period: Span, carries: bool, times: Iterable[tuple[int, int]]) ->
 
 
 def bounds_of(view: View, closed: Sequence[ClosedPeriod]) -> list[Bounds]:
-    bounded = {
-        period.terms.customer for period in closed if period.age_cut is not None or period.waivers
-    }
-    moves = changes.moves(view, bounded)
+    bounded = [period.terms for period in closed if period.age_cut is not None or period.waivers]
+    moves = changes.moves(view, {name for terms in bounded for name in terms.customers})
     siblings = defaultdict(list)
     if moves:
         with view.database.read() as tx:
-            for period in load(tx, customers=moves).values():
+            payers = {terms.customer for terms in bounded if moves.keys() & terms.customers}
+            for period in load(tx, customers=payers).values():
                 siblings[period.subscription_id].append(period)
 
     def bounds(period: ClosedPeriod) -> Bounds:
-        moved = [
-            move for move in moves.get(period.terms.customer, ()) if _enters(move, period.terms)
-        ]
+        theirs = (move for name in period.terms.customers for move in moves.get(name, ()))
+        moved = [move for move in theirs if _enters(move, period.terms)]
         billable = _billable_before(moved, siblings[period.subscription_id])
         seqs = (tuple(move.seq for move in some) for some in (moved, billable))
         return Bounds(period.age_cut, period.waivers, *seqs)

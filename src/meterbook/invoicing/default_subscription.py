@@ -21,8 +21,18 @@ def offered(default: DefaultSubscription, customer: Customer) -> Subscription:
     """The default subscription at its longest."""
     start = in_zone(default.start, customer.zone)
     return Subscription(
-        default.plan, start, align=default.align, discount=default.discount, default_start=start
+        default.plan,
+        start,
+        default_end(customer),
+        default.align,
+        default.discount,
+        default_start=start,
     )
+
+
+def default_end(customer: Customer) -> datetime | None:
+    """It gives way to their first parent."""
+    return next((span.start for _, span in customer.parents), None)
 
 
 def with_defaults(
@@ -43,20 +53,31 @@ def with_defaults(
     ):
         return served
     queries, offers = [], {}
-    streams = view.streams(customers)
+    parents = [
+        its.customer for its in accounts.values() if its.customer.children and not its.subscriptions
+    ]
+    children = {its.child for parent in parents for its in parent.children}
+    streams = view.streams(None if customers is None else children.union(customers))
     for name, types in staged.streams().items() if staged else ():
         streams.setdefault(name, set()).update(types)
+    for parent in parents:
+        theirs = (streams.get(its.child, ()) for its in parent.children)
+        streams[parent.id] = streams.get(parent.id, set()).union(*theirs)
     for name, types in streams.items():
         account = accounts.get(name) or Account(Customer(name))
         if account.subscriptions or not (customers is None or name in customers):
             continue
         offers[name] = account, (offer := offered(default, account.customer))
-        for part in slices_of(catalog, account.customer, offer, Span(offer.start, before)):
+        if (span := Span(offer.start, min(before, offer.span.end))).micros <= 0:
+            continue
+        for part in slices_of(catalog, account.customer, offer, span):
             priced = {meter: catalog.meters[meter] for meter in part.plan.meters}
             if meters := {
                 key: meter.as_count() for key, meter in priced.items() if meter.event in types
             }:
-                queries.append(UsageQuery(name, [part.span], meters))
+                queries.append(
+                    UsageQuery(name, [part.span], meters, children=account.customer.children)
+                )
     for query, measured in reversed(
         list(zip(queries, measure(view, queries, staged), strict=True))
     ):

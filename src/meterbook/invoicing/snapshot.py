@@ -1,6 +1,7 @@
 """One consistent picture of the books, for work that is done outside the write lock."""
 
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Set
 from datetime import datetime
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
 from meterbook.core.errors import Unavailable
-from meterbook.core.instants import FOREVER, MICROSECOND, to_micros
+from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND, to_micros
 from meterbook.events import sources
 from meterbook.events.store import chain, changes
 from meterbook.events.store.chain import Head, Log
@@ -134,14 +135,29 @@ class Snapshot(Struct, frozen=True):
 
     def touched_periods(self) -> dict[PeriodKey, ClosedPeriod]:
         """The closed periods whose events may have changed since a run last examined them."""
-        watches = {
-            customer: changes.Watch(account.examined, to_micros(max(ends)))
-            for customer, account in self.stored_accounts.items()
-            if (ends := [s.progress.closed_through for s in account.subscriptions if s.progress])
-        }
-        touched = changes.touched(self.view, watches)
+        watches: dict[str, changes.Watch] = {}
+        for account in (its for its in self.stored_accounts.values() if its.closed_through > EPOCH):
+            watch = changes.Watch(account.examined, to_micros(account.closed_through))
+            for name in (account.customer.id, *(its.child for its in account.customer.children)):
+                other = watches.get(name, watch)
+                watches[name] = changes.Watch(
+                    min(watch.after, other.after), max(watch.before, other.before)
+                )
+        touched = self.with_parents(changes.touched(self.view, watches))
         with self.view.database.read() as tx:
             return closed_periods.load_touched(tx, touched)
+
+    def with_parents(self, touched: Mapping[str, Set[T]]) -> dict[str, set[T]]:
+        """What touches a child touches their parents. It leaves out customers who are not in it."""
+        found = defaultdict(set, {name: {*times} for name, times in touched.items()})
+        for name, account in self.stored_accounts.items():
+            for child in touched.keys() & {its.child for its in account.customer.children}:
+                found[name] |= touched[child]
+        return {
+            name: its
+            for name, its in found.items()
+            if self.customers is None or name in self.customers
+        }
 
 
 def retry_on_conflict(work: Callable[[], T]) -> T:

@@ -3,9 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from itertools import chain
 
 from msgspec import Struct
 
+from meterbook.accounts import account_store
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Meter
 from meterbook.core.errors import Fields, Refused
@@ -14,10 +16,12 @@ from meterbook.core.periods import Span
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.billability import Bounds
 from meterbook.metering.live import measure_live
 from meterbook.metering.queries import UsageQuery
-from meterbook.rating.lines import DimensionUse, Line
+from meterbook.rating.lines import DimensionUse, Line, total_of
 from meterbook.rating.period import Rating, rate
+from meterbook.rating.shares import as_seen_by
 from meterbook.rating.usage import MeterUsage, Usage, by_dimensions
 
 
@@ -40,6 +44,7 @@ class PeriodUse(Struct, frozen=True, kw_only=True):
     spend: Decimal | None = None
     lines: Sequence[Line] = ()
     unpriced: Sequence[str] = ()  # meters with usage that `spend` leaves out
+    parent: str | None = None  # who pays, if this is a child's part of their period
 
 
 def usage(
@@ -54,25 +59,42 @@ def usage(
 
 
 def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
+    """A child who is asked for by name has their part of their parent's periods."""
+    with log.database.read() as tx:
+        parents = account_store.parents_by_child(tx, only or ())
+    snapshot = Snapshot.take(log, only and {*only, *chain(*parents.values())})
     found = [
-        PeriodUse(
-            customer=terms.customer,
-            period_start=terms.period.start,
-            period_end=terms.period.end,
-            period=terms.label,
-            meters=[
-                _use(name, meter, usage[name], terms.whole_period)
-                for name, meter in terms.meters.items()
-            ],
-            currency=terms.currency.code,
-            spend=rating.amount,
-            lines=rating.lines,
-            unpriced=list(rating.unpriced),
-        )
-        for terms, usage, rating in _open_ratings(Snapshot.take(log, only))
+        _period_use(terms, usage, rating, None if name == terms.customer else name)
+        for terms, usage, rating in _open_ratings(snapshot)
+        for name in (terms.customers[:1] if only is None else terms.customers)
+        if only is None or name in only
     ]
     return sorted(
         found, key=lambda period: (period.customer, period.period_start, period.period_end)
+    )
+
+
+def _period_use(terms: Terms, usage: Usage, rating: Rating, child: str | None) -> PeriodUse:
+    lines, unpriced = rating.lines, list(rating.unpriced)
+    if child:
+        lines = tuple(filter(None, (as_seen_by(child, line) for line in lines)))
+        unpriced = [
+            name for name in unpriced if child in usage[name].by_child(rating.unpriced[name])
+        ]
+    return PeriodUse(
+        customer=child or terms.customer,
+        parent=terms.customer if child else None,
+        period_start=terms.period.start,
+        period_end=terms.period.end,
+        period=terms.label,
+        meters=[
+            _use(name, meter, usage[name], terms.whole_period, child)
+            for name, meter in terms.meters.items()
+        ],
+        currency=terms.currency.code,
+        spend=terms.currency.round(total_of(lines)),
+        lines=lines,
+        unpriced=unpriced,
     )
 
 
@@ -80,7 +102,7 @@ def _open_ratings(snapshot: Snapshot) -> Iterator[tuple[Terms, Usage, Rating]]:
     """From the rollups."""
     periods = [terms for _, terms in snapshot.begun_periods()]
     queries = [
-        UsageQuery(terms.customer, [span for _, span in terms.steps], terms.meters)
+        UsageQuery.over(terms, [span for _, span in terms.steps], terms.meters, Bounds())
         for terms in periods
     ]
     for number, usage in measure_live(snapshot.view.database, queries):
@@ -120,11 +142,16 @@ def _between(
     return found
 
 
-def _use(name: str, meter: Meter, usage: MeterUsage, whole: Span) -> MeterUse:
+def _use(
+    name: str, meter: Meter, usage: MeterUsage, whole: Span, child: str | None = None
+) -> MeterUse:
+    own = usage.by_child(usage.tallies).get(child, []) if child else list(usage.tallies)
     breakdown = [
         DimensionUse(meter.named(dimensions), usage.quantity(cells, whole.micros))
-        for dimensions, cells in by_dimensions(usage.tallies).items()
+        for dimensions, cells in by_dimensions(own, range(len(meter.dimensions))).items()
         if dimensions
     ]
-    quantity = usage.quantity(usage.tallies, whole.micros)
-    return MeterUse(name, quantity, usage.events(usage.tallies), usage.unreadable, breakdown)
+    unreadable = 0 if child else usage.unreadable
+    return MeterUse(
+        name, usage.quantity(own, whole.micros), usage.events(own), unreadable, breakdown
+    )

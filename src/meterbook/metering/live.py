@@ -14,6 +14,7 @@ from meterbook.events.store import chain
 from meterbook.events.store.view import View
 from meterbook.metering import rollups
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
+from meterbook.metering.children import add_usage, child_queries
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Usage
@@ -27,6 +28,17 @@ _Summaries = list[tuple[Piece, Summary]]
 
 def measure_live(database: Database, queries: Sequence[UsageQuery]) -> Iterator[tuple[int, Usage]]:
     """Each query's number, with what `measure` would give it with no bounds."""
+    children = [(n, child) for n, query in enumerate(queries) for child in child_queries(query)]
+    by_parent = defaultdict(list)
+    for place, usage in _measure(database, [child.query for _, child in children]):
+        by_parent[children[place][0]].append((usage, children[place][1]))
+    for number, usage in _measure(database, queries):
+        for childs, child in by_parent.pop(number, ()):
+            add_usage(usage, childs, child)
+        yield number, usage
+
+
+def _measure(database: Database, queries: Sequence[UsageQuery]) -> Iterator[tuple[int, Usage]]:
     numbers = defaultdict(list)
     for number, query in enumerate(queries):
         numbers[query.customer].append(number)

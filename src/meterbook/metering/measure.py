@@ -12,6 +12,7 @@ from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.billability import BILLABILITY, Billability, is_measured
+from meterbook.metering.children import add_measurement, child_queries
 from meterbook.metering.queries import EventReader, Measurement, Shared, UsageQuery
 from meterbook.metering.values import Values
 from meterbook.rating.usage import MeterUsage
@@ -24,6 +25,22 @@ def measure(
     view: EventReader, queries: Sequence[UsageQuery], staged: EventReader | None = None
 ) -> list[Measurement]:
     """Each query's usage at the view's cut. `staged` adds the events of a backfill's dry run."""
+    children = [(n, child) for n, query in enumerate(queries) for child in child_queries(query)]
+    results = _measure(view, [*queries, *(child.query for _, child in children)], staged)
+    for (number, child), measured in zip(children, results[len(queries) :], strict=True):
+        add_measurement(results[number], measured, child)
+    for query, result in zip(queries, results, strict=False):
+        result.finer = result.usage
+        if len(set(query.places)) < len(query.places):
+            result.usage = {
+                name: usage.regrouped(query.places) for name, usage in result.usage.items()
+            }
+    return results[: len(queries)]
+
+
+def _measure(
+    view: EventReader, queries: Sequence[UsageQuery], staged: EventReader | None
+) -> list[Measurement]:
     results = [
         Measurement(
             {name: MeterUsage(meter.aggregator) for name, meter in query.meters.items()},
@@ -42,12 +59,6 @@ def measure(
             wanted = [(queries[query], usage) for query, its in usages.items() for usage in its]
             if carried := [pair for pair in wanted if pair[0].carry]:
                 levels.add_areas(views, meter, aggregator, carried)
-    for query, result in zip(queries, results, strict=True):
-        result.finer = result.usage
-        if len(set(query.places)) < len(query.places):
-            result.usage = {
-                name: usage.regrouped(query.places) for name, usage in result.usage.items()
-            }
     return results
 
 

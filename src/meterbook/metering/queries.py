@@ -1,5 +1,6 @@
 """What metering is asked, and what it answers."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import pyarrow as pa
 from msgspec import Struct
 
+from meterbook.accounts.account import Membership
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import LONGEST_TEXT, Meter
 from meterbook.core.instants import FOREVER, from_micros, to_micros
@@ -56,6 +58,7 @@ class UsageQuery(Struct, frozen=True):
     boundaries: Sequence[datetime] = ()
     # Past this many combinations of slice and dimensions in one meter, measuring gives up.
     most_cells: int | None = None
+    children: Sequence[Membership] = ()  # whose usage is measured beside the customer's own
 
     @classmethod
     def of(
@@ -75,7 +78,19 @@ class UsageQuery(Struct, frozen=True):
             since=since,
             places=places,
             boundaries=inside,
+            children=terms.children,
         )
+
+    @classmethod
+    def over(
+        cls,
+        terms: Terms,
+        spans: Sequence[Span],
+        meters: Mapping[str, Meter],
+        bounds: Bounds,
+    ) -> "UsageQuery":
+        """A period's usage, cut in some other way."""
+        return cls(terms.customer, spans, meters, bounds, children=terms.children)
 
     @property
     def edges(self) -> list[int]:
@@ -91,6 +106,7 @@ class Measurement(Struct):
     # The rest is about the events in the query's time that any of its meters reads.
     events: dict[Billability, int] = {}
     recent: int = 0
+    events_by_child: dict[str, Counter[Billability]] = {}  # their part of `events`
     first_at: datetime | None = None
     # The count, sum and sum of squares of the billable seqs. It changes when they do.
     signature: tuple[int, int, int] = (0, 0, 0)

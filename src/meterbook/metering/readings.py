@@ -15,6 +15,7 @@ from meterbook.events.store.view import View
 from meterbook.metering import sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel
 from meterbook.metering.billability import BILLABILITY, Billability
+from meterbook.metering.children import each_customer
 from meterbook.metering.queries import UsageQuery
 from meterbook.metering.values import Values
 
@@ -40,6 +41,11 @@ READING = pa.schema(
 
 def billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
     """The query's billable events that its meters read, with earlier reports of a carried level."""
+    for own in each_customer(usage_query):
+        yield from _billable_events(view, own)
+
+
+def _billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
     meters = usage_query.meters.values()
     carried = any(meter.carries_over for meter in meters)
     start, end = usage_query.edges[0], usage_query.edges[-1]
@@ -80,23 +86,36 @@ def results_of(events: pa.Table, meter: Meter) -> dict[int, list[str | None]]:
 
 
 def readings(view: View, usage_query: UsageQuery, meter: Meter) -> pa.Table:
-    """The events that a meter reads in a query, in order of time, with the levels that carry in."""
+    """The events that a meter reads in a query, in order of time, with the levels that carry in.
+
+    A child's have their id after the dimensions.
+    """
+    own, *children = each_customer(usage_query)
+    parts = [
+        _readings(view, own, meter, None),
+        *(_readings(view, its, meter, its.customer) for its in children),
+    ]
+    return pa.concat_tables(parts).sort_by([("occurred_at", "ascending"), ("seq", "ascending")])
+
+
+def _readings(view: View, usage_query: UsageQuery, meter: Meter, child: str | None) -> pa.Table:
     fields, start = sql.Fields([meter]), usage_query.edges[0]
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
     with duckdb_session() as session:
         only = replace(usage_query, meters={"": meter})
-        if not fill(session, "readings", fields.added_to("part"), billable_events(view, only)):
+        if not fill(session, "readings", fields.added_to("part"), _billable_events(view, only)):
             return READING.empty_table()
         series = ", ".join([f"occurred_at >= {start}", *values.dimensions])
         carries_in = f"""QUALIFY occurred_at >= {start} OR 1 = row_number() OVER (
             PARTITION BY {series} ORDER BY value IS NULL, occurred_at DESC, value DESC)"""
         aggregator = meter.aggregator
         only_last = isinstance(aggregator, CarriedLevel) and aggregator.event_replaces_level
+        session.register("child", pa.table({"child_id": pa.array([child], pa.string())}))
+        dimensions = [*values.dimensions, *["child_id"] * bool(child)]
         query = f"""
             SELECT {", ".join(_COLUMNS)}, CAST(value AS VARCHAR) AS value,
-                CAST([{", ".join(values.dimensions)}] AS VARCHAR[]) AS dimensions
-            FROM (FROM {values.exact(session)} {carries_in if only_last else ""})
-            ORDER BY occurred_at, seq"""
+                CAST([{", ".join(dimensions)}] AS VARCHAR[]) AS dimensions
+            FROM (FROM {values.exact(session)} {carries_in if only_last else ""}), child"""
         return pa.concat_tables(
             [READING.empty_table(), *streamed(session, query, READING, 100_000)]
         )

@@ -44,7 +44,7 @@ class NewCatalog(Edit, kw_only=True):
 
 
 class CustomerDetails(Edit, kw_only=True):
-    added_later = ("skip_zero_invoices",)
+    added_later = ("skip_zero_invoices", "parent", "at", "pooled")
 
     name: Annotated[str | None, about("The name on invoices.")] = None
     address: Annotated[str | None, about("The address on invoices.")] = None
@@ -65,11 +65,17 @@ class CustomerDetails(Edit, kw_only=True):
     skip_zero_invoices: Annotated[bool | None, about("Send no invoice that comes to nothing.")] = (
         None
     )
+    parent: Annotated[str | None, about('Who pays for their usage; "" for no one.', "ID")] = None
+    at: Annotated[str | None, about("When that parent takes over.", "TIME")] = None
+    pooled: Annotated[
+        list[str] | None,
+        about('What their children share; "" for nothing.', "tiers|allowances|credit"),
+    ] = None
 
     def details(self) -> dict[str, Any]:
         details = {name: getattr(self, name) for name in CustomerDetails.__annotations__}
-        thresholds = self.spend_thresholds and list(filter(None, self.spend_thresholds))
-        return details | {"spend_thresholds": thresholds}
+        lists = {"spend_thresholds": self.spend_thresholds, "pooled": self.pooled}
+        return details | {name: its and list(filter(None, its)) for name, its in lists.items()}
 
 
 class NewCustomer(CustomerDetails, kw_only=True):

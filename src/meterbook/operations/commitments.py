@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from meterbook.operations.accounts import AccountEdit
-from meterbook.operations.contracts import Currency, Meters, Priority, UsageOnly, Where
+from meterbook.operations.contracts import Children, Currency, Meters, Priority, UsageOnly, Where
 from meterbook.operations.request import about
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class CommitmentChange(AccountEdit, kw_only=True):
     usage_only: UsageOnly = None
     meters: Meters = None
     where: Where = None
+    children: Children = None
     priority: Priority = None
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":

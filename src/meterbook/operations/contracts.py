@@ -23,6 +23,7 @@ Meters = Annotated[list[str] | None, about("It pays only for this meter.", "NAME
 Where = Annotated[
     dict[str, str] | None, about("It pays only for usage with this value.", "DIMENSION=VALUE")
 ]
+Children = Annotated[list[str] | None, about("It pays only for this child's usage.", "ID")]
 Priority = Annotated[int | None, about("From 0 to 100; the lowest pays first. Default: 50.", "N")]
 
 
@@ -68,7 +69,7 @@ class Withdrawal(Request):
 
 
 class NewGrant(Request):
-    added_later = ("credits", "usage_only", "meters", "where", "priority")
+    added_later = ("credits", "usage_only", "meters", "where", "priority", "children")
 
     reason: Reason
     customer: CustomerId
@@ -88,6 +89,7 @@ class NewGrant(Request):
     meters: Meters = None
     where: Where = None
     priority: Priority = None
+    children: Children = None
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Grant":
         return books.prepaid.add(**asdict(self), idempotency_key=key)

@@ -10,6 +10,7 @@ from meterbook.accounts.terms import Terms
 from meterbook.catalog.tiers import tiers_added
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.rating.lines import DimensionUse, Line, LineRef, Transactions
+from meterbook.rating.shares import shares_added
 
 
 def differences(
@@ -28,7 +29,7 @@ def differences(
             changes += [reversal(was), _change(line, _absent(line), now)]
         else:
             changes.append(_change(line, was, now))
-    return [line for line in changes if line.amount or line.quantity]
+    return [line for line in changes if line.amount or line.quantity or line.shares]
 
 
 def repriced(old: Terms, new: Terms) -> tuple[str, ...]:
@@ -52,7 +53,14 @@ def reversal(line: Line) -> Line:
 
 def _absent(line: Line) -> Line:
     return replace(
-        line, amount=ZERO, quantity=None, tiers=(), breakdown=(), transactions=None, credits=None
+        line,
+        amount=ZERO,
+        quantity=None,
+        tiers=(),
+        breakdown=(),
+        transactions=None,
+        credits=None,
+        shares=(),
     )
 
 
@@ -66,6 +74,7 @@ def _change(line: Line, was: Line, now: Line) -> Line:
         tiers=tuple(tiers_added(was.tiers, now.tiers)),
         credits=None if line.credits is None else trimmed(credits),
         breakdown=_breakdown_added(was, now),
+        shares=shares_added(was, now),
         transactions=line.transactions and _transactions_added(was, now),
     )
 

@@ -175,5 +175,5 @@ def _netted(was: Line, now: Sequence[Line], seats: str | None = None) -> Iterato
             words = f"{was.description}: credit for what was billed in advance"
         else:
             words = f"{change.description}, less what was billed in advance"
-        if change.amount:
+        if change.amount or any(share.amount for share in change.shares):
             yield replace(change, description=words)

@@ -7,6 +7,7 @@ from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import plain
 from meterbook.core.money import percent_of
 from meterbook.rating.lines import Line, LineRef, total_of
+from meterbook.rating.shares import following
 
 
 def discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator[Line]:
@@ -15,10 +16,11 @@ def discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator
     for place, part in enumerate(terms.slices):
         places[terms.discount_of(part)].append(place)
     for percent, its in places.items():
-        discounted = total_of(line for place in its for line in by_slice[place])
+        discounted = total_of(lines := [line for place in its for line in by_slice[place]])
         if off := terms.currency.round(-percent_of(discounted, percent)):
             words = f"Discount of {plain(percent)}%"
             if len(places) > 1:
                 words += f" on {discounted:,f}"
             ref = LineRef.of_discount(its[0]).text
-            yield Line(kind="discount", description=words, amount=off, ref=ref)
+            shares = following(terms.currency, off, lines) if terms.children else ()
+            yield Line(kind="discount", description=words, amount=off, shares=shares, ref=ref)

@@ -32,6 +32,14 @@ class Transactions(Struct, frozen=True, gc=False):
     volume: Decimal
 
 
+class ChildShare(Struct, frozen=True, gc=False):
+    """A child's part of a line."""
+
+    customer: str
+    quantity: Decimal | None
+    amount: Decimal
+
+
 class LineRef(Struct, frozen=True, gc=False):
     """Which line of its period a line is. A line stores it as text, such as "usage.0.2"."""
 
@@ -85,6 +93,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     group: str | None = None  # the heading that it goes under, with its meter's other lines
     transactions: Transactions | None = None
     credits: Decimal | None = None  # what the usage comes to, where its prices are in credits
+    shares: tuple[ChildShare, ...] = ()  # whatever they leave is the parent's own
     # The text of a `LineRef`. An adjustment has the `ref` of the line that it corrects.
     ref: str
 

@@ -34,6 +34,7 @@ class ScopedUsage(Struct, frozen=True, omit_defaults=True):
     earned: Earned = {}
     credits: Decimal = ZERO  # what it comes to in those, if they are all in credits
     credits_earned: Earned = {}
+    is_unpooled: bool = False  # it is children's, and credit with no scope is not for them
 
 
 class Billed(Struct, frozen=True, omit_defaults=True):

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
-from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.credit_terms import CreditScope
-from meterbook.core.decimals import ZERO, minus, total, trimmed
+from meterbook.core.decimals import ZERO, minus, trimmed
 from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
 from meterbook.rating.advance import fees_in
@@ -64,6 +63,7 @@ def _scoped(
                 {at: currency.round(Fraction(amount) * part) for at, part in earned.items()},
                 trimmed(in_credits),
                 {at: trimmed(in_credits * part) for at, part in used.items() if in_credits},
+                "credit" in terms.unpooled and any(scope.children for scope in scopes),
             )
         )
     return tuple(part for part in found if part.amount or part.credits)
@@ -87,7 +87,10 @@ def _amounts(terms: Terms, usage: Usage, lines: Sequence[Line]) -> tuple[_Amount
     """In money and in credits. Whatever no scope takes is under the empty tuple."""
     money: _Amounts = defaultdict(lambda: defaultdict(Fraction))
     credits: _Amounts = defaultdict(lambda: defaultdict(Fraction))
-    weights = dict(_weights(terms, usage)) if any(scope.where for scope in terms.scopes) else {}
+    every = terms.scopes
+    general = tuple(scope for scope in every if not scope.children)
+    divides_lines = any(scope.where or scope.children for scope in every)
+    weights = dict(_weights(terms, usage)) if divides_lines else {}
     for line in lines:
         if line.slice is None:
             if line.kind == "minimum":
@@ -101,28 +104,38 @@ def _amounts(terms: Terms, usage: Usage, lines: Sequence[Line]) -> tuple[_Amount
             if whole := total_of(capped):
                 divided = [(its, Fraction(its.amount) / Fraction(whole)) for its in capped]
         for charged, share in divided:
-            own = weights.get(charged.ref) or {_scopes_of(terms, charged, {}): Decimal(1)}
-            in_all = Fraction(total(own.values()))
+            own = weights.get(charged.ref) or {_taking(terms, general, charged, {}): Fraction(1)}
+            in_all = sum(own.values())
             for scopes, weight in own.items():
-                fraction = share * Fraction(weight) / in_all
+                fraction = share * weight / in_all
                 money[scopes][part.span] += net * fraction
                 if line.credits and any(scope.in_credits for scope in scopes):
                     credits[scopes][part.span] += Fraction(line.credits) * fraction
     return money, credits
 
 
-def _scopes_of(terms: Terms, line: Line, dimensions: Mapping[str, str | None]) -> Scopes:
+def _taking(
+    terms: Terms, scopes: Scopes, line: Line, dimensions: Mapping[str, str | None]
+) -> Scopes:
     if not line.meter or line.meter in terms.slices[line.slice or 0].plan.in_advance:
         return ()
     in_credits = line.credits is not None
-    return tuple(scope for scope in terms.scopes if scope.takes(line.meter, dimensions, in_credits))
+    return tuple(scope for scope in scopes if scope.takes(line.meter, dimensions, in_credits))
 
 
-def _weights(terms: Terms, usage: Usage) -> Iterator[tuple[str, dict[Scopes, Decimal]]]:
+def _weights(terms: Terms, usage: Usage) -> Iterator[tuple[str, dict[Scopes, Fraction]]]:
     """By ref. Where scopes tell a line's usage apart, each part has its share of the quantity."""
+    general = [scope for scope in terms.scopes if not scope.children]
+    shared = [] if "credit" in terms.unpooled else general
+    by_child = {child: [*shared] for child in terms.customers[1:]}
+    for scope in terms.scopes:
+        for child in by_child.keys() & scope.children:
+            by_child[child].append(scope)
 
     def scopes_of(line: Line, values: Dimensions) -> Scopes:
-        return _scopes_of(terms, line, terms.meters[line.meter or ""].named(values))
+        meter = terms.meters[line.meter or ""]
+        scopes = by_child[child] if (child := meter.child_in(values)) else general
+        return _taking(terms, tuple(scopes), line, meter.named(values))
 
     routed = RoutedUsage(terms, usage)
     for place in range(len(terms.slices)):

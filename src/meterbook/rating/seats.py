@@ -1,13 +1,16 @@
 """Seats in advance: the levels that are known so far, taken to last until the period ends."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import groupby, pairwise
 from operator import attrgetter
 from zoneinfo import ZoneInfo
 
+from msgspec.structs import replace
+
+from meterbook.accounts.account import Membership
 from meterbook.accounts.terms import Level, Terms
 from meterbook.core.decimals import EXACT, ZERO, minus, trimmed
 from meterbook.core.display import day
@@ -33,6 +36,16 @@ def levels_in(period: Span, meters: Sequence[str], history: LevelHistory) -> tup
     return tuple(found)
 
 
+def while_a_child(history: LevelHistory, membership: Membership) -> Iterator[Level]:
+    """A child's levels as their parent pays for them. They have the child's id last."""
+    span = membership.span
+    begun = levels_in(span, list(history), history)
+    for level, until in _lasting(begun):
+        yield (level := replace(level, dimensions=(*level.dimensions, membership.child)))
+        if until > span.end:
+            yield replace(level, since=span.end, value=ZERO)
+
+
 def _lasting(levels: Sequence[Level]) -> list[tuple[Level, datetime]]:
     return [
         (level, following.since if following else FOREVER)
@@ -43,7 +56,12 @@ def _lasting(levels: Sequence[Level]) -> list[tuple[Level, datetime]]:
 
 
 def usage_ahead(ahead: Terms, spans: Sequence[Span]) -> Usage:
-    usage = {name: MeterUsage(meter.aggregator) for name, meter in ahead.meters.items()}
+    usage = {
+        name: MeterUsage(
+            meter.aggregator, child_at=len(meter.dimensions) if ahead.children else None
+        )
+        for name, meter in ahead.meters.items()
+    }
     for level, until in _lasting(ahead.levels):
         for place, span in enumerate(spans):
             held = Span(max(span.start, level.since), min(span.end, until)).micros

@@ -13,7 +13,7 @@ from meterbook.metering.aggregations.base import Aggregation, Tally
 
 Dimensions = tuple[str | None, ...]
 # The place of a step in its period, which is its slice's unless a rate card changes a price,
-# and the values of the meter's dimensions.
+# and the values of the meter's dimensions. If the usage is a child's, their id comes last.
 Cell = tuple[int, Dimensions]
 
 
@@ -24,6 +24,8 @@ class MeterUsage(Struct, dict=True):
     distinct: dict[frozenset[Cell], int] = {}
     unreadable: int = 0
     first_unreadable: int | None = None  # its seq
+    unreadable_child: str | None = None  # whose that is
+    child_at: int | None = None  # if children have a part in it: the number of its dimensions
 
     def add(self, cell: Cell, tally: Tally) -> None:
         known = self.tallies.get(cell)
@@ -42,6 +44,14 @@ class MeterUsage(Struct, dict=True):
     def add_unreadable(self, events: int, first_seq: int) -> None:
         self.unreadable += events
         self.first_unreadable = min(first_seq, self.first_unreadable or first_seq)
+
+    def by_child(self, cells: Iterable[Cell]) -> dict[str | None, list[Cell]]:
+        """The children in order, and last, under None, the customer's own."""
+        grouped: dict[str | None, list[Cell]] = {}
+        for cell in cells:
+            is_a_childs = self.child_at is not None and len(cell[1]) > self.child_at
+            grouped.setdefault(cell[1][-1] if is_a_childs else None, []).append(cell)
+        return dict(sorted(grouped.items(), key=lambda pair: (pair[0] is None, pair[0])))
 
     def regrouped(self, places: Sequence[int]) -> "MeterUsage":
         """The same usage in fewer slices. `places` has the new place of each present one."""
@@ -66,9 +76,12 @@ class MeterUsage(Struct, dict=True):
         return sum(self.tallies[cell].events for cell in cells)
 
     def quantity(self, cells: Collection[Cell], whole_period_micros: int) -> Decimal:
-        """The aggregate over some of the cells."""
+        """The aggregate over some of the cells. A parent's is the sum of each customer's own."""
         if not cells:
             return decimals.ZERO
+        if self.child_at is not None and len(groups := self.by_child(cells)) > 1:
+            parts = (self.quantity(own, whole_period_micros) for own in groups.values())
+            return decimals.trimmed(decimals.total(parts))
         whole = self._all_merged([self.tallies[cell] for cell in cells])
         if self.aggregator.counts_distinct_values:
             sets = {seen for cell in cells for seen in self._sets_by_cell.get(cell, ())}

@@ -1,20 +1,23 @@
 """The line that one price gives in one slice."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from meterbook.catalog.tiers import TierUse, tiers_added
+from meterbook.catalog.tiers import TierUse, summed, tiers_added
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.rating.allowances import Pool, pool_of
-from meterbook.rating.lines import OTHERS, DimensionUse, Line, Transactions
+from meterbook.rating.lines import OTHERS, ChildShare, DimensionUse, Line, Transactions
 from meterbook.rating.route import Base, Route
 from meterbook.rating.routed_usage import RoutedUsage
+from meterbook.rating.shares import shared_out
+from meterbook.rating.unpooled import OwnCharge, charges_apart
 from meterbook.rating.usage import Cell, Dimensions, by_dimensions
 
 K = TypeVar("K")
@@ -81,21 +84,22 @@ class PricedSlice:
         included = self._price.included
         if self._is_level or not (self._cells and included) or included <= self._pool.size:
             return ZERO
-        amounts = (
-            self._counted(pool)[0] for pool in (self._pool, replace(self._pool, size=included))
-        )
-        return minus(*(self._terms.currency.round(self._paid(amount)) for amount in amounts))
+        pools = self._pool, replace(self._pool, size=included)
+        return minus(*(self._terms.currency.round(self._charged(pool)[0]) for pool in pools))
 
-    def weights(self, key: Callable[[Dimensions], K]) -> dict[K, Decimal]:
+    def weights(self, key: Callable[[Dimensions], K]) -> dict[K, Fraction]:
         """By which to divide its line's amount between groups of its usage."""
-        groups: dict[K, list[Cell]] = {}
-        for cell in self._own:
-            groups.setdefault(key(cell[1]), []).append(cell)
-        weights = {group: self._added(cells) for group, cells in groups.items()}
-        return weights if total(weights.values()) else dict.fromkeys(weights, Decimal(1))
-
-    def _paid(self, amount: Fraction) -> Fraction:
-        return amount * self._share * Fraction(self._route.factor)
+        weights: dict[K, Fraction] = defaultdict(Fraction)
+        for child, cells in self._usage.by_child(self._own).items():
+            groups = defaultdict(list)
+            for cell in cells:
+                groups[key(cell[1])].append(cell)
+            used = {group: Fraction(self._added(own)) for group, own in groups.items()}
+            in_all = sum(used.values())
+            rate = self._by_customer[child].amount / in_all if self._is_unpooled and in_all else 1
+            for group, quantity in used.items():
+                weights[group] += quantity * rate
+        return weights if sum(weights.values()) else dict.fromkeys(weights, Fraction(1))
 
     def _line(self) -> Line:
         route = self._route
@@ -105,7 +109,8 @@ class PricedSlice:
             description=route.words,
             meter=route.base.meter,
             quantity=quantity,
-            amount=self._terms.currency.round(amount),
+            amount=(rounded := self._terms.currency.round(amount)),
+            shares=self._shares(rounded) if self._terms.children else (),
             credits=route.credit_rate and trimmed(amount / Fraction(route.credit_rate)),
             model=self._price.model,
             unit_price=route.unit_price,
@@ -126,15 +131,21 @@ class PricedSlice:
             quantity = self._usage.quantity(self._cells, self._routed.whole_period_micros)
             return quantity, unit_cost * Fraction(quantity), None, ()
         before, after = self._bounds(self._cells)
-        if self._is_level:
-            billable = after if included is None else max(ZERO, minus(after, included))
-            amount = self._model.charge(billable) * terms.weight_of(self._slice)
-            tiers = self._model.tiers_used(billable)
-        else:
-            amount, tiers = self._counted(self._pool)
+        amount, tiers = self._charged(self._pool)
+        if included and self._is_unpooled and "allowances" in terms.unpooled:
+            included = trimmed(total(own.included for own in self._by_customer.values()))
+        elif not self._is_level:
             included = included and self._pool.size
         quantity = trimmed(self._shared(minus(after, before)))
-        return quantity, self._paid(amount), included, tuple(map(self._as_paid, tiers))
+        return quantity, amount, included, tuple(map(self._as_paid, tiers))
+
+    def _shares(self, amount: Decimal) -> tuple[ChildShare, ...]:
+        by_child = self._usage.by_child(self._own)
+        quantities = {child: self._added(cells) for child, cells in by_child.items()}
+        weights: Mapping[str | None, Fraction | Decimal] = quantities
+        if self._is_unpooled:
+            weights = {child: self._by_customer[child].amount for child in quantities}
+        return shared_out(self._terms.currency, amount, weights, quantities)
 
     def _transactions(self) -> Transactions | None:
         if not self._meter.volume:
@@ -158,19 +169,62 @@ class PricedSlice:
     @cached_property
     def _running(self) -> list[Decimal]:
         """The quantity before each slice, and after the last."""
-        return [self._quantity(self._cells, n) for n in range(len(self._terms.slices) + 1)]
+        return self._running_of(self._cells)
 
-    def _counted(self, pool: Pool) -> tuple[Fraction, list[TierUse]]:
-        model, place = self._model, self._place
-        billable = pool.beyond(self._running) if any(pool.drawing) else self._running
+    def _running_of(self, cells: Sequence[Cell]) -> list[Decimal]:
+        return [self._quantity(cells, n) for n in range(len(self._terms.slices) + 1)]
+
+    def _charged(self, pool: Pool) -> tuple[Fraction, Sequence[TierUse]]:
+        if self._is_unpooled:
+            charges = self._each_customer(pool).values()
+            tiers = summed(use for own in charges for use in own.tiers)
+            return sum((own.amount for own in charges), Fraction()), tiers
+        amount, used = self._cost(self._billable(pool, self._running), self._running)
+        return amount * self._share * Fraction(self._route.factor), used
+
+    def _billable(self, pool: Pool, running: list[Decimal]) -> list[Decimal]:
+        if self._is_level:
+            included, whole = self._price.included, running[-1]
+            return [whole if included is None else max(ZERO, minus(whole, included))]
+        return pool.beyond(running) if any(pool.drawing) else running
+
+    def _cost(
+        self, billable: Sequence[Decimal], running: Sequence[Decimal]
+    ) -> tuple[Fraction, Sequence[TierUse]]:
+        model, place, weight = self._model, self._place, self._terms.weight_of(self._slice)
+        if self._is_level:
+            return model.charge(billable[-1]) * weight, model.tiers_used(billable[-1])
         if model.reprices_earlier_usage:
-            part = self._part_of(billable if self._slice.plan.pools_included else self._running)
+            part = self._part_of(billable if self._slice.plan.pools_included else running)
             return model.charge(billable[-1]) * part, model.tiers_used(billable[-1])
         before, after = billable[place : place + 2]
-        amount = model.charge(after) - model.charge(before)
-        amount += model.charge(ZERO) * self._terms.weight_of(self._slice)
+        amount = model.charge(after) - model.charge(before) + model.charge(ZERO) * weight
         tiers = model.tiers_used(after)
         return amount, tiers_added(model.tiers_used(before), tiers) if place else tiers
+
+    @property
+    def _is_unpooled(self) -> bool:
+        apart = any(what != "credit" for what in self._terms.unpooled)
+        return apart and self._route.unit_cost is None and bool(self._cells)
+
+    @cached_property
+    def _by_customer(self) -> dict[str | None, OwnCharge]:
+        return self._each_customer(self._pool)
+
+    def _each_customer(self, pool: Pool) -> dict[str | None, OwnCharge]:
+        groups, own = self._usage.by_child(self._cells), self._usage.by_child(self._own)
+        running = {child: self._running_of(cells) for child, cells in groups.items()}
+        place = None if self._is_level else self._place
+        billable = partial(self._billable, pool)
+        found = charges_apart(self._terms.unpooled, running, billable, self._cost, place)
+        for child, charge in found.items():
+            share = Fraction(child in own)
+            if self._cells is not self._own and (whole := self._added(groups[child])):
+                share = Fraction(self._added(own.get(child, ()))) / Fraction(whole)
+            found[child] = charge._replace(
+                amount=charge.amount * share * Fraction(self._route.factor)
+            )
+        return found
 
     def _quantity(self, cells: Sequence[Cell], slices: int | None = None) -> Decimal:
         """The aggregate over the period's first `slices` slices, or over all of them."""

@@ -211,7 +211,7 @@ customers = Table(
     *_keyed(id=Text),
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
     _checksum(),  # of its body and its subscriptions'
-    *_optional(has_thresholds=Boolean, has_commitments=Boolean),
+    *_optional(has_thresholds=Boolean, has_commitments=Boolean, parents=Text),
     Index("customers_with_thresholds", "has_thresholds"),
 )
 

@@ -27,6 +27,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents.standalone import Amount
 from meterbook.invoicing.snapshot import Snapshot
 
+_KEYS = {"meters": "meter", "children": "child"}
 # Giving one of a pair takes the other away.
 _EITHER = {
     "amount": "credits",
@@ -53,6 +54,7 @@ class CommitmentTerms(TypedDict, total=False):
     usage_only: bool | None
     meters: str | Sequence[str] | None
     where: Mapping[str, str | Sequence[str]] | None
+    children: str | Sequence[str] | None
     priority: int | None
 
 
@@ -93,7 +95,9 @@ class Commitments:
 
     def statement(self, customer: str, name: str | None = None) -> Sequence[GrantStatement]:
         """One for each step and rollover, of the named commitment or of them all."""
-        found = statements(self._log, customer, lambda grant: bool(grant.step))
+        found = statements(
+            self._log, customer, lambda its: bool(its.step) and its.customer == customer
+        )
         if name is not None:
             _named(Snapshot.take(self._log, [customer]), customer, name)
         return [its for its in found if name in (None, its.commitment)]
@@ -164,7 +168,7 @@ class Commitments:
 
 def _table(terms: Mapping[str, Any]) -> dict[str, Any]:
     table = {
-        "meter" if key == "meters" else key: None if value in ("", [""], [], {}) else value
+        _KEYS.get(key, key): None if value in ("", [""], [], {}) else value
         for key, value in terms.items()
         if value is not None
     }

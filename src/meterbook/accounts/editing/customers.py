@@ -4,6 +4,7 @@ Each edit is written as the catalog would write it, so that both are read by the
 """
 
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypedDict, Unpack
 
@@ -12,10 +13,12 @@ from msgspec.structs import replace
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.editing.edits import Edited, Manner, edit
+from meterbook.accounts.families import with_parent
 from meterbook.accounts.reading import customer_table, read_listing, read_subscription
 from meterbook.catalog.section import Section, key_path
 from meterbook.core import names
-from meterbook.core.errors import InvalidTerms, Refused
+from meterbook.core.errors import Fields, InvalidTerms, Refused
+from meterbook.core.instants import EPOCH, When, instant_of
 from meterbook.events.known import check_known, unknown
 from meterbook.events.store.chain import Log
 from meterbook.ingest.files import customer_rows
@@ -39,6 +42,8 @@ class Details(TypedDict, total=False):
     spend_thresholds: Sequence[str | int | Decimal] | None
     external_ids: Mapping[str, str] | Sequence[str] | None
     metadata: Mapping[str, Any] | None
+    parent: str | None
+    pooled: Sequence[str] | None
 
 
 class Customers:
@@ -83,31 +88,44 @@ class Customers:
             raise unknown(self._log, customer)
         return found
 
-    def add(self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]) -> Edited:
-        """Add a customer. Adding the same one again changes nothing."""
+    def add(
+        self,
+        customer: str,
+        manner: Manner = Manner(),
+        *,
+        at: When | None = None,
+        **details: Unpack[Details],
+    ) -> Edited:
+        """Add a customer. Adding the same one again changes nothing.
+
+        A parent pays for all their usage, or for that from `at`.
+        """
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> list[Account]:
             old = snapshot.stored_accounts.get(customer)
-            new = _with_details(old or Account(Customer(customer)), details)
-            if old and new != old and old.customer != Customer(customer):
+            new = _with_details(old or Account(Customer(customer)), details, at, EPOCH)
+            if old and new != old and customer_table(old.customer):
                 raise Refused(f"the customer {customer} exists; use `meterbook customers change`")
             return [new]
 
         return edit(self._log, "customer.add", [customer], propose, manner)
 
     def change(
-        self, customer: str, manner: Manner = Manner(), **details: Unpack[Details]
+        self,
+        customer: str,
+        manner: Manner = Manner(),
+        *,
+        at: When | None = None,
+        **details: Unpack[Details],
     ) -> Edited:
+        """A new parent takes over now or `at` a time; or retroactively, from the beginning."""
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> list[Account]:
             check_known(self._log, customer)
-            return [
-                _with_details(
-                    snapshot.stored_accounts.get(customer) or Account(Customer(customer)), details
-                )
-            ]
+            old = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
+            return [_with_details(old, details, at, EPOCH if manner.retroactive else snapshot.now)]
 
         return edit(self._log, "customer.change", [customer], propose, manner)
 
@@ -134,12 +152,20 @@ class Customers:
         return edit(self._log, "customer.import", {row.customer for row in rows}, propose, manner)
 
 
-def _with_details(account: Account, details: Mapping[str, object]) -> Account:
+def _with_details(
+    account: Account, details: Mapping[str, object], at: When | None, by_default: datetime
+) -> Account:
     path, problems = key_path("customers", account.customer.id), list[str]()
-    account = _detailed(account, details, path, problems)
+    account = _detailed(account, {**details, "parent": None}, path, problems)
     if problems:
         raise InvalidTerms(problems)
-    return account
+    if (parent := details.get("parent")) is None:
+        if at is not None:
+            raise Refused(Fields("at"), " is for a change of parent; give ", Fields("parent"))
+        return account
+    since = by_default if at is None else instant_of(at, account.customer.zone)
+    name = names.required(str(parent), "parent") if parent else None
+    return replace(account, customer=with_parent(account.customer, name, since))
 
 
 def _detailed(
@@ -152,7 +178,7 @@ def _detailed(
         elif value is not None:
             table[key] = None if value == "" else value
     listing = read_listing(account.customer.id, Section(table, path, problems), plans=())
-    return replace(account, customer=listing.customer)
+    return replace(account, customer=replace(listing.customer, children=account.customer.children))
 
 
 def subscribed(account: Account, section: Section, snapshot: Snapshot) -> Account:

@@ -1,13 +1,13 @@
 """The one way that terms change: check, show, refuse what is retroactive, then commit."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from meterbook.accounts import account_store, export, external_ids, undoing
+from meterbook.accounts import account_store, export, external_ids, families, undoing
 from meterbook.accounts.account import Account
 from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
@@ -101,19 +101,16 @@ def edit(
             idempotency.remember(tx, log.actor, idempotency_key, codec.encode(result), log.now())
 
     def attempt() -> Edited:
-        snapshot = Snapshot.take(log, customers)
         with log.database.read() as tx:
             if idempotency_key and (
                 answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)
             ):
                 return codec.decode(answer, Edited)
+        snapshot, proposed = _proposed(log, customers, propose)
         stored, catalog = snapshot.stored_accounts, file.catalog if file else snapshot.catalog
-        proposed = giving_way(
-            snapshot, {account.customer.id: account for account in propose(snapshot)}
-        )
         edited = {
             name: account
-            for name, account in proposed.items()
+            for name, account in families.with_children(stored, proposed).items()
             if _differs(account, stored.get(name))
         }
         with log.database.read() as tx:
@@ -122,6 +119,7 @@ def edit(
             problems += external_ids.problems(tx, stored, edited)
             has_documents = rows.next_id(tx, documents) > 1
             undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
+        problems += [] if problems else _problems_with_families(stored, edited)
         _check(problems, catalog, snapshot, {**stored, **edited} if file else edited)
         _refuse_to_undo(undone)
         new_tables = file.tables if file else old_tables
@@ -154,7 +152,7 @@ def edit(
         if manner.dry_run:
             return result
         with log.database.write() as tx:
-            snapshot.check(tx, proposed.keys() if file else edited.keys())
+            snapshot.check(tx, {*proposed, *edited} if file else edited.keys())
             if any(external_ids.problems(tx, stored, edited)):
                 raise VersionConflict
             external_ids.save(tx, [account.customer for account in edited.values()])
@@ -174,6 +172,19 @@ def edit(
         return result
 
     return retry_on_conflict(attempt)
+
+
+def _proposed(
+    log: Log, customers: Collection[str] | None, propose: Callable[[Snapshot], Sequence[Account]]
+) -> tuple[Snapshot, dict[str, Account]]:
+    """With a snapshot that also has the parents whom the edit concerns."""
+    while True:
+        snapshot = Snapshot.take(log, customers)
+        proposed = {account.customer.id: account for account in propose(snapshot)}
+        parents = families.parents_of(*proposed.values(), *snapshot.stored_accounts.values())
+        if customers is None or parents.issubset(customers):
+            return snapshot, giving_way(snapshot, proposed)
+        customers = parents.union(customers)
 
 
 def _check_changed_since(
@@ -211,6 +222,17 @@ def _check(
             problems += problems_of(catalog, account, snapshot.stored_accounts.get(name))
     if problems:
         raise InvalidTerms(problems)
+
+
+def _problems_with_families(
+    stored: Mapping[str, Account], edited: Mapping[str, Account]
+) -> Iterator[str]:
+    after = {**stored, **edited}
+    for name, account in edited.items():
+        path = key_path("customers", name)
+        found = families.problems_with_parents(account, stored, after)
+        yield from (f"{path}.parent: {problem}" for problem in found)
+        yield from (f"{path}.{its}" for its in families.problems_with_children(account.customer))
 
 
 def _refuse_to_undo(undone: Sequence[str]) -> None:

@@ -1,4 +1,4 @@
-"""A default subscription gives way to one of the customer's own."""
+"""A default subscription gives way to one of the customer's own, or to a parent."""
 
 from collections.abc import Mapping
 from datetime import datetime
@@ -22,7 +22,10 @@ def giving_way(snapshot: Snapshot, edited: Mapping[str, Account]) -> dict[str, A
         unstored = [
             subscription
             for subscription in before.subscriptions
-            if not subscription.id and start and subscription.start < start
+            if not subscription.id
+            and start
+            and subscription.start < start
+            and not any(its.default_start for its in account.subscriptions)
         ]
         held = [
             replace(subscription, end=start)
@@ -49,11 +52,6 @@ def _without_empty(account: Account) -> Account:
 
 
 def _own_start(account: Account) -> datetime | None:
-    return min(
-        (
-            subscription.start
-            for subscription in account.subscriptions
-            if not subscription.default_start
-        ),
-        default=None,
-    )
+    """Of their first subscription of their own, or of their time with a parent."""
+    own = (its.start for its in account.subscriptions if not its.default_start)
+    return min([*own, *(span.start for _, span in account.customer.parents)], default=None)

@@ -113,8 +113,9 @@ async def render_invoice(request: Call, number: Name) -> Response[bytes]:
 
 
 @get("/invoices/{number:str}/evidence", needs="read", media_type=ZIP, summary="Bundle its evidence")
-async def evidence(request: Call, number: Name) -> Response[bytes]:
-    return download(await request.heavy(evidence_of, number), f"{number}.zip", ZIP)
+async def evidence(request: Call, number: Name, customer: OneCustomer = None) -> Response[bytes]:
+    """With a `customer` who is a child, it has only their share and their events."""
+    return download(await request.heavy(evidence_of, number, customer), f"{number}.zip", ZIP)
 
 
 @get("/invoices/{number:str}/reprice", needs="read", summary="Price a period under today's terms")

@@ -85,12 +85,16 @@ def evidence(
     out: Annotated[
         str | None, typer.Option(metavar="FILE", help="A new file. Default: NUMBER.zip.")
     ] = None,
+    customer: Annotated[
+        str | None, typer.Option(metavar="ID", help="Only this child's share, and their events.")
+    ] = None,
 ) -> Report:
     """Write a bundle from which the customer can recompute a document.
 
     It holds the document, its terms, the metered values of its events, and checksums.
     """
-    bundle = session.open().evidence(number, out or f"{number.replace('/', '-')}.zip")
+    name = "-".join(filter(None, [number, customer])).replace("/", "-")
+    bundle = session.open().evidence(number, out or f"{name}.zip", customer=customer)
     return Report(bundle, [f"Wrote {bundle.file}, with {bundle.events:,} events."])
 
 

@@ -15,7 +15,7 @@ commitments = group(
     "Add, change and follow commitments. A time with no offset is in the customer's zone.",
 )
 
-_FLAGS = {"meters": "--meter", "instalments": "--instalment"}
+_FLAGS = {"meters": "--meter", "children": "--child", "instalments": "--instalment"}
 
 
 @command(commitments, "add", options_of(NewCommitment, "customer", flags=_FLAGS))

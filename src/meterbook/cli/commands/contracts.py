@@ -93,7 +93,7 @@ def _one_offs(found: Sequence["OneOff"]) -> Iterator[str]:
     return table([">id", "customer", ">amount", "", "state", "description"], rows)
 
 
-@command(prepaid, "add", options_of(NewGrant, flags={"meters": "--meter"}))
+@command(prepaid, "add", options_of(NewGrant, flags={"meters": "--meter", "children": "--child"}))
 def add_grant(session: Session, request: NewGrant) -> Report:
     """Sell a grant, which is invoiced at once; or give one.
 

@@ -80,7 +80,8 @@ def list_customers(session: Session) -> Report:
     """List customers."""
     from meterbook.accounts.reading import customer_table
 
-    found = session.open().customers.list()
+    books = session.open()
+    found = books.customers.list()
     rows = (
         (
             customer.id,
@@ -88,10 +89,11 @@ def list_customers(session: Session) -> Report:
             customer.timezone,
             customer.tax and f"{customer.tax}%",
             customer.hold,
+            customer.parent_at(books.present()),
         )
         for customer in found
     )
-    text = table(["id", "name", "zone", ">tax", "hold"], rows)
+    text = table(["id", "name", "zone", ">tax", "hold", "parent"], rows)
     return Report(
         found, text, ({"customer": customer.id, **customer_table(customer)} for customer in found)
     )
@@ -103,7 +105,9 @@ def show_customer(session: Session, customer: Customer) -> Report:
     from meterbook.accounts.reading import customer_table
 
     found = session.open().customers.show(customer)
-    return Report(found, table(["id", found.id], customer_table(found).items(), found.id))
+    children = ", ".join(dict.fromkeys(membership.child for membership in found.children))
+    rows = [*customer_table(found).items(), *[("children", children)] * bool(children)]
+    return Report(found, table(["id", found.id], rows, found.id))
 
 
 @command(customers, "add", options_of(NewCustomer, "id", flags=_DETAIL_FLAGS))

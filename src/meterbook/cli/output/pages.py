@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from meterbook.accounts.editing.edits import Edited
 from meterbook.cli.output.text import indented, table
-from meterbook.core.decimals import total
+from meterbook.core.decimals import ZERO, total
 from meterbook.core.display import counted, named, shown, some
 from meterbook.core.instants import rfc3339
 from meterbook.core.periods import day_of
@@ -36,6 +36,9 @@ def invoice(document: Invoice) -> Iterator[str]:
     number = document.number or "(preview)"
     yield f"{document.title} {number}: {document.bill_to.name}, {document.period}{tie}"
     yield from indented(lines(document.lines, f"Total {document.currency}", document.total))
+    if document.shares:
+        shares = ((share.customer, share.total) for share in document.shares)
+        yield from ["", *indented(table(["of which", ">amount"], shares))]
 
 
 def invoice_in_full(document: Invoice, related: Related) -> Iterator[str]:
@@ -100,6 +103,8 @@ def _rows(line: Line, exact: bool) -> Iterator[tuple[str, object, str, object]]:
         yield f"  {bound}", figure(tier.quantity), _price(line, tier.unit_price) + flat, ""
     if line.included and not line.adjustment_for_period:
         yield "  included", figure(line.included), "", ""
+    for share in line.shares if line.meter else ():
+        yield f"  {share.customer}", figure(share.quantity or ZERO), "", share.amount
     for use in line.breakdown if len(line.breakdown) > 1 else ():
         yield f"  {named(use.dimensions)}", figure(use.quantity), "", ""
 

@@ -17,6 +17,7 @@ from meterbook.ingest.times import TimeReader
 from meterbook.ingest.validation import Row
 
 _DETAILS = (
+    "parent",
     "name",
     "address",
     "tax_id",

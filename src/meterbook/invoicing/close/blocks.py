@@ -50,7 +50,13 @@ class BadUsage(Struct, frozen=True):
         terms = self.terms
         start, end = to_micros(terms.period.start), to_micros(terms.period.end)
         return {
-            name: Unreadable(seq, meter, terms.customer, 0 if meter.carries_over else start, end)
+            name: Unreadable(
+                seq,
+                meter,
+                self.usage[name].unreadable_child or terms.customer,
+                0 if meter.carries_over else start,
+                end,
+            )
             for name, meter in terms.meters.items()
             if (seq := self.usage[name].first_unreadable)
         }

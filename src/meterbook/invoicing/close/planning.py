@@ -28,10 +28,9 @@ from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft
 from meterbook.invoicing.late_usage import rerating, reviews
-from meterbook.invoicing.seats import seat_meters
+from meterbook.invoicing.seats import seat_histories, seat_meters
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.billability import Bounds
-from meterbook.metering.levels import histories
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.advance import amount_of, fees_ahead, rating_of
@@ -126,11 +125,12 @@ def plan(
 
     plans = {name: AccountPlan(account, [], [], []) for name, account in accounts.items()}
     bad_usage = list[BadUsage]()
-    seats = histories(
+    seats = seat_histories(
         view,
         [
             (
                 due.account.customer.id,
+                due.account.customer.children,
                 seat_meters(snapshot.catalog, due.account.customer, due.subscription),
             )
             for due in all_due

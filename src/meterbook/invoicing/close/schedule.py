@@ -85,7 +85,11 @@ def due(log: Log, cutoff: CloseCutoff, now: datetime) -> Due:
             return Due(None, (), cut, version, progress)
         customers = _no_longer_waiting(tx, cutoff, now)
         earliest = changes.earliest_by_customer(view := View(log.database, cut), progress.seq)
-        touched = _touched(tx, earliest) | _with_awaited_types(tx, view, progress.seq, earliest)
+        parents = account_store.parents_by_child(tx, earliest)
+        for child, first in [(child, earliest[child]) for child in parents]:
+            earliest |= {name: min(first, earliest.get(name, first)) for name in parents[child]}
+        touched = _touched(tx, earliest)
+        touched |= _with_awaited_types(tx, view, progress.seq, earliest, parents)
     return Due(customers | touched, touched, cut, version, progress)
 
 
@@ -116,11 +120,18 @@ def _touched(tx: Connection, earliest: Mapping[str, int]) -> set[str]:
     return touched
 
 
-def _with_awaited_types(tx: Connection, view: View, after: int, among: Collection[str]) -> set[str]:
+def _with_awaited_types(
+    tx: Connection,
+    view: View,
+    after: int,
+    among: Collection[str],
+    parents: Mapping[str, Sequence[str]],
+) -> set[str]:
     query = select(_columns.customer, _columns.label).where(_columns.kind == "type")
     awaited = {(row.customer, row.label) for row in rows.among(tx, query, _columns.customer, among)}
     arrived = changes.streams_since(view, after, {kind for _, kind in awaited}) if awaited else ()
-    return {customer for customer, _ in awaited.intersection(arrived)}
+    paying = ((payer, kind) for name, kind in arrived for payer in (name, *parents.get(name, ())))
+    return {customer for customer, _ in awaited.intersection(paying)}
 
 
 def record(tx: Connection, found: Due) -> None:

@@ -22,6 +22,7 @@ from meterbook.invoicing import closed_periods
 from meterbook.invoicing.close import commitments
 from meterbook.invoicing.close.per_subscription import is_amended, same_period
 from meterbook.invoicing.close.schedule import ALWAYS, Wait
+from meterbook.invoicing.default_subscription import default_end
 from meterbook.invoicing.documents import advances, one_offs
 from meterbook.invoicing.documents.standalone import coming_currencies
 from meterbook.invoicing.late_usage import reviews
@@ -64,7 +65,7 @@ def _watermark(end: datetime, grace: timedelta) -> Wait:
 def _matters_before(catalog: Catalog, account: Account) -> datetime:
     """An earlier event is late for a closed period, or may begin a default subscription."""
     if not account.subscriptions:
-        return FOREVER if catalog.default_subscription else EPOCH
+        return default_end(account.customer) or FOREVER if catalog.default_subscription else EPOCH
     return max(
         subscription.progress.closed_through
         if subscription.progress

@@ -14,15 +14,24 @@ from msgspec.structs import replace
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.errors import NotFound, quoted
 from meterbook.core.instants import EPOCH
 from meterbook.core.money import Currency
 from meterbook.credits.drawdown import Draw
 from meterbook.credits.wallet import Charge
-from meterbook.invoicing.documents.inputs import BillTo, ClosedBy, InvoiceInputs, Item, Purpose
+from meterbook.invoicing.documents.inputs import (
+    BillTo,
+    ClosedBy,
+    Heading,
+    InvoiceInputs,
+    Item,
+    Purpose,
+)
 from meterbook.invoicing.documents.tax import tax_lines
 from meterbook.rating.adjustments import differences, reversal
 from meterbook.rating.advance import less_advance, lines_of
-from meterbook.rating.lines import Line, LineRef
+from meterbook.rating.lines import ChildShare, Line, LineRef, total_of
+from meterbook.rating.shares import amounts_by_child, as_seen_by
 
 Kind = Literal["invoice", "credit_note", "statement"]
 
@@ -37,6 +46,15 @@ _PURPOSES = {
 class Checksums(Struct, frozen=True):
     log: str  # of every event and decision up to the cut
     basis: str  # of its inputs
+
+
+class CustomerShare(Struct, frozen=True):
+    """What a parent's document comes to for one child, or for the parent alone."""
+
+    customer: str
+    subtotal: Decimal
+    tax: Decimal
+    total: Decimal
 
 
 class Invoice(Struct, frozen=True, kw_only=True):
@@ -59,8 +77,10 @@ class Invoice(Struct, frozen=True, kw_only=True):
     tax: Decimal
     total: Decimal
     lines: tuple[Line, ...]
+    shares: tuple[CustomerShare, ...] = ()  # they add up to it; none if no child has a part
     seller: Seller
     bill_to: BillTo
+    paid_by: str | None = None  # on a child's share of a document: their parent's name
     closed_by: ClosedBy | None
     cut: int
     checksums: Checksums
@@ -130,11 +150,46 @@ def compose(inputs: InvoiceInputs) -> Invoice:
         tax=currency.total(line.amount for line in taxes),
         total=owed,
         lines=(*lines, *taxes),
+        shares=tuple(_shares(heading, lines, taxes)),
         seller=inputs.seller,
         bill_to=inputs.bill_to,
         closed_by=inputs.closed_by,
         cut=inputs.cut,
         checksums=Checksums(inputs.log_checksum, codec.checksum(codec.encode(inputs))),
+    )
+
+
+def _shares(
+    heading: Heading, lines: Sequence[Line], taxes: Sequence[Line]
+) -> Iterator[CustomerShare]:
+    subtotals, taxed, add = amounts_by_child(lines), amounts_by_child(taxes), heading.currency.total
+    parts = {child: (subtotals[child], taxed.get(child, ZERO)) for child in subtotals}
+    own = (
+        minus(total_of(lines), total(subtotals.values())),
+        minus(total_of(taxes), total(taxed.values())),
+    )
+    if parts and any(own):
+        parts[heading.customer] = own
+    for customer, (subtotal, tax) in parts.items():
+        yield CustomerShare(customer, add([subtotal]), add([tax]), add([subtotal, tax]))
+
+
+def share_of(invoice: Invoice, child: str) -> Invoice:
+    """A statement of one child's part of their parent's document."""
+    own = next((share for share in invoice.shares if share.customer == child), None)
+    if own is None or child == invoice.customer:
+        raise NotFound(f"{invoice.number} has no share for a child {quoted(child)}")
+    return replace(
+        invoice,
+        kind="statement",
+        customer=child,
+        paid_by=invoice.bill_to.name,
+        bill_to=BillTo(child, None, None, None, None),
+        lines=tuple(filter(None, (as_seen_by(child, line) for line in invoice.lines))),
+        shares=(),
+        subtotal=own.subtotal,
+        tax=own.tax,
+        total=own.total,
     )
 
 
@@ -216,10 +271,15 @@ def _line_of_draw(draw: Draw, currency: Currency) -> Line:
     else:
         words = f"{'Paid from' if is_taken else 'Returned to'} {title}"
         words += f", which has {grant.in_words(total([grant.balance, grant.rolled_over]))} left"
+    amount, children = (
+        currency.round(minus(ZERO, draw.amount)),
+        grant.scope.children if grant.scope else (),
+    )
     return Line(
         kind="overage" if draw.is_overage else "prepaid",
         description=words,
-        amount=currency.round(minus(ZERO, draw.amount)),
+        amount=amount,
+        shares=(ChildShare(children[0], None, amount),) if len(children) == 1 else (),
         tax_rate=draw.charge.tax,
         grant=grant.id,
         credits=grant.tidy(minus(ZERO, draw.drawn)) if grant.in_credits and draw.drawn else None,

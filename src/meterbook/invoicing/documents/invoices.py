@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from itertools import islice
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -9,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 from sqlalchemy import Connection, func, select
 
+from meterbook.accounts import account_store
 from meterbook.catalog.model import STATEMENTS, Catalog
 from meterbook.catalog.rate_cards import store as card_store
 from meterbook.core import codec, names
@@ -20,7 +22,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.documents import sync_queue
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
-from meterbook.invoicing.documents.invoice import Draft, Invoice
+from meterbook.invoicing.documents.invoice import Draft, Invoice, share_of
 from meterbook.invoicing.documents.numbering import last_serial, spelled
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
 from meterbook.ledger import journal
@@ -297,6 +299,19 @@ class Invoices:
         ]
         return Related(corrects, [*adjusting, *notes], replaced_by, invoice_sync)
 
-    def show(self, number: str) -> Invoice:
+    def show(self, number: str, customer: str | None = None) -> Invoice:
+        """With a `customer` who is a child, only their share of it."""
         with self._database.read() as tx:
-            return find(tx, number).invoice
+            invoice = find(tx, number).invoice
+        return invoice if customer in (None, invoice.customer) else share_of(invoice, str(customer))
+
+    def shares(self, child: str, limit: int) -> Sequence[Invoice]:
+        """A child's part of their parents' documents, the newest first."""
+        with self._database.read() as tx:
+            parents = account_store.parents_by_child(tx, [child]).get(child, [])
+            query = select(documents.c.body).where(documents.c.customer.in_(parents))
+            newest = query.order_by(documents.c.id.desc()).execution_options(yield_per=100)
+            with tx.scalars(newest) as bodies:
+                found = (codec.decode(body, Invoice) for body in bodies)
+                theirs = (its for its in found if any(own.customer == child for own in its.shares))
+                return [share_of(invoice, child) for invoice in islice(theirs, limit)]

@@ -7,7 +7,8 @@ from decimal import Decimal
 from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.money import percent_of
 from meterbook.invoicing.documents.inputs import InvoiceInputs
-from meterbook.rating.lines import Line, LineRef
+from meterbook.rating.lines import Line, LineRef, total_of
+from meterbook.rating.shares import following
 
 
 def tax_lines(lines: Sequence[Line], inputs: InvoiceInputs) -> list[Line]:
@@ -25,13 +26,14 @@ def tax_lines(lines: Sequence[Line], inputs: InvoiceInputs) -> list[Line]:
 
     for line in lines:
         if line.tax_rate:
-            taxed[line.tax_rate].append(line.amount)
-    bases = {rate: currency.total(amounts) for rate, amounts in taxed.items()}
+            taxed[line.tax_rate].append(line)
+    bases = {rate: currency.round(total_of(its)) for rate, its in taxed.items()}
     return [
         Line(
             kind="tax",
             description=f"Tax at {plain(rate)}% on {base:,f}",
-            amount=tax_on(base, rate),
+            amount=(tax := tax_on(base, rate)),
+            shares=following(currency, tax, taxed[rate]),
             tax_rate=rate,
             ref=LineRef("tax", number=place).text,
         )

@@ -88,6 +88,7 @@ def worth(
         counts = sum(map(scratch_log.approve, backfills), Counts())
         staged = scratch_log.view()
         touched, events = changes.everything(staged)
+        touched = snapshot.with_parents(touched)
         with log.database.read() as tx:
             earlier = list(closed_periods.load_touched(tx, touched).values())
         accounts = snapshot.accounts(among=touched, staged=staged)
@@ -111,7 +112,8 @@ def worth(
         [*earlier, *[None] * len(running)], queries, every, without, with_it, strict=True
     ):
         added = upper.events.get(Billability.STAGED, 0)
-        events[terms.customer] -= added
+        theirs = {child: its[Billability.STAGED] for child, its in upper.events_by_child.items()}
+        events.subtract({terms.customer: added - sum(theirs.values()), **theirs})
         before, after = rate(terms, lower.usage), rate(terms, upper.usage)
         entry = Unbilled.between(terms, "backfill", added, before.lines, after.lines)
         if entry.amount and on_top_of == Billability.BILLABLE:

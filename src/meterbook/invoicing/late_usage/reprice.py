@@ -17,6 +17,7 @@ from meterbook.accounts.terms import (
     meters_of,
     price_changes_in,
     slices_of,
+    unpooled_of,
 )
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, plain
@@ -128,6 +129,8 @@ def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Accou
         terms,
         price_changes=price_changes_in(slices, account.customer.zone),
         credit_ends=credit_ends(calendar_of(catalog, account.customer, subscription), slices),
+        children=(children := account.customer.children_in(frozen.period)),
+        unpooled=unpooled_of(account.customer) if children else (),
     )
     progress = subscription.progress
     covered = (

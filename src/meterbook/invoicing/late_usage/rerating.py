@@ -23,6 +23,7 @@ from meterbook.rating.months import Billed
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.recurring_credit import credits_of
 from meterbook.rating.scopes import billed
+from meterbook.rating.shares import amounts_by_child
 
 
 class Rerating(Struct, frozen=True, dict=True):
@@ -46,13 +47,14 @@ class Rerating(Struct, frozen=True, dict=True):
 
     @property
     def is_due(self) -> bool:
-        """Usage that moves into or out of a grant's reach changes who pays, if not the amount."""
+        """Usage that moves between children, or grants, changes who pays, if not the amount."""
         period = self.period
         return (
             bool(self.due)
             or (self.rated.earned, self.rated.scoped)
             != (period.billed_earned, period.billed_scoped)
             or credits_of(period.terms) != credits_of(period.billed_terms)
+            or amounts_by_child(self.rating.lines) != amounts_by_child(period.billed)
         )
 
     @property

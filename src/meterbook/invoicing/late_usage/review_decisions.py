@@ -167,7 +167,7 @@ def _waivers(view: View, period: ClosedPeriod) -> Iterator[Waiver]:
     after, columns = period.settled_cut, schema.imports.c
     with view.database.read() as tx:
         backfilled = imports.listed(tx, columns.backfill.is_not(None), columns.last_seq > after)
-    spared = tuple(view.revised(period.terms.customer, after))
+    spared = tuple(seq for name in period.terms.customers for seq in view.revised(name, after))
     gaps = sorted(
         (record.first_seq, record.last_seq) for record in backfilled if record.first_seq <= view.cut
     )

@@ -8,7 +8,7 @@ from itertools import pairwise
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.account import Account
+from meterbook.accounts.account import Account, Membership
 from meterbook.accounts.terms import Terms, has_backlog, reported_periods
 from meterbook.catalog.model import Catalog, Meter
 from meterbook.core import codec
@@ -38,24 +38,29 @@ def coverage(
             meters = {name: terms.meters[name] for name in part.plan.meters}
             # Years of periods have the same few sets of meters, and one copy of each will do.
             shared = seen.setdefault(codec.encode_sorted(meters), meters)
-            covers[terms.customer].append(
-                Cover(part.span, shared, (terms.period.start, terms.label))
-            )
+            cover = Cover(part.span, shared, (terms.period.start, terms.label))
+            add_for_all(terms.customer, terms.children, cover)
+
+    def add_for_all(payer: str, children: Sequence[Membership], cover: Cover) -> None:
+        covers[payer].append(cover)
+        for membership in (its for its in children if its.span.overlaps(cover.span)):
+            covers[membership.child].append(replace(cover, span=cover.span.within(membership.span)))
 
     with view.database.read() as tx:
         for period in closed_periods.each(tx, periods.c.ends_at > within.start):
             add(period.terms)
     for name, account in accounts.items():
+        children = account.customer.children
         for subscription in account.subscriptions:
             for terms in reported_periods(catalog, account.customer, subscription, within.end):
                 add(terms)
             if has_backlog(catalog, account.customer, subscription, within.end):
-                covers[name][-1] = replace(covers[name][-1], span=subscription.open_span)
+                add_for_all(name, children, replace(covers[name][-1], span=subscription.open_span))
             if subscription.bill_from:
                 elsewhere = Span(
                     subscription.start, min(subscription.bill_from, subscription.span.end)
                 )
-                covers[name].append(Cover(elsewhere, billed_elsewhere=True))
+                add_for_all(name, children, Cover(elsewhere, billed_elsewhere=True))
     return {name: list(_flattened(covers[name], within)) for name in accounts}
 
 

@@ -104,6 +104,8 @@ def _conflicting(
 ) -> Iterator[Unbilled]:
     def period_of(conflict: set_aside.KeptConflict) -> tuple[datetime | None, str | None]:
         account, at = accounts.get(conflict.customer), conflict.occurred_at
+        if account and (parent := account.customer.parent_at(at)):
+            account = accounts[parent]
         for subscription in account.subscriptions if account else ():
             if account and subscription.span.holds(at):
                 calendar = calendar_of(snapshot.catalog, account.customer, subscription)

@@ -72,7 +72,9 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
 
 def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[UncoveredSpan]:
     streams, found = snapshot.view.streams(), list[UncoveredSpan]()
-    sending = {name: account for name, account in accounts.items() if name in streams}
+    sending = {
+        name: its for name, its in accounts.items() if name in streams or its.customer.children
+    }
     covers = coverage(snapshot.view, snapshot.catalog, sending, within)
     for customer, types in streams.items():
         theirs: dict[object, list[UncoveredSpan]] = {}

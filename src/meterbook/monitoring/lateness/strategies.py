@@ -118,11 +118,11 @@ def _after_ends(snapshot: Snapshot) -> Iterator[tuple[int, datetime]]:
 
 
 def _last_arrivals(snapshot: Snapshot, periods: Sequence[_Period]) -> list[datetime]:
-    spans = [
-        (terms.customer, to_micros(terms.period.start), to_micros(terms.period.end))
-        for _, terms in periods
-    ]
-    numbered = ((place, *span) for place, span in enumerate(spans))
+    numbered = (
+        (place, name, to_micros(terms.period.start), to_micros(terms.period.end))
+        for place, (_, terms) in enumerate(periods)
+        for name in terms.customers
+    )
     with duckdb_session() as session:
         load_arrivals(session, in_log(snapshot.view, Scope()))
         session.register("periods", table_of(numbered, "place", "owner", "lo", "hi"))
@@ -227,9 +227,13 @@ class _Simulation:
         """Post what is due. A hold is counted, and then taken as approved."""
         watches: dict[str, changes.Watch] = {}
         for old in sorted((state[n] for n in places), key=lambda period: period.terms.period.end):
-            known = watches.get(old.terms.customer)
-            after = min(old.settled_cut, known.after) if known else old.settled_cut
-            watches[old.terms.customer] = changes.Watch(after, to_micros(old.terms.period.end))
+            for name in old.terms.customers:
+                after = (
+                    min(old.settled_cut, watches[name].after)
+                    if name in watches
+                    else old.settled_cut
+                )
+                watches[name] = changes.Watch(after, to_micros(old.terms.period.end))
         touched = changes.touched(view, watches)
         stale = [
             n
@@ -237,7 +241,7 @@ class _Simulation:
             if closed_periods.is_touched(
                 state[n].terms.period,
                 state[n].terms.carries_over,
-                touched.get(state[n].terms.customer, ()),
+                [times for name in state[n].terms.customers for times in touched.get(name, ())],
             )
         ]
         queries = [UsageQuery.of(state[n].terms, Bounds(state[n].age_cut)) for n in stale]

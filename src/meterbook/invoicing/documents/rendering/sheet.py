@@ -12,6 +12,7 @@ from msgspec import Struct
 from meterbook.catalog.price_models import PRICE_MODELS
 from meterbook.catalog.price_models.base import PriceModel
 from meterbook.catalog.tiers import TierUse
+from meterbook.core.decimals import ZERO
 from meterbook.core.display import day, named, shown
 from meterbook.core.periods import Span, describe
 from meterbook.invoicing.documents.invoice import Invoice
@@ -31,6 +32,7 @@ class Detail(Struct, frozen=True):
     words: str
     quantity: str = ""
     price: str = ""
+    amount: str = ""
 
 
 class Row(Struct, frozen=True):
@@ -72,6 +74,7 @@ class Sheet(Struct, frozen=True, kw_only=True):
     taxed: bool
     sums: Sequence[tuple[str, str]]
     total: tuple[str, str]
+    shares: Sequence[tuple[str, str]]  # of the total, by customer
     notes: Sequence[str]
     footer: str
 
@@ -81,16 +84,18 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
     seller, buyer, is_credit = invoice.seller, invoice.bill_to, invoice.kind == "credit_note"
     period = describe(Span(invoice.period_start, invoice.period_end), ZoneInfo(invoice.timezone))
     period = re.sub(r"^(\d+) (.+) to (\d+) \2$", r"\1 to \3 \2", period)  # the month once
+    is_owed = invoice.total > 0 and not invoice.paid_by
     facts = {
+        "Invoiced to": invoice.paid_by,
         "Issued": invoice.number and day(invoice.issue_date),
-        "Due": invoice.number and invoice.total > 0 and day(invoice.due_date),
+        "Due": invoice.number and is_owed and day(invoice.due_date),
         "Period": invoice.purpose not in ("one_off", "prepaid", "commitment") and period,
         "Time zone": invoice.timezone.replace("_", " "),
         "Amends": invoice.amends,
         "Cancels": invoice.cancels,
         "Replaces": invoice.replaces,
         "Purchase order": buyer.po_number,
-        "Payment terms": invoice.total > 0 and seller.payment_terms,
+        "Payment terms": is_owed and seller.payment_terms,
     }
     taxes = [(line.description, shown(line.amount)) for line in invoice.lines if line.kind == "tax"]
     return Sheet(
@@ -104,6 +109,7 @@ def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
         taxed=bool(taxes),
         sums=[("Subtotal", shown(invoice.subtotal)), *taxes] if taxes else [],
         total=("Total credit" if is_credit else "Total", shown(invoice.total)),
+        shares=[(share.customer, shown(share.total)) for share in invoice.shares],
         notes=[note for note in (buyer.note,) if note],
         footer=seller.footer or "",
     )
@@ -159,6 +165,8 @@ def _details(line: Line) -> Iterator[Detail]:
     for tier in line.tiers:
         flat = f" + {readable(tier.flat)}" if tier.flat else ""
         yield Detail(_tier(tier), readable(tier.quantity), _price(line, tier.unit_price) + flat)
+    for share in line.shares if line.meter else ():
+        yield Detail(share.customer, readable(share.quantity or ZERO), amount=shown(share.amount))
     if len(line.breakdown) > 1:
         for use in line.breakdown[:_MOST_OF_A_BREAKDOWN]:
             yield Detail(named(use.dimensions), readable(use.quantity))

@@ -125,6 +125,7 @@ def _add_close_schedule(number: Any) -> None:
     op.add_column("customers", Column("has_thresholds", Boolean))
     op.create_index("customers_with_thresholds", "customers", ["has_thresholds"])
     op.add_column("customers", Column("has_commitments", Boolean))
+    op.add_column("customers", Column("parents", Text))
 
 
 def _key_shares_by_plan(tx: Connection) -> None:

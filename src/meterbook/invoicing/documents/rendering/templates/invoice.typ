@@ -54,7 +54,7 @@
   table.hline(stroke: 0.4pt + rule),
   ..cells(pad(left: indent, row.description), row.quantity, row.price, row.tax_rate, row.amount),
   ..row.details.map(one => cells(
-    ..(pad(left: indent + 4mm, one.words), one.quantity, one.price, "", "").map(it => text(9pt, quiet, it)),
+    ..(pad(left: indent + 4mm, one.words), one.quantity, one.price, "", one.amount).map(it => text(9pt, quiet, it)),
     inset: (top: 0pt, bottom: 5.5pt),
   )).flatten(),
 )
@@ -99,6 +99,16 @@
   ..sheet.sums.map(((what, amount)) => (text(quiet, what), amount)).flatten(),
   ..(sheet.total.at(0) + " " + sheet.currency, sheet.total.at(1)).map(one => text(12pt, strong(one))),
 )))
+
+#if sheet.shares.len() > 0 {
+  align(right, grid(
+    columns: 2,
+    column-gutter: 10mm,
+    row-gutter: 8pt,
+    align: right,
+    ..sheet.shares.map(((customer, amount)) => (text(quiet, "of which " + customer), amount)).flatten(),
+  ))
+}
 
 #v(8mm)
 #for note in sheet.notes { par(note) }
