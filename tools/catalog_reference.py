@@ -186,6 +186,8 @@ WORDS = {
         "metadata": "a table of your own, kept with the customer",
         "subscriptions": "a list; where it is given, it is all of them",
         "commitments": "a list of [commitments](credit.md#commitments)",
+        "combine_invoices": "`true` sends [one invoice](companies.md#one-invoice-for-several-"
+        "subscriptions) for subscriptions that close together",
         "parent": "the customer who [pays for their usage](companies.md)",
         "parent_changes": "a list of later parents",
         "pooled": 'which of `"tiers"`, `"allowances"` and `"credit"` their children share; all by'
@@ -235,7 +237,7 @@ WORDS = {
     },
     "customers.ID.subscriptions[0].changes[0]": {
         "at": "a time; required",
-        "plan": "with the same currency and interval. A change needs this or one of the next two",
+        "plan": "with the same currency. A change needs this or one of the next two",
         "credit_rate": "the price of one credit from then on",
         "discount": 'the percentage from then on; `"0%"` ends one',
     },

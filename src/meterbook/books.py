@@ -275,8 +275,9 @@ class Books:
         too_old: bool = False,
         confirm: bool = False,
         reason: str | None = None,
+        subscription: int | None = None,
     ) -> Repriced:
-        return reprice(self.log, number, too_old, confirm, reason)
+        return reprice(self.log, number, too_old, confirm, reason, subscription)
 
     def reissue(self, number: str, reason: str) -> Reissued:
         """Cancel a document, and issue it again with today's names and addresses."""

@@ -51,6 +51,7 @@ class Customer(Struct, frozen=True):
     external_ids: dict[str, str] | tuple[str, ...] = ()
     metadata: dict[str, Any] = {}
     skip_zero_invoices: bool | None = None  # None leaves it to the policy
+    combine_invoices: bool = False  # of subscriptions that close together
     commitments: tuple[Commitment, ...] = ()
     parent: str | None = None  # until the first of the changes
     parent_changes: tuple[ParentChange, ...] = ()
@@ -123,6 +124,9 @@ class Subscription(Struct, frozen=True):
     progress: Progress | None = None  # None until its first invoice
     overrides: tuple[Override, ...] = ()
     credit_rate: Decimal | None = None  # in place of its plans'
+    is_a_move: bool = (
+        False  # from a plan with another interval, whose subscription ends as it starts
+    )
 
     @property
     def key(self) -> int:
@@ -163,7 +167,13 @@ class Subscription(Struct, frozen=True):
     def in_place_of(self, stored: "Subscription") -> "Subscription":
         """These terms, with what only the books know of the stored subscription."""
         default_start = stored.default_start if self.align == stored.align else None
-        return replace(self, id=stored.id, progress=stored.progress, default_start=default_start)
+        return replace(
+            self,
+            id=stored.id,
+            progress=stored.progress,
+            default_start=default_start,
+            is_a_move=self.is_a_move or stored.is_a_move,
+        )
 
 
 class Account(Struct, frozen=True):

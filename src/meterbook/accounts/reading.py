@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
@@ -14,8 +14,10 @@ from msgspec.structs import asdict, replace
 from meterbook.accounts.account import Customer, ParentChange, PlanChange, Pooled, Subscription
 from meterbook.accounts.commitments.model import in_order
 from meterbook.accounts.commitments.reading import commitment_table, read_commitment
+from meterbook.accounts.moves import split_by_interval
 from meterbook.accounts.overrides import override_table, read_override
 from meterbook.catalog import values
+from meterbook.catalog.model import Plan
 from meterbook.catalog.section import Section
 from meterbook.core import codec
 from meterbook.core.decimals import plain
@@ -30,7 +32,7 @@ class Listing(Struct, frozen=True):
     subscriptions: tuple[Subscription, ...] | None
 
 
-def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> Listing:
+def read_listing(customer_id: str, section: Section, plans: Mapping[str, Plan]) -> Listing:
     customer = Customer(
         customer_id,
         **section.given(
@@ -41,6 +43,7 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
             note=values.text,
             hold=values.flag,
             skip_zero_invoices=values.flag,
+            combine_invoices=values.flag,
             timezone=values.zone,
             tax=values.portion,
             spend_thresholds=values.amounts,
@@ -62,7 +65,8 @@ def read_listing(customer_id: str, section: Section, plans: Collection[str]) -> 
         for table in section.listed_tables("subscriptions")
     ]
     section.finish()
-    return Listing(customer, tuple(filter(None, listed)) if "subscriptions" in section else None)
+    split = (split_by_interval(its, plans, customer.zone) for its in listed if its)
+    return Listing(customer, tuple(chain(*split)) if "subscriptions" in section else None)
 
 
 def _parent_changes(

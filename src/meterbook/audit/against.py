@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from meterbook.accounts.external_ids import Directory
+from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.formula import field_value
 from meterbook.core.instants import from_micros, rfc3339, to_micros
@@ -58,16 +59,12 @@ class Comparison(Struct, frozen=True):
 def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comparison:
     with log.database.read() as tx:
         document = invoices.find(tx, number)
-    terms, cut = document.own_rated_period().terms, document.inputs.cut
-    meters = [
-        meter for rated in document.inputs.rated_periods for meter in rated.terms.meters.values()
-    ]
-    types, wanted, query = (
-        {meter.event for meter in meters},
-        Wanted.by(meters),
-        UsageQuery.of(terms),
-    )
-    ours = _Index(list({event["seq"]: event for event in _billed(log.database, document)}.values()))
+    own_terms = [section.own_rated_period().terms for section in document.sections]
+    rated = (own for section in document.inputs.sections for own in section.rated_periods)
+    meters = [meter for own in rated for meter in own.terms.meters.values()]
+    types, wanted = {meter.event for meter in meters}, Wanted.by(meters)
+    billed = (event for section in document.sections for event in _billed(log.database, section))
+    ours = _Index(list({event["seq"]: event for event in billed}.values()))
     found, strays, same, seen = [], [], 0, set[_Key]()
     with closing(ImportSpool()) as spool:
         import_file = Reader(
@@ -83,7 +80,7 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
         ]
     with log.database.read() as tx:
         directory = Directory(tx, names := {event["customer"] for event in theirs})
-    billed_here = set(terms.customers)
+    billed_here = {name for terms in own_terms for name in terms.customers}
     owners = {
         name: name
         if name in billed_here
@@ -100,9 +97,9 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
             if detail := _difference(partner, event, wanted.fields):
                 found.append(_disagreement("different", event, detail))
             same += not detail
-        elif terms.bills(event["customer"], from_micros(event["occurred_at"])):
+        elif any(_is_in(terms, event) for terms in own_terms):
             strays.append(event)
-    found += _missing_here(log, query, cut, strays)
+    found += _missing_here(log, own_terms, document.inputs.cut, strays)
     compared = same + len(found)
     found += (
         _disagreement("missing_there", event, "billed, but not in the file")
@@ -141,6 +138,12 @@ def _billed(database: Database, document: Document) -> Iterator[_Event]:
 def _keys(event: _Event) -> list[_Key]:
     request = event["request_id"] and request_identity(event["request_id"], event["occurred_at"])
     return [(event["customer"], event["type"], key) for key in (event["id"], request) if key]
+
+
+def _is_in(terms: Terms, event: _Event) -> bool:
+    """With several subscriptions, the period that counts is that of one which meters it."""
+    is_metered = any(meter.event == event["type"] for meter in terms.meters.values())
+    return is_metered and terms.bills(event["customer"], from_micros(event["occurred_at"]))
 
 
 def _moment(event: _Event) -> tuple[str, str, int]:
@@ -191,9 +194,10 @@ def _difference(ours: _Event, theirs: _Event, fields: frozenset[str]) -> str:
 
 
 def _missing_here(
-    log: Log, query: UsageQuery, cut: int, strays: Sequence[_Event]
+    log: Log, periods: Sequence[Terms], cut: int, strays: Sequence[_Event]
 ) -> Iterator[Disagreement]:
-    times = {event["customer"]: (query.edges[0], query.edges[-1]) for event in strays}
+    whole = to_micros(min(its.period.start for its in periods)), to_micros(periods[0].period.end)
+    times = {event["customer"]: whole for event in strays}
     view, scope = current_view(log), Scope(times)
     known: dict[_Key, tuple[bool, bool]] = {}
     for part in view.versions(scope, [*_IDENTITY, "corrects", "import_id"]) if strays else ():

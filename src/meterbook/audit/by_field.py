@@ -78,7 +78,10 @@ def shares_by(database: Database, document: Document, written: str) -> list[list
 def _follows(line: Line, other: Line) -> bool:
     if line.kind == "tax":
         return other.tax_rate == line.tax_rate
-    periods = {(side.adjustment_for_period, side.advance_for_period) for side in (line, other)}
+    periods = {
+        (side.subscription, side.adjustment_for_period, side.advance_for_period)
+        for side in (line, other)
+    }
     is_derived = line.kind in ("discount", "minimum", "overage") or line.reference.kind == "draw"
     return is_derived and len(periods) == 1 and other.kind in ("fee", "usage")
 
@@ -144,7 +147,7 @@ class _Divider:
         return []
 
     def _ratings(self, line: Line) -> Iterator[tuple[int, _Rating]]:
-        document, inputs = self._document, self._document.inputs
+        inputs = (document := self._document.section_of(line.subscription)).inputs
         rated, before = rated_period_of(inputs, line), inputs.advance_before
         if rated:
             lines = lines_of(rated.terms) if line.advance_for_period else rated.rated
@@ -155,7 +158,8 @@ class _Divider:
                 yield -1, _Rating(cut, earlier.terms, earlier.bounds, rated.billed)
             elif before and (not rated or rated.terms.period.start == before.period.start):
                 billing = invoices.originals(tx, inputs.heading.customer)
-                cut = max(its.inputs.cut for its in billing if its.inputs.advance_after == before)
+                sections = (its for document in billing for its in document.inputs.sections)
+                cut = max(its.cut for its in sections if its.advance_after == before)
                 yield -1, _Rating(cut, before, Bounds(), lines_of(before))
 
     def _quantities(self, rating: _Rating, line: Line) -> _Parts:

@@ -33,7 +33,8 @@ def inputs_for(inputs: InvoiceInputs, child: str) -> InvoiceInputs:
                 {},
                 {},
             )
-            for rated in inputs.rated_periods
+            for section in inputs.sections
+            for rated in section.rated_periods
             if child in rated.terms.customers
         ),
         seller=inputs.seller,

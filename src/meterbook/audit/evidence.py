@@ -4,7 +4,9 @@ import csv
 import io
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from hashlib import file_digest
+from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any, cast
 from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
@@ -19,6 +21,7 @@ from meterbook.audit.replay import Verification, replayed
 from meterbook.core import codec, reports
 from meterbook.core.errors import Damaged, InvalidFile
 from meterbook.core.instants import from_micros, in_zone, rfc3339, to_micros
+from meterbook.core.periods import Span
 from meterbook.core.runtime.duckdb_sessions import table_of
 from meterbook.core.runtime.new_files import new_file
 from meterbook.events.event import LARGEST_EVENT, STORED
@@ -65,12 +68,12 @@ def write_bundle(database: Database, number: str, path: Path, child: str | None 
     view, invoice, inputs = View(database, document.inputs.cut), document.invoice, document.inputs
     if child not in (None, invoice.customer):
         invoice, inputs = share_of(invoice, str(child)), inputs_for(inputs, str(child))
-    events, redactor = 0, Redactor(with_excerpts(view, inputs))
+    events, redactor = 0, Redactor(inputs.with_each(partial(with_excerpts, view)))
     queries = _queries(inputs)
     header = [*_HEADER, *["customer"] * any(query.children for query in queries)]
     if invoice.paid_by:
         queries = [own.query for query in queries for own in child_queries(query)]
-    with new_file(path) as partial, ZipFile(partial, "w", ZIP_DEFLATED) as bundle:
+    with new_file(path) as unfinished, ZipFile(unfinished, "w", ZIP_DEFLATED) as bundle:
         bundle.writestr(_INVOICE, codec.encode(invoice))
         with io.TextIOWrapper(
             bundle.open(_EVENTS, "w", force_zip64=True), "utf-8", newline=""
@@ -86,22 +89,26 @@ def write_bundle(database: Database, number: str, path: Path, child: str | None 
 
 
 def _queries(inputs: InvoiceInputs) -> list[UsageQuery]:
-    queries = [UsageQuery.of(rated.terms, rated.bounds) for rated in inputs.rated_periods]
-    return queries + ([UsageQuery.of(inputs.seats_ahead)] if inputs.seats_ahead else [])
+    rated = (own for section in inputs.sections for own in section.rated_periods)
+    seats = filter(None, (section.seats_ahead for section in inputs.sections))
+    return [*(UsageQuery.of(own.terms, own.bounds) for own in rated), *map(UsageQuery.of, seats)]
 
 
 def _rows(
     view: View, queries: Sequence[UsageQuery], header: Sequence[str], redactor: Redactor
 ) -> Iterator[list[str]]:
-    carries = any(meter.carries_over for query in queries for meter in query.meters.values())
-    written = set[int]()  # a carried level can be in several periods
+    # A carried level can be in several periods, and an event in several subscriptions' periods.
+    spans = sorted(Span(query.slices[0].start, query.slices[-1].end) for query in queries)
+    may_repeat = any(first.overlaps(second) for first, second in pairwise(spans))
+    may_repeat |= any(meter.carries_over for query in queries for meter in query.meters.values())
+    written = set[int]()
     for query in queries:
         for part in billable_events(view, query):
             metered = redactor.metered(part)
             for event in part.sort_by("seq").select(header).to_pylist():
                 if event["seq"] in written:
                     continue
-                if carries:
+                if may_repeat:
                     written.add(event["seq"])
                 for name in ("occurred_at", "ingested_at"):
                     event[name] = rfc3339(from_micros(event[name]))

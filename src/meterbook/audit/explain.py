@@ -90,13 +90,18 @@ def explain(
         raise NotFound(f"{number} has lines 1 to {len(invoice.lines)}")
     chosen = {n: other for n, other in enumerate(invoice.lines, 1) if line in (None, n)}
     metered = {line.meter for line in chosen.values() if not line.adjustment_for_period}
-    own = next((rated for rated in document.inputs.rated_periods if rated.billed is None), None)
-    days = _Days(view, own, metered) if own else None
+    days = {
+        section.subscription_id: _Days(view, rated, metered)
+        for section in document.inputs.sections
+        for rated in section.rated_periods
+        if rated.billed is None
+    }
     stories, shares = [], shares_by(database, document, by_field) if by_field is not None else None
     for place, other in chosen.items():
-        story = LineStory(number=place, line=other, note=_note(document.inputs, other))
+        section = document.section_of(other.subscription)
+        story = LineStory(number=place, line=other, note=_note(section.inputs, other))
         story = replace(story, shares=shares[place - 1]) if shares else story
-        rated_period = rated_period_of(document.inputs, other)
+        rated_period = rated_period_of(section.inputs, other)
         if rated_period and rated_period.billed is not None:
             story = replace(
                 story,
@@ -104,9 +109,9 @@ def explain(
                 after=_same(other, rated_period.rated),
             )
         elif days and other.meter and not other.advance_for_period:
-            story = replace(story, days=days.of(other))
+            story = replace(story, days=days[section.subscription_id].of(other))
         if rated_period and other.meter and line:
-            events = _events(database, document, rated_period, story)
+            events = _events(database, section, rated_period, story)
             story = replace(
                 story,
                 event_count=len(events),

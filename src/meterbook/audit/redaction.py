@@ -26,18 +26,13 @@ class Redactor:
     def __init__(self, inputs: InvoiceInputs) -> None:
         # The meters whose formulas stay ours, each with the fields that have their results instead.
         self._private: dict[tuple[str, ...], Meter] = {}
-        rated_periods = [
-            replace(rated, terms=self._without_formulas(rated.terms))
-            for rated in inputs.rated_periods
-        ]
-        before, after = (
-            terms and self._without_formulas(terms)
-            for terms in (inputs.advance_before, inputs.advance_after)
+        self._inputs = inputs.with_each(self._section_without_formulas)
+        every = (
+            terms
+            for section in self._inputs.sections
+            for terms in (section.advance_after, *(rated.terms for rated in section.rated_periods))
+            if terms
         )
-        self._inputs = replace(
-            inputs, rated_periods=tuple(rated_periods), advance_before=before, advance_after=after
-        )
-        every = filter(None, [after, *(rated.terms for rated in rated_periods)])
         meters = [meter for terms in every for meter in terms.meters.values()]
         self._paths = {
             meter.event: _paths(
@@ -56,6 +51,19 @@ class Redactor:
         }
         self._own_fields = {key for keys in self._private for key in keys}
         self._seen: dict[str, set[str]] = defaultdict(lambda: {""})
+
+    def _section_without_formulas(self, inputs: InvoiceInputs) -> InvoiceInputs:
+        rated_periods = tuple(
+            replace(rated, terms=self._without_formulas(rated.terms))
+            for rated in inputs.rated_periods
+        )
+        before, after = (
+            terms and self._without_formulas(terms)
+            for terms in (inputs.advance_before, inputs.advance_after)
+        )
+        return replace(
+            inputs, rated_periods=rated_periods, advance_before=before, advance_after=after
+        )
 
     def _without_formulas(self, terms: Terms) -> Terms:
         """A formula and its inputs may show what the usage cost us, and so our margin."""
@@ -105,8 +113,10 @@ class Redactor:
 
     def terms(self) -> InvoiceInputs:
         """Filters keep only values that these events have, and a price that none can match goes."""
-        return replace(
-            self._inputs, rated_periods=tuple(map(self._rated_period, self._inputs.rated_periods))
+        return self._inputs.with_each(
+            lambda own: replace(
+                own, rated_periods=tuple(map(self._rated_period, own.rated_periods))
+            )
         )
 
     def _rated_period(self, rated_period: RatedPeriod) -> RatedPeriod:

@@ -29,6 +29,9 @@ _NOT_RECOMPUTED = {
 }
 
 
+_FROM_EVENTS = ("rated", "months", "earned", "fees", "scoped")
+
+
 class Verification(Struct, frozen=True):
     checked: int  # documents
     events: int
@@ -38,43 +41,37 @@ class Verification(Struct, frozen=True):
 def replayed(
     events: EventReader, documents: Sequence[tuple[Invoice, InvoiceInputs]]
 ) -> Iterator[Mismatch]:
-    queries = [rated.query() for _, inputs in documents for rated in inputs.rated_periods]
+    sections = [section for _, inputs in documents for section in inputs.sections]
+    queries = [rated.query() for section in sections for rated in section.rated_periods]
     try:
         measured = iter(measure(events, queries))
-        seats = with_seats(events, [inputs.seats_ahead for _, inputs in documents])
+        seats = iter(with_seats(events, [section.seats_ahead for section in sections]))
     except Damaged:
         for invoice, _ in documents:
             yield Mismatch(str(invoice.number), "it cannot be recomputed from a damaged log")
         return
-    for (invoice, inputs), ahead in zip(documents, seats, strict=True):
-        rated_periods = []
-        for old in inputs.rated_periods:
-            new = RatedPeriod.of(
-                old.terms,
-                old.bounds,
-                measurement := next(measured),
-                rate(old.terms, measurement.usage),
-            )
-            rated_periods.append(
-                replace(
-                    old,
-                    rated=new.rated,
-                    months=new.months,
-                    earned=new.earned,
-                    fees=new.fees,
-                    scoped=new.scoped,
-                )
-            )
-        ahead = ahead or inputs.advance_after
-        again = compose(replace(inputs, rated_periods=tuple(rated_periods), advance_after=ahead))
-        issued = as_plain(invoice) | _splits(inputs.rated_periods)
-        recomputed = as_plain(again) | _splits(rated_periods)
+
+    def rated_again(old: RatedPeriod) -> RatedPeriod:
+        rating = rate(old.terms, (measurement := next(measured)).usage)
+        new = RatedPeriod.of(old.terms, old.bounds, measurement, rating)
+        return replace(old, **{name: getattr(new, name) for name in _FROM_EVENTS})
+
+    def from_events(section: InvoiceInputs) -> InvoiceInputs:
+        rated_periods = tuple(map(rated_again, section.rated_periods))
+        ahead = next(seats) or section.advance_after
+        return replace(section, rated_periods=rated_periods, advance_after=ahead)
+
+    for invoice, inputs in documents:
+        again = inputs.with_each(from_events)
+        issued = as_plain(invoice) | _splits(inputs)
+        recomputed = as_plain(compose(again)) | _splits(again)
         for path, was, now in _differences(issued, recomputed, ""):
             problem = f"issued as {was}, recomputed as {now}"
             yield Mismatch(f"{invoice.number}, {path}", problem, invoice.number, path, was, now)
 
 
-def _splits(rated_periods: Sequence[RatedPeriod]) -> dict[str, Any]:
+def _splits(inputs: InvoiceInputs) -> dict[str, Any]:
+    rated_periods = [rated for section in inputs.sections for rated in section.rated_periods]
     return {
         "months": as_plain([rated.months for rated in rated_periods]),
         "earned": as_plain([list(rated.earned.values()) for rated in rated_periods]),

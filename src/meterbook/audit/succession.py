@@ -81,7 +81,7 @@ class Succession:
             if not _is_copy_of(inputs, self._at_this_cut.get(original)):
                 yield Mismatch(number, f"it does not bill what {original} did")
             return
-        for what in self._broken_links(inputs):
+        for what in (what for section in inputs.sections for what in self._broken_links(section)):
             yield Mismatch(number, f"it does not follow the earlier documents for {what}")
 
     def _broken_links(self, inputs: InvoiceInputs) -> Iterator[str]:

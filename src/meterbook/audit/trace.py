@@ -51,8 +51,9 @@ def _trace(view: View, event: StoredEvent) -> Trace:
     cancelled = {document.inputs.cancels for document in theirs}
     holding = [
         (document, rated_period)
-        for document in theirs
-        if not document.inputs.cancels and document.invoice.number not in cancelled
+        for whole in theirs
+        if not whole.inputs.cancels and whole.invoice.number not in cancelled
+        for document in whole.sections
         for rated_period in document.inputs.rated_periods
         if rated_period.terms.bills(event.customer, event.occurred_at)
     ]
@@ -68,6 +69,7 @@ def _trace(view: View, event: StoredEvent) -> Trace:
                 (place, line.description)
                 for place, line in enumerate(document.invoice.lines, 1)
                 if line.adjustment_for_period == period
+                and line.subscription in (None, document.subscription_id)
                 and line.identity in {line.identity for line in counting}
             ]
             if counting:

@@ -71,12 +71,18 @@ def _movements_in(
     found: dict[int | None, list[Movement]] = defaultdict(list)
     for document in documents:
         inputs = document.inputs
+        draws = [draw for section in inputs.sections for draw in section.draws if draw.drawn]
         refunds = [item for item in inputs.items if inputs.purpose == "prepaid" and item.amount < 0]
-        if not (inputs.draws or refunds):
+        if not (draws or refunds):
             continue
         number = invoices.standing_number(tx, str(document.invoice.number))
-        first_billed = {charge.key for charge in inputs.parts if not charge.before}
-        for draw in (draw for draw in inputs.draws if draw.drawn):
+        first_billed = {
+            charge.key
+            for section in inputs.sections
+            for charge in section.parts
+            if not charge.before
+        }
+        for draw in draws:
             charge, window = draw.charge, draw.grant.window(draw.charge.period)
             words = f"Fee for {charge.label}" if charge.plan else charge.label
             words += "" if charge.key in first_billed else ", adjusted"

@@ -34,8 +34,12 @@ def postings_of(inputs: InvoiceInputs, invoice: Invoice, locks: Locks) -> Iterat
         period_end=invoice.period_end,
     )
     yield owed
-    for posting in _credited(inputs, owed, locks):
-        yield posting if inputs.cancels else replace(posting, amount=minus(ZERO, posting.amount))
+    for section in inputs.sections:
+        own = replace(owed, subscription_id=section.subscription_id)
+        for posting in _credited(section, own, locks):
+            yield (
+                posting if inputs.cancels else replace(posting, amount=minus(ZERO, posting.amount))
+            )
     if invoice.tax:
         yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
 
@@ -88,7 +92,8 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
 
 def _months_of(inputs: InvoiceInputs, item: Item) -> Months:
     """An offset goes with the credit that it withholds. A one-off is of the day it is billed."""
-    for rated_period in inputs.rated_periods if item.kind == "offset" and item.against else ():
+    section = inputs.section_of(item.against.id if item.against else None)
+    for rated_period in section.rated_periods if item.kind == "offset" and item.against else ():
         sides = rated_period.months, rated_period.billed_months
         credited = added(*(sides if item.amount > 0 else sides[::-1]))
         is_its_own = item.against and rated_period.terms.period.start == item.against.period_start

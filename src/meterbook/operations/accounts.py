@@ -44,7 +44,7 @@ class NewCatalog(Edit, kw_only=True):
 
 
 class CustomerDetails(Edit, kw_only=True):
-    added_later = ("skip_zero_invoices", "parent", "at", "pooled")
+    added_later = ("skip_zero_invoices", "parent", "at", "pooled", "combine_invoices")
 
     name: Annotated[str | None, about("The name on invoices.")] = None
     address: Annotated[str | None, about("The address on invoices.")] = None
@@ -70,6 +70,9 @@ class CustomerDetails(Edit, kw_only=True):
     pooled: Annotated[
         list[str] | None,
         about('What their children share; "" for nothing.', "tiers|allowances|credit"),
+    ] = None
+    combine_invoices: Annotated[
+        bool | None, about("Send one invoice for subscriptions that close together.")
     ] = None
 
     def details(self) -> dict[str, Any]:

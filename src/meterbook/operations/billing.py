@@ -39,11 +39,14 @@ class Reissue(Request):
 
 
 class RepriceRequest(Request):
+    added_later = ("subscription",)
+
     too_old: Annotated[bool, about("Also bill the events that came too late.")] = False
     confirm: Annotated[
         bool, about("Make these its terms, and approve what is due. Needs a reason.")
     ] = False
     reason: OptionalReason = None
+    subscription: Annotated[int | None, about("Which one, if it is for several.", "ID")] = None
 
     def run(self, books: "Books", number: str, key: "IdempotencyKey | None" = None) -> "Repriced":
         from meterbook.invoicing.late_usage.reprice import Repriced

@@ -93,6 +93,9 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     group: str | None = None  # the heading that it goes under, with its meter's other lines
     transactions: Transactions | None = None
     credits: Decimal | None = None  # what the usage comes to, where its prices are in credits
+    # On an invoice for several subscriptions: whose it is, and its period if that is another.
+    subscription: int | None = None
+    period: str | None = None
     shares: tuple[ChildShare, ...] = ()  # whatever they leave is the parent's own
     # The text of a `LineRef`. An adjustment has the `ref` of the line that it corrects.
     ref: str

@@ -37,6 +37,7 @@ class Details(TypedDict, total=False):
     note: str | None
     hold: bool | None
     skip_zero_invoices: bool | None
+    combine_invoices: bool | None
     timezone: str | None
     tax: str | None
     spend_thresholds: Sequence[str | int | Decimal] | None
@@ -177,7 +178,7 @@ def _detailed(
             table[key] = {k: v for k, v in (table[key] | dict(value)).items() if v != ""}
         elif value is not None:
             table[key] = None if value == "" else value
-    listing = read_listing(account.customer.id, Section(table, path, problems), plans=())
+    listing = read_listing(account.customer.id, Section(table, path, problems), plans={})
     return replace(account, customer=replace(listing.customer, children=account.customer.children))
 
 

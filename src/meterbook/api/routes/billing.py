@@ -19,6 +19,7 @@ from meterbook.api.paging import (
     Id,
     Limit,
     Name,
+    Number,
     OneCustomer,
     Page,
     To,
@@ -119,8 +120,10 @@ async def evidence(request: Call, number: Name, customer: OneCustomer = None) ->
 
 
 @get("/invoices/{number:str}/reprice", needs="read", summary="Price a period under today's terms")
-async def show_reprice(request: Call, number: Name, too_old: Flag = False) -> Repriced:
-    return await request.heavy(RepriceRequest(too_old).run, number)
+async def show_reprice(
+    request: Call, number: Name, too_old: Flag = False, subscription: Number = None
+) -> Repriced:
+    return await request.heavy(RepriceRequest(too_old, subscription=subscription).run, number)
 
 
 @post(

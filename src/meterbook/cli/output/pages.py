@@ -71,20 +71,22 @@ def lines(
     listed: Sequence[Line], total_label: str = "", total: object = None, exact: bool = False
 ) -> Iterator[str]:
     rows: list[Sequence[object]] = []
-    by_period = groupby(
-        enumerate(listed), lambda pair: (pair[1].adjustment_for_period, pair[1].advance_for_period)
-    )
-    for group in (group for _, of_period in by_period for group in grouped(list(of_period))):
-        if group.title:
-            rows.append((f"{group.title}, {shown(group.subtotal)} in all", "", "", ""))
-        for _, line in group.lines:
-            rows += (
-                ("  " * bool(group.title) + words, *rest) for words, *rest in _rows(line, exact)
-            )
+    for (*_, other), of_period in groupby(enumerate(listed), lambda pair: _period_of(pair[1])):
+        rows += [(f"For {other}:", "", "", "")] * bool(other)
+        for group in grouped(list(of_period)):
+            if group.title:
+                rows.append((f"{group.title}, {shown(group.subtotal)} in all", "", "", ""))
+            indent = "  " * bool(group.title)
+            for _, line in group.lines:
+                rows += ((indent + words, *rest) for words, *rest in _rows(line, exact))
     return table(
         ["", ">quantity", ">price", ">amount"],
         [*rows, (total_label, "", "", total)] if total_label else rows,
     )
+
+
+def _period_of(line: Line) -> tuple[object, ...]:
+    return line.adjustment_for_period, line.advance_for_period, line.period
 
 
 def _rows(line: Line, exact: bool) -> Iterator[tuple[str, object, str, object]]:

@@ -18,6 +18,7 @@ from meterbook.ingest.validation import Row
 
 _DETAILS = (
     "parent",
+    "combine_invoices",
     "name",
     "address",
     "tax_id",

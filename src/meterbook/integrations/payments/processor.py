@@ -108,16 +108,18 @@ class ProcessorLink(Struct, frozen=True):
 
 def lines_of(document: Document) -> list[OutgoingLine]:
     """Its lines, each with the period that it is for."""
-    inputs = document.inputs
-    charges = [*inputs.charges(), *(draw.charge for draw in inputs.draws)]
-    periods = {charge.period.start: charge.period for charge in reversed(charges)}
+    periods = {
+        (section.subscription_id, charge.period.start): charge.period
+        for section in document.inputs.sections
+        for charge in reversed([*section.charges(), *(draw.charge for draw in section.draws)])
+    }
     return [
         OutgoingLine(
             line.description + (f" ({shown(line.quantity)})" if line.meter else ""),
             line.amount,
-            periods[start]
+            periods[line.subscription or document.subscription_id, start]
             if (start := line.adjustment_for_period or line.advance_for_period)
-            else inputs.heading.period,
+            else document.inputs.section_of(line.subscription).heading.period,
             line.kind == "tax",
         )
         for line in document.invoice.lines

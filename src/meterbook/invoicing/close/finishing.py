@@ -4,14 +4,14 @@ grants pay, and credits are kept within their charges.
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
+from itertools import chain
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account
-from meterbook.core.instants import FOREVER
+from meterbook.core.instants import EPOCH, FOREVER
 from meterbook.core.money import Currency
 from meterbook.credits import grants
 from meterbook.credits.grants import Holder
@@ -40,7 +40,7 @@ class Finishing:
         drafts: Sequence[Draft],
     ) -> None:
         by_customer = defaultdict(list)
-        for draft in drafts:
+        for draft in chain(*_as_documents(drafts, accounts)):
             by_customer[draft.customer].append(draft)
         if by_customer:
             one_offs.check(tx, by_customer)
@@ -60,9 +60,10 @@ class Finishing:
             for inputs in closer.changes(tx):
                 self._add(Draft(inputs), inputs)
         instalments = [draft for closer in closers.values() for draft in closer.instalments()]
-        for draft in sorted([*instalments, *drafts], key=attrgetter("order")):
-            settled = closers[draft.customer].settled_by(draft) if draft.customer in closers else ()
-            self._add(draft, self._with_one_offs(wallets.paying(draft.inputs, settled)))
+        for group in _as_documents([*instalments, *drafts], accounts):
+            its = closers.get(group[0].customer)
+            paid = [wallets.paying(own.inputs, its.settled_by(own) if its else ()) for own in group]
+            self._add(group[0], self._with_one_offs(InvoiceInputs.together(paid)))
         for closer in closers.values():
             for inputs in closer.settlements():
                 self._add(Draft(inputs), inputs)
@@ -96,6 +97,32 @@ class Finishing:
         # No period need have closed for these, and a run at an earlier cut must not come after.
         for name in {invoice.customer for invoice in issued}.intersection(self._committed):
             account_store.bump_revision(tx, name)
+
+
+def _as_documents(drafts: Sequence[Draft], accounts: Mapping[str, Account]) -> list[list[Draft]]:
+    """In order. Where a customer chooses it, drafts that fall due together make one document."""
+
+    def due_together(draft: Draft) -> tuple[object, ...] | None:
+        inputs = draft.inputs
+        if not accounts[draft.customer].customer.combine_invoices:
+            return None
+        if inputs.purpose == "period":
+            return inputs.purpose, inputs.heading.period.end
+        return (inputs.purpose, inputs.heading.period.start) if inputs.advance_after else None
+
+    def order(draft: Draft) -> tuple[object, ...]:
+        """Grants pay for the longest period first, and that one names the document."""
+        is_joined = draft.inputs.purpose == "period" and due_together(draft)
+        return draft.order, draft.inputs.heading.period.start if is_joined else EPOCH
+
+    groups, latest = list[list[Draft]](), dict[tuple[str, str], list[Draft]]()
+    for draft in sorted(drafts, key=order):
+        last = latest.get(holder := (draft.customer, draft.inputs.heading.currency.code))
+        if not (last and (key := due_together(draft)) and key == due_together(last[0])):
+            groups.append([])
+            latest[holder] = groups[-1]
+        latest[holder].append(draft)
+    return groups
 
 
 def _says_nothing(draft: Draft) -> bool:

@@ -282,7 +282,8 @@ def _store(
     finished = Finishing(
         tx, snapshot, cutoff, _accounts(plans), sorted(drafts, key=attrgetter("order"))
     )
-    advances.check_none_is_lost(tx, all_inputs := [draft.inputs for draft in finished.drafts])
+    all_inputs = [section for draft in finished.drafts for section in draft.inputs.sections]
+    advances.check_none_is_lost(tx, all_inputs)
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
     advances.save(tx, all_inputs)
@@ -292,7 +293,8 @@ def _store(
         ClosedPeriod.first(
             inputs.subscription_id, str(invoice.number), inputs.rated_periods[0], cut
         )
-        for inputs, invoice in zip(all_inputs, issued, strict=True)
+        for draft, invoice in zip(finished.drafts, issued, strict=True)
+        for inputs in draft.inputs.sections
         if inputs.purpose == "period"
     ]
     earlier = [period for _, outcome in subscription_closes for period in outcome.periods.values()]

@@ -47,10 +47,11 @@ def check_none_is_lost(tx: Connection, to_issue: Sequence[InvoiceInputs]) -> Non
         )
         if has_fee and not inputs.advance_before and inputs.purpose != "amendment":
             earlier = [
-                document.inputs
+                section
                 for document in invoices.originals(tx, customer)
-                if document.subscription_id == subscription_id
-                and document.inputs.purpose in ("period", "advance")
+                for section in document.inputs.sections
+                if section.subscription_id == subscription_id
+                and section.purpose in ("period", "advance")
             ]
             if earlier and earlier[-1].advance_after:
                 raise checked.damage(f"subscription {subscription_id}, its fees in advance")

@@ -71,13 +71,16 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
         key = ChargeKey(kind, charge.subscription_id, charge.period.start, charge.plan)
         amounts[key, tax or ZERO].append(amount)
 
-    ahead = inputs.taken_off
-    for charge in inputs.parts:
-        was_ahead = ahead and ahead.period.start == charge.period.start
-        add(charge, charge.tax, charge.after)
-        add(charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before))
-    for draw in inputs.draws:
-        add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
+    for section in inputs.sections:
+        ahead = section.taken_off
+        for charge in section.parts:
+            was_ahead = ahead and ahead.period.start == charge.period.start
+            add(charge, charge.tax, charge.after)
+            add(
+                charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before)
+            )
+        for draw in section.draws:
+            add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
     for item in (item for item in inputs.items if item.kind == "retax" or not item.against):
         own = ChargeKey("grant" if item.is_for_a_grant else "one_off", item.id)
         amounts[item.against or own, item.tax or ZERO].append(item.amount)

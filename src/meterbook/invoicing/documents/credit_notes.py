@@ -71,14 +71,14 @@ def _may_credit(inputs: InvoiceInputs) -> bool:
         return True
     billed = billed_by(inputs).items()
     # A fee that rises may be one that was refunded, and then offset as it fell.
-    first = (
-        inputs.advance_after
-        and (inputs.rated_periods or not inputs.advance_before)
-        and inputs.advance_after.period.start
-    )
+    first = {
+        (section.subscription_id, section.advance_after.period.start)
+        for section in inputs.sections
+        if section.advance_after and (section.rated_periods or not section.advance_before)
+    }
     return any(
         (amount < 0 and key.kind != "one_off")
-        or (key.kind == "advance" and key.period_start != first)
+        or (key.kind == "advance" and (key.id, key.period_start) not in first)
         for (key, _), amount in billed
     )
 
@@ -123,7 +123,8 @@ def _offsets(
     for (key, rate), amount in billed.items():
         balance = charges.balances[key, rate]
         beyond = minus(ZERO, total([balance.left, amount]))
-        deferred = _deferred(key, inputs.subscription_id, inputs.advance_before)
+        section = inputs.section_of(key.id)
+        deferred = _deferred(key, section.subscription_id, section.advance_before)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
             yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
@@ -251,7 +252,7 @@ def _period_start(inputs: InvoiceInputs, line: Line) -> datetime:
 
 
 def _terms_of(document: Document, line: Line) -> Terms | None:
-    inputs = document.inputs
+    inputs = document.inputs.section_of(line.subscription)
     start = _period_start(inputs, line)
     every = [
         *(rated.terms for rated in inputs.rated_periods),
@@ -274,7 +275,7 @@ def _charge_of_line(document: Document, number: int) -> Part:
     lines: Sequence[Line] = document.invoice.lines
     if not 1 <= number <= len(lines) or (line := lines[number - 1]).kind == "tax":
         raise Refused(f"{document.invoice.number} has no line {number} that charges for something")
-    rate, inputs = line.tax_rate or ZERO, document.inputs
+    rate, inputs = line.tax_rate or ZERO, document.inputs.section_of(line.subscription)
     if line.reference.kind == "manual" and (one_off := line.reference.number):
         return ChargeKey("one_off", one_off), rate
     if line.kind == "true_up" and line.grant:

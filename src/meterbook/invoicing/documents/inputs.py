@@ -1,6 +1,6 @@
 """The inputs of an invoice, frozen when it is issued: all that it is a pure function of."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
@@ -160,6 +160,31 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
     # A reissue makes two copies of the inputs: one that reverses it, and one that stands for it.
     cancels: str | None = None
     replaces: str | None = None
+    # Other subscriptions' parts of the same document. Its items are all here, and none there.
+    joined: tuple["InvoiceInputs", ...] = ()
+
+    @classmethod
+    def together(cls, parts: Sequence["InvoiceInputs"]) -> "InvoiceInputs":
+        first, *others = parts
+        if not others:
+            return first
+        items = tuple(item for part in parts for item in part.items)
+        return replace(first, items=items, joined=tuple(replace(its, items=()) for its in others))
+
+    @property
+    def sections(self) -> tuple["InvoiceInputs", ...]:
+        """One for each subscription. All that follows is about only the first."""
+        return (self, *self._joined) if self.joined else (self,)
+
+    @cached_property
+    def _joined(self) -> list["InvoiceInputs"]:
+        return [replace(its, cancels=self.cancels, issued_at=self.issued_at) for its in self.joined]
+
+    def section_of(self, subscription_id: int | None) -> "InvoiceInputs":
+        return next((its for its in self.sections if its.subscription_id == subscription_id), self)
+
+    def with_each(self, change: Callable[["InvoiceInputs"], "InvoiceInputs"]) -> "InvoiceInputs":
+        return replace(change(self), joined=tuple(map(change, self.joined)))
 
     @property
     def taken_off(self) -> Terms | None:

@@ -126,7 +126,13 @@ def compose(inputs: InvoiceInputs) -> Invoice:
     heading = inputs.heading
     currency, issued = heading.currency, inputs.issued_at.astimezone(ZoneInfo(heading.timezone))
     billed_in = f"{issued:%B}" if inputs.amends else _short(heading.label)
-    lines = sorted(_with_retaxing(inputs, list(_lines(inputs, billed_in))), key=_section)
+    lines = [
+        _in_section(line, section, inputs) if inputs.joined else line
+        for section in inputs.sections
+        for line in _lines(section, billed_in)
+    ]
+    lines += (_line_of(item) for item in inputs.items if item.kind != "retax")
+    lines = sorted(_with_retaxing(inputs, lines), key=_section)
     lines = [*map(reversal, lines)] if inputs.cancels else lines
     taxes = tax_lines(lines, inputs)
     owed = currency.total(line.amount for line in [*lines, *taxes])
@@ -200,10 +206,17 @@ def _kind(inputs: InvoiceInputs, owed: Decimal, taxes: Sequence[Line]) -> Kind:
     return "statement" if is_nothing and inputs.skips_zero else "invoice"
 
 
-def _section(line: Line) -> tuple[bool, bool, datetime | None]:
+def _in_section(line: Line, section: InvoiceInputs, whole: InvoiceInputs) -> Line:
+    is_its_own = not (line.adjustment_for_period or line.advance_for_period)
+    label = section.heading.label if is_its_own else None
+    period = None if label == whole.heading.label else label
+    return replace(line, subscription=section.subscription_id, period=period)
+
+
+def _section(line: Line) -> tuple[bool, bool, datetime | None, str]:
     """Its own period, then the adjustments by period, then what is billed in advance."""
     adjusted = line.adjustment_for_period
-    return bool(line.advance_for_period), bool(adjusted), adjusted
+    return bool(line.advance_for_period), bool(adjusted), adjusted, line.period or ""
 
 
 def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
@@ -243,7 +256,6 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         yield from (placed(line, coming) for line in fees)
     for draw in _by_period(inputs.draws):
         yield placed(_line_of_draw(draw, inputs.heading.currency), draw.charge)
-    yield from (_line_of(item) for item in inputs.items if item.kind != "retax")
 
 
 def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:

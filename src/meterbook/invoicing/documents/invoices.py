@@ -58,9 +58,19 @@ class Document(Struct, frozen=True):
 
     def with_cards(self, tx: Connection) -> "Document":
         """With the rows of its rate cards, so that its periods can be rated again."""
-        for rated_period in self.inputs.rated_periods:
-            card_store.attach(tx, rated_period.terms.rate_cards)
+        for section in self.inputs.sections:
+            for rated_period in section.rated_periods:
+                card_store.attach(tx, rated_period.terms.rate_cards)
         return self
+
+    @property
+    def sections(self) -> list["Document"]:
+        """As each of its subscriptions sees it."""
+        return [self.section_of(inputs.subscription_id) for inputs in self.inputs.sections]
+
+    def section_of(self, subscription_id: int | None) -> "Document":
+        inputs = self.inputs.section_of(subscription_id)
+        return replace(self, subscription_id=inputs.subscription_id, inputs=inputs)
 
     def own_rated_period(self) -> RatedPeriod:
         if not self.inputs.rated_periods:
@@ -175,12 +185,13 @@ def previous_rated_period(
     """The last document before this one to post to a period: its cut, and how it rated it."""
     earlier = select(documents).where(
         documents.c.customer == document.invoice.customer,
-        documents.c.subscription_id == document.subscription_id,
         documents.c.cut < document.inputs.cut,
     )
-    for prior in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
+    for whole in map(Document.of, tx.execute(earlier.order_by(documents.c.cut.desc())).all()):
+        prior = whole.section_of(document.subscription_id)
         for found in prior.inputs.rated_periods:
-            if found.terms.period == rated_period.terms.period:
+            is_same = prior.subscription_id == document.subscription_id
+            if is_same and found.terms.period == rated_period.terms.period:
                 return prior.with_cards(tx).inputs.cut, found
     raise Damaged(f"the first invoice for {rated_period.terms.label} is missing")
 
@@ -265,7 +276,7 @@ class Invoices:
             document = find(tx, number)
             starts = {line.adjustment_for_period for line in document.invoice.lines} - {None}
             its = (
-                periods.c.subscription_id == document.subscription_id,
+                periods.c.subscription_id.in_([its.subscription_id for its in document.sections]),
                 periods.c.starts_at.in_(starts),
             )
             corrects = {
@@ -273,9 +284,8 @@ class Invoices:
                 for key, period in closed_periods.load(tx, *its).items()
                 if (first := _as_it_stood(tx, period.invoice, document))
             }
-            query = select(documents.c.body).where(
+            query = select(documents.c.subscription_id, documents.c.body).where(
                 documents.c.customer == document.invoice.customer,
-                documents.c.subscription_id == document.subscription_id,
                 documents.c.cut > document.inputs.cut,
                 documents.c.adjusts,
             )
@@ -286,16 +296,17 @@ class Invoices:
                 for credit in credited
                 if credit.invoice in own_numbers
             ]
-            later = [codec.decode(body, Invoice) for body in tx.scalars(query.order_by("id"))]
+            found = tx.execute(query.order_by("id"))
+            later = [(key, codec.decode(body, Invoice)) for key, body in found]
             replaced_by, invoice_sync = replacement_of(tx, number), sync_queue.find(tx, number)
-        own, void = document.invoice.period_start, {invoice.cancels for invoice in later}
-        standing = (
-            invoice for invoice in later if not invoice.cancels and invoice.number not in void
-        )
+        own = {(its.subscription_id, its.heading.period.start) for its in document.inputs.sections}
+        void = {invoice.cancels for _, invoice in later}
         adjusting = [
             invoice
-            for invoice in standing
-            if own in (n.adjustment_for_period for n in invoice.lines)
+            for key, invoice in later
+            if not invoice.cancels
+            and invoice.number not in void
+            and any((n.subscription or key, n.adjustment_for_period) in own for n in invoice.lines)
         ]
         return Related(corrects, [*adjusting, *notes], replaced_by, invoice_sync)
 

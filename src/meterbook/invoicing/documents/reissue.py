@@ -55,8 +55,8 @@ def reissue(log: Log, number: str, reason: str) -> Reissued:
 
 def _point_at(tx: Connection, old: Document, number: str) -> None:
     """What comes later names the document that stands."""
-    if old.inputs.purpose == "period":
-        period = closed_periods.find(tx, (old.subscription_id, old.invoice.period_start))
+    for section in old.inputs.sections if old.inputs.purpose == "period" else ():
+        period = closed_periods.find(tx, (section.subscription_id, section.heading.period.start))
         closed_periods.save(tx, [replace(period, invoice=number)])
     held = grants.load(tx, customers=[old.invoice.customer])
     grants.save(

@@ -28,6 +28,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod, Superseded
 from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
 from meterbook.invoicing.snapshot import Snapshot, retry_on_conflict
@@ -48,10 +49,17 @@ class Repriced(Struct, frozen=True):
     confirmed: bool
 
 
-def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | None) -> Repriced:
+def reprice(
+    log: Log,
+    number: str,
+    too_old: bool,
+    confirm: bool,
+    reason: str | None,
+    subscription: int | None,
+) -> Repriced:
     why = names.reason(reason) if confirm else None
     with log.database.read() as tx:
-        document = invoices.find(tx, number)
+        document = _section(invoices.find(tx, number), subscription)
     customer, start = document.invoice.customer, document.own_rated_period().terms.period.start
 
     def attempt() -> Repriced:
@@ -105,6 +113,17 @@ def reprice(log: Log, number: str, too_old: bool, confirm: bool, reason: str | N
         return result
 
     return retry_on_conflict(attempt)
+
+
+def _section(document: Document, subscription: int | None) -> Document:
+    sections = document.sections
+    if len(found := [its for its in sections if subscription in (None, its.subscription_id)]) != 1:
+        listed = ", ".join(str(section.subscription_id) for section in sections)
+        raise Refused(
+            f"{document.invoice.number} is for the subscriptions {listed}; name one with ",
+            Fields("subscription"),
+        )
+    return found[0]
 
 
 def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Account, ClosedPeriod]:

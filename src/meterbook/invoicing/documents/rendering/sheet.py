@@ -121,8 +121,9 @@ def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
 
 def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[SheetSection]:
     numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
-    for (start, ahead), of_period in groupby(
-        numbered, lambda pair: (pair[1].adjustment_for_period, pair[1].advance_period)
+    for (start, ahead, other), of_period in groupby(
+        numbered,
+        lambda pair: (pair[1].adjustment_for_period, pair[1].advance_period, pair[1].period),
     ):
         lines = list(of_period)
         groups = [
@@ -133,7 +134,7 @@ def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[Sh
             title = f"Adjustments for {lines[0][1].adjusted_period}"
             yield SheetSection(title, corrects.get(start), groups)
         else:
-            title = f"In advance for {ahead}" if ahead else invoice.period
+            title = f"In advance for {ahead}" if ahead else other or invoice.period
             yield SheetSection(title[0].upper() + title[1:], None, groups)
 
 
