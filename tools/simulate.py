@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 import postgres_server
 from simulation.company import Company
+from simulation.contract_year import ContractYear
 
 ROWS = {
     "meterbook": "Meterbook",
@@ -23,7 +24,7 @@ ROWS = {
 }
 
 
-def year(server, price_lists, seed):
+def year(server, given, seed):
     with ExitStack() as stack:
         folder, numbers = Path(stack.enter_context(TemporaryDirectory())), count()
 
@@ -31,12 +32,16 @@ def year(server, price_lists, seed):
             path = str(folder / f"{next(numbers)}.db")
             return stack.enter_context(server.database()) if server else path
 
-        company = Company(seed, new_location, folder, price_lists)
+        if given.contracts:
+            company = ContractYear(seed, new_location)
+        else:
+            company = Company(seed, new_location, folder, given.price_lists)
         try:
             return company.run(), company.seen
         except Exception:
             traceback.print_exc()
-            again = f"make simulate SEED={seed}" + " ARGS=--price-lists" * price_lists
+            again = f"make simulate SEED={seed}" + " ARGS=--price-lists" * given.price_lists
+            again += " ARGS=--contracts" * given.contracts
             print(f"Seed {seed} fails on {company.shop.now:%d %B}: {again}", flush=True)
             return {}, Counter(failed=1)
 
@@ -47,14 +52,16 @@ def main():
     parser.add_argument("--seeds", type=int, default=1, help="how many")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="at once")
     parser.add_argument("--postgresql", action="store_true")
-    parser.add_argument("--price-lists", action="store_true", help="with rate cards and seats")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--price-lists", action="store_true", help="with rate cards and seats")
+    kinds.add_argument("--contracts", action="store_true", help="commitments, credit and children")
     given, money, seen = parser.parse_args(), Counter(), Counter()
     with ExitStack() as stack:
         binaries = given.postgresql and postgres_server.find_binaries()
         server = binaries and stack.enter_context(postgres_server.running(binaries, fsync="off"))
         pool = stack.enter_context(ProcessPoolExecutor(given.jobs, get_context("spawn")))
         seeds = range(given.seed, given.seed + given.seeds)
-        for its_money, its_cases in pool.map(partial(year, server, given.price_lists), seeds):
+        for its_money, its_cases in pool.map(partial(year, server, given), seeds):
             money.update(its_money)
             seen.update(its_cases)
 
@@ -63,6 +70,10 @@ def main():
 
     print(f"{given.seeds - seen['failed']} of {given.seeds} seeds pass.")
     print(", ".join(f"{number:,} {what}" for what, number in seen.most_common() if what))
+    if given.contracts:
+        print(f"The customers paid {float(money['right']):,.2f}, as they would have on time.")
+        print(f"The naive model, which never rounds, differs by {float(money['rounding']):,.2f}.")
+        return bool(seen["failed"])
     print(f"Punctual invoices would have come to {float(money['right']):,.2f}. Misbilled:")
     # The other pipelines are charged with all that they leave unbilled, so Meterbook is too.
     listed = {reason: money[reason] for reason in ("too_old", "waived", "held", "pending")}

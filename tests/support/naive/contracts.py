@@ -1,0 +1,189 @@
+"""What a customer with commitments, credit and children pays, if all their usage is on time.
+
+It goes through time once, and never rounds. The engine instead has one grant after another pay all
+that it can, and does so again whenever usage comes late.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from datetime import datetime
+from fractions import Fraction
+from itertools import pairwise
+
+from naive.arithmetic import seconds
+
+FEE = None  # in place of a part's customer and model
+
+
+@dataclass(frozen=True)
+class Use:
+    customer: str
+    type: str
+    model: str
+    at: datetime
+    units: int
+
+
+@dataclass(eq=False)
+class Credit:
+    """A grant, a step of a commitment or one period's credit, in money."""
+
+    amount: Fraction
+    start: datetime
+    end: datetime
+    priority: int = 50
+    limit: tuple = ()  # "usage", and perhaps one of ("model", name) and ("child", name)
+    in_credits: bool = False
+    is_free: bool = True
+    is_postpaid: bool = False
+    overage: Fraction | None = None
+    rolls_into: "Credit | None" = None
+    most_rolled: Fraction = Fraction(0)
+    is_rollover: bool = False
+    only_type: str | None = None  # a plan's credit is for its own subscription
+    # It pays for charges that were first billed in between.
+    added: datetime | None = None
+    revoked: datetime | None = None
+    drawn: Fraction = Fraction(0)
+
+    @property
+    def left(self):
+        return self.amount - self.drawn
+
+    @property
+    def order(self):
+        kinds = [its[0] for its in self.limit[1:]]
+        narrow = "child" in kinds, "model" in kinds, self.in_credits, bool(self.limit)
+        wide = [not is_limited for is_limited in narrow]
+        return (
+            self.is_postpaid,
+            self.priority,
+            self.end,
+            not self.is_rollover,
+            wide,
+            not self.is_free,
+        )
+
+
+@dataclass
+class Price:
+    """So much a unit up to a bound, and half of that beyond it."""
+
+    unit: Fraction
+    bound: int | None = None
+    included: int = 0
+
+    def of(self, units):
+        first = units if self.bound is None else min(units, self.bound)
+        return (first + Fraction(units - first, 2)) * self.unit
+
+
+@dataclass
+class Period:
+    type: str
+    start: datetime
+    end: datetime
+    price: Price
+    fee: Fraction = Fraction(0)
+    is_in_advance: bool = False
+    kept: Fraction = Fraction(1)  # by the discount
+
+
+@dataclass
+class Contract:
+    payer: str
+    periods: list[Period]
+    credits: list[Credit] = field(default_factory=list)
+    pooled: tuple = ("tiers", "allowances", "credit")
+
+
+def punctual_amount(contract, usage):
+    """For the periods and their true-ups: all but what credit was sold for."""
+    owed = Fraction(0)
+    for period, is_advance in _in_order(contract.periods):
+        billed_at = period.start if is_advance else period.end
+        there = [
+            credit
+            for credit in sorted(contract.credits, key=lambda credit: credit.order)
+            if (credit.added is None or credit.added < billed_at)
+            and (credit.revoked is None or billed_at <= credit.revoked)
+            and credit.only_type in (None, period.type)
+        ]
+        edges = {edge for credit in there for edge in (credit.start, credit.end)}
+        inside = sorted(edge for edge in edges if period.start < edge < period.end)
+        for start, end in pairwise([period.start, *inside, period.end]):
+            parts = {} if is_advance else _usage_between(contract, period, usage, start, end)
+            if is_advance == period.is_in_advance:
+                time = seconds(start, end) / seconds(period.start, period.end)
+                parts[FEE, FEE] = period.fee * time * period.kept
+            valid = [credit for credit in there if credit.start <= start < credit.end]
+            owed += _after_credit(contract, parts, valid)
+    return owed + sum(credit.left for credit in contract.credits if credit.is_postpaid)
+
+
+def _in_order(periods):
+    """Usage falls due at a period's end, and then the next period's fee in advance."""
+    charges = [((period.end, 0, period.start), period, False) for period in periods]
+    charges += [((its.start, 1, its.start), its, True) for its in periods if its.is_in_advance]
+    return [charge[1:] for charge in sorted(charges, key=lambda charge: charge[0])]
+
+
+def _usage_between(contract, period, usage, start, end):
+    """By customer and model: what the usage of this time adds to the period's cost."""
+    own = [use for use in usage if use.type == period.type and period.start <= use.at < end]
+    added = [use for use in own if use.at >= start and use.units]
+    before, after = (
+        _costs(contract, period.price, its) for its in ([u for u in own if u.at < start], own)
+    )
+    is_shared = {"tiers", "allowances"} <= set(contract.pooled)
+    parts = defaultdict(Fraction)
+    for use in added:
+        alike = [other for other in added if is_shared or other.customer == use.customer]
+        payers = after if is_shared else [use.customer]
+        cost = sum(after[name] - before.get(name, 0) for name in payers)
+        share = Fraction(use.units, sum(other.units for other in alike))
+        parts[use.customer, use.model] += cost * share * period.kept
+    return dict(parts)
+
+
+def _costs(contract, price, usage):
+    used = defaultdict(int)
+    for use in usage:
+        used[use.customer] += use.units
+    whole = sum(used.values())
+    if "allowances" in contract.pooled:
+        paid_for = Fraction(max(whole - price.included, 0), whole or 1)
+        billable = {name: units * paid_for for name, units in used.items()}
+    else:
+        billable = {name: max(units - price.included, 0) for name, units in used.items()}
+    if "tiers" not in contract.pooled:
+        return {name: price.of(units) for name, units in billable.items()}
+    together = sum(billable.values())
+    return {name: price.of(together) * units / (together or 1) for name, units in billable.items()}
+
+
+def _after_credit(contract, parts, valid):
+    def may_pay(credit, part):
+        customer, model = part
+        if customer is FEE:
+            return not credit.limit
+        is_theirs = ("child", customer) in credit.limit
+        if customer != contract.payer and "credit" not in contract.pooled and not is_theirs:
+            return False
+        return {*credit.limit} <= {"usage", ("child", customer), ("model", model)}
+
+    hardest_first = sorted(parts, key=lambda part: sum(may_pay(its, part) for its in valid))
+    owed = sum(parts.values())
+    for credit in valid:
+        for source in (its for its in contract.credits if its.rolls_into is credit):
+            credit.amount = min(source.left, source.most_rolled)
+        for part in (part for part in hardest_first if may_pay(credit, part)):
+            taken = min(credit.left, parts[part])
+            credit.drawn += taken
+            parts[part] -= taken
+            owed -= 0 if credit.is_postpaid else taken
+    for credit in (credit for credit in valid if credit.overage is not None):
+        for part in (part for part in parts if part[0] is not FEE and may_pay(credit, part)):
+            owed += parts[part] * (credit.overage - 1)
+            parts[part] = 0
+    return owed

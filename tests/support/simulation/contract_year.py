@@ -1,0 +1,174 @@
+"""A contract's life, with late usage, voids, corrections and faults; and what must then hold."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from datetime import timedelta
+from fractions import Fraction
+from random import Random
+
+from meterbook import Refused
+from naive.contracts import Use, punctual_amount
+from scenario import Shop, use
+from simulation.contract_terms import MONTHS, ContractTerms, month
+from simulation.faults import FaultyBooks
+
+LATEST = MONTHS + 3  # months, by when all usage has come
+CENT = Fraction(1, 100)
+
+
+class ContractYear:
+    def __init__(self, seed, new_location):
+        self.chance, self.new_location = Random(seed), new_location
+        self.terms, self.books = (
+            ContractTerms(self.chance),
+            FaultyBooks(new_location(), self.chance),
+        )
+        self.shop, self.seen = self.books.shop, self.books.seen
+        self.standing, self.grant_ids = {}, {}
+
+    def run(self):
+        """Gives the punctual amount, and how far the naive model's is from it."""
+        with self.shop:
+            self._live(self.shop, self._with_faults, self._rough_deliveries())
+            paid = _subtotals(self.shop)
+            self._check_books(sum(paid.values()))
+        with Shop(self.new_location()) as twin:
+            self._live(twin, lambda work: work(twin), self._punctual_deliveries)
+            assert paid == _subtotals(twin)
+        off = sum(abs(paid[name] - amount) for name, amount in self._modelled().items())
+        assert off <= self._rounding(), (float(off), {k: float(v) for k, v in paid.items()})
+        return {"right": sum(paid.values()), "rounding": off}
+
+    def _with_faults(self, work):
+        while not self.books.attempt(work)[1]:
+            pass
+
+    def _live(self, shop, do, deliver):
+        shop.terms(self.terms.toml())
+        for number in [*range(LATEST + 1), 30, 60, 61]:
+            shop.now = month(number) + timedelta(days=1)
+            deliver(number, do)
+            do(lambda shop: shop.close_on(shop.now.isoformat()))
+            while number >= LATEST or self.chance.random() < 0.5:
+                if not (held := [review.id for review in shop.reviews.list()]):
+                    break
+                shop.reviews.approve(*held, reason="it was used")
+                self.seen["approved"] += 1
+                do(lambda shop: shop.close())
+            self._add_and_revoke_grants(shop, month(number))
+
+    def _add_and_revoke_grants(self, shop, now):
+        for credit, options in self.terms.grants:
+            if credit.added == now:
+                self.grant_ids[credit] = shop.prepaid.add("acme", reason="sold", **options).id
+            elif credit.revoked == now and shop is not self.shop:
+                with suppress(Refused):  # punctual usage has spent it
+                    shop.prepaid.revoke(self.grant_ids[credit], "taken back")
+            elif credit.revoked == now:
+                try:
+                    shop.prepaid.revoke(self.grant_ids[credit], "taken back")
+                    self.seen["revoked"] += 1
+                except Refused:
+                    credit.revoked = None
+
+    def _new_use(self):
+        pick, terms = self.chance.choice, self.terms
+        at = month(0) + timedelta(hours=self.chance.randrange((month(MONTHS) - month(0)).days * 24))
+        event = Use(pick(["acme", *terms.children]), "use", pick("ab"), at, pick([1, 4, 9, 20, 45]))
+        is_a_ticket = terms.has_support and terms.payer_of(event) == "acme" and pick([0, 0, 0, 1])
+        return replace(event, type="ticket", units=pick([1, 5])) if is_a_ticket else event
+
+    def _rough_deliveries(self):
+        chance, due = self.chance, defaultdict(list)
+        for number in range(chance.choice([12, 30, 50])):
+            event = self._new_use()
+            arrival = min(event.at.month + chance.choice([0, 0, 0, 1, 3, 8]), LATEST)
+            due[arrival].append((f"e{number}", event))
+
+        def deliver(number, do):
+            if new := dict(due[number]):
+                self.standing |= new
+                do(lambda shop: shop.record(_records(new)))
+            if not (self.standing and number <= LATEST):
+                return
+            name, fate = chance.choice(sorted(self.standing)), chance.random()
+            if fate < 0.3:
+                event = self.standing.pop(name)
+                self.shop.events.void(event.customer, event.type, name, "a mistake")
+            elif fate < 0.6:
+                old = self.standing[name]
+                at = max(month(0), old.at - timedelta(days=chance.choice([0, 12, 40])))
+                self.standing[name] = new = replace(old, at=at, units=chance.choice([0, 2, 30]))
+                do(lambda shop: shop.record(_records({name: new}), correct=True, reason="recount"))
+
+        return deliver
+
+    def _punctual_deliveries(self, number, do):
+        if events := {name: its for name, its in self.standing.items() if its.at.month == number}:
+            do(lambda shop: shop.record(_records(events)))
+
+    def _modelled(self):
+        terms, amounts = self.terms, {}
+        for contract in terms.contracts():
+            usage = [its for its in self.standing.values() if terms.payer_of(its) == contract.payer]
+            amounts[contract.payer] = punctual_amount(contract, usage)
+        sold = (credit for credit, _ in terms.grants if not credit.is_free)
+        amounts["acme"] += terms.sold + sum(
+            its.drawn if its.revoked else its.amount for its in sold
+        )
+        return amounts
+
+    def _rounding(self):
+        """The model never rounds. Where no part of a line is a fraction of a cent, it is exact."""
+        terms = self.terms
+        is_even = terms.price.bound is None and not terms.price.included
+        has_overage = any(credit.overage for credit in terms.credits)
+        is_exact = is_even and not (terms.is_cut and terms.fee) and not has_overage
+        self.seen["exact"] += is_exact
+        return 0 if is_exact else MONTHS * CENT
+
+    def _check_books(self, paid):
+        shop, drawn, credited = self.shop, defaultdict(Fraction), defaultdict(Fraction)
+        assert [entry for entry in shop.unbilled() if entry.amount] == []
+        for invoice in shop.invoices.list(statements=True):
+            if invoice.shares:
+                assert sum(share.total for share in invoice.shares) == invoice.total
+            for line in (line for line in invoice.lines if line.reference.kind == "draw"):
+                drawn[line.grant] -= Fraction(line.amount if line.credits is None else line.credits)
+            self.seen.update(_cases(invoice))
+        for grant in shop.balances():
+            gone = grant.drawn + grant.expired + grant.revoked + grant.rolled_over
+            assert (gone, grant.left) == (grant.amount, 0) or grant.valid.end > shop.now
+            assert drawn[grant.id] == (0 if grant.is_postpaid else grant.drawn)
+            if grant.subscription_id is None:
+                statement = shop.prepaid.statement(grant.id)
+                assert statement.closing == 0
+                assert "change" not in {movement.kind for movement in statement.movements}
+            self.seen.update(name for name in ("rolled_over", "in_credits") if getattr(grant, name))
+        for posting in shop.ledger.journal():
+            credited[posting.account] -= Fraction(posting.amount)
+        assert (credited["deferred"], credited["revenue"]) == (0, paid)
+        assert shop.reconcile().diffs == []
+
+
+def _records(events):
+    return [
+        use(its.units, its.at.isoformat(), name, its.customer, its.type, model=its.model)
+        for name, its in events.items()
+    ]
+
+
+def _subtotals(shop):
+    paid = Counter()
+    for invoice in shop.invoices.list():
+        paid[invoice.customer] += Fraction(invoice.subtotal)
+    return paid
+
+
+def _cases(invoice):
+    for line in invoice.lines:
+        if line.kind in ("true_up", "overage"):
+            yield line.kind + " lowered" * (line.amount < 0)
+        yield from ["combined"] * bool(line.subscription)
+        yield from ["share adjusted"] * bool(line.shares and line.adjustment_for_period)
