@@ -11,6 +11,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from pathlib import Path
 
 import psycopg
@@ -19,12 +20,13 @@ import consuming
 import pages
 import postgres_server
 import price_lists
+import recurring_credit
 import serving
 import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "cards", "growth", "idle", "serving", "pages", "kafka"]
+PARTS = ["ingestion", "closing", "cards", "credit", "growth", "idle", "serving", "pages", "kafka"]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -210,6 +212,16 @@ class Bench:
         heading("a card of 50,000 prefixes", "time", "lines")
         row("`apply`", f"{applying:.1f} s", "")
         row("a close of 100,000 calls", f"{closing:.1f} s", f"{lines:,}")
+
+    def credit(self):
+        customers, found = self.count(0.01), []
+        for design, with_credit in product(DATABASES, (False, True)):
+            with self.books(design, customers=0) as location:
+                found.append(alone(recurring_credit.closes, location, customers, with_credit))
+        heading(f"a close of {customers:,} customers, without credit and with", *DATABASES)
+        for month, times in enumerate(zip(*found, strict=True), 1):
+            pairs = times[:2], times[2:]
+            row(f"month {month}", *(f"{a:.1f} s, {b:.1f} s ({b / a:.2f}x)" for a, b in pairs))
 
     def growth(self):
         sizes = [(2, True, 1_000), (20, True, 1_000), (2, True, 10_000), (20, False, 1_000)]

@@ -7,8 +7,9 @@ from itertools import count
 
 import pytest
 
-from scenario import ROOT
+from scenario import ROOT, long
 from simulation.company import Company
+from simulation.contract_year import ContractYear
 
 SUPPORT = ROOT / "tests/support"
 
@@ -38,6 +39,12 @@ def test_a_year_with_price_lists_misbills_nothing(tmp_path, seed):
     names = count()
     company = Company(seed, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path, price_lists=True)
     assert company.run()["meterbook"] == 0
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, *map(long, range(4, 21))])
+def test_a_contract_costs_what_punctual_usage_would(tmp_path, seed):
+    names = count()
+    assert ContractYear(seed, lambda: str(tmp_path / f"{next(names)}.db")).run()["right"] > 0
 
 
 @pytest.mark.long
