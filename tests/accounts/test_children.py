@@ -102,6 +102,31 @@ def test_a_childs_grant_pays_only_for_them_and_the_parents_only_if_pooled(lite, 
     assert (str(invoice.total), shares(invoice)["us"]) == (total, "0.00")
 
 
+def test_a_commitment_is_the_whole_companys_though_credit_is_not_pooled(lite):
+    company(lite, "price = 1", customer="pooled = []")
+    lite.commitments.add(
+        "acme", start="2026-03-01", end="2026-04-01", amount=100, invoice="as_used"
+    )
+    lite.send(use(120, "03-10", customer="eu"))
+    assert totals(lite.close_on("04-02")) == ["120.00"]
+
+
+def test_a_childs_one_off_goes_to_the_parent_as_their_share(lite):
+    company(lite, customer='tax = "10%"').one_offs.charge("eu", 500, "Workshop")
+    assert [len(lite.one_offs.list(name)) for name in ("acme", "eu", "us")] == [1, 1, 0]
+    invoice = lite.invoice_on("04-02")
+    assert (invoice.customer, shares(invoice)) == ("acme", {"eu": "550.00"})
+
+
+def test_a_child_who_is_added_for_a_closed_period_is_billed_by_repricing_it(lite):
+    company(lite).send(use(5, "03-10", customer="new"))
+    number = lite.invoice_on("04-02").number
+    lite.customers.add("new", parent="acme")
+    assert "reprice" in lite.unbilled()[0].detail
+    lite.reprice(number, confirm=True, reason="it was theirs")
+    assert (shares(lite.invoice_on("05-02")), lite.unbilled()) == ({"new": "5.00"}, [])
+
+
 def test_a_child_moves_on_a_date_and_late_usage_goes_to_who_paid_then(shop):
     company(shop, "price = 1", more=GLOBEX)
     shop.send(use(1, "03-10", customer="eu"), use(2, "03-20", customer="eu"))

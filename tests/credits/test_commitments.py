@@ -103,7 +103,7 @@ def test_a_renewal_that_is_signed_late_gets_what_had_expired(lite):
         lite.close_on(f"{month:02}-02")
     assert ledger(lite) == {"revenue": 1400}
     renewal = {"start": "2026-04-01", "end": "2027-04-01", "amount": 1000}
-    with pytest.raises(RetroactiveEdit, match="under the commitment 'renewal'"):
+    with pytest.raises(RetroactiveEdit, match="'renewal' so far: 0 would become 1000"):
         lite.commitments.add("acme", "renewal", **renewal)
     lite.commitments.add("acme", "renewal", RETROACTIVE, **renewal)
     assert [(its.available, its.id) for its in lite.balances()] == [(0, 1), (900, None), (0, None)]
@@ -174,6 +174,50 @@ def test_it_starts_and_ends_inside_a_period(lite):
         lite.commitments.add("acme", "late", RETROACTIVE, **late | {"usage_only": True})
 
 
+@pytest.mark.parametrize("promotion", ["a", "z"])
+def test_a_rollover_goes_into_the_renewal_and_not_what_else_starts_then(lite, promotion):
+    later = "start = 2026-04-01\n"
+    committed(
+        lite,
+        QUARTER + 'amount = 1000\nrollover = "100%"',
+        later + 'name = "renewal"\nend = 2027-04-01\namount = 1000',
+        later + f'name = "{promotion}"\nend = 2026-05-01\namount = 10',
+        later + f'name = "{promotion}{promotion}"\nend = 2028-01-01\namount = 1\nprice = 0',
+    )
+    lite.send(use(1500, "06-10"))
+    lite.close_on("07-02")
+    assert paid(lite) == 2010
+    assert {f"{its.expires:%Y-%m}" for its in lite.balances() if its.step.is_rollover} == {
+        "2027-04"
+    }
+
+
+@pytest.mark.parametrize(("units", "owed"), [(400, 500), (450, 520)])
+def test_overage_counts_toward_a_minimum(lite, units, owed):
+    month = "start = 2026-01-01\nend = 2026-02-01\n"
+    committed(
+        lite, month + 'amount = 100\nusage_only = true\noverage = "120%"', plan="minimum = 500"
+    )
+    lite.send(use(units, "01-10"))
+    lite.close_on("02-02")
+    assert paid(lite) == owed
+
+
+@pytest.mark.parametrize("is_free", [False, True])
+def test_what_a_top_up_pays_counts_toward_a_commitment_and_free_credit_does_not(lite, is_free):
+    committed(lite, QUARTER + 'amount = 1000\ninvoice = "as_used"')
+    lite.prepaid.add("acme", 600, "more", free=is_free)
+    lite.send(use(1000, "01-10"))
+    lite.close_on("04-02")
+    assert paid(lite) == 1000
+
+
+def test_a_long_period_runs_out_at_its_recent_rate(lite):
+    committed(lite, YEAR + "amount = 1200", plan='interval = "year"')
+    lite.send(use(10, "01-10"), use(600, "08-10"))
+    assert f"{lite.at('08-20').balances()[0].runs_out:%m-%d}" == "09-18"
+
+
 def test_nothing_is_issued_on_hold(lite):
     committed(lite, QUARTER + "amount = 100", customer="hold = true")
     assert lite.close().issued == []
@@ -197,6 +241,7 @@ def test_a_catalog_need_not_list_one_that_is_over(lite):
         (YEAR + "amount = [1, 2]", "lists 2 amounts, one for each year, but lasts 1"),
         (QUARTER + 'amount = 1\nper = "year"', "a whole number of years.*1 January 2027"),
         (YEAR + 'amount = 1\ninvoice = "as_used"\nrollover = "5%"', "only for a prepaid"),
+        (YEAR + 'amount = 1\noverage = "20%"', 'for that much extra write "120%"'),
         (YEAR + "credits = 5", "price: is required"),
         (YEAR + "amount = 9\ninstalments = [{ at = 2026-01-01, amount = 8 }]", "add up to 8.00"),
         (YEAR + 'amount = 1\ncurrency = "EUR"', "no subscription bills EUR"),

@@ -98,6 +98,14 @@ def test_credits_are_sold_at_the_contracts_rate_and_stay_credits_when_it_changes
     assert shop.terms(shop.export_catalog()).changes == []
 
 
+def test_credits_are_sold_with_the_subscriptions_discount(lite):
+    subscription = 'start = 2026-03-01\ndiscount = "10%"'
+    march(lite, "price = 5", plan='credit_rate = "0.01"', subscription=subscription)
+    lite.prepaid.add("acme", None, "a pack", credits=10_000)
+    lite.send(use(2_000, "03-10"))
+    assert (totals(lite.close_on("04-02")), paid(lite)) == (["0.00"], 90)
+
+
 def test_credits_are_drawn_exactly_though_each_month_is_worth_less_than_a_cent(lite):
     march(lite, 'price = "0.1"', plan='credit_rate = "0.01"')
     lite.prepaid.add("acme", "1.00", "pack", credits=3, expires="2026-06-01")

@@ -124,3 +124,17 @@ def test_a_catalog_can_list_such_a_move_among_its_changes(lite):
     terms = monthly(lite, 'changes = [{ at = 2026-04-01, plan = "yearly" }]')
     assert [lines(its) for its in lite.close_on("04-02").issued] == [[], [("fee", "365.00")]]
     assert lite.terms(terms).changes == []
+
+
+@pytest.mark.parametrize("first", ["use", "ticket"])
+def test_a_grant_pays_the_earliest_usage_whichever_subscription_has_it(lite, first):
+    more = '[meters.tickets]\nevent = "ticket"\naggregation = "sum"\nvalue = "units"\n'
+    more += '[plans.support]\ncurrency = "USD"\nprices = [{ meter = "tickets", price = 1 }]\n'
+    more += '[[customers.acme.subscriptions]]\nplan = "support"\nstart = 2026-03-01'
+    lite.at("03-01").terms(catalog(more=more))
+    lite.prepaid.add("acme", 100, "one", free=True, expires="2026-04-01")
+    lite.prepaid.add("acme", 100, "two", free=True, start="2026-03-15")
+    (second,) = {"use", "ticket"} - {first}
+    lite.send(use(100, "03-05", type=first), use(100, "03-20", type=second))
+    lite.close_on("04-02")
+    assert paid(lite) == 0

@@ -17,6 +17,7 @@ from meterbook.core.periods import Span
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.credits.projection import as_agreed, project, unbilled_periods
+from meterbook.credits.wallet import earned_by
 from meterbook.credits.wallets import Wallets
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
@@ -63,7 +64,7 @@ def _balances(log: Log, only: Sequence[str] | None, plan_credit: bool) -> list[B
         if not (holders or is_anyones):
             return []
         snapshot = Snapshot.take(log, only if is_anyones else holders)
-        unbilled, now = list(unbilled_periods(snapshot)), snapshot.now
+        unbilled, now = list(unbilled_periods(snapshot, _recent(snapshot.now))), snapshot.now
         since = min([now - _RECENT, *(period.terms.period.start for period in unbilled)])
         with log.database.read() as tx:
             # A close in between would have its usage counted twice, or not at all.
@@ -97,20 +98,30 @@ def _balance(now: Grant, billed: Grant, wallets: Wallets, at: datetime) -> Balan
     )
 
 
+def _recent(now: datetime) -> datetime:
+    """On a day's boundary, where the rollups have one."""
+    return (now - _RECENT).replace(hour=0, minute=0, second=0, microsecond=0)
+
+
 def _runs_out(grant: Grant, wallets: Wallets, now: datetime) -> datetime | None:
-    """By what it pays for the periods that ran in the last 30 days, over the time that they ran."""
-    recent = [
-        allocation
-        for allocation in wallets.allocations_of(grant.holder)
-        if grant.id in allocation.drawn
-        and allocation.charge.period.overlaps(Span(now - _RECENT, now))
-    ]
-    pace = Fraction()  # for each microsecond
-    for key in {allocation.charge.subscription_id for allocation in recent}:
-        own = [its for its in recent if its.charge.subscription_id == key]
-        start = max(grant.valid.start, min(its.charge.period.start for its in own))
-        drawn = total(its.drawn[grant.id] for its in own)
-        pace += Fraction(drawn) / max(Span(start, now).micros, 1)
+    """By what it has paid for the last 30 days or so."""
+    since, by_subscription = _recent(now), defaultdict(list)
+    for allocation in wallets.allocations_of(grant.holder):
+        charge = allocation.charge
+        if grant.id in allocation.drawn and charge.period.overlaps(Span(since, now)):
+            start, drawn = charge.period.start, Fraction(allocation.drawn[grant.id])
+            if since in charge.earned and since > grant.valid.start:
+                before = earned_by(grant.valid.start, charge.period, charge.after, charge.earned)
+                lately = Fraction(minus(charge.after, charge.earned[since]))
+                start, drawn = since, drawn * lately / ((Fraction(charge.after) - before) or 1)
+            by_subscription[charge.subscription_id].append((max(start, grant.valid.start), drawn))
+    pace = sum(  # for each microsecond
+        (
+            sum(drawn for _, drawn in own) / max(Span(min(own)[0], now).micros, 1)
+            for own in by_subscription.values()
+        ),
+        Fraction(),
+    )
     if pace * Span(now, grant.valid.end).micros <= grant.balance:
         return None
     return now + Fraction(grant.balance) // pace * MICROSECOND

@@ -6,11 +6,13 @@ came. So a document does not mend earlier draws: it takes them back, and draws t
 
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import groupby
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.core.decimals import EXACT, ZERO, minus
+from meterbook.core.decimals import EXACT, ZERO, minus, total
 from meterbook.core.money import Currency
 from meterbook.credits import drawdown_0001
 from meterbook.credits.payable import Payable
@@ -40,11 +42,12 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
         Payable(charge, grants.values(), currency)
         for charge in sorted(latest.values(), key=lambda charge: charge.order)
     ]
+    due_together = [[*some] for _, some in groupby(payables, lambda its: its.due)]
     for key, grant in grants.items():
         usable = minus(grant.amount, grant.refunded)
         available = minus(usable, drawn[key])
-        for payable in payables:
-            available = minus(available, payable.draw(grant, available))
+        for together in due_together:
+            available = _draw(grant, available, together) if available > 0 else available
         spent = replace(grant, drawn=grant.tidy(minus(usable, available)))
         grants[key] = spent = _left_with(spent, available)
         if spent.step and (into := spent.step.rolls_into):  # which expires later, so is yet to pay
@@ -56,6 +59,19 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
                 payable.charge_overage(grant, grant.step.overage)
     allocations = (payable.allocation for payable in payables)
     return Wallet(tuple(grants.values()), tuple(allocations), redraws=True)
+
+
+def _draw(grant: CreditGrant, available: Decimal, payables: Sequence[Payable]) -> Decimal:
+    """For charges that fall due together, the earliest usage first. Gives what is then left."""
+    claims = [(*claim, n) for n, payable in enumerate(payables) for claim in payable.claims(grant)]
+    amounts: dict[int, Decimal] = {}
+    for _, claim, place in sorted(claims, key=itemgetter(0)):
+        if amount := min(claim, available):
+            amounts[place] = total([amount], amounts.get(place, ZERO))
+            available = minus(available, amount)
+    for place, amount in amounts.items():
+        payables[place].draw(grant, amount)
+    return available
 
 
 def _left_with(grant: CreditGrant, left: Decimal) -> CreditGrant:

@@ -22,6 +22,18 @@ class _Piece(Struct, gc=False):
     unpaid: Decimal
     credits: Decimal = ZERO  # the same, where it is priced in them
     is_usage: bool = False
+    topped_up: Decimal = ZERO  # what top-ups have paid of it, which is spend like any other
+
+    @property
+    def order(self) -> tuple[datetime, int]:
+        """Of what happened together, a grant first pays the part that the fewest others could."""
+        return self.start, len(self.grants)
+
+    def take_spend(self, most: Decimal) -> Decimal:
+        """For a postpaid commitment, which counts what the customer pays."""
+        prepaid = max(ZERO, min(most, self.topped_up))
+        self.topped_up = minus(self.topped_up, prepaid)
+        return total([prepaid, self.take_money(minus(most, prepaid))])
 
     def take_money(self, most: Decimal) -> Decimal:
         if (amount := min(most, self.unpaid)) <= 0:
@@ -43,11 +55,10 @@ class _Piece(Struct, gc=False):
 
 class Payable:
     def __init__(self, charge: Charge, grants: Iterable[CreditGrant], currency: Currency) -> None:
-        self._charge, self._currency = charge, currency
+        self._charge, self._currency, self._top_up = charge, currency, charge.top_up
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
-        self.allocation = Allocation(charge, {}, {}, {})
-        # Of what happened together, a grant first pays the part that the fewest others could.
-        self._pieces = sorted(self._cut(), key=lambda piece: (piece.start, len(piece.grants)))
+        self.allocation, self.due = Allocation(charge, {}, {}, {}), charge.order[:2]
+        self._pieces = sorted(self._cut(), key=lambda piece: piece.order)
 
     def _cut(self) -> Iterator[_Piece]:
         charge, period, grants = self._charge, self._charge.period, self._grants
@@ -77,37 +88,60 @@ class Payable:
             yield _Piece(start, {key for key in valid if not grants[key].scope}, rest)
 
     def _paying_for(self, usage: ScopedUsage) -> set[int]:
-        scopes = {*usage.scopes} if usage.is_unpooled else {None, *usage.scopes}
-        return {key for key, grant in self._grants.items() if grant.scope in scopes}
+        """A commitment is the whole company's, whether or not other credit is pooled."""
+        return {
+            key
+            for key, grant in self._grants.items()
+            if grant.scope in (None, *usage.scopes)
+            and (not usage.is_unpooled or grant.step or (grant.scope and grant.scope.children))
+        }
 
-    def draw(self, grant: CreditGrant, available: Decimal) -> Decimal:
-        """Have a grant pay all that it can, the earliest part first. Gives what that draws."""
-        if available <= 0 or grant.id not in self._grants:
-            return ZERO
+    def claims(self, grant: CreditGrant) -> Iterator[tuple[tuple[datetime, int], Decimal]]:
+        """What a grant could draw for each piece, with that piece's place in the order."""
         pieces = [piece for piece in self._pieces if grant.id in piece.grants]
-        room = min(total(piece.unpaid for piece in pieces), self._room(grant))
-        drawn = paid = ZERO
-        if grant.in_credits:
-            most = min(available, total(piece.credits for piece in pieces))
-            for piece in pieces:
-                credits, money = piece.take_credits(minus(most, drawn), self._currency)
-                drawn, paid = trimmed(total([drawn, credits])), total([paid, money])
-            if drawn:
-                self.allocation.paid[grant.id] = self._currency.round(max(ZERO, min(paid, room)))
-        else:
-            for piece in pieces:
-                drawn = total([drawn, piece.take_money(minus(min(available, room), drawn))])
-        if drawn:
-            self.allocation.drawn[grant.id] = drawn
+        sizes = [piece.credits if grant.in_credits else piece.unpaid for piece in pieces]
+        if grant.is_postpaid:
+            sizes = [total([piece.unpaid, piece.topped_up]) for piece in pieces]
+        room = total(sizes)
+        if pieces and not (grant.in_credits or grant.is_postpaid):
+            room = min(room, self._room(grant))
+        for piece, size in zip(pieces, sizes, strict=True):
+            if (claim := min(size, room)) > 0:
+                yield piece.order, claim
+                room = minus(room, claim)
+
+    def draw(self, grant: CreditGrant, amount: Decimal) -> None:
+        """No more than it claims. It pays the earliest part first."""
+        pieces = [piece for piece in self._pieces if grant.id in piece.grants]
+        room = (
+            min(total(piece.unpaid for piece in pieces), self._room(grant))
+            if grant.in_credits
+            else ZERO
+        )
+        left, paid = amount, ZERO
+        for piece in pieces:
             if grant.is_postpaid:
-                self.allocation.paid[grant.id] = ZERO
-        return drawn
+                drawn, money = piece.take_spend(left), ZERO
+            elif grant.in_credits:
+                drawn, money = piece.take_credits(left, self._currency)
+            else:
+                drawn = money = piece.take_money(left)
+            left, paid = minus(left, drawn), total([paid, money])
+            if not (grant.free or grant.step):
+                piece.topped_up = total([piece.topped_up, money])
+        self.allocation.drawn[grant.id] = grant.tidy(amount)
+        if grant.in_credits or grant.is_postpaid:
+            self.allocation.paid[grant.id] = self._currency.round(max(ZERO, min(paid, room)))
 
     def charge_overage(self, grant: CreditGrant, percent: Decimal) -> None:
         """Once all grants have paid: on the usage that this one would have, had it been larger."""
         beyond = [piece for piece in self._pieces if piece.is_usage and grant.id in piece.grants]
         unpaid = total(piece.take_money(piece.unpaid) for piece in beyond)
-        if extra := self._currency.round(percent_of(unpaid, percent) - Fraction(unpaid)):
+        extra = self._currency.round(percent_of(unpaid, percent) - Fraction(unpaid))
+        # It counts toward a minimum, so as much of it as the top-up is has been charged already.
+        covered = min(extra, self._top_up)
+        self._top_up = minus(self._top_up, covered)
+        if extra := minus(extra, covered):
             self.allocation.overage[grant.id] = extra
 
     def _room(self, grant: CreditGrant) -> Decimal:

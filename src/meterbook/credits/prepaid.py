@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from fractions import Fraction
 from typing import TypedDict, Unpack
 
 from msgspec.structs import replace
 
-from meterbook.accounts import account_store
 from meterbook.accounts.account import Subscription
 from meterbook.accounts.families import not_children
 from meterbook.accounts.terms import currency_of, slices_of
@@ -20,7 +20,7 @@ from meterbook.catalog.credit_terms import (
 )
 from meterbook.catalog.section import Section
 from meterbook.core import names
-from meterbook.core.decimals import EXACT, ZERO, minus, plain, total
+from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.errors import Fields, InvalidTerms, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.money import Currency, percent_of
@@ -37,6 +37,7 @@ from meterbook.invoicing.documents.standalone import (
     in_unit_of_work,
     inputs_of,
     money,
+    parent_of,
 )
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.ledger import journal
@@ -74,7 +75,7 @@ class Prepaid:
         One for a child is their parent's, and pays only for that child's usage.
         """
         reason = names.reason(reason)
-        if parent := self._parent_of(customer, how.get("start")):
+        if parent := parent_of(self._log, customer, how.get("start")):
             if how.get("children"):
                 raise Refused(f"{customer} has no children; {parent} pays for them")
             how["children"], customer = customer, parent
@@ -107,13 +108,6 @@ class Prepaid:
             return grant
 
         return in_unit_of_work(self._log, customer, Grant, work, how.get("idempotency_key"))
-
-    def _parent_of(self, customer: str, start: When | None) -> str | None:
-        with self._log.database.read() as tx:
-            found = account_store.load_accounts(tx, [names.required(customer, "customer")])
-        for details in (account.customer for account in found.values()):
-            return details.parent_at(instant_of(start, details.zone) if start else self._log.now())
-        return None
 
     def statement(self, grant: int) -> GrantStatement:
         return statement(self._log, grant)
@@ -218,22 +212,23 @@ def _limits(unit: UnitOfWork, how: GrantOptions) -> tuple[CreditScope | None, in
 
 
 def _price_of(unit: UnitOfWork, credits: Decimal, currency: Currency) -> Decimal:
-    """At the rate of the customer's subscription, as it is now or will be when it starts."""
+    """At their subscription's rate and discount, as they are now or will be when it starts."""
     catalog, now, customer = unit.snapshot.catalog, unit.snapshot.now, unit.account.customer
     held, default = unit.account.subscriptions, catalog.default_subscription
-    plans = (
-        slices_of(catalog, customer, own, Span(at := max(now, own.start), at + MICROSECOND))[0].plan
-        for own in held or ([offered(default, customer)] if default else ())
-        if own.span.end > now
-    )
-    rates = {plan.credit_rate for plan in plans if plan.credit_rate and plan.currency == currency}
+    rates = set[Fraction]()
+    for own in held or ([offered(default, customer)] if default else ()):
+        if own.span.holds(at := max(now, own.start)):
+            plan = slices_of(catalog, customer, own, Span(at, at + MICROSECOND))[0].plan
+            if plan.credit_rate and plan.currency == currency:
+                off = percent_of(plan.credit_rate, own.discount_at(at) or ZERO)
+                rates.add(Fraction(plan.credit_rate) - off)
     if len(rates) != 1:
         how_many = "several prices" if rates else "no price"
         raise Refused(
             f"{customer.id} has {how_many} for a credit; give the price of them all with ",
             Fields("amount"),
         )
-    return EXACT.multiply(credits, rates.pop())
+    return currency.round(Fraction(credits) * rates.pop())
 
 
 def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -59,8 +59,11 @@ class UnbilledPeriod(Struct, frozen=True):
         return [replace(part, months=self.months) for part in parts]
 
 
-def unbilled_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
-    """The closed periods that have something due, and the open ones that have begun."""
+def unbilled_periods(snapshot: Snapshot, recent: datetime) -> Iterator[UnbilledPeriod]:
+    """The closed periods that have something due, and the open ones that have begun.
+
+    An open one that is longer than a month also says what it had earned by `recent`.
+    """
     stale, names = snapshot.touched_periods(), snapshot.stored_accounts
     with snapshot.view.database.read() as tx:
         stale |= closed_periods.load(tx, periods.c.pending, customers=names)
@@ -75,13 +78,20 @@ def unbilled_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
                 period.subscription_id, period.terms, period.as_billed, late.rated, months
             )
     begun = [(key, limits.with_scopes(terms)) for key, terms in snapshot.begun_periods()]
-    queries = [UsageQuery.of(terms, boundaries=limits.boundaries(terms)) for _, terms in begun]
+    queries = [
+        UsageQuery.of(terms, boundaries=[*limits.boundaries(terms), *[recent] * _is_long(terms)])
+        for _, terms in begun
+    ]
     for number, finer in measure_live(snapshot.view.database, queries):
         (subscription_id, terms), query = begun[number], queries[number]
         usage = {name: its.regrouped(query.places) for name, its in finer.items()}
         ahead = advance_before[terms.customer].get(subscription_id)
         ahead = ahead if ahead and ahead.period.start == terms.period.start else None
         yield UnbilledPeriod.of(subscription_id, terms, usage, finer, query.boundaries, ahead)
+
+
+def _is_long(terms: Terms) -> bool:
+    return terms.period.end - terms.period.start > timedelta(days=32)
 
 
 def as_agreed(tx: Connection, snapshot: Snapshot, since: datetime) -> Wallets:

@@ -35,11 +35,19 @@ class Charge(Struct, frozen=True, omit_defaults=True):
     earned: Earned = {}  # of `after`
     plan: str | None = None  # if it is only this plan's fee in advance
     scoped: tuple[ScopedUsage, ...] = ()
+    top_up: Decimal = ZERO  # to a minimum
 
     @classmethod
     def of(cls, subscription_id: int, terms: Terms, before: Billed, after: Billed) -> "Charge":
         about = subscription_id, terms.period, terms.label, terms.tax
-        return cls(*about, before.amount, after.amount, earned=after.earned, scoped=after.scoped)
+        return cls(
+            *about,
+            before.amount,
+            after.amount,
+            earned=after.earned,
+            scoped=after.scoped,
+            top_up=after.top_up,
+        )
 
     @classmethod
     def parts(

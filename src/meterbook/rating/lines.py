@@ -131,3 +131,7 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
 
 def total_of(lines: Iterable[Line]) -> Decimal:
     return total(line.amount for line in lines)
+
+
+def top_up_in(lines: Iterable[Line]) -> Decimal:
+    return total_of(line for line in lines if line.kind == "minimum")

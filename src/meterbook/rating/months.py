@@ -34,7 +34,7 @@ class ScopedUsage(Struct, frozen=True, omit_defaults=True):
     earned: Earned = {}
     credits: Decimal = ZERO  # what it comes to in those, if they are all in credits
     credits_earned: Earned = {}
-    is_unpooled: bool = False  # it is children's, and credit with no scope is not for them
+    is_unpooled: bool = False  # it is children's, and their parent's own credit is not for them
 
 
 class Billed(Struct, frozen=True, omit_defaults=True):
@@ -42,6 +42,7 @@ class Billed(Struct, frozen=True, omit_defaults=True):
     earned: Earned = {}
     fees: dict[str, "Billed"] = {}  # the parts of it that are each plan's fee in advance
     scoped: tuple[ScopedUsage, ...] = ()  # and the parts that limited credit may pay
+    top_up: Decimal = ZERO  # and the part that is a top-up to a minimum
 
     def without_fees(self) -> "Billed":
         fees = self.fees.values()
@@ -50,7 +51,7 @@ class Billed(Struct, frozen=True, omit_defaults=True):
             for boundary, amount in self.earned.items()
         }
         amount = minus(self.amount, total(billed.amount for billed in fees))
-        return Billed(amount, earned, scoped=self.scoped)
+        return Billed(amount, earned, scoped=self.scoped, top_up=self.top_up)
 
 
 def finer_slices(terms: Terms, boundaries: Collection[datetime] = ()) -> list[tuple[int, Slice]]:

@@ -14,7 +14,7 @@ from meterbook.core.decimals import ZERO, minus, trimmed
 from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
 from meterbook.rating.advance import fees_in
-from meterbook.rating.lines import Line, total_of
+from meterbook.rating.lines import Line, top_up_in, total_of
 from meterbook.rating.months import Billed, ScopedUsage, earned_by, finer_slices
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.routed_usage import RoutedUsage
@@ -35,6 +35,7 @@ def billed(
         earned_by(terms, finer, rating.amount, boundaries),
         fees_in(terms, finer, boundaries),
         _scoped(terms, usage, finer, rating, terms.inside(boundaries)) if terms.scopes else (),
+        top_up_in(rating.lines),
     )
 
 
@@ -126,8 +127,7 @@ def _taking(
 def _weights(terms: Terms, usage: Usage) -> Iterator[tuple[str, dict[Scopes, Fraction]]]:
     """By ref. Where scopes tell a line's usage apart, each part has its share of the quantity."""
     general = [scope for scope in terms.scopes if not scope.children]
-    shared = [] if "credit" in terms.unpooled else general
-    by_child = {child: [*shared] for child in terms.customers[1:]}
+    by_child = {child: [*general] for child in terms.customers[1:]}
     for scope in terms.scopes:
         for child in by_child.keys() & scope.children:
             by_child[child].append(scope)

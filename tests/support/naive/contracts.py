@@ -12,8 +12,6 @@ from itertools import pairwise
 
 from naive.arithmetic import seconds
 
-FEE = None  # in place of a part's customer and model
-
 
 @dataclass(frozen=True)
 class Use:
@@ -35,6 +33,7 @@ class Credit:
     limit: tuple = ()  # "usage", and perhaps one of ("model", name) and ("child", name)
     in_credits: bool = False
     is_free: bool = True
+    is_commitment: bool = False
     is_postpaid: bool = False
     overage: Fraction | None = None
     rolls_into: "Credit | None" = None
@@ -99,33 +98,52 @@ class Contract:
 
 def punctual_amount(contract, usage):
     """For the periods and their true-ups: all but what credit was sold for."""
-    owed = Fraction(0)
-    for period, is_advance in _in_order(contract.periods):
-        billed_at = period.start if is_advance else period.end
-        there = [
-            credit
-            for credit in sorted(contract.credits, key=lambda credit: credit.order)
-            if (credit.added is None or credit.added < billed_at)
-            and (credit.revoked is None or billed_at <= credit.revoked)
-            and credit.only_type in (None, period.type)
-        ]
-        edges = {edge for credit in there for edge in (credit.start, credit.end)}
-        inside = sorted(edge for edge in edges if period.start < edge < period.end)
-        for start, end in pairwise([period.start, *inside, period.end]):
-            parts = {} if is_advance else _usage_between(contract, period, usage, start, end)
-            if is_advance == period.is_in_advance:
-                time = seconds(start, end) / seconds(period.start, period.end)
-                parts[FEE, FEE] = period.fee * time * period.kept
-            valid = [credit for credit in there if credit.start <= start < credit.end]
-            owed += _after_credit(contract, parts, valid)
-    return owed + sum(credit.left for credit in contract.credits if credit.is_postpaid)
+    credits, together = sorted(contract.credits, key=lambda credit: credit.order), defaultdict(list)
+    for period in sorted(contract.periods, key=lambda period: period.start):
+        for is_advance in [False, True][: 1 + period.is_in_advance]:
+            due = period.start if is_advance else period.end
+            for start, part in _parts(contract, period, is_advance, credits, usage):
+                together[due, is_advance, start].append(part)
+    # Usage falls due at a period's end, and then the next period's fee in advance.
+    owed = sum(_after_credit(credits, together[when]) for when in sorted(together))
+    return owed + sum(credit.left for credit in credits if credit.is_postpaid)
 
 
-def _in_order(periods):
-    """Usage falls due at a period's end, and then the next period's fee in advance."""
-    charges = [((period.end, 0, period.start), period, False) for period in periods]
-    charges += [((its.start, 1, its.start), its, True) for its in periods if its.is_in_advance]
-    return [charge[1:] for charge in sorted(charges, key=lambda charge: charge[0])]
+@dataclass
+class Part:
+    unpaid: Fraction
+    is_usage: bool
+    payers: list[Credit]
+    topped_up: Fraction = Fraction(0)
+
+
+def _parts(contract, period, is_advance, credits, usage):
+    billed_at = period.start if is_advance else period.end
+    there = [
+        credit
+        for credit in credits
+        if (credit.added is None or credit.added < billed_at)
+        and (credit.revoked is None or billed_at <= credit.revoked)
+        and credit.only_type in (None, period.type)
+    ]
+    edges = {edge for credit in there for edge in (credit.start, credit.end)}
+    inside = sorted(edge for edge in edges if period.start < edge < period.end)
+    for start, end in pairwise([period.start, *inside, period.end]):
+        valid = [credit for credit in there if credit.start <= start < credit.end]
+        used = {} if is_advance else _usage_between(contract, period, usage, start, end)
+        for (customer, model), cost in used.items():
+            payers = [its for its in valid if _may_pay(contract, its, customer, model)]
+            yield start, Part(cost, True, payers)
+        if is_advance == period.is_in_advance:
+            fee = period.fee * period.kept * seconds(start, end) / seconds(period.start, period.end)
+            yield start, Part(fee, False, [credit for credit in valid if not credit.limit])
+
+
+def _may_pay(contract, credit, customer, model):
+    is_shared = "credit" in contract.pooled or credit.is_commitment
+    if not (is_shared or customer == contract.payer or ("child", customer) in credit.limit):
+        return False
+    return {*credit.limit} <= {"usage", ("child", customer), ("model", model)}
 
 
 def _usage_between(contract, period, usage, start, end):
@@ -162,28 +180,22 @@ def _costs(contract, price, usage):
     return {name: price.of(together) * units / (together or 1) for name, units in billable.items()}
 
 
-def _after_credit(contract, parts, valid):
-    def may_pay(credit, part):
-        customer, model = part
-        if customer is FEE:
-            return not credit.limit
-        is_theirs = ("child", customer) in credit.limit
-        if customer != contract.payer and "credit" not in contract.pooled and not is_theirs:
-            return False
-        return {*credit.limit} <= {"usage", ("child", customer), ("model", model)}
-
-    hardest_first = sorted(parts, key=lambda part: sum(may_pay(its, part) for its in valid))
-    owed = sum(parts.values())
-    for credit in valid:
-        for source in (its for its in contract.credits if its.rolls_into is credit):
+def _after_credit(credits, parts):
+    owed = sum(part.unpaid for part in parts)
+    hardest_first = sorted(parts, key=lambda part: len(part.payers))
+    for credit in credits:
+        for source in (its for its in credits if its.rolls_into is credit):
             credit.amount = min(source.left, source.most_rolled)
-        for part in (part for part in hardest_first if may_pay(credit, part)):
-            taken = min(credit.left, parts[part])
+        for part in (part for part in hardest_first if credit in part.payers):
+            if credit.is_postpaid:
+                credit.drawn += min(credit.left, part.topped_up)
+            taken = min(credit.left, part.unpaid)
             credit.drawn += taken
-            parts[part] -= taken
+            part.unpaid -= taken
+            part.topped_up += 0 if credit.is_free or credit.is_commitment else taken
             owed -= 0 if credit.is_postpaid else taken
-    for credit in (credit for credit in valid if credit.overage is not None):
-        for part in (part for part in parts if part[0] is not FEE and may_pay(credit, part)):
-            owed += parts[part] * (credit.overage - 1)
-            parts[part] = 0
+    for credit in (credit for credit in credits if credit.overage is not None):
+        for part in (part for part in parts if part.is_usage and credit in part.payers):
+            owed += part.unpaid * (credit.overage - 1)
+            part.unpaid = 0
     return owed

@@ -82,11 +82,12 @@ class ContractTerms:
         per, length, count = pick([("quarter", 3, 2), ("month", 1, 4), (None, 6, 1)])
         first, amounts = pick([0, 1, 2]), [length * pick([15, 40, 90]) for _ in range(count)]
         edges = [month(first + n * length) + shift for n in range(count + 1)]
-        (limit, keys), overage = self._limit(), pick([None, None, 150, 80])
+        (limit, keys), overage = self._limit(), pick([None, None, 150, 120])
         table = {"name": name, "start": edges[0], "end": edges[-1], "amount": amounts, **keys}
         table |= {"per": per} if per else {}
         table |= {"overage": f"{overage}%"} if overage else {}
         terms = {"limit": limit, "overage": overage and Fraction(overage, 100), "is_free": False}
+        terms["is_commitment"] = True
         table["invoice"] = pick(["as_used", "as_used", "upfront", "monthly", "quarterly"])
         if table["invoice"] == "as_used":
             # Of two, the one that ends sooner counts first, so their ends must differ.

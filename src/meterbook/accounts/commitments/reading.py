@@ -15,7 +15,7 @@ from meterbook.catalog.credit_terms import (
     scope_table,
 )
 from meterbook.catalog.section import Section
-from meterbook.core.decimals import plain
+from meterbook.core.decimals import plain, total
 from meterbook.core.money import Currency
 
 USUAL_NAME = "commitment"
@@ -32,7 +32,7 @@ def read_commitment(section: Section, instant: Instants) -> Commitment | None:
         per=values.choice(Per),
         price=values.amount,
         invoice=values.choice(Invoicing),
-        overage=values.percent,
+        overage=_overage,
         rollover=values.portion,
         priority=read_priority,
         currency=lambda code: Currency.of(values.name(code)).code,
@@ -69,6 +69,13 @@ def _check_keys(section: Section) -> None:
         section.complain("price", "is required, to say what the credits cost in all")
     elif "invoice" in section:
         section.forbid(["instalments"], "says when to invoice, and so does invoice; give one")
+
+
+def _overage(value: object) -> Decimal:
+    if (percent := values.percent(value)) < 100:
+        meant = plain(total([percent, Decimal(100)]))
+        raise ValueError(f'is of the usual price, so for that much extra write "{meant}%"')
+    return percent
 
 
 def _ramp(read: Callable[[object], Decimal]) -> Callable[[object], tuple[Decimal, ...]]:

@@ -113,17 +113,20 @@ def title_of(commitment: Commitment) -> str:
 
 
 def _rollover(step: Step, steps: Sequence[Step]) -> Iterator[Step]:
-    """Into its commitment's next step, or else into the commitment that starts as it ends."""
+    """Into its commitment's next step, or else into its renewal."""
     own, currency = step.commitment, step.currency
     following = [
         later
         for later in steps
         if (later.span.start, later.currency) == (step.span.end, currency)
-        and (later.commitment is own or not later.number)
+        and (later.commitment is own or (not later.number and _may_renew(later.commitment, own)))
     ]
-    following.sort(key=lambda it: (it.commitment is not own, it.commitment.scope != own.scope))
+
+    def likeness(later: Step) -> tuple[object, ...]:
+        return later.commitment is own, later.commitment.scope == own.scope, later.span.end
+
     most = percent_of(step.amount, own.rollover or ZERO)
-    for later in following[:1]:
+    for later in sorted(following, key=likeness)[-1:]:
         yield replace(
             step,
             span=later.span,
@@ -132,6 +135,12 @@ def _rollover(step: Step, steps: Sequence[Step]) -> Iterator[Step]:
             title=f"the rollover of {step.title}",
             is_rollover=True,
         )
+
+
+def _may_renew(new: Commitment, old: Commitment) -> bool:
+    """Free credit renews nothing, and nor does a commitment that is for other children."""
+    theirs, ours = ({*its.scope.children} if its.scope else set() for its in (new, old))
+    return new.price != 0 and (not theirs or bool(theirs & ours))
 
 
 def instalments_of(commitment: Commitment, currency: Currency, zone: ZoneInfo) -> list[Instalment]:

@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.accounts.commitments.model import Commitment, Instalment
 from meterbook.accounts.commitments.steps import Step, instalments_of, steps_of
+from meterbook.accounts.editing.elapsed import Repricing
 from meterbook.accounts.terms import open_periods
 from meterbook.catalog.model import Catalog
+from meterbook.core.decimals import plain, total
 from meterbook.core.display import some
 from meterbook.core.errors import Fields, RetroactiveEdit, quoted
 from meterbook.core.instants import in_zone
@@ -18,6 +20,8 @@ from meterbook.invoicing.snapshot import Snapshot
 
 # A `bill_from` says that the past is meant, unless it is this far back.
 _A_SLIP_IN_THE_YEAR = timedelta(days=3 * 366)
+
+_SoFar = tuple[list[Step], list[Instalment]]
 
 
 def refuse_earlier_default(old: Catalog, new: Catalog, now: datetime) -> None:
@@ -75,33 +79,43 @@ def _is_same(old: Subscription, new: Subscription) -> bool:
     return old.id == new.id and bool(new.id or (old.default_start and new.default_start))
 
 
-def refuse_rewritten_commitments(
+def rewritten_commitments(
     before: Snapshot, catalog: Catalog, new: Mapping[str, Account]
-) -> None:
+) -> Iterator[Repricing]:
     """A new commitment may have begun, as long as none of its time is over or invoiced."""
     for name, account in new.items():
         old = before.stored_accounts.get(name) or Account(account.customer)
         was = _begun(before.catalog, old, before.now) if old.revision else {}
         now = _begun(catalog, account, before.now)
         for which in (which for which in was | now if was.get(which) != now.get(which)):
-            steps, _ = now.get(which, ([], []))
+            sides = [side.get(which, ([], [])) for side in (was, now)]
             if which in was or any(
                 step.span.end <= before.now or step.span.start < old.closed_through
-                for step in steps
+                for step in sides[1][0]
             ):
-                raise RetroactiveEdit(
-                    f"this would change what {name} pays for time that has passed, under the"
-                    f" commitment {quoted(which)}. Add one that starts now or later, or confirm it"
-                    " with ",
-                    Fields("retroactive"),
+                yield Repricing(
+                    name,
+                    f"the commitment {quoted(which)}",
+                    *_first_difference(*map(_figures, sides)),
                 )
 
 
-def _begun(
-    catalog: Catalog, account: Account, now: datetime
-) -> dict[str, tuple[list[Step], list[Instalment]]]:
+def _figures(so_far: _SoFar) -> dict[str, str]:
+    steps, instalments = so_far
+    return {
+        "its instalments": plain(total(due.amount for due in instalments)),
+        "what may be drawn": plain(total(step.amount for step in steps)),
+    }
+
+
+def _first_difference(was: Mapping[str, str], now: Mapping[str, str]) -> tuple[str, str, str]:
+    differing = ((what, was[what], now[what]) for what in was if was[what] != now[what])
+    return next(differing, ("what it pays for and when", "its terms", "others"))
+
+
+def _begun(catalog: Catalog, account: Account, now: datetime) -> dict[str, _SoFar]:
     """By name: the steps that have begun, with what decides their draws; and what has been due."""
-    found: dict[str, tuple[list[Step], list[Instalment]]] = {}
+    found: dict[str, _SoFar] = {}
     for step in steps_of(catalog, account) if account.customer.commitments else ():
         own = step.commitment
         if own.name not in found:

@@ -14,7 +14,7 @@ from meterbook.accounts.checks import problems_of
 from meterbook.accounts.editing.backdating import (
     refuse_backdating,
     refuse_earlier_default,
-    refuse_rewritten_commitments,
+    rewritten_commitments,
 )
 from meterbook.accounts.editing.elapsed import Repricing, repricings, served
 from meterbook.accounts.editing.giving_way import giving_way
@@ -138,15 +138,8 @@ def edit(
                 with log.database.write() as tx:
                     remember(tx, result)
             return result
-        old, new = served(snapshot, catalog, edited)
-        repriced = repricings(snapshot, catalog, edited, old, new)
-        if repriced and not manner.retroactive:
-            raise _refusal(repriced)
         # Until they have a document, books are being set up, and a catalog may begin anywhere.
-        if not manner.retroactive and (has_documents or not file):
-            refuse_backdating(catalog, old, new, snapshot.now)
-            refuse_earlier_default(snapshot.catalog, catalog, snapshot.now)
-            refuse_rewritten_commitments(snapshot, catalog, new)
+        repriced = _effect_on_the_past(snapshot, catalog, edited, manner, has_documents or not file)
         version = snapshot.version + bool(file and not manner.dry_run)
         result = Edited(version, changes, repriced, to_come)
         if manner.dry_run:
@@ -172,6 +165,25 @@ def edit(
         return result
 
     return retry_on_conflict(attempt)
+
+
+def _effect_on_the_past(
+    snapshot: Snapshot,
+    catalog: Catalog,
+    edited: Mapping[str, Account],
+    manner: Manner,
+    is_in_use: bool,
+) -> list[Repricing]:
+    """Unless the edit is meant to be retroactive, any is refused."""
+    old, new = served(snapshot, catalog, edited)
+    repriced = repricings(snapshot, catalog, edited, old, new)
+    repriced += rewritten_commitments(snapshot, catalog, new) if is_in_use else ()
+    if repriced and not manner.retroactive:
+        raise _refusal(repriced)
+    if is_in_use and not manner.retroactive:
+        refuse_backdating(catalog, old, new, snapshot.now)
+        refuse_earlier_default(snapshot.catalog, catalog, snapshot.now)
+    return repriced
 
 
 def _proposed(

@@ -49,6 +49,7 @@ def _added(one_off: "OneOff") -> Report:
     where = (
         f"Issued on {one_off.document}" if one_off.document else "It will be on the next invoice"
     )
+    where += f", which goes to {one_off.customer}" * bool(one_off.child)
     where += f", against {one_off.invoice}" * bool(one_off.invoice)
     return Report(
         one_off,

@@ -99,6 +99,8 @@ def _rows(line: Line, exact: bool) -> Iterator[tuple[str, object, str, object]]:
         yield line.description, quantity_of(line), price, line.amount
     if volume := volume_of(line):
         yield f"  {volume}", "", "", ""
+    if line.credits:
+        yield "  in credits", figure(line.credits), "", ""
     for tier in line.tiers:
         bound = "last tier" if tier.up_to is None else f"tier up to {shown(tier.up_to)}"
         flat = f" + {figure(tier.flat)}" if tier.flat else ""

@@ -60,7 +60,9 @@ class CommitmentCloser:
         for grant, step, schedule in _schedules(self._account, self._steps, held):
             title = title_of(step.commitment) if step else grant.title
             if behind := _behind(grant, schedule):
-                words = f"Change to what has been invoiced for {title}"
+                so_far = total([grant.invoiced, behind])
+                words = f"New terms for {title}: its instalments so far come to {so_far:,f}"
+                words += f", and {grant.invoiced:,f} has been invoiced"
                 yield replace(self._sale(grant, words, behind, None), comes_first=True)
             for place, due in enumerate(schedule, 1):
                 if step and (grant.invoiced_through or EPOCH) < due.at <= present:

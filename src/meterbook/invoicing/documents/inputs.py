@@ -20,7 +20,7 @@ from meterbook.credits.wallet import Charge, Wallet
 from meterbook.metering.billability import Bounds
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.advance import billed_ahead
-from meterbook.rating.lines import Line, total_of
+from meterbook.rating.lines import Line, top_up_in, total_of
 from meterbook.rating.months import Billed, Earned, Months, ScopedUsage, by_month
 from meterbook.rating.period import Rating
 from meterbook.rating.scopes import billed
@@ -88,7 +88,9 @@ class RatedPeriod(Struct, frozen=True, omit_defaults=True):
 
     @property
     def as_billed(self) -> Billed:
-        return Billed(total_of(self.rated), self.earned, self.fees, self.scoped)
+        return Billed(
+            total_of(self.rated), self.earned, self.fees, self.scoped, top_up_in(self.rated)
+        )
 
     def query(self) -> UsageQuery:
         return UsageQuery.of(self.terms, self.bounds, boundaries=self.earned)
@@ -127,6 +129,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     tax: Decimal | None
     against: ChargeKey | None = None
     deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
+    child: str | None = None  # whose share it is
 
     @property
     def is_for_a_grant(self) -> bool:

@@ -125,7 +125,8 @@ class Draft(Struct, frozen=True, dict=True):
 def compose(inputs: InvoiceInputs) -> Invoice:
     heading = inputs.heading
     currency, issued = heading.currency, inputs.issued_at.astimezone(ZoneInfo(heading.timezone))
-    billed_in = f"{issued:%B}" if inputs.amends else _short(heading.label)
+    is_by_itself = inputs.amends or inputs.purpose == "commitment"
+    billed_in = f"{issued:%B}" if is_by_itself else _short(heading.label)
     lines = [
         _in_section(line, section, inputs) if inputs.joined else line
         for section in inputs.sections
@@ -280,6 +281,8 @@ def _line_of_draw(draw: Draw, currency: Currency) -> Line:
     elif grant.is_postpaid:
         words = f"{grant.in_words(draw.drawn)} counts toward {title}"
         words += f", which has {grant.in_words(minus(grant.amount, grant.drawn))} to go"
+    elif not grant.amount:
+        words = f"No longer paid from {title}"
     else:
         words = f"{'Paid from' if is_taken else 'Returned to'} {title}"
         words += f", which has {grant.in_words(total([grant.balance, grant.rolled_over]))} left"
@@ -306,6 +309,7 @@ def _line_of(item: Item) -> Line:
         description=item.description,
         amount=item.amount,
         tax_rate=item.tax,
+        shares=(ChildShare(item.child, None, item.amount),) if item.child else (),
         grant=item.id if item.is_for_a_grant else None,
         ref=LineRef(item.kind, number=item.id).text,
     )

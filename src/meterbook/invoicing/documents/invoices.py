@@ -21,7 +21,7 @@ from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.documents import sync_queue
-from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
+from meterbook.invoicing.documents.inputs import BillTo, InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoice import Draft, Invoice, share_of
 from meterbook.invoicing.documents.numbering import last_serial, spelled
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
@@ -314,7 +314,11 @@ class Invoices:
         """With a `customer` who is a child, only their share of it."""
         with self._database.read() as tx:
             invoice = find(tx, number).invoice
-        return invoice if customer in (None, invoice.customer) else share_of(invoice, str(customer))
+            if customer is None or customer == invoice.customer:
+                return invoice
+            share = share_of(invoice, customer)
+            child = account_store.load_accounts(tx, [customer])[customer].customer
+        return replace(share, bill_to=BillTo.of(child))
 
     def shares(self, child: str, limit: int) -> Sequence[Invoice]:
         """A child's part of their parents' documents, the newest first."""

@@ -3,12 +3,14 @@
 from collections.abc import Collection, Iterable, Sequence
 from datetime import datetime
 from decimal import Decimal
+from itertools import chain
 from typing import Any, Literal, TypedDict, Unpack
 
 from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
+from meterbook.accounts import account_store
 from meterbook.accounts.account import Customer
 from meterbook.core import codec, names
 from meterbook.core.decimals import plain
@@ -24,6 +26,7 @@ from meterbook.invoicing.documents.standalone import (
     in_unit_of_work,
     inputs_of,
     money,
+    parent_of,
 )
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.rating.lines import LineRef
@@ -43,9 +46,11 @@ class OneOff(Struct, frozen=True, kw_only=True):
     state: Literal["waiting", "billed", "withdrawn"] = "waiting"
     document: str | None = None  # the first that it was on
     invoice: str | None = None  # the one that it is a credit against
+    child: str | None = None  # whom it is for, if the customer is their parent
 
     def item(self, customer: Customer) -> Item:
-        return Item("manual", self.id, self.description, self.amount, customer.tax)
+        words = f"{self.child}: {self.description}" if self.child else self.description
+        return Item("manual", self.id, words, self.amount, customer.tax, child=self.child)
 
 
 class OneOffOptions(TypedDict, total=False):
@@ -107,7 +112,9 @@ class OneOffs:
         """Those that wait for an invoice, or all that there have been."""
         only = None if customer is None else [customer]
         with self._log.database.read() as tx:
-            return load(tx, customers=only) if all else waiting(tx, only)
+            payers = only and [*only, *chain(*account_store.parents_by_child(tx, only).values())]
+            found = load(tx, customers=payers) if all else waiting(tx, payers)
+        return [its for its in found if only is None or customer in (its.customer, its.child)]
 
     def charge(
         self, customer: str, amount: Amount, reason: str, **how: Unpack[OneOffOptions]
@@ -189,6 +196,7 @@ class OneOffs:
         self, kind: str, customer: str, amount: Amount, reason: str, how: OneOffOptions
     ) -> OneOff:
         words = names.required(how.get("description") or reason, "description", 4_000)
+        parent = parent_of(self._log, customer)
 
         def work(unit: UnitOfWork) -> OneOff:
             tx, snapshot, account = unit.tx, unit.snapshot, unit.account
@@ -200,6 +208,7 @@ class OneOffs:
                 amount=size if kind == "charge" else size.copy_negate(),
                 description=words,
                 added_at=snapshot.now,
+                child=parent and names.required(customer, "customer"),
             )
             self._record(tx, kind, one_off, reason)
             is_coming = one_off.currency in coming_currencies(
@@ -212,7 +221,9 @@ class OneOffs:
             _save(tx, [one_off])
             return one_off
 
-        return in_unit_of_work(self._log, customer, OneOff, work, how.get("idempotency_key"))
+        return in_unit_of_work(
+            self._log, parent or customer, OneOff, work, how.get("idempotency_key")
+        )
 
     def withdraw(self, one_off: int, reason: str) -> OneOff:
         """Take back one that is still waiting."""

@@ -15,6 +15,7 @@ from meterbook.catalog import values
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec, names
 from meterbook.core.errors import Fields, Refused, quoted
+from meterbook.core.instants import When, instant_of
 from meterbook.core.money import Currency
 from meterbook.core.periods import Calendar
 from meterbook.events.known import check_known
@@ -99,6 +100,15 @@ class UnitOfWork(Struct, frozen=True):
         draft = Draft(Crediting(self.tx).settled(inputs))
         (invoice,) = invoices.issue(self.tx, self.snapshot.catalog, [draft])
         return str(invoice.number)
+
+
+def parent_of(log: Log, customer: str, at: When | None = None) -> str | None:
+    """By default, the present one."""
+    with log.database.read() as tx:
+        found = account_store.load_accounts(tx, [names.required(customer, "customer")])
+    for details in (account.customer for account in found.values()):
+        return details.parent_at(instant_of(at, details.zone) if at else log.now())
+    return None
 
 
 def in_unit_of_work(

@@ -63,11 +63,21 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
             entry = replace(
                 entry, detail=f"they came before this id was linked to {owner}; {remedy}"
             )
+        elif gap.reason == "no_subscription" and (parent := _parent_then(accounts, gap, measured)):
+            detail = f"{parent} had no subscription for it, or was invoiced before they were added"
+            entry = replace(entry, detail=f"{detail}; `meterbook reprice` bills a closed period")
         elif gap.reason == "no_subscription" and gap.customer not in accounts:
             hints += 1
             hint = did_you_mean(gap.customer, accounts) if hints <= _MOST_HINTS else ""
             entry = replace(entry, detail=f"the books do not know this customer{hint}")
         yield entry
+
+
+def _parent_then(
+    accounts: Mapping[str, Account], gap: UncoveredSpan, measured: Measurement
+) -> str | None:
+    account, at = accounts.get(gap.customer), measured.first_at
+    return account.customer.parent_at(at) if account and at else None
 
 
 def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[UncoveredSpan]:
