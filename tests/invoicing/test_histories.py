@@ -369,7 +369,7 @@ def play(seed, new_location):
 @first_on("sqlite", "new_location")
 def test_fixed_histories_reach_every_case_that_matters(new_location):
     """Hypothesis may draw dull histories. These are the same on every run."""
-    seen = sum((play(seed, new_location) for seed in (46, 60, 63, 69, 79, 92, 110)), Counter())
+    seen = sum((play(seed, new_location) for seed in (46, 60, 63, 69, 79, 80, 92, 110)), Counter())
     documents = {
         "advance",
         "change of a fee in advance",
