@@ -37,6 +37,7 @@ def test_one_invoice_has_each_childs_quantity_and_share(shop, tmp_path):
     assert shop.unbilled() == []
     shop.close()  # so that only the child's event can wake the parent
     shop.send(use(50, "03-12", customer="us", id="late"))
+    assert shop.close().issued == []
     assert shop.not_billed() == [("pending", "25.00", 1)]
     april = shop.invoice_on("05-02")
     assert (lines(april), shares(april)) == (

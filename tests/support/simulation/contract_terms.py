@@ -80,7 +80,7 @@ class ContractTerms:
         pick = self.chance.choice
         shift = timedelta(days=pick([0, 9]) * self.is_cut)
         per, length, count = pick([("quarter", 3, 2), ("month", 1, 4), (None, 6, 1)])
-        first, amounts = pick([0, 1, 2]), [length * pick([15, 40, 90]) for _ in range(count)]
+        first, amounts = pick([0, 1, 2]), [length * pick([5, 20, 90]) for _ in range(count)]
         edges = [month(first + n * length) + shift for n in range(count + 1)]
         (limit, keys), overage = self._limit(), pick([None, None, 150, 120])
         table = {"name": name, "start": edges[0], "end": edges[-1], "amount": amounts, **keys}
@@ -97,7 +97,7 @@ class ContractTerms:
         else:
             table["priority"] = terms["priority"] = self.priorities.pop()
             table["price"] = sum(amounts) - pick([0, 0, 7])
-            table["rollover"] = f"{pick([0, 20, 100])}%"
+            table["rollover"] = f"{pick([0, 10, 10, 100])}%"
             self.sold += table["price"]
         steps = [Credit(Fraction(n), *edges[k : k + 2], **terms) for k, n in enumerate(amounts)]
         share = Fraction(int(table.get("rollover", "0%")[:-1]), 100)

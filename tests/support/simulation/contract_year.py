@@ -57,6 +57,10 @@ class ContractYear:
                 self.seen["approved"] += 1
                 do(lambda shop: shop.close())
             self._add_and_revoke_grants(shop, month(number))
+            if shop is self.shop and self.standing and number < LATEST:
+                shop.now += timedelta(days=14)  # when only this can make a close look at them
+                self._void_or_correct()
+                do(lambda shop: shop.close())
 
     def _add_and_revoke_grants(self, shop, now):
         for credit, options in self.terms.grants:
@@ -90,19 +94,20 @@ class ContractYear:
             if new := dict(due[number]):
                 self.standing |= new
                 do(lambda shop: shop.record(_records(new)))
-            if not (self.standing and number <= LATEST):
-                return
-            name, fate = chance.choice(sorted(self.standing)), chance.random()
-            if fate < 0.3:
-                event = self.standing.pop(name)
-                self.shop.events.void(event.customer, event.type, name, "a mistake")
-            elif fate < 0.6:
-                old = self.standing[name]
-                at = max(month(0), old.at - timedelta(days=chance.choice([0, 12, 40])))
-                self.standing[name] = new = replace(old, at=at, units=chance.choice([0, 2, 30]))
-                do(lambda shop: shop.record(_records({name: new}), correct=True, reason="recount"))
 
         return deliver
+
+    def _void_or_correct(self):
+        name, fate = self.chance.choice(sorted(self.standing)), self.chance.random()
+        if fate < 0.3:
+            event = self.standing.pop(name)
+            self.shop.events.void(event.customer, event.type, name, "a mistake")
+        elif fate < 0.7:
+            old = self.standing[name]
+            at = max(month(0), old.at - timedelta(days=self.chance.choice([0, 12, 40])))
+            self.standing[name] = new = replace(old, at=at, units=self.chance.choice([0, 2, 30]))
+            records = _records({name: new})
+            self._with_faults(lambda shop: shop.record(records, correct=True, reason="recount"))
 
     def _punctual_deliveries(self, number, do):
         if events := {name: its for name, its in self.standing.items() if its.at.month == number}:
