@@ -131,7 +131,7 @@ def _parts(contract, period, is_advance, credits, usage):
     for start, end in pairwise([period.start, *inside, period.end]):
         valid = [credit for credit in there if credit.start <= start < credit.end]
         used = {} if is_advance else _usage_between(contract, period, usage, start, end)
-        for (customer, model), cost in used.items():
+        for (customer, model), cost in sorted(used.items()):
             payers = [its for its in valid if _may_pay(contract, its, customer, model)]
             yield start, Part(cost, True, payers)
         if is_advance == period.is_in_advance:
