@@ -128,6 +128,12 @@ def test_a_child_who_is_added_for_a_closed_period_is_billed_by_repricing_it(lite
     assert (shares(lite.invoice_on("05-02")), lite.unbilled()) == ({"new": "5.00"}, [])
 
 
+def test_new_prices_are_simulated_on_the_childrens_usage_too(lite, tmp_path):
+    company(lite, "price = 1").send(use(5, "03-10", customer="eu"))
+    (effect,) = lite.at("04-02").simulate_prices(write(tmp_path / "new.toml", catalog("price = 2")))
+    assert (effect.customer, effect.difference) == ("acme", 5)
+
+
 def test_a_child_moves_on_a_date_and_late_usage_goes_to_who_paid_then(shop):
     company(shop, "price = 1", more=GLOBEX)
     shop.send(use(1, "03-10", customer="eu"), use(2, "03-20", customer="eu"))

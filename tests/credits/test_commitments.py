@@ -218,6 +218,15 @@ def test_a_long_period_runs_out_at_its_recent_rate(lite):
     assert f"{lite.at('08-20').balances()[0].runs_out:%m-%d}" == "09-18"
 
 
+def test_a_period_under_a_limited_commitment_can_be_repriced(lite):
+    committed(lite, QUARTER + 'amount = 100\noverage = "150%"').send(use(200, "01-10"))
+    january = lite.close_on("02-02").issued[-1]
+    lite.subscriptions.change("acme", None, RETROACTIVE, discount="25%")
+    lite.reprice(january.number, confirm=True, reason="it was agreed")
+    lite.close_on("03-02")
+    assert paid(lite) == 100 + 75
+
+
 def test_nothing_is_issued_on_hold(lite):
     committed(lite, QUARTER + "amount = 100", customer="hold = true")
     assert lite.close().issued == []

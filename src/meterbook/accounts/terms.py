@@ -15,7 +15,7 @@ from msgspec.structs import astuple, replace
 from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Customer, Membership, Pooled, Subscription
 from meterbook.accounts.overrides import Override
-from meterbook.catalog.credit_terms import CreditScope
+from meterbook.catalog.credit_terms import ANY_CHILD, CreditScope
 from meterbook.catalog.model import Catalog, Meter, Plan, Policy, Replacement
 from meterbook.catalog.rate_cards.card import RateCard
 from meterbook.core.decimals import ZERO
@@ -86,7 +86,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
         if "credit" in self.unpooled:
             children = self.customers[1:]
             own += [replace(scope, children=(child,)) for scope in own for child in children]
-            own.append(CreditScope(children=tuple(children)))
+            own.append(ANY_CHILD)
         return tuple(dict.fromkeys([*own, *self.grant_scopes]))
 
     @property

@@ -44,6 +44,10 @@ class CreditScope(Struct, frozen=True, omit_defaults=True):
         return ", ".join(usage) + f" of {' or '.join(self.children)}" * bool(self.children)
 
 
+# No grant has this scope. It sets children's usage apart from their parent's.
+ANY_CHILD = CreditScope(children=("",))
+
+
 class RecurringCredit(Struct, frozen=True, omit_defaults=True):
     amount: Decimal  # for a whole period; in credits, if its scope is
     scope: CreditScope = CreditScope()

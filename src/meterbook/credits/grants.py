@@ -140,7 +140,7 @@ class Limits:
         scopes += (scope for scope, until in coming.items() if until > terms.period.start)
         for kind in credits_of(terms):
             coming[kind.scope] = max(kind.expires, coming.get(kind.scope, kind.expires))
-        own = terms.scopes
+        own = set(terms.scopes)
         others = tuple(dict.fromkeys(scope for scope in scopes if scope not in own))
         return replace(terms, grant_scopes=others) if others else terms
 

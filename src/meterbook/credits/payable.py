@@ -1,5 +1,6 @@
 """One charge, as grants pay it one after another."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
@@ -8,6 +9,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.money import Currency, percent_of
 from meterbook.credits.wallet import Allocation, Charge, CreditGrant, earned_by
@@ -58,7 +60,14 @@ class Payable:
         self._charge, self._currency, self._top_up = charge, currency, charge.top_up
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
         self.allocation, self.due = Allocation(charge, {}, {}, {}), charge.order[:2]
-        self._pieces = sorted(self._cut(), key=lambda piece: piece.order)
+        self._by_scope = defaultdict[CreditScope | None, list[CreditGrant]](list)
+        for grant in self._grants.values():
+            self._by_scope[grant.scope].append(grant)
+        self._pieces = defaultdict[int, list[_Piece]](list)  # by grant
+        for piece in sorted(self._cut(), key=lambda piece: piece.order):
+            for key in piece.grants:
+                self._pieces[key].append(piece)
+        self._paid: dict[Decimal, Decimal] = {}  # by the floor of the grants that paid it
 
     def _cut(self) -> Iterator[_Piece]:
         charge, period, grants = self._charge, self._charge.period, self._grants
@@ -90,15 +99,15 @@ class Payable:
     def _paying_for(self, usage: ScopedUsage) -> set[int]:
         """A commitment is the whole company's, whether or not other credit is pooled."""
         return {
-            key
-            for key, grant in self._grants.items()
-            if grant.scope in (None, *usage.scopes)
-            and (not usage.is_unpooled or grant.step or (grant.scope and grant.scope.children))
+            grant.id
+            for scope in (None, *usage.scopes)
+            for grant in self._by_scope.get(scope, ())
+            if not usage.is_unpooled or grant.step or (scope and scope.children)
         }
 
     def claims(self, grant: CreditGrant) -> Iterator[tuple[tuple[datetime, int], Decimal]]:
         """What a grant could draw for each piece, with that piece's place in the order."""
-        pieces = [piece for piece in self._pieces if grant.id in piece.grants]
+        pieces = self._pieces[grant.id]
         sizes = [piece.credits if grant.in_credits else piece.unpaid for piece in pieces]
         if grant.is_postpaid:
             sizes = [total([piece.unpaid, piece.topped_up]) for piece in pieces]
@@ -112,7 +121,7 @@ class Payable:
 
     def draw(self, grant: CreditGrant, amount: Decimal) -> None:
         """No more than it claims. It pays the earliest part first."""
-        pieces = [piece for piece in self._pieces if grant.id in piece.grants]
+        pieces = self._pieces[grant.id]
         room = (
             min(total(piece.unpaid for piece in pieces), self._room(grant))
             if grant.in_credits
@@ -132,10 +141,12 @@ class Payable:
         self.allocation.drawn[grant.id] = grant.tidy(amount)
         if grant.in_credits or grant.is_postpaid:
             self.allocation.paid[grant.id] = self._currency.round(max(ZERO, min(paid, room)))
+        floor = grant.floor(self._charge)
+        self._paid[floor] = total([self.allocation.paid_by(grant.id)], self._paid.get(floor, ZERO))
 
     def charge_overage(self, grant: CreditGrant, percent: Decimal) -> None:
         """Once all grants have paid: on the usage that this one would have, had it been larger."""
-        beyond = [piece for piece in self._pieces if piece.is_usage and grant.id in piece.grants]
+        beyond = [piece for piece in self._pieces[grant.id] if piece.is_usage]
         unpaid = total(piece.take_money(piece.unpaid) for piece in beyond)
         extra = self._currency.round(percent_of(unpaid, percent) - Fraction(unpaid))
         # It counts toward a minimum, so as much of it as the top-up is has been charged already.
@@ -146,11 +157,7 @@ class Payable:
 
     def _room(self, grant: CreditGrant) -> Decimal:
         """What is unpaid of the part that was billed while the grant was there."""
-        charge, allocation = self._charge, self.allocation
-        own = grant.floor(charge)
-        paid = [
-            (self._grants[key].floor(charge), allocation.paid_by(key)) for key in allocation.drawn
-        ]
+        charge, own, paid = self._charge, grant.floor(self._charge), self._paid.items()
         return min(
             minus(high, total((amount for floor, amount in paid if low <= floor < high), low))
             for low in {ZERO, own, *(floor for floor, _ in paid if floor < own)}

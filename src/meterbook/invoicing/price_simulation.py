@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from meterbook.accounts.account import Account
 from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
+from meterbook.accounts.families import with_children
 from meterbook.accounts.listing import as_listed
 from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog.model import Catalog
@@ -118,8 +119,10 @@ def _from_scratch(snapshot: Snapshot, file: CatalogFile) -> dict[str, Account]:
             for subscription in held
         ]
         accounts[name] = replace(account, subscriptions=tuple(held))
-    for listing in file.listings:
-        accounts[listing.customer.id] = as_listed(accounts.get(listing.customer.id), listing)
+    listed = {
+        its.customer.id: as_listed(accounts.get(its.customer.id), its) for its in file.listings
+    }
+    accounts |= with_children(accounts, listed)
     if problems := [
         problem
         for account in accounts.values()

@@ -9,7 +9,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from meterbook.accounts.terms import Terms
-from meterbook.catalog.credit_terms import CreditScope
+from meterbook.catalog.credit_terms import ANY_CHILD, CreditScope
 from meterbook.core.decimals import ZERO, minus, trimmed
 from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
@@ -129,7 +129,7 @@ def _weights(terms: Terms, usage: Usage) -> Iterator[tuple[str, dict[Scopes, Fra
     general = [scope for scope in terms.scopes if not scope.children]
     by_child = {child: [*general] for child in terms.customers[1:]}
     for scope in terms.scopes:
-        for child in by_child.keys() & scope.children:
+        for child in by_child if scope == ANY_CHILD else by_child.keys() & scope.children:
             by_child[child].append(scope)
 
     def scopes_of(line: Line, values: Dimensions) -> Scopes:

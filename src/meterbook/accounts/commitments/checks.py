@@ -40,7 +40,7 @@ def problems_with_commitments(
             problems.append(f"commitments: {first.name} and {second.name} are the same, twice")
     if problems or not listed:
         return problems
-    old = steps_of(catalog, before) if before else []
+    old = steps_of(catalog, before or account)
     found = (
         f"commitments[{step.commitment.name}]: {problem}"
         for step in steps_of(catalog, account)
