@@ -5,7 +5,7 @@ import pytest
 from credit_checks import ledger
 from meterbook import InvalidTerms, Manner, Refused
 from meterbook.core.errors import RetroactiveEdit
-from scenario import catalog, lines, paid, totals, use, write
+from scenario import SIGNED, catalog, lines, paid, totals, use, write
 
 RETROACTIVE = Manner(retroactive=True)
 YEAR = "start = 2026-01-01\nend = 2027-01-01\n"
@@ -225,6 +225,14 @@ def test_a_period_under_a_limited_commitment_can_be_repriced(lite):
     lite.reprice(january.number, confirm=True, reason="it was agreed")
     lite.close_on("03-02")
     assert paid(lite) == 100 + 75
+
+
+def test_usage_that_is_taken_back_is_no_overage(lite):
+    committed(lite, QUARTER + 'amount = 100\noverage = "200%"', meter=SIGNED)
+    lite.prepaid.add("acme", 1, "cuts the month", free=True, start="2026-01-15")
+    lite.send(use(90, "01-10"), use(-30, "01-20"))
+    lite.close_on("02-02")
+    assert paid(lite) == 100
 
 
 def test_nothing_is_issued_on_hold(lite):

@@ -1,11 +1,12 @@
 """A subscription has one interval, so a move to a plan with another ends it and starts the next."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from meterbook.accounts.account import PlanChange, Subscription
+from meterbook.accounts.account import Account, PlanChange, Subscription
 from meterbook.catalog.model import Plan
 from meterbook.core.decimals import ZERO
 from meterbook.core.periods import Calendar
@@ -52,7 +53,7 @@ def split_by_interval(
     return [until, *split_by_interval(following, plans, zone)]
 
 
-def joined(earlier: Subscription, following: Subscription) -> Subscription:
+def _joined(earlier: Subscription, following: Subscription) -> Subscription:
     """As one again, so that a move which is still to come can be edited as any change can."""
     at, discount, rate = following.start, following.discount or ZERO, following.credit_rate
     move = PlanChange(
@@ -68,4 +69,26 @@ def joined(earlier: Subscription, following: Subscription) -> Subscription:
     )
     return replace(
         earlier, end=following.end, changes=(*before, move, *following.changes), overrides=overrides
+    )
+
+
+def with_moves_to_come(
+    account: Account, now: datetime, named: int | None
+) -> tuple[Account, list[Subscription]]:
+    """With each such move as a change to the subscription before it; and those that this hides."""
+    held, moves = list[Subscription](), []
+    for own in sorted(account.subscriptions, key=lambda its: its.start):
+        before = [its for its in held if its.end == own.start and not its.finished]
+        if own.is_a_move and own.start > now and own.id != named and len(before) == 1:
+            held[held.index(before[0])] = _joined(before[0], own)
+            moves.append(own)
+        else:
+            held.append(own)
+    return replace(account, subscriptions=tuple(held)) if moves else account, moves
+
+
+def as_stored(subscription: Subscription, moves: Sequence[Subscription]) -> Subscription:
+    same = (its for its in moves if its.start == subscription.start and subscription.is_a_move)
+    return next(
+        (subscription.in_place_of(its) for its in same if not subscription.id), subscription
     )

@@ -30,8 +30,9 @@ from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.invoicing.documents import invoices
+from meterbook.invoicing.documents.child_share import share_of
 from meterbook.invoicing.documents.inputs import InvoiceInputs
-from meterbook.invoicing.documents.invoice import Invoice, share_of
+from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.metering import tables
 from meterbook.metering.children import child_queries
 from meterbook.metering.queries import UsageQuery

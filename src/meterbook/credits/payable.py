@@ -146,8 +146,10 @@ class Payable:
 
     def charge_overage(self, grant: CreditGrant, percent: Decimal) -> None:
         """Once all grants have paid: on the usage that this one would have, had it been larger."""
-        beyond = [piece for piece in self._pieces[grant.id] if piece.is_usage]
-        unpaid = total(piece.take_money(piece.unpaid) for piece in beyond)
+        pieces, unpaid = self._pieces[grant.id], ZERO
+        net = total(piece.unpaid for piece in pieces)  # negative usage may leave nothing beyond it
+        for piece in (piece for piece in pieces if piece.is_usage):
+            unpaid = total([unpaid, piece.take_money(minus(net, unpaid))])
         extra = self._currency.round(percent_of(unpaid, percent) - Fraction(unpaid))
         # It counts toward a minimum, so as much of it as the top-up is has been charged already.
         covered = min(extra, self._top_up)

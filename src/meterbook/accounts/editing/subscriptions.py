@@ -12,7 +12,7 @@ from meterbook.accounts.account import Account, Customer, PlanChange, Subscripti
 from meterbook.accounts.changes import Later, with_change
 from meterbook.accounts.editing.customers import subscribed
 from meterbook.accounts.editing.edits import Edited, Manner, edit
-from meterbook.accounts.moves import joined, split_by_interval
+from meterbook.accounts.moves import as_stored, split_by_interval, with_moves_to_come
 from meterbook.accounts.overrides import Override, read_override, with_override, without_override
 from meterbook.accounts.reading import read_subscription
 from meterbook.accounts.schedule import Scheduled, scheduled
@@ -273,7 +273,7 @@ class Subscriptions:
                 raise unknown(self._log, customer)
             now = _present(account, snapshot.now)
             time = now if at is None or at == PERIOD_END else instant_of(at, account.customer.zone)
-            account, moves = _with_moves_to_come(account, now, subscription_id)
+            account, moves = with_moves_to_come(account, now, subscription_id)
             ended = [
                 subscription.span.end <= now
                 for subscription in account.subscriptions
@@ -290,31 +290,9 @@ class Subscriptions:
             )
             plans, zone = snapshot.catalog.plans, account.customer.zone
             held = (part for its in revised for part in split_by_interval(its, plans, zone))
-            return [replace(account, subscriptions=tuple(_as_stored(its, moves) for its in held))]
+            return [replace(account, subscriptions=tuple(as_stored(its, moves) for its in held))]
 
         return edit(self._log, kind, [customer], propose, manner)
-
-
-def _with_moves_to_come(
-    account: Account, now: datetime, named: int | None
-) -> tuple[Account, list[Subscription]]:
-    """With each such move as a change to the subscription before it; and those that this hides."""
-    held, moves = list[Subscription](), []
-    for own in sorted(account.subscriptions, key=lambda its: its.start):
-        before = [its for its in held if its.end == own.start and not its.finished]
-        if own.is_a_move and own.start > now and own.id != named and len(before) == 1:
-            held[held.index(before[0])] = joined(before[0], own)
-            moves.append(own)
-        else:
-            held.append(own)
-    return replace(account, subscriptions=tuple(held)) if moves else account, moves
-
-
-def _as_stored(subscription: Subscription, moves: Sequence[Subscription]) -> Subscription:
-    same = (its for its in moves if its.start == subscription.start and subscription.is_a_move)
-    return next(
-        (subscription.in_place_of(its) for its in same if not subscription.id), subscription
-    )
 
 
 def _check_in_reach(customer: str, old: Subscription, time: datetime, manner: Manner) -> None:

@@ -68,7 +68,7 @@ def commitment_statement(
     name: Annotated[str | None, typer.Option(metavar="NAME", help="Only this one.")] = None,
 ) -> Report:
     """Show each draw on a customer's commitments, what is left, and when that will run out."""
-    from meterbook.cli.output import pages
+    from meterbook.cli.output.statement_pages import grant_statements, movements
 
     found = session.open().commitments.statement(customer, name)
-    return Report(found, pages.grant_statements(found), pages.movements(found))
+    return Report(found, grant_statements(found), movements(found))

@@ -128,10 +128,10 @@ def list_grants(session: Session, customer: OneCustomer = None) -> Report:
 @command(prepaid, "statement")
 def grant_statement(session: Session, grant: Id) -> Report:
     """Show each draw on a grant, what is left, and when that will run out."""
-    from meterbook.cli.output import pages
+    from meterbook.cli.output.statement_pages import grant_statements, movements
 
     found = session.open().prepaid.statement(grant)
-    return Report(found, pages.grant_statements([found]), pages.movements([found]))
+    return Report(found, grant_statements([found]), movements([found]))
 
 
 @command(prepaid, "revoke", options_of(GrantRevocation))

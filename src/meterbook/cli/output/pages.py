@@ -3,18 +3,12 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
-from zoneinfo import ZoneInfo
-
-from msgspec.structs import asdict
 
 from meterbook.accounts.editing.edits import Edited
 from meterbook.cli.output.text import indented, table
 from meterbook.core.decimals import ZERO, total
 from meterbook.core.display import counted, named, shown, some
-from meterbook.core.instants import rfc3339
-from meterbook.core.periods import day_of
 from meterbook.core.reports import as_plain
-from meterbook.credits.statements import GrantStatement
 from meterbook.events.corrections import Voiding
 from meterbook.events.deduplication.deduplicator import Counts
 from meterbook.ingest.importing import Ingested
@@ -313,38 +307,3 @@ def voiding(voided: Voiding) -> Iterator[str]:
         others = some([*map(str, voided.also_delivered_by)])
         yield f"  {voided.also_delivered:,} of them were also delivered by import {others}:"
         yield f"    {', '.join(voided.also_delivered_ids)}"
-
-
-def grant_statements(found: Sequence[GrantStatement]) -> Iterator[str]:
-    if not found:
-        yield "No commitments."
-    for place, statement in enumerate(found):
-        yield from [""] * bool(place)
-        number = f"Grant {statement.grant}, " if statement.grant else ""
-        yield f"{number}{statement.title}, for {statement.customer}, in {statement.unit}"
-        rows = [
-            (statement.start, "Opening balance", None, None, statement.opening),
-            *(
-                (moved.at, moved.description, moved.document, moved.amount, moved.balance)
-                for moved in statement.movements
-            ),
-            (None, "Closing balance", None, None, statement.closing),
-        ]
-        if statement.unbilled:
-            unbilled = statement.unbilled.copy_negate()
-            rows.append((None, "Usage that is not yet billed", None, unbilled, statement.available))
-        yield from table(["at", "", "document", ">amount", ">balance"], rows)
-        if statement.runs_out:
-            day = day_of(statement.runs_out, ZoneInfo("UTC"))
-            yield f"At the present rate it runs out on {day}."
-        elif statement.available and statement.expires:
-            yield f"It ends at {rfc3339(statement.expires)}."
-
-
-def movements(found: Sequence[GrantStatement]) -> Iterator[dict[str, object]]:
-    """As rows for a spreadsheet."""
-    for statement in found:
-        about = {"grant": statement.grant, "title": statement.title, "unit": statement.unit}
-        opening = {"at": statement.start, "kind": "opening", "description": "Opening balance"}
-        yield about | opening | {"amount": None, "document": None, "balance": statement.opening}
-        yield from (about | asdict(movement) for movement in statement.movements)

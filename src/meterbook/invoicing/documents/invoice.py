@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
-from itertools import groupby
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
@@ -13,12 +12,10 @@ from msgspec.structs import replace
 
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, minus, plain, total
-from meterbook.core.errors import NotFound, quoted
+from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.instants import EPOCH
-from meterbook.core.money import Currency
-from meterbook.credits.drawdown import Draw
 from meterbook.credits.wallet import Charge
+from meterbook.invoicing.documents.draw_lines import by_period, line_of_draw
 from meterbook.invoicing.documents.inputs import (
     BillTo,
     ClosedBy,
@@ -31,7 +28,7 @@ from meterbook.invoicing.documents.tax import tax_lines
 from meterbook.rating.adjustments import differences, reversal
 from meterbook.rating.advance import less_advance, lines_of
 from meterbook.rating.lines import ChildShare, Line, LineRef, total_of
-from meterbook.rating.shares import amounts_by_child, as_seen_by
+from meterbook.rating.shares import amounts_by_child
 
 Kind = Literal["invoice", "credit_note", "statement"]
 
@@ -181,25 +178,6 @@ def _shares(
         yield CustomerShare(customer, add([subtotal]), add([tax]), add([subtotal, tax]))
 
 
-def share_of(invoice: Invoice, child: str) -> Invoice:
-    """A statement of one child's part of their parent's document."""
-    own = next((share for share in invoice.shares if share.customer == child), None)
-    if own is None or child == invoice.customer:
-        raise NotFound(f"{invoice.number} has no share for a child {quoted(child)}")
-    return replace(
-        invoice,
-        kind="statement",
-        customer=child,
-        paid_by=invoice.bill_to.name,
-        bill_to=BillTo(child, None, None, None, None),
-        lines=tuple(filter(None, (as_seen_by(child, line) for line in invoice.lines))),
-        shares=(),
-        subtotal=own.subtotal,
-        tax=own.tax,
-        total=own.total,
-    )
-
-
 def _kind(inputs: InvoiceInputs, owed: Decimal, taxes: Sequence[Line]) -> Kind:
     if owed < 0 or (inputs.cancels and not owed):
         return "credit_note"
@@ -255,51 +233,8 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
         after = inputs.advance_after
         fees = less_advance(lines_of(after), None if own else inputs.taken_off, after)
         yield from (placed(line, coming) for line in fees)
-    for draw in _by_period(inputs.draws):
-        yield placed(_line_of_draw(draw, inputs.heading.currency), draw.charge)
-
-
-def _by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
-    """One for each grant and period, whichever of the period's charges it paid."""
-    for _, alike in groupby(
-        draws,
-        lambda draw: (draw.charge.period_key, draw.grant.id, draw.charge.tax, draw.is_overage),
-    ):
-        first, *others = alike
-        amount = total((draw.amount for draw in others), first.amount)
-        if (drawn := total((draw.drawn for draw in others), first.drawn)) or amount:
-            yield replace(first, amount=amount, drawn=drawn)
-
-
-def _line_of_draw(draw: Draw, currency: Currency) -> Line:
-    grant, is_taken = draw.grant, (draw.amount or draw.drawn) > 0
-    title = grant.title or ("free credit" if grant.free else "prepaid credit")
-    if draw.is_overage:
-        percent = grant.step.overage if grant.step else None
-        words = f"Usage beyond {title}"
-        words += "" if percent is None else f", at {plain(percent)}% of its price"
-    elif grant.is_postpaid:
-        words = f"{grant.in_words(draw.drawn)} counts toward {title}"
-        words += f", which has {grant.in_words(minus(grant.amount, grant.drawn))} to go"
-    elif not grant.amount:
-        words = f"No longer paid from {title}"
-    else:
-        words = f"{'Paid from' if is_taken else 'Returned to'} {title}"
-        words += f", which has {grant.in_words(total([grant.balance, grant.rolled_over]))} left"
-    amount, children = (
-        currency.round(minus(ZERO, draw.amount)),
-        grant.scope.children if grant.scope else (),
-    )
-    return Line(
-        kind="overage" if draw.is_overage else "prepaid",
-        description=words,
-        amount=amount,
-        shares=(ChildShare(children[0], None, amount),) if len(children) == 1 else (),
-        tax_rate=draw.charge.tax,
-        grant=grant.id,
-        credits=grant.tidy(minus(ZERO, draw.drawn)) if grant.in_credits and draw.drawn else None,
-        ref=LineRef("overage" if draw.is_overage else "draw", number=grant.id).text,
-    )
+    for draw in by_period(inputs.draws):
+        yield placed(line_of_draw(draw, inputs.heading.currency), draw.charge)
 
 
 def _line_of(item: Item) -> Line:

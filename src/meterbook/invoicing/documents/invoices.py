@@ -21,8 +21,9 @@ from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.documents import sync_queue
+from meterbook.invoicing.documents.child_share import share_of
 from meterbook.invoicing.documents.inputs import BillTo, InvoiceInputs, RatedPeriod
-from meterbook.invoicing.documents.invoice import Draft, Invoice, share_of
+from meterbook.invoicing.documents.invoice import Draft, Invoice
 from meterbook.invoicing.documents.numbering import last_serial, spelled
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
 from meterbook.ledger import journal
