@@ -72,12 +72,13 @@ class PricedSlice:
         """A plan may price dozens of models. Those that were not used stay off the invoice."""
         price = self._price
         if self._slice.plan.rates_zero_usage:
-            line = self._line()
+            line = self._line(*self._charge())
             return line if line.amount or line.breakdown or not price.where else None
         if price.where and not self._cells:
             return None
-        line = self._line()
-        return line if line.amount or line.quantity else None
+        quantity, amount, included, tiers = self._charge()
+        is_billed = quantity or (amount and self._terms.currency.round(amount))
+        return self._line(quantity, amount, included, tiers) if is_billed else None
 
     def lost_to_proration(self) -> Decimal:
         """How much less the line would be, had its price's allowance been whole."""
@@ -101,9 +102,14 @@ class PricedSlice:
                 weights[group] += quantity * rate
         return weights if sum(weights.values()) else dict.fromkeys(weights, Fraction(1))
 
-    def _line(self) -> Line:
+    def _line(
+        self,
+        quantity: Decimal,
+        amount: Fraction,
+        included: Decimal | None,
+        tiers: tuple[TierUse, ...],
+    ) -> Line:
         route = self._route
-        quantity, amount, included, tiers = self._charge()
         return Line(
             kind="usage",
             description=route.words,
@@ -129,7 +135,9 @@ class PricedSlice:
         terms, included, unit_cost = self._terms, self._price.included, self._route.unit_cost
         if unit_cost is not None and len(terms.slices) == 1:  # as most lines of a long invoice are
             quantity = self._usage.quantity(self._cells, self._routed.whole_period_micros)
-            return quantity, unit_cost * Fraction(quantity), None, ()
+            units, parts = quantity.as_integer_ratio()  # quicker than a product of fractions
+            amount = Fraction(unit_cost.numerator * units, unit_cost.denominator * parts)
+            return quantity, amount, None, ()
         before, after = self._bounds(self._cells)
         amount, tiers = self._charged(self._pool)
         if included and self._is_unpooled and "allowances" in terms.unpooled:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from meterbook.accounts.account import NO_SUBSCRIPTION, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Seller
+from meterbook.core import codec
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.credits import drawdown
@@ -188,6 +189,10 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
 
     def with_each(self, change: Callable[["InvoiceInputs"], "InvoiceInputs"]) -> "InvoiceInputs":
         return replace(change(self), joined=tuple(map(change, self.joined)))
+
+    @cached_property
+    def as_json(self) -> str:
+        return codec.encode(self)
 
     @property
     def taken_off(self) -> Terms | None:

@@ -159,7 +159,7 @@ def compose(inputs: InvoiceInputs) -> Invoice:
         bill_to=inputs.bill_to,
         closed_by=inputs.closed_by,
         cut=inputs.cut,
-        checksums=Checksums(inputs.log_checksum, codec.checksum(codec.encode(inputs))),
+        checksums=Checksums(inputs.log_checksum, codec.checksum(inputs.as_json)),
     )
 
 

@@ -110,7 +110,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
                     f"{invoice.number} {invoice.customer} {invoice.bill_to.name}"
                 ),
                 "body": body,
-                "basis": codec.encode(inputs),
+                "basis": inputs.as_json,
                 "replaces": inputs.replaces,
                 "checksum": codec.checksum(body),
             }
