@@ -8,6 +8,7 @@ from fractions import Fraction
 from random import Random
 
 from meterbook import Refused
+from meterbook.core.decimals import total
 from naive.contracts import Use, punctual_amount
 from scenario import Shop, use
 from simulation.contract_terms import MONTHS, ContractTerms, month
@@ -138,12 +139,12 @@ class ContractYear:
         assert [entry for entry in shop.unbilled() if entry.amount] == []
         for invoice in shop.invoices.list(statements=True):
             if invoice.shares:
-                assert sum(share.total for share in invoice.shares) == invoice.total
+                assert total(share.total for share in invoice.shares) == invoice.total
             for line in (line for line in invoice.lines if line.reference.kind == "draw"):
                 drawn[line.grant] -= Fraction(line.amount if line.credits is None else line.credits)
             self.seen.update(_cases(invoice))
         for grant in shop.balances():
-            gone = grant.drawn + grant.expired + grant.revoked + grant.rolled_over
+            gone = total([grant.drawn, grant.expired, grant.revoked, grant.rolled_over])
             assert (gone, grant.left) == (grant.amount, 0) or grant.valid.end > shop.now
             assert drawn[grant.id] == (0 if grant.is_postpaid else grant.drawn)
             if grant.subscription_id is None:
