@@ -124,9 +124,8 @@ class Subscription(Struct, frozen=True):
     progress: Progress | None = None  # None until its first invoice
     overrides: tuple[Override, ...] = ()
     credit_rate: Decimal | None = None  # in place of its plans'
-    is_a_move: bool = (
-        False  # from a plan with another interval, whose subscription ends as it starts
-    )
+    # Set where it takes over from a subscription with another interval, which ends as it starts.
+    is_a_move: bool = False
 
     @property
     def key(self) -> int:

@@ -160,7 +160,7 @@ def override_table(override: Override, written: Callable[[datetime | None], obje
         "price": None if override.price is None else plain(override.price),
         "per": override.per and plain(override.per),
         "tiers": [{k: plain(v) for k, v in tier.items() if v is not None} for tier in tiers],
-        "discount": None if override.discount is None else f"{plain(override.discount)}%",
+        "discount": values.written_percent(override.discount),
         "from": written(override.start),
         "until": written(override.until),
     }

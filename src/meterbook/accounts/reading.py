@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime, time
-from decimal import Decimal
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any, get_args
@@ -21,7 +20,6 @@ from meterbook.catalog.model import Plan
 from meterbook.catalog.section import Section
 from meterbook.core import codec
 from meterbook.core.decimals import plain
-from meterbook.core.instants import in_zone
 from meterbook.core.periods import Align
 
 
@@ -53,7 +51,7 @@ def read_listing(customer_id: str, section: Section, plans: Mapping[str, Plan]) 
             pooled=_pooled,
         ),
     )
-    instant = partial(_instant, customer.zone)
+    instant = values.instant_in(customer.zone)
     promised = [read_commitment(table, instant) for table in section.listed_tables("commitments")]
     customer = replace(
         customer,
@@ -97,7 +95,7 @@ def _pooled(value: object) -> tuple[Pooled, ...]:
 def read_subscription(
     section: Section, zone: ZoneInfo, plans: Collection[str]
 ) -> Subscription | None:
-    instant = partial(_instant, zone)
+    instant = values.instant_in(zone)
     plan, start = section.need("plan", values.one_of(plans, "plan")), section.need("start", instant)
     given = section.given(
         end=instant,
@@ -148,7 +146,7 @@ def customer_table(customer: Customer) -> dict[str, Any]:
             for change in customer.parent_changes
         ]
     if customer.tax is not None:
-        table["tax"] = f"{plain(customer.tax)}%"
+        table["tax"] = values.written_percent(customer.tax)
     if customer.commitments:
         table["commitments"] = [commitment_table(its, written) for its in customer.commitments]
     return table
@@ -156,15 +154,11 @@ def customer_table(customer: Customer) -> dict[str, Any]:
 
 def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, Any]:
     written = partial(_written, zone)
-
-    def percent(discount: Decimal | None) -> str | None:
-        return None if discount is None else f"{plain(discount)}%"
-
     changes = (
         {
             "at": written(change.at),
             "plan": change.plan,
-            "discount": percent(change.discount),
+            "discount": values.written_percent(change.discount),
             "credit_rate": change.credit_rate and plain(change.credit_rate),
         }
         for change in subscription.changes
@@ -174,17 +168,13 @@ def subscription_table(subscription: Subscription, zone: ZoneInfo) -> dict[str, 
         "start": written(subscription.start),
         "end": written(subscription.end),
         "align": subscription.align if subscription.align != "calendar" else None,
-        "discount": percent(subscription.discount),
+        "discount": values.written_percent(subscription.discount),
         "credit_rate": subscription.credit_rate and plain(subscription.credit_rate),
         "bill_from": written(subscription.bill_from),
         "changes": [{key: value for key, value in change.items() if value} for change in changes],
         "overrides": [override_table(override, written) for override in subscription.overrides],
     }
     return {key: value for key, value in table.items() if value}
-
-
-def _instant(zone: ZoneInfo, value: object) -> datetime:
-    return in_zone(values.when(value), zone)
 
 
 def _written(zone: ZoneInfo, instant: datetime | None) -> date | None:

@@ -1,7 +1,7 @@
 """A child's evidence. It proves their quantities; a pooled amount needs everyone's events."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
@@ -28,8 +28,8 @@ def inputs_for(inputs: InvoiceInputs, child: str) -> InvoiceInputs:
             RatedPeriod(
                 _terms_for(rated.terms, child),
                 rated.bounds,
-                _own(rated.rated, child),
-                None if rated.billed is None else _own(rated.billed, child),
+                as_seen_by(child, rated.rated),
+                None if rated.billed is None else as_seen_by(child, rated.billed),
                 {},
                 {},
             )
@@ -54,15 +54,11 @@ def _terms_for(terms: Terms, child: str) -> Terms:
     return replace(terms, slices=tuple(slices), children=children, grant_scopes=(), credit_ends=())
 
 
-def _own(lines: Iterable[Line], child: str) -> tuple[Line, ...]:
-    return tuple(filter(None, (as_seen_by(child, line) for line in lines)))
-
-
 def check_share(events: EventReader, share: Invoice, inputs: InvoiceInputs) -> Iterator[Mismatch]:
     measured = measure(events, [rated.query() for rated in inputs.rated_periods])
     shown, counted = list[Line](), list[Line]()
     for rated, measurement in zip(inputs.rated_periods, measured, strict=True):
-        counted += _own(rate(rated.terms, measurement.usage).lines, share.customer)
+        counted += as_seen_by(share.customer, rate(rated.terms, measurement.usage).lines)
         shown += rated.billed or ()
     shown += (reversal(line) if share.cancels else line for line in share.lines)
     # Seats are shown less what was billed ahead for them.

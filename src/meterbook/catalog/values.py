@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
-from datetime import date, datetime, timedelta
+from datetime import date, datetime, timedelta, tzinfo
 from decimal import Decimal
 from typing import Any, get_args
 
@@ -99,6 +99,11 @@ def percent(value: object) -> Decimal:
     return amount(spelled.removesuffix("%"))
 
 
+def written_percent(number: Decimal | None) -> str | None:
+    """As `percent` reads it."""
+    return None if number is None else f"{decimals.plain(number)}%"
+
+
 def portion(value: object) -> Decimal:
     if (number := percent(value)) > 100:
         raise ValueError("must be at most 100%")
@@ -111,6 +116,11 @@ def duration(value: object) -> timedelta:
 
 def when(value: object) -> datetime:
     return instants.as_written(value if isinstance(value, date) else str(value))
+
+
+def instant_in(zone: tzinfo) -> Callable[[object], datetime]:
+    """A reader that takes a time with no offset to be in that zone."""
+    return lambda value: instants.in_zone(when(value), zone)
 
 
 def zone(value: object) -> str:

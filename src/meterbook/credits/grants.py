@@ -123,7 +123,7 @@ class Limits:
         for grant in load(tx, since(first), ~OF_COMMITMENTS, customers=accounts):
             self._held[grant.holder].append(grant)
         for name, account in accounts.items():
-            for step in steps_of(catalog, account) if account.customer.commitments else ():
+            for step in steps_of(catalog, account):
                 self._steps[name, step.currency.code].append(step)
 
     def boundaries(self, terms: Terms) -> set[datetime]:

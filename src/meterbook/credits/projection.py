@@ -108,8 +108,8 @@ def as_agreed(tx: Connection, snapshot: Snapshot, since: datetime) -> Wallets:
 
 def project(
     wallets: Wallets, unbilled: Iterable[UnbilledPeriod], now: datetime
-) -> dict[Holder, tuple[Wallet, Wallet]]:
-    """Have the wallets pay. Gives each one that had a part, as it was before and after."""
+) -> dict[Holder, Wallet]:
+    """Have the wallets pay. Gives each one that had a part, as it is afterwards."""
     by_holder: dict[Holder, list[UnbilledPeriod]] = defaultdict(list)
     for period in unbilled:
         by_holder[grants.holder_of(period.terms)].append(period)
@@ -123,5 +123,5 @@ def project(
         ]
         if before := wallets.wallet_for(holder, charges, revised):
             wallets.keep(holder, after := drawdown.pay(before, charges, theirs[0].terms.currency))
-            found[holder] = before, after
+            found[holder] = after
     return found

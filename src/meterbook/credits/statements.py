@@ -114,7 +114,7 @@ def _statement(
     return GrantStatement(
         grant=grant.id,
         customer=grant.customer,
-        title=grant.title or ("free credit" if grant.free else "prepaid credit"),
+        title=grant.shown_title,
         commitment=grant.step.name if grant.step else None,
         unit=grant.unit,
         start=grant.start,

@@ -150,6 +150,10 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.step and self.step.is_postpaid)
 
     @property
+    def shown_title(self) -> str:
+        return self.title or ("free credit" if self.free else "prepaid credit")
+
+    @property
     def in_credits(self) -> bool:
         return bool(self.scope and self.scope.in_credits)
 

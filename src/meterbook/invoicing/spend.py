@@ -77,7 +77,7 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
 def _period_use(terms: Terms, usage: Usage, rating: Rating, child: str | None) -> PeriodUse:
     lines, unpriced = rating.lines, list(rating.unpriced)
     if child:
-        lines = tuple(filter(None, (as_seen_by(child, line) for line in lines)))
+        lines = as_seen_by(child, lines)
         unpriced = [
             name for name in unpriced if child in usage[name].by_child(rating.unpriced[name])
         ]

@@ -232,7 +232,7 @@ def _by_grants(
     with snapshot.view.database.read() as tx:
         wallets = as_agreed(tx, snapshot, since)
     found: dict[tuple[str, int, datetime], Months] = defaultdict(dict)
-    for (customer, code), (_, after) in project(wallets, so_far, snapshot.now).items():
+    for (customer, code), after in project(wallets, so_far, snapshot.now).items():
         # Fees in advance have their own account of this.
         usage = tuple(allocation for allocation in after.allocations if not allocation.charge.plan)
         sides = Wallet((), ()), replace(after, allocations=usage), Currency.of(code)

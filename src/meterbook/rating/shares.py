@@ -57,10 +57,10 @@ def shares_added(was: Line, now: Line) -> tuple[ChildShare, ...]:
     return tuple(changes)
 
 
-def as_seen_by(child: str, line: Line) -> Line | None:
-    """With nothing of anyone else's usage."""
-    for share in (share for share in line.shares if share.customer == child):
-        return replace(
+def as_seen_by(child: str, lines: Iterable[Line]) -> tuple[Line, ...]:
+    """Those that it has a share of, with nothing of anyone else's usage."""
+    return tuple(
+        replace(
             line,
             description=re.sub(r"(?<=%) on [-\d,.]+$", "", line.description),
             quantity=share.quantity,
@@ -72,4 +72,7 @@ def as_seen_by(child: str, line: Line) -> Line | None:
             breakdown=(),
             shares=(),
         )
-    return None
+        for line in lines
+        for share in line.shares
+        if share.customer == child
+    )

@@ -9,7 +9,6 @@ from msgspec.structs import astuple, replace
 from meterbook.accounts.account import Account, Subscription
 from meterbook.accounts.commitments.model import Commitment
 from meterbook.accounts.commitments.steps import (
-    MOST_MONTHS,
     Step,
     possible_currencies,
     spans_of,
@@ -21,6 +20,8 @@ from meterbook.core.decimals import plain
 from meterbook.core.errors import quoted
 from meterbook.core.instants import rfc3339
 from meterbook.core.periods import Span, day_of, usual_length
+
+MOST_MONTHS = 240
 
 
 def problems_with_commitments(
@@ -114,7 +115,7 @@ def _out_of_reach(
                 f"{invoiced}, so it can start or end in that time only where a period does, such"
                 f" as at {rfc3339(max(start, closed.start))}"
             )
-    since, until = max(step.span.start, closed.start), min(step.span.end, closed.end)
+    since, until = astuple(step.span.within(closed))
     for earlier in sorted(old, key=lambda earlier: earlier.span):
         if earlier.commitment.scopes == step.commitment.scopes and earlier.span.holds(since):
             since = earlier.span.end

@@ -96,9 +96,6 @@ def _instalment(section: Section, instant: Instants) -> Instalment | None:
 def commitment_table(
     commitment: Commitment, written: Callable[[datetime], date | None]
 ) -> dict[str, Any]:
-    def percent(share: Decimal | None) -> str | None:
-        return None if share is None else f"{plain(share)}%"
-
     first, *later = amounts = [*map(plain, commitment.amounts)]
     table = {
         "name": commitment.name,
@@ -113,8 +110,8 @@ def commitment_table(
             {"at": written(instalment.at), "amount": plain(instalment.amount)}
             for instalment in commitment.instalments
         ],
-        "overage": percent(commitment.overage),
-        "rollover": percent(commitment.rollover),
+        "overage": values.written_percent(commitment.overage),
+        "rollover": values.written_percent(commitment.rollover),
         "priority": None if commitment.priority == USUAL_PRIORITY else commitment.priority,
         **scope_table(commitment.scope),
     }

@@ -21,8 +21,6 @@ from meterbook.core.decimals import ZERO, total, trimmed
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Calendar, Interval, Span, describe
 
-MOST_MONTHS = 240
-
 _INTERVALS: dict[str, Interval] = {"monthly": "month", "quarterly": "quarter", "yearly": "year"}
 
 

@@ -116,7 +116,7 @@ def _first_difference(was: Mapping[str, str], now: Mapping[str, str]) -> tuple[s
 def _begun(catalog: Catalog, account: Account, now: datetime) -> dict[str, _SoFar]:
     """By name: the steps that have begun, with what decides their draws; and what has been due."""
     found: dict[str, _SoFar] = {}
-    for step in steps_of(catalog, account) if account.customer.commitments else ():
+    for step in steps_of(catalog, account):
         own = step.commitment
         if own.name not in found:
             schedule = instalments_of(own, step.currency, account.customer.zone)

@@ -1,7 +1,6 @@
 """Commitments: added, changed and removed. Each edit is read as the catalog's table would be."""
 
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypedDict, Unpack
 
@@ -18,7 +17,7 @@ from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, total
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, did_you_mean, quoted
-from meterbook.core.instants import When, in_zone
+from meterbook.core.instants import When
 from meterbook.credits import grants
 from meterbook.credits.commitment_grants import by_step
 from meterbook.credits.statements import GrantStatement, statements
@@ -178,11 +177,9 @@ def _table(terms: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(table: Mapping[str, Any], customer: Customer) -> Commitment:
-    def instant(value: object) -> datetime:
-        return in_zone(values.when(value), customer.zone)
-
     given = {key: value for key, value in table.items() if value is not None}
-    if not (read := read_commitment(section := Section(given, "commitment", []), instant)):
+    section = Section(given, "commitment", [])
+    if not (read := read_commitment(section, values.instant_in(customer.zone))):
         raise InvalidTerms(section.problems)
     return read
 

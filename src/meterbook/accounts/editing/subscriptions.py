@@ -22,7 +22,7 @@ from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, quoted
-from meterbook.core.instants import When, in_zone, instant_of, rfc3339
+from meterbook.core.instants import When, instant_of, rfc3339
 from meterbook.core.periods import Align, Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
@@ -208,7 +208,7 @@ class Subscriptions:
             }
             table |= {"price": price, "per": per, "discount": "0%" if remove else discount}
             section = Section(table, "override", [])
-            given = read_override(section, lambda when: in_zone(values.when(when), zone))
+            given = read_override(section, values.instant_in(zone))
             if section.problems:
                 raise InvalidTerms(section.problems)
             held = (without_override if remove else with_override)(old.overrides, given)

@@ -8,7 +8,7 @@ from litestar.params import JSONBody
 from meterbook.accounts.editing.commitments import ListedCommitment
 from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.paging import PAGE, AfterNumber, Limit, Name, OneCustomer, Page, by_place
-from meterbook.api.routes.terms import EditedCustomer, edited
+from meterbook.api.routes.terms import EditedCustomer, run_edit
 from meterbook.books import Books
 from meterbook.credits.statements import GrantStatement
 from meterbook.operations.commitments import CommitmentChange, CommitmentRemoval, NewCommitment
@@ -27,27 +27,21 @@ def list_commitments(
 def add_commitment(
     request: Call, data: JSONBody[NewCommitment], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    return edited(
-        request, data.customer, data.run(request.books, request.idempotency_key(key, data))
-    )
+    return run_edit(request, data, key)
 
 
 @post("/commitments/change", summary="Change a commitment", **_EDIT)
 def change_commitment(
     request: Call, data: JSONBody[CommitmentChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    return edited(
-        request, data.customer, data.run(request.books, request.idempotency_key(key, data))
-    )
+    return run_edit(request, data, key)
 
 
 @post("/commitments/remove", summary="Take a commitment away", **_EDIT)
 def remove_commitment(
     request: Call, data: JSONBody[CommitmentRemoval], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    return edited(
-        request, data.customer, data.run(request.books, request.idempotency_key(key, data))
-    )
+    return run_edit(request, data, key)
 
 
 @get("/commitments/{customer:str}/statement", needs="read", summary="Show their statements")

@@ -21,6 +21,7 @@ from meterbook.operations.accounts import (
     Resumption,
     SubscriptionChange,
 )
+from meterbook.operations.commitments import CommitmentChange, CommitmentRemoval, NewCommitment
 
 
 class CatalogText(Struct, frozen=True):
@@ -34,7 +35,18 @@ class EditedCustomer(Edited, frozen=True, kw_only=True):
     subscriptions: list[Listed]
 
 
-def edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
+_SubscriptionEdit = NewSubscription | SubscriptionChange | Ending | NewOverride | Resumption
+_CommitmentEdit = NewCommitment | CommitmentChange | CommitmentRemoval
+
+
+def run_edit(
+    request: Call, data: _SubscriptionEdit | _CommitmentEdit, key: str | None
+) -> EditedCustomer:
+    result = data.run(request.books, request.idempotency_key(key, data))
+    return _edited(request, data.customer, result)
+
+
+def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
     books, name = request.books, names.required(customer, "customer")
     return EditedCustomer(
         **asdict(result),
@@ -66,7 +78,7 @@ def show_customer(request: Call, customer: Name) -> Customer:
 def add_customer(
     request: Call, data: JSONBody[NewCustomer], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    return edited(request, data.id, data.run(request.books, request.idempotency_key(key, data)))
+    return _edited(request, data.id, data.run(request.books, request.idempotency_key(key, data)))
 
 
 @patch("/customers/{customer:str}", sync_to_thread=True, summary="Change a customer")
@@ -74,7 +86,7 @@ def change_customer(
     request: Call, customer: Name, data: JSONBody[CustomerChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     result = data.run(request.books, customer, request.idempotency_key(key, data))
-    return edited(request, customer, result)
+    return _edited(request, customer, result)
 
 
 @get("/subscriptions", sync_to_thread=True, needs="read", summary="List subscriptions")
@@ -90,40 +102,35 @@ def add_subscription(
     request: Call, data: JSONBody[NewSubscription], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     """It starts now unless `start` is given. A customer that is not known is added."""
-    result = data.run(request.books, request.idempotency_key(key, data))
-    return edited(request, data.customer, result)
+    return run_edit(request, data, key)
 
 
 @post("/subscriptions/change", status_code=200, sync_to_thread=True, summary="Change a plan")
 def change_subscription(
     request: Call, data: JSONBody[SubscriptionChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = data.run(request.books, request.idempotency_key(key, data))
-    return edited(request, data.customer, result)
+    return run_edit(request, data, key)
 
 
 @post("/subscriptions/end", status_code=200, sync_to_thread=True, summary="End a subscription")
 def end_subscription(
     request: Call, data: JSONBody[Ending], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = data.run(request.books, request.idempotency_key(key, data))
-    return edited(request, data.customer, result)
+    return run_edit(request, data, key)
 
 
 @post("/subscriptions/override", status_code=200, sync_to_thread=True, summary="Override a price")
 def override_price(
     request: Call, data: JSONBody[NewOverride], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = data.run(request.books, request.idempotency_key(key, data))
-    return edited(request, data.customer, result)
+    return run_edit(request, data, key)
 
 
 @post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
 def resume_subscription(
     request: Call, data: JSONBody[Resumption], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = data.run(request.books, request.idempotency_key(key, data))
-    return edited(request, data.customer, result)
+    return run_edit(request, data, key)
 
 
 @get("/catalog", sync_to_thread=True, needs="read", summary="Export the catalog")

@@ -160,4 +160,4 @@ def waits_for(catalog: Catalog, account: Account, held: Sequence[Grant]) -> Iter
         elif coming := [due.at for due in schedule if due.at > (grant.invoiced_through or EPOCH)]:
             yield Wait("clock", coming[0])
     for grant in _to_settle(catalog, account, held):
-        yield Wait("watermark", grant.valid.end, grant.valid.end + catalog.policy.grace)
+        yield Wait.for_watermark(grant.valid.end, catalog.policy.grace)

@@ -7,7 +7,7 @@ been read for that. All of this is derived: without it, the next close looks at 
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, TypeGuard
 
 from msgspec import Struct
@@ -52,6 +52,10 @@ class Wait(Struct, frozen=True):
     closes_at: datetime = FOREVER  # `at`, plus the grace
     starts_at: datetime | None = None  # of a period
     label: str | None = None
+
+    @classmethod
+    def for_watermark(cls, end: datetime, grace: timedelta) -> "Wait":
+        return cls("watermark", end, end + grace)
 
 
 ALWAYS = Wait("clock", EPOCH)

@@ -6,7 +6,7 @@ that ends too late delays an invoice, so where in doubt an account is looked at 
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
@@ -47,7 +47,7 @@ def waits_of(
     for name, wait in (*_of_late_usage(tx, accounts), *_of_one_offs(tx, catalog, accounts)):
         waits[name].append(wait)
     for grant, span in expiry.awaiting_the_watermark(tx, catalog, accounts):
-        waits[grant.customer].append(_watermark(span.end, catalog.policy.grace))
+        waits[grant.customer].append(Wait.for_watermark(span.end, catalog.policy.grace))
     committed = grants.of_commitments(tx, accounts)
     for name, held in committed.items():
         waits[name] += commitments.waits_for(catalog, accounts[name], held)
@@ -56,10 +56,6 @@ def waits_of(
 
 def for_period(terms: Terms) -> Wait:
     return Wait("period", terms.period.end, terms.closes_at, terms.period.start, terms.label)
-
-
-def _watermark(end: datetime, grace: timedelta) -> Wait:
-    return Wait("watermark", end, end + grace)
 
 
 def _matters_before(catalog: Catalog, account: Account) -> datetime:
@@ -86,13 +82,13 @@ def _of_subscription(
         yield for_period(first)
     elif progress := subscription.progress:  # its calendar goes on for the age bound
         calendar = calendar_of(catalog, account.customer, subscription)
-        yield _watermark(calendar.period_at(progress.aged_through).end, progress.grace)
+        yield Wait.for_watermark(calendar.period_at(progress.aged_through).end, progress.grace)
 
     if advance_before and not (first and same_period(first, advance_before)):
         yield ALWAYS
     elif first and not subscription.id:
         if fees_ahead(first):
-            yield _watermark(first.period.start, first.policy.grace)
+            yield Wait.for_watermark(first.period.start, first.policy.grace)
     elif first:
         due = fees_ahead(charged_as(first, advance_before))
         if due and advance_before:  # new seats come with events, which have a wait of their own

@@ -21,7 +21,7 @@ def share_of(invoice: Invoice, child: str) -> Invoice:
         customer=child,
         paid_by=invoice.bill_to.name,
         bill_to=BillTo(child, None, None, None, None),
-        lines=tuple(filter(None, (as_seen_by(child, line) for line in invoice.lines))),
+        lines=as_seen_by(child, invoice.lines),
         shares=(),
         subtotal=own.subtotal,
         tax=own.tax,

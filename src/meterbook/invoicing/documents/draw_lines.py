@@ -25,7 +25,7 @@ def by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
 
 def line_of_draw(draw: Draw, currency: Currency) -> Line:
     grant, is_taken = draw.grant, (draw.amount or draw.drawn) > 0
-    title = grant.title or ("free credit" if grant.free else "prepaid credit")
+    title = grant.shown_title
     if draw.is_overage:
         percent = grant.step.overage if grant.step else None
         words = f"Usage beyond {title}"
