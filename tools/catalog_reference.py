@@ -19,6 +19,7 @@ SAMPLE = """
     customers.ID.subscriptions = [{ changes = [{}], overrides = [{}] }]
     customers.ID.commitments = [{ instalments = [{}] }]
     customers.ID.parent_changes = [{}]
+    customers.ID.top_up = {}
 """
 PREFACE = """\
 # Catalog keys
@@ -51,6 +52,14 @@ CREDIT_LIMITS = {
     "meter": "one or a list; it pays only for their usage",
     "where": PREFIX_FILTER,
     "priority": "from 0 to 100, and 50 by default; the lowest pays first",
+}
+LIMITS = {
+    "spend_limit": "an amount for each period, before tax, at which [checks](limits.md) refuse",
+    "prepaid_only": "`true` has checks refuse when no credit is left",
+    "quotas": "a table of quantities for each period, by meter",
+    "features": "a list of names that a check may ask about",
+    "invoice_threshold": "an amount of unbilled spend that is"
+    " [invoiced in mid-period](limits.md#interim-invoices)",
 }
 WORDS = {
     "policy": {
@@ -146,6 +155,7 @@ WORDS = {
         " come first, and its prices and multipliers replace those that are for the same usage",
         "replaces": "takes over from that plan. Plans that extend the old one are not affected",
         "from": "the time at which it does",
+        **LIMITS,
     },
     "plans.NAME.credit": {
         **dict.fromkeys(
@@ -192,6 +202,13 @@ WORDS = {
         "parent_changes": "a list of later parents",
         "pooled": 'which of `"tiers"`, `"allowances"` and `"credit"` their children share; all by'
         " default",
+        **LIMITS,
+        "top_up": "a table: the [credit that is sold when theirs is low](limits.md#top-ups)",
+    },
+    "customers.ID.top_up": {
+        "below": "the balance under which credit is sold; required",
+        "amount": "one top-up, before tax; required",
+        "cap": "the most that is sold in one period; required",
     },
     "customers.ID.parent_changes[0]": {
         "at": "a time; required",

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from meterbook.accounts.commitments.model import Commitment
 from meterbook.accounts.overrides import Override
+from meterbook.catalog.limits import Limits, TopUp
 from meterbook.core.instants import EPOCH, FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval, Span
@@ -57,6 +58,23 @@ class Customer(Struct, frozen=True):
     parent_changes: tuple[ParentChange, ...] = ()
     pooled: tuple[Pooled, ...] = get_args(Pooled)
     children: tuple[Membership, ...] = ()  # every edit keeps these as the children's parents say
+    # The fields of `Limits`, which take the place of their plans'.
+    spend_limit: Decimal | None = None
+    prepaid_only: bool | None = None
+    quotas: dict[str, Decimal] = {}
+    features: tuple[str, ...] = ()
+    invoice_threshold: Decimal | None = None
+    top_up: TopUp | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(*(getattr(self, name) for name in Limits.__struct_fields__))
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether their own terms call for anything to be done as they spend."""
+        acts = self.spend_thresholds or self.invoice_threshold or self.top_up
+        return bool(acts) or self.limits.can_refuse
 
     @property
     def zone(self) -> ZoneInfo:

@@ -23,6 +23,8 @@ from meterbook.storage.schema import (
     subscriptions,
 )
 
+_LAST_TURN = select(func.max(customers.c.turn))
+
 
 def load_accounts(tx: Connection, ids: Collection[str] | None = None) -> dict[str, Account]:
     stored, held = _account_rows(tx, ids)
@@ -117,6 +119,7 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
     if (unused := next(ids)) > first:
         tx.execute(update(head), {"last_subscription": unused - 1})
     customer_rows, subscription_rows = [], list[dict[str, Any]]()
+    turn = last_turn(tx) + 1
     for account in saved:
         name, body = account.customer.id, codec.encode(account.customer)
         held = dict(
@@ -128,7 +131,7 @@ def save_accounts(tx: Connection, accounts: Sequence[Account]) -> list[Account]:
         progress = {"revision": account.revision, "examined": account.examined}
         checksum = _checksum(name, body, list(held.values()))
         row = {"id": name, "body": body, "checksum": checksum, **progress}
-        row["has_thresholds"] = bool(account.customer.spend_thresholds)
+        row["is_watched"], row["turn"] = account.customer.is_watched, turn
         row["has_commitments"] = bool(account.customer.commitments)
         parents = sorted({parent for parent, _ in account.customer.parents})
         row["parents"] = codec.encode(parents) if parents else None
@@ -165,7 +168,7 @@ def mark_examined(tx: Connection, ids: Collection[str], cut: int) -> None:
 
 
 def bump_revision(tx: Connection, customer: str) -> None:
-    revised = update(customers).values(revision=customers.c.revision + 1)
+    revised = update(customers).values(revision=customers.c.revision + 1, turn=last_turn(tx) + 1)
     tx.execute(revised.where(customers.c.id == customer))
     mark_changed(tx, [customer])
 
@@ -176,8 +179,20 @@ def mark_changed(tx: Connection, ids: Collection[str]) -> None:
     rows.put(tx, close_schedule, marks)
 
 
-def with_thresholds(tx: Connection) -> list[str]:
-    return list(tx.scalars(select(customers.c.id).where(customers.c.has_thresholds == true())))
+def last_turn(tx: Connection) -> int:
+    return int(tx.scalar(_LAST_TURN) or 0)
+
+
+def revised_after(tx: Connection, turn: int) -> list[str]:
+    return list(tx.scalars(select(customers.c.id).where(customers.c.turn > turn)))
+
+
+def watched(tx: Connection) -> list[str]:
+    return list(tx.scalars(select(customers.c.id).where(customers.c.is_watched == true())))
+
+
+def start_watching_spend(tx: Connection) -> None:
+    tx.execute(update(head), {"watches_spend": True})
 
 
 def with_commitments(tx: Connection, among: Collection[str] | None) -> list[str]:

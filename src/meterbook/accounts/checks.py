@@ -7,10 +7,11 @@ from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Coverage, Customer, Subscription
 from meterbook.accounts.commitments.checks import problems_with_commitments
 from meterbook.accounts.terms import calendar_of, chosen_plans, slices_of
+from meterbook.catalog.limits import unknown_meters
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.section import key_path
 from meterbook.core.errors import did_you_mean
-from meterbook.core.instants import rfc3339
+from meterbook.core.instants import FOREVER, MICROSECOND, rfc3339
 from meterbook.core.periods import Span
 
 _START_ANOTHER = "end the subscription and start another"
@@ -27,11 +28,19 @@ def problems_of(catalog: Catalog, account: Account, before: Account | None) -> l
         problems += (f"{path}.subscriptions: {overlap}" for overlap in _overlaps(catalog, account))
     if not problems:
         problems += (f"{path}.{its}" for its in problems_with_commitments(catalog, account, before))
+    problems += (f"{path}.{its}" for its in _of_limits(catalog, account.customer))
     now = {subscription.id: subscription for subscription in account.subscriptions}
     for old in before.subscriptions if before else ():
         found = _rewritten_history(old, now.get(old.id))
         problems += (f"{path}.subscriptions: {problem}" for problem in found)
     return problems
+
+
+def _of_limits(catalog: Catalog, customer: Customer) -> Iterator[str]:
+    yield from unknown_meters(customer.quotas, catalog.meters)
+    if parent := customer.parent_at(FOREVER - MICROSECOND):
+        for key in (key for key in ("top_up", "invoice_threshold") if getattr(customer, key)):
+            yield f"{key}: {parent} is invoiced for them, so give it to {parent}"
 
 
 def _own_problems(

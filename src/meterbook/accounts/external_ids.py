@@ -137,6 +137,11 @@ def linked(tx: Connection, names: Collection[str] | None) -> frozenset[str]:
     return frozenset(row.id for row in found)
 
 
+def ever_of(tx: Connection, customers: Collection[str]) -> set[str]:
+    """The ids that they have, or have had."""
+    return {row.id for row in rows.among(tx, _EVERY, external_ids.c.customer, customers)}
+
+
 def claimed_by(customers: Iterable[Customer]) -> frozenset[str]:
     return frozenset(name for customer in customers for name, _ in _claims(customer))
 

@@ -16,6 +16,7 @@ from meterbook.accounts.commitments.reading import commitment_table, read_commit
 from meterbook.accounts.moves import split_by_interval
 from meterbook.accounts.overrides import override_table, read_override
 from meterbook.catalog import values
+from meterbook.catalog.limits import read_limits, read_top_up
 from meterbook.catalog.model import Plan
 from meterbook.catalog.section import Section
 from meterbook.core import codec
@@ -50,13 +51,16 @@ def read_listing(customer_id: str, section: Section, plans: Mapping[str, Plan]) 
             parent=values.name,
             pooled=_pooled,
         ),
+        **read_limits(section),
     )
+    top_up = section.table("top_up")
     instant = values.instant_in(customer.zone)
     promised = [read_commitment(table, instant) for table in section.listed_tables("commitments")]
     customer = replace(
         customer,
         commitments=in_order(filter(None, promised)),
         parent_changes=_parent_changes(section, customer.parent, instant),
+        top_up=read_top_up(top_up) if "top_up" in section else None,
     )
     listed = [
         read_subscription(table, customer.zone, plans)
@@ -147,6 +151,8 @@ def customer_table(customer: Customer) -> dict[str, Any]:
         ]
     if customer.tax is not None:
         table["tax"] = values.written_percent(customer.tax)
+    if customer.top_up:
+        table["top_up"] = asdict(customer.top_up)
     if customer.commitments:
         table["commitments"] = [commitment_table(its, written) for its in customer.commitments]
     return table

@@ -15,6 +15,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.catalog.credit_terms import CreditScope, RecurringCredit, problems_with_scope
+from meterbook.catalog.limits import Limits
 from meterbook.catalog.multipliers import Multiplier
 from meterbook.catalog.price_models import PRICE_MODELS, PriceModelName
 from meterbook.catalog.price_models.base import PriceKeys, PriceModel
@@ -345,6 +346,7 @@ class Catalog(Struct, frozen=True, dict=True):
     replacements: tuple[Replacement, ...] = ()
     default_subscription: DefaultSubscription | None = None
     rate_cards: dict[str, RateCard] = {}
+    limits: dict[str, Limits] = {}  # by plan; apart from it, since a close freezes a plan
 
     @cached_property
     def bills_ahead(self) -> bool:
@@ -357,6 +359,10 @@ class Catalog(Struct, frozen=True, dict=True):
     @cached_property
     def has_recurring_credit(self) -> bool:
         return any(plan.credit for plan in self.plans.values())
+
+    @cached_property
+    def has_limits(self) -> bool:
+        return any(its.can_refuse or its.invoice_threshold for its in self.limits.values())
 
     def problems_with(self, scope: CreditScope | None) -> Iterator[str]:
         """For credit that is a customer's, whatever plan they have."""

@@ -42,7 +42,7 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
         name: read_card(name, section, meters, read_file)
         for name, section in root.named_tables("rate_cards").items()
     }
-    plans, replacements = read_plans(root.named_tables("plans"), meters, cards, policy)
+    plans, limits, replacements = read_plans(root.named_tables("plans"), meters, cards, policy)
     default = root.table("default_subscription")
     return Catalog(
         policy=policy,
@@ -56,6 +56,7 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
         meters=meters,
         rate_cards={name: read.card for name, read in cards.items()},
         plans=plans,
+        limits=limits,
         replacements=replacements,
         default_subscription=(
             _read_default(default, set(plans)) if "default_subscription" in root else None

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from meterbook.catalog import values
 from meterbook.catalog.credit_terms import problems_with_scope, read_recurring_credit
+from meterbook.catalog.limits import Limits, read_limits, unknown_meters
 from meterbook.catalog.links import linked
 from meterbook.catalog.model import (
     Adjustments,
@@ -62,15 +63,30 @@ def read_plans(
     meters: Mapping[str, Meter],
     cards: Mapping[str, ReadCard],
     policy: Policy,
-) -> tuple[dict[str, Plan], tuple[Replacement, ...]]:
+) -> tuple[dict[str, Plan], dict[str, Limits], tuple[Replacement, ...]]:
     plans: dict[str, Plan] = {}
+    limits: dict[str, Limits] = {}
     for name, parent in linked(sections, "extends", "plan").items():
         base = plans[parent] if parent else replace(_BLANK, policy=policy)
         plans[name] = _read_plan(sections[name], replace(base, name=name), meters, cards)
+        inherited = limits[parent] if parent else Limits()
+        limits[name] = _read_limits(sections[name], inherited, plans[name], meters)
     replacements = _read_replacements(sections, plans)
     for section in sections.values():
         section.finish()
-    return plans, replacements
+    return plans, {name: its for name, its in limits.items() if its != Limits()}, replacements
+
+
+def _read_limits(
+    section: Section, inherited: Limits, plan: Plan, meters: Mapping[str, Meter]
+) -> Limits:
+    """Its quotas and features add to those that it inherits."""
+    own = replace(inherited, **read_limits(section))
+    section.problems += (f"{section.path}.{its}" for its in unknown_meters(own.quotas, meters))
+    if own.spend_limit is not None and plan.fee and plan.fee > own.spend_limit:
+        section.complain("spend_limit", "is less than the fee, which counts toward it")
+    features = tuple(dict.fromkeys([*inherited.features, *own.features]))
+    return replace(own, quotas=inherited.quotas | own.quotas, features=features)
 
 
 def _read_plan(

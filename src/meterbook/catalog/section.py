@@ -67,7 +67,8 @@ class Section:
 
     def table(self, key: str) -> "Section":
         self._asked[key] = None
-        return Section(self._table.get(key, {}), key_path(self.path, key), self.problems)
+        table = self._table[key] if key in self else {}
+        return Section(table, key_path(self.path, key), self.problems)
 
     def named_tables(self, key: str) -> dict[str, "Section"]:
         parent, found = self.table(key), {}

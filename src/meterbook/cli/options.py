@@ -27,11 +27,13 @@ def options_of(
     offered = [field for field in fields(kind) if field.name not in fixed]
     offered.sort(key=lambda field: (not field.required, field.name in _LISTED_LAST))
     flag_of = {field.name: f"--{field.name.replace('_', '-')}" for field in offered} | dict(flags)
-    tables = {field.name for field in offered if get_origin(_types(field)[0]) is dict}
+    tables = {its.name: _types(its) for its in offered if get_origin(_types(its)[0]) is dict}
 
     def make(**given: Any) -> R:
         values = {name: value for name, value in given.items() if value is not None}
-        values |= {name: pairs(values[name], flag_of[name]) for name in tables & values.keys()}
+        for name in tables.keys() & values.keys():
+            clears = values[name] == [""] and str in tables[name]
+            values[name] = "" if clears else pairs(values[name], flag_of[name])
         return kind(**values, **fixed)
 
     make.__signature__ = Signature(  # type: ignore[attr-defined]

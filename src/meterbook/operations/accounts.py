@@ -44,7 +44,19 @@ class NewCatalog(Edit, kw_only=True):
 
 
 class CustomerDetails(Edit, kw_only=True):
-    added_later = ("skip_zero_invoices", "parent", "at", "pooled", "combine_invoices")
+    added_later = (
+        "skip_zero_invoices",
+        "parent",
+        "at",
+        "pooled",
+        "combine_invoices",
+        "spend_limit",
+        "prepaid_only",
+        "quotas",
+        "features",
+        "invoice_threshold",
+        "top_up",
+    )
 
     name: Annotated[str | None, about("The name on invoices.")] = None
     address: Annotated[str | None, about("The address on invoices.")] = None
@@ -74,10 +86,30 @@ class CustomerDetails(Edit, kw_only=True):
     combine_invoices: Annotated[
         bool | None, about("Send one invoice for subscriptions that close together.")
     ] = None
+    spend_limit: Annotated[
+        str | None, about("Checks refuse them once a period's spend reaches it.", "AMOUNT")
+    ] = None
+    prepaid_only: Annotated[bool | None, about("Checks refuse them when they have no credit.")] = (
+        None
+    )
+    quotas: Annotated[
+        dict[str, str] | str | None,
+        about('The most of a meter in a period; "" for none.', "METER=QUANTITY"),
+    ] = None
+    features: Annotated[
+        list[str] | None, about('One that they have beside their plan\'s; "" for none.', "NAME")
+    ] = None
+    invoice_threshold: Annotated[
+        str | None, about("Invoice them in mid-period whenever so much is unbilled.", "AMOUNT")
+    ] = None
+    top_up: Annotated[
+        dict[str, str] | str | None,
+        about('Sell credit when it is low: below, amount and cap; "" for none.', "KEY=AMOUNT"),
+    ] = None
 
     def details(self) -> dict[str, Any]:
         details = {name: getattr(self, name) for name in CustomerDetails.__annotations__}
-        lists = {"spend_thresholds": self.spend_thresholds, "pooled": self.pooled}
+        lists = {name: details[name] for name in ("spend_thresholds", "pooled", "features")}
         return details | {name: its and list(filter(None, its)) for name, its in lists.items()}
 
 

@@ -9,6 +9,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 _MOST_PARAMETERS = 10_000
 
+Insert = sqlite.Insert | postgresql.Insert
 Values = Sequence[Mapping[str, Any]]
 
 
@@ -23,7 +24,7 @@ def next_id(tx: Connection, table: Table) -> int:
 
 def add(tx: Connection, table: Table, rows: Values) -> None:
     if rows:
-        tx.execute(_insert(tx.dialect.name, table), rows)
+        tx.execute(insert_into(tx.dialect.name, table), rows)
 
 
 def add_numbered(tx: Connection, table: Table, rows: Values) -> None:
@@ -69,13 +70,13 @@ def _last_id(table: Table) -> Select[Any]:
 
 
 @cache
-def _insert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+def insert_into(dialect: str, table: Table) -> Insert:
     return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
 
 
 @cache
-def _upsert(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
-    statement = _insert(dialect, table)
+def _upsert(dialect: str, table: Table) -> Insert:
+    statement = insert_into(dialect, table)
     others = {
         column.name: statement.excluded[column.name] for column in table.c if not column.primary_key
     }

@@ -69,6 +69,7 @@ head = Table(
     _id(),
     *_required(seq=BigInteger, checksum=Text, events=BigInteger, sandbox=Boolean),
     *_optional(last_subscription=BigInteger),  # the highest id ever given, so none is used twice
+    *_optional(watches_spend=Boolean),  # whether any terms have ever had a limit or a threshold
 )
 
 batches = Table(
@@ -211,8 +212,9 @@ customers = Table(
     *_keyed(id=Text),
     *_required(revision=BigInteger, examined=BigInteger, body=Text),
     _checksum(),  # of its body and its subscriptions'
-    *_optional(has_thresholds=Boolean, has_commitments=Boolean, parents=Text),
-    Index("customers_with_thresholds", "has_thresholds"),
+    *_optional(is_watched=Boolean, has_commitments=Boolean, parents=Text),
+    *_optional(turn=BigInteger),  # puts all customers in the order of their latest revisions
+    Index("customers_by_turn", "turn"),
 )
 
 # What each account waits for before a close must look at it; see `invoicing.close.schedule`.
@@ -452,6 +454,18 @@ notices = Table(
 )
 
 announced = Table("announced", metadata, *_keyed(topic=Text, subject=Text))
+
+# What checks have set aside, and the requests whose events have come, which have no payer if
+# nothing was set aside. `ended_seq` is the cut that holds the event.
+reservations = Table(
+    "reservations",
+    metadata,
+    *_keyed(request_id=Text, customer=Text),
+    *_required(ended_seq=BigInteger, expires_at=BigInteger),
+    *_optional(payer=Text, amount=Text, meter=Text, quantity=Text),
+    Index("reservations_by_end", "ended_seq"),
+    sqlite_with_rowid=False,
+)
 
 # One row, which the readiness probe rewrites to learn whether the books can be written.
 probes = Table("probes", metadata, _id(), *_required(filler=LargeBinary))

@@ -45,6 +45,12 @@ class Details(TypedDict, total=False):
     metadata: Mapping[str, Any] | None
     parent: str | None
     pooled: Sequence[str] | None
+    spend_limit: str | int | Decimal | None
+    prepaid_only: bool | None
+    quotas: Mapping[str, str | int | Decimal] | str | None
+    features: Sequence[str] | None
+    invoice_threshold: str | int | Decimal | None
+    top_up: Mapping[str, str | int | Decimal] | str | None
 
 
 class Customers:
@@ -174,8 +180,8 @@ def _detailed(
 ) -> Account:
     table = customer_table(account.customer)
     for key, value in details.items():
-        if isinstance(value, Mapping) and isinstance(table.get(key), dict):
-            table[key] = {k: v for k, v in (table[key] | dict(value)).items() if v != ""}
+        if isinstance(value, Mapping) and isinstance(old := table.get(key, {}), dict):
+            table[key] = {k: v for k, v in (old | dict(value)).items() if v != ""} or None
         elif value is not None:
             table[key] = None if value == "" else value
     listing = read_listing(account.customer.id, Section(table, path, problems), plans={})

@@ -159,6 +159,8 @@ def edit(
                     raise VersionConflict
                 undoing.remember(tx, proposed.values())
                 sources.declare(tx, catalog.sources, log.now())
+            if catalog.has_limits or any(its.customer.is_watched for its in edited.values()):
+                account_store.start_watching_spend(tx)
             account_store.remember(
                 tx, account_store.save_accounts(tx, list(edited.values())), log.now()
             )

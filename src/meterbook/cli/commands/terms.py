@@ -36,7 +36,12 @@ File = Annotated[str, typer.Argument(metavar="FILE")]
 Customer = Annotated[str, typer.Argument(metavar="CUSTOMER")]
 
 
-_DETAIL_FLAGS = {"spend_thresholds": "--spend-threshold", "external_ids": "--external-id"}
+_DETAIL_FLAGS = {
+    "spend_thresholds": "--spend-threshold",
+    "external_ids": "--external-id",
+    "quotas": "--quota",
+    "features": "--feature",
+}
 
 
 def edited(result: "Edited", edit: Edit) -> Report:

@@ -28,8 +28,11 @@ _DETAILS = (
     "timezone",
     "tax",
     "skip_zero_invoices",
+    "spend_limit",
+    "prepaid_only",
+    "invoice_threshold",
 )
-_TABLES = ("external_ids", "metadata")
+_TABLES = ("external_ids", "metadata", "quotas", "top_up")
 _SUBSCRIPTION = ("plan", "start", "end", "align", "discount", "bill_from")
 _COLUMNS = ("customer", "id", *_DETAILS, *_TABLES, *_SUBSCRIPTION)
 

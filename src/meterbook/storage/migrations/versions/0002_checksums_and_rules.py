@@ -47,7 +47,7 @@ _LINK = """
 
 def upgrade() -> None:
     tx = op.get_bind()
-    op.execute("UPDATE tasks SET result = NULL WHERE name = 'thresholds'")  # it was a count
+    op.execute("DELETE FROM tasks WHERE name = 'thresholds'")  # there is no such task any more
     for table in (*_SEALED.keys() - {"shares"}, "customers"):
         op.add_column(table, Column("checksum", Text))
     op.add_column("grants", Column("recurring_until", BigInteger))
@@ -81,6 +81,7 @@ def upgrade() -> None:
     op.create_index("producers_by_contact", "producers", ["source", "running", "heard_at"])
     op.create_index("producers_by_loss", "producers", ["source", "missing"])
     _add_close_schedule(number)
+    _add_limits()
     op.create_table(
         "rate_cards",
         Column("checksum", Text, primary_key=True),
@@ -122,10 +123,25 @@ def _add_close_schedule(number: Any) -> None:
         Column("seq", BigInteger, nullable=False),
         Column("revision", BigInteger, nullable=False),
     )
-    op.add_column("customers", Column("has_thresholds", Boolean))
-    op.create_index("customers_with_thresholds", "customers", ["has_thresholds"])
     op.add_column("customers", Column("has_commitments", Boolean))
     op.add_column("customers", Column("parents", Text))
+
+
+def _add_limits() -> None:
+    op.add_column("head", Column("watches_spend", Boolean))
+    op.add_column("customers", Column("is_watched", Boolean))
+    op.add_column("customers", Column("turn", BigInteger))
+    op.create_index("customers_by_turn", "customers", ["turn"])
+    op.create_table(
+        "reservations",
+        Column("request_id", Text, primary_key=True),
+        Column("customer", Text, primary_key=True),
+        Column("ended_seq", BigInteger, nullable=False),
+        Column("expires_at", BigInteger, nullable=False),
+        *(Column(name, Text) for name in ("payer", "amount", "meter", "quantity")),
+        sqlite_with_rowid=False,
+    )
+    op.create_index("reservations_by_end", "reservations", ["ended_seq"])
 
 
 def _key_shares_by_plan(tx: Connection) -> None:
@@ -322,8 +338,11 @@ def _seal_customers(tx: Connection) -> None:
         for row in _each(tx, "SELECT id, body FROM customers")
     ]
     if sums:
-        changed = "checksum = :checksum, has_thresholds = :thresholds"
+        changed = "checksum = :checksum, is_watched = :thresholds"
         tx.execute(text(f"UPDATE customers SET {changed} WHERE id = :id"), sums)
+    tx.execute(
+        text("UPDATE head SET watches_spend = EXISTS (SELECT 1 FROM customers WHERE is_watched)")
+    )
 
 
 def _count_subscriptions(tx: Connection) -> None:
