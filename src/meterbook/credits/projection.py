@@ -24,10 +24,17 @@ from meterbook.metering.live import measure_live
 from meterbook.metering.queries import UsageQuery
 from meterbook.rating.advance import billed_ahead, charged_as
 from meterbook.rating.months import Billed, Months, by_month
-from meterbook.rating.period import rate
+from meterbook.rating.period import Rating, rate
 from meterbook.rating.scopes import billed
 from meterbook.rating.usage import Usage
 from meterbook.storage.schema import periods
+
+
+class OpenPeriod(Struct, frozen=True):
+    subscription_id: int
+    terms: Terms
+    boundaries: Collection[datetime] = ()  # where grants start or expire
+    ahead: Terms | None = None  # its fees that have been billed in advance
 
 
 class UnbilledPeriod(Struct, frozen=True):
@@ -40,18 +47,16 @@ class UnbilledPeriod(Struct, frozen=True):
     @classmethod
     def of(
         cls,
-        subscription_id: int,
-        terms: Terms,
+        period: OpenPeriod,
         usage: Usage,
         finer: Usage,
+        rating: Rating,
         boundaries: Collection[datetime],
-        ahead: Terms | None = None,
     ) -> "UnbilledPeriod":
-        """An open period. `ahead` are its fees that have been billed in advance."""
-        rating, terms = rate(terms, usage), charged_as(terms, ahead)
+        terms = charged_as(period.terms, ahead := period.ahead)
         after = billed(terms, usage, finer, rating, boundaries)
         months = by_month(terms, finer, rating.amount, boundaries)
-        return cls(subscription_id, terms, billed_ahead(ahead, boundaries), after, months)
+        return cls(period.subscription_id, terms, billed_ahead(ahead, boundaries), after, months)
 
     @property
     def charges(self) -> list[Charge]:
@@ -64,30 +69,43 @@ def unbilled_periods(snapshot: Snapshot, recent: datetime) -> Iterator[UnbilledP
 
     An open one that is longer than a month also says what it had earned by `recent`.
     """
-    stale, names = snapshot.touched_periods(), snapshot.stored_accounts
+    yield from late_periods(snapshot)
+    begun = open_periods(snapshot, snapshot.begun_periods())
+    queries = [
+        UsageQuery.of(its.terms, boundaries=[*its.boundaries, *[recent] * _is_long(its.terms)])
+        for its in begun
+    ]
+    for number, finer in measure_live(snapshot.view.database, queries):
+        period, query = begun[number], queries[number]
+        usage = {name: its.regrouped(query.places) for name, its in finer.items()}
+        rating = rate(period.terms, usage)
+        yield UnbilledPeriod.of(period, usage, finer, rating, query.boundaries)
+
+
+def late_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
+    """The closed periods that have something due."""
+    stale = snapshot.touched_periods()
     with snapshot.view.database.read() as tx:
-        stale |= closed_periods.load(tx, periods.c.pending, customers=names)
-        advance_before, limits = (
-            advances.load(tx, names),
-            grants.Limits(tx, snapshot.catalog, names),
-        )
+        stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.stored_accounts)
     for late in rerating.rerate(snapshot.view, list(stale.values())):
         if late.is_due:
             period, months = late.period, late.rated_period().months
             yield UnbilledPeriod(
                 period.subscription_id, period.terms, period.as_billed, late.rated, months
             )
-    begun = [(key, limits.with_scopes(terms)) for key, terms in snapshot.begun_periods()]
-    queries = [
-        UsageQuery.of(terms, boundaries=[*limits.boundaries(terms), *[recent] * _is_long(terms)])
-        for _, terms in begun
-    ]
-    for number, finer in measure_live(snapshot.view.database, queries):
-        (subscription_id, terms), query = begun[number], queries[number]
-        usage = {name: its.regrouped(query.places) for name, its in finer.items()}
-        ahead = advance_before[terms.customer].get(subscription_id)
+
+
+def open_periods(snapshot: Snapshot, begun: Iterable[tuple[int, Terms]]) -> list[OpenPeriod]:
+    """Give it each subscription's in order."""
+    with snapshot.view.database.read() as tx:
+        standing = advances.load(tx, snapshot.stored_accounts)
+        limits = grants.Limits(tx, snapshot.catalog, snapshot.stored_accounts)
+    found = []
+    for key, terms in begun:
+        ahead = standing[terms.customer].get(key)
         ahead = ahead if ahead and ahead.period.start == terms.period.start else None
-        yield UnbilledPeriod.of(subscription_id, terms, usage, finer, query.boundaries, ahead)
+        found.append(OpenPeriod(key, limits.with_scopes(terms), limits.boundaries(terms), ahead))
+    return found
 
 
 def _is_long(terms: Terms) -> bool:

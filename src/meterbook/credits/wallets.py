@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from datetime import datetime
 from itertools import count
 
@@ -47,6 +48,15 @@ class Wallets:
         ):
             allocation = codec.decode(row.body, Allocation)
             self._allocations[row.customer, row.currency][allocation.charge.key] = allocation
+
+    def of(self, holders: Collection[Holder]) -> "Wallets":
+        """A copy with only these, on which payments can be tried."""
+        other = copy(self)
+        other.grants = defaultdict(dict, {its: {**self.grants[its]} for its in holders})
+        other._allocations = defaultdict(dict, {its: {**self._allocations[its]} for its in holders})
+        other._changed_grants, other._changed_allocations = {}, {}
+        other._committed = defaultdict(dict)
+        return other
 
     def paying(self, inputs: InvoiceInputs, revised: Sequence[Grant] = ()) -> InvoiceInputs:
         """With the wallet that pays for it, and any refund or true-up that this changes."""

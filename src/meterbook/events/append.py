@@ -15,7 +15,7 @@ from meterbook.catalog import catalog_store
 from meterbook.core import codec
 from meterbook.core.formula import field_path
 from meterbook.core.instants import from_micros
-from meterbook.events import set_aside
+from meterbook.events import reservations, set_aside
 from meterbook.events.deduplication import keys, vendor_ids
 from meterbook.events.deduplication.attribution import attribute
 from meterbook.events.deduplication.deduplicator import Counts, Deduplicator, Delivered, Mode
@@ -92,9 +92,12 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     counts = deduplicator.counts({size["values"]: size["counts"] for size in sizes})
     _keep_the_rest(tx, deduplicator, last.seq)
     rejected = pa.array([event.seq for event, _ in deduplicator.rejected], pa.int64())
+    taken = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected)))
+    if last.watches_spend:
+        reservations.end(tx, taken, last_seq, now)
     return Appended(
         counts,
-        segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected))),
+        taken,
         stored,
         range(last.seq + 1, last_seq + 1),
         [event.seq - last.seq - 1 for event, _ in deduplicator.duplicates],

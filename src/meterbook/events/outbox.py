@@ -9,6 +9,7 @@ from sqlalchemy import Connection, func, select
 
 from meterbook.core import codec
 from meterbook.core.instants import EPOCH
+from meterbook.events.store.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import announced, endpoints, notices
 
@@ -21,6 +22,9 @@ Topic = Literal[
     "alert.fired",
     "alert.resolved",
     "spend.reached",
+    "spend.held",
+    "limit.near",
+    "limit.reached",
 ]
 
 
@@ -58,6 +62,15 @@ def announce_once(tx: Connection, topic: Topic, facts: Mapping[str, object], now
     rows.add(tx, announced, [{"topic": topic, "subject": subject} for subject in new])
     announce(tx, topic, (fact for subject, fact in facts.items() if subject in new), now)
     return len(new)
+
+
+def announce_new(log: Log, topic: Topic, facts: Mapping[str, object]) -> int:
+    """As `announce_once`. It takes the write lock only if there is something to tell."""
+    with log.database.read() as tx:
+        if not unannounced(tx, topic, facts):
+            return 0
+    with log.database.write() as tx:
+        return announce_once(tx, topic, facts, log.now())
 
 
 def undelivered(tx: Connection) -> dict[tuple[int, str], int]:

@@ -15,7 +15,7 @@ from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.money import Currency
 from meterbook.core.periods import month_of
 from meterbook.credits import grants
-from meterbook.credits.projection import UnbilledPeriod, as_agreed, project
+from meterbook.credits.projection import OpenPeriod, UnbilledPeriod, as_agreed, project
 from meterbook.credits.wallet import Wallet
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
@@ -30,6 +30,7 @@ from meterbook.ledger.locks import Accrual, Locks, load_locks
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
 from meterbook.rating.months import Months, added
+from meterbook.rating.period import rate
 from meterbook.storage.schema import entries, periods
 
 
@@ -203,7 +204,13 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     running = [(subscription, limits.with_scopes(terms)) for subscription, terms in running]
     queries = [UsageQuery.of(terms, boundaries=limits.boundaries(terms)) for _, terms in running]
     so_far = [
-        UnbilledPeriod.of(subscription.key, terms, measured.usage, measured.finer, query.boundaries)
+        UnbilledPeriod.of(
+            OpenPeriod(subscription.key, terms),
+            measured.usage,
+            measured.finer,
+            rate(terms, measured.usage),
+            query.boundaries,
+        )
         for (subscription, terms), query, measured in zip(
             running, queries, measure(view, queries), strict=True
         )

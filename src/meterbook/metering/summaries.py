@@ -10,9 +10,9 @@ from meterbook.catalog.model import Meter
 from meterbook.core import decimals
 from meterbook.core.instants import DAY
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, fill, table_of
-from meterbook.events.store.view import View
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Partial
+from meterbook.metering.queries import EventReader
 from meterbook.metering.values import Values
 from meterbook.rating.usage import Dimensions
 
@@ -39,7 +39,7 @@ class Summary(Struct, array_like=True, gc=False):
 
 
 def summarize(
-    view: View, meters: Mapping[str, Meter], pieces: Collection[Piece]
+    view: EventReader, meters: Mapping[str, Meter], pieces: Collection[Piece]
 ) -> dict[tuple[str, Piece], Summary]:
     """By meter and piece. A piece with none of a meter's events has no summary."""
     listed, fields = list(pieces), sql.Fields(list(meters.values()))

@@ -14,7 +14,7 @@ from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import batches, decisions, head
 
-_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events)
+_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events, head.c.watches_spend)
 _MOVE_HEAD = update(head)
 
 
@@ -24,6 +24,7 @@ class Head(Struct, frozen=True):
     seq: int
     checksum: str
     events: int
+    watches_spend: bool | None = None
 
 
 class Decision(Struct, frozen=True):

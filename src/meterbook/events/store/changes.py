@@ -59,6 +59,11 @@ def earliest_by_customer(view: View, after: int) -> dict[str, int]:
         firsts = events.group_by("customer", use_threads=False).aggregate([("occurred_at", "min")])
         for customer, at in zip(*firsts.to_pydict().values(), strict=True):
             earliest[customer] = min(at, earliest.get(customer, at))
+    return earliest | dict.fromkeys(revised_since(view, after), -1)
+
+
+def revised_since(view: View, after: int) -> set[str]:
+    """The customers of whose events some have been voided or corrected."""
     with view.database.read() as tx:
         since = revisions.c.seq.between(after + 1, view.cut)
         revised = set(tx.scalars(select(revisions.c.customer).where(since)))
@@ -66,7 +71,7 @@ def earliest_by_customer(view: View, after: int) -> dict[str, int]:
     for void in voided:
         for events in view.versions(Scope(after=void.first_seq - 1, through=void.last_seq), []):
             revised.update(pc.unique(events["customer"]).to_pylist())
-    return earliest | dict.fromkeys(revised, -1)
+    return revised
 
 
 def streams_since(view: View, after: int, types: Collection[str]) -> set[tuple[str, str]]:
