@@ -62,7 +62,7 @@ def shares_by(database: Database, document: Document, written: str) -> list[list
     found = [divider.of_usage(line) if line.meter else [] for line in lines]
     # A discount, a minimum or a draw follows the lines of its period, and then tax follows all.
     own, following = (
-        ("fee", "manual", "true_up", "usage"),
+        ("fee", "manual", "true_up", "interim", "usage"),
         ("discount", "minimum", "prepaid", "overage"),
     )
     for kinds in (own, following, ("tax",)):

@@ -90,22 +90,7 @@ class Prepaid:
         words = how.get("description") and names.required(how["description"], "description", 4_000)
 
         def work(unit: UnitOfWork) -> Grant:
-            grant = _new_grant(unit, amount, reason, how)
-            what = f"{plain(grant.amount)} {grant.unit} for {grant.customer}"
-            summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
-            self._log.decide(unit.tx, grants.GRANTING, summary, reason, grant=grant)
-            journal.book(unit.tx, grant.opening_entries())
-            if not (grant.free or grant.carried_over):
-                zone = unit.account.customer.zone
-                about = words or (
-                    grant.in_words(grant.amount) if grant.in_credits else "Prepaid money"
-                )
-                if grant.expires:
-                    about += f", valid through {day_of(grant.expires - MICROSECOND, zone)}"
-                sale = Item("prepaid", grant.id, about, grant.cost or grant.amount, grant.tax)
-                grant = replace(grant, invoice=_bill(unit, grant, sale))
-            grants.save(unit.tx, [grant])
-            return grant
+            return grant_credit(self._log, unit, new_grant(unit, amount, reason, how), words)
 
         return in_unit_of_work(self._log, customer, Grant, work, how.get("idempotency_key"))
 
@@ -140,7 +125,24 @@ class Prepaid:
         return in_unit_of_work(self._log, customer, Grant, work)
 
 
-def _new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOptions) -> Grant:
+def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = None) -> Grant:
+    """Store a new grant, and invoice it if it is sold. `words` are for the invoice."""
+    what = f"{plain(grant.amount)} {grant.unit} for {grant.customer}"
+    summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
+    log.decide(unit.tx, grants.GRANTING, summary, grant.reason, grant=grant)
+    journal.book(unit.tx, grant.opening_entries())
+    if not (grant.free or grant.carried_over):
+        about = words or (grant.in_words(grant.amount) if grant.in_credits else "Prepaid money")
+        if grant.expires:
+            last_day = day_of(grant.expires - MICROSECOND, unit.account.customer.zone)
+            about += f", valid through {last_day}"
+        sale = Item("prepaid", grant.id, about, grant.cost or grant.amount, grant.tax)
+        grant = replace(grant, invoice=_bill(unit, grant, sale))
+    grants.save(unit.tx, [grant])
+    return grant
+
+
+def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOptions) -> Grant:
     customer, currency = unit.account.customer, unit.currency(how.get("currency"))
     scope, priority, credits = _limits(unit, how)
     size = credits or money(amount or 0, currency)

@@ -81,7 +81,8 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
         yield replace(posting, subscription_id=move.subscription_id)
     for item in inputs.items:
         if item.against and item.deferred:
-            posting = deferred("one_off", item.deferred, item.amount)
+            origin: Origin = "interim" if item.kind == "interim" else "one_off"
+            posting = deferred(origin, item.deferred, item.amount)
             yield replace(posting, subscription_id=item.against.id)
         elif item.kind in ("manual", "offset"):
             for month, amount in _months_of(inputs, item).items():

@@ -27,6 +27,7 @@ Origin = Literal[
     "carried_over",
     "overage",
     "true_up",
+    "interim",
 ]
 
 _WORDS = {
@@ -38,6 +39,7 @@ _WORDS = {
     "expiry": "prepaid expired",
     "overage": "overage",
     "true_up": "true-up",
+    "interim": "interim invoice",
 }
 
 

@@ -13,7 +13,16 @@ from meterbook.catalog.tiers import TierUse
 from meterbook.core.decimals import total
 
 LineKind = Literal[
-    "fee", "usage", "discount", "minimum", "manual", "prepaid", "overage", "true_up", "tax"
+    "fee",
+    "usage",
+    "discount",
+    "minimum",
+    "manual",
+    "prepaid",
+    "overage",
+    "true_up",
+    "interim",
+    "tax",
 ]
 
 # In the last row of a breakdown that was too long, this is the value of every dimension.

@@ -42,6 +42,7 @@ class Finishing:
         by_customer = defaultdict(list)
         for draft in chain(*_as_documents(drafts, accounts)):
             by_customer[draft.customer].append(draft)
+        self._sections = {name: [its.inputs for its in own] for name, own in by_customer.items()}
         if by_customer:
             one_offs.check(tx, by_customer)
         self._committed = committed = grants.of_commitments(tx, accounts)
@@ -78,11 +79,30 @@ class Finishing:
 
     def _with_one_offs(self, inputs: InvoiceInputs) -> InvoiceInputs:
         customer = self._accounts[inputs.heading.customer].customer
-        if (inputs.purpose == "period" or inputs.advance_after) and (
-            joining := self._waiting.pop((customer.id, inputs.heading.currency.code), None)
-        ):
-            return replace(inputs, items=(*inputs.items, *(its.item(customer) for its in joining)))
-        return inputs
+        holder = customer.id, inputs.heading.currency.code
+        if not ((inputs.purpose == "period" or inputs.advance_after) and holder in self._waiting):
+            return inputs
+        waiting = self._waiting.pop(holder)
+        if later := [one_off for one_off in waiting if self._is_for_another(one_off, inputs)]:
+            self._waiting[holder] = later
+        items = (one_off.item(customer) for one_off in waiting if one_off not in later)
+        return replace(inputs, items=(*inputs.items, *items))
+
+    def _is_for_another(self, one_off: OneOff, inputs: InvoiceInputs) -> bool:
+        """An interim invoice comes off its own period's, for as long as there is to be one."""
+        if not (interim := one_off.interim):
+            return False
+
+        def is_its_own(section: InvoiceInputs) -> bool:
+            same = (
+                section.purpose == "period" and section.subscription_id == interim.subscription_id
+            )
+            return same and section.heading.period.overlaps(interim.period)
+
+        held = self._accounts[one_off.customer].subscriptions
+        in_this_run = any(map(is_its_own, self._sections.get(one_off.customer, ())))
+        is_coming = in_this_run or any(map(one_off.waits_for, held))
+        return is_coming and not any(map(is_its_own, inputs.sections))
 
     def _stranded_one_offs(self, snapshot: Snapshot) -> Iterator[Draft]:
         for (name, code), stranded in self._waiting.items():

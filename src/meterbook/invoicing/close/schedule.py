@@ -207,12 +207,6 @@ def with_periods_begun_by(tx: Connection, time: datetime) -> set[str] | None:
     return _with_first_period(tx, _columns.starts_at < time)
 
 
-def with_periods_begun_between(tx: Connection, start: datetime, end: datetime) -> set[str] | None:
-    """The accounts that may have an open period which began in that time. None is everyone."""
-    # Only the first open period has a row, so once that has ended, any other may have begun.
-    return _with_first_period(tx, _columns.starts_at.between(start, end) | (_columns.at <= end))
-
-
 def _with_first_period(tx: Connection, test: ColumnElement[bool]) -> set[str] | None:
     if not _is_current(_progress(tx), catalog_store.catalog_version(tx)):
         return None

@@ -81,7 +81,7 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
             )
         for draw in section.draws:
             add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
-    for item in (item for item in inputs.items if item.kind == "retax" or not item.against):
+    for item in (item for item in inputs.items if not item.is_credit):
         own = ChargeKey("grant" if item.is_for_a_grant else "one_off", item.id)
         amounts[item.against or own, item.tax or ZERO].append(item.amount)
     return {part: amount for part, its in amounts.items() if (amount := total(its))}
@@ -89,7 +89,7 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
 
 def credited_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     """A credit against an invoice is negative, and an offset positive."""
-    items = (item for item in inputs.items if item.kind != "retax")
+    items = (item for item in inputs.items if item.is_credit)
     return added(
         *({(item.against, item.tax or ZERO): item.amount} for item in items if item.against)
     )

@@ -28,7 +28,7 @@ from meterbook.rating.scopes import billed
 
 ClosedBy = Literal["watermark", "through", "forced"]
 # Only a document whose purpose is "period" closes one.
-Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid", "commitment"]
+Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid", "commitment", "interim"]
 
 
 class BillTo(Struct, frozen=True):
@@ -120,10 +120,11 @@ class Item(Struct, frozen=True, omit_defaults=True):
     """A line that is not a rating: a one-off, the sale or refund of a grant, or a true-up.
 
     An offset withholds a credit, as far as a person has already given it. A pair of the kind
-    "retax" moves a credit to the tax rate that its charge bore.
+    "retax" moves a credit to the tax rate that its charge bore. An "interim" is spend that
+    is invoiced in mid-period, or the same as the period's invoice takes it off.
     """
 
-    kind: Literal["manual", "prepaid", "true_up", "offset", "retax"]
+    kind: Literal["manual", "prepaid", "true_up", "offset", "retax", "interim"]
     id: int
     description: str
     amount: Decimal
@@ -135,6 +136,11 @@ class Item(Struct, frozen=True, omit_defaults=True):
     @property
     def is_for_a_grant(self) -> bool:
         return self.kind in ("prepaid", "true_up")
+
+    @property
+    def is_credit(self) -> bool:
+        """Whether it is a person's credit against a charge, or an offset of one."""
+        return bool(self.against) and self.kind not in ("retax", "interim")
 
 
 class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):

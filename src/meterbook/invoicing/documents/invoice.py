@@ -37,6 +37,7 @@ _PURPOSES = {
     "one_off": "one-off",
     "prepaid": "prepaid",
     "commitment": "commitment",
+    "interim": "interim",
 }
 
 
@@ -238,7 +239,7 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
 
 
 def _line_of(item: Item) -> Line:
-    kind: Any = item.kind if item.is_for_a_grant else "manual"
+    kind: Any = item.kind if item.is_for_a_grant or item.kind == "interim" else "manual"
     return Line(
         kind=kind,
         description=item.description,

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from meterbook.accounts import account_store
-from meterbook.accounts.account import Customer
+from meterbook.accounts.account import Customer, Subscription
 from meterbook.core import codec, names
 from meterbook.core.decimals import plain
 from meterbook.core.errors import NotFound, Refused
+from meterbook.core.periods import Span
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import credit_notes, invoices
-from meterbook.invoicing.documents.inputs import Item, Purpose
+from meterbook.invoicing.documents.inputs import ChargeKey, Item, Purpose
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.standalone import (
     Amount,
@@ -33,7 +34,19 @@ from meterbook.rating.lines import LineRef
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import decisions, one_offs
 
-ADDING = ("one_off.charge", "one_off.credit")
+ADDING = ("one_off.charge", "one_off.credit", "one_off.interim")
+
+
+class Interim(Struct, frozen=True):
+    """The invoice in mid-period that a one-off takes off the period's own."""
+
+    subscription_id: int
+    period: Span
+    tax: Decimal | None
+
+    def item(self, one_off: int, words: str, amount: Decimal) -> Item:
+        charge = ChargeKey("period", self.subscription_id, self.period.start)
+        return Item("interim", one_off, words, amount, self.tax, charge, self.period)
 
 
 class OneOff(Struct, frozen=True, kw_only=True):
@@ -47,8 +60,17 @@ class OneOff(Struct, frozen=True, kw_only=True):
     document: str | None = None  # the first that it was on
     invoice: str | None = None  # the one that it is a credit against
     child: str | None = None  # whom it is for, if the customer is their parent
+    interim: Interim | None = None
+
+    def waits_for(self, subscription: Subscription) -> bool:
+        """Whether it can go only on an invoice that this subscription has yet to have."""
+        if not self.interim or self.interim.subscription_id != subscription.id:
+            return False
+        return subscription.open_span.overlaps(self.interim.period)
 
     def item(self, customer: Customer) -> Item:
+        if self.interim:
+            return self.interim.item(self.id, self.description, self.amount)
         words = f"{self.child}: {self.description}" if self.child else self.description
         return Item("manual", self.id, words, self.amount, customer.tax, child=self.child)
 
@@ -78,7 +100,7 @@ def check(tx: Connection, customers: Collection[str]) -> None:
         raise checked.damage("a one-off")
 
 
-def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
+def save(tx: Connection, changed: Iterable[OneOff]) -> None:
     stored = [
         {
             "id": one_off.id,
@@ -92,8 +114,11 @@ def _save(tx: Connection, changed: Iterable[OneOff]) -> None:
 
 
 def mark_billed(tx: Connection, were_waiting: Sequence[OneOff], issued: Iterable[Invoice]) -> None:
-    by_ref = {LineRef("manual", number=one_off.id).text: one_off for one_off in were_waiting}
-    _save(
+    by_ref = {
+        LineRef("interim" if one_off.interim else "manual", number=one_off.id).text: one_off
+        for one_off in were_waiting
+    }
+    save(
         tx,
         (
             replace(by_ref[line.ref], state="billed", document=invoice.number)
@@ -181,7 +206,7 @@ class OneOffs:
             kind: Purpose = "prepaid" if purpose == "prepaid" else "one_off"
             inputs = inputs_of(snapshot, unit.account.customer, currency, kind, *items)
             note = unit.issue(replace(inputs, amends=number))
-            _save(tx, [one_off := replace(one_off, state="billed", document=note)])
+            save(tx, [one_off := replace(one_off, state="billed", document=note)])
             return one_off
 
         return in_unit_of_work(self._log, owner, OneOff, work, how.get("idempotency_key"))
@@ -218,7 +243,7 @@ class OneOffs:
                 item = one_off.item(account.customer)
                 inputs = inputs_of(snapshot, account.customer, currency, "one_off", item)
                 one_off = replace(one_off, state="billed", document=unit.issue(inputs))
-            _save(tx, [one_off])
+            save(tx, [one_off])
             return one_off
 
         return in_unit_of_work(
@@ -234,7 +259,12 @@ class OneOffs:
             if (item := found[0]).state != "waiting":
                 remedy = f" on {item.document}; add its opposite instead" if item.document else ""
                 raise Refused(f"one-off {item.id} was already {item.state}{remedy}")
+            if item.interim:
+                raise Refused(
+                    f"one-off {item.id} takes an interim invoice off the period's own; without"
+                    " it, the customer would pay twice"
+                )
             summary = f"withdrew one-off {item.id} of {item.customer}"
             self._log.decide(tx, "one_off.withdraw", summary, reason, one_off=item.id)
-            _save(tx, [item := replace(item, state="withdrawn")])
+            save(tx, [item := replace(item, state="withdrawn")])
         return item
