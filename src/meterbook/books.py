@@ -34,7 +34,7 @@ from meterbook.core.errors import Refused
 from meterbook.core.instants import Clock, When, from_micros, system_clock
 from meterbook.credits.balances import Balance, balances
 from meterbook.credits.prepaid import Prepaid
-from meterbook.events import imports, set_aside, staging
+from meterbook.events import imports, reservations, set_aside, staging
 from meterbook.events.cancelling import cancel
 from meterbook.events.corrections import Events, current_view
 from meterbook.events.export import export_events
@@ -67,6 +67,8 @@ from meterbook.invoicing.unbilled.report import unbilled
 from meterbook.ledger.locks import load_locks
 from meterbook.ledger.operations import Ledger
 from meterbook.ledger.revenue import MonthRevenue, revenue
+from meterbook.limits.operations import Checks
+from meterbook.limits.watcher import Acted, SpendWatcher
 from meterbook.metering import rollups
 from meterbook.monitoring import leases
 from meterbook.monitoring.alerts import firing
@@ -115,6 +117,8 @@ class Books:
         except BaseException:
             database.close()
             raise
+        self.checks = Checks(self.log)  # every actor shares it, since it records none
+        self._watcher = SpendWatcher(self.log)
         self._wire()
 
     def _wire(self) -> None:
@@ -297,6 +301,13 @@ class Books:
         """Quantities and spend in open periods; or, with `start`, quantities over any span."""
         return usage(self.log, customer, start, end)
 
+    def act_on_spend(self, *, all: bool = True) -> Acted:
+        """Sell top-ups, issue interim invoices and announce limits, as a server does by itself.
+
+        Without `all`, it returns soon, and says whether it has more to do.
+        """
+        return self._watcher.act(self.log, all)
+
     def revenue(self, as_of: When | None = None) -> Sequence[MonthRevenue]:
         return revenue(self.log, as_of)
 
@@ -341,6 +352,7 @@ class Books:
         back_up(self.log.database, Path(path))
 
     def compact(self) -> Compaction:
+        reservations.forget_old(self.log)
         return compact(self.log)
 
     # What follows is for the API, the console and the portal.

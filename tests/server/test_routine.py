@@ -1,6 +1,5 @@
 """What the server does by itself: the scheduler's tasks, and webhooks."""
 
-import json
 import threading
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -9,7 +8,6 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
-from sqlalchemy import select
 from standardwebhooks import Webhook, WebhookVerificationError
 
 import forked_workers
@@ -19,22 +17,13 @@ from meterbook.core.instants import StoppedClock, system_clock
 from meterbook.integrations.webhooks.dispatcher import WAITS, WebhookDispatcher
 from meterbook.invoicing import closed_periods
 from meterbook.monitoring import leases
-from meterbook.monitoring.alerts import notices
 from meterbook.monitoring.leases import LEASE, Leases
 from meterbook.server.routine import LANES, Task
 from meterbook.server.scheduler import Scheduler
-from meterbook.storage import schema
-from scenario import catalog, time, totals, use
+from scenario import NEVER_CALLED, catalog, time, told, totals, use
 from served import dying, eventually, refusing, stub
 
 TASKS = {one.name: one for lane in LANES for one in lane}
-NEVER_CALLED = "http://127.0.0.1:1/hooks"
-
-
-def told(shop):
-    with shop.log.database.read() as tx:
-        bodies = tx.scalars(select(schema.notices.c.body).order_by(schema.notices.c.id)).all()
-    return [(one["type"], one["data"]) for one in map(json.loads, bodies)]
 
 
 def scheduled_close(shop, when):
@@ -93,51 +82,6 @@ def test_a_blocked_period_is_announced_once(lite):
     lite.webhooks.add(NEVER_CALLED)
     assert [scheduled_close(lite, "04-02") for _ in range(2)] == [0, 0]
     assert [(topic, one["customer"]) for topic, one in told(lite)] == [("invoice.blocked", "acme")]
-
-
-def test_each_spend_threshold_is_announced_once_a_period(shop):
-    shop.terms(catalog(customer="spend_thresholds = [10, 25.50]"))
-    shop.webhooks.add(NEVER_CALLED, ["spend.reached"])
-    for units, day in (("9.99", "03-02"), ("0.01", "03-03"), (1, "03-04"), (30, "04-02")):
-        shop.send(use(units, day))
-        TASKS["thresholds"](shop)
-    assert [
-        (one["period_start"][5:7], one["threshold"], one["spend"]) for _, one in told(shop)
-    ] == [
-        ("03", "10", "10.00"),
-        ("04", "10", "30.00"),
-        ("04", "25.50", "30.00"),
-    ]
-    assert shop.apply_text(shop.export_catalog()).changes == []
-
-
-def test_spend_is_rated_again_only_where_it_may_have_changed(lite, monkeypatch):
-    bolt = """[customers.bolt]
-        spend_thresholds = [5]
-        subscriptions = [{ plan = "basic", start = 2026-03-01 }]"""
-    lite.terms(catalog(plan="fee = 5", customer="spend_thresholds = [8]", more=bolt))
-    lite.webhooks.add(NEVER_CALLED, ["spend.reached"])
-    rated, rating, last = [], notices.in_open_periods, None
-    monkeypatch.setattr(
-        notices, "in_open_periods", lambda log, only: rated.extend(only) or rating(log, only)
-    )
-
-    def check(when):
-        nonlocal last
-        lite.close_on(when)
-        rated.clear()
-        last = notices.announce_spend(lite.log, last)
-        return sorted(rated)
-
-    assert [check("03-02"), check("03-03")] == [["acme", "bolt"], []]
-    lite.send(use(3, "03-04"))
-    assert [check("03-05"), check("03-06"), check("04-02")] == [["acme"], [], ["acme", "bolt"]]
-    lite.customers.change("acme", spend_thresholds=[4])
-    assert [check("04-03"), check("04-04")] == [["acme", "bolt"], []]
-    assert [(fact["customer"], fact["spend"]) for _, fact in told(lite)] == [
-        *[("bolt", "5.00"), ("acme", "8.00")],
-        *[("bolt", "5.00"), ("acme", "5.00")],
-    ]
 
 
 def test_a_notice_is_written_with_its_fact_or_not_at_all(shop, monkeypatch):

@@ -14,7 +14,7 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 import typer.testing
-from sqlalchemy import text, update
+from sqlalchemy import select, text, update
 
 from meterbook import Books, Manner
 from meterbook.cli import app
@@ -52,6 +52,7 @@ def use(units, at, id=None, customer="acme", type="use", request_id=None, **data
     return {**event, "data": data if units is None else {"units": units, **data}}
 
 
+NEVER_CALLED = "http://127.0.0.1:1/hooks"
 ANY_SIZE = 'review_charge_above = "never"'
 SIGNED = 'aggregation = "sum"\nvalue = "units"\nallow_negative = true'
 
@@ -102,6 +103,13 @@ def totals(closing):
 def paid(books):
     """What all the documents come to."""
     return sum(Fraction(invoice.total) for invoice in books.invoices.list())
+
+
+def told(books):
+    """The topic and the data of each notice for webhooks."""
+    with books.log.database.read() as tx:
+        bodies = tx.scalars(select(schema.notices.c.body).order_by(schema.notices.c.id)).all()
+    return [(notice["type"], notice["data"]) for notice in map(json.loads, bodies)]
 
 
 def outcomes(result):

@@ -38,8 +38,8 @@ class Whereabouts(Struct, frozen=True):
 
 
 class Helpers:
-    def __init__(self, where: Whereabouts, most: int) -> None:
-        self._where, self._waiting = where, Room(_MOST_WAITING)
+    def __init__(self, where: Whereabouts, most: int, keeps_state: bool = False) -> None:
+        self._where, self._waiting, self._keeps_state = where, Room(_MOST_WAITING), keeps_state
         self._threads, self._workers = ThreadPoolExecutor(most, "helper"), Workers(most)
         self._last_locked_out = float("-inf"), ""  # when work last gave up on the lock, and why
 
@@ -72,7 +72,7 @@ class Helpers:
                 raise
             finally:
                 # Only a process that ends gives back all the memory that a large job took.
-                if monotonic() - started > _LONG_SECONDS:
+                if monotonic() - started > _LONG_SECONDS and not self._keeps_state:
                     worker.end_process()
 
     def close(self) -> None:

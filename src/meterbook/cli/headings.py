@@ -10,6 +10,7 @@ HEADINGS = {
     "Set prices and sign up customers": "init apply catalog customers subscriptions policy",
     "Take in usage": "ingest consume events sources backfills",
     "Bill": "status usage close invoices unbilled",
+    "Limit spend": "limits",
     "Charge, credit and get paid": "charge credit one-offs prepaid commitments sync",
     "Deal with late usage and late terms": "reviews reprice lateness alerts",
     "Report and audit": "revenue ledger simulate explain verify evidence reconcile history",

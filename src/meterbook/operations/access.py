@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class KeyRequest(Request):
     name: Annotated[str, about("It is the actor in the history.", "NAME")]
-    scope: Annotated[str, about("ingest, read, approve or admin.", "SCOPE")]
+    scope: Annotated[str, about("ingest, gateway, read, subscribe, approve or admin.", "SCOPE")]
     source: Annotated[
         str | None, about("The source that it speaks for. Default: the key's name.", "NAME")
     ] = None

@@ -12,9 +12,8 @@ from meterbook.core import codec
 from meterbook.integrations.payments.sync import has_key
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import close
-from meterbook.monitoring import figures, leases
+from meterbook.monitoring import figures
 from meterbook.monitoring.alerts import notices
-from meterbook.monitoring.alerts.notices import SpendChecked
 from meterbook.monitoring.figures import ScheduledReport
 
 
@@ -31,12 +30,6 @@ def _close(books: Books) -> int:
     closing = close(books.log, CloseOptions(scheduled=True))
     notices.announce_waiting(books.log, closing)
     return len(closing.issued)
-
-
-def _thresholds(books: Books) -> SpendChecked:
-    with books.log.database.read() as tx:
-        last = leases.result_of(tx, "thresholds")
-    return notices.announce_spend(books.log, codec.decode(last, SpendChecked) if last else None)
 
 
 def _sync(books: Books) -> int:
@@ -59,7 +52,6 @@ def _keeping(report: ScheduledReport[Any], every: timedelta) -> Task:
 LANES = [
     [
         Task("close", timedelta(seconds=15), _close),
-        Task("thresholds", timedelta(seconds=30), _thresholds),
         _keeping(figures.OUTLOOK, timedelta(minutes=1)),
     ],
     [

@@ -10,8 +10,10 @@ import httpx
 import structlog
 
 from meterbook.api.helpers import Helpers, Whereabouts
+from meterbook.books import Books
 from meterbook.core.errors import MeterbookError
 from meterbook.core.instants import EPOCH, system_clock
+from meterbook.events.store import chain
 from meterbook.integrations.webhooks.dispatcher import WebhookDispatcher
 from meterbook.monitoring.leases import LEASE, Leases
 from meterbook.server.routine import Task
@@ -34,6 +36,8 @@ class Scheduler:
         self._sending: dict[int, Thread] = {}
         self._helpers = [Helpers(where, 1) for _ in lanes]
         steps = [partial(self._run_next, *pair) for pair in zip(lanes, self._helpers, strict=True)]
+        self._database, self._watching = database, Helpers(where, 1, keeps_state=True)
+        steps += [partial(self._watch_spend)] * bool(lanes)
         self._threads = [
             Thread(target=self._repeat, args=[step], daemon=True) for step in (*steps, self._post)
         ]
@@ -47,7 +51,7 @@ class Scheduler:
         self._stopping.set()
         for thread in [*self._threads, *self._sending.values()]:
             thread.join(2 * _TICK_SECONDS)
-        for helpers in self._helpers:
+        for helpers in (*self._helpers, self._watching):
             helpers.close()
 
     def _repeat(self, step: Callable[[], bool]) -> None:
@@ -57,7 +61,7 @@ class Scheduler:
             try:
                 busy, failing = step(), False
             except Exception as error:
-                if not failing:
+                if not (failing or self._stopping.is_set()):
                     _log_failure("scheduler failed", error)
                 busy, failing = False, True
             if not busy:
@@ -84,6 +88,18 @@ class Scheduler:
             self._leases.succeeded(name, tasks[name].every, started, now := system_clock(), result)
             _logger.info("task done", task=name, ms=round((now - started).total_seconds() * 1000))
         return True
+
+    def _watch_spend(self) -> bool:
+        """Every server does this, with no lease, so that the death of one delays nothing."""
+        with self._database.read() as tx:
+            if not chain.head_of(tx).watches_spend:
+                return False
+        acted = self._watching.start(_ACTOR, partial(Books.act_on_spend, all=False)).result()
+        for number in acted.issued:
+            _logger.info("invoiced on spend", number=number)
+        for cause in acted.failed.values():
+            _logger.error("spend could not be watched", cause=cause)
+        return acted.has_more
 
     def _post(self) -> bool:
         """A thread for each endpoint, so that one which hangs delays no other."""

@@ -1,0 +1,156 @@
+"""What webhooks are told of a payer's spend. Each fact has a subject, and is told once."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from meterbook.core import codec
+from meterbook.core.decimals import ZERO, minus, total, trimmed
+from meterbook.core.money import Currency, percent_of
+from meterbook.core.periods import Span
+from meterbook.credits.grants import LOW_PERCENT
+from meterbook.events.outbox import Topic
+from meterbook.invoicing.close.charge_bound import LargeCharge
+from meterbook.limits.payers import Payer
+from meterbook.limits.standing import Cap
+from meterbook.limits.top_ups import LowBalance
+from meterbook.rating.shares import amounts_by_child
+
+NEAR_PERCENT = Decimal(80)
+
+
+class Notice(NamedTuple):
+    topic: Topic
+    subject: str
+    fact: object
+
+
+class SpendReached(Struct, frozen=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    currency: str
+    threshold: Decimal
+    spend: Decimal
+
+
+class LimitUse(Struct, frozen=True, kw_only=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    kind: Literal["spend_limit", "quota", "balance", "top_up_cap"]
+    meter: str | None = None
+    currency: str | None = None
+    limit: Decimal | None = None  # None for a balance
+    remaining: Decimal
+
+
+class SpendHeld(Struct, frozen=True):
+    customer: str
+    period_start: datetime
+    period_end: datetime
+    currency: str
+    spend: Decimal
+    bound: Decimal
+
+
+def held_notice(large: LargeCharge) -> Notice:
+    terms = large.terms
+    span, code = terms.period, terms.currency.code
+    fact = SpendHeld(terms.customer, span.start, span.end, code, large.rating.amount, large.limit)
+    return Notice("spend.held", codec.encode([terms.customer, span.start, code]), fact)
+
+
+def notices_of(payer: Payer, low: LowBalance | None) -> Iterator[Notice]:
+    yield from _thresholds(payer)
+    for customer, own in payer.standing.limits.items():
+        for cap in own.caps:
+            yield from _of_cap(customer, cap)
+    if low and payer.customer.top_up:
+        yield _capped(payer.customer.id, payer.customer.top_up.cap, low)
+    yield from _of_balances(payer)
+
+
+def _thresholds(payer: Payer) -> Iterator[Notice]:
+    for customer in (payer.customer, *payer.children.values()):
+        spends: dict[tuple[Span, Currency], list[Decimal]] = defaultdict(list)
+        for period in payer.periods if customer.spend_thresholds else ():
+            spend = period.rating.amount
+            if customer is not payer.customer:
+                spend = amounts_by_child(period.rating.lines).get(customer.id, ZERO)
+            spends[period.terms.period, period.terms.currency].append(spend)
+        for (span, currency), amounts in spends.items():
+            about, spend = (
+                (customer.id, span.start, span.end, currency.code),
+                currency.total(amounts),
+            )
+            for threshold in (its for its in customer.spend_thresholds if its <= spend):
+                subject = codec.encode([customer.id, span.start, currency.code, trimmed(threshold)])
+                yield Notice("spend.reached", subject, SpendReached(*about, threshold, spend))
+
+
+def _of_cap(customer: str, cap: Cap) -> Iterator[Notice]:
+    if cap.used < percent_of(cap.limit, NEAR_PERCENT) or not cap.used:
+        return
+    left = max(minus(cap.limit, cap.used), ZERO)
+    fact = LimitUse(
+        customer=customer,
+        period_start=cap.period.start,
+        period_end=cap.period.end,
+        kind="spend_limit" if cap.currency else "quota",
+        meter=None if cap.currency else cap.meters[0],
+        currency=cap.currency.code if cap.currency else None,
+        limit=cap.limit,
+        remaining=cap.currency.round(left) if cap.currency else trimmed(left),
+    )
+    yield _limit_notice(fact, not left, cap.period.start, trimmed(cap.limit))
+
+
+def _capped(customer: str, cap: Decimal, low: LowBalance) -> Notice:
+    terms = low.period.terms
+    fact = LimitUse(
+        customer=customer,
+        period_start=terms.period.start,
+        period_end=terms.period.end,
+        kind="top_up_cap",
+        currency=terms.currency.code,
+        limit=cap,
+        remaining=terms.currency.round(max(minus(cap, low.sold), ZERO)),
+    )
+    return _limit_notice(fact, True, terms.period.start, trimmed(cap))
+
+
+def _of_balances(payer: Payer) -> Iterator[Notice]:
+    """Each new grant, or period of a plan's credit, lets them be told again."""
+    standing = payer.standing
+    for _, period in payer.current if standing.limits[standing.payer].prepaid else ():
+        span, currency = period.terms.period, period.terms.currency
+        held = [its for its in payer.grants_for(period) if its.covers(span) and not its.is_postpaid]
+        if not held:
+            continue
+        newest = max(held, key=lambda grant: (grant.subscription_id is None, grant.id))
+        balance, left = standing.least_balance(currency), total(its.balance for its in held)
+        mark = newest.alert_below or percent_of(newest.amount, LOW_PERCENT)
+        if left > mark:
+            continue
+        fact = LimitUse(
+            customer=standing.payer,
+            period_start=span.start,
+            period_end=span.end,
+            kind="balance",
+            currency=currency.code,
+            remaining=currency.round(balance),
+        )
+        bought = max((its.id for its in held if its.subscription_id is None), default=None)
+        yield _limit_notice(
+            fact, not left, bought, period.terms.slices[-1].plan.credit and span.start
+        )
+
+
+def _limit_notice(fact: LimitUse, is_reached: bool, *occasion: object) -> Notice:
+    subject = codec.encode([fact.customer, fact.kind, fact.meter, fact.currency, *occasion])
+    return Notice("limit.reached" if is_reached else "limit.near", subject, fact)

@@ -1,0 +1,77 @@
+"""Where a payer stands against their limits: all that a check needs, and small enough to send."""
+
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
+
+from msgspec import Struct
+
+from meterbook.catalog.multipliers import matches
+from meterbook.catalog.values import Filter
+from meterbook.core.decimals import ZERO, total
+from meterbook.core.money import Currency
+from meterbook.core.periods import Span
+
+
+class Cap(Struct, frozen=True, gc=False):
+    """A spend limit, or a quota."""
+
+    limit: Decimal
+    used: Decimal
+    period: Span
+    currency: Currency | None  # None for a quota
+    meters: tuple[str, ...]  # that it is about
+
+
+class Credit(Struct, frozen=True, gc=False):
+    """What is left of a grant that can pay now, in money."""
+
+    amount: Decimal
+    meters: tuple[str, ...]
+    where: Filter
+    children: tuple[str, ...]  # if it is for them alone
+    is_pooled: bool  # whether any child may use it
+
+
+class OwnLimits(Struct, frozen=True, gc=False):
+    """A payer's, which hold for their children too; or one child's."""
+
+    features: tuple[str, ...] = ()
+    can_refuse: bool = False  # for any reason but a feature
+    caps: Sequence[Cap] = ()
+    prepaid: tuple[str, ...] = ()  # the meters whose usage credit must cover
+
+
+class Standing(Struct, frozen=True, gc=False):
+    payer: str
+    is_subscribed: bool
+    limits: Mapping[str, OwnLimits]  # by customer
+    # The rest is known only under a limit.
+    priced: Mapping[str, Currency] = {}  # by meter
+    usual_meters: tuple[str, ...] = ()  # those of them that any request may add to
+    credit: Sequence[Credit] = ()
+    unpriced: str | None = None  # why some usage cannot be priced
+
+    def is_limited(self, customer: str) -> bool:
+        owners = (self.limits.get(name) for name in (self.payer, customer))
+        return any(own and own.can_refuse for own in owners)
+
+    def least_balance(self, currency: Currency) -> Decimal:
+        """The credit that the payer has, whatever they use next."""
+        meters = (meter for meter in self.usual_meters if self.priced[meter] == currency)
+        return min((total(self.balance(self.payer, meter, {})) for meter in meters), default=ZERO)
+
+    def balance(
+        self, customer: str, meter: str, dimensions: Mapping[str, str]
+    ) -> tuple[Decimal, Decimal]:
+        """The credit that can pay for some usage: the customer's own, and what is shared."""
+        own = shared = ZERO
+        for credit in self.credit:
+            if meter not in credit.meters or not matches(credit.where, dimensions):
+                continue
+            if credit.children == (customer,):
+                own = total([own, credit.amount])
+            elif customer in credit.children or (
+                not credit.children and (credit.is_pooled or customer == self.payer)
+            ):
+                shared = total([shared, credit.amount])
+        return own, shared

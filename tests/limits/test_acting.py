@@ -1,0 +1,213 @@
+"""Top-ups, interim invoices and notices, as spend comes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from meterbook import Manner, Refused
+from scenario import NEVER_CALLED, Shop, catalog, lines, paid, told, totals, use
+
+TOP_UP = "prepaid_only = true\ntop_up = { below = 5, amount = 20, cap = 60 }"
+
+
+def acted(shop):
+    """The totals of what it issues."""
+    return [str(shop.invoices.show(number).total) for number in shop.act_on_spend().issued]
+
+
+def assert_sound(shop):
+    assert shop.verify().mismatches == []
+    assert shop.reconcile().diffs == []
+
+
+def limits_told(shop):
+    return [
+        (topic, fact["kind"], fact["remaining"])
+        for topic, fact in told(shop)
+        if topic.startswith("limit.")
+    ]
+
+
+def test_a_low_balance_is_topped_up_until_the_cap_and_again_in_the_next_period(shop):
+    shop.terms(catalog(customer=f'{TOP_UP}\ntax = "10%"'))
+    shop.webhooks.add(NEVER_CALLED, ["limit.reached"])
+    assert [acted(shop.at("03-01")), acted(shop)] == [["22.00"], []]
+    shop.send(use(15, "03-02"))
+    assert acted(shop) == []
+    shop.send(use(25, "03-03"))
+    assert acted(shop) == ["44.00"]
+    shop.send(use(20, "03-04"))
+    assert acted(shop) == []
+    assert limits_told(shop) == [
+        ("limit.reached", "top_up_cap", "0.00"),
+        ("limit.reached", "balance", "0.00"),
+    ]
+    assert acted(shop.at("04-01")) == ["22.00"]
+    assert totals(shop.close_on("04-02")) == ["0.00"]
+    assert str(shop.checks.check("acme").remaining) == "20.00"
+    assert_sound(shop)
+
+
+@pytest.mark.parametrize("terms", [TOP_UP, "invoice_threshold = 10"])
+def test_watchers_that_race_issue_one_document(shop, terms):
+    shop.terms(catalog(customer=terms))
+    shop.send(use(12, "03-02"))
+
+    def act(_):
+        with Shop(shop.location) as own:
+            return own.at("03-02").act_on_spend().issued
+
+    with ThreadPoolExecutor(4) as threads:
+        assert [number for issued in threads.map(act, range(4)) for number in issued] == [
+            "INV-000001"
+        ]
+
+
+def test_the_periods_invoice_takes_off_its_interim_invoices(shop):
+    shop.terms(catalog(plan="fee = 10\ninvoice_threshold = 100", customer='tax = "10%"'))
+    shop.send(use(89, "03-02"))
+    assert acted(shop) == []
+    shop.send(use(31, "03-03"))
+    assert [acted(shop), acted(shop)] == [["143.00"], []]
+    shop.send(use(100, "03-20"))
+    assert acted(shop) == ["110.00"]
+    assert [(str(month.recognized), str(month.deferred)) for month in shop.revenue()] == [
+        ("0.00", "230.00")
+    ]
+    shop.send(use(5, "03-30"), use(100, "04-01"))
+    assert acted(shop) == ["121.00"]
+    march = shop.invoice_on("04-02")
+    assert lines(march) == [
+        *[("fee", "10.00"), ("usage", "225.00")],
+        *[("interim", "-130.00"), ("interim", "-100.00"), ("tax", "0.50")],
+    ]
+    assert march.lines[2].description == "Less what was invoiced on INV-000001"
+    assert totals(shop.close_on("05-02")) == ["0.00"]
+    assert [str(month.recognized) for month in shop.revenue()][:2] == ["235.00", "110.00"]
+    assert str(shop.revenue()[-1].deferred) == "0.00"
+    assert_sound(shop)
+
+
+def test_what_credit_or_a_fee_in_advance_has_covered_is_not_invoiced_again(lite):
+    plan = 'fee = 50\nfee_timing = "advance"\ninvoice_threshold = 20\ncredit = { amount = 30 }'
+    lite.terms(catalog(plan=plan))
+    lite.close_on("03-01")
+    lite.send(use(49, "03-02"))
+    assert acted(lite) == []
+    lite.send(use(1, "03-03"))
+    assert acted(lite) == ["20.00"]
+    assert totals(lite.close_on("04-02")) == ["50.00"]
+    assert_sound(lite)
+
+
+@pytest.mark.parametrize("is_credited", [False, True])
+def test_an_interim_invoice_for_usage_that_is_voided_is_refunded_once(lite, is_credited):
+    lite.terms(catalog(customer='invoice_threshold = 100\ntax = "7.7%"'))
+    lite.send(use("123.45", "03-02", "wrong"))
+    (number,) = lite.act_on_spend().issued
+    lite.events.void("acme", "use", "wrong", "a test")
+    if is_credited:
+        lite.one_offs.credit(None, None, "a test", invoice=number)
+    with pytest.raises(Refused, match="would pay twice"):
+        lite.one_offs.withdraw(1, "no")
+    lite.close_on("04-02")
+    assert paid(lite) == 0
+    assert {str(month.deferred) for month in lite.revenue()[-1:]} == {"0.00"}
+    assert_sound(lite)
+
+
+def test_an_interim_invoice_comes_back_if_its_period_never_has_one(lite):
+    lite.terms(catalog(customer="invoice_threshold = 10"))
+    lite.send(use(15, "04-02"))
+    assert acted(lite) == ["15.00"]
+    lite.subscriptions.end("acme", at="2026-04-01", manner=Manner(retroactive=True))
+    lite.close_on("04-03")
+    assert paid(lite) == 0
+    assert_sound(lite)
+
+
+def test_an_interim_invoice_is_taken_off_at_its_own_tax(lite):
+    lite.terms(catalog(customer='invoice_threshold = 100\ntax = "10%"'))
+    lite.send(use(100, "03-02"))
+    assert acted(lite) == ["110.00"]
+    lite.customers.change("acme", Manner(retroactive=True), tax="20%")
+    assert totals(lite.close_on("04-02")) == ["10.00"]
+    assert_sound(lite)
+
+
+def test_a_default_subscription_is_stored_by_its_interim_invoice(lite):
+    default = '[default_subscription]\nplan = "basic"\nstart = 2026-01-01'
+    lite.terms(catalog(plan="invoice_threshold = 10", more=default))
+    lite.send(use(15, "03-02", customer="new"), source="api")
+    assert acted(lite) == ["15.00"]
+    lite.send(use(2, "03-03", customer="new"))
+    assert acted(lite) == []
+    assert totals(lite.close_on("04-02")) == ["0.00", "2.00"]
+    assert_sound(lite)
+
+
+@pytest.mark.parametrize("terms", [{"customer": "hold = true"}, {"policy": 'issue = "manual"'}])
+def test_no_interim_invoice_goes_where_a_person_must_issue(lite, terms):
+    lite.terms(catalog(plan="invoice_threshold = 10", **terms))
+    lite.send(use(15, "03-02"))
+    assert acted(lite) == []
+
+
+def test_usage_above_the_size_bound_sets_off_nothing_but_a_notice(lite):
+    terms = f"{TOP_UP}\ninvoice_threshold = 50\nspend_limit = 100\nspend_thresholds = [90]"
+    lite.terms(catalog(customer=terms, policy="review_charge_above = 1000"))
+    lite.webhooks.add(NEVER_CALLED)
+    lite.send(use(5_000, "03-02", "absurd"))
+    assert acted(lite) == []
+    assert [(topic, fact["spend"]) for topic, fact in told(lite)] == [("spend.held", "5000.00")]
+    lite.events.void("acme", "use", "absurd", "a test")
+    assert acted(lite) == ["20.00"]
+
+
+def test_a_limit_is_announced_when_near_and_when_reached_once_for_each_size(shop):
+    shop.terms(catalog(plan="spend_limit = 10\nquotas = { units = 15 }"))
+    shop.webhooks.add(NEVER_CALLED)
+    for units in ("7.99", "0.01", 1, 1, 2):
+        shop.send(use(units, "03-02"))
+        shop.act_on_spend()
+    shop.customers.change("acme", spend_limit=14)
+    shop.act_on_spend()
+    with Shop(shop.location) as restarted:
+        restarted.at("03-03").act_on_spend()
+    assert limits_told(shop) == [
+        ("limit.near", "spend_limit", "2.00"),
+        ("limit.reached", "spend_limit", "0.00"),
+        ("limit.near", "quota", "3"),
+        ("limit.near", "spend_limit", "2.00"),
+    ]
+
+
+def test_a_low_balance_is_announced_again_after_a_new_grant(lite):
+    lite.terms(catalog(customer="prepaid_only = true"))
+    lite.webhooks.add(NEVER_CALLED)
+    for _ in range(2):
+        lite.at("03-02").prepaid.add("acme", 10, "top-up")
+        for units in (8, 1, "0.5", "0.5"):
+            lite.send(use(units, "03-02"))
+            lite.act_on_spend()
+    twice = [("limit.near", "balance", "1.00"), ("limit.reached", "balance", "0.00")] * 2
+    assert limits_told(lite) == twice
+
+
+def test_each_spend_threshold_is_announced_once_a_period(shop):
+    child = '[customers.eu]\nparent = "acme"\nspend_thresholds = [1]'
+    shop.terms(catalog(customer="spend_thresholds = [10, 25.50]", more=child))
+    shop.webhooks.add(NEVER_CALLED, ["spend.reached"])
+    used = ("9.99", "03-02", "acme"), ("0.01", "03-03", "acme"), (1, "03-04", "eu")
+    for units, day, customer in (*used, (30, "04-02", "acme")):
+        shop.send(use(units, day, customer=customer))
+        shop.act_on_spend()
+    assert [
+        (fact["customer"], fact["period_start"][5:7], fact["threshold"], fact["spend"])
+        for _, fact in told(shop)
+    ] == [
+        ("acme", "03", "10", "10.00"),
+        ("eu", "03", "1", "1.00"),
+        ("acme", "04", "10", "30.00"),
+        ("acme", "04", "25.50", "30.00"),
+    ]
