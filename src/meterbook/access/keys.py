@@ -1,7 +1,7 @@
 """API keys. Only a key's hash is stored."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from hashlib import sha256
 from typing import Any, Literal, get_args
@@ -17,13 +17,17 @@ from meterbook.events.store.chain import Log
 from meterbook.storage import rows
 from meterbook.storage.schema import api_keys
 
-KeyScope = Literal["ingest", "read", "approve", "admin"]
+KeyScope = Literal["ingest", "gateway", "read", "subscribe", "approve", "admin"]
+# What a route needs: a scope, or only the right to read customers and subscriptions.
+Right = KeyScope | Literal["read_accounts"]
 
-_INCLUDES: dict[KeyScope, tuple[KeyScope, ...]] = {
+_INCLUDES: dict[KeyScope, tuple[Right, ...]] = {
     "ingest": ("ingest",),
-    "read": ("read",),
-    "approve": ("read", "approve"),
-    "admin": get_args(KeyScope),
+    "gateway": ("ingest", "gateway"),
+    "read": ("read", "read_accounts"),
+    "subscribe": ("subscribe", "read_accounts"),
+    "approve": ("read", "read_accounts", "approve"),
+    "admin": (*get_args(KeyScope), "read_accounts"),
 }
 
 
@@ -35,8 +39,8 @@ class Key(Struct, frozen=True):
     created_at: datetime
     revoked_at: datetime | None = None
 
-    def may(self, scope: KeyScope) -> bool:
-        return scope in _INCLUDES[self.scope]
+    def may(self, right: Right) -> bool:
+        return right in _INCLUDES[self.scope]
 
 
 class NewKey(Struct, frozen=True):
@@ -60,8 +64,8 @@ def valid(tx: Connection, *conditions: Any) -> Key | None:
     return next(iter(listed(tx, api_keys.c.revoked_at.is_(None), *conditions)), None)
 
 
-def revoked_among(tx: Connection, ids: Collection[int]) -> set[int]:
-    return set(ids).intersection(tx.scalars(_REVOKED))
+def revoked(tx: Connection) -> set[int]:
+    return set(tx.scalars(_REVOKED))
 
 
 _REVOKED = select(api_keys.c.id).where(api_keys.c.revoked_at.is_not(None))
@@ -80,7 +84,7 @@ class Keys:
             return valid(tx, api_keys.c.hash == hashed(secret))
 
     def create(self, name: str, scope: KeyScope, source: str | None = None) -> NewKey:
-        """An ingest key with no source given is a source of its own name."""
+        """An ingest or a gateway key with no source given is a source of its own name."""
         name = names.required(name, "key name")
         if scope not in _INCLUDES:
             raise Refused(f"{quoted(scope)} is not a scope; they are {', '.join(_INCLUDES)}")
@@ -88,7 +92,7 @@ class Keys:
             source = names.required(source, "source name")
             if "ingest" not in _INCLUDES[scope]:
                 raise Refused(f"a key with the scope {scope} sends no events, so has no source")
-        elif scope == "ingest":
+        elif scope in ("ingest", "gateway"):
             source = name
         secret = f"mb_{scope}_{secrets.token_hex(32)}"
         with self._log.database.write() as tx:
@@ -97,9 +101,8 @@ class Keys:
             if source:
                 sources.refuse_near_miss(tx, source)
             key = Key(rows.next_id(tx, api_keys), name, scope, source, self._log.now())
-            rows.add(
-                tx, api_keys, [{**asdict(key), "hash": hashed(secret), "awaited": bool(source)}]
-            )
+            awaited = bool(source) and scope != "gateway"  # which may be only for checks
+            rows.add(tx, api_keys, [{**asdict(key), "hash": hashed(secret), "awaited": awaited}])
             summary = f"created the {scope} key {name}"
             self._log.decide(tx, "key.create", summary, key=name, scope=scope, source=source)
         return NewKey(secret, name, scope, source)

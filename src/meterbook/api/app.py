@@ -18,6 +18,7 @@ from meterbook.api.limits import Threads, writing
 from meterbook.api.routes import (
     audit,
     billing,
+    checks,
     commitments,
     contracts,
     events,
@@ -45,6 +46,7 @@ class ExactResponse(Response[Any]):
 def version_one() -> Router:
     parts = (
         ingestion,
+        checks,
         terms,
         billing,
         commitments,

@@ -9,6 +9,7 @@ from litestar.params import HeaderParameter
 from msgspec.structs import replace
 
 from meterbook.access.keys import Key
+from meterbook.api.checker import Checker
 from meterbook.api.committer import Committer
 from meterbook.api.helpers import Helpers, Whereabouts
 from meterbook.api.limits import READ_WAIT_SECONDS, writing
@@ -40,15 +41,17 @@ class Service:
         self.readiness = Readiness(self.books.log.database)
         self.metrics = Metrics(self.books.log)
         self.committer = Committer(self.books.log, self.metrics)
+        self.checker = Checker(where, self.books.log)
         # Apart, so that neither customers nor a stuck writer can keep the staff's reports waiting.
         self.read_helpers, self.portal_helpers = Helpers(reading, 3), Helpers(reading, 2)
         self.write_helpers = Helpers(where, 2)
-        # By the hash of their secret. A commit checks that each is still valid.
+        # By the hash of their secret. A commit or a check makes sure that each is still valid.
         self.senders: dict[str, Key] = {}
 
     def close(self) -> None:
         for helpers in (self.read_helpers, self.portal_helpers, self.write_helpers):
             helpers.close()
+        self.checker.close()
         self.books.disconnect()
         self.books_for_reads.disconnect()
 

@@ -10,8 +10,8 @@ from litestar.exceptions import ValidationException
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp
 
+from meterbook.api.calls import Service
 from meterbook.api.limits import writing
-from meterbook.api.metrics import Metrics
 
 _HEADERS = [(b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff")]
 _UNLOGGED = ("/healthz", "/readyz", "/metrics")
@@ -19,8 +19,8 @@ _logger = structlog.get_logger()
 
 
 class Front:
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app, self._service, self._metrics = app, service, service.metrics
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
@@ -36,6 +36,8 @@ class Front:
                 status, given = message["status"], dict(message["headers"])
                 added = (header for header in _HEADERS if header[0] not in given)
                 message["headers"] = [*message["headers"], *added]
+                if status < 400 and scope["method"] != "GET" and not _is_for_senders(scope):
+                    self._service.checker.note_change()
             await send(message)
 
         try:
@@ -48,10 +50,14 @@ class Front:
         handler, path = scope.get("route_handler"), scope.get("path_template")
         route = f"{scope['method']} {path}" if handler else "none"
         self._metrics.requests.labels(route, status).observe(seconds)
-        routine = handler and (handler.opt.get("needs") == "ingest" or path in _UNLOGGED)
-        if status >= 400 or not routine:
+        if status >= 400 or not (_is_for_senders(scope) or (handler and path in _UNLOGGED)):
             key = getattr(scope.get("user"), "name", None)
             _logger.info("request", route=route, status=status, ms=round(seconds * 1000), key=key)
+
+
+def _is_for_senders(scope: Any) -> bool:
+    handler = scope.get("route_handler")
+    return bool(handler) and handler.opt.get("needs") in ("ingest", "gateway")
 
 
 async def decode_path(connection: ASGIConnection[Any, Any, Any, Any], _: BaseRouteHandler) -> None:

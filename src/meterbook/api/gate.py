@@ -23,7 +23,7 @@ async def require_key(connection: Connection, handler: BaseRouteHandler) -> None
     service: Service = connection.app.state.service
     secret, needs = secret_of(connection), handler.opt.get("needs", "admin")
     key: Key | None = None
-    if handler.opt.get("delivers"):
+    if handler.opt.get("rechecks_key"):
         key = service.senders.get(keys.hashed(secret))
     if not (key and key.may(needs)):
         async with in_time():
@@ -36,7 +36,8 @@ async def require_key(connection: Connection, handler: BaseRouteHandler) -> None
         raise Unauthorized("this key is unknown, or has been revoked")
     connection.scope["user"] = key
     if not key.may(needs):
-        raise PermissionDeniedException(f"this needs the scope {needs}; the key has {key.scope}")
+        scope = needs.removesuffix("_accounts")
+        raise PermissionDeniedException(f"this needs the scope {scope}; the key has {key.scope}")
 
 
 def secret_of(connection: Connection) -> str:

@@ -12,7 +12,7 @@ from meterbook.core.errors import Unauthorized
 from meterbook.ingest.deliveries.from_http import Caller, Delivery, Receipt
 
 # For a route that delivers events.
-DELIVERS = {"needs": "ingest", "delivers": True}
+DELIVERS = {"needs": "ingest", "rechecks_key": True}
 
 
 def sender_of(request: Call, backfill: str | None = None, vendor: str | None = None) -> Caller:

@@ -53,7 +53,7 @@ def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
 
 def server_of(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
-        Front(app.build(service, site.routes()), service.metrics),
+        Front(app.build(service, site.routes()), service),
         interface="asgi3",
         ws="none",
         log_config=None,

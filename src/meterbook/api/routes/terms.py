@@ -1,6 +1,7 @@
 """The routes about terms: customers, subscriptions and the catalog."""
 
 from litestar import get, patch, post, put
+from litestar.exceptions import PermissionDeniedException
 from litestar.params import JSONBody
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -10,9 +11,11 @@ from meterbook.accounts.editing.edits import Edited
 from meterbook.accounts.editing.subscriptions import Listed
 from meterbook.api.calls import Call, IdempotencyHeader
 from meterbook.api.paging import PAGE, AfterName, Limit, Name, OneCustomer, Page, page
+from meterbook.books import Books
 from meterbook.core import names
 from meterbook.operations.accounts import (
     CustomerChange,
+    Edit,
     Ending,
     NewCatalog,
     NewCustomer,
@@ -42,8 +45,14 @@ _CommitmentEdit = NewCommitment | CommitmentChange | CommitmentRemoval
 def run_edit(
     request: Call, data: _SubscriptionEdit | _CommitmentEdit, key: str | None
 ) -> EditedCustomer:
-    result = data.run(request.books, request.idempotency_key(key, data))
+    result = data.run(_books_for(request, data), request.idempotency_key(key, data))
     return _edited(request, data.customer, result)
+
+
+def _books_for(request: Call, edit: Edit) -> Books:
+    if edit.retroactive and not request.user.may("admin"):
+        raise PermissionDeniedException("only a key with the scope admin may change the past")
+    return request.books
 
 
 def _edited(request: Call, customer: str, result: Edited) -> EditedCustomer:
@@ -63,33 +72,44 @@ def customers_page(request: Call, customer: str | None, after: str, limit: int) 
     return page(request.books.customers.ids(after=after, limit=limit + 1), limit, str)
 
 
-@get("/customers", sync_to_thread=True, needs="read", summary="List customers")
+@get("/customers", sync_to_thread=True, needs="read_accounts", summary="List customers")
 def list_customers(request: Call, after: AfterName = "", limit: Limit = PAGE) -> Page[Customer]:
     found = request.books.customers.list(after=after, limit=limit + 1)
     return page(found, limit, lambda customer: customer.id)
 
 
-@get("/customers/{customer:str}", sync_to_thread=True, needs="read", summary="Show a customer")
+@get(
+    "/customers/{customer:str}",
+    sync_to_thread=True,
+    needs="read_accounts",
+    summary="Show a customer",
+)
 def show_customer(request: Call, customer: Name) -> Customer:
     return request.books.customers.show(customer)
 
 
-@post("/customers", status_code=200, sync_to_thread=True, summary="Add a customer")
+@post(
+    "/customers", status_code=200, sync_to_thread=True, needs="subscribe", summary="Add a customer"
+)
 def add_customer(
     request: Call, data: JSONBody[NewCustomer], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    return _edited(request, data.id, data.run(request.books, request.idempotency_key(key, data)))
+    return _edited(
+        request, data.id, data.run(_books_for(request, data), request.idempotency_key(key, data))
+    )
 
 
-@patch("/customers/{customer:str}", sync_to_thread=True, summary="Change a customer")
+@patch(
+    "/customers/{customer:str}", sync_to_thread=True, needs="subscribe", summary="Change a customer"
+)
 def change_customer(
     request: Call, customer: Name, data: JSONBody[CustomerChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
-    result = data.run(request.books, customer, request.idempotency_key(key, data))
+    result = data.run(_books_for(request, data), customer, request.idempotency_key(key, data))
     return _edited(request, customer, result)
 
 
-@get("/subscriptions", sync_to_thread=True, needs="read", summary="List subscriptions")
+@get("/subscriptions", sync_to_thread=True, needs="read_accounts", summary="List subscriptions")
 def list_subscriptions(
     request: Call, customer: OneCustomer = None, after: AfterName = "", limit: Limit = PAGE
 ) -> Page[Listed]:
@@ -97,7 +117,13 @@ def list_subscriptions(
     return Page(list(request.books.subscriptions.list(some.data)), some.next)
 
 
-@post("/subscriptions", status_code=200, sync_to_thread=True, summary="Subscribe a customer")
+@post(
+    "/subscriptions",
+    status_code=200,
+    sync_to_thread=True,
+    needs="subscribe",
+    summary="Subscribe a customer",
+)
 def add_subscription(
     request: Call, data: JSONBody[NewSubscription], key: IdempotencyHeader = None
 ) -> EditedCustomer:
@@ -105,14 +131,26 @@ def add_subscription(
     return run_edit(request, data, key)
 
 
-@post("/subscriptions/change", status_code=200, sync_to_thread=True, summary="Change a plan")
+@post(
+    "/subscriptions/change",
+    status_code=200,
+    sync_to_thread=True,
+    needs="subscribe",
+    summary="Change a plan",
+)
 def change_subscription(
     request: Call, data: JSONBody[SubscriptionChange], key: IdempotencyHeader = None
 ) -> EditedCustomer:
     return run_edit(request, data, key)
 
 
-@post("/subscriptions/end", status_code=200, sync_to_thread=True, summary="End a subscription")
+@post(
+    "/subscriptions/end",
+    status_code=200,
+    sync_to_thread=True,
+    needs="subscribe",
+    summary="End a subscription",
+)
 def end_subscription(
     request: Call, data: JSONBody[Ending], key: IdempotencyHeader = None
 ) -> EditedCustomer:
@@ -126,7 +164,13 @@ def override_price(
     return run_edit(request, data, key)
 
 
-@post("/subscriptions/resume", status_code=200, sync_to_thread=True, summary="Take back an end")
+@post(
+    "/subscriptions/resume",
+    status_code=200,
+    sync_to_thread=True,
+    needs="subscribe",
+    summary="Take back an end",
+)
 def resume_subscription(
     request: Call, data: JSONBody[Resumption], key: IdempotencyHeader = None
 ) -> EditedCustomer:

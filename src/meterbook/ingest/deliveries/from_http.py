@@ -123,7 +123,7 @@ class _Batch:
         self._rows: list[int] = self._events["row"].to_pylist()
 
     def write(self, log: Log, tx: Connection) -> Appended:
-        now, revoked = log.now(), keys.revoked_among(tx, self._key_ids())
+        now, revoked = log.now(), keys.revoked(tx)
         records: dict[tuple[int, str | None], Import] = {}
         parts, rows = [], list[int]()
         moves: dict[str, list[int]] = defaultdict(list)
@@ -153,9 +153,6 @@ class _Batch:
         imports.save_outcomes(tx, records.values(), appended)
         self._count(appended, rows)
         return appended
-
-    def _key_ids(self) -> set[int]:
-        return {delivery.sender.key.id for delivery in self._deliveries}
 
     def _take(
         self, tx: Connection, places: Sequence[int], record: Import, now: datetime
