@@ -17,6 +17,7 @@ from pathlib import Path
 import psycopg
 
 import consuming
+import gateway
 import pages
 import postgres_server
 import price_lists
@@ -26,7 +27,19 @@ import trials
 import usage
 
 DATABASES = ["SQLite", "PostgreSQL"]
-PARTS = ["ingestion", "closing", "cards", "credit", "growth", "idle", "serving", "pages", "kafka"]
+PARTS = [
+    "ingestion",
+    "closing",
+    "cards",
+    "credit",
+    "growth",
+    "idle",
+    "serving",
+    "singles",
+    "checks",
+    "pages",
+    "kafka",
+]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
 TUNING = {
@@ -272,6 +285,22 @@ class Bench:
         heading("over HTTP", *DATABASES)
         for work in found[0]:
             row(work, *(one[work] for one in found))
+
+    def singles(self):
+        self._on_both("single events, against `/healthz`", gateway.single_events)
+        self._on_both("reading", gateway.usage_after_commits)
+
+    def checks(self):
+        self._on_both("checks, against `/healthz`", gateway.checks, self.count(0.01), customers=0)
+
+    def _on_both(self, title, work, *arguments, customers=1_000):
+        found = []
+        for design in DATABASES:
+            with self.books(design, customers) as location:
+                found.append(alone(work, location, *arguments))
+        heading(title, *DATABASES)
+        for name in found[0]:
+            row(name, *(figures[name] for figures in found))
 
     def pages(self):
         (path,), found = self.files((10, True, 10_000)), []

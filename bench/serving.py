@@ -49,21 +49,33 @@ def resident_bytes(pid):
     return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
-def helpers_bytes(pid):
+def cpu_ticks(pid):
+    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+
+
+def helpers_of(pid):
     listed = Path(f"/proc/{pid}/task").glob("*/children")
-    return sum(resident_bytes(child) for one in listed for child in one.read_text().split())
+    return [child for task in listed for child in task.read_text().split()]
+
+
+def helpers_bytes(pid):
+    return sum(map(resident_bytes, helpers_of(pid)))
 
 
 class Load:
-    def __init__(self, port, key):
+    def __init__(self, port, key, customers=1_000, span=lambda: usage.MONTH):
         self.port, self.key, self.seed = port, key, 0
+        self.customers, self.span = customers, span
+
+    def request(self, path, body):
+        head = f"POST {path} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.key}"
+        return f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
 
     def requests(self, count, size):
         self.seed += 1
-        head = f"POST /v1/events HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.key}"
-        events = usage.events(count * size, True, seed=self.seed)
+        events = usage.events(count * size, True, self.customers, self.seed, self.span())
         bodies = map(msgspec.json.encode, usage.batches(events, size))
-        return [f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body for body in bodies]
+        return [self.request("/v1/events", body) for body in bodies]
 
     async def _connection(self, requests, waits):
         """Each request comes with when it is due. Its wait counts from then, not from sending."""
@@ -71,11 +83,12 @@ class Load:
         for due, request in requests:
             if due:
                 await asyncio.sleep(due - time.perf_counter())
+            started = due or time.perf_counter()
             writer.write(request)
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
             assert head.startswith(b"HTTP/1.1 200"), body
-            waits.append(time.perf_counter() - due)
+            waits.append(time.perf_counter() - started)
         writer.close()
 
     async def _send(self, requests, connections):
@@ -83,9 +96,12 @@ class Load:
         await asyncio.gather(*(self._connection(requests, waits) for _ in range(connections)))
         return waits
 
+    def as_fast_as_possible(self, requests, connections):
+        return asyncio.run(self._send(((0, request) for request in requests), connections))
+
     def rate(self, count, size, connections):
-        requests = iter([(0, request) for request in self.requests(count // size, size)])
-        return count / timed(asyncio.run, self._send(requests, connections))
+        requests = self.requests(count // size, size)
+        return count / timed(self.as_fast_as_possible, requests, connections)
 
     def p99_during(self, work):
         """Of requests for 10 events that come at a steady rate, whatever the server does."""
@@ -108,7 +124,6 @@ def over_http(location, count, library):
         load.rate(5_000, 100, CONNECTIONS)
         batches = load.rate(count, 100, CONNECTIONS)
         memory = [(resident_bytes(server.pid), helpers_bytes(server.pid))]
-        one, many = load.rate(count // 200, 1, 1), load.rate(count // 10, 1, 64)
         rates = []
         for _ in range(9):
             rates.append(load.rate(count, 100, CONNECTIONS))
@@ -127,8 +142,6 @@ def over_http(location, count, library):
         "the library, batches of 1,000, events a second": f"{library:,.0f}",
         "batches of 100 on 32 connections": f"{batches:,.0f} ({batches / library:.2f}x)",
         "the same, over nine more runs": f"{statistics.harmonic_mean(rates):,.0f}",
-        "single events on one connection": f"{one:,.0f}",
-        "single events on 64": f"{many:,.0f} ({many / one:.1f}x)",
         "p99 at rest": f"{at_rest * 1000:.0f} ms",
         "p99 during a close": f"{closing * 1000:.0f} ms ({closing / at_rest:.1f}x)",
         "that close": f"{seconds:.0f} s",
