@@ -1,7 +1,7 @@
 import pytest
 
 from meterbook import FileOptions, NotFound, Refused, Unavailable
-from meterbook.events.store import segments
+from meterbook.events.store import chain
 from scenario import catalog, lines, outcomes, totals, use
 
 
@@ -229,7 +229,7 @@ def test_key_claimed_before_the_write(shop, monkeypatch):
     shop.terms(catalog())
     event = use(8, "03-10")
     with monkeypatch.context() as patched:
-        patched.setattr(segments, "store", full_disk)
+        patched.setattr(chain, "record_batch", full_disk)
         with pytest.raises(Unavailable):
             shop.send(event)
     assert shop.send(event) == {"accepted": 1}

@@ -190,6 +190,7 @@ def start(shop, *arguments, prelude="pass"):
 def rewrite_last_segment(shop, change):
     """Alter stored events as carefully as an intruder could, file checksum and all."""
     with shop.log.database.write() as tx:
+        segments.seal(tx, shop.now)
         old = segments.pin(tx, Scope())[-1]
         rows = change(segment_files.from_parquet(segments.fetch(tx, old)).to_pylist())
         tx.execute(update(schema.segments).where(schema.segments.c.id == old.id), {"live": False})

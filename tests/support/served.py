@@ -38,7 +38,7 @@ def eventually(found, seconds=60):
 
 
 @contextmanager
-def frozen_with_the_lock(shop, folder, after="meterbook.events.store.segments.store"):
+def frozen_with_the_lock(shop, folder, after="meterbook.events.store.chain.record_batch"):
     """An `ingest` of one unit that is suspended inside its transaction, once `after` has run."""
     module, _, function = after.rpartition(".")
     prelude = f"""

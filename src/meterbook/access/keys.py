@@ -15,6 +15,7 @@ from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
 from meterbook.events import sources
 from meterbook.events.store.chain import Log
 from meterbook.storage import rows
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import api_keys
 
 KeyScope = Literal["ingest", "gateway", "read", "subscribe", "approve", "admin"]
@@ -65,10 +66,10 @@ def valid(tx: Connection, *conditions: Any) -> Key | None:
 
 
 def revoked(tx: Connection) -> set[int]:
-    return set(tx.scalars(_REVOKED))
+    return {key for (key,) in _REVOKED.rows(tx)}
 
 
-_REVOKED = select(api_keys.c.id).where(api_keys.c.revoked_at.is_not(None))
+_REVOKED = Prepared(select(api_keys.c.id).where(api_keys.c.revoked_at.is_not(None)))
 
 
 class Keys:

@@ -13,6 +13,7 @@ from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.core import codec
 from meterbook.core.instants import EPOCH
 from meterbook.storage import checked, rows
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import (
     account_history,
     close_progress,
@@ -23,10 +24,12 @@ from meterbook.storage.schema import (
     subscriptions,
 )
 
-_LAST_TURN = select(func.max(customers.c.turn))
+_LAST_TURN = Prepared(select(func.max(customers.c.turn)))
 
 
 def load_accounts(tx: Connection, ids: Collection[str] | None = None) -> dict[str, Account]:
+    if ids is not None and not ids:
+        return {}
     stored, held = _account_rows(tx, ids)
     if name := next(_changed(stored, held), None):
         raise checked.damage(name)
@@ -180,7 +183,7 @@ def mark_changed(tx: Connection, ids: Collection[str]) -> None:
 
 
 def last_turn(tx: Connection) -> int:
-    return int(tx.scalar(_LAST_TURN) or 0)
+    return int(_LAST_TURN.scalar(tx) or 0)
 
 
 def revised_after(tx: Connection, turn: int) -> list[str]:

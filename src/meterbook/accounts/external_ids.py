@@ -12,12 +12,14 @@ from meterbook.catalog import catalog_store
 from meterbook.catalog.section import key_path
 from meterbook.core.errors import quoted
 from meterbook.storage import rows
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import external_ids, streams
 
 _ANY_SYSTEM = ""  # for ids that are given as a list
 # These systems' calls are served, so each of their ids must name one customer.
 SENDERS = ("stripe", "openmeter", "lago", "orb", "metronome")
 _EVERY = select(external_ids)
+_ANY = Prepared(select(_EVERY.exists()))
 _CURRENT = _EVERY.where(external_ids.c.current)
 _WITH_EVENTS = _CURRENT.where(exists().where(streams.c.customer == external_ids.c.id))
 
@@ -93,6 +95,7 @@ class Directory:
         self._links: dict[str, list[Any]] = defaultdict(list)
         self._aliases: dict[str, set[str]] = defaultdict(set)
         columns = external_ids.c
+        names = names if _ANY.scalar(tx) else ()  # each commit asks, and most books have none
         for row in rows.among(tx, _EVERY, columns.id, names):
             self._links[row.id].append(row)
         owners = {*names, *(row.customer for its in self._links.values() for row in its)}

@@ -21,11 +21,13 @@ from meterbook.events.deduplication.attribution import attribute
 from meterbook.events.deduplication.deduplicator import Counts, Deduplicator, Delivered, Mode
 from meterbook.events.deduplication.versions import Versions
 from meterbook.events.event import ARRIVAL, INCOMING, STORED, Reject
-from meterbook.events.store import chain, key_index, segment_files, segments
+from meterbook.events.store import chain, key_index, recent, segment_files, segments
 from meterbook.storage import rows
 from meterbook.storage.schema import revisions
 
-_WORTH_A_THREAD = 500
+_BEFORE_DECIDING = STORED.names[:-2]
+_FLAGS = pa.scalar(False), pa.scalar(True)
+_NONE = pa.array([], pa.int64())
 
 
 class Appended(Struct, frozen=True):
@@ -73,26 +75,18 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     deduplicator = Deduplicator(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
     if unowned:
         doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
-    events = _delivered(batch.filter(pc.is_in(batch["seq"], doubtful)))
+    events = _delivered(batch, doubtful)
     deduplicator.rejected += (
         (event, unowned[event.seq]) for event in events if event.seq in unowned
     )
     deduplicator.decide([event for event in events if event.seq not in unowned])
 
-    def packed() -> tuple[pa.Table, list[segment_files.Packed], str]:
-        return _packed(_to_store(batch, doubtful, deduplicator, mode))
-
-    # A large batch's files are made while the database takes its keys.
-    with ThreadPoolExecutor(1) as beside:
-        packing = beside.submit(packed).result if batch.num_rows >= _WORTH_A_THREAD else packed
-        key_index.claim(tx, _claims(offered, doubtful, deduplicator))
-        stored, files, digest = packing()
-    last_seq = _store(tx, last, stored, files, digest, now)
-    sizes = pc.value_counts(batch["import_id"]).to_pylist()
-    counts = deduplicator.counts({size["values"]: size["counts"] for size in sizes})
+    stored = _to_store(batch, doubtful, deduplicator, mode)
+    last_seq = _store(tx, last, stored, _claims(offered, doubtful, deduplicator), now)
+    imports, sizes = pc.value_counts(batch["import_id"]).flatten()
+    counts = deduplicator.counts(dict(zip(imports.to_pylist(), sizes.to_pylist(), strict=True)))
     _keep_the_rest(tx, deduplicator, last.seq)
-    rejected = pa.array([event.seq for event, _ in deduplicator.rejected], pa.int64())
-    taken = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], rejected)))
+    taken = _without(batch, [event.seq for event, _ in deduplicator.rejected])
     if last.watches_spend:
         reservations.end(tx, taken, last_seq, now)
     return Appended(
@@ -116,6 +110,8 @@ def _metered(tx: Connection, kind: str) -> set[str]:
 def _offered_claims(batch: pa.Table) -> pa.Table:
     """Every key of the batch with its event, in the index's order."""
     first = batch.select(["key", "seq", "fingerprint"])
+    if batch["request_key"].null_count == len(batch):
+        return first.sort_by("key") if len(batch) > 1 else first
     second = batch.select(["request_key", "seq", "fingerprint"]).drop_null()
     return pa.concat_tables([first, second.rename_columns(first.column_names)]).sort_by("key")
 
@@ -123,6 +119,8 @@ def _offered_claims(batch: pa.Table) -> pa.Table:
 def _doubtful(batch: pa.Table, offered: pa.Table, known: list[bytes]) -> pa.Array:
     """The seqs of the events that need a second look. All others are plainly new."""
     ordered = offered["key"].combine_chunks()
+    if not known and len(ordered) == 1 and not batch["by_content"][0].as_py():
+        return _NONE
     twice = ordered[1:].filter(pc.equal(ordered[1:], ordered[:-1]))
     contested = pa.concat_arrays([twice, pa.array(known, pa.binary())])
     by_key = offered["seq"].filter(pc.is_in(ordered, contested))
@@ -133,7 +131,16 @@ def _doubtful(batch: pa.Table, offered: pa.Table, known: list[bytes]) -> pa.Arra
     )
 
 
-def _delivered(events: pa.Table) -> list[Delivered]:
+def _without(events: pa.Table, seqs: Sequence[int] | pa.Array) -> pa.Table:
+    if not len(seqs):
+        return events
+    return segments.keep(events, pc.invert(pc.is_in(events["seq"], pa.array(seqs, pa.int64()))))
+
+
+def _delivered(batch: pa.Table, seqs: pa.Array) -> list[Delivered]:
+    if not len(seqs):
+        return []
+    events = batch.filter(pc.is_in(batch["seq"], seqs))
     columns = (events[name].to_pylist() for name in Delivered.__struct_fields__)
     return list(map(Delivered, *columns))
 
@@ -144,9 +151,11 @@ def _to_store(
     kept = {event.seq for event in deduplicator.accepted} | {
         event.seq for event, _ in deduplicator.corrections
     }
-    dropped = pa.array([seq for seq in doubtful.to_pylist() if seq not in kept], pa.int64())
-    batch = batch.select(STORED.names[:-2])
-    batch = segments.keep(batch, pc.invert(pc.is_in(batch["seq"], dropped)))
+    dropped = [seq for seq in doubtful.to_pylist() if seq not in kept]
+    batch = _without(batch.select(_BEFORE_DECIDING), dropped)
+    if not deduplicator.corrections:
+        added = pa.nulls(len(batch), pa.int64()), pa.repeat(_FLAGS[mode.backfill], len(batch))
+        return pa.Table.from_arrays([*batch.columns, *added], schema=STORED)
     corrections = pa.array([event.seq for event, _ in deduplicator.corrections], pa.int64())
     which = pc.index_in(batch["seq"], corrections)
     origins = pa.array([old.origin for _, old in deduplicator.corrections], pa.int64())
@@ -156,31 +165,40 @@ def _to_store(
 
 
 def _claims(offered: pa.Table, doubtful: pa.Array, deduplicator: Deduplicator) -> pa.Table:
-    plain = segments.keep(offered, pc.invert(pc.is_in(offered["seq"], doubtful)))
+    plain = _without(offered, doubtful)
     if not (decided := [(key, *claim) for key, claim in sorted(deduplicator.new_claims.items())]):
         return plain
     columns = list(map(list, zip(*decided, strict=True)))
     return pa.concat_tables([plain, pa.table(columns, schema=plain.schema)])
 
 
-def _packed(stored: pa.Table) -> tuple[pa.Table, list[segment_files.Packed], str]:
-    return stored, segment_files.pack(stored), segment_files.digest_of(stored)
-
-
 def _store(
-    tx: Connection,
-    last: chain.Head,
-    stored: pa.Table,
-    files: Sequence[segment_files.Packed],
-    digest: str,
-    now: datetime,
+    tx: Connection, last: chain.Head, stored: pa.Table, claims: pa.Table, now: datetime
 ) -> int:
-    if not stored.num_rows:
+    """Gives the log's new end."""
+    if not (count := stored.num_rows):
+        key_index.claim(tx, claims)
         return last.seq
+    if recent.is_small(stored):
+        key_index.claim(tx, claims)
+        recent.add(tx, columns := [column.to_pylist() for column in stored.columns])
+        digest = segment_files.digest_of_columns(columns)
+        last = replace(last, unsealed=(last.unsealed or 0) + count)
+    else:
+        with ThreadPoolExecutor(1) as beside:  # the files are made while the database takes keys
+            packing = beside.submit(_packed, stored)
+            key_index.claim(tx, claims)
+            files, digest = packing.result()
+        segments.store(tx, files, now)
     last_seq: int = stored["seq"][-1].as_py()
-    segments.store(tx, files, now)
-    chain.record_batch(tx, last, last_seq, stored.num_rows, digest, now)
+    chain.record_batch(tx, last, last_seq, count, digest, now)
+    if (last.unsealed or 0) >= recent.SEALED_AT:
+        segments.seal(tx, now)
     return last_seq
+
+
+def _packed(stored: pa.Table) -> tuple[list[segment_files.Packed], str]:
+    return segment_files.pack(stored), segment_files.digest_of(stored)
 
 
 def _keep_the_rest(tx: Connection, deduplicator: Deduplicator, seq: int) -> None:

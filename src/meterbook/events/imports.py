@@ -1,13 +1,13 @@
 """An import: one file's events, committed chunk by chunk, and resumed if it is cut short."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from typing import Any, Protocol
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct, field
-from sqlalchemy import Connection, Result, bindparam, select
+from sqlalchemy import Connection, bindparam, select
 
 from meterbook.core import codec
 from meterbook.core.errors import NotFound, Refused
@@ -18,11 +18,13 @@ from meterbook.events.deduplication.deduplicator import Counts, Mode
 from meterbook.events.event import Chunk
 from meterbook.events.store.chain import Log
 from meterbook.storage import rows
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import imports, voided_imports
 
 _IS_VOIDED = imports.c.id.in_(select(voided_imports.c.import_id)).label("voided")
 _LISTED = select(imports, _IS_VOIDED).order_by(imports.c.id)
-_BY_DIGEST = _LISTED.where(imports.c.digest == bindparam("digest"))
+_BY_DIGEST = Prepared(_LISTED.where(imports.c.digest == bindparam("digest")))
+_NAMES = [column.name for column in _LISTED.selected_columns]
 
 
 class ImportFile(Protocol):
@@ -158,7 +160,7 @@ def of_hour(
     name = f"{sender}, {now:%Y-%m-%d %H}:00Z"
     digest = codec.checksum(name, backfill)
     if going := [
-        record for record in _read(tx.execute(_BY_DIGEST, {"digest": digest})) if not record.voided
+        record for record in _read(_BY_DIGEST.rows(tx, digest=digest)) if not record.voided
     ]:
         going[0].finished_at = now
         return going[0]
@@ -192,10 +194,10 @@ def listed(tx: Connection, *conditions: Any, limit: int | None = None) -> list[I
     return _read(tx.execute(_LISTED.where(*conditions).limit(limit)))
 
 
-def _read(found: Result[Any]) -> list[Import]:
+def _read(found: Iterable[Sequence[Any]]) -> list[Import]:
     return [
         Import(**{**row, "counts": codec.decode(row["counts"], Counts)})
-        for row in map(dict[str, Any], found.mappings())
+        for row in (dict(zip(_NAMES, values, strict=True)) for values in found)
     ]
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, func, select, true
+from sqlalchemy import Connection, bindparam, func, select, true
 
 from meterbook.core.instants import FOREVER
 from meterbook.storage import rows
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import producers
 
 
@@ -32,8 +33,15 @@ class Producer(Struct, frozen=True):
         )
 
 
+_BY_ID = Prepared(
+    select(*producers.c[Producer.__struct_fields__]).where(
+        producers.c.source == bindparam("source"), producers.c.id == bindparam("id")
+    )
+)
+
+
 def find(tx: Connection, source: str, name: str) -> Producer | None:
-    return next(iter(listed(tx, producers.c.source == source, producers.c.id == name)), None)
+    return next((Producer(*row) for row in _BY_ID.rows(tx, source=source, id=name)), None)
 
 
 def running(tx: Connection, source: str) -> list[Producer]:

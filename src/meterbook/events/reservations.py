@@ -14,6 +14,7 @@ from meterbook.core.decimals import plain
 from meterbook.core.instants import to_micros
 from meterbook.events.store.chain import Log
 from meterbook.storage import rows
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import reservations
 
 OPEN = 1 << 62  # in place of the seq that ended it
@@ -23,10 +24,12 @@ _MOST_REMEMBERED = 30_000  # of one batch; a larger one is history, which no gat
 _FORGOTTEN_AT_ONCE = 5_000
 
 _columns = reservations.c
-_UNCOUNTED = select(reservations).where(
-    _columns.ended_seq > bindparam("cut"),
-    _columns.expires_at > bindparam("now"),
-    _columns.payer.is_not(None),
+_UNCOUNTED = Prepared(
+    select(reservations).where(
+        _columns.ended_seq > bindparam("cut"),
+        _columns.expires_at > bindparam("now"),
+        _columns.payer.is_not(None),
+    )
 )
 
 # A customer, and the id of one of their requests.
@@ -47,7 +50,7 @@ class Reservation(Struct, frozen=True, gc=False):
 def uncounted(tx: Connection, cut: int, now: datetime) -> dict[str, list[Reservation]]:
     """By payer. One that has ended still counts for a reader whose cut is before its event."""
     found: dict[str, list[Reservation]] = {}
-    for row in tx.execute(_UNCOUNTED, {"cut": cut, "now": to_micros(now)}):
+    for row in _UNCOUNTED.rows(tx, cut=cut, now=to_micros(now)):
         request_id, customer, ended_seq, expires_at, payer, amount, meter, quantity = row
         held = Decimal(amount), meter, Decimal(quantity), expires_at, ended_seq
         found.setdefault(payer, []).append(Reservation(customer, request_id, payer, *held))
@@ -90,17 +93,18 @@ def end(tx: Connection, events: pa.Table, cut: int, now: datetime) -> None:
         for request_id, customer in sorted({key for key in keys if key[0]})
     ]
     if ended:
-        tx.execute(_ending(tx.dialect.name), ended)
+        _ending(tx.dialect.name).run(tx, ended)
 
 
 @cache
-def _ending(dialect: str) -> rows.Insert:
+def _ending(dialect: str) -> Prepared:
     statement = rows.insert_into(dialect, reservations)
-    return statement.on_conflict_do_update(
+    ending = statement.on_conflict_do_update(
         index_elements=reservations.primary_key,
         set_={name: statement.excluded[name] for name in ("ended_seq", "expires_at")},
         where=_columns.ended_seq == OPEN,
     )
+    return Prepared(ending, ["request_id", "customer", "ended_seq", "expires_at"])
 
 
 def forget_old(log: Log) -> None:

@@ -29,12 +29,13 @@ from meterbook.events.producers import Producer
 from meterbook.events.store.chain import Log
 from meterbook.events.watermark import Positions, SourcePosition
 from meterbook.storage import rows, schema
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import heartbeats, sources
 
 # How far ahead a producer's clock may be and still be believed.
 SKEW = timedelta(minutes=5)
 LOST_IN_RESTORE = "lost-in-restore"
-_BY_NAME = select(sources.c.body).where(sources.c.name == bindparam("name"))
+_BY_NAME = Prepared(select(sources.c.body).where(sources.c.name == bindparam("name")))
 
 
 class Origin(Struct, frozen=True):
@@ -206,7 +207,7 @@ def refuse_near_miss(tx: Connection, name: str) -> None:
     if name == LOST_IN_RESTORE:
         raise Refused(f"the name {name} is kept for what a restore has lost; choose another")
     keyed = select(schema.api_keys.c.source).where(schema.api_keys.c.source.is_not(None))
-    if tx.scalar(_BY_NAME, {"name": name}) or name in (others := set(tx.scalars(keyed))):
+    if _BY_NAME.scalar(tx, name=name) or name in (others := set(tx.scalars(keyed))):
         return
     known = load(tx)
     for meant in sorted({*known, *others}):
@@ -256,7 +257,7 @@ def record_producer(
 
 
 def named(tx: Connection, name: str, now: datetime) -> Source:
-    body = tx.scalar(_BY_NAME, {"name": name})
+    body = _BY_NAME.scalar(tx, name=name)
     return codec.decode(body, Source) if body else Source(name, now)
 
 

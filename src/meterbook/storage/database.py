@@ -163,6 +163,7 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+        self._lock.close()
 
     def _explained(self, error: BaseException) -> Exception:
         cause = " ".join(str(error).split())

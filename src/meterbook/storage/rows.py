@@ -7,9 +7,10 @@ from typing import Any
 from sqlalchemy import Column, Connection, Row, Select, Table, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
+from meterbook.storage.prepared import Prepared
+
 _MOST_PARAMETERS = 10_000
 
-Insert = sqlite.Insert | postgresql.Insert
 Values = Sequence[Mapping[str, Any]]
 
 
@@ -19,12 +20,12 @@ def is_id(number: int) -> bool:
 
 
 def next_id(tx: Connection, table: Table) -> int:
-    return int(tx.scalar(_last_id(table)) or 0) + 1
+    return int(_last_id(table).scalar(tx) or 0) + 1
 
 
 def add(tx: Connection, table: Table, rows: Values) -> None:
     if rows:
-        tx.execute(insert_into(tx.dialect.name, table), rows)
+        _insert(tx.dialect.name, table, tuple(rows[0])).run(tx, rows)
 
 
 def add_numbered(tx: Connection, table: Table, rows: Values) -> None:
@@ -36,7 +37,7 @@ def add_numbered(tx: Connection, table: Table, rows: Values) -> None:
 def put(tx: Connection, table: Table, rows: Values) -> None:
     """Insert the rows, replacing any with the same primary key."""
     if rows:
-        tx.execute(_upsert(tx.dialect.name, table), rows)
+        _upsert(tx.dialect.name, table, tuple(rows[0])).run(tx, rows)
 
 
 def in_parts(values: Collection[Any]) -> Iterator[list[Any]]:
@@ -60,24 +61,26 @@ def among(
         yield from tx.execute(query.where(column.in_(part))).all()
 
 
-# Building a statement costs more than running a small one, so each is built once.
+def insert_into(dialect: str, table: Table) -> sqlite.Insert | postgresql.Insert:
+    return (sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)).inline()
 
 
 @cache
-def _last_id(table: Table) -> Select[Any]:
+def _last_id(table: Table) -> Prepared:
     (key,) = table.primary_key
-    return select(func.max(key))
+    return Prepared(select(func.max(key)))
 
 
 @cache
-def insert_into(dialect: str, table: Table) -> Insert:
-    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+def _insert(dialect: str, table: Table, columns: tuple[str, ...]) -> Prepared:
+    return Prepared(insert_into(dialect, table), columns)
 
 
 @cache
-def _upsert(dialect: str, table: Table) -> Insert:
+def _upsert(dialect: str, table: Table, columns: tuple[str, ...]) -> Prepared:
     statement = insert_into(dialect, table)
     others = {
         column.name: statement.excluded[column.name] for column in table.c if not column.primary_key
     }
-    return statement.on_conflict_do_update(index_elements=table.primary_key, set_=others)
+    upsert = statement.on_conflict_do_update(index_elements=table.primary_key, set_=others)
+    return Prepared(upsert, columns)

@@ -70,6 +70,7 @@ head = Table(
     *_required(seq=BigInteger, checksum=Text, events=BigInteger, sandbox=Boolean),
     *_optional(last_subscription=BigInteger),  # the highest id ever given, so none is used twice
     *_optional(watches_spend=Boolean),  # whether any terms have ever had a limit or a threshold
+    *_optional(unsealed=BigInteger),  # the events in `recent_batches`
 )
 
 batches = Table(
@@ -127,6 +128,14 @@ segments = Table(
 )
 
 segment_files = Table("segment_files", metadata, _id(), *_required(parquet=LargeBinary))
+
+# Small batches, until there are enough of them for a segment.
+recent_batches = Table(
+    "recent_batches",
+    metadata,
+    _id("last_seq"),
+    *_required(events=BigInteger, digest=Text, body=LargeBinary),
+)
 
 # From `seq` on, earlier versions of the event `origin` stop counting. A void has no import.
 revisions = Table(

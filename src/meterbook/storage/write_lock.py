@@ -1,18 +1,19 @@
 """The one lock that every writer takes first, on each database, and who holds it."""
 
+import os
 import re
 import sqlite3
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-from uuid import uuid4
+from typing import Any, BinaryIO
 
 from sqlalchemy import Connection, exc
 
 # PostgreSQL ends a session that holds the lock and says nothing for this long.
 LONGEST_IDLE_SECONDS = 45
+_NOTE_SIZE = 512
 _A_STRANGER = "another program"
 
 
@@ -28,6 +29,9 @@ class WriteLock(ABC):
     @abstractmethod
     def holder(self, tx: Connection) -> str:
         """In words, for when the lock could not be taken."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class SqliteLock(WriteLock):
@@ -50,19 +54,31 @@ class SqliteLock(WriteLock):
                     return False
         finally:
             connection.execute(f"PRAGMA busy_timeout = {int(self._read_seconds * 1_000)}")
-        tx.info["note"] = f"{self._program}\n{uuid4()}".encode(errors="replace")
-        with suppress(OSError):  # a full disk is for the transaction itself to report
-            self._note.write_bytes(tx.info["note"])
+        note = f"{self._program}\n{time.time_ns()}".encode(errors="replace")
+        tx.info["note"] = note.ljust(_NOTE_SIZE)[:_NOTE_SIZE]
+        # A full disk is for the transaction itself to report.
+        with suppress(OSError), self._opened() as file:
+            file.write(tx.info["note"])
         return True
 
     def released(self, tx: Connection) -> None:
+        with suppress(OSError), self._opened() as file:
+            if file.read(_NOTE_SIZE) == tx.info["note"]:  # or the next holder has written its own
+                file.seek(0)
+                file.write(b" " * _NOTE_SIZE)
+
+    def close(self) -> None:
         with suppress(OSError):
-            if self._note.read_bytes() == tx.info["note"]:  # or the next holder has written its own
+            if not self._note.read_bytes().strip():
                 self._note.unlink()
+
+    def _opened(self) -> BinaryIO:
+        """It is written in place. To make it and remove it would take a third of a small commit."""
+        return os.fdopen(os.open(self._note, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
 
     def holder(self, tx: Connection) -> str:
         with suppress(OSError):
-            if program := self._note.read_bytes().decode(errors="replace").partition("\n")[0]:
+            if program := self._note.read_text(errors="replace").strip().partition("\n")[0]:
                 return _since(program, time.time() - self._note.stat().st_mtime)
         # It is no Meterbook, or it stopped just before it could leave its note.
         return _known_to_linux(self._index) or _A_STRANGER
@@ -121,6 +137,9 @@ class PostgresqlLock(WriteLock):
         return True
 
     def released(self, tx: Connection) -> None:
+        pass
+
+    def close(self) -> None:
         pass
 
     def holder(self, tx: Connection) -> str:

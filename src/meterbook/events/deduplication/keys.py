@@ -15,13 +15,13 @@ from meterbook.storage import rows
 from meterbook.storage.schema import event_keys, streams
 
 _ACROSS_TYPES = "\x03"  # starts no other key
-_NOTHING = pa.scalar(b"")
+_NOTHING, _BETWEEN = pa.scalar(b""), pa.scalar("\0")
 _MOST_STREAMS = (1 << 29) - 1  # a suffix then starts below any character of a longer id
 
 
 def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     """The batch with its keys completed. New streams are numbered in the first log."""
-    pairs = pc.binary_join_element_wise(batch["customer"], batch["type"], "\0")
+    pairs = pc.binary_join_element_wise(batch["customer"], batch["type"], _BETWEEN)
     pairs = pairs.combine_chunks().dictionary_encode()
     wanted = pairs.dictionary.to_pylist()
     # A stream's number never changes, so each connection remembers those that it has seen.
@@ -29,10 +29,11 @@ def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     if unknown := [pair for pair in wanted if pair not in known]:
         known.update(_numbered(unknown, logs))
     suffixes = pa.array([known[pair] for pair in wanted], pa.binary()).take(pairs.indices)
-    for name in ("key", "request_key"):
+    has_second = batch["request_key"].null_count < len(batch)
+    for name in ("key", "request_key") if has_second else ("key",):
         joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
         batch = with_column(batch, name, joined)
-    if pc.any(across := pc.starts_with(batch["request_key"], _ACROSS_TYPES)).as_py():
+    if has_second and pc.any(across := pc.starts_with(batch["request_key"], _ACROSS_TYPES)).as_py():
         owners = batch["customer"].combine_chunks().dictionary_encode()
         digests = [_digest(name.encode()) for name in owners.dictionary.to_pylist()]
         wider = pc.binary_join_element_wise(

@@ -122,6 +122,7 @@ class Versions:
                 for segment in segments.pin(tx, scope):
                     if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
                         yield sieve(segment, segments.fetch(tx, segment))
+                yield sieve.unsealed(tx)
 
         for events in candidates():
             events = events.filter(pc.is_in(events["seq"], wanted))

@@ -12,10 +12,12 @@ from meterbook.core.errors import Refused
 from meterbook.core.instants import Clock
 from meterbook.storage import rows
 from meterbook.storage.database import Database
+from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import batches, decisions, head
 
-_READ_HEAD = select(head.c.seq, head.c.checksum, head.c.events, head.c.watches_spend)
-_MOVE_HEAD = update(head)
+_READ_HEAD = Prepared(select(*head.c["seq", "checksum", "events", "watches_spend", "unsealed"]))
+_AFTER_DECISION = Prepared(update(head), ["seq", "checksum"])
+_AFTER_BATCH = Prepared(update(head), ["seq", "checksum", "events", "unsealed"])
 
 
 class Head(Struct, frozen=True):
@@ -25,6 +27,7 @@ class Head(Struct, frozen=True):
     checksum: str
     events: int
     watches_spend: bool | None = None
+    unsealed: int | None = None  # how many of the events are in no segment yet
 
 
 class Decision(Struct, frozen=True):
@@ -73,7 +76,7 @@ class Log:
         }
         checksum = codec.checksum(last.checksum, row)
         rows.add(tx, decisions, [{**row, "checksum": checksum}])
-        tx.execute(_MOVE_HEAD, {"seq": seq, "checksum": checksum})
+        _AFTER_DECISION.run(tx, [{"seq": seq, "checksum": checksum}])
         return seq
 
     def history(self, after: int = 0, limit: int | None = None) -> Sequence[Decision]:
@@ -89,7 +92,7 @@ class Log:
 
 
 def head_of(tx: Connection) -> Head:
-    return Head(*tx.execute(_READ_HEAD).one())
+    return Head(*_READ_HEAD.rows(tx)[0])
 
 
 def cut_at(tx: Connection, time: datetime) -> int:
@@ -133,4 +136,4 @@ def record_batch(
     checksum = codec.checksum(last.checksum, row)
     rows.add(tx, batches, [{**row, "checksum": checksum}])
     moved = {"seq": last_seq, "checksum": checksum, "events": last.events + events}
-    tx.execute(_MOVE_HEAD, moved)
+    _AFTER_BATCH.run(tx, [moved | {"unsealed": last.unsealed}])

@@ -37,6 +37,8 @@ class Compaction(Struct, frozen=True):
 
 def compact(log: Log) -> Compaction:
     deleted = _delete_replaced(log)
+    with log.database.write() as tx:
+        segments.seal(tx, log.now())
     with log.database.read() as tx:
         live = segments.pin(tx, Scope())
     old = [segment for segment in live if segment.run is None]

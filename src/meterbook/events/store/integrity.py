@@ -14,7 +14,7 @@ from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.events.deduplication import keys
 from meterbook.events.event import STORED, fingerprint_of
-from meterbook.events.store import chain, key_index, segment_files, segments
+from meterbook.events.store import chain, key_index, recent, segment_files, segments
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
 from meterbook.events.store.sorting import sorter
@@ -49,13 +49,14 @@ def check(database: Database) -> Integrity:
         decisions = tx.execute(select(schema.decisions)).all()
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
-        pinned = segments.pin(tx, Scope())
+        pinned, unsealed = segments.pin(tx, Scope()), list(recent.batches(tx, 0))
     listed = _listed_batches(decisions)
     entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
     entries |= {row.seq: row for row in decisions}
     found = [*_broken_links(entries, last), *_changed_records(batches, listed)]
     with sorter(STORED) as events:
         events.add(_readable(database, pinned, found))
+        events.add([recent.table_of([event for _, its in unsealed for event in its or ()])])
         corrections = events.session.execute(
             "SELECT seq, corrects FROM events WHERE corrects > 0"
         ).fetchall()

@@ -1,17 +1,18 @@
 """Bulk reads and writes of `event_keys`.
 
-This is the limit on ingestion, so no key passes through Python: each database gets one statement,
-with the keys side by side in one blob.
+This is the limit on ingestion, so a batch's keys do not pass through Python: each database gets
+one statement, with the keys side by side in one blob.
 """
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from sqlalchemy import Connection
 
+_FEW = 8  # so many keys cost less as parameters
 _MARK = 8  # bytes of a fingerprint
 
 # json_each only counts here: `key` is an item's place in the list, and `value` the item.
@@ -35,6 +36,10 @@ _COPY_START, _COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 def find(tx: Connection, keys: pa.Array) -> list[tuple[bytes, int, int]]:
     """The key, seq and fingerprint of each key that is already claimed."""
     cursor, on_sqlite = _cursor(tx), tx.dialect.name == "sqlite"
+    if 0 < len(keys) <= _FEW:
+        places = ", ".join(["?" if on_sqlite else "%s"] * len(keys))
+        query = f"SELECT key, seq, fingerprint FROM event_keys WHERE key IN ({places})"
+        return _as_claims(cursor.execute(query, keys.to_pylist()).fetchall())
     last = cursor.execute("SELECT key FROM event_keys ORDER BY key DESC LIMIT 1").fetchone()
     if last is None:
         return []
@@ -45,12 +50,19 @@ def find(tx: Connection, keys: pa.Array) -> list[tuple[bytes, int, int]]:
         if on_sqlite:
             given["places"] = f"[{'0,' * (len(part) - 1)}0]"
         found += cursor.execute(_SQLITE_FIND if on_sqlite else _POSTGRESQL_FIND, given).fetchall()
+    return _as_claims(found)
+
+
+def _as_claims(found: Iterable[Any]) -> list[tuple[bytes, int, int]]:
     return [(key, seq, int.from_bytes(mark, "little", signed=True)) for key, seq, mark in found]
 
 
 def claim(tx: Connection, claims: pa.Table) -> None:
     """Insert rows of key, seq and fingerprint. A key that is taken fails the transaction."""
     cursor = _cursor(tx)
+    if 0 < len(claims) <= _FEW:
+        _claim_few(tx, claims)
+        return
     for width, part in _by_width(claims):
         keys, seqs, marks = (part[name].combine_chunks() for name in ("key", "seq", "fingerprint"))
         marks = marks.view(pa.binary(_MARK)).cast(pa.binary())
@@ -64,6 +76,18 @@ def claim(tx: Connection, claims: pa.Table) -> None:
         rows = pc.binary_join_element_wise(start, keys, eight, marks, eight, _big_endian(seqs), b"")
         with cursor.copy(_POSTGRESQL_CLAIM) as copy:
             copy.write(_COPY_START + _blob(rows) + _COPY_END)
+
+
+def _claim_few(tx: Connection, claims: pa.Table) -> None:
+    columns = (claims[name].to_pylist() for name in ("key", "fingerprint", "seq"))
+    values = [
+        value
+        for key, mark, seq in zip(*columns, strict=True)
+        for value in (key, mark.to_bytes(_MARK, "little", signed=True), seq)
+    ]
+    row = "(?, ?, ?)" if tx.dialect.name == "sqlite" else "(%s, %s, %s)"
+    listed = ", ".join([row] * len(claims))
+    _cursor(tx).execute(f"INSERT INTO event_keys (key, fingerprint, seq) VALUES {listed}", values)
 
 
 def _cursor(tx: Connection) -> Any:

@@ -1,14 +1,19 @@
 """How events are stored: as Parquet files, with a checksum that does not depend on the files."""
 
+import struct
 from collections.abc import Sequence
 from hashlib import sha256
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec import Struct
 
+from meterbook.events.event import STORED
+
 SEGMENT_ROWS = 50_000
+_TEXT = pa.string()
 _SEGMENT_BYTES = 48 << 20
 
 
@@ -79,4 +84,18 @@ def digest_of(events: pa.Table) -> str:
                 ends = memoryview(chunk.buffers()[1]).cast("i")
                 start, end = ends[chunk.offset], ends[chunk.offset + len(chunk)]
                 digest.update(chunk.buffers()[2].slice(start, end - start))
+    return digest.hexdigest()
+
+
+def digest_of_columns(columns: Sequence[Sequence[Any]]) -> str:
+    """`digest_of`, for a few events whose values are already at hand."""
+    digest = sha256()
+    for values, kind in zip(columns, STORED.types, strict=True):
+        spelled = None
+        if kind == _TEXT:
+            spelled = [value if value is None else value.encode() for value in values]
+            values = [value if value is None else len(value) for value in spelled]
+        digest.update(struct.pack(f"<{len(values)}q", *(-1 if n is None else n for n in values)))
+        if spelled:
+            digest.update(b"".join(filter(None, spelled)))
     return digest.hexdigest()

@@ -9,14 +9,24 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import asdict
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, func, select, update
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.core.errors import Damaged
+from meterbook.events.store import recent
 from meterbook.events.store.scope import ALWAYS, Scope
-from meterbook.events.store.segment_files import Packed, Ranges, from_parquet
+from meterbook.events.store.segment_files import Packed, Ranges, from_parquet, pack
 from meterbook.storage import rows
-from meterbook.storage.schema import head, segment_files, segments
+from meterbook.storage.prepared import Prepared
+from meterbook.storage.schema import head, recent_batches, segment_files, segments
+
+_COUNTS = Prepared(
+    select(
+        select(func.sum(segments.c.events)).where(segments.c.live).scalar_subquery(),
+        select(func.sum(recent_batches.c.events)).scalar_subquery(),
+        head.c.events,
+    )
+)
 
 
 class Segment(Ranges, frozen=True):
@@ -37,6 +47,12 @@ def store(
         rows.add(tx, segments, [{**asdict(ranges), **file, **state}])
         rows.add(tx, segment_files, [{"id": number, "parquet": parquet}])
     return list(range(first, first + len(packed)))
+
+
+def seal(tx: Connection, now: datetime) -> None:
+    """Make a segment of the recent batches."""
+    store(tx, pack(recent.take_all(tx)), now)
+    tx.execute(update(head), {"unsealed": 0})
 
 
 def listed(tx: Connection, *conditions: Any) -> list[Segment]:
@@ -68,9 +84,8 @@ def pin(tx: Connection, scope: Scope) -> list[Segment]:
 
 
 def check_complete(tx: Connection) -> None:
-    held = select(func.coalesce(func.sum(segments.c.events), 0)).where(segments.c.live)
-    stored, accepted = tx.execute(select(held.scalar_subquery(), head.c.events)).one()
-    if stored != accepted:
+    sealed, unsealed, accepted = _COUNTS.rows(tx)[0]
+    if (stored := int(sealed or 0) + int(unsealed or 0)) != accepted:
         raise Damaged(
             f"the log accepted {accepted:,} events but holds {stored:,}; run `meterbook verify`"
         )
@@ -119,6 +134,15 @@ class Sieve:
             tests += pc.greater_equal(at, self._start), pc.less(at, self._end)
         return keep(events, *tests)
 
+    def unsealed(self, tx: Connection) -> pa.Table:
+        """The same of the recent batches. Read them in the transaction that pins the segments."""
+        events = recent.read(tx, self._scope, self._columns)
+        if not events.num_rows:
+            return events
+        at = events["occurred_at"]
+        tests = [pc.is_in(events[column], values) for column, values in self._among.items()]
+        return keep(events, *tests, pc.greater_equal(at, self._start), pc.less(at, self._end))
+
 
 def keep(events: pa.Table, *tests: pa.ChunkedArray) -> pa.Table:
     """The rows that pass every test, with no copy if all do."""
@@ -131,3 +155,4 @@ def read(tx: Connection, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Ta
     sieve = Sieve(scope, columns)
     for segment in pin(tx, scope):
         yield sieve(segment, fetch(tx, segment))
+    yield sieve.unsealed(tx)

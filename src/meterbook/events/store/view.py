@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,7 +13,7 @@ from sqlalchemy import func, select
 
 from meterbook.core.instants import from_micros
 from meterbook.core.runtime.threads import in_order
-from meterbook.events.store import segments
+from meterbook.events.store import recent, segments
 from meterbook.events.store.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.database import Database
@@ -35,17 +36,18 @@ class View:
     def versions(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Every stored version in the scope, voided and replaced ones too, in no set order."""
         scope = replace(scope, through=min(scope.through, self.cut))
+        sieve = segments.Sieve(scope, columns)
         with self.database.read() as tx:
             segments.check_complete(tx)
-            pinned = segments.pin(tx, scope)
-        sieve = segments.Sieve(scope, columns)
+            pinned, unsealed = segments.pin(tx, scope), sieve.unsealed(tx)
 
         def opened(segment: segments.Segment) -> pa.Table:
             with self.database.read() as tx:
                 parquet = segments.fetch(tx, segment)
             return sieve(segment, parquet)
 
-        yield from filter(len, in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned))
+        sealed = in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned)
+        yield from filter(len, chain(sealed, [unsealed]))
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The events in the scope that count at the cut."""
@@ -71,9 +73,11 @@ class View:
 
     def last_at(self) -> datetime | None:
         """When the latest stored event happened."""
+        scope = Scope(through=self.cut)
         with self.database.read() as tx:
-            pinned = segments.pin(tx, Scope(through=self.cut))
-        return from_micros(max(segment.last_at for segment in pinned)) if pinned else None
+            times = [segment.last_at for segment in segments.pin(tx, scope)]
+            times += recent.read(tx, scope, ["occurred_at"])["occurred_at"].to_pylist()
+        return from_micros(max(times)) if times else None
 
     def streams(self, customers: Collection[str] | None = None) -> dict[str, set[str]]:
         """Each customer that events have named, with the types of those events."""

@@ -82,6 +82,14 @@ def upgrade() -> None:
     op.create_index("producers_by_loss", "producers", ["source", "missing"])
     _add_close_schedule(number)
     _add_limits()
+    op.add_column("head", Column("unsealed", BigInteger))
+    op.create_table(
+        "recent_batches",
+        Column("last_seq", number, primary_key=True, autoincrement=False),
+        Column("events", BigInteger, nullable=False),
+        Column("digest", Text, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+    )
     op.create_table(
         "rate_cards",
         Column("checksum", Text, primary_key=True),
