@@ -1,4 +1,3 @@
-import gzip
 import json
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import pytest
 from meterbook import Refused
 from meterbook.client import Client, SpoolFull
 from scenario import time, totals
-from served import eventually, free_port, stub
+from served import eventually, free_port, passing_on
 
 
 @pytest.fixture
@@ -21,9 +20,8 @@ def connect(site, tmp_path):
 
     def client(spool="spool", url=site.url, **more):
         settings = {"heartbeat_seconds": 0.05, "flush_seconds": 0.02, **more}
-        made.append(
-            Client(url, key, spool=tmp_path / spool, clock=lambda: site.shop.now, **settings)
-        )
+        folder = spool and tmp_path / spool
+        made.append(Client(url, key, spool=folder, clock=lambda: site.shop.now, **settings))
         return made[-1]
 
     yield client
@@ -37,20 +35,6 @@ def watermark(site):
 
 def spend(site):
     return str(site.shop.usage("acme")[0].spend)
-
-
-def passing_on(site, meddle):
-    """A proxy. `meddle(path, events, forward)` answers each request."""
-
-    def answer(method, path, headers, body):
-        def forward():
-            answered = site.ingest.post(path, content=body, headers=dict(headers))
-            return answered.status_code, answered.content
-
-        events = json.loads(gzip.decompress(body)) if path == "/v1/events" else []
-        return meddle(path, events, forward)
-
-    return stub(answer)
 
 
 def test_it_imports_none_of_the_engine():
@@ -151,8 +135,9 @@ def test_a_proxys_limit_splits_a_batch_and_one_event_over_it_holds_up_no_other(
     assert site.shop.ingest(tmp_path / "spool/too-large.jsonl").accepted == 1
 
 
+@pytest.mark.parametrize("spool", ["backlogged", None])
 def test_a_quiet_producer_does_not_stall_the_close_and_a_backlogged_one_does(
-    site, connect, monkeypatch
+    site, connect, monkeypatch, spool
 ):
     monkeypatch.setattr("meterbook.client.sender._LONGEST_WAIT_SECONDS", 0.01)
     taken = 1
@@ -161,7 +146,8 @@ def test_a_quiet_producer_does_not_stall_the_close_and_a_backlogged_one_does(
         return (503, b"") if events and events[0]["data"]["units"] > taken else forward()
 
     with passing_on(site, meddle) as url:
-        quiet, backlogged = connect("quiet"), connect("backlogged", url, batch_size=1)
+        quiet, backlogged = connect("quiet"), connect(spool, url, batch_size=1)
+        backlogged.track("acme", "use", {"units": 0})
         eventually(lambda: len(site.shop.sources.producers()) == 2)
         site.at("03-31")
         for units in (1, 2, 4):
@@ -193,7 +179,8 @@ import os, sys, threading
 from datetime import UTC, datetime
 from meterbook.client import Client
 
-client = Client(*sys.argv[1:3], spool=sys.argv[3], clock=lambda: datetime(2026, 3, 20, tzinfo=UTC))
+url, key, spool = sys.argv[1:]
+client = Client(url, key, spool=spool or None, clock=lambda: datetime(2026, 3, 20, tzinfo=UTC))
 
 def track(count):
     for _ in range(count):
@@ -277,3 +264,85 @@ def test_a_closed_client_says_what_is_pending_and_keeps_no_file_open(connect, tm
     assert client.close()
     assert client.pending == 0
     assert not list((tmp_path / "spool").glob("*-wal"))  # which the last connection removes
+
+
+# Each id is the one that was derived before the SDKs shared a derivation.
+@pytest.mark.parametrize(
+    ("request_id", "earlier_id"),
+    [
+        ("r", "019d088a-b000-7118-b75e-02599f4e4bc2"),
+        ("None", "019d088a-b000-7063-87a6-f4a668c9794d"),
+    ],
+)
+def test_an_event_that_an_earlier_release_sent_is_not_billed_again(
+    site, connect, request_id, earlier_id
+):
+    event = {"customer": "acme", "type": "use", "request_id": request_id, "data": {"units": 3}}
+    site.send(event | {"id": earlier_id, "occurred_at": "2026-03-20T00:00:00Z"})
+    problems = []
+    client = connect(on_problem=problems.append)
+    client.track(**event)
+    assert (client.close(), problems, spend(site)) == (True, [], "3.00")
+    assert [event.id for event in site.shop.events.list()] == [earlier_id]
+
+
+@pytest.mark.parametrize("spool", ["spool", None])
+def test_an_event_with_a_request_id_does_not_wait_for_the_flush(site, connect, spool):
+    client = connect(spool, flush_seconds=3_600, heartbeat_seconds=3_600)
+    for request_id in "abc":
+        client.track("acme", "use", {"units": 1}, request_id=request_id)
+        eventually(lambda: client.pending == 0)
+    assert spend(site) == "3.00"
+
+
+def test_with_no_disk_it_is_no_producer_until_its_first_event(site, connect):
+    paths = []
+    with passing_on(site, lambda path, _, forward: paths.append(path) or forward()) as url:
+        idle = connect(None, url)
+        with pytest.raises(Refused):
+            idle.track("acme", "use", {"units": float("nan")})
+        assert (idle.flush(), idle.close(), paths) == (True, True, [])
+    client = connect(None)
+    client.track("acme", "use", {"units": 2})
+    assert client.flush()
+    assert [producer.id for producer in site.shop.sources.producers()] == [client.producer]
+    assert client.close(sign_off=False)
+    assert (site.shop.sources.producers(), spend(site)) == ([], "2.00")
+
+
+def test_with_no_disk_the_queue_is_bounded_and_what_is_left_is_handed_back(site, connect):
+    problems, taken = [], []
+    down = f"http://127.0.0.1:{free_port()}"
+    client = connect(None, down, max_spool_bytes=2_000, on_problem=problems.append)
+    with pytest.raises(SpoolFull):
+        taken.extend(client.track("acme", "use", {"units": 1}) for _ in range(100))
+    assert not client.close(0)
+    assert [(problem.outcome, problem.event["id"]) for problem in problems] == [
+        ("undelivered", event_id) for event_id in taken
+    ]
+    assert site.send(*(problem.event for problem in problems)) == {"accepted": len(taken)}
+
+
+def test_with_no_disk_delivery_makes_room(site, connect):
+    client = connect(None, max_spool_bytes=200)
+    for _ in range(5):
+        client.track("acme", "use", {"units": 1})
+        assert client.flush()
+    assert spend(site) == "5.00"
+
+
+def test_with_no_disk_a_fork_sends_only_its_own_events(site):
+    program = """
+track(300)
+for n in range(3):
+    if not os.fork():
+        track(100)
+        os._exit(not client.close())
+assert [os.wait()[1] for _ in range(3)] == [0] * 3
+track(1)
+"""
+    with producer(program, site.url, site.key("ingest"), "") as process:
+        assert process.wait(60) == 0
+    assert (spend(site), site.shop.reconcile().diffs) == ("601.00", [])
+    assert sum(done.counts.duplicate for done in site.shop.events.imports()) == 0
+    assert site.shop.sources.producers() == []

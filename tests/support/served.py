@@ -1,5 +1,6 @@
 """Servers on loopback for tests: the real command, or the same server on a thread."""
 
+import gzip
 import json
 import os
 import signal
@@ -197,6 +198,20 @@ def stub(answer):
         finally:
             server.shutdown()
             thread.join()
+
+
+def passing_on(site, meddle):
+    """A proxy. `meddle(path, events, forward)` answers each request."""
+
+    def answer(method, path, headers, body):
+        def forward():
+            answered = site.ingest.post(path, content=body, headers=dict(headers))
+            return answered.status_code, answered.content
+
+        events = json.loads(gzip.decompress(body)) if path == "/v1/events" else []
+        return meddle(path, events, forward)
+
+    return stub(answer)
 
 
 # Tasks that fail. They are here so that a helper process can import them.

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from datetime import date, datetime
 from decimal import Decimal
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from uuid import UUID
 
 from meterbook.core.errors import Refused
+from meterbook.core.names import NO_ID
 
 _LARGEST, _DEEPEST = 1 << 20, 32
 
@@ -43,7 +44,26 @@ def _as_text(value: object) -> object:
 
 
 def derived_id(micros: int, *parts: object) -> str:
-    """A UUIDv7, so that ids are in the order of time, with a hash where that has random bits."""
-    digest = blake2b(repr((micros, *parts)).encode(), digest_size=10).digest()
-    bits = micros // 1_000 % (1 << 48) << 80 | int.from_bytes(digest)
+    """A UUIDv7, so that ids are in the order of time, with a hash where that has random bits.
+
+    Every SDK derives it alike; see sdks/vectors.json.
+    """
+    # Text that is not Unicode is refused later, when the event is encoded.
+    spelled = (str(part).encode(errors="replace") for part in (micros, *parts))
+    return _uuid7(
+        micros, sha256(b"".join(b"%d:%b" % (len(part), part) for part in spelled)).digest()
+    )
+
+
+def id_of_request(micros: int, customer: str, type: str, request_id: str) -> str:
+    if str(request_id).strip().lower() not in {"", *NO_ID}:
+        return derived_id(micros, customer, type, request_id)
+    # The server drops such a request_id, so only the id can tell a repeat of an event that an
+    # earlier release sent. It must stay as that release derived it.
+    earlier = repr((micros, customer, type, request_id)).encode()
+    return _uuid7(micros, blake2b(earlier, digest_size=10).digest())
+
+
+def _uuid7(micros: int, digest: bytes) -> str:
+    bits = micros // 1_000 % (1 << 48) << 80 | int.from_bytes(digest[:10])
     return str(UUID(int=bits & ~(0xF << 76 | 0x3 << 62) | 0x7 << 76 | 0x2 << 62))

@@ -3,12 +3,10 @@
 import gzip
 import json
 import logging
-import os
 import random
 import ssl
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from threading import Event, Thread
@@ -17,6 +15,8 @@ from typing import Any, Literal
 import httpx
 
 from meterbook.client.forks import Step
+from meterbook.client.memory_spool import MemorySpool
+from meterbook.client.receipts import NotTaken, problems_in
 from meterbook.client.spool import Spool
 from meterbook.core.instants import Clock, from_micros, rfc3339, to_micros
 
@@ -25,14 +25,16 @@ logger = logging.getLogger("meterbook.client")
 _MOST_BYTES = 900_000  # under the 1 MiB that proxies allow by default
 _TIMEOUT_SECONDS = 30
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 0.25, 30
-_OUTCOMES = ("accepted", "duplicate", "conflict", "rejected")
+_HURRIED_WAIT_SECONDS = 0.05
+
+Outcome = Literal["conflict", "rejected", "undelivered"]
 
 
 @dataclass(frozen=True)
 class Problem:
     """An event that will not be billed as it was sent."""
 
-    outcome: Literal["conflict", "rejected"]
+    outcome: Outcome
     reason: str
     event: dict[str, Any]
 
@@ -48,23 +50,27 @@ class Settings:
     heartbeat_seconds: float
     on_problem: Callable[[Problem], None] | None
 
-
-class _NotTaken(Exception):
-    def __init__(self, response: httpx.Response) -> None:
-        super().__init__(f"the server answered {response.status_code}: {response.text[:300]}")
-        asked = response.headers.get("retry-after", "")
-        self.wait_seconds = min(int(asked), 300) if asked.isdecimal() else 0
+    def connected(self, timeout: float = _TIMEOUT_SECONDS) -> httpx.Client:
+        return httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {self.key}"},
+            timeout=timeout,
+            verify=self.tls,
+            # A check that queued for a connection would make the server seem unreachable.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=20),
+        )
 
 
 class Sender(Thread):
-    def __init__(self, spool: Spool, settings: Settings) -> None:
+    def __init__(self, spool: Spool | MemorySpool, settings: Settings) -> None:
         super().__init__(name="meterbook-sender", daemon=True)
         self.wake, self.stopping = Event(), Event()
         self.last_error: str | None = None
         self._spool, self._settings, self._batch_size = spool, settings, settings.batch_size
         self._beat_due, self._unforked = 0.0, Step()
         self._beat_error: str | None = None
-        self._http = self._connected()
+        self._hurried = 0  # the number of the last event that should not wait for a full batch
+        self._http = settings.connected()
 
     def run(self) -> None:
         failures = 0
@@ -73,32 +79,37 @@ class Sender(Thread):
                 self.wake.clear()
                 try:
                     with self._unforked:
-                        more = self._step(http)
+                        pause = 0 if self._step(http) else self._pause()
                 except Exception as error:
                     self._wait_after(error, failures := failures + 1)
                 else:
                     failures, self.last_error = 0, self._beat_error
-                    self.wake.wait(0 if more else self._settings.flush_seconds)
+                    self.wake.wait(pause)
+
+    def hurry(self, number: int) -> None:
+        self._hurried = max(self._hurried, number)
+        self.wake.set()
 
     def leave(self, timeout: float, for_good: bool) -> None:
         """A last heartbeat. With no client and no event left, the source stops waiting for it."""
         try:
-            with self._spool.leaving() as alone, self._connected(timeout) as http:
-                if alone:
+            with self._spool.leaving() as alone, self._settings.connected(timeout) as http:
+                if alone and self._spool.is_producer:
                     sent, added = self._spool.counts()
                     self._beat(http, last=for_good and sent == added)
         except Exception as error:
             logger.warning("could not sign off, so the close will wait for this spool: %s", error)
 
-    def _connected(self, timeout: float = _TIMEOUT_SECONDS) -> httpx.Client:
-        headers = {"Authorization": f"Bearer {self._settings.key}"}
-        url, tls = self._settings.url, self._settings.tls
-        return httpx.Client(base_url=url, headers=headers, timeout=timeout, verify=tls)
+    def _pause(self) -> float:
+        """Short if a hurried event still waits, as when another process had the turn to send."""
+        if self._spool.counts()[0] < self._hurried:
+            return min(_HURRIED_WAIT_SECONDS, self._settings.flush_seconds)
+        return self._settings.flush_seconds
 
     def _step(self, http: httpx.Client) -> bool:
         """Send one batch, and a heartbeat if one is due. Says whether to go straight on."""
         with self._spool.turn_to_send() as ours:
-            if not ours:
+            if not (ours and self._spool.is_producer):
                 return False
             self._spool.sync()
             # First, so that the source waits for this producer even if its events cannot get in.
@@ -128,20 +139,17 @@ class Sender(Thread):
         if response.status_code == 413:
             self._set_aside(events[0])
         else:
-            for problem in _receipt(response, len(events))["problems"]:
-                self._report(problem["outcome"], problem["reason"], events[problem["index"]])
+            for outcome, reason, event in problems_in(response, events):
+                self.report(outcome, reason, event)
         self._spool.acknowledge(first + len(events) - 1)
 
     def _set_aside(self, event: bytes) -> None:
         """It must not hold up those behind it, and the server has no copy."""
-        with (path := self._spool.folder / "too-large.jsonl").open("ab") as file:
-            file.write(event + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+        where = self._spool.set_aside(event)
         self._batch_size = self._settings.batch_size
-        self._report("rejected", f"too large for a proxy on the way; it is kept in {path}", event)
+        self.report("rejected", f"too large for a proxy on the way; {where}", event)
 
-    def _report(self, outcome: Literal["conflict", "rejected"], reason: str, event: bytes) -> None:
+    def report(self, outcome: Outcome, reason: str, event: bytes) -> None:
         problem = Problem(outcome, reason, json.loads(event, parse_float=Decimal))
         logger.error("event %r: %s: %s", problem.event["id"], outcome, reason)
         try:
@@ -153,7 +161,7 @@ class Sender(Thread):
     def _try_to_beat(self, http: httpx.Client) -> None:
         try:
             self._beat(http)
-        except (_NotTaken, httpx.HTTPError) as error:
+        except (NotTaken, httpx.HTTPError) as error:
             self._beat_error = _in_words(error)
             logger.warning("a heartbeat failed: %s", self._beat_error)
         else:
@@ -164,7 +172,7 @@ class Sender(Thread):
         word = {"producer": self._spool.producer, "sent": self._spool.counts()[0], "last": last}
         response = http.post("v1/heartbeats", json={"at": rfc3339(from_micros(at)), **word})
         if response.status_code != 200:
-            raise _NotTaken(response)
+            raise NotTaken(response)
 
     def _wait_after(self, error: Exception, failures: int) -> None:
         self.last_error = _in_words(error)
@@ -175,16 +183,4 @@ class Sender(Thread):
 
 
 def _in_words(error: Exception) -> str:
-    return str(error) if isinstance(error, _NotTaken) else f"{type(error).__name__}: {error}"
-
-
-def _receipt(response: httpx.Response, events: int) -> Any:
-    """Only an answer that accounts for every event counts: a proxy's own 200 does not."""
-    with suppress(ValueError, LookupError, TypeError):
-        receipt = response.json()
-        if (
-            response.status_code in (200, 422)
-            and sum(receipt[outcome] for outcome in _OUTCOMES) == events
-        ):
-            return receipt
-    raise _NotTaken(response)
+    return str(error) if isinstance(error, NotTaken) else f"{type(error).__name__}: {error}"

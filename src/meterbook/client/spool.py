@@ -34,7 +34,14 @@ class SpoolFull(SpoolFailed):
     """The spool, or its disk, has no room for the event."""
 
 
+def new_producer() -> str:
+    host = re.sub(r"[^A-Za-z0-9.-]", "", socket.gethostname())[:64]
+    return f"{host}-{token_hex(6)}"
+
+
 class Spool:
+    is_producer = True  # from the start, since it may hold what an earlier client left
+
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self._closed = folder, False
         self._path = folder / "events.db"
@@ -54,21 +61,21 @@ class Spool:
             self.producer = self._set_up()
 
     def _set_up(self) -> str:
-        host = re.sub(r"[^A-Za-z0-9.-]", "", socket.gethostname())[:64]
         # Under a lock, since SQLite does not wait its turn to change a journal's mode.
         with self._one_at_a_time(), self._sending.use() as db:
             db.execute("PRAGMA journal_mode = WAL")
             self._path.chmod(0o600)
-            db.executescript(_TABLES.format(producer=f"{host}-{token_hex(6)}"))
+            db.executescript(_TABLES.format(producer=new_producer()))
             return str(db.execute("SELECT id FROM producer").fetchone()[0])
 
-    def add(self, make: Callable[[int], tuple[int, bytes]]) -> None:
+    def add(self, make: Callable[[int], tuple[int, bytes]]) -> int:
         """`make` gives the time and JSON of the event with a number. It runs under the lock, so
         a time that it reads is later than any that `vouchable` has given.
         """
         with self._writing(self._adding) as db:
             number = self._last(db) + 1
             db.execute("INSERT INTO events VALUES (?, ?, ?)", (number, *make(number)))
+        return number
 
     def oldest(self, most: int, most_bytes: int) -> tuple[int, list[bytes]]:
         """The first one's number, and the events."""
@@ -101,6 +108,14 @@ class Spool:
                 present = now()
             (earliest,) = db.execute("SELECT min(at) FROM events").fetchone()
         return present if earliest is None else min(present, int(earliest) - 1)
+
+    def set_aside(self, event: bytes) -> str:
+        """Keep an event that cannot be delivered, and say where."""
+        with (path := self.folder / "too-large.jsonl").open("ab") as file:
+            file.write(event + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        return f"it is kept in {path}"
 
     def sync(self) -> None:
         """Make what has been added outlive a power cut."""

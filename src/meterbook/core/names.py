@@ -9,6 +9,8 @@ from meterbook.core.errors import Refused, quoted
 
 LONGEST_NAME = 256
 LONGEST_ID = 1_024
+# What programs write for an id that they do not have. Taken as one, it would merge events.
+NO_ID = frozenset(["null", "none", "nil", "nan", "undefined", "na", "n/a", "#n/a", "\\n"])
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
 # No leading zero and no exponent: "007" and "12e4" are codes, not numbers.

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from meterbook.core.names import NO_ID
 from meterbook.drafting import exports, words
 from meterbook.drafting.exports import Export
 from meterbook.drafting.profile import FEW, Profile
 from meterbook.drafting.source import Source
 from meterbook.ingest.files.columns import likely_column
 from meterbook.ingest.options import FileOptions
-from meterbook.ingest.scalars import NO_ID
 
 ONE_TYPE = "usage"
 _STAND_INS = {"customer": "my-customer", "type": ONE_TYPE}

@@ -12,10 +12,10 @@ from operator import itemgetter
 from msgspec import Struct
 
 from meterbook.core import decimals
+from meterbook.core.names import NO_ID
 from meterbook.drafting import words
 from meterbook.drafting.times import instant_in, time_column
 from meterbook.ingest.options import FileOptions
-from meterbook.ingest.scalars import NO_ID
 from meterbook.ingest.shapes import Record
 
 _MOST_GROUPS = 10_000

@@ -19,8 +19,6 @@ ABSENT = msgspec.UNSET
 
 _ROUNDED_BY_A_SPREADSHEET = re.compile(r"[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+").fullmatch
 _EXACT_IN_A_SPREADSHEET = 10**15
-# What programs write for an id that they do not have. Taken as one, it would merge events.
-NO_ID = frozenset(["null", "none", "nil", "nan", "undefined", "na", "n/a", "#n/a", "\\n"])
 _PLAIN_ID = r"^[0-9A-Za-z][!-*,-~]*$"
 
 
@@ -59,7 +57,7 @@ def is_plain_name(value: object) -> bool:
 
 def id_from(value: object, field: str) -> str:
     name = name_from(value, field, names.LONGEST_ID)
-    return "" if name.lower() in NO_ID else name
+    return "" if name.lower() in names.NO_ID else name
 
 
 def all_plain_ids(values: list[object]) -> pa.Array | None:
@@ -73,7 +71,7 @@ def all_plain_ids(values: list[object]) -> pa.Array | None:
             longest <= names.LONGEST_ID and pc.all(pc.match_substring_regex(ids, _PLAIN_ID)).as_py()
         )
         if is_plain and (
-            shortest > len("undefined") or NO_ID.isdisjoint(map(str.lower, ids.to_pylist()))
+            shortest > len("undefined") or names.NO_ID.isdisjoint(map(str.lower, ids.to_pylist()))
         ):
             return ids
     return None
