@@ -19,8 +19,10 @@ test: .venv/dev
 test-long:
 	$(MAKE) test ARGS="-m long $(ARGS)"
 
-# The vendors' SDKs for Node and Go, with the linters of the programs that call them.
+# Our SDKs and the vendors' for Node and Go, with their linters.
 test-sdks: .venv/dev
+	cd sdks/typescript && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
+	cd sdks/typescript && npm test --silent
 	cd tests/sdks/node && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
 	cd tests/sdks/go && go vet . && test -z "$$(gofmt -l .)"
 	$(BIN)/pytest -m sdks $(ARGS)
