@@ -176,6 +176,13 @@ def test_links_between_pages_lead_somewhere():
                 assert anchor in known, (page.name, anchor)
 
 
+def test_the_check_example_runs(site, checkout):
+    (example,) = blocks("docs/sdks.md", "python")
+    site.at(f"{datetime.now(UTC):%Y-%m-%dT%H:%M}")
+    exec(example, {"url": site.url, "key": site.key("gateway", "api")})
+    assert [event.request_id for event in site.shop.events.list()] == ["req-81"]
+
+
 def test_the_sdk_example_runs(site, checkout):
     (example,) = blocks("docs/producers.md", "python")
     site.at(f"{datetime.now(UTC):%Y-%m-%dT%H:%M}")
