@@ -10,7 +10,7 @@ from meterbook.core import names
 from meterbook.core.decimals import PLACES, round_half_up
 from meterbook.core.errors import Fields, Refused, quoted
 from meterbook.core.instants import format_duration
-from meterbook.ingest.scalars import NO_ID
+from meterbook.core.names import NO_ID
 from meterbook.limits.checks import LONGEST_TIMEOUT, Question
 
 
