@@ -1,0 +1,3 @@
+module meterbook
+
+go 1.22
