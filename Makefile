@@ -25,6 +25,8 @@ test-sdks: .venv/dev
 	cd sdks/typescript && npm test --silent
 	cd tests/sdks/node && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
 	cd tests/sdks/go && go vet . && test -z "$$(gofmt -l .)"
+	cd sdks/go && go vet ./... && test -z "$$(gofmt -l .)" && go test -race -count=1 ./...
+	cd examples/gateway/go && go vet . && test -z "$$(gofmt -l .)"
 	$(BIN)/pytest -m sdks $(ARGS)
 
 simulate: .venv/dev
