@@ -18,9 +18,9 @@ import (
 
 // argument has the fields of the options, of an event and of a check.
 type argument struct {
-	URL, Key, Spool                 string
-	BatchSize                       int
-	FlushMs, HeartbeatMs, TimeoutMs time.Duration
+	URL, Key, Spool      string
+	BatchSize            int
+	FlushMs, HeartbeatMs int64
 
 	Customer, Type, ID, RequestID string
 	Data                          map[string]any
@@ -28,7 +28,7 @@ type argument struct {
 
 	Feature, Meter, Reserve, ReserveQuantity, WhenUnreachable string
 	Dimensions                                                map[string]string
-	ExpiresInMs                                               time.Duration
+	ExpiresInMs                                               int64
 }
 
 var (
@@ -46,7 +46,7 @@ func main() {
 	client, err = meterbook.New(meterbook.Config{
 		URL: options.URL, Key: options.Key, Spool: options.Spool, NoDisk: options.Spool == "",
 		BatchSize: options.BatchSize, CheckTimeout: time.Minute,
-		FlushInterval: options.FlushMs * time.Millisecond, HeartbeatInterval: options.HeartbeatMs * time.Millisecond,
+		FlushInterval: milliseconds(options.FlushMs), HeartbeatInterval: milliseconds(options.HeartbeatMs),
 		Clock: func() time.Time {
 			mu.Lock()
 			defer mu.Unlock()
@@ -134,7 +134,7 @@ func track(e argument) (string, error) {
 func check(ctx context.Context, c argument) (any, error) {
 	d, err := client.Check(ctx, meterbook.CheckRequest{
 		Customer: c.Customer, Feature: c.Feature, Meter: c.Meter, Dimensions: c.Dimensions, Reserve: c.Reserve,
-		ReserveQuantity: c.ReserveQuantity, RequestID: c.RequestID, ExpiresIn: c.ExpiresInMs * time.Millisecond,
+		ReserveQuantity: c.ReserveQuantity, RequestID: c.RequestID, ExpiresIn: milliseconds(c.ExpiresInMs),
 	}, choices[c.WhenUnreachable])
 	return map[string]any{
 		"allowed": d.Allowed, "reason": orNull(d.Reason), "detail": orNull(d.Detail),
@@ -142,6 +142,8 @@ func check(ctx context.Context, c argument) (any, error) {
 		"remainingQuantity": orNull(d.RemainingQuantity), "reservedUntil": orNull(d.ReservedUntil), "asOf": d.AsOf,
 	}, err
 }
+
+func milliseconds(count int64) time.Duration { return time.Duration(count) * time.Millisecond }
 
 func orNull[T comparable](value T) any {
 	if value == *new(T) {
