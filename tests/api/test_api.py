@@ -291,7 +291,7 @@ def test_a_secret_is_shown_once_and_is_neither_logged_nor_kept_as_an_answer(lite
 
 # What each scope may call, written out apart from the routes' own marks.
 OPEN = {"GET /healthz", "GET /readyz", "GET /openapi.json"}
-FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/compat/.*|/v[12]/billing/meter_event.*)"
+FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/v1/traces|/compat/.*|/v[12]/billing/meter_event.*)"
 FOR_READ = r"GET (?!/v1/(keys|webhooks)).*"
 FOR_APPROVE = (
     rf"{FOR_READ}|POST /v1/(close|reconciliations|charges|credits"

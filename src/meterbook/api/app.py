@@ -9,7 +9,7 @@ from litestar import Litestar, Request, Response, Router, get
 from litestar.datastructures import State
 from litestar.types import ControllerRouterHandler
 
-from meterbook.api import described
+from meterbook.api import described, otlp
 from meterbook.api.calls import Call, Service
 from meterbook.api.compat import lago, metronome, openmeter, orb, strays, stripe
 from meterbook.api.front import decode_path
@@ -103,7 +103,7 @@ def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Lit
     # Stripe's Node SDK can be given a host and a port, but no path.
     at_the_root = Router("/", route_handlers=[stripe.router("/")], guards=[require_key])
     return Litestar(
-        [version_one(), compat, at_the_root, openapi, *probes.ROUTES, *more],
+        [version_one(), compat, at_the_root, otlp.router(), openapi, *probes.ROUTES, *more],
         guards=[decode_path],
         on_startup=[_use_own_threads],
         before_request=_note_if_writing,

@@ -1,4 +1,4 @@
-"""The TypeScript SDK, in processes of its own, against `meterbook serve`."""
+"""The TypeScript and Go SDKs, in processes of their own, against `meterbook serve`."""
 
 import json
 import signal
@@ -15,11 +15,11 @@ pytestmark = pytest.mark.sdks
 either_spool = pytest.mark.parametrize("spool", ["spool", None])
 
 
-class Node:
-    """A client in another process. `node("flush")` runs a command of driver.js."""
+class Driver:
+    """A client in another process. `node("flush")` runs a command of its driver."""
 
-    def __init__(self, options):
-        command = ["node", ROOT / "sdks/typescript/test/driver.js", json.dumps(options)]
+    def __init__(self, program, options):
+        command = [*program, json.dumps(options)]
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True)
 
@@ -50,6 +50,16 @@ def running(shop):
     return {producer.id for producer in shop.sources.producers()}
 
 
+@pytest.fixture(scope="module", params=["typescript", "go"])
+def program(request, tmp_path_factory):
+    if request.param == "typescript":
+        return ["node", ROOT / "sdks/typescript/test/driver.js"]
+    built = tmp_path_factory.mktemp("go") / "driver"
+    build = ["go", "build", "-o", built, "./internal/driver"]
+    subprocess.run(build, cwd=ROOT / "sdks/go", check=True)
+    return [built]
+
+
 @pytest.fixture
 def shop(lite):
     lite.terms(catalog(plan="spend_limit = 10"))
@@ -68,14 +78,14 @@ def serve(shop, tmp_path, port):
 
 
 @pytest.fixture
-def connect(shop, tmp_path, port):
+def connect(program, shop, tmp_path, port):
     key = shop.keys.create("gateway", "gateway", "api").key
     with ExitStack() as stack:
 
         def start(spool="spool", **more):
             options = {"url": f"http://127.0.0.1:{port}", "key": key, "flushMs": 20}
             options |= {"heartbeatMs": 100, "spool": spool and str(tmp_path / spool)}
-            stack.enter_context((node := Node(options | more)).process)
+            stack.enter_context((node := Driver(program, options | more)).process)
             stack.callback(node.kill)
             return node
 
@@ -86,7 +96,7 @@ def connect(shop, tmp_path, port):
 def test_usage_that_is_tracked_in_an_outage_is_billed_exactly(shop, serve, connect, spool):
     node = connect(spool)
     node.track(*["0.1"] * 2_500, "9007199254740993.005")
-    eventually(lambda: "ECONNREFUSED" in (node("lastError") or ""))
+    eventually(lambda: "refused" in (node("lastError") or "").lower())
     serve()
     assert node("close") is True
     assert spend(shop) == "9007199254741243.01"
@@ -114,7 +124,8 @@ def test_producers_that_are_killed_on_one_spool_lose_and_double_nothing(
     # Each may have been killed between a `track` and its word of it.
     assert spend(shop) in [f"{tracked + unsaid}.00" for unsaid in range(4)]
     assert (shop.reconcile().diffs, running(shop)) == ([], set())
-    assert list((tmp_path / "spool").iterdir()) == []
+    # Go keeps its subfolders for the next clients.
+    assert [left for left in (tmp_path / "spool").iterdir() if not left.match("go-*")] == []
 
 
 def test_a_suspended_producer_keeps_its_queue(shop, serve, connect):

@@ -1,0 +1,1 @@
+"""From OpenTelemetry spans to `llm.call` events."""
