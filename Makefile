@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LITELLM := tests/sdks/litellm
 
 .PHONY: demo demo-web test test-long test-sdks simulate bench lint check docs screenshot pins
 
@@ -19,8 +20,8 @@ test: .venv/dev
 test-long:
 	$(MAKE) test ARGS="-m long $(ARGS)"
 
-# Our SDKs and the vendors' for Node and Go, with their linters.
-test-sdks: .venv/dev
+# Our SDKs and the vendors' for Node and Go, with their linters; and LiteLLM.
+test-sdks: .venv/dev .venv/litellm/installed
 	cd sdks/typescript && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
 	cd sdks/typescript && npm test --silent
 	cd tests/sdks/node && npm ci --ignore-scripts --no-audit --no-fund && npm run --silent lint
@@ -55,6 +56,8 @@ screenshot: .venv/dev
 pins:
 	uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
 		--upgrade --no-header --no-annotate --quiet --output-file constraints.txt
+	uv pip compile $(LITELLM)/requirements.in --universal --python-version 3.11 \
+		--upgrade --no-header --no-annotate --quiet --output-file $(LITELLM)/requirements.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Meterbook needs Python 3.11 or later; try make PYTHON=python3.12")'
@@ -67,3 +70,9 @@ $(BIN)/python:
 .venv/dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[all,dev]'
 	@touch $@ .venv/run
+
+.venv/litellm/installed: $(LITELLM)/requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv .venv/litellm
+	.venv/litellm/bin/pip install --quiet --requirement $<
+	.venv/litellm/bin/pip install --quiet --no-deps --editable .
+	@touch $@
