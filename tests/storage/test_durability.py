@@ -15,7 +15,7 @@ from sqlalchemy import select, text
 
 from meterbook import Books, Damaged, Refused, Unavailable
 from meterbook.events.corrections import current_view
-from meterbook.events.store import segment_files
+from meterbook.events.store import recent, segment_files, segments
 from meterbook.events.store.scope import Scope
 from meterbook.invoicing.close import planning
 from meterbook.storage import schema
@@ -66,7 +66,7 @@ def test_kill_in_mid_import_then_the_same_command(shop, tmp_path, ids):
     shop.at("04-11")
 
     doomed = start(
-        shop, *command, prelude=killed_after("meterbook.events.store.segments", "store", 3)
+        shop, *command, prelude=killed_after("meterbook.events.store.chain", "record_batch", 3)
     )
 
     assert finish(doomed) == (-signal.SIGKILL, None)
@@ -74,7 +74,9 @@ def test_kill_in_mid_import_then_the_same_command(shop, tmp_path, ids):
     assert shop.close().issued == []  # half a file moves no source
     assert len(shop.status().unfinished_imports) == 1
     status, counts = finish(
-        start(shop, *command, prelude=killed_after("meterbook.events.store.segments", "store", 99))
+        start(
+            shop, *command, prelude=killed_after("meterbook.events.store.chain", "record_batch", 99)
+        )
     )
     assert (status, counts["import"], counts["accepted"]) == (0, 1, 450)
     assert totals(shop.close()) == ["101474.00"]
@@ -190,15 +192,21 @@ def test_any_change_to_stored_events_is_found_even_after_compaction(invoiced, ch
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE segment_files SET parquet = :junk",
-        "DELETE FROM segment_files",
-        "DELETE FROM segments",
+        "UPDATE segment_files SET parquet = :junk WHERE id = 2",
+        "DELETE FROM segment_files WHERE id = 2",
+        "DELETE FROM segments WHERE id = 2",
+        "UPDATE recent_batches SET body = :junk",
+        "DELETE FROM recent_batches",
     ],
 )
 def test_a_damaged_log_is_never_billed_from(invoiced, damage):
+    with invoiced.log.database.write() as tx:
+        segments.seal(tx, invoiced.now)
     invoiced.send(use(5, "04-10"))
     with invoiced.log.database.write() as tx:
-        tx.execute(text(f"{damage} WHERE id = 3"), {"junk": b"junk"})
+        if "segment" in damage:
+            segments.seal(tx, invoiced.now)
+        tx.execute(text(damage), {"junk": b"junk"})
     with pytest.raises(Damaged, match="verify"):
         invoiced.close_on("05-02")
     assert any("seq 5 to 5" in one for one in found(invoiced))
@@ -220,7 +228,8 @@ def test_the_database_refuses_to_rewrite_history(invoiced, table, column):
     assert found(invoiced)
 
 
-def test_compaction_changes_no_bill_and_loses_no_reader(shop):
+def test_compaction_changes_no_bill_and_loses_no_reader(shop, monkeypatch):
+    monkeypatch.setattr(recent, "SEALED_AT", 2)
     shop.terms(catalog(policy="review_floor = 99"))
     for day in range(1, 10):
         shop.send(use(day, f"03-0{day}", f"m{day}"), use(1, f"04-0{day}", customer=f"c{day}"))
@@ -236,6 +245,21 @@ def test_compaction_changes_no_bill_and_loses_no_reader(shop):
     shop.send(use(4, "03-03", "m3"), correct=True, reason="recount")
     assert shop.at("04-11").compact().deleted == 9
     assert lines(shop.invoice_on("05-02"))[-1] == ("usage", "6.00", "Mar")
+    assert shop.verify().mismatches == []
+
+
+def test_small_batches_are_sealed_and_every_reader_sees_each_event_once(shop, monkeypatch):
+    monkeypatch.setattr(recent, "SEALED_AT", 4)
+    shop.terms(catalog())
+    for number in range(1, 11):
+        reader = current_view(shop.log).standing(Scope(), [])
+        read = next(reader).num_rows if number > 1 else 0
+        shop.send(use(number, "03-10", f"é{number}", request_id=f"r{number}" * (number % 2)))
+        assert read + sum(part.num_rows for part in reader) == number - 1
+        assert shop.send(use(0, "03-10", f"é{number}")) == {"conflict": 1}
+    with shop.log.database.read() as tx:
+        assert [segment.events for segment in segments.pin(tx, Scope())] == [4, 4]
+    assert totals(shop.close_on("04-02")) == ["55.00"]
     assert shop.verify().mismatches == []
 
 

@@ -14,12 +14,12 @@ from pathlib import Path
 import pyarrow as pa
 import pytest
 import typer.testing
-from sqlalchemy import select, text, update
+from sqlalchemy import delete, select, text, update
 
 from meterbook import Books, Manner
 from meterbook.cli import app
 from meterbook.events.event import STORED
-from meterbook.events.store import segment_files, segments
+from meterbook.events.store import recent, segment_files, segments
 from meterbook.events.store.scope import Scope
 from meterbook.storage import schema
 
@@ -188,9 +188,13 @@ def start(shop, *arguments, prelude="pass"):
 
 
 def rewrite_last_segment(shop, change):
-    """Alter stored events as carefully as an intruder could, file checksum and all."""
+    """Alter the last batch, or else the last segment, as carefully as an intruder could."""
     with shop.log.database.write() as tx:
-        segments.seal(tx, shop.now)
+        for last_seq, events in list(recent.batches(tx, 0))[-1:]:
+            rows = change(recent.table_of(events).to_pylist())
+            tx.execute(delete(schema.recent_batches).filter_by(last_seq=last_seq))
+            recent.add(tx, [*pa.Table.from_pylist(rows, STORED).to_pydict().values()])
+            return
         old = segments.pin(tx, Scope())[-1]
         rows = change(segment_files.from_parquet(segments.fetch(tx, old)).to_pylist())
         tx.execute(update(schema.segments).where(schema.segments.c.id == old.id), {"live": False})
