@@ -14,6 +14,7 @@ from meterbook.access import keys
 from meterbook.access.keys import Key
 from meterbook.api.helpers import Whereabouts
 from meterbook.api.limits import Room, in_time
+from meterbook.core.decimals import EXACT
 from meterbook.core.errors import Damaged, Unauthorized
 from meterbook.core.runtime.worker import Workers
 from meterbook.events.store.chain import Log
@@ -26,6 +27,7 @@ from meterbook.limits.tracker import Tracker, Update
 _OLDEST_SECONDS = 0.95  # that an answer's snapshot may be when the check comes
 _PAUSE_SECONDS = 0.25  # between steps, while no check waits for one
 _IDLE_SECONDS = 60  # after the last check, at which the steps stop
+_AMPLE = 100  # times a reservation
 _MOST_WAITING = 20_000
 _MOST_IN_A_STEP = 500  # names to read; more would keep all other checks waiting too long
 
@@ -64,11 +66,10 @@ class Checker:
         self._asked_at = asked_at = monotonic()
         since = max(asked_at - _OLDEST_SECONDS, self._changed_at)
         position = self._standings.position_of(question.customer)
-        if position:
+        if position and not question.reserves:
             since = max(since, self._reserved_at.get(position.standing.payer, since))
-        # A reservation waits for all that came before it, so that it is never given spent money.
-        if question.reserves and (not position or position.standing.is_limited(position.customer)):
-            since = asked_at
+        elif question.reserves and not (position and self._is_ample(question, position)):
+            since = asked_at  # near a limit, a reservation waits for all that came before it
         if not position or self._read_at < since:
             with self._room.taken(1, key.name):
                 async with in_time():
@@ -84,6 +85,12 @@ class Checker:
                 self._reserving = asyncio.create_task(self._reserve())
             async with in_time():
                 return await reserving.answer
+
+    def _is_ample(self, question: Question, position: Position) -> bool:
+        sizes = question.reserve, question.reserve_quantity
+        reserve, quantity = (EXACT.multiply(size, _AMPLE) for size in sizes)
+        larger = replace(question, reserve=reserve, reserve_quantity=quantity)
+        return self._standings.answer(larger, position, self._log.now()).allowed
 
     async def _position_since(self, name: str, since: float) -> Position:
         while True:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
+
+from msgspec import Struct
 
 from meterbook.core.errors import MeterbookError, Unavailable
 
@@ -33,17 +35,27 @@ class Room:
     def __init__(self, most: int) -> None:
         self.most, self.used, self._held = most, 0, Counter[str]()
 
-    @contextmanager
-    def taken(self, amount: int, holder: str) -> Iterator[None]:
+    def taken(self, amount: int, holder: str) -> "_Taken":
+        """It is given back when the block ends."""
         if self._held[holder] + amount > _SHARE * (self.most - self.used - amount):
             raise Busy("the server has too much waiting; send this again shortly")
+        return _Taken(self, amount, holder)
+
+    def add(self, amount: int, holder: str) -> None:
         self.used += amount
         self._held[holder] += amount
-        try:
-            yield
-        finally:
-            self.used -= amount
-            self._held[holder] -= amount
+
+
+class _Taken(Struct, gc=False):
+    room: Room
+    amount: int
+    holder: str
+
+    def __enter__(self) -> None:
+        self.room.add(self.amount, self.holder)
+
+    def __exit__(self, *_: object) -> None:
+        self.room.add(-self.amount, self.holder)
 
 
 class Threads(ThreadPoolExecutor):

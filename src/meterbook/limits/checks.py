@@ -145,10 +145,12 @@ def _rooms(
                 (name,) = cap.meters
                 left = minus(left, total(its.quantity for its in theirs if its.meter == name))
                 yield _Room("quota", owner, left, None, name)
-        for name in own.prepaid:
-            if name == meter or (not meter and name in standing.usual_meters):
-                left = _credit_left(question, position, name, held)
-                yield _Room("balance", owner, left, standing.priced[name], name)
+        asked = [meter] if meter else standing.usual_meters
+        prepaid = [name for name in asked if name in own.prepaid]
+        # Most credit pays for every meter alike, and one of those then speaks for the others.
+        for name in {standing.kinds[name]: name for name in prepaid}.values():
+            left = _credit_left(question, position, name, held)
+            yield _Room("balance", owner, left, standing.priced[name], name)
 
 
 def _credit_left(

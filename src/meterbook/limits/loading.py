@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
@@ -13,7 +13,7 @@ from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.external_ids import Directory
 from meterbook.accounts.terms import calendar_of, reported_periods
 from meterbook.catalog.model import Catalog
-from meterbook.core.instants import FOREVER, MICROSECOND
+from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.credits.grants import holder_of
 from meterbook.credits.projection import as_agreed, late_periods, open_periods
 from meterbook.events.store.chain import Log
@@ -34,6 +34,16 @@ class Route(Struct, frozen=True, gc=False):
     until: datetime = FOREVER
 
 
+class Step(Struct, frozen=True):
+    """How far a tracker has followed the books."""
+
+    now: datetime = EPOCH
+    cut: int = 0
+    turn: int = 0  # of the customers' revisions
+    version: int = -1
+    catalog: Catalog = field(default_factory=Catalog)
+
+
 def routes_of(tx: Connection, names: Collection[str], now: datetime) -> dict[str, Route]:
     directory, owners = Directory(tx, names), {}
     for name in names:
@@ -48,10 +58,12 @@ def routes_of(tx: Connection, names: Collection[str], now: datetime) -> dict[str
 
 
 def load_payers(
-    log: Log, names: Collection[str], cut: int, now: datetime, is_followed: Callable[[Payer], bool]
+    log: Log, names: Collection[str], step: Step, is_followed: Callable[[Payer], bool]
 ) -> dict[str, Payer]:
-    """Those who are followed come with their usage up to the cut."""
-    snapshot = replace(Snapshot.take(log, names), now=now)
+    """Those who are followed come with their usage up to the step's cut."""
+    snapshot = replace(Snapshot.take(log, names), now=(now := step.now))
+    if snapshot.version == step.version:  # rating is quicker where payers share a plan's object
+        snapshot = replace(snapshot, catalog=step.catalog)
     catalog, stored = snapshot.catalog, snapshot.stored_accounts
     present = {
         name: [its.child for its in account.customer.children if its.span.holds(now)]
@@ -74,7 +86,7 @@ def load_payers(
     if followed:
         own = {name: payers[name].account for name in followed}
         some = replace(snapshot, stored_accounts=own, customers=followed)
-        payers |= {its.customer.id: its for its in _with_usage(some, payers, cut)}
+        payers |= {its.customer.id: its for its in _with_usage(some, payers, step.cut)}
         with log.database.read() as tx:  # a close in between would count usage twice, or not at all
             if snapshot.in_conflict(tx, followed):
                 raise VersionConflict

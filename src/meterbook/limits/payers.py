@@ -211,7 +211,14 @@ class Payer(Struct, frozen=True, dict=True):
         }
         usual = tuple(meter for meter in priced if meter not in levels) or tuple(priced)
         credit = [*self._credit()]
-        return Standing(name, bool(self.active), limits, priced, usual, credit, unpriced)
+        alike: dict[object, int] = {}
+        kinds = {
+            meter: alike.setdefault(
+                (currency, *(meter in its.meters for its in credit)), len(alike)
+            )
+            for meter, currency in priced.items()
+        }
+        return Standing(name, bool(self.active), limits, priced, usual, credit, unpriced, kinds)
 
     def _prepaid(self) -> tuple[str, ...]:
         own = self.customer.prepaid_only

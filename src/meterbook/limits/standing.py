@@ -50,6 +50,7 @@ class Standing(Struct, frozen=True, gc=False):
     usual_meters: tuple[str, ...] = ()  # those of them that any request may add to
     credit: Sequence[Credit] = ()
     unpriced: str | None = None  # why some usage cannot be priced
+    kinds: Mapping[str, int] = {}  # by meter; equal where the currency and the credit are
 
     def is_limited(self, customer: str) -> bool:
         owners = (self.limits.get(name) for name in (self.payer, customer))

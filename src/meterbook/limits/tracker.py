@@ -6,7 +6,7 @@ such as an edit, a void or a close, makes it forget the payer, who is read again
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from heapq import heappop, heappush
 from itertools import islice
@@ -20,7 +20,7 @@ from sqlalchemy import Connection
 from meterbook.accounts import account_store, external_ids
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Meter
-from meterbook.core.instants import DAY, EPOCH, FOREVER, from_micros
+from meterbook.core.instants import DAY, FOREVER, from_micros
 from meterbook.core.runtime.duckdb_sessions import gathered
 from meterbook.events import reservations
 from meterbook.events.reservations import Reservation
@@ -30,7 +30,7 @@ from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.close.isolation import isolated
 from meterbook.invoicing.snapshot import retry_on_conflict
-from meterbook.limits.loading import Route, load_payers, routes_of
+from meterbook.limits.loading import Route, Step, load_payers, routes_of
 from meterbook.limits.payers import Payer
 from meterbook.limits.standing import Standing
 from meterbook.metering import rollups, tables
@@ -38,6 +38,7 @@ from meterbook.metering.live import cut_at
 from meterbook.metering.summaries import Piece, summarize
 
 MOST_KEPT = 50_000  # names; those that were read first make room
+_SLIP = timedelta(seconds=1)  # by which a clock may be set back, and change nothing
 _EVENTS_AT_ONCE = 200_000
 
 
@@ -72,8 +73,7 @@ class Tracker:
         self._routes: dict[str, Route] = {}
         self._billed_by: dict[str, set[str]] = defaultdict(set)  # by the customer of an event
         self._due: list[tuple[datetime, str]] = []  # a heap of names that time will outdate
-        self._meters: Mapping[str, Meter] = {}
-        self.version, self._cut, self._turn, self._now = -1, 0, 0, EPOCH
+        self.last = Step()
 
     def step(self, wanted: Collection[str] = ()) -> Update:
         """Catch up with the books, and read those of the names that are not kept."""
@@ -86,26 +86,26 @@ class Tracker:
         return update
 
     def _catch_up(self) -> Update:
-        now = self._log.now()
+        now, last, catalog = self._log.now(), self.last, self.last.catalog
         with self._log.database.read() as tx:
             cut, version = chain.head_of(tx).seq, catalog_store.catalog_version(tx)
             update = Update(now, cut, reservations.uncounted(tx, cut, now))
             turn = account_store.last_turn(tx)
-            if version != self.version or now < self._now or cut < self._cut:
+            if version != last.version or now < last.now - _SLIP or cut < last.cut:
                 self.start_again()
-                self._meters = catalog_store.current_catalog(tx).meters
-                update.meters = {name: meter.billable for name, meter in self._meters.items()}
-            elif turn > self._turn:
+                catalog = catalog_store.current_catalog(tx)
+                update.meters = {name: meter.billable for name, meter in catalog.meters.items()}
+            elif turn > last.turn:
                 self._forget(update, self._revised(tx))
         while self._due and self._due[0][0] <= now:
             self._forget(update, [heappop(self._due)[1]])
-        if update.meters is None and cut > self._cut:
+        if update.meters is None and cut > last.cut:
             self._take_in(update, View(self._log.database, cut))
-        self.version, self._cut, self._turn, self._now = version, cut, turn, now
+        self.last = Step(now, cut, turn, version, catalog)
         return update
 
     def _revised(self, tx: Connection) -> set[str]:
-        names = set(account_store.revised_after(tx, self._turn))
+        names = set(account_store.revised_after(tx, self.last.turn))
         parents = account_store.parents_by_child(tx, names).values()
         return names.union(*parents, external_ids.ever_of(tx, names))
 
@@ -122,12 +122,12 @@ class Tracker:
                         del self._billed_by[customer]
 
     def _take_in(self, update: Update, view: View) -> None:
-        for name in changes.revised_since(view, self._cut):
+        for name in changes.revised_since(view, self.last.cut):
             self._forget(update, [name, *self._billed_by.get(name, ())])
         changed: dict[str, set[int]] = defaultdict(set)  # by payer: the places of their periods
         columns = [*tables.COLUMNS, "data"]
         # Whoever has a version that no longer stands has just been forgotten.
-        for events in gathered(view.versions(Scope(after=self._cut), columns), _EVENTS_AT_ONCE):
+        for events in gathered(view.versions(Scope(after=self.last.cut), columns), _EVENTS_AT_ONCE):
             pieces, meters = self._pieces(update, events)
             theirs = pa.array({piece[0] for piece in pieces}, pa.string())
             new = _NewEvents(events.filter(pc.is_in(events["customer"], theirs)))
@@ -193,10 +193,10 @@ class Tracker:
 
     def _read_routes(self, names: Collection[str] | None) -> dict[str, Route]:
         with self._log.database.read() as tx:
-            return routes_of(tx, names or (), self._now)
+            return routes_of(tx, names or (), self.last.now)
 
     def _read_payers(self, names: Collection[str] | None) -> dict[str, Payer]:
-        read = partial(load_payers, self._log, names or (), self._cut, self._now, self._is_followed)
+        read = partial(load_payers, self._log, names or (), self.last, self._is_followed)
         payers = retry_on_conflict(read)
         for payer in payers.values():
             _ = payer.standing  # if it fails, it must do so while the payer can be singled out

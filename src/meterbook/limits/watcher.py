@@ -126,7 +126,7 @@ class SpendWatcher:
         def if_unchanged(unit: UnitOfWork) -> str:
             known = unit.snapshot.stored_accounts.get(payer.customer.id)
             is_same = (known.revision if known else 0) == payer.account.revision
-            is_same &= unit.snapshot.version == self._tracker.version
+            is_same &= unit.snapshot.version == self._tracker.last.version
             if not (is_same and (number := work(unit))):
                 raise _Outdated
             return number

@@ -71,18 +71,23 @@ def _series(
 ) -> Iterator[tuple[int, int, SeriesSummary | None]]:
     """Each series' piece, its unreadable events, and the summary of any others."""
     values, aggregator = Values(sql.MeterSql(meter, fields), "readings", "true"), meter.aggregator
-    source, group = values.exact(session), ", ".join(["piece", *values.dimensions])
+    source, group = values.quick(), ", ".join(["piece", *values.dimensions])
     distinct = "list_sort(list(DISTINCT value) FILTER (value IS NOT NULL))"
     columns = [distinct if aggregator.counts_distinct_values else "NULL", group]
     areas = {}
     if isinstance(aggregator, CarriedLevel):
-        areas = _areas(session, aggregator, source, group)
-    query = f"""
-        SELECT count(*) - count(value), count(value),
-            {", ".join([*columns, *aggregator.partial_sql])}
-        FROM {source} GROUP BY {group} ORDER BY {group}"""
-    width = len(values.dimensions)
-    for unreadable, events, seen, piece, *rest in session.execute(query).fetchall():
+        areas = _areas(session, aggregator, source := values.exact(session), group)
+    counts = "count(*) - count(value), count(value)"
+    selected = ", ".join([counts, *columns, *aggregator.partial_sql])
+
+    def grouped(events: str) -> list[Any]:
+        query = f"SELECT {selected} FROM {events} GROUP BY {group} ORDER BY {group}"
+        return session.execute(query).fetchall()
+
+    found, width = grouped(source), len(values.dimensions)
+    if not areas and any(row[0] for row in found):  # SQL may only be unsure of them
+        found = grouped(values.exact(session))
+    for unreadable, events, seen, piece, *rest in found:
         dimensions, aggregates = tuple(rest[:width]), rest[width:]
         if not events:
             yield piece, unreadable, None

@@ -14,6 +14,7 @@ from meterbook.api import app
 from meterbook.api.calls import Service
 from meterbook.api.front import Front
 from meterbook.api.helpers import Whereabouts
+from meterbook.api.shortcuts import Shortcuts
 from meterbook.console import site
 from meterbook.core.addresses import is_loopback
 from meterbook.core.errors import Refused
@@ -53,7 +54,7 @@ def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
 
 def server_of(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
-        Front(app.build(service, site.routes()), service),
+        Front(Shortcuts(app.build(service, site.routes())), service),
         interface="asgi3",
         ws="none",
         log_config=None,

@@ -40,7 +40,7 @@ async def deliver(
     backfill: Annotated[str | None, QueryParameter(description="Stage them in it.")] = None,
     producer: Annotated[str | None, HeaderParameter(name="Meterbook-Producer")] = None,
     first: Annotated[int, HeaderParameter(name="Meterbook-First", ge=1, le=_MOST_SENT)] = 1,
-) -> Response[Receipt]:
+) -> Receipt:
     """One event, an array, JSON Lines or CloudEvents. The answer comes once they are durable."""
     sender = sender_of(request, backfill)
     producer = None if producer is None else names.required(producer, "producer's id")
@@ -51,10 +51,10 @@ async def deliver(
         ),
     )
     if not delivery.records or receipt.rejected < len(delivery.records):
-        return Response(receipt)
+        return receipt
     problem = ProblemDetails.of(422, f"every event was rejected: {receipt.problems[0].reason}")
     both = codec.encode({**asdict(problem), **asdict(receipt)})
-    return Response(both, status_code=422, media_type=PROBLEM_JSON)  # type: ignore[arg-type]
+    return Response(both, status_code=422, media_type=PROBLEM_JSON)  # type: ignore[return-value]
 
 
 @post(
