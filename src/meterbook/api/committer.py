@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
 
 from msgspec import Struct
 
@@ -16,6 +17,7 @@ from meterbook.ingest.deliveries.from_http import Delivery, Receipt, commit
 MOST_WAITING_EVENTS = 100_000
 MOST_WAITING_BYTES = 128 << 20
 _MOST_IN_A_COMMIT = 20_000
+_QUIET_TURNS, _LONGEST_GATHERING_SECONDS = 4, 0.006
 
 
 class _Waiting(Struct, frozen=True):
@@ -47,6 +49,7 @@ class Committer:
 
     async def _work(self) -> None:
         while self._waiting:
+            await self._gather()
             group, events = [], 0
             while self._waiting and events < _MOST_IN_A_COMMIT:
                 group.append(self._waiting.popleft())
@@ -59,6 +62,14 @@ class Committer:
                     waiting.answer.set_result(answer)
                 else:
                     waiting.answer.set_exception(answer)
+
+    async def _gather(self) -> None:
+        """Let requests that are already at the door join in. A commit would only hold them up."""
+        deadline, quiet = monotonic() + _LONGEST_GATHERING_SECONDS, 0
+        while quiet < _QUIET_TURNS and monotonic() < deadline:
+            before = len(self._waiting)
+            await asyncio.sleep(0)
+            quiet = 0 if len(self._waiting) > before else quiet + 1
 
     def _commit(self, deliveries: Sequence[Delivery]) -> Sequence[Receipt | Exception]:
         try:

@@ -22,6 +22,7 @@ from meterbook.ingest.shapes import CloudFields, EventFields, Record, Shaper, as
 
 T = TypeVar("T")
 
+_FEW = 8  # rows, which are read more quickly one by one
 _LONGEST_REASON = 2_000
 
 # A row's number in its file, and the record or why there is none.
@@ -170,7 +171,7 @@ class _Piece:
                 raise BadRow("occurred_at: is blank")
             return self._validator.times.read(value, "occurred_at", row)
 
-        plain = times.all_plain(values)
+        plain = times.all_plain(values) if len(values) > _FEW else None
         return (
             pa.array(self._each(read, 0, values, self._numbers), pa.int64())
             if plain is None
@@ -203,7 +204,7 @@ class _Piece:
 
     def _identities(self, columns: dict[str, pa.Array]) -> dict[str, pa.Array]:
         shaped, wanted = self._shaped, ("id", "request_id", "key", "request_key", "by_content")
-        if all(fields.request_id is ABSENT for fields in shaped):
+        if len(shaped) > _FEW and all(fields.request_id is ABSENT for fields in shaped):
             ids = scalars.all_plain_ids([fields.id for fields in shaped])
             if ids is not None:
                 none = pa.nulls(len(ids))
