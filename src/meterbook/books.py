@@ -297,9 +297,15 @@ class Books:
         *,
         start: When | None = None,
         end: When | None = None,
+        interval: str | None = None,
+        dimension: str | None = None,
     ) -> Sequence[PeriodUse]:
-        """Quantities and spend in open periods; or, with `start`, quantities over any span."""
-        return usage(self.log, customer, start, end)
+        """Quantities and spend in open periods; or, with `start`, quantities over any span.
+
+        With an `interval`, such as "day", it is a series. A `dimension` is all that it breaks
+        the quantities down by.
+        """
+        return usage(self.log, customer, start, end, interval, dimension)
 
     def act_on_spend(self, *, all: bool = True) -> Acted:
         """Sell top-ups, issue interim invoices and announce limits, as a server does by itself.

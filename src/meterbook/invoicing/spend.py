@@ -1,18 +1,22 @@
 """Current quantities and spend."""
 
-from collections.abc import Collection, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from datetime import datetime
 from decimal import Decimal
-from itertools import chain
+from itertools import chain, islice
+from typing import cast, get_args
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
 from meterbook.accounts import account_store
+from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.terms import Terms
+from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Meter
-from meterbook.core.errors import Fields, Refused
-from meterbook.core.instants import When, instant_of
-from meterbook.core.periods import Span
+from meterbook.core.errors import Fields, Refused, did_you_mean, quoted
+from meterbook.core.instants import MICROSECOND, When, instant_of
+from meterbook.core.periods import Calendar, Interval, Span, split
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.snapshot import Snapshot
@@ -23,6 +27,8 @@ from meterbook.rating.lines import DimensionUse, Line, total_of
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.shares import as_seen_by
 from meterbook.rating.usage import MeterUsage, Usage, by_dimensions
+
+MOST_IN_A_SERIES = 10_000  # entries, for all its customers together
 
 
 class MeterUse(Struct, frozen=True):
@@ -48,23 +54,58 @@ class PeriodUse(Struct, frozen=True, kw_only=True):
 
 
 def usage(
-    log: Log, customer: str | Collection[str] | None, start: When | None, end: When | None
+    log: Log,
+    customer: str | Collection[str] | None,
+    start: When | None,
+    end: When | None,
+    interval: str | None = None,
+    dimension: str | None = None,
 ) -> list[PeriodUse]:
     if end and not start:
         raise Refused(Fields("to"), " needs ", Fields("from"))
+    if interval is not None and interval not in (known := get_args(Interval)):
+        raise Refused(Fields("interval"), f" is one of {', '.join(known)}")
     only = [customer] if isinstance(customer, str) else customer
     if isinstance(customer, str):
         check_known(log, customer)
-    return _between(log, only, start, end) if start else in_open_periods(log, only)
+    if dimension is not None:
+        _check_dimension(log, dimension)
+    if not (start or interval):
+        return in_open_periods(log, only, dimension)
+    snapshot, queries = Snapshot.take(log, only), list[UsageQuery]()
+    for name, whole in _spans(snapshot, start, end):
+        own = snapshot.stored_accounts.get(name, Account(Customer(name))).customer
+        # In a list of many, each child has entries of its own.
+        children = own.children if isinstance(customer, str) else ()
+        queries += (
+            UsageQuery(name, [span], snapshot.catalog.meters, children=children)
+            for span in _series(whole, cast(Interval | None, interval), own.zone)
+        )
+        if interval and len(queries) > MOST_IN_A_SERIES:
+            raise Refused(
+                f"that is more than {MOST_IN_A_SERIES:,} entries; ask for a shorter span, a longer"
+                " interval or fewer customers"
+            )
+    return list(_between(log, queries, dimension))
 
 
-def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
+def _check_dimension(log: Log, dimension: str) -> None:
+    with log.database.read() as tx:
+        meters = catalog_store.current_catalog(tx).meters.values()
+    if dimension not in (known := {name for meter in meters for name in meter.dimensions}):
+        hint = did_you_mean(dimension, known)
+        raise Refused(f"no meter has the dimension {quoted(dimension)}{hint}")
+
+
+def in_open_periods(
+    log: Log, only: Collection[str] | None, dimension: str | None = None
+) -> list[PeriodUse]:
     """A child who is asked for by name has their part of their parent's periods."""
     with log.database.read() as tx:
         parents = account_store.parents_by_child(tx, only or ())
     snapshot = Snapshot.take(log, only and {*only, *chain(*parents.values())})
     found = [
-        _period_use(terms, usage, rating, None if name == terms.customer else name)
+        _period_use(terms, usage, rating, None if name == terms.customer else name, dimension)
         for terms, usage, rating in _open_ratings(snapshot)
         for name in (terms.customers[:1] if only is None else terms.customers)
         if only is None or name in only
@@ -74,7 +115,9 @@ def in_open_periods(log: Log, only: Collection[str] | None) -> list[PeriodUse]:
     )
 
 
-def _period_use(terms: Terms, usage: Usage, rating: Rating, child: str | None) -> PeriodUse:
+def _period_use(
+    terms: Terms, usage: Usage, rating: Rating, child: str | None, dimension: str | None
+) -> PeriodUse:
     lines, unpriced = rating.lines, list(rating.unpriced)
     if child:
         lines = as_seen_by(child, lines)
@@ -88,7 +131,7 @@ def _period_use(terms: Terms, usage: Usage, rating: Rating, child: str | None) -
         period_end=terms.period.end,
         period=terms.label,
         meters=[
-            _use(name, meter, usage[name], terms.whole_period, child)
+            _use(name, meter, usage[name], terms.whole_period, dimension, child)
             for name, meter in terms.meters.items()
         ],
         currency=terms.currency.code,
@@ -109,19 +152,18 @@ def _open_ratings(snapshot: Snapshot) -> Iterator[tuple[Terms, Usage, Rating]]:
         yield periods[number], usage, rate(periods[number], usage)
 
 
-def _between(
-    log: Log, only: Collection[str] | None, start: When, end: When | None
-) -> list[PeriodUse]:
-    """Every meter's quantity over any span, for each customer with events. There is no spend."""
-    snapshot = Snapshot.take(log, only)
-    queries = []
+def _spans(snapshot: Snapshot, start: When | None, end: When | None) -> Iterator[tuple[str, Span]]:
+    """For each customer with events. By default, from the start of the period that is running."""
+    only, now = snapshot.customers, snapshot.now
+    periods = (terms for _, terms in (() if start else snapshot.begun_periods()))
+    begun = {its.customer: its.period.start for its in periods if its.period.holds(now)}
     for name in sorted(snapshot.view.streams() if only is None else only):
-        zone = (
-            snapshot.stored_accounts[name].customer.zone
-            if name in snapshot.stored_accounts
-            else UTC
-        )
-        span = Span(instant_of(start, zone), instant_of(end, zone) if end else snapshot.now)
+        zone = snapshot.stored_accounts.get(name, Account(Customer(name))).customer.zone
+        if not start:
+            month = Calendar("month", "calendar", now, zone).period_at(now)
+            yield name, Span(begun.get(name, month.start), now + MICROSECOND)
+            continue
+        span = Span(instant_of(start, zone), instant_of(end, zone) if end else now)
         if span.start >= span.end:
             raise Refused(
                 Fields("from"),
@@ -129,27 +171,41 @@ def _between(
                 Fields("to"),
                 ", which is the present by default",
             )
-        queries.append(UsageQuery(name, [span], snapshot.catalog.meters))
-    found = []
+        yield name, span
+
+
+def _series(whole: Span, interval: Interval | None, zone: ZoneInfo) -> Iterable[Span]:
+    return islice(split(whole, interval, zone), MOST_IN_A_SERIES + 1) if interval else [whole]
+
+
+def _between(log: Log, queries: Sequence[UsageQuery], dimension: str | None) -> Iterator[PeriodUse]:
+    """Every meter's quantity over any span. There is no spend."""
     for number, usage in measure_live(log.database, queries):
         query, (span,) = queries[number], queries[number].slices
-        meters = [_use(name, meter, usage[name], span) for name, meter in query.meters.items()]
-        found.append(
-            PeriodUse(
-                customer=query.customer, period_start=span.start, period_end=span.end, meters=meters
-            )
+        meters = [
+            _use(name, its, usage[name], span, dimension) for name, its in query.meters.items()
+        ]
+        yield PeriodUse(
+            customer=query.customer, period_start=span.start, period_end=span.end, meters=meters
         )
-    return found
 
 
 def _use(
-    name: str, meter: Meter, usage: MeterUsage, whole: Span, child: str | None = None
+    name: str,
+    meter: Meter,
+    usage: MeterUsage,
+    whole: Span,
+    dimension: str | None,
+    child: str | None = None,
 ) -> MeterUse:
     own = usage.by_child(usage.tallies).get(child, []) if child else list(usage.tallies)
+    kept = {n: its for n, its in enumerate(meter.dimensions) if dimension in (None, its)}
     breakdown = [
-        DimensionUse(meter.named(dimensions), usage.quantity(cells, whole.micros))
-        for dimensions, cells in by_dimensions(own, range(len(meter.dimensions))).items()
-        if dimensions
+        DimensionUse(
+            dict(zip(kept.values(), values, strict=True)), usage.quantity(cells, whole.micros)
+        )
+        for values, cells in by_dimensions(own, list(kept)).items()
+        if values
     ]
     unreadable = 0 if child else usage.unreadable
     return MeterUse(

@@ -1,6 +1,6 @@
 """Usage up to the present, from the rollups and the part of the log that they have yet to see."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
@@ -36,7 +36,8 @@ class _Total:
         self._usage, self._edges = MeterUsage(aggregator := meter.aggregator), edges
         self._seen: dict[str, frozenset[Cell]] = {}  # the cells that each distinct value is in
         self._distinct = Counter[frozenset[Cell]]()
-        for (_, start, _), summary in summaries:
+        low, high = (bisect_left(summaries, edges[n], key=lambda its: its[0][1]) for n in (0, -1))
+        for (_, start, _), summary in summaries[low:high]:
             self.add(start, summary)
         if isinstance(aggregator, CarriedLevel):
             for place, (start, end) in enumerate(pairwise(edges)):

@@ -1,7 +1,7 @@
 """The routes about what is billed: usage, previews, the close, invoices, reviews and backfills."""
 
 from asyncio import to_thread
-from typing import Annotated
+from typing import Annotated, Any
 
 from litestar import Response, get, post
 from litestar.params import JSONBody, QueryParameter
@@ -63,15 +63,20 @@ async def usage(
     customer: OneCustomer = None,
     start: From = None,
     end: To = None,
+    interval: Annotated[
+        str | None, QueryParameter(description="For a series: hour or day.")
+    ] = None,
+    dimension: Annotated[str | None, QueryParameter(description="Break down only by it.")] = None,
     after: AfterName = "",
     limit: Limit = PAGE,
 ) -> Page[PeriodUse]:
     """For open periods; or, with `from`, quantities over any span."""
     some = await to_thread(customers_page, request, customer, after, limit)
-    if customer:
-        found = await to_thread(request.books.usage, customer, start=start, end=end)
+    asked: Any = {"start": start, "end": end, "interval": interval, "dimension": dimension}
+    if customer and not interval:
+        found = await to_thread(request.books.usage, customer, **asked)
     else:
-        found = await request.heavy(Books.usage, some.data, start=start, end=end)
+        found = await request.heavy(Books.usage, customer or some.data, **asked)
     return Page(list(found), some.next)
 
 

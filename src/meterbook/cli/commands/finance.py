@@ -25,13 +25,24 @@ simulate = group(
 
 @command(app, "usage")
 def usage(
-    session: Session, customer: OneCustomer = None, start: From = None, end: To = None
+    session: Session,
+    customer: OneCustomer = None,
+    start: From = None,
+    end: To = None,
+    interval: Annotated[
+        str | None, typer.Option(metavar="hour|day|week|month", help="Show a series.")
+    ] = None,
+    dimension: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Break quantities down only by it.")
+    ] = None,
 ) -> Report:
     """Show quantities and spend in open periods; or, with --from, quantities over any span.
 
     Spend is what the invoice would come to before tax, with no more usage.
     """
-    found = session.open().usage(customer, start=start, end=end)
+    found = session.open().usage(
+        customer, start=start, end=end, interval=interval, dimension=dimension
+    )
     rows = (
         {
             "customer": period.customer,
