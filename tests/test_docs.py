@@ -2,10 +2,8 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -14,14 +12,10 @@ from typer.main import get_command
 
 import brokers
 import fake_stripe
+from doc_pages import blocks, in_a_shell
 from meterbook.cli import app
 from scenario import ROOT, write
 from served import free_port
-
-
-def blocks(page, language):
-    found = re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
-    return [text for its_language, text in found if its_language == language]
 
 
 @pytest.fixture
@@ -38,29 +32,6 @@ def test_the_readmes_commands_run(checkout):
         "January 2026",
         "February 2026",
     }
-
-
-def in_a_shell(script, folder):
-    """What bash prints for a script, with `meterbook` as the command of this checkout."""
-    (programs := folder / "bin").mkdir()
-    write(
-        programs / "meterbook", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m meterbook "$@"'
-    )
-    (programs / "meterbook").chmod(0o700)
-    env = {name: value for name, value in os.environ.items() if not name.startswith("METERBOOK_")}
-    env |= {"PATH": f"{programs}{os.pathsep}{env['PATH']}", "no_proxy": "127.0.0.1"}
-    with (folder / "printed").open("w") as printed:
-        shell = subprocess.Popen(
-            ["bash", "-ec", script], cwd=folder, env=env, stdout=printed, start_new_session=True
-        )
-    try:
-        assert shell.wait() == 0
-    finally:
-        # A script that fails leaves its server running, in the shell's own process group.
-        with suppress(ProcessLookupError):
-            os.killpg(shell.pid, signal.SIGKILL)
-        shell.wait()
-    return (folder / "printed").read_text("utf-8")
 
 
 # It waits for two scheduled closes, and the scheduler rests longer on a busy machine.
@@ -195,3 +166,11 @@ def test_each_commands_own_example_parses():
     for line in examples:
         parsed(line.partition(" > ")[0])
     assert len(examples) > 20
+
+
+def test_the_limits_pages_examples_make_one_catalog(lite):
+    meter = '[meters.units]\nevent = "use"\naggregation = "sum"\nvalue = "units"\n'
+    lite.terms(meter + "\n".join(blocks("docs/limits.md", "toml")))
+    lite.at("03-01").subscriptions.add("acme", "starter")
+    assert lite.act_on_spend().issued == ["INV-000001"]
+    assert str(lite.checks.check("acme", feature="batch").remaining) == "20.00"
