@@ -1,11 +1,14 @@
 """Top-ups, interim invoices and notices, as spend comes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from fractions import Fraction
+from random import Random
 
 import pytest
 
 from meterbook import Manner, Refused
-from scenario import NEVER_CALLED, Shop, catalog, lines, paid, told, totals, use
+from scenario import NEVER_CALLED, Shop, catalog, lines, long, paid, time, told, totals, use
 
 TOP_UP = "prepaid_only = true\ntop_up = { below = 5, amount = 20, cap = 60 }"
 
@@ -211,3 +214,36 @@ def test_each_spend_threshold_is_announced_once_a_period(shop):
         ("acme", "04", "10", "30.00"),
         ("acme", "04", "25.50", "30.00"),
     ]
+
+
+@pytest.mark.parametrize("seed", [1, *map(long, range(2, 12))])
+def test_interim_invoices_change_when_a_customer_pays_and_not_what(lite, seed):
+    tiers = 'model = "volume", included = 5, tiers = [{ up_to = 60, price = 3 }, { price = 1 }]'
+    plan = 'fee = 9\nfee_timing = "advance"\nminimum = 30\ncredit = { amount = 7, rollover = 1 }'
+    twin = '[customers.twin]\nsubscriptions = [{ plan = "basic", start = 2026-03-01 }]'
+    bounds = "review_floor = 9_999\nmax_age_periods = 9"
+    lite.terms(
+        catalog(tiers, plan=plan, policy=bounds, customer="invoice_threshold = 25", more=twin)
+    )
+    random, names = Random(seed), ("acme", "twin")
+    lite.close_on("03-01")
+    for step in range(25):
+        lite.now += timedelta(days=random.randrange(1, 6))
+        at = max(lite.now - timedelta(days=random.choice([0, 0, 20])), time("03-01")).isoformat()
+        units, roll = random.randrange(30), random.random()
+        for name in names:
+            lite.send(use(units, at, f"e{step}", name))
+            lite.act_on_spend()
+            if roll < 0.2:
+                lite.events.void(name, "use", f"e{step}", "a test")
+            elif roll < 0.3:
+                lite.prepaid.add(name, 40, "a gift", free=True)
+        if random.random() < 0.4:
+            lite.close_on(lite.now.isoformat())
+    lite.close_on("09-02")
+    with_them, without = (lite.invoices.list(name) for name in names)
+    assert len(with_them) > len(without)
+    assert sum(Fraction(its.total) for its in with_them) == sum(
+        Fraction(its.total) for its in without
+    )
+    assert_sound(lite)

@@ -1,6 +1,6 @@
 """Appends one batch: keys, events, and what is kept of the others, in the caller's transaction."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from functools import cache, partial
@@ -25,6 +25,7 @@ from meterbook.events.store import chain, key_index, recent, segment_files, segm
 from meterbook.storage import rows
 from meterbook.storage.schema import revisions
 
+_WORTH_A_THREAD = 500  # keys
 _BEFORE_DECIDING = STORED.names[:-2]
 _FLAGS = pa.scalar(False), pa.scalar(True)
 _NONE = pa.array([], pa.int64())
@@ -81,8 +82,8 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     )
     deduplicator.decide([event for event in events if event.seq not in unowned])
 
-    stored = _to_store(batch, doubtful, deduplicator, mode)
-    last_seq = _store(tx, last, stored, _claims(offered, doubtful, deduplicator), now)
+    choosing = partial(_to_store, batch, doubtful, deduplicator, mode)
+    stored, last_seq = _store(tx, last, choosing, _claims(offered, doubtful, deduplicator), now)
     imports, sizes = pc.value_counts(batch["import_id"]).flatten()
     counts = deduplicator.counts(dict(zip(imports.to_pylist(), sizes.to_pylist(), strict=True)))
     _keep_the_rest(tx, deduplicator, last.seq)
@@ -173,32 +174,44 @@ def _claims(offered: pa.Table, doubtful: pa.Array, deduplicator: Deduplicator) -
 
 
 def _store(
-    tx: Connection, last: chain.Head, stored: pa.Table, claims: pa.Table, now: datetime
-) -> int:
-    """Gives the log's new end."""
+    tx: Connection,
+    last: chain.Head,
+    choose: Callable[[], pa.Table],
+    claims: pa.Table,
+    now: datetime,
+) -> tuple[pa.Table, int]:
+    """Gives the events that it stored, and the log's new end."""
+    if len(claims) < _WORTH_A_THREAD:
+        key_index.claim(tx, claims)
+        stored, packed = _packed(choose)
+    else:
+        with ThreadPoolExecutor(1) as beside:  # the files are made while the database takes keys
+            packing = beside.submit(_packed, choose)
+            key_index.claim(tx, claims)
+            stored, packed = packing.result()
     if not (count := stored.num_rows):
-        key_index.claim(tx, claims)
-        return last.seq
-    if recent.is_small(stored):
-        key_index.claim(tx, claims)
+        return stored, last.seq
+    if packed:
+        segments.store(tx, packed[0], now)
+        digest = packed[1]
+    else:
         recent.add(tx, columns := [column.to_pylist() for column in stored.columns])
         digest = segment_files.digest_of_columns(columns)
         last = replace(last, unsealed=(last.unsealed or 0) + count)
-    else:
-        with ThreadPoolExecutor(1) as beside:  # the files are made while the database takes keys
-            packing = beside.submit(_packed, stored)
-            key_index.claim(tx, claims)
-            files, digest = packing.result()
-        segments.store(tx, files, now)
     last_seq: int = stored["seq"][-1].as_py()
     chain.record_batch(tx, last, last_seq, count, digest, now)
     if (last.unsealed or 0) >= recent.SEALED_AT:
         segments.seal(tx, now)
-    return last_seq
+    return stored, last_seq
 
 
-def _packed(stored: pa.Table) -> tuple[list[segment_files.Packed], str]:
-    return segment_files.pack(stored), segment_files.digest_of(stored)
+def _packed(
+    choose: Callable[[], pa.Table],
+) -> tuple[pa.Table, tuple[list[segment_files.Packed], str] | None]:
+    """The events; and their files and their digest, unless they are few."""
+    if not (stored := choose()).num_rows or recent.is_small(stored):
+        return stored, None
+    return stored, (segment_files.pack(stored), segment_files.digest_of(stored))
 
 
 def _keep_the_rest(tx: Connection, deduplicator: Deduplicator, seq: int) -> None:

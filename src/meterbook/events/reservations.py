@@ -24,12 +24,10 @@ _MOST_REMEMBERED = 30_000  # of one batch; a larger one is history, which no gat
 _FORGOTTEN_AT_ONCE = 5_000
 
 _columns = reservations.c
-_UNCOUNTED = Prepared(
-    select(reservations).where(
-        _columns.ended_seq > bindparam("cut"),
-        _columns.expires_at > bindparam("now"),
-        _columns.payer.is_not(None),
-    )
+_UNCOUNTED = select(reservations).where(
+    _columns.ended_seq > bindparam("cut"),
+    _columns.expires_at > bindparam("now"),
+    _columns.payer.is_not(None),
 )
 
 # A customer, and the id of one of their requests.
@@ -47,10 +45,14 @@ class Reservation(Struct, frozen=True, gc=False):
     ended_seq: int = OPEN
 
 
-def uncounted(tx: Connection, cut: int, now: datetime) -> dict[str, list[Reservation]]:
+def uncounted(
+    tx: Connection, cut: int, now: datetime, payers: Collection[str] | None = None
+) -> dict[str, list[Reservation]]:
     """By payer. One that has ended still counts for a reader whose cut is before its event."""
     found: dict[str, list[Reservation]] = {}
-    for row in _UNCOUNTED.rows(tx, cut=cut, now=to_micros(now)):
+    for row in rows.among(
+        tx, _UNCOUNTED.params(cut=cut, now=to_micros(now)), _columns.payer, payers
+    ):
         request_id, customer, ended_seq, expires_at, payer, amount, meter, quantity = row
         held = Decimal(amount), meter, Decimal(quantity), expires_at, ended_seq
         found.setdefault(payer, []).append(Reservation(customer, request_id, payer, *held))

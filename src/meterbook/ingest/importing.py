@@ -67,11 +67,12 @@ def ingest(
     dry_run: bool,
     progress: Progress,
 ) -> Ingested:
-    with log.database.read() as tx:
-        if route.backfill:
-            staging.check_open(tx, route.backfill)
-        if route.source:
-            sources.refuse_near_miss(tx, route.source)
+    if route.backfill or route.source:
+        with log.database.read() as tx:
+            if route.backfill:
+                staging.check_open(tx, route.backfill)
+            if route.source:
+                sources.refuse_near_miss(tx, route.source)
 
     @cache
     def wanted() -> Wanted:

@@ -17,7 +17,8 @@ def reserve(log: Log, asked: Sequence[tuple[Question, Position]]) -> list[Check]
     answers, made = [], []
     with log.database.write() as tx:
         now = log.now()
-        by_payer = reservations.uncounted(tx, min(position.cut for _, position in asked), now)
+        payers = {position.standing.payer for _, position in asked}
+        by_payer = reservations.uncounted(tx, min(its.cut for _, its in asked), now, payers)
         reported = reservations.reported(tx, {question.request_id or "" for question, _ in asked})
         for question, position in asked:
             key, payer = (position.customer, question.request_id or ""), position.standing.payer

@@ -39,6 +39,7 @@ from meterbook.metering.summaries import Piece, summarize
 
 MOST_KEPT = 50_000  # names; those that were read first make room
 _SLIP = timedelta(seconds=1)  # by which a clock may be set back, and change nothing
+_LONG_SLEEP = timedelta(minutes=5)  # after which the rollups are a shorter way than the log
 _EVENTS_AT_ONCE = 200_000
 
 
@@ -91,7 +92,9 @@ class Tracker:
             cut, version = chain.head_of(tx).seq, catalog_store.catalog_version(tx)
             update = Update(now, cut, reservations.uncounted(tx, cut, now))
             turn = account_store.last_turn(tx)
-            if version != last.version or now < last.now - _SLIP or cut < last.cut:
+            has_gone_back = now < last.now - _SLIP or cut < last.cut
+            has_slept = now > last.now + _LONG_SLEEP and cut > last.cut + _EVENTS_AT_ONCE
+            if version != last.version or has_gone_back or has_slept:
                 self.start_again()
                 catalog = catalog_store.current_catalog(tx)
                 update.meters = {name: meter.billable for name, meter in catalog.meters.items()}

@@ -9,18 +9,18 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
+from threading import Lock
 
 from msgspec import Struct
 
 from meterbook.accounts import account_store
 from meterbook.catalog import catalog_store
-from meterbook.core.errors import MeterbookError
 from meterbook.events import outbox, sources
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
 from meterbook.invoicing.close.charge_bound import LargeCharge, over_the_bound
 from meterbook.invoicing.close.cutoff import are_restored
-from meterbook.invoicing.close.isolation import may_be_one_accounts
+from meterbook.invoicing.close.isolation import blocked_by, may_be_one_accounts
 from meterbook.invoicing.documents.standalone import UnitOfWork, in_unit_of_work
 from meterbook.invoicing.late_usage import reviews
 from meterbook.limits.interim_invoices import interims_due, issue_interim
@@ -51,17 +51,20 @@ class SpendWatcher:
         self._stirred: dict[str, None] = {}
         self._unseen: dict[str, None] = {}
         self._told: set[tuple[str, str]] = set()
+        self._lock = Lock()
 
     def act(self, log: Log, to_the_end: bool) -> Acted:
         """On what has happened since the last call. `log` names the actor."""
-        self._log, acted = log, Acted()
-        try:
-            self._act(acted)
-            while to_the_end and acted.has_more:
+        acted = Acted()
+        with self._lock:
+            self._log = log
+            try:
                 self._act(acted)
-        except BaseException:
-            self._tracker.start_again()  # or what this call has seen would never be acted on
-            raise
+                while to_the_end and acted.has_more:
+                    self._act(acted)
+            except BaseException:
+                self._tracker.start_again()  # or what it has seen would never be acted on
+                raise
         return acted
 
     def _act(self, acted: Acted) -> None:
@@ -82,10 +85,10 @@ class SpendWatcher:
         for name in sorted(changed & self._tracker.payers.keys()):
             try:
                 notices += self._act_for(self._tracker.payers[name], update.cut, acted)
-            except MeterbookError as error:
+            except Exception as error:
                 if not may_be_one_accounts(error):
                     raise
-                acted.failed[name] = str(error)
+                acted.failed[name] = blocked_by(self._log, name, error).reason
         acted.announced += self._announce(notices)
         acted.has_more = bool(self._stirred or self._unseen or acted.issued[issued:])
 

@@ -71,6 +71,7 @@ head = Table(
     *_optional(last_subscription=BigInteger),  # the highest id ever given, so none is used twice
     *_optional(watches_spend=Boolean),  # whether any terms have ever had a limit or a threshold
     *_optional(unsealed=BigInteger),  # the events in `recent_batches`
+    *_optional(recent_keys=BigInteger, keys_moved_through=LargeBinary),
 )
 
 batches = Table(
@@ -101,6 +102,15 @@ streams = Table(
 # The constraint that stores an event once. `seq` and `fingerprint` are its first version's.
 event_keys = Table(
     "event_keys",
+    metadata,
+    *_keyed(key=LargeBinary),
+    *_required(fingerprint=LargeBinary, seq=BigInteger),
+    sqlite_with_rowid=False,
+)
+
+# On SQLite, keys on their way to `event_keys`; see `events.store.key_index`.
+recent_keys = Table(
+    "recent_keys",
     metadata,
     *_keyed(key=LargeBinary),
     *_required(fingerprint=LargeBinary, seq=BigInteger),

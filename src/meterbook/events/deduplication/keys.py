@@ -12,7 +12,7 @@ from meterbook.core.errors import NotFound, did_you_mean, quoted
 from meterbook.events.event import key_of, with_column
 from meterbook.events.store import key_index
 from meterbook.storage import rows
-from meterbook.storage.schema import event_keys, streams
+from meterbook.storage.schema import event_keys, recent_keys, streams
 
 _ACROSS_TYPES = "\x03"  # starts no other key
 _NOTHING, _BETWEEN = pa.scalar(b""), pa.scalar("\0")
@@ -102,10 +102,13 @@ def origin_of(tx: Connection, customer: str, kind: str, event_id: str) -> int:
 def origins_of(tx: Connection, event_id: str) -> dict[tuple[str, str], int]:
     """As `origin_of`, for each customer and type that has an event with this id."""
     key = key_of(event_id)
-    claims = select(event_keys.c.key, event_keys.c.seq).where(
-        event_keys.c.key.between(key + _suffix(0), key + _suffix(_MOST_STREAMS))
+    ends = key + _suffix(0), key + _suffix(_MOST_STREAMS)
+    claims = (
+        claim
+        for table in (event_keys, recent_keys)
+        for claim in tx.execute(select(table.c.key, table.c.seq).where(table.c.key.between(*ends)))
     )
-    seqs = {int.from_bytes(k[-4:]): seq for k, seq in tx.execute(claims) if k[:-4] == key}
+    seqs = {int.from_bytes(k[-4:]): seq for k, seq in claims if k[:-4] == key}
     found = rows.among(tx, select(streams), streams.c.id, seqs)
     return {(row.customer, row.type): seqs[row.id] for row in found}
 

@@ -12,7 +12,7 @@ from meterbook.core.errors import Damaged, Refused
 from meterbook.core.instants import from_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, gathered
 from meterbook.events.event import STORED
-from meterbook.events.store import segment_files, segments
+from meterbook.events.store import key_index, segment_files, segments
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
@@ -37,6 +37,7 @@ class Compaction(Struct, frozen=True):
 
 def compact(log: Log) -> Compaction:
     deleted = _delete_replaced(log)
+    key_index.shrink_recent(log.database)
     with log.database.write() as tx:
         segments.seal(tx, log.now())
     with log.database.read() as tx:

@@ -82,14 +82,7 @@ def upgrade() -> None:
     op.create_index("producers_by_loss", "producers", ["source", "missing"])
     _add_close_schedule(number)
     _add_limits()
-    op.add_column("head", Column("unsealed", BigInteger))
-    op.create_table(
-        "recent_batches",
-        Column("last_seq", number, primary_key=True, autoincrement=False),
-        Column("events", BigInteger, nullable=False),
-        Column("digest", Text, nullable=False),
-        Column("body", LargeBinary, nullable=False),
-    )
+    _add_recent_tables(number)
     op.create_table(
         "rate_cards",
         Column("checksum", Text, primary_key=True),
@@ -133,6 +126,26 @@ def _add_close_schedule(number: Any) -> None:
     )
     op.add_column("customers", Column("has_commitments", Boolean))
     op.add_column("customers", Column("parents", Text))
+
+
+def _add_recent_tables(number: Any) -> None:
+    op.add_column("head", Column("unsealed", BigInteger))
+    op.add_column("head", Column("recent_keys", BigInteger))
+    op.add_column("head", Column("keys_moved_through", LargeBinary))
+    op.create_table(
+        "recent_batches",
+        Column("last_seq", number, primary_key=True, autoincrement=False),
+        Column("events", BigInteger, nullable=False),
+        Column("digest", Text, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "recent_keys",
+        Column("key", LargeBinary, primary_key=True),
+        Column("fingerprint", LargeBinary, nullable=False),
+        Column("seq", BigInteger, nullable=False),
+        sqlite_with_rowid=False,
+    )
 
 
 def _add_limits() -> None:
