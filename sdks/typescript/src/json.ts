@@ -3,10 +3,14 @@
 import { Refused } from "./errors.js";
 
 const DEEPEST = 32;
+// The server cannot parse numbers far beyond this, and would refuse the whole batch for ever.
+const LONGEST_NUMBER = 1_000;
 
 export function exactJson(value: unknown, depth = 0): string {
   switch (typeof value) {
     case "bigint":
+      if (String(value).length > LONGEST_NUMBER) throw unwritable("a number is out of all range");
+      return String(value);
     case "boolean":
       return String(value);
     case "number":

@@ -14,7 +14,7 @@ test("values that JSON.stringify would change are refused", async (t) => {
   const cycle = {};
   cycle.again = cycle;
   const notFinite = { toJSON: () => "NaN" };
-  const values = [2 ** 53, new Map(), new Date(NaN), notFinite, [undefined], () => 1, cycle];
+  const values = [2 ** 53, 10n ** 5000n, new Map(), new Date(NaN), notFinite, [undefined], () => 1, cycle];
   for (const units of values) assert.throws(() => client.track({ ...USE, data: { units } }), Refused);
   assert.throws(() => client.track({ ...USE, data: [1] }), Refused);
   for (const occurredAt of ["2026-02-30T00:00:00Z", "2026-13-01T00:00:00Z", new Date(NaN)]) {
