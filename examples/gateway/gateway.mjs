@@ -1,5 +1,6 @@
 // A gateway that checks before each request, and reports the usage after it.
 
+import { randomUUID } from "node:crypto";
 import { createServer } from "node:http";
 
 // Build it first, with `npm run build` there. In your own project, import from "meterbook".
@@ -12,12 +13,13 @@ const meterbook = new Client({ url: METERBOOK_URL, key: METERBOOK_KEY, spool: SP
 async function complete(path) {
   const { pathname, searchParams: query } = new URL(path, "http://127.0.0.1");
   const customer = query.get("customer");
-  const requestId = query.get("request_id");
   const tokens = query.get("tokens") ?? "";
-  if (pathname !== "/complete" || !customer || !requestId || !/^\d+$/.test(tokens)) {
-    return [400, "POST /complete?customer=C&request_id=R&tokens=N"];
+  if (pathname !== "/complete" || !customer || !/^\d+$/.test(tokens)) {
+    return [400, "POST /complete?customer=C&tokens=N"];
   }
 
+  // Never take the id from the caller, who could use one reservation again and again.
+  const requestId = randomUUID();
   const { allowed, reason } = await meterbook.check({
     customer,
     reserve: "1.00",

@@ -5,6 +5,7 @@ import signal
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
+from uuid import uuid4
 
 from meterbook import MeterbookError
 from meterbook.client import Client
@@ -14,7 +15,8 @@ meterbook = Client(
 )
 
 
-def complete(customer: str, request_id: str, tokens: int) -> tuple[int, str]:
+def complete(customer: str, tokens: int) -> tuple[int, str]:
+    request_id = str(uuid4())  # never the caller's, who could use one reservation again and again
     check = meterbook.check(
         customer, reserve="1.00", request_id=request_id, when_unreachable="deny"
     )
@@ -31,12 +33,11 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self) -> None:
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
-        customer, request_id = query.get("customer"), query.get("request_id")
-        tokens = query.get("tokens", "")
-        status, text = 400, "POST /complete?customer=C&request_id=R&tokens=N"
-        if url.path == "/complete" and customer and request_id and tokens.isdecimal():
+        customer, tokens = query.get("customer"), query.get("tokens", "")
+        status, text = 400, "POST /complete?customer=C&tokens=N"
+        if url.path == "/complete" and customer and tokens.isdecimal():
             try:
-                status, text = complete(customer, request_id, int(tokens))
+                status, text = complete(customer, int(tokens))
             except MeterbookError as error:
                 self.log_error("%s", error)
                 status, text = 500, "billing failed"

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"log"
+	"math/rand/v2"
 	"net"
 	"net/http"
 	"os"
@@ -19,11 +20,13 @@ import (
 )
 
 func complete(billing *meterbook.Client, r *http.Request) (status int, text string, err error) {
-	customer, requestID := r.FormValue("customer"), r.FormValue("request_id")
+	customer := r.FormValue("customer")
 	tokens, err := strconv.ParseUint(r.FormValue("tokens"), 10, 64)
-	if err != nil || customer == "" || requestID == "" {
-		return http.StatusBadRequest, "POST /complete?customer=C&request_id=R&tokens=N", nil
+	if err != nil || customer == "" {
+		return http.StatusBadRequest, "POST /complete?customer=C&tokens=N", nil
 	}
+	// Never take the id from the caller, who could use one reservation again and again.
+	requestID := fmt.Sprintf("%016x%016x", rand.Uint64(), rand.Uint64())
 	request := meterbook.CheckRequest{Customer: customer, Reserve: "1.00", RequestID: requestID}
 	check, err := billing.Check(r.Context(), request, meterbook.Deny)
 	switch {
