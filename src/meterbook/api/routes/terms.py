@@ -52,6 +52,9 @@ def run_edit(
 def _books_for(request: Call, edit: Edit) -> Books:
     if edit.retroactive and not request.user.may("admin"):
         raise PermissionDeniedException("only a key with the scope admin may change the past")
+    for field in ("discount", "credit_rate", "bill_from", "hold"):  # each can give usage away
+        if getattr(edit, field, None) is not None and not request.user.may("admin"):
+            raise PermissionDeniedException(f"only a key with the scope admin may set {field}")
     return request.books
 
 
