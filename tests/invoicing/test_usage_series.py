@@ -33,6 +33,8 @@ def test_days_are_the_customers_own_and_a_parent_has_its_childrens_usage(shop, h
     assert [(its.dimensions, its.quantity) for its in days[7].meters[0].breakdown] == [
         ({"model": "a"}, 6)
     ]
+    childs = shop.usage("eu", interval="day")
+    assert [day.period_start for day in childs] == [day.period_start for day in days]
     assert len(shop.usage("acme", start="2026-03-08", end="2026-03-09", interval="hour")) == 23
 
 

@@ -72,14 +72,14 @@ def usage(
         _check_dimension(log, dimension)
     if not (start or interval):
         return in_open_periods(log, only, dimension)
-    snapshot, queries = Snapshot.take(log, only), list[UsageQuery]()
-    for name, whole in _spans(snapshot, start, end):
+    snapshot, queries = _with_parents(log, only), list[UsageQuery]()
+    for name, whole, zone in _spans(snapshot, only, start, end):
         own = snapshot.stored_accounts.get(name, Account(Customer(name))).customer
         # In a list of many, each child has entries of its own.
         children = own.children if isinstance(customer, str) else ()
         queries += (
             UsageQuery(name, [span], snapshot.catalog.meters, children=children)
-            for span in _series(whole, cast(Interval | None, interval), own.zone)
+            for span in _series(whole, cast(Interval | None, interval), zone)
         )
         if interval and len(queries) > MOST_IN_A_SERIES:
             raise Refused(
@@ -97,13 +97,17 @@ def _check_dimension(log: Log, dimension: str) -> None:
         raise Refused(f"no meter has the dimension {quoted(dimension)}{hint}")
 
 
+def _with_parents(log: Log, only: Collection[str] | None) -> Snapshot:
+    with log.database.read() as tx:
+        parents = account_store.parents_by_child(tx, only or ())
+    return Snapshot.take(log, only and {*only, *chain(*parents.values())})
+
+
 def in_open_periods(
     log: Log, only: Collection[str] | None, dimension: str | None = None
 ) -> list[PeriodUse]:
     """A child who is asked for by name has their part of their parent's periods."""
-    with log.database.read() as tx:
-        parents = account_store.parents_by_child(tx, only or ())
-    snapshot = Snapshot.take(log, only and {*only, *chain(*parents.values())})
+    snapshot = _with_parents(log, only)
     found = [
         _period_use(terms, usage, rating, None if name == terms.customer else name, dimension)
         for terms, usage, rating in _open_ratings(snapshot)
@@ -152,16 +156,19 @@ def _open_ratings(snapshot: Snapshot) -> Iterator[tuple[Terms, Usage, Rating]]:
         yield periods[number], usage, rate(periods[number], usage)
 
 
-def _spans(snapshot: Snapshot, start: When | None, end: When | None) -> Iterator[tuple[str, Span]]:
-    """For each customer with events. By default, from the start of the period that is running."""
-    only, now = snapshot.customers, snapshot.now
-    periods = (terms for _, terms in (() if start else snapshot.begun_periods()))
-    begun = {its.customer: its.period.start for its in periods if its.period.holds(now)}
-    for name in sorted(snapshot.view.streams() if only is None else only):
+def _spans(
+    snapshot: Snapshot, only: Collection[str] | None, start: When | None, end: When | None
+) -> Iterator[tuple[str, Span, ZoneInfo]]:
+    """For each customer with events. By default, the period that is running, on its own clock."""
+    now, periods = snapshot.now, (terms for _, terms in (() if start else snapshot.begun_periods()))
+    running = {name: its for its in periods for name in its.customers if its.bills(name, now)}
+    for name in sorted(snapshot.view.streams() if only is None else {*only}):
         zone = snapshot.stored_accounts.get(name, Account(Customer(name))).customer.zone
         if not start:
-            month = Calendar("month", "calendar", now, zone).period_at(now)
-            yield name, Span(begun.get(name, month.start), now + MICROSECOND)
+            period = Calendar("month", "calendar", now, zone).period_at(now)
+            if terms := running.get(name):
+                period, zone = terms.period, ZoneInfo(terms.timezone)
+            yield name, Span(period.start, now + MICROSECOND), zone
             continue
         span = Span(instant_of(start, zone), instant_of(end, zone) if end else now)
         if span.start >= span.end:
@@ -171,7 +178,7 @@ def _spans(snapshot: Snapshot, start: When | None, end: When | None) -> Iterator
                 Fields("to"),
                 ", which is the present by default",
             )
-        yield name, span
+        yield name, span, zone
 
 
 def _series(whole: Span, interval: Interval | None, zone: ZoneInfo) -> Iterable[Span]:
