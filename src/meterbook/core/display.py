@@ -14,6 +14,10 @@ def shown(value: object) -> str:
         return f"{value:%Y-%m-%d %H:%M:%S}Z"
     if isinstance(value, Decimal):
         return f"{value:,f}"
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {shown(its)}" for key, its in value.items()) + " }"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(shown, value))
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
