@@ -40,7 +40,11 @@ def catalog_at(tx: Connection, version: int) -> Catalog:
 
 
 def _opened(tx: Connection, row: Any) -> Catalog:
-    catalog = checked.body_of(catalogs, row, Catalog) if row else Catalog()
+    return with_rate_cards(tx, checked.body_of(catalogs, row, Catalog) if row else Catalog())
+
+
+def with_rate_cards(tx: Connection, catalog: Catalog) -> Catalog:
+    """Their rows are not part of it as it is stored, or sent to another process."""
     in_plans = (card for plan in catalog.plans.values() for card in plan.rate_cards)
     card_store.attach(tx, [*catalog.rate_cards.values(), *in_plans])
     return catalog

@@ -1,11 +1,13 @@
 """Which price some usage pays, and what multiplies that price."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from zoneinfo import ZoneInfo
 
+from meterbook.accounts.overrides import Override
 from meterbook.accounts.terms import Terms
+from meterbook.catalog.model import Plan
 from meterbook.core import codec
 from meterbook.core.instants import EPOCH
 from meterbook.rating.route import Base, Choices, Route
@@ -14,12 +16,49 @@ from meterbook.rating.usage import Dimensions
 _MOST_REMEMBERED = 50_000  # combinations of dimensions, in one router
 
 
+def price_of(
+    plan: Plan,
+    overrides: Sequence[Override],
+    meter: str,
+    named: Mapping[str, str | None],
+    at: datetime,
+    zone: ZoneInfo,
+    is_used: bool = True,
+) -> tuple[Base, Choices, int | None] | None:
+    """With its factors and its override. A plan's own prices come before its rate cards."""
+    place = plan.price_for(meter, named)
+    base = Base(meter, place) if place is not None else _on_card(plan, meter, named, at, zone)
+    override = next((n for n, own in enumerate(overrides) if own.applies_to(meter, named)), None)
+    if place is None and override is not None and overrides[override].discount is None:
+        base = base._replace(rate=None, override_place=override)
+    elif place is None and base.rate is None:
+        return None
+    chosen = []
+    for number, multiplier in enumerate(plan.multipliers):
+        # Without usage, there is no value to choose a factor by.
+        if multiplier.applies_to(meter, named) and (is_used or not multiplier.by):
+            if (choice := multiplier.choice_for(named)) is None:
+                return None
+            chosen += [(number, choice)] * (multiplier.times[choice] != 1)
+    return base, tuple(chosen), override
+
+
+def _on_card(
+    plan: Plan, meter: str, named: Mapping[str, str | None], at: datetime, zone: ZoneInfo
+) -> Base:
+    """With no rate if none has a price, and then with the first card that has the meter."""
+    cards = [(n, card) for n, card in enumerate(plan.rate_cards) if meter in card.per]
+    for place, card in cards:
+        if rate := card.table.rate(meter, card.values_in(named), at, zone):
+            return Base(meter, None, place, None if rate.price is None else rate)
+    return Base(meter, None, cards[0][0] if cards else None)
+
+
 class Router:
-    """For one slice. A plan's own prices come first, and then each of its rate cards."""
+    """For one slice."""
 
     def __init__(self, terms: Terms, place: int) -> None:
         self._terms, self._place, self._zone = terms, place, ZoneInfo(terms.timezone)
-        self._plan, self._overrides = terms.slices[place].plan, terms.slices[place].overrides
         self._routes: dict[tuple[Base, Choices, int | None], Route] = {}
         self._known: dict[tuple[str, Dimensions, datetime], Route | None] = {}
 
@@ -42,31 +81,10 @@ class Router:
     def _find(
         self, meter: str, values: Dimensions, at: datetime, is_used: bool = True
     ) -> Route | None:
-        """Without usage, there is no value to choose a factor by."""
         named = self._terms.meters[meter].named(values)
-        place = self._plan.price_for(meter, named)
-        base = Base(meter, place) if place is not None else self._on_card(meter, named, at)
-        applying = (n for n, own in enumerate(self._overrides) if own.applies_to(meter, named))
-        override = next(applying, None)
-        if place is None and override is not None and self._overrides[override].discount is None:
-            base = base._replace(rate=None, override_place=override)
-        elif place is None and base.rate is None:
-            return None
-        chosen = []
-        for number, multiplier in enumerate(self._plan.multipliers):
-            if multiplier.applies_to(meter, named) and (is_used or not multiplier.by):
-                if (choice := multiplier.choice_for(named)) is None:
-                    return None
-                chosen += [(number, choice)] * (multiplier.times[choice] != 1)
-        return self._route(base, tuple(chosen), override)
-
-    def _on_card(self, meter: str, named: Mapping[str, str | None], at: datetime) -> Base:
-        """With no rate if none has a price, and then with the first card that has the meter."""
-        cards = [(n, card) for n, card in enumerate(self._plan.rate_cards) if meter in card.per]
-        for place, card in cards:
-            if rate := card.table.rate(meter, card.values_in(named), at, self._zone):
-                return Base(meter, None, place, None if rate.price is None else rate)
-        return Base(meter, None, cards[0][0] if cards else None)
+        part = self._terms.slices[self._place]
+        found = price_of(part.plan, part.overrides, meter, named, at, self._zone, is_used)
+        return found and self._route(*found)
 
     def _route(self, base: Base, choices: Choices, override: int | None) -> Route:
         if (known := self._routes.get(key := (base, choices, override))) is None:
