@@ -105,12 +105,12 @@ def added(*tables: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
 
 def _tax_by_part(inputs: InvoiceInputs, amounts: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
     """Tax is rounded once for each rate, so each charge has what it added to those before it."""
-    taxes = {(returned.charge, returned.rate): returned.tax for returned in inputs.returned_tax}
-    so_far: dict[Decimal, Decimal] = {}
-    for part, amount in amounts.items():
-        if part not in taxes:
-            before = so_far.get(rate := part[1], ZERO)
-            so_far[rate] = after = total([amount], before)
-            with_it, without = (percent_of(amount, rate) for amount in (after, before))
-            taxes[part] = minus(*map(inputs.heading.currency.round, (with_it, without)))
-    return taxes
+    returned = {(its.charge, its.rate): its for its in inputs.returned_tax}
+    others = added(amounts, {part: minus(ZERO, its.amount) for part, its in returned.items()})
+    so_far, taxes = dict[Decimal, Decimal](), dict[Part, Decimal]()
+    for part, amount in others.items():
+        before = so_far.get(rate := part[1], ZERO)
+        so_far[rate] = after = total([amount], before)
+        with_it, without = (percent_of(amount, rate) for amount in (after, before))
+        taxes[part] = minus(*map(inputs.heading.currency.round, (with_it, without)))
+    return added(taxes, {part: its.tax for part, its in returned.items()})

@@ -89,9 +89,21 @@ def _within_charges(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
     billed = billed_by(inputs)
     if offsets := list(_offsets(inputs, billed, charges)):
         inputs = replace(inputs, items=(*inputs.items, *offsets))
-    returned = []
+    # A period in several invoices is taxed afresh each time, so that it is rounded only once.
+    in_parts = {
+        (its.against, its.tax): charges.balances[its.against, its.tax]
+        for its in inputs.items
+        if its.kind == "interim" and its.against and its.tax
+    }
+    returned = [
+        ReturnedTax(*part, minus(ZERO, balance.left), minus(ZERO, balance.tax))
+        for part, balance in in_parts.items()
+        if balance.left
+    ]
     for (key, rate), amount in added(billed, credited_by(inputs)).items():
         balance = charges.balances[key, rate]
+        if (key, rate) in in_parts:
+            continue
         if rate and amount < 0 and (left := total([balance.left, amount])) >= 0:
             usual = inputs.heading.currency.round(percent_of(amount, rate))
             if not left or total([balance.tax, usual]) < 0:
