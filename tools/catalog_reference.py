@@ -209,6 +209,7 @@ WORDS = {
         "below": "the balance under which credit is sold; required",
         "amount": "one top-up, before tax; required",
         "cap": "the most that is sold in one period; required",
+        "currency": "needed only for a customer who is billed in several",
     },
     "customers.ID.parent_changes[0]": {
         "at": "a time; required",

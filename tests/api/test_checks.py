@@ -70,6 +70,27 @@ def test_a_mistake_in_a_check_is_named(site):
         assert (answer.status_code, words in answer.json()["detail"]) == (status, True)
 
 
+def test_a_check_knows_what_a_rate_card_prices(site):
+    card = """
+        [rate_cards.models]
+        currency = "USD"
+        rows = [{ model = "small*", units = 2 }]
+        [plans.listed]
+        extends = "basic"
+        prices = []
+        rate_cards = ["models"]
+        spend_limit = 10
+        [customers.bolt]
+        subscriptions = [{ plan = "listed", start = 2026-03-01 }]
+    """
+    meter = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["model"]'
+    price = 'price = 1, where = { model = "own" }'
+    site.shop.terms(catalog(price, meter=meter, more=card), retroactive=True)
+    asked = {"customer": "bolt", "meter": "units"}
+    answers = [ask(site.gateway, **asked, dimensions={"model": its}) for its in ("small-2", "huge")]
+    assert [answer["reason"] for answer in answers] == [None, "unpriced"]
+
+
 def test_a_subscribe_key_signs_customers_up_and_touches_no_price_or_past(site):
     client, new = site.subscribe, {"customer": "bolt"}
     assert client.post("/v1/customers", json={"id": "bolt", "spend_limit": "5"}).is_success
@@ -80,6 +101,9 @@ def test_a_subscribe_key_signs_customers_up_and_touches_no_price_or_past(site):
         client.post("/v1/subscriptions/end", json=new | {"retroactive": True}),
         client.post("/v1/subscriptions/override", json=new | {"discount": "100%"}),
         client.post("/v1/prepaid", json=new | {"amount": "5", "reason": "mine"}),
+        client.post("/v1/subscriptions/change", json=new | {"discount": "100%"}),
+        client.post("/v1/subscriptions", json=new | {"plan": "basic", "bill_from": "2099-01-01"}),
+        client.patch("/v1/customers/bolt", json={"hold": True}),
         client.put("/v1/catalog", json={"toml": ""}),
         client.get("/v1/invoices"),
     ]

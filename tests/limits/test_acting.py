@@ -68,7 +68,7 @@ def test_watchers_that_race_issue_one_document(shop, terms):
 
 def test_the_periods_invoice_takes_off_its_interim_invoices(shop):
     shop.terms(catalog(plan="fee = 10\ninvoice_threshold = 100", customer='tax = "10%"'))
-    shop.send(use(89, "03-02"))
+    shop.send(use(99, "03-02"))
     assert acted(shop) == []
     shop.send(use(31, "03-03"))
     assert [acted(shop), acted(shop)] == [["143.00"], []]
@@ -78,17 +78,93 @@ def test_the_periods_invoice_takes_off_its_interim_invoices(shop):
         ("0.00", "230.00")
     ]
     shop.send(use(5, "03-30"), use(100, "04-01"))
-    assert acted(shop) == ["121.00"]
+    assert acted(shop) == ["110.00"]
     march = shop.invoice_on("04-02")
     assert lines(march) == [
-        *[("fee", "10.00"), ("usage", "225.00")],
-        *[("interim", "-130.00"), ("interim", "-100.00"), ("tax", "0.50")],
+        *[("fee", "10.00"), ("usage", "235.00")],
+        *[("interim", "-130.00"), ("interim", "-100.00"), ("tax", "1.50")],
     ]
     assert march.lines[2].description == "Less what was invoiced on INV-000001"
-    assert totals(shop.close_on("05-02")) == ["0.00"]
-    assert [str(month.recognized) for month in shop.revenue()][:2] == ["235.00", "110.00"]
+    assert totals(shop.close_on("05-02")) == ["11.00"]
+    assert [str(month.recognized) for month in shop.revenue()][:2] == ["245.00", "110.00"]
     assert str(shop.revenue()[-1].deferred) == "0.00"
     assert_sound(shop)
+
+
+def test_a_fee_alone_sets_off_no_interim_invoice(lite):
+    discount = 'start = 2026-03-01\ndiscount = "50%"'
+    lite.terms(catalog(plan="fee = 1000\ninvoice_threshold = 100", subscription=discount))
+    lite.send(use(199, "03-02"))
+    assert acted(lite) == []
+    lite.send(use(1, "03-02"))
+    assert acted(lite) == ["100.00"]
+
+
+def test_a_period_in_several_invoices_has_the_tax_of_one(lite):
+    lite.terms(catalog(customer='invoice_threshold = 10\ntax = "10%"'))
+    for day in range(2, 6):
+        lite.send(use("10.05", f"03-0{day}"))
+        lite.act_on_spend()
+    lite.close_on("04-02")
+    issued = [str(invoice.total) for invoice in lite.invoices.list()]
+    assert issued == ["11.06", "11.05", "11.06", "11.05", "0.00"]
+    assert_sound(lite)
+
+
+def test_new_credit_does_not_pay_for_what_an_interim_invoice_has_charged(lite):
+    lite.terms(catalog(customer="invoice_threshold = 100"))
+    lite.at("03-01").prepaid.add("acme", 30, "first")
+    lite.send(use(150, "03-02"))
+    assert acted(lite) == ["120.00"]
+    lite.prepaid.add("acme", 200, "second")
+    lite.send(use(50, "03-03"))
+    assert totals(lite.close_on("04-02")) == ["0.00"]
+    assert [str(its.available) for its in lite.balances("acme")] == ["0.00", "150.00"]
+    assert_sound(lite)
+
+
+def test_a_reissued_interim_invoice_is_taken_off_under_its_new_number(lite):
+    lite.terms(catalog(customer="invoice_threshold = 10"))
+    lite.send(use(15, "03-02"))
+    (number,) = lite.act_on_spend().issued
+    lite.customers.change("acme", address="1 New Street")
+    lite.reissue(number, "a new address")
+    assert lite.invoice_on("04-02").lines[1].description == "Less what was invoiced on INV-000002"
+    assert paid(lite) == 15
+
+
+def test_a_top_up_must_name_its_currency_where_there_are_two(lite):
+    euros = '[plans.euros]\ncurrency = "EUR"\nfee = 5'
+    lite.terms(catalog(customer=TOP_UP, more=euros))
+    with pytest.raises(Refused, match="billed in USD and EUR"):
+        lite.at("03-01").subscriptions.add("acme", "euros")
+    lite.customers.change("acme", top_up={"below": 5, "amount": 20, "cap": 60, "currency": "usd"})
+    lite.subscriptions.add("acme", "euros")
+    assert [lite.invoices.show(its).currency for its in lite.act_on_spend().issued] == ["USD"]
+
+
+def test_a_top_ups_cap_holds_when_the_subscription_is_begun_again(lite):
+    lite.terms(catalog(customer=TOP_UP))
+    lite.send(use(60, "03-02"))
+    assert acted(lite) == ["60.00"]
+    lite.at("03-03").subscriptions.end("acme")
+    lite.subscriptions.add("acme", "basic")
+    assert acted(lite.at("03-04")) == []
+
+
+def test_a_child_is_told_of_their_own_credit_and_a_payer_of_usage_with_no_price(lite):
+    children = '[customers.eu]\nparent = "acme"\n[customers.us]\nparent = "acme"'
+    lite.terms(catalog(customer="prepaid_only = true\npooled = []", more=children))
+    lite.webhooks.add(NEVER_CALLED)
+    for child in ("eu", "us"):
+        lite.at("03-01").prepaid.add(child, 10, "theirs")
+    lite.send(use(10, "03-02", customer="eu"), use("many", "03-02"))
+    lite.act_on_spend()
+    reached = [fact for topic, fact in told(lite) if topic == "limit.reached"]
+    assert [(its["customer"], its["kind"]) for its in reached] == [
+        ("eu", "balance"),
+        ("acme", "unpriced"),
+    ]
 
 
 def test_what_credit_or_a_fee_in_advance_has_covered_is_not_invoiced_again(lite):
@@ -226,6 +302,9 @@ def test_interim_invoices_change_when_a_customer_pays_and_not_what(lite, seed):
         catalog(tiers, plan=plan, policy=bounds, customer="invoice_threshold = 25", more=twin)
     )
     random, names = Random(seed), ("acme", "twin")
+    for name in names:
+        lite.at("03-01").customers.change(name, Manner(retroactive=True), tax="7.7%")
+        lite.prepaid.add(name, 40, "a gift", free=True)
     lite.close_on("03-01")
     for step in range(25):
         lite.now += timedelta(days=random.randrange(1, 6))
@@ -236,8 +315,6 @@ def test_interim_invoices_change_when_a_customer_pays_and_not_what(lite, seed):
             lite.act_on_spend()
             if roll < 0.2:
                 lite.events.void(name, "use", f"e{step}", "a test")
-            elif roll < 0.3:
-                lite.prepaid.add(name, 40, "a gift", free=True)
         if random.random() < 0.4:
             lite.close_on(lite.now.isoformat())
     lite.close_on("09-02")

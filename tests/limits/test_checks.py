@@ -163,6 +163,64 @@ def test_a_meter_that_the_plan_does_not_price_is_refused_under_a_limit(lite):
         left(lite, meter="image")
 
 
+def test_a_model_with_no_price_is_refused_before_it_is_used(lite):
+    meter = f"""{BY_MODEL.replace('"]', '", "size"]')}
+        derive = {{ size = "if(units > 9, 'long', 'short')" }}"""
+    price = 'price = 1, where = { model = "a1", size = "short" }'
+    lite.terms(catalog(price, meter=meter, plan="spend_limit = 10"))
+    asked = [{"model": "a1"}, {"model": "b"}, {"model": "a1", "size": "long"}]
+    reasons = [left(lite.at("03-02"), meter="units", dimensions=its)[0] for its in asked]
+    assert reasons == [None, "unpriced", "unpriced"]
+    with pytest.raises(Refused, match="no dimension 'modle'; did you mean 'model'"):
+        left(lite, meter="units", dimensions={"modle": "a"})
+
+
+@pytest.mark.parametrize(
+    ("limit", "later", "remaining"),
+    [
+        ("spend_limit = 100", "fee = 5_000\nspend_limit = 9_000", "96.00"),
+        ("prepaid_only = true\ncredit = { amount = 10 }", "credit = { amount = 900 }", "6.00"),
+        ("prepaid_only = true\ncredit = { amount = 62 }", "credit = { amount = 31 }", "46.00"),
+    ],
+)
+def test_a_change_that_is_yet_to_come_brings_no_fee_and_no_credit(lite, limit, later, remaining):
+    lite.terms(catalog(plan=limit, more=f'[plans.next]\nextends = "basic"\n{later}'))
+    lite.send(use(4, "03-02"))
+    lite.subscriptions.change("acme", plan="next", at="2026-03-20")
+    assert left(lite) == (None, remaining)
+
+
+def test_a_yearly_fee_is_not_part_of_a_months_spend(lite):
+    yearly = '[plans.support]\ncurrency = "USD"\ninterval = "year"\nfee = 1200'
+    lite.terms(catalog(customer="spend_limit = 100\nquotas = { images = 3 }", more=IMAGES + yearly))
+    lite.at("03-01").subscriptions.add("acme", "support")
+    lite.send(use(30, "03-02"), use(None, "03-02", type="image"))
+    assert [left(lite), left(lite, meter="images")] == [(None, "70.00"), (None, "2")]
+    assert left(lite.at("04-01"), meter="images") == (None, "3")
+
+
+def test_a_reservation_holds_only_what_its_meter_would_use(lite):
+    lite.terms(catalog(plan="spend_limit = 10", customer="prepaid_only = true", more=IMAGES))
+    lite.at("03-01").subscriptions.add("acme", "art")
+    lite.prepaid.add("acme", 20, "for images", meters=["images"])
+    lite.prepaid.add("acme", 15, "for anything")
+    assert left(lite, meter="images", reserve=20, request_id="a") == (None, "15.00")
+    assert left(lite, meter="units") == (None, "10.00")
+    assert left(lite, meter="images", reserve=9, request_id="b") == (None, "6.00")
+    assert left(lite, meter="units") == (None, "6.00")
+
+
+@pytest.mark.parametrize("limit", ["spend_limit = 10", "prepaid_only = true"])
+def test_usage_that_a_fast_clock_puts_in_the_next_period_counts(lite, limit):
+    lite.terms(catalog(customer=limit))
+    lite.at("03-31T23:50").prepaid.add("acme", 10, "top-up")
+    assert left(lite) == (None, "10.00")
+    lite.send(use(7, "04-01T00:01", request_id="r"))
+    assert left(lite.at("03-31T23:59")) == (None, "3.00")
+    lite.send(use(3, "04-01T00:01"))
+    assert left(lite.at("03-31T23:59"))[1] == "0.00"
+
+
 def test_a_plans_limit_is_on_its_subscription_and_a_customers_on_all(lite):
     lite.terms(catalog(plan="spend_limit = 10", more=IMAGES))
     lite.at("03-01").subscriptions.add("acme", "art")

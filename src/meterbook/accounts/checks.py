@@ -6,7 +6,7 @@ from itertools import combinations
 from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Coverage, Customer, Subscription
 from meterbook.accounts.commitments.checks import problems_with_commitments
-from meterbook.accounts.terms import calendar_of, chosen_plans, slices_of
+from meterbook.accounts.terms import calendar_of, chosen_plans, currency_of, slices_of
 from meterbook.catalog.limits import unknown_meters
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.section import key_path
@@ -28,6 +28,8 @@ def problems_of(catalog: Catalog, account: Account, before: Account | None) -> l
         problems += (f"{path}.subscriptions: {overlap}" for overlap in _overlaps(catalog, account))
     if not problems:
         problems += (f"{path}.{its}" for its in problems_with_commitments(catalog, account, before))
+    if not problems:
+        problems += (f"{path}.top_up.currency: {its}" for its in _of_top_up(catalog, account))
     problems += (f"{path}.{its}" for its in _of_limits(catalog, account.customer))
     now = {subscription.id: subscription for subscription in account.subscriptions}
     for old in before.subscriptions if before else ():
@@ -41,6 +43,19 @@ def _of_limits(catalog: Catalog, customer: Customer) -> Iterator[str]:
     if parent := customer.parent_at(FOREVER - MICROSECOND):
         for key in (key for key in ("top_up", "invoice_threshold") if getattr(customer, key)):
             yield f"{key}: {parent} is invoiced for them, so give it to {parent}"
+
+
+def _of_top_up(catalog: Catalog, account: Account) -> Iterator[str]:
+    if not (rule := account.customer.top_up):
+        return
+    held = [own for own in account.subscriptions if not own.finished]
+    codes = [currency_of(catalog, own).code for own in held]
+    if rule.currency and held and rule.currency not in codes:
+        yield f"they have no subscription in {rule.currency}"
+    for (one, code), (other, its) in combinations(zip(held, codes, strict=True), 2):
+        if not rule.currency and code != its and one.span.overlaps(other.span):
+            yield f"they are billed in {code} and {its}, so say which it is in"
+            return
 
 
 def _own_problems(

@@ -152,7 +152,7 @@ def customer_table(customer: Customer) -> dict[str, Any]:
     if customer.tax is not None:
         table["tax"] = values.written_percent(customer.tax)
     if customer.top_up:
-        table["top_up"] = asdict(customer.top_up)
+        table["top_up"] = {key: its for key, its in asdict(customer.top_up).items() if its}
     if customer.commitments:
         table["commitments"] = [commitment_table(its, written) for its in customer.commitments]
     return table

@@ -14,6 +14,7 @@ from meterbook.access import keys
 from meterbook.access.keys import Key
 from meterbook.api.helpers import Whereabouts
 from meterbook.api.limits import Room, in_time
+from meterbook.catalog import catalog_store
 from meterbook.core.decimals import EXACT
 from meterbook.core.errors import Damaged, Unauthorized
 from meterbook.core.runtime.worker import Workers
@@ -76,7 +77,7 @@ class Checker:
                     position = await self._position_since(question.customer, since)
         if key.id in self._revoked:
             raise Unauthorized("this key has been revoked")
-        question = self._standings.understood(question)
+        question = self._standings.understood(question, position)
         if not (question.reserves and position.standing.is_limited(position.customer)):
             return self._standings.answer(question, position, self._log.now())
         with self._room.taken(1, key.name):
@@ -132,7 +133,11 @@ class Checker:
 
     def _step(self, wanted: Collection[str]) -> tuple[Update, set[int]]:
         with self._workers.lend() as worker:
-            return worker.call(partial(_step, self._where, wanted))
+            update, revoked = worker.call(partial(_step, self._where, wanted))
+        if update.catalog:
+            with self._log.database.read() as tx:
+                catalog_store.with_rate_cards(tx, update.catalog)
+        return update, revoked
 
     async def _reserve(self) -> None:
         while group := [its for its in self._queue if not its.answer.cancelled()]:

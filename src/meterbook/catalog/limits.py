@@ -9,6 +9,7 @@ from msgspec import Struct
 from meterbook.catalog import values
 from meterbook.catalog.section import Section, key_path
 from meterbook.core.errors import did_you_mean, quoted
+from meterbook.core.money import Currency
 
 
 class Limits(Struct, frozen=True, omit_defaults=True):
@@ -24,12 +25,13 @@ class Limits(Struct, frozen=True, omit_defaults=True):
         return self.spend_limit is not None or bool(self.prepaid_only or self.quotas)
 
 
-class TopUp(Struct, frozen=True):
+class TopUp(Struct, frozen=True, omit_defaults=True):
     """Credit that is sold by itself when the balance is low."""
 
     below: Decimal
     amount: Decimal
     cap: Decimal  # the most that is sold in one period
+    currency: str | None = None  # for a customer who is billed in several
 
 
 def read_limits(section: Section) -> dict[str, Any]:
@@ -56,10 +58,11 @@ def unknown_meters(quotas: Collection[str], meters: Collection[str]) -> Iterator
 
 
 def read_top_up(section: Section) -> TopUp | None:
-    below, amount, cap = (section.need(key, values.positive) for key in TopUp.__struct_fields__)
+    below, amount, cap = (section.need(key, values.positive) for key in ("below", "amount", "cap"))
+    currency = section.get("currency", lambda code: Currency.of(values.name(code)).code)
     section.finish()
     if not (below and amount and cap):
         return None
     if cap < amount:
         section.complain("cap", "is less than one top-up")
-    return TopUp(below, amount, cap)
+    return TopUp(below, amount, cap, currency)

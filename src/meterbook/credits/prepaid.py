@@ -28,8 +28,10 @@ from meterbook.core.periods import Span, day_of
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.credits.statements import GrantStatement, statement
+from meterbook.credits.wallet import BilledSoFar
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
+from meterbook.invoicing.documents import one_offs
 from meterbook.invoicing.documents.inputs import Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
@@ -174,7 +176,7 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         start=start,
         expires=expires,
         whole_periods=False,
-        added_after=grants.billed_so_far(unit.tx, unit.account),
+        added_after=_invoiced_so_far(unit),
         amount=size,
         cost=cost,
         scope=scope,
@@ -192,6 +194,17 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         added_at=unit.snapshot.now,
         reason=reason,
     )
+
+
+def _invoiced_so_far(unit: UnitOfWork) -> BilledSoFar:
+    """New credit must not pay again for the usage on an interim invoice."""
+    billed = grants.billed_so_far(unit.tx, unit.account)
+    interims = (its.interim for its in one_offs.waiting(unit.tx, [unit.account.customer.id]))
+    covered = {
+        BilledSoFar.name_of(its.subscription_id, its.period): its.covers
+        for its in sorted(filter(None, interims), key=lambda its: its.covers)
+    }
+    return replace(billed, amounts=billed.amounts | covered)
 
 
 def _limits(unit: UnitOfWork, how: GrantOptions) -> tuple[CreditScope | None, int, Decimal | None]:

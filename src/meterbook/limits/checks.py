@@ -27,6 +27,7 @@ class Question(Struct, frozen=True, gc=False):
     request_id: str | None = None
     expires_in: timedelta = USUAL_TIMEOUT
     is_billable: bool = False  # whether the catalog means its meter to have a price
+    lacks_price: bool = False  # for its dimensions, though the plan prices the meter
 
     @property
     def reserves(self) -> bool:
@@ -107,6 +108,9 @@ def _refusal(
             return "unpriced", standing.unpriced
         if question.is_billable and not (rooms or meter in standing.priced):
             return "unpriced", f"the plan of {standing.payer} has no price for {meter}"
+        if question.lacks_price:
+            where = ", ".join(f"{name} {quoted(its)}" for name, its in question.dimensions.items())
+            return "unpriced", f"the plan of {standing.payer} has no price for {meter} with {where}"
     for room in sorted(rooms, key=lambda room: (room.reason == "quota", room.left)):
         wanted = question.reserve if room.currency else question.reserve_quantity
         if room.left <= 0 or room.left < wanted:
@@ -139,7 +143,8 @@ def _rooms(
                 continue
             left = minus(cap.limit, cap.used)
             if cap.currency:
-                left = minus(left, total(its.amount for its in theirs))
+                bearing = (its for its in theirs if not its.meter or its.meter in cap.meters)
+                left = minus(left, total(its.amount for its in bearing))
                 yield _Room("spend_limit", owner, left, cap.currency)
             else:
                 (name,) = cap.meters
@@ -156,14 +161,25 @@ def _rooms(
 def _credit_left(
     question: Question, position: Position, meter: str, held: Sequence[Reservation]
 ) -> Decimal:
-    """What others have reserved comes out of their own credit, and then out of what is shared."""
-    standing, reserved = position.standing, dict[str, Decimal]()
+    """Each reservation comes first out of the credit that this request could not use anyway."""
+    standing, credit = position.standing, position.standing.credit
+    usable = set(standing.credit_for(position.customer, meter, question.dimensions))
+    if not held:
+        return total(credit[place].amount for place in usable)
+    reserved, left = dict[tuple[str, str], Decimal](), dict[int, Decimal]()
     for reservation in held:
-        name = reservation.customer
-        reserved[name] = total([reservation.amount], reserved.get(name, ZERO))
-    own, shared = standing.balance(position.customer, meter, question.dimensions)
-    own = minus(own, reserved.pop(position.customer, ZERO))
-    for name, amount in reserved.items():
-        theirs, may_share = standing.balance(name, meter, question.dimensions)
-        shared = minus(shared, min(may_share, max(minus(amount, theirs), ZERO)))
-    return total([own, max(shared, ZERO)])
+        key = reservation.customer, reservation.meter or meter
+        reserved[key] = total([reservation.amount], reserved.get(key, ZERO))
+
+    def order(place: int) -> tuple[object, ...]:
+        its = credit[place]
+        return place in usable, not its.children, not its.where, len(its.meters)
+
+    # A reservation does not keep its dimensions, so it may not be one that a `where` takes.
+    places = sorted((n for n, its in enumerate(credit) if n in usable or not its.where), key=order)
+    for (customer, name), amount in reserved.items():
+        for place in places:
+            if name in credit[place].meters and credit[place].is_for(customer, standing.payer):
+                taken = min(amount, before := left.get(place, credit[place].amount))
+                left[place], amount = minus(before, taken), minus(amount, taken)
+    return total(left.get(place, credit[place].amount) for place in usable)

@@ -6,46 +6,52 @@ It is a payment on account: the period's own invoice lists all the usage, and ta
 from collections.abc import Iterator
 from decimal import Decimal
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts import account_store
-from meterbook.core.decimals import plain, total
+from meterbook.core.decimals import minus, plain, total
 from meterbook.core.periods import day_of
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import one_offs
 from meterbook.invoicing.documents.inputs import Heading
 from meterbook.invoicing.documents.one_offs import Interim, OneOff
 from meterbook.invoicing.documents.standalone import UnitOfWork, inputs_of
-from meterbook.limits.payers import Payer, RunningPeriod
+from meterbook.limits.payers import Payer
+from meterbook.limits.periods import RunningPeriod
 from meterbook.storage import rows, schema
 
 
-def interims_due(payer: Payer) -> Iterator[tuple[RunningPeriod, Decimal]]:
-    """Each with the spend that nothing has covered, once that has reached the threshold."""
+class InterimDue(Struct, frozen=True):
+    period: RunningPeriod
+    amount: Decimal
+    covers: Decimal
+
+
+def interims_due(payer: Payer) -> Iterator[InterimDue]:
+    """For the usage that nothing has covered, once that has reached the threshold."""
     for active, period in payer.current:
         threshold = payer.customer.invoice_threshold or active.limits.invoice_threshold
         if threshold and period.terms.policy.issue == "automatic":
-            taken_off = (
-                its.amount
-                for its in payer.interims
-                if its.waits_for(active.subscription)
-                and its.interim
-                and its.interim.period.overlaps(period.terms.period)
-            )
-            if (amount := total(taken_off, payer.unpaid(period))) >= threshold:
-                yield period, period.terms.currency.round(amount)
+            overage, invoiced = payer.overage(period), payer.invoiced(period)
+            amount = min(minus(total([period.used, overage]), invoiced), payer.unpaid(period))
+            if amount >= threshold:
+                covers = minus(total([payer.paid(period), invoiced, amount]), overage)
+                yield InterimDue(period, period.terms.currency.round(amount), covers)
 
 
-def issue_interim(log: Log, unit: UnitOfWork, period: RunningPeriod, amount: Decimal) -> str | None:
+def issue_interim(log: Log, unit: UnitOfWork, due: InterimDue) -> str | None:
     """Gives its number; or None if a default subscription's beginning is not yet known."""
-    tx, snapshot, terms, customer = unit.tx, unit.snapshot, period.terms, unit.account.customer
-    if not (subscription_id := period.open.subscription_id or _stored_default(unit)):
+    tx, snapshot, customer = unit.tx, unit.snapshot, unit.account.customer
+    terms, amount = due.period.terms, due.amount
+    if not (subscription_id := due.period.open.subscription_id or _stored_default(unit)):
         return None
-    key, interim = (
-        rows.next_id(tx, schema.one_offs),
-        Interim(subscription_id, terms.period, terms.tax),
+    key = rows.next_id(tx, schema.one_offs)
+    interim = Interim(subscription_id, terms.period, terms.tax, due.covers)
+    words = (
+        f"Usage in {terms.label} through {day_of(snapshot.now, customer.zone)};"
+        " the period's invoice will list it and take this off"
     )
-    words = f"Spend in {terms.label} through {day_of(snapshot.now, customer.zone)}"
     inputs = inputs_of(
         snapshot, customer, terms.currency, "interim", interim.item(key, words, amount)
     )
@@ -55,9 +61,9 @@ def issue_interim(log: Log, unit: UnitOfWork, period: RunningPeriod, amount: Dec
         customer=customer.id,
         currency=terms.currency.code,
         amount=amount.copy_negate(),
-        description=f"Less what was invoiced on {number}",
+        description=Interim.taken_off_as(number),
         added_at=snapshot.now,
-        interim=interim,
+        interim=replace(interim, number=number),
     )
     summary = f"interim invoice {number}: {plain(amount)} {terms.currency.code} for {customer.id}"
     log.decide(tx, "one_off.interim", summary, "spend passed the threshold", one_off=deduction)

@@ -11,17 +11,19 @@ from sqlalchemy import Connection
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.external_ids import Directory
-from meterbook.accounts.terms import calendar_of, reported_periods
+from meterbook.accounts.terms import Slice, Terms, calendar_of, reported_periods
 from meterbook.catalog.model import Catalog
 from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.credits.grants import holder_of
 from meterbook.credits.projection import as_agreed, late_periods, open_periods
+from meterbook.events.sources import SKEW
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.documents import one_offs
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict
-from meterbook.limits.payers import Payer, RunningPeriod
+from meterbook.limits.payers import Payer
+from meterbook.limits.periods import RunningPeriod
 from meterbook.metering.live import running_usage
 from meterbook.metering.queries import UsageQuery
 
@@ -103,9 +105,9 @@ def _with_default(catalog: Catalog, account: Account, now: datetime) -> Account:
 
 
 def _with_usage(snapshot: Snapshot, payers: dict[str, Payer], cut: int) -> Iterator[Payer]:
-    catalog, until = snapshot.catalog, snapshot.now + MICROSECOND
+    catalog, until = snapshot.catalog, snapshot.now + SKEW + MICROSECOND
     begun = [
-        (own.key, terms)
+        (own.key, _without_later_changes(terms, snapshot.now))
         for account in snapshot.stored_accounts.values()
         for own in account.subscriptions
         for terms in reported_periods(catalog, account.customer, own, until)
@@ -123,6 +125,25 @@ def _with_usage(snapshot: Snapshot, payers: dict[str, Payer], cut: int) -> Itera
     found = [replace(payers[name], periods=by_payer[name]) for name in snapshot.stored_accounts]
     yield from (payer for payer in found if not payer.needs_credit)
     yield from _with_credit(snapshot, [payer for payer in found if payer.needs_credit])
+
+
+def _without_later_changes(terms: Terms, now: datetime) -> Terms:
+    """A change that is yet to come may be taken back, so its fee and its credit do not count."""
+    begun = [part for part in terms.slices if part.span.start <= now]
+    if not (begun and (later := terms.slices[len(begun) :])):
+        return terms
+    present = begun[-1]
+
+    def continued(part: Slice) -> Slice:
+        """But credit that is going to be taken away must not be spent."""
+        credit, next_credit = present.plan.credit, part.plan.credit
+        if not (credit and next_credit and credit.scope == next_credit.scope):
+            credit = None
+        elif next_credit.amount < credit.amount:
+            credit = replace(credit, amount=next_credit.amount)
+        return replace(present, span=part.span, plan=replace(present.plan, credit=credit))
+
+    return replace(terms, slices=(*begun, *map(continued, later)))
 
 
 def _with_credit(snapshot: Snapshot, payers: Sequence[Payer]) -> Iterator[Payer]:

@@ -1,7 +1,7 @@
 """What webhooks are told of a payer's spend. Each fact has a subject, and is told once."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Literal, NamedTuple
@@ -12,10 +12,11 @@ from meterbook.core import codec
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span
-from meterbook.credits.grants import LOW_PERCENT
+from meterbook.credits.grants import LOW_PERCENT, Grant
 from meterbook.events.outbox import Topic
 from meterbook.invoicing.close.charge_bound import LargeCharge
 from meterbook.limits.payers import Payer
+from meterbook.limits.periods import RunningPeriod
 from meterbook.limits.standing import Cap
 from meterbook.limits.top_ups import LowBalance
 from meterbook.rating.shares import amounts_by_child
@@ -42,11 +43,12 @@ class LimitUse(Struct, frozen=True, kw_only=True):
     customer: str
     period_start: datetime
     period_end: datetime
-    kind: Literal["spend_limit", "quota", "balance", "top_up_cap"]
+    kind: Literal["spend_limit", "quota", "balance", "top_up_cap", "unpriced"]
     meter: str | None = None
     currency: str | None = None
     limit: Decimal | None = None  # None for a balance
     remaining: Decimal
+    detail: str | None = None  # of usage that cannot be priced
 
 
 class SpendHeld(Struct, frozen=True):
@@ -73,12 +75,13 @@ def notices_of(payer: Payer, low: LowBalance | None) -> Iterator[Notice]:
     if low and payer.customer.top_up:
         yield _capped(payer.customer.id, payer.customer.top_up.cap, low)
     yield from _of_balances(payer)
+    yield from _unpriced(payer)
 
 
 def _thresholds(payer: Payer) -> Iterator[Notice]:
     for customer in (payer.customer, *payer.children.values()):
         spends: dict[tuple[Span, Currency], list[Decimal]] = defaultdict(list)
-        for period in payer.periods if customer.spend_thresholds else ():
+        for period in payer.begun if customer.spend_thresholds else ():
             spend = period.rating.amount
             if customer is not payer.customer:
                 spend = amounts_by_child(period.rating.lines).get(customer.id, ZERO)
@@ -124,31 +127,55 @@ def _capped(customer: str, cap: Decimal, low: LowBalance) -> Notice:
     return _limit_notice(fact, True, terms.period.start, trimmed(cap))
 
 
-def _of_balances(payer: Payer) -> Iterator[Notice]:
-    """Each new grant, or period of a plan's credit, lets them be told again."""
-    standing = payer.standing
-    for _, period in payer.current if standing.limits[standing.payer].prepaid else ():
-        span, currency = period.terms.period, period.terms.currency
-        held = [its for its in payer.grants_for(period) if its.covers(span) and not its.is_postpaid]
-        if not held:
-            continue
-        newest = max(held, key=lambda grant: (grant.subscription_id is None, grant.id))
-        balance, left = standing.least_balance(currency), total(its.balance for its in held)
-        mark = newest.alert_below or percent_of(newest.amount, LOW_PERCENT)
-        if left > mark:
-            continue
+def _unpriced(payer: Payer) -> Iterator[Notice]:
+    if (detail := payer.standing.unpriced) and payer.is_limited and payer.current:
+        span = payer.current[0][1].terms.period
         fact = LimitUse(
-            customer=standing.payer,
+            customer=payer.customer.id,
             period_start=span.start,
             period_end=span.end,
-            kind="balance",
-            currency=currency.code,
-            remaining=currency.round(balance),
+            kind="unpriced",
+            remaining=ZERO,
+            detail=detail,
         )
-        bought = max((its.id for its in held if its.subscription_id is None), default=None)
-        yield _limit_notice(
-            fact, not left, bought, period.terms.slices[-1].plan.credit and span.start
-        )
+        yield _limit_notice(fact, True, span.start, detail)
+
+
+def _of_balances(payer: Payer) -> Iterator[Notice]:
+    """The payer's, and that of each child who has credit or `prepaid_only` of their own."""
+    name, limits = payer.customer.id, payer.standing.limits
+    prepaid = [customer for customer, own in limits.items() if own.prepaid]
+    for _, period in payer.current if prepaid else ():
+        held: dict[str, list[Grant]] = defaultdict(list)
+        for grant in payer.grants_for(period):
+            if grant.covers(period.terms.period) and not grant.is_postpaid:
+                for customer in (grant.scope and grant.scope.children) or [name]:
+                    held[customer].append(grant)
+        shared = [its for its in held[name] if "credit" in payer.customer.pooled or its.step]
+        for customer in dict.fromkeys([*prepaid, *(held if name in prepaid else ())]):
+            if usable := [*held[customer], *(shared if customer != name else ())]:
+                yield from _of_balance(payer, customer, period, usable)
+
+
+def _of_balance(
+    payer: Payer, customer: str, period: RunningPeriod, held: Sequence[Grant]
+) -> Iterator[Notice]:
+    """Each new grant, or period of a plan's credit, lets it be told again."""
+    span, currency = period.terms.period, period.terms.currency
+    newest = max(held, key=lambda grant: (grant.subscription_id is None, grant.id))
+    left = total(its.balance for its in held)
+    if left > (newest.alert_below or percent_of(newest.amount, LOW_PERCENT)):
+        return
+    fact = LimitUse(
+        customer=customer,
+        period_start=span.start,
+        period_end=span.end,
+        kind="balance",
+        currency=currency.code,
+        remaining=currency.round(payer.standing.least_balance(customer, currency)),
+    )
+    bought = max((its.id for its in held if its.subscription_id is None), default=None)
+    yield _limit_notice(fact, not left, bought, period.terms.slices[-1].plan.credit and span.start)
 
 
 def _limit_notice(fact: LimitUse, is_reached: bool, *occasion: object) -> Notice:

@@ -33,7 +33,7 @@ class Checks:
             self._standings.apply(update := self._tracker.step([question.customer]))
             if not (position := self._standings.position_of(question.customer)):
                 raise Damaged(update.failed[question.customer])
-            question = self._standings.understood(question)
+            question = self._standings.understood(question, position)
             if not (question.reserves and position.standing.is_limited(position.customer)):
                 return self._standings.answer(question, position, update.as_of)
         return reserve(self._log, [(question, position)])[0]

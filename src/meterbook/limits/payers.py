@@ -10,24 +10,23 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Account, Customer, Subscription
-from meterbook.accounts.terms import Slice, Terms, slices_of
+from meterbook.accounts.terms import Slice, slices_of
 from meterbook.catalog.credit_terms import CreditScope
 from meterbook.catalog.limits import Limits
 from meterbook.catalog.model import Catalog
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.money import percent_of
-from meterbook.core.periods import Span
+from meterbook.core.periods import Span, usual_length
 from meterbook.credits.grants import Grant, holder_of
-from meterbook.credits.projection import OpenPeriod, UnbilledPeriod, project
+from meterbook.credits.projection import UnbilledPeriod, project
 from meterbook.credits.wallet import Allocation
 from meterbook.credits.wallets import Wallets
+from meterbook.events.sources import SKEW
 from meterbook.invoicing.documents.one_offs import OneOff
-from meterbook.limits.standing import Cap, Credit, OwnLimits, Standing
-from meterbook.metering.live import RunningUsage
+from meterbook.limits.periods import RunningPeriod
+from meterbook.limits.standing import Cap, Credit, OwnLimits, Prices, Standing
 from meterbook.rating.lines import top_up_in
-from meterbook.rating.period import Rating, rate
 from meterbook.rating.shares import amounts_by_child
-from meterbook.rating.usage import Usage
 
 _LOOK_AHEAD = timedelta(days=1)
 
@@ -38,55 +37,6 @@ class Active(Struct, frozen=True):
     subscription: Subscription
     part: Slice  # from now until that may change
     limits: Limits
-
-
-class RunningPeriod(Struct, frozen=True, dict=True):
-    """An open period. After more usage, a new one takes its place."""
-
-    open: OpenPeriod
-    running: RunningUsage
-
-    @property
-    def terms(self) -> Terms:
-        return self.open.terms
-
-    @cached_property
-    def finer(self) -> Usage:
-        return self.running.usage
-
-    @cached_property
-    def usage(self) -> Usage:
-        """Also of the meters that have only a quota."""
-        places = self.running.query.places
-        if len(set(places)) == len(places):
-            return self.finer
-        return {name: its.regrouped(places) for name, its in self.finer.items()}
-
-    @cached_property
-    def rating(self) -> Rating:
-        return rate(self.terms, self._priced(self.usage))
-
-    def _priced(self, usage: Usage) -> Usage:
-        return {name: usage[name] for name in self.terms.meters}
-
-    def unbilled(self, is_current: bool) -> UnbilledPeriod:
-        """While a period runs, a top-up to its minimum is room for usage, and so draws nothing."""
-        period, rating, usage = self.open, self.rating, self._priced(self.usage)
-        if is_current and top_up_in(rating.lines):
-            slices = (replace(s, plan=replace(s.plan, minimum=None)) for s in self.terms.slices)
-            period = replace(period, terms=replace(self.terms, slices=tuple(slices)))
-            rating = rate(period.terms, usage)
-        finer, boundaries = self._priced(self.finer), self.running.query.boundaries
-        return UnbilledPeriod.of(period, usage, finer, rating, boundaries)
-
-    @property
-    def problem(self) -> str | None:
-        """Why some of its usage cannot be priced."""
-        whose = f"usage of {self.terms.customer} in {self.terms.label}"
-        for name in self.rating.unpriced:
-            return f"some {whose} has no price for {name}"
-        unread = (name for name, its in self.usage.items() if its.unreadable)
-        return next((f"some {whose} cannot be read by the meter {name}" for name in unread), None)
 
 
 class Payer(Struct, frozen=True, dict=True):
@@ -145,24 +95,42 @@ class Payer(Struct, frozen=True, dict=True):
         times += (own.open_span.start for own in self.account.subscriptions)
         times += (at for its in self.customer.children for at in (its.span.start, its.span.end))
         for period in self.periods:
-            times += (period.terms.period.end, *period.open.boundaries)
+            end = period.terms.period.end
+            times += (end - SKEW, end, *period.open.boundaries)
         return min(at for at in times if at > self.now)
 
     @cached_property
+    def begun(self) -> list[RunningPeriod]:
+        """The next one too, if a producer whose clock is ahead has put usage in it."""
+        return [its for its in self.periods if its.terms.period.start <= self.now or its.has_usage]
+
+    @cached_property
     def current(self) -> list[tuple[Active, RunningPeriod]]:
-        return [
+        return [pair for pair in self._unended if pair[1].terms.period.start <= self.now]
+
+    @cached_property
+    def _unended(self) -> list[tuple[Active, RunningPeriod]]:
+        """Those that price usage come first, and of them the shortest: "a period" means that."""
+        found = [
             (active, period)
             for active in self.active
-            for period in self.periods
+            for period in self.begun
             if period.open.subscription_id == active.subscription.key
-            and period.terms.period.holds(self.now)
+            and period.terms.period.end > self.now
         ]
+        return sorted(
+            found,
+            key=lambda pair: (
+                not pair[0].part.plan.meters,
+                usual_length(pair[0].part.plan.interval),
+            ),
+        )
 
     @cached_property
     def _projected(self) -> Wallets | None:
         if self.wallets is None:
             return None
-        unbilled = [its.unbilled(its.terms.period.holds(self.now)) for its in self.periods]
+        unbilled = [its.unbilled(its.terms.period.end > self.now) for its in self.begun]
         wallets = self.wallets.of({holder_of(its.terms) for its in (*self.late, *unbilled)})
         project(wallets, [*self.late, *unbilled], self.now)
         return wallets
@@ -177,17 +145,33 @@ class Payer(Struct, frozen=True, dict=True):
         known = self._projected.allocations_of(holder_of(period.terms)) if self._projected else ()
         return (allocation for allocation in known if allocation.charge.period_key == key)
 
+    def overage(self, period: RunningPeriod) -> Decimal:
+        return total(amount for its in self._allocations(period) for amount in its.overage.values())
+
     def spend(self, period: RunningPeriod) -> Decimal:
         """Before credit and tax, and without a top-up to a minimum."""
-        overage = (amount for its in self._allocations(period) for amount in its.overage.values())
-        return total(overage, minus(period.rating.amount, top_up_in(period.rating.lines)))
+        rating = period.rating
+        return total([self.overage(period), minus(rating.amount, top_up_in(rating.lines))])
+
+    def paid(self, period: RunningPeriod) -> Decimal:
+        """By grants, of all but its fees in advance."""
+        in_arrears = [its for its in self._allocations(period) if not its.charge.plan]
+        return total(its.paid_by(grant) for its in in_arrears for grant in its.drawn)
+
+    def invoiced(self, period: RunningPeriod) -> Decimal:
+        """On interim invoices."""
+        key, span = period.open.subscription_id, period.terms.period
+        return total(
+            one_off.amount.copy_negate()
+            for one_off in self.interims
+            if (its := one_off.interim) and its.subscription_id == key and its.period.overlaps(span)
+        )
 
     def unpaid(self, period: RunningPeriod) -> Decimal:
-        """The spend that neither a grant nor a fee in advance has covered."""
-        in_arrears = [its for its in self._allocations(period) if not its.charge.plan]
-        paid = total(its.paid_by(grant) for its in in_arrears for grant in its.drawn)
+        """The spend that no grant, fee in advance or interim invoice has covered."""
         ahead = period.unbilled(True).after.fees.values() if period.terms.fees_apart else ()
-        return minus(self.spend(period), total((its.amount for its in ahead), paid))
+        covered = total((its.amount for its in ahead), self.paid(period))
+        return minus(self.spend(period), total([covered, self.invoiced(period)]))
 
     @cached_property
     def standing(self) -> Standing:
@@ -202,7 +186,7 @@ class Payer(Struct, frozen=True, dict=True):
         for child in (child for child in self.children.values() if child.limits != Limits()):
             own = [*self._caps(child)], tuple(priced) if child.prepaid_only else ()
             limits[child.id] = OwnLimits(child.features, child.limits.can_refuse, *own)
-        relevant = self.periods if self.wallets else [period for _, period in self.current]
+        relevant = self.begun if self.wallets else [period for _, period in self.current]
         unpriced = next(filter(None, (period.problem for period in relevant)), None)
         if unmeasured:
             unpriced = f"{name} has no open period now, so their spend is not known"
@@ -210,7 +194,7 @@ class Payer(Struct, frozen=True, dict=True):
             m for its in self.periods for m, own in its.terms.meters.items() if own.carries_over
         }
         usual = tuple(meter for meter in priced if meter not in levels) or tuple(priced)
-        credit = [*self._credit()]
+        credit = self._credit()
         alike: dict[object, int] = {}
         kinds = {
             meter: alike.setdefault(
@@ -218,7 +202,10 @@ class Payer(Struct, frozen=True, dict=True):
             )
             for meter, currency in priced.items()
         }
-        return Standing(name, bool(self.active), limits, priced, usual, credit, unpriced, kinds)
+        zone = self.customer.timezone
+        prices = [Prices(its.part.plan.name, its.part.overrides, zone) for its in self.active]
+        known = priced, usual, credit, unpriced, kinds, prices
+        return Standing(name, bool(self.active), limits, *known)
 
     def _prepaid(self) -> tuple[str, ...]:
         own = self.customer.prepaid_only
@@ -230,28 +217,33 @@ class Payer(Struct, frozen=True, dict=True):
     def _caps(self, customer: Customer) -> Iterator[Cap]:
         """A customer's own limit is on all their subscriptions, in place of their plans'."""
         child = None if customer is self.customer else customer.id
-        spent: dict[str, Cap] = {}
-        quotas: dict[str, Cap] = {}
-        for active, period in self.current:
+        spent: dict[tuple[str, str, bool], Cap] = {}
+        quotas: dict[tuple[str, bool], Cap] = {}
+        for active, period in self._unended:
             plans, terms = Limits() if child else active.limits, period.terms
             spend, meters = self.spend(period), active.part.plan.meters
+            is_next = terms.period.start > self.now
             if child:
                 spend = amounts_by_child(period.rating.lines).get(child, ZERO)
             if customer.spend_limit is not None:
+                key = terms.currency.code, active.part.plan.interval, is_next
                 cap = Cap(customer.spend_limit, ZERO, terms.period, terms.currency, ())
-                cap = spent.get(terms.currency.code, cap)
-                whole = replace(cap, used=total([cap.used, spend]), meters=(*cap.meters, *meters))
-                spent[terms.currency.code] = whole
+                cap = spent.get(key, cap)
+                spent[key] = replace(
+                    cap, used=total([cap.used, spend]), meters=(*cap.meters, *meters)
+                )
             elif plans.spend_limit is not None:
                 yield Cap(plans.spend_limit, spend, terms.period, terms.currency, meters)
             for meter, most in (plans.quotas | customer.quotas).items():
-                if meter not in quotas or meter in meters:  # the plan that prices it says when
-                    used = _quantity(period, meter, child)
-                    quotas[meter] = Cap(most, used, terms.period, None, (meter,))
-        yield from (*spent.values(), *quotas.values())
+                if (meter, is_next) not in quotas or meter in meters:  # its own plan says when
+                    used = period.quantity(meter, child)
+                    quotas[meter, is_next] = Cap(most, used, terms.period, None, (meter,))
+        # A yearly fee beside monthly usage is no reason to refuse a request.
+        yield from [cap for cap in spent.values() if cap.meters] or spent.values()
+        yield from quotas.values()
 
-    def _credit(self) -> Iterator[Credit]:
-        """A grant that several subscriptions may use is listed once for each, by their meters."""
+    def _credit(self) -> list[Credit]:
+        found: dict[tuple[int, Decimal], Credit] = {}  # credits may have two plans' rates
         for active, period in self.current:
             plan, terms = active.part.plan, period.terms
             for grant in self.grants_for(period):
@@ -274,10 +266,7 @@ class Payer(Struct, frozen=True, dict=True):
                     if anywhere.takes(meter, {}, bool(plan.credit_rate_of(meter)))
                 )
                 is_pooled = "credit" in self.customer.pooled or bool(grant.step)
-                yield Credit(amount, meters, scope.where, scope.children, is_pooled)
-
-
-def _quantity(period: RunningPeriod, meter: str, child: str | None) -> Decimal:
-    usage = period.usage[meter]
-    cells = usage.by_child(usage.tallies).get(child, []) if child else list(usage.tallies)
-    return usage.quantity(cells, period.terms.whole_period.micros)
+                if same := found.get(key := (grant.id, amount)):
+                    meters += same.meters
+                found[key] = Credit(amount, meters, scope.where, scope.children, is_pooled)
+        return list(found.values())

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 from msgspec import Struct
 
+from meterbook.accounts.overrides import Override
 from meterbook.catalog.multipliers import matches
 from meterbook.catalog.values import Filter
 from meterbook.core.decimals import ZERO, total
@@ -31,6 +32,17 @@ class Credit(Struct, frozen=True, gc=False):
     children: tuple[str, ...]  # if it is for them alone
     is_pooled: bool  # whether any child may use it
 
+    def is_for(self, customer: str, payer: str) -> bool:
+        return customer in self.children if self.children else self.is_pooled or customer == payer
+
+
+class Prices(Struct, frozen=True, gc=False):
+    """What one subscription prices by now."""
+
+    plan: str
+    overrides: tuple[Override, ...]
+    timezone: str
+
 
 class OwnLimits(Struct, frozen=True, gc=False):
     """A payer's, which hold for their children too; or one child's."""
@@ -51,28 +63,24 @@ class Standing(Struct, frozen=True, gc=False):
     credit: Sequence[Credit] = ()
     unpriced: str | None = None  # why some usage cannot be priced
     kinds: Mapping[str, int] = {}  # by meter; equal where the currency and the credit are
+    prices: Sequence[Prices] = ()
 
     def is_limited(self, customer: str) -> bool:
         owners = (self.limits.get(name) for name in (self.payer, customer))
         return any(own and own.can_refuse for own in owners)
 
-    def least_balance(self, currency: Currency) -> Decimal:
-        """The credit that the payer has, whatever they use next."""
+    def least_balance(self, customer: str, currency: Currency) -> Decimal:
+        """The credit that they have, whatever they use next."""
         meters = (meter for meter in self.usual_meters if self.priced[meter] == currency)
-        return min((total(self.balance(self.payer, meter, {})) for meter in meters), default=ZERO)
+        usable = (self.credit_for(customer, meter, {}) for meter in meters)
+        return min((total(self.credit[n].amount for n in its) for its in usable), default=ZERO)
 
-    def balance(
-        self, customer: str, meter: str, dimensions: Mapping[str, str]
-    ) -> tuple[Decimal, Decimal]:
-        """The credit that can pay for some usage: the customer's own, and what is shared."""
-        own = shared = ZERO
-        for credit in self.credit:
-            if meter not in credit.meters or not matches(credit.where, dimensions):
-                continue
-            if credit.children == (customer,):
-                own = total([own, credit.amount])
-            elif customer in credit.children or (
-                not credit.children and (credit.is_pooled or customer == self.payer)
-            ):
-                shared = total([shared, credit.amount])
-        return own, shared
+    def credit_for(self, customer: str, meter: str, dimensions: Mapping[str, str]) -> list[int]:
+        """The places of the credit that is sure to pay for some usage."""
+        return [
+            place
+            for place, its in enumerate(self.credit)
+            if meter in its.meters
+            and its.is_for(customer, self.payer)
+            and matches(its.where, dimensions)
+        ]

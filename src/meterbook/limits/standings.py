@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import product
 from typing import TypeVar
+from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
+from meterbook.catalog.model import Catalog
 from meterbook.core.errors import Refused, did_you_mean, quoted
 from meterbook.core.instants import EPOCH, to_micros
 from meterbook.events.reservations import Reservation
@@ -13,6 +16,7 @@ from meterbook.limits.checks import Check, Position, Question, decide
 from meterbook.limits.loading import Route
 from meterbook.limits.standing import Standing
 from meterbook.limits.tracker import Update
+from meterbook.rating.routing import price_of
 
 T = TypeVar("T")
 
@@ -22,13 +26,13 @@ class Standings:
         self._routes: dict[str, Route] = {}
         self._by_payer: dict[str, Standing] = {}
         self._reserved: Mapping[str, Sequence[Reservation]] = {}
-        self._meters: Mapping[str, bool] = {}
+        self._catalog = Catalog()
         self._cut, self._as_of = 0, EPOCH
 
     def apply(self, update: Update) -> None:
         """Give it each of a tracker's updates, in order."""
-        if update.meters is not None:
-            self._routes, self._by_payer, self._meters = {}, {}, update.meters
+        if update.catalog:
+            self._routes, self._by_payer, self._catalog = {}, {}, update.catalog
         _merge(self._routes, update.routes)
         _merge(self._by_payer, update.standings)
         self._reserved, self._cut, self._as_of = update.reserved, update.cut, update.as_of
@@ -38,13 +42,37 @@ class Standings:
             return Position(route.customer, standing, self._cut, self._as_of)
         return None
 
-    def understood(self, question: Question) -> Question:
+    def understood(self, question: Question, position: Position) -> Question:
         """With what only the catalog can say of it."""
-        if (meter := question.meter) is None:
+        if (name := question.meter) is None:
             return question
-        if meter not in self._meters:
-            raise Refused(f"there is no meter {quoted(meter)}{did_you_mean(meter, self._meters)}")
-        return replace(question, is_billable=self._meters[meter])
+        if not (meter := (meters := self._catalog.meters).get(name)):
+            raise Refused(f"there is no meter {quoted(name)}{did_you_mean(name, meters)}")
+        for odd in (its for its in question.dimensions if its not in meter.dimensions):
+            hint = did_you_mean(odd, meter.dimensions)
+            raise Refused(f"the meter {name} has no dimension {quoted(odd)}{hint}")
+        is_asked = question.dimensions and position.standing.is_limited(position.customer)
+        lacks_price = bool(is_asked) and self._lacks_price(name, question.dimensions, position)
+        return replace(question, is_billable=meter.billable, lacks_price=lacks_price)
+
+    def _lacks_price(self, name: str, given: Mapping[str, str], position: Position) -> bool:
+        """A dimension that a formula derives may turn out to be any of that formula's labels."""
+        meter, plans = self._catalog.meters[name], self._catalog.plans
+        prices = next((p for p in position.standing.prices if name in plans[p.plan].meters), None)
+        labels = meter.labels if meter.derive.keys() - given.keys() else {}
+        possible = [
+            [given.get(its, meter.default.get(its))]
+            if its in given or its not in meter.derive
+            else labels[its] or ()
+            for its in meter.dimensions
+        ]
+        if not (prices and all(possible)):
+            return False
+        about, zone = (plans[prices.plan], prices.overrides, name), ZoneInfo(prices.timezone)
+        return not any(
+            price_of(*about, meter.named(values), position.as_of, zone)
+            for values in product(*possible)
+        )
 
     def answer(self, question: Question, position: Position, now: datetime) -> Check:
         """It reserves nothing."""

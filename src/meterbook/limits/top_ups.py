@@ -12,7 +12,8 @@ from meterbook.credits.grants import Grant
 from meterbook.credits.prepaid import grant_credit, new_grant
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents.standalone import UnitOfWork
-from meterbook.limits.payers import Payer, RunningPeriod
+from meterbook.limits.payers import Payer
+from meterbook.limits.periods import RunningPeriod
 
 
 class LowBalance(Struct, frozen=True):
@@ -24,15 +25,17 @@ class LowBalance(Struct, frozen=True):
 
 def low_balance(payer: Payer) -> LowBalance | None:
     """It sells as many top-ups at once as bring the balance back, usage beyond it included."""
-    if not ((rule := payer.customer.top_up) and payer.current):
+    if not (rule := payer.customer.top_up):
         return None
-    _, period = payer.current[0]
-    currency = period.terms.currency
-    if (balance := payer.standing.least_balance(currency)) >= rule.below:
+    running = (its for _, its in payer.current if rule.currency in (None, its.terms.currency.code))
+    if not (period := next(running, None)):
         return None
-    added = (its for its in payer.grants_for(period) if its.added_at >= period.terms.period.start)
+    currency, since = period.terms.currency, period.terms.whole_period.start
+    if (balance := payer.standing.least_balance(payer.customer.id, currency)) >= rule.below:
+        return None
+    added = (its for its in payer.grants_for(period) if its.added_at >= since)
     sold = total(grant.amount for grant in added if grant.is_automatic)
-    periods = (its for its in payer.periods if its.terms.currency == currency)
+    periods = (its for its in payer.begun if its.terms.currency == currency)
     owed = total(max(payer.unpaid(its), ZERO) for its in periods)
     if "credit" in period.terms.unpooled:  # then it may be their children's, which this cannot pay
         owed = ZERO

@@ -19,7 +19,7 @@ from sqlalchemy import Connection
 
 from meterbook.accounts import account_store, external_ids
 from meterbook.catalog import catalog_store
-from meterbook.catalog.model import Meter
+from meterbook.catalog.model import Catalog, Meter
 from meterbook.core.instants import DAY, FOREVER, from_micros
 from meterbook.core.runtime.duckdb_sessions import gathered
 from meterbook.events import reservations
@@ -49,8 +49,7 @@ class Update(Struct):
     as_of: datetime
     cut: int
     reserved: Mapping[str, Sequence[Reservation]]  # all of them, by payer
-    # Set if all that was known before is void: whether each meter of the catalog is billable.
-    meters: Mapping[str, bool] | None = None
+    catalog: Catalog | None = None  # if all that was known before is void
     routes: dict[str, Route | None] = {}
     standings: dict[str, Standing | None] = {}
     failed: dict[str, str] = {}  # by name, with the cause
@@ -96,13 +95,12 @@ class Tracker:
             has_slept = now > last.now + _LONG_SLEEP and cut > last.cut + _EVENTS_AT_ONCE
             if version != last.version or has_gone_back or has_slept:
                 self.start_again()
-                catalog = catalog_store.current_catalog(tx)
-                update.meters = {name: meter.billable for name, meter in catalog.meters.items()}
+                update.catalog = catalog = catalog_store.current_catalog(tx)
             elif turn > last.turn:
                 self._forget(update, self._revised(tx))
         while self._due and self._due[0][0] <= now:
             self._forget(update, [heappop(self._due)[1]])
-        if update.meters is None and cut > last.cut:
+        if not update.catalog and cut > last.cut:
             self._take_in(update, View(self._log.database, cut))
         self.last = Step(now, cut, turn, version, catalog)
         return update

@@ -69,7 +69,7 @@ class SpendWatcher:
 
     def _act(self, acted: Acted) -> None:
         update, issued = self._tracker.step(), len(acted.issued)
-        if update.meters is not None:
+        if update.catalog:
             self._stirred, self._unseen = {}, dict.fromkeys(self._everyone())
         self._stirred |= dict.fromkeys(update.stirred)
         changed = {name for name, standing in update.standings.items() if standing}
@@ -108,14 +108,13 @@ class SpendWatcher:
             if self._issue(payer, acted, lambda unit: top_up(self._log, unit, low).invoice):
                 return []  # their balance is about to be another
         else:
-            for period, amount in islice(interims_due(payer), 1):  # the next, after a new reading
-                issuing = partial(issue_interim, self._log, period=period, amount=amount)
-                self._issue(payer, acted, issuing)
+            for due in islice(interims_due(payer), 1):  # the next, after a new reading
+                self._issue(payer, acted, partial(issue_interim, self._log, due=due))
         return list(notices_of(payer, low if low and not low.to_sell else None))
 
     def _over_the_bound(self, payer: Payer, cut: int) -> LargeCharge | None:
         view = View(self._log.database, cut)
-        for period in payer.periods:
+        for period in payer.begun:
             about = period.open.subscription_id, period.terms, Measurement({}), period.rating
             if large := over_the_bound(view, *about):
                 with self._log.database.read() as tx:

@@ -49,7 +49,9 @@ class Finishing:
         since = min((draft.inputs.earliest for draft in drafts), default=FOREVER)
         self._wallets = wallets = Wallets(tx, {*by_customer, *committed}, since)
         self._accounts, self._crediting, self.drafts = accounts, Crediting(tx), list[Draft]()
-        self._one_offs = one_offs.waiting(tx, accounts)
+        self._one_offs = [
+            one_offs.after_reissues(tx, its) for its in one_offs.waiting(tx, accounts)
+        ]
         self._waiting: dict[Holder, list[OneOff]] = defaultdict(list)
         for one_off in self._one_offs:
             self._waiting[one_off.customer, one_off.currency].append(one_off)

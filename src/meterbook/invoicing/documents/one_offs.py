@@ -43,6 +43,12 @@ class Interim(Struct, frozen=True):
     subscription_id: int
     period: Span
     tax: Decimal | None
+    covers: Decimal  # so much of the period's charge has been invoiced with it, or paid by grants
+    number: str = ""
+
+    @staticmethod
+    def taken_off_as(number: str) -> str:
+        return f"Less what was invoiced on {number}"
 
     def item(self, one_off: int, words: str, amount: Decimal) -> Item:
         charge = ChargeKey("period", self.subscription_id, self.period.start)
@@ -90,6 +96,14 @@ def load(
 
 def waiting(tx: Connection, customers: Collection[str] | None) -> list[OneOff]:
     return load(tx, one_offs.c.waiting, customers=customers)
+
+
+def after_reissues(tx: Connection, one_off: OneOff) -> OneOff:
+    """An interim invoice is taken off under the number that it now has."""
+    if not one_off.interim:
+        return one_off
+    number = invoices.standing_number(tx, one_off.interim.number)
+    return replace(one_off, description=Interim.taken_off_as(number))
 
 
 def check(tx: Connection, customers: Collection[str]) -> None:
