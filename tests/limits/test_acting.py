@@ -116,10 +116,29 @@ def test_new_credit_does_not_pay_for_what_an_interim_invoice_has_charged(lite):
     lite.at("03-01").prepaid.add("acme", 30, "first")
     lite.send(use(150, "03-02"))
     assert acted(lite) == ["120.00"]
-    lite.prepaid.add("acme", 200, "second")
+    lite.at("03-02T01:00").prepaid.add("acme", 200, "second")
     lite.send(use(50, "03-03"))
     assert totals(lite.close_on("04-02")) == ["0.00"]
     assert [str(its.available) for its in lite.balances("acme")] == ["0.00", "150.00"]
+    assert_sound(lite)
+
+
+@pytest.mark.parametrize(
+    ("limits", "is_voided", "in_all", "drawn"),
+    [({"expires": "2026-03-10"}, False, 230, 30), ({}, True, 0, 110)],
+)
+def test_credit_after_an_interim_invoice_pays_for_later_usage_within_its_limits(
+    lite, limits, is_voided, in_all, drawn
+):
+    lite.terms(catalog(customer="invoice_threshold = 100"))
+    lite.send(use(150, "03-02", "first"))
+    assert acted(lite) == ["150.00"]
+    if is_voided:
+        lite.events.void("acme", "use", "first", "a test")
+    lite.at("03-03").prepaid.add("acme", 500, "a gift", free=True, **limits)
+    lite.send(use(30, "03-05"), use(80, "03-20"))
+    lite.close_on("04-02")
+    assert (paid(lite), lite.balances("acme")[0].drawn) == (in_all, drawn)
     assert_sound(lite)
 
 
@@ -195,22 +214,37 @@ def test_an_interim_invoice_for_usage_that_is_voided_is_refunded_once(lite, is_c
     assert_sound(lite)
 
 
-def test_an_interim_invoice_comes_back_if_its_period_never_has_one(lite):
+@pytest.mark.parametrize("is_credited", [False, True])
+def test_an_interim_invoice_comes_back_if_its_period_never_has_one(lite, is_credited):
     lite.terms(catalog(customer="invoice_threshold = 10"))
     lite.send(use(15, "04-02"))
     assert acted(lite) == ["15.00"]
+    if is_credited:
+        lite.one_offs.credit(None, None, "a test", invoice="INV-000001")
     lite.subscriptions.end("acme", at="2026-04-01", manner=Manner(retroactive=True))
     lite.close_on("04-03")
     assert paid(lite) == 0
     assert_sound(lite)
 
 
-def test_an_interim_invoice_is_taken_off_at_its_own_tax(lite):
+@pytest.mark.parametrize(
+    ("credited", "is_voided", "in_all"),
+    [(None, False, 225), (50, False, 170), (150, False, 60), (None, True, 0), (50, True, 0)],
+)
+def test_usage_on_an_interim_invoice_keeps_its_tax(lite, credited, is_voided, in_all):
     lite.terms(catalog(customer='invoice_threshold = 100\ntax = "10%"'))
-    lite.send(use(100, "03-02"))
-    assert acted(lite) == ["110.00"]
+    lite.send(use(150, "03-02", "first"))
+    (number,) = lite.act_on_spend().issued
+    if credited:
+        lite.one_offs.credit(None, credited, "a test", invoice=number)
     lite.customers.change("acme", Manner(retroactive=True), tax="20%")
-    assert totals(lite.close_on("04-02")) == ["10.00"]
+    if is_voided:
+        lite.events.void("acme", "use", "first", "a test")
+    else:
+        lite.send(use(50, "03-03"))
+    lite.close_on("04-02")
+    assert paid(lite) == in_all
+    assert str(lite.revenue()[-1].deferred) == "0.00"
     assert_sound(lite)
 
 

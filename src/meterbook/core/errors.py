@@ -106,3 +106,9 @@ def quoted(value: object) -> str:
     """A user's value, short enough for a message."""
     text = str(value)
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def check_options(given: Iterable[str], known: Iterable[str]) -> None:
+    """Of a function that takes any keyword, where one that is misspelt would be ignored."""
+    for name in sorted({*given}.difference(known)):
+        raise Refused(f"there is no option {quoted(name)}{did_you_mean(name, known)}")

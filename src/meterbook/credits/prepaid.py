@@ -21,14 +21,13 @@ from meterbook.catalog.credit_terms import (
 from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, minus, plain, total
-from meterbook.core.errors import Fields, InvalidTerms, Refused
+from meterbook.core.errors import Fields, InvalidTerms, Refused, check_options
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span, day_of
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.credits.statements import GrantStatement, statement
-from meterbook.credits.wallet import BilledSoFar
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.documents import one_offs
@@ -76,6 +75,7 @@ class Prepaid:
 
         One for a child is their parent's, and pays only for that child's usage.
         """
+        check_options(how, GrantOptions.__annotations__)
         reason = names.reason(reason)
         if parent := parent_of(self._log, customer, how.get("start")):
             if how.get("children"):
@@ -155,6 +155,7 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         instant_of(time, customer.zone) if time else None
         for time in (how.get("start"), how.get("expires"))
     )
+    start = start or _after_interims(unit, currency)
     start = start or _first_open(
         [
             subscription
@@ -176,7 +177,7 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         start=start,
         expires=expires,
         whole_periods=False,
-        added_after=_invoiced_so_far(unit),
+        added_after=grants.billed_so_far(unit.tx, unit.account),
         amount=size,
         cost=cost,
         scope=scope,
@@ -196,15 +197,11 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
     )
 
 
-def _invoiced_so_far(unit: UnitOfWork) -> BilledSoFar:
+def _after_interims(unit: UnitOfWork, currency: Currency) -> datetime | None:
     """New credit must not pay again for the usage on an interim invoice."""
-    billed = grants.billed_so_far(unit.tx, unit.account)
-    interims = (its.interim for its in one_offs.waiting(unit.tx, [unit.account.customer.id]))
-    covered = {
-        BilledSoFar.name_of(its.subscription_id, its.period): its.covers
-        for its in sorted(filter(None, interims), key=lambda its: its.covers)
-    }
-    return replace(billed, amounts=billed.amounts | covered)
+    waiting = one_offs.waiting(unit.tx, [unit.account.customer.id])
+    times = [its.added_at for its in waiting if its.interim and its.currency == currency.code]
+    return min(max(times) + MICROSECOND, unit.snapshot.now) if times else None
 
 
 def _limits(unit: UnitOfWork, how: GrantOptions) -> tuple[CreditScope | None, int, Decimal | None]:

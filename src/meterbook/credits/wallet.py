@@ -95,11 +95,7 @@ class BilledSoFar(Struct, frozen=True, omit_defaults=True):
 
     @staticmethod
     def name(charge: Charge) -> str:
-        return BilledSoFar.name_of(charge.subscription_id, charge.period, charge.plan)
-
-    @staticmethod
-    def name_of(subscription_id: int, period: Span, plan: str | None = None) -> str:
-        return f"{subscription_id} {to_micros(period.start)} {plan or ''}"
+        return f"{charge.subscription_id} {to_micros(charge.period.start)} {charge.plan or ''}"
 
     def of(self, charge: Charge) -> Decimal:
         """A closed period counts with all its usage, however late, as if that had been on time."""

@@ -25,7 +25,6 @@ from meterbook.storage import rows, schema
 class InterimDue(Struct, frozen=True):
     period: RunningPeriod
     amount: Decimal
-    covers: Decimal
 
 
 def interims_due(payer: Payer) -> Iterator[InterimDue]:
@@ -36,8 +35,7 @@ def interims_due(payer: Payer) -> Iterator[InterimDue]:
             overage, invoiced = payer.overage(period), payer.invoiced(period)
             amount = min(minus(total([period.used, overage]), invoiced), payer.unpaid(period))
             if amount >= threshold:
-                covers = minus(total([payer.paid(period), invoiced, amount]), overage)
-                yield InterimDue(period, period.terms.currency.round(amount), covers)
+                yield InterimDue(period, period.terms.currency.round(amount))
 
 
 def issue_interim(log: Log, unit: UnitOfWork, due: InterimDue) -> str | None:
@@ -47,13 +45,13 @@ def issue_interim(log: Log, unit: UnitOfWork, due: InterimDue) -> str | None:
     if not (subscription_id := due.period.open.subscription_id or _stored_default(unit)):
         return None
     key = rows.next_id(tx, schema.one_offs)
-    interim = Interim(subscription_id, terms.period, terms.tax, due.covers)
+    interim = Interim(subscription_id, terms.period)
     words = (
         f"Usage in {terms.label} through {day_of(snapshot.now, customer.zone)};"
         " the period's invoice will list it and take this off"
     )
     inputs = inputs_of(
-        snapshot, customer, terms.currency, "interim", interim.item(key, words, amount)
+        snapshot, customer, terms.currency, "interim", interim.item(key, words, amount, terms.tax)
     )
     number = unit.issue(replace(inputs, heading=Heading.of(terms), subscription_id=subscription_id))
     deduction = OneOff(

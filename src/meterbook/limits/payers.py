@@ -15,6 +15,7 @@ from meterbook.catalog.credit_terms import CreditScope
 from meterbook.catalog.limits import Limits
 from meterbook.catalog.model import Catalog
 from meterbook.core.decimals import ZERO, minus, total, trimmed
+from meterbook.core.instants import FOREVER
 from meterbook.core.money import percent_of
 from meterbook.core.periods import Span, usual_length
 from meterbook.credits.grants import Grant, holder_of
@@ -130,8 +131,12 @@ class Payer(Struct, frozen=True, dict=True):
     def _projected(self) -> Wallets | None:
         if self.wallets is None:
             return None
-        unbilled = [its.unbilled(its.terms.period.end > self.now) for its in self.begun]
-        wallets = self.wallets.of({holder_of(its.terms) for its in (*self.late, *unbilled)})
+        # Grants pay as charges fall due, so a yearly fee leaves the credit to this month's usage.
+        due = next((its.terms.period.end for _, its in self.current), FOREVER)
+        first = (its for its in self.begun if its.terms.meters or its.terms.period.end <= due)
+        unbilled = [its.unbilled(its.terms.period.end > self.now) for its in first]
+        terms = [*(its.terms for its in self.late), *(its.terms for its in self.begun)]
+        wallets = self.wallets.of(set(map(holder_of, terms)))
         project(wallets, [*self.late, *unbilled], self.now)
         return wallets
 
@@ -153,7 +158,7 @@ class Payer(Struct, frozen=True, dict=True):
         rating = period.rating
         return total([self.overage(period), minus(rating.amount, top_up_in(rating.lines))])
 
-    def paid(self, period: RunningPeriod) -> Decimal:
+    def _paid(self, period: RunningPeriod) -> Decimal:
         """By grants, of all but its fees in advance."""
         in_arrears = [its for its in self._allocations(period) if not its.charge.plan]
         return total(its.paid_by(grant) for its in in_arrears for grant in its.drawn)
@@ -170,7 +175,7 @@ class Payer(Struct, frozen=True, dict=True):
     def unpaid(self, period: RunningPeriod) -> Decimal:
         """The spend that no grant, fee in advance or interim invoice has covered."""
         ahead = period.unbilled(True).after.fees.values() if period.terms.fees_apart else ()
-        covered = total((its.amount for its in ahead), self.paid(period))
+        covered = total((its.amount for its in ahead), self._paid(period))
         return minus(self.spend(period), total([covered, self.invoiced(period)]))
 
     @cached_property

@@ -8,7 +8,7 @@ from typing import Any, TypedDict, Unpack
 from meterbook.catalog import values
 from meterbook.core import names
 from meterbook.core.decimals import PLACES, round_half_up
-from meterbook.core.errors import Fields, Refused, quoted
+from meterbook.core.errors import Fields, Refused, check_options, quoted
 from meterbook.core.instants import format_duration
 from meterbook.core.names import NO_ID
 from meterbook.limits.checks import LONGEST_TIMEOUT, Question
@@ -25,6 +25,7 @@ class Asked(TypedDict, total=False):
 
 
 def question_of(customer: str, **asked: Unpack[Asked]) -> Question:
+    check_options(asked, _READERS)
     given = {}
     for key, value in asked.items():
         try:

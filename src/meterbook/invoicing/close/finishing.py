@@ -72,7 +72,8 @@ class Finishing:
                 self._add(Draft(inputs), inputs)
         wallets.expire_plan_credit(accounts)
         if not cutoff.leaves_to_a_person(snapshot.catalog.policy):
-            self.drafts += self._stranded_one_offs(snapshot)
+            for draft in self._stranded_one_offs(snapshot):
+                self._add(draft, draft.inputs)
 
     def _add(self, draft: Draft, inputs: InvoiceInputs) -> None:
         inputs = self._crediting.settled(inputs)

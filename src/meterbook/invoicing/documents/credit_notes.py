@@ -121,7 +121,7 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
         beyond = minus(ZERO, charged((key, rate)))
         for other in (its for charge_key, its in charges.of_same_period(key) if charge_key == key):
             if other != rate and (moved := min(beyond, charged((key, other)))) > 0:
-                words = f"Credit for a fee that was billed with tax at {plain(other)}%"
+                words = f"Credit for what was billed with tax at {plain(other)}%"
                 yield Item(
                     "retax", key.id, f"{words}: taken off this rate", moved, rate or None, key
                 )

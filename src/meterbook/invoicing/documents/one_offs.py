@@ -14,7 +14,7 @@ from meterbook.accounts import account_store
 from meterbook.accounts.account import Customer, Subscription
 from meterbook.core import codec, names
 from meterbook.core.decimals import plain
-from meterbook.core.errors import NotFound, Refused
+from meterbook.core.errors import NotFound, Refused, check_options
 from meterbook.core.periods import Span
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import credit_notes, invoices
@@ -42,17 +42,15 @@ class Interim(Struct, frozen=True):
 
     subscription_id: int
     period: Span
-    tax: Decimal | None
-    covers: Decimal  # so much of the period's charge has been invoiced with it, or paid by grants
     number: str = ""
 
     @staticmethod
     def taken_off_as(number: str) -> str:
         return f"Less what was invoiced on {number}"
 
-    def item(self, one_off: int, words: str, amount: Decimal) -> Item:
+    def item(self, one_off: int, words: str, amount: Decimal, tax: Decimal | None) -> Item:
         charge = ChargeKey("period", self.subscription_id, self.period.start)
-        return Item("interim", one_off, words, amount, self.tax, charge, self.period)
+        return Item("interim", one_off, words, amount, tax, charge, self.period)
 
 
 class OneOff(Struct, frozen=True, kw_only=True):
@@ -76,7 +74,8 @@ class OneOff(Struct, frozen=True, kw_only=True):
 
     def item(self, customer: Customer) -> Item:
         if self.interim:
-            return self.interim.item(self.id, self.description, self.amount)
+            # At today's rate, as the usage that it comes off is, so that it keeps the tax it bore.
+            return self.interim.item(self.id, self.description, self.amount, customer.tax)
         words = f"{self.child}: {self.description}" if self.child else self.description
         return Item("manual", self.id, words, self.amount, customer.tax, child=self.child)
 
@@ -159,6 +158,7 @@ class OneOffs:
         self, customer: str, amount: Amount, reason: str, **how: Unpack[OneOffOptions]
     ) -> OneOff:
         """It goes on the next invoice; or on its own, with `now` or if none is to come."""
+        check_options(how, OneOffOptions.__annotations__)
         return self._add("charge", customer, amount, names.reason(reason), how)
 
     def credit(
@@ -172,6 +172,7 @@ class OneOffs:
         **how: Unpack[OneOffOptions],
     ) -> OneOff:
         """With `invoice`, it is a credit note against that, by default for all that is left."""
+        check_options(how, OneOffOptions.__annotations__)
         reason = names.reason(reason)
         if invoice is not None:
             return self._credit_invoice(customer, invoice, amount, line, reason, how)
