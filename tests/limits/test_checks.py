@@ -165,12 +165,12 @@ def test_a_meter_that_the_plan_does_not_price_is_refused_under_a_limit(lite):
 
 def test_a_model_with_no_price_is_refused_before_it_is_used(lite):
     meter = f"""{BY_MODEL.replace('"]', '", "size"]')}
-        derive = {{ size = "if(units > 9, 'long', 'short')" }}"""
+        derive = {{ model = "lower(model)", size = "if(units > 9, 'long', 'short')" }}"""
     price = 'price = 1, where = { model = "a1", size = "short" }'
     lite.terms(catalog(price, meter=meter, plan="spend_limit = 10"))
-    asked = [{"model": "a1"}, {"model": "b"}, {"model": "a1", "size": "long"}]
+    asked = [{"model": "A1"}, {"size": "short"}, {"model": "b"}, {"model": "a1", "units": "10"}]
     reasons = [left(lite.at("03-02"), meter="units", dimensions=its)[0] for its in asked]
-    assert reasons == [None, "unpriced", "unpriced"]
+    assert reasons == [None, None, "unpriced", "unpriced"]
     with pytest.raises(Refused, match="no dimension 'modle'; did you mean 'model'"):
         left(lite, meter="units", dimensions={"modle": "a"})
 
@@ -190,12 +190,59 @@ def test_a_change_that_is_yet_to_come_brings_no_fee_and_no_credit(lite, limit, l
     assert left(lite) == (None, remaining)
 
 
+def test_an_allowance_that_a_downgrade_will_take_away_cannot_be_spent(lite):
+    less = '[plans.less]\ncurrency = "USD"\nprices = [{ meter = "units", price = 1 }]'
+    lite.terms(catalog("price = 1, included = 310", customer="spend_limit = 200", more=less))
+    lite.send(use(300, "03-03"))
+    lite.subscriptions.change("acme", plan="less", at="2026-03-17")
+    assert left(lite) == (None, "60.00")
+    assert totals(lite.close_on("04-02")) == ["140.00"]
+
+
+def test_a_reservation_for_one_model_holds_that_models_credit(lite):
+    lite.terms(catalog(meter=BY_MODEL, customer="prepaid_only = true"))
+    for model in "xy":
+        lite.at("03-01").prepaid.add("acme", 10, "launch", free=True, where={"model": model})
+
+    def reserving(model, request_id):
+        asked = {"meter": "units", "dimensions": {"model": model}, "request_id": request_id}
+        return left(lite, reserve=10, **asked)[0]
+
+    assert [reserving("x", "a"), reserving("x", "b"), reserving("y", "c")] == [
+        None,
+        "balance",
+        None,
+    ]
+    assert [reserving("x", "a"), reserving("z", "a")] == [None, "balance"]
+
+
+def test_money_is_held_beside_a_quota_on_a_meter_with_no_price(lite):
+    lite.terms(catalog(plan="spend_limit = 10\nquotas = { images = 5 }", more=IMAGES))
+    asked = {"meter": "images", "reserve": 6, "reserve_quantity": 1}
+    assert left(lite.at("03-02"), **asked, request_id="a") == (None, "4.00")
+    assert left(lite, **asked, request_id="b") == ("spend_limit", "4.00")
+    assert left(lite, meter="units") == (None, "4.00")
+
+
+def test_a_misspelt_option_is_not_ignored(lite):
+    lite.terms(catalog())
+    with pytest.raises(Refused, match="no option 'meter'; did you mean 'meters'"):
+        lite.prepaid.add("acme", 5, "for one meter", meter=["units"])
+    with pytest.raises(Refused, match="no option 'descripton'"):
+        lite.one_offs.charge("acme", 5, "setup", descripton="Setup")
+    with pytest.raises(Refused, match="no option 'reserved'"):
+        lite.checks.check("acme", reserved=1)
+
+
 def test_a_yearly_fee_is_not_part_of_a_months_spend(lite):
     yearly = '[plans.support]\ncurrency = "USD"\ninterval = "year"\nfee = 1200'
     lite.terms(catalog(customer="spend_limit = 100\nquotas = { images = 3 }", more=IMAGES + yearly))
     lite.at("03-01").subscriptions.add("acme", "support")
     lite.send(use(30, "03-02"), use(None, "03-02", type="image"))
     assert [left(lite), left(lite, meter="images")] == [(None, "70.00"), (None, "2")]
+    lite.customers.change("acme", prepaid_only=True)
+    lite.prepaid.add("acme", 50, "top-up")
+    assert left(lite) == (None, "20.00")
     assert left(lite.at("04-01"), meter="images") == (None, "3")
 
 

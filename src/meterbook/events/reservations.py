@@ -1,6 +1,6 @@
 """What checks have set aside for requests. The commit that stores a request's event ends it."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cache
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from sqlalchemy import Connection, bindparam, delete, select
 
+from meterbook.core import codec
 from meterbook.core.decimals import plain
 from meterbook.core.instants import to_micros
 from meterbook.events.store.chain import Log
@@ -41,6 +42,7 @@ class Reservation(Struct, frozen=True, gc=False):
     amount: Decimal
     meter: str | None
     quantity: Decimal  # of that meter
+    dimensions: Mapping[str, str]
     expires_at: int
     ended_seq: int = OPEN
 
@@ -53,8 +55,9 @@ def uncounted(
     for row in rows.among(
         tx, _UNCOUNTED.params(cut=cut, now=to_micros(now)), _columns.payer, payers
     ):
-        request_id, customer, ended_seq, expires_at, payer, amount, meter, quantity = row
-        held = Decimal(amount), meter, Decimal(quantity), expires_at, ended_seq
+        request_id, customer, ended_seq, expires_at, payer, amount, meter, quantity, named = row
+        dimensions = codec.decode(named, dict[str, str]) if named else {}
+        held = Decimal(amount), meter, Decimal(quantity), dimensions, expires_at, ended_seq
         found.setdefault(payer, []).append(Reservation(customer, request_id, payer, *held))
     return found
 
@@ -69,6 +72,7 @@ def save(tx: Connection, made: Iterable[Reservation]) -> None:
     stored = [
         {name: getattr(reservation, name) for name in Reservation.__struct_fields__}
         | {"amount": plain(reservation.amount), "quantity": plain(reservation.quantity)}
+        | {"dimensions": codec.encode(reservation.dimensions) if reservation.dimensions else None}
         for reservation in made
     ]
     rows.put(tx, reservations, stored)

@@ -14,6 +14,7 @@ from meterbook.events.reservations import Reservation
 from meterbook.limits.standing import OwnLimits, Standing
 
 Reason = Literal["no_subscription", "feature", "unpriced", "spend_limit", "balance", "quota"]
+_Named = tuple[tuple[str, str], ...]
 USUAL_TIMEOUT, LONGEST_TIMEOUT = timedelta(minutes=10), timedelta(hours=24)
 
 
@@ -106,7 +107,8 @@ def _refusal(
     if any(own.can_refuse for own in limits):
         if standing.unpriced:
             return "unpriced", standing.unpriced
-        if question.is_billable and not (rooms or meter in standing.priced):
+        has_quota = any(room.reason == "quota" for room in rooms)
+        if question.is_billable and not (has_quota or meter in standing.priced):
             return "unpriced", f"the plan of {standing.payer} has no price for {meter}"
         if question.lacks_price:
             where = ", ".join(f"{name} {quoted(its)}" for name, its in question.dimensions.items())
@@ -136,21 +138,27 @@ def _rooms(
     held: Sequence[Reservation],
 ) -> Iterator[_Room]:
     standing, meter = position.standing, question.meter
+    # Money that is reserved beside a quota on a meter with no price may go on any usage.
+    paid_for = None if question.reserve and meter not in standing.priced else meter
     for owner, own in limits.items():
         theirs = held if owner == standing.payer else [h for h in held if h.customer == owner]
         for cap in own.caps:
-            if meter and meter not in cap.meters:
+            if (named := paid_for if cap.currency else meter) and named not in cap.meters:
                 continue
             left = minus(cap.limit, cap.used)
             if cap.currency:
-                bearing = (its for its in theirs if not its.meter or its.meter in cap.meters)
+                bearing = (
+                    its
+                    for its in theirs
+                    if its.meter in cap.meters or its.meter not in standing.priced
+                )
                 left = minus(left, total(its.amount for its in bearing))
                 yield _Room("spend_limit", owner, left, cap.currency)
             else:
                 (name,) = cap.meters
                 left = minus(left, total(its.quantity for its in theirs if its.meter == name))
                 yield _Room("quota", owner, left, None, name)
-        asked = [meter] if meter else standing.usual_meters
+        asked = [paid_for] if paid_for else standing.usual_meters
         prepaid = [name for name in asked if name in own.prepaid]
         # Most credit pays for every meter alike, and one of those then speaks for the others.
         for name in {standing.kinds[name]: name for name in prepaid}.values():
@@ -166,20 +174,21 @@ def _credit_left(
     usable = set(standing.credit_for(position.customer, meter, question.dimensions))
     if not held:
         return total(credit[place].amount for place in usable)
-    reserved, left = dict[tuple[str, str], Decimal](), dict[int, Decimal]()
-    for reservation in held:
-        key = reservation.customer, reservation.meter or meter
-        reserved[key] = total([reservation.amount], reserved.get(key, ZERO))
+    reserved, left = dict[tuple[str, str, _Named], Decimal](), dict[int, Decimal]()
+    for its in held:
+        name = its.meter if its.meter and its.meter in standing.priced else meter
+        key = its.customer, name, tuple(its.dimensions.items())
+        reserved[key] = total([its.amount], reserved.get(key, ZERO))
 
     def order(place: int) -> tuple[object, ...]:
         its = credit[place]
         return place in usable, not its.children, not its.where, len(its.meters)
 
-    # A reservation does not keep its dimensions, so it may not be one that a `where` takes.
-    places = sorted((n for n, its in enumerate(credit) if n in usable or not its.where), key=order)
-    for (customer, name), amount in reserved.items():
-        for place in places:
-            if name in credit[place].meters and credit[place].is_for(customer, standing.payer):
-                taken = min(amount, before := left.get(place, credit[place].amount))
-                left[place], amount = minus(before, taken), minus(amount, taken)
+    for (customer, name, named), amount in reserved.items():
+        places = {*standing.credit_for(customer, name, dict(named))}
+        if not named:  # it may turn out to be for the same usage as this request
+            places |= usable.intersection(standing.credit_for(customer, name, question.dimensions))
+        for place in sorted(places, key=order):
+            taken = min(amount, before := left.get(place, credit[place].amount))
+            left[place], amount = minus(before, taken), minus(amount, taken)
     return total(left.get(place, credit[place].amount) for place in usable)

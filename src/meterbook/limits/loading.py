@@ -11,8 +11,8 @@ from sqlalchemy import Connection
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.external_ids import Directory
-from meterbook.accounts.terms import Slice, Terms, calendar_of, reported_periods
-from meterbook.catalog.model import Catalog
+from meterbook.accounts.terms import Terms, calendar_of, reported_periods
+from meterbook.catalog.model import Catalog, Plan, Price
 from meterbook.core.instants import EPOCH, FOREVER, MICROSECOND
 from meterbook.credits.grants import holder_of
 from meterbook.credits.projection import as_agreed, late_periods, open_periods
@@ -132,18 +132,29 @@ def _without_later_changes(terms: Terms, now: datetime) -> Terms:
     begun = [part for part in terms.slices if part.span.start <= now]
     if not (begun and (later := terms.slices[len(begun) :])):
         return terms
-    present = begun[-1]
+    last = begun[-1]
+    goes_on = (
+        replace(last, span=its.span, plan=_no_more_than(last.plan, its.plan)) for its in later
+    )
+    return replace(terms, slices=(*begun, *goes_on))
 
-    def continued(part: Slice) -> Slice:
-        """But credit that is going to be taken away must not be spent."""
-        credit, next_credit = present.plan.credit, part.plan.credit
-        if not (credit and next_credit and credit.scope == next_credit.scope):
-            credit = None
-        elif next_credit.amount < credit.amount:
-            credit = replace(credit, amount=next_credit.amount)
-        return replace(present, span=part.span, plan=replace(present.plan, credit=credit))
 
-    return replace(terms, slices=(*begun, *map(continued, later)))
+def _no_more_than(plan: Plan, following: Plan) -> Plan:
+    """Credit or an allowance that is going to be taken away must not be spent."""
+    credit, next_credit = plan.credit, following.credit
+    if not (credit and next_credit and credit.scope == next_credit.scope):
+        credit = None
+    elif next_credit.amount < credit.amount:
+        credit = replace(credit, amount=next_credit.amount)
+
+    def lesser(price: Price) -> Price:
+        same = (its.included for its in following.prices if its.is_for_same_usage(price))
+        included = next(same, None)
+        return replace(
+            price, included=price.included and included and min(price.included, included)
+        )
+
+    return replace(plan, credit=credit, prices=tuple(map(lesser, plan.prices)))
 
 
 def _with_credit(snapshot: Snapshot, payers: Sequence[Payer]) -> Iterator[Payer]:

@@ -128,10 +128,14 @@ def _capped(customer: str, cap: Decimal, low: LowBalance) -> Notice:
 
 
 def _unpriced(payer: Payer) -> Iterator[Notice]:
-    if (detail := payer.standing.unpriced) and payer.is_limited and payer.current:
-        span = payer.current[0][1].terms.period
+    """For the payer; or, if they have no limit, for each child who has."""
+    if not ((detail := payer.standing.unpriced) and payer.current):
+        return
+    refused = [name for name, own in payer.standing.limits.items() if own.can_refuse]
+    span = payer.current[0][1].terms.period
+    for customer in [payer.customer.id] if payer.customer.id in refused else refused:
         fact = LimitUse(
-            customer=payer.customer.id,
+            customer=customer,
             period_start=span.start,
             period_end=span.end,
             kind="unpriced",
@@ -162,6 +166,8 @@ def _of_balance(
 ) -> Iterator[Notice]:
     """Each new grant, or period of a plan's credit, lets it be told again."""
     span, currency = period.terms.period, period.terms.currency
+    general = [its for its in held if not (its.scope and (its.scope.meters or its.scope.where))]
+    held = general or held
     newest = max(held, key=lambda grant: (grant.subscription_id is None, grant.id))
     left = total(its.balance for its in held)
     if left > (newest.alert_below or percent_of(newest.amount, LOW_PERCENT)):

@@ -29,10 +29,11 @@ def reserve(log: Log, asked: Sequence[tuple[Question, Position]]) -> list[Check]
                 continue
             amount, meter, quantity = question.reserve, question.meter, question.reserve_quantity
             until = to_micros(now + question.expires_in)
-            new = Reservation(*key, payer, amount, meter, quantity, until)
+            new = Reservation(*key, payer, amount, meter, quantity, question.dimensions, until)
             old = next((its for its in held if (its.customer, its.request_id) == key), None)
             check = decide(question, position, [its for its in held if its is not old])
-            if old and replace(new, expires_at=old.expires_at) == old:  # it was granted before
+            was_granted = old and replace(new, expires_at=old.expires_at) == old
+            if was_granted and check.reason != "feature":
                 check = replace(check, allowed=True, reason=None, detail=None)
             elif check.allowed:
                 by_payer[payer] = [*(its for its in by_payer.get(payer, ()) if its is not old), new]

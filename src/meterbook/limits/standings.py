@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from itertools import product
 from typing import TypeVar
 from zoneinfo import ZoneInfo
 
@@ -13,10 +12,10 @@ from meterbook.core.errors import Refused, did_you_mean, quoted
 from meterbook.core.instants import EPOCH, to_micros
 from meterbook.events.reservations import Reservation
 from meterbook.limits.checks import Check, Position, Question, decide
+from meterbook.limits.dimensions import dimensions_of, lacks_price
 from meterbook.limits.loading import Route
 from meterbook.limits.standing import Standing
 from meterbook.limits.tracker import Update
-from meterbook.rating.routing import price_of
 
 T = TypeVar("T")
 
@@ -48,31 +47,16 @@ class Standings:
             return question
         if not (meter := (meters := self._catalog.meters).get(name)):
             raise Refused(f"there is no meter {quoted(name)}{did_you_mean(name, meters)}")
-        for odd in (its for its in question.dimensions if its not in meter.dimensions):
-            hint = did_you_mean(odd, meter.dimensions)
-            raise Refused(f"the meter {name} has no dimension {quoted(odd)}{hint}")
-        is_asked = question.dimensions and position.standing.is_limited(position.customer)
-        lacks_price = bool(is_asked) and self._lacks_price(name, question.dimensions, position)
-        return replace(question, is_billable=meter.billable, lacks_price=lacks_price)
-
-    def _lacks_price(self, name: str, given: Mapping[str, str], position: Position) -> bool:
-        """A dimension that a formula derives may turn out to be any of that formula's labels."""
-        meter, plans = self._catalog.meters[name], self._catalog.plans
+        question = replace(question, is_billable=meter.billable)
+        if not question.dimensions:
+            return question
+        given, plans = dimensions_of(name, meter, question.dimensions), self._catalog.plans
         prices = next((p for p in position.standing.prices if name in plans[p.plan].meters), None)
-        labels = meter.labels if meter.derive.keys() - given.keys() else {}
-        possible = [
-            [given.get(its, meter.default.get(its))]
-            if its in given or its not in meter.derive
-            else labels[its] or ()
-            for its in meter.dimensions
-        ]
-        if not (prices and all(possible)):
-            return False
-        about, zone = (plans[prices.plan], prices.overrides, name), ZoneInfo(prices.timezone)
-        return not any(
-            price_of(*about, meter.named(values), position.as_of, zone)
-            for values in product(*possible)
-        )
+        if not (prices and position.standing.is_limited(position.customer)):
+            return replace(question, dimensions=given)
+        terms = plans[prices.plan], prices.overrides, position.as_of, ZoneInfo(prices.timezone)
+        is_unpriced = lacks_price(name, meter, given, *terms)
+        return replace(question, dimensions=given, lacks_price=is_unpriced)
 
     def answer(self, question: Question, position: Position, now: datetime) -> Check:
         """It reserves nothing."""

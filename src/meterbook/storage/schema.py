@@ -481,7 +481,7 @@ reservations = Table(
     metadata,
     *_keyed(request_id=Text, customer=Text),
     *_required(ended_seq=BigInteger, expires_at=BigInteger),
-    *_optional(payer=Text, amount=Text, meter=Text, quantity=Text),
+    *_optional(payer=Text, amount=Text, meter=Text, quantity=Text, dimensions=Text),
     Index("reservations_by_end", "ended_seq"),
     sqlite_with_rowid=False,
 )

@@ -159,7 +159,7 @@ def _add_limits() -> None:
         Column("customer", Text, primary_key=True),
         Column("ended_seq", BigInteger, nullable=False),
         Column("expires_at", BigInteger, nullable=False),
-        *(Column(name, Text) for name in ("payer", "amount", "meter", "quantity")),
+        *(Column(name, Text) for name in ("payer", "amount", "meter", "quantity", "dimensions")),
         sqlite_with_rowid=False,
     )
     op.create_index("reservations_by_end", "reservations", ["ended_seq"])
