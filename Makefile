@@ -18,7 +18,7 @@ test: .venv/dev
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-long:
-	$(MAKE) test ARGS="-m long $(ARGS)"
+	$(MAKE) test ARGS="-m long --timeout 600 $(ARGS)"
 
 # Our SDKs and the vendors' for Node and Go, with their linters; and LiteLLM.
 test-sdks: .venv/dev .venv/litellm/installed
