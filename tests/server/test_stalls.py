@@ -50,6 +50,9 @@ def test_a_frozen_ingest_gives_503s_and_is_named_while_reads_go_on(shop, tmp_pat
             client.timeout = 30  # the stated limit
         site.send(use(10, "03-10"))
         assert probe.get("/readyz").status_code == 200
+        reads = ("/v1/invoices", "/v1/usage", "/v1/events", "/metrics")
+        for path in reads:  # on a busy machine, starting a helper outlasts the writers' wait
+            read.get(path)
         with frozen_with_the_lock(shop, tmp_path) as frozen:
             writes = [
                 *(pool.submit(ingest.post, "/v1/heartbeats") for _ in range(40)),
@@ -59,7 +62,7 @@ def test_a_frozen_ingest_gives_503s_and_is_named_while_reads_go_on(shop, tmp_pat
             ]
             assert [probe.get(one).status_code for one in ("/healthz", "/readyz")] == [200, 503]
             writes.append(pool.submit(ingest.post, "/v1/events", json=use(100, "03-10", "again")))
-            for path in ("/v1/invoices", "/v1/usage", "/v1/events", "/metrics"):
+            for path in reads:
                 assert read.get(path).status_code == 200
             assert not any(one.done() for one in writes)
             holder = f"meterbook ingest, process {frozen.pid} on"

@@ -4,18 +4,19 @@ import asyncio
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache, partial
-from time import monotonic
+from time import monotonic, process_time
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from msgspec import Struct
 
 from meterbook.api.limits import WRITE_WAIT_SECONDS, Room, writing
 from meterbook.books import Books
-from meterbook.core.errors import Locked
+from meterbook.core.errors import Locked, Unavailable
 from meterbook.core.instants import Clock
 from meterbook.core.runtime import temporary
-from meterbook.core.runtime.worker import Workers
+from meterbook.core.runtime.worker import Worker, Workers
 from meterbook.storage.database import Database, Writer
 
 T = TypeVar("T")
@@ -73,13 +74,20 @@ class Helpers:
             finally:
                 # Only a process that ends gives back all the memory that a large job took.
                 if monotonic() - started > _LONG_SECONDS and not self._keeps_state:
-                    worker.end_process()
+                    _end_unless_only_starved(worker)
 
     def close(self) -> None:
         """Any work on the books can be killed, and done again."""
         self._workers.close()
         self._threads.shutdown(cancel_futures=True)
         temporary.remove_abandoned()
+
+
+def _end_unless_only_starved(worker: Worker) -> None:
+    """On a busy machine a small job is slow too, and a new process would make the next one so."""
+    with suppress(Unavailable):
+        if worker.is_running and worker.call(process_time) > _LONG_SECONDS / 2:
+            worker.end_process()
 
 
 @cache

@@ -33,6 +33,10 @@ class Worker:
         self._process: Any = None
         self._closed, self._lock = False, Lock()
 
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None
+
     def call(self, work: Callable[[], T]) -> T:
         """`work` is pickled, and so is what it returns or raises."""
         with self._lock:
