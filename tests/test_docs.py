@@ -150,8 +150,7 @@ def test_links_between_pages_lead_somewhere():
 def test_the_check_example_runs(site, checkout):
     (example,) = blocks("docs/sdks.md", "python")
     site.at(f"{datetime.now(UTC):%Y-%m-%dT%H:%M}")
-    # A server's first check starts its helper, which on a busy machine outlasts the SDK's timeout.
-    site.gateway.post("/v1/checks", json={"customer": "acme"}).raise_for_status()
+    site.service.checker.start().result()  # as `serve` does
     exec(example, {"url": site.url, "key": site.key("gateway", "api")})
     assert [event.request_id for event in site.shop.events.list()] == ["req-81"]
 

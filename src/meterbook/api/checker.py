@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, partial
 from time import monotonic
@@ -54,6 +54,14 @@ class Checker:
         self._reserved_at: dict[str, float] = {}  # by payer, since the standings were read
         self._queue: list[_Reserving] = []
         self._reserving: asyncio.Task[None] | None = None
+
+    def start(self) -> Future[None]:
+        """Starting the helper takes longer than an SDK waits for a check."""
+        return self._threads.submit(self._start)
+
+    def _start(self) -> None:
+        with self._workers.lend() as worker:
+            worker.call(partial(_prepare, self._where))
 
     def note_change(self) -> None:
         """So that whoever changes the books through this server sees that in their next check."""
@@ -163,6 +171,10 @@ class Checker:
 def _tracking(where: Whereabouts) -> tuple[Log, Tracker]:
     log = where.open("server").log
     return log, checks_tracker(log)
+
+
+def _prepare(where: Whereabouts) -> None:
+    _tracking(where)
 
 
 def _step(where: Whereabouts, wanted: Collection[str]) -> tuple[Update, set[int]]:

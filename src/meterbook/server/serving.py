@@ -43,6 +43,7 @@ def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
         _logger.info("listening", address=address, books=service.books.log.database.name)
         if not is_loopback(host):
             _logger.warning("other machines can connect, in plain HTTP; put a TLS proxy in front")
+        service.checker.start()
         scheduler.start()
         try:
             server.run([listener])
