@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LITELLM := tests/sdks/litellm
 
-.PHONY: demo demo-web test test-long test-sdks simulate bench lint check docs screenshot pins
+.PHONY: demo demo-web test test-long test-sdks test-streaming simulate bench lint check docs screenshot pins
 
 demo: .venv/run
 	$(BIN)/meterbook bill examples/ai-api/usage.jsonl --config examples/ai-api/billing.toml
@@ -29,6 +29,10 @@ test-sdks: .venv/dev .venv/litellm/installed
 	cd sdks/go && go vet ./... && test -z "$$(gofmt -l .)" && go test -race -count=1 ./...
 	cd examples/gateway/go && go vet . && test -z "$$(gofmt -l .)"
 	$(BIN)/pytest -m sdks $(ARGS)
+
+# Apache Kafka, Pulsar and Flink themselves, which Maven fetches.
+test-streaming: .venv/dev
+	$(BIN)/pytest -m streaming --timeout 900 $(ARGS)
 
 simulate: .venv/dev
 	PYTHONPATH=tests/support $(BIN)/python tools/simulate.py $(SEED) $(ARGS)

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import postgres_server
 from meterbook.events import partitions
-from meterbook.events.sources import Origin
+from meterbook.events.topics import Origin
 from meterbook.storage.schema import FORMATS
 from scenario import Shop, catalog, use
 

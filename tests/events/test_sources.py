@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from meterbook import Refused
 from meterbook.catalog.model import SourceRule
-from meterbook.events.sources import Origin, Partition, ProducersWord, Source
+from meterbook.events.sources import ProducersWord, Source
+from meterbook.events.topics import Origin, Partition
 from scenario import catalog, time, totals, use
 
 

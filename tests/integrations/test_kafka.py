@@ -16,7 +16,7 @@ import brokers
 from meterbook import Refused, Unavailable
 from meterbook.core.runtime.worker import Worker
 from meterbook.events import partitions
-from meterbook.events.sources import Origin
+from meterbook.events.topics import Origin
 from meterbook.ingest.deliveries import from_brokers
 from meterbook.ingest.deliveries.from_brokers import Consumed, OffsetRange
 from meterbook.integrations.kafka import client

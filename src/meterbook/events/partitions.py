@@ -9,8 +9,9 @@ from sqlalchemy import Connection
 from meterbook.core import names
 from meterbook.core.errors import Refused
 from meterbook.events import sources
-from meterbook.events.sources import Origin, Partition, Source
+from meterbook.events.sources import Source
 from meterbook.events.store.chain import Log
+from meterbook.events.topics import Origin, Partition
 
 
 def name_of(topic: str, number: int) -> str:

@@ -27,6 +27,7 @@ from meterbook.core.instants import (
 from meterbook.events import producers
 from meterbook.events.producers import Producer
 from meterbook.events.store.chain import Log
+from meterbook.events.topics import Partition
 from meterbook.events.watermark import Positions, SourcePosition
 from meterbook.storage import rows, schema
 from meterbook.storage.prepared import Prepared
@@ -36,37 +37,6 @@ from meterbook.storage.schema import heartbeats, sources
 SKEW = timedelta(minutes=5)
 LOST_IN_RESTORE = "lost-in-restore"
 _BY_NAME = Prepared(select(sources.c.body).where(sources.c.name == bindparam("name")))
-
-
-class Origin(Struct, frozen=True):
-    """A topic on a cluster. One that is deleted and made again has the same name and a new id."""
-
-    name: str
-    id: str | None = None
-
-
-class Partition(Struct, frozen=True):
-    """Of a Kafka topic."""
-
-    topic: str  # what the books call the topic
-    number: int
-    origin: Origin
-    next: int  # the offset to read
-    at_end: bool = False  # when a reader last looked
-    lost_to: int | None = None  # where the brokers' offsets begin, if they do not hold `next`
-
-    @property
-    def loss(self) -> str | None:
-        if self.lost_to is None:
-            return None
-        name = f"{self.topic}/{self.number}"
-        what = f"Kafka no longer has offsets {self.next:,} to {self.lost_to - 1:,}"
-        if self.lost_to < self.next:
-            what = f"it now ends before offset {self.next:,}, so it was cut short or made anew"
-        return (
-            f"{name} has stopped: {what}. Deliver those events some other way, then run"
-            f" `meterbook sources accept-loss {name}`"
-        )
 
 
 class LostArrivals(Struct, frozen=True):

@@ -11,7 +11,7 @@ import histories
 from histories import Deal, Terms
 from meterbook import Refused
 from meterbook.events import partitions
-from meterbook.events.sources import Origin
+from meterbook.events.topics import Origin
 from scenario import Shop, time
 from simulation import producers
 from simulation.faults import FaultyBooks

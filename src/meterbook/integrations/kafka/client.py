@@ -10,8 +10,8 @@ from confluent_kafka.admin import AdminClient
 
 from meterbook.core.errors import NotFound, Refused, Unavailable, quoted
 from meterbook.events import partitions
-from meterbook.events.sources import Origin, Partition
 from meterbook.events.store.chain import Log
+from meterbook.events.topics import Origin, Partition
 from meterbook.integrations.kafka import Topic
 
 PATIENCE = 15  # seconds

@@ -13,8 +13,8 @@ from meterbook.core.errors import Refused, Unavailable
 from meterbook.core.runtime.threads import CORES
 from meterbook.core.runtime.worker import Worker
 from meterbook.events import partitions
-from meterbook.events.sources import Partition
 from meterbook.events.store.chain import Log
+from meterbook.events.topics import Partition
 from meterbook.ingest.deliveries import from_brokers
 from meterbook.ingest.deliveries.from_brokers import Consumed, OffsetRange
 from meterbook.integrations.kafka import Topic

@@ -7,8 +7,8 @@ from threading import Event
 from meterbook.core.errors import Refused
 from meterbook.core.instants import When
 from meterbook.events import partitions
-from meterbook.events.sources import Partition
 from meterbook.events.store.chain import Log
+from meterbook.events.topics import Partition
 from meterbook.ingest.deliveries.from_brokers import Consumed
 from meterbook.integrations.kafka import Topic
 
