@@ -32,10 +32,10 @@ def topic_options(
 
     if bool(brokers) != bool(topic):
         raise Refused("--brokers and --topic go together")
-    return Topic(brokers, topic, None, group, _settings(settings)) if brokers and topic else None
+    return Topic(brokers, topic, None, group, settings_in(settings)) if brokers and topic else None
 
 
-def _settings(path: Path | None) -> dict[str, str]:
+def settings_in(path: Path | None) -> dict[str, str]:
     try:
         lines = path.read_text("utf-8-sig").splitlines() if path else []
     except (OSError, UnicodeError) as error:
@@ -51,7 +51,7 @@ def _settings(path: Path | None) -> dict[str, str]:
 
 
 @contextmanager
-def _until_told() -> Iterator[Event]:
+def until_told() -> Iterator[Event]:
     stop = Event()
     before = {
         number: signal.signal(number, lambda *_: stop.set())
@@ -105,7 +105,7 @@ def consume(
         return _report(
             kafka.replay(topic, offset=from_offset, since=from_time, only=only, backfill=backfill)
         )
-    with _until_told() as stop:
+    with until_told() as stop:
         return _report(kafka.consume(topic, until_end=until_end, batch=batch, stop=stop, warn=say))
 
 
