@@ -10,6 +10,7 @@ from meterbook.metering.aggregations import AGGREGATIONS
 # One of each table. The parser asks every table for every key that it may have.
 SAMPLE = """
     sources.NAME = {}
+    streaming = {}
     meters.NAME = {}
     sync.stripe = {}
     compat.stripe = {}
@@ -81,6 +82,15 @@ WORDS = {
         "payment_terms": '`"Net 30"` by default; `"14 days"` and `"Due on receipt"` also do',
     },
     "numbering.invoice": SERIES,
+    "streaming": {
+        "types": "the event types that are [streamed](streaming.md); it may be empty",
+        "brokers": 'Kafka\'s, as in `"kafka-1:9092,kafka-2:9092"`',
+        "archive": 'where their events are kept: an absolute path, or `"s3://bucket/folder"`',
+        "topic": "the topic that producers write to, unless they all send to the server",
+        "source": "what the books call that topic; by default, its name",
+        "keep_keys": "a duration: how long Flink"
+        " [remembers an id](streaming.md#how-long-ids-are-kept); by default, for ever",
+    },
     "sources.NAME": {
         "position": '`"events"`, the default; `"heartbeats"`, where many producers share it;'
         ' `"partitions"`, for [a Kafka topic](kafka.md#partitions-and-the-close); or `"ignored"`',

@@ -83,6 +83,15 @@ class SourceRule(Struct, frozen=True):
     idle_after: timedelta | None = None
 
 
+class Streaming(Struct, frozen=True):
+    types: tuple[str, ...]
+    brokers: str
+    archive: str  # a folder's absolute path, or an s3:// address
+    topic: str | None = None  # that producers write to
+    source: str | None = None  # what the books call that topic
+    keep_keys: timedelta | None = None  # None is for ever
+
+
 class SyncRule(Struct, frozen=True):
     collection: Collection = "send_invoice"
 
@@ -347,6 +356,13 @@ class Catalog(Struct, frozen=True, dict=True):
     default_subscription: DefaultSubscription | None = None
     rate_cards: dict[str, RateCard] = {}
     limits: dict[str, Limits] = {}  # by plan; apart from it, since a close freezes a plan
+    streaming: Streaming | None = None
+
+    @cached_property
+    def streamed_types(self) -> frozenset[str]:
+        """A level depends on the order of all its events, so the books keep those one by one."""
+        carried = (meter.event for meter in self.meters.values() if meter.carries_over)
+        return frozenset(self.streaming.types if self.streaming else ()).difference(carried)
 
     @cached_property
     def bills_ahead(self) -> bool:

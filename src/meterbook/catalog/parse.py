@@ -25,6 +25,7 @@ from meterbook.catalog.model import (
 from meterbook.catalog.plans import read_plans, read_policy
 from meterbook.catalog.rate_cards.reading import FileReader, no_files, read_card
 from meterbook.catalog.section import Section
+from meterbook.catalog.streaming import read_streaming
 from meterbook.core.errors import quoted
 from meterbook.core.periods import Align
 from meterbook.core.processor_names import ProcessorName
@@ -44,13 +45,16 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
     }
     plans, limits, replacements = read_plans(root.named_tables("plans"), meters, cards, policy)
     default = root.table("default_subscription")
+    streaming = read_streaming(root.table("streaming"), meters) if "streaming" in root else None
+    sources = {name: _read_source(its) for name, its in root.named_tables("sources").items()}
+    if streaming and streaming.source:  # so that the close waits for it before the job first runs
+        sources.setdefault(streaming.source, SourceRule("partitions"))
     return Catalog(
         policy=policy,
         seller=_read_seller(root.table("seller")),
         numbering=_read_numbering(root.table("numbering")),
-        sources={
-            name: _read_source(section) for name, section in root.named_tables("sources").items()
-        },
+        sources=sources,
+        streaming=streaming,
         sync=_read_sync(root.table("sync")),
         stripe_customer_keys=_read_compat(root.table("compat")),
         meters=meters,
