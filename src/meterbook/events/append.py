@@ -16,7 +16,7 @@ from meterbook.core import codec
 from meterbook.core.formula import field_path
 from meterbook.core.instants import from_micros
 from meterbook.events import reservations, set_aside
-from meterbook.events.deduplication import keys, vendor_ids
+from meterbook.events.deduplication import archived_keys, keys, vendor_ids
 from meterbook.events.deduplication.attribution import attribute
 from meterbook.events.deduplication.deduplicator import Counts, Deduplicator, Delivered, Mode
 from meterbook.events.deduplication.versions import Versions
@@ -59,6 +59,8 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         return Appended({}, batch, STORED.empty_table())
     tx = logs[0]
     last = chain.head_of(tx)
+    if (last if tx is logs[-1] else chain.head_of(logs[-1])).archived:
+        archived_keys.index_rivals(logs, batch, mode.rivals_at)
     # A repeat leaves a gap in the seqs. They only have to grow.
     seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
     whose = attribute(logs, batch, mode.correction)
@@ -68,7 +70,7 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     batch = keys.with_full_keys(whose.batch, logs).append_column("seq", seqs)
     unowned = {last.seq + 1 + at: reason for at, reason in whose.ambiguous.items()}
 
-    offered = _offered_claims(batch)
+    offered = keys.claims_of(batch)
     known = {
         key: (seq, mark) for log in logs for key, seq, mark in key_index.find(log, offered["key"])
     }
@@ -106,15 +108,6 @@ def _metered(tx: Connection, kind: str) -> set[str]:
         meter for meter in catalog_store.current_catalog(tx).meters.values() if meter.event == kind
     )
     return {field_path(name)[0] for meter in meters for name in meter.fields}
-
-
-def _offered_claims(batch: pa.Table) -> pa.Table:
-    """Every key of the batch with its event, in the index's order."""
-    first = batch.select(["key", "seq", "fingerprint"])
-    if batch["request_key"].null_count == len(batch):
-        return first.sort_by("key") if len(batch) > 1 else first
-    second = batch.select(["request_key", "seq", "fingerprint"]).drop_null()
-    return pa.concat_tables([first, second.rename_columns(first.column_names)]).sort_by("key")
 
 
 def _doubtful(batch: pa.Table, offered: pa.Table, known: list[bytes]) -> pa.Array:

@@ -207,8 +207,10 @@ class Events:
         reason = names.reason(reason)
         customer, kind = names.required(customer, "customer"), names.required(type, "type")
         name = names.required(id, "event id", names.LONGEST_ID * 2)
+        with self._log.database.read() as tx:  # it may take a scan of the archive
+            origin = keys.origin_of(tx, customer, kind, name)
         with self._log.database.write() as tx:
-            version = Versions([tx]).get(keys.origin_of(tx, customer, kind, name), customer)
+            version = Versions([tx]).get(origin, customer)
             if version.voided:
                 raise Refused(f"the event {name} of {customer} is already void")
             if not dry_run:

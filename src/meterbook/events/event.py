@@ -111,6 +111,12 @@ def key_of(event_id: str) -> bytes:
     return b"\x02" + spelled[:19] + blake2b(spelled, digest_size=16).digest()
 
 
+def request_key_of(event_id: str, request_id: str | None, occurred_at: int) -> bytes | None:
+    """An event's second key, if it has one."""
+    of_request = request_id and request_identity(request_id, occurred_at)
+    return key_of(of_request) if of_request and of_request != event_id else None
+
+
 def keys_of(ids: pa.Array) -> pa.Array:
     """`key_of` for a column."""
     if pc.all(pc.match_substring_regex(ids, f"^{_UUID.pattern}$")).as_py():

@@ -235,11 +235,10 @@ class _Piece:
                 raise missing(["id"], self._record_at(place))
             else:
                 raise BadRow("id: is blank, and there is no request_id")
-        request_key = event.key_of(of_request) if of_request and of_request != event_id else None
         return (
             event_id,
             request_id or None,
             event.key_of(event_id),
-            request_key,
+            event.request_key_of(event_id, request_id, at),
             not (own_id or request_id),
         )

@@ -71,6 +71,7 @@ head = Table(
     *_optional(last_subscription=BigInteger),  # the highest id ever given, so none is used twice
     *_optional(watches_spend=Boolean),  # whether any terms have ever had a limit or a threshold
     *_optional(unsealed=BigInteger),  # the events in `recent_batches`
+    *_optional(archived=Boolean),  # whether there is any row in `archived_batches`
     *_optional(recent_keys=BigInteger, keys_moved_through=LargeBinary),
 )
 
@@ -146,6 +147,29 @@ recent_batches = Table(
     _id("last_seq"),
     *_required(events=BigInteger, digest=Text, body=LargeBinary),
 )
+
+# The batches whose events are in the stream's archive, and not in segments.
+archived_batches = Table(
+    "archived_batches",
+    metadata,
+    _id("last_seq"),
+    *_required(first_seq=BigInteger, first_at=BigInteger, last_at=BigInteger),
+    *_required(events=BigInteger, body=Text),
+)
+
+# Of each such batch, the types whose keys are not in `event_keys`.
+unindexed_types = Table("unindexed_types", metadata, *_keyed(type=Text, last_seq=BigInteger))
+
+# What the events of such a batch add up to, as Arrow tables.
+batch_summaries = Table(
+    "batch_summaries",
+    metadata,
+    *_keyed(last_seq=BigInteger, name=Text),
+    *_required(digest=Text, body=LargeBinary),
+)
+
+# At most one row: how far the stream has come.
+stream_progress = Table("stream_progress", metadata, _id(), *_required(body=Text))
 
 # From `seq` on, earlier versions of the event `origin` stop counting. A void has no import.
 revisions = Table(

@@ -75,6 +75,8 @@ class Mode(Struct, frozen=True):
     correction: bool = False
     backfill: bool = False
     carried: Carried | None = None
+    # The times of all the archived events that the batch may repeat, where those are known.
+    rivals_at: Collection[int] | None = None
 
 
 class Deduplicator:

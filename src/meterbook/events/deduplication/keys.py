@@ -1,7 +1,7 @@
 """An event's full keys: its id's bytes, then a number for its customer and type."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
 
 import pyarrow as pa
@@ -10,7 +10,7 @@ from sqlalchemy import Connection, select
 
 from meterbook.core.errors import NotFound, did_you_mean, quoted
 from meterbook.events.event import key_of, with_column
-from meterbook.events.store import key_index
+from meterbook.events.store import archived, key_index
 from meterbook.storage import rows
 from meterbook.storage.schema import event_keys, recent_keys, streams
 
@@ -45,6 +45,15 @@ def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     return batch
 
 
+def claims_of(batch: pa.Table) -> pa.Table:
+    """Every key of the batch with its event, in the index's order."""
+    first = batch.select(["key", "seq", "fingerprint"])
+    if batch["request_key"].null_count == len(batch):
+        return first.sort_by("key") if len(batch) > 1 else first
+    second = batch.select(["request_key", "seq", "fingerprint"]).drop_null()
+    return pa.concat_tables([first, second.rename_columns(first.column_names)]).sort_by("key")
+
+
 def across_types(batch: pa.Table) -> pa.Table:
     """Give each event a second key, which its id shares among all of the customer's types."""
     second = [_ACROSS_TYPES.encode() + _digest(key) for key in batch["key"].to_pylist()]
@@ -74,6 +83,11 @@ def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, byt
     return {pair: _suffix(number) for pair, number in numbers.items()}
 
 
+def add_streams(tx: Connection, pairs: Iterable[tuple[str, str]]) -> None:
+    """For customers and types whose events get no keys here."""
+    _numbered([f"{customer}\0{kind}" for customer, kind in pairs], [tx])
+
+
 def event_types(tx: Connection) -> set[str]:
     return set(tx.scalars(select(streams.c.type).distinct()))
 
@@ -89,6 +103,8 @@ def origin_of(tx: Connection, customer: str, kind: str, event_id: str) -> int:
     key = full_key(tx, customer, kind, event_id)
     if key and (claims := key_index.find(tx, pa.array([key]))):
         return claims[0][1]
+    if key and (seq := _archived_origins(tx, event_id, [kind]).get((customer, kind))):
+        return seq
     types = tx.scalars(select(streams.c.type).where(streams.c.customer == customer)).all()
     if not types:
         hint = did_you_mean(customer, tx.scalars(select(streams.c.customer)))
@@ -110,7 +126,17 @@ def origins_of(tx: Connection, event_id: str) -> dict[tuple[str, str], int]:
     )
     seqs = {int.from_bytes(k[-4:]): seq for k, seq in claims if k[:-4] == key}
     found = rows.among(tx, select(streams), streams.c.id, seqs)
-    return {(row.customer, row.type): seqs[row.id] for row in found}
+    indexed = {(row.customer, row.type): seqs[row.id] for row in found}
+    return _archived_origins(tx, event_id) | indexed
+
+
+def _archived_origins(
+    tx: Connection, event_id: str, types: Sequence[str] | None = None
+) -> dict[tuple[str, str], int]:
+    ids, columns = pa.array([event_id]), ["customer", "type", "seq"]
+    found = archived.with_ids(tx, archived.unindexed(tx, types), ids, ids[:0], columns)
+    events = (row for part in found for row in part.to_pylist())
+    return {(row["customer"], row["type"]): row["seq"] for row in events}
 
 
 def claimed_under(

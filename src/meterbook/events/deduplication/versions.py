@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from msgspec import Struct
 from sqlalchemy import Connection, func, select
 
-from meterbook.events.store import segments
+from meterbook.events.store import archived, segments
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import imports, revisions, voided_imports
@@ -123,6 +123,9 @@ class Versions:
                     if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
                         yield sieve(segment, segments.fetch(tx, segment))
                 yield sieve.unsealed(tx)
+                for batch in archived.pin(tx, scope):
+                    if ordered[bisect_left(ordered, batch.first_seq)] <= batch.last_seq:
+                        yield from sieve.archived(archived.root_of(tx), batch)
 
         for events in candidates():
             events = events.filter(pc.is_in(events["seq"], wanted))

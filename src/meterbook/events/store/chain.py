@@ -15,7 +15,9 @@ from meterbook.storage.database import Database
 from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import batches, decisions, head
 
-_READ_HEAD = Prepared(select(*head.c["seq", "checksum", "events", "watches_spend", "unsealed"]))
+_READ_HEAD = Prepared(
+    select(*head.c["seq", "checksum", "events", "watches_spend", "unsealed", "archived"])
+)
 _AFTER_DECISION = Prepared(update(head), ["seq", "checksum"])
 _AFTER_BATCH = Prepared(update(head), ["seq", "checksum", "events", "unsealed"])
 
@@ -28,6 +30,7 @@ class Head(Struct, frozen=True):
     events: int
     watches_spend: bool | None = None
     unsealed: int | None = None  # how many of the events are in no segment yet
+    archived: bool | None = None  # whether some are in the stream's archive
 
 
 class Decision(Struct, frozen=True):

@@ -55,7 +55,7 @@ def earliest_by_customer(view: View, after: int) -> dict[str, int]:
     if after >= view.cut:
         return {}
     earliest: dict[str, int] = {}
-    for events in view.versions(Scope(after=after), []):
+    for events in view.outline(Scope(after=after)):
         firsts = events.group_by("customer", use_threads=False).aggregate([("occurred_at", "min")])
         for customer, at in zip(*firsts.to_pydict().values(), strict=True):
             earliest[customer] = min(at, earliest.get(customer, at))
@@ -69,7 +69,7 @@ def revised_since(view: View, after: int) -> set[str]:
         revised = set(tx.scalars(select(revisions.c.customer).where(since)))
         voided = _voided_imports(tx, after, view.cut)
     for void in voided:
-        for events in view.versions(Scope(after=void.first_seq - 1, through=void.last_seq), []):
+        for events in view.outline(Scope(after=void.first_seq - 1, through=void.last_seq)):
             revised.update(pc.unique(events["customer"]).to_pylist())
     return revised
 
@@ -77,7 +77,7 @@ def revised_since(view: View, after: int) -> set[str]:
 def streams_since(view: View, after: int, types: Collection[str]) -> set[tuple[str, str]]:
     """Each customer and type that has had an event since a seq."""
     found = set[tuple[str, str]]()
-    for events in view.versions(Scope(types=types, after=after), ["type"]):
+    for events in view.outline(Scope(types=types, after=after)):
         streams = events.group_by(["customer", "type"], use_threads=False).aggregate([])
         found.update(zip(*streams.to_pydict().values(), strict=True))
     return found
@@ -108,7 +108,7 @@ def since(
 
     No change crosses a multiple of `within`. Only the events in `times` need be read.
     """
-    for events in view.versions(Scope(times, after=after), []):
+    for events in view.outline(Scope(times, after=after)):
         yield from _grouped(events, within)
     with view.database.read() as tx:
         voided = _voided_imports(tx, after, view.cut)

@@ -14,7 +14,7 @@ from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.events.deduplication import keys
 from meterbook.events.event import STORED, fingerprint_of
-from meterbook.events.store import chain, key_index, recent, segment_files, segments
+from meterbook.events.store import archived, chain, key_index, recent, segment_files, segments
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
 from meterbook.events.store.sorting import sorter
@@ -50,6 +50,7 @@ def check(database: Database) -> Integrity:
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
         pinned, unsealed = segments.pin(tx, Scope()), list(recent.batches(tx, 0))
+        in_archive = {row.last_seq: row for row in tx.execute(select(schema.archived_batches))}
     listed = _listed_batches(decisions)
     entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
     entries |= {row.seq: row for row in decisions}
@@ -60,7 +61,10 @@ def check(database: Database) -> Integrity:
         corrections = events.session.execute(
             "SELECT seq, corrects FROM events WHERE corrects > 0"
         ).fetchall()
-        found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), batches)
+        in_books = [batch for batch in batches if batch.last_seq not in in_archive]
+        found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), in_books)
+    for last_seq, row in in_archive.items():
+        found += _changed_in_archive(database, row, entries.get(last_seq))
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
     return Integrity(last.events, found, checksums)
@@ -133,6 +137,25 @@ def _changed_batches(
                 yield from _located(tx, batch, events)
     if extra := waiting.num_rows + sum(more.num_rows for more in reader):
         yield Mismatch("the end of the log", f"{extra:,} stored events belong to no batch")
+
+
+def _changed_in_archive(database: Database, row: Any, entry: Any) -> Iterator[Mismatch]:
+    try:
+        with database.read() as tx:
+            (batch,) = archived.listed(tx, schema.archived_batches.c.last_seq == row.last_seq)
+            root, outline = archived.root_of(tx), archived.outline_of(tx, batch)
+    except Damaged as error:
+        yield Mismatch(_batch_name(row), str(error))
+        return
+    times = pc.min(outline["first_at"]).as_py(), pc.max(outline["last_at"]).as_py()
+    listed = row.first_seq, row.events, entry.events, row.first_at, row.last_at
+    if listed != (batch.first_seq, batch.events, batch.events, *times):
+        yield Mismatch(_batch_name(row), "its listed ranges are not those of its events")
+    for file in batch.files:
+        try:
+            archived.intact(root, file)
+        except Damaged as error:
+            yield Mismatch(_batch_name(row), str(error))
 
 
 def _located(tx: Connection, batch: Any, events: pa.Table) -> Iterator[Mismatch]:

@@ -13,17 +13,18 @@ from sqlalchemy import Connection, func, select, update
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.core.errors import Damaged
-from meterbook.events.store import recent
+from meterbook.events.store import archived, recent
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.segment_files import Packed, Ranges, from_parquet, pack
 from meterbook.storage import rows
 from meterbook.storage.prepared import Prepared
-from meterbook.storage.schema import head, recent_batches, segment_files, segments
+from meterbook.storage.schema import archived_batches, head, recent_batches, segment_files, segments
 
 _COUNTS = Prepared(
     select(
         select(func.sum(segments.c.events)).where(segments.c.live).scalar_subquery(),
         select(func.sum(recent_batches.c.events)).scalar_subquery(),
+        select(func.sum(archived_batches.c.events)).scalar_subquery(),
         head.c.events,
     )
 )
@@ -83,12 +84,14 @@ def pin(tx: Connection, scope: Scope) -> list[Segment]:
     return [segment for segment in found if wanted(segment)]
 
 
-def check_complete(tx: Connection) -> None:
-    sealed, unsealed, accepted = _COUNTS.rows(tx)[0]
-    if (stored := int(sealed or 0) + int(unsealed or 0)) != accepted:
+def check_complete(tx: Connection) -> bool:
+    """Says whether some events are in the stream's archive."""
+    sealed, unsealed, in_archive, accepted = _COUNTS.rows(tx)[0]
+    if (stored := sum(int(count or 0) for count in (sealed, unsealed, in_archive))) != accepted:
         raise Damaged(
             f"the log accepted {accepted:,} events but holds {stored:,}; run `meterbook verify`"
         )
+    return bool(in_archive)
 
 
 def fetch(tx: Connection, segment: Segment) -> bytes:
@@ -136,7 +139,18 @@ class Sieve:
 
     def unsealed(self, tx: Connection) -> pa.Table:
         """The same of the recent batches. Read them in the transaction that pins the segments."""
-        events = recent.read(tx, self._scope, self._columns)
+        return self._in_scope(recent.read(tx, self._scope, self._columns))
+
+    def archived(self, root: str, batch: archived.ArchivedBatch) -> Iterator[pa.Table]:
+        scope = self._scope
+        for events in archived.events_of(root, batch, scope, self._columns):
+            tests = (
+                pc.greater(events["seq"], scope.after),
+                pc.less_equal(events["seq"], scope.through),
+            )
+            yield self._in_scope(keep(events, *tests))
+
+    def _in_scope(self, events: pa.Table) -> pa.Table:
         if not events.num_rows:
             return events
         at = events["occurred_at"]
@@ -156,3 +170,6 @@ def read(tx: Connection, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Ta
     for segment in pin(tx, scope):
         yield sieve(segment, fetch(tx, segment))
     yield sieve.unsealed(tx)
+    for batch in archived.pin(tx, scope):
+        if archived.has_any(tx, batch, scope):
+            yield from sieve.archived(archived.root_of(tx), batch)

@@ -1,6 +1,7 @@
 """The log as it stood at a cut."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from copy import copy
 from datetime import datetime
 from functools import cached_property
 from itertools import chain
@@ -9,15 +10,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import func, select
+from sqlalchemy import Connection, func, select
 
 from meterbook.core.instants import from_micros
 from meterbook.core.runtime.threads import in_order
-from meterbook.events.store import recent, segments
+from meterbook.events.store import archived, outlines, recent, segments
+from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.database import Database
-from meterbook.storage.schema import revisions, streams, voided_imports
+from meterbook.storage.schema import archived_batches, revisions, streams, voided_imports
 
 
 class Withdrawn(Struct, frozen=True):
@@ -30,15 +32,62 @@ class Withdrawn(Struct, frozen=True):
 class View:
     """Reads in short transactions, so that a long scan holds nothing up."""
 
-    def __init__(self, database: Database, cut: int) -> None:
-        self.database, self.cut = database, cut
+    def __init__(self, database: Database, cut: int, after: int = 0, raw: bool = False) -> None:
+        """It leaves out the entries up to `after`. If it is `raw`, no summary stands for events."""
+        self.database, self.cut, self.after, self.raw = database, cut, after, raw
+        # By an archived batch's last seq: the only customers whose events are still to be read.
+        self._left: Mapping[int, Collection[str]] = {}
+
+    def beside_summaries(self, left: Mapping[int, Collection[str]]) -> "View":
+        rest = copy(self)
+        rest._left = left
+        return rest
 
     def versions(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Every stored version in the scope, voided and replaced ones too, in no set order."""
-        scope = replace(scope, through=min(scope.through, self.cut))
+        scope = self._bounded(scope)
+        in_archive = yield from self.in_books(scope, columns)
+        for batch in self.archived(scope) if in_archive else ():
+            yield from self._from_archive(batch, scope, columns)
+
+    def outline(self, scope: Scope) -> Iterator[pa.Table]:
+        """As `versions` with no columns; but of an archived batch, only enough to say when."""
+        if (yield from self.in_books(scope, [])):
+            yield from self.archive_outline(scope)
+
+    def archive_outline(self, scope: Scope) -> Iterator[pa.Table]:
+        for batch in self.archived(scope):
+            with self.database.read() as tx:
+                spans = outlines.within(archived.outline_of(tx, batch), scope)
+            if spans.num_rows:
+                yield outlines.as_events(spans, batch.last_seq)
+
+    def archived(self, scope: Scope) -> list[ArchivedBatch]:
+        with self.database.read() as tx:
+            return archived.pin(tx, self._bounded(scope))
+
+    def _from_archive(
+        self, batch: ArchivedBatch, scope: Scope, columns: Sequence[str]
+    ) -> Iterator[pa.Table]:
+        if (left := self._left.get(batch.last_seq)) is not None:
+            if not left:
+                return
+            scope = replace(scope, times={name: (scope.times or {})[name] for name in left})
+        with self.database.read() as tx:
+            root, has_any = archived.root_of(tx), archived.has_any(tx, batch, scope)
+        if has_any:
+            yield from filter(len, segments.Sieve(scope, columns).archived(root, batch))
+
+    def _bounded(self, scope: Scope) -> Scope:
+        after, through = max(scope.after, self.after), min(scope.through, self.cut)
+        return replace(scope, after=after, through=through)
+
+    def in_books(self, scope: Scope, columns: Sequence[str]) -> Generator[pa.Table, None, bool]:
+        """Those of `versions` that are not archived. Returns whether the log has any that are."""
+        scope = self._bounded(scope)
         sieve = segments.Sieve(scope, columns)
         with self.database.read() as tx:
-            segments.check_complete(tx)
+            in_archive = segments.check_complete(tx)
             pinned, unsealed = segments.pin(tx, scope), sieve.unsealed(tx)
 
         def opened(segment: segments.Segment) -> pa.Table:
@@ -48,6 +97,7 @@ class View:
 
         sealed = in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned)
         yield from filter(len, chain(sealed, [unsealed]))
+        return in_archive
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """The events in the scope that count at the cut."""
@@ -77,6 +127,8 @@ class View:
         with self.database.read() as tx:
             times = [segment.last_at for segment in segments.pin(tx, scope)]
             times += recent.read(tx, scope, ["occurred_at"])["occurred_at"].to_pylist()
+            latest = select(func.max(archived_batches.c.last_at))
+            times += filter(None, tx.scalars(latest.where(archived_batches.c.last_seq <= self.cut)))
         return from_micros(max(times)) if times else None
 
     def streams(self, customers: Collection[str] | None = None) -> dict[str, set[str]]:
@@ -101,3 +153,8 @@ class View:
             imports, found = tx.scalars(voided).all(), tx.execute(floors).all()
         columns = imports, [row[0] for row in found], [row[1] for row in found]
         return Withdrawn(*(pa.array(column, pa.int64()) for column in columns))
+
+
+def events_in(tx: Connection, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """As `View.versions`, for one who holds the write lock."""
+    return segments.read(tx, scope, columns)

@@ -83,6 +83,7 @@ def upgrade() -> None:
     _add_close_schedule(number)
     _add_limits()
     _add_recent_tables(number)
+    _add_streaming(number)
     op.create_table(
         "rate_cards",
         Column("checksum", Text, primary_key=True),
@@ -145,6 +146,34 @@ def _add_recent_tables(number: Any) -> None:
         Column("fingerprint", LargeBinary, nullable=False),
         Column("seq", BigInteger, nullable=False),
         sqlite_with_rowid=False,
+    )
+
+
+def _add_streaming(number: Any) -> None:
+    op.add_column("head", Column("archived", Boolean))
+    ranges = "first_seq", "first_at", "last_at", "events"
+    op.create_table(
+        "archived_batches",
+        Column("last_seq", number, primary_key=True, autoincrement=False),
+        *(Column(name, BigInteger, nullable=False) for name in ranges),
+        Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "unindexed_types",
+        Column("type", Text, primary_key=True),
+        Column("last_seq", BigInteger, primary_key=True),
+    )
+    op.create_table(
+        "batch_summaries",
+        Column("last_seq", BigInteger, primary_key=True),
+        Column("name", Text, primary_key=True),
+        Column("digest", Text, nullable=False),
+        Column("body", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "stream_progress",
+        Column("id", number, primary_key=True, autoincrement=False),
+        Column("body", Text, nullable=False),
     )
 
 
