@@ -26,6 +26,7 @@ from meterbook.ledger import journal, releases
 from meterbook.ledger.document_entries import postings_of
 from meterbook.ledger.locks import Locks, load_locks
 from meterbook.metering import rollups
+from meterbook.metering.queries import key_of
 from meterbook.metering.summaries import Piece, summarize
 from meterbook.storage import schema
 from meterbook.storage.database import Database
@@ -184,7 +185,7 @@ def of_rollups(
             set(only) if only is not None else {rollups.whole_day(*row) for row in tx.execute(days)}
         )
         view = View(database, chain.head_of(tx).seq)
-    named = {rollups.key_of(meter): name for name, meter in catalog.meters.items()}
+    named = {key_of(meter): name for name, meter in catalog.meters.items()}
     meters = {key: catalog.meters[name] for key, name in named.items() if reached.get(key)}
     customers = view.streams()
     pieces |= rollups.changed_days(view, customers, 0) if only is None else set()
@@ -195,7 +196,7 @@ def of_rollups(
         )
         with database.read() as tx:
             stored = {bucket: rest for bucket, *rest in rollups.stored(tx, *within)}
-            view, reached = View(database, chain.head_of(tx).seq), rollups.positions(tx)
+            view, reached = View(database, chain.head_of(tx).seq, raw=True), rollups.positions(tx)
         # A day that has changed since the last refresh is not yet meant to be right.
         behind = min((reached.get(key, 0) for key in meters), default=view.cut)
         settled = set(batch) - rollups.changed_days(view, customers, behind)

@@ -49,7 +49,7 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
             for document in stored
             if number in (None, document.invoice.number)
         ]
-        found += replayed(View(database, cut), chosen)
+        found += replayed(View(database, cut, raw=True), chosen)
     found += succession.unlike(recorded) if recorded else ()
     return Verification(checked, events, found)
 

@@ -35,6 +35,7 @@ from meterbook.limits.payers import Payer
 from meterbook.limits.standing import Standing
 from meterbook.metering import rollups, tables
 from meterbook.metering.live import cut_at
+from meterbook.metering.queries import EventReader
 from meterbook.metering.summaries import Piece, summarize
 
 MOST_KEPT = 50_000  # names; those that were read first make room
@@ -60,7 +61,8 @@ class _NewEvents(Struct, frozen=True):
     events: pa.Table
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
-        yield self.events
+        theirs = pa.array([*(scope.times or ())], pa.string())
+        yield self.events.filter(pc.is_in(self.events["customer"], theirs))
 
 
 class Tracker:
@@ -126,13 +128,9 @@ class Tracker:
         for name in changes.revised_since(view, self.last.cut):
             self._forget(update, [name, *self._billed_by.get(name, ())])
         changed: dict[str, set[int]] = defaultdict(set)  # by payer: the places of their periods
-        columns = [*tables.COLUMNS, "data"]
-        # Whoever has a version that no longer stands has just been forgotten.
-        for events in gathered(view.versions(Scope(after=self.last.cut), columns), _EVENTS_AT_ONCE):
+        for events, reader in self._new_events(view):
             pieces, meters = self._pieces(update, events)
-            theirs = pa.array({piece[0] for piece in pieces}, pa.string())
-            new = _NewEvents(events.filter(pc.is_in(events["customer"], theirs)))
-            for (meter, piece), summary in summarize(new, meters, pieces).items():
+            for (meter, piece), summary in summarize(reader, meters, pieces).items():
                 for name in self._billed_by.get(piece[0], ()):
                     for place, period in enumerate(self.payers[name].periods):
                         if period.running.add(meter, piece, summary):
@@ -142,6 +140,17 @@ class Tracker:
             periods = [replace(its) if n in changed[name] else its for n, its in enumerate(old)]
             self.payers[name] = payer = replace(self.payers[name], periods=periods)
             update.standings[name] = payer.standing
+
+    def _new_events(self, view: View) -> Iterator[tuple[pa.Table, EventReader]]:
+        """In parts: whose they are and when, and how to read them."""
+        scope, columns = Scope(after=self.last.cut), [*tables.COLUMNS, "data"]
+        # Whoever has a version that no longer stands has just been forgotten.
+        for events in gathered(view.in_books(scope, columns), _EVENTS_AT_ONCE):
+            yield events, _NewEvents(events)
+        for batch in view.archived(scope):
+            alone = View(view.database, batch.last_seq, after=batch.first_seq - 1)
+            for outline in alone.archive_outline(scope):
+                yield outline, alone
 
     def _pieces(self, update: Update, events: pa.Table) -> tuple[set[Piece], dict[str, Meter]]:
         """What to summarize. A payer whose usage these events cannot be added to is forgotten."""

@@ -17,7 +17,7 @@ from meterbook.events.store.view import View
 from meterbook.metering import rollups
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.children import add_usage, child_queries
-from meterbook.metering.queries import UsageQuery
+from meterbook.metering.queries import UsageQuery, key_of
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Usage
 from meterbook.storage import schema
@@ -128,7 +128,7 @@ def running_usage(
             summaries = _summaries(database, [its.parts[place] for its, place in parts], cut)
             for running, place in parts:
                 name, meters = running.parts[place].customer, running.query.meters.items()
-                running.begin(place, {n: summaries[rollups.key_of(its), name] for n, its in meters})
+                running.begin(place, {n: summaries[key_of(its), name] for n, its in meters})
         yield from some.items()
 
 
@@ -147,7 +147,7 @@ def _summaries(
     database: Database, queries: Sequence[UsageQuery], cut: int | None
 ) -> dict[tuple[str, str], _Summaries]:
     """By meter's key and customer: summaries in order, none of which spans a query's edge."""
-    meters = {rollups.key_of(meter): meter for query in queries for meter in query.meters.values()}
+    meters = {key_of(meter): meter for query in queries for meter in query.meters.values()}
     edges: dict[str, set[int]] = defaultdict(set)
     for query in queries:
         edges[query.customer].update(query.edges)

@@ -1,6 +1,6 @@
 """Measures many queries in one scan of the log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,9 +11,18 @@ from meterbook.core.instants import to_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
+from meterbook.metering.batch_summaries import COUNTS
 from meterbook.metering.billability import BILLABILITY, Billability, is_measured
 from meterbook.metering.children import add_measurement, child_queries
-from meterbook.metering.queries import EventReader, Measurement, Shared, UsageQuery
+from meterbook.metering.merging import Cells, Summarized, merged_cells
+from meterbook.metering.queries import (
+    SIGNED_BITS,
+    EventReader,
+    Measurement,
+    Shared,
+    UsageQuery,
+    key_of,
+)
 from meterbook.metering.values import Values
 from meterbook.rating.usage import MeterUsage
 
@@ -98,10 +107,15 @@ class _Scan:
             if query.meters
         ]
         width = self._register(slices)
-        times = ((self._queries[query].customer, start, end) for query, _, start, end in slices)
-        for part in tables.events_for(views, times, [meter for meter, _ in self._meters]):
+        times = [(self._queries[query].customer, start, end) for query, _, start, end in slices]
+        meters = [meter for meter, _ in self._meters]
+        summarized = Summarized(views[0], times, meters)
+        for cells in summarized.parts():
+            self._merge(cells, width)
+        for part in tables.events_for([summarized.rest, *views[1:]], times, meters):
             self._session.register("part", part)
-            self._session.execute(self._readings(width))
+            readings = self._in_slices(f"({self._fields.added_to('part')})", width)
+            self._session.execute(f"CREATE OR REPLACE TEMP TABLE readings AS {readings}")
             self._count_events()
             for number in range(len(self._meters)):
                 self._tally(number, part.num_rows >= _MANY_EVENTS)
@@ -131,15 +145,14 @@ class _Scan:
         self._session.register("slices", tables.bounds_table(queries, since=since, **columns))
         return width
 
-    def _readings(self, width: int) -> str:
+    def _in_slices(self, events: str, width: int) -> str:
         return f"""
-            CREATE OR REPLACE TEMP TABLE readings AS
             SELECT * EXCLUDE (
                     customer, corrects, backfill, owner, lo, hi, bucket,
                     age_cut, waivers, moved_in, ageless
                 ),
                 CAST({BILLABILITY} AS TINYINT) AS billability
-            FROM ({self._fields.added_to("part")}) JOIN slices
+            FROM {events} JOIN slices
                 ON customer = owner AND occurred_at // {width} = bucket
                 AND lo <= occurred_at AND occurred_at < hi"""
 
@@ -150,12 +163,41 @@ class _Scan:
         billable = f"FILTER (billability = {Billability.BILLABLE})"
         query = f"""
             SELECT query_id, billability, count(*), min(occurred_at), count(*) FILTER (seq > since),
-                sum(seq) {billable}, sum((seq & 2147483647) * (seq & 2147483647)) {billable}
+                sum(seq) {billable},
+                sum((seq & {SIGNED_BITS}) * (seq & {SIGNED_BITS})) {billable}
             FROM readings WHERE {read} GROUP BY ALL"""
-        for usage_query, code, events, first, recent, *sums in self._session.execute(
-            query
-        ).fetchall():
-            self._results[usage_query].count(Billability(code), events, first, recent, *sums)
+        self._add_counts(query)
+
+    def _add_counts(self, query: str) -> None:
+        for usage_query, code, *counts in self._session.execute(query).fetchall():
+            self._results[usage_query].count(Billability(code), *counts)
+
+    def _merge(self, cells: Cells, width: int) -> None:
+        """No cut falls inside a batch, so its last seq says whether all its events are billable."""
+        session, keys = self._session, [key_of(meter) for meter, _ in self._meters]
+        firsts = "(SELECT *, NULL::BIGINT AS corrects, false AS backfill FROM summaries)"
+        placed = self._in_slices(firsts, width)
+        present = [(number, key) for number, key in enumerate(keys) if key in cells]
+        read = " OR ".join(f'(uses{number} AND "{key}")' for number, key in present)
+        billable = f"FILTER (billability = {Billability.BILLABLE})"
+        low, wide = f"CAST(first_seq & {SIGNED_BITS} AS HUGEINT)", "CAST({} AS HUGEINT)".format
+        session.register("summaries", cells[COUNTS])
+        self._add_counts(f"""
+            SELECT query_id, billability, sum(events), min(occurred_at),
+                coalesce(sum(events) FILTER (seq > since), 0),
+                sum({wide("seqs")} + {wide("first_seq")} * events) {billable},
+                sum({wide("squares")} + {low} * (2 * {wide("seqs")} + {low} * events)) {billable}
+            FROM ({placed}) WHERE {read} GROUP BY ALL""")
+        for number, key in present:
+            meter = self._meters[number][0]
+            dimensions = [f"d{place}" for place in range(len(meter.dimensions))]
+            cell = ", ".join(["query_id", "slice", *dimensions])
+            source = f"({placed} WHERE uses{number} AND {is_measured('billability')})"
+            session.register("summaries", cells[key])
+            self._add_partials(number, merged_cells(session, meter.aggregator, source, cell))
+            if meter.aggregator.counts_distinct_values:
+                values = f"(SELECT {cell}, unnest(seen) AS value FROM {source})"
+                self._note_values(number, dimensions, values)
 
     def _tally(self, number: int, has_many_events: bool) -> None:
         aggregator = self._meters[number][0].aggregator
@@ -183,10 +225,14 @@ class _Scan:
                 found = session.execute(cells(source := values.exact(session))).fetchall()
             self._add_cells(number, found)
         if aggregator.counts_distinct_values:
-            verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
-            seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
-            self._session.execute(f"{verb.format(f'seen{number}')} {seen}")
-            self._uniques[number] = values.dimensions
+            self._note_values(number, values.dimensions, source)
+
+    def _note_values(self, number: int, dimensions: list[str], source: str) -> None:
+        verb = "INSERT INTO {}" if number in self._uniques else "CREATE TEMP TABLE {} AS"
+        cell = ", ".join(["query_id", "slice", *dimensions])
+        seen = f"SELECT DISTINCT {cell}, value FROM {source} WHERE value IS NOT NULL"
+        self._session.execute(f"{verb.format(f'seen{number}')} {seen}")
+        self._uniques[number] = dimensions
 
     def _hold(self, number: int, cells: pa.Table) -> None:
         """Most cells come again in each part of the log, and Python is slow to merge them."""
@@ -205,17 +251,22 @@ class _Scan:
         )
 
     def _add_cells(self, number: int, found: Sequence[Any]) -> None:
-        meter, usages = self._meters[number]
-        aggregator, width = meter.aggregator, len(meter.dimensions)
-        for unreadable, first, events, usage_query, place, *rest in found:
-            dimensions, aggregates = tuple(rest[:width]), rest[width:]
+        meter, _ = self._meters[number]
+        partial_of, width = meter.aggregator.partial_of, 5 + len(meter.dimensions)
+        self._add_partials(
+            number, ((*row[:width], partial_of(row[width:]) if row[2] else ()) for row in found)
+        )
+
+    def _add_partials(self, number: int, found: Iterable[Any]) -> None:
+        _, usages = self._meters[number]
+        for unreadable, first, events, usage_query, place, *dimensions, partial in found:
             for usage in usages[usage_query]:
                 if self._results[usage_query].gave_up:
                     continue
                 if unreadable:
                     usage.add_unreadable(unreadable, first)
                 if events:
-                    usage.add((place, dimensions), Tally(events, aggregator.partial_of(aggregates)))
+                    usage.add((place, tuple(dimensions)), Tally(events, partial))
                 if (most := self._queries[usage_query].most_cells) and len(usage.tallies) > most:
                     self._results[usage_query].gave_up = True
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from meterbook.accounts.account import Membership
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import LONGEST_TEXT, Meter
+from meterbook.core import codec
 from meterbook.core.instants import FOREVER, from_micros, to_micros
 from meterbook.core.periods import Span
 from meterbook.events.store.scope import Scope
@@ -21,11 +22,18 @@ from meterbook.metering.billability import (
 from meterbook.rating.months import finer_slices
 from meterbook.rating.usage import MeterUsage, Usage
 
+SIGNED_BITS = (1 << 31) - 1  # of a seq: those that are squared for a measurement's signature
+
 
 class EventReader(Protocol):
     """What metering reads: the log at a cut, or an evidence bundle."""
 
     def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]: ...
+
+
+def key_of(meter: Meter) -> str:
+    """What a meter computes, whatever it is called. A changed meter is a new one."""
+    return codec.checksum(meter.computation)[:24]
 
 
 class FilteredOut(Meter, frozen=True, omit_defaults=True):

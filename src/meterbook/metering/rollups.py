@@ -13,12 +13,11 @@ from sqlalchemy import Connection, bindparam, delete, select
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.catalog import catalog_store
-from meterbook.catalog.model import Meter
-from meterbook.core import codec
 from meterbook.core.instants import DAY
 from meterbook.events.store import chain, changes
 from meterbook.events.store.scope import ALWAYS
 from meterbook.events.store.view import View
+from meterbook.metering.queries import key_of
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.storage import rows
 from meterbook.storage.database import Database
@@ -34,11 +33,6 @@ Bucket = tuple[str, Piece]
 class Refreshed(Struct, frozen=True):
     cut: int
     buckets: int
-
-
-def key_of(meter: Meter) -> str:
-    """What a meter computes, whatever it is called. A changed meter is a new one."""
-    return codec.checksum(meter.computation)[:24]
 
 
 def whole_day(customer: str, day: int) -> Piece:

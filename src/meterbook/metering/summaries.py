@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from decimal import Decimal
+from itertools import chain
 from typing import Any
 
 from msgspec import Struct
@@ -12,12 +13,16 @@ from meterbook.core.instants import DAY
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, fill, table_of
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Partial
-from meterbook.metering.queries import EventReader
+from meterbook.metering.merging import Cells, Summarized, merged_cells
+from meterbook.metering.queries import EventReader, key_of
 from meterbook.metering.values import Values
 from meterbook.rating.usage import Dimensions
 
 # A customer, and times from the first up to the second, within one UTC day.
 Piece = tuple[str, int, int]
+
+_IN_PIECES = f"""JOIN pieces ON customer = owner AND occurred_at // {DAY} = lo // {DAY}
+    AND lo <= occurred_at AND occurred_at < hi"""
 
 
 class SeriesSummary(Struct, frozen=True, array_like=True, gc=False):
@@ -49,21 +54,64 @@ def summarize(
     with duckdb_session() as session:
         numbered = ((number, *piece) for number, piece in enumerate(listed))
         session.register("pieces", table_of(numbered, "piece", "owner", "lo", "hi"))
+        summarized = Summarized(view, listed, meters.values())
+        parts = [its for cells in summarized.parts() for its in _merged(session, meters, cells)]
         readings = f"""
             SELECT * EXCLUDE (seq, corrects, backfill, customer, owner, lo)
-            FROM ({fields.added_to("part")}) JOIN pieces
-                ON customer = owner AND occurred_at // {DAY} = lo // {DAY}
-                AND lo <= occurred_at AND occurred_at < hi"""
-        if not fill(
-            session, "readings", readings, tables.events_for([view], listed, list(meters.values()))
-        ):
-            return found
-        for name, meter in meters.items():
-            for piece, unreadable, series in _series(session, meter, fields):
-                summary = found.setdefault((name, listed[piece]), Summary())
-                summary.unreadable += unreadable
-                summary.series += [series] if series else []
+            FROM ({fields.added_to("part")}) {_IN_PIECES}"""
+        events = tables.events_for([summarized.rest], listed, list(meters.values()))
+        scanned = meters if fill(session, "readings", readings, events) else {}
+        read = (
+            (n, *its) for n, meter in scanned.items() for its in _series(session, meter, fields)
+        )
+        for name, piece, unreadable, series in chain(parts, read):
+            summary = found.setdefault((name, listed[piece]), Summary())
+            summary.unreadable += unreadable
+            summary.series += [series] if series else []
+    for (name, _), summary in found.items() if parts else ():
+        summary.series = _combined(meters[name], summary.series)
     return found
+
+
+def _merged(
+    session: DuckDBSession, meters: Mapping[str, Meter], cells: Cells
+) -> Iterator[tuple[str, int, int, SeriesSummary | None]]:
+    """As `_series`, for each meter, from the summaries of archived batches."""
+    for name, meter in meters.items():
+        if (key := key_of(meter)) not in cells:
+            continue
+        session.register("summaries", cells[key])
+        source, aggregator = f"(FROM summaries {_IN_PIECES})", meter.aggregator
+        group = ", ".join(["piece", *(f"d{n}" for n in range(len(meter.dimensions)))])
+        seen = {}
+        if aggregator.counts_distinct_values:
+            values = f"SELECT {group}, unnest(seen) AS value FROM {source}"
+            query = f"SELECT list_sort(list(DISTINCT value)), {group} FROM ({values}) GROUP BY ALL"
+            seen = {tuple(cell): its for its, *cell in session.execute(query).fetchall()}
+        for unreadable, _, events, *cell, partial in merged_cells(
+            session, aggregator, source, group
+        ):
+            series = None
+            if events:
+                value, at = aggregator.to_rollup(partial)
+                distinct = seen.get(tuple(cell), ())
+                series = SeriesSummary(tuple(cell[1:]), events, value, at, distinct=distinct)
+            yield name, cell[0], unreadable, series
+
+
+def _combined(meter: Meter, parts: Sequence[SeriesSummary]) -> list[SeriesSummary]:
+    """One for each combination of dimensions, in the order that SQL gives them."""
+    aggregator, whole = meter.aggregator, dict[Dimensions, SeriesSummary]()
+    for part in parts:
+        if other := whole.get(part.dimensions):
+            partials = (aggregator.from_rollup(its.value, its.at) for its in (other, part))
+            value, at = aggregator.to_rollup(aggregator.merge(*partials))
+            distinct = sorted({*other.distinct, *part.distinct}) or ()
+            events = other.events + part.events
+            part = SeriesSummary(part.dimensions, events, value, at, distinct=distinct)
+        whole[part.dimensions] = part
+    order = sorted(whole, key=lambda values: [(value is None, value) for value in values])
+    return [whole[dimensions] for dimensions in order]
 
 
 def _series(

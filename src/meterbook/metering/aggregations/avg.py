@@ -7,6 +7,7 @@ from meterbook.metering.aggregations.base import Aggregation, Partial, Tally
 class Average(Aggregation):
     description = "the mean of the values"
     is_level = True
+    merges_by_sum = True
     partial_sql = ("sum(value)",)  # averages cannot be merged, and totals can
 
     def merge(self, first: Partial, second: Partial) -> Partial:

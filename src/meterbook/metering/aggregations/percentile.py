@@ -8,7 +8,7 @@ from typing import Any
 
 from meterbook.catalog import values
 from meterbook.catalog.section import Section
-from meterbook.metering.aggregations.base import Aggregation, Partial, Tally
+from meterbook.metering.aggregations.base import Aggregation, Partial, StoredPartial, Tally
 
 
 class Percentile(Aggregation):
@@ -33,15 +33,23 @@ class Percentile(Aggregation):
         return first + second
 
     def finish(self, tally: Tally, period_micros: int) -> Decimal:
-        counts = Counter[Decimal]()
-        for value, count in zip(tally.partial[::2], tally.partial[1::2], strict=True):
-            counts[value] += int(count)
+        counts = _counted(tally.partial)
         rank, ordered = (
             ceil(Fraction(self.options["percentile"]) * tally.events / 100),
             sorted(counts),
         )
         so_far = accumulate(counts[value] for value in ordered)
         return next(value for value, seen in zip(ordered, so_far, strict=True) if seen >= rank)
+
+    def to_rollup(self, partial: Partial) -> StoredPartial:
+        return super().to_rollup(_flat(_counted(partial)))
+
+
+def _counted(partial: Partial) -> Counter[Decimal]:
+    counts = Counter[Decimal]()
+    for value, count in zip(partial[::2], partial[1::2], strict=True):
+        counts[value] += int(count)
+    return counts
 
 
 def _flat(counts: Mapping[Decimal, int]) -> Partial:

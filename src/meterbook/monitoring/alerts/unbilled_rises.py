@@ -1,10 +1,8 @@
 """Alerts for a sudden rise in usage that the filters leave out, or that no plan prices."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
-import pyarrow as pa
-from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.core.instants import DAY, MICROSECOND
@@ -12,7 +10,6 @@ from meterbook.core.periods import Span
 from meterbook.events.sources import SKEW
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
-from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.uncovered import gaps
@@ -33,14 +30,6 @@ _WORDS = {
 }
 
 
-class _ArrivedAfter(Struct, frozen=True):
-    view: View
-    seq: int
-
-    def standing(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
-        return self.view.standing(replace(scope, after=self.seq), columns)
-
-
 def rises(log: Log, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     """By event type: the last day's share of such events, against that of the days before."""
     now = log.now()
@@ -52,7 +41,7 @@ def rises(log: Log, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     if not recent_events or (past_events < FEWEST_EVENTS and not firing):
         return
     snapshot = Snapshot.take(log)
-    view = snapshot.view
+    since_first = View(log.database, snapshot.view.cut, after=first)
     accounts = snapshot.accounts()
     within = Span(now - 4 * WINDOW, now + SKEW)
     found = [
@@ -60,7 +49,7 @@ def rises(log: Log, firing: Mapping[Subject, Normal]) -> Iterator[Signal]:
     ]
     queries = [replace(uncovered.query(), since=last) for uncovered in found]
     counts: dict[Subject, list[int]] = defaultdict(lambda: [0, 0])
-    for gap, measurement in zip(found, measure(_ArrivedAfter(view, first), queries), strict=True):
+    for gap, measurement in zip(found, measure(since_first, queries), strict=True):
         kind = next(iter(gap.meters.values())).event
         its = counts["filtered" if gap.reason == "filtered" else "not_in_plan", kind]
         its[0], its[1] = (
