@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from datetime import timedelta
 from fractions import Fraction
+from itertools import count
 from random import Random
 from tempfile import TemporaryDirectory
 
@@ -22,6 +23,7 @@ from hypothesis.stateful import (
 import histories
 from histories import CHOICES, CREDITS, PRICE_CHOICES, Deal, Terms, as_record
 from meterbook import Refused, verify_bundle
+from model_stream import ModelStream, as_relayed, streaming
 from naive.arithmetic import seconds
 from naive.quantities import quantity
 from scenario import Shop, first_on, long, outcomes, time
@@ -350,9 +352,9 @@ def test_the_engine_agrees_with_the_naive_model(new_location, examples):
     run_state_machine_as_test(lambda: Histories(new_location), settings=chosen)
 
 
-def play(seed, new_location):
+def play(seed, new_location, history=None):
     """Gives the cases that came up."""
-    chance, history = Random(seed), Histories(new_location)
+    chance, history = Random(seed), history or Histories(new_location)
     terms = Terms.drawn(chance, meters=3)
     history.begin(replace(terms, price_lists=seed), seed)
     for _ in range(8):
@@ -395,3 +397,36 @@ def test_fixed_histories_reach_every_case_that_matters(new_location):
 @pytest.mark.parametrize("seed", range(30))
 def test_more_fixed_histories(new_location, seed):
     play(seed, new_location)
+
+
+class StreamedHistories(Histories):
+    """Most deliveries come through the stream, and the rest as files."""
+
+    def __init__(self, new_location, folder):
+        super().__init__(new_location)
+        self.folder, self.stream, self.senders = folder, None, count()
+
+    def record(self, events, correct=False):
+        if correct or self.chance.random() < 0.25:
+            return super().record(events, correct)
+        stream, sender = self.streaming(), f"sender{next(self.senders)}"
+        stream.send(as_relayed(map(as_record, events), self.shop.now, sender=sender))
+        stream.settle() if self.chance.random() < 0.5 else stream.step()
+        (record,) = (its for its in self.shop.events.imports() if its.actor == sender)
+        expected = Counter(self.model.deliver(event, record.id, False) for event in events)
+        assert outcomes(record.counts) == expected
+        self.imports.append(record.id)
+        return None
+
+    def streaming(self):
+        if not self.stream:
+            table = streaming(self.folder, "acme.use", "acme.noise", topic="")
+            self.shop.terms(self.shop.export_catalog() + table)
+            self.stream = ModelStream(self.shop, self.folder)
+        return self.stream
+
+
+@first_on("sqlite", "new_location")
+@pytest.mark.parametrize("seed", [46, 63, *map(long, range(100, 108))])
+def test_histories_through_the_stream(new_location, seed, tmp_path):
+    play(seed, new_location, StreamedHistories(new_location, tmp_path / "archive"))

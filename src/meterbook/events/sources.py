@@ -16,6 +16,7 @@ from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
 from meterbook.core.instants import (
+    EPOCH,
     FOREVER,
     MICROSECOND,
     MINUTE,
@@ -24,9 +25,10 @@ from meterbook.core.instants import (
     rfc3339,
     to_micros,
 )
-from meterbook.events import producers
+from meterbook.events import producers, stream_progress
 from meterbook.events.producers import Producer
 from meterbook.events.store.chain import Log
+from meterbook.events.stream_progress import InTransit, Offsets
 from meterbook.events.topics import Partition
 from meterbook.events.watermark import Positions, SourcePosition
 from meterbook.storage import rows, schema
@@ -35,7 +37,7 @@ from meterbook.storage.schema import heartbeats, sources
 
 # How far ahead a producer's clock may be and still be believed.
 SKEW = timedelta(minutes=5)
-LOST_IN_RESTORE = "lost-in-restore"
+LOST_IN_RESTORE, IN_TRANSIT = "lost-in-restore", "(in transit)"
 _BY_NAME = Prepared(select(sources.c.body).where(sources.c.name == bindparam("name")))
 
 
@@ -142,6 +144,32 @@ def positions_of(known: Mapping[str, Source], now: datetime) -> Positions:
 
 
 def positions(tx: Connection, now: datetime) -> Positions:
+    """With the events that have been passed on to the stream, as if they were one more source."""
+    found, progress = _of_senders(tx, now), stream_progress.load(tx)
+    if not (progress and progress.in_transit):
+        return found
+    oldest = min(progress.in_transit, key=lambda events: events.watermark or EPOCH)
+    advice = (
+        f"events that were passed on to the stream at {rfc3339(oldest.since)} are not in the"
+        " books yet; see that `meterbook flink run` is running"
+    )
+    waiting = SourcePosition(IN_TRANSIT, oldest.watermark, True, False, "events", oldest.since)
+    return Positions.of((*found.sources, replace(waiting, advice=advice)))
+
+
+def wait_for_stream(tx: Connection, offsets: Offsets, now: datetime, again: bool = False) -> None:
+    """Keep the watermark where it is until some events are back. Call it before their source moves.
+
+    `again` is for events that have just come back, and go once more under their customer's own id.
+    """
+    if progress := stream_progress.load(tx):
+        marks = [_of_senders(tx, now).watermark]
+        marks += (its.watermark for its in progress.in_transit if again and not its.attributed)
+        watermark = min(marks, key=lambda mark: mark or EPOCH)
+        stream_progress.save(tx, progress.waiting_for(InTransit(offsets, watermark, now, again)))
+
+
+def _of_senders(tx: Connection, now: datetime) -> Positions:
     """With the sources that have a key, and have yet to deliver."""
     known, silent = load(tx), {}
     for name, key in _awaited_keys(tx).items():

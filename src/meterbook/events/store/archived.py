@@ -55,6 +55,7 @@ class ArchivedBatch(Struct, frozen=True):
     files: tuple[ArchivedFile, ...]
     topic: str  # what the books call it
     imports: Mapping[str, int]  # by sender
+    sources: Mapping[str, int]  # how many of the events came by each
     outline: str  # its checksum
 
     @property

@@ -24,7 +24,7 @@ from meterbook.invoicing.snapshot import Snapshot
 from meterbook.monitoring.alerts import signals, upkeep
 from meterbook.monitoring.alerts.signals import Kind, Normal, Signal, Subject
 from meterbook.monitoring.alerts.unbilled_rises import rises
-from meterbook.monitoring.lateness.arrivals import in_log, load_arrivals
+from meterbook.monitoring.lateness.arrivals import load_recent
 from meterbook.storage import rows, schema
 
 _NEW_NORMAL_AFTER = timedelta(days=14)
@@ -109,11 +109,8 @@ def _conditions(log: Log, snapshot: Snapshot, firing: Mapping[Subject, Normal]) 
         words = f"the prepaid balance of {customer} is down to {left:,f} {currency}"
         yield ("prepaid_low", f"{customer}/{currency}"), (f"{words}, with unbilled usage", {})
     with duckdb_session() as session:
-        load_arrivals(session, in_log(view, scope))
         within = f"ingested_at BETWEEN {to_micros(now - signals.WINDOW) + 1} AND {to_micros(now)}"
-        session.execute(
-            f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}"
-        )
+        load_recent(session, view, scope, within)
         yield from signals.shifts(session, now, firing)
         yield from signals.always_late(session)
         yield from signals.volume_drops(

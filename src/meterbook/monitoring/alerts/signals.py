@@ -21,6 +21,7 @@ Kind = Literal[
     "events_missing",
     "differences",
     "offsets_lost",
+    "messages_rejected",
     "restored",
     "damaged",
     "prepaid_low",
@@ -118,7 +119,7 @@ def volume_drops(
 ) -> Iterator[Signal]:
     """Sources whose last day has under a quarter of the events that it should have."""
     age = f"({to_micros(now)} - ingested_at) // {DAY}"
-    query = f"SELECT source, {age}, count(*) FROM watched GROUP BY ALL"
+    query = f"SELECT source, {age}, sum(events) FROM volumes GROUP BY ALL"
     days: dict[str, dict[int, int]] = {name: {} for name in active}
     for name, days_ago, events in session.execute(query).fetchall():
         days.get(name, {})[days_ago] = events

@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 from msgspec import Struct
 
 from meterbook.core.instants import MICROSECOND, from_micros, to_micros
-from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load
+from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load, table_of
+from meterbook.events.store import samples
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
@@ -25,12 +26,35 @@ ARRIVALS = pa.schema(
         "ingested_at": pa.int64(),
     }
 )
+_VOLUMES = pa.schema({"source": pa.string(), "ingested_at": pa.int64(), "events": pa.int64()})
 
 
 def in_log(view: View, scope: Scope) -> Iterator[pa.Table]:
     """Each event's first arrival. A correction says nothing of how late usage comes."""
-    for events in view.versions(scope, [*ARRIVALS.names, "corrects"]):
+    return _firsts(view.versions(scope, [*ARRIVALS.names, "corrects"]))
+
+
+def _firsts(versions: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    for events in versions:
         yield events.filter(pc.is_null(events["corrects"])).select(ARRIVALS.names)
+
+
+def load_recent(session: DuckDBSession, view: View, scope: Scope, within: str) -> None:
+    """Makes `watched`, of live arrivals, and `volumes`. Archived events are only sampled."""
+    load_arrivals(session, _firsts(view.in_books(scope, [*ARRIVALS.names, "corrects"])))
+    session.execute(f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}")
+    batches = view.archived(scope)
+    counts = [(name, to_micros(its.at), n) for its in batches for name, n in its.sources.items()]
+    streamed = [table_of(counts, *_VOLUMES.names)] if counts else []
+    load(session, "streamed", _VOLUMES, streamed)
+    session.execute(f"""
+        CREATE TEMP TABLE volumes AS
+        SELECT source, ingested_at, count(*) AS events FROM watched GROUP BY ALL
+        UNION ALL FROM streamed WHERE {within}""")
+    with view.database.read() as tx:
+        found = list(samples.load(tx, batches))
+    marked = (its.append_column("backfill", pa.repeat(False, len(its))) for its in found)
+    load(session, "delivered", ARRIVALS, (its.select(ARRIVALS.names) for its in marked))
 
 
 def load_arrivals(session: DuckDBSession, tables: Iterable[pa.Table]) -> None:
