@@ -165,10 +165,10 @@ def test_deliveries_in_one_commit_do_not_touch_one_another(shop):
 
 
 def test_a_delivery_that_breaks_the_commit_fails_alone(site, monkeypatch):
-    def breaking(log, deliveries):
+    def breaking(log, deliveries, relay):
         if any(delivery.records[0]["id"] == "poison" for delivery in deliveries):
             raise RuntimeError("a secret detail")
-        return commit(log, deliveries)
+        return commit(log, deliveries, relay)
 
     site.send(use(1, "03-01"))
     monkeypatch.setattr(committer, "commit", breaking)

@@ -1,6 +1,6 @@
 """What a handler is given: the request, its key, and the books as that key acts on them."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,6 +19,7 @@ from meterbook.api.uploads import read_body
 from meterbook.books import Books
 from meterbook.core import codec, names
 from meterbook.core.errors import InvalidFile
+from meterbook.integrations.flink.server_relay import ServerRelay
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.operations.request import Request as Operation
 
@@ -34,13 +35,14 @@ IdempotencyHeader = Annotated[
 class Service:
     """All that one server shares among its requests."""
 
-    def __init__(self, where: Whereabouts) -> None:
+    def __init__(self, where: Whereabouts, kafka_settings: Mapping[str, str] = {}) -> None:
         self.where, self.books = where, where.open("server")
         reading = replace(where, patience=READ_WAIT_SECONDS)
         self.books_for_reads = reading.open("server")
         self.readiness = Readiness(self.books.log.database)
         self.metrics = Metrics(self.books.log)
-        self.committer = Committer(self.books.log, self.metrics)
+        relay = ServerRelay(self.books.log, kafka_settings)
+        self.committer = Committer(self.books.log, self.metrics, relay)
         self.checker = Checker(where, self.books.log)
         # Apart, so that neither customers nor a stuck writer can keep the staff's reports waiting.
         self.read_helpers, self.portal_helpers = Helpers(reading, 3), Helpers(reading, 2)

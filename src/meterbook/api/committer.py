@@ -13,6 +13,7 @@ from meterbook.api.metrics import Metrics
 from meterbook.core.errors import Unavailable
 from meterbook.events.store.chain import Log
 from meterbook.ingest.deliveries.from_http import Delivery, Receipt, commit
+from meterbook.ingest.deliveries.passing_on import Relay
 
 MOST_WAITING_EVENTS = 100_000
 MOST_WAITING_BYTES = 128 << 20
@@ -26,9 +27,9 @@ class _Waiting(Struct, frozen=True):
 
 
 class Committer:
-    def __init__(self, log: Log, metrics: Metrics) -> None:
+    def __init__(self, log: Log, metrics: Metrics, relay: Relay) -> None:
         self.events, self.bytes = Room(MOST_WAITING_EVENTS), Room(MOST_WAITING_BYTES)
-        self._log, self._metrics = log, metrics
+        self._log, self._metrics, self._relay = log, metrics, relay
         self._waiting: deque[_Waiting] = deque()
         self._writer = ThreadPoolExecutor(1, "committer")
         self._working: asyncio.Task[None] | None = None
@@ -73,7 +74,7 @@ class Committer:
 
     def _commit(self, deliveries: Sequence[Delivery]) -> Sequence[Receipt | Exception]:
         try:
-            committed = commit(self._log, deliveries)
+            committed = commit(self._log, deliveries, self._relay)
             self._metrics.committed(deliveries, committed)
         except Exception as error:
             if isinstance(error, Unavailable) or len(deliveries) == 1:

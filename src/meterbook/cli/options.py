@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
@@ -70,3 +71,14 @@ def _parameter(field: FieldInfo, flag: str | None) -> Parameter:
     default = Parameter.empty if field.required else None if repeated else field.default
     annotation = Annotated[parsed, spec]  # type: ignore[valid-type]
     return Parameter(field.name, Parameter.KEYWORD_ONLY, annotation=annotation, default=default)
+
+
+KafkaSettings = Annotated[
+    Path | None,
+    typer.Option(
+        "--kafka-settings",
+        metavar="FILE",
+        envvar="METERBOOK_KAFKA_SETTINGS",
+        help="For streaming: librdkafka's settings, a KEY=VALUE on each line.",
+    ),
+]

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from contextlib import closing
 
 import structlog
@@ -26,9 +27,15 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a proxy's usual 60, so that it is the on
 _logger = structlog.get_logger()
 
 
-def serve(where: Whereabouts, host: str, port: int, scheduled: bool) -> str:
+def serve(
+    where: Whereabouts,
+    host: str,
+    port: int,
+    scheduled: bool,
+    kafka_settings: Mapping[str, str] = {},
+) -> str:
     """Gives the address that it listened on."""
-    service = Service(where)
+    service = Service(where, kafka_settings)
     with closing(service), _listener(host, port) as listener:
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         logs.configure()

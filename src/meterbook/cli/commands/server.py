@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from meterbook.cli.frame import Limit, Name, OneCustomer, Report, Session, app, command, group, more
-from meterbook.cli.options import options_of
+from meterbook.cli.options import KafkaSettings, options_of
 from meterbook.cli.output.text import table
 from meterbook.operations.access import KeyRequest, KeyRevocation, LinkRequest
 from meterbook.operations.webhooks import SecretRotation, WebhookRequest
@@ -40,16 +40,19 @@ def serve(
         bool,
         typer.Option(help="Whether this server closes periods and does the rest of the routine."),
     ] = True,
+    kafka_settings: KafkaSettings = None,
 ) -> Report:
     """Take events over HTTP, serve the API and the console, and run the month.
 
     Example: meterbook serve --port 8080
     """
     from meterbook.api.helpers import Whereabouts
+    from meterbook.cli.commands.kafka import settings_in
     from meterbook.server.serving import serve
 
     session.open().disconnect()
-    address = serve(Whereabouts(session.location, session.clock), host, port, scheduler)
+    where = Whereabouts(session.location, session.clock)
+    address = serve(where, host, port, scheduler, settings_in(kafka_settings))
     return Report({"address": address}, [])
 
 

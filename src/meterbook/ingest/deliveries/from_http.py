@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from itertools import accumulate, groupby
 from typing import Literal
@@ -26,6 +26,8 @@ from meterbook.events.deduplication.keys import across_types
 from meterbook.events.event import Chunk, with_column
 from meterbook.events.imports import Import
 from meterbook.events.store.chain import Log
+from meterbook.events.stream_progress import Offsets
+from meterbook.ingest.deliveries.passing_on import Relay, relayed
 from meterbook.ingest.deliveries.stripe_payloads import with_customer
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.files.reading import of_records
@@ -72,12 +74,15 @@ class Committed(Struct, frozen=True):
     stored: pa.Table
 
 
-def commit(log: Log, deliveries: Sequence[Delivery]) -> Committed:
+def commit(log: Log, deliveries: Sequence[Delivery], relay: Relay | None = None) -> Committed:
     """All is durable when this returns. One delivery's faults never touch another's events."""
     deliveries = _with_stripes_customers(log, deliveries)
     order = sorted(range(len(deliveries)), key=lambda at: _lane(deliveries[at]))
     batch = _Batch([deliveries[at] for at in order], log.now())
+    offsets = batch.pass_on(log, relay, types) if relay and (types := relay.types()) else {}
     with log.database.write() as tx:
+        if offsets:
+            sources.wait_for_stream(tx, offsets, log.now())
         appended = batch.write(log, tx)
     answers = dict(zip(order, batch.answers, strict=True))
     return Committed([answers[at] for at in range(len(deliveries))], appended.stored)
@@ -121,15 +126,40 @@ class _Batch:
         marks = pc.is_in(checked.events["row"], pa.array(stamped, pa.int64()))
         self._events, self._rejects = with_column(checked.events, "stamped", marks), checked.rejects
         self._rows: list[int] = self._events["row"].to_pylist()
+        self._passed_on: pa.Array | None = None  # for each of the events
+
+    def _lanes(self) -> Iterator[tuple[Caller, list[int]]]:
+        for _, lane in groupby(range(len(self.answers)), lambda at: _lane(self._deliveries[at])):
+            places = list(lane)
+            yield self._deliveries[places[0]].sender, places
+
+    def _span(self, places: Sequence[int]) -> slice:
+        """Of a lane, among the events."""
+        ends = self._before[places[0]], self._before[places[-1] + 1]
+        return slice(*(bisect_right(self._rows, row) for row in ends))
+
+    def pass_on(self, log: Log, relay: Relay, types: Collection[str]) -> Offsets:
+        """The events of streamed types. The stream, and no receipt, says which are repeats."""
+        is_streamed = pc.is_in(self._events["type"], pa.array([*types], pa.string()))
+        if not pc.any(is_streamed).as_py():
+            return {}
+        with log.database.read() as tx:
+            revoked = keys.revoked(tx)
+        parts, marks = [], []
+        for sender, places in self._lanes():
+            key, span = sender.key, self._span(places)
+            marks.append(pc.and_(is_streamed[span], not (sender.backfill or key.id in revoked)))
+            events = self._events[span].filter(marks[-1])
+            parts.append(relayed(events, sender=key.name, source=key.source, vendor=sender.vendor))
+        self._passed_on = pa.concat_arrays([chunk for its in marks for chunk in its.chunks])
+        return relay.send(pa.concat_tables(parts))
 
     def write(self, log: Log, tx: Connection) -> Appended:
         now, revoked = log.now(), keys.revoked(tx)
         records: dict[tuple[int, str | None], Import] = {}
         parts, rows = [], list[int]()
         moves: dict[str, list[int]] = defaultdict(list)
-        for _, lane in groupby(range(len(self.answers)), lambda at: _lane(self._deliveries[at])):
-            places = list(lane)
-            sender = self._deliveries[places[0]].sender
+        for sender, places in self._lanes():
             if refusal := _refusal(tx, sender, revoked):
                 self.answers[places[0] : places[-1] + 1] = [refusal] * len(places)
                 continue
@@ -146,7 +176,7 @@ class _Batch:
             parts.append(events)
             rows += own_rows
             if key.source:
-                moves[key.source] += self._heard(tx, key.source, places, events, now)
+                moves[key.source] += self._heard(tx, key.source, places, now)
         appended = append([tx], pa.concat_tables(parts or [self._events[:0]]), now, Mode())
         for source, reaches in moves.items():
             sources.record_delivery(tx, source, now, from_micros(max(reaches)) if reaches else None)
@@ -159,20 +189,23 @@ class _Batch:
     ) -> tuple[pa.Table, list[int]]:
         """Add a lane to its import. Gives its events, and their rows in the batch."""
         before, last = self._before[places[0]], self._before[places[-1] + 1]
-        low, high = bisect_right(self._rows, before), bisect_right(self._rows, last)
-        shift = record.received - before
+        span, shift = self._span(places), record.received - before
+        events, rows = self._events[span], self._rows[span]
+        if self._passed_on is not None:
+            events = events.filter(pc.invert(self._passed_on[span]))
+            rows = events["row"].to_pylist()
         chunk = Chunk(
-            with_column(events := self._events[low:high], "row", pc.add(events["row"], shift)),
+            with_column(events, "row", pc.add(events["row"], shift)),
             [
                 replace(reject, row=reject.row + shift)
                 for reject in self._rejects
                 if before < reject.row <= last
             ],
         )
-        return imports.receive(tx, record, chunk, now), self._rows[low:high]
+        return imports.receive(tx, record, chunk, now), rows
 
     def _heard(
-        self, tx: Connection, source: str, places: Sequence[int], events: pa.Table, now: datetime
+        self, tx: Connection, source: str, places: Sequence[int], now: datetime
     ) -> list[int]:
         """How far a lane's events move their source. A producer's move nothing: it may lag."""
         lane = [self._deliveries[at] for at in places]
@@ -182,7 +215,11 @@ class _Batch:
                 sources.record_producer(
                     tx, source, delivery.producer, now, delivery.first_number, count
                 )
-        reach = None if lane[0].producer else pc.max(sources.reaches(events)).as_py()
+        if lane[0].producer:
+            return []
+        events = self._events[self._span(places)].select(["occurred_at"])
+        arrival = pa.repeat(to_micros(now), len(events))
+        reach = pc.max(sources.reaches(events.append_column("ingested_at", arrival))).as_py()
         return [reach] if reach else []
 
     def _count(self, appended: Appended, rows: Sequence[int]) -> None:
