@@ -7,8 +7,9 @@ from datetime import datetime
 from msgspec import Struct
 
 from meterbook.core.money import Currency
-from meterbook.events import outbox, sources
+from meterbook.events import outbox, sources, stream_progress
 from meterbook.events.store.chain import Log
+from meterbook.events.stream_progress import StreamProgress
 from meterbook.events.watermark import Positions
 from meterbook.invoicing.late_usage import reviews
 from meterbook.monitoring import figures, leases
@@ -25,6 +26,7 @@ class Gauges(Struct, frozen=True):
     reviews: int
     blocked: int
     tasks: Sequence[TaskState]
+    stream: StreamProgress | None
     held: Labelled
     unbilled: Labelled
     unbilled_events: Labelled
@@ -43,6 +45,7 @@ def read(log: Log) -> Gauges:
             len(opened),
             len(outlook.value.blocked) if outlook else 0,
             list(leases.load(tx).values()),
+            stream_progress.load(tx),
             *(Labelled() for _ in range(5)),
         )
         found.notices.update({("waiting",): 0, ("failed",): 0})

@@ -22,6 +22,7 @@ from meterbook.monitoring import leases
 from meterbook.monitoring.alerts import firing
 from meterbook.monitoring.alerts.firing import Alert
 from meterbook.monitoring.leases import TaskState
+from meterbook.monitoring.streaming import StreamState, stream_state
 from meterbook.monitoring.upgrade import ChangedByUpgrade, changed_by_upgrade
 
 
@@ -50,6 +51,7 @@ class Status(Struct, frozen=True, kw_only=True):
     unmetered: Sequence[str]
     changed_by_upgrade: Sequence[ChangedByUpgrade]
     tasks: Sequence[TaskState]  # the scheduler's, if a server has run
+    stream: StreamState | None = None
 
 
 def status(log: Log) -> Status:
@@ -65,7 +67,7 @@ def status(log: Log) -> Status:
         backfills = {backfill.name: backfill.state for backfill in staging.listed(tx)}
         rejected, conflicts = set_aside.open_counts(tx)
         unfinished = imports.cut_short(tx)
-        tasks = list(leases.load(tx).values())
+        tasks, stream = list(leases.load(tx).values()), stream_state(tx, snapshot.now)
     metered = {meter.event for meter in catalog.meters.values()}
     cannot_write, alerts = _write_alerts(log)
     return Status(
@@ -98,6 +100,7 @@ def status(log: Log) -> Status:
         unmetered=sorted(types - metered),
         changed_by_upgrade=changed_by_upgrade(log),
         tasks=tasks,
+        stream=stream,
     )
 
 

@@ -1,12 +1,15 @@
 """The state of the books and of their sources, laid out for a person."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 
 from meterbook.cli.output.pages import blocked, waiting
 from meterbook.cli.output.text import indented, table
 from meterbook.core.display import counted, shown, some
 from meterbook.events.watermark import SourcePosition
 from meterbook.monitoring.status import Status
+
+_SECOND = timedelta(seconds=1)
 
 
 def sources(listed: Sequence[SourcePosition]) -> Iterator[str]:
@@ -33,6 +36,10 @@ def status(state: Status) -> Iterator[str]:
     yield from indented(sources(lagging[:8]))
     if len(lagging) > 8:
         yield f"  and {len(lagging) - 8:,} more in `meterbook sources list`"
+    if (stream := state.stream) and stream.seen_at:
+        age = stream.checkpoint_at and max((state.now - stream.checkpoint_at) // _SECOND, 0)
+        checkpoint = "no checkpoint yet" if age is None else f"last checkpoint {age:,} s ago"
+        yield f"Stream: {counted(stream.lag, 'message')} behind, {checkpoint}."
     if state.ready:
         yield f"{counted(state.ready, 'document')} ready to issue: run `meterbook close`."
     yield waiting(state)
@@ -46,6 +53,7 @@ def status(state: Status) -> Iterator[str]:
 def _tasks(state: Status) -> Iterator[str]:
     if state.cannot_write:
         yield f"Nothing can be stored: {state.cannot_write}."
+    yield from filter(None, [state.stream.problem] if state.stream else [])
     yield from list(blocked(state))[:3]
     if len(state.blocked) > 3:
         yield f"{len(state.blocked) - 3:,} more blocked: `meterbook close --dry-run`"
