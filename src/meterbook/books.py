@@ -37,6 +37,7 @@ from meterbook.credits.prepaid import Prepaid
 from meterbook.events import imports, reservations, set_aside, staging
 from meterbook.events.cancelling import cancel
 from meterbook.events.corrections import Events, current_view
+from meterbook.events.deduplication import archived_keys
 from meterbook.events.export import export_events
 from meterbook.events.imports import Import
 from meterbook.events.known import check_known
@@ -47,6 +48,7 @@ from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.rate_card_rows import beside
 from meterbook.ingest.importing import Ingested, ingest, route_of
 from meterbook.ingest.options import FileOptions, Progress, no_progress
+from meterbook.integrations.flink.operations import Flink
 from meterbook.integrations.kafka.operations import Kafka
 from meterbook.integrations.payments.sync import Sync
 from meterbook.integrations.webhooks.endpoints import Webhooks
@@ -131,6 +133,7 @@ class Books:
         self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
         self.commitments = Commitments(self.log)
         self.kafka = Kafka(self.log)
+        self.flink = Flink(self.log, self._settings)
         self.sync = Sync(self.log, self._settings, self.sandbox)
 
     def acting_as(self, actor: str) -> Self:
@@ -359,6 +362,8 @@ class Books:
 
     def compact(self) -> Compaction:
         reservations.forget_old(self.log)
+        while archived_keys.index_moved_back(self.log):
+            pass
         return compact(self.log)
 
     # What follows is for the API, the console and the portal.

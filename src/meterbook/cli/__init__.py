@@ -11,7 +11,7 @@ __all__ = ["app", "main"]
 # Each adds its commands as it is imported.
 _TOPICS = [
     *("billing", "books", "terms", "events", "sources", "backfills", "contracts"),
-    *("commitments", "audit", "finance", "monitor", "server", "sync", "kafka", "checks"),
+    *("commitments", "audit", "finance", "monitor", "server", "sync", "kafka", "flink", "checks"),
 ]
 for _topic in _TOPICS:
     import_module(f"meterbook.cli.commands.{_topic}")
