@@ -48,8 +48,8 @@ from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.rate_card_rows import beside
 from meterbook.ingest.importing import Ingested, ingest, route_of
 from meterbook.ingest.options import FileOptions, Progress, no_progress
+from meterbook.integrations.brokers.operations import Brokers
 from meterbook.integrations.flink.operations import Flink
-from meterbook.integrations.kafka.operations import Kafka
 from meterbook.integrations.payments.sync import Sync
 from meterbook.integrations.webhooks.endpoints import Webhooks
 from meterbook.invoicing.close.cutoff import CloseOptions
@@ -132,7 +132,7 @@ class Books:
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
         self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
         self.commitments = Commitments(self.log)
-        self.kafka = Kafka(self.log)
+        self.kafka = self.pulsar = Brokers(self.log)
         self.flink = Flink(self.log, self._settings)
         self.sync = Sync(self.log, self._settings, self.sandbox)
 

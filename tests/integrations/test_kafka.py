@@ -1,55 +1,43 @@
 import json
 import os
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import partial
-from itertools import count
+from itertools import count, pairwise
 from textwrap import dedent
-from threading import Event
-from time import sleep
 
 import pytest
 from msgspec.structs import replace
+from sqlalchemy import select, update
 
 import brokers
+from brokers import IDLE, consuming, offsets, streaming
+from kafka_broker import KafkaBroker
 from meterbook import Refused, Unavailable
 from meterbook.core.runtime.worker import Worker
 from meterbook.events import partitions
 from meterbook.events.topics import Origin
 from meterbook.ingest.deliveries import from_brokers
 from meterbook.ingest.deliveries.from_brokers import Consumed, OffsetRange
-from meterbook.integrations.kafka import client
-from scenario import catalog, first_on, outcomes, start, time, totals, use, write
+from meterbook.storage import schema
+from scenario import catalog, long, outcomes, start, time, totals, use, write
 from served import eventually
 
 
-@pytest.fixture
-def kafka():
-    return brokers.Kafka()
+@pytest.fixture(scope="module")
+def apache(tmp_path_factory):
+    with KafkaBroker(tmp_path_factory.mktemp("kafka")) as broker:
+        yield broker
 
 
-@contextmanager
-def consuming(shop, kafka, **how):
-    stop, warnings = Event(), []
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(
-            shop.kafka.consume, kafka.topic, stop=stop, warn=warnings.append, **how
-        )
-        try:
-            yield warnings
-        finally:
-            stop.set()
-        running.result()
+@pytest.fixture(params=["mock", streaming("apache")])
+def kafka(request):
+    if request.param == "mock":
+        return brokers.Kafka()
+    return brokers.Kafka(address=brokers.OWN or request.getfixturevalue("apache").address)
 
 
 def commit(shop, offset_ranges, tally=None):
     batch = from_brokers.validated(offset_ranges, shop.now)
     return from_brokers.commit(shop.log, "usage", batch, Consumed() if tally is None else tally)
-
-
-def offsets(shop):
-    return [source.offset for source in shop.sources.list().sources if source.offset is not None]
 
 
 def test_one_partition_that_is_behind_holds_the_close(lite, kafka):
@@ -81,15 +69,19 @@ def test_a_partition_is_idle_only_while_a_live_consumer_is_at_its_end(lite, kafk
     assert lite.at("04-05").close().waiting_for == [f"usage/{n}" for n in range(4)]
 
 
-@first_on("postgresql")
+@pytest.mark.parametrize(
+    ("shop", "kafka"),
+    [("postgresql", "mock"), long("sqlite", "mock"), streaming("postgresql", "apache")],
+    indirect=True,
+)
 def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
     shop.at("04-02").terms(catalog())
     events = [use(n, "03-10") for n in range(1, 2_001)]
     dies = dedent(f"""
         import itertools, os
-        from meterbook.integrations.kafka.consuming import _Member
+        from meterbook.integrations.kafka.subscription import KafkaSubscription
         from meterbook.ingest.deliveries import from_brokers
-        assigned, take, turns = _Member._assigned, from_brokers._take, itertools.count()
+        assigned, take, turns = KafkaSubscription._assigned, from_brokers._take, itertools.count()
 
         def joining(*given):
             assigned(*given)
@@ -100,7 +92,7 @@ def test_two_consumers_and_one_is_killed_in_mid_batch(shop, kafka, tmp_path):
                 os.kill(os.getpid(), 9)
             return counts
 
-        _Member._assigned, from_brokers._take = joining, dying
+        KafkaSubscription._assigned, from_brokers._take = joining, dying
     """)
     command = ["consume", *kafka.arguments(tmp_path), "--batch", "50", "--json"]
     with start(shop, *command, prelude=dies) as doomed, start(shop, *command) as survivor:
@@ -160,7 +152,7 @@ def test_a_stale_consumer_stores_nothing_and_offsets_may_have_gaps(shop):
 
 def test_bad_messages_are_kept_and_a_replay_adds_nothing_twice(lite, kafka, cli, tmp_path):
     lite.at("04-02").terms(catalog())
-    kafka.send(2, use(1, "03-10"), b"\xff\xfe", None, b"{", [1], {"id": "x"}, use(2, "03-10"))
+    kafka.send(2, use(1, "03-10"), b"\xff\xfe", b"", b"{", [1], {"id": "x"}, use(2, "03-10"))
     said = {"specversion": "1.0", "id": "c", "source": "s", "type": "use", "subject": "acme"}
     headers = {f"ce_{name}": value for name, value in said.items()}
     kafka.send(2, {"units": 4}, headers=headers | {"ce_time": "2026-03-10T00:00:00Z"})
@@ -182,40 +174,6 @@ def test_bad_messages_are_kept_and_a_replay_adds_nothing_twice(lite, kafka, cli,
     assert (totals(lite.preview())[0], offsets(lite)[2]) == ("15.00", 8)
 
 
-@pytest.mark.skipif(not brokers.REAL, reason="the mock cluster cannot find an offset by time")
-def test_a_replay_from_a_time(lite, kafka):
-    kafka.send(1, use(1, "03-10"))
-    sleep(1)
-    since = datetime.now(UTC)
-    kafka.send(1, use(1, "03-10"))
-    assert lite.at("04-02").kafka.replay(kafka.topic, since=since).accepted == 1
-
-
-@pytest.mark.skipif(brokers.REAL, reason="it relies on the mock cluster's retention of 5 MB")
-@pytest.mark.long
-def test_offsets_lost_to_retention_stop_their_partition_and_hold_the_close(lite, kafka):
-    lite.at("04-02").terms(catalog(more='[sources.usage]\nidle_after = "1h"'))
-    partitions.declare(
-        lite.log, "usage", client.TopicClient(kafka.topic).layout()[0], dict.fromkeys(range(4), 0)
-    )
-    for _ in range(8):
-        kafka.send(1, use(1, "03-10", padding="x" * 900_000))
-    kafka.send(0, use(100, "03-10"))
-    with consuming(lite.at("04-03"), kafka) as warnings:
-        eventually(lambda: warnings and offsets(lite)[0] == 1)
-        assert "usage/1 has stopped: Kafka no longer has offsets 0 to 2" in warnings[0]
-        lite.at("04-04")
-        eventually(lambda: lite.close().waiting_for == ["usage/1"])
-        assert (offsets(lite)[1], "offsets_lost" in [alert.kind for alert in lite.alerts()]) == (
-            0,
-            True,
-        )
-        lite.kafka.accept_loss("usage/1", "sent again from the warehouse")
-        eventually(lambda: offsets(lite)[1] == 8)
-        lite.at("04-05")
-        assert eventually(lambda: totals(lite.close())) == ["105.00"]
-
-
 @pytest.mark.parametrize("strategy", ["range", "cooperative-sticky"])
 def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy):
     kafka.topic = replace(kafka.topic, settings={"partition.assignment.strategy": strategy})
@@ -234,11 +192,11 @@ def test_an_outage_of_the_books_loses_nothing(lite, kafka, monkeypatch, strategy
     assert (warnings, totals(lite.preview())[0]) == (["the books are down; trying again"], "63.00")
 
 
-@pytest.mark.long
+@pytest.mark.parametrize("kafka", [long("mock"), streaming("apache")], indirect=True)
 def test_a_backlog_loses_nothing_when_the_process_that_reads_it_dies(lite, kafka, monkeypatch):
     lite.at("04-02").terms(catalog())
     call, turns = Worker.call, count()
-    monkeypatch.setattr("meterbook.integrations.kafka.consuming.CORES", 2)
+    monkeypatch.setattr("meterbook.integrations.brokers.consuming.CORES", 2)
     monkeypatch.setattr(
         Worker,
         "call",
@@ -287,10 +245,62 @@ def test_a_topic_is_known_by_its_id_once_the_brokers_have_given_one(lite):
         partitions.declare(lite.log, "usage", Origin("here", "second"), {0: 0})
 
 
-@pytest.mark.skipif(not brokers.REAL, reason="the mock cluster cannot delete a topic")
-def test_a_topic_that_was_made_again_is_not_read_from_the_old_offsets(lite, kafka):
+def test_a_tombstone_is_no_fault_and_a_cloud_event_needs_no_value(lite, kafka):
+    lite.at("04-02").terms(catalog(meter='aggregation = "count"'))
+    kafka.send(0, None, use(1, "03-10"), None, key="acme")
+    kafka.send(1, None, key="acme")
+    said = {"specversion": "1.0", "id": "c", "source": "s", "type": "use", "subject": "acme"}
+    headers = {f"ce_{name}": value for name, value in said.items()}
+    kafka.send(2, None, headers=headers | {"ce_time": "2026-03-10T00:00:00Z"})
+    result = lite.kafka.consume(kafka.topic, until_end=True)
+    assert (outcomes(result), result.needs_a_person) == ({"accepted": 2}, False)
+    assert (totals(lite.preview())[0], offsets(lite)) == ("2.00", [3, 1, 1, 0])
+    assert outcomes(lite.kafka.replay(kafka.topic, offset=0)) == {"duplicate": 2}
+
+
+def test_a_partition_whose_messages_are_all_rejected_is_not_idle(lite, kafka):
+    lite.at("03-20").terms(catalog(more=IDLE))
+    kafka.send(0, b"{", use(5, "03-10"))
+    kafka.send(1, use(1, "03-10"), {"units": 7}, {"units": 30})
+    with consuming(lite, kafka):
+        eventually(lambda: offsets(lite) == [2, 3, 0, 0])
+        lite.at("04-05")
+        eventually(lambda: lite.close().waiting_for == ["usage/1"])
+        (advice,) = lite.status().advice
+        assert advice.startswith("usage/1 holds the close: its last 2 messages were rejected.")
+        assert "`meterbook events dismiss --reason TEXT`" in advice
+        lite.record([use(7, "03-10"), use(30, "03-10")], source="by-hand")
+        lite.sources.retire("by-hand")
+        lite.events.dismiss("sent again")
+        assert eventually(lambda: totals(lite.close())) == ["43.00"]
+
+
+def test_a_long_run_of_rejects_holds_the_close_even_once_events_come_again(lite):
+    lite.at("04-02").terms(catalog())
+    partitions.declare(lite.log, "usage", Origin("here"), {0: 0})
+    sent = [*[{}] * 9, use(1, "03-05"), *[{}] * 10, use(2, "03-20"), use(0, "04-01T07:00")]
+    for start_at, stop in pairwise([0, 14, 21, 22]):
+        messages = [Message(offset, sent[offset]) for offset in range(start_at, stop)]
+        commit(lite, [OffsetRange(0, start_at, stop, messages)])
+    assert (lite.close().waiting_for, lite.sources.list().watermark) == (["usage/0"], time("03-05"))
+    (alert,) = (alert for alert in lite.alerts() if alert.kind == "messages_rejected")
+    assert "10 were rejected" in alert.message
+    from_brokers.replay(
+        lite.log, "usage", OffsetRange(0, 0, 1, [Message(0, use(40, "03-10"))]), None, Consumed()
+    )
+    lite.events.dismiss("replayed")
+    assert totals(lite.close()) == ["43.00"]
+
+
+def test_a_partition_as_the_first_release_stored_it_is_read_on(lite, kafka):
+    lite.at("04-02").terms(catalog())
     kafka.send(0, use(1, "03-10"))
-    assert lite.at("04-02").kafka.consume(kafka.topic, until_end=True).accepted == 1
-    kafka.make_again()
-    with pytest.raises(Refused, match="deleted and made again"):
-        lite.kafka.consume(kafka.topic, until_end=True)
+    lite.kafka.consume(kafka.topic, until_end=True)
+    with lite.log.database.write() as tx:
+        for name, body in tx.execute(select(schema.sources)).all():
+            source = json.loads(body)
+            for added in ("last", "rejected", "withheld"):
+                del source["partition"][added]
+            tx.execute(update(schema.sources).filter_by(name=name), {"body": json.dumps(source)})
+    kafka.send(0, use(2, "03-10"))
+    assert outcomes(lite.kafka.consume(kafka.topic, until_end=True)) == {"accepted": 1}

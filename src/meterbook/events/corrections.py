@@ -16,7 +16,7 @@ from sqlalchemy import Connection, insert, select
 from meterbook.core import codec, names
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import When, from_micros, instant_of, to_micros
-from meterbook.events import imports, set_aside, shown, staging
+from meterbook.events import imports, partitions, set_aside, shown, staging
 from meterbook.events.deduplication import keys
 from meterbook.events.deduplication.versions import Version, Versions
 from meterbook.events.event import STORED
@@ -196,6 +196,7 @@ class Events:
                     Fields("unseen"),
                 )
             shown.forget(tx, set_aside.DISMISSAL)
+            partitions.dismiss_rejects(tx)
             summary = f"dismissed {rejects:,} rejected and {conflicts:,} conflicting events"
             self._log.decide(tx, set_aside.DISMISSAL, summary, reason)
         return {"rejected": rejects, "conflict": conflicts}

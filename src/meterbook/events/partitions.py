@@ -1,6 +1,6 @@
-"""Kafka partitions as sources. Each keeps its offset beside its position, in one row."""
+"""A topic's partitions as sources. Each keeps its offset beside its position, in one row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
 from msgspec.structs import replace
@@ -11,7 +11,7 @@ from meterbook.core.errors import Refused
 from meterbook.events import sources
 from meterbook.events.sources import Source
 from meterbook.events.store.chain import Log
-from meterbook.events.topics import Origin, Partition
+from meterbook.events.topics import LONG_RUN, LastMessage, Origin, Partition
 
 
 def name_of(topic: str, number: int) -> str:
@@ -66,25 +66,39 @@ def _source(tx: Connection, topic: str, number: int, now: datetime) -> tuple[Sou
 
 
 def advance(
-    tx: Connection, topic: str, number: int, offsets: range, now: datetime, reach: datetime | None
+    tx: Connection,
+    topic: str,
+    number: int,
+    offsets: range,
+    now: datetime,
+    reach: datetime | None,
+    last: LastMessage | None = None,
+    rejections: Iterable[bool] = (),
 ) -> bool:
     """Compare and swap. False, with nothing changed, if another reader has moved the offset."""
     source, partition = _source(tx, topic, number, now)
     if partition.next != offsets.start or partition.lost_to is not None:
         return False
-    moved = replace(partition, next=offsets.stop, at_end=False)
+    moved = replace(partition.after(rejections), next=offsets.stop, at_end=False, last=last)
+    if moved.rejected >= LONG_RUN:
+        # Or the first event after a mend would close the period before the rejects are replayed.
+        withheld = max(filter(None, [moved.withheld, reach]), default=None)
+        moved, reach = replace(moved, withheld=withheld), None
     sources.save(tx, [replace(source.delivered(now, reach), partition=moved)])
     return True
 
 
-def found_ends(log: Log, topic: str, ends: Mapping[int, int], asked_at: datetime) -> None:
-    """A live reader has asked the brokers where partitions end. Only this lets one be idle."""
+def found_ends(log: Log, topic: str, ends: Mapping[int, int | None], asked_at: datetime) -> None:
+    """A live reader has asked the brokers where partitions end. Only this lets one be idle.
+
+    An end of None is somewhere past what has been read.
+    """
     with log.database.write() as tx:
         for number, end in ends.items():
             source, partition = _source(tx, topic, number, asked_at)
-            at_end = partition.next >= end and partition.lost_to is None
+            at_end = end is not None and partition.next >= end and partition.lost_to is None
             seen = replace(source, partition=replace(partition, at_end=at_end))
-            if at_end:
+            if at_end and not partition.rejected:
                 seen = replace(seen, reached=source.if_idle(asked_at))
             if seen != source:
                 sources.save(tx, [seen])
@@ -96,9 +110,29 @@ def check_kept(log: Log, topic: str, number: int, kept: range) -> bool:
         source, partition = _source(tx, topic, number, log.now())
         if kept.start <= partition.next <= kept.stop and partition.lost_to is None:
             return True
-        lost = replace(partition, lost_to=kept.start, at_end=False)
-        sources.save(tx, [replace(source, partition=lost)])
+        _stop(tx, source, partition, kept.start)
         return False
+
+
+def record_loss(log: Log, judged: Partition, lost_to: int) -> None:
+    """Stop a partition until a person acts, unless it has moved since it was judged."""
+    with log.database.write() as tx:
+        source, partition = _source(tx, judged.topic, judged.number, log.now())
+        if partition == judged:
+            _stop(tx, source, partition, lost_to)
+
+
+def _stop(tx: Connection, source: Source, partition: Partition, lost_to: int) -> None:
+    sources.save(tx, [replace(source, partition=replace(partition, lost_to=lost_to, at_end=False))])
+
+
+def dismiss_rejects(tx: Connection) -> None:
+    """A person has dealt with every reject, so none holds the close."""
+    for source in sources.load(tx).values():
+        if (partition := source.partition) and partition.rejected:
+            moved = source.delivered(source.heard_at, partition.withheld)
+            freed = replace(partition, rejected=0, withheld=None)
+            sources.save(tx, [replace(moved, partition=freed)])
 
 
 def accept_loss(log: Log, name: str, reason: str) -> Partition:
@@ -109,6 +143,6 @@ def accept_loss(log: Log, name: str, reason: str) -> Partition:
             raise Refused(f"{name} is not a partition that has lost offsets")
         summary = f"{name} goes on from offset {partition.lost_to}, in place of {partition.next}"
         log.decide(tx, "source.accept_loss", summary, reason, source=name, partition=partition)
-        resumed = replace(partition, next=partition.lost_to, lost_to=None)
+        resumed = replace(partition, next=partition.lost_to, lost_to=None, last=None)
         sources.save(tx, [replace(source, partition=resumed)])
         return resumed

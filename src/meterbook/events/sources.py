@@ -94,12 +94,12 @@ class Source(Struct, frozen=True):
             )
         if not (partition := self.partition):
             return None
-        if partition.at_end and not self.rule.idle_after:
+        if partition.at_end and not (self.rule.idle_after or partition.rejected):
             return (
                 f"{self.name} has no more messages. If a partition can be quiet, set idle_after"
                 f" under [sources.{key_path('', partition.topic)}], with position = 'partitions'"
             )
-        return partition.loss
+        return partition.loss or partition.rejection
 
     def idle_through(self, time: datetime) -> datetime:
         """When silence alone would take it to a position."""

@@ -1,4 +1,4 @@
-"""The command for Kafka: consume."""
+"""The command for Kafka and Pulsar: consume."""
 
 import re
 import signal
@@ -20,12 +20,17 @@ if TYPE_CHECKING:
 
 
 def topic_options(
-    brokers: Annotated[str | None, typer.Option(metavar="HOST:PORT,...", help="Kafka's.")] = None,
+    brokers: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT,...", help="Kafka's, or Pulsar's as pulsar://HOST:PORT."),
+    ] = None,
     topic: Annotated[str | None, typer.Option(metavar="NAME", help="The topic.")] = None,
-    group: Annotated[str, typer.Option(metavar="ID", help="The consumer group.")] = "meterbook",
+    group: Annotated[
+        str, typer.Option(metavar="ID", help="The consumer group, or Pulsar's subscription.")
+    ] = "meterbook",
     settings: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="librdkafka's settings, a KEY=VALUE on each line."),
+        typer.Option(metavar="FILE", help="The client's settings, a KEY=VALUE on each line."),
     ] = None,
 ) -> "Topic | None":
     from meterbook.integrations.kafka import Topic
@@ -91,7 +96,7 @@ def consume(
         str | None, typer.Option(metavar="NAME", help="Stage what is replayed, for approval.")
     ] = None,
 ) -> Report:
-    """Take events from a Kafka topic, as one of any number of consumers. It is safe to kill.
+    """Take events from a Kafka or Pulsar topic. Any number may run, and each is safe to kill.
 
     A replay reads to the end and stops, and moves no offset and no source.
 

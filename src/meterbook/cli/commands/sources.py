@@ -49,7 +49,7 @@ def retire(session: Session, request: Retirement, name: Name) -> Report:
 
 @command(sources, "accept-loss")
 def accept_loss(session: Session, name: Name, reason: Reason) -> Report:
-    """Let a partition whose offsets Kafka has dropped go on from the first that it still has."""
+    """Let a partition that has lost messages go on from the first that the brokers still have."""
     partition = session.open().kafka.accept_loss(name, reason)
     return Report(partition, [f"{name} goes on from offset {partition.next:,}."])
 

@@ -25,6 +25,7 @@ from meterbook.events.append import append, arrived
 from meterbook.events.deduplication.deduplicator import Counts, Mode
 from meterbook.events.event import INCOMING, LARGEST_EVENT, Chunk, with_column
 from meterbook.events.store.chain import Log
+from meterbook.events.topics import LastMessage
 from meterbook.ingest.deliveries import bodies
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.options import FileOptions, Wanted
@@ -43,6 +44,24 @@ class Message(Protocol):
     def headers(self) -> Any: ...
 
 
+class Decoded:
+    """A message whose value has been made JSON, or has been found not to be an event."""
+
+    __slots__ = ("_headers", "_offset", "_value")
+
+    def __init__(self, offset: int, value: bytes | BadRow | None, headers: Headers) -> None:
+        self._offset, self._value, self._headers = offset, value, headers
+
+    def offset(self) -> int:
+        return self._offset
+
+    def value(self) -> bytes | BadRow | None:
+        return self._value
+
+    def headers(self) -> Headers:
+        return self._headers
+
+
 class OffsetRange(Struct):
     """What was read of one partition. Offsets may have gaps, so `stop` can be past the last."""
 
@@ -50,6 +69,7 @@ class OffsetRange(Struct):
     start: int
     stop: int
     messages: list[Message] = []
+    last: LastMessage | None = None  # of all that has been read of the partition
 
 
 Batch = Sequence[tuple[OffsetRange, Chunk]]
@@ -80,13 +100,23 @@ def commit(log: Log, topic: str, batch: Batch, tally: Consumed) -> set[int]:
                 range(offset_range.start, offset_range.stop),
                 reach and from_micros(reach),
             )
-            if not partitions.advance(tx, topic, offset_range.partition, offsets, now, reach):
-                stale.add(offset_range.partition)
-            elif offset_range.messages:
+            number, last = offset_range.partition, offset_range.last
+            if not partitions.advance(
+                tx, topic, number, offsets, now, reach, last, _rejections(chunk)
+            ):
+                stale.add(number)
+            elif chunk.events.num_rows or chunk.rejects:
                 taken.append((imports.of_hour(tx, name, name, None, now), chunk))
         counts = _take(tx, taken, now)
     tally.count(counts)
     return stale
+
+
+def _rejections(chunk: Chunk) -> list[bool]:
+    """Whether each message was rejected, in order. Where none was, one stands for all."""
+    rejected = {reject.row for reject in chunk.rejects}
+    accepted = chunk.events["row"] if rejected else chunk.events["row"][:1]
+    return [row in rejected for row in sorted([*rejected, *accepted.to_pylist()])]
 
 
 def replay(
@@ -120,7 +150,11 @@ def validated(
     offset_ranges: Sequence[OffsetRange], now: datetime, worker: Worker | None = None
 ) -> Batch:
     """All at once, since a batch may span many partitions. A row's number is its offset."""
-    messages = list(chain.from_iterable(offset_range.messages for offset_range in offset_ranges))
+    of_each = [
+        [message for message in offset_range.messages if not _is_tombstone(message)]
+        for offset_range in offset_ranges
+    ]
+    messages = list(chain.from_iterable(of_each))
     values, headers = (
         [message.value() for message in messages],
         [message.headers() or () for message in messages],
@@ -133,7 +167,7 @@ def validated(
     rows = pa.array(offsets, pa.int64()).take(whole.events["row"])
     places, events = whole.events["row"].to_pylist(), with_column(whole.events, "row", rows)
     batch = []
-    starts = accumulate((len(offset_range.messages) for offset_range in offset_ranges), initial=0)
+    starts = accumulate(map(len, of_each), initial=0)
     for offset_range, (start, stop) in zip(offset_ranges, pairwise(starts), strict=True):
         own = events[bisect_left(places, start) : bisect_left(places, stop)]
         rejects = [
@@ -143,6 +177,11 @@ def validated(
         ]
         batch.append((offset_range, Chunk(own, rejects)))
     return batch
+
+
+def _is_tombstone(message: Message) -> bool:
+    """A CloudEvent with no data has no value either, and is an event."""
+    return message.value() is None and "ce_specversion" not in dict(message.headers() or ())
 
 
 def _chunk_of(values: Sequence[Any], headers: Sequence[Headers], now: datetime) -> Chunk:
@@ -155,12 +194,19 @@ def _chunk_of(values: Sequence[Any], headers: Sequence[Headers], now: datetime) 
     return validator.chunk(enumerate(map(record_of, values, headers)))
 
 
-def record_of(value: bytes | None, headers: Headers) -> Record | BadRow:
+def content_of(value: bytes) -> str:
+    """What is kept of a rejected message."""
+    return value[:LARGEST_EVENT].decode(errors="backslashreplace") or "(no value)"
+
+
+def record_of(value: bytes | BadRow | None, headers: Headers) -> Record | BadRow:
     """A message is one event: a JSON object, or a CloudEvent's data with its attributes beside."""
+    if isinstance(value, BadRow):
+        return value
     said = {name: (value or b"").decode(errors="replace") for name, value in headers}
     attributes = {name[3:]: value for name, value in said.items() if name.startswith("ce_")}
     body = value or b""
-    content = body[:LARGEST_EVENT].decode(errors="backslashreplace") or "(no value)"
+    content = content_of(body)
     if len(body) > LARGEST_EVENT:
         return too_large(content)
     try:

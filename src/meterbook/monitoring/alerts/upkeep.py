@@ -7,6 +7,7 @@ from sqlalchemy import Connection, func, select
 from meterbook.core import codec
 from meterbook.core.instants import FOREVER
 from meterbook.events import producers, sources
+from meterbook.events.topics import LONG_RUN
 from meterbook.invoicing.close.cutoff import are_restored
 from meterbook.invoicing.documents import sync_queue
 from meterbook.monitoring import leases
@@ -38,6 +39,8 @@ def troubles(tx: Connection) -> Iterator[Signal]:
     for name, source in sources.load(tx).items():
         if source.partition and (loss := source.partition.loss):
             yield ("offsets_lost", name), (loss, {})
+        if source.partition and source.partition.rejected >= LONG_RUN:
+            yield ("messages_rejected", name), (source.partition.rejection or "", {})
         if source.gap:
             yield ("events_missing", name), (source.advice or "", {})
     if are_restored(tx):

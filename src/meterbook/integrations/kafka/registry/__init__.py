@@ -1,0 +1,1 @@
+"""Confluent's Schema Registry. Messages in its framing are made JSON, with exact numbers."""

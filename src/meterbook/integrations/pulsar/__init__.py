@@ -1,0 +1,1 @@
+"""Pulsar. Its modules need pulsar-client; this one does not."""
