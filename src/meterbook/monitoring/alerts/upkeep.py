@@ -36,13 +36,7 @@ def troubles(tx: Connection) -> Iterator[Signal]:
             f" `meterbook webhooks retry {endpoint}` enables it, or remove it"
         )
         yield ("webhook_failing", str(endpoint)), (words, {})
-    for name, source in sources.load(tx).items():
-        if source.partition and (loss := source.partition.loss):
-            yield ("offsets_lost", name), (loss, {})
-        if source.partition and source.partition.rejected >= LONG_RUN:
-            yield ("messages_rejected", name), (source.partition.rejection or "", {})
-        if source.gap:
-            yield ("events_missing", name), (source.advice or "", {})
+    yield from _of_sources(tx)
     if are_restored(tx):
         words = "the books were restored, and the server issues nothing until a person closes"
         yield ("restored", "books"), (words, {})
@@ -65,3 +59,13 @@ def troubles(tx: Connection) -> Iterator[Signal]:
         ):
             words = f"reconciliation {run['id']} found differences that it could not mend"
             yield ("differences", "reconcile"), (words, {})
+
+
+def _of_sources(tx: Connection) -> Iterator[Signal]:
+    for name, source in sources.load(tx).items():
+        if source.partition and (loss := source.partition.loss):
+            yield ("offsets_lost", name), (loss, {})
+        if source.partition and source.partition.rejected >= LONG_RUN:
+            yield ("messages_rejected", name), (source.partition.rejection or "", {})
+        if source.gap:
+            yield ("events_missing", name), (source.advice or "", {})
