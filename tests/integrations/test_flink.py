@@ -11,12 +11,14 @@ from random import Random
 import pytest
 from confluent_kafka.admin import NewPartitions
 
+import s3_server
+from certificates import Certificate
 from flink_cluster import FlinkCluster
 from kafka_broker import KafkaBroker
 from meterbook.ingest.deliveries import from_brokers
 from meterbook.ingest.deliveries.from_brokers import Decoded, OffsetRange
 from model_stream import ModelStream, streaming
-from scenario import ANY_SIZE, Shop, catalog, lines, time, totals, use
+from scenario import ANY_SIZE, Shop, catalog, lines, time, totals, use, write
 from served import Process, eventually
 from streams import PATIENCE, Stream, progress
 
@@ -181,7 +183,7 @@ def test_the_invoices_are_the_embedded_engines_while_each_part_is_killed(
             stream.wait(shop)
     shop.close(), lite.close("2026-05-01")
     assert documents(shop) == documents(lite)
-    assert "adjustment" in [kind for kind, *_ in lines(shop.invoices.list()[-1])]
+    assert "Mar" in [line[-1] for line in lines(shop.invoices.list()[-1])]  # late usage
     assert len(shop.events.conflicts()) == len(lite.events.conflicts()) > 100
     assert shop.reconcile().diffs == []
     assert len(stream.archived()) == sum(stream.ends.values())
@@ -403,3 +405,51 @@ def test_transactions_and_a_new_partition(lite, stream):
     )
     with stream.running(lite.at("04-03")):
         assert eventually(lambda: totals(lite.close()), PATIENCE) == ["4301.00"]
+
+
+def test_an_archive_on_s3(lite, broker, tmp_path, monkeypatch):
+    if not (program := shutil.which("weed")):
+        pytest.skip("SeaweedFS's `weed` is not on the PATH")
+    stream = Stream(broker, tmp_path, archive="s3://billing/archive")
+    with s3_server.running(program, tmp_path / "s3", "billing") as environment:
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        lite.at("04-02").terms(catalog(more=stream.table("use")))
+        stream.send(0, first := use(1, "03-10"))
+        assert stream.run_to_end(lite) == {"accepted": 1}
+        stream.send(1, first, second := use(20, "03-10"))
+        assert stream.run_to_end(lite) == {"accepted": 1, "duplicate": 1}
+        stream.send(2, second)
+        ticks(stream, "04-02")
+        assert stream.run_to_end(lite, "--rebuild") == {"accepted": 3, "duplicate": 1}
+        assert (totals(lite.close()), lite.verify().mismatches) == (["21.00"], [])
+
+
+def test_the_job_and_the_server_sign_in_over_tls(lite, tmp_path):
+    own, login = Certificate(tmp_path, "broker"), "org.apache.kafka.common.security.plain"
+    settings = {
+        "ssl.keystore.type": "PEM",
+        "ssl.keystore.location": own.both,
+        "sasl.enabled.mechanisms": "PLAIN",
+        "listener.name.sasl_ssl.plain.sasl.jaas.config": (
+            f"{login}.PlainLoginModule required user_meterbook='hun\"ter2';"
+        ),
+    }
+    client = f"""
+        security.protocol = SASL_SSL
+        sasl.mechanism = PLAIN
+        sasl.username = meterbook
+        sasl.password = hun"ter2
+        ssl.ca.location = {own.public}
+    """
+    signed_in = "--kafka-settings", write(tmp_path / "kafka.properties", client)
+    with KafkaBroker(tmp_path / "kafka", settings, ["SASL_SSL"]) as broker:
+        stream = Stream(broker, tmp_path)
+        table = stream.table("use", brokers=broker.addresses["SASL_SSL"])
+        lite.at("04-02").terms(catalog(more=table))
+        stream.send(0, use(1, "03-10"))
+        assert stream.run_to_end(lite, *signed_in) == {"accepted": 1}
+        with Process(lite, tmp_path, "--no-scheduler", *signed_in) as server:
+            server.site.send(use(20, "03-10"))
+        assert stream.run_to_end(lite, *signed_in) == {"accepted": 1}
+    assert totals(lite.preview())[0] == "21.00"

@@ -1,13 +1,11 @@
 """A Flink cluster of one jobmanager and one taskmanager, each a process, on loopback."""
 
-import os
 import subprocess
 from pathlib import Path
 
 import httpx
 
-from java_servers import free_ports
-from meterbook.integrations.flink.building import built
+from java_servers import classpath, free_ports
 from served import eventually
 
 _RUNTIME = "org.apache.flink.runtime"
@@ -39,7 +37,7 @@ class FlinkCluster:
         self._folder, self._processes = Path(folder), {}
         self._folder.mkdir()
         rest, rpc = free_ports(2)
-        self.address, self._built = f"127.0.0.1:{rest}", built(os.environ, print)
+        self.address = f"127.0.0.1:{rest}"
         settings = dict.fromkeys(_HOSTS, "127.0.0.1") | {
             "rest.port": rest,
             "jobmanager.rpc.port": rpc,
@@ -67,12 +65,20 @@ class FlinkCluster:
         java = ["java", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"]
         java += (f"--add-opens=java.base/java.{name}=ALL-UNNAMED" for name in ("util", "lang"))
         for role in roles:
-            command = [*java, "-cp", f"{self._built.lib}/*", _MAINS[role]]
+            command = [*java, "-cp", classpath("flink_cluster"), _MAINS[role]]
             with (self._folder / f"{role}.log").open("a") as log:
                 self._processes[role] = subprocess.Popen(
                     [*command, "--configDir", self._folder], stdout=log, stderr=log
                 )
-        eventually(lambda: self.get("overview").get("slots-total"), 300)
+
+        def has_slots():
+            for role in roles:
+                assert self._processes[role].poll() is None, (
+                    self._folder / f"{role}.log"
+                ).read_text()
+            return self.get("overview").get("slots-total")
+
+        eventually(has_slots, 300)
 
     def kill(self, *roles):
         for role in roles:

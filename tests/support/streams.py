@@ -63,6 +63,7 @@ class Stream:
     @contextmanager
     def running(self, shop, *arguments):
         with self.start(shop, *arguments) as process:
+            self._process = process
             try:
                 yield process
             finally:
@@ -82,6 +83,7 @@ class Stream:
         """Until all that was sent is in the books."""
 
         def has_all():
+            assert self._process.poll() is None
             offsets = [its.offset for its in shop.sources.list().sources if its.offset is not None]
             return offsets == [*self.ends.values()] and not progress(shop).in_transit
 

@@ -32,7 +32,7 @@ class RelayTopic:
             **split_settings(settings)[0],
             "bootstrap.servers": brokers,
             "logger": logging.getLogger(__name__),
-            "log_level": 3,
+            "log_level": 2,  # or it would log each try of an outage
         }
         sending = {
             "compression.type": "zstd",

@@ -26,7 +26,7 @@ class Watcher:
         self._log, self._clients = log, ExitStack()
 
         def client(name: str, source: str | None) -> TopicClient:
-            topic = Topic(streaming.brokers, name, source, settings=settings)
+            topic = Topic(streaming.brokers, name, source, settings={"log_level": "2", **settings})
             return self._clients.enter_context(closing(TopicClient(topic)))
 
         self._relay = client(relay, None)

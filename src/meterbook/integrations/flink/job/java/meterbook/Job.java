@@ -86,7 +86,8 @@ public final class Job {
         .uid("write")
         .transform("commit", Types.VOID, new CommitFiles(spec))
         .uid("commit")
-        .forceNonParallel();
+        .setParallelism(1)
+        .startNewChain();
     return flink;
   }
 
