@@ -4,14 +4,15 @@ import json
 from decimal import Decimal
 
 import pytest
-from sqlalchemy import delete, update
+from sqlalchemy import delete, select, update
 
 from meterbook import Damaged, InvalidTerms, verify_bundle
 from meterbook.accounts.terms import open_periods
 from meterbook.events import sources
 from meterbook.events.corrections import current_view
 from meterbook.events.sources import LostArrivals
-from meterbook.events.store import archived, chain
+from meterbook.events.store import archived, batch_groups, chain
+from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.measure import measure
@@ -23,6 +24,11 @@ from served import counted
 from streams import progress
 
 SUM = 'aggregation = "sum"\nvalue = "units"'
+
+
+@pytest.fixture(autouse=True)
+def _small_groups(monkeypatch):
+    monkeypatch.setattr(batch_groups, "MEMBERS", 2)
 
 
 @pytest.fixture
@@ -142,8 +148,9 @@ def test_a_boundary_inside_a_summary_is_settled_from_the_archive(lite, folder):
 
 def test_a_changed_meter_is_right_at_once_and_quick_once_filled(lite, folder, files_read):
     stream = stream_of(lite, folder)
-    stream.produce(0, use(10, "03-10", extra=1))
-    stream.step()
+    for units in (1, 2, 3, 4, 0):
+        stream.produce(0, use(units, "03-10", extra=int(units == 1)))
+        stream.step()
     changed = catalog(
         meter='aggregation = "sum"\nformula = "units + extra"', more=streaming(folder, "use")
     )
@@ -354,8 +361,9 @@ def test_summaries_give_the_same_measurement_as_their_events(lite, folder, head)
     stream = stream_of(lite, folder)
     with lite.log.database.write() as tx:
         tx.execute(update(schema.head), {"seq": head})
-    stream.produce(0, *(use(units, "03-10") for units in (1, "many", 2, 3, None)))
-    stream.step()
+    for _ in range(7):  # a group of groups, a group and a batch
+        stream.produce(0, *(use(units, "03-10") for units in (1, "many", 2, 3, None)))
+        stream.step()
     snapshot = Snapshot.take(lite.log)
     (account,) = snapshot.accounts().values()
     periods = open_periods(snapshot.catalog, account.customer, account.subscriptions[0], lite.now)
@@ -368,7 +376,23 @@ def test_summaries_give_the_same_measurement_as_their_events(lite, folder, head)
         for its in (quick.usage["units"], raw.usage["units"])
     ]
     assert (quick.signature, quick.events, usages[0]) == (raw.signature, raw.events, usages[1])
-    assert usages[0][1] == 2
+    assert (usages[0][1], [its.level for its in view.covering(Scope())]) == (14, [2, 1, 0])
+
+
+@pytest.mark.parametrize("table", [schema.batch_groups, schema.archived_batches])
+def test_a_missing_group_is_passed_over_and_a_missing_batch_is_an_error(lite, folder, table):
+    stream = stream_of(lite, folder)
+    for power in range(7):
+        stream.produce(0, use(2**power, "03-10"))
+        stream.step()
+    with lite.log.database.write() as tx:
+        seqs = tx.scalars(select(schema.archived_batches.c.last_seq).order_by("last_seq")).all()
+        tx.execute(delete(table).where(table.c.last_seq == seqs[3]))
+    assert totals(lite.preview())[0] == "127.00"
+    if table is schema.archived_batches:
+        with pytest.raises(Damaged, match=r"the archived batch after seq .* is missing"):
+            lite.events.list()
+        assert lite.verify().mismatches
 
 
 @pytest.mark.parametrize(

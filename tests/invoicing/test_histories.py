@@ -23,6 +23,7 @@ from hypothesis.stateful import (
 import histories
 from histories import CHOICES, CREDITS, PRICE_CHOICES, Deal, Terms, as_record
 from meterbook import Refused, verify_bundle
+from meterbook.events.store import batch_groups
 from model_stream import ModelStream, as_relayed, streaming
 from naive.arithmetic import seconds
 from naive.quantities import quantity
@@ -428,5 +429,6 @@ class StreamedHistories(Histories):
 
 @first_on("sqlite", "new_location")
 @pytest.mark.parametrize("seed", [46, 63, *map(long, range(100, 108))])
-def test_histories_through_the_stream(new_location, seed, tmp_path):
+def test_histories_through_the_stream(new_location, seed, tmp_path, monkeypatch):
+    monkeypatch.setattr(batch_groups, "MEMBERS", 2)
     play(seed, new_location, StreamedHistories(new_location, tmp_path / "archive"))

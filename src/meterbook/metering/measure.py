@@ -14,7 +14,7 @@ from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.batch_summaries import COUNTS
 from meterbook.metering.billability import BILLABILITY, Billability, is_measured
 from meterbook.metering.children import add_measurement, child_queries
-from meterbook.metering.merging import Cells, Summarized, merged_cells
+from meterbook.metering.merging import SEQS, SQUARES, Cells, Summarized, merged_cells
 from meterbook.metering.queries import (
     SIGNED_BITS,
     EventReader,
@@ -109,7 +109,8 @@ class _Scan:
         width = self._register(slices)
         times = [(self._queries[query].customer, start, end) for query, _, start, end in slices]
         meters = [meter for meter, _ in self._meters]
-        summarized = Summarized(views[0], times, meters)
+        cuts = ((query.customer, cut) for query in self._queries for cut in query.cuts)
+        summarized = Summarized(views[0], times, meters, cuts)
         for cells in summarized.parts():
             self._merge(cells, width)
         for part in tables.events_for([summarized.rest, *views[1:]], times, meters):
@@ -173,20 +174,18 @@ class _Scan:
             self._results[usage_query].count(Billability(code), *counts)
 
     def _merge(self, cells: Cells, width: int) -> None:
-        """No cut falls inside a batch, so its last seq says whether all its events are billable."""
+        """No cut falls inside a summary, so its last seq says whether its events are billable."""
         session, keys = self._session, [key_of(meter) for meter, _ in self._meters]
         firsts = "(SELECT *, NULL::BIGINT AS corrects, false AS backfill FROM summaries)"
         placed = self._in_slices(firsts, width)
         present = [(number, key) for number, key in enumerate(keys) if key in cells]
         read = " OR ".join(f'(uses{number} AND "{key}")' for number, key in present)
         billable = f"FILTER (billability = {Billability.BILLABLE})"
-        low, wide = f"CAST(first_seq & {SIGNED_BITS} AS HUGEINT)", "CAST({} AS HUGEINT)".format
         session.register("summaries", cells[COUNTS])
         self._add_counts(f"""
             SELECT query_id, billability, sum(events), min(occurred_at),
                 coalesce(sum(events) FILTER (seq > since), 0),
-                sum({wide("seqs")} + {wide("first_seq")} * events) {billable},
-                sum({wide("squares")} + {low} * (2 * {wide("seqs")} + {low} * events)) {billable}
+                sum({SEQS}) {billable}, sum({SQUARES}) {billable}
             FROM ({placed}) WHERE {read} GROUP BY ALL""")
         for number, key in present:
             meter = self._meters[number][0]

@@ -7,22 +7,29 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from meterbook.catalog.model import Meter
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession
-from meterbook.events.store import archived, outlines, summary_store
+from meterbook.events.store import batch_groups, outlines, summary_store
 from meterbook.events.store.archived import ArchivedBatch
+from meterbook.events.store.batch_ranges import BatchRange
 from meterbook.events.store.scope import Scope
-from meterbook.events.store.view import View
+from meterbook.events.store.view import Left, View
 from meterbook.metering.aggregations.base import Aggregation, Partial
 from meterbook.metering.batch_summaries import COUNTS
-from meterbook.metering.queries import EventReader, key_of
+from meterbook.metering.queries import SIGNED_BITS, EventReader, key_of
 from meterbook.storage.schema import revisions
 
 _CELLS_AT_ONCE = 1_000_000
+# The sums of seqs in `COUNTS`, as they are when seqs count from 0.
+_SEQS, _LOW = "CAST(seqs AS HUGEINT)", f"CAST(first_seq & {SIGNED_BITS} AS HUGEINT)"
+SEQS = f"{_SEQS} + CAST(first_seq AS HUGEINT) * events"
+SQUARES = f"CAST(squares AS HUGEINT) + {_LOW} * (2 * {_SEQS} + {_LOW} * events)"
 
-# By a meter's key, and under `COUNTS`. Each row also has its batch's `first_seq` and last `seq`.
+# By a meter's key, and under `COUNTS`. Each row also has its batches' last `seq`, and the
+# `first_seq` that its own seqs count from.
 Cells = Mapping[str, pa.Table]
 
 
@@ -30,16 +37,22 @@ class Summarized:
     """Go through `parts`, and then read the other events from `rest`."""
 
     def __init__(
-        self, reader: EventReader, times: Iterable[tuple[str, int, int]], meters: Collection[Meter]
+        self,
+        reader: EventReader,
+        times: Iterable[tuple[str, int, int]],
+        meters: Collection[Meter],
+        cuts: Iterable[tuple[str, int]] = (),
     ) -> None:
-        """Each of the times is measured apart, so no cell may span the start or end of one."""
-        self._reader, self._meters, self._times = reader, meters, list(times)
-        self._left: dict[int, Collection[str]] = {}
+        """Each of a customer's times is measured apart, and so is each side of their cuts."""
+        self._reader, self._meters, self._times, self._cuts = reader, meters, list(times), cuts
+        self._left: list[Left] | None = None
 
     @property
     def rest(self) -> EventReader:
         reader = self._reader
-        return reader.beside_summaries(self._left) if isinstance(reader, View) else reader
+        if isinstance(reader, View) and self._left is not None:
+            return reader.beside_summaries(self._left)
+        return reader
 
     def parts(self) -> Iterator[Cells]:
         held, size = defaultdict[str, list[pa.Table]](list), 0
@@ -48,37 +61,58 @@ class Summarized:
                 held[name].append(table)
                 size += len(table)
             if size >= _CELLS_AT_ONCE:
-                yield _joined(held)
+                yield joined(held)
                 held, size = defaultdict(list), 0
         if size:
-            yield _joined(held)
+            yield joined(held)
 
     def _by_batch(self) -> Iterator[Cells]:
         if not isinstance(view := self._reader, View) or view.raw:
             return
-        scope = Scope.covering(self._times, {meter.event for meter in self._meters})
-        if not (batches := view.archived(scope)):
+        whole = Scope.covering(self._times, {meter.event for meter in self._meters})
+        self._left = []
+        if not (waiting := [(batches, whole) for batches in view.covering(whole)]):
             return
         types = {key_of(meter): meter.event for meter in self._meters}
-        edges = _Edges(self._times)
-        voided = set(view.withdrawn.imports.to_pylist())
+        edges, voided = _Edges(self._times), set(view.withdrawn.imports.to_pylist())
         with view.database.read() as tx:
-            revised = _revised(tx, view.cut, batches)
-        for batch in batches:
-            if not voided.isdisjoint(batch.imports.values()):
-                continue
-            names = [COUNTS, *(key for key, kind in types.items() if kind in batch.types)]
+            marks = _Marks([*_revised(tx, view.cut)], self._cuts)
+        while waiting:
+            batches, scope = waiting.pop()
+            names = [COUNTS, *(key for key, kind in types.items() if kind in batches.types)]
             with view.database.read() as tx:
-                outline = outlines.within(archived.outline_of(tx, batch), scope)
-                stored = summary_store.load(tx, batch.last_seq, names) if len(outline) else {}
-            if not len(outline):
-                self._left[batch.last_seq] = ()
-            elif len(stored) == len(names):
-                present = pc.unique(outline["customer"])
-                left = edges.inside(outline) | (revised[batch.last_seq] & {*present.to_pylist()})
-                self._left[batch.last_seq] = left
-                whose = present.filter(pc.invert(pc.is_in(present, pa.array(left, pa.string()))))
-                yield {name: _placed(table, batch, whose) for name, (_, table) in stored.items()}
+                if not len(outline := outlines.within(outlines.load(tx, batches), scope)):
+                    continue
+                is_whole = voided.isdisjoint(batches.import_ids)
+                stored = summary_store.load(tx, batches, names) if is_whole else {}
+                left = present = set(pc.unique(outline["customer"]).to_pylist())
+                if len(stored) == len(names):
+                    left = edges.inside(outline) | (marks.inside(batches) & present)
+                rest = replace(scope, times={name: (scope.times or {})[name] for name in left})
+                if left and isinstance(batches, ArchivedBatch):
+                    self._left.append((batches, rest))
+                elif left:
+                    waiting += ((its, rest) for its in batch_groups.members(tx, batches, rest))
+            if whose := present - left:
+                customers = pa.array(whose, pa.string())
+                yield {
+                    name: placed(cells.filter(pc.is_in(cells["customer"], customers)), batches)
+                    for name, cells in stored.items()
+                }
+
+
+class _Marks:
+    """The seqs that keep some batches' events of one customer from being counted as one."""
+
+    def __init__(self, revised: Iterable[tuple[str, int]], cuts: Iterable[tuple[str, int]]) -> None:
+        # In halves, since a cut lies between two seqs.
+        halves = [(2 * seq, name) for name, seq in revised]
+        self._marks = sorted({*halves, *((2 * cut + 1, name) for name, cut in cuts)})
+
+    def inside(self, batches: BatchRange) -> set[str]:
+        ends = (2 * batches.first_seq,), (2 * batches.last_seq + 1,)
+        low, high = (bisect_left(self._marks, end) for end in ends)
+        return {name for _, name in self._marks[low:high]}
 
 
 class _Edges:
@@ -108,26 +142,20 @@ class _Edges:
         }
 
 
-def _revised(tx: Connection, cut: int, batches: Sequence[ArchivedBatch]) -> dict[int, set[str]]:
-    """By a batch's last seq: the customers of its events that have been voided or corrected."""
-    ends, found = [batch.last_seq for batch in batches], defaultdict[int, set[str]](set)
-    query = select(revisions.c.origin, revisions.c.customer).where(
-        revisions.c.seq <= cut, revisions.c.origin.between(batches[0].first_seq, ends[-1])
-    )
-    for origin, customer in tx.execute(query):
-        if batches[at := bisect_left(ends, origin)].first_seq <= origin:
-            found[ends[at]].add(customer)
-    return found
+def _revised(tx: Connection, cut: int) -> Iterable[Any]:
+    """The customer and the seq of each event that has been voided or corrected."""
+    return tx.execute(select(*revisions.c["customer", "origin"]).where(revisions.c.seq <= cut))
 
 
-def _placed(cells: pa.Table, batch: ArchivedBatch, customers: pa.Array) -> pa.Table:
-    cells = cells.filter(pc.is_in(cells["customer"], customers))
-    for name, seq in (("first_seq", batch.first_seq), ("seq", batch.last_seq)):
+def placed(cells: pa.Table, batches: BatchRange) -> pa.Table:
+    """A batch's seqs count from its first, and a group's from 0."""
+    first_seq = 0 if batches.level else batches.first_seq
+    for name, seq in (("first_seq", first_seq), ("seq", batches.last_seq)):
         cells = cells.append_column(name, pa.repeat(seq, len(cells)))
     return cells
 
 
-def _joined(held: Mapping[str, Sequence[pa.Table]]) -> Cells:
+def joined(held: Mapping[str, Sequence[pa.Table]]) -> Cells:
     return {name: pa.concat_tables(its, promote_options="permissive") for name, its in held.items()}
 
 
@@ -136,12 +164,9 @@ def merged_cells(
 ) -> list[tuple[Any, ...]]:
     """By group: unreadable events, the first one's seq, readable events, group, partial result."""
     partials = [f"partial{n}" for n in range(len(aggregator.partial_sql))]
-    in_sql = aggregator.merges_by_sum or not partials
-    merging = (
-        "".join(f", sum({name})" for name in partials)
-        if in_sql
-        else f", list(row({', '.join(partials)})) FILTER (events > 0)"
-    )
+    merging = f", list(row({', '.join(partials)})) FILTER (events > 0)"
+    if in_sql := aggregator.merge_sql is not None:
+        merging = "".join(f", {sql}" for sql in aggregator.merge_sql or ())
     counts = "sum(unreadable), min(first_seq + first), sum(events)"
     rows = session.execute(f"SELECT {counts}, {group} {merging} FROM {cells} GROUP BY {group}")
     if not in_sql:

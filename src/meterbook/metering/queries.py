@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import Protocol
 
 import pyarrow as pa
@@ -99,6 +100,12 @@ class UsageQuery(Struct, frozen=True):
     ) -> "UsageQuery":
         """A period's usage, cut in some other way."""
         return cls(terms.customer, spans, meters, bounds, children=terms.children)
+
+    @property
+    def cuts(self) -> set[int]:
+        """The seqs on each side of which it counts events differently."""
+        waived = ((its.after, its.through, its.age_cut) for its in self.bounds.waivers)
+        return set(filter(None, chain([self.since, self.bounds.age_cut], *waived)))
 
     @property
     def edges(self) -> list[int]:

@@ -153,18 +153,25 @@ archived_batches = Table(
     "archived_batches",
     metadata,
     _id("last_seq"),
-    *_required(first_seq=BigInteger, first_at=BigInteger, last_at=BigInteger),
-    *_required(events=BigInteger, body=Text),
+    *_required(total=BigInteger, body=Text),  # `total` counts the events of all so far
+)
+
+# Runs of such batches, or of lower groups, whose summaries have been merged.
+batch_groups = Table(
+    "batch_groups",
+    metadata,
+    *_keyed(level=BigInteger, last_seq=BigInteger),
+    *_required(digest=Text, body=Text),
 )
 
 # Of each such batch, the types whose keys are not in `event_keys`.
 unindexed_types = Table("unindexed_types", metadata, *_keyed(type=Text, last_seq=BigInteger))
 
-# What the events of such a batch add up to, as Arrow tables.
+# What the events of a batch, at level 0, or of a group add up to, as Arrow tables.
 batch_summaries = Table(
     "batch_summaries",
     metadata,
-    *_keyed(last_seq=BigInteger, name=Text),
+    *_keyed(level=BigInteger, last_seq=BigInteger, name=Text),
     *_required(digest=Text, body=LargeBinary),
 )
 

@@ -10,7 +10,7 @@ from meterbook.catalog import catalog_store
 from meterbook.events import event
 from meterbook.events.deduplication import keys
 from meterbook.events.deduplication.attribution import VENDOR
-from meterbook.events.store import archived, key_index
+from meterbook.events.store import archived, batch_groups, key_index
 from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
@@ -42,7 +42,7 @@ def index_rivals(
     if times is None:
         among = archived.unindexed(tx, pc.unique(batch["type"]).to_pylist())
     else:
-        among = archived.holding(tx, times)
+        among = batch_groups.holding(tx, sorted(times)) if times else []
     ids, request_ids = (pc.unique(batch[name]).drop_null() for name in ("id", "request_id"))
     for events in archived.with_ids(tx, among, ids, request_ids, _COLUMNS):
         _index(logs, events)

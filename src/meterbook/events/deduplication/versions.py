@@ -1,6 +1,6 @@
 """Looks up the stored events that a delivery repeats or revises."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -8,9 +8,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
-from meterbook.events.store import archived, segments
+from meterbook.events.store import archived, batch_groups, segments
+from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import imports, revisions, voided_imports
@@ -123,11 +125,24 @@ class Versions:
                     if ordered[bisect_left(ordered, segment.first_seq)] <= segment.last_seq:
                         yield sieve(segment, segments.fetch(tx, segment))
                 yield sieve.unsealed(tx)
-                for batch in archived.pin(tx, scope):
-                    if ordered[bisect_left(ordered, batch.first_seq)] <= batch.last_seq:
-                        yield from sieve.archived(archived.root_of(tx), batch)
+                yield from _archived(tx, scope, ordered, columns)
 
         for events in candidates():
             events = events.filter(pc.is_in(events["seq"], wanted))
             values = zip(*(events[name].to_pylist() for name in columns), strict=True)
             yield from zip(events["seq"].to_pylist(), values, strict=True)
+
+
+def _archived(
+    tx: Connection, scope: Scope, seqs: Sequence[int], columns: Sequence[str]
+) -> Iterator[pa.Table]:
+    """Those of the archive's events that are near the seqs, which are in order."""
+    waiting = batch_groups.covering(tx, scope)
+    while waiting:
+        batch = waiting.pop()
+        own = seqs[bisect_left(seqs, batch.first_seq) : bisect_right(seqs, batch.last_seq)]
+        if own and isinstance(batch, ArchivedBatch):
+            sieve = segments.Sieve(replace(scope, after=own[0] - 1, through=own[-1]), columns)
+            yield from sieve.archived(archived.root_of(tx), batch)
+        elif own:
+            waiting += batch_groups.members(tx, batch, scope)

@@ -4,7 +4,6 @@ The books keep each file's checksum, so that the chain covers its events as it d
 """
 
 import zlib
-from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from hashlib import sha256
@@ -13,15 +12,16 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from sqlalchemy import Connection, select, update
+from sqlalchemy import Connection, desc, select, update
 
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.core.instants import to_micros
 from meterbook.core.runtime.threads import in_order
 from meterbook.events import stream_progress
-from meterbook.events.store import archive_files, chain, outlines
-from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store import archive_files, chain
+from meterbook.events.store.batch_ranges import BatchRange
+from meterbook.events.store.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import archived_batches, batches, head, unindexed_types
 
@@ -45,22 +45,15 @@ class ArchivedFile(Struct, frozen=True):
         return pa.Array.from_buffers(pa.bool_(), self.rows, [None, bits])
 
 
-class ArchivedBatch(Struct, frozen=True):
+class ArchivedBatch(BatchRange, frozen=True, kw_only=True):
     """Its files' rows have one seq each, in order, whether they are taken or not."""
 
-    first_seq: int
     at: datetime
     events: int
-    types: tuple[str, ...]
     files: tuple[ArchivedFile, ...]
     topic: str  # what the books call it
-    imports: Mapping[str, int]  # by sender
+    senders: tuple[str, ...]  # of each of its imports
     sources: Mapping[str, int]  # how many of the events came by each
-    outline: str  # its checksum
-
-    @property
-    def last_seq(self) -> int:
-        return self.first_seq + sum(file.rows for file in self.files) - 1
 
     def placed_files(self) -> Iterator[tuple[int, ArchivedFile]]:
         """Each with the seq of its first row."""
@@ -70,17 +63,19 @@ class ArchivedBatch(Struct, frozen=True):
             seq += file.rows
 
 
-def record(tx: Connection, batch: ArchivedBatch, outline: pa.Table) -> None:
-    body, last_seq = codec.encode(batch), batch.last_seq
-    times = {"first_at": pc.min(outline["first_at"]), "last_at": pc.max(outline["last_at"])}
-    row = {"last_seq": last_seq, "first_seq": batch.first_seq, "events": batch.events}
-    rows.add(
-        tx, archived_batches, [row | {k: at.as_py() for k, at in times.items()} | {"body": body}]
-    )
+def latest(tx: Connection) -> tuple[int, int]:
+    """The last batch's last seq, and the events of all batches."""
+    query = select(*archived_batches.c["last_seq", "total"]).order_by(desc("last_seq")).limit(1)
+    last_seq, total = tx.execute(query).first() or (0, 0)
+    return last_seq, total
+
+
+def record(tx: Connection, batch: ArchivedBatch) -> None:
+    body, last_seq, total = codec.encode(batch), batch.last_seq, latest(tx)[1] + batch.events
+    rows.add(tx, archived_batches, [{"last_seq": last_seq, "total": total, "body": body}])
     rows.add(tx, unindexed_types, [{"type": kind, "last_seq": last_seq} for kind in batch.types])
-    chain.record_batch(
-        tx, chain.head_of(tx), last_seq, batch.events, codec.checksum(body), batch.at
-    )
+    last = chain.head_of(tx)
+    chain.record_batch(tx, last, last_seq, batch.events, codec.checksum(body), batch.at)
     tx.execute(update(head), {"archived": True})
 
 
@@ -96,35 +91,10 @@ def listed(tx: Connection, *conditions: Any) -> list[ArchivedBatch]:
     return found
 
 
-def pin(tx: Connection, scope: Scope) -> list[ArchivedBatch]:
-    """Those that may hold events in the scope."""
-    table, times = archived_batches.c, [ALWAYS] if scope.times is None else scope.times.values()
-    if not times:
-        return []
-    found = listed(
-        tx,
-        table.last_seq > scope.after,
-        table.first_seq <= scope.through,
-        table.last_at >= min(start for start, _ in times),
-        table.first_at < max(end for _, end in times),
-    )
-    types = scope.types
-    return [batch for batch in found if types is None or not set(batch.types).isdisjoint(types)]
-
-
 def root_of(tx: Connection) -> str:
     if (progress := stream_progress.load(tx)) is None:
         raise Damaged("the books do not say where their archive is; run `meterbook verify`")
     return progress.archive
-
-
-def has_any(tx: Connection, batch: ArchivedBatch, scope: Scope) -> bool:
-    """Whether its files are worth reading."""
-    return scope.times is None or bool(outlines.within(outline_of(tx, batch), scope).num_rows)
-
-
-def outline_of(tx: Connection, batch: ArchivedBatch) -> pa.Table:
-    return outlines.load(tx, batch.last_seq, batch.outline)
 
 
 def events_of(
@@ -159,8 +129,8 @@ def _events_in(
     events = numbered.filter(file.which())
     if has_senders:
         events = archive_files.with_senders(events, batch.topic)
-        place = pc.index_in(events["sender"], pa.array(batch.imports.keys(), pa.string()))
-        imports = pa.array(batch.imports.values(), pa.int64())
+        place = pc.index_in(events["sender"], pa.array(batch.senders, pa.string()))
+        imports = pa.array(batch.import_ids, pa.int64())
         events = events.append_column("import_id", imports.take(place))
     alike = {
         "ingested_at": pa.scalar(to_micros(batch.at)),
@@ -190,26 +160,6 @@ def with_ids(
                 scope = Scope(after=seqs[0] - 1, through=seqs[0])
                 (events,) = events_of(root, batch, scope, {"seq", *columns})
                 yield events.filter(pc.is_in(events["seq"], pa.array(seqs))).select([*columns])
-
-
-def holding(tx: Connection, times: Collection[int]) -> list[ArchivedBatch]:
-    """Those that may have an event at one of the times."""
-    if not times:
-        return []
-    ordered, table = sorted(times), archived_batches.c
-
-    def holds_any(first: int, last: int) -> bool:
-        return bisect_left(ordered, first) < bisect_right(ordered, last)
-
-    def is_near(batch: ArchivedBatch) -> bool:
-        outline = outline_of(tx, batch)
-        return any(map(holds_any, outline["first_at"].to_pylist(), outline["last_at"].to_pylist()))
-
-    around = table.last_at >= ordered[0], table.first_at <= ordered[-1]
-    spans = tx.execute(select(table.last_seq, table.first_at, table.last_at).where(*around))
-    seqs = [seq for seq, first, last in spans if holds_any(first, last)]
-    found = (its for part in rows.in_parts(seqs) for its in listed(tx, table.last_seq.in_(part)))
-    return list(filter(is_near, found))
 
 
 def unindexed(tx: Connection, types: Collection[str] | None = None) -> list[ArchivedBatch]:

@@ -14,7 +14,15 @@ from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.events.deduplication import keys
 from meterbook.events.event import STORED, fingerprint_of
-from meterbook.events.store import archived, chain, key_index, recent, segment_files, segments
+from meterbook.events.store import (
+    archived,
+    chain,
+    key_index,
+    outlines,
+    recent,
+    segment_files,
+    segments,
+)
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
 from meterbook.events.store.sorting import sorter
@@ -50,7 +58,7 @@ def check(database: Database) -> Integrity:
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
         pinned, unsealed = segments.pin(tx, Scope()), list(recent.batches(tx, 0))
-        in_archive = {row.last_seq: row for row in tx.execute(select(schema.archived_batches))}
+        in_archive = set(tx.scalars(select(schema.archived_batches.c.last_seq)))
     listed = _listed_batches(decisions)
     entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
     entries |= {row.seq: row for row in decisions}
@@ -63,8 +71,8 @@ def check(database: Database) -> Integrity:
         ).fetchall()
         in_books = [batch for batch in batches if batch.last_seq not in in_archive]
         found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), in_books)
-    for last_seq, row in in_archive.items():
-        found += _changed_in_archive(database, row, entries.get(last_seq))
+    for batch in batches:
+        found += _changed_in_archive(database, batch) if batch.last_seq in in_archive else ()
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
     return Integrity(last.events, found, checksums)
@@ -139,18 +147,14 @@ def _changed_batches(
         yield Mismatch("the end of the log", f"{extra:,} stored events belong to no batch")
 
 
-def _changed_in_archive(database: Database, row: Any, entry: Any) -> Iterator[Mismatch]:
+def _changed_in_archive(database: Database, row: Any) -> Iterator[Mismatch]:
     try:
         with database.read() as tx:
             (batch,) = archived.listed(tx, schema.archived_batches.c.last_seq == row.last_seq)
-            root, outline = archived.root_of(tx), archived.outline_of(tx, batch)
+            root, _ = archived.root_of(tx), outlines.load(tx, batch)
     except Damaged as error:
         yield Mismatch(_batch_name(row), str(error))
         return
-    times = pc.min(outline["first_at"]).as_py(), pc.max(outline["last_at"]).as_py()
-    listed = row.first_seq, row.events, entry.events, row.first_at, row.last_at
-    if listed != (batch.first_seq, batch.events, batch.events, *times):
-        yield Mismatch(_batch_name(row), "its listed ranges are not those of its events")
     for file in batch.files:
         try:
             archived.intact(root, file)

@@ -9,6 +9,7 @@ from sqlalchemy import Connection
 from meterbook.core.errors import Damaged
 from meterbook.core.instants import MINUTE
 from meterbook.events.store import summary_store
+from meterbook.events.store.batch_ranges import BatchRange
 from meterbook.events.store.scope import Scope
 
 NAME = "outline"
@@ -28,10 +29,10 @@ def merged(outlines: Iterable[pa.Table]) -> pa.Table:
     return spans.rename_columns([*_GROUP, "first_at", "last_at"])
 
 
-def load(tx: Connection, last_seq: int, digest: str) -> pa.Table:
-    found, outline = summary_store.load(tx, last_seq, [NAME]).get(NAME, (None, None))
-    if found != digest:
-        raise Damaged(f"the outline of the batch up to seq {last_seq} is missing or has changed")
+def load(tx: Connection, batches: BatchRange) -> pa.Table:
+    if (outline := summary_store.load(tx, batches, [NAME], batches.outline).get(NAME)) is None:
+        seqs = f"seq {batches.first_seq} to {batches.last_seq}"
+        raise Damaged(f"the outline of {seqs} is missing or has changed")
     return outline
 
 

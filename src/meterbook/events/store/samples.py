@@ -31,6 +31,6 @@ def load(tx: Connection, batches: Sequence[ArchivedBatch]) -> Iterator[pa.Table]
     for batch in batches:
         if xxh3_64_intdigest(batch.last_seq.to_bytes(8)) % step:
             continue
-        for _, sample in summary_store.load(tx, batch.last_seq, [NAME]).values():
+        for sample in summary_store.load(tx, batch, [NAME]).values():
             sample = sample.set_column(0, "seq", pc.add(sample["seq"], batch.first_seq))
             yield sample.append_column("ingested_at", pa.repeat(to_micros(batch.at), len(sample)))

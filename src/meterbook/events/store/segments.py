@@ -9,11 +9,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import asdict
-from sqlalchemy import Connection, func, select, update
+from sqlalchemy import Connection, desc, func, select, update
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.core.errors import Damaged
-from meterbook.events.store import archived, recent
+from meterbook.events.store import archived, batch_groups, recent
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.segment_files import Packed, Ranges, from_parquet, pack
 from meterbook.storage import rows
@@ -24,7 +24,7 @@ _COUNTS = Prepared(
     select(
         select(func.sum(segments.c.events)).where(segments.c.live).scalar_subquery(),
         select(func.sum(recent_batches.c.events)).scalar_subquery(),
-        select(func.sum(archived_batches.c.events)).scalar_subquery(),
+        select(archived_batches.c.total).order_by(desc("last_seq")).limit(1).scalar_subquery(),
         head.c.events,
     )
 )
@@ -170,6 +170,5 @@ def read(tx: Connection, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Ta
     for segment in pin(tx, scope):
         yield sieve(segment, fetch(tx, segment))
     yield sieve.unsealed(tx)
-    for batch in archived.pin(tx, scope):
-        if archived.has_any(tx, batch, scope):
-            yield from sieve.archived(archived.root_of(tx), batch)
+    for batch in batch_groups.batches_in(tx, scope):
+        yield from sieve.archived(archived.root_of(tx), batch)

@@ -1,11 +1,13 @@
-"""Tables that are derived from an archived batch, each stored under a name with its checksum."""
+"""Tables that are derived from archived batches, each stored under a name with its checksum."""
 
 from collections.abc import Collection, Mapping
 from hashlib import sha256
+from typing import Any
 
 import pyarrow as pa
-from sqlalchemy import Connection, delete, select
+from sqlalchemy import Connection, delete, func, select
 
+from meterbook.events.store.batch_ranges import BatchRange
 from meterbook.storage import rows
 from meterbook.storage.schema import batch_summaries
 
@@ -23,28 +25,35 @@ def digest_of(body: bytes) -> str:
     return sha256(body).hexdigest()
 
 
-def save(tx: Connection, last_seq: int, bodies: Mapping[str, bytes]) -> None:
+def _of(batches: BatchRange) -> Any:
+    return (_columns.level == batches.level) & (_columns.last_seq == batches.last_seq)
+
+
+def save(
+    tx: Connection, batches: BatchRange, bodies: Mapping[str, bytes], kept: Collection[str] = ()
+) -> None:
+    """In place of all that it has, but for those that are `kept`."""
+    tx.execute(delete(batch_summaries).where(_of(batches), _columns.name.not_in(kept)))
+    place = {"level": batches.level, "last_seq": batches.last_seq}
     stored = [
-        {"last_seq": last_seq, "name": name, "digest": digest_of(body), "body": body}
+        place | {"name": name, "digest": digest_of(body), "body": body}
         for name, body in bodies.items()
     ]
-    rows.put(tx, batch_summaries, stored)
+    rows.add(tx, batch_summaries, stored)
 
 
-def keep_only(tx: Connection, last_seq: int, names: Collection[str]) -> None:
-    others = _columns.last_seq == last_seq, _columns.name.not_in(names)
-    tx.execute(delete(batch_summaries).where(*others))
+def sizes_of(tx: Connection, batches: BatchRange) -> dict[str, int]:
+    query = select(_columns.name, func.length(_columns.body)).where(_of(batches))
+    return dict(tx.execute(query).all())
 
 
-def names_of(tx: Connection, last_seq: int) -> set[str]:
-    return set(tx.scalars(select(_columns.name).where(_columns.last_seq == last_seq)))
-
-
-def load(tx: Connection, last_seq: int, names: Collection[str]) -> dict[str, tuple[str, pa.Table]]:
-    """Those that are intact, each with its checksum."""
-    query = select(batch_summaries).where(_columns.last_seq == last_seq, _columns.name.in_(names))
+def load(
+    tx: Connection, batches: BatchRange, names: Collection[str], digest: str | None = None
+) -> dict[str, pa.Table]:
+    """Those that are intact."""
+    found = tx.execute(select(batch_summaries).where(_of(batches), _columns.name.in_(names)))
     return {
-        row.name: (row.digest, pa.ipc.open_stream(row.body).read_all())
-        for row in tx.execute(query)
-        if digest_of(row.body) == row.digest
+        row.name: pa.ipc.open_stream(row.body).read_all()
+        for row in found
+        if digest_of(row.body) == (digest or row.digest)
     }

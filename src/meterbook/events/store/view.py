@@ -1,6 +1,6 @@
 """The log as it stood at a cut."""
 
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterator, Sequence
 from copy import copy
 from datetime import datetime
 from functools import cached_property
@@ -14,12 +14,16 @@ from sqlalchemy import Connection, func, select
 
 from meterbook.core.instants import from_micros
 from meterbook.core.runtime.threads import in_order
-from meterbook.events.store import archived, outlines, recent, segments
+from meterbook.events.store import archived, batch_groups, outlines, recent, segments
 from meterbook.events.store.archived import ArchivedBatch
+from meterbook.events.store.batch_ranges import BatchRange
 from meterbook.events.store.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.database import Database
-from meterbook.storage.schema import archived_batches, revisions, streams, voided_imports
+from meterbook.storage.schema import revisions, streams, voided_imports
+
+# An archived batch, and which of its events to read.
+Left = tuple[ArchivedBatch, Scope]
 
 
 class Withdrawn(Struct, frozen=True):
@@ -35,10 +39,10 @@ class View:
     def __init__(self, database: Database, cut: int, after: int = 0, raw: bool = False) -> None:
         """It leaves out the entries up to `after`. If it is `raw`, no summary stands for events."""
         self.database, self.cut, self.after, self.raw = database, cut, after, raw
-        # By an archived batch's last seq: the only customers whose events are still to be read.
-        self._left: Mapping[int, Collection[str]] = {}
+        self._left: Sequence[Left] | None = None
 
-    def beside_summaries(self, left: Mapping[int, Collection[str]]) -> "View":
+    def beside_summaries(self, left: Sequence[Left]) -> "View":
+        """Of the archive, it then reads only what summaries have left."""
         rest = copy(self)
         rest._left = left
         return rest
@@ -46,9 +50,15 @@ class View:
     def versions(self, scope: Scope, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Every stored version in the scope, voided and replaced ones too, in no set order."""
         scope = self._bounded(scope)
-        in_archive = yield from self.in_books(scope, columns)
-        for batch in self.archived(scope) if in_archive else ():
-            yield from self._from_archive(batch, scope, columns)
+        if not (yield from self.in_books(scope, columns)):
+            return
+        left = (
+            [(batch, scope) for batch in self.archived(scope)] if self._left is None else self._left
+        )
+        with self.database.read() as tx:
+            root = archived.root_of(tx)
+        for batch, its_scope in left:
+            yield from filter(len, segments.Sieve(its_scope, columns).archived(root, batch))
 
     def outline(self, scope: Scope) -> Iterator[pa.Table]:
         """As `versions` with no columns; but of an archived batch, only enough to say when."""
@@ -56,27 +66,20 @@ class View:
             yield from self.archive_outline(scope)
 
     def archive_outline(self, scope: Scope) -> Iterator[pa.Table]:
-        for batch in self.archived(scope):
+        for batches in self.covering(scope):
             with self.database.read() as tx:
-                spans = outlines.within(archived.outline_of(tx, batch), scope)
+                spans = outlines.within(outlines.load(tx, batches), scope)
             if spans.num_rows:
-                yield outlines.as_events(spans, batch.last_seq)
+                yield outlines.as_events(spans, batches.last_seq)
+
+    def covering(self, scope: Scope) -> list[BatchRange]:
+        with self.database.read() as tx:
+            return batch_groups.covering(tx, self._bounded(scope))
 
     def archived(self, scope: Scope) -> list[ArchivedBatch]:
+        level = 0 if self.raw else batch_groups.TOP
         with self.database.read() as tx:
-            return archived.pin(tx, self._bounded(scope))
-
-    def _from_archive(
-        self, batch: ArchivedBatch, scope: Scope, columns: Sequence[str]
-    ) -> Iterator[pa.Table]:
-        if (left := self._left.get(batch.last_seq)) is not None:
-            if not left:
-                return
-            scope = replace(scope, times={name: (scope.times or {})[name] for name in left})
-        with self.database.read() as tx:
-            root, has_any = archived.root_of(tx), archived.has_any(tx, batch, scope)
-        if has_any:
-            yield from filter(len, segments.Sieve(scope, columns).archived(root, batch))
+            return list(batch_groups.batches_in(tx, self._bounded(scope), level=level))
 
     def _bounded(self, scope: Scope) -> Scope:
         after, through = max(scope.after, self.after), min(scope.through, self.cut)
@@ -127,8 +130,7 @@ class View:
         with self.database.read() as tx:
             times = [segment.last_at for segment in segments.pin(tx, scope)]
             times += recent.read(tx, scope, ["occurred_at"])["occurred_at"].to_pylist()
-            latest = select(func.max(archived_batches.c.last_at))
-            times += filter(None, tx.scalars(latest.where(archived_batches.c.last_seq <= self.cut)))
+            times += (batches.last_at for batches in batch_groups.covering(tx, scope))
         return from_micros(max(times)) if times else None
 
     def streams(self, customers: Collection[str] | None = None) -> dict[str, set[str]]:

@@ -1,31 +1,24 @@
 """Follows the archive: takes its commits, and keeps up what is derived from them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-
-import pyarrow.compute as pc
-from sqlalchemy import Connection
+from collections.abc import Callable, Iterator, Sequence
 
 from meterbook.catalog import catalog_store
-from meterbook.catalog.model import Catalog, Meter, Streaming
+from meterbook.catalog.model import Catalog, Streaming
 from meterbook.core.errors import Refused
-from meterbook.core.instants import to_micros
 from meterbook.events import partitions, sources
 from meterbook.events.deduplication import archived_keys
 from meterbook.events.deduplication.deduplicator import Counts
-from meterbook.events.event import with_column
-from meterbook.events.store import archived, chain, outlines, samples, summary_store
-from meterbook.events.store.archived import ArchivedBatch
+from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
-from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.integrations.flink import announcing, commits
 from meterbook.integrations.flink.commits import Commit
 from meterbook.integrations.flink.intake import Intake
+from meterbook.integrations.flink.summarizing import Summarizer
 from meterbook.integrations.flink.taking import Send, Taking, progress_of
 from meterbook.integrations.flink.triage import Rules
 from meterbook.integrations.flink.unread import Decode
 from meterbook.metering import batch_summaries
-from meterbook.storage.schema import archived_batches
 
 # A backlog of small commits is taken as a few batches.
 _ENOUGH_ROWS, _ENOUGH_COMMITS = 500_000, 200
@@ -51,13 +44,12 @@ class Follower:
         self._declare, self._decode = declare, decode
         self._unannounced, self.counts = announcing.Unannounced(), Counts()
         self._version, self._types = -1, frozenset[str]()
-        self._meters: Mapping[str, Meter] = {}
-        self._unfilled: Iterator[ArchivedBatch] = iter(())
+        self._read_catalog()
 
     def take(self) -> bool:
         """The next commits, if there are any."""
+        self._read_catalog()
         with self._log.database.read() as tx:
-            self._read_catalog(tx)
             progress, head, gap = progress_of(tx), chain.head_of(tx), sources.open_gap(tx)
             declared = partitions.of_topic(tx, self._streaming.source or "")
         if not (
@@ -69,7 +61,7 @@ class Follower:
         rules = Rules(self._types, unannounced, gap is None, bool(head.watches_spend))
         topic, now = self._streaming.source or progress.relay, self._log.now()
         intake = Intake(self._log, progress.archive, topic, rules, now)
-        intake.read([file for commit in found for file in commit.files], self._meters)
+        intake.read([file for commit in found for file in commit.files], self._summarizer.meters)
         if intake.ends[self._streaming.topic or ""].keys() - declared.keys():
             self._declare()
         taking = Taking(intake, self._streaming, self._decode, now)
@@ -80,6 +72,8 @@ class Follower:
             else:
                 return True
         self.counts += taking.counts
+        while self._summarizer.group():
+            pass
         return True
 
     def announce(self) -> None:
@@ -87,34 +81,15 @@ class Follower:
 
     def tidy(self) -> bool:
         """One step of what a change of the catalog leaves to do. False if there is none."""
-        if batch := next(self._unfilled, None):
-            self._fill(batch)
-        return bool(batch or archived_keys.index_moved_back(self._log))
+        return self._summarizer.fill() or bool(archived_keys.index_moved_back(self._log))
 
-    def _read_catalog(self, tx: Connection) -> None:
-        if (version := catalog_store.catalog_version(tx)) != self._version:
-            now = self._log.now()
-            self._types = catalog_store.current_catalog(tx).streamed_types
-            self._meters, self._version = batch_summaries.wanted_meters(tx, now), version
-            is_recent = archived_batches.c.last_at >= to_micros(now - batch_summaries.RECENT)
-            self._unfilled = filter(self._lacks_a_meter, archived.listed(tx, is_recent)[::-1])
-
-    def _lacks_a_meter(self, batch: ArchivedBatch) -> bool:
-        wanted = {key for key, meter in self._meters.items() if meter.event in batch.types}
+    def _read_catalog(self) -> None:
         with self._log.database.read() as tx:
-            return not wanted <= summary_store.names_of(tx, batch.last_seq)
-
-    def _fill(self, batch: ArchivedBatch) -> None:
-        with self._log.database.read() as tx:
-            root = archived.root_of(tx)
-        parts = (
-            with_column(events, "seq", pc.subtract(events["seq"], batch.first_seq))
-            for events in archived.events_of(root, batch, Scope(), batch_summaries.COLUMNS)
-        )
-        summaries = batch_summaries.summarize_batch(parts, self._meters)
-        with self._log.database.write() as tx:
-            summary_store.keep_only(tx, batch.last_seq, [outlines.NAME, samples.NAME])
-            summary_store.save(tx, batch.last_seq, summaries)
+            if (version := catalog_store.catalog_version(tx)) == self._version:
+                return
+            self._types, now = catalog_store.current_catalog(tx).streamed_types, self._log.now()
+            meters = batch_summaries.wanted_meters(tx, now)
+        self._summarizer, self._version = Summarizer(self._log, meters, now), version
 
 
 def _enough(waiting: Iterator[Commit]) -> Sequence[Commit]:

@@ -103,20 +103,26 @@ class Taking:
         for (_, source), count in intake.accepted.items():
             by_source.update({source: count} if source else {})
         packed = summary_store.packed(outline)
+        rows = sum(file.rows for file in intake.files)
         batch = ArchivedBatch(
-            first_seq=_first_seq(chain.head_of(tx).seq, sum(file.rows for file in intake.files)),
+            after=archived.latest(tx)[0],
+            first_seq=(first_seq := _first_seq(chain.head_of(tx).seq, rows)),
+            last_seq=first_seq + rows - 1,
+            first_at=pc.min(outline["first_at"]).as_py(),
+            last_at=pc.max(outline["last_at"]).as_py(),
+            types=tuple(pc.unique(outline["type"]).to_pylist()),
+            import_ids=tuple(record.id for record in records.values()),
+            outline=summary_store.digest_of(packed),
             at=now,
             events=intake.accepted.total(),
-            types=tuple(pc.unique(outline["type"]).to_pylist()),
             files=tuple(intake.files),
             topic=intake.topic,
-            imports={name: record.id for (name, _), record in records.items()},
+            senders=tuple(name for name, _ in records),
             sources=by_source,
-            outline=summary_store.digest_of(packed),
         )
-        archived.record(tx, batch, outline)
+        archived.record(tx, batch)
         derived = {outlines.NAME: packed, samples.NAME: summary_store.packed(intake.sample())}
-        summary_store.save(tx, batch.last_seq, derived | intake.summaries)
+        summary_store.save(tx, batch, derived | intake.summaries)
         pairs = zip(outline["customer"].to_pylist(), outline["type"].to_pylist(), strict=True)
         keys.add_streams(tx, set(pairs))
         seqs = range(batch.first_seq, batch.last_seq + 1)

@@ -88,6 +88,15 @@ class Aggregation(ABC):
     def merge(self, first: Partial, second: Partial) -> Partial:
         """The partial result of two groups together. Use `core.decimals`, since `+` rounds."""
 
+    @property
+    def merge_sql(self) -> Sequence[str] | None:
+        """`merge` as DuckDB aggregates over `partial0`, `partial1`, ..., which may be null.
+
+        With it, the summaries of a stream shrink as they are merged.
+        """
+        numbers = range(len(self.partial_sql))
+        return [f"sum(partial{n})" for n in numbers] if self.merges_by_sum or not numbers else None
+
     @abstractmethod
     def finish(self, tally: Tally, period_micros: int) -> Decimal | Fraction:
         """The exact quantity, given the whole period's length. The caller rounds it to 12 places.

@@ -13,6 +13,7 @@ class Latest(Aggregation):
         "max(occurred_at) FILTER (value IS NOT NULL)",
         "(max((occurred_at, value)) FILTER (value IS NOT NULL))[2]",
     )
+    merge_sql = ("max(partial0)", "(max((partial0, partial1)) FILTER (partial0 IS NOT NULL))[2]")
 
     def merge(self, first: Partial, second: Partial) -> Partial:
         return max(first, second)

@@ -7,6 +7,7 @@ class Maximum(Aggregation):
     description = "the greatest value"
     is_level = True
     partial_sql = ("max(value)",)
+    merge_sql = ("max(partial0)",)
 
     def merge(self, first: Partial, second: Partial) -> Partial:
         return max(first, second)

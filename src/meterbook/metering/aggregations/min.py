@@ -7,6 +7,7 @@ class Minimum(Aggregation):
     description = "the least value"
     is_level = True
     partial_sql = ("min(value)",)
+    merge_sql = ("min(partial0)",)
 
     def merge(self, first: Partial, second: Partial) -> Partial:
         return min(first, second)

@@ -151,12 +151,16 @@ def _add_recent_tables(number: Any) -> None:
 
 def _add_streaming(number: Any) -> None:
     op.add_column("head", Column("archived", Boolean))
-    ranges = "first_seq", "first_at", "last_at", "events"
     op.create_table(
         "archived_batches",
         Column("last_seq", number, primary_key=True, autoincrement=False),
-        *(Column(name, BigInteger, nullable=False) for name in ranges),
+        Column("total", BigInteger, nullable=False),
         Column("body", Text, nullable=False),
+    )
+    op.create_table(
+        "batch_groups",
+        *(Column(name, BigInteger, primary_key=True) for name in ("level", "last_seq")),
+        *(Column(name, Text, nullable=False) for name in ("digest", "body")),
     )
     op.create_table(
         "unindexed_types",
@@ -165,7 +169,7 @@ def _add_streaming(number: Any) -> None:
     )
     op.create_table(
         "batch_summaries",
-        Column("last_seq", BigInteger, primary_key=True),
+        *(Column(name, BigInteger, primary_key=True) for name in ("level", "last_seq")),
         Column("name", Text, primary_key=True),
         Column("digest", Text, nullable=False),
         Column("body", LargeBinary, nullable=False),
