@@ -42,6 +42,8 @@ def apache(tmp_path_factory):
             f"{_LOGINS}.scram.ScramLoginModule required;"
         ),
         "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "group.consumer.min.heartbeat.interval.ms": 300,
+        "group.consumer.heartbeat.interval.ms": 300,
         "super.users": "User:ANONYMOUS",
         "allow.everyone.if.no.acl.found": "true",
     }
@@ -194,13 +196,31 @@ def test_a_new_partition_is_read_by_a_consumer_that_is_running(books, new_topic)
     assert billed(books) == "3.00"
 
 
-def test_kafkas_newer_group_protocol(books, new_topic):
-    kafka = new_topic()
-    kafka.topic = replace(kafka.topic, settings={"group.protocol": "consumer"})
-    for units in (1, 2):
-        kafka.send(1, use(units, "03-10"))
-        assert outcomes(read(books, kafka)) == {"accepted": 1}
-    assert billed(books) == "3.00"
+@pytest.mark.parametrize(
+    "how",
+    [{"partition.assignment.strategy": "cooperative-sticky"}, {"group.protocol": "consumer"}],
+    ids=["cooperative", "consumer"],
+)
+def test_partitions_move_between_members_even_if_one_has_stopped(books, new_topic, how):
+    kafka = new_topic(partitions=4)
+    kafka.topic = replace(kafka.topic, settings=how)
+    assert read(books, kafka).accepted == 0
+    for partition in range(4):
+        kafka.send(partition, use(2**partition, "03-10"))
+    done(kafka.admin.delete_records([TopicPartition(kafka.topic.name, n, 1) for n in (0, 1, 2)]))
+    with consuming(books, kafka) as first:
+        eventually(lambda: len(first) == 3 and offsets(books) == [0, 0, 0, 1])
+        with consuming(books, kafka) as second:
+            eventually(lambda: second)
+            for partition in range(4):
+                kafka.send(partition, use(100, "03-10"))
+            books.kafka.accept_loss("usage/0", "written off")
+            eventually(lambda: offsets(books) == [2, 0, 0, 2])
+        for name in ("usage/1", "usage/2"):
+            books.kafka.accept_loss(name, "written off")
+        eventually(lambda: offsets(books) == [2] * 4)
+    assert billed(books) == "408.00"
+    assert [warning for warning in first + second if "has stopped" not in warning] == []
 
 
 def test_a_topic_that_was_made_again_is_not_read_from_the_old_offsets(books, new_topic):

@@ -1,5 +1,6 @@
 """Apache Pulsar itself, through its own client."""
 
+import json
 import subprocess
 from base64 import b64encode, urlsafe_b64encode
 from contextlib import ExitStack, closing
@@ -48,6 +49,7 @@ def apache(tmp_path_factory):
         ),
         "tokenSecretKey": f"data:;base64,{b64encode(SECRET).decode()}",
         "anonymousUserRole": "tests",
+        "transactionCoordinatorEnabled": "true",
     }
     certificate = Certificate(folder, "broker")
     with PulsarBroker(folder, settings, certificate) as broker:
@@ -348,6 +350,19 @@ def test_a_message_that_is_encrypted_or_in_chunks_is_rejected_and_not_passed_ove
     topic.send(0, use(4, "03-10"))
     result = read(books, topic)
     assert (outcomes(result), result.lost, billed(books)) == ({"accepted": 1}, [], "4.00")
+
+
+@on_a_broker
+def test_only_committed_transactions_are_billed(books, apache, new_topic):
+    topic = new_topic(0)
+    sent = {"commit": powers(0, 2), "abort": powers(2, 3)}
+    apache.transact(topic.topic.name, [(end, *map(json.dumps, sent[end])) for end in sent])
+    assert (outcomes(read(books, topic)), billed(books)) == ({"accepted": 2}, "3.00")
+    with consuming(books.at("04-05"), topic) as warnings:
+        assert eventually(lambda: totals(books.close())) == ["3.00"]
+        topic.send(0, use(8, "04-02"))
+        eventually(lambda: offsets(books) == [3])
+    assert warnings == []
 
 
 @on_a_broker

@@ -1,6 +1,7 @@
 """Apache Pulsar itself: a standalone broker with its bookie, on loopback."""
 
 import ssl
+from pathlib import Path
 
 import httpx
 
@@ -19,7 +20,6 @@ _SETTINGS = {
     "managedLedgerCacheSizeMB": 16,
     "defaultNumberOfNamespaceBundles": 1,
     "loadBalancerEnabled": "false",
-    "transactionCoordinatorEnabled": "false",
     # The bookie's. Without an interface, it would listen on all of them.
     "listeningInterface": "lo",
     "nettyMaxFrameSizeBytes": 5_253_120,
@@ -32,6 +32,7 @@ _SETTINGS = {
 }
 _TLS = ssl.create_default_context()  # unused, but slow to make for each request
 _OPENED = "java.io", "java.lang", "java.nio", "java.util.zip", "sun.net", "jdk.internal.misc"
+_OPENING = [f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED]
 
 
 class PulsarBroker(JavaServer):
@@ -53,7 +54,7 @@ class PulsarBroker(JavaServer):
 
     def start(self):
         self._launch(
-            *(f"--add-opens=java.base/{package}=ALL-UNNAMED" for package in _OPENED),
+            *_OPENING,
             "org.apache.pulsar.PulsarStandaloneStarter",
             *("--config", "standalone.conf", "--bookkeeper-port", str(self._bookie_port)),
             *("--no-functions-worker", "--no-stream-storage"),
@@ -65,6 +66,11 @@ class PulsarBroker(JavaServer):
             return "public/default" in self.admin("GET", "namespaces/public")
         except httpx.HTTPError:
             return False
+
+    def transact(self, topic, transactions):
+        """Each is "commit" or "abort", and then its messages. Only Java's client can do this."""
+        program = Path(__file__).parents[1] / "integrations/pulsar_broker/Transact.java"
+        self._run(*_OPENING, program, self.address, topic, *map("\n".join, transactions))
 
     def admin(self, method, path, body=None):
         url = f"{self.web}/admin/v2/{path}"

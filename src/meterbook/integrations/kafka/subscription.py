@@ -30,6 +30,7 @@ class KafkaSubscription:
         self.own: set[int] = set()
         self.cursors: dict[int, Cursor] = {}
         self._replaced: dict[int, LastMessage | None] = {}  # what was not found where it had been
+        self._earliest: dict[int, int] = {}  # as of the last inspection
         self._has_subscribed = self._has_joined = False
 
     def close(self) -> None:
@@ -41,9 +42,11 @@ class KafkaSubscription:
     def join(self, numbers: Collection[int], before_revoking: Callable[[], object]) -> bool:
         def revoked(_: Any, taken: list[kafka.TopicPartition]) -> None:
             before_revoking()
-            for place in taken:
-                self.own.discard(place.partition)
-                self.cursors.pop(place.partition, None)
+            for number in (numbers := {place.partition for place in taken}):
+                self.own.discard(number)
+                self.cursors.pop(number, None)
+            if self._is_incremental:  # by default it would fail on any that are paused
+                self._consumer.incremental_unassign(self._held(numbers))
 
         if not self._has_subscribed:
             topics = [self._client.topic.name]
@@ -53,11 +56,12 @@ class KafkaSubscription:
 
     def _assigned(self, _: Any, given: list[kafka.TopicPartition]) -> None:
         """They are paused until the consumer has inspected them."""
-        numbers = {place.partition for place in given}
-        self.own |= numbers
+        self.own |= {place.partition for place in given}
         self._has_joined = True
-        self._assign(numbers)
-        self.pause(numbers)
+        (self._consumer.incremental_assign if self._is_incremental else self._consumer.assign)([])
+
+    def _held(self, numbers: Collection[int]) -> list[kafka.TopicPartition]:
+        return [place for place in self._consumer.assignment() if place.partition in numbers]
 
     def goal(self, number: int) -> Callable[[Cursor], bool]:
         end = self._client.end(number)
@@ -65,43 +69,44 @@ class KafkaSubscription:
 
     def inspect(self, partition: Partition) -> Finding:
         offsets = self._client.written(partition.number)
-        is_replaced = partition.last and self._replaced.get(partition.number) == partition.last
+        self._earliest[partition.number] = offsets.start
+        is_replaced = (
+            partition.last and self._replaced.pop(partition.number, None) == partition.last
+        )
         if partition.loss or is_replaced or not offsets.start <= partition.next <= offsets.stop:
             return Finding(lost_to=offsets.start)
         return Finding(at_end=partition.next == offsets.stop)
 
     def start(self, stored: Collection[Partition]) -> None:
         self.cursors |= {each.number: Cursor(each.next, each.last) for each in stored}
-        self._assign({partition.number for partition in stored})
-
-    def _assign(self, numbers: Collection[int]) -> None:
-        """After an error, a seek would not start fetching again."""
-        places = [
-            self._client.at(number, self._rewind(number))
-            for number in (numbers if self._is_incremental else self.own)
-        ]
-        if self._is_incremental:
-            held = [place for place in self._consumer.assignment() if place.partition in numbers]
-            self._consumer.incremental_unassign(held)
-            self._consumer.incremental_assign(places)
-        else:
-            self._consumer.assign(places)
-        self._consumer.resume([place for place in places if place.partition in self.cursors])
-
-    def _rewind(self, number: int) -> int:
-        """Where to fetch from: the last message that was read, unless retention has dropped it."""
-        if not (cursor := self.cursors.get(number)):
-            return kafka.OFFSET_END
-        if cursor.last and (offset := cursor.last.place[0]) >= self._client.kept(number).start:
-            cursor.is_confirmed = False
-            return offset
-        cursor.is_confirmed = True
-        return cursor.next
+        self._fetch_anew({partition.number for partition in stored})
 
     def pause(self, numbers: Collection[int]) -> None:
-        for number in numbers:
-            self.cursors.pop(number, None)
-        self._consumer.pause([self._client.at(number) for number in numbers])
+        if stopped := {number for number in numbers if self.cursors.pop(number, None)}:
+            self._fetch_anew(stopped)
+
+    def _fetch_anew(self, numbers: Collection[int]) -> None:
+        """librdkafka is assigned only what has a cursor.
+
+        Its own pause will not do: it can drop a resume that comes just after an assignment. Nor
+        will a seek, which does not start fetching again after an error.
+        """
+        if not self._is_incremental:
+            self._consumer.assign([self._rewound(number) for number in self.cursors])
+            return
+        if held := self._held(numbers):
+            self._consumer.incremental_unassign(held)
+        if places := [self._rewound(number) for number in self.cursors.keys() & numbers]:
+            self._consumer.incremental_assign(places)
+
+    def _rewound(self, number: int) -> kafka.TopicPartition:
+        """Where to fetch from: the last message that was read, unless retention has dropped it."""
+        cursor = self.cursors[number]
+        if cursor.last and (offset := cursor.last.place[0]) >= self._earliest[number]:
+            cursor.is_confirmed = False
+            return self._client.at(number, offset)
+        cursor.is_confirmed = True
+        return self._client.at(number, cursor.next)
 
     def read(self, most: int, wait: float) -> list[OffsetRange]:
         arrived: list[Any] = self._consumer.consume(most, wait)  # which may revoke partitions
@@ -131,8 +136,7 @@ class KafkaSubscription:
             cursor.next = offset_range.stop
             cursor.last = offset_range.last = _identity(messages[-1]) if messages else cursor.last
             offset_range.messages = self._client.decoded(messages)
-        if broken:
-            self.pause(broken)
+        self.pause(broken)
         return moved
 
     def _tell(self, error: kafka.KafkaError) -> None:
