@@ -3,20 +3,24 @@
 import json
 from decimal import Decimal
 
+import pyarrow as pa
 import pytest
 from sqlalchemy import delete, select, update
 
 from meterbook import Damaged, InvalidTerms, verify_bundle
 from meterbook.accounts.terms import open_periods
+from meterbook.audit import reconcile
 from meterbook.events import sources
 from meterbook.events.corrections import current_view
 from meterbook.events.sources import LostArrivals
-from meterbook.events.store import archived, batch_groups, chain
+from meterbook.events.store import archived, batch_groups, chain, summary_store
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.snapshot import Snapshot
+from meterbook.metering.batch_summaries import summarize_batch, wanted_meters
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import SIGNED_BITS, UsageQuery
+from meterbook.monitoring.lateness import arrivals
 from meterbook.storage import schema
 from model_stream import ModelStream, streaming
 from scenario import ANY_SIZE, catalog, lines, outcomes, time, totals, use
@@ -304,6 +308,50 @@ def test_an_alert_sees_a_streamed_source_grow_late_and_then_quiet(lite, folder, 
     (drop,) = (alert for alert in lite.at("03-19").alerts() if alert.kind == "volume_drop")
     assert ("0 events in a day, against 600" in drop.message, files_read) == (True, [])
     assert lite.lateness().by_source[0].max_seconds == 10 * 3_600 + 60
+
+
+def test_the_lateness_of_a_large_stream_is_sampled(lite, folder, monkeypatch, files_read):
+    monkeypatch.setattr(arrivals, "MOST_EXACT", 1_000)
+    monkeypatch.setattr(arrivals, "_SAMPLED", 200)
+    stream = stream_of(lite, folder)
+    for count, at in (1_800, "04-01T23:59"), (200, "04-01T12:00"):
+        stream.produce(0, *(use(1, at) for _ in range(count)))
+        stream.step()
+    report = lite.lateness()
+    assert (report.one_in, report.events, report.p50_seconds, report.p95_seconds) == (
+        10,
+        200,
+        60,
+        43_200,
+    )
+    assert files_read == []
+    assert lite.lateness(customer="acme").events == 2_000
+
+
+def test_the_daily_reconciliation_of_a_large_stream_proves_a_sample(lite, folder, monkeypatch):
+    monkeypatch.setattr(reconcile, "MOST_READ_DAILY", 0)
+    stream = stream_of(lite, folder)
+    stream.produce(0, use(10, "03-10"))
+    close_march(lite, stream)
+    assert reconcile.reconcile(lite.log, None, scheduled=True).diffs == []
+    (batch,) = current_view(lite.log).archived(Scope())
+    wrong = pa.table(
+        {
+            "seq": [0],
+            "customer": ["acme"],
+            "type": ["use"],
+            "occurred_at": [batch.first_at],
+            "data": ['{"units":9}'],
+        }
+    )
+    with lite.log.database.write() as tx:
+        summaries = summarize_batch([wrong], wanted_meters(tx, lite.now))
+        summary_store.save(tx, batch, summaries, kept=["outline"])
+    found = reconcile.reconcile(lite.log, None, scheduled=True).diffs
+    assert f"units of acme, in seq {batch.first_seq} to {batch.last_seq}" in [
+        its.where for its in found
+    ]
+    assert lite.verify().mismatches == []
 
 
 def test_restored_books_do_not_take_the_jobs_word_for_a_duplicate(lite, folder):

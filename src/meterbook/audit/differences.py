@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from decimal import Decimal
 from functools import cache, partial
+from random import Random
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -31,6 +32,8 @@ from meterbook.metering.summaries import Piece, summarize
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 
+_MOST_SAMPLED = 50_000_000  # events
+
 
 class Difference(Struct, frozen=True, kw_only=True):
     kind: Literal[
@@ -44,8 +47,8 @@ class Difference(Struct, frozen=True, kw_only=True):
     done: str | None = None  # what the run did about it
 
 
-def of_documents(database: Database) -> Iterator[Difference]:
-    for mismatch in verify(database).mismatches:
+def of_documents(database: Database, raw: bool) -> Iterator[Difference]:
+    for mismatch in verify(database, raw=raw).mismatches:
         if mismatch.document is None:
             yield Difference(
                 kind="log", where=mismatch.where, stored=mismatch.problem, recomputed=None
@@ -120,7 +123,9 @@ def of_counts(database: Database) -> Iterator[Difference]:
         rejects = set_aside.rejects_by_import(tx)
         waiting = {backfill.name for backfill in staging.listed(tx) if backfill.state != "approved"}
     stored = Counter[int]()
-    for part in view.versions(Scope(), ["import_id"]):
+    for batch in view.archived(Scope()):
+        stored.update(dict(zip(batch.import_ids, batch.sizes, strict=True)))
+    for part in view.in_books(Scope(), ["import_id"]):
         stored.update(
             {
                 count["values"]: count["counts"]
@@ -157,6 +162,30 @@ def of_counts(database: Database) -> Iterator[Difference]:
                 )
 
 
+def of_summaries(database: Database, seed: int) -> Iterator[Difference]:
+    """Some archived batches' files against their checksums, and their summaries against them."""
+    with database.read() as tx:
+        view, meters = (
+            View(database, chain.head_of(tx).seq),
+            catalog_store.current_catalog(tx).meters,
+        )
+    batches, events = view.archived(Scope()), 0
+    Random(seed).shuffle(batches)
+    for batch in batches:
+        if (events := events + batch.events) > max(_MOST_SAMPLED, batch.events):
+            return
+        views = [View(database, batch.last_seq, batch.first_seq - 1, raw) for raw in (False, True)]
+        days = rollups.changed_days(views[0], view.streams(), batch.first_seq - 1)
+        summed, read = (summarize(its, meters, days) for its in views)
+        for name, (customer, start, end) in sorted(summed.keys() | read.keys()):
+            stored, fresh = (
+                _plain(its.get((name, (customer, start, end)))) for its in (summed, read)
+            )
+            if stored != fresh:
+                where = f"{name} of {customer}, in seq {batch.first_seq} to {batch.last_seq}"
+                yield Difference(kind="log", where=where, stored=stored, recomputed=fresh)
+
+
 def of_producers(database: Database) -> Iterator[Difference]:
     with database.read() as tx:
         short = producers.listed(tx, schema.producers.c.missing > 0)
@@ -174,7 +203,7 @@ def of_producers(database: Database) -> Iterator[Difference]:
 
 
 def of_rollups(
-    database: Database, only: Collection[Piece] | None = None
+    database: Database, only: Collection[Piece] | None = None, raw: bool = True
 ) -> Iterator[tuple[Piece, Difference]]:
     """Stored rollups against the log, for every day or only some."""
     table = schema.rollups
@@ -196,7 +225,7 @@ def of_rollups(
         )
         with database.read() as tx:
             stored = {bucket: rest for bucket, *rest in rollups.stored(tx, *within)}
-            view, reached = View(database, chain.head_of(tx).seq, raw=True), rollups.positions(tx)
+            view, reached = View(database, chain.head_of(tx).seq, raw=raw), rollups.positions(tx)
         # A day that has changed since the last refresh is not yet meant to be right.
         behind = min((reached.get(key, 0) for key in meters), default=view.cut)
         settled = set(batch) - rollups.changed_days(view, customers, behind)

@@ -14,6 +14,7 @@ from meterbook.audit.differences import Difference
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Damaged, NotFound
+from meterbook.events.store import archived
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.close import schedule
 from meterbook.invoicing.documents import invoices
@@ -24,6 +25,7 @@ from meterbook.storage.database import Database
 from meterbook.storage.schema import reconciliations
 
 _WAITS = (0, 1, 2, 4)  # seconds before each rebuild of a wrong rollup
+MOST_READ_DAILY = 100_000_000  # archived events; of more, each day's run reads another sample
 
 
 class Reconciliation(Struct, frozen=True):
@@ -38,15 +40,19 @@ def reconcile(
     threshold: Decimal | None,
     sleep: Callable[[float], None] = time.sleep,
     downstream: Iterable[tuple[str, str | None, str]] = (),
+    scheduled: bool = False,
 ) -> Reconciliation:
     """`downstream` is where payment processors differ: the place, ours, and theirs."""
     database = log.database
-    found = list(differences.of_documents(database))
-    checks = {
+    with database.read() as tx:
+        raw = not scheduled or archived.latest(tx)[1] <= MOST_READ_DAILY
+    found = list(differences.of_documents(database, raw))
+    checks: dict[str, Iterable[Difference]] = {
         "the ledger": differences.of_ledger(database),
         "the counts": differences.of_counts(database),
         "the producers": differences.of_producers(database),
-        "the rollups": _mended_rollups(database, sleep),
+        "the rollups": _mended_rollups(database, sleep, raw),
+        "the summaries": () if raw else differences.of_summaries(database, log.now().toordinal()),
         "the payment processors": (
             Difference(kind="processor", where=where, stored=theirs, recomputed=ours)
             for where, ours, theirs in downstream
@@ -73,15 +79,17 @@ def runs(database: Database) -> list[Reconciliation]:
         return [codec.decode(body, Reconciliation) for body in tx.scalars(query)]
 
 
-def _mended_rollups(database: Database, sleep: Callable[[float], None]) -> Iterator[Difference]:
+def _mended_rollups(
+    database: Database, sleep: Callable[[float], None], raw: bool
+) -> Iterator[Difference]:
     rollups.refresh(database)
-    found = list(differences.of_rollups(database))
+    found = list(differences.of_rollups(database, raw=raw))
     wrong = {piece for piece, _ in found}
     for wait in _WAITS:
         if wrong:
             sleep(wait)
             rollups.refresh(database, rebuild=wrong)
-            wrong = {piece for piece, _ in differences.of_rollups(database, wrong)}
+            wrong = {piece for piece, _ in differences.of_rollups(database, wrong, raw)}
     for piece, difference in found:
         yield replace(
             difference,

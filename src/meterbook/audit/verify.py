@@ -19,8 +19,13 @@ from meterbook.storage.database import Database
 from meterbook.storage.schema import documents
 
 
-def verify(database: Database, number: str | None = None, whole_log: bool = True) -> Verification:
-    """Without `whole_log`, the chain's stored checksums are trusted, and not worked out again."""
+def verify(
+    database: Database, number: str | None = None, whole_log: bool = True, raw: bool = True
+) -> Verification:
+    """Without `whole_log`, the chain's stored checksums are trusted, and not worked out again.
+
+    Unless it is `raw`, the summaries of archived events are trusted, and their files are not read.
+    """
     with database.read() as tx:
         wanted = _wanted(tx, number)
         cuts = tx.scalars(select(documents.c.cut).where(wanted).distinct().order_by("cut")).all()
@@ -30,7 +35,7 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
         recorded = None if number or changed else Carried.stored(tx)
         checksums, events = chain.checksums_at(tx, cuts), 0
     if whole_log:
-        log = integrity.check(database)
+        log = integrity.check(database, raw)
         found += log.mismatches
         checksums, events = log.checksums, log.events
     succession, checked = Succession(checksums), 0
@@ -49,7 +54,7 @@ def verify(database: Database, number: str | None = None, whole_log: bool = True
             for document in stored
             if number in (None, document.invoice.number)
         ]
-        found += replayed(View(database, cut, raw=True), chosen)
+        found += replayed(View(database, cut, raw=raw), chosen)
     found += succession.unlike(recorded) if recorded else ()
     return Verification(checked, events, found)
 

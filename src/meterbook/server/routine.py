@@ -7,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from meterbook.audit.reconcile import reconcile
 from meterbook.books import Books
 from meterbook.core import codec
 from meterbook.integrations.payments.sync import has_key
@@ -37,7 +38,7 @@ def _sync(books: Books) -> int:
 
 
 def _reconcile(books: Books) -> int:
-    return len(books.reconcile().diffs)
+    return len(reconcile(books.log, None, downstream=books.sync.compared(), scheduled=True).diffs)
 
 
 def _work_out(report: ScheduledReport[Any], books: Books) -> object:

@@ -53,6 +53,7 @@ class ArchivedBatch(BatchRange, frozen=True, kw_only=True):
     files: tuple[ArchivedFile, ...]
     topic: str  # what the books call it
     senders: tuple[str, ...]  # of each of its imports
+    sizes: tuple[int, ...]  # how many of the events each import has
     sources: Mapping[str, int]  # how many of the events came by each
 
     def placed_files(self) -> Iterator[tuple[int, ArchivedFile]]:

@@ -48,7 +48,7 @@ class Integrity(Struct, frozen=True):
     checksums: dict[int, str]  # the chain's value at each cut
 
 
-def check(database: Database) -> Integrity:
+def check(database: Database, with_archive: bool = True) -> Integrity:
     if problem := backup.damage_in_file(database):
         raise Damaged(f"{database.name} is damaged: {problem}; restore it from a backup")
     with database.read() as tx:
@@ -71,7 +71,7 @@ def check(database: Database) -> Integrity:
         ).fetchall()
         in_books = [batch for batch in batches if batch.last_seq not in in_archive]
         found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), in_books)
-    for batch in batches:
+    for batch in batches if with_archive else ():
         found += _changed_in_archive(database, batch) if batch.last_seq in in_archive else ()
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}

@@ -118,6 +118,7 @@ class Taking:
             files=tuple(intake.files),
             topic=intake.topic,
             senders=tuple(name for name, _ in records),
+            sizes=tuple(intake.accepted[sender] for sender in records),
             sources=by_source,
         )
         archived.record(tx, batch)

@@ -9,13 +9,14 @@ from msgspec import Struct
 
 from meterbook.core.instants import MICROSECOND, from_micros, to_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load, table_of
-from meterbook.events.store import samples
+from meterbook.events.store import archived, samples
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.snapshot import Snapshot
 
 _RECENT, _CELLS = timedelta(days=125), 90
+MOST_EXACT, _SAMPLED = 20_000_000, 2_000_000  # archived events
 ARRIVALS = pa.schema(
     {
         "seq": pa.int64(),
@@ -29,9 +30,27 @@ ARRIVALS = pa.schema(
 _VOLUMES = pa.schema({"source": pa.string(), "ingested_at": pa.int64(), "events": pa.int64()})
 
 
+def sampling(view: View, scope: Scope) -> int:
+    """For all customers of a large stream, only one event in so many is looked at."""
+    with view.database.read() as tx:
+        _, events = archived.latest(tx)
+    return 1 if scope.times or events <= MOST_EXACT else events // _SAMPLED
+
+
 def in_log(view: View, scope: Scope) -> Iterator[pa.Table]:
     """Each event's first arrival. A correction says nothing of how late usage comes."""
-    return _firsts(view.versions(scope, [*ARRIVALS.names, "corrects"]))
+    columns = [*ARRIVALS.names, "corrects"]
+    if (one_in := sampling(view, scope)) == 1:
+        yield from _firsts(view.versions(scope, columns))
+        return
+    for events in _firsts(view.in_books(scope, columns)):
+        yield events.filter(
+            pc.equal(pc.multiply(pc.divide(events["seq"], one_in), one_in), events["seq"])
+        )
+    for batch in view.archived(scope):
+        with view.database.read() as tx:
+            found = list(samples.thinned(tx, batch, one_in))
+        yield from (sample.select(ARRIVALS.names) for sample in found)
 
 
 def _firsts(versions: Iterable[pa.Table]) -> Iterator[pa.Table]:
@@ -52,9 +71,8 @@ def load_recent(session: DuckDBSession, view: View, scope: Scope, within: str) -
         SELECT source, ingested_at, count(*) AS events FROM watched GROUP BY ALL
         UNION ALL FROM streamed WHERE {within}""")
     with view.database.read() as tx:
-        found = list(samples.load(tx, batches))
-    marked = (its.append_column("backfill", pa.repeat(False, len(its))) for its in found)
-    load(session, "delivered", ARRIVALS, (its.select(ARRIVALS.names) for its in marked))
+        found = [sample.select(ARRIVALS.names) for sample in samples.load(tx, batches)]
+    load(session, "delivered", ARRIVALS, found)
 
 
 def load_arrivals(session: DuckDBSession, tables: Iterable[pa.Table]) -> None:

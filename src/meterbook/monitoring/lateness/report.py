@@ -11,7 +11,7 @@ from math import ceil
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from meterbook.accounts.terms import slices_of
 from meterbook.catalog.model import Plan, Policy
@@ -40,7 +40,7 @@ from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.entries import Unbilled
 from meterbook.invoicing.unbilled.report import of_closed_periods
-from meterbook.monitoring.lateness.arrivals import ARRIVALS, in_log, load_arrivals
+from meterbook.monitoring.lateness.arrivals import ARRIVALS, in_log, load_arrivals, sampling
 from meterbook.monitoring.lateness.spread import Bin, Spread, histogram, in_words, seconds, spreads
 
 _MARGIN = 2  # times p99
@@ -79,6 +79,7 @@ class Lateness(Spread, frozen=True, kw_only=True):
     age_bound_seconds: Decimal  # about how late an event can be and still be billed
     warnings: Sequence[str]
     periods: Sequence[PeriodCost]
+    one_in: int = 1  # above 1, the counts and the lateness are of a sample of a large stream
 
 
 def lateness(log: Log, customer: str | None, start: When | None, end: When | None) -> Lateness:
@@ -92,11 +93,17 @@ def lateness(log: Log, customer: str | None, start: When | None, end: When | Non
     if customer:
         check_known(log, customer)
     costs = _costs(snapshot, range(*times), customer)
-    return _report(
+    report = _report(
         (events.filter(within) for events in in_log(snapshot.view, scope)),
         _plans_in_use(snapshot, customer),
         costs,
     )
+    if (one_in := sampling(snapshot.view, scope)) == 1:
+        return report
+    sampled = (
+        f"The counts and the lateness are of one event in {one_in:,}. One customer's are exact."
+    )
+    return replace(report, one_in=one_in, warnings=[*report.warnings, sampled])
 
 
 def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
