@@ -94,7 +94,7 @@ def test_the_guides_commands_run(checkout, page):
 
 
 # These wait to be stopped; their own tests run them.
-ONLY_PARSED = ("serve", "sources retire api --producer", "consume --brokers pulsar")
+ONLY_PARSED = ("serve", "sources retire api --producer", "consume --brokers pulsar", "flink")
 
 
 def commands_of(page):

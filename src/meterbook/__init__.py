@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from meterbook.audit.evidence import verify_bundle
     from meterbook.books import Books
     from meterbook.ingest.options import FileOptions
+    from meterbook.integrations.flink.options import RunOptions
     from meterbook.integrations.kafka import Topic
     from meterbook.replay.bill import bill
 
@@ -33,6 +34,7 @@ __all__ = [
     "NotFound",
     "Refused",
     "RetroactiveEdit",
+    "RunOptions",
     "Topic",
     "Unavailable",
     "bill",
@@ -44,6 +46,7 @@ _HOMES = {
     "Books": "books",
     "FileOptions": "ingest.options",
     "Manner": "accounts.editing.edits",
+    "RunOptions": "integrations.flink.options",
     "Topic": "integrations.kafka",
     "bill": "replay.bill",
     "verify_bundle": "audit.evidence",
