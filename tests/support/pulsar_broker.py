@@ -11,6 +11,7 @@ _SETTINGS = {
     "clusterName": "standalone",
     "bindAddress": "127.0.0.1",
     "advertisedAddress": "127.0.0.1",
+    "brokerClient_dnsLookupBindAddress": "127.0.0.1",  # or its resolver would bind every interface
     "allowAutoTopicCreation": "true",  # as it is by default
     "brokerDeleteInactiveTopicsEnabled": "false",
     "managedLedgerDefaultEnsembleSize": 1,

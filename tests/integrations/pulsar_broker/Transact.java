@@ -5,7 +5,8 @@ import org.apache.pulsar.client.api.PulsarClient;
 /** Takes a service URL, a topic and transactions. Each is "commit" or "abort", and a message a line. */
 public class Transact {
   public static void main(String[] arguments) throws Exception {
-    try (var client = PulsarClient.builder().serviceUrl(arguments[0]).enableTransaction(true).build();
+    var builder = PulsarClient.builder().serviceUrl(arguments[0]).dnsLookupBind("127.0.0.1", 0);
+    try (var client = builder.enableTransaction(true).build();
         var producer = client.newProducer().topic(arguments[1]).sendTimeout(0, TimeUnit.SECONDS).create()) {
       for (int each = 2; each < arguments.length; each++) {
         var lines = arguments[each].split("\n");
