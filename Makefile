@@ -32,6 +32,7 @@ test-sdks: .venv/dev .venv/litellm/installed
 
 # Apache Kafka, Pulsar and Flink themselves, which Maven fetches.
 test-streaming: .venv/dev
+	mvn --batch-mode --quiet --file src/meterbook/integrations/flink/job compile pmd:check
 	$(BIN)/pytest -m streaming --timeout 900 $(ARGS)
 
 simulate: .venv/dev

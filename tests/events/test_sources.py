@@ -92,7 +92,7 @@ def test_a_topic_is_awaited_until_its_partitions_stand_for_it_and_none_idles_unr
 
 def test_a_loss_names_the_offsets():
     assert "offsets 10 to 14." in Partition("t", 0, Origin("c"), 10, lost_to=15).loss
-    assert "ends before offset 10," in Partition("t", 0, Origin("c"), 10, lost_to=9).loss
+    assert "cut short before offset 10 " in Partition("t", 0, Origin("c"), 10, lost_to=9).loss
 
 
 def test_a_source_that_never_delivered_stalls_the_close_only_until_it_is_idle(shop):

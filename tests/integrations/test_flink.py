@@ -453,3 +453,24 @@ def test_the_job_and_the_server_sign_in_over_tls(lite, tmp_path):
             server.site.send(use(20, "03-10"))
         assert stream.run_to_end(lite, *signed_in) == {"accepted": 1}
     assert totals(lite.preview())[0] == "21.00"
+
+
+def test_offsets_that_hold_other_messages_than_were_read_stop_their_partition(lite, tmp_path):
+    with KafkaBroker(tmp_path / "kafka") as broker:
+        stream = Stream(broker, tmp_path)
+        lite.at("04-02").terms(catalog(more=stream.table("use")))
+        stream.send(0, use(1, "03-10"))
+        partition = broker.data / f"{stream.topic}-0"
+        shutil.copytree(partition, tmp_path / "replica")
+        stream.send(0, use(20, "03-10"))
+        stream.run_to_end(lite)
+        broker.kill()  # and a replica that had only the first message takes over
+        shutil.rmtree(partition)
+        shutil.copytree(tmp_path / "replica", partition)
+        broker.start()
+        after = stream.producer({})
+        for units, at in (300, "03-10"), (0, "04-02"):
+            after.produce(stream.topic, json.dumps(use(units, at)), partition=0)
+        after.flush()
+        (loss,) = stream.run_to_end(lite)["lost"]
+    assert (loss[:20], lite.close().waiting_for[0]) == ("usage/0 has stopped:", "usage/0")

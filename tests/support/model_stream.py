@@ -25,6 +25,7 @@ _TIME = pa.timestamp("us", "UTC")
 ROWS = pa.schema(
     {"topic": pa.string(), "partition": pa.int32(), "offset": pa.int64(), "outcome": pa.string()}
     | {field.name: field.type for field in RELAYED if field.name != "known"}
+    | {"timestamp": pa.timestamp("ms", "UTC")}
     | {"occurred_at": _TIME, "first_at": _TIME, "value": pa.binary(), "headers": pa.string()}
 )
 
@@ -87,7 +88,7 @@ class ModelStream:
 
     def _add(self, topic, partition, row):
         place = {"topic": topic, "partition": partition, "offset": self._ends[topic, partition]}
-        self._waiting.append(place | row)
+        self._waiting.append(place | {"timestamp": 0} | row)
         self._ends[topic, partition] += 1
 
     def checkpoint(self, files=2):

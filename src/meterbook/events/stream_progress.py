@@ -43,6 +43,8 @@ class StreamProgress(Struct, frozen=True):
     commit: int = 0  # the last of the archive's that the books have taken
     commit_id: str = ""
     taken: Offsets = {}
+    # By partition of the producers' topic: the offset and timestamp of the last that was taken.
+    last_messages: Mapping[int, tuple[int, int]] = {}
     in_transit: tuple[InTransit, ...] = ()
     # By type: the cut up to which the job knows the keys of the events that the books stored.
     known: Mapping[str, int] = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog, Streaming
 from meterbook.core.errors import Refused
-from meterbook.events import partitions, sources
+from meterbook.events import sources
 from meterbook.events.deduplication import archived_keys
 from meterbook.events.deduplication.deduplicator import Counts
 from meterbook.events.store import chain
@@ -36,12 +36,12 @@ class Follower:
         log: Log,
         streaming: Streaming,
         send: Send,
-        declare: Callable[[], object],
+        inspect: Callable[[], object],
         decode: Decode = list,
     ) -> None:
-        """`streaming` is what the job was started with. `declare` makes new partitions sources."""
+        """`streaming` is what the job was started with. `inspect` is the watcher's."""
         self._log, self._streaming, self._send = log, streaming, send
-        self._declare, self._decode = declare, decode
+        self._inspect, self._decode = inspect, decode
         self._unannounced, self.counts = announcing.Unannounced(), Counts()
         self._version, self._types = -1, frozenset[str]()
         self._read_catalog()
@@ -51,7 +51,6 @@ class Follower:
         self._read_catalog()
         with self._log.database.read() as tx:
             progress, head, gap = progress_of(tx), chain.head_of(tx), sources.open_gap(tx)
-            declared = partitions.of_topic(tx, self._streaming.source or "")
         if not (
             found := _enough(commits.after(progress.archive, progress.commit, progress.commit_id))
         ):
@@ -62,8 +61,7 @@ class Follower:
         topic, now = self._streaming.source or progress.relay, self._log.now()
         intake = Intake(self._log, progress.archive, topic, rules, now)
         intake.read([file for commit in found for file in commit.files], self._summarizer.meters)
-        if intake.ends[self._streaming.topic or ""].keys() - declared.keys():
-            self._declare()
+        self._inspect()
         taking = Taking(intake, self._streaming, self._decode, now)
         taking.pass_on(self._send)
         with self._log.database.write() as tx:

@@ -37,6 +37,7 @@ class Intake:
         self.accepted, self.duplicates = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
         # By Kafka's topic and partition.
         self.ends: dict[str, dict[int, int]] = defaultdict(dict)
+        self.last_messages: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
         self.reaches: dict[str, dict[int, int]] = defaultdict(dict)
 
     def read(self, files: Sequence[CommittedFile], meters: Mapping[str, Meter]) -> None:
@@ -101,9 +102,16 @@ class Intake:
         arrival = pa.repeat(to_micros(self._now), len(messages))
         reach = sources.reaches(messages.append_column("ingested_at", arrival))
         groups = messages.append_column("reach", reach).group_by(["topic", "partition"])
-        for last in groups.aggregate([("offset", "max"), ("reach", "max")]).to_pylist():
+        furthest = groups.aggregate([("offset", "max"), ("reach", "max")])
+        lasts = messages.filter(pc.is_in(messages["offset"], furthest["offset_max"]))
+        for last in furthest.to_pylist():
             ends, number = self.ends[last["topic"]], last["partition"]
-            ends[number] = max(last["offset_max"] + 1, ends.get(number, 0))
+            if (offset := last["offset_max"]) >= ends.get(number, 0):
+                is_it = pc.field("offset") == offset
+                is_it &= (pc.field("partition") == number) & (pc.field("topic") == last["topic"])
+                ends[number] = offset + 1
+                written = lasts.filter(is_it)["timestamp"][0].as_py()
+                self.last_messages[last["topic"]][number] = offset, written
             self.note_reach(last["topic"], number, last["reach_max"])
         events = messages.select(["topic", "partition", "offset"]).filter(
             pc.is_valid(messages["id"])

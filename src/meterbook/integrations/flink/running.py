@@ -49,7 +49,7 @@ class Run:
             watcher = Watcher(log, streaming, progress.relay, options.kafka)
             self._watcher = stack.enter_context(closing(watcher))
             watcher.declare()
-            follower = Follower(log, streaming, self._relay.send, watcher.declare, decode)
+            follower = Follower(log, streaming, self._relay.send, watcher.inspect, decode)
             self._follower = follower
             cluster: Cluster | MiniCluster
             if options.cluster:

@@ -157,8 +157,11 @@ class Taking:
             rejections = unread.rejections(chunks.get(number), intake.offsets(topic, number))
             partitions.advance(tx, intake.topic, number, offsets, now, reach, None, rejections)
         progress = progress_of(tx)
+        lasts = {**progress.last_messages, **intake.last_messages[topic]}
         moved = progress.after_taking(intake.ends[progress.relay])
-        stream_progress.save(tx, replace(moved, commit=last.number, commit_id=last.id))
+        stream_progress.save(
+            tx, replace(moved, commit=last.number, commit_id=last.id, last_messages=lasts)
+        )
 
 
 def progress_of(tx: Connection) -> StreamProgress:

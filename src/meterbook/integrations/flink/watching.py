@@ -1,12 +1,15 @@
 """Asks Kafka how far behind the books are, and whether a partition is idle or has lost messages."""
 
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from typing import Any
 
 import confluent_kafka as kafka
 from msgspec.structs import replace
 
 from meterbook.catalog.model import Streaming
+from meterbook.core.errors import Unavailable
 from meterbook.events import partitions, stream_progress
 from meterbook.events.store.chain import Log
 from meterbook.events.topics import Partition
@@ -18,6 +21,8 @@ from meterbook.integrations.kafka.client import TopicClient
 # By Kafka's topic, and partition.
 Places = dict[str, dict[int, int]]
 
+_ONLY_PEEKING = {"log_level": "2", "fetch.message.max.bytes": "1024", "fetch.wait.max.ms": "10"}
+
 
 class Watcher:
     def __init__(
@@ -26,7 +31,7 @@ class Watcher:
         self._log, self._clients = log, ExitStack()
 
         def client(name: str, source: str | None) -> TopicClient:
-            topic = Topic(streaming.brokers, name, source, settings={"log_level": "2", **settings})
+            topic = Topic(streaming.brokers, name, source, settings={**_ONLY_PEEKING, **settings})
             return self._clients.enter_context(closing(TopicClient(topic)))
 
         self._relay = client(relay, None)
@@ -38,6 +43,26 @@ class Watcher:
 
     def declare(self) -> dict[int, Partition]:
         return self._topic.declare(self._log) if self._topic else {}
+
+    def inspect(self) -> None:
+        """Make new partitions sources, and stop one whose last message is no longer the same.
+
+        After an unclean election the job goes on from its offsets, whatever they now hold.
+        """
+        if not (client := self._topic):
+            return
+        known = self.declare()
+        with self._log.database.read() as tx:
+            lasts = progress_of(tx).last_messages
+        kept = {number: client.kept(number) for number in lasts.keys() & known.keys()}
+        offsets = {
+            number: offset
+            for number, (offset, _) in lasts.items()
+            if offset in kept.get(number, ()) and offset < known[number].next
+        }
+        for number, message in _first_messages(client, offsets).items():
+            if message.error() or (message.offset(), message.timestamp()[1]) != lasts[number]:
+                partitions.record_loss(self._log, known[number], kept[number].start)
 
     def taken(self) -> Places:
         """Where the books stand."""
@@ -74,13 +99,8 @@ class Watcher:
         """The job never sees the offsets of transactions' markers, or of aborted messages."""
         if self._unread_at.get(number) == at:
             return at
-        client.consumer.assign([client.at(number, at)])
-        message = client.consumer.poll(PATIENCE)
-        client.consumer.unassign()
-        if message and not message.error():
+        if not (message := _first_messages(client, {number: at})[number]).error():
             self._unread_at[number] = at
-        error = message.error() if message else None
-        if not (message and error and error.code() == kafka.KafkaError._PARTITION_EOF):
             return at
         if (end := message.offset() or 0) > at:
             with self._log.database.write() as tx:
@@ -95,3 +115,21 @@ class Watcher:
         with self._log.database.write() as tx:
             seen = replace(progress_of(tx), seen_at=self._log.now(), lag=lag)
             stream_progress.save(tx, replace(seen, checkpoint_at=checkpoint and checkpoint.at))
+
+
+def _first_messages(client: TopicClient, offsets: Mapping[int, int]) -> dict[int, Any]:
+    """Of each partition, the first from an offset on; or else the notice of its end."""
+    found, deadline = dict[int, Any](), time.monotonic() + PATIENCE
+    client.consumer.assign([client.at(*place) for place in offsets.items()])
+    try:
+        while len(found) < len(offsets):
+            if time.monotonic() > deadline:
+                raise Unavailable(f"Kafka at {client.topic.brokers} sends nothing")
+            if (message := client.consumer.poll(0.2)) is None:
+                continue
+            if (error := message.error()) and error.code() != kafka.KafkaError._PARTITION_EOF:
+                raise Unavailable(f"Kafka at {client.topic.brokers} cannot be read: {error.str()}")
+            found.setdefault(message.partition() or 0, message)
+    finally:
+        client.consumer.unassign()
+    return found

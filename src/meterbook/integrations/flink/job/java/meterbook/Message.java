@@ -5,6 +5,7 @@ public class Message {
   public String topic;
   public int partition;
   public long offset;
+  public long timestamp;
   public Outcome outcome;
 
   // The event, unless the message is unread.

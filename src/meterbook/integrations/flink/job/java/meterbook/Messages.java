@@ -50,6 +50,7 @@ final class Messages implements KafkaRecordDeserializationSchema<Message> {
     message.topic = record.topic();
     message.partition = record.partition();
     message.offset = record.offset();
+    message.timestamp = record.timestamp();
     out.collect(message);
   }
 

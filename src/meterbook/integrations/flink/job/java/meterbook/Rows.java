@@ -36,6 +36,7 @@ final class Rows {
             required binary topic (STRING);
             required int32 partition;
             required int64 offset;
+            required int64 timestamp (TIMESTAMP(MILLIS,true));
             required binary outcome (STRING);
             optional binary customer (STRING);
             optional binary type (STRING);
@@ -67,7 +68,9 @@ final class Rows {
         .withDictionaryEncoding("data", false)
         .withDictionaryEncoding("offset", false)
         .withDictionaryEncoding("occurred_at", false)
+        .withDictionaryEncoding("timestamp", false)
         .withByteStreamSplitEncoding("offset", true)
+        .withByteStreamSplitEncoding("timestamp", true)
         .withByteStreamSplitEncoding("occurred_at", true)
         .withStatisticsEnabled("id", false)
         .withStatisticsEnabled("data", false)
@@ -97,6 +100,7 @@ final class Rows {
       add(message.topic);
       add(true, () -> row.addInteger(message.partition));
       add(true, () -> row.addLong(message.offset));
+      add(true, () -> row.addLong(message.timestamp));
       add(message.outcome.name().toLowerCase(Locale.ROOT));
       add(message.customer);
       add(message.type);
