@@ -124,7 +124,8 @@ def of_counts(database: Database) -> Iterator[Difference]:
         waiting = {backfill.name for backfill in staging.listed(tx) if backfill.state != "approved"}
     stored = Counter[int]()
     for batch in view.archived(Scope()):
-        stored.update(dict(zip(batch.import_ids, batch.sizes, strict=True)))
+        for number, size in zip(batch.import_ids, batch.sizes, strict=True):
+            stored[number] += size
     for part in view.in_books(Scope(), ["import_id"]):
         stored.update(
             {

@@ -60,7 +60,7 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
     tx = logs[0]
     last = chain.head_of(tx)
     if (last if tx is logs[-1] else chain.head_of(logs[-1])).archived:
-        archived_keys.index_rivals(logs, batch, mode.rivals_at)
+        archived_keys.index_rivals(logs, batch, mode)
     # A repeat leaves a gap in the seqs. They only have to grow.
     seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
     whose = attribute(logs, batch, mode.correction)

@@ -14,6 +14,7 @@ from meterbook.core.errors import NotFound, Refused
 from meterbook.core.instants import from_micros, to_micros
 from meterbook.events import set_aside, sources, staging
 from meterbook.events.append import Appended, append, arrived
+from meterbook.events.deduplication import archived_keys
 from meterbook.events.deduplication.deduplicator import Counts, Mode
 from meterbook.events.event import Chunk
 from meterbook.events.store.chain import Log
@@ -21,6 +22,7 @@ from meterbook.storage import rows
 from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import imports, voided_imports
 
+_CHUNKS_AHEAD = 40  # whose ids are looked for in one scan of the stream's archive
 _IS_VOIDED = imports.c.id.in_(select(voided_imports.c.import_id)).label("voided")
 _LISTED = select(imports, _IS_VOIDED).order_by(imports.c.id)
 _BY_DIGEST = Prepared(_LISTED.where(imports.c.digest == bindparam("digest")))
@@ -76,8 +78,11 @@ class Import(Struct, kw_only=True):
 def deliver(
     log: Log, import_file: ImportFile, route: Route, progress: Callable[[int], None]
 ) -> Import:
-    record = None
+    record, ahead, cut = None, range(0), 0
     while not (record and record.finished_at):
+        if (number := record.chunks if record else 0) not in ahead and not route.backfill:
+            ahead = range(number, min(number + _CHUNKS_AHEAD, len(import_file)))
+            cut = archived_keys.index_ahead(log, (import_file.chunk(n).events for n in ahead))
         with log.database.write() as tx:
             # Read afresh each time: a second run of the same command may be sharing the work.
             record = find(tx, record.id) if record else _unfinished(tx, import_file, route)
@@ -85,7 +90,7 @@ def deliver(
             if record.voided:
                 raise Refused(f"import {record.id} of {import_file.name} was voided while it ran")
             if not record.finished_at:
-                _advance(tx, record, import_file, log.now())
+                _advance(tx, record, import_file, log.now(), cut if record.chunks in ahead else 0)
                 save(tx, record)
         progress(record.chunks)
     return record
@@ -106,7 +111,9 @@ def save_outcomes(tx: Connection, records: Iterable[Import], appended: Appended)
         save(tx, record)
 
 
-def _advance(tx: Connection, record: Import, import_file: ImportFile, now: datetime) -> None:
+def _advance(
+    tx: Connection, record: Import, import_file: ImportFile, now: datetime, indexed_through: int
+) -> None:
     chunk = import_file.chunk(record.chunks)
     record.chunks += 1
     record.finished_at = now if record.chunks == len(import_file) else None
@@ -114,7 +121,9 @@ def _advance(tx: Connection, record: Import, import_file: ImportFile, now: datet
     if record.backfill:
         staging.stage(tx, record.backfill, events, now)
         return
-    mode = Mode(correction=record.correction, carried=import_file.carries)
+    mode = Mode(
+        correction=record.correction, carried=import_file.carries, indexed_through=indexed_through
+    )
     record.add(appended := append([tx], events, now, mode))
     if record.source:
         reach = pc.max(sources.reaches(appended.taken)).as_py()

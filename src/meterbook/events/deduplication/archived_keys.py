@@ -1,6 +1,6 @@
 """The keys of archived events are in Flink's state. The books index one only when they need it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,7 +10,8 @@ from meterbook.catalog import catalog_store
 from meterbook.events import event
 from meterbook.events.deduplication import keys
 from meterbook.events.deduplication.attribution import VENDOR
-from meterbook.events.store import archived, batch_groups, key_index
+from meterbook.events.deduplication.deduplicator import Mode
+from meterbook.events.store import archived, batch_groups, chain, key_index
 from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
@@ -34,18 +35,34 @@ def with_keys(events: pa.Table) -> pa.Table:
     return events.append_column("fingerprint", event.fingerprints_of(at, data))
 
 
-def index_rivals(
-    logs: Sequence[Connection], batch: pa.Table, times: Collection[int] | None = None
-) -> None:
-    """Of the archived events that a batch may repeat. `times` are theirs, if they are known."""
+def index_rivals(logs: Sequence[Connection], batch: pa.Table, mode: Mode) -> None:
+    """Of the archived events that a batch may repeat."""
     tx = logs[-1]
-    if times is None:
-        among = archived.unindexed(tx, pc.unique(batch["type"]).to_pylist())
+    if mode.rivals_at is None:
+        among = archived.unindexed(tx, pc.unique(batch["type"]).to_pylist(), mode.indexed_through)
     else:
-        among = batch_groups.holding(tx, sorted(times)) if times else []
-    ids, request_ids = (pc.unique(batch[name]).drop_null() for name in ("id", "request_id"))
-    for events in archived.with_ids(tx, among, ids, request_ids, _COLUMNS):
+        among = batch_groups.holding(tx, sorted(mode.rivals_at)) if mode.rivals_at else []
+    for events in _rivals(archived.root_of(tx), among, batch) if among else ():
         _index(logs, events)
+
+
+def index_ahead(log: Log, batches: Iterable[pa.Table]) -> int:
+    """The same, for many batches in one scan and outside the write lock. Gives how far it read."""
+    with log.database.read() as tx:
+        if not (head := chain.head_of(tx)).archived:
+            return 0
+        named = pa.concat_tables(batch.select(["type", "id", "request_id"]) for batch in batches)
+        among = archived.unindexed(tx, pc.unique(named["type"]).to_pylist())
+        root = archived.root_of(tx)
+    for events in _rivals(root, among, named):
+        with log.database.write() as tx:
+            _index([tx], events)
+    return head.seq
+
+
+def _rivals(root: str, among: Sequence[ArchivedBatch], batch: pa.Table) -> Iterator[pa.Table]:
+    ids, request_ids = (pc.unique(batch[name]).drop_null() for name in ("id", "request_id"))
+    return archived.with_ids(root, among, ids, request_ids, _COLUMNS)
 
 
 def index_moved_back(log: Log) -> int:

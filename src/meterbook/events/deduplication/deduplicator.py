@@ -77,6 +77,7 @@ class Mode(Struct, frozen=True):
     carried: Carried | None = None
     # The times of all the archived events that the batch may repeat, where those are known.
     rivals_at: Collection[int] | None = None
+    indexed_through: int = 0  # the cut up to which their keys have been indexed already
 
 
 class Deduplicator:

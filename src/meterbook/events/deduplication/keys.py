@@ -134,7 +134,9 @@ def _archived_origins(
     tx: Connection, event_id: str, types: Sequence[str] | None = None
 ) -> dict[tuple[str, str], int]:
     ids, columns = pa.array([event_id]), ["customer", "type", "seq"]
-    found = archived.with_ids(tx, archived.unindexed(tx, types), ids, ids[:0], columns)
+    if not (among := archived.unindexed(tx, types)):
+        return {}
+    found = archived.with_ids(archived.root_of(tx), among, ids, ids[:0], columns)
     events = (row for part in found for row in part.to_pylist())
     return {(row["customer"], row["type"]): row["seq"] for row in events}
 

@@ -1,5 +1,6 @@
 """The stream's archive: files on a disk or S3, which Flink writes and the books only read."""
 
+import os
 from collections.abc import Sequence
 from functools import cache
 
@@ -17,7 +18,9 @@ _S3 = "s3://"
 def file_system(root: str) -> tuple[fs.FileSystem, str]:
     """S3's address and keys come from the usual AWS_ variables."""
     if root.startswith(_S3):
-        return fs.S3FileSystem(), root.removeprefix(_S3)
+        return fs.S3FileSystem(
+            endpoint_override=os.environ.get("AWS_ENDPOINT_URL")
+        ), root.removeprefix(_S3)
     return fs.LocalFileSystem(), root
 
 
@@ -34,7 +37,7 @@ def fetch(root: str, name: str) -> pa.Buffer | None:
 
 
 def messages_in(parquet: pa.Buffer, columns: Sequence[str] | None = None) -> pa.Table:
-    """With times in microseconds."""
+    """With times as numbers: an event's in microseconds, and Kafka's in milliseconds."""
     messages = pq.ParquetFile(pa.BufferReader(parquet)).read(columns, use_threads=False)
     fields = (
         field.with_type(pa.int64()) if pa.types.is_timestamp(field.type) else field

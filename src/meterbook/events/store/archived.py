@@ -143,7 +143,7 @@ def _events_in(
 
 
 def with_ids(
-    tx: Connection,
+    root: str,
     among: Sequence[ArchivedBatch],
     ids: pa.Array,
     request_ids: pa.Array,
@@ -151,7 +151,6 @@ def with_ids(
 ) -> Iterator[pa.Table]:
     """The events that have one of the ids or request ids. No index has them, so this is a scan."""
     for batch in among:
-        root = root_of(tx)
         for named in events_of(root, batch, Scope(), ["seq", "id", "request_id"]):
             by_id, by_request = (
                 pc.is_in(named["id"], ids),
@@ -163,8 +162,10 @@ def with_ids(
                 yield events.filter(pc.is_in(events["seq"], pa.array(seqs))).select([*columns])
 
 
-def unindexed(tx: Connection, types: Collection[str] | None = None) -> list[ArchivedBatch]:
+def unindexed(
+    tx: Connection, types: Collection[str] | None = None, after: int = 0
+) -> list[ArchivedBatch]:
     """Those with events of the types whose keys the books do not have."""
     table = unindexed_types.c
     seqs = select(table.last_seq).where(*([] if types is None else [table.type.in_(types)]))
-    return listed(tx, archived_batches.c.last_seq.in_(seqs))
+    return listed(tx, archived_batches.c.last_seq.in_(seqs.where(table.last_seq > after)))
