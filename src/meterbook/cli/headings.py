@@ -8,7 +8,7 @@ from typer.core import TyperGroup
 HEADINGS = {
     "Try it on a file": "draft bill",
     "Set prices and sign up customers": "init apply catalog customers subscriptions policy",
-    "Take in usage": "ingest consume events sources backfills",
+    "Take in usage": "ingest consume flink events sources backfills",
     "Bill": "status usage close invoices unbilled",
     "Limit spend": "limits",
     "Charge, credit and get paid": "charge credit one-offs prepaid commitments sync",
