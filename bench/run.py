@@ -23,8 +23,10 @@ import postgres_server
 import price_lists
 import recurring_credit
 import serving
+import streaming
 import trials
 import usage
+from kafka_broker import KafkaBroker
 
 DATABASES = ["SQLite", "PostgreSQL"]
 PARTS = [
@@ -39,6 +41,7 @@ PARTS = [
     "checks",
     "pages",
     "kafka",
+    "streaming",
 ]
 IDS = {False: "random", True: "ordered"}
 # Durability is left at its default, which is on.
@@ -204,6 +207,66 @@ class Bench:
                 return alone(work, location), finished.set() or writing.result()
             finally:
                 finished.set()
+
+    def streaming(self):
+        count = self.count(20)
+        if not (path := self.folder / f"{count}-stream.jsonl").exists():
+            streaming.write(path, count)
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=self.folder)))
+            stream = streaming.filled(
+                stack.enter_context(KafkaBroker(folder / "kafka")), folder, path
+            )
+            heading(f"{count:,} events, from Kafka to books on SQLite", "measured")
+            location = stack.enter_context(self.books("SQLite", customers=0))
+            with streaming.running(stream, location, folder / "two", slots=2) as two:
+                two.through(count // 4)
+            location = stack.enter_context(self.books("SQLite", customers=0))
+            empty = self.size(location)
+            with streaming.running(stream, location, folder / "one", slots=1) as one:
+                seconds, consumer = one.through(count)
+                delays, more = zip(*map(one.delay, range(3)), strict=True)
+            self._streamed(one, two, count, seconds, consumer)
+            row("from a message to `usage`, the longest of three", f"{max(delays):.1f} s")
+            rows, summaries, cells = streaming.stored(location)
+            for what, number in {
+                "rows": rows,
+                "summaries": summaries,
+                "their cells": cells,
+            }.items():
+                row(f"in the books: {what}", f"{number:,}, or 1 for {count / number:,.0f} events")
+            for what, size in {
+                "the books": self.size(location) - empty,
+                "the archive": streaming.size_of(folder / "one/messages"),
+                "a savepoint": streaming.size_of(folder / "one/state/savepoints"),
+            }.items():
+                row(f"bytes an event: {what}", f"{size / count:.1f}")
+            streamed, billed = alone(trials.close, location)
+            for work, taken in alone(streaming.from_the_archive, location, more[0]).items():
+                row(work, f"{taken:.1f} s")
+        with self.books("SQLite") as location:
+            alone(trials.bulk, "SQLite", location, path)
+            alone(trials.record, location, more)
+            embedded, expected = alone(trials.close, location)
+        assert billed == expected, (billed, expected)
+        row("the close", f"{streamed:.1f} s, against {embedded:.1f} s ({embedded / streamed:.1f}x)")
+
+    def _streamed(self, one, two, count, seconds, consumer):
+        flink, tenth = one.marks[-1][1], count // 10
+        row("events for each second of Flink's CPU", f"{count / flink:,.0f}")
+        row("for each second of the consumer's", f"{count / consumer:,.0f}")
+        row("for each second of both", f"{count / (flink + consumer):,.0f}")
+        row("events a second, with one task slot", f"{count / seconds:,.0f}")
+        early, late = one.rate(tenth // 2, tenth * 3 // 2), one.rate(count - tenth, count)
+        row(
+            "with all keys held, against a tenth",
+            f"{late:,.0f} against {early:,.0f} ({late / early:.2f})",
+        )
+        rates = [its.rate(0, two.marks[-1][0]) for its in (two, one)]
+        row(
+            "two slots against one",
+            "{:,.0f} against {:,.0f}".format(*rates) + f" ({rates[0] / rates[1]:.2f})",
+        )
 
     def cards(self):
         (path,), times = self.files((10, True, 1_000)), {}

@@ -36,6 +36,10 @@ def bulk(design, location, path):
     return timed(opened(design, location).ingest, path)
 
 
+def record(location, events):
+    Books(location).record(events)
+
+
 def small_batches(design, location, ordered, count):
     record = opened(design, location).record
     first, *batches = usage.batches(
