@@ -112,9 +112,9 @@ class ModelStream:
         said, found = (row["occurred_at"], row["data"]), set()
         keys = [(row["customer"], row["type"], row["id"])]
         if row["vendor"] == "orb":
-            keys.insert(0, (row["customer"], row["id"]))
+            keys.append((row["customer"], row["id"]))
         elif row["request_id"]:
-            keys.insert(0, (row["customer"], row["type"], row["occurred_at"], row["request_id"]))
+            keys.append((row["customer"], row["type"], row["occurred_at"], row["request_id"]))
         for key in keys:
             first = (self._first.pop if row.get("outcome") == "known" else self._first.get)(
                 key, None

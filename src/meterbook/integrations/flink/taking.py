@@ -31,6 +31,7 @@ from meterbook.integrations.flink.unread import Decode
 from meterbook.metering.queries import SIGNED_BITS
 
 _APPENDED_AT_ONCE = 50_000
+_AS_SENT = [(name, "ascending") for name in ("topic", "partition", "offset")]
 _NOTHING = STORED.empty_table()
 
 Send = Callable[[pa.Table], Offsets]
@@ -79,7 +80,7 @@ class Taking:
                 imports.receive(tx, record, Chunk(INCOMING.empty_table(), rejects), now)
                 self.counts.rejected += len(rejects)
         self._append(tx, self._all("unstreamed"), now, has_rivals=False)
-        self._append(tx, self._all("doubtful"), now, has_rivals=True)
+        self._append(tx, self._all("doubtful").sort_by(_AS_SENT), now, has_rivals=True)
         for record in self._imports.values():
             imports.save(tx, record)
         self._advance(tx, last, now)

@@ -75,15 +75,11 @@ public final class Job {
     var flink = new StreamExecutionEnvironment(settings);
     DataStream<Message> read =
         flink.fromSource(source(spec), WatermarkStrategy.noWatermarks(), "read").uid("read");
-    DataStream<Message> requests = read.filter(Keys.REQUEST::isOf).map(Keys.REQUEST::putIn);
-    DataStream<Message> others = read.filter(message -> !Keys.REQUEST.isOf(message));
-    DataStream<Message> all =
-        identify(requests, Keys.REQUEST, spec)
-            .map(Keys.ID::putIn)
-            .union(others.map(Keys.ID::putIn));
-    identify(all, Keys.ID, spec)
-        .transform("write", FILES, new WriteFiles(spec.archive()))
-        .uid("write")
+    // By id first, so that a partition's messages with one id are never out of order.
+    DataStream<Message> byId = identify(read, Keys.ID, spec);
+    DataStream<Message> byBoth = identify(byId.filter(Keys.REQUEST::isOf), Keys.REQUEST, spec);
+    write(byId.filter(message -> !Keys.REQUEST.isOf(message)), Keys.ID, spec)
+        .union(write(byBoth, Keys.REQUEST, spec))
         .transform("commit", Types.VOID, new CommitFiles(spec))
         .uid("commit")
         .setParallelism(1)
@@ -93,7 +89,17 @@ public final class Job {
 
   private static DataStream<Message> identify(DataStream<Message> events, Keys keys, Spec spec) {
     String name = "identify by " + keys;
-    return events.keyBy(keys).transform(name, MESSAGES, new Identify(keys, spec)).uid(name);
+    return events
+        .map(keys::putIn)
+        .keyBy(keys)
+        .transform(name, MESSAGES, new Identify(keys, spec))
+        .uid(name);
+  }
+
+  private static DataStream<Tuple3<String, Long, byte[]>> write(
+      DataStream<Message> messages, Keys after, Spec spec) {
+    String name = "write after " + after;
+    return messages.transform(name, FILES, new WriteFiles(spec.archive())).uid(name);
   }
 
   @SuppressWarnings("deprecation") // the connector takes no other type for a reset strategy

@@ -9,9 +9,9 @@ import org.apache.flink.api.java.tuple.Tuple2;
 
 /** An event's two keys, each as 128 bits. Saved state depends on how they are made. */
 enum Keys implements KeySelector<Message, Tuple2<Long, Long>> {
+  ID,
   /** A request at an instant; or, for an event that came by Orb's call, its id among all types. */
-  REQUEST,
-  ID;
+  REQUEST;
 
   private static final ThreadLocal<MessageDigest> SHA_256 = ThreadLocal.withInitial(Keys::sha256);
 
