@@ -126,7 +126,7 @@ class _Batch:
         marks = pc.is_in(checked.events["row"], pa.array(stamped, pa.int64()))
         self._events, self._rejects = with_column(checked.events, "stamped", marks), checked.rejects
         self._rows: list[int] = self._events["row"].to_pylist()
-        self._passed_on: pa.Array | None = None  # for each of the events
+        self._passed_on: pa.ChunkedArray | None = None  # for each of the events
 
     def _lanes(self) -> Iterator[tuple[Caller, list[int]]]:
         for _, lane in groupby(range(len(self.answers)), lambda at: _lane(self._deliveries[at])):
@@ -141,17 +141,22 @@ class _Batch:
     def pass_on(self, log: Log, relay: Relay, types: Collection[str]) -> Offsets:
         """The events of streamed types. The stream, and no receipt, says which are repeats."""
         is_streamed = pc.is_in(self._events["type"], pa.array([*types], pa.string()))
-        if not pc.any(is_streamed).as_py():
+        # Orb's ids hold among all types, so the job must see every event that has one.
+        by_orb = any(delivery.sender.vendor == "orb" for delivery in self._deliveries)
+        if not (by_orb or pc.any(is_streamed).as_py()):
             return {}
         with log.database.read() as tx:
             revoked = keys.revoked(tx)
         parts, marks = [], []
         for sender, places in self._lanes():
             key, span = sender.key, self._span(places)
-            marks.append(pc.and_(is_streamed[span], not (sender.backfill or key.id in revoked)))
+            goes = pc.or_(is_streamed[span], sender.vendor == "orb")
+            marks.append(pc.and_(goes, not (sender.backfill or key.id in revoked)))
             events = self._events[span].filter(marks[-1])
             parts.append(relayed(events, sender=key.name, source=key.source, vendor=sender.vendor))
-        self._passed_on = pa.concat_arrays([chunk for its in marks for chunk in its.chunks])
+        self._passed_on = pa.chunked_array(
+            [chunk for its in marks for chunk in its.chunks], pa.bool_()
+        )
         return relay.send(pa.concat_tables(parts))
 
     def write(self, log: Log, tx: Connection) -> Appended:

@@ -45,6 +45,8 @@ def triage(tx: Connection, messages: pa.Table, rules: Rules) -> Triaged:
     owner = _owners(tx, messages)
     is_own = pc.equal(owner, messages["customer"]).fill_null(False).combine_chunks()
     suspects = _all(streamed, _among(messages["customer"], rules.unannounced))
+    # An announcement does not say that an id came by Orb's call, and so holds for all types.
+    suspects = pc.or_(suspects, _among(messages["vendor"], ["orb"]))
     unknown = pc.invert(_indexed(tx, messages, _all(suspects, pc.or_(accepted, duplicate))))
     new = _all(accepted, pc.is_valid(owner), unknown)
     # A repeat under an external id may be of an event that the books had to reject.
