@@ -2,15 +2,16 @@
 
 import json
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
 from sqlalchemy import delete, select, update
 
-from meterbook import Damaged, InvalidTerms, verify_bundle
+from meterbook import Damaged, InvalidTerms, NotFound, Refused, Unavailable, verify_bundle
 from meterbook.accounts.terms import open_periods
 from meterbook.audit import reconcile
-from meterbook.events import sources
+from meterbook.events import in_transit, sources
 from meterbook.events.corrections import current_view
 from meterbook.events.sources import LostArrivals
 from meterbook.events.store import archived, batch_groups, chain, summary_store
@@ -262,11 +263,8 @@ def test_a_partition_of_rejects_holds_the_close(lite, folder):
     assert totals(lite.close()) == ["1.00"]
 
 
-def test_a_heartbeat_waits_for_what_the_server_passed_on(site, folder):
-    shop = site.shop
-    stream = stream_of(shop, folder, topic="")
-    site.service.committer._relay = stream
-    site.at("04-02")
+def test_a_heartbeat_waits_for_what_the_server_passed_on(site, relayed):
+    shop, stream = site.shop, relayed
     answer = site.ingest.post(
         "/v1/events", json=[use(10, "03-10"), use(1, "03-10", type="other"), {}]
     )
@@ -284,6 +282,42 @@ def test_a_heartbeat_waits_for_what_the_server_passed_on(site, folder):
         ("api", "use"),
     ]
     assert shop.reconcile().diffs == []
+
+
+@pytest.fixture
+def relayed(site, folder):
+    """The stream of a server whose producers send it everything."""
+    stream = site.service.committer._relay = stream_of(site.shop, folder, topic="")
+    site.at("04-02")
+    return stream
+
+
+@pytest.mark.parametrize("types", [("use", "other"), ("other", "use")])
+def test_an_id_of_orbs_holds_between_a_streamed_type_and_another(site, relayed, types):
+    for kind in types:
+        event = {"event_name": kind, "idempotency_key": "o", "external_customer_id": "acme"}
+        event |= {"timestamp": "2026-03-10T00:00:00Z", "properties": {"units": 10}}
+        site.ingest.post("/compat/orb/v1/ingest", json={"events": [event]}).raise_for_status()
+        relayed.settle()
+    assert [event.type for event in site.shop.events.list()] == [types[0]]
+
+
+def test_a_void_waits_for_an_event_that_is_in_transit(site, relayed, monkeypatch):
+    shop = site.shop
+    site.send(use(10, "03-10", "a"), use(1, "03-10"))
+    assert shop.status().stream.lag == 2
+    with pytest.raises(Refused, match="while events are on their way"):
+        shop.terms(catalog())
+    monkeypatch.setattr(in_transit, "LONGEST_WAIT_SECONDS", 0)
+    with pytest.raises(Unavailable, match="on its way"):
+        shop.cancel_event("api", "use", "a")
+    monkeypatch.setattr(
+        in_transit, "time", SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: relayed.step())
+    )
+    shop.events.void("acme", "use", "a", "a test")
+    assert totals(shop.preview())[0] == "1.00"
+    with pytest.raises(NotFound):
+        shop.cancel_event("api", "use", "b")
 
 
 def test_limits_follow_the_stream_and_an_event_ends_its_reservation(lite, folder, files_read):

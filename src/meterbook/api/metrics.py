@@ -95,7 +95,9 @@ def _of_books(found: gauges.Gauges) -> Iterator[Metric]:
     yield _gauge("watermark_lag_seconds", "How far the watermark is behind", "", watermark)
     yield _gauge("source_lag_seconds", "How far each active source is behind", "source", active)
     if stream := found.stream:
-        yield _gauge("stream_lag_messages", "Messages not yet in the books", "", {(): stream.lag})
+        yield _gauge(
+            "stream_lag_messages", "Messages not yet in the books", "", {(): stream.behind}
+        )
         ages = {(): lag(stream.checkpoint_at)}, {(): lag(stream.seen_at)}
         yield _gauge("stream_checkpoint_age_seconds", "Since Flink's last checkpoint", "", ages[0])
         yield _gauge("stream_seen_age_seconds", "Since the stream was last read", "", ages[1])

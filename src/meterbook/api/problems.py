@@ -63,7 +63,7 @@ def problem_of(
     if isinstance(error, errors.Unavailable):
         _logger.error("books unavailable", cause=str(error))
         return ProblemDetails.of(
-            503, "the books cannot be used just now; it is safe to send this again"
+            503, "the books or their stream cannot be used just now; it is safe to send this again"
         )
     _logger.error("request failed", exc_info=error)
     return ProblemDetails.of(500, "the server failed, and its log says why")

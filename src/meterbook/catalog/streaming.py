@@ -15,7 +15,7 @@ _SHORTEST_KEPT = timedelta(days=1)
 
 def read_streaming(section: Section, meters: Mapping[str, Meter]) -> Streaming | None:
     types = section.need("types", _types)
-    brokers, archive = section.need("brokers", values.name), section.need("archive", _archive)
+    brokers, archive = section.need("brokers", _brokers), section.need("archive", _archive)
     given = section.given(topic=_topic, source=values.name, keep_keys=_keep_keys)
     if "topic" in given:
         given.setdefault("source", given["topic"])
@@ -33,6 +33,12 @@ def read_streaming(section: Section, meters: Mapping[str, Meter]) -> Streaming |
 
 def _types(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(map(values.name, values.one_or_many(value))))
+
+
+def _brokers(value: object) -> str:
+    if "://" in (brokers := values.text(value)):
+        raise ValueError('must be Kafka\'s, as in "kafka-1:9092,kafka-2:9092"')
+    return brokers
 
 
 def _archive(value: object) -> str:

@@ -11,6 +11,7 @@ from meterbook.core.errors import NotFound, Refused, quoted
 from meterbook.events.corrections import current_view, void_version, with_id
 from meterbook.events.deduplication import keys, vendor_ids
 from meterbook.events.deduplication.versions import Versions
+from meterbook.events.in_transit import once_arrived
 from meterbook.events.store import segments
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
@@ -31,6 +32,10 @@ def cancel(log: Log, source: str | None, kind: str, event_id: str) -> None:
     """Void the source's own latest event of that type and id, whoever its customer is."""
     kind = names.required(kind, "type")
     event_id = names.required(event_id, "event id", names.LONGEST_ID)
+    once_arrived(log, lambda: _cancel(log, source, kind, event_id))
+
+
+def _cancel(log: Log, source: str | None, kind: str, event_id: str) -> None:
     view = current_view(log)
     first_uses = [event for event in with_id(view, event_id) if event.type == kind]
     with log.database.read() as tx:

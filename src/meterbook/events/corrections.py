@@ -21,6 +21,7 @@ from meterbook.events.deduplication import keys
 from meterbook.events.deduplication.versions import Version, Versions
 from meterbook.events.event import STORED
 from meterbook.events.imports import Import
+from meterbook.events.in_transit import once_arrived
 from meterbook.events.set_aside import KeptConflict, KeptReject
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
@@ -208,8 +209,12 @@ class Events:
         reason = names.reason(reason)
         customer, kind = names.required(customer, "customer"), names.required(type, "type")
         name = names.required(id, "event id", names.LONGEST_ID * 2)
-        with self._log.database.read() as tx:  # it may take a scan of the archive
-            origin = keys.origin_of(tx, customer, kind, name)
+
+        def find_origin() -> int:
+            with self._log.database.read() as tx:  # it may take a scan of the archive
+                return keys.origin_of(tx, customer, kind, name)
+
+        origin = once_arrived(self._log, find_origin)
         with self._log.database.write() as tx:
             version = Versions([tx]).get(origin, customer)
             if version.voided:

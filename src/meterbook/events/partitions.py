@@ -55,7 +55,9 @@ def _check_same(topic: str, stored: Origin, found: Origin) -> None:
         cause = f"{found.name} has been deleted and made again, so the offsets of {topic} are void"
     else:
         return
-    raise Refused(f"{cause}; give this topic a name of its own with --source")
+    raise Refused(
+        f"{cause}; give this topic a name of its own with --source, or as source in [streaming]"
+    )
 
 
 def _source(tx: Connection, topic: str, number: int, now: datetime) -> tuple[Source, Partition]:

@@ -89,7 +89,7 @@ class Source(Struct, frozen=True):
         """For when it holds up a close."""
         if self.gap:
             return (
-                f"the restored books lack {self.gap}. Send them again, from every producer, and"
+                f"the books lack {self.gap}. Send them again, from every producer, and"
                 f" then run `meterbook sources retire {self.name} --reason TEXT`"
             )
         if not (partition := self.partition):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import datetime
+from functools import reduce
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -40,6 +41,7 @@ class StreamProgress(Struct, frozen=True):
     brokers: str
     relay: str  # the topic on which the books pass events on to the job
     job: str = ""  # a checksum of those of its settings that its state depends on
+    cluster: str | None = None  # that it was last submitted to
     commit: int = 0  # the last of the archive's that the books have taken
     commit_id: str = ""
     taken: Offsets = {}
@@ -53,6 +55,16 @@ class StreamProgress(Struct, frozen=True):
     seen_at: datetime | None = None
     checkpoint_at: datetime | None = None
     lag: int = 0  # messages
+
+    @property
+    def awaited(self) -> Offsets:
+        return reduce(furthest, (events.offsets for events in self.in_transit), {})
+
+    @property
+    def behind(self) -> int:
+        """In messages. Servers go on passing events on while no consumer looks."""
+        relayed = (at - self.taken.get(number, 0) for number, at in self.awaited.items())
+        return max(self.lag, sum(max(count, 0) for count in relayed))
 
     def has_taken(self, offsets: Offsets) -> bool:
         return all(self.taken.get(number, 0) >= offset for number, offset in offsets.items())

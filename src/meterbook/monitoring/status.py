@@ -83,7 +83,12 @@ def status(log: Log) -> Status:
         advice=[
             source.advice
             for source in snapshot.positions.sources
-            if source.advice and (source.awaited_from or source.name in preview.waiting_for)
+            if source.advice
+            and (
+                source.awaited_from
+                or source.name in preview.waiting_for
+                or (source.active and not source.position)
+            )
         ],
         ready=len(preview.issued),
         blocked=preview.blocked,

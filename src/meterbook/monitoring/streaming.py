@@ -24,10 +24,15 @@ def stream_state(tx: Connection, now: datetime) -> StreamState | None:
     if not catalog_store.current_catalog(tx).streaming:
         return None
     if not ((progress := stream_progress.load(tx)) and (seen_at := progress.seen_at)):
-        return StreamState(0, None, None, "The stream has never run: `meterbook flink run`")
+        return StreamState(
+            progress.behind if progress else 0,
+            None,
+            None,
+            "The stream has never run: `meterbook flink run`",
+        )
     problem, checkpoint_at = None, progress.checkpoint_at
     if now - seen_at > _LONGEST_SILENCE:
         problem = f"The stream has not been read since {shown(seen_at)}: `meterbook flink run`"
     elif checkpoint_at and seen_at - checkpoint_at > _LONGEST_SILENCE:
         problem = f"Flink has had no checkpoint since {shown(checkpoint_at)}; its log says why"
-    return StreamState(progress.lag, seen_at, checkpoint_at, problem)
+    return StreamState(progress.behind, seen_at, checkpoint_at, problem)

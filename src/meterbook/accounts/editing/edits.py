@@ -27,7 +27,7 @@ from meterbook.catalog.rate_cards.rows import written
 from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.core.errors import Fields, InvalidTerms, Refused, RetroactiveEdit
-from meterbook.events import sources
+from meterbook.events import in_transit, sources
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import idempotency
 from meterbook.invoicing.documents import numbering
@@ -158,6 +158,7 @@ def edit(
                 if any(numbering.problems(tx, catalog.numbering)):
                     raise VersionConflict
                 undoing.remember(tx, proposed.values())
+                in_transit.refuse_stranding(tx, catalog)
                 sources.declare(tx, catalog.sources, log.now())
             if catalog.has_limits or any(its.customer.is_watched for its in edited.values()):
                 account_store.start_watching_spend(tx)

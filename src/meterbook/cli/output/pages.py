@@ -180,6 +180,9 @@ def waiting(state: Closing | Status) -> str:
     words = f"The next period closes when the watermark reaches {shown(state.next_close)}."
     if state.waiting_for:
         return f"{words} Waiting for: {some(state.waiting_for, 20)}."
+    known = state.sources if isinstance(state, Status) else ()
+    if silent := [source.name for source in known if source.active and not source.position]:
+        return f"{words} There is no watermark until these have delivered: {some(silent, 20)}."
     if state.watermark is None:
         return (
             f"{words} There is no watermark: ingest with --source, or use `close --through TIME`."
