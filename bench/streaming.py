@@ -130,7 +130,7 @@ def from_the_archive(location, event):
     books = Books(location)
     (invoice,) = (its for its in books.invoices.list() if its.customer == event["customer"])
     return {
-        "`explain`, for one customer": timed(books.explain, invoice.number),
+        "`explain`, of one line's events": timed(books.explain, invoice.number, 2),
         "`verify`, of every invoice": timed(books.verify),
         "a void of one event": timed(
             books.events.void, event["customer"], event["type"], event["id"], "bench"

@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from random import Random
 
 import pytest
+from confluent_kafka import TopicPartition
 from confluent_kafka.admin import NewPartitions
 
 import s3_server
@@ -137,6 +138,7 @@ def test_the_invoices_are_the_embedded_engines_while_each_part_is_killed(
         with stream.running(shop, *on_it) as consumer:
             history.send(3_000)
             all_is_in_and_the_close_waits()
+            assert f"the job is running at {flink.address}" in refusal(shop)
 
             history.send(3_000)
             flink.kill("taskmanager")
@@ -160,8 +162,10 @@ def test_the_invoices_are_the_embedded_engines_while_each_part_is_killed(
             flink.kill("jobmanager")
             flink.start("jobmanager")
             assert consumer.wait(PATIENCE) == 2  # with no high availability, the job is gone
-        with stream.running(shop, *on_it):
+        with stream.running(shop, *on_it), stream.running(shop, *on_it):  # one stands by
+            history.send(100)
             all_is_in_and_the_close_waits()
+            assert len(flink.get("jobs/overview")["jobs"]) == 1
             history.send(3_000)
             assert shop.flink.stop(flink.address).startswith(f"file:{stream.archive}/state")
 
@@ -278,13 +282,11 @@ def test_the_job_reads_a_message_as_the_books_do_or_not_at_all(lite, stream, tmp
 def test_the_job_gives_the_models_outcomes(lite, stream, tmp_path):
     chance = Random(2)
     events = [
-        use(
-            chance.randrange(2),
-            f"03-1{chance.randrange(2)}",
-            f"e{chance.randrange(60)}",
-            request_id=f"r{chance.randrange(40)}",
+        use(units, f"03-1{day}", f"e{number}", request_id=request)
+        for units, day, number, request in (
+            map(chance.choice, ([0, 1], [0, 1], range(90), [None] * 30 + [*map(str, range(40))]))
+            for _ in range(300)
         )
-        for _ in range(200)
     ]
     lite.at("04-02").terms(catalog(more=stream.table("use")))
     stream.send(0, *events)
@@ -474,3 +476,28 @@ def test_offsets_that_hold_other_messages_than_were_read_stop_their_partition(li
         after.flush()
         (loss,) = stream.run_to_end(lite)["lost"]
     assert (loss[:20], lite.close().waiting_for[0]) == ("usage/0 has stopped:", "usage/0")
+
+
+def test_an_event_with_no_request_id_does_not_overtake_one_that_has(lite, stream):
+    lite.at("04-02").terms(catalog(more=stream.table("use")))
+    for n in range(100):
+        request = {"request_id": f"r{n}"}
+        retried = use(1, "03-10", f"a{n}", **request), use(1, "03-10", f"b{n}", **request)
+        stream.send(0, *retried, use(1, "03-10", f"b{n}"), use(50, "03-10", f"a{n}"))
+    found = stream.run_to_end(lite, "--parallelism", "3")
+    assert (found["accepted"], totals(lite.preview())[0]) == (100, "100.00")
+
+
+def test_messages_that_kafka_has_dropped_stop_the_job_until_a_person_acts(lite, stream):
+    lite.at("04-02").terms(catalog(more=stream.table("use")))
+    stream.send(0, use(1, "03-10"))
+    stream.run_to_end(lite)
+    stream.send(0, use(20, "03-10"), use(300, "03-10"))
+    (dropping,) = stream.admin.delete_records([TopicPartition(stream.topic, 0, 2)]).values()
+    dropping.result()
+    (loss,) = stream.run_to_end(lite)["lost"]
+    assert "Kafka no longer has offsets 1 to 1" in loss
+    lite.kafka.accept_loss("usage/0", "it was a test")
+    assert "--rebuild" in refusal(lite)
+    assert stream.run_to_end(lite, "--rebuild") == {"accepted": 1}
+    assert totals(lite.preview())[0] == "301.00"

@@ -17,6 +17,7 @@ PATIENCE = 400  # seconds; several JVMs share the cores
 QUICK = """
     execution.checkpointing.interval = 1s
     restart-strategy.exponential-delay.max-backoff = 2s
+    restart-strategy.exponential-delay.attempts-before-reset-backoff = 500
 """
 
 

@@ -1,12 +1,13 @@
 """The commands for streaming: flink setup, run and stop."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from meterbook.cli.commands.kafka import _report, settings_in, until_told
+from meterbook.cli.commands.kafka import report_of, settings_in, until_told
 from meterbook.cli.frame import Report, Session, command, group, say
 from meterbook.cli.options import KafkaSettings
 
@@ -65,7 +66,9 @@ def run(
         flink=settings_in(flink_settings),
     )
     with until_told() as stop:
-        return _report(session.open().flink.run(options, stop=stop, warn=say))
+        result = session.open().flink.run(options, stop=stop, warn=say)
+    # To a supervisor, a stop that was asked for is no failure.
+    return replace(report_of(result), needs_a_person=False) if stop.is_set() else report_of(result)
 
 
 @command(flink, "stop")

@@ -107,14 +107,16 @@ def consume(
     topic, kafka = replace(given, source=source), session.open(create=True).kafka
     if from_offset is not None or from_time or partition or backfill:
         only = partition or ()
-        return _report(
+        return report_of(
             kafka.replay(topic, offset=from_offset, since=from_time, only=only, backfill=backfill)
         )
     with until_told() as stop:
-        return _report(kafka.consume(topic, until_end=until_end, batch=batch, stop=stop, warn=say))
+        return report_of(
+            kafka.consume(topic, until_end=until_end, batch=batch, stop=stop, warn=say)
+        )
 
 
-def _report(result: "Consumed") -> Report:
+def report_of(result: "Consumed") -> Report:
     outcomes = ("accepted", "duplicate", "conflict", "rejected", "staged")
     counts = (f"{count:,} {name}" for name in outcomes if (count := getattr(result, name)))
     text = [f"{', '.join(counts) or 'Nothing new'}.", *result.lost]

@@ -5,9 +5,10 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.core import codec
 from meterbook.core.errors import Refused, Unavailable
 from meterbook.integrations.flink import settings
 from meterbook.integrations.flink.building import Built, program
@@ -70,13 +72,15 @@ class MiniCluster:
         self._folder = Path(built.lib).parents[1] / name  # RocksDB's files, while the job runs
         self._lock: IO[str] = self._folder.with_suffix(".lock").open("w")
 
-    def is_running(self) -> bool:
-        """Never. One whose parent was killed is taking its savepoint, so this waits for it."""
-        for _ in range(_LONGEST_WAIT_SECONDS * 4):
+    def claim(self, stop: Event, tell: Callable[[str], None]) -> None:
+        """One whose parent was killed is taking its savepoint, so this waits for it."""
+        for turn in range(_LONGEST_WAIT_SECONDS * 4):
             with suppress(BlockingIOError):
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                return False
-            time.sleep(0.25)
+                return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not turn:
+                tell("Another mini-cluster has the job. Waiting a minute for it to stop.")
+            if stop.wait(0.25):
+                break
         raise Refused("another `meterbook flink run` on this machine is running the job")
 
     def start(self, spec: Spec, parallelism: int) -> None:
@@ -114,8 +118,12 @@ class Cluster:
 
     def __init__(self, address: str, name: str) -> None:
         self._address, self._name = address if "://" in address else f"http://{address}", name
-        self._parts = urlsplit(self._address)
-        if self._parts.scheme != "http" or not self._parts.hostname:
+        try:
+            parts = urlsplit(self._address)
+            self._host, self._port = parts.hostname, parts.port or 8081
+        except ValueError:
+            self._host = None
+        if not (self._host and parts.scheme == "http"):
             raise Refused("give the cluster's REST API as HOST:PORT, as in jobmanager:8081")
 
     def _call(self, method: str, path: str, body: object = None) -> Any:
@@ -136,16 +144,23 @@ class Cluster:
     def is_running(self) -> bool:
         return self._running() is not None
 
-    def submit(self, spec: Spec, built: Built, environment: Mapping[str, str]) -> None:
+    def submit(
+        self, spec: Spec, built: Built, environment: Mapping[str, str], latest_state: str | None
+    ) -> None:
+        jobs = self._jobs()
+        if any(job["state"] not in _ENDED for job in jobs):
+            return
         where = {
+            # Two commands that start together then submit one job, and Flink takes it once.
+            "$internal.pipeline.job-id": codec.checksum(self._name, latest_state, len(jobs))[:32],
             "execution.target": "remote",
-            "rest.address": str(self._parts.hostname),
-            "rest.port": str(self._parts.port or 8081),
+            "rest.address": str(self._host),
+            "rest.port": str(self._port),
             "pipeline.jars": Path(built.jar).as_uri(),
         }
         with _java(built, environment) as process:
             cause, _ = process.communicate(spec.line(where))
-        if process.returncode:
+        if process.returncode and not self.is_running():
             raise Refused(
                 f"Flink at {self._address} did not take the job: {cause.decode().strip()}"
             )

@@ -52,6 +52,7 @@ class RelayTopic:
             raise self._failure(error.args[0]) from None
 
     def create(self) -> None:
+        self.exists()  # which fails sooner, if the brokers cannot be reached
         config = _KEPT | {"max.message.bytes": str(_LARGEST)}
         admin, deadline = AdminClient(self._settings), monotonic() + _PATIENCE
         try:

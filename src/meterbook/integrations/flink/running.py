@@ -12,7 +12,7 @@ from meterbook.core.errors import Refused, Unavailable
 from meterbook.events import stream_progress
 from meterbook.events.store.chain import Log
 from meterbook.ingest.deliveries.from_brokers import Consumed
-from meterbook.integrations.flink import building, settings, starting
+from meterbook.integrations.flink import building, commits, saved_state, settings, starting
 from meterbook.integrations.flink.clusters import Cluster, MiniCluster
 from meterbook.integrations.flink.following import Follower, streaming_of
 from meterbook.integrations.flink.options import RunOptions
@@ -21,7 +21,7 @@ from meterbook.integrations.flink.taking import progress_of
 from meterbook.integrations.flink.watching import Watcher
 from meterbook.integrations.kafka.registry.decoder import Decoder, split_settings
 
-_WAIT, _BETWEEN_ROUNDS, _BETWEEN_TRIMS = 0.25, 2, 600  # seconds
+_WAIT, _BETWEEN_ROUNDS, _LONG_QUIET, _BETWEEN_TRIMS = 0.25, 2, 120, 600  # seconds
 
 
 class Run:
@@ -57,8 +57,9 @@ class Run:
             else:
                 cluster = MiniCluster(self._built, self._environment, name)
                 stack.callback(cluster.close)
-            self._start(cluster, own)
-            self._follow(cluster, stop)
+                cluster.claim(stop, self._tell)
+            if self._start(cluster, own):
+                self._follow(cluster, stop)
             if isinstance(cluster, MiniCluster):
                 cluster.stop()
                 follower.take()
@@ -66,28 +67,43 @@ class Run:
         tally.lost = self._losses
         return tally
 
-    def _start(self, cluster: Cluster | MiniCluster, own: Mapping[str, str]) -> None:
+    def _start(self, cluster: Cluster | MiniCluster, own: Mapping[str, str]) -> bool:
+        """False if it cannot start until a person has dealt with a loss."""
         log, streaming, options = self._log, self._streaming, self._options
         with log.database.read() as tx:
             progress = progress_of(tx)
         job = starting.signature(streaming, progress.relay)
-        if cluster.is_running():
+        if isinstance(cluster, Cluster) and cluster.is_running():
             if options.rebuild or job != progress.job:
                 raise Refused("the job is running as it was; first `meterbook flink stop` it")
-            return
+            return True
+        starting.refuse_second_job(progress, options.cluster)
         state = starting.state_to_restore(streaming, progress, options.rebuild)
-        while not state and self._follower.take():  # a new job starts where the archive ends
+        while self._follower.take():  # a new job starts where the archive ends
             pass
+        self._watcher.inspect()
+        if self._look(is_caught_up=True)[1]:
+            return False
+        if state and (name := self._watcher.skipped()):
+            raise Refused(
+                f"Kafka no longer has the job's next offset of {name}; {starting.REBUILD}"
+            )
         with log.database.write() as tx:
-            stream_progress.save(tx, progress := replace(progress_of(tx), job=job))
+            progress = replace(progress_of(tx), job=job, cluster=options.cluster)
+            stream_progress.save(tx, progress if state else replace(progress, last_messages={}))
         own = {"parallelism.default": str(options.parallelism), **own}
         spec = starting.spec_of(streaming, progress, state, self._watcher.taken(), own)
         if isinstance(cluster, Cluster):
-            cluster.submit(spec, self._built, self._environment)
+            cluster.submit(
+                spec, self._built, self._environment, saved_state.latest(progress.archive)
+            )
         else:
             cluster.start(spec, options.parallelism)
+        return True
 
     def _follow(self, cluster: Cluster | MiniCluster, stop: Event) -> None:
+        self._checkpoint = commits.last_checkpoint(self._streaming.archive)
+        self._quiet_since, self._is_working = time.monotonic(), False
         round_due, trim_due = 0.0, time.monotonic() + _BETWEEN_TRIMS
         while not stop.is_set():
             try:
@@ -112,10 +128,29 @@ class Run:
     def _round(self, cluster: Cluster | MiniCluster, is_behind: bool) -> bool:
         """Says whether a run that was to stop at the end has come to it."""
         self._follower.announce()
-        lag, losses = self._watcher.look(not is_behind)
+        lag, losses = self._look(not is_behind)
+        if not is_behind:
+            cluster.check()
+        self._tell_of_checkpoints()
+        return self._options.until_end and not is_behind and (bool(losses) or not lag)
+
+    def _look(self, is_caught_up: bool) -> tuple[int, list[str]]:
+        lag, found = self._watcher.look(is_caught_up)
+        losses = [f"{loss}, and `meterbook flink run --rebuild`" for loss in found]
         for loss in set(losses).difference(self._losses):
             self._tell(loss)
         self._losses = losses
-        if not is_behind:
-            cluster.check()
-        return self._options.until_end and not is_behind and (bool(losses) or not lag)
+        return lag, losses
+
+    def _tell_of_checkpoints(self) -> None:
+        checkpoint, now = commits.last_checkpoint(self._streaming.archive), time.monotonic()
+        if checkpoint != self._checkpoint:
+            if not self._is_working:
+                self._tell("The job is running, and its events are being taken into the books.")
+            self._checkpoint, self._quiet_since, self._is_working = checkpoint, now, True
+        elif now > self._quiet_since + _LONG_QUIET:
+            self._tell(
+                "Flink has had no checkpoint for two minutes. It may be restoring its state,"
+                " waiting for task slots, or failing; its log says which."
+            )
+            self._quiet_since, self._is_working = now, False

@@ -13,6 +13,9 @@ _DEFAULTS = {
     "execution.checkpointing.tolerable-failed-checkpoints": "3",
     "restart-strategy.type": "exponential-delay",
     "restart-strategy.exponential-delay.max-backoff": "20s",
+    # A job that keeps failing ends after about two minutes, so that the cause is reported.
+    "restart-strategy.exponential-delay.attempts-before-reset-backoff": "12",
+    "restart-strategy.exponential-delay.reset-backoff-threshold": "2min",
     "state.backend.type": "rocksdb",
     "execution.checkpointing.incremental": "true",
     # Nearly every key is new, and keys are hashes: filters save the reads, and nothing compresses.

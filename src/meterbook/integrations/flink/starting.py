@@ -2,25 +2,26 @@
 
 import secrets
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 
 from msgspec.structs import replace
 
 from meterbook.catalog.model import Streaming
 from meterbook.core import codec
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Refused, Unavailable
 from meterbook.core.instants import MICROSECOND
 from meterbook.events import sources, stream_progress
 from meterbook.events.sources import LostArrivals
 from meterbook.events.store.chain import Log
 from meterbook.events.stream_progress import StreamProgress
 from meterbook.integrations.flink import commits, saved_state, settings
-from meterbook.integrations.flink.clusters import Spec
+from meterbook.integrations.flink.clusters import Cluster, Spec
 from meterbook.integrations.flink.relay import RelayTopic
 from meterbook.integrations.flink.saved_state import CHECKPOINTS, SAVEPOINTS, address_of
 
 _FOR_EVER = timedelta(days=200 * 365)
-_REBUILD = "`meterbook flink run --rebuild` makes the job's state anew from the archive"
+REBUILD = "`meterbook flink run --rebuild` makes the job's state anew from the archive"
 
 
 def signature(streaming: Streaming, relay: str) -> str:
@@ -38,7 +39,7 @@ def prepare(
     relay = RelayTopic(streaming.brokers, before.relay, kafka) if before else None
     if not (relay and relay.exists()):
         if relay and not rebuild:
-            raise Refused(f"Kafka at {streaming.brokers} has no topic {relay.name}; {_REBUILD}")
+            raise Refused(f"Kafka at {streaming.brokers} has no topic {relay.name}; {REBUILD}")
         relay = RelayTopic(streaming.brokers, f"meterbook-{secrets.token_hex(6)}", kafka)
         relay.create()
     with log.database.write() as tx:
@@ -70,12 +71,20 @@ def _check_archive(root: str, progress: StreamProgress | None, rebuild: bool) ->
         )
 
 
+def refuse_second_job(progress: StreamProgress, cluster: str | None) -> None:
+    """A cluster that cannot be reached is taken to be gone. If it is not, the commits will say."""
+    with suppress(Unavailable):
+        last = progress.cluster
+        if last and last != cluster and Cluster(last, progress.relay).is_running():
+            raise Refused(f"the job is running at {last}; give that --cluster, or stop it there")
+
+
 def state_to_restore(streaming: Streaming, progress: StreamProgress, rebuild: bool) -> str | None:
     state = None if rebuild else saved_state.latest(progress.archive)
     if not (rebuild or state) and commits.numbered(progress.archive, 1):
-        raise Refused(f"{progress.archive}/state has no checkpoint or savepoint; {_REBUILD}")
+        raise Refused(f"{progress.archive}/state has no checkpoint or savepoint; {REBUILD}")
     if state and progress.job != signature(streaming, progress.relay):
-        raise Refused(f"the job's state is for another topic or another keep_keys; {_REBUILD}")
+        raise Refused(f"the job's state is for another topic or another keep_keys; {REBUILD}")
     return state
 
 

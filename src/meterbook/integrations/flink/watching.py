@@ -64,6 +64,18 @@ class Watcher:
             if message.error() or (message.offset(), message.timestamp()[1]) != lasts[number]:
                 partitions.record_loss(self._log, known[number], kept[number].start)
 
+    def skipped(self) -> str | None:
+        """A partition that has dropped the offset at which the job's state would go on."""
+        if not (client := self._topic):
+            return None
+        with self._log.database.read() as tx:
+            lasts = progress_of(tx).last_messages
+        for number, partition in self.declare().items():
+            offsets, job_next = client.written(number), lasts.get(number, (-1,))[0] + 1
+            if job_next and not offsets.start <= job_next <= offsets.stop:
+                return partition.name
+        return None
+
     def taken(self) -> Places:
         """Where the books stand."""
         with self._log.database.read() as tx:
