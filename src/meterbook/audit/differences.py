@@ -170,13 +170,13 @@ def of_summaries(database: Database, seed: int) -> Iterator[Difference]:
             View(database, chain.head_of(tx).seq),
             catalog_store.current_catalog(tx).meters,
         )
-    batches, events = view.archived(Scope()), 0
+    batches, customers, events = view.archived(Scope()), view.streams(), 0
     Random(seed).shuffle(batches)
     for batch in batches:
         if (events := events + batch.events) > max(_MOST_SAMPLED, batch.events):
             return
         views = [View(database, batch.last_seq, batch.first_seq - 1, raw) for raw in (False, True)]
-        days = rollups.changed_days(views[0], view.streams(), batch.first_seq - 1)
+        days = rollups.changed_days(views[0], customers, batch.first_seq - 1)
         summed, read = (summarize(its, meters, days) for its in views)
         for name, (customer, start, end) in sorted(summed.keys() | read.keys()):
             stored, fresh = (

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, func, select
 
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
@@ -47,7 +47,7 @@ def _covering(
     if after >= through:
         return
     if not level:
-        for batch in archived.listed(tx, *_ending_in(archived_batches, after, through)):
+        for batch in archived.listed(tx, *_ending_in(after, through)):
             if batch.after > after:
                 break
             yield batch
@@ -65,11 +65,11 @@ def _covering(
     yield from _covering(tx, scope, level - 1, after, through)
 
 
-def _ending_in(table: Table, after: int, through: int) -> list[Any]:
-    """After one seq, up to the first row that reaches another."""
-    others = table.alias().c
+def _ending_in(after: int, through: int) -> list[Any]:
+    """The batches after one seq, up to the first that reaches another."""
+    last_seq, others = archived_batches.c.last_seq, archived_batches.alias().c
     end = select(func.min(others.last_seq)).where(others.last_seq >= through).scalar_subquery()
-    return [table.c.last_seq > after, table.c.last_seq <= end]
+    return [last_seq > after, last_seq <= end]
 
 
 def _listed(tx: Connection, level: int, *conditions: Any) -> list[BatchRange]:

@@ -35,8 +35,7 @@ class Intake:
         self.others: list[Triaged] = []
         # By sender and source.
         self.accepted, self.duplicates = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-        # By Kafka's topic and partition.
-        self.ends: dict[str, dict[int, int]] = defaultdict(dict)
+        # By Kafka's topic and partition. A last message is its offset and its timestamp.
         self.last_messages: dict[str, dict[int, tuple[int, int]]] = defaultdict(dict)
         self.reaches: dict[str, dict[int, int]] = defaultdict(dict)
 
@@ -48,6 +47,9 @@ class Intake:
 
     def sample(self) -> pa.Table:
         return samples.merged(self._samples)
+
+    def ends(self, topic: str) -> dict[int, int]:
+        return {number: offset + 1 for number, (offset, _) in self.last_messages[topic].items()}
 
     def offsets(self, topic: str, partition: int) -> pa.ChunkedArray:
         """Of the messages that the job read as events."""
@@ -105,14 +107,13 @@ class Intake:
         furthest = groups.aggregate([("offset", "max"), ("reach", "max")])
         lasts = messages.filter(pc.is_in(messages["offset"], furthest["offset_max"]))
         for last in furthest.to_pylist():
-            ends, number = self.ends[last["topic"]], last["partition"]
-            if (offset := last["offset_max"]) >= ends.get(number, 0):
-                is_it = pc.field("offset") == offset
-                is_it &= (pc.field("partition") == number) & (pc.field("topic") == last["topic"])
-                ends[number] = offset + 1
-                written = lasts.filter(is_it)["timestamp"][0].as_py()
-                self.last_messages[last["topic"]][number] = offset, written
-            self.note_reach(last["topic"], number, last["reach_max"])
+            topic, number, offset = last["topic"], last["partition"], last["offset_max"]
+            is_it = pc.field("offset") == offset
+            is_it &= (pc.field("partition") == number) & (pc.field("topic") == topic)
+            message = offset, lasts.filter(is_it)["timestamp"][0].as_py()
+            known = self.last_messages[topic]
+            known[number] = max(message, known.get(number, message))
+            self.note_reach(topic, number, last["reach_max"])
         events = messages.select(["topic", "partition", "offset"]).filter(
             pc.is_valid(messages["id"])
         )

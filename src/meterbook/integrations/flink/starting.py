@@ -97,7 +97,7 @@ def spec_of(
 ) -> Spec:
     root = progress.archive
     flink = {
-        **settings.for_job(own),
+        **own,
         "pipeline.name": progress.relay,
         "execution.checkpointing.dir": address_of(root, CHECKPOINTS),
         "execution.checkpointing.savepoint-dir": address_of(root, SAVEPOINTS),

@@ -152,14 +152,14 @@ class Taking:
         intake, topic = self._intake, self._streaming.topic or ""
         known = partitions.of_topic(tx, intake.topic)
         chunks = {read.partition: read.chunk for read in self._unread if read.topic == topic}
-        for number, end in intake.ends[topic].items():
+        for number, end in intake.ends(topic).items():
             offsets = range(known[number].next, max(end, known[number].next))
             reach = from_micros(at) if (at := intake.reaches[topic].get(number)) else None
             rejections = unread.rejections(chunks.get(number), intake.offsets(topic, number))
             partitions.advance(tx, intake.topic, number, offsets, now, reach, None, rejections)
         progress = progress_of(tx)
         lasts = {**progress.last_messages, **intake.last_messages[topic]}
-        moved = progress.after_taking(intake.ends[progress.relay])
+        moved = progress.after_taking(intake.ends(progress.relay))
         stream_progress.save(
             tx, replace(moved, commit=last.number, commit_id=last.id, last_messages=lasts)
         )

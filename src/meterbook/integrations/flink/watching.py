@@ -103,7 +103,8 @@ class Watcher:
                     at = self._past_markers(client, number, at)
                 lag += max(ends[number] - at, 0)
             partitions.found_ends(self._log, name, ends, asked_at)
-            losses = [its.loss for its in self.declare().values() if its.loss]
+            with self._log.database.read() as tx:
+                losses = [its.loss for its in partitions.of_topic(tx, name).values() if its.loss]
         self._note(lag)
         return lag, losses
 
