@@ -1,10 +1,12 @@
 """Prints docs/catalog-keys.md. The keys are the parser's own: each must have words here."""
 
+from typing import get_args
 from unittest.mock import patch
 
 from meterbook.accounts import catalog_file
 from meterbook.catalog.price_models import PRICE_MODELS
 from meterbook.catalog.section import Section
+from meterbook.core.ledger_accounts import LedgerAccount
 from meterbook.metering.aggregations import AGGREGATIONS
 
 # One of each table. The parser asks every table for every key that it may have.
@@ -13,6 +15,7 @@ SAMPLE = """
     streaming = {}
     meters.NAME = {}
     sync.stripe = {}
+    tax_rates.NAME = { changes = [{}] }
     compat.stripe = {}
     default_subscription = {}
     rate_cards.NAME = { file = "prices.csv", multipliers = [{}] }
@@ -62,6 +65,12 @@ LIMITS = {
     "invoice_threshold": "an amount of unbilled spend that is"
     " [invoiced in mid-period](limits.md#interim-invoices)",
 }
+COUNTRY = "an ISO 3166 code, such as `DE`"
+TAX_RATE = {
+    "rate": "a percentage",
+    "categories": "a table of the [categories](tax.md#a-rate-by-price) that have another"
+    " percentage, or an exemption",
+}
 WORDS = {
     "policy": {
         "grace": 'how far past a period\'s end the watermark must be; `"6h"` by default',
@@ -80,7 +89,28 @@ WORDS = {
         **dict.fromkeys(["name", "tax_id"], ON_INVOICES),
         **dict.fromkeys(["address", "footer"], "text, or a list of lines"),
         "payment_terms": '`"Net 30"` by default; `"14 days"` and `"Due on receipt"` also do',
+        "country": COUNTRY,
+        "email": "given in [e-invoices](e-invoices.md)",
+        "iban": "the account to pay into, shown on invoices",
+        "locale": "for customers who have none of their own",
+        "default_tax": "for customers who have no `tax` of their own",
+        "round_totals_to": 'a table by currency, as in `{ KWD = "0.01" }`: each total is'
+        " [rounded to a multiple](payments.md#totals-that-can-be-collected) of it",
     },
+    "tax_rates.NAME": {
+        "description": 'what invoices call it, such as "VAT"',
+        **TAX_RATE,
+        "changes": "a list of [later rates](tax.md#named-rates)",
+        "exemption": 'in place of `rate`: `"reverse_charge"`, `"exempt"` or `"outside_scope"`',
+        "service": "in place of `rate`: the name of a [tax service](tax.md#a-tax-service)",
+        "note": "the words that the law requires on each invoice that bears it",
+        "account_code": "in your own ledger, in place of that of `tax`",
+    },
+    "tax_rates.NAME.changes[0]": {"from": "a date, on the customer's clock; required", **TAX_RATE},
+    "ledger": {"account_codes": "a table, by the name of an account"},
+    "ledger.account_codes": dict.fromkeys(
+        get_args(LedgerAccount), "its code in [your own ledger](month-end.md#the-ledger)"
+    ),
     "numbering.invoice": SERIES,
     "streaming": {
         "types": "the event types that are [streamed](streaming.md); it may be empty",
@@ -158,6 +188,8 @@ WORDS = {
         "prorate_included": "`false` keeps [allowances](concepts.md#allowances) whole in part of a"
         " period",
         "description": "the fee's name on invoices",
+        "tax_category": "[that of its fee](tax.md#a-rate-by-price), and of prices that name none",
+        "prices_include_tax": "`true` if its amounts [include tax](tax.md#prices-that-include-tax)",
         "prices": "a list; usage goes to the first that takes it. One that no usage can reach"
         " is refused",
         "policy": "overrides any of `[policy]`. A period has the policy of its last plan",
@@ -185,6 +217,7 @@ WORDS = {
         "included": "free units in a whole period",
         "inherited": '`"keep"` or `"replace"`: what becomes of more specific inherited prices whose'
         " usage this one would take. It is required where there are any",
+        "tax_category": 'in place of the plan\'s; `"standard"` is the usual one',
         "description": "its name on invoices",
     },
     "plans.NAME.prices[0].tiers[0]": {
@@ -195,7 +228,10 @@ WORDS = {
     "customers.ID": {
         **dict.fromkeys(["name", "address", "tax_id", "po_number", "note"], ON_INVOICES),
         "timezone": "UTC by default",
-        "tax": "a percentage, on every line",
+        "country": COUNTRY,
+        "locale": "[the language and formats](e-invoices.md) of their invoices, as in `fr_CA`",
+        "email": "where a payment processor sends their invoices",
+        "tax": "a percentage; or one or a list of [tax rates](tax.md)",
         "hold": "`true` stops all their documents",
         "skip_zero_invoices": "`true` or `false`, in place of the policy's",
         "spend_thresholds": "amounts, before tax; a [webhook](api.md#webhooks) says when a"
@@ -220,6 +256,7 @@ WORDS = {
         "amount": "one top-up, before tax; required",
         "cap": "the most that is sold in one period; required",
         "currency": "needed only for a customer who is billed in several",
+        "when_paid": "`true` has each pay for nothing until its invoice is paid",
     },
     "customers.ID.parent_changes[0]": {
         "at": "a time; required",

@@ -54,10 +54,14 @@ from meterbook.integrations.payments.sync import Sync
 from meterbook.integrations.webhooks.endpoints import Webhooks
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import Closing, close, preview
+from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Invoices
 from meterbook.invoicing.documents.one_offs import OneOffs
 from meterbook.invoicing.documents.reissue import Reissued, reissue
 from meterbook.invoicing.documents.rendering import document_files
+from meterbook.invoicing.documents.standalone import Amount
+from meterbook.invoicing.documents.voids import Voided, void
+from meterbook.invoicing.documents.write_offs import write_off
 from meterbook.invoicing.idempotency import IdempotencyKey, earlier_answer, remember
 from meterbook.invoicing.late_usage.backfills import Backfills
 from meterbook.invoicing.late_usage.reprice import Repriced, reprice
@@ -81,6 +85,8 @@ from meterbook.monitoring.lateness.report import Lateness, lateness
 from meterbook.monitoring.lateness.strategies import Outcome, simulate_grace
 from meterbook.monitoring.policy import Statement, policy
 from meterbook.monitoring.status import Status, status
+from meterbook.payments.operations import Payments, list_receivables
+from meterbook.payments.receivables import Receivable
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -131,7 +137,7 @@ class Books:
         self.invoices, self.reviews = Invoices(self.log), Reviews(self.log)
         self.backfills, self.ledger = Backfills(self.log), Ledger(self.log)
         self.one_offs, self.prepaid = OneOffs(self.log), Prepaid(self.log)
-        self.commitments = Commitments(self.log)
+        self.commitments, self.payments = Commitments(self.log), Payments(self.log)
         self.kafka = self.pulsar = Brokers(self.log)
         self.flink = Flink(self.log, self._settings)
         self.sync = Sync(self.log, self._settings, self.sandbox)
@@ -216,9 +222,18 @@ class Books:
         force: bool = False,
         reason: str | None = None,
         dry_run: bool = False,
+        customers: Collection[str] | None = None,
     ) -> Closing:
-        """Close the periods that the watermark allows, or that had ended by `through`."""
-        return close(self.log, CloseOptions(through, force, reason, dry_run))
+        """Close the periods that the watermark allows, or that had ended by `through`.
+
+        With `customers`, it is for them alone, and issues only what their last dry run showed.
+        """
+        named = [customers] if isinstance(customers, str) else customers
+        for name in named or ():
+            check_known(self.log, name)
+        return close(
+            self.log, CloseOptions(through, force, reason, dry_run, named, as_previewed=True)
+        )
 
     def preview(self, *customers: str) -> Closing:
         """What every period that has begun would come to now; for everyone if none is named."""
@@ -286,9 +301,29 @@ class Books:
     ) -> Repriced:
         return reprice(self.log, number, too_old, confirm, reason, subscription)
 
-    def reissue(self, number: str, reason: str) -> Reissued:
-        """Cancel a document, and issue it again with today's names and addresses."""
-        return reissue(self.log, number, reason)
+    def reissue(self, number: str, reason: str, *, retax: bool | None = None) -> Reissued:
+        """Cancel a document, and issue it again with today's names and addresses.
+
+        With `retax`, it also gets the customer's present tax. False keeps its tax, whatever else
+        has changed.
+        """
+        return reissue(self.log, number, reason, retax)
+
+    def void(self, number: str, reason: str) -> Voided:
+        """Cancel an invoice for good. Grants get back what they paid of it."""
+        return void(self.log, number, reason)
+
+    def write_off(
+        self, number: str, reason: str, *, amount: Amount | None = None, keep_tax: bool = False
+    ) -> Invoice:
+        """Give up what is open of an invoice. With `keep_tax`, its tax is not reclaimed."""
+        return write_off(self.log, number, reason, amount, keep_tax)
+
+    def receivables(
+        self, customer: str | None = None, *, as_of: When | None = None
+    ) -> Sequence[Receivable]:
+        """Each document with something open. `as_of` counts what happened before that time."""
+        return list_receivables(self.log, customer, as_of)
 
     def balances(self, customer: str | None = None) -> Sequence[Balance]:
         """Prepaid grants, with what usage that is not yet billed would leave of each."""

@@ -6,7 +6,7 @@ from pypdf import PdfReader
 from meterbook import Refused
 from scenario import catalog, use, write
 
-SELLER = '[seller]\nname = "Seller GmbH"\naddress = ["Weg 1", "Köln"]\ntax_id = "DE123"'
+SELLER = '[seller]\nname = "Seller GmbH"\naddress = ["Weg 1", "Köln"]\ntax_id = "DE136695976"'
 TIERS = 'model = "graduated", tiers = [{ up_to = 10, price = 2 }, { price = "0.5", flat = 3 }]'
 
 
@@ -18,7 +18,7 @@ def pages_of(shop, number, folder):
 def test_an_invoice_has_what_the_law_and_the_customer_need(lite, tmp_path):
     customer = """name = "Acme"
         address = "Street 2"
-        tax_id = "FR456"
+        tax_id = "FR40303265045"
         tax = "10%"
         po_number = "PO-9"
         timezone = "America/Los_Angeles" """
@@ -29,8 +29,8 @@ def test_an_invoice_has_what_the_law_and_the_customer_need(lite, tmp_path):
     lite.close_on("05-02T03:00")
     (march,), (april,) = (pages_of(lite, f"INV-00000{n}", tmp_path) for n in (1, 2))
     for words in [
-        "Seller GmbH Weg 1 Köln Tax ID DE123",
-        "Acme Street 2 Tax ID FR456",
+        "Seller GmbH Weg 1 Köln Tax ID DE136695976",
+        "Acme Street 2 Tax ID FR40303265045",
         "Issued 1 April 2026 Due 1 May 2026 Period 1 to 31 March 2026",  # on the customer's clock
         "PO-9",
         "Units 1,010 10% 523.00 Tier up to 10 10 2.00 Top tier 1,000 0.50 + 3",

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from meterbook.accounts.commitments.model import Commitment
 from meterbook.accounts.overrides import Override
 from meterbook.catalog.limits import Limits, TopUp
+from meterbook.catalog.tax_rates import TaxSetting
 from meterbook.core.instants import EPOCH, FOREVER
 from meterbook.core.money import Currency
 from meterbook.core.periods import Align, Interval, Span
@@ -47,7 +48,7 @@ class Customer(Struct, frozen=True):
     note: str | None = None
     hold: bool = False
     timezone: str = "UTC"
-    tax: Decimal | None = None
+    tax: TaxSetting | None = None  # None is the catalog's default
     spend_thresholds: tuple[Decimal, ...] = ()
     external_ids: dict[str, str] | tuple[str, ...] = ()
     metadata: dict[str, Any] = {}
@@ -65,6 +66,9 @@ class Customer(Struct, frozen=True):
     features: tuple[str, ...] = ()
     invoice_threshold: Decimal | None = None
     top_up: TopUp | None = None
+    country: str | None = None
+    locale: str | None = None
+    email: str | None = None
 
     @property
     def limits(self) -> Limits:

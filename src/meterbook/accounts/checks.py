@@ -6,6 +6,7 @@ from itertools import combinations
 from meterbook.accounts import overrides
 from meterbook.accounts.account import Account, Coverage, Customer, Subscription
 from meterbook.accounts.commitments.checks import problems_with_commitments
+from meterbook.accounts.taxes import problems_with_tax
 from meterbook.accounts.terms import calendar_of, chosen_plans, currency_of, slices_of
 from meterbook.catalog.limits import unknown_meters
 from meterbook.catalog.model import Catalog
@@ -30,6 +31,8 @@ def problems_of(catalog: Catalog, account: Account, before: Account | None) -> l
         problems += (f"{path}.{its}" for its in problems_with_commitments(catalog, account, before))
     if not problems:
         problems += (f"{path}.top_up.currency: {its}" for its in _of_top_up(catalog, account))
+    if not problems:
+        problems += (f"{path}.{its}" for its in problems_with_tax(catalog, account, before))
     problems += (f"{path}.{its}" for its in _of_limits(catalog, account.customer))
     now = {subscription.id: subscription for subscription in account.subscriptions}
     for old in before.subscriptions if before else ():

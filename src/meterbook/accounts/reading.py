@@ -18,7 +18,9 @@ from meterbook.accounts.overrides import override_table, read_override
 from meterbook.catalog import values
 from meterbook.catalog.limits import read_limits, read_top_up
 from meterbook.catalog.model import Plan
+from meterbook.catalog.parties import read_party
 from meterbook.catalog.section import Section
+from meterbook.catalog.tax_rates import read_tax_setting, written_tax_setting
 from meterbook.core import codec
 from meterbook.core.decimals import plain
 from meterbook.core.periods import Align
@@ -34,17 +36,15 @@ class Listing(Struct, frozen=True):
 def read_listing(customer_id: str, section: Section, plans: Mapping[str, Plan]) -> Listing:
     customer = Customer(
         customer_id,
+        **read_party(section),
         **section.given(
-            name=values.text,
-            address=values.lines,
-            tax_id=values.text,
             po_number=values.text,
             note=values.text,
             hold=values.flag,
             skip_zero_invoices=values.flag,
             combine_invoices=values.flag,
             timezone=values.zone,
-            tax=values.portion,
+            tax=read_tax_setting,
             spend_thresholds=values.amounts,
             external_ids=_external_ids,
             metadata=_metadata,
@@ -150,7 +150,7 @@ def customer_table(customer: Customer) -> dict[str, Any]:
             for change in customer.parent_changes
         ]
     if customer.tax is not None:
-        table["tax"] = values.written_percent(customer.tax)
+        table["tax"] = written_tax_setting(customer.tax)
     if customer.top_up:
         table["top_up"] = {key: its for key, its in asdict(customer.top_up).items() if its}
     if customer.commitments:

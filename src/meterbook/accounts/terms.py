@@ -22,6 +22,7 @@ from meterbook.core.decimals import ZERO
 from meterbook.core.instants import in_zone
 from meterbook.core.money import Currency
 from meterbook.core.periods import Calendar, Span, usual_length
+from meterbook.core.tax import Tax
 
 # More than three years of hours, which is as far back as a `bill_from` may go unconfirmed.
 MOST_OPEN_PERIODS = 30_000
@@ -54,7 +55,7 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     slices: tuple[Slice, ...]
     meters: dict[str, Meter]
     discount: Decimal | None
-    tax: Decimal | None
+    tax: Tax  # of the standard category. It is set only where a document is drafted.
     # Set on the part of a period that has passed: its last plan's allowance is for the rest too.
     goes_on: bool = False
     # Whether each plan's fee in advance is a charge of its own. In format 0001 a period was one.
@@ -69,6 +70,14 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     credit_ends: tuple[tuple[int, datetime], ...] = ()
     children: tuple[Membership, ...] = ()  # whose usage it bills beside the customer's own
     unpooled: tuple[Pooled, ...] = ()  # what each of them has for themselves
+    category_taxes: dict[str, Tax] = {}  # of its other tax categories
+
+    def tax_of(self, category: str | None) -> Tax:
+        return self.category_taxes.get(category or "", self.tax)
+
+    @property
+    def prices_include_tax(self) -> bool:
+        return self.slices[-1].plan.prices_include_tax
 
     @property
     def customers(self) -> list[str]:
@@ -175,7 +184,7 @@ def open_periods(
             slices=slices,
             meters=meters_of(catalog, slices),
             discount=subscription.discount_at(period.start),
-            tax=customer.tax,
+            tax=None,
             fees_apart=any(part.plan.bills_ahead for part in slices),
             price_changes=price_changes_in(slices, customer.zone),
             credit_ends=credit_ends(calendar, slices),

@@ -18,6 +18,7 @@ from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import to_micros
 from meterbook.core.money import Currency
+from meterbook.core.tax import rates_of
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.invoices import Document
@@ -62,7 +63,7 @@ def shares_by(database: Database, document: Document, written: str) -> list[list
     found = [divider.of_usage(line) if line.meter else [] for line in lines]
     # A discount, a minimum or a draw follows the lines of its period, and then tax follows all.
     own, following = (
-        ("fee", "manual", "true_up", "interim", "usage"),
+        ("fee", "manual", "true_up", "interim", "usage", "rounding"),
         ("discount", "minimum", "prepaid", "overage"),
     )
     for kinds in (own, following, ("tax",)):
@@ -77,7 +78,7 @@ def shares_by(database: Database, document: Document, written: str) -> list[list
 
 def _follows(line: Line, other: Line) -> bool:
     if line.kind == "tax":
-        return other.tax_rate == line.tax_rate
+        return other.is_a_charge and rates_of(line.tax)[0] in rates_of(other.tax)
     periods = {
         (side.subscription, side.adjustment_for_period, side.advance_for_period)
         for side in (line, other)

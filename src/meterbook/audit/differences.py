@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
+from datetime import datetime
 from decimal import Decimal
 from functools import cache, partial
 from random import Random
@@ -29,6 +30,7 @@ from meterbook.ledger.locks import Locks, load_locks
 from meterbook.metering import rollups
 from meterbook.metering.queries import key_of
 from meterbook.metering.summaries import Piece, summarize
+from meterbook.payments import payment, receivables
 from meterbook.storage import schema
 from meterbook.storage.database import Database
 
@@ -84,6 +86,7 @@ def of_ledger(database: Database) -> Iterator[Difference]:
         entries = (
             *(entry for seq, expiry in expiries(tx) for entry in expiry.entries(locks_at(seq))),
             *(entry for grant in grants.as_granted(tx) for entry in grant.opening_entries()),
+            *(entry for its in payment.as_recorded(tx) for entry in its.entries()),
         )
         decided = defaultdict(list)
         for posting in (
@@ -93,6 +96,28 @@ def of_ledger(database: Database) -> Iterator[Difference]:
             decided[posting.document].append(posting)
     for number in booked | decided:
         yield from _entries_apart(number, booked.get(number, []), decided.get(number, []))
+
+
+def of_receivables(database: Database, now: datetime) -> Iterator[Difference]:
+    """The open documents and the payments, each against its account in the ledger."""
+    sides = defaultdict[tuple[str, str, str], list[Decimal]](lambda: [ZERO, ZERO])
+
+    def add(side: int, account: str, record: Any, amount: Decimal) -> None:
+        amounts = sides[account, record.customer, record.currency]
+        amounts[side] = total([amounts[side], amount])
+
+    with database.read() as tx:
+        for entry in journal.booked(tx, schema.entries.c.account.in_(["receivable", "cash"])):
+            add(0, entry.account, entry, entry.amount)
+        for owed in receivables.still_open(tx, now):
+            add(1, "receivable", owed, owed.open)
+        for paid in payment.load(tx):
+            add(1, "cash", paid, paid.amount)
+    for (account, customer, currency), (booked, due) in sides.items():
+        if booked != due:
+            what = "the payments" if account == "cash" else "the open documents"
+            where = f"{account} of {customer} in {currency}, against {what}"
+            yield Difference(kind="ledger", where=where, stored=booked, recomputed=due)
 
 
 def _entries_apart(

@@ -49,6 +49,7 @@ def reconcile(
     found = list(differences.of_documents(database, raw))
     checks: dict[str, Iterable[Difference]] = {
         "the ledger": differences.of_ledger(database),
+        "the receivables": differences.of_receivables(database, log.now()),
         "the counts": differences.of_counts(database),
         "the producers": differences.of_producers(database),
         "the rollups": _mended_rollups(database, sleep, raw),

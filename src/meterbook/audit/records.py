@@ -13,8 +13,9 @@ from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.events.store.integrity import Mismatch
 from meterbook.invoicing.documents.one_offs import ADDING, OneOff
+from meterbook.payments import payment
 from meterbook.storage import checked
-from meterbook.storage.schema import catalogs, decisions, one_offs
+from meterbook.storage.schema import catalogs, decisions, one_offs, payments
 
 
 def changed_records(tx: Connection) -> list[Mismatch]:
@@ -47,3 +48,5 @@ def _missing(tx: Connection) -> Iterator[str]:
     for detail in tx.scalars(select(decisions.c.detail).where(added)):
         if (number := codec.decode(detail, dict[str, OneOff])["one_off"].id) not in stored:
             yield f"one-off {number}"
+    paid = set(tx.scalars(select(payments.c.id)))
+    yield from (f"payment {its.id}" for its in payment.as_recorded(tx) if its.id not in paid)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, total
 from meterbook.credits import grants
@@ -18,6 +19,7 @@ from meterbook.invoicing.closed_periods import PeriodKey
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoices import Document
+from meterbook.invoicing.documents.retaxing import without_taxes
 from meterbook.storage import checked
 from meterbook.storage.schema import shares
 
@@ -40,7 +42,9 @@ class Carried(Struct):
         billed, periods, paid = {}, {}, dict[int, Decimal]()
         for period in closed_periods.each(tx):
             billed[period.key] = codec.checksum(period.billed)
-            periods[period.key] = codec.checksum(period.billed_terms, period.billed_months)
+            periods[period.key] = codec.checksum(
+                _untaxed(period.billed_terms), period.billed_months
+            )
         for share in checked.load(tx, shares, Allocation):
             paid |= {
                 key: total([amount], paid.get(key, ZERO)) for key, amount in share.drawn.items()
@@ -48,7 +52,7 @@ class Carried(Struct):
         return cls(
             billed,
             {
-                (customer, subscription_id): codec.checksum(terms)
+                (customer, subscription_id): codec.checksum(_untaxed(terms))
                 for customer, theirs in advances.load(tx, None).items()
                 for subscription_id, terms in theirs.items()
             },
@@ -91,13 +95,17 @@ class Succession:
             if carried.billed.get(key) != _checksum(rated_period.billed):
                 yield rated_period.terms.label
             carried.billed[key] = codec.checksum(rated_period.rated)
-            carried.periods[key] = codec.checksum(rated_period.terms, rated_period.months)
+            carried.periods[key] = codec.checksum(_untaxed(rated_period.terms), rated_period.months)
         if inputs.purpose in ("period", "advance"):
             subscription = inputs.heading.customer, inputs.subscription_id
-            if carried.advance_before.pop(subscription, None) != _checksum(inputs.advance_before):
+            if carried.advance_before.pop(subscription, None) != _checksum(
+                _untaxed(inputs.advance_before)
+            ):
                 yield "its fees in advance"
             if inputs.advance_after:
-                carried.advance_before[subscription] = codec.checksum(inputs.advance_after)
+                carried.advance_before[subscription] = codec.checksum(
+                    _untaxed(inputs.advance_after)
+                )
         for grant in inputs.wallet.grants if inputs.wallet else ():
             if grant.drawn != carried.drawn.get(grant.id, ZERO):
                 yield f"grant {grant.id}"
@@ -144,8 +152,15 @@ def _checksum(value: object) -> str | None:
     return None if value is None else codec.checksum(value)
 
 
+def _untaxed(terms: Terms | None) -> Terms | None:
+    """A reissue may change the tax of terms that later documents have already built on."""
+    return terms and replace(terms, tax=None, category_taxes={})
+
+
 def _is_copy_of(copy: InvoiceInputs, original: InvoiceInputs | None) -> bool:
-    own = ("seller", "bill_to", "issued_at", "cancels", "replaces")
+    if original and copy.is_retaxed and copy.replaces:
+        copy, original = without_taxes(copy), without_taxes(original)
+    own = ("seller", "bill_to", "issued_at", "cancels", "replaces", "is_retaxed")
     return bool(original) and original == replace(
         copy, **{name: getattr(original, name) for name in own}
     )

@@ -32,6 +32,7 @@ class TopUp(Struct, frozen=True, omit_defaults=True):
     amount: Decimal
     cap: Decimal  # the most that is sold in one period
     currency: str | None = None  # for a customer who is billed in several
+    when_paid: bool = False  # whether each pays for nothing until it has been paid for
 
 
 def read_limits(section: Section) -> dict[str, Any]:
@@ -60,9 +61,10 @@ def unknown_meters(quotas: Collection[str], meters: Collection[str]) -> Iterator
 def read_top_up(section: Section) -> TopUp | None:
     below, amount, cap = (section.need(key, values.positive) for key in ("below", "amount", "cap"))
     currency = section.get("currency", lambda code: Currency.of(values.name(code)).code)
+    when_paid = section.get("when_paid", values.flag)
     section.finish()
     if not (below and amount and cap):
         return None
     if cap < amount:
         section.complain("cap", "is less than one top-up")
-    return TopUp(below, amount, cap, currency)
+    return TopUp(below, amount, cap, currency, bool(when_paid))

@@ -20,6 +20,7 @@ from meterbook.catalog.multipliers import Multiplier
 from meterbook.catalog.price_models import PRICE_MODELS, PriceModelName
 from meterbook.catalog.price_models.base import PriceKeys, PriceModel
 from meterbook.catalog.rate_cards.card import RateCard
+from meterbook.catalog.tax_rates import STANDARD, NamedRate, TaxSetting
 from meterbook.catalog.tiers import Tier
 from meterbook.catalog.values import Filter
 from meterbook.core import formula as formulas
@@ -61,6 +62,11 @@ class Seller(Struct, frozen=True):
     payment_terms: str | None = None
     footer: str | None = None
     days_to_pay: int = 30
+    country: str | None = None
+    locale: str | None = None  # for customers who have none of their own
+    email: str | None = None
+    iban: str | None = None
+    round_totals_to: dict[str, Decimal] = {}  # by currency: the least that can be collected
 
 
 class Series(Struct, frozen=True):
@@ -248,6 +254,7 @@ class Price(Struct, frozen=True, omit_defaults=True):
     tiers: tuple[Tier, ...] = ()
     description: str | None = None
     options: dict[str, Decimal] = {}  # the keys that only its model has
+    tax_category: str | None = None  # None is its plan's
 
     @property
     def price_model(self) -> PriceModel:
@@ -291,6 +298,14 @@ class Plan(Struct, frozen=True):
     credit: RecurringCredit | None = None
     credit_rate: Decimal | None = None  # the price of one credit, if its prices are in credits
     in_credits: tuple[str, ...] = ()  # the meters whose prices are; none means all in arrears
+    tax_category: str | None = None
+    prices_include_tax: bool = False
+
+    @property
+    def tax_categories(self) -> list[str]:
+        """Those that its charges are in, apart from the standard one."""
+        named = dict.fromkeys([self.tax_category, *(price.tax_category for price in self.prices)])
+        return [name for name in named if name and name != STANDARD]
 
     @property
     def meters(self) -> tuple[str, ...]:
@@ -357,6 +372,18 @@ class Catalog(Struct, frozen=True, dict=True):
     rate_cards: dict[str, RateCard] = {}
     limits: dict[str, Limits] = {}  # by plan; apart from it, since a close freezes a plan
     streaming: Streaming | None = None
+    tax_rates: dict[str, NamedRate] = {}
+    default_tax: TaxSetting | None = None  # for customers who have none of their own
+    account_codes: dict[str, str] = {}  # in the seller's own ledger, by our account's name
+
+    @cached_property
+    def has_manual_issue(self) -> bool:
+        policies = self.policy, *(plan.policy for plan in self.plans.values())
+        return any(policy.issue == "manual" for policy in policies)
+
+    @cached_property
+    def has_prices_with_tax(self) -> bool:
+        return any(plan.prices_include_tax for plan in self.plans.values())
 
     @cached_property
     def streamed_types(self) -> frozenset[str]:

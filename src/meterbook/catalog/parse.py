@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, get_args
 
@@ -17,16 +18,24 @@ from meterbook.catalog.model import (
     Numbering,
     Policy,
     Position,
-    Seller,
     Series,
     SourceRule,
     SyncRule,
 )
+from meterbook.catalog.parties import read_seller
 from meterbook.catalog.plans import read_plans, read_policy
 from meterbook.catalog.rate_cards.reading import FileReader, no_files, read_card
 from meterbook.catalog.section import Section
 from meterbook.catalog.streaming import read_streaming
-from meterbook.core.errors import quoted
+from meterbook.catalog.tax_rates import (
+    NamedRate,
+    TaxSetting,
+    problem_with_category,
+    problems_with_setting,
+    read_tax_rates,
+    read_tax_setting,
+)
+from meterbook.core.ledger_accounts import LedgerAccount
 from meterbook.core.periods import Align
 from meterbook.core.processor_names import ProcessorName
 
@@ -43,7 +52,16 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
         name: read_card(name, section, meters, read_file)
         for name, section in root.named_tables("rate_cards").items()
     }
-    plans, limits, replacements = read_plans(root.named_tables("plans"), meters, cards, policy)
+    plan_sections = root.named_tables("plans")
+    plans, limits, replacements = read_plans(plan_sections, meters, cards, policy)
+    tax_rates = read_tax_rates(root.named_tables("tax_rates"))
+    for name, plan in plans.items():
+        for category in plan.tax_categories:
+            if problem := problem_with_category(category, tax_rates):
+                plan_sections[name].complain("tax_category", problem)
+    own = root.table("seller")
+    seller, default_tax = read_seller(own), _read_default_tax(own, tax_rates)
+    own.finish()
     default = root.table("default_subscription")
     streaming = read_streaming(root.table("streaming"), meters) if "streaming" in root else None
     sources = {name: _read_source(its) for name, its in root.named_tables("sources").items()}
@@ -51,7 +69,10 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
         sources.setdefault(streaming.source, SourceRule("partitions"))
     return Catalog(
         policy=policy,
-        seller=_read_seller(root.table("seller")),
+        seller=seller,
+        tax_rates=tax_rates,
+        default_tax=default_tax,
+        account_codes=_read_account_codes(root.table("ledger")),
         numbering=_read_numbering(root.table("numbering")),
         sources=sources,
         streaming=streaming,
@@ -68,25 +89,19 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
     )
 
 
-def _read_seller(section: Section) -> Seller:
-    given = section.given(
-        name=values.text, address=values.lines, tax_id=values.text, footer=values.lines
-    )
-    if terms := section.get("payment_terms", _payment_terms):
-        given["payment_terms"], given["days_to_pay"] = terms
+def _read_default_tax(seller: Section, rates: Mapping[str, NamedRate]) -> TaxSetting | None:
+    setting = seller.get("default_tax", read_tax_setting)
+    for problem in problems_with_setting(setting, rates):
+        seller.complain("default_tax", problem)
+    return setting
+
+
+def _read_account_codes(section: Section) -> dict[str, str]:
+    table = section.table("account_codes")
+    codes = table.given(**dict.fromkeys(get_args(LedgerAccount), values.name))
+    table.finish()
     section.finish()
-    return Seller(**given)
-
-
-def _payment_terms(value: object) -> tuple[str, int]:
-    text = values.text(value)
-    if re.fullmatch(r"[0-9]{1,3}d?", text):
-        text = f"Net {text.removesuffix('d')}"
-    if days := re.search(r"(?i)\bnet[ -]?([0-9]{1,3})\b|\b([0-9]{1,3}) days?\b", text):
-        return text, int(days[1] or days[2])
-    if re.search(r"(?i)receipt|immediate", text):
-        return text, 0
-    raise ValueError(f'{quoted(text)} gives no due date; write "Net 30" or "Due on receipt"')
+    return codes
 
 
 def _read_numbering(section: Section) -> Numbering:

@@ -104,6 +104,8 @@ def _read_plan(
         in_credits=values.names_listed,
         prorate_included=values.flag,
         description=values.text,
+        tax_category=values.name,
+        prices_include_tax=values.flag,
     )
     prices = read_prices(section, base.prices, meters)
     policy = read_policy(section.table("policy"), base.policy)
@@ -194,6 +196,8 @@ def _read_replacements(
             continue
         if (new.currency, new.interval) != (plans[old].currency, plans[old].interval):
             section.complain("replaces", f"{old} has another currency or interval")
+        if new.prices_include_tax != plans[old].prices_include_tax:
+            section.complain("replaces", f"{old} differs in prices_include_tax")
         if old in found and in_zone(at) <= in_zone(found[old].at):
             section.complain("from", f"must be after {old} itself begins")
         for other in found.values():

@@ -125,6 +125,7 @@ def _read_price(section: Section, meters: Mapping[str, Meter]) -> Price:
             size=values.positive,
             included=values.amount,
             description=values.text,
+            tax_category=values.name,
         ),
     )
     if "model" not in section or section.holds("model", price.model):  # else the model is a slip

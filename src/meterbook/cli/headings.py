@@ -11,9 +11,10 @@ HEADINGS = {
     "Take in usage": "ingest consume flink events sources backfills",
     "Bill": "status usage close invoices unbilled",
     "Limit spend": "limits",
-    "Charge, credit and get paid": "charge credit one-offs prepaid commitments sync",
+    "Charge and credit": "charge credit one-offs prepaid commitments",
+    "Get paid": "payments receivables sync",
     "Deal with late usage and late terms": "reviews reprice lateness alerts",
-    "Report and audit": "revenue ledger simulate explain verify evidence reconcile history",
+    "Report and audit": "revenue ledger tax simulate explain verify evidence reconcile history",
     "Run the server": "serve keys webhooks portal",
     "Look after the books": "backup restore export refresh compact",
 }

@@ -1,10 +1,13 @@
 """Exact numbers. Nothing here touches a float or the caller's decimal context."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, ROUND_HALF_UP, Context, Decimal
 from fractions import Fraction
 from functools import reduce
+from typing import TypeVar
+
+K = TypeVar("K")
 
 # Wide enough that adding and multiplying never round. Never divide in it: use a Fraction.
 EXACT = Context(prec=MAX_PREC, Emax=MAX_EMAX, Emin=MIN_EMIN, rounding=ROUND_HALF_UP)
@@ -58,3 +61,16 @@ def total(numbers: Iterable[Decimal], start: Decimal = ZERO) -> Decimal:
 
 def minus(left: Decimal, right: Decimal) -> Decimal:
     return EXACT.subtract(left, right)
+
+
+def summed(*tables: Mapping[K, Decimal]) -> dict[K, Decimal]:
+    """Key by key."""
+    sums: dict[K, Decimal] = {}
+    for table in tables:
+        for key, amount in table.items():
+            sums[key] = total([amount], sums.get(key, ZERO))
+    return sums
+
+
+def negated(table: Mapping[K, Decimal]) -> dict[K, Decimal]:
+    return {key: minus(ZERO, amount) for key, amount in table.items()}

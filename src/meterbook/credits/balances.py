@@ -30,7 +30,7 @@ _RECENT = timedelta(days=30)
 class Balance(Grant, frozen=True, kw_only=True):
     id: int | None  # type: ignore[assignment]  # None until a close has stored it
     # A lapsed grant is past its expiry, and is kept for the late usage of the periods it covers.
-    state: Literal["upcoming", "valid", "lapsed", "ended"]
+    state: Literal["unpaid", "upcoming", "valid", "lapsed", "ended"]
     left: Decimal  # by the documents
     unbilled: Decimal  # what open periods, and adjustments pending or held, would draw
     available: Decimal
@@ -88,12 +88,13 @@ def _balance(now: Grant, billed: Grant, wallets: Wallets, at: datetime) -> Balan
     state: Any = (
         "valid" if now.valid.holds(at) else "upcoming" if at < (now.start or at) else "lapsed"
     )
+    state = "unpaid" if now.awaits_payment else state
     return Balance(
         **asdict(now),
         state=state if now.balance or billed.balance else "ended",
         left=now.balance,
         unbilled=now.tidy(minus(billed.drawn, now.drawn)),
-        available=billed.balance,
+        available=minus(now.balance, now.balance) if now.awaits_payment else billed.balance,
         runs_out=_runs_out(billed, wallets, at) if state == "valid" and billed.balance else None,
     )
 

@@ -82,7 +82,7 @@ def _empty(step: Step, grant_id: int, customer: Customer, now: datetime) -> Gran
         expired=nothing,
         revoked=nothing,
         alert_below=nothing,
-        tax=customer.tax,
+        tax=None,
         added_at=now,
     )
 

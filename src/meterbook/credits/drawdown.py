@@ -4,7 +4,7 @@ What is drawn depends only on what the charges now are, and never on the order i
 came. So a document does not mend earlier draws: it takes them back, and draws them all again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from itertools import groupby
 from operator import itemgetter
@@ -14,9 +14,11 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import EXACT, ZERO, minus, total
 from meterbook.core.money import Currency
+from meterbook.core.tax import Tax, category_of
 from meterbook.credits import drawdown_0001
 from meterbook.credits.payable import Payable
-from meterbook.credits.wallet import Charge, CreditGrant, Wallet
+from meterbook.credits.wallet import Allocation, Charge, CreditGrant, Wallet
+from meterbook.rating.tax_categories import with_standard
 
 
 class Draw(Struct, frozen=True):
@@ -24,6 +26,7 @@ class Draw(Struct, frozen=True):
     charge: Charge
     amount: Decimal  # the money that comes off the charge; negative where it goes back
     drawn: Decimal  # what comes off the grant
+    tax: Tax
     is_overage: bool = False  # then it adds to the charge, and draws nothing
 
 
@@ -38,8 +41,9 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
     latest = {its.key: its for its in (*(old.charge for old in wallet.allocations), *charges)}
     grants = {grant.id: grant for grant in (*wallet.grants, *wallet.revised)}
     grants = dict(sorted(grants.items(), key=lambda pair: pair[1].order))
+    voided = {old.charge.key: old.voided for old in wallet.allocations}
     payables = [
-        Payable(charge, grants.values(), currency)
+        Payable(charge, grants.values(), currency, voided.get(charge.key, ZERO))
         for charge in sorted(latest.values(), key=lambda charge: charge.order)
     ]
     due_together = [[*some] for _, some in groupby(payables, lambda its: its.due)]
@@ -96,21 +100,35 @@ def draws(before: Wallet, after: Wallet) -> list[Draw]:
     for wallet, combine in ((before, EXACT.subtract), (after, EXACT.add)):
         for allocation in wallet.allocations:
             charge = allocation.charge
-            parts = [
-                (key, allocation.paid_by(key), n, False) for key, n in allocation.drawn.items()
-            ]
-            parts += ((key, minus(ZERO, n), ZERO, True) for key, n in allocation.overage.items())
-            for key, paid, drawn, is_overage in parts:
-                which = charge.key, before.redraws or charge.tax, key, is_overage
-                old = moved.get(which) or Draw(grants[key], charge, ZERO, ZERO)
+            for key, category, paid, drawn, is_overage in _parts(allocation):
+                tax = charge.categories[category].tax if category else charge.tax
+                which = charge.key, before.redraws or tax, key, is_overage, category
+                old = moved.get(which) or Draw(grants[key], charge, ZERO, ZERO, tax)
                 amounts = combine(old.amount, paid), combine(old.drawn, drawn)
-                moved[which] = Draw(grants[key], charge, *amounts, is_overage)
+                moved[which] = Draw(grants[key], charge, *amounts, tax, is_overage)
     return sorted(
         (draw for draw in moved.values() if draw.amount or draw.drawn),
         key=lambda draw: (
             draw.charge.period_key,
             draw.is_overage,
             draw.grant.order,
+            category_of(draw.tax) or "",
             draw.charge.key,
         ),
     )
+
+
+def _parts(allocation: Allocation) -> Iterator[tuple[int, str | None, Decimal, Decimal, bool]]:
+    """For each grant and tax category: the money, what was drawn, and whether it is overage."""
+    for key, drawn in allocation.drawn.items():
+        paid = allocation.paid_by(key)
+        parts = with_standard(paid, allocation.paid_categories.get(key, {}))
+        first = next((category for category, part in parts.items() if part), None)
+        for category, part in parts.items():
+            own = part if paid == drawn else drawn if category == first else ZERO
+            yield key, category, part, own if parts.keys() != {None} else drawn, False
+    for key, extra in allocation.overage.items():
+        for category, part in with_standard(
+            extra, allocation.overage_categories.get(key, {})
+        ).items():
+            yield key, category, minus(ZERO, part), ZERO, True

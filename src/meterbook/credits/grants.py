@@ -18,6 +18,7 @@ from meterbook.core import codec
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import FOREVER
+from meterbook.core.tax import Tax
 from meterbook.credits.wallet import BilledSoFar, Charge, CreditGrant
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import Item
@@ -39,7 +40,7 @@ Holder = tuple[str, str]
 class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     customer: str
     currency: str
-    tax: Decimal | None  # the rate that it was sold at
+    tax: Tax  # that it was sold with
     alert_below: Decimal
     added_at: datetime
     reason: str
@@ -74,6 +75,10 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     def is_by_hand(self) -> bool:
         """Whether a person added it. Any other follows from the customer's terms."""
         return self.subscription_id is None and self.step is None
+
+    @property
+    def can_expire(self) -> bool:
+        return not (self.is_postpaid or self.awaits_payment)
 
     @property
     def unit(self) -> str:
@@ -174,7 +179,7 @@ def save(tx: Connection, changed: Iterable[Grant]) -> None:
         {
             "id": grant.id,
             "customer": grant.customer,
-            "lapses_at": grant.expires if grant.balance and not grant.is_postpaid else None,
+            "lapses_at": grant.expires if grant.balance and grant.can_expire else None,
             "recurring_until": None if grant.subscription_id is None else grant.expires,
             "commitment": grant.step and grant.step.name,
             "body": codec.encode(grant),

@@ -10,10 +10,11 @@ from itertools import pairwise
 from msgspec import Struct
 
 from meterbook.catalog.credit_terms import CreditScope
-from meterbook.core.decimals import ZERO, minus, total, trimmed
+from meterbook.core.decimals import ZERO, minus, negated, summed, total, trimmed
 from meterbook.core.money import Currency, percent_of
 from meterbook.credits.wallet import Allocation, Charge, CreditGrant, earned_by
 from meterbook.rating.months import Earned, ScopedUsage
+from meterbook.rating.tax_categories import by_category, named_parts, with_standard
 
 
 class _Piece(Struct, gc=False):
@@ -22,6 +23,8 @@ class _Piece(Struct, gc=False):
     start: datetime
     grants: set[int]
     unpaid: Decimal
+    # By tax category, what is unpaid of it and of the pieces of the same usage at other times.
+    categories: dict[str | None, Decimal]
     credits: Decimal = ZERO  # the same, where it is priced in them
     is_usage: bool = False
     topped_up: Decimal = ZERO  # what top-ups have paid of it, which is spend like any other
@@ -56,15 +59,24 @@ class _Piece(Struct, gc=False):
 
 
 class Payable:
-    def __init__(self, charge: Charge, grants: Iterable[CreditGrant], currency: Currency) -> None:
+    def __init__(
+        self, charge: Charge, grants: Iterable[CreditGrant], currency: Currency, voided: Decimal
+    ) -> None:
         self._charge, self._currency, self._top_up = charge, currency, charge.top_up
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
-        self.allocation, self.due = Allocation(charge, {}, {}, {}), charge.order[:2]
+        self._voided = left = max(ZERO, min(voided, charge.after))
+        # Usage that comes back after it was taken away is new. A fee that comes back is not.
+        self.allocation = Allocation(charge, voided=voided if charge.plan else self._voided)
+        self.due = charge.order[:2]
         self._by_scope = defaultdict[CreditScope | None, list[CreditGrant]](list)
         for grant in self._grants.values():
             self._by_scope[grant.scope].append(grant)
         self._pieces = defaultdict[int, list[_Piece]](list)  # by grant
         for piece in sorted(self._cut(), key=lambda piece: piece.order):
+            if left:  # a postpaid commitment still counts it, or a void would raise its true-up
+                piece.topped_up = piece.take_money(left)
+                self._in_categories(piece, piece.topped_up)
+                left = minus(left, piece.topped_up)
             for key in piece.grants:
                 self._pieces[key].append(piece)
         self._paid: dict[Decimal, Decimal] = {}  # by the floor of the grants that paid it
@@ -86,15 +98,31 @@ class Payable:
                 self._paying_for(usage),
                 by_piece(usage.amount, usage.earned),
                 by_piece(usage.credits, usage.credits_earned, is_money=False),
+                with_standard(usage.amount, usage.categories),
             )
             for usage in charge.scoped
         ]
+        others = summed(
+            {category: its.after for category, its in charge.by_category.items()},
+            *(negated(categories) for *_, categories in scoped),
+        )
         for place, start in enumerate(edges[:-1]):
             valid = {key for key in windows if windows[key].holds(start)}
-            for paying, money, credits in scoped:
-                yield _Piece(start, valid & paying, money[place], credits[place], is_usage=True)
-            rest = minus(whole[place], total(money[place] for _, money, _ in scoped))
-            yield _Piece(start, {key for key in valid if not grants[key].scope}, rest)
+            for paying, money, credits, categories in scoped:
+                yield _Piece(start, valid & paying, money[place], categories, credits[place], True)
+            rest = minus(whole[place], total(money[place] for _, money, *_ in scoped))
+            yield _Piece(start, {key for key in valid if not grants[key].scope}, rest, others)
+
+    def _in_categories(self, piece: _Piece, money: Decimal) -> dict[str | None, Decimal]:
+        """Money that has come off a piece comes off its tax categories in proportion."""
+        if not (money and self._charge.categories):
+            return {}
+        parts = by_category(self._currency, money, piece.categories)
+        piece.categories.update(summed(piece.categories, negated(parts)))
+        return parts
+
+    def _named(self, amount: Decimal, parts: list[dict[str | None, Decimal]]) -> dict[str, Decimal]:
+        return named_parts(by_category(self._currency, amount, summed(*parts)))
 
     def _paying_for(self, usage: ScopedUsage) -> set[int]:
         """A commitment is the whole company's, whether or not other credit is pooled."""
@@ -127,7 +155,7 @@ class Payable:
             if grant.in_credits
             else ZERO
         )
-        left, paid = amount, ZERO
+        left, paid, parts = amount, ZERO, []
         for piece in pieces:
             if grant.is_postpaid:
                 drawn, money = piece.take_spend(left), ZERO
@@ -136,26 +164,34 @@ class Payable:
             else:
                 drawn = money = piece.take_money(left)
             left, paid = minus(left, drawn), total([paid, money])
+            parts.append(self._in_categories(piece, money))
             if not (grant.free or grant.step):
                 piece.topped_up = total([piece.topped_up, money])
         self.allocation.drawn[grant.id] = grant.tidy(amount)
         if grant.in_credits or grant.is_postpaid:
             self.allocation.paid[grant.id] = self._currency.round(max(ZERO, min(paid, room)))
+        if any(parts):
+            paid = self.allocation.paid_by(grant.id)
+            self.allocation.paid_categories[grant.id] = self._named(paid, parts)
         floor = grant.floor(self._charge)
         self._paid[floor] = total([self.allocation.paid_by(grant.id)], self._paid.get(floor, ZERO))
 
     def charge_overage(self, grant: CreditGrant, percent: Decimal) -> None:
         """Once all grants have paid: on the usage that this one would have, had it been larger."""
-        pieces, unpaid = self._pieces[grant.id], ZERO
+        pieces, unpaid, parts = self._pieces[grant.id], ZERO, []
         net = total(piece.unpaid for piece in pieces)  # negative usage may leave nothing beyond it
         for piece in (piece for piece in pieces if piece.is_usage):
-            unpaid = total([unpaid, piece.take_money(minus(net, unpaid))])
+            money = piece.take_money(minus(net, unpaid))
+            unpaid = total([unpaid, money])
+            parts.append(self._in_categories(piece, money))
         extra = self._currency.round(percent_of(unpaid, percent) - Fraction(unpaid))
         # It counts toward a minimum, so as much of it as the top-up is has been charged already.
         covered = min(extra, self._top_up)
         self._top_up = minus(self._top_up, covered)
         if extra := minus(extra, covered):
             self.allocation.overage[grant.id] = extra
+            if any(parts):
+                self.allocation.overage_categories[grant.id] = self._named(extra, parts)
 
     def _room(self, grant: CreditGrant) -> Decimal:
         """What is unpaid of the part that was billed while the grant was there."""

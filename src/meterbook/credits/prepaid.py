@@ -25,13 +25,14 @@ from meterbook.core.errors import Fields, InvalidTerms, Refused, check_options
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span, day_of
+from meterbook.core.tax import as_added, is_included, rates_of, tax_on
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.credits.statements import GrantStatement, statement
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.documents import one_offs
-from meterbook.invoicing.documents.inputs import Item
+from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
     UnitOfWork,
@@ -61,6 +62,7 @@ class GrantOptions(TypedDict, total=False):
     where: Mapping[str, str | Sequence[str]] | None
     children: str | Sequence[str] | None  # it pays only for their usage
     priority: int | None  # the lowest pays first
+    when_paid: bool | None  # it pays for nothing until its invoice has been paid
     idempotency_key: IdempotencyKey | None
 
 
@@ -85,6 +87,8 @@ class Prepaid:
             raise Refused("a grant is free or carried over, and not both")
         if how.get("description") and (how.get("free") or how.get("carried_over")):
             raise Refused("a description is for the invoice, and this grant has none")
+        if how.get("when_paid") and (how.get("free") or how.get("carried_over")):
+            raise Refused("this grant has no invoice, so there is no payment to wait for")
         if amount is None and how.get("credits") is None:
             raise Refused("give ", Fields("amount"), " or ", Fields("credits"))
         if amount is not None and how.get("credits") is not None and how.get("free"):
@@ -129,6 +133,7 @@ class Prepaid:
 
 def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = None) -> Grant:
     """Store a new grant, and invoice it if it is sold. `words` are for the invoice."""
+    grant, included = _less_included_tax(grant)
     what = f"{plain(grant.amount)} {grant.unit} for {grant.customer}"
     summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
     log.decide(unit.tx, grants.GRANTING, summary, grant.reason, grant=grant)
@@ -139,9 +144,20 @@ def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = N
             last_day = day_of(grant.expires - MICROSECOND, unit.account.customer.zone)
             about += f", valid through {last_day}"
         sale = Item("prepaid", grant.id, about, grant.cost or grant.amount, grant.tax)
-        grant = replace(grant, invoice=_bill(unit, grant, sale))
+        grant = replace(grant, invoice=_bill(unit, grant, sale, *included))
     grants.save(unit.tx, [grant])
     return grant
+
+
+def _less_included_tax(grant: Grant) -> tuple[Grant, list[FixedTax]]:
+    """Where its price includes tax, only the rest is deferred, and is earned as it is drawn."""
+    if grant.free or not is_included(grant.tax):
+        return grant, []
+    price, tax = grant.cost or grant.amount, as_added(grant.tax) or ZERO
+    amounts = tax_on(Currency.of(grant.currency), price, grant.tax).values()
+    cost, by_rate = minus(price, total(amounts)), dict(zip(rates_of(tax), amounts, strict=True))
+    fixed = FixedTax.of((ChargeKey("grant", grant.id), tax), cost, by_rate)
+    return replace(grant, cost=cost, tax=tax), [fixed]
 
 
 def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOptions) -> Grant:
@@ -186,7 +202,8 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         drawn=nothing,
         expired=nothing,
         revoked=nothing,
-        tax=customer.tax,
+        tax=unit.snapshot.taxes.for_account(unit.account, currency, unit.snapshot.now),
+        awaits_payment=bool(how.get("when_paid")),
         alert_below=(
             currency.round(percent_of(size, grants.LOW_PERCENT))
             if low is None
@@ -265,7 +282,7 @@ def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
     )
 
 
-def _bill(unit: UnitOfWork, grant: Grant, item: Item) -> str:
+def _bill(unit: UnitOfWork, grant: Grant, item: Item, *fixed: FixedTax) -> str:
     customer, currency = unit.account.customer, Currency.of(grant.currency)
     inputs = inputs_of(unit.snapshot, customer, currency, "prepaid", item)
-    return unit.issue(replace(inputs, amends=grant.invoice))
+    return unit.issue(replace(inputs, amends=grant.invoice, fixed_tax=fixed))

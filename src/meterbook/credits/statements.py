@@ -135,7 +135,10 @@ def _all_movements(
     yield from (draws := [movement for movement in moved if movement.kind == "draw"])
     left = grant.refunded  # any later credit note is for its revocation
     for refund in (movement for movement in moved if movement.kind == "refund"):
-        if left > 0:
+        if left > 0 and grant.cost is not None:  # only a void refunds it, and then all of it
+            yield replace(refund, amount=left.copy_negate())
+            left = ZERO
+        elif left > 0:
             yield refund
             left = total([left, refund.amount])
     last = max((draw.at for draw in draws), default=grant.valid.start)

@@ -1,5 +1,6 @@
 """A customer's grants, the charges that they may pay, and what each has paid."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -14,6 +15,7 @@ from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.instants import EPOCH, FOREVER, to_micros
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
+from meterbook.core.tax import Tax
 from meterbook.rating.months import Billed, Earned, Months, ScopedUsage
 
 # A period's start, its subscription, and the plan of a fee in advance or else "".
@@ -22,13 +24,21 @@ AllocationKey = tuple[datetime, int, str]
 ALL_OF_IT = Decimal("Infinity")
 
 
+class CategoryCharge(Struct, frozen=True):
+    """The part of a charge that is in a tax category of its own."""
+
+    tax: Tax
+    before: Decimal
+    after: Decimal
+
+
 class Charge(Struct, frozen=True, omit_defaults=True):
     """What a period has been billed in all, before tax: until a document, and with it."""
 
     subscription_id: int
     period: Span
     label: str
-    tax: Decimal | None
+    tax: Tax  # of all that is not in `categories`
     before: Decimal
     after: Decimal
     months: Months = {}  # `after`, by the month that earned it; none until the period has closed
@@ -36,6 +46,7 @@ class Charge(Struct, frozen=True, omit_defaults=True):
     plan: str | None = None  # if it is only this plan's fee in advance
     scoped: tuple[ScopedUsage, ...] = ()
     top_up: Decimal = ZERO  # to a minimum
+    categories: dict[str, CategoryCharge] = {}
 
     @classmethod
     def of(cls, subscription_id: int, terms: Terms, before: Billed, after: Billed) -> "Charge":
@@ -47,6 +58,13 @@ class Charge(Struct, frozen=True, omit_defaults=True):
             earned=after.earned,
             scoped=after.scoped,
             top_up=after.top_up,
+            categories={
+                name: CategoryCharge(
+                    terms.tax_of(name),
+                    *(side.categories.get(name, ZERO) for side in (before, after)),
+                )
+                for name in before.categories | after.categories
+            },
         )
 
     @classmethod
@@ -59,6 +77,20 @@ class Charge(Struct, frozen=True, omit_defaults=True):
             sides = (side.fees.get(plan, Billed()) for side in (before, after))
             parts.append(replace(cls.of(subscription_id, terms, *sides), plan=plan))
         return parts
+
+    @property
+    def by_category(self) -> dict[str | None, CategoryCharge]:
+        """All of it. None is the standard category."""
+        own = self.categories.values()
+        before, after = total(its.before for its in own), total(its.after for its in own)
+        standard = CategoryCharge(self.tax, minus(self.before, before), minus(self.after, after))
+        return dict([(None, standard), *self.categories.items()])
+
+    def with_taxes(self, taxes: Mapping[str | None, Tax]) -> "Charge":
+        """By category. One that is left out keeps its tax."""
+        own = self.categories.items()
+        categories = {name: replace(its, tax=taxes.get(name, its.tax)) for name, its in own}
+        return replace(self, tax=taxes.get(None, self.tax), categories=categories)
 
     @property
     def period_key(self) -> tuple[datetime, int]:
@@ -143,6 +175,7 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cost: Decimal | None = None  # what it was sold for, where that is not its amount
     step: CommitmentStep | None = None
     rolled_over: Decimal = ZERO
+    awaits_payment: bool = False  # it pays for nothing until its own invoice has been paid
 
     @property
     def is_postpaid(self) -> bool:
@@ -223,6 +256,7 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def may_pay(self, charge: Charge) -> bool:
         return (
             self.covers(charge.period)
+            and not self.awaits_payment
             and self.subscription_id in (None, charge.subscription_id)
             and not (self.scope and charge.plan)
             and self.floor(charge) < self.ceiling(charge)
@@ -237,6 +271,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     paid: dict[int, Decimal] = {}  # the money that came off the charge, where that is not `drawn`
     overage: dict[int, Decimal] = {}  # what usage beyond a commitment costs above its usual price
     floors: dict[int, Decimal] = {}  # only in format 0001: what was unpaid when each was added
+    # The parts of `paid_by` and of `overage` that are in tax categories of their own.
+    paid_categories: dict[int, dict[str, Decimal]] = {}
+    overage_categories: dict[int, dict[str, Decimal]] = {}
+    voided: Decimal = ZERO  # so much of the charge was on void invoices, and no grant pays that
 
     def paid_by(self, grant: int) -> Decimal:
         return self.paid.get(grant, self.drawn.get(grant, ZERO))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from datetime import datetime
+from decimal import Decimal
 from itertools import count
 
 from msgspec.structs import asdict, replace
@@ -68,6 +69,43 @@ class Wallets:
             wallet := self.wallet_for(holder, inputs.parts, revised)
         ):
             return inputs
+        return self._with_wallet(inputs, wallet)
+
+    def drawing_again(
+        self, inputs: InvoiceInputs, charges: Sequence[Charge], only_those: bool = False
+    ) -> InvoiceInputs:
+        """For a document that bills nothing: what grants now pay of charges, and of later ones."""
+        holder = inputs.heading.customer, inputs.heading.currency.code
+        if holder not in self.grants or not (wallet := self.wallet_for(holder, charges)):
+            return inputs
+        if only_those:
+            keys = {charge.key for charge in charges}
+            own = tuple(its for its in wallet.allocations if its.charge.key in keys)
+            wallet = replace(wallet, allocations=own)
+        return self._with_wallet(inputs, wallet)
+
+    def mark_voided(self, holder: Holder, amounts: Mapping[AllocationKey, Decimal]) -> None:
+        for key, old in self._known(holder, amounts):
+            voided = total([old.voided, max(amounts[key], ZERO)])
+            self._put_allocation(holder, replace(old, voided=voided))
+
+    def retax(self, holder: Holder, charges: Mapping[AllocationKey, Charge]) -> None:
+        for key, old in self._known(holder, charges):
+            taxes = {name: its.tax for name, its in charges[key].by_category.items()}
+            self._put_allocation(holder, replace(old, charge=old.charge.with_taxes(taxes)))
+
+    def _known(
+        self, holder: Holder, keys: Iterable[AllocationKey]
+    ) -> list[tuple[AllocationKey, Allocation]]:
+        known = self._allocations[holder]
+        return [(key, known[key]) for key in keys if key in known]
+
+    def _put_allocation(self, holder: Holder, allocation: Allocation) -> None:
+        key = allocation.charge.key
+        self._allocations[holder][key] = self._changed_allocations[holder, key] = allocation
+
+    def _with_wallet(self, inputs: InvoiceInputs, wallet: Wallet) -> InvoiceInputs:
+        holder = inputs.heading.customer, inputs.heading.currency.code
         inputs, before = replace(inputs, wallet=wallet), dict(self.grants[holder])
         self.keep(holder, inputs.wallet_after)
         items = tuple(_consequences(before, self.grants[holder].values(), inputs.heading.currency))
@@ -112,7 +150,7 @@ class Wallets:
                     expired=nothing,
                     revoked=nothing,
                     alert_below=nothing,
-                    tax=terms.tax,
+                    tax=None,
                     added_at=now,
                 )
             )
@@ -143,7 +181,7 @@ class Wallets:
         """Those that were billed when no grant could pay for them, and that one now may."""
         known = self._allocations[holder]
         for charge in (charge for charge in charges if charge.key not in known):
-            known[charge.key] = self._changed_allocations[holder, charge.key] = Allocation(charge)
+            self._put_allocation(holder, Allocation(charge))
 
     def wallet_for(
         self, holder: Holder, charges: Sequence[Charge], revised: Sequence[Grant] = ()
@@ -187,8 +225,8 @@ class Wallets:
             if (grant := replace(held[paying.id], **asdict(paying))) != held[grant.id]:
                 self.put(grant)
         for allocation in after.allocations:
-            if allocation != known.get(key := allocation.charge.key):
-                known[key] = self._changed_allocations[holder, key] = allocation
+            if allocation != known.get(allocation.charge.key):
+                self._put_allocation(holder, allocation)
 
     def save(self, tx: Connection) -> None:
         grants.save(tx, self._changed_grants.values())

@@ -18,6 +18,8 @@ Topic = Literal[
     "invoice.ready",
     "invoice.blocked",
     "invoice.paid",
+    "invoice.overdue",
+    "payment.failed",
     "review.opened",
     "alert.fired",
     "alert.resolved",

@@ -21,7 +21,7 @@ from meterbook.events.store.changes import Move
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents.inputs import RatedPeriod
 from meterbook.metering.billability import Bounds, Waiver, billable_among
-from meterbook.rating.lines import Line, top_up_in
+from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, Months, ScopedUsage
 from meterbook.storage import checked
 from meterbook.storage.schema import periods
@@ -94,7 +94,7 @@ class ClosedPeriod(Struct, frozen=True, kw_only=True):
     @property
     def as_billed(self) -> Billed:
         parts = self.billed_earned, self.billed_fees, self.billed_scoped
-        return Billed(self.billed_amount, *parts, top_up_in(self.billed))
+        return replace(Billed.of(self.billed, *parts), amount=self.billed_amount)
 
     @property
     def billed_terms(self) -> Terms:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Set
 from datetime import datetime
+from functools import cached_property
 from typing import TypeVar
 
 from msgspec import Struct
@@ -11,6 +12,7 @@ from sqlalchemy import Connection
 
 from meterbook.accounts import account_store, external_ids
 from meterbook.accounts.account import Account
+from meterbook.accounts.taxes import Taxes
 from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
@@ -34,7 +36,7 @@ class VersionConflict(Exception):
     """Another writer changed what a piece of work was based on. It must start again."""
 
 
-class Snapshot(Struct, frozen=True):
+class Snapshot(Struct, frozen=True, dict=True):
     now: datetime
     head: Head
     view: View
@@ -82,6 +84,10 @@ class Snapshot(Struct, frozen=True):
             external_ids.claimed_by(account.customer for account in accounts.values()),
             Positions(None, ()),
         )
+
+    @cached_property
+    def taxes(self) -> Taxes:
+        return Taxes(self.catalog)
 
     def accounts(
         self,

@@ -6,11 +6,12 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
-from meterbook.core.decimals import ZERO, minus
+from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.periods import Span, month_of
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice
-from meterbook.ledger.grant_moves import grant_moves
+from meterbook.ledger.grant_moves import Move, grant_moves
+from meterbook.ledger.included_tax import included_tax_moves
 from meterbook.ledger.journal import JournalEntry, Origin, Posting
 from meterbook.ledger.locks import Locks
 from meterbook.rating.advance import amount_of
@@ -34,28 +35,51 @@ def postings_of(inputs: InvoiceInputs, invoice: Invoice, locks: Locks) -> Iterat
         period_end=invoice.period_end,
     )
     yield owed
-    for section in inputs.sections:
-        own = replace(owed, subscription_id=section.subscription_id)
-        for posting in _credited(section, own, locks):
+    if inputs.purpose == "write_off":
+        yield replace(owed, account="bad_debt", amount=minus(ZERO, invoice.subtotal))
+    else:
+        for posting in _subtotal(inputs, invoice, owed, locks):
             yield (
                 posting if inputs.cancels else replace(posting, amount=minus(ZERO, posting.amount))
             )
-    if invoice.tax:
-        yield replace(owed, account="tax", amount=minus(ZERO, invoice.tax))
+    for name, amount in summed(*({tax.name: tax.amount} for tax in invoice.taxes)).items():
+        if amount:
+            yield replace(owed, account="tax", tax_rate=name, amount=minus(ZERO, amount))
+    if invoice.rounding:
+        yield replace(owed, account="rounding", amount=minus(ZERO, invoice.rounding))
+
+
+def _subtotal(
+    inputs: InvoiceInputs, invoice: Invoice, owed: Posting, locks: Locks
+) -> Iterator[Posting]:
+    """Where it goes, each with the amount to credit."""
+    for section in inputs.sections:
+        yield from _credited(section, replace(owed, subscription_id=section.subscription_id), locks)
+    if included := [tax.amount for tax in invoice.taxes if tax.is_included]:
+        in_all = minus(ZERO, total(included)) if inputs.cancels else total(included)
+        yield from (_moved(move, owed, locks) for move in included_tax_moves(inputs, in_all))
+
+
+def _moved(move: Move, owed: Posting, locks: Locks) -> Posting:
+    return replace(
+        owed,
+        subscription_id=move.subscription_id,
+        account="revenue" if move.month else "deferred",
+        origin=move.origin,
+        amount=move.amount,
+        period_start=move.period.start,
+        period_end=move.period.end,
+        usage_month=move.month or None,
+        month=locks.recognizing(move.month) if move.month else None,
+    )
 
 
 def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Posting]:
-    """Where the subtotal goes, each with the amount to credit."""
-
     def deferred(origin: Origin, period: Span, amount: Decimal) -> Posting:
-        within = replace(owed, period_start=period.start, period_end=period.end)
-        return replace(within, account="deferred", origin=origin, amount=amount)
+        return earned(origin, period, amount, "")
 
     def earned(origin: Origin, period: Span, amount: Decimal, month: str) -> Posting:
-        posting = deferred(origin, period, amount)
-        return replace(
-            posting, account="revenue", usage_month=month, month=locks.recognizing(month)
-        )
+        return _moved(Move(origin, owed.subscription_id, period, amount, month), owed, locks)
 
     for rated_period in inputs.rated_periods:
         period = rated_period.terms.period
@@ -73,12 +97,7 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
         )
     if inputs.advance_after:
         yield deferred("advance", inputs.advance_after.period, amount_of(inputs.advance_after))
-    for move in grant_moves(inputs):
-        if move.month:
-            posting = earned(move.origin, move.period, move.amount, move.month)
-        else:
-            posting = deferred(move.origin, move.period, move.amount)
-        yield replace(posting, subscription_id=move.subscription_id)
+    yield from (_moved(move, owed, locks) for move in grant_moves(inputs))
     for item in inputs.items:
         if item.against and item.deferred:
             origin: Origin = "interim" if item.kind == "interim" else "one_off"
@@ -87,6 +106,9 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
         elif item.kind in ("manual", "offset"):
             for month, amount in _months_of(inputs, item).items():
                 yield earned("one_off", inputs.heading.period, amount, month)
+        elif item.kind == "void":
+            for month, amount in item.months.items():
+                yield earned("void", inputs.heading.period, amount, month)
         elif item.kind == "prepaid":
             yield deferred("grant", inputs.heading.period, item.amount)
 

@@ -12,10 +12,10 @@ from sqlalchemy import Connection, select
 from meterbook.core import decimals
 from meterbook.core.decimals import ZERO, minus, plain
 from meterbook.core.errors import Damaged, quoted
+from meterbook.core.ledger_accounts import LedgerAccount
 from meterbook.storage import rows
 from meterbook.storage.schema import entries
 
-Account = Literal["receivable", "deferred", "revenue", "tax", "carried_over"]
 # Why revenue was earned, or was deferred.
 Origin = Literal[
     "rating",
@@ -28,6 +28,12 @@ Origin = Literal[
     "overage",
     "true_up",
     "interim",
+    "included_tax",
+    "void",
+    "payment",
+    "refund",
+    "chargeback",
+    "reversal",
 ]
 
 _WORDS = {
@@ -40,6 +46,7 @@ _WORDS = {
     "overage": "overage",
     "true_up": "true-up",
     "interim": "interim invoice",
+    "included_tax": "tax in the price",
 }
 
 
@@ -50,7 +57,7 @@ class Posting(Struct, frozen=True, kw_only=True):
     booked_at: datetime
     customer: str
     subscription_id: int
-    account: Account
+    account: LedgerAccount
     origin: Origin | None = None
     currency: str
     amount: Decimal  # a debit; negative for a credit
@@ -61,6 +68,7 @@ class Posting(Struct, frozen=True, kw_only=True):
     # catch-up, which is revenue for a month that was already locked.
     usage_month: str | None = None
     month: str | None = None
+    tax_rate: str | None = None  # on tax: the name of its rate, if that has one
 
     @property
     def debit(self) -> Decimal | None:
@@ -75,7 +83,7 @@ class Posting(Struct, frozen=True, kw_only=True):
         if self.month != self.usage_month:
             return f"catch-up in {self.month} for {self.usage_month}"
         if self.origin != "rating":
-            return _WORDS.get(self.origin or "", "")
+            return _WORDS.get(self.origin or "", self.origin or self.tax_rate or "")
         return f"{'adjustment' if self.adjustment_for_period else 'usage'} for {self.month}"
 
 
@@ -95,7 +103,7 @@ class JournalEntry(Struct, frozen=True):
             )
 
     @classmethod
-    def transfer(cls, debit: Posting, to: Account, **differences: Any) -> "JournalEntry":
+    def transfer(cls, debit: Posting, to: LedgerAccount, **differences: Any) -> "JournalEntry":
         """The debit, and the same amount credited to another account."""
         credit = replace(debit, account=to, amount=minus(ZERO, debit.amount), **differences)
         return cls((debit, credit))

@@ -4,7 +4,11 @@ import re
 from collections.abc import Sequence
 from datetime import UTC
 
+from msgspec.structs import asdict
+
 from meterbook.accounts.terms import open_periods
+from meterbook.catalog import catalog_store
+from meterbook.catalog.model import Catalog
 from meterbook.core import names
 from meterbook.core.display import some
 from meterbook.core.errors import Fields, Refused, quoted
@@ -17,19 +21,35 @@ from meterbook.ledger import journal, locks
 from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Locks
 from meterbook.ledger.revenue import open_accruals
+from meterbook.ledger.tax_report import TaxRow, tax_report
 from meterbook.storage.schema import entries
+
+
+class CodedPosting(Posting, frozen=True, kw_only=True):
+    account_code: str  # in the seller's own ledger; the account's name, where the catalog has none
+
+
+def _coded(posting: Posting, catalog: Catalog) -> CodedPosting:
+    rate = catalog.tax_rates.get(posting.tax_rate or "")
+    code = (rate and rate.account_code) or catalog.account_codes.get(posting.account)
+    return CodedPosting(**asdict(posting), account_code=code or posting.account)
 
 
 class Ledger:
     def __init__(self, log: Log) -> None:
         self._log = log
 
-    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[Posting]:
+    def journal(self, start: When | None = None, end: When | None = None) -> Sequence[CodedPosting]:
         """The entries that were booked from `start` up to `end`."""
         within = [entries.c.booked_at >= instant_of(start)] if start else []
         within += [entries.c.booked_at < instant_of(end)] if end else []
         with self._log.database.read() as tx:
-            return list(journal.booked(tx, *within))
+            catalog = catalog_store.current_catalog(tx)
+            return [_coded(posting, catalog) for posting in journal.booked(tx, *within)]
+
+    def tax_report(self, start: When | None = None, end: When | None = None) -> Sequence[TaxRow]:
+        """Of the documents that were issued from `start` up to `end`."""
+        return tax_report(self._log.database, start, end)
 
     def lock(self, month: str, reason: str, *, force: bool = False) -> None:
         """Fix the revenue of a month and all before it. Later changes go to the month after."""

@@ -40,13 +40,18 @@ class Deferral(Struct):
     billed: Decimal = ZERO
     given_away: Decimal = ZERO  # paid by free grants
     credited: Decimal = ZERO  # by credit notes against its invoice
+    included_tax: Decimal = ZERO  # in what the customer pays of it
     released: Months = {}
     first_month: str = ""  # in which it was first billed, in UTC
+
+    @property
+    def _never_earned(self) -> Decimal:
+        return total([self.given_away, self.credited, self.included_tax])
 
     def not_accruing(self, fees: Terms | None) -> Months:
         """Of what `fees` rate by month, the part that is released already or will never be paid."""
         months = dict(self.released)
-        if fees and self.billed and (unpaid := total([self.given_away, self.credited])):
+        if fees and self.billed and (unpaid := self._never_earned):
             for month, amount in months_of(fees).items():
                 part = fees.currency.round(
                     Fraction(amount) * Fraction(unpaid) / Fraction(self.billed)
@@ -56,7 +61,7 @@ class Deferral(Struct):
 
     def due(self, fees: Terms) -> Months:
         """What each month with no release yet has earned. `fees` may be for part of its time."""
-        net = Fraction(minus(self.billed, total([self.given_away, self.credited])))
+        net = Fraction(minus(self.billed, self._never_earned))
         earned, booked, due = ZERO, total(self.released.values()), {}
         for month, amount in months_of(fees).items() if self.billed else ():
             earned = min(total([amount], earned), self.billed)
@@ -68,7 +73,7 @@ class Deferral(Struct):
 
 def is_about_a_fee(entry: Posting) -> bool:
     return entry.origin == "advance" or (
-        entry.account == "deferred" and entry.origin in ("free_grant", "one_off")
+        entry.account == "deferred" and entry.origin in ("free_grant", "one_off", "included_tax")
     )
 
 
@@ -84,6 +89,8 @@ def deferrals(booked: Iterable[Posting]) -> dict[PeriodKey, Deferral]:
             deferral.given_away = total([entry.amount], deferral.given_away)
         elif entry.origin == "one_off":
             deferral.credited = total([entry.amount], deferral.credited)
+        elif entry.origin == "included_tax":
+            deferral.included_tax = total([entry.amount], deferral.included_tax)
         elif entry.document != _name(entry.subscription_id, entry.period_start):
             deferral.billed = minus(deferral.billed, entry.amount)
     return found
@@ -105,8 +112,8 @@ def release(
     ended = {
         key: inputs
         for inputs in issued
-        if inputs.advance_before
-        and (key := (inputs.subscription_id, inputs.advance_before.period.start)) not in standing
+        if (terms := _deferring(inputs))
+        and (key := (inputs.subscription_id, terms.period.start)) not in standing
     }
     running = {
         key: (terms, month)
@@ -138,6 +145,12 @@ def release(
         summary = f"released fees in advance; periods: {len({leg.document for leg in postings}):,}"
         log.decide(tx, _RELEASE, summary, entries=postings)
         journal.book(tx, made)
+
+
+def _deferring(inputs: InvoiceInputs) -> Terms | None:
+    """The period that it may end a deferral of. An interim invoice defers its included tax."""
+    own = inputs.rated_periods[0].terms if inputs.purpose == "period" else None
+    return inputs.advance_before or (own if own and own.prices_include_tax else None)
 
 
 def _first_month_to_come(
@@ -186,16 +199,17 @@ class _Transfer(Struct, frozen=True):
 
 def _reversed(key: PeriodKey, inputs: InvoiceInputs, held: Deferral) -> Iterator[_Transfer]:
     """Nothing stays deferred for a period that has closed, or that has been taken away."""
-    if not (fees := inputs.advance_before):
+    if not (fees := _deferring(inputs)):
         return
     for month, amount in held.released.items():
         yield _Transfer(key[0], fees, "advance", month, minus(ZERO, amount), is_final=True)
-    if held.credited:
-        today = {month_of(inputs.issued_at, ZoneInfo(fees.timezone)): held.credited.copy_abs()}
-        earned = inputs.rated_periods[0].months if inputs.rated_periods else today
-        over = earned if any(amount > 0 for amount in earned.values()) else today
-        for month, amount in spread(minus(ZERO, held.credited), over, fees.currency).items():
-            yield _Transfer(key[0], fees, "one_off", month, amount, is_final=True)
+    today = {month_of(inputs.issued_at, ZoneInfo(fees.timezone)): Decimal(1)}
+    earned = inputs.rated_periods[0].months if inputs.rated_periods else today
+    over = earned if any(amount > 0 for amount in earned.values()) else today
+    taken_off: dict[Origin, Decimal] = {"one_off": held.credited, "included_tax": held.included_tax}
+    for origin, whole in taken_off.items():
+        for month, amount in spread(minus(ZERO, whole), over, fees.currency).items():
+            yield _Transfer(key[0], fees, origin, month, amount, is_final=True)
 
 
 def _name(subscription_id: int, start: datetime) -> str:

@@ -1,22 +1,24 @@
 """Revenue by the month of the usage."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.terms import elapsed_terms
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.accounts.account import Customer
+from meterbook.accounts.terms import Terms, elapsed_terms
+from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.money import Currency
 from meterbook.core.periods import month_of
+from meterbook.core.tax import Tax, apportioned, included_in
 from meterbook.credits import grants
 from meterbook.credits.projection import OpenPeriod, UnbilledPeriod, as_agreed, project
-from meterbook.credits.wallet import Wallet
+from meterbook.credits.wallet import Allocation, Charge, Wallet
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
@@ -29,8 +31,9 @@ from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Accrual, Locks, load_locks
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import UsageQuery
-from meterbook.rating.months import Months, added
+from meterbook.rating.months import Months, added, spread
 from meterbook.rating.period import rate
+from meterbook.rating.tax_categories import with_standard
 from meterbook.storage.schema import entries, periods
 
 
@@ -184,7 +187,19 @@ def _due(
     for late in rerating.rerate(snapshot.view, earlier):
         before = billed[late.period.key]
         if late.rating.amount != total(before.values()):
-            yield late.period.terms.currency.code, added(before, late.rated_period().months)
+            terms, months = late.period.terms, added(before, late.rated_period().months)
+            yield terms.currency.code, months
+            due = Charge.of(0, terms, late.period.as_billed, late.rated).by_category.values()
+            unpaid = [(minus(its.after, its.before), its.tax) for its in due]
+            yield terms.currency.code, negated(_included_tax(terms.currency, unpaid, months))
+
+
+def _included_tax(
+    currency: Currency, unpaid: Iterable[tuple[Decimal, Tax]], over: Months
+) -> Months:
+    tax = total(map(included_in, apportioned(currency, dict(enumerate(unpaid))).values()))
+    weights = {month: amount.copy_abs() for month, amount in over.items()}
+    return spread(tax, weights, currency) if tax and over else {}
 
 
 def open_accruals(snapshot: Snapshot) -> list[Accrual]:
@@ -201,7 +216,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
         held = releases.deferrals(
             journal.booked(tx, entries.c.origin != "rating", entries.c.booked_at <= now)
         )
-    running = [(subscription, limits.with_scopes(terms)) for subscription, terms in running]
+    running = [(own, limits.with_scopes(_taxed(snapshot, terms))) for own, terms in running]
     queries = [UsageQuery.of(terms, boundaries=limits.boundaries(terms)) for _, terms in running]
     so_far = [
         UnbilledPeriod.of(
@@ -217,7 +232,7 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     ]
     ahead, by_grants = (
         with_seats(view, [terms for _, terms in running]),
-        _by_grants(snapshot, so_far),
+        _not_earned(snapshot, so_far, held),
     )
     return [
         Accrual(
@@ -231,10 +246,19 @@ def open_accruals(snapshot: Snapshot) -> list[Accrual]:
     ]
 
 
-def _by_grants(
-    snapshot: Snapshot, so_far: Sequence[UnbilledPeriod]
+def _taxed(snapshot: Snapshot, terms: Terms) -> Terms:
+    if not terms.prices_include_tax:
+        return terms
+    account = snapshot.stored_accounts.get(terms.customer)
+    return snapshot.taxes.on(terms, account.customer if account else Customer(terms.customer))
+
+
+def _not_earned(
+    snapshot: Snapshot,
+    so_far: Sequence[UnbilledPeriod],
+    held: Mapping[closed_periods.PeriodKey, releases.Deferral],
 ) -> dict[tuple[str, int, datetime], Months]:
-    """What credit takes off each period's revenue, by costing less than it pays; less overage."""
+    """Of each period: what credit pays beyond its cost, less overage; and the tax in the rest."""
     since = min((period.terms.period.start for period in so_far), default=snapshot.now)
     with snapshot.view.database.read() as tx:
         wallets = as_agreed(tx, snapshot, since)
@@ -246,4 +270,21 @@ def _by_grants(
         for move in (*given_away(*sides), *overage(*sides)):
             months = found[customer, move.subscription_id, move.period.start]
             months[move.month] = minus(months.get(move.month, ZERO), move.amount)
+    for period in (period for period in so_far if period.terms.prices_include_tax):
+        terms, key = period.terms, (period.subscription_id, period.terms.period.start)
+        known = {its.charge.key: its for its in wallets.allocations_of(grants.holder_of(terms))}
+        charges = (its for its in period.charges if not (its.plan and held[key].billed))
+        unpaid = [part for its in charges for part in _unpaid(its, known.get(its.key))]
+        tax = _included_tax(terms.currency, unpaid, period.months)
+        found[terms.customer, *key] = summed(found[terms.customer, *key], tax)
     return found
+
+
+def _unpaid(charge: Charge, allocation: Allocation | None) -> Iterator[tuple[Decimal, Tax]]:
+    yield from ((its.after, its.tax) for its in charge.by_category.values())
+    if not allocation:
+        return
+    for grant in allocation.drawn:
+        paid = with_standard(allocation.paid_by(grant), allocation.paid_categories.get(grant, {}))
+        for category, amount in paid.items():
+            yield minus(ZERO, amount), charge.by_category[category].tax

@@ -50,9 +50,8 @@ def issue_interim(log: Log, unit: UnitOfWork, due: InterimDue) -> str | None:
         f"Usage in {terms.label} through {day_of(snapshot.now, customer.zone)};"
         " the period's invoice will list it and take this off"
     )
-    inputs = inputs_of(
-        snapshot, customer, terms.currency, "interim", interim.item(key, words, amount, terms.tax)
-    )
+    item = interim.item(key, words, amount, snapshot.taxes.on(terms, customer, snapshot.now).tax)
+    inputs = inputs_of(snapshot, customer, terms.currency, "interim", item)
     number = unit.issue(replace(inputs, heading=Heading.of(terms), subscription_id=subscription_id))
     deduction = OneOff(
         id=key,

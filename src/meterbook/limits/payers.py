@@ -255,6 +255,7 @@ class Payer(Struct, frozen=True, dict=True):
                 if (
                     grant.balance <= 0
                     or grant.is_postpaid
+                    or grant.awaits_payment
                     or not grant.window(terms.period).holds(self.now)
                     or grant.subscription_id not in (None, period.open.subscription_id)
                 ):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import EXACT, ZERO, minus, plain, total
 from meterbook.credits.grants import Grant
-from meterbook.credits.prepaid import grant_credit, new_grant
+from meterbook.credits.prepaid import GrantOptions, grant_credit, new_grant
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents.standalone import UnitOfWork
 from meterbook.limits.payers import Payer
@@ -33,6 +33,10 @@ def low_balance(payer: Payer) -> LowBalance | None:
     currency, since = period.terms.currency, period.terms.whole_period.start
     if (balance := payer.standing.least_balance(payer.customer.id, currency)) >= rule.below:
         return None
+    if any(
+        its.is_automatic and its.awaits_payment and its.balance for its in payer.grants_for(period)
+    ):
+        return None  # another would only be one more invoice that they have not paid
     added = (its for its in payer.grants_for(period) if its.added_at >= since)
     sold = total(grant.amount for grant in added if grant.is_automatic)
     periods = (its for its in payer.begun if its.terms.currency == currency)
@@ -48,5 +52,7 @@ def low_balance(payer: Payer) -> LowBalance | None:
 def top_up(log: Log, unit: UnitOfWork, low: LowBalance) -> Grant:
     currency = low.period.terms.currency
     reason = f"the balance was down to {plain(currency.round(low.balance))} {currency.code}"
-    grant = new_grant(unit, low.to_sell, reason, {"currency": currency.code})
+    rule = unit.account.customer.top_up
+    how: GrantOptions = {"currency": currency.code, "when_paid": bool(rule and rule.when_paid)}
+    grant = new_grant(unit, low.to_sell, reason, how)
     return grant_credit(log, unit, replace(grant, is_automatic=True), "Automatic top-up")

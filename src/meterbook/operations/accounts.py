@@ -56,6 +56,9 @@ class CustomerDetails(Edit, kw_only=True):
         "features",
         "invoice_threshold",
         "top_up",
+        "country",
+        "locale",
+        "email",
     )
 
     name: Annotated[str | None, about("The name on invoices.")] = None
@@ -65,7 +68,9 @@ class CustomerDetails(Edit, kw_only=True):
     note: Annotated[str | None, about("A note on invoices.")] = None
     hold: Annotated[bool | None, about("Issue nothing to them until released.")] = None
     timezone: Annotated[str | None, about("The zone of their periods.", "ZONE")] = None
-    tax: Annotated[str | None, about("As in 8.5%.", "PERCENT")] = None
+    tax: Annotated[
+        str | None, about("As in 8.5%; or tax rates, as in gst+pst or reverse_charge.", "RATE")
+    ] = None
     spend_thresholds: Annotated[
         list[str] | None,
         about('Announce when a period\'s spend reaches it; "" for none.', "AMOUNT"),
@@ -104,8 +109,18 @@ class CustomerDetails(Edit, kw_only=True):
     ] = None
     top_up: Annotated[
         dict[str, str] | str | None,
-        about('Sell credit when it is low: below, amount and cap; "" for none.', "KEY=AMOUNT"),
+        about(
+            'Sell credit when it is low: below, amount, cap and when_paid; "" for none.',
+            "KEY=VALUE",
+        ),
     ] = None
+    country: Annotated[str | None, about("Of their address, as in DE.", "CODE")] = None
+    locale: Annotated[str | None, about("That of their invoices, as in de or fr_CA.", "LOCALE")] = (
+        None
+    )
+    email: Annotated[str | None, about("Where a payment processor sends invoices.", "ADDRESS")] = (
+        None
+    )
 
     def details(self) -> dict[str, Any]:
         details = {name: getattr(self, name) for name in CustomerDetails.__annotations__}

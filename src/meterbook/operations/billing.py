@@ -6,19 +6,24 @@ from typing import TYPE_CHECKING, Annotated
 from msgspec import Meta
 from msgspec.structs import asdict
 
+from meterbook.core.errors import Fields, Refused
 from meterbook.operations.request import DryRun, OptionalReason, Reason, Request, about
 
 if TYPE_CHECKING:
     from meterbook.books import Books
     from meterbook.events.deduplication.deduplicator import Counts
     from meterbook.invoicing.close.run import Closing
+    from meterbook.invoicing.documents.invoice import Invoice
     from meterbook.invoicing.documents.reissue import Reissued
+    from meterbook.invoicing.documents.voids import Voided
     from meterbook.invoicing.idempotency import IdempotencyKey
     from meterbook.invoicing.late_usage.reprice import Repriced
     from meterbook.invoicing.late_usage.reviews import Review
 
 
 class CloseRequest(Request):
+    added_later = ("customers",)
+
     through: Annotated[
         str | None,
         about("Close all that had ended by then (UTC if it has no offset), with no grace.", "TIME"),
@@ -26,6 +31,9 @@ class CloseRequest(Request):
     force: Annotated[bool, about("Close although a source is behind. Needs a reason.")] = False
     reason: OptionalReason = None
     dry_run: DryRun = False
+    customers: Annotated[
+        list[str] | None, about("Only this customer, and only as their last dry run showed.", "ID")
+    ] = None
 
     def run(self, books: "Books") -> "Closing":
         return books.close(**asdict(self))
@@ -33,9 +41,33 @@ class CloseRequest(Request):
 
 class Reissue(Request):
     reason: Reason
+    retax: Annotated[bool, about("Give it the customer's present tax.")] = False
+    keep_tax: Annotated[bool, about("Keep its tax, although theirs has changed.")] = False
 
     def run(self, books: "Books", number: str) -> "Reissued":
-        return books.reissue(number, self.reason)
+        if self.retax and self.keep_tax:
+            raise Refused("choose one of ", Fields("retax"), " and ", Fields("keep_tax"))
+        return books.reissue(
+            number, self.reason, retax=False if self.keep_tax else self.retax or None
+        )
+
+
+class Void(Request):
+    reason: Reason
+
+    def run(self, books: "Books", number: str) -> "Voided":
+        return books.void(number, self.reason)
+
+
+class WriteOff(Request):
+    reason: Reason
+    amount: Annotated[str | None, about("With tax. Default: all that is open.", "AMOUNT")] = None
+    keep_tax: Annotated[bool, about("Do not reclaim its tax.")] = False
+
+    def run(self, books: "Books", number: str, key: "IdempotencyKey | None" = None) -> "Invoice":
+        from meterbook.invoicing.documents.invoice import Invoice
+
+        return books.once(key, Invoice, partial(books.write_off, number, **asdict(self)))
 
 
 class RepriceRequest(Request):

@@ -69,7 +69,7 @@ class Withdrawal(Request):
 
 
 class NewGrant(Request):
-    added_later = ("credits", "usage_only", "meters", "where", "priority", "children")
+    added_later = ("credits", "usage_only", "meters", "where", "priority", "children", "when_paid")
 
     reason: Reason
     customer: CustomerId
@@ -90,6 +90,7 @@ class NewGrant(Request):
     where: Where = None
     priority: Priority = None
     children: Children = None
+    when_paid: Annotated[bool | None, about("It can be used only once its invoice is paid.")] = None
 
     def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Grant":
         return books.prepaid.add(**asdict(self), idempotency_key=key)

@@ -1,7 +1,7 @@
 """Fees and seats in advance. `rate` knows nothing of them: the close takes them off."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -10,14 +10,15 @@ from msgspec.structs import replace
 
 from meterbook.accounts.terms import Slice, Terms
 from meterbook.catalog.model import Price
-from meterbook.core.decimals import ZERO, total
+from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span
 from meterbook.rating.adjustments import differences
-from meterbook.rating.lines import Line
+from meterbook.rating.lines import Line, in_categories
 from meterbook.rating.months import Billed, Months, by_month, earned_by, finer_slices
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.seats import LevelHistory, change_in_words, levels_in, usage_ahead
+from meterbook.rating.tax_categories import by_category, named_parts
 from meterbook.rating.usage import Usage
 
 
@@ -68,9 +69,10 @@ def billed_ahead(ahead: Terms | None, boundaries: Collection[datetime]) -> Bille
     """Fees are earned by time."""
     if not ahead:
         return Billed()
-    amount, usage = amount_of(ahead), _finer_usage(ahead, ahead.inside(boundaries))
-    earned = earned_by(ahead, usage, amount, boundaries)
-    return Billed(amount, earned, fees_in(ahead, usage, boundaries))
+    rating, usage = rating_of(ahead), _finer_usage(ahead, ahead.inside(boundaries))
+    earned = earned_by(ahead, usage, rating.amount, boundaries)
+    fees = fees_in(ahead, usage, boundaries)
+    return Billed(rating.amount, earned, fees, categories=in_categories(rating.lines))
 
 
 def _finer_usage(ahead: Terms, boundaries: Collection[datetime]) -> Usage:
@@ -90,7 +92,8 @@ def fees_in(terms: Terms, usage: Usage, boundaries: Collection[datetime]) -> dic
     fees = _by_plan(ahead, whole)
     # The discount was rounded as one line, and the plans' parts must add up to what was billed.
     rounded = {plan: currency.round(sum(its.values(), Fraction())) for plan, its in fees.items()}
-    amounts = _shared_out(currency, rate(ahead, whole).amount, rounded)
+    rating = rate(ahead, whole)
+    amounts = _shared_out(currency, rating.amount, rounded)
     coarse, fine = _by_plan(terms, whole), _by_plan(replace(terms, slices=slices), usage)
     found = {}
     for plan, fee in amounts.items():
@@ -106,8 +109,29 @@ def fees_in(terms: Terms, usage: Usage, boundaries: Collection[datetime]) -> dic
             boundary: currency.round(Fraction(amount) * earned / (in_all or 1))
             for boundary, earned in before.items()
         }
-        found[plan] = Billed(amount, earned)
+        categories = summed(
+            _in_categories(currency, fee, plan, rating.lines, len(amounts) == 1),
+            _of_usage(terms, whole, plan, minus(amount, fee)),
+        )
+        found[plan] = Billed(amount, earned, categories=categories)
     return found
+
+
+def _in_categories(
+    currency: Currency, fee: Decimal, plan: str, lines: Sequence[Line], is_alone: bool
+) -> dict[str, Decimal]:
+    if is_alone:
+        return in_categories(lines)
+    weights = summed(*({line.tax_category: line.amount} for line in lines if line.plan == plan))
+    return named_parts(by_category(currency, fee, weights))
+
+
+def _of_usage(terms: Terms, usage: Usage, plan: str, prorated: Decimal) -> dict[str, Decimal]:
+    """The usage that stands in for part of a fee keeps its own tax categories."""
+    if not (prorated and any(part.plan.tax_categories for part in terms.slices)):
+        return {}
+    lines = [line for line in rate(terms, usage).lines if line.kind == "usage"]
+    return _in_categories(terms.currency, prorated, plan, lines, is_alone=False)
 
 
 def _shared_out(
@@ -132,7 +156,11 @@ def _by_plan(terms: Terms, usage: Usage) -> dict[str, dict[Span, Fraction]]:
 
 
 def lines_of(ahead: Terms | None) -> list[Line]:
-    return [replace(line, tax_rate=ahead.tax) for line in rating_of(ahead).lines] if ahead else []
+    return with_taxes(ahead, rating_of(ahead).lines) if ahead else []
+
+
+def with_taxes(terms: Terms, lines: Iterable[Line]) -> list[Line]:
+    return [line.with_tax(terms.tax_of(line.tax_category)) for line in lines]
 
 
 def in_force(ahead: Terms | None, now: datetime) -> list[tuple[object, ...]]:
@@ -154,9 +182,9 @@ def less_advance(
     lines: Sequence[Line], advance_before: Terms | None, advance_after: Terms | None = None
 ) -> Iterator[Line]:
     """The lines, with what was billed in advance taken off. They may be of `advance_after`."""
-    billed = {(line.identity, line.tax_rate): line for line in lines_of(advance_before)}
+    billed = {(line.identity, line.tax): line for line in lines_of(advance_before)}
     for line in lines:
-        if was := billed.pop((line.identity, line.tax_rate), None):
+        if was := billed.pop((line.identity, line.tax), None):
             words = None
             if line.meter and advance_before and advance_after:
                 words = change_in_words(advance_before, advance_after, line.meter)

@@ -7,10 +7,12 @@ from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook.catalog.price_models import PriceModelName
 from meterbook.catalog.tiers import TierUse
-from meterbook.core.decimals import total
+from meterbook.core.decimals import summed, total
+from meterbook.core.tax import Tax, TaxTreatment, percent_in_all
 
 LineKind = Literal[
     "fee",
@@ -23,6 +25,7 @@ LineKind = Literal[
     "true_up",
     "interim",
     "tax",
+    "rounding",
 ]
 
 # In the last row of a breakdown that was too long, this is the value of every dimension.
@@ -97,7 +100,9 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     included: Decimal | None = None
     tiers: tuple[TierUse, ...] = ()
     breakdown: tuple[DimensionUse, ...] = ()
-    tax_rate: Decimal | None = None  # percent
+    tax_rate: Decimal | None = None  # in percent, of all its taxes together
+    tax_treatment: TaxTreatment | None = None  # where there is more to say than that percentage
+    tax_category: str | None = None  # None is the standard one
     plan: str | None = None
     group: str | None = None  # the heading that it goes under, with its meter's other lines
     transactions: Transactions | None = None
@@ -115,6 +120,19 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
         if not (self.adjusted_period or self.advance_period):
             return self.description
         return self.description.partition(": ")[2]
+
+    @property
+    def tax(self) -> Tax:
+        return self.tax_treatment or self.tax_rate
+
+    def with_tax(self, tax: Tax) -> "Line":
+        treatment = tax if isinstance(tax, TaxTreatment) else None
+        return replace(self, tax_rate=percent_in_all(tax), tax_treatment=treatment)
+
+    @property
+    def is_a_charge(self) -> bool:
+        """Or a credit. The other lines are worked out from all such lines of the document."""
+        return self.kind not in ("tax", "rounding")
 
     @property
     def has_whole_breakdown(self) -> bool:
@@ -135,7 +153,8 @@ class Line(Struct, frozen=True, kw_only=True, gc=False):
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for one line in two ratings of a period, unless new terms changed its price."""
-        return self.ref, self.meter, self.plan, self.model, self.unit_price, self.per, self.included
+        price = self.model, self.unit_price, self.per, self.included
+        return self.ref, self.meter, self.plan, *price, self.tax_category
 
 
 def total_of(lines: Iterable[Line]) -> Decimal:
@@ -144,3 +163,8 @@ def total_of(lines: Iterable[Line]) -> Decimal:
 
 def top_up_in(lines: Iterable[Line]) -> Decimal:
     return total_of(line for line in lines if line.kind == "minimum")
+
+
+def in_categories(lines: Iterable[Line]) -> dict[str, Decimal]:
+    """What they come to in each tax category but the standard one."""
+    return summed(*({line.tax_category: line.amount} for line in lines if line.tax_category))

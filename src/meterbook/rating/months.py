@@ -1,7 +1,7 @@
 """Splits a period's rating by when its usage happened: by month, and at other instants."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from meterbook.accounts.terms import Slice, Terms
 from meterbook.catalog.credit_terms import CreditScope
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.instants import MICROSECOND
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span, month_of, split
+from meterbook.rating.lines import Line, in_categories, top_up_in, total_of
 from meterbook.rating.period import rate
 from meterbook.rating.usage import Usage
 
@@ -35,6 +36,7 @@ class ScopedUsage(Struct, frozen=True, omit_defaults=True):
     credits: Decimal = ZERO  # what it comes to in those, if they are all in credits
     credits_earned: Earned = {}
     is_unpooled: bool = False  # it is children's, and their parent's own credit is not for them
+    categories: dict[str, Decimal] = {}  # the parts of it that are in tax categories of their own
 
 
 class Billed(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +45,17 @@ class Billed(Struct, frozen=True, omit_defaults=True):
     fees: dict[str, "Billed"] = {}  # the parts of it that are each plan's fee in advance
     scoped: tuple[ScopedUsage, ...] = ()  # and the parts that limited credit may pay
     top_up: Decimal = ZERO  # and the part that is a top-up to a minimum
+    categories: dict[str, Decimal] = {}  # and those that are in tax categories of their own
+
+    @classmethod
+    def of(
+        cls,
+        lines: Sequence[Line],
+        earned: Earned,
+        fees: dict[str, "Billed"],
+        scoped: tuple[ScopedUsage, ...],
+    ) -> "Billed":
+        return cls(total_of(lines), earned, fees, scoped, top_up_in(lines), in_categories(lines))
 
     def without_fees(self) -> "Billed":
         fees = self.fees.values()
@@ -51,7 +64,8 @@ class Billed(Struct, frozen=True, omit_defaults=True):
             for boundary, amount in self.earned.items()
         }
         amount = minus(self.amount, total(billed.amount for billed in fees))
-        return Billed(amount, earned, scoped=self.scoped, top_up=self.top_up)
+        categories = summed(self.categories, *(negated(billed.categories) for billed in fees))
+        return Billed(amount, earned, {}, self.scoped, self.top_up, categories)
 
 
 def finer_slices(terms: Terms, boundaries: Collection[datetime] = ()) -> list[tuple[int, Slice]]:

@@ -12,6 +12,7 @@ from meterbook.rating.discounts import discount_lines
 from meterbook.rating.lines import Line, LineRef, total_of
 from meterbook.rating.proration import cap_proration, fee_lines
 from meterbook.rating.routed_usage import RoutedUsage
+from meterbook.rating.tax_categories import categorized
 from meterbook.rating.usage import Cell, Usage
 from meterbook.rating.usage_lines import PricedSlice, priced_slices
 
@@ -35,6 +36,7 @@ def rate(terms: Terms, usage: Usage) -> Rating:
     prorated = cap_proration(terms, priced, by_slice)
     lines = [*chain(*by_slice), *discount_lines(terms, by_slice)]
     lines += _minimum_line(terms, total_of(lines))
+    lines = categorized(terms, lines)
     return Rating(tuple(lines), currency.round(total_of(lines)), routed.unpriced(), prorated)
 
 

@@ -14,16 +14,18 @@ from meterbook.core.decimals import ZERO, minus, trimmed
 from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
 from meterbook.rating.advance import fees_in
-from meterbook.rating.lines import Line, top_up_in, total_of
+from meterbook.rating.lines import Line, in_categories, top_up_in, total_of
 from meterbook.rating.months import Billed, ScopedUsage, earned_by, finer_slices
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.routed_usage import RoutedUsage
+from meterbook.rating.tax_categories import by_category, named_parts
 from meterbook.rating.usage import Dimensions, Usage
 from meterbook.rating.usage_lines import priced_slices
 
 Scopes = tuple[CreditScope, ...]
 # By the scopes that take some usage, and then by the span of its slice.
 _Amounts = dict[Scopes, dict[Span, Fraction]]
+_ByCategory = dict[Scopes, dict[str | None, Fraction]]
 
 
 def billed(
@@ -36,13 +38,14 @@ def billed(
         fees_in(terms, finer, boundaries),
         _scoped(terms, usage, finer, rating, terms.inside(boundaries)) if terms.scopes else (),
         top_up_in(rating.lines),
+        in_categories(rating.lines),
     )
 
 
 def _scoped(
     terms: Terms, usage: Usage, finer: Usage, rating: Rating, inside: Sequence[datetime]
 ) -> tuple[ScopedUsage, ...]:
-    money, credits = by_time = _amounts(terms, usage, rating.lines)
+    money, credits, categories = by_time = _amounts(terms, usage, rating.lines)
     if inside:
         cut = replace(terms, slices=tuple(part for _, part in finer_slices(terms, inside)))
         by_time = _amounts(cut, finer, rate(cut, finer).lines)
@@ -56,7 +59,7 @@ def _scoped(
         so_far = rating.amount if is_the_rest else currency.round(exact)
         amount, given = minus(so_far, given), so_far
         in_credits = sum(credits[scopes].values(), Fraction())
-        earned, used = (_parts_by(terms, side[scopes], inside) for side in by_time)
+        earned, used = (_parts_by(terms, side[scopes], inside) for side in by_time[:2])
         found.append(
             ScopedUsage(
                 scopes,
@@ -65,6 +68,7 @@ def _scoped(
                 trimmed(in_credits),
                 {at: trimmed(in_credits * part) for at, part in used.items() if in_credits},
                 "credit" in terms.unpooled and any(scope.children for scope in scopes),
+                named_parts(by_category(currency, amount, categories[scopes])),
             )
         )
     return tuple(part for part in found if part.amount or part.credits)
@@ -84,10 +88,13 @@ def _parts_by(
     }
 
 
-def _amounts(terms: Terms, usage: Usage, lines: Sequence[Line]) -> tuple[_Amounts, _Amounts]:
-    """In money and in credits. Whatever no scope takes is under the empty tuple."""
+def _amounts(
+    terms: Terms, usage: Usage, lines: Sequence[Line]
+) -> tuple[_Amounts, _Amounts, _ByCategory]:
+    """In money, in credits, and by tax category. What no scope takes is under the empty tuple."""
     money: _Amounts = defaultdict(lambda: defaultdict(Fraction))
     credits: _Amounts = defaultdict(lambda: defaultdict(Fraction))
+    categories: _ByCategory = defaultdict(lambda: defaultdict(Fraction))
     every = terms.scopes
     general = tuple(scope for scope in every if not scope.children)
     divides_lines = any(scope.where or scope.children for scope in every)
@@ -110,9 +117,10 @@ def _amounts(terms: Terms, usage: Usage, lines: Sequence[Line]) -> tuple[_Amount
             for scopes, weight in own.items():
                 fraction = share * weight / in_all
                 money[scopes][part.span] += net * fraction
+                categories[scopes][charged.tax_category] += net * fraction
                 if line.credits and any(scope.in_credits for scope in scopes):
                     credits[scopes][part.span] += Fraction(line.credits) * fraction
-    return money, credits
+    return money, credits, categories
 
 
 def _taking(

@@ -33,6 +33,10 @@ def _close(books: Books) -> int:
     return len(closing.issued)
 
 
+def _announce_overdue(books: Books) -> int:
+    return books.payments.announce_overdue()
+
+
 def _sync(books: Books) -> int:
     return books.sync.keep_up()
 
@@ -53,6 +57,7 @@ def _keeping(report: ScheduledReport[Any], every: timedelta) -> Task:
 LANES = [
     [
         Task("close", timedelta(seconds=15), _close),
+        Task("overdue", timedelta(minutes=1), _announce_overdue),
         _keeping(figures.OUTLOOK, timedelta(minutes=1)),
     ],
     [

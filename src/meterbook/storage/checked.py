@@ -21,6 +21,7 @@ _NAMES = {
     schema.grants: "grant {id}",
     schema.shares: f"what grants paid for {_PERIOD}",
     schema.one_offs: "one-off {id}",
+    schema.payments: "payment {id}",
     schema.reviews: "review {id}",
 }
 CHANGED = "its record is not the one that was written"

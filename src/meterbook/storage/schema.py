@@ -366,6 +366,40 @@ one_offs = Table(
     Index("one_offs_by_customer", "customer"),
 )
 
+# A row for each document, with the same id. `applies_to` is the first number of the invoice that it
+# is, copies or corrects. On that one's row, `is_open` says whether anything is owed either way, and
+# `overdue_at` is when to announce that it is overdue.
+receivables = Table(
+    "receivables",
+    metadata,
+    _id(),
+    *_required(number=Text, applies_to=Text, kind=Text, customer=Text, currency=Text, total=Text),
+    *_required(issued_at=Instant, due_date=Text, timezone=Text, is_open=Boolean),
+    *_optional(overdue_at=Instant),
+    UniqueConstraint("number", name="receivables_number_once"),
+    Index("receivables_by_invoice", "applies_to"),
+    Index("receivables_open", "is_open", "overdue_at"),
+)
+
+# `applies_to` and `source` are first numbers, as in `receivables`.
+payments = Table(
+    "payments",
+    metadata,
+    _id(),
+    *_required(customer=Text, applies_to=Text, reference=Text, body=Text),
+    *_optional(source=Text),
+    _checksum(),
+    Index("payments_by_customer", "customer"),
+    Index("payments_by_invoice", "applies_to"),
+    Index("payments_by_source", "source"),
+    Index("payments_by_reference", "reference"),
+)
+
+# How far each payment processor's events have been read.
+processor_progress = Table(
+    "processor_progress", metadata, *_keyed(processor=Text), *_required(body=Text)
+)
+
 invoice_syncs = Table(
     "handovers",
     metadata,
@@ -396,6 +430,7 @@ entries = Table(
     *_required(document=Text, booked_at=Instant, customer=Text, subscription_id=BigInteger),
     *_required(account=Text, currency=Text, amount=Text, period_start=Instant, period_end=Instant),
     *_optional(origin=Text, adjustment_for_period=Instant, usage_month=Text, month=Text),
+    *_optional(tax_rate=Text),
     Index("entries_by_period", "subscription_id", "period_start"),
 )
 

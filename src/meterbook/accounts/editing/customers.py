@@ -39,7 +39,10 @@ class Details(TypedDict, total=False):
     skip_zero_invoices: bool | None
     combine_invoices: bool | None
     timezone: str | None
-    tax: str | None
+    tax: str | Sequence[str] | None
+    country: str | None
+    locale: str | None
+    email: str | None
     spend_thresholds: Sequence[str | int | Decimal] | None
     external_ids: Mapping[str, str] | Sequence[str] | None
     metadata: Mapping[str, Any] | None

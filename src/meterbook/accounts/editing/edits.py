@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import Connection
 
-from meterbook.accounts import account_store, export, external_ids, families, undoing
+from meterbook.accounts import account_store, export, external_ids, families, tax_services, undoing
 from meterbook.accounts.account import Account
 from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
@@ -117,6 +117,7 @@ def edit(
             old_tables = catalog_store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
             problems += external_ids.problems(tx, stored, edited)
+            problems += tax_services.missing(catalog) if file else ()
             has_documents = rows.next_id(tx, documents) > 1
             undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
         problems += [] if problems else _problems_with_families(stored, edited)

@@ -1,4 +1,4 @@
-"""The routes about money that is not usage: one-offs, prepaid grants, reissues and payments."""
+"""The routes about money that is not usage: one-offs, prepaid grants, corrections and the sync."""
 
 from itertools import count
 from typing import Any
@@ -24,10 +24,12 @@ from meterbook.credits.balances import Balance
 from meterbook.credits.grants import Grant
 from meterbook.credits.statements import GrantStatement
 from meterbook.integrations.payments.sending import Synced
+from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.invoicing.documents.reissue import Reissued
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
-from meterbook.operations.billing import Reissue
+from meterbook.invoicing.documents.voids import Voided
+from meterbook.operations.billing import Reissue, Void, WriteOff
 from meterbook.operations.contracts import (
     GrantRevocation,
     NewCredit,
@@ -102,6 +104,18 @@ def reissue(request: Call, number: Name, data: JSONBody[Reissue]) -> Reissued:
     return data.run(request.books, number)
 
 
+@post("/invoices/{number:str}/void", summary="Cancel an invoice for good", **_DECISION)
+def void_invoice(request: Call, number: Name, data: JSONBody[Void]) -> Voided:
+    return data.run(request.books, number)
+
+
+@post("/invoices/{number:str}/write-off", summary="Give up a debt", **_DECISION)
+def write_off(
+    request: Call, number: Name, data: JSONBody[WriteOff], key: IdempotencyHeader = None
+) -> Invoice:
+    return data.run(request.books, number, request.idempotency_key(key, data))
+
+
 @get("/sync", sync_to_thread=True, needs="read", summary="List documents at the processor")
 def list_invoice_syncs(
     request: Call,
@@ -125,5 +139,5 @@ def skip(request: Call, number: Name, data: JSONBody[SyncSkip]) -> InvoiceSync:
 
 ROUTES = [
     *(charge, credit, list_one_offs, withdraw_one_off, add_grant, list_grants, revoke_grant),
-    *(grant_statement, reissue, list_invoice_syncs, sync, skip),
+    *(grant_statement, reissue, void_invoice, write_off, list_invoice_syncs, sync, skip),
 ]

@@ -6,22 +6,34 @@ from litestar.params import JSONBody
 from meterbook.api.calls import Call
 from meterbook.api.paging import PAGE, AfterNumber, From, Limit, Page, To, by_place
 from meterbook.books import Books
-from meterbook.ledger.journal import Posting
+from meterbook.ledger.operations import CodedPosting
+from meterbook.ledger.tax_report import TaxRow
 from meterbook.operations.ledger import LockRequest, MonthLock
 
 
 @get("/ledger/journal", needs="read", summary="List journal entries")
 async def journal(
     request: Call, start: From = None, end: To = None, after: AfterNumber = 0, limit: Limit = PAGE
-) -> Page[Posting]:
+) -> Page[CodedPosting]:
     """In the order that they were booked."""
     return by_place(
         await request.heavy(_booked, start, end, slice(after, after + limit + 1)), after, limit
     )
 
 
-def _booked(books: Books, start: str | None, end: str | None, wanted: slice) -> list[Posting]:
+def _booked(books: Books, start: str | None, end: str | None, wanted: slice) -> list[CodedPosting]:
     return list(books.ledger.journal(start, end)[wanted])
+
+
+@get("/ledger/tax", needs="read", summary="Report tax by rate and month")
+async def tax_report(
+    request: Call, start: From = None, end: To = None, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[TaxRow]:
+    return by_place((await request.heavy(_taxed, start, end))[after:], after, limit)
+
+
+def _taxed(books: Books, start: str | None, end: str | None) -> list[TaxRow]:
+    return list(books.ledger.tax_report(start, end))
 
 
 @get("/ledger/locks", sync_to_thread=True, needs="read", summary="List the locks on months")
@@ -36,4 +48,4 @@ async def lock_month(request: Call, data: JSONBody[LockRequest]) -> MonthLock:
     return await request.heavy(data.run)
 
 
-ROUTES = [journal, list_locks, lock_month]
+ROUTES = [journal, tax_report, list_locks, lock_month]

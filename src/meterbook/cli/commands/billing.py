@@ -11,12 +11,19 @@ from meterbook.cli.frame import Number, OneCustomer, Report, Session, app, comma
 from meterbook.cli.inputs import Files, file_options, progress_bar
 from meterbook.cli.options import options_of
 from meterbook.core.errors import Refused
-from meterbook.operations.billing import CloseRequest, Reissue, ReviewApproval, ReviewWaiver
+from meterbook.operations.billing import (
+    CloseRequest,
+    Reissue,
+    ReviewApproval,
+    ReviewWaiver,
+    Void,
+    WriteOff,
+)
 
 if TYPE_CHECKING:
     from meterbook.ingest.options import FileOptions
 
-invoices = group("invoices", "Show, render and reissue invoices and credit notes.")
+invoices = group("invoices", "Show, render, void and reissue invoices and credit notes.")
 reviews = group("reviews", "Approve or waive the amounts that are held for a person.")
 
 
@@ -109,7 +116,7 @@ def draft(
     return Report(result, result.catalog.split("\n")[:-1])
 
 
-@command(app, "close", options_of(CloseRequest))
+@command(app, "close", options_of(CloseRequest, flags={"customers": "--customer"}))
 def close(session: Session, request: CloseRequest) -> Report:
     """Issue what the watermark allows, and look for late usage.
 
@@ -168,15 +175,49 @@ def show_invoice(session: Session, number: Number) -> Report:
 def reissue_invoice(session: Session, request: Reissue, number: Number) -> Report:
     """Cancel a document by credit note, and issue it again with today's names and addresses.
 
-    Mend the details first, with `customers change` or the catalog. No amount changes.
+    Mend the details or the tax first, with `customers change` or the catalog. No amount changes
+    without --retax.
 
     Example: meterbook invoices reissue INV-000042 --reason "wrong company name"
     """
     from meterbook.cli.output import pages
 
     result = request.run(session.open(), number)
-    both = [result.cancellation, result.replacement]
-    return Report(result, pages.invoice_table(both), pages.invoice_rows(both))
+    issued = [result.cancellation, result.replacement, *result.credit_notes]
+    notes = [
+        f"{its} bills the same period with the old tax; reissue it too."
+        for its in result.still_to_retax
+    ]
+    return Report(
+        result, [*pages.invoice_table(issued), *notes], pages.invoice_rows(issued), notes=notes
+    )
+
+
+@command(invoices, "void", options_of(Void))
+def void_invoice(session: Session, request: Void, number: Number) -> Report:
+    """Cancel an invoice by credit note, for good. Nothing on it is billed again.
+
+    Grants get back what they paid of it.
+
+    Example: meterbook invoices void INV-000042 --reason "they were still on a trial"
+    """
+    from meterbook.cli.output import pages
+
+    result = request.run(session.open(), number)
+    issued = [result.cancellation, *filter(None, [result.remainder])]
+    return Report(result, pages.in_full(issued), pages.invoice_rows(issued))
+
+
+@command(invoices, "write-off", options_of(WriteOff))
+def write_off(session: Session, request: WriteOff, number: Number) -> Report:
+    """Give up what is open of an invoice, by a credit note that is booked to bad debt.
+
+    Example: meterbook invoices write-off INV-000042 --reason "they are insolvent"
+    """
+    from meterbook.cli.output import pages
+
+    note = request.run(session.open(), number)
+    return Report(note, pages.invoice(note), pages.invoice_rows([note]))
 
 
 @command(invoices, "render")

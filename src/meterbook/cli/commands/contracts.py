@@ -53,7 +53,7 @@ def _added(one_off: "OneOff") -> Report:
     where += f", against {one_off.invoice}" * bool(one_off.invoice)
     return Report(
         one_off,
-        [f"One-off {one_off.id}: {one_off.amount:,f} {one_off.currency} before tax. {where}."],
+        [f"One-off {one_off.id}: {one_off.amount:,f} {one_off.currency}. {where}."],
     )
 
 

@@ -1,4 +1,4 @@
-"""Commands about what usage is worth: usage, revenue, the ledger, reprice and simulate prices."""
+"""Commands about what usage is worth: usage, revenue, tax, the ledger, reprice and simulate."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated
@@ -103,6 +103,30 @@ def revenue(
     return Report(found, text, kind=MonthRevenue)
 
 
+@command(app, "tax")
+def tax(session: Session, start: From = None, end: To = None) -> Report:
+    """Report tax by rate, and by the month in which documents were issued.
+
+    Example: meterbook tax --from 2026-04-01 --to 2026-07-01 --csv
+    """
+    from meterbook.ledger.tax_report import TaxRow
+
+    found = session.open().ledger.tax_report(start, end)
+    rows = (
+        (
+            *(
+                row.month,
+                row.name or "",
+                "no tax" if row.percent is None else f"{shown(row.percent)}%",
+            ),
+            *(row.taxable, row.tax, row.currency, row.documents),
+        )
+        for row in found
+    )
+    headers = ["month", "rate", ">percent", ">taxable", ">tax", "", ">documents"]
+    return Report(found, table(headers, rows, "No documents."), kind=TaxRow)
+
+
 @command(ledger, "journal")
 def journal(session: Session, start: From = None, end: To = None) -> Report:
     """List entries by when they were booked.
@@ -115,7 +139,7 @@ def journal(session: Session, start: From = None, end: To = None) -> Report:
             e.booked_at,
             e.document,
             e.customer,
-            e.account,
+            e.account if e.account_code == e.account else f"{e.account_code} {e.account}",
             e.debit or "",
             e.credit or "",
             e.currency,

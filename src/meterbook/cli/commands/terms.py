@@ -92,7 +92,7 @@ def list_customers(session: Session) -> Report:
             customer.id,
             customer.name,
             customer.timezone,
-            customer.tax and f"{customer.tax}%",
+            customer_table(customer).get("tax"),
             customer.hold,
             customer.parent_at(books.present()),
         )

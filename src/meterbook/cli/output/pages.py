@@ -30,6 +30,9 @@ def invoice(document: Invoice) -> Iterator[str]:
     number = document.number or "(preview)"
     yield f"{document.title} {number}: {document.bill_to.name}, {document.period}{tie}"
     yield from indented(lines(document.lines, f"Total {document.currency}", document.total))
+    for tax in document.taxes:
+        said = (f"{tax.words}: {shown(tax.amount)}" if tax.is_included else None, tax.legal_words)
+        yield from indented(line for words in said if words for line in words.splitlines())
     if document.shares:
         shares = ((share.customer, share.total) for share in document.shares)
         yield from ["", *indented(table(["of which", ">amount"], shares))]
@@ -47,8 +50,11 @@ def invoice_in_full(document: Invoice, related: Related) -> Iterator[str]:
         f" ({document.timezone})",
         "Issued": f"{document.issue_date}, due {document.due_date}",
         "Terms": _joined(seller.payment_terms, seller.footer),
-        "Void": related.replaced_by and f"cancelled, and reissued as {related.replaced_by}",
-        "Payment": related.invoice_sync
+        "Void": (related.replaced_by and f"cancelled, and reissued as {related.replaced_by}")
+        or (related.voided_by and f"cancelled by {related.voided_by}"),
+        "Payment": (owed := related.receivable).number == document.number
+        and f"{owed.state.replace('_', ' ')}, with {shown(owed.open)} open",
+        "Sync": related.invoice_sync
         and f"{related.invoice_sync.state}, at {related.invoice_sync.processor}",
         "Cut": f"seq {document.cut}"
         + (f", closed by: {document.closed_by}" if document.closed_by else ""),
@@ -140,7 +146,7 @@ def line_rows(document: Invoice) -> Iterator[dict[str, Any]]:
     return (shared | as_plain(line) for line in document.lines)
 
 
-def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
+def in_full(listed: Sequence[Invoice]) -> Iterator[str]:
     if len(listed) > _MOST_IN_FULL:
         yield from invoice_table(listed)
         yield ""
@@ -151,7 +157,7 @@ def _issued(listed: Sequence[Invoice]) -> Iterator[str]:
 
 
 def closing(result: Closing, dry_run: bool) -> Iterator[str]:
-    yield from _issued(result.issued)
+    yield from in_full(result.issued)
     sums = ", ".join(
         f"{shown(total(new.total for new in result.issued if new.currency == code))} {code}"
         for code in sorted({document.currency for document in result.issued})
@@ -193,7 +199,7 @@ def waiting(state: Closing | Status) -> str:
 def bill(result: Bill) -> Iterator[str]:
     yield from ingested(result.events, "Replayed by arrival time" if result.replayed else "Read")
     yield ""
-    yield from _issued(result.issued)
+    yield from in_full(result.issued)
     if not result.issued and not result.blocked:
         yield "No invoice: no subscription has a period by the time of the last event."
     yield from bill_notes(result)

@@ -1,5 +1,6 @@
 """Customers and their subscriptions from a CSV file or a spreadsheet."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
@@ -21,6 +22,9 @@ _DETAILS = (
     "combine_invoices",
     "name",
     "address",
+    "country",
+    "locale",
+    "email",
     "tax_id",
     "po_number",
     "note",
@@ -93,7 +97,7 @@ def _cell(column: str, value: Any, row: int, times: TimeReader) -> object:
             raise BadRow(
                 f"{column}: {value} may be a fraction or a percentage; save it as text, as in 8.5%"
             )
-        return str(value).replace(",", ".")
+        return re.sub(r"(?<=[0-9]),(?=[0-9])", ".", str(value))
     return value
 
 

@@ -16,6 +16,7 @@ from meterbook.core.decimals import minus, total
 from meterbook.core.instants import EPOCH
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span, describe
+from meterbook.core.tax import Tax
 from meterbook.credits.commitment_grants import are_as_agreed, by_step, revisions
 from meterbook.credits.grants import Grant
 from meterbook.credits.wallets import Wallets
@@ -72,7 +73,7 @@ class CommitmentCloser:
 
     def _sale(self, grant: Grant, words: str, amount: Decimal, due_at: datetime | None) -> Draft:
         grant, customer = self._wallets.grants[grant.holder][grant.id], self._customer
-        through, tax = due_at or grant.invoiced_through, customer.tax if amount > 0 else grant.tax
+        through, tax = due_at or grant.invoiced_through, self._tax() if amount > 0 else grant.tax
         invoiced = total([grant.invoiced, amount])
         self._wallets.put(replace(grant, invoiced=invoiced, invoiced_through=through, tax=tax))
         item, currency = Item("prepaid", grant.id, words, amount, tax), Currency.of(grant.currency)
@@ -114,8 +115,11 @@ class CommitmentCloser:
     def _settled(self, grant: Grant) -> Grant:
         """A true-up keeps the tax rate of the day when it is first worked out."""
         if grant.is_postpaid:
-            self._wallets.put(grant := replace(grant, tax=self._customer.tax))
+            self._wallets.put(grant := replace(grant, tax=self._tax()))
         return replace(grant, step=grant.step and replace(grant.step, is_settled=True))
+
+    def _tax(self) -> Tax:
+        return self._snapshot.taxes.of(self._customer, self._snapshot.now)
 
     def _alone(self, code: str) -> InvoiceInputs:
         inputs = inputs_of(self._snapshot, self._customer, Currency.of(code), "commitment")

@@ -33,6 +33,8 @@ class CloseOptions(Struct, frozen=True):
     # to be complete, every other period does.
     last_event: datetime | None = None
     complete: bool = False
+    # A person asked. Their preview is remembered, and a close for some customers must match it.
+    as_previewed: bool = False
 
 
 class CloseCutoff(Struct, frozen=True):

@@ -49,6 +49,7 @@ class Finishing:
         since = min((draft.inputs.earliest for draft in drafts), default=FOREVER)
         self._wallets = wallets = Wallets(tx, {*by_customer, *committed}, since)
         self._accounts, self._crediting, self.drafts = accounts, Crediting(tx), list[Draft]()
+        self._taxes = snapshot.taxes
         self._one_offs = [
             one_offs.after_reissues(tx, its) for its in one_offs.waiting(tx, accounts)
         ]
@@ -81,14 +82,14 @@ class Finishing:
         self.drafts += [] if _says_nothing(finished) else [finished]
 
     def _with_one_offs(self, inputs: InvoiceInputs) -> InvoiceInputs:
-        customer = self._accounts[inputs.heading.customer].customer
-        holder = customer.id, inputs.heading.currency.code
+        account = self._accounts[inputs.heading.customer]
+        holder = account.customer.id, inputs.heading.currency.code
         if not ((inputs.purpose == "period" or inputs.advance_after) and holder in self._waiting):
             return inputs
         waiting = self._waiting.pop(holder)
         if later := [one_off for one_off in waiting if self._is_for_another(one_off, inputs)]:
             self._waiting[holder] = later
-        items = (one_off.item(customer) for one_off in waiting if one_off not in later)
+        items = (its.item(self._taxes, account) for its in waiting if its not in later)
         return replace(inputs, items=(*inputs.items, *items))
 
     def _is_for_another(self, one_off: OneOff, inputs: InvoiceInputs) -> bool:
@@ -111,7 +112,7 @@ class Finishing:
         for (name, code), stranded in self._waiting.items():
             customer, held = self._accounts[name].customer, self._accounts[name].subscriptions
             if not customer.hold and code not in coming_currencies(snapshot.catalog, held):
-                items = tuple(one_off.item(customer) for one_off in stranded)
+                items = tuple(its.item(self._taxes, self._accounts[name]) for its in stranded)
                 yield Draft(inputs_of(snapshot, customer, Currency.of(code), "one_off", *items))
 
     def save(self, tx: Connection, issued: Sequence[Invoice]) -> None:

@@ -141,7 +141,10 @@ class SubscriptionCloser:
 
     def _first_open(self, subscription: Subscription) -> Terms | None:
         catalog = self._snapshot.catalog
-        return next(open_periods(catalog, self._customer, subscription, FOREVER), None)
+        first = next(open_periods(catalog, self._customer, subscription, FOREVER), None)
+        if first and any(part.plan.bills_ahead for part in first.slices):
+            return self._snapshot.taxes.on(first, self._customer, self._snapshot.now)
+        return first
 
     def _bill_ahead(
         self, outcome: SubscriptionClose, advance_before: Terms | None, closes: bool

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Account, Customer, Subscription
+from meterbook.accounts.tax_services import TaxServiceFailed
 from meterbook.accounts.terms import Terms, has_backlog, open_periods
 from meterbook.core.instants import EPOCH, FOREVER
 from meterbook.credits import grants
@@ -105,7 +106,7 @@ def plan(
             grants.Limits(tx, snapshot.catalog, accounts),
         )
     for due in all_due:
-        due.periods = [limits.with_scopes(terms) for terms in due.periods]
+        due.periods = [limits.with_scopes(terms) for terms in _taxed(snapshot, due)]
 
     # One scan serves the periods that close and those that are rated again.
     earlier = list(stale.values())
@@ -193,6 +194,18 @@ def _due(
     if customer.hold and due.periods:
         return _Due(account, subscription, [], [blocks.on_hold(due.periods[0], subscription.id)])
     return due
+
+
+def _taxed(snapshot: Snapshot, due: _Due) -> list[Terms]:
+    try:
+        return [snapshot.taxes.on(terms, due.account.customer) for terms in due.periods]
+    except TaxServiceFailed as error:
+        first = due.periods[0]
+        due.blocked.append(
+            Blocked(first.customer, first.period.start, str(error), due.subscription.id)
+        )
+        due.has_more = False
+        return []
 
 
 def _until_blocked(

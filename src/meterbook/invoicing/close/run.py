@@ -17,7 +17,7 @@ from meterbook.credits import expiry, grants
 from meterbook.events import sources
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.close import planning, schedule, waits
+from meterbook.invoicing.close import planning, previews, schedule, waits
 from meterbook.invoicing.close.blocks import Blocked
 from meterbook.invoicing.close.cutoff import RESUME, CloseCutoff, CloseOptions, are_restored
 from meterbook.invoicing.close.finishing import Finishing
@@ -65,7 +65,7 @@ def close(log: Log, request: CloseOptions) -> Closing:
     retry_on_conflict(run.go_on)
     while run.left:
         retry_on_conflict(run.go_on)
-    if restored and not (request.scheduled or request.dry_run):
+    if restored and not (request.scheduled or request.dry_run or request.customers):
         with log.database.write() as tx:
             log.decide(tx, RESUME, "closed for the first time since the restore")
     return run.result
@@ -104,6 +104,7 @@ class _Run:
             result.issued, result.issued_for = preview.issued, preview.issued_for
             result.blocked, result.held = [*preview.blocked, *failed], preview.held
             self.left = ()
+            self._remember_preview(planned)
             return
         result.blocked += failed
         self.left = left = set(map(_customer, plan.accounts))
@@ -123,6 +124,13 @@ class _Run:
         result.held += (review for review in held if review.customer not in left)
         if left - planned.to_continue:
             raise VersionConflict
+
+    def _remember_preview(self, planned: _Planned) -> None:
+        request, snapshot = self._request, planned.snapshot
+        is_reviewed = request.customers or snapshot.catalog.has_manual_issue
+        looks_ahead = (planned.cutoff.time or snapshot.now) > snapshot.now
+        if request.as_previewed and is_reviewed and not looks_ahead:
+            previews.remember(self._log, request.customers or (), self.result.issued)
 
     def _note_waiting(self, planned: _Planned) -> None:
         result, snapshot, plan = self.result, planned.snapshot, planned.plan
@@ -162,6 +170,9 @@ class _Run:
             in_conflict = snapshot.in_conflict(tx, list(map(_customer, part)))
             fresh = [plan for plan in part if _customer(plan) not in in_conflict]
             issued, held = _store(log, tx, snapshot, cutoff, fresh)
+            if self._request.as_previewed and self._request.customers:
+                previews.check(tx, log.actor, list(map(_customer, fresh)), issued)
+            previews.forget(tx, issued)
             expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))
             _reschedule(tx, snapshot, cutoff, _accounts(fresh))
             if (
@@ -287,7 +298,8 @@ def _store(
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
     advances.save(tx, all_inputs)
-    if snapshot.catalog.bills_ahead or any(inputs.advance_before for inputs in all_inputs):
+    defers = snapshot.catalog.bills_ahead or snapshot.catalog.has_prices_with_tax
+    if defers or any(inputs.advance_before for inputs in all_inputs):
         releases.release(log, tx, _accounts(plans), all_inputs, cutoff.present(snapshot.now))
     new = [
         ClosedPeriod.first(

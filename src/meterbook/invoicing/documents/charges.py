@@ -7,22 +7,19 @@ from typing import Any
 
 from msgspec import Struct
 
-from meterbook.core.decimals import ZERO, minus, total
-from meterbook.core.money import percent_of
+from meterbook.core.decimals import ZERO, minus, negated, summed, total
+from meterbook.core.tax import ByRate, Tax, apportioned
 from meterbook.credits.wallet import Charge
-from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs
-
-# A charge, and a tax rate that it was billed at.
-Part = tuple[ChargeKey, Decimal]
+from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs, Part
 
 
 class ChargeBalance(Struct):
-    """Before tax, and without what grants paid."""
+    """Before any tax that is added, and without what grants paid."""
 
     charged: Decimal = ZERO  # less the credits that the rules gave
     credited: Decimal = ZERO  # by a person, less what that has since offset
     withheld: Decimal = ZERO  # by those offsets
-    tax: Decimal = ZERO
+    tax: ByRate = {}
 
     @property
     def left(self) -> Decimal:
@@ -53,8 +50,8 @@ class Charges:
             if item.kind == "offset" and item.against:
                 balance = self.balances[item.against, item.tax or ZERO]
                 balance.withheld = total([item.amount], balance.withheld)
-        for part, tax in _tax_by_part(inputs, added(billed, credited)).items():
-            self.balances[part].tax = total([tax], self.balances[part].tax)
+        for part, tax in tax_by_part(inputs, summed(billed, credited)).items():
+            self.balances[part].tax = summed(self.balances[part].tax, tax)
 
 
 def whole_of(key: ChargeKey) -> ChargeKey:
@@ -62,25 +59,28 @@ def whole_of(key: ChargeKey) -> ChargeKey:
     return ChargeKey("period", key.id, key.period_start) if key.kind == "advance" else key
 
 
-def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
+def key_of(charge: Charge) -> ChargeKey:
+    kind: Any = "advance" if charge.plan else "period"
+    return ChargeKey(kind, charge.subscription_id, charge.period.start, charge.plan)
+
+
+def billed_by(inputs: InvoiceInputs, before_draws: bool = False) -> dict[Part, Decimal]:
     """What a document adds to each charge, apart from credits against an invoice."""
     amounts: dict[Part, list[Decimal]] = defaultdict(list)
 
-    def add(charge: Charge, tax: Decimal | None, amount: Decimal) -> None:
-        kind: Any = "advance" if charge.plan else "period"
-        key = ChargeKey(kind, charge.subscription_id, charge.period.start, charge.plan)
-        amounts[key, tax or ZERO].append(amount)
+    def add(charge: Charge, tax: Tax, amount: Decimal) -> None:
+        amounts[key_of(charge), tax or ZERO].append(amount)
 
     for section in inputs.sections:
         ahead = section.taken_off
         for charge in section.parts:
             was_ahead = ahead and ahead.period.start == charge.period.start
-            add(charge, charge.tax, charge.after)
-            add(
-                charge, ahead.tax if ahead and was_ahead else charge.tax, minus(ZERO, charge.before)
-            )
-        for draw in section.draws:
-            add(draw.charge, draw.charge.tax, minus(ZERO, draw.amount))
+            for category, its in charge.by_category.items():
+                add(charge, its.tax, its.after)
+                earlier = ahead.tax if ahead and was_ahead and not category else its.tax
+                add(charge, earlier, minus(ZERO, its.before))
+        for draw in () if before_draws else section.draws:
+            add(draw.charge, draw.tax, minus(ZERO, draw.amount))
     for item in (item for item in inputs.items if not item.is_credit):
         own = ChargeKey("grant" if item.is_for_a_grant else "one_off", item.id)
         amounts[item.against or own, item.tax or ZERO].append(item.amount)
@@ -90,27 +90,17 @@ def billed_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
 def credited_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     """A credit against an invoice is negative, and an offset positive."""
     items = (item for item in inputs.items if item.is_credit)
-    return added(
+    return summed(
         *({(item.against, item.tax or ZERO): item.amount} for item in items if item.against)
     )
 
 
-def added(*tables: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
-    sums: dict[Part, Decimal] = {}
-    for table in tables:
-        for part, amount in table.items():
-            sums[part] = total([amount], sums.get(part, ZERO))
-    return sums
-
-
-def _tax_by_part(inputs: InvoiceInputs, amounts: Mapping[Part, Decimal]) -> dict[Part, Decimal]:
-    """Tax is rounded once for each rate, so each charge has what it added to those before it."""
-    returned = {(its.charge, its.rate): its for its in inputs.returned_tax}
-    others = added(amounts, {part: minus(ZERO, its.amount) for part, its in returned.items()})
-    so_far, taxes = dict[Decimal, Decimal](), dict[Part, Decimal]()
-    for part, amount in others.items():
-        before = so_far.get(rate := part[1], ZERO)
-        so_far[rate] = after = total([amount], before)
-        with_it, without = (percent_of(amount, rate) for amount in (after, before))
-        taxes[part] = minus(*map(inputs.heading.currency.round, (with_it, without)))
-    return added(taxes, {part: its.tax for part, its in returned.items()})
+def tax_by_part(inputs: InvoiceInputs, amounts: Mapping[Part, Decimal]) -> dict[Part, ByRate]:
+    """The document's tax, divided among `amounts`, which are all that it bills and credits."""
+    fixed = {(its.charge, its.tax): its for its in inputs.fixed_tax}
+    others = summed(amounts, negated({part: its.amount for part, its in fixed.items()}))
+    taxed = {part: (amount, part[1]) for part, amount in others.items()}
+    return {
+        part: summed(tax, fixed[part].by_rate) if part in fixed else tax
+        for part, tax in apportioned(inputs.heading.currency, taxed).items()
+    }

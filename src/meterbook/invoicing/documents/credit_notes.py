@@ -10,26 +10,26 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts.terms import Terms
-from meterbook.core.decimals import ZERO, minus, plain, total
+from meterbook.core.decimals import ZERO, minus, negated, plain, summed, total
 from meterbook.core.display import some
 from meterbook.core.errors import Refused
 from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
+from meterbook.core.tax import category_of, percent_in_all, tax_on
 from meterbook.credits import grants
 from meterbook.credits.grants import Holder
 from meterbook.invoicing.documents import advances, invoices
 from meterbook.invoicing.documents.charges import (
     Charges,
-    Part,
-    added,
     billed_by,
     credited_by,
     whole_of,
 )
-from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs, Item, ReturnedTax
+from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, InvoiceInputs, Item, Part
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Document
-from meterbook.rating.lines import Line
+from meterbook.payments import receivables
+from meterbook.rating.lines import Line, total_of
 from meterbook.storage import schema
 
 
@@ -52,7 +52,7 @@ class Crediting:
             charges = self._charges[holder]
             for earlier in self._unread.pop(holder, ()):
                 charges.add(earlier)
-            inputs = _within_charges(inputs, charges)
+            inputs = within_charges(inputs, charges)
         self._unread[holder].append(inputs)
         return inputs
 
@@ -83,32 +83,37 @@ def _may_credit(inputs: InvoiceInputs) -> bool:
     )
 
 
-def _within_charges(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
+def within_charges(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
     if pairs := list(_retaxing(billed_by(inputs), charges)):
         inputs = replace(inputs, items=(*inputs.items, *pairs))
     billed = billed_by(inputs)
     if offsets := list(_offsets(inputs, billed, charges)):
         inputs = replace(inputs, items=(*inputs.items, *offsets))
+    return with_fixed_tax(inputs, charges)
+
+
+def with_fixed_tax(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
+    """The last credit against a charge returns all its tax, and none returns more than is left."""
     # A period in several invoices is taxed afresh each time, so that it is rounded only once.
     in_parts = {
         (its.against, its.tax): charges.balances[its.against, its.tax]
         for its in inputs.items
         if its.kind == "interim" and its.against and its.tax
     }
-    returned = [
-        ReturnedTax(*part, minus(ZERO, balance.left), minus(ZERO, balance.tax))
+    fixed = [
+        FixedTax.of(part, minus(ZERO, balance.left), negated(balance.tax))
         for part, balance in in_parts.items()
         if balance.left
     ]
-    for (key, rate), amount in added(billed, credited_by(inputs)).items():
-        balance = charges.balances[key, rate]
-        if (key, rate) in in_parts:
+    for part, amount in summed(billed_by(inputs), credited_by(inputs)).items():
+        balance = charges.balances[part]
+        if part in in_parts:
             continue
-        if rate and amount < 0 and (left := total([balance.left, amount])) >= 0:
-            usual = inputs.heading.currency.round(percent_of(amount, rate))
-            if not left or total([balance.tax, usual]) < 0:
-                returned.append(ReturnedTax(key, rate, amount, minus(ZERO, balance.tax)))
-    return replace(inputs, returned_tax=tuple(returned)) if returned else inputs
+        if part[1] and amount < 0 and (left := total([balance.left, amount])) >= 0:
+            usual = tax_on(inputs.heading.currency, amount, part[1])
+            if not left or any(tax < 0 for tax in summed(balance.tax, usual).values()):
+                fixed.append(FixedTax.of(part, amount, negated(balance.tax)))
+    return replace(inputs, fixed_tax=tuple(fixed)) if fixed else inputs
 
 
 def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
@@ -120,8 +125,10 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
     for key, rate in billed:
         beyond = minus(ZERO, charged((key, rate)))
         for other in (its for charge_key, its in charges.of_same_period(key) if charge_key == key):
-            if other != rate and (moved := min(beyond, charged((key, other)))) > 0:
-                words = f"Credit for what was billed with tax at {plain(other)}%"
+            is_earlier = other != rate and category_of(other) == category_of(rate)
+            if is_earlier and (moved := min(beyond, charged((key, other)))) > 0:
+                percent = plain(percent_in_all(other) or ZERO)
+                words = f"Credit for what was billed with tax at {percent}%"
                 yield Item(
                     "retax", key.id, f"{words}: taken off this rate", moved, rate or None, key
                 )
@@ -136,7 +143,7 @@ def _offsets(
         balance = charges.balances[key, rate]
         beyond = minus(ZERO, total([balance.left, amount]))
         section = inputs.section_of(key.id)
-        deferred = _deferred(key, section.subscription_id, section.advance_before)
+        deferred = deferred_period(key, section.subscription_id, section.advance_before)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
             yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
@@ -145,7 +152,7 @@ def _offsets(
             yield Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
 
 
-def _deferred(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:
+def deferred_period(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:
     """The period of the fees that stand billed ahead, if this charge is one of them."""
     if ahead and (key.id, key.period_start) == (subscription_id, ahead.period.start):
         return ahead.period if key.plan or not ahead.fees_apart else None
@@ -154,9 +161,13 @@ def _deferred(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span
 
 def check_can_be_credited(tx: Connection, invoice: Invoice) -> None:
     if invoice.kind != "invoice":
-        raise Refused(f"{invoice.number} is a credit note; name the invoice to credit")
+        raise Refused(f"{invoice.number} is a {invoice.title.lower()}; name an invoice")
     if later := invoices.replacement_of(tx, str(invoice.number)):
         raise Refused(f"{invoice.number} was cancelled, and reissued as {later}; credit that")
+    if voids := receivables.numbers_with(tx, str(invoice.number), "void"):
+        raise Refused(f"{invoice.number} was voided, by {voids[0]}")
+    if invoice.cancels or invoice.purpose == "write_off":
+        raise Refused(f"{invoice.number} {invoice.tie}, and cannot be corrected by itself")
 
 
 def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | None) -> Item:
@@ -167,9 +178,10 @@ def against_grant(tx: Connection, sale: Document, words: str, amount: Decimal | 
             f"{sale.invoice.number} is an instalment; to lower it, change the price or the"
             " instalments with `meterbook commitments change`"
         )
-    if grant.in_credits:
+    if grant.cost is not None:
+        what = "credits" if grant.in_credits else "credit with its tax included"
         raise Refused(
-            f"{sale.invoice.number} sold credits; to refund what is left, revoke grant {grant.id}"
+            f"{sale.invoice.number} sold {what}; to refund what is left, revoke grant {grant.id}"
         )
     if not grant.balance or (amount or ZERO) > grant.balance:
         raise Refused(
@@ -203,9 +215,8 @@ def against_invoice(
             f"nothing is left to credit of {what}: it has been credited, or grants paid it"
         )
     if amount and amount > most:
-        raise Refused(
-            f"only {plain(most)} {currency.code}, before tax, is left to credit of {what}"
-        )
+        how = "with" if any(tax.is_included for tax in document.invoice.taxes) else "before"
+        raise Refused(f"only {plain(most)} {currency.code}, {how} tax, is left to credit of {what}")
     equal = [part for part, rest in left.items() if rest == amount]
     parts = currency.allocate(amount or most, {equal[0]: most} if len(equal) == 1 else left)
     standing = advances.load(tx, [customer := document.invoice.customer])[customer]
@@ -213,22 +224,20 @@ def against_invoice(
         Item(
             "manual",
             one_off,
-            words if len(parts) == 1 else f"{words} ({_named(document, (key, rate))})",
+            words if len(parts) == 1 else f"{words} ({lines_named(document, (key, rate))})",
             part.copy_negate(),
             rate or None,
             key,
-            _deferred(key, key.id, standing.get(key.id)),
+            deferred_period(key, key.id, standing.get(key.id)),
         )
         for (key, rate), part in parts.items()
         if part
     ]
 
 
-def _named(document: Document, part: Part) -> str:
+def lines_named(document: Document, part: Part) -> str:
     lines = enumerate(document.invoice.lines, 1)
-    own = [
-        str(n) for n, line in lines if line.kind != "tax" and _charge_of_line(document, n) == part
-    ]
+    own = [str(n) for n, line in lines if line.is_a_charge and _charge_of_line(document, n) == part]
     return f"for line{'s' * (len(own) != 1)} {some(own)}" if own else "for what took its place"
 
 
@@ -239,10 +248,13 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     for earlier in _originals(tx, (invoice.customer, invoice.currency)):
         if earlier.invoice.number in numbers:
             billed = billed_by(earlier.inputs)
-        elif earlier.invoice.amends in numbers and earlier.inputs.purpose == "one_off":
-            credited = added(credited, credited_by(earlier.inputs))
+        elif earlier.invoice.amends in numbers and earlier.inputs.purpose in (
+            "one_off",
+            "write_off",
+        ):
+            credited = summed(credited, credited_by(earlier.inputs))
         charges.add(earlier.inputs)
-    own, left = added(billed, credited), dict[Part, Decimal]()
+    own, left = summed(billed, credited), dict[Part, Decimal]()
     for whole in dict.fromkeys(whole_of(key) for key, _ in billed):
         parts = charges.of_same_period(whole)
         left |= {
@@ -255,7 +267,7 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
         for part in parts:
             if (more := min(spare, minus(charges.balances[part].left, left[part]))) > 0:
                 left[part], spare = total([left[part], more]), minus(spare, more)
-    most = total(credited.values(), invoice.subtotal)
+    most = total(credited.values(), total_of(its for its in invoice.lines if its.is_a_charge))
     return {part: rest for part, rest in left.items() if rest > 0}, most
 
 
@@ -285,9 +297,9 @@ def _paid_for(document: Document, line: Line) -> Decimal:
 
 def _charge_of_line(document: Document, number: int) -> Part:
     lines: Sequence[Line] = document.invoice.lines
-    if not 1 <= number <= len(lines) or (line := lines[number - 1]).kind == "tax":
+    if not 1 <= number <= len(lines) or not (line := lines[number - 1]).is_a_charge:
         raise Refused(f"{document.invoice.number} has no line {number} that charges for something")
-    rate, inputs = line.tax_rate or ZERO, document.inputs.section_of(line.subscription)
+    rate, inputs = line.tax or ZERO, document.inputs.section_of(line.subscription)
     if line.reference.kind == "manual" and (one_off := line.reference.number):
         return ChargeKey("one_off", one_off), rate
     if line.kind == "true_up" and line.grant:

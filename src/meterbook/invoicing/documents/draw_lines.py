@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.money import Currency
+from meterbook.core.tax import category_of
 from meterbook.credits.drawdown import Draw
 from meterbook.rating.lines import ChildShare, Line, LineRef
 
@@ -15,7 +16,7 @@ def by_period(draws: Sequence[Draw]) -> Iterator[Draw]:
     """One for each grant and period, whichever of the period's charges it paid."""
     for _, alike in groupby(
         draws,
-        lambda draw: (draw.charge.period_key, draw.grant.id, draw.charge.tax, draw.is_overage),
+        lambda draw: (draw.charge.period_key, draw.grant.id, draw.tax, draw.is_overage),
     ):
         first, *others = alike
         amount = total((draw.amount for draw in others), first.amount)
@@ -47,8 +48,8 @@ def line_of_draw(draw: Draw, currency: Currency) -> Line:
         description=words,
         amount=amount,
         shares=(ChildShare(children[0], None, amount),) if len(children) == 1 else (),
-        tax_rate=draw.charge.tax,
+        tax_category=category_of(draw.tax),
         grant=grant.id,
         credits=grant.tidy(minus(ZERO, draw.drawn)) if grant.in_credits and draw.drawn else None,
         ref=LineRef("overage" if draw.is_overage else "draw", number=grant.id).text,
-    )
+    ).with_tax(draw.tax)

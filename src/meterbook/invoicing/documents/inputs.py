@@ -13,22 +13,34 @@ from meterbook.accounts.account import NO_SUBSCRIPTION, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
+from meterbook.core.decimals import ZERO, total
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
+from meterbook.core.tax import ByRate, Tax, TaxTreatment, rates_of
 from meterbook.credits import drawdown
 from meterbook.credits.drawdown import Draw
 from meterbook.credits.wallet import Charge, Wallet
 from meterbook.metering.billability import Bounds
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.advance import billed_ahead
-from meterbook.rating.lines import Line, top_up_in, total_of
+from meterbook.rating.lines import Line
 from meterbook.rating.months import Billed, Earned, Months, ScopedUsage, by_month
 from meterbook.rating.period import Rating
 from meterbook.rating.scopes import billed
 
 ClosedBy = Literal["watermark", "through", "forced"]
 # Only a document whose purpose is "period" closes one.
-Purpose = Literal["period", "amendment", "advance", "one_off", "prepaid", "commitment", "interim"]
+Purpose = Literal[
+    "period",
+    "amendment",
+    "advance",
+    "one_off",
+    "prepaid",
+    "commitment",
+    "interim",
+    "void",
+    "write_off",
+]
 
 
 class BillTo(Struct, frozen=True):
@@ -37,6 +49,9 @@ class BillTo(Struct, frozen=True):
     tax_id: str | None
     po_number: str | None
     note: str | None
+    country: str | None = None
+    locale: str | None = None
+    email: str | None = None
 
     @classmethod
     def of(cls, customer: Customer) -> "BillTo":
@@ -46,6 +61,9 @@ class BillTo(Struct, frozen=True):
             customer.tax_id,
             customer.po_number,
             customer.note,
+            customer.country,
+            customer.locale,
+            customer.email,
         )
 
 
@@ -89,9 +107,7 @@ class RatedPeriod(Struct, frozen=True, omit_defaults=True):
 
     @property
     def as_billed(self) -> Billed:
-        return Billed(
-            total_of(self.rated), self.earned, self.fees, self.scoped, top_up_in(self.rated)
-        )
+        return Billed.of(self.rated, self.earned, self.fees, self.scoped)
 
     def query(self) -> UsageQuery:
         return UsageQuery.of(self.terms, self.bounds, boundaries=self.earned)
@@ -107,13 +123,30 @@ class ChargeKey(Struct, frozen=True):
     plan: str | None = None  # of a fee in advance
 
 
-class ReturnedTax(Struct, frozen=True):
-    """All the tax that was left of a charge, which a credit of `amount` gives back."""
+# A charge, and a tax that it was billed with. Zero stands for none.
+Part = tuple[ChargeKey, Decimal | TaxTreatment]
+
+
+class FixedTax(Struct, frozen=True, omit_defaults=True):
+    """The tax on an amount of a charge, where rounding must not decide it.
+
+    Most often it is all the tax that was left of the charge, which its last credit gives back.
+    """
 
     charge: ChargeKey
-    rate: Decimal
+    tax: Decimal | TaxTreatment = field(name="rate")
     amount: Decimal
-    tax: Decimal
+    in_all: Decimal = field(name="tax")
+    parts: tuple[Decimal, ...] = ()  # for each rate, where there are several
+
+    @classmethod
+    def of(cls, part: Part, amount: Decimal, by_rate: ByRate) -> "FixedTax":
+        parts = tuple(by_rate.get(rate, ZERO) for rate in rates_of(part[1]))
+        return cls(*part, amount, total(parts), parts if parts[1:] else ())
+
+    @property
+    def by_rate(self) -> ByRate:
+        return dict(zip(rates_of(self.tax), self.parts or [self.in_all], strict=False))
 
 
 class Item(Struct, frozen=True, omit_defaults=True):
@@ -124,14 +157,15 @@ class Item(Struct, frozen=True, omit_defaults=True):
     is invoiced in mid-period, or the same as the period's invoice takes it off.
     """
 
-    kind: Literal["manual", "prepaid", "true_up", "offset", "retax", "interim"]
+    kind: Literal["manual", "prepaid", "true_up", "offset", "retax", "interim", "void", "write_off"]
     id: int
     description: str
     amount: Decimal
-    tax: Decimal | None
+    tax: Tax
     against: ChargeKey | None = None
     deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
     child: str | None = None  # whose share it is
+    months: Months = {}  # of a void: `amount`, by the month whose revenue it takes back
 
     @property
     def is_for_a_grant(self) -> bool:
@@ -153,7 +187,7 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
     advance_before: Terms | None = field(default=None, name="advanced")
     advance_after: Terms | None = field(default=None, name="advance")
     items: tuple[Item, ...] = ()
-    returned_tax: tuple[ReturnedTax, ...] = ()
+    fixed_tax: tuple[FixedTax, ...] = field(default=(), name="returned_tax")
     wallet: Wallet | None = field(default=None, name="purse")  # as it finds it
     # Whether fees that were billed ahead keep their tax. In format 0001 a new rate reached them.
     keeps_tax: bool = False
@@ -170,6 +204,10 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
     # A reissue makes two copies of the inputs: one that reverses it, and one that stands for it.
     cancels: str | None = None
     replaces: str | None = None
+    is_retaxed: bool = False  # whether a reissue has changed its taxes
+    voids: str | None = None
+    leaves_tax_due: bool = False  # on a write-off that reclaims no tax
+    rounding: Decimal | None = None  # of its total, where the seller's rule must not decide it
     # Other subscriptions' parts of the same document. Its items are all here, and none there.
     joined: tuple["InvoiceInputs", ...] = ()
 
@@ -205,7 +243,8 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
         """The fees that had been billed ahead, at the tax rate at which it takes them off."""
         now = self.rated_periods[0].terms if self.rated_periods else self.advance_after
         if self.advance_before and now and self.keeps_tax:
-            return replace(self.advance_before, tax=now.tax)
+            others = self.advance_before.category_taxes | now.category_taxes
+            return replace(self.advance_before, tax=now.tax, category_taxes=others)
         return self.advance_before
 
     @property
@@ -241,7 +280,7 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
         for rated in self.rated_periods:
             before = advance_before
             if rated.billed is not None:
-                before = Billed(total_of(rated.billed), fees=rated.billed_fees)
+                before = Billed.of(rated.billed, {}, rated.billed_fees, ())
             yield (rated.terms, before, rated.as_billed), rated.months
         if ahead := self.advance_after or (None if self.rated_periods else self.advance_before):
             before = Billed() if self.rated_periods else advance_before

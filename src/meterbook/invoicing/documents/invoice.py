@@ -3,17 +3,19 @@
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, timedelta
 from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Literal
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.decimals import ZERO, minus, round_half_up, total
 from meterbook.core.instants import EPOCH
+from meterbook.core.tax import category_of
 from meterbook.credits.wallet import Charge
 from meterbook.invoicing.documents.draw_lines import by_period, line_of_draw
 from meterbook.invoicing.documents.inputs import (
@@ -24,9 +26,9 @@ from meterbook.invoicing.documents.inputs import (
     Item,
     Purpose,
 )
-from meterbook.invoicing.documents.tax import tax_lines
+from meterbook.invoicing.documents.tax import TaxAmount, tax_lines, taxes_in_format_0001, taxes_on
 from meterbook.rating.adjustments import differences, reversal
-from meterbook.rating.advance import less_advance, lines_of
+from meterbook.rating.advance import less_advance, lines_of, with_taxes
 from meterbook.rating.lines import ChildShare, Line, LineRef, total_of
 from meterbook.rating.shares import amounts_by_child
 
@@ -75,6 +77,7 @@ class Invoice(Struct, frozen=True, kw_only=True):
     tax: Decimal
     total: Decimal
     lines: tuple[Line, ...]
+    taxes: tuple[TaxAmount, ...] = ()  # each rate that any line bears
     shares: tuple[CustomerShare, ...] = ()  # they add up to it; none if no child has a part
     seller: Seller
     bill_to: BillTo
@@ -82,6 +85,14 @@ class Invoice(Struct, frozen=True, kw_only=True):
     closed_by: ClosedBy | None
     cut: int
     checksums: Checksums
+
+    def __post_init__(self) -> None:
+        if not self.taxes and any(line.tax_rate is not None for line in self.lines):
+            force_setattr(self, "taxes", tuple(taxes_in_format_0001(self.lines)))
+
+    @property
+    def rounding(self) -> Decimal:
+        return minus(self.total, total([self.subtotal, self.tax]))
 
     @property
     def title(self) -> str:
@@ -91,6 +102,8 @@ class Invoice(Struct, frozen=True, kw_only=True):
     def tie(self) -> str:
         """What it does to another document."""
         ties = {"cancels": self.cancels, "replaces": self.replaces, "amends": self.amends}
+        if self.purpose == "write_off" and not (self.cancels or self.replaces):
+            ties = {"writes off" if self.total < 0 else "reverses the write-off of": self.amends}
         return next((f"{verb} {number}" for verb, number in ties.items() if number), "")
 
     @property
@@ -123,7 +136,7 @@ class Draft(Struct, frozen=True, dict=True):
 def compose(inputs: InvoiceInputs) -> Invoice:
     heading = inputs.heading
     currency, issued = heading.currency, inputs.issued_at.astimezone(ZoneInfo(heading.timezone))
-    is_by_itself = inputs.amends or inputs.purpose == "commitment"
+    is_by_itself = inputs.amends or inputs.purpose in ("commitment", "void", "amendment")
     billed_in = f"{issued:%B}" if is_by_itself else _short(heading.label)
     lines = [
         _in_section(line, section, inputs) if inputs.joined else line
@@ -131,10 +144,14 @@ def compose(inputs: InvoiceInputs) -> Invoice:
         for line in _lines(section, billed_in)
     ]
     lines += (_line_of(item) for item in inputs.items if item.kind != "retax")
+    lines = [line.with_tax(None) for line in lines] if inputs.leaves_tax_due else lines
     lines = sorted(_with_retaxing(inputs, lines), key=_section)
     lines = [*map(reversal, lines)] if inputs.cancels else lines
-    taxes = tax_lines(lines, inputs)
-    owed = currency.total(line.amount for line in [*lines, *taxes])
+    taxes = taxes_on(lines, inputs)
+    included = total(tax.amount for tax in taxes if tax.is_included)
+    whole = [*lines, *tax_lines(taxes)]
+    whole += _rounding_line(inputs, total_of(whole))
+    owed = currency.round(total_of(whole))
     return Invoice(
         number=None,
         kind=_kind(inputs, owed, taxes),
@@ -146,16 +163,17 @@ def compose(inputs: InvoiceInputs) -> Invoice:
         period=heading.label,
         timezone=heading.timezone,
         amends=inputs.amends,
-        cancels=inputs.cancels,
+        cancels=inputs.cancels or inputs.voids,
         replaces=inputs.replaces,
         issued_at=inputs.issued_at,
         issue_date=issued.date(),
         due_date=issued.date() + timedelta(days=inputs.seller.days_to_pay),
-        subtotal=currency.total(line.amount for line in lines),
-        tax=currency.total(line.amount for line in taxes),
+        subtotal=currency.round(minus(total_of(lines), included)),
+        tax=currency.total(tax.amount for tax in taxes),
         total=owed,
-        lines=(*lines, *taxes),
-        shares=tuple(_shares(heading, lines, taxes)),
+        lines=tuple(whole),
+        taxes=tuple(taxes),
+        shares=tuple(_shares(heading, lines, taxes, owed)),
         seller=inputs.seller,
         bill_to=inputs.bill_to,
         closed_by=inputs.closed_by,
@@ -164,26 +182,46 @@ def compose(inputs: InvoiceInputs) -> Invoice:
     )
 
 
+def _rounding_line(inputs: InvoiceInputs, exact: Decimal) -> list[Line]:
+    currency, amount = inputs.heading.currency, inputs.rounding
+    if amount is None and (step := inputs.seller.round_totals_to.get(currency.code)):
+        steps = round_half_up(Fraction(exact) / Fraction(step), 0)
+        amount = minus(currency.round(Fraction(steps) * Fraction(step)), exact)
+    elif amount and inputs.cancels:
+        amount = minus(ZERO, amount)
+    ref = LineRef("rounding").text
+    return [Line(kind="rounding", description="Rounding", amount=amount, ref=ref)] if amount else []
+
+
 def _shares(
-    heading: Heading, lines: Sequence[Line], taxes: Sequence[Line]
+    heading: Heading, lines: Sequence[Line], taxes: Sequence[TaxAmount], owed: Decimal
 ) -> Iterator[CustomerShare]:
-    subtotals, taxed, add = amounts_by_child(lines), amounts_by_child(taxes), heading.currency.total
-    parts = {child: (subtotals[child], taxed.get(child, ZERO)) for child in subtotals}
-    own = (
-        minus(total_of(lines), total(subtotals.values())),
-        minus(total_of(taxes), total(taxed.values())),
-    )
-    if parts and any(own):
-        parts[heading.customer] = own
-    for customer, (subtotal, tax) in parts.items():
-        yield CustomerShare(customer, add([subtotal]), add([tax]), add([subtotal, tax]))
+    if not (charged := amounts_by_child(lines)):
+        return
+    add, shares = heading.currency.total, []
+    taxed = [(tax, {its.customer: its.amount for its in tax.shares}) for tax in taxes]
+    for child, amount in charged.items():
+        own = [(tax, by_child.get(child, ZERO)) for tax, by_child in taxed]
+        subtotal = minus(amount, total(part for tax, part in own if tax.is_included))
+        tax = add(part for _, part in own)
+        shares.append(CustomerShare(child, add([subtotal]), tax, add([subtotal, tax])))
+    yield from shares
+    included = total(tax.amount for tax in taxes if tax.is_included)
+    rest = [
+        minus(minus(total_of(lines), included), total(share.subtotal for share in shares)),
+        minus(total(tax.amount for tax in taxes), total(share.tax for share in shares)),
+        minus(owed, total(share.total for share in shares)),
+    ]
+    if any(rest):
+        yield CustomerShare(heading.customer, *(add([amount]) for amount in rest))
 
 
-def _kind(inputs: InvoiceInputs, owed: Decimal, taxes: Sequence[Line]) -> Kind:
-    if owed < 0 or (inputs.cancels and not owed):
-        return "credit_note"
-    is_nothing = not (owed or any(line.amount for line in taxes))
-    return "statement" if is_nothing and inputs.skips_zero else "invoice"
+def _kind(inputs: InvoiceInputs, owed: Decimal, taxes: Sequence[TaxAmount]) -> Kind:
+    is_nothing = not (owed or any(tax.amount for tax in taxes))
+    if is_nothing and inputs.skips_zero and not inputs.cancels:
+        return "statement"
+    is_credit = owed < 0 or ((inputs.cancels or inputs.voids) and not owed)
+    return "credit_note" if is_credit else "invoice"
 
 
 def _in_section(line: Line, section: InvoiceInputs, whole: InvoiceInputs) -> Line:
@@ -228,7 +266,7 @@ def _lines(inputs: InvoiceInputs, billed_in: str) -> Iterator[Line]:
             changed = tuple(
                 differences(rated_period.billed, rated_period.rated, rated_period.afresh)
             )
-        taxed = [placed(replace(line, tax_rate=charge.tax), charge) for line in changed]
+        taxed = [placed(line, charge) for line in with_taxes(rated_period.terms, changed)]
         yield from less_advance(taxed, inputs.taken_off) if charge is own else taxed
     if coming:
         after = inputs.advance_after
@@ -244,11 +282,11 @@ def _line_of(item: Item) -> Line:
         kind=kind,
         description=item.description,
         amount=item.amount,
-        tax_rate=item.tax,
+        tax_category=category_of(item.tax),
         shares=(ChildShare(item.child, None, item.amount),) if item.child else (),
         grant=item.id if item.is_for_a_grant else None,
         ref=LineRef(item.kind, number=item.id).text,
-    )
+    ).with_tax(item.tax)
 
 
 def _with_retaxing(inputs: InvoiceInputs, lines: list[Line]) -> list[Line]:
@@ -259,12 +297,12 @@ def _with_retaxing(inputs: InvoiceInputs, lines: list[Line]) -> list[Line]:
         same = (
             n
             for n, line in enumerate(lines)
-            if (line.kind, line.amount, line.tax_rate or ZERO) == credit
+            if (line.kind, line.amount, line.tax or ZERO) == credit
         )
         if (place := next(same, None)) is None:
             lines += [_line_of(off), _line_of(onto)]
         else:
-            lines[place] = replace(lines[place], tax_rate=onto.tax)
+            lines[place] = lines[place].with_tax(onto.tax)
     return lines
 
 

@@ -30,6 +30,8 @@ from meterbook.ledger import journal
 from meterbook.ledger.document_entries import entry_of
 from meterbook.ledger.journal import JournalEntry
 from meterbook.ledger.locks import Locks, load_locks
+from meterbook.payments import receivables
+from meterbook.payments.receivables import Receivable
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import documents, one_offs, periods
 
@@ -115,6 +117,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
                 "checksum": codec.checksum(body),
             }
         )
+    receivables.add_documents(tx, rows.next_id(tx, documents), issued)
     rows.add_numbered(tx, documents, stored)
     journal.book(tx, made)
     sent = [invoice for invoice in issued if invoice.kind != "statement"]
@@ -167,12 +170,22 @@ def numbers_of(tx: Connection, document: Document) -> set[str]:
 
 
 def originals(tx: Connection, customer: str) -> Iterator[Document]:
-    """The customer's documents in order, without the two copies that each reissue adds."""
+    """The customer's documents in order, without the two copies that each reissue adds.
+
+    Each has its first number, and the taxes that its last reissue has.
+    """
     query = select(documents).where(documents.c.customer == customer).order_by(documents.c.id)
-    found = map(Document.intact, tx.execute(query).all())
-    return (
-        document for document in found if not (document.inputs.cancels or document.inputs.replaces)
-    )
+    found, first = dict[str | None, Document](), dict[str | None, str | None]()
+    for document in map(Document.intact, tx.execute(query).all()):
+        inputs, number = document.inputs, document.invoice.number
+        if inputs.replaces:
+            first[number] = number = first.get(inputs.replaces, inputs.replaces)
+            if inputs.is_retaxed:
+                inputs = replace(inputs, replaces=None, issued_at=found[number].inputs.issued_at)
+                found[number] = replace(found[number], inputs=inputs)
+        elif not inputs.cancels:
+            found[number] = document
+    return iter(found.values())
 
 
 def each(tx: Connection) -> Iterator[Document]:
@@ -228,12 +241,14 @@ class Related(Struct, frozen=True):
     corrects: dict[datetime, str]  # the first invoice of each period that it adjusts
     corrected_by: list[Invoice]
     replaced_by: str | None
+    voided_by: str | None
     invoice_sync: InvoiceSync | None
+    receivable: Receivable  # that it counts with
 
 
 class Invoices:
     def __init__(self, log: Log) -> None:
-        self._database = log.database
+        self._database, self._now = log.database, log.now
 
     def list(
         self,
@@ -297,6 +312,9 @@ class Invoices:
                 for credit in credited
                 if credit.invoice in own_numbers
             ]
+            receivable, voided_by = receivables.find(tx, number, self._now()), None
+            if receivable.number == number:
+                voided_by = next(iter(receivables.numbers_with(tx, number, "void")), None)
             found = tx.execute(query.order_by("id"))
             later = [(key, codec.decode(body, Invoice)) for key, body in found]
             replaced_by, invoice_sync = replacement_of(tx, number), sync_queue.find(tx, number)
@@ -309,7 +327,9 @@ class Invoices:
             and invoice.number not in void
             and any((n.subscription or key, n.adjustment_for_period) in own for n in invoice.lines)
         ]
-        return Related(corrects, [*adjusting, *notes], replaced_by, invoice_sync)
+        return Related(
+            corrects, [*adjusting, *notes], replaced_by, voided_by, invoice_sync, receivable
+        )
 
     def show(self, number: str, customer: str | None = None) -> Invoice:
         """With a `customer` who is a child, only their share of it."""

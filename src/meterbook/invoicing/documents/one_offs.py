@@ -11,11 +11,16 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
 from meterbook.accounts import account_store
-from meterbook.accounts.account import Customer, Subscription
+from meterbook.accounts.account import Account, Subscription
+from meterbook.accounts.taxes import Taxes
 from meterbook.core import codec, names
 from meterbook.core.decimals import plain
 from meterbook.core.errors import NotFound, Refused, check_options
+from meterbook.core.instants import MICROSECOND
+from meterbook.core.money import Currency
 from meterbook.core.periods import Span
+from meterbook.core.tax import Tax
+from meterbook.credits.awaiting_payment import release_paid_grants
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import credit_notes, invoices
 from meterbook.invoicing.documents.inputs import ChargeKey, Item, Purpose
@@ -48,7 +53,7 @@ class Interim(Struct, frozen=True):
     def taken_off_as(number: str) -> str:
         return f"Less what was invoiced on {number}"
 
-    def item(self, one_off: int, words: str, amount: Decimal, tax: Decimal | None) -> Item:
+    def item(self, one_off: int, words: str, amount: Decimal, tax: Tax) -> Item:
         charge = ChargeKey("period", self.subscription_id, self.period.start)
         return Item("interim", one_off, words, amount, tax, charge, self.period)
 
@@ -72,12 +77,15 @@ class OneOff(Struct, frozen=True, kw_only=True):
             return False
         return subscription.open_span.overlaps(self.interim.period)
 
-    def item(self, customer: Customer) -> Item:
+    def item(self, taxes: Taxes, account: Account) -> Item:
+        """It is supplied when it is added, and an interim invoice with the rest of its period."""
+        at = self.interim.period.end - MICROSECOND if self.interim else self.added_at
+        tax = taxes.for_account(account, Currency.of(self.currency), at)
         if self.interim:
-            # At today's rate, as the usage that it comes off is, so that it keeps the tax it bore.
-            return self.interim.item(self.id, self.description, self.amount, customer.tax)
+            # At the rate of the usage that it comes off, so that it keeps the tax it bore.
+            return self.interim.item(self.id, self.description, self.amount, tax)
         words = f"{self.child}: {self.description}" if self.child else self.description
-        return Item("manual", self.id, words, self.amount, customer.tax, child=self.child)
+        return Item("manual", self.id, words, self.amount, tax, child=self.child)
 
 
 class OneOffOptions(TypedDict, total=False):
@@ -222,6 +230,7 @@ class OneOffs:
             inputs = inputs_of(snapshot, unit.account.customer, currency, kind, *items)
             note = unit.issue(replace(inputs, amends=number))
             save(tx, [one_off := replace(one_off, state="billed", document=note)])
+            release_paid_grants(self._log, tx, owner)
             return one_off
 
         return in_unit_of_work(self._log, owner, OneOff, work, how.get("idempotency_key"))
@@ -255,7 +264,7 @@ class OneOffs:
                 snapshot.catalog, account.subscriptions
             )
             if how.get("now") or not (is_coming or account.customer.hold):
-                item = one_off.item(account.customer)
+                item = one_off.item(snapshot.taxes, account)
                 inputs = inputs_of(snapshot, account.customer, currency, "one_off", item)
                 one_off = replace(one_off, state="billed", document=unit.issue(inputs))
             save(tx, [one_off])

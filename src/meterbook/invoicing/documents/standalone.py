@@ -154,3 +154,10 @@ def money(amount: Amount, currency: Currency, what: str = "amount", zero: bool =
     if not (rounded or zero):
         raise Refused(f"the {what} {quoted(amount)} comes to nothing in {currency.code}")
     return rounded
+
+
+def exact_money(amount: Amount, currency: Currency) -> Decimal:
+    """For cash, which is never rounded."""
+    if (rounded := money(amount, currency)) != values.amount(amount):
+        raise Refused(f"{quoted(amount)} has more decimal places than {currency.code} has")
+    return rounded

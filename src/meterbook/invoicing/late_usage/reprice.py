@@ -151,6 +151,10 @@ def _under_todays_terms(snapshot: Snapshot, period: ClosedPeriod) -> tuple[Accou
         children=(children := account.customer.children_in(frozen.period)),
         unpooled=unpooled_of(account.customer) if children else (),
     )
+    if slices[-1].plan.prices_include_tax != frozen.prices_include_tax:
+        raise Refused("today's plan differs from the period's in prices_include_tax")
+    others = snapshot.taxes.on(terms, account.customer).category_taxes
+    terms = replace(terms, category_taxes=others | frozen.category_taxes)
     progress = subscription.progress
     covered = (
         *(Coverage(part.span, part.plan.meters) for part in slices),

@@ -18,7 +18,7 @@ from meterbook.metering.billability import Billability, Bounds
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.adjustments import differences, repriced
-from meterbook.rating.lines import Line
+from meterbook.rating.lines import Line, in_categories
 from meterbook.rating.months import Billed
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.recurring_credit import credits_of
@@ -53,6 +53,7 @@ class Rerating(Struct, frozen=True, dict=True):
             bool(self.due)
             or (self.rated.earned, self.rated.scoped)
             != (period.billed_earned, period.billed_scoped)
+            or self.rated.categories != in_categories(period.billed)
             or credits_of(period.terms) != credits_of(period.billed_terms)
             or amounts_by_child(self.rating.lines) != amounts_by_child(period.billed)
         )

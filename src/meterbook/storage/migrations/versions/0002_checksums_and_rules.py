@@ -20,7 +20,7 @@ from sqlalchemy import BigInteger, Boolean, Column, Connection, Integer, LargeBi
 from meterbook.core.decimals import plain, total
 from meterbook.core.errors import Damaged
 from meterbook.core.instants import from_micros, rfc3339, to_micros
-from meterbook.storage.migrations import flink_archive
+from meterbook.storage.migrations import flink_archive, payment_tables
 
 revision = "0002"
 down_revision = "0001"
@@ -54,6 +54,7 @@ def upgrade() -> None:
     op.add_column("grants", Column("commitment", Text))
     op.add_column("head", Column("last_subscription", BigInteger))
     op.add_column("api_keys", Column("awaited", Boolean))
+    op.add_column("entries", Column("tax_rate", Text))
     op.create_index("entries_by_period", "entries", ["subscription_id", "period_start"])
     op.create_table(
         "shown",
@@ -84,6 +85,7 @@ def upgrade() -> None:
     _add_limits()
     _add_recent_tables(number)
     _add_streaming(number)
+    payment_tables.create(number)
     op.create_table(
         "rate_cards",
         Column("checksum", Text, primary_key=True),
@@ -100,6 +102,7 @@ def upgrade() -> None:
         _seal_customers(tx)
         _count_subscriptions(tx)
         _list_other_external_ids(tx)
+        payment_tables.list_documents(tx)
     except (ValueError, LookupError, TypeError) as error:
         raise Damaged(f"the books cannot be upgraded, since a record is damaged: {error}") from None
 

@@ -1,0 +1,175 @@
+"""Commands about who has paid: payments and receivables."""
+
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from meterbook.cli.frame import OneCustomer, Report, Session, app, command, group
+from meterbook.cli.options import options_of
+from meterbook.cli.output.text import table
+from meterbook.core.decimals import total
+from meterbook.core.display import shown
+from meterbook.operations.payments import (
+    CatchUp,
+    CreditApplication,
+    NewPayment,
+    NewRefund,
+    PaymentFailure,
+    PaymentReversal,
+)
+
+if TYPE_CHECKING:
+    from meterbook.payments.payment import Payment
+    from meterbook.payments.receivables import Receivable
+    from meterbook.payments.recording import Recorded
+
+payments = group("payments", "Record payments, refunds and failures.")
+
+# The last day of each column of the aging.
+_AGES = {"not due": 0, "1 to 30": 30, "31 to 60": 60, "61 to 90": 90, "over 90 days": None}
+
+
+@command(app, "receivables")
+def receivables(
+    session: Session,
+    customer: OneCustomer = None,
+    as_of: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Count only what happened before this.")
+    ] = None,
+) -> Report:
+    """List each unpaid document, with what is open of it and its age.
+
+    A negative amount is owed to the customer.
+    """
+    from meterbook.payments.receivables import Receivable
+
+    found = session.open().receivables(customer, as_of=as_of)
+    return Report(found, _receivables(found), kind=Receivable)
+
+
+def _receivables(found: Sequence["Receivable"]) -> Iterator[str]:
+    rows = (
+        (
+            *(its.number, its.customer, its.issue_date, its.due_date, its.total, its.open),
+            *(its.currency, its.age_days, its.days_overdue or ""),
+            "a payment failed" if its.failed_at and its.open > 0 else its.state.replace("_", " "),
+        )
+        for its in found
+    )
+    headers = ["number", "customer", "issued", "due", ">total", ">open", "", ">age", ">overdue", ""]
+    yield from table(headers, rows, "Nothing is open.")
+    if found:
+        aging = (_aging(found, code) for code in sorted({its.currency for its in found}))
+        yield from ["", *table(["", *(f">{name}" for name in (*_AGES, "open in all"))], aging)]
+
+
+def _aging(found: Sequence["Receivable"], currency: str) -> list[object]:
+    columns = {name: list[Decimal]() for name in _AGES}
+    for its in (its for its in found if its.currency == currency):
+        name = next(
+            name for name, last in _AGES.items() if last is None or its.days_overdue <= last
+        )
+        columns[name].append(its.open)
+    sums = [total(amounts) if amounts else None for amounts in columns.values()]
+    return [currency, *sums, total(filter(None, sums))]
+
+
+@command(payments, "add", options_of(NewPayment))
+def add(session: Session, request: NewPayment) -> Report:
+    """Record a payment. The same invoice and reference again change nothing.
+
+    Example: meterbook payments add --invoice INV-000042 --amount 100 --reference TX-981
+    """
+    return _recorded(request.run(session.open()))
+
+
+@command(payments, "refund", options_of(NewRefund))
+def refund(session: Session, request: NewRefund) -> Report:
+    """Record money that you have paid back.
+
+    It changes no document. To lower what the customer owes as well, credit or void the invoice.
+    """
+    return _recorded(request.run(session.open()))
+
+
+@command(payments, "fail", options_of(PaymentFailure))
+def fail(session: Session, request: PaymentFailure) -> Report:
+    """Record a payment that failed. One that was recorded with this reference is taken back."""
+    return _recorded(request.run(session.open()))
+
+
+@command(payments, "apply", options_of(CreditApplication))
+def apply(session: Session, request: CreditApplication) -> Report:
+    """Settle an invoice from a credit note, or from what was overpaid on another.
+
+    Example: meterbook payments apply --credit CN-000003 --invoice INV-000042
+    """
+    return _recorded(request.run(session.open()))
+
+
+@command(payments, "reverse", options_of(PaymentReversal))
+def reverse(
+    session: Session,
+    request: PaymentReversal,
+    payment: Annotated[int, typer.Argument(metavar="ID")],
+) -> Report:
+    """Take back a payment or a refund that was recorded by mistake."""
+    return _recorded(request.run(session.open(), payment))
+
+
+@command(payments, "catch-up", options_of(CatchUp))
+def catch_up(session: Session, request: CatchUp) -> Report:
+    """Record earlier documents as settled, in books that have kept no payments so far.
+
+    Example: meterbook payments catch-up --through 2026-04-01 --reason "paid before we kept track"
+    """
+    found = request.run(session.open())
+    return Report(found, _table(found, "Nothing was open."))
+
+
+@command(payments, "list")
+def list_payments(
+    session: Session,
+    customer: OneCustomer = None,
+    invoice: Annotated[str | None, typer.Option(metavar="NUMBER", help="Only its own.")] = None,
+) -> Report:
+    """List payments, refunds and failures, in the order that they were recorded."""
+    from meterbook.payments.payment import Payment
+
+    found = session.open().payments.list(customer, invoice=invoice)
+    return Report(found, _table(found, "No payments."), kind=Payment)
+
+
+def _table(found: Sequence["Payment"], empty: str) -> Iterator[str]:
+    rows = (
+        (
+            *(str(its.id), its.paid_at, its.kind, its.customer, its.invoice, its.amount),
+            *(its.currency, its.reference, _remark(its)),
+        )
+        for its in found
+    )
+    headers = [">id", "date", "kind", "customer", "invoice", ">cash", "", "reference", ""]
+    return table(headers, rows, empty)
+
+
+def _remark(payment: "Payment") -> str:
+    applied = payment.source and f"{shown(payment.applied)} from {payment.source}"
+    reverses = payment.reverses and f"takes back {payment.reverses}"
+    return "; ".join(str(part) for part in (applied, reverses, payment.reason) if part)
+
+
+def _recorded(result: "Recorded") -> Report:
+    amount, code = result.applied or result.amount, result.currency
+    what = f"{result.kind.capitalize()} {result.id} on {result.invoice}"
+    what += f", of {shown(amount.copy_abs())} {code}" * bool(amount)
+    if result.is_repeat:
+        what += (
+            ", had been recorded"
+            + " and then taken back" * result.is_reversed
+            + ", so nothing changed"
+        )
+    left = f"{shown(result.open.copy_abs())} {code}"
+    state = f"{left} is open" if result.open > 0 else f"{left} is owed to {result.customer}"
+    return Report(result, [f"{what}. {state if result.open else 'Nothing is open'}."])

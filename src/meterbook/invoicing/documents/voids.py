@@ -1,0 +1,168 @@
+"""Cancels an invoice for good. Its periods still count as billed, so none is billed again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
+from zoneinfo import ZoneInfo
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from meterbook.core import names
+from meterbook.core.decimals import ZERO, minus, negated, summed, total
+from meterbook.core.errors import Refused
+from meterbook.core.instants import EPOCH
+from meterbook.core.periods import month_of
+from meterbook.credits import grants
+from meterbook.credits.wallets import Wallets
+from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
+from meterbook.invoicing.documents import advances, credit_notes
+from meterbook.invoicing.documents.charges import Charges, billed_by, credited_by
+from meterbook.invoicing.documents.corrections import Correction
+from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, InvoiceInputs, Item, Part
+from meterbook.invoicing.documents.invoice import Invoice, compose
+from meterbook.invoicing.documents.invoices import Document
+from meterbook.rating.months import Months, added, spread
+
+
+class Voided(Struct, frozen=True):
+    cancellation: Invoice  # with the invoice's other credit notes, it comes to minus the invoice
+    # What the void changes beyond that, such as a credit on the invoice, which stays due.
+    remainder: Invoice | None = None
+
+
+def void(log: Log, number: str, reason: str) -> Voided:
+    reason = names.reason(reason)
+    with log.database.write() as tx:
+        correction = Correction(log, tx, number)
+        invoice = correction.document.invoice
+        # A statement is an invoice that came to nothing, and it may have drawn on grants.
+        kind = "invoice" if invoice.kind == "statement" else invoice.kind
+        credit_notes.check_can_be_credited(tx, replace(invoice, kind=kind))
+        correction.refuse_if_on_hold()
+        correction.refuse_if_written_off()
+        log.decide(tx, "invoice.void", f"voided {number}", reason, invoice=number)
+        return Voided(*correction.issue(_Void(correction).documents()))
+
+
+class _Void:
+    def __init__(self, correction: Correction) -> None:
+        self._correction, self._tx, self._currency = correction, correction.tx, correction.currency
+        self._customer = correction.account.customer.id
+        self._own = correction.counted_with_it()
+        self._standing = advances.load(self._tx, [self._customer])[self._customer]
+        self._closed = closed_periods.load(self._tx, customers=[self._customer])
+
+    def documents(self) -> list[InvoiceInputs]:
+        correction, own = self._correction, Charges(its.inputs for its in self._own)
+        blank = replace(
+            correction.new_inputs("void"),
+            voids=correction.number,
+            skips_zero=correction.document.invoice.kind == "statement",
+            rounding=minus(ZERO, total(compose(its.inputs).rounding for its in self._own)),
+        )
+        fixed = [
+            FixedTax.of(part, minus(ZERO, its.left), negated(its.tax))
+            for part, its in own.balances.items()
+            if part[1]
+        ]
+        if correction.document.inputs.purpose == "prepaid":
+            return [replace(blank, items=tuple(self._of_sale(own)), fixed_tax=tuple(fixed))]
+        first, second = self._with_grants(blank)
+        # What grants get back is not credited too. Their refunds follow from what they have left.
+        refunds = {
+            item.id for its in self._own for item in its.inputs.items if item.kind == "prepaid"
+        }
+        left = {part: its.left for part, its in own.balances.items()}
+        returned = billed_by(first)
+        cancelled = {
+            part: minus(ZERO, total([amount, returned.get(part, ZERO)]))
+            for part, amount in left.items()
+            if not (part[0].kind == "grant" and part[0].id in refunds)
+        }
+        items = self._items(cancelled, f"Cancellation of {correction.number}")
+        pinned = tuple(its for its in fixed if (its.charge, its.tax) in cancelled)
+        first = replace(first, items=(*first.items, *items), fixed_tax=pinned)
+        if not compose(first).lines:
+            raise Refused(f"nothing is left of {correction.number} to void")
+        return [first, *self._remainder(first, second, cancelled)]
+
+    def _of_sale(self, own: Charges) -> Iterator[Item]:
+        number = self._correction.number
+        grant = grants.find(self._tx, self._correction.document.inputs.items[0].id)
+        if grant.step:
+            raise Refused(
+                f"{number} is an instalment; change or remove the commitment with"
+                " `meterbook commitments`, and the next close credits it"
+            )
+        if grant.drawn or grant.expired:
+            raise Refused(
+                f"{number} sold grant {grant.id}, which has been used or has expired. Void the"
+                " invoices that it paid first; or revoke what is left, and write off the rest"
+            )
+        if not grant.balance:
+            raise Refused(f"nothing is left of {number} to void")
+        nothing = minus(grant.revoked, grant.revoked)
+        grants.save(self._tx, [replace(grant, refunded=grant.amount, revoked=nothing)])
+        yield grant.refund(
+            total(its.left for its in own.balances.values()), f"Cancellation of {number}"
+        )
+
+    def _with_grants(self, blank: InvoiceInputs) -> tuple[InvoiceInputs, InvoiceInputs]:
+        """Grants get back what they paid of it. After that, they may pay more of other invoices."""
+        sections = [section for its in self._own for section in its.inputs.sections]
+        billed = [charge for section in sections for charge in section.parts]
+        amounts = summed(*({its.key: minus(its.after, its.before)} for its in billed))
+        charges = [*billed, *(draw.charge for section in sections for draw in section.draws)]
+        holder, wallets = (
+            (self._customer, self._currency.code),
+            Wallets(self._tx, [self._customer], EPOCH),
+        )
+        wallets.mark_voided(holder, amounts)
+        first = wallets.drawing_again(blank, charges, only_those=True)
+        second = wallets.drawing_again(self._correction.new_inputs("amendment"), charges)
+        wallets.save(self._tx)
+        return first, second
+
+    def _remainder(
+        self, first: InvoiceInputs, second: InvoiceInputs, cancelled: Mapping[Part, Decimal]
+    ) -> Iterator[InvoiceInputs]:
+        """No charge is credited for more than stands of it, and a credit that it carried stays."""
+        charges = Charges([*(its.inputs for its in self._correction.history), first])
+        before_draws = summed(
+            *(billed_by(its.inputs, before_draws=True) for its in self._own),
+            *(credited_by(its.inputs) for its in self._own),
+        )
+        rest, redrawn = {}, billed_by(second)
+        for part, amount in cancelled.items():
+            stands = minus(total([charges.balances[part].left, redrawn.get(part, ZERO)]), amount)
+            due = max(ZERO, min(before_draws.get(part, ZERO), stands))
+            rest[part] = minus(minus(ZERO, due), amount)
+        words = f"Left over from the cancellation of {self._correction.number}"
+        second = replace(second, items=(*second.items, *self._items(rest, words)), skips_zero=True)
+        second = credit_notes.within_charges(second, charges)
+        if compose(second).lines or second.draws:
+            yield second
+
+    def _items(self, amounts: Mapping[Part, Decimal], words: str) -> Sequence[Item]:
+        amounts, items = {part: amount for part, amount in amounts.items() if amount}, []
+        for (key, tax), amount in amounts.items():
+            deferred = credit_notes.deferred_period(key, key.id, self._standing.get(key.id))
+            months = {} if deferred else spread(amount, self._earning(key), self._currency)
+            description = self._correction.words_for(words, (key, tax), len(amounts))
+            items.append(
+                Item("void", key.id, description, amount, tax or None, key, deferred, None, months)
+            )
+        return items
+
+    def _earning(self, key: ChargeKey) -> Months:
+        """The months whose revenue a charge was, as weights."""
+        first: Document = self._own[0]
+        section = first.inputs.section_of(key.id)
+        for rated in section.rated_periods if section.subscription_id == key.id else ():
+            if rated.terms.period.start == key.period_start:
+                changes = added(rated.billed_months, rated.months) or rated.months
+                return {month: amount.copy_abs() for month, amount in changes.items()}
+        if key.period_start and (closed := self._closed.get((key.id, key.period_start))):
+            return closed.billed_months
+        return {month_of(first.invoice.issued_at, ZoneInfo(first.invoice.timezone)): Decimal(1)}

@@ -1,0 +1,1 @@
+"""What customers have paid, and what they still owe."""
