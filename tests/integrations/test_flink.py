@@ -16,6 +16,7 @@ import s3_server
 from certificates import Certificate
 from flink_cluster import FlinkCluster
 from kafka_broker import KafkaBroker
+from meterbook.events import partitions
 from meterbook.ingest.deliveries import from_brokers
 from meterbook.ingest.deliveries.from_brokers import Decoded, OffsetRange
 from model_stream import ModelStream, streaming
@@ -457,7 +458,7 @@ def test_the_job_and_the_server_sign_in_over_tls(lite, tmp_path):
     assert totals(lite.preview())[0] == "21.00"
 
 
-def test_offsets_that_hold_other_messages_than_were_read_stop_their_partition(lite, tmp_path):
+def test_offsets_that_hold_other_messages_stop_their_partition_and_are_read_again(lite, tmp_path):
     with KafkaBroker(tmp_path / "kafka") as broker:
         stream = Stream(broker, tmp_path)
         lite.at("04-02").terms(catalog(more=stream.table("use")))
@@ -475,7 +476,26 @@ def test_offsets_that_hold_other_messages_than_were_read_stop_their_partition(li
             after.produce(stream.topic, json.dumps(use(units, at)), partition=0)
         after.flush()
         (loss,) = stream.run_to_end(lite)["lost"]
-    assert (loss[:20], lite.close().waiting_for[0]) == ("usage/0 has stopped:", "usage/0")
+        assert (loss[:20], lite.close().waiting_for[0]) == ("usage/0 has stopped:", "usage/0")
+        lite.kafka.accept_loss("usage/0", "an unclean election")
+        assert stream.run_to_end(lite) == {"accepted": 2, "duplicate": 1}
+    assert totals(lite.preview())[0] == "321.00"
+
+
+def test_a_running_job_is_rebuilt_when_a_loss_is_accepted(lite, stream):
+    lite.at("04-02").terms(catalog(more=stream.table("use")))
+    stream.send(0, use(1, "03-10"), use(20, "03-10"))
+    with stream.running(lite):
+        stream.wait(lite)
+        with lite.log.database.read() as tx:
+            partition = partitions.of_topic(tx, "usage")[0]
+        partitions.record_loss(lite.log, partition, 0)
+        lite.kafka.accept_loss("usage/0", "an unclean election")
+        stream.send(0, use(300, "03-10"))
+        stream.wait(lite)
+    repeats = [row for row in stream.archived().to_pylist() if row["outcome"] == "duplicate"]
+    assert {0, 1} <= {row["offset"] for row in repeats}
+    assert totals(lite.preview())[0] == "321.00"
 
 
 def test_an_event_with_no_request_id_does_not_overtake_one_that_has(lite, stream):
@@ -498,6 +518,5 @@ def test_messages_that_kafka_has_dropped_stop_the_job_until_a_person_acts(lite, 
     (loss,) = stream.run_to_end(lite)["lost"]
     assert "Kafka no longer has offsets 1 to 1" in loss
     lite.kafka.accept_loss("usage/0", "it was a test")
-    assert "--rebuild" in refusal(lite)
-    assert stream.run_to_end(lite, "--rebuild") == {"accepted": 1}
+    assert stream.run_to_end(lite) == {"accepted": 1}
     assert totals(lite.preview())[0] == "301.00"

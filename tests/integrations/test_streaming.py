@@ -11,12 +11,14 @@ from sqlalchemy import delete, select, update
 from meterbook import Damaged, InvalidTerms, NotFound, Refused, Unavailable, verify_bundle
 from meterbook.accounts.terms import open_periods
 from meterbook.audit import reconcile
-from meterbook.events import in_transit, sources
+from meterbook.events import in_transit, partitions, sources
 from meterbook.events.corrections import current_view
 from meterbook.events.sources import LostArrivals
 from meterbook.events.store import archived, batch_groups, chain, summary_store
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
+from meterbook.events.topics import Origin
+from meterbook.integrations.flink import saved_state, starting
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.batch_summaries import summarize_batch, wanted_meters
 from meterbook.metering.measure import measure
@@ -261,6 +263,50 @@ def test_a_partition_of_rejects_holds_the_close(lite, folder):
     assert close_march(lite, stream).waiting_for == ["usage/0"]
     lite.events.dismiss("sent again", unseen=True)
     assert totals(lite.close()) == ["1.00"]
+
+
+def lose_and_accept(shop, topic):
+    with shop.log.database.read() as tx:
+        partition = partitions.of_topic(tx, topic)[0]
+    partitions.record_loss(shop.log, partition, 0)
+    shop.kafka.accept_loss(partition.name, "an unclean election")
+
+
+def restored(shop, stream, monkeypatch, latest):
+    """The state that a job would start from."""
+    monkeypatch.setattr(saved_state, "latest", lambda _: latest)
+    return starting.record_start(shop.log, stream._streaming, None, latest)[1]
+
+
+def test_an_accepted_loss_is_read_again_whatever_the_old_job_goes_on_to(lite, folder, monkeypatch):
+    stream = stream_of(lite, folder)
+    stream.produce(0, kept := use(1, "03-10"), use(20, "03-10"))
+    stream.step()
+    lose_and_accept(lite, "usage")
+    # Another message now has offset 1, and the old job goes on from offset 2.
+    now_held = [kept, use(300, "03-10"), use(4_000, "03-10"), use(0, "04-02", type="tick")]
+    stream.produce(0, *now_held[2:])
+    stream.produce(1, use(0, "04-02", type="tick"))
+    stream.step()
+    assert lite.close().waiting_for == ["usage/0"]
+
+    assert restored(lite, stream, monkeypatch, "old") is None
+    with lite.log.database.read() as tx:
+        stream._ends["usage", 0] = offset = partitions.of_topic(tx, "usage")[0].next
+    stream.produce(0, *now_held[offset:])
+    stream.step()
+    assert totals(lite.close()) == ["4321.00"]
+
+
+def test_the_state_from_before_an_accepted_loss_is_never_restored(lite, folder, monkeypatch):
+    stream = stream_of(lite, folder)
+    partitions.declare(lite.log, "other", Origin("other"), {0: 0})
+    lose_and_accept(lite, "other")
+    assert restored(lite, stream, monkeypatch, "old") == "old"
+    lose_and_accept(lite, "usage")
+    # The first rebuild is killed before its first checkpoint.
+    starts = [restored(lite, stream, monkeypatch, latest) for latest in ("old", "old", "new")]
+    assert starts == [None, None, "new"]
 
 
 def test_a_heartbeat_waits_for_what_the_server_passed_on(site, relayed):

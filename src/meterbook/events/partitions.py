@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 
 from meterbook.core import names
 from meterbook.core.errors import Refused
-from meterbook.events import sources
+from meterbook.events import sources, stream_progress
 from meterbook.events.sources import Source
 from meterbook.events.store.chain import Log
 from meterbook.events.topics import LONG_RUN, LastMessage, Origin, Partition
@@ -147,4 +147,6 @@ def accept_loss(log: Log, name: str, reason: str) -> Partition:
         log.decide(tx, "source.accept_loss", summary, reason, source=name, partition=partition)
         resumed = replace(partition, next=partition.lost_to, lost_to=None, last=None)
         sources.save(tx, [replace(source, partition=resumed)])
+        if progress := stream_progress.load(tx):
+            stream_progress.save(tx, progress.after_rewinding(partition.topic, partition.number))
         return resumed

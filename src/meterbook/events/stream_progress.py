@@ -47,6 +47,9 @@ class StreamProgress(Struct, frozen=True):
     taken: Offsets = {}
     # By partition of the producers' topic: the offset and timestamp of the last that was taken.
     last_messages: Mapping[int, tuple[int, int]] = {}
+    # By topic: the partitions that go on from other offsets than those in the job's state.
+    rewound: Mapping[str, tuple[int, ...]] = {}
+    discarded_state: str | None = None  # the latest that was saved before the last rebuild
     in_transit: tuple[InTransit, ...] = ()
     # By type: the cut up to which the job knows the keys of the events that the books stored.
     known: Mapping[str, int] = {}
@@ -65,6 +68,10 @@ class StreamProgress(Struct, frozen=True):
         """In messages. Servers go on passing events on while no consumer looks."""
         relayed = (at - self.taken.get(number, 0) for number, at in self.awaited.items())
         return max(self.lag, sum(max(count, 0) for count in relayed))
+
+    def after_rewinding(self, topic: str, number: int) -> "StreamProgress":
+        numbers = tuple(sorted({*self.rewound.get(topic, ()), number}))
+        return replace(self, rewound={**self.rewound, topic: numbers})
 
     def has_taken(self, offsets: Offsets) -> bool:
         return all(self.taken.get(number, 0) >= offset for number, offset in offsets.items())

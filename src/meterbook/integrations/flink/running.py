@@ -5,11 +5,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from threading import Event
 
-from msgspec.structs import replace
-
 from meterbook.catalog import catalog_store
 from meterbook.core.errors import Refused, Unavailable
-from meterbook.events import stream_progress
 from meterbook.events.store.chain import Log
 from meterbook.ingest.deliveries.from_brokers import Consumed
 from meterbook.integrations.flink import building, commits, saved_state, settings, starting
@@ -58,8 +55,12 @@ class Run:
                 cluster = MiniCluster(self._built, self._environment, name)
                 stack.callback(cluster.close)
                 cluster.claim(stop, self._tell)
-            if self._start(cluster, own):
+            while self._start(cluster, own):
                 self._follow(cluster, stop)
+                if stop.is_set() or not self._must_rebuild():
+                    break
+                if isinstance(cluster, MiniCluster):
+                    cluster.stop()
             if isinstance(cluster, MiniCluster):
                 cluster.stop()
                 follower.take()
@@ -76,21 +77,23 @@ class Run:
         if isinstance(cluster, Cluster) and cluster.is_running():
             if options.rebuild or job != progress.job:
                 raise Refused("the job is running as it was; first `meterbook flink stop` it")
+            if streaming.source in progress.rewound:
+                raise Refused(
+                    "the job is still running from its offsets before `sources accept-loss`;"
+                    " `meterbook flink stop` it, and the next run makes its state anew"
+                )
             return True
         starting.refuse_second_job(progress, options.cluster)
-        state = starting.state_to_restore(streaming, progress, options.rebuild)
+        saved = starting.state_to_restore(streaming, progress, options.rebuild)
         while self._follower.take():  # a new job starts where the archive ends
             pass
         self._watcher.inspect()
         if self._look(is_caught_up=True)[1]:
             return False
-        if state and (name := self._watcher.skipped()):
-            raise Refused(
-                f"Kafka no longer has the job's next offset of {name}; {starting.REBUILD}"
-            )
-        with log.database.write() as tx:
-            progress = replace(progress_of(tx), job=job, cluster=options.cluster)
-            stream_progress.save(tx, progress if state else replace(progress, last_messages={}))
+        usable = None if saved and self._watcher.skipped() else saved
+        progress, state = starting.record_start(log, streaming, options.cluster, usable)
+        if saved and not state:
+            self._tell("The job's saved state is out of date. Making it anew from the archive.")
         own = {"parallelism.default": str(options.parallelism), **own}
         spec = starting.spec_of(streaming, progress, state, self._watcher.taken(), own)
         if isinstance(cluster, Cluster):
@@ -100,6 +103,11 @@ class Run:
         else:
             cluster.start(spec, options.parallelism)
         return True
+
+    def _must_rebuild(self) -> bool:
+        """Not while another partition has a loss, since the job could not start again."""
+        with self._log.database.read() as tx:
+            return self._streaming.source in progress_of(tx).rewound and not self._losses
 
     def _follow(self, cluster: Cluster | MiniCluster, stop: Event) -> None:
         self._checkpoint = commits.last_checkpoint(self._streaming.archive)
@@ -126,17 +134,18 @@ class Run:
                 stop.wait(_BETWEEN_ROUNDS)
 
     def _round(self, cluster: Cluster | MiniCluster, is_behind: bool) -> bool:
-        """Says whether a run that was to stop at the end has come to it."""
+        """Says whether to stop following: for a rebuild, or at the end that was asked for."""
         self._follower.announce()
         lag, losses = self._look(not is_behind)
+        if self._must_rebuild():
+            return True
         if not is_behind:
             cluster.check()
         self._tell_of_checkpoints()
         return self._options.until_end and not is_behind and (bool(losses) or not lag)
 
     def _look(self, is_caught_up: bool) -> tuple[int, list[str]]:
-        lag, found = self._watcher.look(is_caught_up)
-        losses = [f"{loss}, and `meterbook flink run --rebuild`" for loss in found]
+        lag, losses = self._watcher.look(is_caught_up)
         for loss in set(losses).difference(self._losses):
             self._tell(loss)
         self._losses = losses

@@ -19,6 +19,7 @@ from meterbook.integrations.flink import commits, saved_state, settings
 from meterbook.integrations.flink.clusters import Cluster, Spec
 from meterbook.integrations.flink.relay import RelayTopic
 from meterbook.integrations.flink.saved_state import CHECKPOINTS, SAVEPOINTS, address_of
+from meterbook.integrations.flink.taking import progress_of
 
 _FOR_EVER = timedelta(days=200 * 365)
 REBUILD = "`meterbook flink run --rebuild` makes the job's state anew from the archive"
@@ -86,6 +87,23 @@ def state_to_restore(streaming: Streaming, progress: StreamProgress, rebuild: bo
     if state and progress.job != signature(streaming, progress.relay):
         raise Refused(f"the job's state is for another topic or another keep_keys; {REBUILD}")
     return state
+
+
+def record_start(
+    log: Log, streaming: Streaming, cluster: str | None, state: str | None
+) -> tuple[StreamProgress, str | None]:
+    """Gives the state back, unless it would skip messages. No job may be running."""
+    latest = saved_state.latest(streaming.archive)
+    with log.database.write() as tx:
+        progress = progress_of(tx)
+        if streaming.source in progress.rewound or state == progress.discarded_state:
+            state = None
+        progress = replace(progress, job=signature(streaming, progress.relay), cluster=cluster)
+        if not state:
+            # The old state stays the latest until the first checkpoint, which may never come.
+            progress = replace(progress, last_messages={}, rewound={}, discarded_state=latest)
+        stream_progress.save(tx, progress)
+    return progress, state
 
 
 def spec_of(

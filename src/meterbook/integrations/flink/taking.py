@@ -150,14 +150,15 @@ class Taking:
 
     def _advance(self, tx: Connection, last: Commit, now: datetime) -> None:
         intake, topic = self._intake, self._streaming.topic or ""
-        known = partitions.of_topic(tx, intake.topic)
+        known, progress = partitions.of_topic(tx, intake.topic), progress_of(tx)
         chunks = {read.partition: read.chunk for read in self._unread if read.topic == topic}
         for number, end in intake.ends(topic).items():
+            if number in progress.rewound.get(intake.topic, ()):
+                continue  # this job has skipped offsets, which the rebuilt one must still read
             offsets = range(known[number].next, max(end, known[number].next))
             reach = from_micros(at) if (at := intake.reaches[topic].get(number)) else None
             rejections = unread.rejections(chunks.get(number), intake.offsets(topic, number))
             partitions.advance(tx, intake.topic, number, offsets, now, reach, None, rejections)
-        progress = progress_of(tx)
         lasts = {**progress.last_messages, **intake.last_messages[topic]}
         moved = progress.after_taking(intake.ends(progress.relay))
         stream_progress.save(
