@@ -3,6 +3,7 @@
 import json
 from decimal import Decimal
 from types import SimpleNamespace
+from uuid import UUID
 
 import pyarrow as pa
 import pytest
@@ -221,6 +222,43 @@ def test_a_type_is_moved_over_and_back_with_no_repeat_billed(shop, folder):
     folder.with_name("away").rename(folder)
     shop.terms(catalog(policy=ANY_SIZE, more=streaming(folder)), retroactive=True, reason="large")
     assert totals(close_march(shop, stream)) == ["54321.00"]
+
+
+@pytest.mark.parametrize(
+    "alias", ["b", str(UUID(int=1)), "too long to be read from its key " * 2 + "!"]
+)
+def test_an_id_that_was_only_an_alias_is_not_billed_after_a_move(shop, folder, alias):
+    shop.terms(catalog())
+    retried = (use(20, "03-10", event_id, request_id="r") for event_id in ("a", alias))
+    assert shop.send(*retried) == {"accepted": 1, "duplicate": 1}
+    stream = stream_of(shop, folder)
+    stream.settle()
+    assert progress(shop).known["use"] > 0
+    stream.produce(0, use(20, "03-10", alias), use(1, "03-10"))
+    stream.step()
+    assert outcomes(stream.follower.counts) == {"accepted": 1, "duplicate": 1}
+    assert totals(close_march(shop, stream)) == ["21.00"]
+
+
+@pytest.mark.parametrize(
+    ("in_file", "later", "outcome"),
+    [
+        (("b", "r"), use(20, "03-10", "b"), "duplicate"),
+        (("b", "r"), use(300, "03-11", "b"), "conflict"),
+        (("a", "other"), use(20, "03-10", "c", request_id="other"), "duplicate"),
+    ],
+)
+def test_a_files_alias_of_an_archived_event_is_not_billed(lite, folder, in_file, later, outcome):
+    stream = stream_of(lite, folder)
+    stream.produce(0, use(20, "03-10", "a", request_id="r"))
+    stream.settle()
+    event_id, request_id = in_file
+    assert lite.send(use(20, "03-10", event_id, request_id=request_id)) == {"duplicate": 1}
+    stream.settle()
+    stream.produce(0, later)
+    stream.step()
+    assert outcomes(stream.follower.counts) == {"accepted": 1, outcome: 1}
+    assert totals(close_march(lite, stream)) == ["20.00"]
 
 
 def test_a_file_that_overtakes_a_commit_is_not_billed_again(lite, folder, monkeypatch):

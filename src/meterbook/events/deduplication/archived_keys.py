@@ -22,17 +22,20 @@ _COLUMNS = [*(field.name for field in event.CONTENT), "seq", VENDOR]
 
 def with_keys(events: pa.Table) -> pa.Table:
     """Archived events, with the keys and the fingerprint that validation would have given them."""
-    at, ids = events["occurred_at"].combine_chunks(), events["id"].combine_chunks()
-    second = pa.nulls(len(events), pa.binary())
+    at, data = events["occurred_at"].combine_chunks(), events["data"].cast(pa.binary()).to_pylist()
+    return with_keys_alone(events).append_column("fingerprint", event.fingerprints_of(at, data))
+
+
+def with_keys_alone(events: pa.Table) -> pa.Table:
+    ids, second = events["id"].combine_chunks(), pa.nulls(len(events), pa.binary())
     if events["request_id"].null_count < len(events):
         requests = (events[name].to_pylist() for name in ("id", "request_id", "occurred_at"))
         second = pa.array(map(event.request_key_of, *requests), pa.binary())
-    data = events["data"].cast(pa.binary()).to_pylist()
     events = events.append_column("key", event.keys_of(ids)).append_column("request_key", second)
     if pc.any(by_orb := pc.equal(events[VENDOR], "orb").fill_null(False)).as_py():
         second = pc.if_else(by_orb, keys.across_types(events)["request_key"], second)
         events = event.with_column(events, "request_key", second)
-    return events.append_column("fingerprint", event.fingerprints_of(at, data))
+    return events
 
 
 def index_rivals(logs: Sequence[Connection], batch: pa.Table, mode: Mode) -> None:

@@ -16,19 +16,40 @@ from meterbook.storage.schema import event_keys, recent_keys, streams
 
 _ACROSS_TYPES = "\x03"  # starts no other key
 _NOTHING, _BETWEEN = pa.scalar(b""), pa.scalar("\0")
+_NO_STREAM = 0  # they are numbered from 1
 _MOST_STREAMS = (1 << 29) - 1  # a suffix then starts below any character of a longer id
 
 
 def with_full_keys(batch: pa.Table, logs: Sequence[Connection]) -> pa.Table:
     """The batch with its keys completed. New streams are numbered in the first log."""
-    pairs = pc.binary_join_element_wise(batch["customer"], batch["type"], _BETWEEN)
-    pairs = pairs.combine_chunks().dictionary_encode()
+    pairs = _pairs_of(batch)
     wanted = pairs.dictionary.to_pylist()
     # A stream's number never changes, so each connection remembers those that it has seen.
     known = logs[0].info.setdefault("streams", {})
     if unknown := [pair for pair in wanted if pair not in known]:
         known.update(_numbered(unknown, logs))
-    suffixes = pa.array([known[pair] for pair in wanted], pa.binary()).take(pairs.indices)
+    suffixes = pa.array([known[pair] for pair in wanted], pa.binary())
+    return _completed(batch, suffixes.take(pairs.indices))
+
+
+def are_claimed(tx: Connection, batch: pa.Table) -> pa.ChunkedArray:
+    """For each event, whether the index has one of its keys. It writes nothing."""
+    pairs = _pairs_of(batch)
+    wanted = pairs.dictionary.to_pylist()
+    numbers = _stream_numbers(wanted, [tx])
+    suffixes = pa.array([_suffix(numbers.get(pair, _NO_STREAM)) for pair in wanted], pa.binary())
+    batch = _completed(batch, suffixes.take(pairs.indices))
+    offered = pa.concat_arrays([*batch["key"].chunks, *batch["request_key"].drop_null().chunks])
+    found = pa.array([key for key, _, _ in key_index.find(tx, offered.sort())], pa.binary())
+    return pc.or_(pc.is_in(batch["key"], found), pc.is_in(batch["request_key"], found))
+
+
+def _pairs_of(batch: pa.Table) -> pa.DictionaryArray:
+    pairs = pc.binary_join_element_wise(batch["customer"], batch["type"], _BETWEEN)
+    return pairs.combine_chunks().dictionary_encode()
+
+
+def _completed(batch: pa.Table, suffixes: pa.Array) -> pa.Table:
     has_second = batch["request_key"].null_count < len(batch)
     for name in ("key", "request_key") if has_second else ("key",):
         joined = pc.binary_join_element_wise(batch[name], suffixes, _NOTHING)
@@ -64,14 +85,18 @@ def _digest(value: bytes) -> bytes:
     return blake2b(value, digest_size=12).digest()
 
 
-def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, bytes]:
-    wanted = {pair: pair.split("\0") for pair in pairs}
-    customers = {customer for customer, _ in wanted.values()}
-    numbers = {
+def _stream_numbers(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, int]:
+    customers = {pair.partition("\0")[0] for pair in pairs}
+    return {
         f"{customer}\0{kind}": number
         for tx in logs
         for number, customer, kind in rows.among(tx, select(streams), streams.c.customer, customers)
     }
+
+
+def _numbered(pairs: Sequence[str], logs: Sequence[Connection]) -> dict[str, bytes]:
+    wanted = {pair: pair.split("\0") for pair in pairs}
+    numbers = _stream_numbers(pairs, logs)
     if new := [pair for pair in pairs if pair not in numbers]:
         first = max(rows.next_id(tx, streams) for tx in logs)
         numbers.update({pair: number for number, pair in enumerate(new, first)})

@@ -49,9 +49,17 @@ _COPY_START, _COPY_END = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 
 def find(tx: Connection, keys: pa.Array) -> list[tuple[bytes, int, int]]:
     """The key, seq and fingerprint of each key that is already claimed."""
-    tables = (_ALL, _RECENT) if _is_sqlite(tx) else (_ALL,)
-    found = (row for table in tables for row in _find_in(tx, table, keys))
+    found = (row for table in _tables(tx) for row in _find_in(tx, table, keys))
     return [(key, seq, int.from_bytes(mark, "little", signed=True)) for key, seq, mark in found]
+
+
+def is_empty(tx: Connection) -> bool:
+    queries = (f"SELECT 1 FROM {table} LIMIT 1" for table in _tables(tx))
+    return not any(_cursor(tx).execute(query).fetchone() for query in queries)
+
+
+def _tables(tx: Connection) -> tuple[str, ...]:
+    return (_ALL, _RECENT) if _is_sqlite(tx) else (_ALL,)
 
 
 def _find_in(tx: Connection, table: str, keys: pa.Array) -> Iterator[Any]:

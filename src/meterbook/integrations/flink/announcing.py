@@ -1,7 +1,7 @@
 """Tells the job of the events of streamed types that the books stored themselves.
 
 They come from before a type was moved over, from files, and from doubtful messages. Until the job
-knows their keys, it may accept a repeat of one, so the books look those customers' events up.
+knows their keys, it may take a conflict for a duplicate, so the books check those customers.
 """
 
 from collections.abc import Collection, Iterator, Mapping

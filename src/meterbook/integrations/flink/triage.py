@@ -1,6 +1,6 @@
 """Sorts the job's messages by what the books must do with each."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import reduce
 
 import pyarrow as pa
@@ -11,8 +11,12 @@ from sqlalchemy import Connection
 
 from meterbook.accounts.external_ids import Directory
 from meterbook.events.deduplication import keys
-from meterbook.events.deduplication.archived_keys import with_keys
+from meterbook.events.deduplication.archived_keys import with_keys_alone
+from meterbook.events.deduplication.attribution import VENDOR
 from meterbook.events.event import with_column
+from meterbook.events.store import key_index
+
+_IDENTITY = ["customer", "type", "occurred_at", "id", "request_id", VENDOR]
 
 
 class Rules(Struct, frozen=True):
@@ -47,6 +51,8 @@ def triage(tx: Connection, messages: pa.Table, rules: Rules) -> Triaged:
     suspects = _all(streamed, _among(messages["customer"], rules.unannounced))
     # An announcement does not say that an id came by Orb's call, and so holds for all types.
     suspects = pc.or_(suspects, _among(messages["vendor"], ["orb"]))
+    # The keys that a repeat claimed belong to no stored event, so they are never announced.
+    suspects = pc.or_(suspects, _all(streamed, accepted))
     unknown = pc.invert(_indexed(tx, messages, _all(suspects, pc.or_(accepted, duplicate))))
     new = _all(accepted, pc.is_valid(owner), unknown)
     # A repeat under an external id may be of an event that the books had to reject.
@@ -89,9 +95,7 @@ def _owners(tx: Connection, messages: pa.Table) -> pa.Array:
 
 def _indexed(tx: Connection, messages: pa.Table, suspects: pa.Array) -> pa.Array:
     """Whether the books have one of a suspect's keys."""
-    places = pc.indices_nonzero(suspects).cast(pa.int64())
-    found: Mapping[int, int] = {}
-    if len(places):
-        events = with_keys(messages.take(places))
-        found = keys.claimed_under([tx], events, dict(enumerate(events["customer"].to_pylist())))
-    return pc.is_in(pa.arange(0, len(messages)), places.take(pa.array([*found], pa.int64())))
+    if not pc.any(suspects).as_py() or key_index.is_empty(tx):
+        return pa.repeat(False, len(messages))
+    events = with_keys_alone(messages.select(_IDENTITY).filter(suspects))
+    return pc.replace_with_mask(suspects, suspects, keys.are_claimed(tx, events).combine_chunks())
