@@ -14,6 +14,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import postgres_server
+from simulation.cash_year import CashYear
 from simulation.company import Company
 from simulation.contract_year import ContractYear
 
@@ -34,6 +35,8 @@ def year(server, given, seed):
 
         if given.contracts:
             company = ContractYear(seed, new_location)
+        elif given.cash:
+            company = CashYear(seed, new_location)
         else:
             company = Company(seed, new_location, folder, given.price_lists)
         try:
@@ -41,7 +44,7 @@ def year(server, given, seed):
         except Exception:
             traceback.print_exc()
             again = f"make simulate SEED={seed}" + " ARGS=--price-lists" * given.price_lists
-            again += " ARGS=--contracts" * given.contracts
+            again += " ARGS=--contracts" * given.contracts + " ARGS=--cash" * given.cash
             print(f"Seed {seed} fails on {company.shop.now:%d %B}: {again}", flush=True)
             return {}, Counter(failed=1)
 
@@ -55,6 +58,7 @@ def main():
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--price-lists", action="store_true", help="with rate cards and seats")
     kinds.add_argument("--contracts", action="store_true", help="commitments, credit and children")
+    kinds.add_argument("--cash", action="store_true", help="taxes, corrections and payments")
     given, money, seen = parser.parse_args(), Counter(), Counter()
     with ExitStack() as stack:
         binaries = given.postgresql and postgres_server.find_binaries()
@@ -70,6 +74,9 @@ def main():
 
     print(f"{given.seeds - seen['failed']} of {given.seeds} seeds pass.")
     print(", ".join(f"{number:,} {what}" for what, number in seen.most_common() if what))
+    if given.cash:
+        print(f"The ledger's cash is the {float(money['cash']):,.2f} that the payments came to.")
+        return bool(seen["failed"])
     if given.contracts:
         print(f"The customers paid {float(money['right']):,.2f}, as they would have on time.")
         print(f"The naive model, which never rounds, differs by {float(money['rounding']):,.2f}.")

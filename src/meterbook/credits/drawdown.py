@@ -43,7 +43,7 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
     grants = dict(sorted(grants.items(), key=lambda pair: pair[1].order))
     voided = {old.charge.key: old.voided for old in wallet.allocations}
     payables = [
-        Payable(charge, grants.values(), currency, voided.get(charge.key, ZERO))
+        Payable(charge, grants.values(), currency, voided.get(charge.key, {}))
         for charge in sorted(latest.values(), key=lambda charge: charge.order)
     ]
     due_together = [[*some] for _, some in groupby(payables, lambda its: its.due)]

@@ -34,6 +34,14 @@ class _Piece(Struct, gc=False):
         """Of what happened together, a grant first pays the part that the fewest others could."""
         return self.start, len(self.grants)
 
+    def take_voided(self, left: dict[str, Decimal]) -> None:
+        """A postpaid commitment still counts it, or a void would raise its true-up."""
+        for name, amount in left.items():
+            unpaid = self.categories.get(name or None, ZERO)
+            money = self.take_money(min(amount, unpaid))
+            left[name], self.categories[name or None] = minus(amount, money), minus(unpaid, money)
+            self.topped_up = total([self.topped_up, money])
+
     def take_spend(self, most: Decimal) -> Decimal:
         """For a postpaid commitment, which counts what the customer pays."""
         prepaid = max(ZERO, min(most, self.topped_up))
@@ -60,23 +68,28 @@ class _Piece(Struct, gc=False):
 
 class Payable:
     def __init__(
-        self, charge: Charge, grants: Iterable[CreditGrant], currency: Currency, voided: Decimal
+        self,
+        charge: Charge,
+        grants: Iterable[CreditGrant],
+        currency: Currency,
+        voided: dict[str, Decimal],
     ) -> None:
         self._charge, self._currency, self._top_up = charge, currency, charge.top_up
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
-        self._voided = left = max(ZERO, min(voided, charge.after))
-        # Usage that comes back after it was taken away is new. A fee that comes back is not.
-        self.allocation = Allocation(charge, voided=voided if charge.plan else self._voided)
+        self.allocation = Allocation(charge, voided=voided)
+        if voided and not charge.plan:
+            # Usage that comes back after it was taken away is new. A fee that comes back is not.
+            billed = {name or "": its.after for name, its in charge.by_category.items()}
+            voided = {name: min(amount, billed.get(name, ZERO)) for name, amount in voided.items()}
+            self.allocation = Allocation(charge, voided=voided)
+        left, self._most = dict(voided), minus(charge.after, total(voided.values()))
         self.due = charge.order[:2]
         self._by_scope = defaultdict[CreditScope | None, list[CreditGrant]](list)
         for grant in self._grants.values():
             self._by_scope[grant.scope].append(grant)
         self._pieces = defaultdict[int, list[_Piece]](list)  # by grant
         for piece in sorted(self._cut(), key=lambda piece: piece.order):
-            if left:  # a postpaid commitment still counts it, or a void would raise its true-up
-                piece.topped_up = piece.take_money(left)
-                self._in_categories(piece, piece.topped_up)
-                left = minus(left, piece.topped_up)
+            piece.take_voided(left)
             for key in piece.grants:
                 self._pieces[key].append(piece)
         self._paid: dict[Decimal, Decimal] = {}  # by the floor of the grants that paid it
@@ -196,8 +209,11 @@ class Payable:
     def _room(self, grant: CreditGrant) -> Decimal:
         """What is unpaid of the part that was billed while the grant was there."""
         charge, own, paid = self._charge, grant.floor(self._charge), self._paid.items()
-        return min(
+        room = min(
             minus(high, total((amount for floor, amount in paid if low <= floor < high), low))
             for low in {ZERO, own, *(floor for floor, _ in paid if floor < own)}
             for high in (charge.after, grant.ceiling(charge))
         )
+        if self.allocation.voided:
+            return min(room, minus(self._most, total(self._paid.values())))
+        return room

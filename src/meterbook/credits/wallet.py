@@ -274,7 +274,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     # The parts of `paid_by` and of `overage` that are in tax categories of their own.
     paid_categories: dict[int, dict[str, Decimal]] = {}
     overage_categories: dict[int, dict[str, Decimal]] = {}
-    voided: Decimal = ZERO  # so much of the charge was on void invoices, and no grant pays that
+    # What void invoices billed of the charge, which no grant pays. The standard category is "".
+    voided: dict[str, Decimal] = {}
 
     def paid_by(self, grant: int) -> Decimal:
         return self.paid.get(grant, self.drawn.get(grant, ZERO))

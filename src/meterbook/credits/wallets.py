@@ -15,7 +15,7 @@ from meterbook.accounts.account import Account
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.credits import grants
@@ -84,10 +84,11 @@ class Wallets:
             wallet = replace(wallet, allocations=own)
         return self._with_wallet(inputs, wallet)
 
-    def mark_voided(self, holder: Holder, amounts: Mapping[AllocationKey, Decimal]) -> None:
+    def mark_voided(
+        self, holder: Holder, amounts: Mapping[AllocationKey, dict[str, Decimal]]
+    ) -> None:
         for key, old in self._known(holder, amounts):
-            voided = total([old.voided, max(amounts[key], ZERO)])
-            self._put_allocation(holder, replace(old, voided=voided))
+            self._put_allocation(holder, replace(old, voided=summed(old.voided, amounts[key])))
 
     def retax(self, holder: Holder, charges: Mapping[AllocationKey, Charge]) -> None:
         for key, old in self._known(holder, charges):

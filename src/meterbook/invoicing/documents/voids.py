@@ -1,5 +1,6 @@
 """Cancels an invoice for good. Its periods still count as billed, so none is billed again."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from zoneinfo import ZoneInfo
@@ -12,7 +13,9 @@ from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.errors import Refused
 from meterbook.core.instants import EPOCH
 from meterbook.core.periods import month_of
+from meterbook.core.tax import category_of
 from meterbook.credits import grants
+from meterbook.credits.wallet import AllocationKey
 from meterbook.credits.wallets import Wallets
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
@@ -69,16 +72,14 @@ class _Void:
         if correction.document.inputs.purpose == "prepaid":
             return [replace(blank, items=tuple(self._of_sale(own)), fixed_tax=tuple(fixed))]
         first, second = self._with_grants(blank)
+        every = (*(its.inputs for its in self._own), first)
         # What grants get back is not credited too. Their refunds follow from what they have left.
-        refunds = {
-            item.id for its in self._own for item in its.inputs.items if item.kind == "prepaid"
-        }
+        refunds = {item.id for its in every for item in its.items if item.kind == "prepaid"}
         left = {part: its.left for part, its in own.balances.items()}
-        returned = billed_by(first)
         cancelled = {
-            part: minus(ZERO, total([amount, returned.get(part, ZERO)]))
-            for part, amount in left.items()
-            if not (part[0].kind == "grant" and part[0].id in refunds)
+            (key, tax): minus(ZERO, amount)
+            for (key, tax), amount in summed(left, billed_by(first)).items()
+            if not (key.kind == "grant" and key.id in refunds)
         }
         items = self._items(cancelled, f"Cancellation of {correction.number}")
         pinned = tuple(its for its in fixed if (its.charge, its.tax) in cancelled)
@@ -110,15 +111,24 @@ class _Void:
 
     def _with_grants(self, blank: InvoiceInputs) -> tuple[InvoiceInputs, InvoiceInputs]:
         """Grants get back what they paid of it. After that, they may pay more of other invoices."""
-        sections = [section for its in self._own for section in its.inputs.sections]
-        billed = [charge for section in sections for charge in section.parts]
-        amounts = summed(*({its.key: minus(its.after, its.before)} for its in billed))
-        charges = [*billed, *(draw.charge for section in sections for draw in section.draws)]
-        holder, wallets = (
-            (self._customer, self._currency.code),
-            Wallets(self._tx, [self._customer], EPOCH),
-        )
-        wallets.mark_voided(holder, amounts)
+        billed = [
+            charge
+            for its in self._own
+            for section in its.inputs.sections
+            for charge in section.parts
+        ]
+        amounts = defaultdict[AllocationKey, dict[str, Decimal]](dict)
+        for charge in billed:
+            own = {
+                name or "": minus(its.after, its.before) for name, its in charge.by_category.items()
+            }
+            amounts[charge.key] = summed(amounts[charge.key], own)
+        voided = {
+            key: {name: n for name, n in its.items() if n > 0} for key, its in amounts.items()
+        }
+        charges = [charge for charge in billed if voided[charge.key]]
+        wallets = Wallets(self._tx, [self._customer], EPOCH)
+        wallets.mark_voided((self._customer, self._currency.code), voided)
         first = wallets.drawing_again(blank, charges, only_those=True)
         second = wallets.drawing_again(self._correction.new_inputs("amendment"), charges)
         wallets.save(self._tx)
@@ -133,11 +143,23 @@ class _Void:
             *(billed_by(its.inputs, before_draws=True) for its in self._own),
             *(credited_by(its.inputs) for its in self._own),
         )
-        rest, redrawn = {}, billed_by(second)
-        for part, amount in cancelled.items():
-            stands = minus(total([charges.balances[part].left, redrawn.get(part, ZERO)]), amount)
-            due = max(ZERO, min(before_draws.get(part, ZERO), stands))
-            rest[part] = minus(minus(ZERO, due), amount)
+        stands = summed(
+            {part: its.left for part, its in charges.balances.items()}, billed_by(second)
+        )
+        alike = defaultdict[tuple[ChargeKey, str | None], list[Part]](list)
+        for key, tax in stands | dict(cancelled) | before_draws:
+            alike[key, category_of(tax)].append((key, tax))
+        rest = {}
+        for parts in alike.values():  # a charge may have borne several taxes, one after another
+            left, given, billed = (
+                total(table.get(part, ZERO) for part in parts)
+                for table in (stands, cancelled, before_draws)
+            )
+            due = max(ZERO, min(billed, minus(left, given)))
+            if amount := minus(minus(ZERO, due), given):
+                rest[(min if amount > 0 else max)(parts, key=lambda its: stands.get(its, ZERO))] = (
+                    amount
+                )
         words = f"Left over from the cancellation of {self._correction.number}"
         second = replace(second, items=(*second.items, *self._items(rest, words)), skips_zero=True)
         second = credit_notes.within_charges(second, charges)

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, minus, plain, total
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.tax import ByRate
 from meterbook.credits import grants
 from meterbook.events.store.chain import Log
@@ -41,6 +41,13 @@ def write_off(log: Log, number: str, reason: str, amount: Amount | None, keep_ta
                     f"{number} sold grant {grant.id}, of which {grant.in_words(grant.balance)} is"
                     " left; revoke that first, so that only what was used is written off"
                 )
+        if any(
+            its.inputs.leaves_tax_due != keep_tax for its in correction.counted_with_it("write_off")
+        ):
+            how = "without" if keep_tax else "with"
+            raise Refused(
+                f"part of {number} was written off {how} ", Fields("keep_tax"), "; do the same"
+            )
         summary = f"wrote off {plain(size)} {correction.currency.code} of {number}"
         log.decide(tx, "invoice.write_off", summary, reason, invoice=number, amount=size)
         words, among = f"Write-off of {number}", correction.counted_with_it()
@@ -77,7 +84,7 @@ def _undoing(
         net, (key, own) = minus(share, _added(tax)), part
         description = correction.words_for(words, part, len(gross))
         items.append(Item("write_off", key.id, description, net, own or None, key))
-        fixed.append(FixedTax.of(part, net, {} if keep_tax else tax))
+        fixed.append(FixedTax.of(part, net, tax))
         kept = total([kept, _added(tax)])
     if keep_tax and kept:
         items.append(Item("write_off", 0, f"{words}: its tax, which is not reclaimed", kept, None))
