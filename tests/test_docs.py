@@ -4,7 +4,9 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from datetime import UTC, datetime
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ import brokers
 import fake_stripe
 from doc_pages import blocks, in_a_shell
 from meterbook.cli import app
-from scenario import ROOT, write
+from scenario import ROOT, use, write
 from served import free_port
 
 
@@ -87,6 +89,36 @@ def test_generated_files_are_current(tool, made):
 
 @pytest.mark.parametrize("page", ["contracts.md", "disputes.md", "grace.md", "month-end.md"])
 def test_the_guides_commands_run(checkout, page):
+    follow(checkout, page)
+
+
+def test_the_month_end_from_invoice_to_cash_adds_up(checkout):
+    follow(checkout, "invoice-to-cash.md")
+    debits = Counter()
+    for posting in checkout.json("ledger journal"):
+        debits[posting["account_code"]] += Fraction(posting["amount"])
+    assert debits == {"1200": 433, "1800": 1638, "3806": -171, "4400": -2000, "6930": 100}
+    owed = [(its["customer"], its["open"]) for its in checkout.json("receivables")]
+    assert owed == [("alder", "195.00"), ("birch", "238.00")]
+    assert sum(Fraction(its["amount"]) for its in checkout.json("payments list")) == 1638
+    report = [(row["name"], row["taxable"], row["tax"]) for row in checkout.json("tax")]
+    assert report == [("de", "900.00", "171.00"), ("reverse_charge", "1000.00", "0.00")]
+    assert checkout.json("reconcile")["diffs"] == []
+
+
+def test_the_tax_pages_examples_make_one_catalog(lite):
+    lite.terms("\n".join(blocks("docs/tax.md", "toml")))
+    lite.at("03-01").subscriptions.add("bolt", "library")
+    lite.send(*(use(None, "03-10", customer="bolt", type="download") for _ in range(100)))
+    assert [str(tax.amount) for tax in lite.invoice_on("04-02").taxes] == ["57.00", "7.00"]
+    exec(*blocks("docs/tax.md", "python"), service := {})
+    assert [rate.description for rate in service["Rates"]().rates(None)] == [
+        "State tax",
+        "City tax",
+    ]
+
+
+def follow(checkout, page):
     checkout.at("04-05")
     for line in "".join(blocks(f"docs/{page}", "sh")).replace("\\\n", " ").splitlines():
         command, _, comment = line.removeprefix("meterbook ").partition("#")

@@ -16,8 +16,10 @@ from meterbook.core.errors import (
 
 if TYPE_CHECKING:
     from meterbook.accounts.editing.edits import Manner
+    from meterbook.accounts.tax_services import TaxQuery
     from meterbook.audit.evidence import verify_bundle
     from meterbook.books import Books
+    from meterbook.core.tax import TaxRate
     from meterbook.ingest.options import FileOptions
     from meterbook.integrations.flink.options import RunOptions
     from meterbook.integrations.kafka import Topic
@@ -35,6 +37,8 @@ __all__ = [
     "Refused",
     "RetroactiveEdit",
     "RunOptions",
+    "TaxQuery",
+    "TaxRate",
     "Topic",
     "Unavailable",
     "bill",
@@ -47,6 +51,8 @@ _HOMES = {
     "FileOptions": "ingest.options",
     "Manner": "accounts.editing.edits",
     "RunOptions": "integrations.flink.options",
+    "TaxQuery": "accounts.tax_services",
+    "TaxRate": "core.tax",
     "Topic": "integrations.kafka",
     "bill": "replay.bill",
     "verify_bundle": "audit.evidence",

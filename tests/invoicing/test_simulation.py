@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 
 from scenario import ROOT, long
+from simulation.cash_year import CashYear
 from simulation.company import Company
 from simulation.contract_year import ContractYear
 
@@ -45,6 +46,13 @@ def test_a_year_with_price_lists_misbills_nothing(tmp_path, seed):
 def test_a_contract_costs_what_punctual_usage_would(tmp_path, seed):
     names = count()
     assert ContractYear(seed, lambda: str(tmp_path / f"{next(names)}.db")).run()["right"] > 0
+
+
+@pytest.mark.parametrize("seed", [1, 7, 16, *map(long, range(30, 50))])
+def test_receivables_cash_and_tax_agree_with_the_ledger_after_a_year(tmp_path, seed):
+    year = CashYear(seed, lambda: str(tmp_path / "books.db"))
+    year.run()
+    assert year.seen["pay"]
 
 
 @pytest.mark.long

@@ -5,6 +5,7 @@ import subprocess
 import tarfile
 import tomllib
 from contextlib import closing
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from meterbook import Damaged, InvalidTerms, verify_bundle
 from meterbook.events.store import segment_files
 from meterbook.storage.database import Database
 from meterbook.storage.schema import FORMATS
-from scenario import ROOT, Shop, drop_guard, lines, outcomes, totals, use
+from scenario import ROOT, Shop, drop_guard, lines, outcomes, paid, totals, use
 
 STORED = ROOT / "tests/stored"
 
@@ -79,6 +80,28 @@ def by_customer(closing):
 def test_documents_and_bundles_keep_the_rules_that_they_were_issued_under(upgraded):
     assert (upgraded.verify().checked, differences(upgraded)) == (11, [])
     assert verify_bundle(STORED / "0001/old_rules/evidence.zip").mismatches == []
+
+
+def test_earlier_documents_are_open_and_can_be_corrected(upgraded):
+    def in_all():
+        return sum(Fraction(its.open) for its in upgraded.receivables())
+
+    assert in_all() == paid(upgraded) > 0
+    assert upgraded.at("12-01").payments.announce_overdue() == 0
+    invoices = [its for its in upgraded.invoices.list() if its.purpose == "period"]
+    for invoice in invoices:
+        upgraded.customers.change(invoice.customer, tax="5%")
+    standing = [
+        upgraded.reissue(its.number, "tax", retax=True).replacement
+        for its in invoices
+        if its.total > 0
+    ]
+    assert {str(tax.percent) for its in standing for tax in its.taxes} == {"5"}
+    for invoice in standing:
+        assert Fraction(upgraded.void(invoice.number, "a mistake").cancellation.total) == -Fraction(
+            invoice.total
+        )
+    assert (in_all(), differences(upgraded)) == (paid(upgraded), [])
 
 
 def test_status_lists_what_the_upgrade_changed_until_the_old_rule_is_back(upgraded):

@@ -235,9 +235,16 @@ def against_invoice(
     ]
 
 
-def lines_named(document: Document, part: Part) -> str:
+def lines_of_part(document: Document, part: Part) -> dict[int, Line]:
+    """By their numbers."""
     lines = enumerate(document.invoice.lines, 1)
-    own = [str(n) for n, line in lines if line.is_a_charge and _charge_of_line(document, n) == part]
+    return {
+        n: line for n, line in lines if line.is_a_charge and _charge_of_line(document, n) == part
+    }
+
+
+def lines_named(document: Document, part: Part) -> str:
+    own = [*map(str, lines_of_part(document, part))]
     return f"for line{'s' * (len(own) != 1)} {some(own)}" if own else "for what took its place"
 
 

@@ -23,7 +23,7 @@ from meterbook.credits.wallet import Charge, Wallet
 from meterbook.metering.billability import Bounds
 from meterbook.metering.queries import Measurement, UsageQuery
 from meterbook.rating.advance import billed_ahead
-from meterbook.rating.lines import Line
+from meterbook.rating.lines import ChildShare, Line
 from meterbook.rating.months import Billed, Earned, Months, ScopedUsage, by_month
 from meterbook.rating.period import Rating
 from meterbook.rating.scopes import billed
@@ -166,6 +166,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     deferred: Span | None = None  # the open period, if it is against a fee that is still deferred
     child: str | None = None  # whose share it is
     months: Months = {}  # of a void: `amount`, by the month whose revenue it takes back
+    shares: tuple[ChildShare, ...] = ()  # and by the children whose usage it was
 
     @property
     def is_for_a_grant(self) -> bool:

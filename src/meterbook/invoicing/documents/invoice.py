@@ -283,7 +283,7 @@ def _line_of(item: Item) -> Line:
         description=item.description,
         amount=item.amount,
         tax_category=category_of(item.tax),
-        shares=(ChildShare(item.child, None, item.amount),) if item.child else (),
+        shares=(ChildShare(item.child, None, item.amount),) if item.child else item.shares,
         grant=item.id if item.is_for_a_grant else None,
         ref=LineRef(item.kind, number=item.id).text,
     ).with_tax(item.tax)

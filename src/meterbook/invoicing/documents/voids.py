@@ -26,6 +26,7 @@ from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, InvoiceInp
 from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.rating.months import Months, added, spread
+from meterbook.rating.shares import following
 
 
 class Voided(Struct, frozen=True):
@@ -172,9 +173,10 @@ class _Void:
             deferred = credit_notes.deferred_period(key, key.id, self._standing.get(key.id))
             months = {} if deferred else spread(amount, self._earning(key), self._currency)
             description = self._correction.words_for(words, (key, tax), len(amounts))
-            items.append(
-                Item("void", key.id, description, amount, tax or None, key, deferred, None, months)
-            )
+            lines = credit_notes.lines_of_part(self._correction.document, (key, tax)).values()
+            shares = following(self._currency, amount, [its for its in lines if not its.grant])
+            item = Item("void", key.id, description, amount, tax or None, key, deferred)
+            items.append(replace(item, months=months, shares=shares))
         return items
 
     def _earning(self, key: ChargeKey) -> Months:
