@@ -164,6 +164,21 @@ def test_a_grant_may_wait_for_its_payment(shop):
     assert ledger(shop) == {"cash": -100, "deferred": 80, "revenue": 50}
 
 
+def test_a_grant_waits_again_if_its_payment_comes_back(lite):
+    lite.terms(catalog())
+    sale = lite.at("03-01").prepaid.add("acme", 100, "top-up", when_paid=True).invoice
+    lite.payments.add(sale, 100, "debit")
+    lite.send(use(30, "03-10"))
+    assert totals(lite.close_on("04-02")) == ["0.00"]
+    lite.payments.fail(sale, "debit")
+    lite.send(use(20, "04-10"))
+    assert (totals(lite.close_on("05-02")), lite.balances()[0].state) == (["20.00"], "unpaid")
+    lite.payments.add(sale, 100, "transfer")
+    lite.send(use(5, "05-10"))
+    assert (totals(lite.close_on("06-02")), str(lite.balances()[0].left)) == (["0.00"], "65.00")
+    assert ledger(lite) == {"cash": -100, "deferred": 65, "revenue": 55}
+
+
 def test_no_second_top_up_is_sold_while_the_first_is_unpaid(lite):
     lite.terms(
         catalog(customer="top_up = { below = 10, amount = 50, cap = 500, when_paid = true }")

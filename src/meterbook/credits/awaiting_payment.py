@@ -9,15 +9,24 @@ from meterbook.events.store.chain import Log
 from meterbook.payments import receivables
 
 
-def release_paid_grants(log: Log, tx: Connection, customer: str) -> None:
-    """Each is then as if it had been added now: it pays for nothing that has been billed."""
+def follow_payments(log: Log, tx: Connection, customer: str) -> None:
+    """Let each be used if its invoice is paid, and stop it again if the money has gone back."""
     for grant in grants.load(tx, customers=[customer]):
-        if not (grant.awaits_payment and grant.balance):
+        if not (grant.when_paid and grant.balance):
             continue
-        if receivables.find(tx, str(grant.invoice), log.now()).open <= 0:
-            account = account_store.load_accounts(tx, [customer])[customer]
-            so_far = grants.billed_so_far(tx, account)
-            summary = f"grant {grant.id} of {customer} has been paid for"
-            log.decide(tx, "prepaid.release", summary, grant=grant.id)
-            grants.save(tx, [replace(grant, awaits_payment=False, added_after=so_far)])
-            account_store.bump_revision(tx, customer)
+        is_open = receivables.find(tx, str(grant.invoice), log.now()).open > 0
+        if is_open == grant.awaits_payment:
+            continue
+        so_far = grants.billed_so_far(tx, account_store.load_accounts(tx, [customer])[customer])
+        # What was billed while it waited has been invoiced in money, and stays so.
+        added_after = grant.added_after if is_open or grant.drawn else so_far
+        grants.save(
+            tx, [replace(grant, unpaid_after=so_far if is_open else None, added_after=added_after)]
+        )
+        kind, what = (
+            ("prepaid.suspend", "is unpaid again")
+            if is_open
+            else ("prepaid.release", "has been paid for")
+        )
+        log.decide(tx, kind, f"grant {grant.id} of {customer} {what}", grant=grant.id)
+        account_store.bump_revision(tx, customer)

@@ -46,6 +46,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     reason: str
     carried_over: bool = False
     is_automatic: bool = False  # it was sold because the balance was low
+    when_paid: bool = False  # it can be used only while nothing is open of its invoice
     invoice: str | None = None  # None for one that is free or carried over
     # On a commitment's first step: what its instalments have come to, and the date of the last.
     invoiced: Decimal = ZERO

@@ -183,7 +183,7 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
     earliest = start or min(begins, default=unit.snapshot.now)
     if expires and expires <= earliest:
         raise Refused(f"it would cover no period: it must expire after {rfc3339(earliest)}")
-    low = how.get("alert_below")
+    low, so_far = how.get("alert_below"), grants.billed_so_far(unit.tx, unit.account)
     return Grant(
         id=rows.next_id(unit.tx, schema.grants),
         customer=customer.id,
@@ -193,7 +193,7 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         start=start,
         expires=expires,
         whole_periods=False,
-        added_after=grants.billed_so_far(unit.tx, unit.account),
+        added_after=so_far,
         amount=size,
         cost=cost,
         scope=scope,
@@ -203,7 +203,8 @@ def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOp
         expired=nothing,
         revoked=nothing,
         tax=unit.snapshot.taxes.for_account(unit.account, currency, unit.snapshot.now),
-        awaits_payment=bool(how.get("when_paid")),
+        when_paid=bool(how.get("when_paid")),
+        unpaid_after=so_far if how.get("when_paid") else None,
         alert_below=(
             currency.round(percent_of(size, grants.LOW_PERCENT))
             if low is None

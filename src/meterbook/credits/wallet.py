@@ -175,7 +175,12 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
     cost: Decimal | None = None  # what it was sold for, where that is not its amount
     step: CommitmentStep | None = None
     rolled_over: Decimal = ZERO
-    awaits_payment: bool = False  # it pays for nothing until its own invoice has been paid
+    # While it waits for its own invoice to be paid, it pays for nothing billed after this moment.
+    unpaid_after: BilledSoFar | None = None
+
+    @property
+    def awaits_payment(self) -> bool:
+        return self.unpaid_after is not None
 
     @property
     def is_postpaid(self) -> bool:
@@ -250,13 +255,14 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.added_after.of(charge)
 
     def ceiling(self, charge: Charge) -> Decimal:
-        """So much had been billed before it was revoked."""
-        return ALL_OF_IT if self.revoked_after is None else self.revoked_after.of(charge)
+        """So much had been billed before it was revoked, or was found to be unpaid."""
+        if self.revoked_after is None and self.unpaid_after is None:
+            return ALL_OF_IT
+        return min(its.of(charge) for its in (self.revoked_after, self.unpaid_after) if its)
 
     def may_pay(self, charge: Charge) -> bool:
         return (
             self.covers(charge.period)
-            and not self.awaits_payment
             and self.subscription_id in (None, charge.subscription_id)
             and not (self.scope and charge.plan)
             and self.floor(charge) < self.ceiling(charge)

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from meterbook.core.decimals import ZERO, minus, plain
 from meterbook.core.errors import Refused
 from meterbook.core.money import Currency
-from meterbook.credits.awaiting_payment import release_paid_grants
+from meterbook.credits.awaiting_payment import follow_payments
 from meterbook.events import outbox
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents.write_offs import reverse_write_off
@@ -181,10 +181,10 @@ class Recorder:
             reverse_write_off(log, tx, after, recovered)
         if new.kind == "failure":
             outbox.announce(tx, "payment.failed", [new], self._now)
-        if before.open > 0 >= after.open:
-            release_paid_grants(log, tx, new.customer)
-            if not new.processor:  # which announces it in its own words
-                outbox.announce(tx, "invoice.paid", [self._find(new.invoice)], self._now)
+        if (before.open > 0) != (after.open > 0):
+            follow_payments(log, tx, new.customer)
+        if before.open > 0 >= after.open and not new.processor:  # which announces it itself
+            outbox.announce(tx, "invoice.paid", [self._find(new.invoice)], self._now)
 
     def _as_recorded(self, stored: Payment, is_repeat: bool) -> Recorded:
         return Recorded(

@@ -9,6 +9,7 @@ from itertools import count
 from random import Random
 
 from meterbook import Refused
+from meterbook.core.decimals import total
 from meterbook.core.money import Currency
 from meterbook.core.tax import rates_of
 from scenario import use
@@ -308,7 +309,9 @@ class CashYear:
             tax[row.month] -= Fraction(row.tax)
         assert not any(tax.values())
         unpaid = (its for its in shop.balances() if its.state == "unpaid")
-        assert -debit["deferred"] == sum(Fraction(its.worth(its.left, EUR)) for its in unpaid)
+        assert -debit["deferred"] == sum(
+            Fraction(its.worth(its.left, EUR, total([its.drawn, its.refunded]))) for its in unpaid
+        )
         rows = shop.revenue()
         assert sum(Fraction(row.recognized) for row in rows) == -debit["revenue"]
         assert not any(row.accrued for row in rows)

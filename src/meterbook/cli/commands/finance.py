@@ -16,6 +16,7 @@ from meterbook.operations.ledger import LockRequest
 
 if TYPE_CHECKING:
     from meterbook.invoicing.spend import PeriodUse
+    from meterbook.ledger.operations import CodedPosting
 
 ledger = group("ledger", "List the ledger's entries, and lock months.")
 simulate = group(
@@ -148,8 +149,17 @@ def journal(session: Session, start: From = None, end: To = None) -> Report:
         for e in found
     )
     text = table(["booked", "document", "customer", "account", ">debit", ">credit", "", ""], rows)
-    sides = (as_plain(e) | {"debit": e.debit, "credit": e.credit, "label": e.label} for e in found)
-    return Report(found, text, sides)
+    return Report(found, text, map(_with_sides, found))
+
+
+def _with_sides(posting: "CodedPosting") -> dict[str, object]:
+    row = as_plain(posting) | {
+        "debit": posting.debit,
+        "credit": posting.credit,
+        "label": posting.label,
+    }
+    last = {name: row.pop(name) for name in ("tax_rate", "account_code")}
+    return {**row, **last}
 
 
 @command(ledger, "lock", options_of(LockRequest, "month"))

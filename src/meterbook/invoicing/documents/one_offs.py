@@ -20,7 +20,7 @@ from meterbook.core.instants import MICROSECOND
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.core.tax import Tax
-from meterbook.credits.awaiting_payment import release_paid_grants
+from meterbook.credits.awaiting_payment import follow_payments
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import credit_notes, invoices
 from meterbook.invoicing.documents.inputs import ChargeKey, Item, Purpose
@@ -230,7 +230,7 @@ class OneOffs:
             inputs = inputs_of(snapshot, unit.account.customer, currency, kind, *items)
             note = unit.issue(replace(inputs, amends=number))
             save(tx, [one_off := replace(one_off, state="billed", document=note)])
-            release_paid_grants(self._log, tx, owner)
+            follow_payments(self._log, tx, owner)
             return one_off
 
         return in_unit_of_work(self._log, owner, OneOff, work, how.get("idempotency_key"))

@@ -14,6 +14,7 @@ from meterbook.core.instants import EPOCH, MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.core.tax import Tax, category_of
 from meterbook.credits import grants
+from meterbook.credits.awaiting_payment import follow_payments
 from meterbook.credits.wallets import Wallets
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
@@ -74,6 +75,7 @@ def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
             issued += correction.issue(copies)
             _point_at(correction, document, str(issued[-1].number))
         others = retaxing.save() if retaxing else []
+        follow_payments(log, tx, customer.id)
     return Reissued(issued[0], issued[1], issued[2:], others)
 
 
