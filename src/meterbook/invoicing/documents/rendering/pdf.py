@@ -15,6 +15,7 @@ import typst
 from meterbook.core import codec
 from meterbook.core.errors import Refused
 from meterbook.core.reports import as_plain
+from meterbook.invoicing.documents.rendering.printable import printable
 from meterbook.invoicing.documents.rendering.sheet import Sheet
 
 _UNSHOWN = re.compile(r'the text `?"(.+?)"`? could not be displayed').search
@@ -22,14 +23,15 @@ _EAST_ASIAN = re.compile("CJK|HIRAGANA|KATAKANA|HANGUL|IDEOGRAPH|BOPOMOFO|WIDTH"
 _one_at_a_time = Lock()
 
 
-def to_pdf(sheet: Sheet, issued_at: datetime) -> bytes:
-    inputs = {"sheet": codec.encode(_printable(as_plain(sheet)))}
+def to_pdf(sheet: Sheet, issued_at: datetime, xml: bytes = b"") -> bytes:
+    """Any `xml` is attached as Factur-X, which takes PDF/A-3."""
+    inputs = {"sheet": codec.encode(_printable(as_plain(sheet))), "xml": xml.decode()}
     try:
         with _one_at_a_time:
             # PDF/A is for keeping, and it refuses a character that would come out as a box.
             made = _compiler(os.environ.get("METERBOOK_FONTS", "")).compile(
                 sys_inputs=inputs,
-                pdf_standards=["a-2b"],
+                pdf_standards=["a-3b" if xml else "a-2b"],
                 timestamp=issued_at.replace(microsecond=0),
             )
     except typst.TypstError as error:
@@ -52,20 +54,7 @@ def _printable(value: Any) -> Any:
         return {key: _printable(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_printable, value))
-    if not isinstance(value, str) or value.isprintable():
-        return value
-    return "".join(map(_shown, value.replace("\r\n", "\n")))
-
-
-def _shown(character: str) -> str:
-    """No font has a control or unassigned character, so it is spelled out."""
-    if character.isspace():
-        return character if character in "\n\xa0" else " "
-    return (
-        character
-        if character.isprintable() or character in "\u200c\u200d"
-        else ascii(character)[1:-1]
-    )
+    return printable(value) if isinstance(value, str) else value
 
 
 def _missing_font(sheet: Sheet, text: str) -> str:

@@ -1,21 +1,19 @@
 """A document in words, laid out once for the PDF, the HTML file and the pages."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from itertools import groupby
-from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
+from meterbook.catalog.model import Seller
 from meterbook.catalog.price_models import PRICE_MODELS
 from meterbook.catalog.price_models.base import PriceModel
-from meterbook.catalog.tiers import TierUse
 from meterbook.core.decimals import ZERO
-from meterbook.core.display import day, named, shown
-from meterbook.core.periods import Span, describe
+from meterbook.invoicing.documents.inputs import BillTo
 from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.rendering.facts import has_a_period, is_payable, local_days
 from meterbook.invoicing.documents.rendering.layout import (
     as_money,
     grouped,
@@ -23,7 +21,15 @@ from meterbook.invoicing.documents.rendering.layout import (
     readable,
     volume_of,
 )
-from meterbook.rating.lines import Line
+from meterbook.invoicing.documents.rendering.localization.language import ENGLISH, Language
+from meterbook.invoicing.documents.rendering.localization.values import Days
+from meterbook.invoicing.documents.rendering.tax_words import (
+    legal_words,
+    rates_on,
+    tax_label,
+    vat_id,
+)
+from meterbook.rating.lines import OTHERS, Line
 
 _MOST_OF_A_BREAKDOWN = 12
 
@@ -48,7 +54,7 @@ class Row(Struct, frozen=True):
 
 class RowGroup(Struct, frozen=True):
     title: str | None
-    subtotal: str
+    subtotal: str  # in words
     rows: Sequence[Row]
 
 
@@ -64,6 +70,8 @@ class Party(Struct, frozen=True):
 
 
 class Sheet(Struct, frozen=True, kw_only=True):
+    language: str  # of its words, as in de-AT
+    labels: Mapping[str, str]  # the words of the templates
     title: str
     number: str
     currency: str
@@ -74,6 +82,7 @@ class Sheet(Struct, frozen=True, kw_only=True):
     taxed: bool
     sums: Sequence[tuple[str, str]]
     total: tuple[str, str]
+    headline: str  # the total, with its currency
     shares: Sequence[tuple[str, str]]  # of the total, by customer
     notes: Sequence[str]
     footer: str
@@ -81,99 +90,196 @@ class Sheet(Struct, frozen=True, kw_only=True):
 
 def sheet_of(invoice: Invoice, corrects: Mapping[datetime, str]) -> Sheet:
     """`corrects` has the first invoice of each period that this one adjusts."""
-    seller, buyer, is_credit = invoice.seller, invoice.bill_to, invoice.kind == "credit_note"
-    period = describe(Span(invoice.period_start, invoice.period_end), ZoneInfo(invoice.timezone))
-    period = re.sub(r"^(\d+) (.+) to (\d+) \2$", r"\1 to \3 \2", period)  # the month once
-    is_owed = invoice.total > 0 and not invoice.paid_by
-    facts = {
-        "Invoiced to": invoice.paid_by,
-        "Issued": invoice.number and day(invoice.issue_date),
-        "Due": invoice.number and is_owed and day(invoice.due_date),
-        "Period": invoice.purpose not in ("one_off", "prepaid", "commitment") and period,
-        "Time zone": invoice.timezone.replace("_", " "),
-        "Amends": invoice.amends,
-        "Cancels": invoice.cancels,
-        "Replaces": invoice.replaces,
-        "Purchase order": buyer.po_number,
-        "Payment terms": is_owed and seller.payment_terms,
-    }
-    taxes = [(line.description, shown(line.amount)) for line in invoice.lines if line.kind == "tax"]
+    language, seller, buyer = Language.of(invoice), invoice.seller, invoice.bill_to
+    say, show = language.say, language.show
+    total = say("Total credit") if invoice.kind == "credit_note" else say("Total")
     return Sheet(
-        title=invoice.title if invoice.number else "Preview",
+        language=language.tag,
+        labels=_labels(language),
+        title=_title(invoice, language),
         number=invoice.number or "",
         currency=invoice.currency,
-        seller=_party(seller.name, seller.address, seller.tax_id),
-        buyer=_party(buyer.name, buyer.address, buyer.tax_id),
-        facts=[(label, fact) for label, fact in facts.items() if fact],
-        sections=list(_sections(invoice, corrects)),
-        taxed=bool(taxes),
-        sums=[("Subtotal", shown(invoice.subtotal)), *taxes] if taxes else [],
-        total=("Total credit" if is_credit else "Total", shown(invoice.total)),
-        shares=[(share.customer, shown(share.total)) for share in invoice.shares],
-        notes=[note for note in (buyer.note,) if note],
+        seller=_party(seller, language),
+        buyer=_party(buyer, language),
+        facts=_facts(invoice, language),
+        sections=list(_sections(invoice, corrects, language)),
+        taxed=bool(invoice.taxes),
+        sums=_sums(invoice, language),
+        total=(total, show(invoice.total)),
+        headline=language.formats.money(invoice.total, invoice.currency),
+        shares=[
+            (say("of which {customer}", customer=share.customer), show(share.total))
+            for share in invoice.shares
+        ],
+        notes=list(dict.fromkeys(filter(None, _notes(invoice, language)))),
         footer=seller.footer or "",
     )
 
 
-def _party(name: str | None, address: str | None, tax_id: str | None) -> Party:
-    return Party(name or "", [*(address or "").splitlines(), *[f"Tax ID {tax_id}"] * bool(tax_id)])
+def _labels(language: Language) -> dict[str, str]:
+    say = language.say
+    return {
+        "seller": say("From"),
+        "buyer": say("To"),
+        "description": say("Description"),
+        "quantity": say("Quantity"),
+        "price": say("Unit price"),
+        "tax": say("Tax"),
+        "amount": say("Amount"),
+        "at": say("at"),
+        "first_billed": say("first billed on"),
+        "nothing": say("Nothing was charged."),
+        "page": say("Page {page} of {pages}"),
+    }
 
 
-def _sections(invoice: Invoice, corrects: Mapping[datetime, str]) -> Iterator[SheetSection]:
-    numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.kind != "tax"]
+def _title(invoice: Invoice, language: Language) -> str:
+    say = language.say
+    if not invoice.number:
+        return say("Preview")
+    if invoice.kind == "credit_note":
+        return say("Credit note", "cancellation") if invoice.cancels else say("Credit note")
+    return say("Invoice") if invoice.kind == "invoice" else say("Statement")
+
+
+def _party(party: Seller | BillTo, language: Language) -> Party:
+    lines = (party.address or "").splitlines()
+    if party.country:
+        country = language.country(party.country)
+        names = {country.casefold(), ENGLISH.country(party.country).casefold()}
+        lines += [] if lines and lines[-1].strip().casefold() in names else [country]
+    if party.tax_id and language.tag != "en" and vat_id(party.tax_id):
+        lines.append(language.say("Tax ID {id}", "VAT id", id=party.tax_id))
+    elif party.tax_id:
+        lines.append(language.say("Tax ID {id}", id=party.tax_id))
+    return Party(party.name or "", lines)
+
+
+def _facts(invoice: Invoice, language: Language) -> list[tuple[str, str]]:
+    say, show, is_owed = language.say, language.show, is_payable(invoice)
+    amends, terms = say("Amends"), invoice.seller.payment_terms
+    if invoice.purpose == "write_off":
+        amends = say("Writes off") if invoice.total < 0 else say("Reverses the write-off of")
+    issued, due = (show(Days(day, day)) for day in (invoice.issue_date, invoice.due_date))
+    facts = [
+        (say("Invoiced to"), invoice.paid_by),
+        (say("Issued"), invoice.number and issued),
+        (say("Due"), invoice.number and is_owed and due),
+        (say("Period"), has_a_period(invoice) and show(Days(*local_days(invoice)))),
+        (say("Time zone"), invoice.timezone.replace("_", " ")),
+        (amends, invoice.amends),
+        (say("Cancels"), invoice.cancels),
+        (say("Replaces"), invoice.replaces),
+        (say("Purchase order"), invoice.bill_to.po_number),
+        (say("Payment terms"), is_owed and terms and language.reword(terms, "payment_terms")),
+    ]
+    return [(label, fact) for label, fact in facts if fact]
+
+
+def _sums(invoice: Invoice, language: Language) -> list[tuple[str, str]]:
+    """They add up to the total."""
+    say = language.say
+    sums = [(tax_label(tax, language), tax.amount) for tax in invoice.taxes]
+    sums += [(say("Rounding"), invoice.rounding)] if invoice.rounding else []
+    if sums:
+        is_net = any(tax.is_included for tax in invoice.taxes)  # unlike the lines above it
+        sums.insert(
+            0, (say("Subtotal without tax") if is_net else say("Subtotal"), invoice.subtotal)
+        )
+    return [(label, language.show(amount)) for label, amount in sums]
+
+
+def _notes(invoice: Invoice, language: Language) -> Iterator[str | None]:
+    yield from (legal_words(tax, invoice, language) for tax in invoice.taxes)
+    if invoice.purpose == "write_off" and invoice.total > 0:
+        yield language.say("This amount has already been paid.")
+    if (iban := invoice.seller.iban) and invoice.number and is_payable(invoice):
+        yield language.say(
+            "Please pay by bank transfer to IBAN {iban}, with the reference {number}.",
+            iban="\xa0".join(iban[n : n + 4] for n in range(0, len(iban), 4)),
+            number=invoice.number,
+        )
+    yield invoice.bill_to.note
+
+
+def _sections(
+    invoice: Invoice, corrects: Mapping[datetime, str], language: Language
+) -> Iterator[SheetSection]:
+    say = language.say
+    numbered = [(n, line) for n, line in enumerate(invoice.lines, 1) if line.is_a_charge]
     for (start, ahead, other), of_period in groupby(
         numbered,
         lambda pair: (pair[1].adjustment_for_period, pair[1].advance_period, pair[1].period),
     ):
         lines = list(of_period)
         groups = [
-            RowGroup(group.title, shown(group.subtotal), [row_of(*line) for line in group.lines])
+            RowGroup(
+                group.title,
+                say("{amount} in all", amount=group.subtotal),
+                [row_of(*line, language) for line in group.lines],
+            )
             for group in grouped(lines)
         ]
+        name = lines[0][1].adjusted_period or ahead or other or invoice.period
+        period = language.reword(name, "period")
         if start:
-            title = f"Adjustments for {lines[0][1].adjusted_period}"
+            title = say("Adjustments for {period}", period=period)
             yield SheetSection(title, corrects.get(start), groups)
         else:
-            title = f"In advance for {ahead}" if ahead else other or invoice.period
+            title = say("In advance for {period}", period=period) if ahead else period
             yield SheetSection(title[0].upper() + title[1:], None, groups)
 
 
-def row_of(number: int, line: Line) -> Row:
+def row_of(number: int, line: Line, language: Language = ENGLISH) -> Row:
+    price = None if line.transactions else line.unit_price
     return Row(
         number,
-        line.item,
-        quantity_of(line),
-        "" if line.unit_price is None or line.transactions else _price(line, line.unit_price),
-        "" if line.tax_rate is None else f"{shown(line.tax_rate)}%",
-        shown(line.amount),
-        list(_details(line)),
+        language.item(line),
+        language.reword(quantity_of(line), "quantity"),
+        "" if price is None else _price(line, price, language),
+        rates_on(line, language),
+        language.show(line.amount),
+        list(_details(line, language)),
         bool(line.meter),
     )
 
 
-def _price(line: Line, price: Decimal) -> str:
+def _price(line: Line, price: Decimal, language: Language) -> str:
     model = PRICE_MODELS[line.model] if line.model else PriceModel  # a fee has none
-    return model.price_words(as_money(line, price), line.per)
+    return language.reword(model.price_words(as_money(line, price), line.per), "price")
 
 
-def _details(line: Line) -> Iterator[Detail]:
+def _details(line: Line, language: Language) -> Iterator[Detail]:
+    say = language.say
+
+    def figure(quantity: Decimal) -> str:
+        return language.reword(readable(quantity), "quantity")
+
     if volume := volume_of(line):
-        yield Detail(volume)
+        yield Detail(language.reword(volume, "volume"))
     if line.credits:
-        yield Detail("In credits", readable(line.credits))
+        yield Detail(say("In credits"), figure(line.credits))
     if line.included and not line.adjustment_for_period:
-        yield Detail("Included in the period", readable(line.included))
+        yield Detail(say("Included in the period"), figure(line.included))
     for tier in line.tiers:
-        flat = f" + {readable(tier.flat)}" if tier.flat else ""
-        yield Detail(_tier(tier), readable(tier.quantity), _price(line, tier.unit_price) + flat)
+        name = (
+            say("Top tier") if tier.up_to is None else say("Tier up to {count}", count=tier.up_to)
+        )
+        flat = f" + {figure(tier.flat)}" if tier.flat else ""
+        yield Detail(name, figure(tier.quantity), _price(line, tier.unit_price, language) + flat)
     for share in line.shares if line.meter else ():
-        yield Detail(share.customer, readable(share.quantity or ZERO), amount=shown(share.amount))
+        amount = language.show(share.amount)
+        yield Detail(share.customer, figure(share.quantity or ZERO), amount=amount)
     if len(line.breakdown) > 1:
         for use in line.breakdown[:_MOST_OF_A_BREAKDOWN]:
-            yield Detail(named(use.dimensions), readable(use.quantity))
+            yield Detail(_named(use.dimensions, language), figure(use.quantity))
         if (more := len(line.breakdown) - _MOST_OF_A_BREAKDOWN) > 0:
-            yield Detail(f"and {more:,} more")
+            yield Detail(say("and {count} more", count=Decimal(more)))
 
 
-def _tier(tier: TierUse) -> str:
-    return "Top tier" if tier.up_to is None else f"Tier up to {shown(tier.up_to)}"
+def _named(dimensions: Mapping[str, str | None], language: Language) -> str:
+    none, others = language.say("(none)"), language.say("(all others)")
+    return ", ".join(
+        f"{name}: {others if value == OTHERS else value or none}"
+        for name, value in dimensions.items()
+    )

@@ -1,18 +1,31 @@
 // Every value is a string from JSON, which Typst shows and never runs.
 #let sheet = json(bytes(sys.inputs.sheet))
 #let (ink, quiet, rule, accent) = (rgb("#1b2430"), rgb("#5a6573"), rgb("#d5dae1"), rgb("#17505f"))
+#let labels = sheet.labels
 #let name = (sheet.title + " " + sheet.number).trim()
 #let label(words) = text(7.5pt, quiet, tracking: 0.06em, upper(words))
 
 #set document(title: name, author: if sheet.seller.name == "" { () } else { sheet.seller.name })
 #set text(10pt, ink, font: ("Libertinus Serif", "Noto Serif CJK SC"), number-width: "tabular")
+#set text(lang: sheet.language.split("-").first(), dir: ltr)
 #set page(
   paper: if sheet.currency in ("USD", "CAD") { "us-letter" } else { "a4" },
   margin: (x: 19mm, top: 20mm, bottom: 22mm),
-  footer: context text(8.5pt, quiet)[
-    #name #h(1fr) Page #counter(page).display() of #counter(page).final().first()
-  ],
+  footer: context text(8.5pt, quiet, {
+    let (here, last) = (counter(page).get(), counter(page).final()).map(it => str(it.first()))
+    [#name #h(1fr) #labels.page.replace("{page}", here).replace("{pages}", last)]
+  }),
 )
+#if sys.inputs.xml != "" {
+  // "alternative" says that the XML and the pages are the same invoice.
+  pdf.attach(
+    "factur-x.xml",
+    bytes(sys.inputs.xml),
+    relationship: "alternative",
+    mime-type: "text/xml",
+    description: "Factur-X",
+  )
+}
 // A long id has no spaces, and must still wrap.
 #show regex("\S{26,}"): word => word.text.clusters().chunks(13).map(array.join).map(box).join(h(0pt))
 
@@ -28,7 +41,7 @@
   align(right, stack(
     spacing: 7pt,
     label(sheet.total.at(0)),
-    text(17pt, sheet.currency + " " + sheet.total.at(1)),
+    text(17pt, sheet.headline),
   )),
 )
 #line(length: 100%, stroke: 1pt + accent)
@@ -36,7 +49,7 @@
 #grid(
   columns: (1fr, 1fr, 1.45fr),
   column-gutter: 7mm,
-  ..(party("From", sheet.seller), party("To", sheet.buyer)).filter(one => one != none),
+  ..(party(labels.seller, sheet.seller), party(labels.buyer, sheet.buyer)).filter(one => one != none),
   grid.cell(x: 2, grid(
     columns: (auto, 1fr),
     column-gutter: 4mm,
@@ -61,7 +74,7 @@
 #let group-of(group) = if group.title == none {
   group.rows.map(row => line-of(row, 0mm))
 } else {
-  let title = strong(group.title) + text(quiet, "  " + group.subtotal + " in all")
+  let title = strong(group.title) + text(quiet, "  " + group.subtotal)
   (
     table.hline(stroke: 0.4pt + rule),
     table.cell(colspan: width, title),
@@ -71,7 +84,7 @@
 #let section(one) = (
   table.header(level: 2, table.cell(colspan: width, inset: (top: 12pt, bottom: 6pt), {
     text(accent, weight: "bold", one.title)
-    if one.corrects != none { text(quiet, "  first billed on " + one.corrects) }
+    if one.corrects != none { text(quiet, "  " + labels.first_billed + " " + one.corrects) }
   })),
   ..one.groups.map(group-of).flatten(),
 )
@@ -83,13 +96,13 @@
   inset: (x, _) => (left: if x > 0 { 14pt } else { 0pt }, y: 5.5pt),
   stroke: none,
   table.header(
-    ..cells(..("Description", "Quantity", "Unit price", "Tax", "Amount").map(label)),
+    ..cells(..(labels.description, labels.quantity, labels.price, labels.tax, labels.amount).map(label)),
     table.hline(stroke: 0.7pt + ink),
   ),
   ..sheet.sections.map(section).flatten(),
   table.hline(stroke: 0.7pt + ink),
 )
-#if sheet.sections.len() == 0 { text(quiet)[Nothing was charged.] }
+#if sheet.sections.len() == 0 { text(quiet, labels.nothing) }
 
 #align(right, block(breakable: false, grid(
   columns: 2,
@@ -106,7 +119,7 @@
     column-gutter: 10mm,
     row-gutter: 8pt,
     align: right,
-    ..sheet.shares.map(((customer, amount)) => (text(quiet, "of which " + customer), amount)).flatten(),
+    ..sheet.shares.map(((whose, amount)) => (text(quiet, whose), amount)).flatten(),
   ))
 }
 

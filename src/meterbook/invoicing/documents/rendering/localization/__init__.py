@@ -1,0 +1,1 @@
+"""A document's words, dates and numbers, in the customer's locale."""
