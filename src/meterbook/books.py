@@ -268,7 +268,7 @@ class Books:
         return trace(self.log, event_id)
 
     def render(self, number: str, path: FilePath) -> None:
-        """Write a document to a new .pdf or .html file."""
+        """Write a document to a new .pdf or .html file, or its e-invoice to an .xml file."""
         document_files.write(
             self.invoices.show(number), self.invoices.related(number).corrects, Path(path)
         )

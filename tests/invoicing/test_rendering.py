@@ -105,4 +105,4 @@ def test_the_commands_write_both_formats(cli):
         cli(f"invoices render 26/000001 --out one.{kind}")
         assert Path(f"one.{kind}").read_bytes() == Path(f"all/26-000001.{kind}").read_bytes()
     assert "exists" in cli("invoices render 26/000001 --out one.pdf", 2).stderr
-    assert ".pdf or .html" in cli("invoices render 26/000001 --out one.doc", 2).stderr
+    assert ".pdf, .html or .xml" in cli("invoices render 26/000001 --out one.doc", 2).stderr

@@ -224,9 +224,13 @@ def write_off(session: Session, request: WriteOff, number: Number) -> Report:
 def render_invoice(
     session: Session,
     number: Number,
-    out: Annotated[str, typer.Option(metavar="FILE", help="A new .pdf or .html file.")],
+    out: Annotated[str, typer.Option(metavar="FILE", help="A new .pdf, .html or .xml file.")],
 ) -> Report:
     """Write a document as the customer is to see it.
+
+    It is in the customer's locale. A PDF holds an EN 16931 e-invoice (Factur-X) if the document has
+    all that one needs. An .xml file is that e-invoice alone; if there can be none, the command says
+    what is missing.
 
     Example: meterbook invoices render INV-000042 --out INV-000042.pdf
     """

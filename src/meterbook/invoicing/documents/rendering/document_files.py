@@ -12,6 +12,7 @@ from meterbook.core.errors import Damaged, Refused
 from meterbook.core.reports import write_json
 from meterbook.core.runtime.new_files import new_file
 from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.documents.rendering.e_invoice.requirements import problems_with
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
 
 # The first invoice of each period that a document adjusts, by the period's start.
@@ -19,9 +20,27 @@ Corrects = Mapping[datetime, str]
 
 
 def as_pdf(invoice: Invoice, corrects: Corrects) -> bytes:
+    """With the e-invoice inside, if the document has all that one needs."""
     from meterbook.invoicing.documents.rendering.pdf import to_pdf  # slow to import
 
-    return to_pdf(sheet_of(invoice, corrects), invoice.issued_at)
+    sheet = sheet_of(invoice, corrects)
+    if problems_with(invoice):
+        return to_pdf(sheet, invoice.issued_at)
+    from meterbook.invoicing.documents.rendering.e_invoice import xmp  # slow to import
+
+    return xmp.declared(to_pdf(sheet, invoice.issued_at, as_xml(invoice, corrects)))
+
+
+def as_xml(invoice: Invoice, corrects: Corrects) -> bytes:
+    if problems := problems_with(invoice):
+        raise Refused(
+            f"{invoice.number}, as it was issued, cannot be an EN 16931 e-invoice: "
+            + "; ".join(problems)
+        )
+    from meterbook.invoicing.documents.rendering.e_invoice.cii import to_xml  # slow to import
+
+    adjusted = (line.adjustment_for_period for line in invoice.lines)
+    return to_xml(invoice, [corrects[start] for start in adjusted if start and start in corrects])
 
 
 def as_html(invoice: Invoice, corrects: Corrects) -> bytes:
@@ -35,18 +54,19 @@ def _template() -> Any:
     return environment().get_template("document.html")
 
 
-_FORMATS = {".pdf": as_pdf, ".html": as_html}
+_FOR_PEOPLE = {".pdf": as_pdf, ".html": as_html}
+_FORMATS = _FOR_PEOPLE | {".xml": as_xml}
 
 
 def write(invoice: Invoice, corrects: Corrects, path: Path) -> None:
     if (render := _FORMATS.get(path.suffix.lower())) is None:
-        raise Refused(f"{path}: the name must end in .pdf or .html")
+        raise Refused(f"{path}: the name must end in .pdf, .html or .xml")
     with new_file(path) as partial:
         partial.write_bytes(render(invoice, corrects))
 
 
 def write_all(issued: Sequence[Invoice], folder: Path) -> list[str]:
-    """Every format of every document. Gives the reason for each PDF that could not be made."""
+    """Each document as JSON, PDF and HTML. Gives the reason for each PDF that could not be made."""
     _refuse_to_replace_others(issued, folder)
     first: dict[str, dict[datetime, str]] = {}
     problems = []
@@ -56,7 +76,7 @@ def write_all(issued: Sequence[Invoice], folder: Path) -> list[str]:
             corrects.setdefault(invoice.period_start, str(invoice.number))
         with (folder / f"{name}.json").open("w", encoding="utf-8") as stream:
             write_json(invoice, stream)
-        for suffix, render in _FORMATS.items():
+        for suffix, render in _FOR_PEOPLE.items():
             path = folder / f"{name}{suffix}"
             try:
                 path.write_bytes(render(invoice, corrects))

@@ -1,0 +1,1 @@
+"""A document as an EN 16931 e-invoice, in the XML of Factur-X."""
