@@ -118,10 +118,13 @@ class _Writer:
 
     def _delivery(self) -> Element | None:
         """A service that runs for a period is complete on the last day of it."""
-        completed = day("OccurrenceDateTime", local_days(self._invoice)[1])
-        return group(
-            "ApplicableHeaderTradeDelivery", group("ActualDeliverySupplyChainEvent", completed)
-        )
+        invoice, last = self._invoice, local_days(self._invoice)[1]
+        known = group("ActualDeliverySupplyChainEvent", day("OccurrenceDateTime", last))
+        if last > invoice.issue_date and has_a_period(invoice):
+            # That day has not come, and the element may be neither missing nor empty.
+            country = field("CountryID", schema.country_code(invoice.bill_to.country))
+            known = group("ShipToTradeParty", group("PostalTradeAddress", country))
+        return group("ApplicableHeaderTradeDelivery", known)
 
     def _settlement(self, corrects: Iterable[str]) -> Element | None:
         invoice, is_owed = self._invoice, is_payable(self._invoice)

@@ -19,7 +19,9 @@ _PROPERTIES = {
 
 
 def declared(pdf: bytes) -> bytes:
-    writer = PdfWriter(PdfReader(BytesIO(pdf)), incremental=True)
+    # Not as an incremental update: pypdf would begin it on Typst's last line, which PDF/A forbids.
+    writer = PdfWriter(clone_from=(reader := PdfReader(BytesIO(pdf))))
+    writer.pdf_header = reader.pdf_header
     metadata = cast(StreamObject, writer.root_object["/Metadata"])
     xmp = _insert(metadata.get_data().decode(), _schema(), "</rdf:Bag></pdfaExtension:schemas>")
     metadata.set_data(_insert(xmp, _values(), "</rdf:RDF>").encode())

@@ -11,6 +11,7 @@ from meterbook.invoicing.documents.rendering.localization.values import KINDS, D
 from meterbook.rating.lines import Line
 
 _MAY_BE_BILLED_AHEAD = ("fee", "usage", "discount")
+_DEEPEST = 50  # each member of a list is a level, and the stack must hold them
 
 
 class Phrase(Struct, frozen=True):
@@ -18,14 +19,14 @@ class Phrase(Struct, frozen=True):
     values: Mapping[str, "Value | Phrase"]
 
 
-def read(text: str, rule: str, line_rule: str = "") -> Phrase | None:
+def read(text: str, rule: str, line_rule: str = "", depth: int = 0) -> Phrase | None:
     """None if the rule has no such phrase. `line_rule` is what `{line}` stands for."""
     for msgid in RULES.get(rule, ()):
         if match := _pattern(msgid).fullmatch(text):
             values = {
                 name: value
                 for name, part in match.groupdict().items()
-                if (value := _value(part, line_rule if name == "line" else name)) is not None
+                if (value := _value(part, line_rule if name == "line" else name, depth)) is not None
             }
             if len(values) == len(match.groupdict()):
                 return Phrase(msgid, values)
@@ -48,9 +49,9 @@ def days_of(period: str) -> Days | None:
     return next((value for value in values if isinstance(value, Days)), None)
 
 
-def _value(text: str, name: str) -> Value | Phrase | None:
+def _value(text: str, name: str, depth: int) -> Value | Phrase | None:
     if name not in KINDS:
-        return read(text, name)
+        return read(text, name, depth=depth + 1) if depth < _DEEPEST else text
     try:
         return KINDS[name][1](text)
     except ValueError:  # such as 31 February, in a user's text
