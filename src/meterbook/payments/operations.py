@@ -1,7 +1,6 @@
 """What a person does about payments and receivables."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import timedelta
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -10,16 +9,19 @@ from meterbook.core.errors import Fields, NotFound, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
+from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.statement_rows import LONGEST_REFERENCE
+from meterbook.ingest.options import FileOptions
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.standalone import Amount, exact_money
-from meterbook.payments import payment, receivables
+from meterbook.payments import importing, payment, receivables
+from meterbook.payments.importing import ImportedPayments
+from meterbook.payments.matching import AHEAD
 from meterbook.payments.payment import Payment
+from meterbook.payments.position import CAUGHT_UP
 from meterbook.payments.receivables import Receivable
 from meterbook.payments.recording import Notice, Recorded, Recorder
 from meterbook.storage import rows, schema
-
-_LONGEST_REFERENCE = 500
-_AHEAD = timedelta(days=1)  # the seller's day may have begun before the customer's
 
 
 class Payments:
@@ -48,6 +50,12 @@ class Payments:
     ) -> Recorded:
         """With no amount, it is for all that is open."""
         return self._record(Recorder.pay, invoice, amount, reference, date, None)
+
+    def import_file(
+        self, path: FilePath, options: FileOptions = FileOptions(), *, dry_run: bool = False
+    ) -> ImportedPayments:
+        """Record a bank statement's payments. A row that is in doubt is listed, and left out."""
+        return importing.import_file(self._log, path, options, dry_run)
 
     def refund(
         self,
@@ -113,9 +121,7 @@ class Payments:
         for first in (its.first_number for its in found if its.first_number not in spared):
             with self._log.database.write() as tx:
                 owed, recorder = receivables.find(tx, first, now), Recorder(self._log, tx)
-                notice = Notice(
-                    first, f"settled before {rfc3339(until)}", until - MICROSECOND, reason
-                )
+                notice = Notice(first, f"{CAUGHT_UP}{rfc3339(until)}", until - MICROSECOND, reason)
                 if owed.open:
                     recorded.append(
                         (recorder.pay if owed.open > 0 else recorder.refund)(notice, None)
@@ -131,11 +137,11 @@ class Payments:
         date: When | None,
         reason: str | None,
     ) -> Recorded:
-        reference = names.required(reference, "reference", _LONGEST_REFERENCE)
+        reference = names.required(reference, "reference", LONGEST_REFERENCE)
         with self._log.database.write() as tx:
             heading = invoices.find_intact(tx, number).inputs.heading
             at = instant_of(date, ZoneInfo(heading.timezone)) if date else None
-            if at and at > self._log.now() + _AHEAD:
+            if at and at > self._log.now() + AHEAD:
                 raise Refused(Fields("date"), " must not be in the future")
             notice = Notice(number, reference, at, reason and names.reason(reason))
             size = None if amount is None else exact_money(amount, heading.currency)

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import OneCustomer, Report, Session, app, command, group
+from meterbook.cli.frame import DryRun, OneCustomer, Report, Session, app, command, group
+from meterbook.cli.inputs import DateOrder, Encoding, Sheet, file_options
 from meterbook.cli.options import options_of
 from meterbook.cli.output.text import table
 from meterbook.core.decimals import total
-from meterbook.core.display import shown
+from meterbook.core.display import counted, shown
+from meterbook.core.errors import quoted
 from meterbook.operations.payments import (
     CatchUp,
     CreditApplication,
@@ -21,6 +23,9 @@ from meterbook.operations.payments import (
 )
 
 if TYPE_CHECKING:
+    from meterbook.ingest.options import FileOptions
+    from meterbook.payments.importing import ImportedPayments
+    from meterbook.payments.matching import Part, RowResult
     from meterbook.payments.payment import Payment
     from meterbook.payments.receivables import Receivable
     from meterbook.payments.recording import Recorded
@@ -29,6 +34,7 @@ payments = group("payments", "Record payments, refunds and failures.")
 
 # The last day of each column of the aging.
 _AGES = {"not due": 0, "1 to 30": 30, "31 to 60": 60, "61 to 90": 90, "over 90 days": None}
+_ROWS_SHOWN = 100  # of those that need nobody
 
 
 @command(app, "receivables")
@@ -83,6 +89,102 @@ def add(session: Session, request: NewPayment) -> Report:
     Example: meterbook payments add --invoice INV-000042 --amount 100 --reference TX-981
     """
     return _recorded(request.run(session.open()))
+
+
+def _statement_options(
+    mapped: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map",
+            metavar="FIELD=COLUMN",
+            help="Read a field from a column, as in text=Purpose. Repeatable.",
+        ),
+    ] = None,
+    currency: Annotated[
+        str | None, typer.Option(metavar="CODE", help="The account's, if the file does not say.")
+    ] = None,
+    date_order: DateOrder = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
+    ] = None,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Of its dates. Default: each invoice's.")
+    ] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    header: Annotated[
+        str | None,
+        typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
+    ] = None,
+) -> "FileOptions":
+    return file_options(
+        mapped,
+        [f"currency={currency}"] if currency else None,
+        date_order=date_order,
+        decimal=decimal,
+        timezone=timezone,
+        encoding=encoding,
+        sheet=sheet,
+        header=header,
+    )
+
+
+@command(payments, "import", _statement_options)
+def import_payments(
+    session: Session,
+    options: "FileOptions",
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="CSV or a spreadsheet. - is standard input.")
+    ],
+    dry_run: DryRun = False,
+) -> Report:
+    """Record the payments on a bank statement. Importing a row again changes nothing.
+
+    It also takes a plain list, with the columns invoice, amount and reference. It exits with 1 if
+    a row needs a person.
+
+    Example: meterbook payments import statement.csv --dry-run
+    """
+    from meterbook.payments.matching import RowResult
+
+    result = session.open().payments.import_file(file, options, dry_run=dry_run)
+    return Report(result, _imported(result), result.rows, RowResult, bool(result.needs_a_person))
+
+
+def _imported(result: "ImportedPayments") -> Iterator[str]:
+    def rows(outcome: str) -> list["RowResult"]:
+        return [its for its in result.rows if its.outcome == outcome]
+
+    def start(its: "RowResult") -> tuple[object, ...]:
+        return str(its.row), its.date, its.amount, its.currency or "", its.reference
+
+    headers = [">row", "date", ">amount", "", "reference"]
+    if recorded := rows("recorded"):
+        paid = ((*start(its), "; ".join(map(_paid, its.parts))) for its in recorded[:_ROWS_SHOWN])
+        yield from table([*headers, "pays"], paid)
+        if len(recorded) > _ROWS_SHOWN:
+            yield f"The first {_ROWS_SHOWN}; --csv shows every row."
+        yield ""
+    if unclear := rows("needs_a_person"):
+        listed = (
+            (*start(its), f"{its.reason}" + f": {quoted(its.text)}" * bool(its.text))
+            for its in unclear
+        )
+        yield from table([*headers, "why it needs a person"], listed)
+        yield "To settle one, use `meterbook payments add`, `refund` or `fail` with its reference."
+        yield ""
+    sums = " and ".join(f"{shown(amount)} {code}" for code, amount in result.totals.items())
+    verb = "Would record" if result.dry_run else "Recorded"
+    yield (
+        f"{verb} {counted(result.recorded, 'row')}{f', for {sums}' * bool(sums)}."
+        f" Already recorded: {result.repeats:,}. Skipped: {result.skipped:,}."
+        f" For a person: {result.needs_a_person:,}."
+    )
+
+
+def _paid(part: "Part") -> str:
+    left = part.open and f"{shown(part.open.copy_abs())} {'open' if part.open > 0 else 'overpaid'}"
+    return f"{shown(part.amount)} of {part.invoice}" + f" ({left})" * bool(left)
 
 
 @command(payments, "refund", options_of(NewRefund))
