@@ -329,7 +329,7 @@ def test_a_grant_a_credit_and_a_reissue_from_the_customers_page(site, browser):
     page.get_by_role("button", name="Reissue").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Invoice INV-000002")
     page.get_by_text("Credit it").click()
-    page.get_by_label("Amount before tax").fill("4")
+    page.get_by_label("Amount").fill("4")
     page.get_by_label("Why, for the customer").fill("a discount that we forgot")
     page.get_by_role("button", name="Issue the credit note").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("Credit note CN-000002")

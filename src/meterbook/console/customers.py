@@ -13,6 +13,7 @@ from meterbook.api.paging import AfterName, Text
 from meterbook.books import Books
 from meterbook.console.forms import field, number_field, submitted
 from meterbook.console.pages import ROWS, go_to, under
+from meterbook.console.payment_states import states_of
 from meterbook.console.sessions import HOME, page
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
@@ -34,13 +35,15 @@ def listed(request: Call, q: Text = None, after: AfterName = "") -> Response[str
 def _everything(books: Books, name: str) -> dict[str, Any]:
     books.check_known(name)
     coming = books.preview(name)
+    found = books.invoices.search(Search(customer=name), None, _INVOICES_SHOWN + 1)
     return {
         "customer": details_of(books, name),
         "subscriptions": books.subscriptions.list(name),
         "usage": books.usage(name),
         "previews": [sheet_of(invoice, {}) for invoice in coming.issued[:_INVOICES_SHOWN]],
         "coming": replace(coming, issued=[]),
-        "found": books.invoices.search(Search(customer=name), None, _INVOICES_SHOWN + 1),
+        "found": found,
+        "states": states_of(books, found),
         "arrivals": books.recent_arrivals(name),
         "grants": books.balances(name),
         "one_offs": books.one_offs.list(name, all=True),

@@ -13,6 +13,7 @@ from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
 from meterbook.books import Books
 from meterbook.console.pages import ROWS
+from meterbook.console.payment_states import state_of, states_of
 from meterbook.console.sessions import page
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
@@ -20,7 +21,13 @@ from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
 
 def document(books: Books, number: str) -> dict[str, Any]:
     invoice, related = books.invoices.show(number), books.invoices.related(number)
-    return {"invoice": invoice, "related": related, "sheet": sheet_of(invoice, related.corrects)}
+    return {
+        "invoice": invoice,
+        "related": related,
+        "sheet": sheet_of(invoice, related.corrects),
+        "state": state_of(invoice, related.receivable),
+        "payments": books.payments.list(invoice=number),
+    }
 
 
 def line_of(books: Books, number: str, line: int, after: int) -> dict[str, Any]:
@@ -48,7 +55,8 @@ def listed(
     wanted = Search((q or "")[:500], customer, None if adjusting else kind, month, adjusting)
     found = request.books.invoices.search(wanted, before, ROWS + 1)
     asked = {"q": q or "", "customer": customer, "kind": kind, "month": month or ""}
-    return page(request, "invoices.html", found=found, asked=asked)
+    states = states_of(request.books, found)
+    return page(request, "invoices.html", found=found, states=states, asked=asked)
 
 
 @get("/invoices/{number:str}")

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, date, datetime, tzinfo
 from decimal import Decimal
 from functools import cache
 from itertools import cycle
 from typing import Any
 from urllib.parse import quote, urlencode
+from zoneinfo import ZoneInfo
 
 from jinja2 import Environment
 from litestar import Response
@@ -57,6 +58,10 @@ def _when(instant: datetime | None, zone: tzinfo = UTC, exact: bool = False) -> 
     return Markup('<time datetime="{}">{}</time>').format(instant.isoformat(), words)
 
 
+def _day(when: date, zone: str = "UTC") -> str:
+    return display.day(when.astimezone(ZoneInfo(zone)) if isinstance(when, datetime) else when)
+
+
 def _between(earlier: datetime, later: datetime) -> str:
     return _long(seconds(max((later - earlier) // MICROSECOND, 0)))
 
@@ -98,6 +103,7 @@ def _templates() -> Environment:
         "some": display.some,
         "long": _long,
         "when": _when,
+        "day": _day,
         "amounts": _amounts,
         "clipped": _clipped,
         "json": lambda value: value if isinstance(value, str) else codec.encode(value),

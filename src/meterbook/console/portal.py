@@ -15,6 +15,7 @@ from meterbook.books import Books
 from meterbook.console.customers import details_of
 from meterbook.console.invoices import document, line_of
 from meterbook.console.pages import ROWS, render
+from meterbook.console.payment_states import states_of, where_to_pay
 from meterbook.core.errors import NotFound
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
@@ -56,11 +57,13 @@ async def _worked_out(request: Call, work: Callable[..., T], *arguments: object)
 
 def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
     subscribed = books.subscriptions.list(customer)
+    found = books.invoices.search(Search(customer=customer), before, ROWS + 1)
     return {
         "usage": [
             (period, [row_of(0, line) for line in period.lines]) for period in books.usage(customer)
         ],
-        "found": books.invoices.search(Search(customer=customer), before, ROWS + 1),
+        "found": found,
+        "states": states_of(books, found),  # never of shares: those are their parent's to pay
         "shares": books.invoices.shares(customer, ROWS),
         "grants": [balance for balance in books.balances(customer) if balance.state != "ended"],
         "policy": books.policy(customer=customer) if subscribed else [],
@@ -79,7 +82,9 @@ def invoice(request: Call, number: Name) -> Response[str]:
     books, frame = request.service.books, request.state.frame
     if (share := books.invoices.show(number, frame["customer"].id)).paid_by:
         return render("portal/share.html", **frame, invoice=share, sheet=sheet_of(share, {}))
-    return render("portal/invoice.html", **frame, **document(books, number))
+    found = document(books, number)
+    pay_at = where_to_pay(found["related"], found.pop("payments"))
+    return render("portal/invoice.html", **frame, **found, pay_at=pay_at)
 
 
 @get("/invoices/{number:str}/lines/{line:int}")

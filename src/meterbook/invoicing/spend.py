@@ -45,9 +45,10 @@ class PeriodUse(Struct, frozen=True, kw_only=True):
     period_end: datetime
     period: str | None = None
     meters: Sequence[MeterUse]
-    # For an open period: what its invoice would come to before tax, with no more usage.
+    # For an open period: what its invoice would come to with no more usage, and no tax added.
     currency: str | None = None
     spend: Decimal | None = None
+    includes_tax: bool = False  # as `spend` does where the plan's prices do
     lines: Sequence[Line] = ()
     unpriced: Sequence[str] = ()  # meters with usage that `spend` leaves out
     parent: str | None = None  # who pays, if this is a child's part of their period
@@ -140,6 +141,7 @@ def _period_use(
         ],
         currency=terms.currency.code,
         spend=terms.currency.round(total_of(lines)),
+        includes_tax=terms.prices_include_tax,
         lines=lines,
         unpriced=unpriced,
     )
