@@ -173,6 +173,7 @@ def test_a_statement_must_say_its_currency_where_the_books_have_several(books):
     ("row", "reason"),
     [
         ("2026-04-10,thanks,200,a", "the amount equals what is open of INV-000002 (acme)"),
+        ("2026-04-10,Solde,7,", "it names no invoice"),
         ("2026-04-10,invoice 2,7,a", "it may mean INV-000002"),
         ("2026-04-10,INV-1 INV-99,100,a", "there is no invoice 'INV-99'"),
         ("2026-04-10,INV-1,$100,a", "but INV-000001 is in EUR"),
@@ -287,6 +288,21 @@ def test_a_reference_that_a_payer_uses_again_loses_no_payment(books):
     assert outcomes(load(books, LABELS + "2026-04-14,Acme,INV-3,50\n" * 2)) == ["recorded"] * 2
     text = "invoice,amount,reference,date\nINV-3,5,wire,2026-04-01\nINV-3,5,wire,2026-04-02\n"
     assert outcomes(load(books, text)) == ["recorded", "person"]
+
+
+@pytest.mark.parametrize("prefix", ["26/", "", "2026", "R", "A.B#"])
+def test_a_number_in_any_series_is_found_as_it_was_issued(lite, cli, prefix):
+    series = f'[numbering]\ninvoice = {{ prefix = "{prefix}", digits = 1, first = 1 }}\n'
+    books = with_invoices(lite, more=series + f'credit_note = {{ prefix = "CN-{prefix}" }}')
+    for _ in range(7):  # so that 1 could be 10 cut short
+        books.one_offs.charge("acme", "1", "work", now=True)
+    books.one_offs.credit("acme", "5", "goodwill", now=True)
+    assert outcomes(load(books, f"{PLAIN}{prefix}1,50,balance")) == ["recorded"]
+    load(books, f"{BANK}2026-04-10,Invoice {prefix}2 less CN-{prefix}000001,250,a")
+    assert [(its.invoice, str(its.amount)) for its in books.payments.list()] == [
+        (f"{prefix}1", "50.00"),
+        (f"{prefix}2", "250.00"),
+    ]
 
 
 def test_only_what_the_bank_has_booked_counts(books):

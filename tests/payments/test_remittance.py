@@ -5,7 +5,7 @@ from meterbook.payments.remittance import RemittanceReader, Series
 
 def sure(text, *series):
     reader = RemittanceReader(series or [Series("INV-", 6, 500)])
-    found = (its for its in reader.mentions(text) if its.is_sure and not its.problem)
+    found = (its for its in reader.mentions(text, 2026) if its.is_sure and not its.may_be_cut)
     return [serial for its in found for _, serial in its.readings]
 
 

@@ -1,6 +1,6 @@
 """Records many new payments in one transaction, and works out each invoice only once for them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from meterbook.core.decimals import plain
 from meterbook.core.money import Currency
@@ -9,17 +9,19 @@ from meterbook.payments import payment, receivables
 from meterbook.payments.matching import NewPayment
 from meterbook.payments.payment import Payment
 from meterbook.payments.position import IMPORTED
+from meterbook.payments.receivables import Receivable
 from meterbook.payments.recording import Recorder
 from meterbook.storage import rows
 from meterbook.storage.schema import payments
 
 
 class BatchRecorder(Recorder):
-    def pay_all(self, wanted: Sequence[NewPayment], file: str) -> None:
+    def pay_all(
+        self, wanted: Sequence[NewPayment], before: Mapping[str, Receivable], file: str
+    ) -> None:
         """The caller has seen, in this transaction, that none is a repeat."""
         log, tx, now = self._log, self._tx, self._now
         numbers = {its.first_number for its in wanted}
-        before = {its.first_number: its for its in receivables.load(tx, numbers, now)}
         made = []
         for key, its in enumerate(wanted, rows.next_id(tx, payments)):
             owed = before[its.first_number]

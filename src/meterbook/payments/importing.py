@@ -47,7 +47,7 @@ def import_file(log: Log, path: FilePath, options: FileOptions, dry_run: bool) -
     statement = statement_rows.read(path, options)
     with log.database.read() as tx:
         _check_currency_is_known(tx, statement)
-        every = transfers_of(statement, named_in(tx, statement.rows))
+        every = transfers_of(statement, named_in(tx, statement.rows, log.now()))
     transfers = [its for its in every if its.row.kind != "note" or its.named.invoices]
     matcher = Matcher(transfers, log.now())
     if dry_run:
@@ -93,9 +93,10 @@ def _record(
     while part := transfers[start : start + size]:
         with log.database.write() as tx:
             position = Position(tx, part, log.now())
+            before = dict(position.owed)
             matched = [matcher.match(position, transfer) for transfer in part]
             if new := [its for _, own in matched for its in own]:
-                BatchRecorder(log, tx).pay_all(new, file)
+                BatchRecorder(log, tx).pay_all(new, before, file)
         yield from (result for result, _ in matched)
         # Each part reads all its invoices' payments. Where they are many, it must do more for it.
         start, size = start + size, max(_ROWS_AT_ONCE, position.size // 8)

@@ -1,7 +1,7 @@
 """Finds the numbers of invoices in what a payer wrote. It would rather miss one than invent one."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from msgspec import Struct
@@ -29,6 +29,7 @@ class Series(Struct, frozen=True):
     prefix: str
     width: int  # the digits that its last number has
     last: int
+    is_of_invoices: bool = True  # a credit note's number may have an invoice's inside it
 
 
 class Mention(Struct, frozen=True):
@@ -37,6 +38,7 @@ class Mention(Struct, frozen=True):
     # A doubtful one is never paid. It gives a hint, and it keeps a surplus from being booked.
     is_sure: bool = True
     problem: str | None = None
+    may_be_cut: bool = False  # a bank has room for only so many characters
 
 
 class _Found(Struct, frozen=True):
@@ -48,25 +50,30 @@ class _Found(Struct, frozen=True):
 
 
 class RemittanceReader:
-    def __init__(self, every: Iterable[Series]) -> None:
-        self._series = list(every)
+    def __init__(self, every: Sequence[Series]) -> None:
+        self._series = [series for series in every if series.is_of_invoices]
         self._patterns: Mapping[Series, re.Pattern[str]] = {
-            series: _pattern(series.prefix) for series in self._series if _parts(series.prefix)
+            series: _pattern(series.prefix) for series in every if _parts(series.prefix)
         }
 
-    def mentions(self, written: str, only_numbers: bool = False) -> list[Mention]:
-        """With `only_numbers`, the text is from a column of invoices, so 42 is an invoice's."""
+    def mentions(self, written: str, year: int, only_numbers: bool = False) -> list[Mention]:
+        """`year` is the payment's. With `only_numbers`, the text is from a column of invoices."""
         text = " ".join(names.folded(written).split())
         if only_numbers and re.fullmatch(r"#?[0-9]{1,18}(?:[ ,;+&]+#?[0-9]{1,18})*", text):
             return [
-                Mention(digits, [(series.prefix, int(digits)) for series in self._series])
-                for digits in re.findall("[0-9]+", text)
+                Mention(digits, self._readings_of(digits)) for digits in re.findall("[0-9]+", text)
             ]
-        found = sorted(self._found(text), key=lambda its: (its.start, not its.is_sure, -its.end))
+        found = sorted(
+            self._found(text, year, only_numbers),
+            key=lambda its: (its.start, not its.is_sure, -its.end),
+        )
         mentions, reached = list[Mention](), 0
         for start, rivals in groupby(found, key=lambda its: its.start):
             first, *others = rivals
             if start < reached:
+                continue
+            if not first.series.is_of_invoices:
+                reached = first.end
                 continue
             alike = [its for its in others if (its.end, its.is_sure) == (first.end, first.is_sure)]
             mentions.append(_mention(text, [first, *alike]))
@@ -82,10 +89,19 @@ class RemittanceReader:
                 reached = more.end()
         return mentions
 
-    def _found(self, text: str) -> Iterator[_Found]:
+    def _readings_of(self, digits: str) -> list[tuple[str, int]]:
+        """As a serial alone, or as a whole number whose prefix is digits too."""
+        whole = [
+            (series.prefix, int(digits.removeprefix(series.prefix)))
+            for series in self._series
+            if re.fullmatch(f"{re.escape(series.prefix)}[0-9]+", digits)
+        ]
+        return [*whole, *((series.prefix, int(digits)) for series in self._series)]
+
+    def _found(self, text: str, year: int, only_numbers: bool) -> Iterator[_Found]:
         for series, pattern in self._patterns.items():
             for match in pattern.finditer(text):
-                yield _with_prefix(text, series, match)
+                yield _with_prefix(text, series, match, year, only_numbers)
         for match in _AFTER_THE_WORD(text):
             for series in self._series:
                 is_sure = _is_whole(match[1], series) or not _parts(series.prefix)
@@ -112,7 +128,9 @@ def _is_whole(digits: str, series: Series) -> bool:
     return len(digits) == series.width >= _SURE_WIDTH
 
 
-def _with_prefix(text: str, series: Series, match: re.Match[str]) -> _Found:
+def _with_prefix(
+    text: str, series: Series, match: re.Match[str], year: int, only_numbers: bool
+) -> _Found:
     start, end, digits = match.start(), match.end(), match["digits"]
     # A bank breaks its lines anywhere, and a person writes 000 042.
     while digits.startswith("0") and (rest := _REST(text, end)):
@@ -122,6 +140,7 @@ def _with_prefix(text: str, series: Series, match: re.Match[str]) -> _Found:
     is_broken = end != match.end() and len(digits) != series.width
     before, is_whole = text[max(start - 30, 0) : start], _is_whole(digits, series)
     follows_the_word = bool(re.search(rf"{_START}{_WORD}$", before))
+    follows_the_word = follows_the_word or (only_numbers and before[-1:] in " ,;+&")
     is_sure = not is_broken and (follows_the_word or not before[-1:].isalnum())
     if runs_on := _RUNS_ON(text, end):
         # After all its digits, a comma or a slash starts the next thing.
@@ -129,10 +148,10 @@ def _with_prefix(text: str, series: Series, match: re.Match[str]) -> _Found:
     if not any(part.isalpha() for part in _parts(series.prefix)):
         is_apart = bool(match["gap"]) or series.prefix[-1].isdecimal()
         is_sure = is_sure and (follows_the_word or (is_whole and is_apart and not runs_on))
-        is_sure = is_sure and (follows_the_word or not re.search(r"[0-9][-/.,]$", before))
+        is_sure = is_sure and (follows_the_word or not re.search(r"[0-9][-/.,]$|\w-$", before))
     elif not digits.startswith("0") and match["gap"].strip() in ("", ".") and not is_whole:
         is_a_day = int(digits) <= 31 and _MONTH(text, end)
-        is_sure = is_sure and not (is_a_day or re.fullmatch("20[2-9][0-9]", digits))
+        is_sure = is_sure and not (is_a_day or int(digits) in (year - 1, year))
     return _Found(start, end, series, digits, is_sure)
 
 
@@ -140,11 +159,10 @@ def _mention(text: str, rivals: Sequence[_Found]) -> Mention:
     first, problem = rivals[0], None
     written, series = text[first.start : first.end].upper(), first.series
     is_short = first.end == len(text) and len(first.digits) < series.width
-    if is_short and 0 < int(first.digits.ljust(series.width, "0")) <= series.last:
-        problem = f"{quoted(written)} may be a longer number that was cut short"
+    may_be_cut = is_short and 0 < int(first.digits.ljust(series.width, "0")) <= series.last
     if (through := _THROUGH(text, first.end)) and through.end() > first.end + 1:
         rest = text[through.end() :]
         if _pattern(series.prefix).match(rest) or re.match("0[0-9]{3}", rest):
             problem = f"it names a range of invoices, from {quoted(written)}"
-    readings = [(its.series.prefix, int(its.digits)) for its in rivals]
-    return Mention(written, readings, first.is_sure, problem if first.is_sure else None)
+    readings = [(its.series.prefix, int(its.digits)) for its in rivals if its.series.is_of_invoices]
+    return Mention(written, readings, first.is_sure, problem, may_be_cut)

@@ -39,6 +39,8 @@ _SUMMARY = re.compile(
     r"|kontostand|solde)(?: (?:inicial|final|initial|anterior|(?:brought|carried) forward))?"
     r"(?: (?:as of|at|on|am|vom|au|al?))?[^a-z]*"
 ).fullmatch
+_ALSO_A_PAYERS = ("balance", "saldo", "solde", "total")
+_FEW_WORDS = re.compile(r"[^\d\s]+(?: [^\d\s]+){0,2}").fullmatch
 _PENDING = re.compile(
     r"(?i)pending|processing|scheduled|vorgemerkt|ausstehend|en attente|en cours|à venir|pendiente"
 ).search
@@ -113,7 +115,8 @@ class _RowReader:
             return row
         if line.problem:
             return replace(row, kind="unreadable", problem=line.problem)
-        status = self._text(line, "status")
+        # A column of that name may hold a payer's words, and those are no status.
+        status = text if _FEW_WORDS(text := self._text(line, "status")) else ""
         row = replace(
             row,
             kind="pending" if _PENDING(status) else "undone" if _UNDONE(status) else "booked",
@@ -149,6 +152,11 @@ class _RowReader:
         # A balance has no words but its own, and a payer may be called Total.
         words = [cell for cell in filled if re.search(r"[^\W\d]{2}", cell)]
         words = [cell for cell in words if not (currencies_of(cell) or taken_apart(cell))]
+        is_dated = self._text(line, "date")[:1].isdecimal()
+        if any(map(str.isdecimal, self._text(line, "invoice"))) or (
+            is_dated and all(word.casefold() in _ALSO_A_PAYERS for word in words)
+        ):
+            return False
         return bool(words) and all(map(_SUMMARY, words))
 
     def _decimal_marks(
