@@ -317,6 +317,9 @@ def test_every_route_with_no_key_and_with_each_scope(site):
             continue
         for client in strangers:
             assert client.request(method, path, json={}).status_code == 401, name
+        if name == "POST /webhooks/stripe":  # only Stripe's signature opens it
+            assert site.admin.post(path, json={}).status_code == 401
+            continue
         for scope, pattern in allowed.items():
             status = getattr(site, scope).request(method, path, json={}).status_code
             assert (status not in (401, 403)) == bool(re.fullmatch(pattern, name)), (scope, name)

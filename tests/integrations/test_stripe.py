@@ -10,32 +10,22 @@ import pytest
 import fake_stripe
 from meterbook import Books, Refused
 from meterbook.core.periods import Span
-from meterbook.integrations.payments.processor import OutgoingLine, folded
-from meterbook.integrations.stripe import processor as connector
+from meterbook.integrations.payments.lines import OutgoingLine, folded
+from meterbook.integrations.stripe import client
 from scenario import SIGNED, Shop, catalog, start, time, use
-
-LINKED = 'external_ids = { stripe = "cus_acme" }'
-SYNC = "[sync.stripe]"
-
-
-@pytest.fixture
-def stripe(monkeypatch):
-    monkeypatch.setattr(connector, "_BETWEEN_REQUESTS", 0)
-    monkeypatch.setattr(connector, "_BACKOFF", (0.01, 0.01, 0.05))
-    with fake_stripe.running() as fake:
-        monkeypatch.setenv("METERBOOK_STRIPE_KEY", "sk_test_1")
-        monkeypatch.setenv("METERBOOK_STRIPE_URL", fake.url)
-        yield fake
-
-
-def march(shop, units=100, **terms):
-    shop.terms(catalog(**{"customer": LINKED, "more": SYNC, "meter": SIGNED} | terms))
-    shop.send(use(units, "03-10", id="march"))
-    return shop.invoice_on("04-02")
-
-
-def sync(shop, *numbers, **how):
-    return shop.sync.run("stripe", *numbers, **how)
+from stripe_shop import (
+    AUTOMATIC,
+    FIRST,
+    LINKED,
+    SECOND,
+    SYNC,
+    differences,
+    march,
+    reissued,
+    still_open,
+    sync,
+    synced,
+)
 
 
 def test_an_adjustment_keeps_its_own_period_and_the_payment_comes_back(shop, stripe):
@@ -51,8 +41,8 @@ def test_an_adjustment_keeps_its_own_period_and_the_payment_comes_back(shop, str
     assert [
         (one["amount"], int(one["period"]["start"]), int(one["period"]["end"]) + 1)
         for one in stripe.every("invoiceitem", invoice=april["id"])
-    ] == [(5000, second, third), (1200, first, second), (620, second, third)]
-    assert (april["auto_advance"], april["days_until_due"]) == ("true", "30")
+    ] == [(5000, second, third), (1200, first, second)]
+    assert (april["auto_advance"], april["total"]) == (True, 6820)
     stripe.pay("INV-000001")
     again = sync(shop)
     assert (again.sent, [(one.number, one.state) for one in again.settled]) == (
@@ -71,7 +61,7 @@ def invoice_and_credit_note(shop):
 
 
 BOTH = [("INV-000001", "invoice", "open", 10500), ("CN-000001", "credit_note", "issued", 1000)]
-STEPS = 5  # the draft, two items, finalizing, and the credit note
+STEPS = 8  # the draft, two items, holding it, finalizing, the credit note, the email, the release
 
 
 @pytest.mark.parametrize("forgets", [False, True])
@@ -82,13 +72,15 @@ def test_a_fault_at_each_step_leaves_one_right_document(lite, stripe, tmp_path, 
         lite.backup(copy := tmp_path / f"{step}.db")
         stripe.objects, stripe.keys, stripe.requests, stripe.faults = {}, {}, [], {step: fault}
         with Shop(str(copy)).at("04-04") as shop:
-            assert len(sync(shop).failed) == fault.startswith("500")
+            result = sync(shop)
+            assert bool(result.failed or result.problem) == fault.startswith("500")
             assert not stripe.faults
             if forgets:
                 stripe.keys.clear()
             assert not sync(shop).failed
             assert stripe.documents() == BOTH
             assert [one.state for one in shop.sync.list(all=True)] == ["open", "credited"]
+            assert stripe.invoice(FIRST)["auto_advance"]
 
 
 class Crash(BaseException):
@@ -98,7 +90,7 @@ class Crash(BaseException):
 @pytest.mark.parametrize("forgets", [False, True])
 def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets):
     invoice_and_credit_note(lite)
-    call = connector.StripeProcessor._call
+    call = client.Client.call
     for step in count(1):
 
         def crashing(*arguments, step=step, **options):
@@ -107,7 +99,7 @@ def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets
                 raise Crash
             return answer
 
-        monkeypatch.setattr(connector.StripeProcessor, "_call", crashing)
+        monkeypatch.setattr(client.Client, "call", crashing)
         lite.backup(copy := tmp_path / f"{step}.db")
         stripe.objects, stripe.keys, stripe.requests = {}, {}, []
         with Shop(str(copy)).at("04-04") as shop:
@@ -125,8 +117,8 @@ def test_a_crash_after_each_request(lite, stripe, tmp_path, monkeypatch, forgets
 def test_the_command_is_killed_once_stripe_has_finalized(lite, stripe):
     invoice_and_credit_note(lite)
     prelude = (
-        "import os; from meterbook.integrations.payments.sending import Sending\n"
-        "Sending._record = lambda *_: os.kill(os.getpid(), 9)"
+        "import os; from meterbook.integrations.payments.visit import Visit\n"
+        "Visit._record = lambda *_: os.kill(os.getpid(), 9)"
     )
     with start(lite, "sync", "stripe", prelude=prelude) as killed:
         assert killed.wait() == -9
@@ -155,8 +147,9 @@ def test_300_lines_are_folded(lite, stripe):
     assert len(lite.invoice_on("04-02").lines) == 301
     sync(lite)
     assert stripe.documents() == [("INV-000001", "invoice", "open", 4_966_500)]
-    *_, rest, tax = items = stripe.every("invoiceitem")
-    assert (len(items), rest["description"], tax["amount"]) == (250, "52 more lines", 451_500)
+    *_, rest = items = stripe.every("invoiceitem")
+    assert (len(items), rest["description"]) == (250, "51 more lines")
+    assert [tax["amount"] for tax in stripe.invoice(FIRST)["total_taxes"]] == [451_500]
 
 
 def test_folding_keeps_periods_apart_while_there_is_room():
@@ -208,15 +201,17 @@ def test_a_reissue_is_paid_for_once(lite, stripe, paid, state):
         ("CN-000001", "credit_note", "issued", 10000),
         ("INV-000002", "invoice", state, 10000),
     ]
-    assert stripe.balances["cus_acme"] == 0
+    assert stripe.balance() == 0
 
 
 def test_a_credit_larger_than_its_invoice_goes_to_the_balance(lite, stripe):
     march(lite, 1, policy='adjustments = "amendment"\nreview_floor = 100')
+    sync(lite)
     lite.send(use(-30, "03-11"))
     lite.close_on("04-03")
     sync(lite)
-    assert stripe.documents()[1] == ("CN-000001", "invoice", "paid", -3000)
+    assert stripe.documents()[1] == ("CN-000001", "credit_note", "issued", 100)
+    assert (stripe.asked(), still_open(lite), differences(lite)) == (-2900, {FIRST: -2900}, [])
 
 
 def test_one_customers_failure_stops_no_other_and_the_scheduler_backs_off(lite, stripe):
@@ -304,18 +299,13 @@ def test_refusals(lite, stripe, monkeypatch, key, more, cause):
     assert stripe.requests == []
 
 
-def reissued(shop):
-    shop.customers.change("acme", name="Acme Ltd")
-    shop.reissue("INV-000001", "wrong name")
-
-
 def test_a_cancellation_is_found_again_once_its_invoice_shows_as_credited(lite, stripe):
     march(lite)
     sync(lite)
     reissued(lite)
     stripe.faults[stripe.posts + 1] = "500 after"
+    assert sync(lite).failed
     assert [one.state for one in sync(lite).settled] == ["credited"]
-    sync(lite)
     assert [document[1:] for document in stripe.documents()[1:]] == [
         ("credit_note", "issued", 10000),
         ("invoice", "open", 10000),
@@ -357,3 +347,174 @@ def test_what_a_test_key_sent_has_not_been_sent(tmp_path, stripe, monkeypatch):
         monkeypatch.setenv("METERBOOK_STRIPE_KEY", "sk_test_1")
         with pytest.raises(Refused, match="give a live key"):
             sync(books)
+
+
+def test_our_own_dates_are_sent(lite, stripe):
+    march(lite)
+    sync(lite.at("04-20"))
+    invoice = stripe.invoice(FIRST)
+    assert int(invoice["effective_at"]) == time("04-02").timestamp()
+    assert invoice["due_date"] == time("05-02T23:59:59").timestamp()
+
+
+def test_an_invoice_that_is_already_overdue_is_due_on_the_day_that_it_is_sent(lite, stripe):
+    march(lite)
+    sync(lite.at("05-20T09:00"))
+    invoice = stripe.invoice(FIRST)
+    assert invoice["due_date"] == time("05-20T23:59:59").timestamp()
+    assert invoice["description"].endswith("It was due on 2026-05-02.")
+
+
+RATES = f"""{SYNC}
+[tax_rates.vat]
+description = "VAT"
+rate = "19%"
+[tax_rates.gst]
+description = "GST"
+rate = "5%"
+[tax_rates.qst]
+description = "QST"
+rate = "9.975%"
+[tax_rates.reverse]
+description = "VAT"
+exemption = "reverse_charge"
+"""
+
+
+def taxes(stripe, document):
+    return [
+        (
+            stripe.find(tax["tax_rate_details"]["tax_rate"])["display_name"],
+            *(tax[key] for key in ("tax_behavior", "taxable_amount", "amount")),
+        )
+        for tax in document["total_taxes"]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tax", "plan", "total", "expected"),
+    [
+        ('"10%"', "", 1106, [("Tax", "exclusive", 1005, 101)]),
+        ('"vat"', "", 1196, [("VAT", "exclusive", 1005, 191)]),
+        ('"vat"', "prices_include_tax = true", 1005, [("VAT", "inclusive", 845, 160)]),
+        (
+            '["gst", "qst"]',
+            "",
+            1155,
+            [("GST", "exclusive", 1005, 50), ("QST", "exclusive", 1005, 100)],
+        ),
+        ('"reverse"', "", 1005, [("VAT", "exclusive", 1005, 0)]),
+    ],
+)
+def test_tax_is_sent_as_tax_and_taken_back_as_tax(lite, stripe, tax, plan, total, expected):
+    march(
+        lite, "10.02", customer=f"{LINKED}\ntax = {tax}", plan=f'fee = "0.03"\n{plan}', more=RATES
+    )
+    synced(lite)
+    invoice = stripe.invoice(FIRST)
+    assert [item["amount"] for item in stripe.every("invoiceitem")] == [3, 1002]
+    assert (invoice["total"], taxes(stripe, invoice)) == (total, expected)
+    is_reverse_charge = invoice["total_taxes"][0]["taxability_reason"] == "reverse_charge"
+    assert is_reverse_charge == (tax == '"reverse"')
+    lite.void(FIRST, "a mistake")
+    synced(lite)
+    (note,) = stripe.every("credit_note")
+    assert (note["total"], taxes(stripe, note)) == (total, expected)
+    assert (stripe.asked(), differences(lite)) == (0, [])
+
+
+@pytest.mark.parametrize("is_paid", [False, True])
+def test_a_reissue_under_reverse_charge_with_a_credit_note(lite, stripe, is_paid):
+    march(lite, customer=f'{LINKED}\ntax = "vat"', more=RATES)
+    lite.one_offs.credit(None, 10, "goodwill", invoice=FIRST)
+    synced(lite)
+    assert stripe.asked() == 10710
+    if is_paid:
+        stripe.pay(FIRST)
+    lite.customers.change("acme", tax="reverse")
+    lite.reissue(FIRST, "they have a VAT id", retax=True)
+    synced(lite)
+    left = 9000 - 10710 * is_paid
+    assert (stripe.asked(), still_open(lite), differences(lite)) == (left, {SECOND: left}, [])
+
+
+def test_stripe_is_given_our_email_address_only_if_it_has_none(lite, stripe):
+    stripe.emails["cus_acme"] = None
+    march(lite)
+    assert "give acme an email" in sync(lite).failed[0].error
+    lite.customers.change("acme", email="pay@acme.example")
+    assert len(sync(lite).sent) == 1
+    lite.customers.change("acme", email="new@acme.example")
+    lite.one_offs.charge("acme", 5, "setup", now=True)
+    synced(lite)
+    assert stripe.emails["cus_acme"] == "pay@acme.example"
+
+
+def test_an_automatic_charge_needs_no_email_address(lite, stripe):
+    stripe.emails["cus_acme"] = None
+    march(lite, more=AUTOMATIC)
+    assert [one.state for one in sync(lite).sent] == ["paid"]
+    assert (stripe.cash(), still_open(lite)) == (10000, {})
+
+
+@pytest.mark.parametrize(
+    ("currency", "units", "step", "total"),
+    [("KWD", "1.234", "0.01", 1230), ("MGA", "71.60", "1", 72)],
+)
+def test_a_reissue_rounds_what_was_blocked(lite, stripe, currency, units, step, total):
+    march(lite, units, currency=currency)
+    setting = f'round_totals_to = {{ {currency} = "{step}" }}'
+    assert f"put {setting} under [seller], and reissue {FIRST}" in sync(lite).failed[0].error
+    more = f"{SYNC}\n[seller]\n{setting}"
+    lite.terms(catalog(customer=LINKED, more=more, meter=SIGNED, currency=currency))
+    lite.reissue(FIRST, "to be collected")
+    assert [one.number for one in sync(lite, dry_run=True).planned] == [SECOND]
+    assert [one.state for one in sync(lite).sent] == ["skipped", "skipped", "open"]
+    assert stripe.documents() == [(SECOND, "invoice", "open", total)]
+    stripe.pay(SECOND)
+    synced(lite)
+    assert (still_open(lite), differences(lite)) == ({}, [])
+
+
+def test_a_draft_of_what_has_since_been_voided_is_deleted(lite, stripe):
+    march(lite, more=AUTOMATIC)
+    stripe.faults = {3: "500 before"}
+    sync(lite)
+    lite.void(FIRST, "a mistake")
+    synced(lite)
+    assert (stripe.documents(), stripe.cash(), differences(lite)) == ([], 0, [])
+
+
+def test_a_customer_who_is_linked_anew_still_has_the_old_invoice_followed(lite, stripe):
+    march(lite)
+    synced(lite)
+    lite.customers.change("acme", external_ids={"stripe": "cus_other"})
+    stripe.pay(FIRST)
+    synced(lite)
+    assert (still_open(lite), differences(lite)) == ({}, [])
+
+
+def test_a_test_payment_is_not_cash_in_real_books(tmp_path, stripe):
+    with Books(tmp_path / "live.db", clock=lambda: time("2020-04-02")) as books:
+        books.apply_text(catalog(customer=LINKED, more=SYNC))
+        books.one_offs.charge("acme", 5, "setup", now=True)
+        sync(books)
+        stripe.pay(FIRST)
+        assert [one.state for one in sync(books).settled] == ["paid"]
+        assert (books.payments.list(), differences(books)) == ([], [])
+
+
+def test_another_document_with_our_number_is_neither_booked_nor_reused(lite, stripe):
+    march(lite)
+    marks = {"meterbook_number": FIRST, "meterbook_checksum": "of other books"}
+    other = stripe.draft(
+        customer="cus_acme",
+        currency="usd",
+        collection_method="charge_automatically",
+        metadata=marks,
+    )
+    other["total"] = 700
+    stripe.finalize(other)
+    assert "another document with this number" in sync(lite).failed[0].error
+    assert lite.payments.list() == []
+    assert differences(lite) == [(FIRST, "100.00 USD", f"7.00 USD as {other['id']}")]

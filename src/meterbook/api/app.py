@@ -28,6 +28,7 @@ from meterbook.api.routes import (
     payments,
     portal_links,
     probes,
+    processor_webhooks,
     terms,
     webhooks,
 )
@@ -104,8 +105,9 @@ def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Lit
     compat = Router("/compat", route_handlers=vendors, guards=[require_key])
     # Stripe's Node SDK can be given a host and a port, but no path.
     at_the_root = Router("/", route_handlers=[stripe.router("/")], guards=[require_key])
+    unversioned = [openapi, *probes.ROUTES, *processor_webhooks.ROUTES]
     return Litestar(
-        [version_one(), compat, at_the_root, otlp.router(), openapi, *probes.ROUTES, *more],
+        [version_one(), compat, at_the_root, otlp.router(), *unversioned, *more],
         guards=[decode_path],
         on_startup=[_use_own_threads],
         before_request=_note_if_writing,

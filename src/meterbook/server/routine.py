@@ -42,7 +42,8 @@ def _sync(books: Books) -> int:
 
 
 def _reconcile(books: Books) -> int:
-    return len(reconcile(books.log, None, downstream=books.sync.compared(), scheduled=True).diffs)
+    downstream = books.sync.compared(after_a_run=True)
+    return len(reconcile(books.log, None, downstream=downstream, scheduled=True).diffs)
 
 
 def _work_out(report: ScheduledReport[Any], books: Books) -> object:

@@ -13,6 +13,7 @@ from meterbook.core.processor_names import ProcessorName
 from meterbook.operations.sync import SyncRequest, SyncSkip
 
 if TYPE_CHECKING:
+    from meterbook.integrations.payments.lines import OutgoingLine
     from meterbook.integrations.payments.sending import Synced
     from meterbook.invoicing.documents.sync_queue import InvoiceSync
 
@@ -44,23 +45,27 @@ def _synced(result: "Synced", dry_run: bool) -> Iterator[str]:
         amount = f"{planned.total:,f} {planned.currency}"
         yield f"{planned.number}: {amount}, to {planned.to} for {planned.customer}"
         rows = (
-            (line.description, line.period.start, line.period.end, line.amount)
+            (line.description, line.period.start, line.period.end, line.amount, _tax(line))
             for line in planned.lines
         )
-        yield from indented(table(["", "from", "until", ">amount"], rows, "No lines."))
+        yield from indented(table(["", "from", "until", ">amount", "tax"], rows, "No lines."))
     if changed := [*result.sent, *result.settled, *result.failed]:
         yield from _table(changed)
     sent = counted(len(result.planned or result.sent), "document")
     yield f"{'Would send' if dry_run else 'Sent'} {sent}."
     if result.failed or result.waiting:
-        yield f"Failed: {len(result.failed):,}. Waiting behind a failure: {result.waiting:,}."
+        yield f"Failed: {len(result.failed):,}. Still waiting: {result.waiting:,}."
     if result.problem:
-        yield f"Payments were not looked up: {result.problem}"
+        yield f"Payments are not up to date: {result.problem}"
     if result.never_queued:
         yield (
             f"Issued before the link, and so not sent: {result.never_queued:,}."
             " To send any, name them or give --since."
         )
+
+
+def _tax(line: "OutgoingLine") -> str:
+    return ", ".join(f"{tax.amount:,f}" + " included" * tax.rate.is_included for tax in line.taxes)
 
 
 def _table(found: Sequence["InvoiceSync"]) -> Iterator[str]:

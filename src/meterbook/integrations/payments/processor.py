@@ -1,7 +1,6 @@
 """What passes between the books and a payment processor."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from importlib import import_module
@@ -10,12 +9,10 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from meterbook.catalog.model import SyncRule
-from meterbook.core.decimals import total
-from meterbook.core.display import shown
+from meterbook.core.decimals import ZERO
 from meterbook.core.errors import MeterbookError, Refused
-from meterbook.core.periods import Span
+from meterbook.integrations.payments.lines import OutgoingLine
 from meterbook.invoicing.documents.invoice import Invoice
-from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.sync_queue import Payment
 
 
@@ -24,40 +21,87 @@ class Failed(MeterbookError):
 
 
 class Unreachable(Failed):
-    """Nor is it likely to, for anyone, just now."""
-
-
-class OutgoingLine(Struct, frozen=True):
-    description: str
-    amount: Decimal
-    period: Span
-    is_tax: bool = False
+    """The processor is down, or refuses our key. Other customers would fail too."""
 
 
 class Outgoing(Struct, frozen=True, kw_only=True):
     invoice: Invoice
     lines: Sequence[OutgoingLine]
     customer: str  # the processor's id for them
-    corrects: str | None  # its id for the document that this one amends or cancels
+    email: str | None  # for a processor that has none
     begun: str | None  # its id for this one, if an earlier try came that far
     since: datetime | None  # it cannot have been sent before this, by the processor's clock
+    is_held: bool = False  # less than its total is owed, so it is not collected until `release`
+
+
+class Movement(Struct, frozen=True, kw_only=True):
+    """Money that the processor moved, or tried to."""
+
+    kind: Literal["payment", "failure", "refund", "chargeback"]
+    reference: str
+    amount: Decimal  # never negative
+    at: datetime
+    reason: str | None = None
+    undone_at: datetime | None = None  # the refund failed, or the dispute was won
 
 
 class Remote(Struct, frozen=True, kw_only=True):
-    """One of our documents, as the processor has it."""
+    """Something at the processor that stands for one of our documents, or changes one."""
 
+    # A "credit" gives part of a credit note straight to the customer's balance. An "adjustment"
+    # changes the balance for what happened later, such as a refund.
+    kind: Literal["invoice", "credit_note", "credit", "adjustment"]
     id: str
-    number: str
+    customer: str  # the processor's id for them
+    number: str  # a credit note that was made by hand has that of its invoice
     checksum: str
     currency: str
     total: Decimal
     state: Payment | Literal["draft"]
+    is_by_hand: bool = False  # a revision or a credit note that a person made there
+    to_balance: Decimal = ZERO  # what it added to the customer's balance; positive is owed by them
+    # The rest is of invoices alone.
     url: str | None = None
     paid_at: datetime | None = None
+    remaining: Decimal = ZERO
+    creditable: Decimal = ZERO
+    is_pending: bool = False  # a payment is on its way
+    is_held: bool = False
+    movements: Sequence[Movement] = ()
+    paid_outside: Sequence[Movement] = ()  # as a person said there
+    reported: Sequence[Decimal] = ()  # paid outside the processor, as we said
+
+    @property
+    def stands(self) -> bool:
+        return self.state not in ("draft", "void")
+
+
+class BalanceChange(Struct, frozen=True):
+    customer: str  # the processor's id for them
+    currency: str
+    amount: Decimal
+    cause: str  # the id of the invoice or credit note that made it, or else its own
+
+
+class Snapshot(Struct, frozen=True):
+    remotes: Sequence[Remote]  # the oldest of each kind first
+    balance_changes: Sequence[BalanceChange]
+
+
+class Hint(Struct, frozen=True):
+    """Whom an event is about. Nothing else in it is used, so its order and repeats are harmless."""
+
+    customer: str | None  # the processor's id for them
+    reference: str | None  # of a payment
+    number: str | None
 
 
 class Processor(Protocol):
-    """It is made from the environment and the catalog's rule, and shared among threads."""
+    """It is made from the environment and the catalog's rule, and shared among threads.
+
+    However often a change is asked for, and wherever it is cut short, it is made once. A `turn` is
+    how many changes of that sort the caller has seen, and tells a repeat from the next one.
+    """
 
     def __init__(self, settings: Mapping[str, str], rule: SyncRule) -> None: ...
 
@@ -67,16 +111,40 @@ class Processor(Protocol):
     def fit(self, invoice: Invoice, lines: Sequence[OutgoingLine]) -> Sequence[OutgoingLine]:
         """The lines as it would send them. It needs no key."""
 
-    def send(self, outgoing: Outgoing, begun: Callable[[str], None]) -> Remote | None:
-        """However often it is called and wherever it is cut short, one document results.
+    def read(
+        self, customer: str | None, known: Collection[str], since: datetime | None
+    ) -> Snapshot:
+        """All about one of its customers, and about any other who has a `known` invoice."""
 
-        None results if it cancels one that is void there.
-        """
+    def read_all(self, since: datetime | None) -> Snapshot: ...
 
-    def settled(self, ids: Collection[str]) -> Iterator[Remote]:
-        """At least those of these documents that are no longer open."""
+    def bill(self, outgoing: Outgoing, begun: Callable[[str], None]) -> None:
+        """Make an invoice. A negative one goes to the customer's balance."""
 
-    def every(self, since: datetime | None) -> Iterator[Remote]: ...
+    def credit(self, note: Invoice, against: Remote, amount: Decimal, turn: int) -> None:
+        """Whatever is beyond the invoice's `remaining` goes to the customer's balance."""
+
+    def change_balance(
+        self, cause: Invoice, customer: str, amount: Decimal, turn: int, is_adjustment: bool
+    ) -> None: ...
+
+    def report_payment(self, invoice: Remote, amount: Decimal) -> None:
+        """Tell it of money that it did not collect."""
+
+    def release(self, invoice: Remote) -> None: ...
+
+    def give_up(self, invoice: Remote) -> None:
+        """Stop asking for the money. The customer can still pay."""
+
+    def discard(self, draft: Remote) -> None: ...
+
+    def events(self, cursor: str | None) -> tuple[Sequence[Hint] | None, str]:
+        """Those after a cursor, or None if some may have been forgotten; and the next cursor."""
+
+    def has_webhooks(self) -> bool: ...
+
+    def webhook(self, body: bytes, signature: str) -> Hint | None:
+        """It raises `Unauthorized` unless the processor signed it. It needs no key."""
 
 
 class ProcessorLink(Struct, frozen=True):
@@ -101,50 +169,10 @@ class ProcessorLink(Struct, frozen=True):
             raise Refused(f"these books are a sandbox, and the key for {self.name} is a live one")
         return live
 
+    def books_money(self) -> bool:
+        """A test card's payment must not become cash in real books."""
+        return self.sandbox or self.is_live()
+
     def real(self, time: datetime) -> datetime | None:
         """A test clock means nothing to the processor."""
         return None if self.sandbox else time
-
-
-def lines_of(document: Document) -> list[OutgoingLine]:
-    """Its lines, each with the period that it is for."""
-    periods = {
-        (section.subscription_id, charge.period.start): charge.period
-        for section in document.inputs.sections
-        for charge in reversed([*section.charges(), *(draw.charge for draw in section.draws)])
-    }
-    return [
-        OutgoingLine(
-            line.description + (f" ({shown(line.quantity)})" if line.meter else ""),
-            line.amount,
-            periods[line.subscription or document.subscription_id, start]
-            if (start := line.adjustment_for_period or line.advance_for_period)
-            else document.inputs.section_of(line.subscription).heading.period,
-            line.kind == "tax",
-        )
-        for line in document.invoice.lines
-    ]
-
-
-def folded(lines: Sequence[OutgoingLine], most: int) -> list[OutgoingLine]:
-    """At most that many. The last give way to one for each period, and tax stays apart."""
-    if len(lines) <= most:
-        return list(lines)
-    taxes, kept = (
-        [line for line in lines if line.is_tax],
-        [line for line in lines if not line.is_tax],
-    )
-    room, rest = most - len(taxes), defaultdict[Span, list[OutgoingLine]](list)
-    while kept and len(kept) + len(rest) > room:
-        rest[kept[-1].period].append(kept.pop())
-    groups = [rest[period] for period in sorted(rest)]
-    if len(groups) > room:
-        groups[room - 1 :] = [[line for group in groups[room - 1 :] for line in group]]
-    return [*kept, *map(_as_one, groups), *taxes]
-
-
-def _as_one(lines: Sequence[OutgoingLine]) -> OutgoingLine:
-    if len(lines) == 1:
-        return lines[0]
-    span = Span(min(line.period.start for line in lines), max(line.period.end for line in lines))
-    return OutgoingLine(f"{len(lines):,} more lines", total(line.amount for line in lines), span)

@@ -1,8 +1,6 @@
-"""What a person does about payment processors, and the check that both sides agree."""
+"""What a person does about payment processors."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime, timedelta
 from typing import get_args
 
 from msgspec.structs import replace
@@ -10,19 +8,17 @@ from msgspec.structs import replace
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import SyncRule
 from meterbook.core import names
-from meterbook.core.decimals import plain
 from meterbook.core.errors import NotFound, Refused, quoted
 from meterbook.core.instants import When, instant_of
 from meterbook.core.processor_names import ProcessorName
 from meterbook.events.store.chain import Log
-from meterbook.integrations.payments.processor import Failed, ProcessorLink, Remote
+from meterbook.integrations.payments import progress
+from meterbook.integrations.payments.comparison import differences
+from meterbook.integrations.payments.processor import Failed, ProcessorLink
 from meterbook.integrations.payments.sending import Sending, Synced
 from meterbook.invoicing.documents import invoices, sync_queue
-from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.sync_queue import UNSETTLED, InvoiceSync
 from meterbook.storage import schema
-
-_OVERDUE = timedelta(days=1)
 
 
 def has_key(settings: Mapping[str, str]) -> bool:
@@ -54,7 +50,10 @@ class Sync:
 
     def keep_up(self) -> int:
         """As the scheduler does it. Gives the number of documents sent."""
-        runs = [Sending(self._log, self._link(rule)).run([], False, True) for rule in self._rules()]
+        runs = [
+            Sending(self._log, self._link(name)).run([], False, patient=True, must_poll=False)
+            for name in self._rules()
+        ]
         if problem := next((synced.problem for synced in runs if synced.problem), None):
             raise Failed(problem)
         return sum(len(synced.sent) for synced in runs)
@@ -79,50 +78,28 @@ class Sync:
             sync_queue.save(tx, [sync := replace(sync, state="skipped", error=None)])
         return sync
 
-    def compared(self) -> Iterator[tuple[str, str | None, str]]:
-        """Where the two sides differ: the place, ours, and theirs."""
+    def hear(self, processor: str, body: bytes, signature: str) -> None:
+        """Take a webhook. It only says whom to ask about, and the next run asks."""
+        rule = self._rules().get(processor) or SyncRule()
+        link = ProcessorLink.to(processor, rule, self._settings, self._sandbox)
+        if not (hint := link.processor.webhook(body, signature)):
+            return
+        with self._log.database.read() as tx:
+            customers = progress.hinted_at(tx, processor, [hint])
+        if customers:
+            with progress.changing(self._log.database, processor) as (_, latest):
+                latest.add(customers)
+
+    def compared(self, after_a_run: bool = False) -> Iterator[tuple[str, str | None, str]]:
+        """Where the two sides differ: the place, ours, and theirs.
+
+        `after_a_run` keeps a payment of the last few minutes from counting as a difference.
+        """
         for name in self._rules():
             try:
-                yield from self._compared(self._link(name))
+                link = self._link(name)
+                if after_a_run:
+                    Sending(self._log, link).run([], False, patient=True)
+                yield from differences(self._log, link)
             except (Failed, Refused) as error:
                 yield name, None, f"not checked: {error}"
-
-    def _compared(self, link: ProcessorLink) -> Iterator[tuple[str, str | None, str]]:
-        live, now, database = link.is_live(), self._log.now(), self._log.database
-        with database.read() as tx:
-            owed = sync_queue.load(tx, schema.invoice_syncs.c.processor == link.name)
-        ours, there = (
-            {sync.number: sync for sync in owed if sync.live in (None, live)},
-            defaultdict(list),
-        )
-        for remote in link.processor.every(
-            link.real(min([now, *(sync.queued_at for sync in owed)]))
-        ):
-            there[remote.number].append(remote)
-        for number in ours | there:
-            with database.read() as tx:
-                try:
-                    invoice = invoices.find(tx, number).invoice
-                except NotFound:
-                    invoice = None
-            if theirs := _apart(invoice, ours.get(number), there[number], now):
-                issued = f"{plain(invoice.total)} {invoice.currency}" if invoice else None
-                yield f"{number} at {link.name}", issued, theirs
-
-
-def _apart(
-    invoice: Invoice | None, ours: InvoiceSync | None, there: Sequence[Remote], now: datetime
-) -> str | None:
-    if ours and ours.state == "waiting":
-        is_late = now - ours.queued_at > _OVERDUE
-        return f"not sent: {ours.error or 'no run has tried'}" if is_late else None
-    if not (standing := [remote for remote in there if remote.state not in ("draft", "void")]):
-        return None if not ours or ours.state == "skipped" else "void" if there else "missing"
-    if ours and ours.state == "skipped":
-        return f"skipped here, but {standing[0].state} there as {standing[0].id}"
-    found = [(remote.total, remote.currency, remote.checksum) for remote in standing]
-    if invoice and found == [(invoice.total, invoice.currency, invoice.checksums.basis)]:
-        return None
-    return ", and ".join(
-        f"{plain(remote.total)} {remote.currency} as {remote.id}" for remote in standing
-    )

@@ -1,0 +1,1 @@
+from stripe_shop import stripe_fixture  # noqa: F401
