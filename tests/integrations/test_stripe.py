@@ -365,6 +365,7 @@ def test_an_invoice_that_is_already_overdue_is_due_on_the_day_that_it_is_sent(li
     assert invoice["description"].endswith("It was due on 2026-05-02.")
 
 
+WITH_TAX_ID = f'{LINKED}\ntax_id = "DE136695976"'
 RATES = f"""{SYNC}
 [tax_rates.vat]
 description = "VAT"
@@ -408,7 +409,11 @@ def taxes(stripe, document):
 )
 def test_tax_is_sent_as_tax_and_taken_back_as_tax(lite, stripe, tax, plan, total, expected):
     march(
-        lite, "10.02", customer=f"{LINKED}\ntax = {tax}", plan=f'fee = "0.03"\n{plan}', more=RATES
+        lite,
+        "10.02",
+        customer=f"{WITH_TAX_ID}\ntax = {tax}",
+        plan=f'fee = "0.03"\n{plan}',
+        more=RATES,
     )
     synced(lite)
     invoice = stripe.invoice(FIRST)
@@ -425,7 +430,7 @@ def test_tax_is_sent_as_tax_and_taken_back_as_tax(lite, stripe, tax, plan, total
 
 @pytest.mark.parametrize("is_paid", [False, True])
 def test_a_reissue_under_reverse_charge_with_a_credit_note(lite, stripe, is_paid):
-    march(lite, customer=f'{LINKED}\ntax = "vat"', more=RATES)
+    march(lite, customer=f'{WITH_TAX_ID}\ntax = "vat"', more=RATES)
     lite.one_offs.credit(None, 10, "goodwill", invoice=FIRST)
     synced(lite)
     assert stripe.asked() == 10710
@@ -474,6 +479,14 @@ def test_a_reissue_rounds_what_was_blocked(lite, stripe, currency, units, step, 
     stripe.pay(SECOND)
     synced(lite)
     assert (still_open(lite), differences(lite)) == ({}, [])
+
+
+def test_naming_an_invoice_that_has_been_reissued_does_not_collect_it_too(lite, stripe):
+    march(lite)
+    reissued(lite)
+    sync(lite)
+    sync(lite, FIRST)
+    assert stripe.documents() == [(SECOND, "invoice", "open", 10000)]
 
 
 def test_a_draft_of_what_has_since_been_voided_is_deleted(lite, stripe):

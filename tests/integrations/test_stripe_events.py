@@ -118,6 +118,16 @@ def test_the_end_of_a_pending_payment_is_waited_for_without_asking(lite, stripe)
     assert (after(lite, minutes=5), stripe.asked()) == (10000, -10000)
 
 
+def test_the_daily_check_does_not_read_each_transfer(lite, stripe):
+    march(lite)
+    synced(lite)
+    for transfer in range(3):
+        lite.payments.add(FIRST, 10, f"transfer {transfer}")
+        lite.sync.keep_up()
+    reads = stripe.reads
+    assert (list(lite.sync.compared()), stripe.reads - reads) == ([], 5)
+
+
 def test_the_daily_check_first_books_what_has_just_been_paid(lite, stripe):
     march(lite)
     synced(lite)

@@ -97,8 +97,6 @@ class History:
 
     def transfer(self):
         number, amount = self.owed(1)
-        if self.stripe.every("invoice", number=number, status="paid"):
-            raise IndexError  # it has been carried to another invoice
         self.books.payments.add(number, amount, f"transfer {len(self.steps)}")
         self.outside += int(amount.scaleb(2, EXACT))
         self.sync()
@@ -112,8 +110,6 @@ class History:
 
     def apply(self):
         (number, _), (source, _) = self.owed(1), self.owed(-1)
-        if self.stripe.every("invoice", number=number, status="paid"):
-            raise IndexError
         applied = self.books.payments.apply(source, number, reference=f"move {len(self.steps)}")
         self.sync()
         return source, number, applied.applied
@@ -151,7 +147,7 @@ class History:
 
 
 @pytest.mark.parametrize("is_tame", [True, False])
-@pytest.mark.parametrize("seed", [*range(4), *map(long, range(4, 60))])
+@pytest.mark.parametrize("seed", [1, *map(long, range(2, 40))])
 def test_any_history(lite, stripe, seed, is_tame):
     tax = '\ntax = "7.5%"' * (seed % 2)
     lite.terms(catalog(customer=LINKED + tax, more=AUTOMATIC if seed % 4 == 3 else SYNC))

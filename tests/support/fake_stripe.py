@@ -102,6 +102,10 @@ class Stripe(Account):
     def _shown(self, found, expand):
         shown = {key: value for key, value in found.items() if not key.startswith("_")}
         for name in expand:
+            if name == "data.payment.payment_record":
+                record = self.objects.get(found["payment"].get("payment_record"))
+                shown["payment"] = found["payment"] | {"payment_record": record}
+                continue
             kind = {"payments": "invoice_payment", "refunds": "refund"}[name.removeprefix("data.")]
             inner = self.every(kind, **{found["object"]: found["id"]})[::-1]
             page = {"data": inner[:_INNER_PAGE], "has_more": len(inner) > _INNER_PAGE}

@@ -110,7 +110,8 @@ def step_for(position: Position, document: Invoice) -> Bill | Credit | None:
     number, there = str(document.number), position.of(document.number)
     if document.total > 0 or not (document.total or document.cancels):
         is_held = len(position.waiting) > 1 or position.open < document.total
-        return None if there else Bill(number, is_held)
+        is_asked_for = document.total > 0 and position.gap(after=document) >= 0
+        return None if there or is_asked_for else Bill(number, is_held)
     # Never more than the gap, so that nobody is credited with money that they did not pay.
     amount = min(-position.unsent(document), position.gap(after=document))
     if amount <= 0:

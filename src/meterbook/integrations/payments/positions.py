@@ -12,8 +12,10 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
+from meterbook.core.decimals import total
 from meterbook.core.errors import NotFound
 from meterbook.core.money import Currency
 from meterbook.integrations.payments.processor import Movement, Remote, Snapshot
@@ -130,8 +132,11 @@ class Position:
 
     @cached_property
     def movements(self) -> list[Movement]:
-        moved = (movement for remote in self.remotes for movement in remote.movements)
-        return sorted(moved, key=lambda movement: movement.at)
+        moved: dict[tuple[str, str], Movement] = {}
+        for its in (movement for remote in self.remotes for movement in remote.movements):
+            same = moved.get(key := (its.kind, its.reference))  # it paid two of these invoices
+            moved[key] = replace(same, amount=total([same.amount, its.amount])) if same else its
+        return sorted(moved.values(), key=lambda movement: movement.at)
 
     @cached_property
     def own(self) -> list[Payment]:
@@ -242,11 +247,11 @@ class Positions:
             for remote in snapshot.remotes
             if (original := documents.original_of(tx, remote)) and original.customer == customer
         ]
-        numbers = {sync.number for sync in syncs} | {remote.number for remote in ours}
-        found = receivables.by_number(tx, numbers, now)
+        numbers = [*(sync.number for sync in syncs), *(remote.number for remote in ours)]
+        found = receivables.by_number(tx, set(numbers), now)
         self._by_first = {its.first_number: Position(its, processor) for its in found.values()}
         self.by_number = {number: self._by_first[its.first_number] for number, its in found.items()}
-        self.all = list(dict.fromkeys(self.by_number[its.number] for its in (*syncs, *ours)))
+        self.all = list(dict.fromkeys(self.by_number[number] for number in numbers))
         for remote in ours:
             self.by_number[remote.number].remotes.append(remote)
         for sync in syncs:

@@ -139,6 +139,8 @@ class Sending:
         except Failed as error:
             self._outages += isinstance(error, Unreachable)
             return error, visit.blame(error)
+        except Refused as refusal:  # by the books, and of this customer alone
+            return (failed := Failed(str(refusal))), visit.blame(failed)
         self._outages = 0
         return None, None
 

@@ -104,6 +104,9 @@ class Visit:
                 {sync.remote_id for sync in syncs.values() if sync.remote_id},
                 link.real(min(issued, default=self._log.now())),
             )
+            with database.read() as tx:  # so that the write lock is not held while they are decoded
+                for remote in snapshot.remotes:
+                    self._documents.original_of(tx, remote)
             with database.write() as tx:
                 if self._version(tx) == version:  # or the books may know more than the snapshot
                     return self._decide(tx, snapshot)

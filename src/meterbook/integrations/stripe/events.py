@@ -41,7 +41,7 @@ def signed(body: bytes, signature: str, secret: str) -> Hint | None:
         raise Unauthorized(f"this server takes no webhooks from Stripe, as it has no {SECRET}")
     try:
         stripe.WebhookSignature.verify_header(
-            body, signature, secret, stripe.Webhook.DEFAULT_TOLERANCE
+            body.decode(), signature, secret, stripe.Webhook.DEFAULT_TOLERANCE
         )
     except (stripe.SignatureVerificationError, ValueError, TypeError):
         raise Unauthorized("the Stripe-Signature header is wrong, or too old") from None

@@ -24,6 +24,7 @@ class StripeProcessor:
         self._key, self._url = settings.get(KEY, "").strip(), settings.get(URL)
         self._secret = settings.get(events.SECRET, "").strip()
         self._rule, self._client = rule, Client(self._key, self._url)
+        self._records: dict[str, bool] = {}
 
     def is_live(self) -> bool:
         if not self._key.startswith(("sk_", "rk_")):
@@ -40,10 +41,10 @@ class StripeProcessor:
     def read(
         self, customer: str | None, known: Collection[str], since: datetime | None
     ) -> Snapshot:
-        return Reading(self._client, since).of_customer(customer, known)
+        return Reading(self._client, since, self._records).of_customer(customer, known)
 
     def read_all(self, since: datetime | None) -> Snapshot:
-        return Reading(self._client, since).of_all()
+        return Reading(self._client, since, self._records).of_all()
 
     def bill(self, outgoing: Outgoing, begun: Callable[[str], None]) -> None:
         Billing(self._client, outgoing, self._rule.collection).run(begun)

@@ -23,7 +23,9 @@ from meterbook.integrations.stripe.client import (
 class Reading:
     """Invoices are read first, so that each payment which they count is known by then."""
 
-    def __init__(self, client: Client, since: datetime | None) -> None:
+    def __init__(self, client: Client, since: datetime | None, records: dict[str, bool]) -> None:
+        """`records` says of payment records whether they are ours, and is kept between readings."""
+        self._records = records
         self._client, self._api, self._since = client, client.api, made(since)
         self._invoices: dict[str, Object] = {}
         self._charges = defaultdict[str, list[Object]](list)  # by the payment's reference
@@ -47,7 +49,14 @@ class Reading:
 
     def of_all(self) -> Snapshot:
         self._list_invoices()
-        ours = (invoice for invoice in self._invoices.values() if self._original(invoice))
+        ours = [invoice for invoice in self._invoices.values() if self._original(invoice)]
+        payments = (its for invoice in ours for its in invoice["payments"]["data"])
+        if any(its["payment"]["type"] == "payment_record" for its in payments):
+            # A hundred to a read. One by one, every transfer ever would cost a read each day.
+            expand = ["data.payment.payment_record"]
+            for its in self._list(self._api.invoice_payments, status="paid", expand=expand):
+                if record := its["payment"].get("payment_record"):
+                    self._records[record["id"]] = bool(mark(record, NUMBER))
         return self._snapshot({invoice["customer"] for invoice in ours}, [{}])
 
     def _named(self, known: Collection[str]) -> set[str]:
@@ -103,14 +112,14 @@ class Reading:
         payments = self._all_of(
             invoice["payments"], self._api.invoice_payments, invoice=invoice["id"]
         )
-        movements, outside, reported, refunded, is_pending = [], [], [], 0, False
+        movements: list[Movement] = []
+        outside, reported, refunded, is_pending = [], [], 0, False
         for payment in sorted(payments, key=lambda its: (its["created"], its["id"])):
             kind, paid = payment["payment"]["type"], payment["amount_paid"] or 0
             reference, paid_at = payment["payment"][kind], payment["status_transitions"]["paid_at"]
             if kind == "payment_record":
                 if payment["status"] == "paid":
-                    record = self._client.call(self._api.payment_records.retrieve, reference)
-                    if mark(record, NUMBER):
+                    if self._is_our_record(reference):
                         reported.append(major(paid, code))
                     else:
                         outside.append(_payment(reference, paid, code, paid_at))
@@ -154,6 +163,12 @@ class Reading:
             paid_outside=outside,
             reported=reported,
         )
+
+    def _is_our_record(self, record_id: str) -> bool:
+        if record_id not in self._records:
+            record = self._client.call(self._api.payment_records.retrieve, record_id)
+            self._records[record_id] = bool(mark(record, NUMBER))
+        return self._records[record_id]
 
     def _charges_of(self, kind: str, reference: str, is_paid: bool) -> list[Object]:
         if is_paid and not self._charges[reference]:  # it is older, or another customer's
