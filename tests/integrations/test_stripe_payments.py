@@ -204,6 +204,20 @@ def test_a_credit_that_is_then_refunded_leaves_the_balance(books, stripe, sides)
     assert sides(outside=-3000) == (7000, {SECOND: 5000}, 5000)
 
 
+def test_a_credit_that_is_refunded_just_as_an_invoice_uses_it_is_collected(books, stripe, sides):
+    charge(books, 50)
+    stripe.pay(FIRST)
+    credit(books, 30)
+    synced(books)
+    books.payments.refund(FIRST, None, "transfer")
+    stripe.revise(SECOND)
+    assert stripe.pay(SECOND)["amount"] == 2000
+    charge(books, 10)
+    assert sides(outside=-3000) == (9000, {SECOND: 3000, "INV-000003": 1000}, 4000)
+    stripe.pay("INV-000003")
+    assert sides(outside=-3000) == (13000, {}, 0)
+
+
 def test_a_credit_that_was_taken_off_the_balance_by_hand_is_not_taken_again(books, stripe, sides):
     paid = stripe.pay(FIRST)
     credit(books, 30)

@@ -57,7 +57,7 @@ def upkeep(positions: Positions) -> Iterator[Step]:
         for invoice in position.invoices:
             if (paid := min(gap, position.unreported, Fraction(invoice.remaining))) > 0:
                 yield ReportPayment(invoice, round_(paid))
-        if change := _adjustment(position, positions.balance[position.currency.code]):
+        if change := _adjustment(position):
             last = position.standing[-1]
             yield Adjust(last.number, last.customer, round_(change), len(position.adjustments))
         for invoice in (its for its in position.invoices if its.state == "open"):
@@ -69,10 +69,12 @@ def upkeep(positions: Positions) -> Iterator[Step]:
                 yield Release(invoice)
 
 
-def _adjustment(position: Position, balance: Fraction) -> Fraction:
+def _adjustment(position: Position) -> Fraction:
     gap, so_far = position.gap(), exact(its.to_balance for its in position.adjustments)
-    if gap < 0:  # a credit that the customer has since had in another way
-        return max(min(-gap, -position.in_balance, -balance, position.taken_out - so_far), NOTHING)
+    # A credit that the customer has since had in another way. If an invoice has just used it too,
+    # this leaves a debit, which their next invoice collects.
+    if gap < 0:
+        return max(min(-gap, -position.in_balance, position.taken_out - so_far), NOTHING)
     # That other way has failed; or an amount that was carried has been paid outside.
     carried = max(min(position.in_balance, position.unreported), NOTHING)
     return -min(gap, max(so_far, NOTHING) + carried)

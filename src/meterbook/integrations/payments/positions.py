@@ -263,12 +263,10 @@ class Positions:
             for first in {its.applies_to, its.source or ""} & self._by_first.keys():
                 self._by_first[first].payments.append(its)
         self._count_applications()
-        # Each by currency: the whole balance, and the part that none of our documents explains.
-        self.balance = defaultdict[str, Fraction](Fraction)
+        # By currency, the part of the balance that none of our documents explains.
         self.unexplained = defaultdict[str, Fraction](Fraction)
         explained = {remote.id for remote in ours}
         for change in snapshot.balance_changes:
-            self.balance[change.currency] += Fraction(change.amount)
             if change.cause not in explained:
                 self.unexplained[change.currency] += Fraction(change.amount)
         self._count_changes_by_hand()
