@@ -295,7 +295,7 @@ FOR_INGEST = r"POST (/v1/events|/v1/heartbeats|/v1/traces|/compat/.*|/v[12]/bill
 FOR_READ = r"GET (?!/v1/(keys|webhooks)).*"
 FOR_APPROVE = (
     rf"{FOR_READ}|POST /v1/(close|reconciliations|charges|credits"
-    r"|(reviews|backfills|portal-links|one-offs|prepaid|invoices|sync).*)"
+    r"|(reviews|backfills|portal-links|one-offs|prepaid|invoices|sync|payments).*)"
 )
 
 
