@@ -84,6 +84,13 @@ def test_two_taxes_on_one_line_are_each_rounded_once_and_credited_exactly(shop):
     assert {(row.name, row.tax) for row in shop.ledger.tax_report()} == {("gst", 0), ("qst", 0)}
 
 
+def test_a_credit_against_a_rate_of_zero_is_reported_under_it(lite):
+    lite.terms(catalog(customer='tax = "0%"'))
+    lite.send(use(100, "03-10"))
+    lite.one_offs.credit(None, 30, "goodwill", invoice=lite.invoice_on("04-02").number)
+    assert [(row.percent, row.taxable) for row in lite.ledger.tax_report()] == [(0, 70)]
+
+
 def test_a_discount_and_a_grant_come_off_each_rate_in_proportion(lite):
     lite.terms(
         catalog(

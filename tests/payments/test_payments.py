@@ -104,6 +104,24 @@ def test_a_payment_that_comes_back_leaves_the_invoice_open_and_is_announced(shop
     ]
 
 
+def test_a_second_try_under_the_same_reference_is_told_apart_by_its_date(lite):
+    payments = invoiced(lite).at("04-20").payments
+    steps = [
+        lambda: payments.add(FIRST, 100, "debit", date="2026-04-03"),
+        lambda: payments.fail(FIRST, "debit", date="2026-04-05"),
+        lambda: payments.add(FIRST, 100, "debit", date="2026-04-10"),
+        lambda: payments.fail(FIRST, "debit", date="2026-04-12"),
+    ]
+    for place, step in enumerate(steps):
+        assert step().open == place % 2 * 100
+        assert all(earlier().is_repeat for earlier in steps[: place + 1])
+        if place == 2:
+            with pytest.raises(Refused, match="say when with --date"):
+                payments.fail(FIRST, "debit")
+    payments.add(FIRST, 1, "found later", date="2026-04-04")
+    assert f"{lite.receivables()[0].failed_at:%m-%d}" == "04-12"
+
+
 def test_a_slip_is_reversed_and_recorded_again(lite):
     wrong = invoiced(lite).payments.add(FIRST, 1000, "tx1")
     assert [lite.payments.reverse(wrong.id, "a slip").is_repeat for _ in range(2)] == [False, True]

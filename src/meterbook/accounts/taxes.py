@@ -37,7 +37,7 @@ class Taxes:
         if isinstance(setting, tuple):
             day = at.astimezone(customer.zone).date()
             rates = [its for name in setting for its in self._rates(name, customer, category, day)]
-        elif category or (included and setting):
+        elif category or setting == 0 or (included and setting):  # 0% is a rate, and None is not
             rates = [] if setting is None else [TaxRate(setting)]
         else:
             return setting

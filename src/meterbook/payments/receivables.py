@@ -198,7 +198,9 @@ def _receivable(
     issued, today = (instant.astimezone(zone).date() for instant in (standing.issued_at, now))
     due, taken_back = date.fromisoformat(standing.due_date), {its.reverses for its in moves}
     received = (its.paid_at for its in moves if its.kind == "payment" and its.id not in taken_back)
-    tries = [its for its in moves if its.kind in ("payment", "failure")]
+    tries = sorted(
+        (its for its in moves if its.kind in ("payment", "failure")), key=lambda its: its.paid_at
+    )
     return Receivable(
         number=standing.number,
         customer=first.customer,

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from sqlalchemy import Connection
 
 from meterbook.core.decimals import ZERO, minus, plain
-from meterbook.core.errors import Refused
+from meterbook.core.errors import Fields, Refused
 from meterbook.core.money import Currency
 from meterbook.credits.awaiting_payment import follow_payments
 from meterbook.events import outbox
@@ -75,10 +75,17 @@ class Recorder:
     def fail(self, notice: Notice) -> Recorded:
         """An attempt that failed; or, if a payment has this reference, one that came back."""
         owed = self._find(notice.number)
-        if repeat := self._repeat(owed, "failure", notice, None):
-            return repeat
         standing = (its for its in self._like(owed, "payment", notice) if not self._reversal(its))
-        if returned := next(standing, None):
+        returned, earlier = next(standing, None), self._like(owed, "failure", notice)
+        if earlier and returned and not notice.at:
+            raise Refused(
+                f"{owed.number} had a failure with this reference, and then a payment. If that"
+                " payment has come back too, say when with ",
+                Fields("date"),
+            )
+        if earlier and not (returned and _is_after(notice, earlier[-1])):
+            return self._as_recorded(earlier[-1], is_repeat=True)
+        if returned:
             amount = returned.amount.copy_negate()
             return self._add(owed, "failure", notice, amount, reverses=returned.id)
         return self._add(owed, "failure", notice, ZERO)
@@ -133,9 +140,11 @@ class Recorder:
     def _repeat(
         self, owed: Receivable, kind: Kind, notice: Notice, amount: Decimal | None
     ) -> Recorded | None:
-        """One that was reversed stays so, or importing a file again would bring it back."""
+        """One that was taken back stays so, unless it is dated after that, as a second try is."""
         for earlier in reversed(self._like(owed, kind, notice)):
             if amount in (None, earlier.amount):
+                if (reversal := self._reversal(earlier)) and _is_after(notice, reversal):
+                    break
                 return self._as_recorded(earlier, is_repeat=True)
         for earlier in self._like(owed, kind, notice):
             if not self._reversal(earlier):
@@ -149,6 +158,15 @@ class Recorder:
     def _add(
         self, owed: Receivable, kind: Kind, notice: Notice, amount: Decimal, **more: Any
     ) -> Recorded:
+        new = self._store(owed, kind, notice, amount, **more)
+        numbers = {owed.first_number, new.source or owed.first_number}
+        receivables.refresh(self._tx, numbers, self._now)
+        self._follow_up(owed, new)
+        return self._as_recorded(new, is_repeat=False)
+
+    def _store(
+        self, owed: Receivable, kind: Kind, notice: Notice, amount: Decimal, **more: Any
+    ) -> Payment:
         log, tx, now = self._log, self._tx, self._now
         new = Payment(
             id=rows.next_id(tx, payments),
@@ -171,9 +189,7 @@ class Recorder:
         log.decide(tx, payment.RECORDING, summary, notice.reason, payment=new)
         payment.save(tx, new)
         journal.book(tx, new.entries())
-        receivables.refresh(tx, {owed.first_number, new.source or owed.first_number}, now)
-        self._follow_up(owed, new)
-        return self._as_recorded(new, is_repeat=False)
+        return new
 
     def _follow_up(self, before: Receivable, new: Payment) -> None:
         log, tx, after = self._log, self._tx, self._find(new.invoice)
@@ -193,3 +209,9 @@ class Recorder:
             is_repeat=is_repeat,
             is_reversed=is_repeat and bool(self._reversal(stored)),
         )
+
+
+def _is_after(notice: Notice, *others: Payment) -> bool:
+    """By a person's word. A processor gives each try its own reference."""
+    last = max(other.paid_at for other in others)
+    return bool(notice.at and not notice.processor and notice.at > last)

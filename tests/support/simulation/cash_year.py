@@ -321,6 +321,11 @@ class CashYear:
 
     def _check_nothing_was_earned(self, documents):
         """But for the sale of grants, which expire unused."""
+        own = (its for its in documents if its.kind == "credit_note" and not its.cancels)
+        if any(
+            line.amount > 0 for its in own for line in its.lines if line.kind in ("fee", "usage")
+        ):
+            return  # charges on a credit note, which cannot be voided
         assert not any(its.drawn for its in self.shop.balances())
         lines = (line for its in documents for line in its.lines if line.is_a_charge)
         assert sum(Fraction(n.amount) for n in lines if n.reference.kind != "prepaid") == 0

@@ -272,6 +272,8 @@ def _recorded(result: "Recorded") -> Report:
             + " and then taken back" * result.is_reversed
             + ", so nothing changed"
         )
+    if result.is_reversed and result.kind == "payment":
+        what += ". For a second try under the same reference, give a later --date"
     left = f"{shown(result.open.copy_abs())} {code}"
     state = f"{left} is open" if result.open > 0 else f"{left} is owed to {result.customer}"
     return Report(result, [f"{what}. {state if result.open else 'Nothing is open'}."])

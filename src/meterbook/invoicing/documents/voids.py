@@ -1,7 +1,7 @@
 """Cancels an invoice for good. Its periods still count as billed, so none is billed again."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
@@ -140,27 +140,21 @@ class _Void:
     ) -> Iterator[InvoiceInputs]:
         """No charge is credited for more than stands of it, and a credit that it carried stays."""
         charges = Charges([*(its.inputs for its in self._correction.history), first])
-        before_draws = summed(
-            *(billed_by(its.inputs, before_draws=True) for its in self._own),
-            *(credited_by(its.inputs) for its in self._own),
-        )
-        stands = summed(
-            {part: its.left for part, its in charges.balances.items()}, billed_by(second)
-        )
+        billed = _before_draws(self._own)
+        stands = _before_draws(self._correction.history)
+        left = summed({part: its.left for part, its in charges.balances.items()}, billed_by(second))
         alike = defaultdict[tuple[ChargeKey, str | None], list[Part]](list)
-        for key, tax in stands | dict(cancelled) | before_draws:
+        for key, tax in left | dict(cancelled) | billed:
             alike[key, category_of(tax)].append((key, tax))
         rest = {}
         for parts in alike.values():  # a charge may have borne several taxes, one after another
-            left, given, billed = (
+            own, whole, given = (
                 total(table.get(part, ZERO) for part in parts)
-                for table in (stands, cancelled, before_draws)
+                for table in (billed, stands, cancelled)
             )
-            due = max(ZERO, min(billed, minus(left, given)))
-            if amount := minus(minus(ZERO, due), given):
-                rest[(min if amount > 0 else max)(parts, key=lambda its: stands.get(its, ZERO))] = (
-                    amount
-                )
+            if amount := minus(minus(ZERO, max(ZERO, min(own, whole))), given):
+                by_size = sorted(parts, key=lambda part: left.get(part, ZERO))
+                rest[by_size[0 if amount > 0 else -1]] = amount
         words = f"Left over from the cancellation of {self._correction.number}"
         second = replace(second, items=(*second.items, *self._items(rest, words)), skips_zero=True)
         second = credit_notes.within_charges(second, charges)
@@ -190,3 +184,9 @@ class _Void:
         if key.period_start and (closed := self._closed.get((key.id, key.period_start))):
             return closed.billed_months
         return {month_of(first.invoice.issued_at, ZoneInfo(first.invoice.timezone)): Decimal(1)}
+
+
+def _before_draws(documents: Iterable[Document]) -> dict[Part, Decimal]:
+    """What they come to for each charge, whoever paid it."""
+    every = [its.inputs for its in documents]
+    return summed(*(billed_by(its, before_draws=True) for its in every), *map(credited_by, every))
