@@ -139,10 +139,9 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
 def _offsets(
     inputs: InvoiceInputs, billed: dict[Part, Decimal], charges: Charges
 ) -> Iterator[Item]:
-    credited = credited_by(inputs)
     for (key, rate), amount in billed.items():
         balance = charges.balances[key, rate]
-        beyond = minus(ZERO, total([balance.left, amount, credited.get((key, rate), ZERO)]))
+        beyond = minus(ZERO, total([balance.left, amount]))
         section = inputs.section_of(key.id)
         deferred = deferred_period(key, section.subscription_id, section.advance_before)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:

@@ -140,24 +140,27 @@ class _Void:
     ) -> Iterator[InvoiceInputs]:
         """No charge is credited for more than stands of it, and a credit that it carried stays."""
         charges = Charges([*(its.inputs for its in self._correction.history), first])
-        billed = _before_draws(self._own)
-        stands = _before_draws(self._correction.history)
-        left = summed({part: its.left for part, its in charges.balances.items()}, billed_by(second))
-        alike = defaultdict[tuple[ChargeKey, str | None], list[Part]](list)
-        for key, tax in left | dict(cancelled) | billed:
-            alike[key, category_of(tax)].append((key, tax))
+        second = replace(
+            credit_notes.within_charges(second, charges), fixed_tax=(), skips_zero=True
+        )
+        billed, stands = _before_draws(self._own), _before_draws(self._correction.history)
+        given = summed(cancelled, credited_by(second))
+        so_far = {part: its.left for part, its in charges.balances.items()}
+        left = summed(so_far, billed_by(second), credited_by(second))
+        alike = {(key, category_of(tax)): list[Part]() for key, tax in (*cancelled, *billed)}
+        for key, tax in left | stands | given:  # a charge may have borne several taxes in turn
+            alike.get((key, category_of(tax)), []).append((key, tax))
         rest = {}
-        for parts in alike.values():  # a charge may have borne several taxes, one after another
-            own, whole, given = (
-                total(table.get(part, ZERO) for part in parts)
-                for table in (billed, stands, cancelled)
+        for parts in alike.values():
+            own, whole, credit = (
+                total(table.get(part, ZERO) for part in parts) for table in (billed, stands, given)
             )
-            if amount := minus(minus(ZERO, max(ZERO, min(own, whole))), given):
+            if amount := minus(minus(ZERO, max(ZERO, min(own, whole))), credit):
                 by_size = sorted(parts, key=lambda part: left.get(part, ZERO))
                 rest[by_size[0 if amount > 0 else -1]] = amount
         words = f"Left over from the cancellation of {self._correction.number}"
-        second = replace(second, items=(*second.items, *self._items(rest, words)), skips_zero=True)
-        second = credit_notes.within_charges(second, charges)
+        second = replace(second, items=(*second.items, *self._items(rest, words)))
+        second = credit_notes.with_fixed_tax(second, charges)
         if compose(second).lines or second.draws:
             yield second
 
