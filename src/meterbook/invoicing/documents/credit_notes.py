@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
+from itertools import product
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -117,23 +118,29 @@ def with_fixed_tax(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
 
 
 def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
-    """A period's lines bear today's tax rate, but its fee may have been billed at another."""
+    """A period's lines bear today's tax rate, but its fee may have been billed at another.
 
-    def charged(part: Part) -> Decimal:
-        return total([charges.balances[part].charged, billed.get(part, ZERO)])
+    A credit goes first to a rate at which something is left, and then to one that was refunded.
+    """
+    changes = defaultdict(Decimal, billed)
 
-    for key, rate in billed:
-        beyond = minus(ZERO, charged((key, rate)))
+    def stands(part: Part, is_refunded: bool) -> Decimal:
+        balance = charges.balances[part]
+        return total([balance.charged if is_refunded else balance.left, changes[part]])
+
+    for is_refunded, (key, rate) in product((False, True), billed):
         for other in (its for charge_key, its in charges.of_same_period(key) if charge_key == key):
+            beyond = minus(ZERO, stands((key, rate), is_refunded))
             is_earlier = other != rate and category_of(other) == category_of(rate)
-            if is_earlier and (moved := min(beyond, charged((key, other)))) > 0:
+            if is_earlier and (moved := min(beyond, stands((key, other), is_refunded))) > 0:
                 percent = plain(percent_in_all(other) or ZERO)
                 words = f"Credit for what was billed with tax at {percent}%"
                 yield Item(
                     "retax", key.id, f"{words}: taken off this rate", moved, rate or None, key
                 )
                 yield Item("retax", key.id, words, moved.copy_negate(), other or None, key)
-                beyond = minus(beyond, moved)
+                changes[key, rate] = total([changes[key, rate], moved])
+                changes[key, other] = minus(changes[key, other], moved)
 
 
 def _offsets(
