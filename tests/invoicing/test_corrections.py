@@ -339,6 +339,70 @@ def test_a_debt_that_is_paid_after_all_is_no_credit_to_the_customer(lite, keep_t
     assert ledger(lite) == {"cash": -119, "revenue": 1000, "bad_debt": bad_debt, "tax": tax}
 
 
+def yearly(shop, fee=365, plan=""):
+    """It earns 1.00 a day. It is unpaid, and January to March have been released."""
+    plan += f'\nfee = "{fee}"\nfee_timing = "advance"\ninterval = "year"'
+    shop.terms(catalog(plan=plan, customer='tax = "20%"', subscription="start = 2026-01-01"))
+    number = shop.invoice_on("01-01T08:00").number
+    shop.close_on("04-01")
+    return number
+
+
+def test_a_credit_for_a_cancellation_is_set_against_the_debt_before_a_write_off(lite):
+    number = yearly(lite)
+    lite.subscriptions.end("acme")
+    note = lite.invoice_on("04-02").number
+    with pytest.raises(Refused, match=f"payments apply --credit {note} --invoice {number}"):
+        lite.write_off(number, "insolvent")
+    lite.payments.apply(note, number)
+    assert str(lite.write_off(number, "insolvent").total) == "-108.00"
+    assert (ledger(lite), lite.receivables()) == ({"revenue": 90, "bad_debt": -90}, [])
+
+
+@pytest.mark.parametrize(("fee", "plan"), [(365, ""), (438, "prices_include_tax = true")])
+def test_a_cancellation_after_a_write_off_lowers_the_bad_debt_and_earns_nothing(lite, fee, plan):
+    lite.write_off(yearly(lite, fee, plan), "insolvent")
+    lite.subscriptions.end("acme")
+    assert totals(lite.close_on("04-02")) == ["0.00"]
+    assert (ledger(lite), lite.receivables()) == ({"revenue": 90, "bad_debt": -90}, [])
+    assert sum(Fraction(row.recognized) for row in lite.revenue()[:3]) == 90
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_a_void_takes_back_what_a_running_fee_has_earned(lite, is_locked):
+    number = yearly(lite)
+    if is_locked:
+        lite.ledger.lock("2026-03", "reported")
+    lite.at("04-10").void(number, "a mistake")
+    for _ in range(2):
+        rows = [(row.recognized, row.accrued) for row in lite.revenue()[:4]]
+        assert rows == ([(31, 0), (28, 0), (31, 0), (-90, 0)] if is_locked else [(0, 0)] * 4)
+        assert ledger(lite) == {}
+        lite.close_on("06-02")
+
+
+def test_a_void_and_the_credit_that_it_takes_back_leave_nothing_open(lite):
+    number = yearly(lite)
+    lite.subscriptions.end("acme")
+    assert totals(lite.close_on("04-02")) == ["-330.00"]
+    assert str(lite.void(number, "a mistake").remainder.total) == "330.00"
+    assert (ledger(lite), lite.receivables()) == ({}, [])
+
+
+def test_a_write_off_is_reversed_before_a_change_of_tax_or_a_void(lite):
+    lite.payments.add(number := march(lite), "1184.05", "less the bank's fee")
+    lite.write_off(number, "the bank's fee")
+    lite.customers.change("acme", tax="25%")
+    again = lite.reissue(number, "wrong tax", retax=True)
+    assert (str(again.write_off_reversal.total), str(lite.receivables()[0].open)) == (
+        "5.95",
+        "65.95",
+    )
+    lite.write_off(again.replacement.number, "they will not pay more")
+    assert str(lite.void(again.replacement.number, "a mistake").cancellation.total) == "-1250.00"
+    assert ledger(lite) == {"cash": Fraction("-1184.05")}
+
+
 def two_to_review(shop):
     bolt = '[customers.bolt]\nsubscriptions = [{ plan = "basic", start = 2026-03-01 }]'
     shop.terms(catalog(policy='issue = "manual"', more=bolt))

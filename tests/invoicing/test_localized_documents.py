@@ -153,7 +153,7 @@ def test_a_write_off_and_its_reversal_ask_for_no_payment(lite):
     lite.payments.add("INV-000001", 119, "late")
     _, written_off, reversal = map(text_of, lite.invoices.list())
     assert_says(written_off, "Credit note", "Writes off INV-000001", "Total credit EUR -1,468.46")
-    assert_says(reversal, "Reverses the write-off of INV-000001", "has already been paid")
+    assert_says(reversal, "Reverses the write-off of INV-000001", "nothing to pay")
     assert not re.search("IBAN|Due|Amends|private", written_off + reversal)
 
 

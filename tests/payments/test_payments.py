@@ -129,6 +129,21 @@ def test_a_slip_is_reversed_and_recorded_again(lite):
     assert (owed(lite), ledger(lite)["cash"]) == ([], -100)
 
 
+def test_a_wrong_date_is_mended_under_the_same_reference(lite):
+    wrong = invoiced(lite).at("04-20").payments.add(FIRST, 100, "tx1")
+    lite.payments.reverse(wrong.id, "the wrong day")
+    assert [
+        lite.payments.add(FIRST, 100, "tx1", date="2026-04-05").is_repeat for _ in range(2)
+    ] == [False, True]
+    assert owed(lite, as_of="2026-04-06") == owed(lite) == []
+
+
+def test_a_reissue_gives_a_new_due_date_and_keeps_the_age(lite):
+    invoiced(lite).at("07-01").customers.change("acme", name="Acme Ltd")
+    lite.reissue(FIRST, "wrong name")
+    assert [(its.age_days, its.days_overdue) for its in lite.receivables()] == [(90, 0)]
+
+
 def test_payments_follow_an_invoice_that_is_reissued(lite):
     invoiced(lite).payments.add(FIRST, 40, "tx1")
     lite.customers.change("acme", name="Acme Ltd")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.periods import Span, month_of
+from meterbook.core.tax import included_in, tax_on
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.ledger.grant_moves import Move, grant_moves
@@ -76,10 +77,7 @@ def _moved(move: Move, owed: Posting, locks: Locks) -> Posting:
 
 def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Posting]:
     def deferred(origin: Origin, period: Span, amount: Decimal) -> Posting:
-        return earned(origin, period, amount, "")
-
-    def earned(origin: Origin, period: Span, amount: Decimal, month: str) -> Posting:
-        return _moved(Move(origin, owed.subscription_id, period, amount, month), owed, locks)
+        return _moved(Move(origin, owed.subscription_id, period, amount, ""), owed, locks)
 
     for rated_period in inputs.rated_periods:
         period = rated_period.terms.period
@@ -99,18 +97,32 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
         yield deferred("advance", inputs.advance_after.period, amount_of(inputs.advance_after))
     yield from (_moved(move, owed, locks) for move in grant_moves(inputs))
     for item in inputs.items:
-        if item.against and item.deferred:
-            origin: Origin = "interim" if item.kind == "interim" else "one_off"
-            posting = deferred(origin, item.deferred, item.amount)
-            yield replace(posting, subscription_id=item.against.id)
-        elif item.kind in ("manual", "offset"):
-            for month, amount in _months_of(inputs, item).items():
-                yield earned("one_off", inputs.heading.period, amount, month)
-        elif item.kind == "void":
-            for month, amount in item.months.items():
-                yield earned("void", inputs.heading.period, amount, month)
-        elif item.kind == "prepaid":
-            yield deferred("grant", inputs.heading.period, item.amount)
+        if item.is_bad_debt:
+            # Its included tax has not been earned either, and stays with the charge.
+            tax = included_in(tax_on(inputs.heading.currency, item.amount, item.tax))
+            yield replace(owed, account="bad_debt", amount=minus(item.amount, tax))
+            moves = _moves_of(inputs, replace(item, amount=tax), owed.subscription_id)
+            yield from (
+                replace(_moved(move, owed, locks), origin="included_tax") for move in moves if tax
+            )
+        else:
+            moves = _moves_of(inputs, item, owed.subscription_id)
+            yield from (_moved(move, owed, locks) for move in moves)
+
+
+def _moves_of(inputs: InvoiceInputs, item: Item, subscription_id: int) -> Iterator[Move]:
+    period = inputs.heading.period
+    if item.against and item.deferred:
+        origin: Origin = "interim" if item.kind == "interim" else "one_off"
+        yield Move(origin, item.against.id, item.deferred, item.amount, "")
+    elif item.kind in ("manual", "offset"):
+        for month, amount in _months_of(inputs, item).items():
+            yield Move("one_off", subscription_id, period, amount, month)
+    elif item.kind == "void":
+        for month, amount in item.months.items():
+            yield Move("void", subscription_id, period, amount, month)
+    elif item.kind == "prepaid":
+        yield Move("grant", subscription_id, period, item.amount, "")
 
 
 def _months_of(inputs: InvoiceInputs, item: Item) -> Months:

@@ -11,6 +11,7 @@ from fractions import Fraction
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection, select
 
 from meterbook.accounts.account import Account
@@ -138,6 +139,29 @@ def release(
             for month_due in due
             if month_due[0] < coming
         )
+    _book(log, tx, transfers)
+
+
+def restate(log: Log, tx: Connection, customer: str, issued: Sequence[InvoiceInputs]) -> None:
+    """After a void: the months that have been released give back what they no longer earn."""
+    voided = {
+        (item.against.id, item.deferred.start)
+        for its in issued
+        for item in its.items
+        if item.against and item.deferred
+    }
+    for subscription_id, fees in advances.load(tx, [customer])[customer].items():
+        if (key := (subscription_id, fees.period.start)) in voided:
+            which = entries.c.subscription_id == subscription_id, entries.c.period_start == key[1]
+            held = deferrals(journal.booked(tx, *which))[key]
+            earned = replace(held, released={}).due(fees)
+            changes = (
+                (month, minus(earned.get(month, ZERO), its)) for month, its in held.released.items()
+            )
+            _book(log, tx, [_Transfer(subscription_id, fees, "advance", *its) for its in changes])
+
+
+def _book(log: Log, tx: Connection, transfers: Sequence["_Transfer"]) -> None:
     if transfers := [transfer for transfer in transfers if transfer.amount]:
         locks = Locks(load_locks(tx), chain.head_of(tx).seq)
         made = [transfer.entry(locks, log.now()) for transfer in transfers]

@@ -40,7 +40,7 @@ class Receivable(Struct, frozen=True, kw_only=True):
     paid: Decimal  # less refunds
     open: Decimal  # negative if it is owed to the customer
     state: State
-    age_days: int  # since it was issued
+    age_days: int  # since it was first issued
     days_overdue: int
     paid_at: datetime | None  # of its last payment that stands
     failed_at: datetime | None  # if its last payment, or attempt at one, failed
@@ -213,7 +213,7 @@ def _receivable(
         paid=paid,
         open=left,
         state=_state(left, paid, credited, written_off, is_void),
-        age_days=max((today - issued).days, 0),
+        age_days=max((today - first.issued_at.astimezone(zone).date()).days, 0),
         days_overdue=max((today - due).days, 0) if left > 0 else 0,
         paid_at=max(received, default=None),
         failed_at=tries[-1].paid_at if tries and tries[-1].kind == "failure" else None,

@@ -1,6 +1,7 @@
 """The rules for recording a payment. Each function works inside its caller's transaction."""
 
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any, Literal
 
@@ -140,10 +141,11 @@ class Recorder:
     def _repeat(
         self, owed: Receivable, kind: Kind, notice: Notice, amount: Decimal | None
     ) -> Recorded | None:
-        """One that was taken back stays so, unless it is dated after that, as a second try is."""
+        """One that was taken back stays so, unless its date shows it to be another."""
         for earlier in reversed(self._like(owed, kind, notice)):
             if amount in (None, earlier.amount):
-                if (reversal := self._reversal(earlier)) and _is_after(notice, reversal):
+                reversal = self._reversal(earlier)
+                if reversal and _is_new_try(notice, reversal, self._like(owed, kind, notice)):
                     break
                 return self._as_recorded(earlier, is_repeat=True)
         for earlier in self._like(owed, kind, notice):
@@ -209,6 +211,14 @@ class Recorder:
             is_repeat=is_repeat,
             is_reversed=is_repeat and bool(self._reversal(stored)),
         )
+
+
+def _is_new_try(notice: Notice, reversal: Payment, earlier: Sequence[Payment]) -> bool:
+    """After a failure it must be later. After a slip, which may have been the date, any other."""
+    if reversal.kind == "failure":
+        return _is_after(notice, reversal)
+    days = {its.paid_at.date() for its in earlier}
+    return bool(notice.at and not notice.processor and notice.at.astimezone(UTC).date() not in days)
 
 
 def _is_after(notice: Notice, *others: Payment) -> bool:

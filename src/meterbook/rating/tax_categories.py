@@ -48,7 +48,9 @@ def _divided(terms: Terms, discount: Line, lines: Sequence[Line]) -> Iterator[Li
     for category, amount in parts.items():
         own = [line for line in lines if line.tax_category == category]
         shares = following(terms.currency, amount, own) if discount.shares else ()
-        words = discount.description + f" ({category})" * bool(category and len(parts) > 1)
+        words = discount.description
+        if len(parts) > 1 and discount.reference.kind == "discount":
+            words = f"{words.partition(' on ')[0]} on {weights[category]:,f}"
         yield replace(
             discount, description=words, amount=amount, shares=shares, tax_category=category
         )

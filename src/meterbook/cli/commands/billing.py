@@ -184,6 +184,7 @@ def reissue_invoice(session: Session, request: Reissue, number: Number) -> Repor
 
     result = request.run(session.open(), number)
     issued = [result.cancellation, result.replacement, *result.credit_notes]
+    issued[:0] = filter(None, [result.write_off_reversal])
     notes = [
         f"{its} bills the same period with the old tax; reissue it too."
         for its in result.still_to_retax
@@ -204,7 +205,7 @@ def void_invoice(session: Session, request: Void, number: Number) -> Report:
     from meterbook.cli.output import pages
 
     result = request.run(session.open(), number)
-    issued = [result.cancellation, *filter(None, [result.remainder])]
+    issued = [*filter(None, [result.write_off_reversal, result.cancellation, result.remainder])]
     return Report(result, pages.in_full(issued), pages.invoice_rows(issued))
 
 

@@ -273,7 +273,7 @@ def _recorded(result: "Recorded") -> Report:
             + ", so nothing changed"
         )
     if result.is_reversed and result.kind == "payment":
-        what += ". For a second try under the same reference, give a later --date"
+        what += ". For a second try under the same reference, give its --date"
     left = f"{shown(result.open.copy_abs())} {code}"
     state = f"{left} is open" if result.open > 0 else f"{left} is owed to {result.customer}"
     return Report(result, [f"{what}. {state if result.open else 'Nothing is open'}."])

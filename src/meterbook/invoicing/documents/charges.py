@@ -10,7 +10,7 @@ from msgspec import Struct
 from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.tax import ByRate, Tax, apportioned
 from meterbook.credits.wallet import Charge
-from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs, Part
+from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs, Item, Part
 
 
 class ChargeBalance(Struct):
@@ -19,11 +19,23 @@ class ChargeBalance(Struct):
     charged: Decimal = ZERO  # less the credits that the rules gave
     credited: Decimal = ZERO  # by a person, less what that has since offset
     withheld: Decimal = ZERO  # by those offsets
+    # The parts of those two that are of write-offs.
+    written_off: Decimal = ZERO
+    written_off_withheld: Decimal = ZERO
     tax: ByRate = {}
 
     @property
     def left(self) -> Decimal:
         return minus(self.charged, self.credited)
+
+    def note(self, item: Item) -> None:
+        """An offset, or a write-off."""
+        if item.kind == "offset":
+            self.withheld = total([self.withheld, item.amount])
+        if item.is_bad_debt:
+            self.written_off_withheld = total([self.written_off_withheld, item.amount])
+        if item.is_bad_debt or item.kind == "write_off":
+            self.written_off = minus(self.written_off, item.amount)
 
 
 class Charges:
@@ -47,9 +59,8 @@ class Charges:
         for part, amount in credited.items():
             self.balances[part].credited = minus(self.balances[part].credited, amount)
         for item in inputs.items:
-            if item.kind == "offset" and item.against:
-                balance = self.balances[item.against, item.tax or ZERO]
-                balance.withheld = total([item.amount], balance.withheld)
+            if item.kind in ("offset", "write_off") and item.against:
+                self.balances[item.against, item.tax or ZERO].note(item)
         for part, tax in tax_by_part(inputs, summed(billed, credited)).items():
             self.balances[part].tax = summed(self.balances[part].tax, tax)
 

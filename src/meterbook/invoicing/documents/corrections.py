@@ -44,10 +44,6 @@ class Correction:
         if self.account.customer.hold:
             raise Refused(f"{self.account.customer.id} is on hold, and gets no documents")
 
-    def refuse_if_written_off(self) -> None:
-        if receivables.numbers_with(self.tx, self.number, "write_off"):
-            raise Refused(f"{self.number} has been written off; credit what is left of it instead")
-
     def new_inputs(self, purpose: Purpose) -> InvoiceInputs:
         head = chain.head_of(self.tx)
         return InvoiceInputs(

@@ -153,10 +153,19 @@ def _offsets(
         deferred = deferred_period(key, section.subscription_id, section.advance_before)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
-            yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
+            whole = Item("offset", key.id, words, withheld, rate or None, key, deferred)
+            yield from _with_bad_debt(whole, min(withheld, balance.written_off))
         elif key.kind == "advance" and (again := min(amount, balance.withheld)) > 0:
             words = "Not charged again: a credit note has refunded this"
-            yield Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
+            whole = Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
+            yield from _with_bad_debt(whole, minus(ZERO, min(again, balance.written_off_withheld)))
+
+
+def _with_bad_debt(offset: Item, part: Decimal) -> Iterator[Item]:
+    if part:
+        yield replace(offset, amount=part, is_bad_debt=True)
+    if rest := minus(offset.amount, part):
+        yield replace(offset, amount=rest)
 
 
 def deferred_period(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:

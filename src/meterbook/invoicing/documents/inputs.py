@@ -167,6 +167,9 @@ class Item(Struct, frozen=True, omit_defaults=True):
     child: str | None = None  # whose share it is
     months: Months = {}  # of a void: `amount`, by the month whose revenue it takes back
     shares: tuple[ChildShare, ...] = ()  # and by the children whose usage it was
+    is_bad_debt: bool = (
+        False  # an offset of a write-off: the loss is smaller, and nothing is earned
+    )
 
     @property
     def is_for_a_grant(self) -> bool:

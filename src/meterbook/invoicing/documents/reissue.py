@@ -18,7 +18,7 @@ from meterbook.credits.awaiting_payment import follow_payments
 from meterbook.credits.wallets import Wallets
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
-from meterbook.invoicing.documents import advances, invoices, one_offs
+from meterbook.invoicing.documents import advances, invoices, one_offs, sync_queue
 from meterbook.invoicing.documents.charges import Charges, billed_by, credited_by, key_of
 from meterbook.invoicing.documents.corrections import Correction
 from meterbook.invoicing.documents.credit_notes import with_fixed_tax
@@ -26,6 +26,7 @@ from meterbook.invoicing.documents.inputs import BillTo, ChargeKey, InvoiceInput
 from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.retaxing import with_taxes
+from meterbook.invoicing.documents.write_offs import reverse_write_off
 
 
 class Reissued(Struct, frozen=True):
@@ -35,6 +36,7 @@ class Reissued(Struct, frozen=True):
     # still bill one of its charges with the old tax.
     credit_notes: Sequence[Invoice] = ()
     still_to_retax: Sequence[str] = ()
+    write_off_reversal: Invoice | None = None  # issued first, if any of it had been written off
 
 
 def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
@@ -47,7 +49,8 @@ def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
         details = {"bill_to": BillTo.of(customer), "seller": correction.catalog.seller}
         changes_note = customer.note != old.inputs.bill_to.note
         has_todays_details = replace(old.inputs, **details) == old.inputs
-        asks = retax or (retax is None and (changes_note or has_todays_details))
+        is_needless = has_todays_details and not _is_to_be_collected_again(correction)
+        asks = retax or (retax is None and (changes_note or is_needless))
         retaxing = _Retaxing(correction) if asks else None
         if retaxing and retaxing.changes_anything and not retax:
             raise Refused(
@@ -58,14 +61,17 @@ def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
                 *(["; to keep it, add ", Fields("keep_tax")] * changes_note),
             )
         retaxing = retaxing if retaxing and retaxing.changes_anything else None
-        if has_todays_details and not retaxing:
+        if is_needless and not retaxing:
             what = "details and tax" if retax else "details"
             raise Refused(
                 f"{number} has today's {what} of the customer and the seller; mend those first"
             )
         summary = f"reissued {number}" + ", with another tax" * bool(retaxing)
         log.decide(tx, "invoice.reissue", summary, reason, invoice=number)
-        issued: list[Invoice] = []
+        issued, reversal = list[Invoice](), None
+        if retaxing and (owed := correction.receivable).written_off:
+            reversal = reverse_write_off(log, tx, owed, owed.written_off)
+            retaxing = _Retaxing(Correction(log, tx, number))
         for document, new in retaxing.documents() if retaxing else [(old, old.inputs)]:
             its, now = document.invoice.number, correction.now
             copies = (
@@ -76,7 +82,15 @@ def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
             _point_at(correction, document, str(issued[-1].number))
         others = retaxing.save() if retaxing else []
         follow_payments(log, tx, customer.id)
-    return Reissued(issued[0], issued[1], issued[2:], others)
+    return Reissued(issued[0], issued[1], issued[2:], others, reversal)
+
+
+def _is_to_be_collected_again(correction: Correction) -> bool:
+    """Its payment processor has finished with it, as after a chargeback, and it is still open."""
+    sync = sync_queue.find(correction.tx, correction.number)
+    return bool(
+        sync and sync.state in ("paid", "void", "credited") and correction.receivable.open > 0
+    )
 
 
 def _check_can_be_reissued(correction: Correction) -> None:
@@ -175,9 +189,8 @@ class _Retaxing:
     def documents(self) -> Iterator[tuple[Document, InvoiceInputs]]:
         """Each that stands, with what is to replace it. An invoice's credit notes go with it."""
         correction, charges = self._correction, Charges()
-        correction.refuse_if_written_off()
         self._refuse_if_it_follows_another()
-        own = {its.invoice.number for its in correction.counted_with_it()}
+        own = {its.invoice.number for its in correction.counted_with_it("document", "credit")}
         for document in correction.history:
             inputs = document.inputs
             if document.invoice.number in own and self._differs(

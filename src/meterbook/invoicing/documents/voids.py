@@ -25,6 +25,10 @@ from meterbook.invoicing.documents.corrections import Correction
 from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, InvoiceInputs, Item, Part
 from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.invoicing.documents.invoices import Document
+from meterbook.invoicing.documents.write_offs import reverse_write_off
+from meterbook.ledger import releases
+from meterbook.payments import receivables
+from meterbook.payments.recording import Notice, Recorder
 from meterbook.rating.months import Months, added, spread
 from meterbook.rating.shares import following
 
@@ -33,6 +37,7 @@ class Voided(Struct, frozen=True):
     cancellation: Invoice  # with the invoice's other credit notes, it comes to minus the invoice
     # What the void changes beyond that, such as a credit on the invoice, which stays due.
     remainder: Invoice | None = None
+    write_off_reversal: Invoice | None = None  # issued first, if any of it had been written off
 
 
 def void(log: Log, number: str, reason: str) -> Voided:
@@ -44,16 +49,40 @@ def void(log: Log, number: str, reason: str) -> Voided:
         kind = "invoice" if invoice.kind == "statement" else invoice.kind
         credit_notes.check_can_be_credited(tx, replace(invoice, kind=kind))
         correction.refuse_if_on_hold()
-        correction.refuse_if_written_off()
         log.decide(tx, "invoice.void", f"voided {number}", reason, invoice=number)
-        return Voided(*correction.issue(_Void(correction).documents()))
+        reversal = None
+        if (owed := correction.receivable).written_off:
+            reversal = reverse_write_off(log, tx, owed, owed.written_off)
+            correction = Correction(log, tx, number)
+        every = _Void(correction).documents()
+        cancellation, *others = correction.issue(every)
+        releases.restate(log, tx, correction.account.customer.id, every)
+        for remainder in others:
+            _settle_from_credit(correction, remainder, every[1])
+    return Voided(cancellation, next(iter(others), None), reversal)
+
+
+def _settle_from_credit(correction: Correction, remainder: Invoice, inputs: InvoiceInputs) -> None:
+    """Where it takes back a credit that the customer has not had yet, the two cancel out."""
+    tx, number, keys = correction.tx, str(remainder.number), {key for key, _ in credited_by(inputs)}
+    for document in correction.history:
+        if any(
+            key in keys and amount < 0 for (key, _), amount in billed_by(document.inputs).items()
+        ):
+            credit, debt = (
+                receivables.find(tx, str(its), correction.now)
+                for its in (document.invoice.number, number)
+            )
+            if credit.open < 0 < debt.open:
+                notice = Notice(number, f"credit from {credit.number}")
+                Recorder(correction.log, tx).apply(notice, credit.number, None)
 
 
 class _Void:
     def __init__(self, correction: Correction) -> None:
         self._correction, self._tx, self._currency = correction, correction.tx, correction.currency
         self._customer = correction.account.customer.id
-        self._own = correction.counted_with_it()
+        self._own = correction.counted_with_it("document", "credit")
         self._standing = advances.load(self._tx, [self._customer])[self._customer]
         self._closed = closed_periods.load(self._tx, customers=[self._customer])
 

@@ -20,6 +20,7 @@ from meterbook.invoicing.documents.inputs import FixedTax, InvoiceInputs, Item
 from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.standalone import Amount, exact_money
+from meterbook.payments import receivables
 from meterbook.payments.receivables import Receivable
 
 
@@ -35,11 +36,13 @@ def write_off(log: Log, number: str, reason: str, amount: Amount | None, keep_ta
             raise Refused(
                 f"{plain(max(owed, ZERO))} {correction.currency.code} of {number} is open"
             )
+        _refuse_while_in_credit(correction)
         for grant in grants.load(tx, customers=[correction.account.customer.id]):
             if grant.invoice == number and grant.balance:
                 raise Refused(
                     f"{number} sold grant {grant.id}, of which {grant.in_words(grant.balance)} is"
-                    " left; revoke that first, so that only what was used is written off"
+                    " left; revoke that first, so that only what was used is written off. To let"
+                    " them keep it, credit the invoice for what is missing"
                 )
         if any(
             its.inputs.leaves_tax_due != keep_tax for its in correction.counted_with_it("write_off")
@@ -54,15 +57,27 @@ def write_off(log: Log, number: str, reason: str, amount: Amount | None, keep_ta
         return correction.issue([_undoing(correction, among, size, words, keep_tax)])[0]
 
 
-def reverse_write_off(log: Log, tx: Connection, owed: Receivable, amount: Decimal) -> None:
-    """For a debt that has been paid after all, whose tax is then due again."""
+def _refuse_while_in_credit(correction: Correction) -> None:
+    """Such credit is often for this very invoice, whose tax would then be reclaimed twice."""
+    customer = correction.account.customer.id
+    for other in receivables.still_open(correction.tx, correction.now, customer):
+        if other.open < 0 and other.currency == correction.currency.code:
+            raise Refused(
+                f"{customer} is owed {plain(other.open.copy_abs())} {other.currency} on"
+                f" {other.number}. Set that against the debt first: `meterbook payments apply"
+                f" --credit {other.number} --invoice {correction.number}`"
+            )
+
+
+def reverse_write_off(log: Log, tx: Connection, owed: Receivable, amount: Decimal) -> Invoice:
+    """For a debt that has been paid after all, or is to be corrected. Its tax is due again."""
     correction = Correction(log, tx, owed.number)
     among, words = (
         correction.counted_with_it("write_off"),
-        f"Paid after {owed.number} was written off",
+        f"Reversal of the write-off of {owed.number}",
     )
     keep_tax = among[-1].inputs.leaves_tax_due
-    correction.issue([_undoing(correction, among, amount.copy_negate(), words, keep_tax)])
+    return correction.issue([_undoing(correction, among, amount.copy_negate(), words, keep_tax)])[0]
 
 
 def _undoing(

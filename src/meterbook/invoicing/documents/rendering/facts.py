@@ -8,8 +8,9 @@ from meterbook.invoicing.documents.invoice import Invoice
 
 
 def is_payable(invoice: Invoice) -> bool:
-    """The reversal of a write-off is not: a payment is what brings it about."""
-    return invoice.total > 0 and not invoice.paid_by and invoice.purpose != "write_off"
+    """One that only undoes a credit note is not: the invoice that it counts with asks for that."""
+    undoes = invoice.cancels or invoice.purpose == "write_off"
+    return invoice.total > 0 and not (invoice.paid_by or undoes)
 
 
 def has_a_period(invoice: Invoice) -> bool:

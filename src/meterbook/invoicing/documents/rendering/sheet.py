@@ -191,8 +191,13 @@ def _sums(invoice: Invoice, language: Language) -> list[tuple[str, str]]:
 
 def _notes(invoice: Invoice, language: Language) -> Iterator[str | None]:
     yield from (legal_words(tax, invoice, language) for tax in invoice.taxes)
-    if invoice.purpose == "write_off" and invoice.total > 0:
-        yield language.say("This amount has already been paid.")
+    if invoice.total > 0 and not (is_payable(invoice) or invoice.paid_by):
+        yield language.say("There is nothing to pay on this document.")
+    if invoice.replaces and is_payable(invoice):
+        yield language.say(
+            "Any payments and credit notes for {number} count toward this invoice.",
+            number=invoice.replaces,
+        )
     if (iban := invoice.seller.iban) and invoice.number and is_payable(invoice):
         yield language.say(
             "Please pay by bank transfer to IBAN {iban}, with the reference {number}.",

@@ -14,8 +14,8 @@ _LINES = {
     "fee": ("{plan}, {days}", "{plan}"),
     "usage": ("{text}, {days}", "{text}"),
     "rate": ("{priced}, {days}", "{priced}"),
-    "discount": ("{reduction} ({text})", "{reduction}"),
-    "cap": ("{reduction} ({text})", "{reduction}"),
+    "discount": ("{reduction}",),
+    "cap": ("{reduction}",),
     "minimum": ("Top-up to the minimum of {amount}",),
     "draw": (
         "Paid from {credit}, which has {balance} left",
@@ -116,7 +116,7 @@ _PARTS_OF_LINES = {
         "Cancellation of {number}",
         "Left over from the cancellation of {number}",
         "Write-off of {number}",
-        "Paid after {number} was written off",
+        "Reversal of the write-off of {number}",
     ),
     "lines": (
         "for line {places}",
