@@ -334,3 +334,38 @@ def test_two_imports_at_once_record_each_row_once(shop, cli, monkeypatch):
         thread.join()
     assert result.recorded + result.repeats == 30
     assert [str(its.open) for its in books.receivables()] == ["90.00", "1234.56"]
+
+
+@pytest.mark.parametrize(
+    ("headers", "cells"),
+    [
+        ("Payment currency", "{}"),
+        ("Account currency", "{}"),
+        ("Kontowährung", "{}"),
+        ("Munt", "{}"),
+        ("Balance", "5.00 {}"),
+        ("Currency,Account currency", "EUR,{}"),
+        ("Orig currency,Orig amount,Payment currency,Fee currency", "GBP,18.00,{},GBP"),
+    ],
+)
+def test_a_currency_under_any_header_must_be_the_invoices(books, headers, cells):
+    text = f"Date,Description,{headers},Amount\n2026-04-15,INV-1,{cells.format('USD')},21.00\n"
+    (row,) = load(books, text).rows
+    assert (row.outcome, "USD" in row.reason, cash(books)) == ("needs_a_person", True, [])
+    books.payments.add("INV-000001", "19.40", row.reference)
+    assert outcomes(load(books, text)) == ["repeat"]
+    load(books, text.replace("USD", "EUR").replace("INV-1", "INV-2"))
+    assert cash(books) == [(1, "19.40"), (2, "21.00")]
+
+
+def test_other_places_that_name_a_currency(books):
+    row = "2026-04-15,INV-1,21.00"
+    for text, options in [
+        (f"Account currency:,USD\n\n{NO_IDS}{row}", {}),
+        (f"Date,Description,Amount,Payment currency\n{row},US Dollar", {}),
+        (f"Date,Description,Net USD received\n{row}", {"map": {"amount": "Net USD received"}}),
+    ]:
+        assert outcomes(load(books, text, **options)) == ["person"]
+    text = f"Date,Description,Amount,Sent currency,Account currency\n{row},USD,EUR"
+    load(books, text, map={"currency": "Account currency"})
+    assert cash(books) == [(1, "21.00")]

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.display import shown, some
+from meterbook.core.errors import quoted
 from meterbook.core.money import Currency
 from meterbook.ingest.files.statement_rows import in_words
 from meterbook.payments.position import Earlier, Position
@@ -104,7 +105,13 @@ class Matcher:
         row, named = transfer.row, transfer.named
         owed = [position.owed[number] for number in named.invoices]
         foreign = [its for its in owed if row.currencies and its.currency not in row.currencies]
-        if found := self._repeats.of_incoming(position, transfer, amount, bool(foreign)):
+        doubts = [
+            (said, its)
+            for said in row.mentions
+            for its in owed
+            if its.currency not in said.currencies
+        ]
+        if found := self._repeats.of_incoming(position, transfer, amount, bool(foreign or doubts)):
             return _as_a_repeat(position, result, found), []
         if named.problem or not owed:
             raise Unclear(named.problem or "it names no invoice")
@@ -112,6 +119,12 @@ class Matcher:
             its = foreign[0]
             raise Unclear(
                 f"it is in {in_words(row.currencies)}, but {its.number} is in {its.currency}"
+            )
+        if doubts:
+            said, its = doubts[0]
+            raise Unclear(
+                f"its column {quoted(said.column)} says {quoted(said.text)}, but {its.number} is in"
+                f" {its.currency}"
             )
         if len({its.currency for its in owed}) > 1:
             raise Unclear("the invoices that it names are in different currencies")

@@ -22,7 +22,7 @@ from meterbook.ingest.files.statement_amounts import (
     means_out,
     taken_apart,
 )
-from meterbook.ingest.files.statement_columns import Layout, meaning_of
+from meterbook.ingest.files.statement_columns import Layout, bare
 from meterbook.ingest.files.statement_table import Line
 from meterbook.ingest.options import DecimalMark, FileOptions
 from meterbook.ingest.times import TimeReader
@@ -44,10 +44,22 @@ _FEW_WORDS = re.compile(r"[^\d\s]+(?: [^\d\s]+){0,2}").fullmatch
 _PENDING = re.compile(
     r"(?i)pending|processing|scheduled|vorgemerkt|ausstehend|en attente|en cours|à venir|pendiente"
 ).search
+_OF_A_CURRENCY = re.compile(r"currenc|ccy|^curr?$|wahrung|devise|monnaie|moneda|divisa").search
+_OF_A_NUMBER = re.compile(r"amount|betrag|montant|importe|rate|kurs|taux|cambio").search
+_OF_ANOTHER_AMOUNT = re.compile(r"orig|ursprung|foreign|fremd|fee|gebuhr|frais|comision").search
+_CODE_OR_SIGN = re.compile(r"(?<![A-Za-z])[A-Z]{3}(?![A-Za-z])|[A-Z]{0,2}[$€£¥₹₩]")
 _UNDONE = re.compile(
     r"(?i)fail|declin|reject|rever[st]|cancel|return|refund|unpaid|storn|abgelehnt|fehlgeschlagen"
     r"|annul|rejet|refus|rechaz|anulad|devuelt"
 ).search
+
+
+class Mention(Struct, frozen=True):
+    """A currency that a row names, in a place that may or may not be about its amount."""
+
+    column: str
+    text: str
+    currencies: Currencies  # none if the text is not understood
 
 
 class StatementRow(Struct, frozen=True, kw_only=True):
@@ -57,6 +69,7 @@ class StatementRow(Struct, frozen=True, kw_only=True):
     kind: Literal["booked", "pending", "undone", "note", "unreadable"]
     amount: Decimal | None = None  # negative if it went out
     currencies: Currencies | None = None  # that it could be in; None if the file does not say
+    mentions: Sequence[Mention] = ()
     at: datetime | None = None  # with no zone if the file names none
     invoice: str = ""
     reference: str = ""  # surely the transaction's own
@@ -107,6 +120,7 @@ class _RowReader:
         self._marks = self._decimal_marks(body, options.decimal)
         self._of_account = _currency_above([line for line in lines if not line.section])
         self._directions = self._unnamed_directions(body)
+        self._currencies = [] if "currency" in options.map else self._unnamed_currencies(body)
 
     def row(self, line: Line) -> StatementRow:
         whole = [str(cell) for cell in line.cells if cell != ""]
@@ -127,7 +141,8 @@ class _RowReader:
         )
         try:
             amount, currencies = self._money(line)
-            row = replace(row, amount=amount, currencies=currencies)
+            mentions = self._mentions(line, is_said=bool(currencies))
+            row = replace(row, amount=amount, currencies=currencies, mentions=mentions)
             if row.kind == "pending":  # it may have no date yet
                 return row
             return replace(row, at=self._date(line), reference=self._reference(line))
@@ -183,6 +198,30 @@ class _RowReader:
             if ways and (len(ways) == len(cells) or any(len(cell) > 1 for cell in ways)):
                 found.append(place)
         return found
+
+    def _unnamed_currencies(self, body: Sequence[Line]) -> list[int]:
+        """Columns such as Payment currency, and any other that holds only codes or signs."""
+        used, found = self._places(*self._layout.places), []
+        for place, name in enumerate(self._layout.names):
+            cells = {str(line.cells[place]) for line in body if place < len(line.cells)} - {"", "-"}
+            are_codes = all(_CODE_OR_SIGN.fullmatch(cell) and currencies_of(cell) for cell in cells)
+            if cells and place not in used and (are_codes or _heads_currencies(name)):
+                found.append(place)
+        return found
+
+    def _mentions(self, line: Line, is_said: bool) -> list[Mention]:
+        headers, likely, other = self._layout.names, list[Mention](), list[Mention]()
+        for place in self._currencies:
+            if text := str(line.cells[place]).strip("-"):
+                mention = Mention(headers[place], text, currencies_of(text) or frozenset())
+                (other if _OF_ANOTHER_AMOUNT(bare(headers[place])) else likely).append(mention)
+        if is_said or likely:  # so a fee's currency, or one before conversion, casts no doubt
+            return likely
+        for place in self._places(*_MONEY, "balance"):
+            for text in _CODE_OR_SIGN.findall(f"{headers[place]} {line.cells[place]}"):
+                if unit := currencies_of(text):
+                    other.append(Mention(headers[place], text, unit))
+        return other
 
     def _money(self, line: Line) -> tuple[Decimal, Currencies | None]:
         amounts, units = [], [self._given]
@@ -267,6 +306,10 @@ def in_words(currencies: Currencies) -> str:
     return " or ".join(sorted(currencies)) if len(currencies) < 5 else "dollars or pesos"
 
 
+def _heads_currencies(header: str) -> bool:
+    return bool(_OF_A_CURRENCY(bare(header))) and not _OF_A_NUMBER(bare(header))
+
+
 def _has_money(cells: Sequence[str]) -> bool:
     """As a row has that was saved with another delimiter, or inside one pair of quotes."""
     return any(re.search(r"[0-9][.,][0-9]{2}(?![.,]?[0-9])", cell) for cell in cells)
@@ -280,7 +323,7 @@ def _currency_above(lines: Sequence[Line]) -> Currencies | None:
         for before, cell in zip(["", *cells], cells, strict=False):
             if written := taken_apart(cell):
                 found.add(written.currencies if re.search("[.,]", cell) else None)
-            elif meaning_of(before) == "currency" or taken_apart(before):
+            elif _heads_currencies(before) or taken_apart(before):
                 found.add(currencies_of(cell))
     said = [unit for unit in found if unit]
     return frozenset.intersection(*said) or None if said else None
