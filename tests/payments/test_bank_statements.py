@@ -1,5 +1,6 @@
 """Importing a bank's statement. INV-000001 to INV-000003 are acme's 100, 200 and 1,234.56."""
 
+import re
 import threading
 from decimal import Decimal
 from pathlib import Path
@@ -369,3 +370,28 @@ def test_other_places_that_name_a_currency(books):
     text = f"Date,Description,Amount,Sent currency,Account currency\n{row},USD,EUR"
     load(books, text, map={"currency": "Account currency"})
     assert cash(books) == [(1, "21.00")]
+
+
+def commands(cli, text):
+    write("s.csv", text)
+    return re.findall(r"run `meterbook (.+?)`", cli("payments import s.csv", 1).stdout)
+
+
+def test_a_return_names_the_command_that_takes_the_payment_back(books, cli):
+    text = BANK + "2026-04-10,INV-1,100.00,in 1\n2026-04-14,Return INV-1,-103.00,out-1\n"
+    fail, refund = commands(cli, text)
+    assert fail == "payments fail --invoice INV-000001 --reference 'in 1' --date 2026-04-14"
+    assert "refund --invoice INV-000001 --reference out-1 --amount 103" in refund
+    cli(fail)
+    assert cash(books) == [(1, "100.00"), (1, "-100.00")]
+    assert commands(cli, text) == []
+    assert "nothing more to record" in load(books, text).rows[1].reason
+
+
+def test_a_return_names_each_invoice_of_its_payment_and_a_refund_its_own_reference(books, cli):
+    load(books, BANK + "2026-04-10,INV-1 INV-2,300.00,a\n2026-04-10,INV-3,1234.56,b\n")
+    text = BANK + "2026-04-14,INV-1 INV-2,-300.00,c\n2026-04-14,INV-3,-1000.50,d\n"
+    both, one = (re.findall(r"`meterbook (.+?)`", its.reason) for its in load(books, text).rows)
+    for command in (*both[:2], one[1]):
+        cli(command)
+    assert cash(books)[3:] == [(1, "-100.00"), (2, "-200.00"), (3, "-1000.50")]

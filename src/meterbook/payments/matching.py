@@ -13,6 +13,7 @@ from meterbook.core.display import shown, some
 from meterbook.core.errors import quoted
 from meterbook.core.money import Currency
 from meterbook.ingest.files.statement_rows import in_words
+from meterbook.payments import returns
 from meterbook.payments.position import Earlier, Position
 from meterbook.payments.receivables import Receivable
 from meterbook.payments.repeats import Repeats, Unclear
@@ -92,12 +93,14 @@ class Matcher:
             own = position.on(transfer.named.invoices, transfer.reference or "")
             if not total(its.amount for its in own if its.stands and not its.is_a_return):
                 return replace(result, reason="the bank did not carry it out")
-            raise Unclear(f"it is recorded for {named}, but the bank did not carry it out")
+            raise Unclear(
+                f"it is recorded for {named}, but the bank did not carry it out; run"
+                f" {returns.to_take_back(position, transfer, own)}"
+            )
         if found := self._repeats.of_outgoing(position, transfer, amount):
             return _as_a_repeat(position, result, found)
-        raise Unclear(
-            f"money went out, and names {named}; it may be a refund or a returned payment"
-        )
+        advice = returns.advice(position, transfer, amount.copy_abs())
+        raise Unclear("; ".join([f"money went out, and names {named}", *advice]))
 
     def _incoming(
         self, position: Position, transfer: Transfer, amount: Decimal, result: RowResult

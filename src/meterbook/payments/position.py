@@ -55,6 +55,7 @@ class Position:
         self.zones = _zones(tx, numbers)
         self._by_reference = defaultdict[str, list[Earlier]](list)
         self._by_invoice = defaultdict[tuple[str, str], list[Earlier]](list)
+        self._cash = defaultdict[str, list[Earlier]](list)
         self._by_amount = defaultdict[tuple[str, Decimal, date | None], list[Earlier]](list)
         self.caught_up: dict[str, date] = {}
         recorded = [
@@ -96,6 +97,7 @@ class Position:
 
     def _remember(self, earlier: Earlier) -> None:
         self._by_reference[earlier.reference].append(earlier)
+        self._cash[earlier.invoice].append(earlier)
         self._by_invoice[earlier.invoice, loosely(earlier.reference)].append(earlier)
 
     def with_reference(self, reference: str) -> Sequence[Earlier]:
@@ -104,6 +106,9 @@ class Position:
     def on(self, invoices: Iterable[str], reference: str) -> list[Earlier]:
         key = loosely(reference)
         return [its for number in invoices for its in self._by_invoice.get((number, key), ())]
+
+    def standing(self, invoices: Iterable[str]) -> list[Earlier]:
+        return [its for number in invoices for its in self._cash.get(number, ()) if its.stands]
 
     def of_amount(self, invoices: Iterable[str], amount: Decimal, day: date) -> Iterator[Earlier]:
         """Of those that were imported with a date, only the ones of this day."""

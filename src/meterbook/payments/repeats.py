@@ -43,7 +43,7 @@ class Repeats:
         is_unique = transfer.source != "label" or not (named or transfer.row.invoice)
         every = [its for its in position.with_reference(reference) if its.amount > 0] * is_unique
         if transfer.source == "label" and not named:  # it may have been on last month's too
-            every = [its for its in every if _is_on_its_day(transfer, its)]
+            every = [its for its in every if is_on_its_day(transfer, its)]
         # One that was reversed stays so, or importing the file again would bring it back.
         for found in (_standing(own), _standing(every), own, every, *([its] for its in own)):
             is_all = len(found) > 1 or len(_standing(own)) <= 1
@@ -69,7 +69,7 @@ class Repeats:
             raise Unclear(f"its reference is already on a payment for {_invoices(found)}")
         is_typed = is_on_its_invoice and transfer.row.reference and not found[0].is_imported
         is_sure = is_typed or transfer.source == "made_up"
-        if not (is_sure or any(_is_on_its_day(transfer, its) for its in found)):
+        if not (is_sure or any(is_on_its_day(transfer, its) for its in found)):
             raise Unclear(
                 f"its reference is already on a payment of {found[0].day}, for {_invoices(found)}"
             )
@@ -86,7 +86,7 @@ class Repeats:
         # A failure has the reference of the payment that came back, and not this row's.
         for earlier in position.of_amount(named, amount, row.at.date() if row.at else date.min):
             is_free = self._claims.get(earlier.key) in (None, transfer)
-            if earlier.is_a_return and is_free and _is_on_its_day(transfer, earlier):
+            if earlier.is_a_return and is_free and is_on_its_day(transfer, earlier):
                 self._claims[earlier.key] = transfer
                 return [earlier]
         return ()
@@ -104,7 +104,7 @@ class Repeats:
             if transfer.source != "made_up" and not MADE_UP(earlier.reference):
                 continue
             is_free = loosely(earlier.reference) not in self._in_file
-            if is_free and earlier.key not in self._claims and _is_on_its_day(transfer, earlier):
+            if is_free and earlier.key not in self._claims and is_on_its_day(transfer, earlier):
                 for part in position.on(transfer.named.invoices, earlier.reference):
                     self._claims.setdefault(part.key, transfer)
                 raise Unclear(
@@ -113,7 +113,7 @@ class Repeats:
                 )
 
 
-def _is_on_its_day(transfer: Transfer, earlier: Earlier) -> bool:
+def is_on_its_day(transfer: Transfer, earlier: Earlier) -> bool:
     if transfer.row.at is None:
         return True
     later_by = (transfer.row.at.date() - earlier.day).days

@@ -171,7 +171,9 @@ def _imported(result: "ImportedPayments") -> Iterator[str]:
             for its in unclear
         )
         yield from table([*headers, "why it needs a person"], listed)
-        yield "To settle one, use `meterbook payments add`, `refund` or `fail` with its reference."
+        yield (
+            "To record money that came in, use `meterbook payments add` with the row's reference."
+        )
         yield ""
     sums = " and ".join(f"{shown(amount)} {code}" for code, amount in result.totals.items())
     verb = "Would record" if result.dry_run else "Recorded"
