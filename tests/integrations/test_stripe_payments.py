@@ -430,3 +430,26 @@ def test_restored_books_book_everything_again_and_change_nothing_there(books, st
     with Shop(str(copy)).at("04-03") as restored:
         sync(restored)
         assert (cash(restored), still_open(restored), stripe.posts) == (9000, {}, posts)
+
+
+@pytest.mark.parametrize("syncs_between", [False, True])
+@pytest.mark.parametrize("credited", [30, 0])
+def test_a_refund_that_is_made_there_and_recorded_here_is_named(
+    books, stripe, sides, credited, syncs_between
+):
+    paid = stripe.pay(FIRST)
+    if credited:
+        credit(books, credited)
+    synced(books)
+    mine = books.payments.refund(FIRST, 30, "my own reference")
+    if syncs_between:
+        synced(books)
+    stripe.refund(paid, 3000)
+    synced(books)
+    named = (
+        "0.00 USD open; the refund of 30.00 USD (payment 3) may be the one recorded by hand,"
+        " of 30.00 USD (payment 2)"
+    )
+    assert differences(books) == [(FIRST, f"{60 - credited}.00 USD open", named)]
+    books.payments.reverse(mine.id, "Stripe made it")
+    assert sides() == (7000, {} if credited else {FIRST: 3000}, 0)

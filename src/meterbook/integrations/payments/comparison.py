@@ -16,6 +16,7 @@ from meterbook.integrations.payments.processor import ProcessorLink, Remote, Sna
 from meterbook.invoicing.documents import invoices, sync_queue
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.sync_queue import InvoiceSync
+from meterbook.payments.payment import Payment
 from meterbook.storage import schema
 
 Apart = tuple[str, str | None, str]  # the place, ours, and theirs
@@ -121,13 +122,24 @@ def _of_open_amount(position: Position) -> Iterator[Apart]:
     if not gap or not (is_collected_there or position.asked):
         return
     by_hand = [its for its in position.standing if its.kind == "credit_note" and its.is_by_hand]
+    # Only a person knows whether the customer had the money once or twice.
+    twice = position.refunded_both_ways if gap < 0 else None
     # A refund or a lost dispute opens the invoice in the books, while the processor leaves it paid.
-    if not by_hand and position.in_balance >= 0 and 0 < -gap <= position.refunded:
+    if not (by_hand or twice) and position.in_balance >= 0 and 0 < -gap <= position.refunded:
         return
     theirs = f"{_money(position.asked, position.currency)} open"
     if by_hand:
         theirs += f", with a credit note made by hand: {_listed(by_hand)}"
+    if twice:
+        here, there = (_refunds(its) for its in twice)
+        theirs += f"; the refund of {there} may be the one recorded by hand, of {here}"
     yield number, f"{_money(position.owed(), position.currency)} open", theirs
+
+
+def _refunds(refunds: Sequence[Payment]) -> str:
+    return " and ".join(
+        f"{plain(its.amount.copy_abs())} {its.currency} (payment {its.id})" for its in refunds
+    )
 
 
 def _money(amount: Fraction, currency: Currency) -> str:

@@ -184,6 +184,14 @@ class Position:
         ]
 
     @property
+    def refunded_both_ways(self) -> tuple[list[Payment], list[Payment]] | None:
+        """The refunds that only a person recorded, and the processor's, if it has both."""
+        refunds = self._still_standing("refund")
+        there = [its for its in refunds if its.processor or its.reference in self._references]
+        by_hand = [its for its in refunds if its not in there]
+        return (by_hand, there) if by_hand and there else None
+
+    @property
     def applications(self) -> list[Payment]:
         return self._still_standing("application")
 
