@@ -453,3 +453,34 @@ def test_a_refund_that_is_made_there_and_recorded_here_is_named(
     assert differences(books) == [(FIRST, f"{60 - credited}.00 USD open", named)]
     books.payments.reverse(mine.id, "Stripe made it")
     assert sides() == (7000, {} if credited else {FIRST: 3000}, 0)
+
+
+@pytest.mark.parametrize(
+    ("won", "paid_again", "left"), [(10000, 0, 0), (6000, 0, 4000), (6000, 1000, 3000)]
+)
+def test_a_reissue_is_not_collected_once_the_dispute_is_won(
+    books, stripe, sides, won, paid_again, left
+):
+    dispute = stripe.dispute(stripe.pay(FIRST))
+    synced(books)
+    reissued(books)
+    assert sides() == (0, {SECOND: 10000}, 10000)
+    if paid_again:
+        stripe.pay(SECOND, paid_again)
+    stripe.win(dispute, won)
+    assert sides() == (won + paid_again, {SECOND: left} if left else {}, left)
+    assert stripe.balance() == 0
+
+
+@pytest.mark.parametrize("fault", ["lose", "500 before", "500 after", None])
+def test_nor_once_the_refund_has_failed_despite_faults_and_rivals(books, stripe, sides, fault):
+    refund = stripe.refund(stripe.pay(FIRST), 3000)
+    synced(books)
+    reissued(books)
+    assert sides() == (7000, {SECOND: 3000}, 3000)
+    stripe.fail_refund(refund)
+    stripe.faults = {stripe.posts + 1: fault}
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(sync, [books] * (1 if fault else 3)))
+    stripe.keys.clear()
+    assert (sides(), stripe.balance()) == ((10000, {}, 0), 0)

@@ -30,6 +30,12 @@ class Adjust(Struct, frozen=True):
     turn: int
 
 
+class Waive(Struct, frozen=True):
+    invoice: Remote
+    amount: Decimal
+    turn: int
+
+
 class ReportPayment(Struct, frozen=True):
     invoice: Remote
     amount: Decimal
@@ -47,7 +53,7 @@ class Discard(Struct, frozen=True):
     draft: Remote
 
 
-Step = Bill | Credit | Adjust | ReportPayment | Release | GiveUp | Discard
+Step = Bill | Credit | Adjust | Waive | ReportPayment | Release | GiveUp | Discard
 
 
 def upkeep(positions: Positions) -> Iterator[Step]:
@@ -57,6 +63,11 @@ def upkeep(positions: Positions) -> Iterator[Step]:
         for invoice in position.invoices:
             if (paid := min(gap, position.unreported, Fraction(invoice.remaining))) > 0:
                 yield ReportPayment(invoice, round_(paid))
+        # Before the balance, which would leave an open invoice asking for the money.
+        for invoice in () if position.waiting else position.invoices:
+            most = Fraction(min(invoice.remaining, invoice.creditable))
+            if (less := min(_not_owed(position), most)) > 0:
+                yield Waive(invoice, round_(less), len(position.adjustments))
         if change := _adjustment(position):
             last = position.standing[-1]
             yield Adjust(last.number, last.customer, round_(change), len(position.adjustments))
@@ -67,6 +78,11 @@ def upkeep(positions: Positions) -> Iterator[Step]:
                 yield GiveUp(invoice)
             elif invoice.is_held:
                 yield Release(invoice)
+
+
+def _not_owed(position: Position) -> Fraction:
+    """What no document will take off. Any other excess is a person's doing, and is only named."""
+    return min(position.gap(), position.came_back)
 
 
 def _adjustment(position: Position) -> Fraction:

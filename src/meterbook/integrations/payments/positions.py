@@ -232,6 +232,13 @@ class Position:
         return exact(its.applied for its in moved) - returned
 
     @property
+    def came_back(self) -> Fraction:
+        """Refunds and chargebacks that were undone, as when a dispute is won."""
+        undone = {its.reverses for its in self.own}
+        returned = (its for its in self.own if its.kind in ("refund", "chargeback"))
+        return -exact(its.amount for its in returned if its.id in undone)
+
+    @property
     def refunded(self) -> Fraction:
         returned = [*self._still_standing("refund"), *self._still_standing("chargeback")]
         return -exact(its.amount for its in returned)

@@ -49,7 +49,7 @@ class Remote(Struct, frozen=True, kw_only=True):
     """Something at the processor that stands for one of our documents, or changes one."""
 
     # A "credit" gives part of a credit note straight to the customer's balance. An "adjustment"
-    # changes the balance for what happened later, such as a refund.
+    # changes the balance, or lowers an invoice, for what happened later, such as a refund.
     kind: Literal["invoice", "credit_note", "credit", "adjustment"]
     id: str
     customer: str  # the processor's id for them
@@ -123,6 +123,9 @@ class Processor(Protocol):
 
     def credit(self, note: Invoice, against: Remote, amount: Decimal, turn: int) -> None:
         """Whatever is beyond the invoice's `remaining` goes to the customer's balance."""
+
+    def waive(self, cause: Invoice, invoice: Remote, amount: Decimal, turn: int) -> None:
+        """Ask for less. It fails rather than put anything in the customer's balance."""
 
     def change_balance(
         self, cause: Invoice, customer: str, amount: Decimal, turn: int, is_adjustment: bool

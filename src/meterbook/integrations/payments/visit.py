@@ -19,6 +19,7 @@ from meterbook.integrations.payments.decisions import (
     Release,
     ReportPayment,
     Step,
+    Waive,
 )
 from meterbook.integrations.payments.lines import lines_of
 from meterbook.integrations.payments.positions import Documents, Position, Positions
@@ -209,6 +210,10 @@ class Visit:
                 with self._log.database.read() as tx:
                     cause = self._documents.find(tx, number)
                 processor.change_balance(cause, customer, amount, turn, True)
+            case Waive(invoice, amount, turn):
+                with self._log.database.read() as tx:
+                    cause = self._documents.find(tx, invoice.number)
+                processor.waive(cause, invoice, amount, turn)
             case ReportPayment(invoice, amount):
                 processor.report_payment(invoice, amount)
             case Release(invoice):

@@ -52,6 +52,9 @@ class StripeProcessor:
     def credit(self, note: Invoice, against: Remote, amount: Decimal, turn: int) -> None:
         settling.credit(self._client, note, against, amount, turn)
 
+    def waive(self, cause: Invoice, invoice: Remote, amount: Decimal, turn: int) -> None:
+        settling.waive(self._client, cause, invoice, amount, turn)
+
     def change_balance(
         self, cause: Invoice, customer: str, amount: Decimal, turn: int, is_adjustment: bool
     ) -> None:

@@ -273,7 +273,7 @@ def _refunded_by(note: Object) -> int:
 def _credit_note(note: Object, original: Object) -> Remote:
     elsewhere = _refunded_by(note) + (note["out_of_band_amount"] or 0)
     return Remote(
-        kind="credit_note",
+        kind="adjustment" if mark(note, ADJUSTMENT) else "credit_note",
         **_identity(note, original),
         total=major(-note["total"], note["currency"]),
         state="credited" if note["status"] == "issued" else "void",

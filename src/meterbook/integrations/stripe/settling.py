@@ -51,6 +51,22 @@ def credit(client: Client, note: Invoice, against: Remote, amount: Decimal, turn
     client.once(name, lambda: _with(ours, client.listed(api, customer=against.customer)), create)
 
 
+def waive(client: Client, cause: Invoice, invoice: Remote, amount: Decimal, turn: int) -> None:
+    """With no `credit_amount`, Stripe refuses it if the customer has paid in the meantime."""
+    api, ours = client.api.credit_notes, marks(cause) | _turn(turn) | {ADJUSTMENT: "yes"}
+    asked = {
+        "invoice": invoice.id,
+        "amount": minor(amount, cause.currency),
+        "memo": f"{cause.number}: no longer to be paid",
+        "metadata": ours,
+    }
+    client.once(
+        step_of(cause, f"waive-{turn}"),
+        lambda: _with(ours, client.listed(api, customer=invoice.customer)),
+        partial(client.call, api.create, asked),
+    )
+
+
 def _taxes(
     client: Client, note: Invoice, against: Remote, units: int
 ) -> Iterator[tuple[Object, bool]]:
