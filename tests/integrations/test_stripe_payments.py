@@ -394,11 +394,40 @@ def test_a_write_off_gives_no_credit_and_a_late_payment_is_not_collected_again(
     assert books.sync.list() == []
 
 
-def test_a_part_write_off_leaves_the_invoice_open_until_the_rest_is_paid(books, stripe, sides):
+@pytest.mark.parametrize(
+    ("then", "outside", "expected"),
+    [
+        (lambda books, stripe: stripe.pay(FIRST), 0, (7000, {}, 0)),
+        (lambda books, _: books.payments.add(FIRST, 70, "transfer"), 7000, (7000, {}, 0)),
+        (lambda books, _: books.payments.add(FIRST, 100, "transfer"), 10000, (10000, {}, 0)),
+        (lambda books, _: credit(books, 10), 0, (0, {FIRST: 6000}, 6000)),
+        (lambda books, _: books.write_off(FIRST, "more", amount=5), 0, (0, {FIRST: 6500}, 6500)),
+        (lambda books, _: books.write_off(FIRST, "the rest"), 0, (0, {}, 7000)),
+        (lambda books, _: credit(books, 70), 0, (0, {}, 0)),
+        (lambda books, _: reissued(books), 0, (0, {SECOND: 7000}, 7000)),
+    ],
+)
+def test_a_part_write_off_is_not_collected(books, stripe, sides, then, outside, expected):
     books.write_off(FIRST, "disputed", amount=30)
-    assert (sides()[1], stripe.invoice(FIRST)["status"]) == ({FIRST: 7000}, "open")
-    stripe.pay(FIRST, 7000)
-    assert (sides()[1], stripe.invoice(FIRST)["status"]) == ({}, "uncollectible")
+    assert (sides(), stripe.invoice(FIRST)["status"]) == ((0, {FIRST: 7000}, 7000), "open")
+    then(books, stripe)
+    assert (sides(outside), stripe.balance()) == (expected, 0)
+    assert not any(note["post_payment_amount"] for note in stripe.every("credit_note"))
+
+
+def test_nor_is_one_that_came_before_the_invoice_was_charged(lite, stripe, sides):
+    march(lite, more=AUTOMATIC)
+    lite.write_off(FIRST, "disputed", amount=30)
+    assert sides() == (7000, {}, 0)
+
+
+@pytest.mark.parametrize(("succeeds", "left"), [(True, 0), (False, 7000)])
+def test_a_part_write_off_waits_for_a_pending_payment(books, stripe, sides, succeeds, left):
+    pending = stripe.debit(FIRST)
+    books.write_off(FIRST, "disputed", amount=30)
+    synced(books)
+    (stripe.settle if succeeds else stripe.decline)(pending)
+    assert sides() == (10000 * succeeds, {FIRST: left} if left else {}, left)
 
 
 def test_what_is_written_off_before_it_is_sent_is_not_sent(lite, stripe, sides):

@@ -82,7 +82,11 @@ def upkeep(positions: Positions) -> Iterator[Step]:
 
 def _not_owed(position: Position) -> Fraction:
     """What no document will take off. Any other excess is a person's doing, and is only named."""
-    return min(position.gap(), position.came_back)
+    written_off = Fraction(position.receivable.written_off)
+    excess = min(position.gap(), position.came_back + written_off)
+    if position.owed() <= 0:  # the invoice is given up instead, so that it can still be paid
+        return excess
+    return max(excess, min(position.asked - position.owed(), written_off))
 
 
 def _adjustment(position: Position) -> Fraction:

@@ -128,7 +128,16 @@ class Position:
     def gap(self, after: Invoice | None = None) -> Fraction:
         """How much too much the processor asks. It may go on asking for what was written off."""
         excess = self.asked - self.owed(after)
-        return _positive(excess - Fraction(self.receivable.written_off)) if excess > 0 else excess
+        allowed = _positive(Fraction(self.receivable.written_off) - self.waived)
+        return _positive(excess - allowed) if excess > 0 else excess
+
+    @property
+    def waived(self) -> Fraction:
+        """Of its last reissue, for what was taken off an earlier one is cancelled with that."""
+        own = [
+            its for its in self.adjustments if its.stands and its.number == self.receivable.number
+        ]
+        return exact(its.to_balance for its in own) - exact(its.total for its in own)
 
     @cached_property
     def movements(self) -> list[Movement]:
