@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 from sqlalchemy import delete
 
+from meterbook import Refused
 from meterbook.invoicing.documents import sync_queue
 from meterbook.storage import schema
 from scenario import NEVER_CALLED, Shop, told
@@ -116,6 +117,17 @@ def test_a_lost_dispute_is_not_credited_too(books, stripe, sides, undo):
     synced(books)
     getattr(books, undo)(FIRST, "lost")
     assert sides() == (0, {}, 0)
+
+
+def test_a_reissue_with_the_same_details_collects_a_lost_dispute_again(books, stripe, sides):
+    paid = stripe.pay(FIRST)
+    synced(books)
+    with pytest.raises(Refused, match="details"):
+        books.reissue(FIRST, "nothing is wrong")
+    stripe.dispute(paid)
+    synced(books)
+    books.reissue(FIRST, "charged back")
+    assert sides() == (0, {SECOND: 10000}, 10000)
 
 
 @pytest.mark.parametrize("keeps_metadata", [True, False])

@@ -254,7 +254,12 @@ class CashYear:
 
     def _void(self, number=None):
         number = number or self._pick(self._invoices()[-4:]).number
+        before = len(self.shop.payments.list())
         self._once(lambda shop: shop.void(number, "a mistake"))
+        for moved in self.shop.payments.list()[before:]:  # a credit that the void takes back
+            assert moved.applied > 0 == moved.amount
+            self.applied[moved.applies_to] += Fraction(moved.applied)
+            self.applied[moved.source] -= Fraction(moved.applied)
         first = self._first_numbers()
         own = (its for its in self.shop.invoices.list() if first[its.number] == first[number])
         refunds = [
