@@ -9,11 +9,13 @@ from sqlalchemy import delete
 from meterbook import Refused
 from meterbook.invoicing.documents import sync_queue
 from meterbook.storage import schema
-from scenario import NEVER_CALLED, Shop, told
+from scenario import NEVER_CALLED, Shop, catalog, told, totals
 from stripe_shop import (
     AUTOMATIC,
     FIRST,
+    LINKED,
     SECOND,
+    SYNC,
     cash,
     differences,
     march,
@@ -525,3 +527,29 @@ def test_nor_once_the_refund_has_failed_despite_faults_and_rivals(books, stripe,
         list(pool.map(sync, [books] * (1 if fault else 3)))
     stripe.keys.clear()
     assert (sides(), stripe.balance()) == ((10000, {}, 0), 0)
+
+
+@pytest.mark.parametrize(
+    ("paid", "lost", "expected"),
+    [
+        (0, None, (0, {}, 9000)),
+        (0, 300, (0, {FIRST: 6500}, 6500)),
+        (0, 200, (0, {FIRST: 16500, "CN-000002": -7500}, 9000)),
+        (10000, None, (10000, {"CN-000002": -1000}, -1000)),
+    ],
+)
+def test_a_credit_for_what_was_written_off_is_no_money_at_stripe(
+    lite, stripe, sides, paid, lost, expected
+):
+    plan = 'fee = 365\nfee_timing = "advance"\ninterval = "year"'
+    lite.terms(catalog(plan=plan, customer=LINKED, more=SYNC, subscription="start = 2026-01-01"))
+    lite.invoice_on("01-01T08:00")
+    synced(lite)
+    if paid:
+        stripe.pay(FIRST, paid)
+        synced(lite)
+    lite.write_off(FIRST, "no answer", amount=lost)
+    synced(lite)
+    lite.at("04-01").subscriptions.end("acme")
+    assert totals(lite.close_on("04-02"))[0] == "-275.00"
+    assert sides() == expected

@@ -359,15 +359,6 @@ def test_a_credit_for_a_cancellation_is_set_against_the_debt_before_a_write_off(
     assert (ledger(lite), lite.receivables()) == ({"revenue": 90, "bad_debt": -90}, [])
 
 
-@pytest.mark.parametrize(("fee", "plan"), [(365, ""), (438, "prices_include_tax = true")])
-def test_a_cancellation_after_a_write_off_lowers_the_bad_debt_and_earns_nothing(lite, fee, plan):
-    lite.write_off(yearly(lite, fee, plan), "insolvent")
-    lite.subscriptions.end("acme")
-    assert totals(lite.close_on("04-02")) == ["0.00"]
-    assert (ledger(lite), lite.receivables()) == ({"revenue": 90, "bad_debt": -90}, [])
-    assert sum(Fraction(row.recognized) for row in lite.revenue()[:3]) == 90
-
-
 @pytest.mark.parametrize("is_locked", [False, True])
 def test_a_void_takes_back_what_a_running_fee_has_earned(lite, is_locked):
     number = yearly(lite)

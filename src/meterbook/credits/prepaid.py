@@ -31,7 +31,7 @@ from meterbook.credits.grants import Grant
 from meterbook.credits.statements import GrantStatement, statement
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
-from meterbook.invoicing.documents import one_offs
+from meterbook.invoicing.documents import invoices, one_offs
 from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
@@ -43,6 +43,7 @@ from meterbook.invoicing.documents.standalone import (
 )
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.ledger import journal
+from meterbook.payments.bad_debts import follow_credits
 from meterbook.storage import rows, schema
 
 
@@ -122,7 +123,7 @@ class Prepaid:
             refunded = held.revoked_worth(currency)
             held = replace(held, revoked=total([held.revoked, left]), revoked_after=so_far)
             if refund := minus(held.revoked_worth(currency), refunded):
-                _bill(unit, held, held.refund(refund))
+                _bill(self._log, unit, held, held.refund(refund))
             grants.save(unit.tx, [held])
             return held
 
@@ -144,7 +145,7 @@ def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = N
             last_day = day_of(grant.expires - MICROSECOND, unit.account.customer.zone)
             about += f", valid through {last_day}"
         sale = Item("prepaid", grant.id, about, grant.cost or grant.amount, grant.tax)
-        grant = replace(grant, invoice=_bill(unit, grant, sale, *included))
+        grant = replace(grant, invoice=_bill(log, unit, grant, sale, *included))
     grants.save(unit.tx, [grant])
     return grant
 
@@ -283,7 +284,9 @@ def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
     )
 
 
-def _bill(unit: UnitOfWork, grant: Grant, item: Item, *fixed: FixedTax) -> str:
+def _bill(log: Log, unit: UnitOfWork, grant: Grant, item: Item, *fixed: FixedTax) -> str:
     customer, currency = unit.account.customer, Currency.of(grant.currency)
     inputs = inputs_of(unit.snapshot, customer, currency, "prepaid", item)
-    return unit.issue(replace(inputs, amends=grant.invoice, fixed_tax=fixed))
+    number = unit.issue(replace(inputs, amends=grant.invoice, fixed_tax=fixed))
+    follow_credits(log, unit.tx, [invoices.find_intact(unit.tx, number).invoice])
+    return number

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.periods import Span, month_of
-from meterbook.core.tax import included_in, tax_on
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.ledger.grant_moves import Move, grant_moves
@@ -97,17 +96,8 @@ def _credited(inputs: InvoiceInputs, owed: Posting, locks: Locks) -> Iterator[Po
         yield deferred("advance", inputs.advance_after.period, amount_of(inputs.advance_after))
     yield from (_moved(move, owed, locks) for move in grant_moves(inputs))
     for item in inputs.items:
-        if item.is_bad_debt:
-            # Its included tax has not been earned either, and stays with the charge.
-            tax = included_in(tax_on(inputs.heading.currency, item.amount, item.tax))
-            yield replace(owed, account="bad_debt", amount=minus(item.amount, tax))
-            moves = _moves_of(inputs, replace(item, amount=tax), owed.subscription_id)
-            yield from (
-                replace(_moved(move, owed, locks), origin="included_tax") for move in moves if tax
-            )
-        else:
-            moves = _moves_of(inputs, item, owed.subscription_id)
-            yield from (_moved(move, owed, locks) for move in moves)
+        moves = _moves_of(inputs, item, owed.subscription_id)
+        yield from (_moved(move, owed, locks) for move in moves)
 
 
 def _moves_of(inputs: InvoiceInputs, item: Item, subscription_id: int) -> Iterator[Move]:

@@ -142,6 +142,12 @@ def open_at(tx: Connection, then: datetime, customer: str | None = None) -> Iter
         yield from (its for its in load(tx, part, then, through=then) if its.open)
 
 
+def with_write_offs(tx: Connection, customers: Collection[str], now: datetime) -> list[Receivable]:
+    query = select(_columns.applies_to).where(_columns.kind == "write_off")
+    firsts = {row.applies_to for row in rows.among(tx, query, _columns.customer, customers)}
+    return [its for its in load(tx, firsts, now) if its.written_off > 0]
+
+
 def with_a_processor(tx: Connection) -> set[str]:
     """The first numbers of those whose payments a processor reports."""
     query = select(_columns.applies_to).join(

@@ -15,6 +15,7 @@ from meterbook.core.money import Currency
 from meterbook.credits.awaiting_payment import follow_payments
 from meterbook.events import outbox
 from meterbook.events.store.chain import Log
+from meterbook.invoicing.documents.corrections import Correction
 from meterbook.invoicing.documents.write_offs import reverse_write_off
 from meterbook.ledger import journal
 from meterbook.payments import payment, receivables
@@ -196,7 +197,7 @@ class Recorder:
     def _follow_up(self, before: Receivable, new: Payment) -> None:
         log, tx, after = self._log, self._tx, self._find(new.invoice)
         if (recovered := min(minus(ZERO, after.open), after.written_off)) > 0:
-            reverse_write_off(log, tx, after, recovered)
+            reverse_write_off(Correction(log, tx, after.number), recovered)
         if new.kind == "failure":
             outbox.announce(tx, "payment.failed", [new], self._now)
         if (before.open > 0) != (after.open > 0):

@@ -378,6 +378,7 @@ receivables = Table(
     *_optional(overdue_at=Instant),
     UniqueConstraint("number", name="receivables_number_once"),
     Index("receivables_by_invoice", "applies_to"),
+    Index("receivables_by_kind", "kind", "customer"),
     Index("receivables_open", "is_open", "overdue_at"),
 )
 

@@ -112,7 +112,9 @@ class CashYear:
         chores += [self._grant, self._charge, self._void_event, self._change_tax, self._retax]
         chores += [] if self.ending == self._retax_everything else [self._void, self._void]
         chores += [] if self.ending == self._void_everything else [self._credit]
-        chores += [] if self.ending else [self._write_off, self._reverse]
+        chores += [] if self.ending else [self._reverse]
+        chores += [] if self.ending == self._retax_everything else [self._write_off] * 2
+        chores += [self._end] * (number == 5)
         for _ in range(6):
             self.shop.now += timedelta(days=4)
             at = max(
@@ -239,6 +241,9 @@ class CashYear:
         )
         self._once(lambda shop: shop.one_offs.credit(None, amount, "goodwill", invoice=number))
 
+    def _end(self):
+        self.shop.subscriptions.end("acme")
+
     def _change_tax(self):
         self.shop.customers.change("acme", tax=self.chance.choice(TAXES))
 
@@ -254,12 +259,7 @@ class CashYear:
 
     def _void(self, number=None):
         number = number or self._pick(self._invoices()[-4:]).number
-        before = len(self.shop.payments.list())
         self._once(lambda shop: shop.void(number, "a mistake"))
-        for moved in self.shop.payments.list()[before:]:  # a credit that the void takes back
-            assert moved.applied > 0 == moved.amount
-            self.applied[moved.applies_to] += Fraction(moved.applied)
-            self.applied[moved.source] -= Fraction(moved.applied)
         first = self._first_numbers()
         own = (its for its in self.shop.invoices.list() if first[its.number] == first[number])
         refunds = [
@@ -299,6 +299,11 @@ class CashYear:
         for document in documents:
             owed[first[document.number]] += Fraction(document.total)
             _check_its_tax(document)
+        for moved in shop.payments.list():  # by the books, after a void or a write-off
+            if moved.reference.startswith("credit from"):
+                assert moved.applied > 0 == moved.amount
+                self.applied[moved.applies_to] += Fraction(moved.applied)
+                self.applied[moved.source] -= Fraction(moved.applied)
         owed = {key: left - self.cash[key] - self.applied[key] for key, left in owed.items()}
         listed = {its.first_number: Fraction(its.open) for its in shop.receivables()}
         assert listed == {key: left for key, left in owed.items() if left}
@@ -310,6 +315,9 @@ class CashYear:
             )
         assert debit["receivable"] == sum(listed.values())
         assert debit["cash"] == sum(self.cash.values())
+        lost = [its for its in documents if its.purpose == "write_off"]
+        assert (debit["bad_debt"] > 0) == (sum(Fraction(its.total) for its in lost) < 0)
+        assert debit["bad_debt"] >= 0
         for row in shop.ledger.tax_report():
             tax[row.month] -= Fraction(row.tax)
         assert not any(tax.values())
@@ -327,13 +335,22 @@ class CashYear:
     def _check_nothing_was_earned(self, documents):
         """But for the sale of grants, which expire unused."""
         own = (its for its in documents if its.kind == "credit_note" and not its.cancels)
-        if any(
-            line.amount > 0 for its in own for line in its.lines if line.kind in ("fee", "usage")
-        ):
+        if any(map(_charges_something, own)):
             return  # charges on a credit note, which cannot be voided
         assert not any(its.drawn for its in self.shop.balances())
+        documents = [its for its in documents if its.purpose != "write_off"]
         lines = (line for its in documents for line in its.lines if line.is_a_charge)
         assert sum(Fraction(n.amount) for n in lines if n.reference.kind != "prepaid") == 0
+
+
+def _charges_something(credit_note):
+    """A discount is rounded as a whole, so a cent of it may move to another tax category."""
+    by_category = Counter()
+    for line in (line for line in credit_note.lines if line.kind in ("fee", "usage", "discount")):
+        by_category[line.tax_category] += Fraction(line.amount)
+        if line.amount > 0 and line.kind != "discount":
+            return True
+    return any(amount > 0 for amount in by_category.values())
 
 
 def _check_its_tax(document):

@@ -31,6 +31,7 @@ from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
 from meterbook.ledger import releases
+from meterbook.payments.bad_debts import follow_credits
 
 _LONGEST_PERIOD = timedelta(days=367)
 # The accounts in one transaction: in all, and of those that change.
@@ -175,6 +176,7 @@ class _Run:
             previews.forget(tx, issued)
             expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))
             _reschedule(tx, snapshot, cutoff, _accounts(fresh))
+            issued += follow_credits(log, tx, issued)
             if (
                 records := is_a_decision
                 and not planned.is_recorded

@@ -3,14 +3,41 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from msgspec import Struct
 
 from meterbook.core.decimals import ZERO, minus, negated, summed, total
+from meterbook.core.money import Currency
 from meterbook.core.tax import ByRate, Tax, apportioned
 from meterbook.credits.wallet import Charge
 from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs, Item, Part
+
+
+class Taxed(Struct, frozen=True):
+    """An amount as its line has it, and the tax on that."""
+
+    amount: Decimal = ZERO
+    tax: ByRate = {}
+
+    @property
+    def gross(self) -> Decimal:
+        return total((tax for rate, tax in self.tax.items() if not rate.is_included), self.amount)
+
+    def __add__(self, other: "Taxed") -> "Taxed":
+        return Taxed(total([self.amount, other.amount]), summed(self.tax, other.tax))
+
+    def __neg__(self) -> "Taxed":
+        return Taxed(minus(ZERO, self.amount), negated(self.tax))
+
+    def __sub__(self, other: "Taxed") -> "Taxed":
+        return self + -other
+
+    def share(self, gross: Decimal, currency: Currency) -> "Taxed":
+        ratio = Fraction(gross) / Fraction(self.gross)
+        tax = {rate: currency.round(Fraction(whole) * ratio) for rate, whole in self.tax.items()}
+        return Taxed(minus(gross, Taxed(ZERO, tax).gross), tax)
 
 
 class ChargeBalance(Struct):
@@ -19,23 +46,16 @@ class ChargeBalance(Struct):
     charged: Decimal = ZERO  # less the credits that the rules gave
     credited: Decimal = ZERO  # by a person, less what that has since offset
     withheld: Decimal = ZERO  # by those offsets
-    # The parts of those two that are of write-offs.
-    written_off: Decimal = ZERO
-    written_off_withheld: Decimal = ZERO
     tax: ByRate = {}
+    written_off: Taxed = Taxed()  # a part of what is left, for the charge still stands
 
     @property
     def left(self) -> Decimal:
         return minus(self.charged, self.credited)
 
-    def note(self, item: Item) -> None:
-        """An offset, or a write-off."""
-        if item.kind == "offset":
-            self.withheld = total([self.withheld, item.amount])
-        if item.is_bad_debt:
-            self.written_off_withheld = total([self.written_off_withheld, item.amount])
-        if item.is_bad_debt or item.kind == "write_off":
-            self.written_off = minus(self.written_off, item.amount)
+    @property
+    def not_written_off(self) -> Taxed:
+        return Taxed(self.left, self.tax) - self.written_off
 
 
 class Charges:
@@ -52,6 +72,11 @@ class Charges:
         return list(self._parts[whole_of(key)])
 
     def add(self, inputs: InvoiceInputs) -> None:
+        if inputs.purpose == "write_off":
+            amounts = _against(inputs.items)
+            for part, tax in tax_by_part(inputs, amounts).items():
+                self.balances[part].written_off -= Taxed(amounts[part], tax)
+            return
         billed, credited = billed_by(inputs), credited_by(inputs)
         for part, amount in billed.items():
             self.balances[part].charged = total([amount], self.balances[part].charged)
@@ -59,8 +84,9 @@ class Charges:
         for part, amount in credited.items():
             self.balances[part].credited = minus(self.balances[part].credited, amount)
         for item in inputs.items:
-            if item.kind in ("offset", "write_off") and item.against:
-                self.balances[item.against, item.tax or ZERO].note(item)
+            if item.kind == "offset" and item.against:
+                balance = self.balances[item.against, item.tax or ZERO]
+                balance.withheld = total([balance.withheld, item.amount])
         for part, tax in tax_by_part(inputs, summed(billed, credited)).items():
             self.balances[part].tax = summed(self.balances[part].tax, tax)
 
@@ -100,7 +126,10 @@ def billed_by(inputs: InvoiceInputs, before_draws: bool = False) -> dict[Part, D
 
 def credited_by(inputs: InvoiceInputs) -> dict[Part, Decimal]:
     """A credit against an invoice is negative, and an offset positive."""
-    items = (item for item in inputs.items if item.is_credit)
+    return _against(item for item in inputs.items if item.is_credit)
+
+
+def _against(items: Iterable[Item]) -> dict[Part, Decimal]:
     return summed(
         *({(item.against, item.tax or ZERO): item.amount} for item in items if item.against)
     )

@@ -112,7 +112,9 @@ def with_fixed_tax(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
             continue
         if part[1] and amount < 0 and (left := total([balance.left, amount])) >= 0:
             usual = tax_on(inputs.heading.currency, amount, part[1])
-            if not left or any(tax < 0 for tax in summed(balance.tax, usual).values()):
+            if left and left == balance.written_off.amount:
+                fixed.append(FixedTax.of(part, amount, negated(balance.not_written_off.tax)))
+            elif not left or any(tax < 0 for tax in summed(balance.tax, usual).values()):
                 fixed.append(FixedTax.of(part, amount, negated(balance.tax)))
     return replace(inputs, fixed_tax=tuple(fixed)) if fixed else inputs
 
@@ -153,19 +155,10 @@ def _offsets(
         deferred = deferred_period(key, section.subscription_id, section.advance_before)
         if (withheld := min(beyond, balance.credited, minus(ZERO, amount))) > 0:
             words = "Not credited again: a credit note has already refunded this"
-            whole = Item("offset", key.id, words, withheld, rate or None, key, deferred)
-            yield from _with_bad_debt(whole, min(withheld, balance.written_off))
+            yield Item("offset", key.id, words, withheld, rate or None, key, deferred)
         elif key.kind == "advance" and (again := min(amount, balance.withheld)) > 0:
             words = "Not charged again: a credit note has refunded this"
-            whole = Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
-            yield from _with_bad_debt(whole, minus(ZERO, min(again, balance.written_off_withheld)))
-
-
-def _with_bad_debt(offset: Item, part: Decimal) -> Iterator[Item]:
-    if part:
-        yield replace(offset, amount=part, is_bad_debt=True)
-    if rest := minus(offset.amount, part):
-        yield replace(offset, amount=rest)
+            yield Item("offset", key.id, words, again.copy_negate(), rate or None, key, deferred)
 
 
 def deferred_period(key: ChargeKey, subscription_id: int, ahead: Terms | None) -> Span | None:
@@ -271,10 +264,7 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     for earlier in _originals(tx, (invoice.customer, invoice.currency)):
         if earlier.invoice.number in numbers:
             billed = billed_by(earlier.inputs)
-        elif earlier.invoice.amends in numbers and earlier.inputs.purpose in (
-            "one_off",
-            "write_off",
-        ):
+        elif earlier.invoice.amends in numbers and earlier.inputs.purpose == "one_off":
             credited = summed(credited, credited_by(earlier.inputs))
         charges.add(earlier.inputs)
     own, left = summed(billed, credited), dict[Part, Decimal]()

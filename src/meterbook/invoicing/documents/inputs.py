@@ -167,9 +167,6 @@ class Item(Struct, frozen=True, omit_defaults=True):
     child: str | None = None  # whose share it is
     months: Months = {}  # of a void: `amount`, by the month whose revenue it takes back
     shares: tuple[ChildShare, ...] = ()  # and by the children whose usage it was
-    is_bad_debt: bool = (
-        False  # an offset of a write-off: the loss is smaller, and nothing is earned
-    )
 
     @property
     def is_for_a_grant(self) -> bool:
@@ -178,7 +175,7 @@ class Item(Struct, frozen=True, omit_defaults=True):
     @property
     def is_credit(self) -> bool:
         """Whether it is a person's credit against a charge, or an offset of one."""
-        return bool(self.against) and self.kind not in ("retax", "interim")
+        return bool(self.against) and self.kind not in ("retax", "interim", "write_off")
 
 
 class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=True):

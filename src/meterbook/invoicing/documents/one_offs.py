@@ -35,6 +35,7 @@ from meterbook.invoicing.documents.standalone import (
     parent_of,
 )
 from meterbook.invoicing.idempotency import IdempotencyKey
+from meterbook.payments.bad_debts import follow_credits
 from meterbook.rating.lines import LineRef
 from meterbook.storage import checked, rows
 from meterbook.storage.schema import decisions, one_offs
@@ -230,6 +231,7 @@ class OneOffs:
             inputs = inputs_of(snapshot, unit.account.customer, currency, kind, *items)
             note = unit.issue(replace(inputs, amends=number))
             save(tx, [one_off := replace(one_off, state="billed", document=note)])
+            follow_credits(self._log, tx, [invoices.find_intact(tx, note).invoice])
             follow_payments(self._log, tx, owner)
             return one_off
 

@@ -69,10 +69,11 @@ def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
         summary = f"reissued {number}" + ", with another tax" * bool(retaxing)
         log.decide(tx, "invoice.reissue", summary, reason, invoice=number)
         issued, reversal = list[Invoice](), None
-        if retaxing and (owed := correction.receivable).written_off:
-            reversal = reverse_write_off(log, tx, owed, owed.written_off)
+        if retaxing and (written_off := correction.receivable.written_off):
+            reversal = reverse_write_off(correction, written_off)
             retaxing = _Retaxing(Correction(log, tx, number))
-        for document, new in retaxing.documents() if retaxing else [(old, old.inputs)]:
+        changes = list(retaxing.documents()) if retaxing else [(old, old.inputs)]
+        for document, new in changes:
             its, now = document.invoice.number, correction.now
             copies = (
                 replace(document.inputs, issued_at=now, replaces=None, cancels=its),

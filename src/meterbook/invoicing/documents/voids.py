@@ -28,6 +28,7 @@ from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.write_offs import reverse_write_off
 from meterbook.ledger import releases
 from meterbook.payments import receivables
+from meterbook.payments.bad_debts import follow_credits
 from meterbook.payments.recording import Notice, Recorder
 from meterbook.rating.months import Months, added, spread
 from meterbook.rating.shares import following
@@ -51,31 +52,34 @@ def void(log: Log, number: str, reason: str) -> Voided:
         correction.refuse_if_on_hold()
         log.decide(tx, "invoice.void", f"voided {number}", reason, invoice=number)
         reversal = None
-        if (owed := correction.receivable).written_off:
-            reversal = reverse_write_off(log, tx, owed, owed.written_off)
+        if written_off := correction.receivable.written_off:
+            reversal = reverse_write_off(correction, written_off)
             correction = Correction(log, tx, number)
         every = _Void(correction).documents()
         cancellation, *others = correction.issue(every)
         releases.restate(log, tx, correction.account.customer.id, every)
         for remainder in others:
             _settle_from_credit(correction, remainder, every[1])
+        follow_credits(log, tx, others)
     return Voided(cancellation, next(iter(others), None), reversal)
 
 
 def _settle_from_credit(correction: Correction, remainder: Invoice, inputs: InvoiceInputs) -> None:
-    """Where it takes back a credit that the customer has not had yet, the two cancel out."""
+    """Where it takes back a credit that the customer has not had yet, the two cancel out.
+
+    That credit is on its own document, or on the void invoice if it was applied to that.
+    """
     tx, number, keys = correction.tx, str(remainder.number), {key for key, _ in credited_by(inputs)}
-    for document in correction.history:
-        if any(
-            key in keys and amount < 0 for (key, _), amount in billed_by(document.inputs).items()
-        ):
-            credit, debt = (
-                receivables.find(tx, str(its), correction.now)
-                for its in (document.invoice.number, number)
-            )
-            if credit.open < 0 < debt.open:
-                notice = Notice(number, f"credit from {credit.number}")
-                Recorder(correction.log, tx).apply(notice, credit.number, None)
+    sources = [
+        str(its.invoice.number)
+        for its in correction.history
+        if any(key in keys and amount < 0 for (key, _), amount in billed_by(its.inputs).items())
+    ]
+    for source in (*sources, correction.number):
+        credit, debt = (receivables.find(tx, its, correction.now) for its in (source, number))
+        if credit.open < 0 < debt.open:
+            notice = Notice(number, f"credit from {credit.number}")
+            Recorder(correction.log, tx).apply(notice, credit.number, None)
 
 
 class _Void:

@@ -1,27 +1,24 @@
 """Gives up a debt, by a credit note that is booked to bad debt and leaves revenue as it is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from decimal import Decimal
-from fractions import Fraction
+from operator import attrgetter
 
 from msgspec.structs import replace
-from sqlalchemy import Connection
 
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.errors import Fields, Refused
-from meterbook.core.tax import ByRate
+from meterbook.core.money import Currency
 from meterbook.credits import grants
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import credit_notes
-from meterbook.invoicing.documents.charges import Charges
+from meterbook.invoicing.documents.charges import Charges, Taxed
 from meterbook.invoicing.documents.corrections import Correction
-from meterbook.invoicing.documents.inputs import FixedTax, InvoiceInputs, Item
+from meterbook.invoicing.documents.inputs import FixedTax, InvoiceInputs, Item, Part
 from meterbook.invoicing.documents.invoice import Invoice, compose
-from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.standalone import Amount, exact_money
 from meterbook.payments import receivables
-from meterbook.payments.receivables import Receivable
 
 
 def write_off(log: Log, number: str, reason: str, amount: Amount | None, keep_tax: bool) -> Invoice:
@@ -53,8 +50,15 @@ def write_off(log: Log, number: str, reason: str, amount: Amount | None, keep_ta
             )
         summary = f"wrote off {plain(size)} {correction.currency.code} of {number}"
         log.decide(tx, "invoice.write_off", summary, reason, invoice=number, amount=size)
-        words, among = f"Write-off of {number}", correction.counted_with_it()
-        return correction.issue([_undoing(correction, among, size, words, keep_tax)])[0]
+        own, every = (
+            Charges(its.inputs for its in among).balances
+            for among in (correction.counted_with_it(), correction.history)
+        )
+        debt = {part: its.not_written_off for part, its in own.items()}
+        # What a later document has credited is no longer owed, and its tax has been reclaimed.
+        standing = {part: every[part].not_written_off for part in debt}
+        inputs = _inputs(correction, size, debt, standing, keep_tax, is_reversal=False)
+        return correction.issue([inputs])[0]
 
 
 def _refuse_while_in_credit(correction: Correction) -> None:
@@ -69,38 +73,50 @@ def _refuse_while_in_credit(correction: Correction) -> None:
             )
 
 
-def reverse_write_off(log: Log, tx: Connection, owed: Receivable, amount: Decimal) -> Invoice:
-    """For a debt that has been paid after all, or is to be corrected. Its tax is due again."""
-    correction = Correction(log, tx, owed.number)
-    among, words = (
-        correction.counted_with_it("write_off"),
-        f"Reversal of the write-off of {owed.number}",
-    )
-    keep_tax = among[-1].inputs.leaves_tax_due
-    return correction.issue([_undoing(correction, among, amount.copy_negate(), words, keep_tax)])[0]
+def written_off(correction: Correction) -> dict[Part, Taxed]:
+    balances = Charges(its.inputs for its in correction.counted_with_it("write_off")).balances
+    return {part: its.written_off for part, its in balances.items()}
 
 
-def _undoing(
-    correction: Correction, among: Sequence[Document], amount: Decimal, words: str, keep_tax: bool
+def reverse_write_off(
+    correction: Correction, amount: Decimal, credits: Mapping[Part, Taxed] | None = None
+) -> Invoice:
+    """For a debt that has been paid after all, or is corrected. Its tax is due again.
+
+    It comes first from the charges that have `credits`, as far as those go.
+    """
+    debt = written_off(correction)
+    keep_tax = correction.counted_with_it("write_off")[-1].inputs.leaves_tax_due
+    inputs = _inputs(correction, amount, debt, credits or {}, keep_tax, is_reversal=True)
+    return correction.issue([inputs])[0]
+
+
+def _inputs(
+    correction: Correction,
+    amount: Decimal,
+    debt: Mapping[Part, Taxed],
+    first: Mapping[Part, Taxed],
+    keep_tax: bool,
+    is_reversal: bool,
 ) -> InvoiceInputs:
-    """A document for minus `amount`, divided among charges and tax as those documents are."""
-    currency, balances = correction.currency, Charges(its.inputs for its in among).balances
-    gross = {part: total([its.left, _added(its.tax)]) for part, its in balances.items()}
-    gross = {part: whole for part, whole in gross.items() if whole}
+    """A document for so much of a debt, divided among its charges and their tax."""
+    debt = {part: its for part, its in debt.items() if its.gross}
+    if not (whole := total(its.gross for its in debt.values())):
+        raise Refused(f"nothing of {correction.number} is left to write off; it has been credited")
+    among = correction.counted_with_it(*["write_off"] * is_reversal)
     # Beyond the charges there is only the rounding of their totals, or a refund that no credit has.
     rounding = total(compose(its.inputs).rounding for its in among)
-    rounding = rounding if amount == total(gross.values(), rounding) else ZERO
-    if not total(gross.values()):
-        raise Refused(f"nothing of {correction.number} is left to write off; it has been credited")
+    beyond = minus(ZERO, rounding) if is_reversal else rounding
+    if amount != total([whole, beyond]):
+        rounding = beyond = ZERO
+    words = f"{'Reversal of the write-off' if is_reversal else 'Write-off'} of {correction.number}"
     items, fixed, kept = [], [], ZERO
-    for part, share in currency.allocate(minus(rounding, amount), gross).items():
-        ratio = Fraction(share) / Fraction(gross[part])
-        tax = {rate: currency.round(Fraction(n) * ratio) for rate, n in balances[part].tax.items()}
-        net, (key, own) = minus(share, _added(tax)), part
-        description = correction.words_for(words, part, len(gross))
-        items.append(Item("write_off", key.id, description, net, own or None, key))
-        fixed.append(FixedTax.of(part, net, tax))
-        kept = total([kept, _added(tax)])
+    for part, share in _shares(correction.currency, minus(amount, beyond), debt, first).items():
+        (key, tax), line = part, share if is_reversal else -share
+        description = correction.words_for(words, part, len(debt))
+        items.append(Item("write_off", key.id, description, line.amount, tax or None, key))
+        fixed.append(FixedTax.of(part, line.amount, line.tax))
+        kept = total([kept, minus(line.gross, line.amount)])
     if keep_tax and kept:
         items.append(Item("write_off", 0, f"{words}: its tax, which is not reclaimed", kept, None))
     return replace(
@@ -113,5 +129,31 @@ def _undoing(
     )
 
 
-def _added(tax: ByRate) -> Decimal:
-    return total(amount for rate, amount in tax.items() if not rate.is_included)
+def _shares(
+    currency: Currency, amount: Decimal, debt: Mapping[Part, Taxed], first: Mapping[Part, Taxed]
+) -> dict[Part, Taxed]:
+    """In proportion: of no more than `first` of each charge, and only then of the rest."""
+
+    def whole(parts: Mapping[Part, Taxed]) -> Decimal:
+        return total(its.gross for its in parts.values())
+
+    def divided(gross: Decimal, parts: Mapping[Part, Taxed]) -> dict[Part, Taxed]:
+        weights = {part: its.gross for part, its in parts.items() if its.gross}
+        shares = currency.allocate(gross, weights) if gross else {}
+        return {part: parts[part].share(its, currency) for part, its in shares.items() if its}
+
+    by_size = attrgetter("gross")
+    first = {
+        part: min(its, max(Taxed(), first[part], key=by_size), key=by_size)
+        for part, its in debt.items()
+        if part in first
+    }
+    is_all = amount >= whole(debt)
+    taken = {} if is_all else divided(min(amount, max(whole(first), ZERO)), first)
+    rest = {part: its - taken.get(part, Taxed()) for part, its in debt.items()}
+    more = divided(minus(amount, whole(taken)), rest)
+    return {
+        part: taken.get(part, Taxed()) + more.get(part, Taxed())
+        for part in debt
+        if part in taken or part in more
+    }

@@ -36,6 +36,7 @@ def create(number: Any) -> None:
         UniqueConstraint("number", name="receivables_number_once"),
     )
     op.create_index("receivables_by_invoice", "receivables", ["applies_to"])
+    op.create_index("receivables_by_kind", "receivables", ["kind", "customer"])
     op.create_index("receivables_open", "receivables", ["is_open", "overdue_at"])
     op.create_table(
         "payments",

@@ -1,0 +1,116 @@
+"""Charges that are credited after they were written off."""
+
+from fractions import Fraction
+
+import pytest
+
+from credit_checks import ledger
+from scenario import catalog, totals, use
+
+YEARLY = 'fee = "{}"\nfee_timing = "advance"\ninterval = "year"\n'
+ADDED, INCLUDED = YEARLY.format(365), YEARLY.format(438) + "prices_include_tax = true"
+USAGE = 'price = 1, tax_category = "usage"'
+RATES = '[tax_rates.vat]\nrate = "0%"\ncategories = { usage = "20%" }'
+
+
+def written_off(shop, plan=ADDED, paid=0, **how):
+    """A year's fee of 438.00 with its tax. By 1 April it has earned 90.00, and 18.00 of tax."""
+    shop.terms(catalog(plan=plan, customer='tax = "20%"', subscription="start = 2026-01-01"))
+    number = shop.invoice_on("01-01T08:00").number
+    shop.close_on("04-01")
+    if paid:
+        shop.payments.add(number, paid, "part")
+    shop.write_off(number, "insolvent", **how)
+    return number
+
+
+def ended(shop):
+    shop.subscriptions.end("acme")
+    return totals(shop.close_on("04-02"))
+
+
+def still_open(shop):
+    return [str(its.open) for its in shop.receivables()]
+
+
+@pytest.mark.parametrize("plan", [ADDED, INCLUDED])
+@pytest.mark.parametrize(
+    ("paid", "how", "reversed_", "accounts", "left"),
+    [
+        (0, {}, "330.00", {"bad_debt": -90}, []),
+        (60, {}, "330.00", {"cash": -60, "bad_debt": -40, "tax": 10}, []),
+        (360, {}, "78.00", {"cash": -360, "tax": 18}, ["-252.00"]),
+        (0, {"keep_tax": True}, "330.00", {"bad_debt": -108, "tax": 18}, []),
+        (0, {"amount": 360}, "330.00", {"bad_debt": -25, "tax": 13}, ["78.00"]),
+    ],
+)
+def test_a_cancellation_lowers_the_bad_debt_first(lite, plan, paid, how, reversed_, accounts, left):
+    written_off(lite, plan, paid, **how)
+    assert ended(lite) == ["-330.00", reversed_]
+    assert (ledger(lite), still_open(lite)) == ({"revenue": 90} | accounts, left)
+    assert [row.recognized for row in lite.revenue()[:3]] == [31, 28, 31]
+
+
+@pytest.mark.parametrize("plan", [ADDED, INCLUDED])
+def test_a_void_after_that_leaves_nothing(shop, plan):
+    number = written_off(shop, plan)
+    ended(shop)
+    shop.void(number, "a mistake")
+    assert (ledger(shop), still_open(shop)) == ({}, [])
+
+
+def test_a_payment_after_that_is_owed_back_as_far_as_the_fee_was_not_earned(lite):
+    number = written_off(lite)
+    ended(lite)
+    lite.payments.add(number, 438, "from the liquidator")
+    assert ledger(lite) == {"cash": -438, "revenue": 90, "tax": 18}
+    assert still_open(lite) == ["-330.00"]
+
+
+def test_a_change_of_tax_after_that_leaves_what_was_earned(lite):
+    number = written_off(lite)
+    ended(lite)
+    lite.customers.change("acme", tax="exempt")
+    (note,) = lite.reissue(number, "wrong tax", retax=True).still_to_retax
+    lite.reissue(note, "wrong tax", retax=True)
+    assert ledger(lite) == {"revenue": 90}
+    assert sum(map(Fraction, still_open(lite))) == 90
+
+
+def march(shop):
+    """100.00 of usage with 20.00 of tax, and a fee of 100.00 that bears none."""
+    terms = {"plan": "fee = 100", "customer": 'tax = "vat"', "policy": 'review_above = "1000%"'}
+    shop.terms(catalog(USAGE, more=RATES, **terms))
+    shop.send(use(60, "03-10", "a"), use(40, "03-11", "b"))
+    invoice = shop.invoice_on("04-02")
+    assert (str(invoice.total), str(invoice.tax)) == ("220.00", "20.00")
+    return invoice.number
+
+
+def test_a_credit_on_the_next_invoice_opens_the_debt_again_with_its_own_tax(lite):
+    lite.write_off(march(lite), "insolvent")
+    lite.events.void("acme", "use", "b", "never happened")
+    assert totals(lite.close_on("05-02")) == ["52.00", "48.00"]
+    assert still_open(lite) == ["48.00", "52.00"]
+    assert ledger(lite) == {"revenue": 260, "bad_debt": -160}
+
+
+def test_a_write_off_reclaims_no_tax_that_a_credit_has_returned(lite):
+    plan = 'fee = 100\nfee_timing = "advance"'
+    lite.terms(catalog(USAGE, plan=plan, customer='tax = "vat"', more=RATES))
+    lite.payments.add(lite.invoice_on("03-01T08:00").number, 100, "for March")
+    lite.send(use(100, "03-10"))
+    number = lite.invoice_on("04-02").number
+    lite.at("04-16").subscriptions.end("acme")
+    lite.payments.apply(lite.invoice_on("04-17").number, number)
+    note = lite.write_off(number, "insolvent")
+    assert (str(note.total), str(note.tax)) == ("-170.00", "-20.00")
+    assert ledger(lite) == {"cash": -100, "revenue": 250, "bad_debt": -150}
+
+
+def test_a_credit_by_hand_lowers_what_is_open_and_then_the_bad_debt(lite):
+    number = written_off(lite, paid=240, amount=120)
+    lite.one_offs.credit(None, 50, "goodwill", invoice=number)
+    assert (ledger(lite)["bad_debt"], still_open(lite)) == (-100, ["18.00"])
+    lite.one_offs.credit(None, 50, "goodwill", invoice=number)
+    assert (ledger(lite)["bad_debt"], still_open(lite)) == (-65, [])
