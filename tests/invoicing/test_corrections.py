@@ -367,9 +367,45 @@ def test_a_void_takes_back_what_a_running_fee_has_earned(lite, is_locked):
     lite.at("04-10").void(number, "a mistake")
     for _ in range(2):
         rows = [(row.recognized, row.accrued) for row in lite.revenue()[:4]]
+        deferred = [row.deferred for row in lite.revenue()[:4]]
+        assert deferred == ([334, 306, 275, 0] if is_locked else [365, 365, 365, 0])
         assert rows == ([(31, 0), (28, 0), (31, 0), (-90, 0)] if is_locked else [(0, 0)] * 4)
         assert ledger(lite) == {}
         lite.close_on("06-02")
+
+
+def months(shop, count=4):
+    return [(row.recognized, row.deferred) for row in shop.revenue()[:count]]
+
+
+def test_a_change_of_the_tax_in_a_running_fee_is_earned_as_the_fee_is(lite):
+    number = yearly(lite, 438, "prices_include_tax = true")
+    lite.customers.change("acme", tax="exempt")
+    again = lite.reissue(number, "wrong tax", retax=True).replacement.number
+    assert ledger(lite) == {"revenue": 108, "deferred": 330}
+    assert [str(recognized) for recognized, _ in months(lite, 3)] == ["37.20", "33.60", "37.20"]
+    lite.void(again, "a mistake")
+    assert ledger(lite) == {}
+
+
+def test_a_change_of_the_tax_in_a_fee_whose_period_has_closed_goes_to_its_months(lite):
+    number = yearly(lite, 438, "prices_include_tax = true")
+    lite.subscriptions.end("acme")
+    note = lite.invoice_on("04-02").number
+    lite.customers.change("acme", tax="exempt")
+    assert lite.reissue(number, "wrong tax", retax=True).still_to_retax == [note]
+    lite.reissue(note, "wrong tax", retax=True)
+    assert ledger(lite) == {"revenue": 108}
+    assert [str(recognized) for recognized, _ in months(lite, 3)] == ["37.20", "33.60", "37.20"]
+
+
+def test_a_fee_leaves_deferred_revenue_as_it_is_earned_though_no_close_ran(lite):
+    yearly(lite)
+    lite.subscriptions.end("acme", at="2026-06-16")
+    before = months(lite.at("07-02"), 6)[3:]
+    lite.close_on("07-02")
+    assert months(lite, 7)[3:] == [(30, 245), (31, 214), (15, 199), (0, 0)]
+    assert [deferred for _, deferred in before] == [245, 214, 199]
 
 
 def test_a_void_and_the_credit_that_it_takes_back_leave_nothing_open(lite):

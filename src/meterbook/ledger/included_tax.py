@@ -24,8 +24,7 @@ def included_tax_moves(inputs: InvoiceInputs, in_all: Decimal) -> Iterator[Move]
         by_charge[ChargeKey("one_off", 0)] = rest
     for key, tax in by_charge.items():
         period, months = _earning(inputs, key) or (heading.period, today)
-        # A reissue may come after the period has closed, when nothing would release a deferral.
-        months = months or (today if inputs.cancels or inputs.replaces else {"": Decimal(1)})
+        months = months or {"": Decimal(1)}
         subscription_id = key.id if key.period_start else NO_SUBSCRIPTION
         weights = {month: amount.copy_abs() for month, amount in months.items()}
         for month, amount in spread(minus(ZERO, tax), weights, heading.currency).items():

@@ -22,13 +22,14 @@ from meterbook.core.instants import FOREVER, MICROSECOND
 from meterbook.core.periods import month_of
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
+from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import PeriodKey
 from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.ledger import journal
 from meterbook.ledger.journal import JournalEntry, Origin, Posting
 from meterbook.ledger.locks import Locks, load_locks
-from meterbook.rating.advance import months_of
+from meterbook.rating.advance import fees_ahead, months_of
 from meterbook.rating.months import Months, spread
 from meterbook.storage.schema import decisions, entries
 
@@ -142,23 +143,58 @@ def release(
     _book(log, tx, transfers)
 
 
+def catch_up(log: Log, tx: Connection, closing: Sequence[InvoiceInputs], now: datetime) -> None:
+    """Before a close run's documents: the months that its periods have earned and not released.
+
+    An invoice takes its fee out of deferred revenue in one month, which is too late for those.
+    """
+    transfers = list[_Transfer]()
+    for inputs in closing:
+        if not ((ahead := inputs.advance_before) and inputs.purpose == "period"):
+            continue
+        zone = ZoneInfo(ahead.timezone)
+        last = month_of(min(now, ahead.period.end - MICROSECOND), zone)
+        seats = {name: [its for its in ahead.levels if its.meter == name] for name in ahead.meters}
+        if last > month_of(ahead.period.start, zone) and (
+            earned := fees_ahead(inputs.rated_periods[0].terms, seats)
+        ):
+            due = _held(tx, (key := inputs.subscription_id, ahead.period.start)).due(earned)
+            transfers += (_Transfer(key, ahead, "advance", *n) for n in due.items() if n[0] < last)
+    _book(log, tx, transfers)
+
+
 def restate(log: Log, tx: Connection, customer: str, issued: Sequence[InvoiceInputs]) -> None:
-    """After a void: the months that have been released give back what they no longer earn."""
-    voided = {
-        (item.against.id, item.deferred.start)
+    """After a void or a change of tax, each month that was released has what it now earns."""
+    billed = {
+        (section.subscription_id, fees.period.start): fees
         for its in issued
-        for item in its.items
-        if item.against and item.deferred
+        for section in its.sections
+        for fees in (section.advance_before, section.advance_after)
+        if fees
     }
-    for subscription_id, fees in advances.load(tx, [customer])[customer].items():
-        if (key := (subscription_id, fees.period.start)) in voided:
-            which = entries.c.subscription_id == subscription_id, entries.c.period_start == key[1]
-            held = deferrals(journal.booked(tx, *which))[key]
+    items = (item for its in issued for item in its.items)
+    keys = [*billed, *((n.against.id, n.deferred.start) for n in items if n.against and n.deferred)]
+    standing = advances.load(tx, [customer])[customer]
+    closed, transfers = closed_periods.load(tx, customers=[customer]), list[_Transfer]()
+    for key in dict.fromkeys(keys):
+        held, fees = _held(tx, key), standing.get(key[0])
+        if fees and fees.period.start == key[1]:
             earned = replace(held, released={}).due(fees)
-            changes = (
-                (month, minus(earned.get(month, ZERO), its)) for month, its in held.released.items()
+            transfers += (
+                _Transfer(key[0], fees, "advance", month, change, is_restated=True)
+                for month, its in held.released.items()
+                if (change := minus(earned.get(month, ZERO), its))
             )
-            _book(log, tx, [_Transfer(subscription_id, fees, "advance", *its) for its in changes])
+        elif period := closed.get(key):
+            transfers += _never_earned(key, period.terms, held, period.billed_months, log.now())
+        elif key in billed:  # its period was taken away
+            transfers += _never_earned(key, billed[key], held, {}, log.now())
+    _book(log, tx, transfers)
+
+
+def _held(tx: Connection, key: PeriodKey) -> Deferral:
+    which = entries.c.subscription_id == key[0], entries.c.period_start == key[1]
+    return deferrals(journal.booked(tx, *which))[key]
 
 
 def _book(log: Log, tx: Connection, transfers: Sequence["_Transfer"]) -> None:
@@ -200,10 +236,11 @@ class _Transfer(Struct, frozen=True):
     month: str
     amount: Decimal
     is_final: bool = False
+    is_restated: bool = False  # so a month that was locked has not shown it
 
     def entry(self, locks: Locks, now: datetime) -> JournalEntry:
         month, fees = locks.recognizing(self.month), self.fees
-        dated = None if self.is_final else self.month
+        dated = None if self.is_final else month if self.is_restated else self.month
         taken = Posting(
             document=_name(self.subscription_id, fees.period.start),
             booked_at=now,
@@ -227,8 +264,14 @@ def _reversed(key: PeriodKey, inputs: InvoiceInputs, held: Deferral) -> Iterator
         return
     for month, amount in held.released.items():
         yield _Transfer(key[0], fees, "advance", month, minus(ZERO, amount), is_final=True)
-    today = {month_of(inputs.issued_at, ZoneInfo(fees.timezone)): Decimal(1)}
-    earned = inputs.rated_periods[0].months if inputs.rated_periods else today
+    earned = inputs.rated_periods[0].months if inputs.rated_periods else {}
+    yield from _never_earned(key, fees, held, earned, inputs.issued_at)
+
+
+def _never_earned(
+    key: PeriodKey, fees: Terms, held: Deferral, earned: Months, now: datetime
+) -> Iterator[_Transfer]:
+    today = {month_of(now, ZoneInfo(fees.timezone)): Decimal(1)}
     over = earned if any(amount > 0 for amount in earned.values()) else today
     taken_off: dict[Origin, Decimal] = {"one_off": held.credited, "included_tax": held.included_tax}
     for origin, whole in taken_off.items():

@@ -297,6 +297,7 @@ def _store(
     )
     all_inputs = [section for draft in finished.drafts for section in draft.inputs.sections]
     advances.check_none_is_lost(tx, all_inputs)
+    releases.catch_up(log, tx, all_inputs, cutoff.present(snapshot.now))
     issued = invoices.issue(tx, snapshot.catalog, finished.drafts)
     finished.save(tx, issued)
     advances.save(tx, all_inputs)

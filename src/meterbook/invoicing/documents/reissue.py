@@ -27,6 +27,7 @@ from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.retaxing import with_taxes
 from meterbook.invoicing.documents.write_offs import reverse_write_off
+from meterbook.ledger import releases
 
 
 class Reissued(Struct, frozen=True):
@@ -82,6 +83,8 @@ def reissue(log: Log, number: str, reason: str, retax: bool | None) -> Reissued:
             issued += correction.issue(copies)
             _point_at(correction, document, str(issued[-1].number))
         others = retaxing.save() if retaxing else []
+        if retaxing:
+            releases.restate(log, tx, customer.id, [new for _, new in changes])
         follow_payments(log, tx, customer.id)
     return Reissued(issued[0], issued[1], issued[2:], others, reversal)
 
