@@ -240,7 +240,8 @@ class Rates:
         if query.customer.country != "US":
             raise ConnectionError("no answer")
         county = Decimal("1.5") if query.day.month == 3 else Decimal(2)
-        return [TaxRate(Decimal("6.25"), "state"), TaxRate(county, "county")]
+        districts = [TaxRate(Decimal(1))] * 2
+        return [TaxRate(Decimal("6.25"), "state"), TaxRate(county, "county"), *districts]
 """
 
 
@@ -264,7 +265,11 @@ def test_a_tax_service_gives_the_rates_and_its_failure_blocks_one_customer(
 
     closing = lite.close_on("04-02")
 
-    assert taxes(closing.issued[0]) == [("6.25", "200.00", "12.50"), ("1.5", "200.00", "3.00")]
+    assert taxes(closing.issued[0]) == [
+        ("6.25", "200.00", "12.50"),
+        ("1.5", "200.00", "3.00"),
+        *[("1", "200.00", "2.00")] * 2,
+    ]
     assert [(its.customer, its.reason) for its in closing.blocked] == [
         ("bolt", "the tax service sample gave no rates for bolt: no answer")
     ]

@@ -78,14 +78,21 @@ class Taxes:
     def _ask(self, name: str, named: NamedRate, query: TaxQuery) -> tuple[TaxRate, ...]:
         try:
             rates = tuple(self._service(str(named.service)).rates(query))
-            if not all(
-                isinstance(its.percent, Decimal) and 0 <= its.percent <= 100 for its in rates
-            ):
+            if not all(_is_a_percent(its.percent) for its in rates):
                 raise ValueError("each percent must be a Decimal from 0 to 100")
         except Exception as error:
             why = f"the tax service {named.service} gave no rates for {query.customer.id}: {error}"
             raise TaxServiceFailed(why) from error
-        return tuple(replace(rate, name=rate.name or name) for rate in rates)
+        found = list[TaxRate]()
+        for place, rate in enumerate(rates, 1):
+            rate = replace(rate, name=rate.name or name)
+            # Two that are alike are both due, as a county's 1% and a city's may be.
+            found.append(replace(rate, name=f"{rate.name}-{place}") if rate in found else rate)
+        return tuple(found)
+
+
+def _is_a_percent(value: object) -> bool:
+    return isinstance(value, Decimal) and value.is_finite() and 0 <= value <= 100
 
 
 def includes_tax(catalog: Catalog, account: Account, currency: Currency, at: datetime) -> bool:
