@@ -334,6 +334,8 @@ def test_a_write_off_may_leave_the_tax_due(lite):
 @pytest.mark.parametrize(("keep_tax", "bad_debt", "tax"), [(False, -900, 19), (True, -1071, 190)])
 def test_a_debt_that_is_paid_after_all_is_no_credit_to_the_customer(lite, keep_tax, bad_debt, tax):
     lite.write_off(number := march(lite), "insolvent", keep_tax=keep_tax)
+    with pytest.raises(Refused, match=r"1190.00 USD of INV-000001 was written off"):
+        lite.payments.add(number, None, "from the liquidator")
     assert lite.payments.add(number, 119, "from the liquidator").open == 0
     assert lite.invoices.list()[-1].tie == f"reverses the write-off of {number}"
     assert ledger(lite) == {"cash": -119, "revenue": 1000, "bad_debt": bad_debt, "tax": tax}

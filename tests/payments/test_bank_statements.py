@@ -203,6 +203,16 @@ def test_a_row_in_doubt_is_listed_and_the_others_are_recorded(books, cli, row, r
     assert cash(books) == [(3, "1.00")]
 
 
+def test_a_return_that_has_only_the_id_of_its_payment_needs_a_person(books):
+    load(books, BANK + "2026-04-10,INV-1,100,a")
+    text = BANK + "2026-04-10,our fee,-0.35,a\n2026-04-14,returned,-100,a"
+    result = load(books, text)
+    assert outcomes(result) == ["skipped", "person"]
+    assert "payments fail --invoice INV-000001 --reference a" in result.rows[1].reason
+    books.payments.fail("INV-000001", "a")
+    assert outcomes(load(books, text)) == ["skipped", "skipped"]
+
+
 def test_a_row_is_divided_in_order_and_stays_so(books):
     books.payments.add("INV-000002", "150", "cheque")
     text = BANK + '2026-04-10,"inv 2, INV-000001 and 000003",170,TX-1\n'

@@ -72,14 +72,15 @@ def import_file(log: Log, path: FilePath, options: FileOptions, dry_run: bool) -
 
 def _check_currency_is_known(tx: Connection, statement: Statement) -> None:
     """Or euros that arrive for an invoice in dollars would be booked as dollars."""
-    said = {row.currencies for row in statement.rows if row.kind == "booked"}
+    said = {row.currencies: row.row for row in reversed(statement.rows) if row.kind == "booked"}
     if statement.is_plain or all(codes and len(codes) == 1 for codes in said):
         return
     billed = set(tx.scalars(select(schema.receivables.c.currency).distinct()))
-    for codes in said:
+    for codes, row in said.items():
         if len(could := billed & (codes or billed)) > 1:
+            what = f"the amount in row {row}" if len(said) > 1 else "its amounts"
             raise InvalidFile(
-                f"{statement.name}: its amounts could be in {' or '.join(sorted(could))}; give the"
+                f"{statement.name}: {what} could be in {' or '.join(sorted(could))}; give the"
                 " account's currency with ",
                 Fields("currency"),
             )

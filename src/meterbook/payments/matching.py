@@ -82,6 +82,8 @@ class Matcher:
             return replace(result, reason="the bank has yet to book it")
         if row.kind == "unreadable" and (is_named or amount >= 0):
             raise Unclear(row.problem)
+        if not is_named and amount and transfer.source == "id":
+            self._check_is_no_return(position, transfer, amount.copy_abs())
         if not is_named:
             why = "the bank did not carry it out" if row.kind == "undone" else "money going out"
             return replace(result, reason=why if amount else "it moves no money")
@@ -101,6 +103,17 @@ class Matcher:
             return _as_a_repeat(position, result, found)
         advice = returns.advice(position, transfer, amount.copy_abs())
         raise Unclear("; ".join([f"money went out, and names {named}", *advice]))
+
+    def _check_is_no_return(self, position: Position, transfer: Transfer, size: Decimal) -> None:
+        """A bank may name the payment that it takes back only by its id. A fee is smaller."""
+        same = position.with_reference(transfer.reference or "")
+        paid = [its for its in same if its.stands and its.amount > 0]
+        if paid and size >= total(its.amount for its in paid):
+            what = "money went out" if transfer.row.kind == "booked" else "it was not carried out"
+            raise Unclear(
+                f"{what}, under the id of a payment for {some([its.invoice for its in paid])};"
+                f" if that came back, run {returns.to_take_back(position, transfer, paid)}"
+            )
 
     def _incoming(
         self, position: Position, transfer: Transfer, amount: Decimal, result: RowResult
@@ -178,9 +191,6 @@ def _divided(
 
 
 def _as_a_repeat(position: Position, result: RowResult, found: Sequence[Earlier]) -> RowResult:
-    def number(first: str) -> str:
-        return position.owed[first].number if first in position.owed else first
-
-    parts = [Part(number(its.invoice), its.amount) for its in found]
+    parts = [Part(position.number_of(its.invoice), its.amount) for its in found]
     reason = None if all(its.stands for its in found) else "it was recorded, and then taken back"
     return replace(result, outcome="repeat", parts=parts, reason=reason)

@@ -100,6 +100,10 @@ class Position:
         self._cash[earlier.invoice].append(earlier)
         self._by_invoice[earlier.invoice, loosely(earlier.reference)].append(earlier)
 
+    def number_of(self, first: str) -> str:
+        """That of its last reissue, if a row names the invoice."""
+        return self.owed[first].number if first in self.owed else first
+
     def with_reference(self, reference: str) -> Sequence[Earlier]:
         return self._by_reference.get(reference, ())
 

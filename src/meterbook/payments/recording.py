@@ -51,6 +51,12 @@ class Recorder:
         if repeat := self._repeat(owed, "payment", notice, amount):
             return repeat
         if owed.open <= 0 and (amount is None or owed.total < 0) and not notice.processor:
+            if owed.written_off:
+                raise Refused(
+                    f"{plain(owed.written_off)} {owed.currency} of {owed.number} was written off."
+                    " If they have paid after all, say how much with ",
+                    Fields("amount"),
+                )
             what = "a credit note" if owed.total < 0 else "settled"
             raise Refused(f"{owed.number} is {what}, and the customer owes nothing on it")
         return self._add(owed, "payment", notice, owed.open if amount is None else amount)

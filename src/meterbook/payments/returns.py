@@ -45,7 +45,7 @@ def to_take_back(position: Position, transfer: Transfer, parts: Sequence[Earlier
     """By the payment's own reference: that of a row which returns it would take back nothing."""
     return (
         " and ".join(
-            _command(transfer, "fail", position.owed[its.invoice].number, its.reference)
+            _command(transfer, "fail", position.number_of(its.invoice), its.reference)
             for its in parts
             if its.stands and its.amount > 0
         )
