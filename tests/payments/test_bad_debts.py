@@ -41,12 +41,13 @@ def still_open(shop):
         (60, {}, "330.00", {"cash": -60, "bad_debt": -40, "tax": 10}, []),
         (360, {}, "78.00", {"cash": -360, "tax": 18}, ["-252.00"]),
         (0, {"keep_tax": True}, "330.00", {"bad_debt": -108, "tax": 18}, []),
-        (0, {"amount": 360}, "330.00", {"bad_debt": -25, "tax": 13}, ["78.00"]),
+        (0, {"amount": 360}, "252.00", {"bad_debt": -90}, []),
+        (0, {"amount": 60}, None, {"bad_debt": -50, "tax": 8}, ["48.00"]),
     ],
 )
 def test_a_cancellation_lowers_the_bad_debt_first(lite, plan, paid, how, reversed_, accounts, left):
     written_off(lite, plan, paid, **how)
-    assert ended(lite) == ["-330.00", reversed_]
+    assert ended(lite) == ["-330.00", *filter(None, [reversed_])]
     assert (ledger(lite), still_open(lite)) == ({"revenue": 90} | accounts, left)
     assert [row.recognized for row in lite.revenue()[:3]] == [31, 28, 31]
 
@@ -114,3 +115,39 @@ def test_a_credit_by_hand_lowers_what_is_open_and_then_the_bad_debt(lite):
     assert (ledger(lite)["bad_debt"], still_open(lite)) == (-100, ["18.00"])
     lite.one_offs.credit(None, 50, "goodwill", invoice=number)
     assert (ledger(lite)["bad_debt"], still_open(lite)) == (-65, [])
+
+
+def with_another_plan(shop, fee, was):
+    """A year's fee with 20% of tax, and a change of plan after 100 days."""
+    other = f'[plans.other]\ncurrency = "USD"\n{YEARLY.format(fee)}'
+    terms = {"customer": 'tax = "20%"', "subscription": "start = 2026-01-01", "more": other}
+    shop.terms(catalog(plan=YEARLY.format(was), **terms))
+    number = shop.invoice_on("01-01T08:00").number
+    shop.at("04-11").subscriptions.change("acme", "other")
+    return number
+
+
+@pytest.mark.parametrize(("was", "fee"), [(730, 365), (365, 730)])
+@pytest.mark.parametrize("is_before_the_change", [False, True])
+def test_a_cancellation_after_a_change_of_plan_lowers_the_bad_debt(
+    lite, was, fee, is_before_the_change
+):
+    number = with_another_plan(lite, fee, was)
+    if is_before_the_change:
+        lite.write_off(number, "insolvent")
+    change, *reversals = lite.close_on("04-12").issued
+    assert [its.total for its in reversals] == [318] * (is_before_the_change and fee < was)
+    if change.total < 0 and not reversals:
+        lite.payments.apply(change.number, number)
+    for owed in lite.receivables():
+        lite.write_off(owed.number, "insolvent")
+    lite.at("07-20").subscriptions.end("acme")
+    lite.close_on("07-21")
+    assert (ledger(lite), still_open(lite)) == ({"revenue": 300, "bad_debt": -300}, [])
+
+
+def test_a_credit_that_a_void_gives_again_lowers_the_bad_debt_once(lite):
+    lite.write_off(march(lite), "insolvent")
+    lite.events.void("acme", "use", "b", "never happened")
+    lite.void(lite.close_on("05-02").issued[0].number, "a mistake")
+    assert (ledger(lite), still_open(lite)) == ({"revenue": 160, "bad_debt": -160}, [])

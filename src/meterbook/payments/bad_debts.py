@@ -1,12 +1,14 @@
 """A credit for a charge that was written off lowers the bad debt before anything is refunded."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.money import Currency
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.charges import Charges, Taxed
@@ -36,29 +38,52 @@ def _set_against(
 ) -> Iterator[Invoice]:
     number = str(document.number)
     balances = Charges([invoices.find_intact(tx, number).inputs]).balances
-    credits = {part: -Taxed(its.left, its.tax) for part, its in balances.items() if its.left < 0}
-    for debt in debts:
-        if not credits:
+    credits = _netted({part: -Taxed(its.left, its.tax) for part, its in balances.items()})
+    for debt in reversed(debts):
+        if not (credits := {charge: its for charge, its in credits.items() if its.gross > 0}):
             return
         correction = Correction(log, tx, debt)
         owed, source = correction.receivable, receivables.find(tx, number, log.now())
+        lost = written_off(correction)
         hit = {
-            part: credits[part]
-            for part, its in written_off(correction).items()
-            if its.gross > 0 and part in credits
+            its: credits[its] for its, n in _netted(lost).items() if n.gross > 0 and its in credits
         }
-        is_its_own = source.first_number == owed.first_number
-        # A credit note that counts with the invoice has first lowered what is open of it.
-        size = minus(ZERO, owed.open) if is_its_own else _with_rounding(document, hit)
-        if (size := min(size, owed.written_off)) <= 0:
-            continue
-        yield (reversal := reverse_write_off(correction, size, hit))
-        undone = Charges([invoices.find_intact(tx, str(reversal.number)).inputs]).balances
-        credits |= {part: its + undone[part].written_off for part, its in hit.items()}
-        credits = {part: its for part, its in credits.items() if its.gross > 0}
-        most = min(size, total([owed.open, size]), minus(ZERO, source.open))
-        if not is_its_own and most > 0:
+        if source.first_number == owed.first_number:  # it has already lowered what is open
+            size, unused = minus(ZERO, owed.open), ZERO
+        else:
+            size = _with_rounding(document, hit)
+            unused = max(ZERO, min(size, minus(ZERO, source.open)))
+            size = minus(size, max(ZERO, min(unused, owed.open)))
+        if size := max(ZERO, min(size, owed.written_off)):
+            first = {
+                part: hit[_under_any_plan(part)]
+                for part, its in lost.items()
+                if its.gross > 0 and _under_any_plan(part) in hit
+            }
+            yield reverse_write_off(correction, size, first)
+        if (most := min(unused, total([owed.open, size]))) > 0:
             Recorder(log, tx).apply(Notice(debt, f"credit from {number}"), number, most)
+        credits |= _less(hit, max(size, most), correction.currency)
+
+
+def _less(credits: Mapping[Part, Taxed], used: Decimal, currency: Currency) -> dict[Part, Taxed]:
+    weights = {charge: its.gross for charge, its in credits.items()}
+    shares = currency.allocate(used, weights) if weights else {}
+    return {
+        charge: credits[charge] - credits[charge].share(n, currency) for charge, n in shares.items()
+    }
+
+
+def _under_any_plan(part: Part) -> Part:
+    """A change of plan moves a fee in advance to the new plan, and it is still the same debt."""
+    return replace(part[0], plan=None), part[1]
+
+
+def _netted(amounts: Mapping[Part, Taxed]) -> dict[Part, Taxed]:
+    sums = defaultdict[Part, Taxed](Taxed)
+    for part, its in amounts.items():
+        sums[_under_any_plan(part)] += its
+    return sums
 
 
 def _with_rounding(document: Invoice, credits: dict[Part, Taxed]) -> Decimal:
