@@ -136,8 +136,6 @@ def _recognized(
         for month, amount in added(rated_period.billed_months, rated_period.months).items():
             yield month, locks.recognizing(month), amount
         return
-    for month, whole in rated_period.months.items():
-        parts = locks.first_invoiced(
-            terms.customer, subscription_id, terms.period.start, month, whole
-        )
-        yield from ((month, recognizing, amount) for recognizing, amount in parts if amount)
+    yield from locks.first_invoiced(
+        terms.customer, subscription_id, terms.period.start, rated_period.months
+    )

@@ -1,5 +1,6 @@
 """Locked months: where revenue for a month is recognized once that month has been reported."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
@@ -8,8 +9,9 @@ from msgspec import Struct
 from sqlalchemy import Connection, select
 
 from meterbook.core import codec
-from meterbook.core.decimals import minus
+from meterbook.core.decimals import ZERO, minus, summed
 from meterbook.core.periods import month_after
+from meterbook.rating.months import Months
 from meterbook.storage.schema import decisions
 
 LOCK = "ledger.lock"
@@ -46,25 +48,25 @@ class Locks:
         without = max((lock.month for lock in in_force if not lock.with_releases), default="")
         self.releasing_from = without and month_after(without)
         self.accruals = [accrual for lock in in_force for accrual in lock.accruals]
-        self._amounts = {
-            (
-                accrual.customer,
-                accrual.subscription_id,
-                accrual.period_start,
-                accrual.month,
-            ): accrual.amount
-            for accrual in self.accruals
-        }
+        self._kept = defaultdict[tuple[str, int | None, datetime], Months](dict)
+        for its in self.accruals:
+            self._kept[its.customer, its.subscription_id, its.period_start][its.month] = its.amount
 
     def recognizing(self, usage_month: str) -> str:
         return usage_month if usage_month > self.through else month_after(self.through)
 
     def first_invoiced(
-        self, customer: str, subscription_id: int, start: datetime, month: str, amount: Decimal
-    ) -> Iterator[tuple[str, Decimal]]:
-        """By recognizing month. A locked month keeps what it had accrued; the rest catches up."""
-        keys = ((customer, key, start, month) for key in (subscription_id, None))
-        if accrued := next(filter(None, map(self._amounts.get, keys)), None):
-            yield month, accrued
-            amount = minus(amount, accrued)
-        yield self.recognizing(month), amount
+        self, customer: str, subscription_id: int, start: datetime, months: Months
+    ) -> Iterator[tuple[str, str, Decimal]]:
+        """Each month of usage, with a month that recognizes it, and the amount.
+
+        A locked month keeps what it had accrued; the rest catches up.
+        """
+        kept = summed(*(self._kept.get((customer, n, start), {}) for n in (subscription_id, None)))
+        # Entries of format 0001 leave out a locked month that turned out to earn nothing.
+        gone = {month: ZERO for month in kept if month >= self.releasing_from}
+        for month, whole in summed(months, gone).items():
+            if accrued := kept.get(month, ZERO):
+                yield month, month, accrued
+            if rest := minus(whole, accrued):
+                yield month, self.recognizing(month), rest

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from datetime import UTC
 
 from msgspec.structs import asdict
+from sqlalchemy import Connection
 
+from meterbook.accounts import account_store
 from meterbook.accounts.terms import open_periods
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
@@ -16,12 +18,14 @@ from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.periods import month_of
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
+from meterbook.invoicing.documents import advances
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.ledger import journal, locks
+from meterbook.ledger import journal, locks, releases
 from meterbook.ledger.journal import Posting
 from meterbook.ledger.locks import Locks
-from meterbook.ledger.revenue import open_accruals
+from meterbook.ledger.revenue import unlocked_accruals
 from meterbook.ledger.tax_report import TaxRow, tax_report
+from meterbook.storage import rows
 from meterbook.storage.schema import entries
 
 
@@ -58,7 +62,6 @@ class Ledger:
             raise Refused(f"{quoted(month)} is not a month; write one like 2026-03")
         if month >= month_of(snapshot.now, UTC):
             raise Refused(f"{month} has not ended")
-        accruals = open_accruals(snapshot)
         if not force and (waiting := sorted(_not_closed(snapshot, month))):
             raise Refused(
                 f"periods that ended by then have not closed, for {some(waiting)}, and a lock"
@@ -66,13 +69,27 @@ class Ledger:
                 Fields("force"),
             )
         with self._log.database.write() as tx:
-            if month <= (locked := Locks(locks.load_locks(tx), chain.head_of(tx).seq).through):
-                raise Refused(f"revenue is already locked through {locked}")
-            fixed = [accrual for accrual in accruals if locked < accrual.month <= month]
+            before = _locks_before(tx, month)
+            # Or a later correction of a fee in advance would change the month after all.
+            for some_of in rows.in_parts(list(advances.load(tx, None))):
+                accounts = account_store.load_accounts(tx, some_of)
+                releases.release(self._log, tx, accounts, (), snapshot.now)
+        accruals = unlocked_accruals(Snapshot.take(self._log), before)
+        with self._log.database.write() as tx:
+            if _locks_before(tx, month).through != before.through:
+                raise Refused("another month has just been locked; try again")
+            fixed = [accrual for accrual in accruals if accrual.month <= month]
             summary = f"locked revenue through {month}"
             self._log.decide(
                 tx, locks.LOCK, summary, reason, month=month, accruals=fixed, with_releases=True
             )
+
+
+def _locks_before(tx: Connection, month: str) -> Locks:
+    found = Locks(locks.load_locks(tx), chain.head_of(tx).seq)
+    if month <= found.through:
+        raise Refused(f"revenue is already locked through {found.through}")
+    return found
 
 
 def _not_closed(snapshot: Snapshot, month: str) -> set[str]:

@@ -105,7 +105,7 @@ def release(
     issued: Sequence[InvoiceInputs],
     now: datetime,
 ) -> None:
-    """In a close run's transaction, after its documents. Months that had ended by `now` are due."""
+    """After a close run's documents, or before a lock. Months that had ended by `now` are due."""
     standing = {
         (key, terms.period.start): terms
         for theirs in advances.load(tx, accounts).values()

@@ -89,15 +89,9 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
             sums[locks.recognizing(month), currency].accrued.append(amount)
-    for accrual in open_accruals(snapshot):
-        sums[locks.recognizing(accrual.month), accrual.currency].accrued.append(accrual.amount)
-    # A locked month keeps what it had accrued, until the period is invoiced.
-    for accrual in locks.accruals:
-        if not _is_invoiced(accrual, snapshot):
-            sums[accrual.month, accrual.currency].accrued.append(accrual.amount)
-            sums[locks.recognizing(accrual.month), accrual.currency].accrued.append(
-                minus(ZERO, accrual.amount)
-            )
+    kept = [accrual for accrual in locks.accruals if not _is_invoiced(accrual, snapshot)]
+    for accrual in (*kept, *unlocked_accruals(snapshot, locks)):
+        sums[accrual.month, accrual.currency].accrued.append(accrual.amount)
     found, deferred = [], dict[str, Decimal]()
     for month, code in sorted(sums):
         deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
@@ -202,7 +196,17 @@ def _included_tax(
     return spread(tax, weights, currency) if tax and over else {}
 
 
-def open_accruals(snapshot: Snapshot) -> list[Accrual]:
+def unlocked_accruals(snapshot: Snapshot, locks: Locks) -> list[Accrual]:
+    """A locked month keeps what it had accrued, so any change since is in the month after."""
+    kept = (its for its in locks.accruals if not _is_invoiced(its, snapshot))
+    every = *_open_accruals(snapshot), *(replace(n, amount=minus(ZERO, n.amount)) for n in kept)
+    sums = defaultdict[Accrual, list[Decimal]](list)
+    for its in every:
+        sums[replace(its, month=locks.recognizing(its.month), amount=ZERO)].append(its.amount)
+    return [replace(its, amount=total(amounts)) for its, amounts in sums.items()]
+
+
+def _open_accruals(snapshot: Snapshot) -> list[Accrual]:
     """What each open period has earned so far, by month, less fees released or never paid."""
     view, catalog, now = snapshot.view, snapshot.catalog, snapshot.now
     running = [
