@@ -82,10 +82,10 @@ def _catalog(pick):
 
 class CashYear:
     def __init__(self, seed, new_location):
-        self.chance = Random(seed)
+        self.chance, self.locking = Random(seed), Random(f"locks {seed}")
         self.books = FaultyBooks(new_location(), Random(f"faults {seed}"))
         self.shop, self.seen, self.names = self.books.shop, self.books.seen, count()
-        self.events = []
+        self.events, self.locked = [], {}
         self.cash = defaultdict(Fraction)  # by a document's first number, as a clerk would keep it
         self.applied = defaultdict(Fraction)
         self.ending = self.chance.choice(
@@ -107,6 +107,8 @@ class CashYear:
 
     def _month(self, number):
         chance = self.chance
+        self.shop.now = max(self.shop.now, month(number))
+        self._maybe_lock()
         self._close(month(number) + timedelta(days=1))
         chores = [self._pay, self._pay, self._fail, self._refund, self._apply]
         chores += [self._grant, self._charge, self._void_event, self._change_tax, self._retax]
@@ -116,6 +118,7 @@ class CashYear:
         chores += [] if self.ending == self._retax_everything else [self._write_off] * 2
         chores += [self._end] * (number == 5)
         for _ in range(6):
+            self._maybe_lock()
             self.shop.now += timedelta(days=4)
             at = max(
                 month(0) + timedelta(days=12), self.shop.now - timedelta(chance.choice([1, 1, 35]))
@@ -244,6 +247,17 @@ class CashYear:
     def _end(self):
         self.shop.subscriptions.end("acme")
 
+    def _maybe_lock(self):
+        if self.locking.random() > 0.07:
+            return
+        last = f"{self.shop.now.replace(day=1) - timedelta(days=1):%Y-%m}"
+        before, is_settled = self._earned(), not self.shop.unbilled()
+        with suppress(Refused):
+            self.shop.ledger.lock(last, "reported", force=True)
+            self.seen["lock"] += 1
+        assert self._earned() == before or not is_settled
+        self._check_locked_months()
+
     def _change_tax(self):
         self.shop.customers.change("acme", tax=self.chance.choice(TAXES))
 
@@ -268,9 +282,9 @@ class CashYear:
         assert sum(Fraction(its.total) for its in own) == 0 or any(n.amount < 0 for n in refunds)
 
     def _void_everything(self):
-        """In any order. Then nothing has been earned, and no grant has paid for anything."""
+        """In any order, and twice: an invoice of zero may have nothing to void until others go."""
         invoices = self._invoices()
-        for invoice in self.chance.sample(invoices, len(invoices)):
+        for invoice in self.chance.sample(invoices, len(invoices)) * 2:
             with suppress(Refused):
                 self._void(invoice.number)
         self.seen["all void"] += 1
@@ -329,8 +343,19 @@ class CashYear:
         assert sum(Fraction(row.recognized) for row in rows) == -debit["revenue"]
         assert not any(row.accrued for row in rows)
         assert shop.reconcile().diffs == []
+        self._check_locked_months()
         if self.ending == self._void_everything:
             self._check_nothing_was_earned(documents)
+
+    def _earned(self, only_locked=False):
+        rows = (row for row in self.shop.revenue() if row.locked or not only_locked)
+        sums = {row.month: Fraction(row.recognized) + Fraction(row.accrued) for row in rows}
+        return {name: amount for name, amount in sums.items() if amount or only_locked}
+
+    def _check_locked_months(self):
+        now = self._earned(only_locked=True)
+        assert self.locked.items() <= now.items()
+        self.locked = now
 
     def _check_nothing_was_earned(self, documents):
         """But for the sale of grants, which expire unused."""
@@ -346,7 +371,8 @@ class CashYear:
 def _charges_something(credit_note):
     """A discount is rounded as a whole, so a cent of it may move to another tax category."""
     by_category = Counter()
-    for line in (line for line in credit_note.lines if line.kind in ("fee", "usage", "discount")):
+    kinds = "fee", "usage", "minimum", "discount"
+    for line in (line for line in credit_note.lines if line.kind in kinds):
         by_category[line.tax_category] += Fraction(line.amount)
         if line.amount > 0 and line.kind != "discount":
             return True
