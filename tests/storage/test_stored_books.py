@@ -143,7 +143,7 @@ def test_the_upgrade_keeps_ids_apart_and_knows_every_external_id(upgraded):
 
 
 def test_a_period_that_was_changed_before_the_upgrade_is_not_vouched_for(old_location):
-    with closing(Database(old_location)) as database, database.write() as tx:
+    with closing(Database(old_location)) as database, database.connect() as tx, tx.begin():
         old, new = '"price":"1"', '"price":"1.10"'
         change = "UPDATE periods SET body = replace(body, :old, :new) WHERE customer = 'negative'"
         tx.execute(text(change), {"old": old, "new": new})

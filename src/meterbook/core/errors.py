@@ -78,6 +78,10 @@ class Locked(Unavailable):
     """Another writer has held the write lock for too long."""
 
 
+class Moved(Unavailable):
+    """The books are moving to another database, or have moved. Producers keep their events."""
+
+
 class NoRoom(Unavailable):
     """A piece of work needs more memory or temporary space than there is."""
 

@@ -19,7 +19,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.cutoff import RESTORE
 from meterbook.invoicing.documents import numbering
 from meterbook.restoring import revocations
-from meterbook.storage import backup, schema, setup
+from meterbook.storage import backup, move_mark, schema, setup
 from meterbook.storage.schema import batches, decisions, documents, endpoints
 
 # What arrives and is kept outside the log's batches.
@@ -54,7 +54,8 @@ def known_to(old: Log, copy: Connection) -> Since:
                 serials=numbering.last_serials(tx),
                 ended_access={*revocations.ended(tx), *_last_restore(tx).ended},
             )
-            if not _went_on_from(tx, copy):
+            # Books that have moved know nothing of what has happened at their new place.
+            if move_mark.read(tx) or not _went_on_from(tx, copy):
                 return since
             end = chain.head_of(tx)
             return replace(

@@ -21,7 +21,7 @@ from meterbook.invoicing.documents import numbering
 from meterbook.restoring import last_numbers, revocations
 from meterbook.restoring.last_numbers import NONE_SINCE
 from meterbook.restoring.old_books import Since, known_to, last_change
-from meterbook.storage import backup, setup
+from meterbook.storage import backup, move_mark, setup
 from meterbook.storage.database import Database
 from meterbook.storage.schema import documents
 
@@ -77,7 +77,7 @@ def _unused(name: str) -> Path:
 def _marked(
     log: Log, since: Since, issued: Sequence[str], reason: str, aside: str | None
 ) -> Restored:
-    with log.database.write() as tx:
+    with log.database.write(even_if_moved=True) as tx:
         now, series = log.now(), catalog_store.current_catalog(tx).numbering
         given = [number for number in issued if number != NONE_SINCE]
         told = [last_numbers.parsed(series, number) for number in given]
@@ -100,6 +100,7 @@ def _marked(
         numbering.reserve(log, tx, series, [*since.serials.items(), *told])
         next_numbers = last_numbers.next_numbers(tx, series)
         backup.clear_mark(tx)
+        move_mark.write(tx, None)
     return Restored(
         set_aside=aside,
         lost_documents=lost,

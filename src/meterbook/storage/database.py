@@ -16,9 +16,9 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url
 
-from meterbook.core.errors import Damaged, Locked, Refused, Unavailable
+from meterbook.core.errors import Damaged, Locked, Moved, Refused, Unavailable
 from meterbook.core.runtime import checkpoints, temporary
-from meterbook.storage import rows
+from meterbook.storage import move_mark, rows
 from meterbook.storage.schema import probes
 from meterbook.storage.write_lock import PostgresqlLock, SqliteLock, WriteLock
 
@@ -94,13 +94,22 @@ class Database:
             yield tx
 
     @contextmanager
-    def write(self) -> Iterator[Connection]:
+    def write(self, *, even_if_moved: bool = False) -> Iterator[Connection]:
         """The one write transaction. It is durable when the block ends."""
-        with self._write(self._writer.patience) as tx:
+        with self._write(self._writer.patience, even_if_moved=even_if_moved) as tx:
             yield tx
 
+    def moved(self) -> str | None:
+        """Why they take no writes, if a move has closed them."""
+        with self.read() as tx:
+            return mark.in_words(self.name) if (mark := move_mark.read(tx)) else None
+
+    def beside(self, location: Location) -> "Database":
+        """Another database, for the same writer."""
+        return Database(location, self._writer)
+
     def check_writable(self) -> None:
-        """Raise Unavailable if the lock does not come free soon, or the disk is full."""
+        """Raise Unavailable if the lock stays taken, the disk is full or the books have moved."""
         if self.path and shutil.disk_usage(self._log.parent).free < _ROOM_TO_WRITE:
             raise Unavailable(f"the disk of the books at {self.name} is full")
         with self._write(_PROBE_SECONDS, probing=True):
@@ -116,11 +125,15 @@ class Database:
         self._write_has_failed &= size < _ROOM_TO_WRITE
 
     @contextmanager
-    def _write(self, patience: float, probing: bool = False) -> Iterator[Connection]:
+    def _write(
+        self, patience: float, probing: bool = False, even_if_moved: bool = False
+    ) -> Iterator[Connection]:
         try:
             with self.connect() as tx:
                 self._wait_for_lock(tx, patience, None if probing else self._writer.on_wait)
                 try:
+                    if not even_if_moved and (mark := move_mark.read(tx)):
+                        raise Moved(mark.in_words(self.name))
                     yield tx
                     tx.commit()
                 finally:
@@ -130,7 +143,7 @@ class Database:
                     writer: Any = tx.connection.driver_connection
                     checkpoints.checkpoint_if_due(self._log, writer, self._spare_connection)
         except Unavailable as error:
-            self._write_has_failed |= not isinstance(error, Locked)
+            self._write_has_failed |= not isinstance(error, Locked | Moved)
             raise
 
     def _wait_for_lock(

@@ -73,6 +73,7 @@ head = Table(
     *_optional(unsealed=BigInteger),  # the events in `recent_batches`
     *_optional(archived=Boolean),  # whether there is any row in `archived_batches`
     *_optional(recent_keys=BigInteger, keys_moved_through=LargeBinary),
+    *_optional(move=Text),  # see `storage.move_mark`
 )
 
 batches = Table(

@@ -11,11 +11,15 @@ from sqlalchemy import Connection, insert, inspect, select, text
 from meterbook.core.errors import NotFound, Refused
 from meterbook.core.instants import Clock
 from meterbook.core.runtime import temporary
-from meterbook.storage import schema
+from meterbook.storage import move_mark, schema
 from meterbook.storage.database import Database
 
 _ADVISORY_LOCK = 0x6D65746572  # any number, the same in every process
 _alembic = Lock()  # Alembic keeps its context in a global
+
+
+class UnfinishedCopy(Refused):
+    """A move is filling these books, so even a report from them would be wrong."""
 
 
 def prepare(
@@ -34,6 +38,8 @@ def prepare(
     if stored != schema.FORMATS[-1]:
         _migrate(database, sandbox, clock(), actor)
     with database.read() as tx:
+        if (mark := move_mark.read(tx)) and mark.state == "arriving":
+            raise UnfinishedCopy(mark.in_words(database.name))
         return bool(tx.execute(select(schema.head.c.sandbox)).scalar_one())
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import SyncRule
 from meterbook.core import names
-from meterbook.core.errors import NotFound, Refused, quoted
+from meterbook.core.errors import Moved, NotFound, Refused, quoted
 from meterbook.core.instants import When, instant_of
 from meterbook.core.processor_names import ProcessorName
 from meterbook.events.store.chain import Log
@@ -44,6 +44,8 @@ class Sync:
         self, processor: str, *numbers: str, since: When | None = None, dry_run: bool = False
     ) -> Synced:
         """Send what waits. `numbers` and `since` add documents from before a customer's link."""
+        if words := self._log.database.moved():  # it may have been paid or voided there since
+            raise Moved(words)
         run = Sending(self._log, self._link(processor))
         earlier = run.never_queued(instant_of(since)) if since else []
         return run.run([*numbers, *earlier], dry_run, patient=False)

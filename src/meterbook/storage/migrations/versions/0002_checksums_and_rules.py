@@ -53,6 +53,7 @@ def upgrade() -> None:
     op.add_column("grants", Column("recurring_until", BigInteger))
     op.add_column("grants", Column("commitment", Text))
     op.add_column("head", Column("last_subscription", BigInteger))
+    op.add_column("head", Column("move", Text))
     op.add_column("api_keys", Column("awaited", Boolean))
     op.add_column("entries", Column("tax_rate", Text))
     op.create_index("entries_by_period", "entries", ["subscription_id", "period_start"])
