@@ -159,6 +159,12 @@ def shrink_recent(database: Database) -> None:
         database.give_way()
 
 
+def empty_recent(tx: Connection) -> None:
+    """Leave every key in `event_keys`, which is the only place where PostgreSQL looks."""
+    while _cursor(tx).execute(f"SELECT 1 FROM {_RECENT} LIMIT 1").fetchone():
+        _move(_cursor(tx), _MOVED_AT_ONCE)
+
+
 def _is_sqlite(tx: Connection) -> bool:
     return tx.dialect.name == "sqlite"
 
