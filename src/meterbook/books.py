@@ -85,6 +85,7 @@ from meterbook.monitoring.lateness.report import Lateness, lateness
 from meterbook.monitoring.lateness.strategies import Outcome, simulate_grace
 from meterbook.monitoring.policy import Statement, policy
 from meterbook.monitoring.status import Status, status
+from meterbook.moving.steps import Move, cancel_move, move
 from meterbook.payments.operations import Payments, list_receivables
 from meterbook.payments.receivables import Receivable
 from meterbook.storage import setup
@@ -394,6 +395,18 @@ class Books:
     def backup(self, path: FilePath) -> None:
         """Copy SQLite books to a new file, consistently, while they are in use."""
         back_up(self.log.database, Path(path))
+
+    def move(self, to: Location, on_step: Callable[[str], None] = lambda step: None) -> Move:
+        """Take the books to a new file or an empty database. These then take no more changes."""
+        return move(self.log, to, on_step)
+
+    def cancel_move(self) -> str:
+        """Open the books again after a move that has stopped, and say where its copy is."""
+        return cancel_move(self.log)
+
+    def moved(self) -> str | None:
+        """Where the books have gone or are going, in words. None if they are open."""
+        return self.log.database.moved()
 
     def compact(self) -> Compaction:
         reservations.forget_old(self.log)

@@ -48,10 +48,11 @@ class Server:
         self.start()
 
     @contextmanager
-    def database(self, template="template1", encoding="UTF8"):
+    def database(self, template="template1", encoding="UTF8", more=""):
         name = f"books_{os.getpid()}_{secrets.token_hex(4)}"
         with psycopg.connect(self.url(), autocommit=True) as admin:
-            admin.execute(f"CREATE DATABASE {name} TEMPLATE {template} ENCODING '{encoding}'")
+            made_as = f"TEMPLATE {template} ENCODING '{encoding}' {more}"
+            admin.execute(f"CREATE DATABASE {name} {made_as}")
             try:
                 yield self.url(name)
             finally:

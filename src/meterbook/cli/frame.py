@@ -97,6 +97,7 @@ class Session:
     for_a_program: bool
     command: str = "meterbook"
     stack: ExitStack = field(default_factory=ExitStack)
+    warning: str | None = None  # said after the command's output
 
     @cached_property
     def clock(self) -> "Clock":
@@ -114,7 +115,12 @@ class Session:
         return given or (None if self.for_a_program else _ON_A_PAGE)
 
     def open(
-        self, *, create: bool = False, keep: bool = True, sandbox: bool | None = None
+        self,
+        *,
+        create: bool = False,
+        keep: bool = True,
+        sandbox: bool | None = None,
+        to_move: bool = False,
     ) -> "Books":
         """The books. Where there are none, `create` makes them: for good, or only for a dry run."""
         from meterbook.books import Books
@@ -143,6 +149,8 @@ class Session:
         self.stack.enter_context(books)
         if test_clock and not books.sandbox:
             raise Refused(f"{only_sandbox}; these are live")
+        if not to_move and (words := books.moved()):
+            self.warning = f"This may be out of date: {words}."
         return books
 
 
@@ -213,6 +221,8 @@ def command(
                 with session.stack:
                     report = function(session, *made, **given)
                 _show(report, as_json, as_csv)
+                if session.warning:
+                    say(session.warning)
                 return NEEDS_A_PERSON if report.needs_a_person else DONE
 
             raise typer.Exit(_guarded(work))

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from meterbook.cli.frame import OneCustomer, Reason, Report, Session, app, command
+from meterbook.cli.frame import OneCustomer, Reason, Report, Session, app, command, say
 from meterbook.cli.output.text import table
-from meterbook.core.display import some
+from meterbook.core.display import counted, some
+from meterbook.core.errors import Refused
 
 
 @command(app, "init")
@@ -88,6 +89,40 @@ def backup(session: Session, file: NewFile) -> Report:
     """Copy SQLite books while they are in use."""
     session.open().backup(file)
     return Report({"file": file}, [f"Copied the books to {file}."])
+
+
+@command(app, "move")
+def move(
+    session: Session,
+    to: Annotated[
+        str | None,
+        typer.Option(metavar="PATH|URL", help="A new file, or an empty PostgreSQL database."),
+    ] = None,
+    cancel: Annotated[
+        bool, typer.Option("--cancel", help="Give up a move that has stopped, and stay here.")
+    ] = False,
+) -> Report:
+    """Take the books to another database, and check the copy.
+
+    The old books take no changes from then on. If it is stopped, run it again to go on.
+
+    Example: meterbook move --to postgresql://meterbook@db.example.com/billing
+    """
+    if bool(to) == cancel:
+        raise Refused("give one of --to and --cancel")
+    if not to:
+        copy = session.open(to_move=True).cancel_move()
+        return Report(
+            {"unfinished_copy": copy},
+            [f"The books take changes again. Delete the unfinished copy at {copy}."],
+        )
+    moved = session.open(to_move=True).move(to, say)
+    what = f"{counted(moved.events, 'event')} and {counted(moved.documents, 'document')}"
+    text = [f"Moved {what} to {moved.to}. Point --books or METERBOOK_BOOKS there."]
+    if moved.mismatches:
+        text.append("The copy is exact, but the old books were damaged, and so it is too:")
+        text += (f"  {its.where}: {its.problem}" for its in moved.mismatches)
+    return Report(moved, text, needs_a_person=bool(moved.mismatches))
 
 
 @command(app, "restore")

@@ -1,0 +1,1 @@
+"""Takes whole books to another database."""

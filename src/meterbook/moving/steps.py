@@ -1,0 +1,129 @@
+"""The order of a move. Wherever it is killed, at most one end takes writes, and it can go on.
+
+1. The target is marked as arriving, and then the source as leaving.
+2. The rows are copied and checked.
+3. The source is marked as left, after which the move cannot be cancelled.
+4. The target's mark is taken off.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from uuid import uuid4
+
+from msgspec import Struct
+from msgspec.structs import replace
+from sqlalchemy import Connection
+
+from meterbook.core.errors import Damaged, MeterbookError, Moved, NotFound, Refused
+from meterbook.events.store import chain, key_index
+from meterbook.events.store.chain import Log
+from meterbook.events.store.integrity import Mismatch
+from meterbook.moving import copying
+from meterbook.storage import move_mark, schema, setup, whole_tables
+from meterbook.storage.database import Database, Location
+from meterbook.storage.move_mark import MoveMark
+
+
+class Move(Struct, frozen=True, kw_only=True):
+    to: str
+    events: int
+    documents: int
+    mismatches: Sequence[Mismatch]  # what `verify` finds in the copy, and in the old books too
+
+
+def move(log: Log, to: Location, on_step: Callable[[str], None]) -> Move:
+    source, mismatches = log.database, list[Mismatch]()
+    with closing(source.beside(to)) as target:
+        there = Log(target, log.now, log.actor)
+        mark = _begun(log, there)
+        arriving = MoveMark(mark.id, "arriving", _place(source))
+        if mark.state == "leaving":
+            mismatches += _copied(source, target, arriving, on_step)
+            with copying.marked(source, mark) as tx:
+                move_mark.write(tx, replace(mark, state="left"))
+        with target.write(even_if_moved=True) as tx:
+            if (found := move_mark.read(tx)) and found.id == mark.id:
+                there.decide(tx, "books.arrive", f"moved the books here from {arriving.other}")
+                move_mark.write(tx, None)
+        with source.read() as tx:
+            events, documents = chain.head_of(tx).events, whole_tables.count(tx, schema.documents)
+        return Move(to=target.name, events=events, documents=documents, mismatches=mismatches)
+
+
+def cancel_move(log: Log) -> str:
+    """Open the books again, and say where the unfinished copy is. That can never be opened."""
+    with log.database.write(even_if_moved=True) as tx:
+        if (mark := move_mark.read(tx)) is None:
+            raise Refused(f"the books at {log.database.name} are not being moved")
+        if mark.state != "leaving":
+            raise Refused(
+                f"the books have moved to {mark.other}, so it is too late to cancel. If those do"
+                " not open yet, run the move again; to come back, move them"
+            )
+        log.decide(tx, "books.stay", f"cancelled the move to {mark.other}")
+        move_mark.write(tx, None)
+    return mark.other
+
+
+def _begun(log: Log, there: Log) -> MoveMark:
+    """The source's mark, once both ends have theirs. Whatever can be refused is refused first."""
+    source, target = log.database, there.database
+    with source.read() as tx:
+        mark, end = move_mark.read(tx), chain.head_of(tx)
+    if not end.seq:
+        raise Refused(f"the books at {source.name} are empty; make new ones with `meterbook init`")
+    if mark and mark.state == "left":
+        if not _has_copy(there, end):
+            raise Refused(mark.in_words(source.name))
+        return mark
+    if mark and mark.other != _place(target):
+        raise Refused(mark.in_words(source.name))
+    with suppress(setup.UnfinishedCopy):
+        setup.prepare(target, log.now, log.actor, create=True)
+    leaving = mark or MoveMark(uuid4().hex, "leaving", _place(target))
+    with target.write(even_if_moved=True) as tx:
+        if not ((found := move_mark.read(tx)) and found.id == leaving.id):
+            _check_empty(tx, target, found)
+            move_mark.write(tx, MoveMark(leaving.id, "arriving", _place(source)))
+    if not mark:
+        with source.write() as tx:
+            key_index.empty_recent(tx)
+            log.decide(tx, "books.leave", f"began to move the books to {leaving.other}")
+            move_mark.write(tx, leaving)
+    return leaving
+
+
+def _has_copy(there: Log, end: chain.Head) -> bool:
+    try:
+        with suppress(setup.UnfinishedCopy):
+            setup.prepare(there.database, there.now, there.actor)
+    except NotFound:
+        return False
+    with there.database.read() as tx:
+        return chain.checksums_at(tx, [end.seq]).get(end.seq) == end.checksum
+
+
+def _check_empty(tx: Connection, target: Database, mark: MoveMark | None) -> None:
+    if not all(whole_tables.is_empty(tx, table) for table in copying.TABLES):
+        is_a_copy = mark and mark.state == "arriving"
+        what = "the unfinished copy of another move" if is_a_copy else "books"
+        raise Refused(f"{target.name} already holds {what}; give a new file or an empty database")
+
+
+def _copied(
+    source: Database, target: Database, arriving: MoveMark, on_step: Callable[[str], None]
+) -> Sequence[Mismatch]:
+    try:
+        on_step(f"Copying the books to {target.name}. They take no changes in the meantime.")
+        copying.copy(source, target, arriving)
+        on_step("Checking the copy.")
+        return copying.check(source, target).mismatches
+    except MeterbookError as error:
+        raise (Damaged if isinstance(error, Damaged) else Moved)(
+            f"the move has stopped, and nothing is lost: {error}. Until it is finished or"
+            " cancelled, the books take no changes. Run it again, or run `meterbook move --cancel`"
+        ) from error
+
+
+def _place(database: Database) -> str:
+    return str(database.path.resolve()) if database.path else database.name
