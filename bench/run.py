@@ -11,7 +11,7 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 
 import psycopg
@@ -35,6 +35,7 @@ PARTS = [
     "cards",
     "credit",
     "growth",
+    "moving",
     "idle",
     "serving",
     "singles",
@@ -320,6 +321,19 @@ class Bench:
                     f"{work}: {size}",
                     *cells,
                 )
+
+    def moving(self):
+        heading("events", "import into SQLite", "to PostgreSQL", "and back")
+        for millions in (2, 10):
+            (path,) = self.files((millions, False, 1_000))
+            with ExitStack() as stack:
+                first = stack.enter_context(self.books("SQLite"))
+                others = [stack.enter_context(self.books(its, 0)) for its in reversed(DATABASES)]
+                base = alone(trials.bulk, "SQLite", first, path)
+                alone(trials.close, first)
+                moves = [with_peak(trials.move, *ends) for ends in pairwise([first, *others])]
+            cells = (f"{its:.0f} s ({its / base:.1f}x), {peak / 1e9:.1f} GB" for its, peak in moves)
+            row(f"{self.count(millions):,}", f"{base:.0f} s", *cells)
 
     def idle(self):
         sizes, found = [1_000, max(self.count(0.1), 2_000)], []

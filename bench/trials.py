@@ -73,6 +73,10 @@ def compact(location):
     return timed(Books(location).compact)
 
 
+def move(location, to):
+    return timed(Books(location).move, to)
+
+
 def meter_month(location, ranks):
     """The median seconds to meter the month of each of some customers, by their rank in size."""
     snapshot = Snapshot.take(Books(location).log)
