@@ -151,3 +151,11 @@ def test_a_credit_that_a_void_gives_again_lowers_the_bad_debt_once(lite):
     lite.events.void("acme", "use", "b", "never happened")
     lite.void(lite.close_on("05-02").issued[0].number, "a mistake")
     assert (ledger(lite), still_open(lite)) == ({"revenue": 160, "bad_debt": -160}, [])
+
+
+def test_a_cancellation_lowers_an_upgrades_open_invoice_before_the_bad_debt(lite):
+    lite.write_off(with_another_plan(lite, 730, was=365), "insolvent")
+    assert totals(lite.close_on("04-12")) == ["318.00"]
+    lite.at("07-20").subscriptions.end("acme")
+    assert totals(lite.close_on("07-21")) == ["-396.00", "78.00"]
+    assert (ledger(lite), still_open(lite)) == ({"revenue": 300, "bad_debt": -300}, [])

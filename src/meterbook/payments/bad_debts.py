@@ -1,7 +1,7 @@
 """A credit for a charge that was written off lowers the bad debt before anything is refunded."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.charges import Charges, Taxed
 from meterbook.invoicing.documents.corrections import Correction
-from meterbook.invoicing.documents.inputs import Part
+from meterbook.invoicing.documents.inputs import InvoiceInputs, Part
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.write_offs import reverse_write_off, written_off
 from meterbook.payments import receivables
@@ -36,34 +36,66 @@ def follow_credits(log: Log, tx: Connection, issued: Sequence[Invoice]) -> list[
 def _set_against(
     log: Log, tx: Connection, document: Invoice, debts: Sequence[str]
 ) -> Iterator[Invoice]:
-    number = str(document.number)
-    balances = Charges([invoices.find_intact(tx, number).inputs]).balances
-    credits = _netted({part: -Taxed(its.left, its.tax) for part, its in balances.items()})
-    for debt in reversed(debts):
-        if not (credits := {charge: its for charge, its in credits.items() if its.gross > 0}):
+    """What is still open of the same charges goes first, on whichever invoice it is."""
+    number, credits = str(document.number), _credits(tx, document)
+    corrections = (Correction(log, tx, debt) for debt in debts)
+    source = receivables.find(tx, number, log.now())
+    if source.number not in debts:
+        if not any(_matching(credits, written_off(its)) for its in corrections):
             return
+        for owed in reversed(receivables.still_open(tx, log.now(), document.customer)):
+            if owed.open > 0 and owed.currency == document.currency:
+                correction = Correction(log, tx, owed.number)
+                billed = _left(its.inputs for its in correction.counted_with_it())
+                hit = _matching(credits, billed)
+                used = _apply(log, tx, number, owed.number, _gross(hit))
+                credits |= _less(hit, used, correction.currency)
+    for debt in [source.number] if source.number in debts else reversed(debts):
         correction = Correction(log, tx, debt)
-        owed, source = correction.receivable, receivables.find(tx, number, log.now())
-        lost = written_off(correction)
-        hit = {
-            its: credits[its] for its, n in _netted(lost).items() if n.gross > 0 and its in credits
-        }
-        if source.first_number == owed.first_number:  # it has already lowered what is open
-            size, unused = minus(ZERO, owed.open), ZERO
-        else:
-            size = _with_rounding(document, hit)
-            unused = max(ZERO, min(size, minus(ZERO, source.open)))
-            size = minus(size, max(ZERO, min(unused, owed.open)))
-        if size := max(ZERO, min(size, owed.written_off)):
+        owed, hit = correction.receivable, _matching(credits, lost := written_off(correction))
+        # A credit note that counts with the invoice has already lowered what is open of it.
+        size = minus(ZERO, owed.open) if debt == source.number else _gross(hit)
+        if (size := min(size, owed.written_off)) > 0:
             first = {
                 part: hit[_under_any_plan(part)]
                 for part, its in lost.items()
                 if its.gross > 0 and _under_any_plan(part) in hit
             }
             yield reverse_write_off(correction, size, first)
-        if (most := min(unused, total([owed.open, size]))) > 0:
-            Recorder(log, tx).apply(Notice(debt, f"credit from {number}"), number, most)
-        credits |= _less(hit, max(size, most), correction.currency)
+            _apply(log, tx, number, debt, size, ", for what was written off")
+            credits |= _less(hit, size, correction.currency)
+
+
+def _credits(tx: Connection, document: Invoice) -> dict[Part, Taxed]:
+    """Where they are all that the document has, its rounding goes with the largest."""
+    billed = _netted(_left([invoices.find_intact(tx, str(document.number)).inputs]))
+    credits = {charge: -its for charge, its in billed.items() if its.gross < 0}
+    if credits and _gross(credits) == minus(document.rounding, document.total):
+        credits[max(credits, key=lambda its: credits[its].gross)] -= Taxed(document.rounding)
+    return credits
+
+
+def _matching(credits: Mapping[Part, Taxed], debt: Mapping[Part, Taxed]) -> dict[Part, Taxed]:
+    charges = {charge for charge, its in _netted(debt).items() if its.gross > 0}
+    return {charge: its for charge, its in credits.items() if its.gross > 0 and charge in charges}
+
+
+def _apply(
+    log: Log, tx: Connection, credit: str, debt: str, most: Decimal, why: str = ""
+) -> Decimal:
+    """It gives the amount, which is zero if the credit was only a line of an invoice."""
+    unused, owed = (receivables.find(tx, its, log.now()).open for its in (credit, debt))
+    if amount := max(ZERO, min(most, minus(ZERO, unused), owed)):
+        Recorder(log, tx).apply(Notice(debt, f"credit from {credit}{why}"), credit, amount)
+    return amount
+
+
+def _left(documents: Iterable[InvoiceInputs]) -> dict[Part, Taxed]:
+    return {part: Taxed(its.left, its.tax) for part, its in Charges(documents).balances.items()}
+
+
+def _gross(amounts: Mapping[Part, Taxed]) -> Decimal:
+    return total(its.gross for its in amounts.values())
 
 
 def _less(credits: Mapping[Part, Taxed], used: Decimal, currency: Currency) -> dict[Part, Taxed]:
@@ -84,10 +116,3 @@ def _netted(amounts: Mapping[Part, Taxed]) -> dict[Part, Taxed]:
     for part, its in amounts.items():
         sums[_under_any_plan(part)] += its
     return sums
-
-
-def _with_rounding(document: Invoice, credits: dict[Part, Taxed]) -> Decimal:
-    """Where they are all that the document has, its rounding goes with them."""
-    gross = total(its.gross for its in credits.values())
-    is_all = gross and gross == minus(document.rounding, document.total)
-    return minus(ZERO, document.total) if is_all else gross
