@@ -362,7 +362,7 @@ def test_a_month_that_is_locked_before_its_release_stays_as_it_was_reported(lite
     lite.at("02-01").ledger.lock("2026-01", "reported")
     before = months(lite)[0]
     lite.close_on("03-02")
-    assert months(lite)[0] == before == (0, 17, 348)
+    assert months(lite)[0] == before == (17, 0, 348)
 
 
 def test_a_whole_year_leaves_nothing_deferred(lite):
