@@ -215,6 +215,8 @@ def test_a_target_that_will_not_do_changes_nothing(busy, lite, tmp_path):
         (busy.location, "already holds books"),
         (notes, "does not hold Meterbook books"),
         (tmp_path / "no/such.db", "cannot make books"),
+        ("host=127.0.0.1 dbname=billing password=secret", "address as a URL"),
+        ("postgresql://me:se@127.0.0.1:1/cret@127.0.0.1:1/books", "write that one as %40"),
         ("mysql://127.0.0.1/books", "must be a file path or a postgresql"),
     ]:
         with pytest.raises(Refused, match=words):
@@ -265,3 +267,28 @@ def test_restoring_the_old_books_needs_the_numbers_since(busy, url, tmp_path, fr
     assert not takes_writes(busy.location)
     assert "INV-000021" in restored("INV-000020", "none").next_numbers
     assert takes_writes(busy.location)
+
+
+def test_no_move_opens_the_old_books_or_a_backup_of_them(busy, tmp_path):
+    busy.move(new := str(tmp_path / "new.db"))
+    busy.backup(copy := str(tmp_path / "copy.db"))
+    for to in (busy.location, copy):
+        with pytest.raises(Refused, match="To come back, move those"):
+            busy.move(to)
+        assert not takes_writes(to)
+    with Shop(new) as shop, pytest.raises(Refused, match="moved away; rename those"):
+        shop.move(busy.location)
+
+
+def test_of_two_moves_at_once_one_finishes(busy, url):
+    with start(busy, "move", "--to", url) as one, start(busy, "move", "--to", url) as other:
+        one.communicate(timeout=120), other.communicate(timeout=120)
+    assert 0 in (one.returncode, other.returncode)
+    with Shop(url) as shop:
+        assert next_month(shop) == JUNE
+
+
+def test_only_its_owner_can_read_a_file_that_was_there_and_empty(busy, tmp_path):
+    (path := tmp_path / "empty.db").touch(0o644)
+    busy.move(path)
+    assert path.stat().st_mode & 0o777 == 0o600

@@ -17,12 +17,16 @@ TABLES = [table for table in schema.metadata.sorted_tables if table is not head]
 _OF_THE_HEAD = select(*(column for column in head.c if column is not head.c.move))
 
 
+class MoveHasEnded(Refused):
+    """Another command has finished it, or cancelled it."""
+
+
 @contextmanager
 def marked(database: Database, mark: MoveMark) -> Iterator[Connection]:
     """A write transaction at one end of a move, if that move is still under way."""
     with database.write(even_if_moved=True) as tx:
-        if not ((found := move_mark.read(tx)) and (found.id, found.state) == (mark.id, mark.state)):
-            raise Refused("another command has finished this move, or cancelled it")
+        if not mark.is_like(move_mark.read(tx)):
+            raise MoveHasEnded("another command has finished this move, or cancelled it")
         yield tx
 
 

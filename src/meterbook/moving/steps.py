@@ -23,6 +23,8 @@ from meterbook.storage import move_mark, schema, setup, whole_tables
 from meterbook.storage.database import Database, Location
 from meterbook.storage.move_mark import MoveMark
 
+_ARRIVAL = "books.arrive"
+
 
 class Move(Struct, frozen=True, kw_only=True):
     to: str
@@ -42,8 +44,8 @@ def move(log: Log, to: Location, on_step: Callable[[str], None]) -> Move:
             with copying.marked(source, mark) as tx:
                 move_mark.write(tx, replace(mark, state="left"))
         with target.write(even_if_moved=True) as tx:
-            if (found := move_mark.read(tx)) and found.id == mark.id:
-                there.decide(tx, "books.arrive", f"moved the books here from {arriving.other}")
+            if arriving.is_like(move_mark.read(tx)):
+                there.decide(tx, _ARRIVAL, f"moved the books here from {arriving.other}")
                 move_mark.write(tx, None)
         with source.read() as tx:
             events, documents = chain.head_of(tx).events, whole_tables.count(tx, schema.documents)
@@ -72,52 +74,79 @@ def _begun(log: Log, there: Log) -> MoveMark:
         mark, end = move_mark.read(tx), chain.head_of(tx)
     if not end.seq:
         raise Refused(f"the books at {source.name} are empty; make new ones with `meterbook init`")
-    if mark and mark.state == "left":
-        if not _has_copy(there, end):
-            raise Refused(mark.in_words(source.name))
+    if mark and mark.state == "left" and _has_copy(there, mark, end):
         return mark
-    if mark and mark.other != _place(target):
-        raise Refused(mark.in_words(source.name))
+    _check_same_move(mark, source, target)
+    if target.path and target.path.is_file() and not target.path.stat().st_size:
+        target.path.chmod(0o600)  # as a new file would be
     with suppress(setup.UnfinishedCopy):
         setup.prepare(target, log.now, log.actor, create=True)
-    leaving = mark or MoveMark(uuid4().hex, "leaving", _place(target))
-    with target.write(even_if_moved=True) as tx:
-        if not ((found := move_mark.read(tx)) and found.id == leaving.id):
-            _check_empty(tx, target, found)
-            move_mark.write(tx, MoveMark(leaving.id, "arriving", _place(source)))
-    if not mark:
-        with source.write() as tx:
+    with target.read() as tx:
+        if not ((found := move_mark.read(tx)) and found.state == "arriving"):
+            _check_empty(tx, target)  # it may be the source, whose lock cannot be taken twice
+    with source.write(even_if_moved=True) as tx:
+        _check_same_move(mark := move_mark.read(tx), source, target)
+        leaving = mark or MoveMark(uuid4().hex, "leaving", _place(target))
+        arriving = MoveMark(leaving.id, "arriving", _place(source))
+        with target.write(even_if_moved=True) as copy:
+            if not arriving.is_like(move_mark.read(copy)):
+                _check_empty(copy, target)
+                move_mark.write(copy, arriving)
+        if not mark:
             key_index.empty_recent(tx)
             log.decide(tx, "books.leave", f"began to move the books to {leaving.other}")
             move_mark.write(tx, leaving)
     return leaving
 
 
-def _has_copy(there: Log, end: chain.Head) -> bool:
+def _check_same_move(mark: MoveMark | None, source: Database, target: Database) -> None:
+    if mark and mark.state == "left":
+        raise Refused(
+            f"{mark.in_words(source.name)}. To come back, move those; if they are lost, run"
+            " `meterbook restore` on these"
+        )
+    if mark and mark.other != _place(target):
+        raise Refused(mark.in_words(source.name))
+
+
+def _has_copy(there: Log, left: MoveMark, end: chain.Head) -> bool:
+    """The old books have the same history as the copy, and so do their backups."""
     try:
         with suppress(setup.UnfinishedCopy):
             setup.prepare(there.database, there.now, there.actor)
     except NotFound:
         return False
     with there.database.read() as tx:
-        return chain.checksums_at(tx, [end.seq]).get(end.seq) == end.checksum
+        if mark := move_mark.read(tx):
+            return replace(left, state="arriving").is_like(mark)
+        has_history = chain.checksums_at(tx, [end.seq]).get(end.seq) == end.checksum
+        return has_history and chain.last_decision(tx, _ARRIVAL) == end.seq + 1
 
 
-def _check_empty(tx: Connection, target: Database, mark: MoveMark | None) -> None:
-    if not all(whole_tables.is_empty(tx, table) for table in copying.TABLES):
-        is_a_copy = mark and mark.state == "arriving"
-        what = "the unfinished copy of another move" if is_a_copy else "books"
-        raise Refused(f"{target.name} already holds {what}; give a new file or an empty database")
+def _check_empty(tx: Connection, target: Database) -> None:
+    if all(whole_tables.is_empty(tx, table) for table in copying.TABLES):
+        return
+    what = "books; give a new file or an empty database"
+    if (mark := move_mark.read(tx)) and mark.state == "left":
+        what = "books that have moved away; rename those, or give another place"
+    elif mark and mark.state == "arriving":
+        what = "the unfinished copy of another move; delete that, or give another place"
+    raise Refused(f"{target.name} already holds {what}")
 
 
 def _copied(
     source: Database, target: Database, arriving: MoveMark, on_step: Callable[[str], None]
 ) -> Sequence[Mismatch]:
     try:
-        on_step(f"Copying the books to {target.name}. They take no changes in the meantime.")
+        on_step(
+            f"Copying the books to {'the SQLite file ' * bool(target.path)}{target.name}. They take"
+            " no changes until this has finished; if it stops, run it again."
+        )
         copying.copy(source, target, arriving)
         on_step("Checking the copy.")
         return copying.check(source, target).mismatches
+    except copying.MoveHasEnded:
+        raise
     except MeterbookError as error:
         raise (Damaged if isinstance(error, Damaged) else Moved)(
             f"the move has stopped, and nothing is lost: {error}. Until it is finished or"

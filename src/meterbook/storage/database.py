@@ -1,6 +1,7 @@
 """Connections and transactions."""
 
 import os
+import re
 import shutil
 import socket
 import sqlite3
@@ -56,6 +57,7 @@ class Database:
         self, location: Location, writer: Writer = Writer(), *, durable: bool = True
     ) -> None:
         where = fspath(location)
+        _check_location(where)
         self.path = None if "://" in where else Path(where)
         self._writer, self._durable = writer, durable
         self._lock: WriteLock
@@ -196,6 +198,14 @@ class Database:
             free = (f"{name} has {disk_usage(at).free >> 20:,} MB" for name, at in folders.items())
             cause += f" ({' and '.join(free)} free)"
         return Unavailable(f"the books at {self.name} cannot be used: {cause}")
+
+
+def _check_location(where: str) -> None:
+    """Either slip would put a password in messages, so neither message repeats the location."""
+    if re.match(r"\s*(host|hostaddr|port|dbname|user|password|service|sslmode)\s*=", where):
+        raise Refused("give PostgreSQL's address as a URL, such as postgresql://user@host/database")
+    if re.match(r"[^/]*://[^:/]*:[^@]*@[^?]*@", where):
+        raise Refused("the URL has an @ in its password or its database; write that one as %40")
 
 
 def _sqlite(path: Path, durable: bool, patience: float) -> Engine:

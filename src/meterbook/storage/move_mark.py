@@ -17,6 +17,9 @@ class MoveMark(Struct, frozen=True):
     state: Literal["leaving", "left", "arriving"]
     other: str  # where the other end is, with no password
 
+    def is_like(self, found: "MoveMark | None") -> bool:
+        return found is not None and (found.id, found.state) == (self.id, self.state)
+
     def in_words(self, name: str) -> str:
         if self.state == "left":
             return f"the books at {name} have moved to {self.other}; use those"
