@@ -211,7 +211,7 @@ def parents_by_child(tx: Connection, among: Collection[str]) -> dict[str, list[s
 
 
 def count_customers(tx: Connection) -> int:
-    return tx.execute(select(func.count()).select_from(customers)).scalar_one()
+    return rows.count(tx, customers)
 
 
 def unsubscribed(tx: Connection) -> list[str]:

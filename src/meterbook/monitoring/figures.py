@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection
 
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, total
@@ -29,7 +29,7 @@ from meterbook.ledger.revenue import MonthRevenue, revenue
 from meterbook.monitoring import leases
 from meterbook.monitoring.lateness.report import Lateness, lateness
 from meterbook.monitoring.lateness.strategies import Outcome, simulate_grace
-from meterbook.storage import schema
+from meterbook.storage import rows, schema
 
 T = TypeVar("T")
 
@@ -68,8 +68,7 @@ class ScheduledReport(Generic[T]):
 
 def _is_small(tx: Connection) -> bool:
     return chain.head_of(tx).events <= SMALL["events"] and all(
-        tx.execute(select(func.count()).select_from(table)).scalar_one() <= SMALL[table.name]
-        for table in (schema.customers, schema.documents)
+        rows.count(tx, table) <= SMALL[table.name] for table in (schema.customers, schema.documents)
     )
 
 

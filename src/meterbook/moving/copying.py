@@ -8,7 +8,7 @@ from sqlalchemy import Connection, select, update
 from meterbook.audit.replay import Verification
 from meterbook.audit.verify import verify
 from meterbook.core.errors import Damaged, Refused
-from meterbook.storage import move_mark, schema, whole_tables
+from meterbook.storage import move_mark, rows, schema, whole_tables
 from meterbook.storage.database import Database
 from meterbook.storage.move_mark import MoveMark
 from meterbook.storage.schema import head
@@ -34,9 +34,9 @@ def copy(source: Database, target: Database, arriving: MoveMark) -> None:
     """Rows go in order, so the number that the target has says where to go on."""
     for table in TABLES:
         with target.read() as tx:
-            done = whole_tables.count(tx, table)
-        with source.read() as original, closing(whole_tables.read(original, table, done)) as rows:
-            for batch in whole_tables.in_batches(table, rows):
+            done = rows.count(tx, table)
+        with source.read() as original, closing(whole_tables.read(original, table, done)) as rest:
+            for batch in whole_tables.in_batches(table, rest):
                 with marked(target, arriving) as tx:
                     whole_tables.append(tx, table, batch)
     with source.read() as original:

@@ -19,7 +19,7 @@ from meterbook.events.store import chain, key_index
 from meterbook.events.store.chain import Log
 from meterbook.events.store.integrity import Mismatch
 from meterbook.moving import copying
-from meterbook.storage import move_mark, schema, setup, whole_tables
+from meterbook.storage import move_mark, rows, schema, setup, whole_tables
 from meterbook.storage.database import Database, Location
 from meterbook.storage.move_mark import MoveMark
 
@@ -48,7 +48,7 @@ def move(log: Log, to: Location, on_step: Callable[[str], None]) -> Move:
                 there.decide(tx, _ARRIVAL, f"moved the books here from {arriving.other}")
                 move_mark.write(tx, None)
         with source.read() as tx:
-            events, documents = chain.head_of(tx).events, whole_tables.count(tx, schema.documents)
+            events, documents = chain.head_of(tx).events, rows.count(tx, schema.documents)
         return Move(to=target.name, events=events, documents=documents, mismatches=mismatches)
 
 

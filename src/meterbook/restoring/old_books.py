@@ -19,7 +19,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.close.cutoff import RESTORE
 from meterbook.invoicing.documents import numbering
 from meterbook.restoring import revocations
-from meterbook.storage import backup, move_mark, schema, setup
+from meterbook.storage import backup, move_mark, rows, schema, setup
 from meterbook.storage.schema import batches, decisions, documents, endpoints
 
 # What arrives and is kept outside the log's batches.
@@ -107,8 +107,7 @@ def _gaps(old: Connection, copy: Connection, now: datetime) -> Iterator[LostArri
     first_lost = bisect_left(range(chain.head_of(old).seq + 1), True, key=is_lost)
     span = select(func.min(batches.c.at), func.max(batches.c.at), func.sum(batches.c.events))
     start, end, events = old.execute(span.where(batches.c.last_seq >= first_lost)).one()
-    counts = (select(func.count()).select_from(table) for table in _KEPT_APART)
-    if any((old.scalar(count) or 0) > (copy.scalar(count) or 0) for count in counts):
+    if any(rows.count(old, table) > rows.count(copy, table) for table in _KEPT_APART):
         yield LostArrivals(last_change(copy, now), now, int(events or 0))
     elif events:
         yield LostArrivals(start, end, int(events))

@@ -23,6 +23,10 @@ def next_id(tx: Connection, table: Table) -> int:
     return int(_last_id(table).scalar(tx) or 0) + 1
 
 
+def count(tx: Connection, table: Table) -> int:
+    return tx.execute(select(func.count()).select_from(table)).scalar_one()
+
+
 def add(tx: Connection, table: Table, rows: Values) -> None:
     if rows:
         _insert(tx.dialect.name, table, tuple(rows[0])).run(tx, rows)

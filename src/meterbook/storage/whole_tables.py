@@ -4,15 +4,11 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from sqlalchemy import Boolean, Column, Connection, LargeBinary, Table, Text, func, select
+from sqlalchemy import Boolean, Column, Connection, LargeBinary, Table, Text, select
 
 Row = tuple[Any, ...]
 
 _ROWS_AT_ONCE, _BYTES_AT_ONCE = 100_000, 16 << 20
-
-
-def count(tx: Connection, table: Table) -> int:
-    return tx.execute(select(func.count()).select_from(table)).scalar_one()
 
 
 def is_empty(tx: Connection, table: Table) -> bool:

@@ -118,7 +118,7 @@ def check(tx: Connection, customers: Collection[str]) -> None:
     """Before an invoice: one that has gone, or that only seems billed, would be left off it."""
     load(tx, customers=customers)
     decided = select(func.count()).where(decisions.c.kind.in_(ADDING))
-    if tx.scalar(select(func.count()).select_from(one_offs)) != tx.scalar(decided):
+    if rows.count(tx, one_offs) != tx.scalar(decided):
         raise checked.damage("a one-off")
 
 
