@@ -89,8 +89,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     for currency, months in _due(snapshot, earlier, billed):
         for month, amount in months.items():
             sums[locks.recognizing(month), currency].accrued.append(amount)
-    kept = [accrual for accrual in locks.accruals if not _is_invoiced(accrual, snapshot)]
-    for accrual in (*kept, *unlocked_accruals(snapshot, locks)):
+    for accrual in (*_still_accrued(snapshot, locks), *unlocked_accruals(snapshot, locks)):
         sums[accrual.month, accrual.currency].accrued.append(accrual.amount)
     found, deferred = [], dict[str, Decimal]()
     for month, code in sorted(sums):
@@ -128,6 +127,11 @@ def _deferred_fees(
         for month, amount in deferral.due(fees).items() if fees else ():
             month = max(month, deferral.first_month, locks.releasing_from)
             yield month, terms.currency.code, minus(ZERO, amount)
+
+
+def _still_accrued(snapshot: Snapshot, locks: Locks) -> Iterator[Accrual]:
+    """A locked month keeps what it had accrued, until the period is invoiced."""
+    return (accrual for accrual in locks.accruals if not _is_invoiced(accrual, snapshot))
 
 
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
@@ -197,8 +201,8 @@ def _included_tax(
 
 
 def unlocked_accruals(snapshot: Snapshot, locks: Locks) -> list[Accrual]:
-    """A locked month keeps what it had accrued, so any change since is in the month after."""
-    kept = (its for its in locks.accruals if not _is_invoiced(its, snapshot))
+    """Any change in a locked month since its lock is in the first month that is not locked."""
+    kept = _still_accrued(snapshot, locks)
     every = *_open_accruals(snapshot), *(replace(n, amount=minus(ZERO, n.amount)) for n in kept)
     sums = defaultdict[Accrual, list[Decimal]](list)
     for its in every:
