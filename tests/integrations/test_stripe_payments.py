@@ -534,6 +534,7 @@ def test_nor_once_the_refund_has_failed_despite_faults_and_rivals(books, stripe,
     [
         (0, None, (0, {}, 9000)),
         (0, 300, (0, {}, 0)),
+        (0, 200, (0, {}, 0)),
         (0, 50, (0, {FIRST: 4000}, 4000)),
         (10000, None, (10000, {"CN-000002": -1000}, -1000)),
     ],

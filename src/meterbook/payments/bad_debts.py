@@ -38,9 +38,11 @@ def _set_against(
 ) -> Iterator[Invoice]:
     """What is still open of the same charges goes first, on whichever invoice it is."""
     number, credits = str(document.number), _credits(tx, document)
-    corrections = (Correction(log, tx, debt) for debt in debts)
+    if not credits:
+        return
     source = receivables.find(tx, number, log.now())
     if source.number not in debts:
+        corrections = (Correction(log, tx, debt) for debt in debts)
         if not any(_matching(credits, written_off(its)) for its in corrections):
             return
         for owed in reversed(receivables.still_open(tx, log.now(), document.customer)):
