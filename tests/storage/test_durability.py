@@ -23,6 +23,7 @@ from scenario import (
     catalog,
     drop_guard,
     first_on,
+    killed_after,
     lines,
     rewrite_last_segment,
     start,
@@ -30,23 +31,6 @@ from scenario import (
     use,
     write,
 )
-
-
-def killed_after(module, function, calls):
-    """Code that makes a process kill -9 itself once the function has returned so many times."""
-    return f"""
-import os, {module} as target
-from meterbook.ingest.files import reading, spool
-spool.CHUNK_ROWS = reading._PIECE_ROWS = 100
-real, calls = target.{function}, []
-def doomed(*arguments):
-    result = real(*arguments)
-    calls.append(result)
-    if len(calls) == {calls}:
-        os.kill(os.getpid(), 9)
-    return result
-target.{function} = doomed
-"""
 
 
 def finish(process):

@@ -15,7 +15,18 @@ from meterbook import Damaged, Refused, Unavailable
 from meterbook.moving import copying
 from meterbook.restoring import restore
 from meterbook.storage import schema, whole_tables
-from scenario import ROOT, Shop, catalog, drop_guard, long, outcomes, start, totals, use
+from scenario import (
+    ROOT,
+    Shop,
+    catalog,
+    drop_guard,
+    killed_after,
+    long,
+    outcomes,
+    start,
+    totals,
+    use,
+)
 from stripe_shop import march, stripe_fixture, sync, synced  # noqa: F401
 
 
@@ -61,20 +72,8 @@ JUNE = [("INV-000008", "0"), ("INV-000009", "77.00")]
 
 
 def killed(shop, to, function, calls):
-    """In a move, once a function has returned so many times. Rows go two at a time."""
     module, _, name = f"meterbook.storage.{function}".rpartition(".")
-    prelude = f"""
-import os, {module} as target
-from meterbook.storage import whole_tables
-whole_tables._ROWS_AT_ONCE = 2
-real, calls = target.{name}, []
-def doomed(*arguments):
-    calls.append(real(*arguments))
-    if len(calls) == {calls}:
-        os.kill(os.getpid(), 9)
-    return calls[-1]
-target.{name} = doomed
-"""
+    prelude = killed_after(module, name, calls)
     with start(shop, "move", "--to", to, prelude=prelude) as process:
         assert process.wait(120) == -signal.SIGKILL
 

@@ -187,6 +187,28 @@ def start(shop, *arguments, prelude="pass"):
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
 
 
+def killed_after(module, function, calls):
+    """Code that makes a process kill -9 itself once the function has returned so many times.
+
+    Imports and moves go in small steps, so that there is a middle to be killed in.
+    """
+    return f"""
+import os, {module} as target
+from meterbook.ingest.files import reading, spool
+from meterbook.storage import whole_tables
+spool.CHUNK_ROWS = reading._PIECE_ROWS = 100
+whole_tables._ROWS_AT_ONCE = 2
+real, calls = target.{function}, []
+def doomed(*arguments):
+    result = real(*arguments)
+    calls.append(result)
+    if len(calls) == {calls}:
+        os.kill(os.getpid(), 9)
+    return result
+target.{function} = doomed
+"""
+
+
 def rewrite_last_segment(shop, change):
     """Alter the last batch, or else the last segment, as carefully as an intruder could."""
     with shop.log.database.write() as tx:
