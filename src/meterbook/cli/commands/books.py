@@ -104,7 +104,7 @@ def move(
 ) -> Report:
     """Take the books to another database, and check the copy.
 
-    The old books take no changes from then on. If it is stopped, run it again to go on.
+    The old books take no changes from then on. If the move stops, run it again to go on.
 
     Example: meterbook move --to postgresql://meterbook@db.example.com/billing
     """
