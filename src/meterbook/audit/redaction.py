@@ -1,9 +1,8 @@
 """Takes out of a bundle whatever is not the customer's own."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -12,12 +11,10 @@ from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Meter, Price
 from meterbook.catalog.values import Filter
 from meterbook.core import codec, names
+from meterbook.core.field_sets import FieldSet
 from meterbook.core.formula import field_name, field_path, field_value
-from meterbook.ingest.files.columns import folded
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.metering.readings import results_of
-
-_Paths = frozenset[tuple[str, ...]]
 
 
 class Redactor:
@@ -34,11 +31,12 @@ class Redactor:
             if terms
         )
         meters = [meter for terms in every for meter in terms.meters.values()]
-        self._paths = {
-            meter.event: _paths(
-                definition for definition in meters if definition.event == meter.event
+        self._read = {
+            kind: FieldSet(
+                (name for meter in meters if meter.event == kind for name in meter.fields),
+                any_spelling=True,
             )
-            for meter in meters
+            for kind in {meter.event for meter in meters}
         }
         self._chosen_by = {
             name: ".".join(field_path(name))
@@ -102,7 +100,7 @@ class Redactor:
 
     def data(self, kind: str, data: str, metered: Mapping[str, str]) -> str:
         """Just the fields that the meters read. Others may be the seller's own, such as a cost."""
-        kept = _only(codec.decode_exact(data), self._paths[kind])
+        kept = self._read[kind].only(codec.decode_exact(data))
         kept = {key: kept[key] for key in kept if key not in self._own_fields} | dict(metered)
         for name, header in self._chosen_by.items():
             if (value := field_value(kept, header)) is not None:
@@ -165,25 +163,3 @@ class Redactor:
 
 
 _comparable = lru_cache(maxsize=10_000)(names.comparable)
-
-
-def _paths(meters: Iterable[Meter]) -> _Paths:
-    nested = [field_path(name) for meter in meters for name in meter.fields]
-    return frozenset(
-        tuple(map(folded, path)) for keys in nested for path in (keys, [".".join(keys)])
-    )
-
-
-def _only(data: dict[str, Any], paths: _Paths) -> dict[str, Any]:
-    kept = {}
-    for key, value in data.items():
-        if inner := _below(paths, key):
-            kept[key] = (
-                _only(value, inner) if () not in inner and isinstance(value, dict) else value
-            )
-    return kept
-
-
-@lru_cache(maxsize=10_000)
-def _below(paths: _Paths, key: str) -> _Paths:
-    return frozenset(path[1:] for path in paths if path[0] == folded(key))
