@@ -1,4 +1,4 @@
-"""Writes a file that must be whole or absent, and that replaces nothing."""
+"""Writes a file that must be whole or absent."""
 
 import os
 from collections.abc import Iterator
@@ -30,3 +30,19 @@ def new_file(path: Path) -> Iterator[Path]:
                 raise Refused(f"there is no room for {path} on its disk") from error
             raise
         partial.rename(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """It replaces any file that is there. Readers of a folder pass over names with a dot."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)

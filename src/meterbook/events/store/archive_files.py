@@ -1,8 +1,10 @@
-"""The stream's archive: files on a disk or S3, which Flink writes and the books only read."""
+"""Files of events outside the database, on a disk or S3, such as the stream's archive."""
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow import fs
 
 from meterbook.core.errors import Unavailable
+from meterbook.core.runtime.new_files import write_whole
 
 _S3 = "s3://"
 
@@ -34,6 +37,38 @@ def fetch(root: str, name: str) -> pa.Buffer | None:
         return None
     except OSError as error:
         raise Unavailable(f"the archive at {root} cannot be read: {error}") from None
+
+
+def write(root: str, name: str, content: bytes) -> None:
+    """Whole or not at all, and durably. It replaces a file of that name."""
+    files, folder = file_system(root)
+    try:
+        if root.startswith(_S3):
+            with files.open_output_stream(f"{folder}/{name}", compression=None) as file:
+                file.write(content)
+        else:
+            write_whole(Path(folder, name), content)
+    except OSError as error:
+        raise Unavailable(f"{root}/{name} cannot be written: {error}") from None
+
+
+def names_in(root: str, within: str) -> list[str]:
+    """Of the files in a folder, which need not exist."""
+    files, folder = file_system(root)
+    selector = fs.FileSelector(f"{folder}/{within}".rstrip("/"), allow_not_found=True)
+    try:
+        return sorted(found.base_name for found in files.get_file_info(selector) if found.is_file)
+    except OSError as error:
+        raise Unavailable(f"{root}/{within} cannot be listed: {error}") from None
+
+
+def remove(root: str, name: str) -> None:
+    files, folder = file_system(root)
+    try:
+        with suppress(FileNotFoundError):
+            files.delete_file(f"{folder}/{name}")
+    except OSError as error:
+        raise Unavailable(f"{root}/{name} cannot be deleted: {error}") from None
 
 
 def messages_in(parquet: pa.Buffer, columns: Sequence[str] | None = None) -> pa.Table:
