@@ -164,7 +164,7 @@ class Cli:
         result = typer.testing.CliRunner().invoke(
             app, shlex.split(line), stdin, self.env, catch_exceptions=False
         )
-        assert result.exit_code == status, result.output
+        assert result.exit_code in ((0, 1) if status is None else (status,)), result.output
         return result
 
     def json(self, line, status=0, stdin=None):
@@ -199,8 +199,8 @@ from meterbook.storage import whole_tables
 spool.CHUNK_ROWS = reading._PIECE_ROWS = 100
 whole_tables._ROWS_AT_ONCE = 2
 real, calls = target.{function}, []
-def doomed(*arguments):
-    result = real(*arguments)
+def doomed(*arguments, **named):
+    result = real(*arguments, **named)
     calls.append(result)
     if len(calls) == {calls}:
         os.kill(os.getpid(), 9)

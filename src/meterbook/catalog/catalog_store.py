@@ -3,7 +3,7 @@
 from typing import Any
 
 import tomli_w
-from sqlalchemy import Connection, func, insert, select
+from sqlalchemy import Connection, func, insert, select, update
 
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.parse import parse_toml
@@ -14,6 +14,7 @@ from meterbook.storage import checked
 from meterbook.storage.schema import (
     catalogs,
     decisions,
+    head,
 )
 
 # The decisions that each add a version of the catalog.
@@ -63,3 +64,10 @@ def add_catalog(tx: Connection, catalog: Catalog, tables: dict[str, Any], seq: i
     numbered = {"version": catalog_version(tx) + 1, **row}
     card_store.save(tx, catalog.rate_cards.values())
     tx.execute(insert(catalogs), checked.with_checksum(catalogs, numbered))
+    if catalog.events or tx.scalar(select(head.c.trimming)):
+        tx.execute(update(head), {"trimming": seq})
+
+
+def every_version(tx: Connection) -> list[Catalog]:
+    """Without their rate cards' rows, and the oldest first."""
+    return checked.load(tx, catalogs, Catalog)

@@ -98,6 +98,13 @@ class Streaming(Struct, frozen=True):
     keep_keys: timedelta | None = None  # None is for ever
 
 
+class FieldRule(Struct, frozen=True):
+    """Which fields of a type's events are stored. It has one of the two."""
+
+    keep: tuple[str, ...] | None = None  # beside those that meters read
+    drop: tuple[str, ...] = ()
+
+
 class SyncRule(Struct, frozen=True):
     collection: Collection = "send_invoice"
 
@@ -375,6 +382,7 @@ class Catalog(Struct, frozen=True, dict=True):
     tax_rates: dict[str, NamedRate] = {}
     default_tax: TaxSetting | None = None  # for customers who have none of their own
     account_codes: dict[str, str] = {}  # in the seller's own ledger, by our account's name
+    events: dict[str, FieldRule] = {}  # by type
 
     @cached_property
     def has_manual_issue(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from msgspec.structs import astuple, replace
 
 from meterbook.catalog import values
+from meterbook.catalog.field_rules import read_field_rules
 from meterbook.catalog.meters import read_meters
 from meterbook.catalog.model import (
     STATEMENTS,
@@ -79,6 +80,7 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
         sync=_read_sync(root.table("sync")),
         stripe_customer_keys=_read_compat(root.table("compat")),
         meters=meters,
+        events=read_field_rules(root.named_tables("events"), meters),
         rate_cards={name: read.card for name, read in cards.items()},
         plans=plans,
         limits=limits,

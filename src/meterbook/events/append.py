@@ -22,6 +22,7 @@ from meterbook.events.deduplication.deduplicator import Counts, Deduplicator, De
 from meterbook.events.deduplication.versions import Versions
 from meterbook.events.event import ARRIVAL, INCOMING, STORED, Reject
 from meterbook.events.store import chain, key_index, recent, segment_files, segments
+from meterbook.events.trimming import trimming_of
 from meterbook.storage import rows
 from meterbook.storage.schema import revisions
 
@@ -59,7 +60,7 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         return Appended({}, batch, STORED.empty_table())
     tx = logs[0]
     last = chain.head_of(tx)
-    if (last if tx is logs[-1] else chain.head_of(logs[-1])).archived:
+    if (head := last if tx is logs[-1] else chain.head_of(logs[-1])).archived:
         archived_keys.index_rivals(logs, batch, mode)
     # A repeat leaves a gap in the seqs. They only have to grow.
     seqs = pa.arange(last.seq + 1, last.seq + 1 + batch.num_rows)
@@ -68,6 +69,9 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         whose = attribute(logs, vendor_ids.with_ids(batch, renamed), mode.correction)
     mode = replace(mode, carried=whose.by_any_name(mode.carried))
     batch = keys.with_full_keys(whose.batch, logs).append_column("seq", seqs)
+    # Fingerprints stay those of the whole events, so a repeat is known whatever it would lose now.
+    if trimming := trimming_of(logs[-1], head):
+        batch = trimming.events(batch)
     unowned = {last.seq + 1 + at: reason for at, reason in whose.ambiguous.items()}
 
     offered = keys.claims_of(batch)
@@ -75,7 +79,8 @@ def append(logs: Sequence[Connection], batch: pa.Table, now: datetime, mode: Mod
         key: (seq, mark) for log in logs for key, seq, mark in key_index.find(log, offered["key"])
     }
     doubtful = _doubtful(batch, offered, list(known))
-    deduplicator = Deduplicator(known, Versions(logs), mode, cache(partial(_metered, logs[-1])))
+    versions = Versions(logs, trimming.data if trimming else None)
+    deduplicator = Deduplicator(known, versions, mode, cache(partial(_metered, logs[-1])))
     if unowned:
         doubtful = pc.unique(pa.chunked_array([doubtful, pa.array(list(unowned), pa.int64())]))
     events = _delivered(batch, doubtful)

@@ -15,6 +15,8 @@ from meterbook.events.deduplication.deduplicator import Delivered
 from meterbook.events.deduplication.versions import Version
 from meterbook.events.event import Reject, canonical_form, fingerprint_of
 from meterbook.events.store import chain
+from meterbook.events.trimmed_rejects import trimmed
+from meterbook.events.trimming import trimming_of
 from meterbook.storage import rows
 from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions, voided_imports
 
@@ -58,7 +60,9 @@ class KeptConflict(Struct, frozen=True):
 
 def keep_rejects(tx: Connection, found: Sequence[Reject], import_id: int, now: datetime) -> None:
     if found:
-        arrival = {"import_id": import_id, "seq": chain.head_of(tx).seq, "ingested_at": now}
+        if trimming := trimming_of(tx, head := chain.head_of(tx)):
+            found = [trimmed(reject, trimming) for reject in found]
+        arrival = {"import_id": import_id, "seq": head.seq, "ingested_at": now}
         rows.add_numbered(
             tx, rejects, [msgspec.structs.asdict(reject) | arrival for reject in found]
         )

@@ -1,6 +1,6 @@
 """Backfills: events that wait outside the log, with no keys claimed, until a person decides."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Literal
 
@@ -10,6 +10,7 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
 from meterbook.events.store import segment_files
+from meterbook.events.trimming import trimming_of
 from meterbook.storage import rows
 from meterbook.storage.schema import backfills, staged
 
@@ -49,6 +50,8 @@ def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
     if not check_open(tx, name):
         rows.add(tx, backfills, [{"name": name, "state": "staged", "opened_at": now}])
     if events.num_rows:
+        if trimming := trimming_of(tx):
+            events = trimming.events(events)
         batch = {
             "backfill": name,
             "events": events.num_rows,
@@ -66,6 +69,15 @@ def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
         if "extensions" not in batch.column_names:  # it was staged in format 0001
             batch = batch.append_column("extensions", pa.nulls(batch.num_rows, pa.string()))
         yield batch
+
+
+def rewrite(tx: Connection, change: Callable[[pa.Table], pa.Table]) -> None:
+    """Of every backfill. `change` gives the same table if it changes nothing."""
+    for batch_id in tx.scalars(select(staged.c.id)).all():
+        row = staged.c.id == batch_id
+        batch = segment_files.from_parquet(tx.execute(select(staged).where(row)).one().parquet)
+        if (new := change(batch)) is not batch:
+            tx.execute(update(staged).where(row), {"parquet": segment_files.to_parquet(new)})
 
 
 def first_events(tx: Connection, name: str, count: int) -> pa.Table | None:

@@ -23,6 +23,7 @@ _NAMES = {
     schema.one_offs: "one-off {id}",
     schema.payments: "payment {id}",
     schema.reviews: "review {id}",
+    schema.erasures: "the erasure at seq {seq}",
 }
 CHANGED = "its record is not the one that was written"
 

@@ -74,6 +74,8 @@ head = Table(
     *_optional(archived=Boolean),  # whether there is any row in `archived_batches`
     *_optional(recent_keys=BigInteger, keys_moved_through=LargeBinary),
     *_optional(move=Text),  # see `storage.move_mark`
+    *_optional(trimming=BigInteger),  # the seq of the last change to what arriving events lose
+    *_optional(deleted=BigInteger),  # how many of the events a retention period has deleted
 )
 
 batches = Table(
@@ -136,6 +138,7 @@ segments = Table(
     *_required(first_seq=BigInteger, last_seq=BigInteger, first_at=BigInteger, last_at=BigInteger),
     *_required(first_customer=Text, last_customer=Text),
     *_optional(run=BigInteger),  # the compaction that sorted it
+    *_optional(place=Text),  # its file's path or address, if that is not in `segment_files`
     Index("segments_live", "live", "last_seq"),
 )
 
@@ -155,6 +158,7 @@ archived_batches = Table(
     metadata,
     _id("last_seq"),
     *_required(total=BigInteger, body=Text),  # `total` counts the events of all so far
+    *_optional(digest=Text),  # in place of the batch's, once an erasure has rewritten its files
 )
 
 # Runs of such batches, or of lower groups, whose summaries have been merged.
@@ -190,6 +194,8 @@ revisions = Table(
 )
 
 voided_imports = Table("voided_imports", metadata, _id("import_id"), *_required(seq=BigInteger))
+
+erasures = Table("erasures", metadata, _id("seq"), *_required(body=Text), _checksum())
 
 imports = Table(
     "imports",

@@ -27,8 +27,8 @@ class Attributed(Struct, frozen=True):
         """A file knows its rows by the names that it gave them."""
         if not (carried and self.called):
             return carried
-        return lambda customer, kind, at, data: any(
-            carried(name, kind, at, data) for name in (customer, *self.called.get(customer, ()))
+        return lambda customer, *row: any(
+            carried(name, *row) for name in (customer, *self.called.get(customer, ()))
         )
 
 

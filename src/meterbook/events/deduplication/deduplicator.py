@@ -67,8 +67,9 @@ class Delivered(Struct, gc=False):
 
 # The seq and fingerprint of the first version of the event that owns a key.
 Claim = tuple[int, int]
-# Whether the file being imported has a row with this customer, type, time and data.
-Carried = Callable[[str, str, int, str], bool]
+# Whether the file being imported has a row with this customer, type, time and data, or with the
+# content that this id was made from.
+Carried = Callable[[str, str, int, str, str], bool]
 
 
 class Mode(Struct, frozen=True):
@@ -220,7 +221,7 @@ class Deduplicator:
             if len(rivals) > 1:
                 rivals = [version for version in rivals if not version.voided]
             # A row cannot be the revision of an event that its own file still lists.
-            if all(self._mode.carried(*row.moment, version.data) for version in rivals):
+            if all(self._mode.carried(*row.moment, its.data, its.id) for its in rivals):
                 return []
         return rivals
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -35,13 +35,17 @@ class Version(Struct, gc=False):
     first_at: int
     first_data: str
     accepted_at: int
+    id: str = ""
 
 
 class Versions:
     """Reads one or more logs as if they were one, the way a dry run needs."""
 
-    def __init__(self, logs: Sequence[Connection]) -> None:
-        self._logs = logs
+    def __init__(
+        self, logs: Sequence[Connection], trimmed: Callable[[str, str, str], str] | None = None
+    ) -> None:
+        """`trimmed` gives a customer's data of some type as it would be stored now."""
+        self._logs, self._trimmed = logs, trimmed
         self._known: dict[int, Version] = {}
 
     def get(self, origin: int, customer: str) -> Version:
@@ -71,12 +75,13 @@ class Versions:
         stored = dict(self._stored({*origins, *filter(None, corrections.values())}, customers))
         for origin in origins:
             seq = corrections.get(origin) or origin
-            at, data, _, import_id, backfill = stored[seq]
+            at, data, _, import_id, backfill, name = stored[seq]
             is_void = import_id in voided or any(
                 revision.import_id is None and revision.seq > seq
                 for revision in history.get(origin, ())
             )
-            self.put(Version(origin, at, data, import_id, backfill, is_void, *stored[origin][:3]))
+            first = *stored[origin][:3], name
+            self.put(Version(origin, at, data, import_id, backfill, is_void, *first))
 
     def maybe_voided(self, origins: Collection[int]) -> set[int]:
         """Those of the events that a void may have reached, found without reading any."""
@@ -116,7 +121,7 @@ class Versions:
     def _stored(self, seqs: set[int], customers: Collection[str]) -> Iterator[tuple[int, Any]]:
         ordered = sorted(seqs)
         scope = Scope(dict.fromkeys(customers, ALWAYS), after=ordered[0] - 1, through=ordered[-1])
-        columns = ["occurred_at", "data", "ingested_at", "import_id", "backfill"]
+        columns = ["occurred_at", "data", "ingested_at", "import_id", "backfill", "id"]
         sieve, wanted = segments.Sieve(scope, columns), pa.array(ordered, pa.int64())
 
         def candidates() -> Iterator[pa.Table]:
@@ -129,8 +134,11 @@ class Versions:
 
         for events in candidates():
             events = events.filter(pc.is_in(events["seq"], wanted))
-            values = zip(*(events[name].to_pylist() for name in columns), strict=True)
-            yield from zip(events["seq"].to_pylist(), values, strict=True)
+            found = events.to_pydict()
+            if self._trimmed:
+                found["data"] = map(self._trimmed, found["customer"], found["type"], found["data"])
+            values = zip(*(found[name] for name in columns), strict=True)
+            yield from zip(found["seq"], values, strict=True)
 
 
 def _archived(

@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
-from sqlalchemy import Connection, desc, select, update
+from sqlalchemy import Connection, desc, func, select, update
 
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
@@ -82,7 +82,8 @@ def record(tx: Connection, batch: ArchivedBatch) -> None:
 
 def listed(tx: Connection, *conditions: Any) -> list[ArchivedBatch]:
     table = archived_batches.c
-    query = select(table.last_seq, table.body, batches.c.digest).where(*conditions)
+    in_force = func.coalesce(table.digest, batches.c.digest)
+    query = select(table.last_seq, table.body, in_force).where(*conditions)
     query = query.outerjoin(batches, batches.c.last_seq == table.last_seq).order_by(table.last_seq)
     found = []
     for last_seq, body, digest in tx.execute(query):

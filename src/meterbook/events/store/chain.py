@@ -16,7 +16,9 @@ from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import batches, decisions, head
 
 _READ_HEAD = Prepared(
-    select(*head.c["seq", "checksum", "events", "watches_spend", "unsealed", "archived"])
+    select(
+        *head.c["seq", "checksum", "events", "watches_spend", "unsealed", "archived", "trimming"]
+    )
 )
 _AFTER_DECISION = Prepared(update(head), ["seq", "checksum"])
 _AFTER_BATCH = Prepared(update(head), ["seq", "checksum", "events", "unsealed"])
@@ -31,6 +33,7 @@ class Head(Struct, frozen=True):
     watches_spend: bool | None = None
     unsealed: int | None = None  # how many of the events are in no segment yet
     archived: bool | None = None  # whether some are in the stream's archive
+    trimming: int | None = None  # the last change to what arriving events lose, if any ever did
 
 
 class Decision(Struct, frozen=True):

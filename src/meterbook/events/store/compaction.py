@@ -6,13 +6,13 @@ from datetime import timedelta
 
 import pyarrow as pa
 from msgspec import Struct
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import delete, func, select
 
-from meterbook.core.errors import Damaged, Refused
+from meterbook.core.errors import Damaged
 from meterbook.core.instants import from_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, gathered
 from meterbook.events.event import STORED
-from meterbook.events.store import key_index, segment_files, segments
+from meterbook.events.store import key_index, rewritten, segment_files, segments
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
@@ -41,7 +41,8 @@ def compact(log: Log) -> Compaction:
     with log.database.write() as tx:
         segments.seal(tx, log.now())
     with log.database.read() as tx:
-        live = segments.pin(tx, Scope())
+        live, began = segments.pin(tx, Scope()), rewritten.last_rewrite(tx)
+    live = [segment for segment in live if not segment.place]
     old = [segment for segment in live if segment.run is None]
     if not old:
         return Compaction(0, 0, 0, deleted)
@@ -55,10 +56,12 @@ def compact(log: Log) -> Compaction:
         for part in _in_order(events):
             packed = segment_files.pack(part)
             with log.database.write() as tx:
-                new += segments.store(tx, packed, log.now(), run)
+                rewritten.refuse_if_rewritten(tx, began)
+                new += segments.store(tx, packed, log.now(), run, live=False)
         if _tally(log, events.session, _listed(log, new)) != expected:
             raise Damaged("a compaction did not write what it read; the log is unchanged")
-    _swap(log, [segment.id for segment in old], new)
+    with log.database.write() as tx:
+        segments.swap(tx, [segment.id for segment in old], new, log.now())
     return Compaction(expected[0], len(old), len(new), deleted)
 
 
@@ -116,22 +119,12 @@ def _tally(log: Log, session: DuckDBSession, wanted: Sequence[Segment]) -> tuple
     return count, total
 
 
-def _swap(log: Log, old: Sequence[int], new: Sequence[int]) -> None:
-    table = schema.segments
-    with log.database.write() as tx:
-        for ids, live in ((old, False), (new, True)):
-            for part in rows.in_parts(ids):
-                flip = update(table).where(table.c.id.in_(part), table.c.live != live)
-                if tx.execute(flip, {"live": live, "changed_at": log.now()}).rowcount != len(part):
-                    raise Refused("another compaction got there first; the log is unchanged")
-        segments.check_complete(tx)
-
-
 def _delete_replaced(log: Log) -> int:
     table = schema.segments
     # The highest id stays, so that no id is ever given out twice.
     newest = select(func.max(table.c.id)).scalar_subquery()
     stale = ~table.c.live & (table.c.changed_at <= log.now() - KEPT_FOR) & (table.c.id < newest)
+    stale &= table.c.place.is_(None)  # or nothing would know of a file that is yet to be deleted
     deleted = 0
     while True:
         with log.database.write() as tx:

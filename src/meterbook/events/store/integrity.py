@@ -1,6 +1,5 @@
 """Checks the stored log against its chain of checksums, and says where it differs."""
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -20,12 +19,15 @@ from meterbook.events.store import (
     key_index,
     outlines,
     recent,
+    rewritten,
     segment_files,
     segments,
 )
+from meterbook.events.store.rewritten import Digested
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
-from meterbook.events.store.sorting import sorter
+from meterbook.events.store.sorting import InSeqOrder, sorter
+from meterbook.events.trimming import trimming_of
 from meterbook.storage import backup, schema
 from meterbook.storage.database import Database
 
@@ -58,18 +60,27 @@ def check(database: Database, with_archive: bool = True) -> Integrity:
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
         pinned, unsealed = segments.pin(tx, Scope()), list(recent.batches(tx, 0))
-        in_archive = set(tx.scalars(select(schema.archived_batches.c.last_seq)))
+        archive = tx.execute(select(*schema.archived_batches.c["last_seq", "digest"]))
+        in_archive = {row.last_seq: row.digest for row in archive}
+        try:
+            changed, in_books = rewritten.in_force(tx), rewritten.digests(tx)
+        except Damaged as error:
+            return Integrity(last.events, [Mismatch("the history", str(error))], {})
     listed = _listed_batches(decisions)
     entries = {row.last_seq: row for row in batches if row.last_seq not in listed}
     entries |= {row.seq: row for row in decisions}
-    found = [*_broken_links(entries, last), *_changed_records(batches, listed)]
+    found = [*_broken_links(entries, last, changed.decisions), *_changed_records(batches, listed)]
+    found += (
+        Mismatch(f"the archived batch up to seq {seq}", "its record was changed")
+        for seq, digest in in_archive.items()
+        if digest != changed.archived.get(seq)
+    )
     with sorter(STORED) as events:
         events.add(_readable(database, pinned, found))
         events.add([recent.table_of([event for _, its in unsealed for event in its or ()])])
         corrections = events.session.execute(
             "SELECT seq, corrects FROM events WHERE corrects > 0"
         ).fetchall()
-        in_books = [batch for batch in batches if batch.last_seq not in in_archive]
         found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), in_books)
     for batch in batches if with_archive else ():
         found += _changed_in_archive(database, batch) if batch.last_seq in in_archive else ()
@@ -78,15 +89,15 @@ def check(database: Database, with_archive: bool = True) -> Integrity:
     return Integrity(last.events, found, checksums)
 
 
-def _broken_links(entries: dict[int, Any], last: chain.Head) -> Iterator[Mismatch]:
+def _broken_links(
+    entries: dict[int, Any], last: chain.Head, changed: dict[int, str]
+) -> Iterator[Mismatch]:
     checksum, seq = "", 0
     for seq, entry in sorted(entries.items()):
-        row = entry._asdict()
-        stored = row.pop("checksum")
-        if codec.checksum(checksum, row) != stored:
+        if not rewritten.is_linked(checksum, row := entry._asdict(), changed):
             where = f"decision {seq}" if "kind" in row else _batch_name(entry)
             yield Mismatch(where, "its record was changed, or the entry before it is missing")
-        checksum = stored
+        checksum = entry.checksum
     if (seq, checksum) != (last.seq, last.checksum):
         yield Mismatch(f"the log after seq {seq}", f"it should go on to seq {last.seq}")
 
@@ -98,6 +109,21 @@ def _listed_batches(decisions: Sequence[Any]) -> dict[int, str]:
     """
     details = (codec.decode(row.detail, dict) for row in decisions if row.kind == "archive.import")
     return {seq: checksum for detail in details for seq, checksum in detail["batches"]}
+
+
+def checksum_before(tx: Connection, seq: int) -> str:
+    """The chain's value before a decision."""
+    decisions, batches = schema.decisions.c, schema.batches.c
+    imported = tx.execute(select(schema.decisions).where(decisions.kind == "archive.import")).all()
+    listed, ends = _listed_batches(imported), [(0, "")]
+    for place, checksum in (
+        (decisions.seq, decisions.checksum),
+        (batches.last_seq, batches.checksum),
+    ):
+        earlier = select(place, checksum).where(place < seq).order_by(place.desc())
+        found = tx.execute(earlier.limit(len(listed) + 1))
+        ends += ((at, its) for at, its in found if listed.get(at) != its)
+    return max(ends)[1]
 
 
 def _changed_records(batches: Sequence[Any], listed: dict[int, str]) -> Iterator[Mismatch]:
@@ -130,21 +156,19 @@ def _readable(
 
 
 def _changed_batches(
-    database: Database, reader: Iterator[pa.Table], batches: Sequence[Any]
+    database: Database, reader: Iterator[pa.Table], batches: Sequence[Digested]
 ) -> Iterator[Mismatch]:
-    waiting = STORED.empty_table()
+    in_order = InSeqOrder(reader)
     for batch in batches:
-        while not waiting.num_rows or waiting["seq"][-1].as_py() <= batch.last_seq:
-            if (more := next(reader, None)) is None:
-                break
-            waiting = pa.concat_tables([waiting, more])
-        end = bisect_right(waiting["seq"], batch.last_seq, key=lambda seq: seq.as_py())
-        events, waiting = waiting.slice(0, end), waiting.slice(end)
-        if (events.num_rows, segment_files.digest_of(events)) != (batch.events, batch.digest):
+        if not matches(events := in_order.through(batch.last_seq), batch):
             with database.read() as tx:
                 yield from _located(tx, batch, events)
-    if extra := waiting.num_rows + sum(more.num_rows for more in reader):
+    if extra := in_order.count_rest():
         yield Mismatch("the end of the log", f"{extra:,} stored events belong to no batch")
+
+
+def matches(events: pa.Table, batch: Digested) -> bool:
+    return (events.num_rows, segment_files.digest_of(events)) == (batch.events, batch.digest)
 
 
 def _changed_in_archive(database: Database, row: Any) -> Iterator[Mismatch]:
@@ -172,7 +196,11 @@ def _located(tx: Connection, batch: Any, events: pa.Table) -> Iterator[Mismatch]
         problem = f"it had {batch.events:,} events and now has {events.num_rows:,}"
     yield Mismatch(f"{_batch_name(batch)}, from {files}", problem)
     firsts = events.filter(pc.is_null(events["corrects"])).select(STORED.names[:7]).to_pylist()
-    suspects = (event for event in firsts if not _is_as_claimed(tx, event))
+    # An event that has lost fields has the fingerprint of what was sent, so it cannot be judged.
+    trimming = trimming_of(tx)
+    names, types = (trimming.erased, trimming.rules) if trimming else ({}, {})
+    whole = (its for its in firsts if its["customer"] not in names and its["type"] not in types)
+    suspects = (event for event in whole if not _is_as_claimed(tx, event))
     for event, _ in zip(suspects, range(_MOST_NAMED), strict=False):
         where = f"event {event['id']} of {event['customer']} (seq {event['seq']})"
         yield Mismatch(where, "it is not the event that was accepted")

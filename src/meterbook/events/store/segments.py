@@ -12,20 +12,21 @@ from msgspec.structs import asdict
 from sqlalchemy import Connection, desc, func, select, update
 from xxhash import xxh3_128_hexdigest
 
-from meterbook.core.errors import Damaged
-from meterbook.events.store import archived, batch_groups, recent
+from meterbook.core.errors import Damaged, Refused, Unavailable
+from meterbook.events.store import archive_files, archived, batch_groups, recent
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.segment_files import Packed, Ranges, from_parquet, pack
 from meterbook.storage import rows
 from meterbook.storage.prepared import Prepared
 from meterbook.storage.schema import archived_batches, head, recent_batches, segment_files, segments
 
+OVERTAKEN = "a compaction got there first, and the log is unchanged; try again"
 _COUNTS = Prepared(
     select(
         select(func.sum(segments.c.events)).where(segments.c.live).scalar_subquery(),
         select(func.sum(recent_batches.c.events)).scalar_subquery(),
         select(archived_batches.c.total).order_by(desc("last_seq")).limit(1).scalar_subquery(),
-        head.c.events,
+        head.c.events - func.coalesce(head.c.deleted, 0),
     )
 )
 
@@ -35,16 +36,21 @@ class Segment(Ranges, frozen=True):
     size: int
     digest: str
     run: int | None
+    place: str | None
 
 
 def store(
-    tx: Connection, packed: Sequence[Packed], now: datetime, run: int | None = None
+    tx: Connection,
+    packed: Sequence[Packed],
+    now: datetime,
+    run: int | None = None,
+    live: bool = True,
 ) -> list[int]:
-    """Store the files. Those of a compaction run stay hidden until it swaps them in."""
+    """Those that are not `live` stay hidden until they are swapped in."""
     first = rows.next_id(tx, segments)
     for number, (ranges, parquet) in enumerate(packed, first):
         file = {"id": number, "size": len(parquet), "digest": xxh3_128_hexdigest(parquet)}
-        state = {"live": run is None, "changed_at": now, "run": run}
+        state = {"live": live, "changed_at": now, "run": run}
         rows.add(tx, segments, [{**asdict(ranges), **file, **state}])
         rows.add(tx, segment_files, [{"id": number, "parquet": parquet}])
     return list(range(first, first + len(packed)))
@@ -54,6 +60,15 @@ def seal(tx: Connection, now: datetime) -> None:
     """Make a segment of the recent batches."""
     store(tx, pack(recent.take_all(tx)), now)
     tx.execute(update(head), {"unsealed": 0})
+
+
+def swap(tx: Connection, old: Sequence[int], new: Sequence[int], now: datetime) -> None:
+    for ids, live in ((old, False), (new, True)):
+        for part in rows.in_parts(ids):
+            flip = update(segments).where(segments.c.id.in_(part), segments.c.live != live)
+            if tx.execute(flip, {"live": live, "changed_at": now}).rowcount != len(part):
+                raise Refused(OVERTAKEN)
+    check_complete(tx)
 
 
 def listed(tx: Connection, *conditions: Any) -> list[Segment]:
@@ -95,10 +110,19 @@ def check_complete(tx: Connection) -> bool:
 
 
 def fetch(tx: Connection, segment: Segment) -> bytes:
-    parquet = tx.scalar(select(segment_files.c.parquet).where(segment_files.c.id == segment.id))
-    if parquet is None:
-        raise Damaged(f"segment {segment.id} of the log is missing; run `meterbook verify`")
-    return bytes(parquet)
+    query = select(segment_files.c.parquet).where(segment_files.c.id == segment.id)
+    if not segment.place and (parquet := tx.scalar(query)) is not None:
+        return bytes(parquet)
+    # Its file may have been moved or erased since it was pinned.
+    live, place = tx.execute(
+        select(segments.c.live, segments.c.place).where(segments.c.id == segment.id)
+    ).first() or (False, None)
+    if place and (parquet := archive_files.fetch(*place.rsplit("/", 1))) is not None:
+        return bytes(parquet)
+    if not live:
+        raise Unavailable("the log was rewritten while this was reading it; try again")
+    what = f"{place}, which is segment" if place else "segment"
+    raise Damaged(f"{what} {segment.id} of the log is missing; run `meterbook verify`")
 
 
 def is_intact(segment: Segment, parquet: bytes) -> bool:

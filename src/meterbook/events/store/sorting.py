@@ -1,5 +1,6 @@
 """Sorts more events than fit in memory, however large each one is."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from tempfile import TemporaryFile
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from meterbook.core.runtime import temporary
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load, streamed
-from meterbook.events.event import texts_of, with_column
+from meterbook.events.event import STORED, texts_of, with_column
 
 # DuckDB holds thousands of rows at once, whatever their size, so longer data waits in a file.
 _LONGEST_SORTED = 2_000
@@ -67,6 +68,26 @@ class Sorter:
         long_data = texts_of(list(map(read, starts.to_pylist(), sizes.to_pylist())))
         data = pc.if_else(pc.is_valid(starts), long_data, events["data"])
         return with_column(events.select(self._schema.names), "data", data)
+
+
+class InSeqOrder:
+    """Hands out events that come in seq order, up to one seq after another."""
+
+    def __init__(self, parts: Iterator[pa.Table]) -> None:
+        self._parts, self._waiting = parts, STORED.empty_table()
+
+    def through(self, seq: int) -> pa.Table:
+        waiting = self._waiting
+        while not waiting.num_rows or waiting["seq"][-1].as_py() <= seq:
+            if (more := next(self._parts, None)) is None:
+                break
+            waiting = pa.concat_tables([waiting, more])
+        end = bisect_right(waiting["seq"], seq, key=lambda found: found.as_py())
+        self._waiting = waiting.slice(end)
+        return waiting.slice(0, end)
+
+    def count_rest(self) -> int:
+        return len(self._waiting) + sum(map(len, self._parts))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Ids for rows that have none: the row's content, and its number among identical rows."""
 
+import re
 import sqlite3
 from hashlib import blake2b
 
@@ -25,9 +26,11 @@ class ContentIds:
         ).fetchone()
         return f"{digest.hex()}-{number}"
 
-    def has(self, file: int, customer: str, kind: str, occurred_at: int, data: str) -> bool:
-        row = file, _digest(customer, kind, occurred_at, data)
-        query = "SELECT 1 FROM seen WHERE file = ? AND digest = ?"
+    def has(self, file: int, customer: str, kind: str, at: int, data: str, event_id: str) -> bool:
+        """A stored event may have lost fields. Its id then still tells what its row was."""
+        by_id = re.fullmatch(r"([0-9a-f]{28})-[0-9]+", event_id)
+        row = file, _digest(customer, kind, at, data), by_id and bytes.fromhex(by_id[1])
+        query = "SELECT 1 FROM seen WHERE file = ? AND digest IN (?, ?)"
         return self._counts.execute(query, row).fetchone() is not None
 
     def close(self) -> None:

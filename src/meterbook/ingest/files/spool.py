@@ -114,5 +114,5 @@ class SpooledFile:
     def content_id(self, customer: str, kind: str, occurred_at: int, data: str) -> str:
         return self._spool.content_ids.next_id(self._number, customer, kind, occurred_at, data)
 
-    def carries(self, customer: str, kind: str, occurred_at: int, data: str) -> bool:
-        return self._spool.content_ids.has(self._number, customer, kind, occurred_at, data)
+    def carries(self, customer: str, kind: str, at: int, data: str, event_id: str) -> bool:
+        return self._spool.content_ids.has(self._number, customer, kind, at, data, event_id)

@@ -8,9 +8,10 @@ from meterbook.core.errors import Refused
 from meterbook.events import sources
 from meterbook.events.deduplication import archived_keys
 from meterbook.events.deduplication.deduplicator import Counts
-from meterbook.events.store import chain
+from meterbook.events.store import chain, rewritten
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
+from meterbook.events.trimming import trimming_of
 from meterbook.integrations.flink import announcing, commits
 from meterbook.integrations.flink.commits import Commit
 from meterbook.integrations.flink.intake import Intake
@@ -43,7 +44,7 @@ class Follower:
         self._log, self._streaming, self._send = log, streaming, send
         self._inspect, self._decode = inspect, decode
         self._unannounced, self.counts = announcing.Unannounced(), Counts()
-        self._version, self._types = -1, frozenset[str]()
+        self._version, self._types = (-1, -1), frozenset[str]()
         self._read_catalog()
 
     def take(self) -> bool:
@@ -51,13 +52,14 @@ class Follower:
         self._read_catalog()
         with self._log.database.read() as tx:
             progress, head, gap = progress_of(tx), chain.head_of(tx), sources.open_gap(tx)
+            trimming = trimming_of(tx, head)
         if not (
             found := _enough(commits.after(progress.archive, progress.commit, progress.commit_id))
         ):
             return False
         known = {kind: progress.known.get(kind, 0) for kind in self._types}
         unannounced = self._unannounced.at(View(self._log.database, head.seq), known)
-        rules = Rules(self._types, unannounced, gap is None, bool(head.watches_spend))
+        rules = Rules(self._types, unannounced, gap is None, bool(head.watches_spend), trimming)
         topic, now = self._streaming.source or progress.relay, self._log.now()
         intake = Intake(self._log, progress.archive, topic, rules, now)
         intake.read([file for commit in found for file in commit.files], self._summarizer.meters)
@@ -65,7 +67,9 @@ class Follower:
         taking = Taking(intake, self._streaming, self._decode, now)
         taking.pass_on(self._send)
         with self._log.database.write() as tx:
-            if progress_of(tx).commit == progress.commit and not intake.is_overtaken(tx, head.seq):
+            is_as_read = progress_of(tx).commit == progress.commit
+            is_as_read &= chain.head_of(tx).trimming == head.trimming
+            if is_as_read and not intake.is_overtaken(tx, head.seq):
                 taking.write(tx, found[-1], self._log.now())
             else:
                 return True
@@ -83,7 +87,9 @@ class Follower:
 
     def _read_catalog(self) -> None:
         with self._log.database.read() as tx:
-            if (version := catalog_store.catalog_version(tx)) == self._version:
+            # An erasure leaves summaries to be made again, as a new meter does.
+            version = catalog_store.catalog_version(tx), rewritten.last_rewrite(tx)
+            if version == self._version:
                 return
             self._types, now = catalog_store.current_catalog(tx).streamed_types, self._log.now()
             meters = batch_summaries.wanted_meters(tx, now)

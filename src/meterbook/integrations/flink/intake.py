@@ -14,6 +14,7 @@ from meterbook.core.instants import to_micros
 from meterbook.core.runtime.threads import in_order
 from meterbook.events import sources
 from meterbook.events.store import archive_files, outlines, samples
+from meterbook.events.store.archive_rewriting import changed_file
 from meterbook.events.store.archived import ArchivedFile, intact
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
@@ -93,12 +94,21 @@ class Intake:
     def _opened(self, file: CommittedFile) -> tuple[CommittedFile, pa.Buffer, pa.Table]:
         parquet = archive_files.fetch(self._root, file.path)
         try:
+            parquet = parquet and self._trimmed(file, parquet)
             messages = None if parquet is None else archive_files.messages_in(parquet)
         except (pa.ArrowException, OSError):
             messages = None
         if messages is None or len(messages) != file.rows:
             raise Damaged(f"{file.path} in the archive at {self._root} is missing or damaged")
         return file, parquet, archive_files.with_senders(messages, self.topic).combine_chunks()
+
+    def _trimmed(self, file: CommittedFile, parquet: pa.Buffer) -> pa.Buffer:
+        """The job archives all that it reads. No checksum covers the file yet, so it can change."""
+        trimming = self._rules.trimming
+        if not (trimming and (new := changed_file(parquet, trimming.events))):
+            return parquet
+        archive_files.write(self._root, file.path, new)
+        return pa.py_buffer(new)
 
     def _note_places(self, messages: pa.Table) -> None:
         arrival = pa.repeat(to_micros(self._now), len(messages))

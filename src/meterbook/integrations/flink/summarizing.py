@@ -4,11 +4,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 
 import pyarrow.compute as pc
+from sqlalchemy import Connection
 
 from meterbook.catalog.model import Meter
 from meterbook.core.instants import to_micros
 from meterbook.events.event import with_column
-from meterbook.events.store import archived, batch_groups, outlines, samples, summary_store
+from meterbook.events.store import (
+    archived,
+    batch_groups,
+    outlines,
+    rewritten,
+    samples,
+    summary_store,
+)
 from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.batch_ranges import BatchRange
 from meterbook.events.store.chain import Log
@@ -22,14 +30,13 @@ class Summarizer:
         self._since = to_micros(now - batch_summaries.RECENT)
         with log.database.read() as tx:
             self._unfilled = self._lacking(batch_groups.covering(tx, Scope()))
+            self._last_rewrite = rewritten.last_rewrite(tx)
 
     def group(self) -> bool:
         """Make the next group, if there are enough batches for one."""
         with self._log.database.read() as tx:
             members = batch_groups.ungrouped(tx)
-        if members:
-            self._merge(members)
-        return bool(members)
+        return bool(members) and self._merge(members)
 
     def fill(self) -> bool:
         """Summarize one batch or group again, if any lacks a meter."""
@@ -62,13 +69,20 @@ class Summarizer:
         )
         summaries = batch_summaries.summarize_batch(parts, self.meters)
         with self._log.database.write() as tx:
-            summary_store.save(tx, batch, summaries, kept=[outlines.NAME, samples.NAME])
+            if self._is_current(tx):
+                summary_store.save(tx, batch, summaries, kept=[outlines.NAME, samples.NAME])
 
-    def _merge(self, members: Sequence[BatchRange]) -> None:
+    def _merge(self, members: Sequence[BatchRange]) -> bool:
         with self._log.database.read() as tx:
             group, outline = batch_groups.outlined(tx, members)
             cells = group_summaries.load_members(tx, members, self.meters)
         summaries = group_summaries.merged(cells, self.meters)
         with self._log.database.write() as tx:
-            batch_groups.save(tx, group)
-            summary_store.save(tx, group, {outlines.NAME: outline, **summaries})
+            if is_current := self._is_current(tx):
+                batch_groups.save(tx, group)
+                summary_store.save(tx, group, {outlines.NAME: outline, **summaries})
+        return is_current
+
+    def _is_current(self, tx: Connection) -> bool:
+        """What was read before an erasure may hold the erased values."""
+        return rewritten.last_rewrite(tx) == self._last_rewrite

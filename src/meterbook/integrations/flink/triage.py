@@ -15,6 +15,7 @@ from meterbook.events.deduplication.archived_keys import with_keys_alone
 from meterbook.events.deduplication.attribution import VENDOR
 from meterbook.events.event import with_column
 from meterbook.events.store import key_index
+from meterbook.events.trimming import Trimming
 
 _IDENTITY = ["customer", "type", "occurred_at", "id", "request_id", VENDOR]
 
@@ -26,6 +27,7 @@ class Rules(Struct, frozen=True):
     # False while restored books lack some events, of which the job may still know.
     trusts_duplicates: bool
     ends_reservations: bool
+    trimming: Trimming | None
 
 
 class Triaged(Struct, frozen=True):

@@ -86,6 +86,7 @@ def upgrade() -> None:
     _add_limits()
     _add_recent_tables(number)
     _add_streaming(number)
+    _add_erasure(number)
     payment_tables.create(number)
     op.create_table(
         "rate_cards",
@@ -182,6 +183,19 @@ def _add_streaming(number: Any) -> None:
         "stream_progress",
         Column("id", number, primary_key=True, autoincrement=False),
         Column("body", Text, nullable=False),
+    )
+
+
+def _add_erasure(number: Any) -> None:
+    op.add_column("head", Column("trimming", BigInteger))
+    op.add_column("head", Column("deleted", BigInteger))
+    op.add_column("segments", Column("place", Text))
+    op.add_column("archived_batches", Column("digest", Text))
+    op.create_table(
+        "erasures",
+        Column("seq", number, primary_key=True, autoincrement=False),
+        Column("body", Text, nullable=False),
+        Column("checksum", Text),
     )
 
 
