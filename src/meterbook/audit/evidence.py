@@ -33,6 +33,7 @@ from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.child_share import share_of
 from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoice import Invoice
+from meterbook.invoicing.stand_ins import StandInFor, by_payer, erased_values_in
 from meterbook.metering import tables
 from meterbook.metering.children import child_queries
 from meterbook.metering.queries import UsageQuery
@@ -40,6 +41,7 @@ from meterbook.metering.readings import billable_events
 from meterbook.storage.database import Database
 
 _INVOICE, _TERMS, _EVENTS, _SUMS = "invoice.json", "terms.json", "events.csv", "SHA256SUMS"
+_STAND_INS = "stand_ins.json"  # after an erasure: for the document's values, those of its events
 _HEADER = [
     "seq",
     "id",
@@ -66,6 +68,7 @@ def write_bundle(database: Database, number: str, path: Path, child: str | None 
     """A child's bundle has only their share of the document, and their own events."""
     with database.read() as tx:
         document = invoices.find(tx, number)
+        stand_in_for = by_payer(tx).get(document.invoice.customer)
     view, invoice, inputs = View(database, document.inputs.cut), document.invoice, document.inputs
     if child not in (None, invoice.customer):
         invoice, inputs = share_of(invoice, str(child)), inputs_for(inputs, str(child))
@@ -84,9 +87,17 @@ def write_bundle(database: Database, number: str, path: Path, child: str | None 
                 writer.writerow([*row, _row_checksum(row)])
                 events += 1
         bundle.writestr(_TERMS, codec.encode(redactor.terms()))
-        sums = (f"{_digest(bundle, name)}  {name}\n" for name in (_INVOICE, _TERMS, _EVENTS))
+        if stand_in_for and not invoice.paid_by:
+            bundle.writestr(
+                _STAND_INS, codec.encode(erased_values_in((invoice, inputs), stand_in_for))
+            )
+        sums = [f"{_digest(bundle, name)}  {name}\n" for name in _summed(bundle)]
         bundle.writestr(_SUMS, "".join(sums))
     return Bundle(number, str(path), events)
+
+
+def _summed(bundle: ZipFile) -> list[str]:
+    return [_INVOICE, _TERMS, _EVENTS, *{_STAND_INS}.intersection(bundle.namelist())]
 
 
 def _queries(inputs: InvoiceInputs) -> list[UsageQuery]:
@@ -144,7 +155,7 @@ def _verified(bundle: ZipFile) -> Verification:
     sums = text(_SUMS).splitlines()
     found = [
         Mismatch(name, f"it does not match {_SUMS}")
-        for name in (_INVOICE, _TERMS, _EVENTS)
+        for name in _summed(bundle)
         if f"{_digest(bundle, name)}  {name}" not in sums
     ]
     invoice, inputs = (
@@ -155,11 +166,15 @@ def _verified(bundle: ZipFile) -> Verification:
         return Verification(0, 0, found)  # terms that have been edited may make no sense
     with io.TextIOWrapper(bundle.open(_EVENTS), "utf-8-sig", newline="") as file:
         events = _Events(list(_read(file, invoice.customer, found)))
+    stand_ins: dict[str, StandInFor] = {}
+    if _STAND_INS in bundle.namelist():
+        listed = codec.decode(text(_STAND_INS), dict[str, dict[str, str]])
+        stand_ins[invoice.customer] = lambda field, value: listed.get(field, {}).get(value)
     is_a_share = invoice.customer != inputs.heading.customer
     found += (
         check_share(events, invoice, inputs)
         if is_a_share
-        else replayed(events, [(invoice, inputs)])
+        else replayed(events, [(invoice, inputs)], stand_ins)
     )
     return Verification(1, sum(map(len, events.parts)), found)
 

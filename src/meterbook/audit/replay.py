@@ -1,6 +1,7 @@
 """Recomputes documents from events and their frozen terms, and lists what differs."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -14,6 +15,7 @@ from meterbook.events.store.integrity import Mismatch
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice, compose
 from meterbook.invoicing.seats import with_seats
+from meterbook.invoicing.stand_ins import ByPayer, with_stand_ins
 from meterbook.metering.measure import measure
 from meterbook.metering.queries import EventReader
 from meterbook.rating.period import rate
@@ -39,7 +41,7 @@ class Verification(Struct, frozen=True):
 
 
 def replayed(
-    events: EventReader, documents: Sequence[tuple[Invoice, InvoiceInputs]]
+    events: EventReader, documents: Sequence[tuple[Invoice, InvoiceInputs]], stand_ins: ByPayer
 ) -> Iterator[Mismatch]:
     sections = [section for _, inputs in documents for section in inputs.sections]
     queries = [rated.query() for section in sections for rated in section.rated_periods]
@@ -62,9 +64,10 @@ def replayed(
         return replace(section, rated_periods=rated_periods, advance_after=ahead)
 
     for invoice, inputs in documents:
-        again = inputs.with_each(from_events)
-        issued = as_plain(invoice) | _splits(inputs)
-        recomputed = as_plain(compose(again)) | _splits(again)
+        erased = partial(with_stand_ins, stand_in_for=stand_ins.get(invoice.customer))
+        again = erased(inputs.with_each(from_events))
+        issued = as_plain(erased(invoice)) | _splits(inputs)
+        recomputed = as_plain(erased(compose(again))) | _splits(again)
         for path, was, now in _differences(issued, recomputed, ""):
             problem = f"issued as {was}, recomputed as {now}"
             yield Mismatch(f"{invoice.number}, {path}", problem, invoice.number, path, was, now)

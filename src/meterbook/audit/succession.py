@@ -20,6 +20,7 @@ from meterbook.invoicing.documents import advances
 from meterbook.invoicing.documents.inputs import InvoiceInputs
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.documents.retaxing import without_taxes
+from meterbook.invoicing.stand_ins import ByPayer, with_stand_ins
 from meterbook.storage import checked
 from meterbook.storage.schema import shares
 
@@ -36,11 +37,12 @@ class Carried(Struct):
     altered: set[int] = set()  # grants whose terms are not those that the history has
 
     @classmethod
-    def stored(cls, tx: Connection) -> "Carried":
+    def stored(cls, tx: Connection, stand_ins: ByPayer) -> "Carried":
         held = grants.load(tx)
         granted = {*map(_terms_of, grants.as_granted(tx))}
         billed, periods, paid = {}, {}, dict[int, Decimal]()
-        for period in closed_periods.each(tx):
+        for stored in closed_periods.each(tx):
+            period = with_stand_ins(stored, stand_ins.get(stored.terms.customer))
             billed[period.key] = codec.checksum(period.billed)
             periods[period.key] = codec.checksum(
                 _untaxed(period.billed_terms), period.billed_months
@@ -52,7 +54,9 @@ class Carried(Struct):
         return cls(
             billed,
             {
-                (customer, subscription_id): codec.checksum(_untaxed(terms))
+                (customer, subscription_id): codec.checksum(
+                    _untaxed(with_stand_ins(terms, stand_ins.get(customer)))
+                )
                 for customer, theirs in advances.load(tx, None).items()
                 for subscription_id, terms in theirs.items()
             },

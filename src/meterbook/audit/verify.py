@@ -1,6 +1,7 @@
 """Recomputes documents from the raw log and their frozen terms."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Connection, func, select
@@ -15,6 +16,7 @@ from meterbook.events.store.integrity import Mismatch
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices, numbering
 from meterbook.invoicing.documents.invoices import Document
+from meterbook.invoicing.stand_ins import ByPayer, by_payer, with_stand_ins
 from meterbook.storage.database import Database
 from meterbook.storage.schema import documents
 
@@ -32,7 +34,10 @@ def verify(
         last_id = tx.scalar(select(func.max(documents.c.id))) or 0
         found = [] if number else list(_gaps(tx))
         found += (changed := changed_records(tx) if whole_log else [])
-        recorded = None if number or changed else Carried.stored(tx)
+        stand_ins: ByPayer = {}
+        with suppress(Damaged):  # which is reported as a changed record
+            stand_ins = by_payer(tx)
+        recorded = None if number or changed else Carried.stored(tx, stand_ins)
         checksums, events = chain.checksums_at(tx, cuts), 0
     if whole_log:
         log = integrity.check(database, raw)
@@ -48,13 +53,15 @@ def verify(
             stored = [opened for row in rows if (opened := _opened(tx, row, found))]
         checked += sum(number in (None, row.number) for row in rows)
         for document in stored:
-            found += succession.follow(document)
+            found += succession.follow(
+                with_stand_ins(document, stand_ins.get(document.invoice.customer))
+            )
         chosen = [
             (document.invoice, document.inputs)
             for document in stored
             if number in (None, document.invoice.number)
         ]
-        found += replayed(View(database, cut, raw=raw), chosen)
+        found += replayed(View(database, cut, raw=raw), chosen, stand_ins)
     found += succession.unlike(recorded) if recorded else ()
     return Verification(checked, events, found)
 
