@@ -34,6 +34,7 @@ from meterbook.core.errors import Refused
 from meterbook.core.instants import Clock, When, from_micros, system_clock
 from meterbook.credits.balances import Balance, balances
 from meterbook.credits.prepaid import Prepaid
+from meterbook.erasure.steps import Erased, erase
 from meterbook.events import imports, reservations, set_aside, staging
 from meterbook.events.cancelling import cancel
 from meterbook.events.corrections import Events, current_view
@@ -407,6 +408,12 @@ class Books:
     def moved(self) -> str | None:
         """Where the books have gone or are going, in words. None if they are open."""
         return self.log.database.moved()
+
+    def erase(
+        self, customer: str, reason: str, *, where: str | None = None, dry_run: bool = False
+    ) -> Erased:
+        """Erase a customer's personal data; or, with `where` as FIELD=VALUE, one person's."""
+        return erase(self.log, customer, where, reason, dry_run)
 
     def compact(self) -> Compaction:
         reservations.forget_old(self.log)

@@ -15,7 +15,7 @@ from meterbook.catalog.rate_cards.rows import FROM, written
 from meterbook.catalog.section import key_path
 from meterbook.core import codec
 
-_NAMED_TABLES = ("sources", "meters", "rate_cards", "tax_rates", "plans", "customers")
+_NAMED_TABLES = ("sources", "events", "meters", "rate_cards", "tax_rates", "plans", "customers")
 _MOST_ROWS_SHOWN = 50
 
 

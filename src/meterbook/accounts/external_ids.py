@@ -116,6 +116,9 @@ class Directory:
         """Whether it is an external id, or ever was."""
         return name in self._links
 
+    def has_own_terms(self, name: str) -> bool:
+        return name in self._customers
+
     def owners(self, name: str, vendor: str | None) -> list[str]:
         """The customers whom a name could mean. The vendor's id comes first, and then one's own."""
         links = [row for row in self._links.get(name, ()) if row.current]

@@ -1,6 +1,6 @@
 """Whether applying a catalog would take back what a command or the API has changed since."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from sqlalchemy import Connection, select
 
@@ -11,6 +11,8 @@ from meterbook.core import codec
 from meterbook.core.instants import rfc3339
 from meterbook.storage import rows
 from meterbook.storage.schema import listings
+
+_ERASED = "erased"  # no fact is this, since it is not JSON
 
 
 def _facts(account: Account) -> dict[str, str]:
@@ -36,6 +38,14 @@ def remember(tx: Connection, listed: Iterable[Account]) -> None:
     rows.put(tx, listings, kept)
 
 
+def erase(tx: Connection, customer: str, keys: Collection[str]) -> None:
+    """So that a catalog file that still has these details cannot bring them back unnoticed."""
+    if body := tx.scalar(select(listings.c.body).where(listings.c.customer == customer)):
+        facts = codec.decode(body, dict[str, str])
+        facts |= dict.fromkeys(facts.keys() & set(keys), _ERASED)
+        rows.put(tx, listings, [{"customer": customer, "body": codec.encode(facts)}])
+
+
 def undone(
     tx: Connection, stored: Mapping[str, Account], edited: Mapping[str, Account]
 ) -> Iterator[str]:
@@ -45,5 +55,7 @@ def undone(
     for name in sorted(edited.keys() & stored.keys()):
         then, now, new = applied.get(name, {}), _facts(stored[name]), _facts(edited[name])
         for key in sorted(now | new):
-            if now.get(key) != then.get(key) == new.get(key):
+            if then.get(key) == _ERASED and key in new and key not in now:
+                yield f"{key_path('customers', name)}.{key}, which has been erased"
+            elif now.get(key) != then.get(key) == new.get(key):
                 yield f"{key_path('customers', name)}.{key}, which is now {now.get(key, 'unset')}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
-from sqlalchemy import Connection, bindparam, delete, select
+from sqlalchemy import Connection, bindparam, delete, select, update
 from xxhash import xxh3_128_hexdigest
 
 from meterbook.catalog import catalog_store
@@ -157,3 +157,9 @@ def stored(tx: Connection, *conditions: Any) -> Iterator[tuple[Bucket, Summary |
             yield bucket, None, False
         else:
             yield bucket, summary, _checksum(bucket, row.body) == row.checksum
+
+
+def forget(tx: Connection, customers: Collection[str], cut: int) -> None:
+    """For an erasure at `cut`. Readers go to the log until the next refresh has made them again."""
+    tx.execute(delete(rollups).where(rollups.c.customer.in_(customers)))
+    tx.execute(update(rollup_positions), {"seq": 0, "claim": cut})

@@ -1,0 +1,1 @@
+"""Erases personal data, and leaves every invoice provable."""
