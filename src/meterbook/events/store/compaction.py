@@ -61,6 +61,7 @@ def compact(log: Log) -> Compaction:
         if _tally(log, events.session, _listed(log, new)) != expected:
             raise Damaged("a compaction did not write what it read; the log is unchanged")
     with log.database.write() as tx:
+        rewritten.refuse_if_rewritten(tx, began)  # it has deleted the hidden segments' files
         segments.swap(tx, [segment.id for segment in old], new, log.now())
     return Compaction(expected[0], len(old), len(new), deleted)
 
