@@ -14,6 +14,8 @@ SAMPLE = """
     sources.NAME = {}
     streaming = {}
     meters.NAME = {}
+    events.TYPE = {}
+    retention = {}
     sync.stripe = {}
     tax_rates.NAME = { changes = [{}] }
     compat.stripe = {}
@@ -120,6 +122,17 @@ WORDS = {
         "source": "what the books call that topic; by default, its name",
         "keep_keys": "a duration: how long Flink"
         " [remembers an id](streaming.md#how-long-ids-are-kept); by default, for ever",
+    },
+    "events.TYPE": {
+        "keep": "the only [fields to store](your-data.md#store-fewer-fields), beside those that"
+        " meters read; it may be empty",
+        "drop": "in place of `keep`: the fields not to store",
+    },
+    "retention": {
+        "months": "how many whole months before the present one"
+        " [stay in the database](your-data.md#a-retention-period); required",
+        "move_to": 'where older events go: an absolute path, or `"s3://bucket/folder"`',
+        "delete": "in place of `move_to`: `true` deletes them",
     },
     "sources.NAME": {
         "position": '`"events"`, the default; `"heartbeats"`, where many producers share it;'

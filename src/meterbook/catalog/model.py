@@ -105,6 +105,11 @@ class FieldRule(Struct, frozen=True):
     drop: tuple[str, ...] = ()
 
 
+class Retention(Struct, frozen=True):
+    months: int  # whole ones, before the present one, whose events stay in the database
+    move_to: str | None = None  # a folder's absolute path, or an s3:// address; None deletes
+
+
 class SyncRule(Struct, frozen=True):
     collection: Collection = "send_invoice"
 
@@ -383,6 +388,7 @@ class Catalog(Struct, frozen=True, dict=True):
     default_tax: TaxSetting | None = None  # for customers who have none of their own
     account_codes: dict[str, str] = {}  # in the seller's own ledger, by our account's name
     events: dict[str, FieldRule] = {}  # by type
+    retention: Retention | None = None
 
     @cached_property
     def has_manual_issue(self) -> bool:

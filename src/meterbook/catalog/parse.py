@@ -19,6 +19,7 @@ from meterbook.catalog.model import (
     Numbering,
     Policy,
     Position,
+    Retention,
     Series,
     SourceRule,
     SyncRule,
@@ -81,6 +82,7 @@ def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
         stripe_customer_keys=_read_compat(root.table("compat")),
         meters=meters,
         events=read_field_rules(root.named_tables("events"), meters),
+        retention=_read_retention(root.table("retention")) if "retention" in root else None,
         rate_cards={name: read.card for name, read in cards.items()},
         plans=plans,
         limits=limits,
@@ -96,6 +98,15 @@ def _read_default_tax(seller: Section, rates: Mapping[str, NamedRate]) -> TaxSet
     for problem in problems_with_setting(setting, rates):
         seller.complain("default_tax", problem)
     return setting
+
+
+def _read_retention(section: Section) -> Retention | None:
+    months = section.need("months", values.whole(1, 1200))
+    move_to, deletes = section.get("move_to", values.folder), section.get("delete", values.flag)
+    if ("move_to" in section) == bool(deletes):
+        section.complain(None, "give either move_to, or delete = true")
+    section.finish()
+    return Retention(months, move_to) if months and (move_to or deletes) else None
 
 
 def _read_account_codes(section: Section) -> dict[str, str]:

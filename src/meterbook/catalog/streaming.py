@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from datetime import timedelta
-from pathlib import PurePath
 
 from meterbook.catalog import values
 from meterbook.catalog.model import Meter, Streaming
@@ -15,7 +14,7 @@ _SHORTEST_KEPT = timedelta(days=1)
 
 def read_streaming(section: Section, meters: Mapping[str, Meter]) -> Streaming | None:
     types = section.need("types", _types)
-    brokers, archive = section.need("brokers", _brokers), section.need("archive", _archive)
+    brokers, archive = section.need("brokers", _brokers), section.need("archive", values.folder)
     given = section.given(topic=_topic, source=values.name, keep_keys=_keep_keys)
     if "topic" in given:
         given.setdefault("source", given["topic"])
@@ -39,14 +38,6 @@ def _brokers(value: object) -> str:
     if "://" in (brokers := values.text(value)):
         raise ValueError('must be Kafka\'s, as in "kafka-1:9092,kafka-2:9092"')
     return brokers
-
-
-def _archive(value: object) -> str:
-    place = values.text(value).rstrip("/")
-    # Servers, commands and Flink all read it, each from a folder of its own.
-    if not (PurePath(place).is_absolute() or re.fullmatch(r"s3://[a-z0-9][^\s?#@]+", place)):
-        raise ValueError('must be an absolute path, or an address such as "s3://bucket/archive"')
-    return place
 
 
 def _topic(value: object) -> str:

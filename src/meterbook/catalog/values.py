@@ -52,6 +52,14 @@ def names_by_name(value: object) -> dict[str, str]:
     return {name(key): name(item) for key, item in by_field(value)}
 
 
+def folder(value: object) -> str:
+    place = text(value).rstrip("/")
+    # Servers, commands and Flink each run in a folder of their own.
+    if not re.fullmatch(r"([A-Za-z]:)?[/\\].+|s3://[a-z0-9][^\s?#@]+", place):
+        raise ValueError('must be an absolute path, or an address such as "s3://bucket/archive"')
+    return place
+
+
 def flag(value: object) -> bool:
     spelled = str(value).lower()
     if spelled not in ("true", "false"):

@@ -139,6 +139,7 @@ segments = Table(
     *_required(first_customer=Text, last_customer=Text),
     *_optional(run=BigInteger),  # the compaction that sorted it
     *_optional(place=Text),  # its file's path or address, if that is not in `segment_files`
+    *_optional(types=Text),  # of such a file's events, as JSON
     Index("segments_live", "live", "last_seq"),
 )
 
@@ -197,6 +198,14 @@ voided_imports = Table("voided_imports", metadata, _id("import_id"), *_required(
 
 erasures = Table("erasures", metadata, _id("seq"), *_required(body=Text), _checksum())
 
+# See `events.deletions`.
+deletions = Table(
+    "deletions",
+    metadata,
+    *_keyed(customer=Text),
+    *_required(before=BigInteger, through=BigInteger),
+)
+
 imports = Table(
     "imports",
     metadata,
@@ -210,6 +219,7 @@ imports = Table(
         last_seq=BigInteger,
     ),
     *_optional(source=Text, backfill=Text, reach=BigInteger, finished_at=Instant),
+    *_optional(deleted=BigInteger),
     Index("imports_by_finish", "finished_at"),
     Index("imports_by_digest", "digest"),
 )

@@ -87,6 +87,7 @@ def upgrade() -> None:
     _add_recent_tables(number)
     _add_streaming(number)
     _add_erasure(number)
+    _add_retention()
     payment_tables.create(number)
     op.create_table(
         "rate_cards",
@@ -188,14 +189,25 @@ def _add_streaming(number: Any) -> None:
 
 def _add_erasure(number: Any) -> None:
     op.add_column("head", Column("trimming", BigInteger))
-    op.add_column("head", Column("deleted", BigInteger))
-    op.add_column("segments", Column("place", Text))
     op.add_column("archived_batches", Column("digest", Text))
     op.create_table(
         "erasures",
         Column("seq", number, primary_key=True, autoincrement=False),
         Column("body", Text, nullable=False),
         Column("checksum", Text),
+    )
+
+
+def _add_retention() -> None:
+    op.add_column("head", Column("deleted", BigInteger))
+    op.add_column("imports", Column("deleted", BigInteger))
+    op.add_column("segments", Column("place", Text))
+    op.add_column("segments", Column("types", Text))
+    op.create_table(
+        "deletions",
+        Column("customer", Text, primary_key=True),
+        Column("before", BigInteger, nullable=False),
+        Column("through", BigInteger, nullable=False),
     )
 
 
