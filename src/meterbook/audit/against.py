@@ -10,9 +10,11 @@ from msgspec import Struct
 
 from meterbook.accounts.external_ids import Directory
 from meterbook.accounts.terms import Terms
+from meterbook.audit.replay import periods_of
 from meterbook.core import codec
 from meterbook.core.formula import field_value
 from meterbook.core.instants import from_micros, rfc3339, to_micros
+from meterbook.events import deletions
 from meterbook.events.corrections import current_view, with_standing
 from meterbook.events.event import canonical_form, request_identity
 from meterbook.events.store.chain import Log
@@ -59,6 +61,7 @@ class Comparison(Struct, frozen=True):
 def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comparison:
     with log.database.read() as tx:
         document = invoices.find(tx, number)
+        deletions.refuse_sealed(tx, periods_of(document.inputs))
     own_terms = [section.own_rated_period().terms for section in document.sections]
     rated = (own for section in document.inputs.sections for own in section.rated_periods)
     meters = [meter for own in rated for meter in own.terms.meters.values()]

@@ -173,7 +173,7 @@ def of_counts(database: Database) -> Iterator[Difference]:
                 record.received if record.backfill in waiting else outcomes,
             ),
             "events taken, against those in the log": (
-                counts.accepted + counts.corrected,
+                counts.accepted + counts.corrected - (record.deleted or 0),
                 stored[record.id],
             ),
             "rows rejected, against those kept": (counts.rejected, rejects.get(record.id, 0)),

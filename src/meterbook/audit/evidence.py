@@ -17,13 +17,14 @@ from msgspec import Struct
 from meterbook.audit.card_excerpts import with_excerpts
 from meterbook.audit.child_evidence import check_share, inputs_for
 from meterbook.audit.redaction import Redactor
-from meterbook.audit.replay import Verification, replayed
+from meterbook.audit.replay import Verification, periods_of, replayed
 from meterbook.core import codec, reports
 from meterbook.core.errors import Damaged, InvalidFile
 from meterbook.core.instants import from_micros, in_zone, rfc3339, to_micros
 from meterbook.core.periods import Span
 from meterbook.core.runtime.duckdb_sessions import table_of
 from meterbook.core.runtime.new_files import new_file
+from meterbook.events import deletions
 from meterbook.events.event import LARGEST_EVENT, STORED
 from meterbook.events.store.integrity import Mismatch
 from meterbook.events.store.scope import ALWAYS, Scope
@@ -68,6 +69,7 @@ def write_bundle(database: Database, number: str, path: Path, child: str | None 
     """A child's bundle has only their share of the document, and their own events."""
     with database.read() as tx:
         document = invoices.find(tx, number)
+        deletions.refuse_sealed(tx, periods_of(document.inputs))
         stand_in_for = by_payer(tx).get(document.invoice.customer)
     view, invoice, inputs = View(database, document.inputs.cut), document.invoice, document.inputs
     if child not in (None, invoice.customer):

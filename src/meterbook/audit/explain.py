@@ -15,12 +15,14 @@ from msgspec.structs import astuple, replace
 
 from meterbook.audit.by_field import Share, shares_by, summed
 from meterbook.audit.reach import rated_period_of, reach_of
+from meterbook.audit.replay import periods_of
 from meterbook.catalog.model import Meter
 from meterbook.core.decimals import plain, trimmed
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import from_micros
 from meterbook.core.periods import describe, split
 from meterbook.credits.wallet import earned_by
+from meterbook.events import deletions
 from meterbook.events.store.view import View
 from meterbook.invoicing.documents import invoices
 from meterbook.invoicing.documents.inputs import InvoiceInputs, RatedPeriod
@@ -31,6 +33,8 @@ from meterbook.metering.readings import READING, readings
 from meterbook.rating.lines import Line
 from meterbook.rating.usage import Usage
 from meterbook.storage.database import Database
+
+_SEALED = "The retention period has deleted its events."
 
 
 class DayUse(Struct, frozen=True):
@@ -85,6 +89,7 @@ def explain(
 ) -> Explanation:
     with database.read() as tx:
         document = invoices.find(tx, number)
+        deleted = deletions.of_periods(tx, periods_of(document.inputs))
     invoice, view = document.invoice, View(database, document.inputs.cut)
     if line is not None and not 1 <= line <= len(invoice.lines):
         raise NotFound(f"{number} has lines 1 to {len(invoice.lines)}")
@@ -94,7 +99,7 @@ def explain(
         section.subscription_id: _Days(view, rated, metered)
         for section in document.inputs.sections
         for rated in section.rated_periods
-        if rated.billed is None
+        if rated.billed is None and not deleted.seals(rated.terms)
     }
     stories, shares = [], shares_by(database, document, by_field) if by_field is not None else None
     for place, other in chosen.items():
@@ -108,9 +113,11 @@ def explain(
                 before=_same(other, rated_period.billed),
                 after=_same(other, rated_period.rated),
             )
-        elif days and other.meter and not other.advance_for_period:
+        elif section.subscription_id in days and other.meter and not other.advance_for_period:
             story = replace(story, days=days[section.subscription_id].of(other))
-        if rated_period and other.meter and line:
+        if rated_period and other.meter and deleted.seals(rated_period.terms):
+            story = replace(story, note=" ".join(filter(None, [story.note, _SEALED])))
+        elif rated_period and other.meter and line:
             events = _events(database, section, rated_period, story)
             story = replace(
                 story,

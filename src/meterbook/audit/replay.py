@@ -1,6 +1,6 @@
 """Recomputes documents from events and their frozen terms, and lists what differs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.accounts.terms import Terms
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
 from meterbook.core.reports import as_plain
@@ -38,22 +39,38 @@ class Verification(Struct, frozen=True):
     checked: int  # documents
     events: int
     mismatches: Sequence[Mismatch]
+    # Documents with a period whose events are deleted. Its quantities were taken as issued.
+    not_recomputed: Sequence[str] = ()
+    deleted: int = 0  # events, which are not among `events`
+
+
+def periods_of(inputs: InvoiceInputs) -> list[Terms]:
+    """Those whose events a document rests on."""
+    rated = (own.terms for section in inputs.sections for own in section.rated_periods)
+    return [*rated, *filter(None, (section.seats_ahead for section in inputs.sections))]
 
 
 def replayed(
-    events: EventReader, documents: Sequence[tuple[Invoice, InvoiceInputs]], stand_ins: ByPayer
+    events: EventReader,
+    documents: Sequence[tuple[Invoice, InvoiceInputs]],
+    stand_ins: ByPayer,
+    is_sealed: Callable[[Terms], bool] = lambda terms: False,
 ) -> Iterator[Mismatch]:
     sections = [section for _, inputs in documents for section in inputs.sections]
-    queries = [rated.query() for section in sections for rated in section.rated_periods]
+    periods = (rated for section in sections for rated in section.rated_periods)
+    queries = [rated.query() for rated in periods if not is_sealed(rated.terms)]
+    ahead = [section.seats_ahead for section in sections]
     try:
         measured = iter(measure(events, queries))
-        seats = iter(with_seats(events, [section.seats_ahead for section in sections]))
+        seats = iter(with_seats(events, [None if its and is_sealed(its) else its for its in ahead]))
     except Damaged:
         for invoice, _ in documents:
             yield Mismatch(str(invoice.number), "it cannot be recomputed from a damaged log")
         return
 
     def rated_again(old: RatedPeriod) -> RatedPeriod:
+        if is_sealed(old.terms):
+            return old
         rating = rate(old.terms, (measurement := next(measured)).usage)
         new = RatedPeriod.of(old.terms, old.bounds, measurement, rating)
         return replace(old, **{name: getattr(new, name) for name in _FROM_EVENTS})

@@ -7,10 +7,11 @@ from typing import Any
 from sqlalchemy import Connection, func, select
 
 from meterbook.audit.records import changed_records
-from meterbook.audit.replay import Verification, replayed
+from meterbook.audit.replay import Verification, periods_of, replayed
 from meterbook.audit.succession import Carried, Succession
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
+from meterbook.events import deletions
 from meterbook.events.store import chain, integrity
 from meterbook.events.store.integrity import Mismatch
 from meterbook.events.store.view import View
@@ -38,12 +39,13 @@ def verify(
         with suppress(Damaged):  # which is reported as a changed record
             stand_ins = by_payer(tx)
         recorded = None if number or changed else Carried.stored(tx, stand_ins)
-        checksums, events = chain.checksums_at(tx, cuts), 0
+        checksums, events, gone = chain.checksums_at(tx, cuts), 0, 0
+        deleted = deletions.load(tx)
     if whole_log:
         log = integrity.check(database, raw)
         found += log.mismatches
-        checksums, events = log.checksums, log.events
-    succession, checked = Succession(checksums), 0
+        checksums, events, gone = log.checksums, log.events - log.deleted, log.deleted
+    succession, checked, sealed = Succession(checksums), 0, list[str]()
     for cut in cuts:
         with database.read() as tx:
             at_cut = select(documents).where(
@@ -61,9 +63,14 @@ def verify(
             for document in stored
             if number in (None, document.invoice.number)
         ]
-        found += replayed(View(database, cut, raw=raw), chosen, stand_ins)
+        found += replayed(View(database, cut, raw=raw), chosen, stand_ins, deleted.seals)
+        sealed += (
+            str(invoice.number)
+            for invoice, inputs in chosen
+            if any(map(deleted.seals, periods_of(inputs)))
+        )
     found += succession.unlike(recorded) if recorded else ()
-    return Verification(checked, events, found)
+    return Verification(checked, events, found, sealed, gone)
 
 
 def _wanted(tx: Connection, number: str | None) -> Any:

@@ -16,14 +16,15 @@ from sqlalchemy import Connection, insert, select
 from meterbook.core import codec, names
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import When, from_micros, instant_of, to_micros
-from meterbook.events import imports, partitions, set_aside, shown, staging
+from meterbook.events import deletions, imports, partitions, set_aside, shown, staging
 from meterbook.events.deduplication import keys
 from meterbook.events.deduplication.versions import Version, Versions
+from meterbook.events.deletions import Deletions
 from meterbook.events.event import STORED
 from meterbook.events.imports import Import
 from meterbook.events.in_transit import once_arrived
 from meterbook.events.set_aside import KeptConflict, KeptReject
-from meterbook.events.store import chain
+from meterbook.events.store import chain, rewritten
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
@@ -117,10 +118,18 @@ def void_version(
     log: Log, tx: Connection, version: Version, event: tuple[str, str, str], reason: str
 ) -> None:
     customer, kind, name = event
+    _refuse_if_sealed(tx, version, customer)
     summary = f"voided the {kind} event {name} of {customer}"
     seq = log.decide(tx, "event.void", summary, reason, origin=version.origin)
     void = {"seq": seq, "origin": version.origin, "customer": customer}
     tx.execute(insert(revisions), void | {"previous_at": version.occurred_at})
+
+
+def _refuse_if_sealed(tx: Connection, version: Version, customer: str) -> None:
+    if (deleted := deletions.load(tx, [customer]))[customer].covers(
+        version.occurred_at, version.origin
+    ):
+        raise Refused(f"that event can no longer be voided: {deleted.in_words(customer)}")
 
 
 class Events:
@@ -219,15 +228,18 @@ class Events:
             version = Versions([tx]).get(origin, customer)
             if version.voided:
                 raise Refused(f"the event {name} of {customer} is already void")
+            _refuse_if_sealed(tx, version, customer)
             if not dry_run:
                 void_version(self._log, tx, version, (customer, kind, name), reason)
 
     def void_import(self, import_id: int, reason: str, *, dry_run: bool = False) -> Voiding:
         """Stop a whole import counting, and restore the versions that it replaced."""
         reason = names.reason(reason)
+        cut = current_view(self._log).cut
         voiding = self._preview(import_id)
         if not dry_run:
             with self._log.database.write() as tx:
+                rewritten.refuse_if_rewritten(tx, cut)
                 if not imports.find(tx, import_id).voided:
                     summary = (
                         f"voided import {import_id} ({voiding.file}): {voiding.voided:,} events"
@@ -243,7 +255,13 @@ class Events:
                 raise Refused(f"import {import_id} is already void")
             if record.backfill and staging.find(tx, record.backfill).state != "approved":
                 raise Refused(f"import {import_id} is only staged; reject its backfill instead")
+            deleted = deletions.load(tx)
             repeats = list(set_aside.repeated_by_others(tx, import_id, record.last_seq))
+        if record.deleted or (deleted and any(self._sealed_in(record, deleted))):
+            raise Refused(
+                f"import {import_id} reaches into time whose events the retention period has"
+                " deleted, so it can no longer be voided as a whole"
+            )
         by_customer, corrections = Counter[str](), 0
         shared: dict[int, str] = {}
         repeated = pa.array({seq for _, seqs in repeats for seq in seqs}, pa.int64())
@@ -266,6 +284,16 @@ class Events:
             also_delivered_by=tuple(others),
             also_delivered_ids=tuple(shared[origin] for origin in sorted(shared)[:20]),
         )
+
+    def _sealed_in(self, record: Import, deleted: Deletions) -> Iterator[bool]:
+        """Of each event that it brought, or that its corrections replaced."""
+        times = [("occurred_at", "min"), ("seq", "min")]
+        for events in self._standing_of(record):
+            for row in events.group_by("customer").aggregate(times).to_pylist():
+                yield deleted[row["customer"]].covers(row["occurred_at_min"], row["seq_min"])
+        with self._log.database.read() as tx:
+            replaced = tx.execute(select(revisions).where(revisions.c.import_id == record.id)).all()
+        yield from (deleted[row.customer].covers(row.previous_at, row.origin) for row in replaced)
 
     def _standing_of(self, record: Import) -> Iterator[pa.Table]:
         scope = Scope(after=record.first_seq - 1, through=record.last_seq)

@@ -61,6 +61,7 @@ class Import(Struct, kw_only=True):
     voided: bool = False
     received: int = 0  # rows
     counts: Counts = field(default_factory=Counts)
+    deleted: int | None = None  # how many of its events the retention period has deleted
     # Its events lie between these seqs, perhaps among others'.
     first_seq: int = 0
     last_seq: int = 0

@@ -16,6 +16,7 @@ from meterbook.core import codec
 from meterbook.core.decimals import ZERO
 from meterbook.core.instants import EPOCH, from_micros, to_micros
 from meterbook.core.periods import Span
+from meterbook.events import deletions
 from meterbook.events.store import changes
 from meterbook.events.store.changes import Move
 from meterbook.events.store.view import View
@@ -161,8 +162,16 @@ def find(tx: Connection, key: PeriodKey) -> ClosedPeriod:
     return load(tx, periods.c.subscription_id == key[0], periods.c.starts_at == key[1])[key]
 
 
+def unsealed(
+    tx: Connection, found: Mapping[PeriodKey, ClosedPeriod]
+) -> dict[PeriodKey, ClosedPeriod]:
+    """Those that can still be rated, since none of their events has been deleted."""
+    deleted = deletions.of_periods(tx, (period.terms for period in found.values()))
+    return {key: period for key, period in found.items() if not deleted.seals(period.terms)}
+
+
 def load_touched(
-    tx: Connection, touched: Mapping[str, Collection[tuple[int, int]]]
+    tx: Connection, touched: Mapping[str, Collection[tuple[int, int]]], sealed_too: bool = False
 ) -> dict[PeriodKey, ClosedPeriod]:
     """The periods that overlap any of their customer's times, or that carry a level in from one."""
     found = {}
@@ -173,7 +182,7 @@ def load_touched(
             if is_touched(Span(row.starts_at, row.ends_at), row.carries, times):
                 period = _with_cards(tx, checked.body_of(periods, row, ClosedPeriod))
                 found[period.key] = period
-    return found
+    return found if sealed_too else unsealed(tx, found)
 
 
 def is_touched(period: Span, carries: bool, times: Iterable[tuple[int, int]]) -> bool:

@@ -11,6 +11,7 @@ from meterbook.accounts.terms import calendar_of, slices_of
 from meterbook.catalog.model import Catalog, DefaultSubscription
 from meterbook.core.instants import EPOCH, from_micros, in_zone, to_micros
 from meterbook.core.periods import Span
+from meterbook.events import deletions
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
 from meterbook.metering.measure import measure
@@ -63,11 +64,16 @@ def with_defaults(
     for parent in parents:
         theirs = (streams.get(its.child, ()) for its in parent.children)
         streams[parent.id] = streams.get(parent.id, set()).union(*theirs)
+    with view.database.read() as tx:
+        deleted = deletions.load(tx, None if customers is None else streams)
     for name, types in streams.items():
         account = accounts.get(name) or Account(Customer(name))
         if account.subscriptions or not (customers is None or name in customers):
             continue
-        offers[name] = account, (offer := offered(default, account.customer))
+        offer = offered(default, account.customer)
+        family = name, *(its.child for its in account.customer.children)
+        offer = replace(offer, start=max(offer.start, *map(deleted.before, family)))
+        offers[name] = account, offer
         if (span := Span(offer.start, min(before, offer.span.end))).micros <= 0:
             continue
         for part in slices_of(catalog, account.customer, offer, span):

@@ -19,6 +19,7 @@ from meterbook.core.decimals import minus
 from meterbook.core.errors import InvalidTerms
 from meterbook.core.instants import EARLIEST, When, instant_of
 from meterbook.core.money import Currency
+from meterbook.events import deletions
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.snapshot import Snapshot
@@ -48,6 +49,7 @@ def simulate_prices(
     until = min(instant_of(end), snapshot.now) if end else snapshot.now
     with log.database.read() as tx:
         frozen = [period.terms for period in closed_periods.each(tx)]
+        deleted = deletions.load(tx)
     served = snapshot.accounts(until)
     old = [*frozen, *_periods(snapshot.catalog, served, until)]
     supposed = snapshot.supposing(file.catalog, _from_scratch(snapshot, file))
@@ -56,7 +58,7 @@ def simulate_prices(
         [terms for terms in side if since <= terms.period.start and terms.period.end <= until]
         for side in (old, new)
     ]
-    sides = _over_the_same_time(sides)
+    sides = _over_the_same_time([[its for its in side if not deleted.seals(its)] for side in sides])
     amounts: dict[tuple[str, Currency], list[list[Decimal]]] = defaultdict(lambda: [[], []])
     left_out: dict[str, set[str]] = defaultdict(set)
     measured = iter(measure(view, [UsageQuery.of(terms) for side in sides for terms in side]))

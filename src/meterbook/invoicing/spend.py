@@ -22,6 +22,7 @@ from meterbook.events.store.chain import Log
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.billability import Bounds
 from meterbook.metering.live import measure_live
+from meterbook.metering.measure import refuse_deleted
 from meterbook.metering.queries import UsageQuery
 from meterbook.rating.lines import DimensionUse, Line, total_of
 from meterbook.rating.period import Rating, rate
@@ -87,6 +88,7 @@ def usage(
                 f"that is more than {MOST_IN_A_SERIES:,} entries; ask for a shorter span, a longer"
                 " interval or fewer customers"
             )
+    refuse_deleted(snapshot.view, queries)
     return list(_between(log, queries, dimension))
 
 

@@ -169,10 +169,12 @@ def _closed_periods(snapshot: Snapshot, every: bool) -> list[ClosedPeriod]:
     found = {} if every else snapshot.touched_periods()
     with snapshot.view.database.read() as tx:
         found |= closed_periods.load(tx) if every else closed_periods.load(tx, periods.c.pending)
+        unsealed = closed_periods.unsealed(tx, found)
     return [
         period.as_at(snapshot.head.seq)
         for period in found.values()
         if period.subscription_id in through
+        and (period.key in unsealed or period.settled_cut > snapshot.head.seq)
         and period.terms.period.end <= through[period.subscription_id]
     ]
 

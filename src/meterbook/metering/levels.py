@@ -102,6 +102,33 @@ def _changes(view: EventReader, meter: Meter, customers: Sequence[str]) -> list[
             ) QUALIFY level <> lag(level, 1, 0) OVER {window} ORDER BY ALL""").fetchall()
 
 
+def still_in_force(
+    view: EventReader, meter: Meter, limits: Mapping[str, tuple[int, int]], revised: pa.Array
+) -> pa.Array:
+    """The seqs of the reports from before each customer's time on which later levels rest.
+
+    Those are each series' last report that is beyond doubt, and all after it. Such a report has
+    arrived by the customer's cut, can be read, and is none of the `revised`.
+    """
+    with duckdb_session() as session:
+        lanes = [UsageQuery(customer, (), {}) for customer in limits]
+        ends = table_of([*limits.values()], "ends", "cut").to_pydict()
+        columns = {name: pa.array(its, pa.int64()) for name, its in ends.items()}
+        session.register(
+            "lanes", tables.bounds_table(lanes, lane=pa.arange(0, len(lanes)), **columns)
+        )
+        times = [(customer, 0, end) for customer, (end, _) in limits.items()]
+        if not _load_reports(session, [view], meter, times):
+            return pa.array([], pa.int64())
+        session.register("revised", pa.table({"seq": revised}))
+        found = session.sql("""
+            SELECT seq FROM (
+                SELECT *, level IS NOT NULL AND seq <= cut AND seq NOT IN (FROM revised) AS is_sure
+                FROM reports JOIN lanes USING (lane) WHERE since < ends
+            ) QUALIFY since >= max(if(is_sure, since, 0)) OVER (PARTITION BY lane, series)""")
+        return found.to_arrow_table()["seq"].combine_chunks()
+
+
 def from_units(area: int) -> Decimal:
     return Decimal(area).scaleb(-decimals.PLACES, decimals.EXACT)
 

@@ -7,13 +7,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from meterbook.core import codec
+from meterbook.core.errors import Refused
 from meterbook.core.instants import to_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, table_of
+from meterbook.events import deletions
+from meterbook.events.store.view import View
 from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
 from meterbook.metering.batch_summaries import COUNTS
 from meterbook.metering.billability import BILLABILITY, Billability, is_measured
-from meterbook.metering.children import add_measurement, child_queries
+from meterbook.metering.children import add_measurement, child_queries, each_customer
 from meterbook.metering.merging import SEQS, SQUARES, Cells, Summarized, merged_cells
 from meterbook.metering.queries import (
     SIGNED_BITS,
@@ -36,6 +39,8 @@ def measure(
     """Each query's usage at the view's cut. `staged` adds the events of a backfill's dry run."""
     children = [(n, child) for n, query in enumerate(queries) for child in child_queries(query)]
     results = _measure(view, [*queries, *(child.query for _, child in children)], staged)
+    if isinstance(view, View):  # only now, since a deletion may have come during the scan
+        refuse_deleted(view, [query for query in queries if query.is_of_a_period])
     for (number, child), measured in zip(children, results[len(queries) :], strict=True):
         add_measurement(results[number], measured, child)
     for query, result in zip(queries, results, strict=False):
@@ -45,6 +50,17 @@ def measure(
                 name: usage.regrouped(query.places) for name, usage in result.usage.items()
             }
     return results[: len(queries)]
+
+
+def refuse_deleted(view: View, queries: Sequence[UsageQuery]) -> None:
+    own = [its for query in queries for its in each_customer(query) if its.slices]
+    if not own:
+        return
+    with view.database.read() as tx:
+        deleted = deletions.load(tx, {query.customer for query in own})
+    for query in own if deleted else ():
+        if deleted.reaching(query.customer, query.slices[0]):
+            raise Refused(f"that cannot be worked out: {deleted.in_words(query.customer)}")
 
 
 def _measure(

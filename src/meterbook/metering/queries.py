@@ -68,6 +68,7 @@ class UsageQuery(Struct, frozen=True):
     # Past this many combinations of slice and dimensions in one meter, measuring gives up.
     most_cells: int | None = None
     children: Sequence[Membership] = ()  # whose usage is measured beside the customer's own
+    is_of_a_period: bool = False  # it is then refused, if some of the events have been deleted
 
     @classmethod
     def of(
@@ -88,6 +89,7 @@ class UsageQuery(Struct, frozen=True):
             places=places,
             boundaries=inside,
             children=terms.children,
+            is_of_a_period=True,
         )
 
     @classmethod
@@ -99,7 +101,9 @@ class UsageQuery(Struct, frozen=True):
         bounds: Bounds,
     ) -> "UsageQuery":
         """A period's usage, cut in some other way."""
-        return cls(terms.customer, spans, meters, bounds, children=terms.children)
+        return cls(
+            terms.customer, spans, meters, bounds, children=terms.children, is_of_a_period=True
+        )
 
     @property
     def cuts(self) -> set[int]:

@@ -1,9 +1,10 @@
 """Whether an edit would have time that is already over invoiced for the first time, or anew."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime, timedelta
 
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from meterbook.accounts.account import Account, Customer, Subscription
 from meterbook.accounts.commitments.model import Commitment, Instalment
@@ -11,10 +12,12 @@ from meterbook.accounts.commitments.steps import Step, instalments_of, steps_of
 from meterbook.accounts.editing.elapsed import Repricing
 from meterbook.accounts.terms import open_periods
 from meterbook.catalog.model import Catalog
+from meterbook.catalog.section import key_path
 from meterbook.core.decimals import plain, total
 from meterbook.core.display import some
 from meterbook.core.errors import Fields, RetroactiveEdit, quoted
 from meterbook.core.instants import in_zone
+from meterbook.events import deletions
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.snapshot import Snapshot
 
@@ -55,6 +58,18 @@ def refuse_backdating(
             " the start of the first period to invoice; or confirm it with ",
             Fields("retroactive"),
         )
+
+
+def in_deleted_time(tx: Connection, accounts: Collection[Account]) -> Iterator[str]:
+    """A period there would be billed for its fee, and for none of its usage."""
+    children = (its.child for account in accounts for its in account.customer.children)
+    deleted = deletions.load(tx, {*children, *(account.customer.id for account in accounts)})
+    for account in accounts if deleted else ():
+        customer = account.customer
+        for span in (own.open_span for own in account.subscriptions if not own.finished):
+            if name := deleted.reaching(customer.id, span, customer.children):
+                path = key_path("customers", customer.id)
+                yield f"{path}: this would bill time that is sealed: {deleted.in_words(name)}"
 
 
 def _backdated(

@@ -12,6 +12,7 @@ from meterbook.accounts.account import Account
 from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
 from meterbook.accounts.editing.backdating import (
+    in_deleted_time,
     refuse_backdating,
     refuse_earlier_default,
     rewritten_commitments,
@@ -118,6 +119,7 @@ def edit(
             problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
             problems += external_ids.problems(tx, stored, edited)
             problems += tax_services.missing(catalog) if file else ()
+            problems += in_deleted_time(tx, edited.values())
             has_documents = rows.next_id(tx, documents) > 1
             undone = [*undoing.undone(tx, stored, edited)] if file and not manner.overwrite else []
         problems += [] if problems else _problems_with_families(stored, edited)
@@ -147,7 +149,9 @@ def edit(
             return result
         with log.database.write() as tx:
             snapshot.check(tx, {*proposed, *edited} if file else edited.keys())
-            if any(external_ids.problems(tx, stored, edited)):
+            if any(external_ids.problems(tx, stored, edited)) or any(
+                in_deleted_time(tx, edited.values())
+            ):
                 raise VersionConflict
             external_ids.save(tx, [account.customer for account in edited.values()])
             remember(tx, result)

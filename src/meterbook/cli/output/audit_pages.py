@@ -13,7 +13,7 @@ from meterbook.cli.output import pages
 from meterbook.cli.output.text import indented, table
 from meterbook.core import codec
 from meterbook.core.decimals import total
-from meterbook.core.display import counted, named, shown
+from meterbook.core.display import counted, named, shown, some
 from meterbook.core.reports import as_plain
 from meterbook.invoicing.documents.rendering.layout import readable
 
@@ -25,6 +25,13 @@ def verification(result: Verification) -> Iterator[str]:
     )
     checked = f"{counted(result.checked, 'document')} and {counted(result.events, 'event')}"
     yield f"Checked {checked}; {verdict}."
+    if result.deleted:
+        yield f"The retention period has deleted {counted(result.deleted, 'more event')}."
+    if sealed := result.not_recomputed:
+        yield (
+            f"The usage on {counted(len(sealed), 'document')} could no longer be recomputed, and"
+            f" was taken as issued: {some(sealed, 20)}."
+        )
 
 
 def explanation(result: Explanation, in_full: bool) -> Iterator[str]:

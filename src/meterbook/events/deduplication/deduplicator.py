@@ -11,6 +11,7 @@ from meterbook.events.deduplication.versions import Moment, Version, Versions
 from meterbook.events.event import canonical_form, fingerprint_of, is_attribute_name
 
 _AMBIGUOUS = "this correction could replace several events; void those that are wrong first"
+_SEALED = "this correction reaches into time whose events the retention period has deleted"
 
 
 class Counts(Struct):
@@ -197,6 +198,8 @@ class Deduplicator:
         if event.fingerprint == claim[1]:
             return True
         stored = self._versions.get(claim[0], event.customer)
+        if stored.is_deleted:  # its time is all that is left to go by
+            return event.occurred_at < self._versions.deletion(event.customer).before
         versions = {(stored.occurred_at, stored.data), (stored.first_at, stored.first_data)}
         if any(event.says(at, data) for at, data in versions):
             return True
@@ -237,6 +240,11 @@ class Deduplicator:
     def _correct(self, event: Delivered, versions: Sequence[Version]) -> bool:
         if len(versions) > 1:
             self.rejected.append((event, _AMBIGUOUS))
+            return False
+        deletion, was_at = self._versions.deletion(event.customer), versions[0].occurred_at
+        is_sealed = deletion.covers(was_at, versions[0].origin)
+        if is_sealed or event.occurred_at < deletion.before <= was_at:
+            self.rejected.append((event, _SEALED))
             return False
         self.corrections.append((event, versions[0]))
         new = replace(versions[0], occurred_at=event.occurred_at, data=event.data)

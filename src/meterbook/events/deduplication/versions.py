@@ -11,6 +11,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from sqlalchemy import Connection, func, select
 
+from meterbook.core.errors import Damaged
+from meterbook.events import deletions
+from meterbook.events.deletions import Deletion
 from meterbook.events.store import archived, batch_groups, segments
 from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.scope import ALWAYS, Scope
@@ -36,6 +39,12 @@ class Version(Struct, gc=False):
     first_data: str
     accepted_at: int
     id: str = ""
+    is_deleted: bool = False  # by the retention period; nothing else is then known of it
+
+    @classmethod
+    def deleted(cls, origin: int) -> "Version":
+        data = '{"deleted_by":"the retention period"}'
+        return cls(origin, 0, data, 0, False, False, 0, data, 0, is_deleted=True)
 
 
 class Versions:
@@ -47,11 +56,17 @@ class Versions:
         """`trimmed` gives a customer's data of some type as it would be stored now."""
         self._logs, self._trimmed = logs, trimmed
         self._known: dict[int, Version] = {}
+        self._deletions: dict[str, Deletion] = {}
 
     def get(self, origin: int, customer: str) -> Version:
         if origin not in self._known:
             self.load({origin}, {customer})
         return self._known[origin]
+
+    def deletion(self, customer: str) -> Deletion:
+        if customer not in self._deletions:
+            self._deletions[customer] = deletions.load(self._logs[-1], [customer])[customer]
+        return self._deletions[customer]
 
     def put(self, version: Version) -> None:
         self._known[version.origin] = version
@@ -75,6 +90,11 @@ class Versions:
         stored = dict(self._stored({*origins, *filter(None, corrections.values())}, customers))
         for origin in origins:
             seq = corrections.get(origin) or origin
+            if not stored.keys() >= {seq, origin}:
+                if not any(origin <= self.deletion(name).through for name in customers):
+                    raise Damaged(f"the event of seq {origin} is missing; run `meterbook verify`")
+                self.put(Version.deleted(origin))
+                continue
             at, data, _, import_id, backfill, name = stored[seq]
             is_void = import_id in voided or any(
                 revision.import_id is None and revision.seq > seq

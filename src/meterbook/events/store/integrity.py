@@ -11,6 +11,7 @@ from sqlalchemy import Connection, select
 
 from meterbook.core import codec
 from meterbook.core.errors import Damaged
+from meterbook.events import deletions
 from meterbook.events.deduplication import keys
 from meterbook.events.event import STORED, fingerprint_of
 from meterbook.events.store import (
@@ -48,6 +49,7 @@ class Integrity(Struct, frozen=True):
     events: int
     mismatches: list[Mismatch]
     checksums: dict[int, str]  # the chain's value at each cut
+    deleted: int = 0  # how many of the events the retention period has deleted
 
 
 def check(database: Database, with_archive: bool = True) -> Integrity:
@@ -59,11 +61,13 @@ def check(database: Database, with_archive: bool = True) -> Integrity:
         decisions = tx.execute(select(schema.decisions)).all()
         revisions = tx.execute(select(schema.revisions)).all()
         voided = tx.execute(select(schema.voided_imports)).all()
+        gone = tx.scalar(select(schema.head.c.deleted)) or 0
         pinned, unsealed = segments.pin(tx, Scope()), list(recent.batches(tx, 0))
         archive = tx.execute(select(*schema.archived_batches.c["last_seq", "digest"]))
         in_archive = {row.last_seq: row.digest for row in archive}
         try:
             changed, in_books = rewritten.in_force(tx), rewritten.digests(tx)
+            deleted, stored = deletions.as_decided(tx), deletions.load(tx)
         except Damaged as error:
             return Integrity(last.events, [Mismatch("the history", str(error))], {})
     listed = _listed_batches(decisions)
@@ -75,6 +79,10 @@ def check(database: Database, with_archive: bool = True) -> Integrity:
         for seq, digest in in_archive.items()
         if digest != changed.archived.get(seq)
     )
+    found += (
+        Mismatch(f"the deleted time of {name}", "it is not what the history says")
+        for name in sorted({name for name, _ in deleted.items() ^ stored.items()})
+    )
     with sorter(STORED) as events:
         events.add(_readable(database, pinned, found))
         events.add([recent.table_of([event for _, its in unsealed for event in its or ()])])
@@ -84,9 +92,15 @@ def check(database: Database, with_archive: bool = True) -> Integrity:
         found += _changed_batches(database, events.ordered("seq", SEGMENT_ROWS), in_books)
     for batch in batches if with_archive else ():
         found += _changed_in_archive(database, batch) if batch.last_seq in in_archive else ()
+    corrections += (
+        (row.seq, row.origin)
+        for row in revisions
+        if row.occurred_at is not None
+        and deleted[row.customer].covers(max(row.occurred_at, row.previous_at), row.seq)
+    )
     found += _unfounded_revisions(decisions, corrections, revisions, voided)
     checksums = {0: ""} | {seq: row.checksum for seq, row in entries.items()}
-    return Integrity(last.events, found, checksums)
+    return Integrity(last.events, found, checksums, gone)
 
 
 def _broken_links(

@@ -109,14 +109,16 @@ class Rewriting:
 
 
 def remove_replaced_files(log: Log) -> None:
-    """Those outside the database, of segments that a rewrite has replaced."""
+    """Those outside the database, of segments that have been replaced or were never used."""
     table = schema.segments
     with log.database.read() as tx:
         replaced = segments.listed(tx, ~table.c.live, table.c.place.is_not(None))
     for segment in replaced:
-        archive_files.remove(*str(segment.place).rsplit("/", 1))
         with log.database.write() as tx:
-            tx.execute(update(table).where(table.c.id == segment.id), {"place": None})
+            # A move that is under way may have put it in force since.
+            forget = update(table).where(table.c.id == segment.id, ~table.c.live)
+            if tx.execute(forget, {"place": None}).rowcount:
+                archive_files.remove(*str(segment.place).rsplit("/", 1))
 
 
 def _events_of(segment: Segment, read: Transaction, scope: Scope) -> pa.Table:

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from sqlalchemy import Connection, desc, func, select, update
 from xxhash import xxh3_128_hexdigest
 
+from meterbook.core import codec
 from meterbook.core.errors import Damaged, Refused, Unavailable
 from meterbook.events.store import archive_files, archived, batch_groups, recent
 from meterbook.events.store.scope import ALWAYS, Scope
@@ -37,6 +38,7 @@ class Segment(Ranges, frozen=True):
     digest: str
     run: int | None
     place: str | None
+    types: str | None
 
 
 def store(
@@ -84,6 +86,13 @@ def pin(tx: Connection, scope: Scope) -> list[Segment]:
         segments.c.last_seq > scope.after,
         segments.c.first_seq <= scope.through,
     )
+    if (types := scope.types) is not None:
+        # A level is read from the beginning of time, and must not fetch every file that has moved.
+        found = [
+            segment
+            for segment in found
+            if not (segment.types and codec.decode(segment.types, set[str]).isdisjoint(types))
+        ]
     if scope.times is None:
         return found
     customers = sorted(scope.times)  # here, not in SQL, whose order depends on its collation

@@ -14,7 +14,7 @@ from meterbook.core.decimals import ZERO, plain, total
 from meterbook.core.errors import Refused
 from meterbook.core.instants import FOREVER, from_micros
 from meterbook.core.money import Currency
-from meterbook.events import imports, shown, staging
+from meterbook.events import deletions, imports, shown, staging
 from meterbook.events.append import append
 from meterbook.events.deduplication.deduplicator import Counts, Mode
 from meterbook.events.dry_runs import open_dry_run
@@ -91,6 +91,7 @@ def worth(
         touched = snapshot.with_parents(touched)
         with log.database.read() as tx:
             earlier = list(closed_periods.load_touched(tx, touched).values())
+            deleted = deletions.load(tx, events)
         accounts = snapshot.accounts(among=touched, staged=staged)
         running = [
             terms
@@ -125,8 +126,14 @@ def worth(
         if entry.events or entry.amount:
             found += [entry, *left_out(terms, upper.usage, lower.usage)]
     detail = "no period of a subscription prices these events"
+    sealed = f"{detail}, or theirs is sealed"
     found += (
-        Unbilled(customer=name, reason="backfill", events=count, detail=detail)
+        Unbilled(
+            customer=name,
+            reason="backfill",
+            events=count,
+            detail=sealed if name in deleted else detail,
+        )
         for name, count in events.items()
         if count > 0
     )

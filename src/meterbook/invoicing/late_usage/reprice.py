@@ -23,7 +23,7 @@ from meterbook.core import names
 from meterbook.core.decimals import ZERO, plain
 from meterbook.core.errors import Fields, InvalidTerms, Refused
 from meterbook.core.instants import rfc3339
-from meterbook.events import shown
+from meterbook.events import deletions, shown
 from meterbook.events.store.chain import Log
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod, Superseded
@@ -66,6 +66,7 @@ def reprice(
         snapshot = Snapshot.take(log, [customer])
         with log.database.read() as tx:
             old = closed_periods.find(tx, (document.subscription_id, start))
+            deletions.refuse_sealed(tx, [old.terms])
         account, new = _under_todays_terms(snapshot, old)
         if too_old and old.age_cut is not None:
             new = replace(new, age_cut=snapshot.head.seq)

@@ -11,9 +11,11 @@ from meterbook.accounts.account import Account
 from meterbook.accounts.terms import calendar_of, reported_periods
 from meterbook.core.instants import EPOCH, MICROSECOND
 from meterbook.core.periods import Span
-from meterbook.events import set_aside, staging
+from meterbook.events import deletions, set_aside, staging
 from meterbook.events.event import FURTHEST_AHEAD
+from meterbook.events.store import changes
 from meterbook.events.store.chain import Log
+from meterbook.events.store.changes import Watch
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.late_usage import backfills, rerating, reviews
 from meterbook.invoicing.snapshot import Snapshot
@@ -37,6 +39,7 @@ def unbilled(log: Log) -> list[Unbilled]:
     worth = backfills.worth(log, snapshot, staged, Billability.WAIVED)[1] if staged else []
     found = [
         *of_closed_periods(snapshot),
+        *_in_sealed_periods(snapshot),
         *_blocking(snapshot, accounts),
         *(entry for entry in worth if entry.reason == "backfill"),
         *_conflicting(snapshot, accounts, conflicts),
@@ -52,9 +55,10 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     """Each reason is priced on top of those before it, so that together they make the whole."""
     found = snapshot.touched_periods()
     with snapshot.view.database.read() as tx:
-        found |= closed_periods.load(
+        flagged = closed_periods.load(
             tx, periods.c.pending | periods.c.leftovers, customers=snapshot.stored_accounts
         )
+        found |= closed_periods.unsealed(tx, flagged)
     stale = list(found.values())
     queries = rerating.queries_for(snapshot.view, stale)
     layered = [replace(query, up_to=billability) for billability in _LAYERS for query in queries]
@@ -74,6 +78,31 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
         for entry in left_out(terms, layers[-1].usage):
             remedy = f"add a price, and then `meterbook reprice {late.period.invoice}`"
             yield replace(entry, detail=remedy) if entry.reason == "unpriced" else entry
+
+
+def _in_sealed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
+    """They cannot be priced, since the rest of their period's events are gone."""
+    with snapshot.view.database.read() as tx:
+        deleted = deletions.load(tx)
+    watches = {name: Watch(its.through, its.before) for name, its in deleted.items()}
+    touched = snapshot.with_parents(changes.touched(snapshot.view, watches))
+    with snapshot.view.database.read() as tx:
+        found = closed_periods.load_touched(tx, touched, sealed_too=True).values()
+    sealed = [period for period in found if deleted.seals(period.terms)]
+    queries = [
+        UsageQuery(
+            period.terms.customer,
+            [period.terms.period],
+            {name: meter.as_count() for name, meter in period.terms.meters.items()},
+            since=max(period.age_cut or 0, period.settled_cut),
+            children=period.terms.children,
+        )
+        for period in sealed
+    ]
+    detail = "the period is sealed, since the retention period has deleted its other events"
+    for period, measured in zip(sealed, measure(snapshot.view, queries), strict=True):
+        if measured.recent:
+            yield Unbilled.within(period.terms, "too_old", measured.recent, detail=detail)
 
 
 def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:

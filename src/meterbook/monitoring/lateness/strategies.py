@@ -21,6 +21,7 @@ from meterbook.core.instants import (
 )
 from meterbook.core.money import Currency
 from meterbook.core.runtime.duckdb_sessions import duckdb_session, table_of
+from meterbook.events import deletions
 from meterbook.events.store import changes
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
@@ -96,7 +97,9 @@ def simulate_grace(log: Log, windows: Sequence[str]) -> list[Outcome]:
 
 def _periods(snapshot: Snapshot) -> Iterator[_Period]:
     with snapshot.view.database.read() as tx:
-        yield from [(period.subscription_id, period.terms) for period in closed_periods.each(tx)]
+        closed = [(period.subscription_id, period.terms) for period in closed_periods.each(tx)]
+        deleted = deletions.load(tx)
+    yield from (period for period in closed if not deleted.seals(period[1]))
     accounts = snapshot.accounts(snapshot.now)
     for place, account in enumerate(accounts.values(), 1):
         for subscription in account.subscriptions:
