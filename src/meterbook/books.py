@@ -89,6 +89,7 @@ from meterbook.monitoring.status import Status, status
 from meterbook.moving.steps import Move, cancel_move, move
 from meterbook.payments.operations import Payments, list_receivables
 from meterbook.payments.receivables import Receivable
+from meterbook.retention.pruning import Pruned, prune
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -414,6 +415,10 @@ class Books:
     ) -> Erased:
         """Erase a customer's personal data; or, with `where` as FIELD=VALUE, one person's."""
         return erase(self.log, customer, where, reason, dry_run)
+
+    def prune(self, *, dry_run: bool = False) -> Pruned:
+        """Move or delete the events that are older than the catalog's retention period."""
+        return prune(self.log, dry_run)
 
     def compact(self) -> Compaction:
         reservations.forget_old(self.log)

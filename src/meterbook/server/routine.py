@@ -16,6 +16,7 @@ from meterbook.invoicing.close.run import close
 from meterbook.monitoring import figures
 from meterbook.monitoring.alerts import notices
 from meterbook.monitoring.figures import ScheduledReport
+from meterbook.retention.pruning import has_retention
 
 
 class Task(Struct, frozen=True):
@@ -41,6 +42,10 @@ def _sync(books: Books) -> int:
     return books.sync.keep_up()
 
 
+def _prune(books: Books) -> int:
+    return books.prune().events if has_retention(books.log) else 0
+
+
 def _reconcile(books: Books) -> int:
     downstream = books.sync.compared(after_a_run=True)
     return len(reconcile(books.log, None, downstream=downstream, scheduled=True).diffs)
@@ -64,6 +69,7 @@ LANES = [
     [
         Task("refresh", timedelta(minutes=1), Books.refresh),
         Task("compact", timedelta(minutes=2), Books.compact),
+        Task("prune", timedelta(days=1), _prune),
         _keeping(figures.SPEND, timedelta(minutes=5)),
     ],
     [

@@ -5,8 +5,10 @@ from typing import Annotated
 import typer
 
 from meterbook.cli.frame import DryRun, Reason, Report, Session, app, command
-from meterbook.core.display import counted, some
+from meterbook.core.display import counted, day, some
 from meterbook.core.errors import Refused
+
+_MOST_HOLDS = 20
 
 
 @command(app, "erase")
@@ -53,4 +55,26 @@ def erase(
     if done.documents:
         text.append(f"These documents hold it, and stay as issued: {some(done.documents, 50)}.")
     text += [*done.remains, "Outside the books:", *(f"  {place}" for place in done.out_of_reach)]
+    return Report(done, text)
+
+
+@command(app, "prune")
+def prune(session: Session, dry_run: DryRun = False) -> Report:
+    """Move or delete the events that are older than the catalog's retention period.
+
+    It leaves those that billing still needs, and says whose they are. A server runs it every day.
+
+    Example: meterbook prune --dry-run
+    """
+    done = session.open().prune(dry_run=dry_run)
+    verbs = ("Moved", "Would move") if done.moved_to else ("Deleted", "Would delete")
+    what = f"{counted(done.events, 'event')} of {counted(done.customers, 'customer')}"
+    where = f" to {done.moved_to}" * bool(done.moved_to)
+    text = [f"{verbs[dry_run]} {what} from before {day(done.before)}{where}."]
+    text += (
+        f"{hold.customer} keeps those from {day(hold.since)} on: {hold.why}."
+        for hold in done.held[:_MOST_HOLDS]
+    )
+    if (more := len(done.held) - _MOST_HOLDS) > 0:
+        text.append(f"So do {more:,} more, which --json lists.")
     return Report(done, text)

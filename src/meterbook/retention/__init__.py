@@ -1,0 +1,1 @@
+"""The retention period: old events leave the database, unless billing still needs them."""
