@@ -16,7 +16,7 @@ import brokers
 import fake_stripe
 from doc_pages import blocks, in_a_shell
 from meterbook.cli import app
-from scenario import ROOT, use, write
+from scenario import ROOT, time, use, write
 from served import free_port
 
 
@@ -87,7 +87,9 @@ def test_generated_files_are_current(tool, made):
     assert printed == (ROOT / made).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("page", ["contracts.md", "disputes.md", "grace.md", "month-end.md"])
+@pytest.mark.parametrize(
+    "page", ["contracts.md", "disputes.md", "grace.md", "month-end.md", "your-data.md"]
+)
 def test_the_guides_commands_run(checkout, page):
     follow(checkout, page)
 
@@ -104,6 +106,13 @@ def test_the_month_end_from_invoice_to_cash_adds_up(checkout):
     report = [(row["name"], row["taxable"], row["tax"]) for row in checkout.json("tax")]
     assert report == [("de", "900.00", "171.00"), ("reverse_charge", "1000.00", "0.00")]
     assert checkout.json("reconcile")["diffs"] == []
+
+
+def test_the_data_pages_examples_make_one_catalog(lite):
+    lite.terms("\n".join(blocks("docs/your-data.md", "toml")))
+    lite.send(use(1, "03-10", type="llm.call", prompt="hello"))
+    assert [event.data for event in lite.events.list()] == [{"units": 1}]
+    assert lite.prune(dry_run=True).before == time("2025-02-01")
 
 
 def test_the_tax_pages_examples_make_one_catalog(lite):
