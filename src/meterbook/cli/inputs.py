@@ -34,6 +34,44 @@ def table_options(
     return file_options(date_order=date_order, encoding=encoding, sheet=sheet)
 
 
+def money_options(
+    mapped: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--map",
+            metavar="FIELD=COLUMN",
+            help="Read a field from a column, as in amount=Sum. Repeatable.",
+        ),
+    ] = None,
+    currency: Annotated[
+        str | None, typer.Option(metavar="CODE", help="The amounts', if the file does not say.")
+    ] = None,
+    date_order: DateOrder = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
+    ] = None,
+    timezone: Annotated[
+        str | None, typer.Option(metavar="ZONE", help="Of its dates. Default: each customer's.")
+    ] = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
+    header: Annotated[
+        str | None,
+        typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
+    ] = None,
+) -> "FileOptions":
+    return file_options(
+        mapped,
+        [f"currency={currency}"] if currency else None,
+        date_order=date_order,
+        decimal=decimal,
+        timezone=timezone,
+        encoding=encoding,
+        sheet=sheet,
+        header=header,
+    )
+
+
 def file_options(
     mapped: Annotated[
         list[str] | None,

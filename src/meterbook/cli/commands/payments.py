@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from meterbook.cli.frame import DryRun, OneCustomer, Report, Session, app, command, group
-from meterbook.cli.inputs import DateOrder, Encoding, Sheet, file_options
+from meterbook.cli.inputs import money_options
 from meterbook.cli.options import options_of
 from meterbook.cli.output.text import table
 from meterbook.core.decimals import total
@@ -91,45 +91,7 @@ def add(session: Session, request: NewPayment) -> Report:
     return _recorded(request.run(session.open()))
 
 
-def _statement_options(
-    mapped: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--map",
-            metavar="FIELD=COLUMN",
-            help="Read a field from a column, as in text=Purpose. Repeatable.",
-        ),
-    ] = None,
-    currency: Annotated[
-        str | None, typer.Option(metavar="CODE", help="The account's, if the file does not say.")
-    ] = None,
-    date_order: DateOrder = None,
-    decimal: Annotated[
-        str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
-    ] = None,
-    timezone: Annotated[
-        str | None, typer.Option(metavar="ZONE", help="Of its dates. Default: each invoice's.")
-    ] = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    header: Annotated[
-        str | None,
-        typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
-    ] = None,
-) -> "FileOptions":
-    return file_options(
-        mapped,
-        [f"currency={currency}"] if currency else None,
-        date_order=date_order,
-        decimal=decimal,
-        timezone=timezone,
-        encoding=encoding,
-        sheet=sheet,
-        header=header,
-    )
-
-
-@command(payments, "import", _statement_options)
+@command(payments, "import", money_options)
 def import_payments(
     session: Session,
     options: "FileOptions",

@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
-from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,16 +12,14 @@ from meterbook.catalog.rate_cards.reading import MOST_ROWS, CardFile, FileReader
 from meterbook.catalog.rate_cards.rows import DESCRIPTION, FROM
 from meterbook.core.errors import InvalidFile, Refused, quoted
 from meterbook.ingest.faults import BadRow
-from meterbook.ingest.files import input_files, number_styles, table_rows
+from meterbook.ingest.files import input_files, money_rows, number_styles, table_rows
 from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.money_rows import Row
 from meterbook.ingest.options import FileOptions, Wanted
-from meterbook.ingest.times import TimeReader
 
 _SIGNS = {"USD": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
 # How a spreadsheet saves a long number that was typed as a prefix, with its last digits lost.
 _ROUNDED = re.compile(r"[0-9](?:[.,][0-9]+)?E\+[0-9]+").fullmatch
-
-_Row = tuple[int, dict[str, Any]]
 
 
 def beside(catalog: FilePath) -> FileReader:
@@ -52,19 +48,19 @@ def _read(path: Path, card: CardFile, options: FileOptions) -> Records:
         rows = [_checked(card.name, *row) for row in islice(found, MOST_ROWS + 1)]
     try:
         _read_prices(rows, card, options)
-        _read_dates(rows, options)
+        money_rows.read_dates(rows, [FROM], options)
     except ValueError as error:
         raise InvalidFile(f"{card.name}, {error}") from None
     return [(f"{card.name}, row {number}", cells) for number, cells in rows]
 
 
-def _checked(name: str, number: int, record: Any) -> _Row:
+def _checked(name: str, number: int, record: Any) -> Row:
     if isinstance(record, BadRow):
         raise InvalidFile(f"{name}, row {number}: {record}")
     return number, {column: cell for column, cell in record.items() if cell != ""}
 
 
-def _read_prices(rows: Sequence[_Row], card: CardFile, options: FileOptions) -> None:
+def _read_prices(rows: Sequence[Row], card: CardFile, options: FileOptions) -> None:
     meters = sorted({column for _, cells in rows for column in cells}.intersection(card.meters))
     sign = re.compile(rf"^{(mark := _sign_of(card.currency))}\s*|\s*{mark}$")
     prices = [
@@ -92,24 +88,3 @@ def _sign_of(currency: str) -> str:
 
 def _without(sign: re.Pattern[str], cell: object) -> object:
     return sign.sub("", cell) if isinstance(cell, str) else cell
-
-
-def _read_dates(rows: Sequence[_Row], options: FileOptions) -> None:
-    first_rows = {cells[FROM]: number for number, cells in reversed(rows) if FROM in cells}
-
-    def dates(times: TimeReader) -> dict[object, datetime]:
-        return {cell: _date(times, cell, number) for cell, number in first_rows.items()}
-
-    read = dates(times := TimeReader(None, options.date_order))
-    if order := times.dates.settled_order():
-        read = dates(TimeReader(None, order))
-    for _, cells in rows:
-        if FROM in cells:
-            cells[FROM] = read[cells[FROM]]
-
-
-def _date(times: TimeReader, cell: object, number: int) -> datetime:
-    with suppress(ValueError, ArithmeticError, BadRow):
-        if isinstance(written := times.as_written(cell, FROM, number), datetime):
-            return written
-    raise ValueError(f"row {number}: {FROM}: {quoted(cell)} is not a date, such as 2026-04-16")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
-from decimal import Context, Decimal
+from decimal import Decimal
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -16,6 +16,7 @@ from meterbook.core.instants import EARLIEST, zone_named
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.files import input_files, number_styles, statement_columns, statement_table
 from meterbook.ingest.files.input_files import FilePath
+from meterbook.ingest.files.money_rows import size_of
 from meterbook.ingest.files.statement_amounts import (
     Currencies,
     currencies_of,
@@ -32,7 +33,6 @@ _MONEY = ("amount", "credit", "debit")
 _NO_ID = names.NO_ID | {"notprovided", "not provided", "nonref", "noref"}
 # How a spreadsheet saves a long number, with its last digits lost.
 _ROUNDED = re.compile(r"[0-9](?:[.,][0-9]+)?[Ee]\+[0-9]+").fullmatch
-_AS_A_SHEET_SHOWS = Context(prec=15)
 _SUMMARY = re.compile(
     r"(?i)(?:(?:opening|closing|beginning|ending|starting|available|grand|alter|neuer|ancien"
     r"|nouveau) )?(?:balance|(?:sub)?totals?|totaux|sum|summe|gesamt|(?:anfangs|end)?saldo"
@@ -247,16 +247,9 @@ class _RowReader:
         return amounts[0] if amounts else decimals.ZERO, currencies
 
     def _amount(self, cell: object, place: int) -> tuple[Decimal, bool | None, Currencies | None]:
-        if written := taken_apart(cell):
-            if isinstance(written.number, Decimal):  # a sum in a sheet has a double's last digits
-                size = decimals.parse(str(written.number.normalize(_AS_A_SHEET_SHOWS)))
-                size = size and decimals.trimmed(size)
-            else:
-                text = number_styles.plain(written.number, mark := self._marks[place])
-                is_misread = mark == "," and "." in text and text == written.number
-                size = None if is_misread else decimals.parse(text)
-            if size is not None and size < decimals.LIMIT:
-                return size, written.is_out, written.currencies
+        written = taken_apart(cell)
+        if written and (size := size_of(written.number, self._marks[place])) is not None:
+            return size, written.is_out, written.currencies
         raise BadRow(f"{self._layout.names[place]}: {quoted(cell)} is not an amount")
 
     def _is_out(self, line: Line, by_sign: bool | None) -> bool:
