@@ -33,6 +33,7 @@ from meterbook.core import codec, names
 from meterbook.core.errors import Refused
 from meterbook.core.instants import Clock, When, from_micros, system_clock
 from meterbook.credits.balances import Balance, balances
+from meterbook.credits.importing import ImportedGrants, Origin, import_grants
 from meterbook.credits.prepaid import Prepaid
 from meterbook.erasure.steps import Erased, erase
 from meterbook.events import imports, reservations, set_aside, staging
@@ -327,6 +328,18 @@ class Books:
     ) -> Sequence[Receivable]:
         """Each document with something open. `as_of` counts what happened before that time."""
         return list_receivables(self.log, customer, as_of)
+
+    def import_grants(
+        self,
+        path: FilePath,
+        reason: str,
+        *,
+        origin: Origin | None = None,
+        options: FileOptions = FileOptions(),
+        dry_run: bool = False,
+    ) -> ImportedGrants:
+        """Add a file's grants. `origin` is "carried_over", "free" or "sold", unless a row says."""
+        return import_grants(self.log, path, origin, reason, options, dry_run)
 
     def balances(self, customer: str | None = None) -> Sequence[Balance]:
         """Prepaid grants, with what usage that is not yet billed would leave of each."""

@@ -80,21 +80,7 @@ class Prepaid:
         """
         check_options(how, GrantOptions.__annotations__)
         reason = names.reason(reason)
-        if parent := parent_of(self._log, customer, how.get("start")):
-            if how.get("children"):
-                raise Refused(f"{customer} has no children; {parent} pays for them")
-            how["children"], customer = customer, parent
-        if how.get("free") and how.get("carried_over"):
-            raise Refused("a grant is free or carried over, and not both")
-        if how.get("description") and (how.get("free") or how.get("carried_over")):
-            raise Refused("a description is for the invoice, and this grant has none")
-        if how.get("when_paid") and (how.get("free") or how.get("carried_over")):
-            raise Refused("this grant has no invoice, so there is no payment to wait for")
-        if amount is None and how.get("credits") is None:
-            raise Refused("give ", Fields("amount"), " or ", Fields("credits"))
-        if amount is not None and how.get("credits") is not None and how.get("free"):
-            raise Refused("free credits have no price, so give no amount")
-        words = how.get("description") and names.required(how["description"], "description", 4_000)
+        customer, words = holder_of(self._log, customer, how), checked_words(amount, how)
 
         def work(unit: UnitOfWork) -> Grant:
             return grant_credit(self._log, unit, new_grant(unit, amount, reason, how), words)
@@ -130,6 +116,31 @@ class Prepaid:
         with self._log.database.read() as tx:
             customer = grants.find(tx, grant).customer
         return in_unit_of_work(self._log, customer, Grant, work)
+
+
+def holder_of(log: Log, customer: str, how: GrantOptions) -> str:
+    """For a child it is their parent, and the options then name the child."""
+    if not (parent := parent_of(log, customer, how.get("start"))):
+        return customer
+    if how.get("children"):
+        raise Refused(f"{customer} has no children; {parent} pays for them")
+    how["children"] = customer
+    return parent
+
+
+def checked_words(amount: Amount | None, how: GrantOptions) -> str | None:
+    """Refuses options that do not go together, and gives the words for the invoice."""
+    if how.get("free") and how.get("carried_over"):
+        raise Refused("a grant is free or carried over, and not both")
+    if how.get("description") and (how.get("free") or how.get("carried_over")):
+        raise Refused("a description is for the invoice, and this grant has none")
+    if how.get("when_paid") and (how.get("free") or how.get("carried_over")):
+        raise Refused("this grant has no invoice, so there is no payment to wait for")
+    if amount is None and how.get("credits") is None:
+        raise Refused("give ", Fields("amount"), " or ", Fields("credits"))
+    if amount is not None and how.get("credits") is not None and how.get("free"):
+        raise Refused("free credits have no price, so give no amount")
+    return how.get("description") and names.required(how["description"], "description", 4_000)
 
 
 def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = None) -> Grant:

@@ -5,9 +5,21 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meterbook.cli.frame import OneCustomer, Report, Session, app, command, group
+from meterbook.cli.frame import (
+    DryRun,
+    OneCustomer,
+    OptionalReason,
+    Report,
+    Session,
+    app,
+    command,
+    group,
+)
+from meterbook.cli.inputs import money_options
 from meterbook.cli.options import options_of
 from meterbook.cli.output.text import table
+from meterbook.core.display import counted
+from meterbook.core.errors import Refused
 from meterbook.operations.contracts import (
     GrantRevocation,
     NewCredit,
@@ -17,6 +29,8 @@ from meterbook.operations.contracts import (
 )
 
 if TYPE_CHECKING:
+    from meterbook.credits.importing import Origin
+    from meterbook.ingest.options import FileOptions
     from meterbook.invoicing.documents.one_offs import OneOff
 
 one_offs = group("one-offs", "List and withdraw one-off charges and credits.")
@@ -105,6 +119,41 @@ def add_grant(session: Session, request: NewGrant) -> Report:
     grant = request.run(session.open())
     how = f"invoiced on {grant.invoice}" if grant.invoice else "with no invoice"
     return Report(grant, [f"Grant {grant.id}: {grant.amount:,f} {grant.unit}, {how}."])
+
+
+@command(prepaid, "import", money_options)
+def import_grants(
+    session: Session,
+    options: "FileOptions",
+    file: Annotated[str, typer.Argument(metavar="FILE", help="CSV, a spreadsheet or JSON.")],
+    carried_over: Annotated[
+        bool, typer.Option("--carried-over", help="They were paid for elsewhere.")
+    ] = False,
+    free: Annotated[bool, typer.Option("--free", help="They are given.")] = False,
+    sell: Annotated[bool, typer.Option("--sell", help="Invoice each at once.")] = False,
+    reason: OptionalReason = None,
+    dry_run: DryRun = False,
+) -> Report:
+    """Add grants and opening balances from a file: all rows, or none.
+
+    The columns are customer, amount, and any of currency, credits, start, expires, meter,
+    priority, usage_only, free, carried_over and reference. Importing a row again changes nothing.
+
+    Example: meterbook prepaid import balances.csv --carried-over
+    """
+    flags: dict[Origin, bool] = {"carried_over": carried_over, "free": free, "sold": sell}
+    if sum(flags.values()) > 1:
+        raise Refused("choose one of --carried-over, --free and --sell")
+    origin = next((name for name, is_given in flags.items() if is_given), None)
+    done = session.open().import_grants(
+        file, reason or "imported from a file", origin=origin, options=options, dry_run=dry_run
+    )
+    sums = " and ".join(f"{amount:,f} {unit}" for unit, amount in done.totals.items())
+    text = f"{'Would add' if dry_run else 'Added'} {counted(len(done.added), 'grant')}"
+    text += f", of {sums}." if sums else "."
+    text += f" Already imported: {counted(done.repeats, 'row')}." * bool(done.repeats)
+    text += f" With nothing left: {counted(done.empty, 'row')}." * bool(done.empty)
+    return Report(done, [text], done.added)
 
 
 @command(prepaid, "list")

@@ -1,6 +1,6 @@
 """What one-offs and grants share: a customer's money, and a document that is of no period."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import TypeVar
@@ -71,6 +71,18 @@ class UnitOfWork(Struct, frozen=True):
     snapshot: Snapshot
     account: Account  # with its default subscription
 
+    @classmethod
+    def begun(
+        cls, tx: Connection, snapshot: Snapshot, served: Mapping[str, Account], customer: str
+    ) -> "UnitOfWork":
+        """Check the snapshot first. A close that has not seen this work must then start again."""
+        stored = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
+        if stored.revision:
+            account_store.bump_revision(tx, customer)
+        else:
+            account_store.remember(tx, account_store.save_accounts(tx, [stored]), snapshot.now)
+        return cls(tx, snapshot, served.get(customer, stored))
+
     def currency(self, code: str | None) -> Currency:
         if code:
             try:
@@ -123,20 +135,14 @@ def in_unit_of_work(
 
     def attempt() -> T:
         snapshot = Snapshot.take(log, [customer])
-        stored = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
-        served = {customer: stored} | snapshot.accounts()
+        served = snapshot.accounts()
         with log.database.write() as tx:
             if idempotency_key and (
                 answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)
             ):
                 return codec.decode(answer, kind)
             snapshot.check(tx, [customer])
-            # A close that has not seen this must start again.
-            if stored.revision:
-                account_store.bump_revision(tx, customer)
-            else:
-                account_store.remember(tx, account_store.save_accounts(tx, [stored]), snapshot.now)
-            result = work(UnitOfWork(tx, snapshot, served[customer]))
+            result = work(UnitOfWork.begun(tx, snapshot, served, customer))
             if idempotency_key:
                 idempotency.remember(
                     tx, log.actor, idempotency_key, codec.encode(result), snapshot.now
