@@ -260,7 +260,7 @@ def test_moved_events_are_still_in_the_log(shop, tmp_path):
     assert (shop.prune().events, in_database(shop), shop.prune().events) == (3, 2, 0)
     (march,) = (folder / "2026-03").iterdir()
     assert pq.read_table(march)["id"].to_pylist() == ["m3"]
-    assert (shop.verify().not_recomputed, is_sound(shop)) == ([], True)
+    assert (shop.verify().not_recomputed, is_sound(shop)) == ((), True)
     shop.send(use(4, "03-10", id="m3"), correct=True, reason="it was 4")
     assert shop.invoice_on("09-02").total == 1
     march.unlink()

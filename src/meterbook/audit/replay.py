@@ -35,7 +35,7 @@ _NOT_RECOMPUTED = {
 _FROM_EVENTS = ("rated", "months", "earned", "fees", "scoped")
 
 
-class Verification(Struct, frozen=True):
+class Verification(Struct, frozen=True, omit_defaults=True):
     checked: int  # documents
     events: int
     mismatches: Sequence[Mismatch]

@@ -70,7 +70,7 @@ def verify(
             if any(map(deleted.seals, periods_of(inputs)))
         )
     found += succession.unlike(recorded) if recorded else ()
-    return Verification(checked, events, found, sealed, gone)
+    return Verification(checked, events, found, sealed or (), gone)
 
 
 def _wanted(tx: Connection, number: str | None) -> Any:
