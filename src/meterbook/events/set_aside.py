@@ -94,9 +94,9 @@ def keep_conflicts(tx: Connection, found: Sequence[tuple[Delivered, Version]], s
 
 
 def keep_repeats(tx: Connection, found: Sequence[tuple[Delivered, int]]) -> None:
-    by_import = defaultdict(set)
+    by_import = defaultdict(list)
     for event, origin in found:
-        by_import[event.import_id].add(origin)
+        by_import[event.import_id].append(origin)
     kept = [
         {
             "import_id": import_id,
@@ -116,6 +116,19 @@ def repeated_by_others(
     theirs = (repeats.c.import_id != import_id) & (repeats.c.first_seq <= last_seq)
     for row in tx.execute(select(repeats).where(theirs)):
         yield row.import_id, msgspec.msgpack.decode(row.seqs)
+
+
+def every_repeat(tx: Connection) -> Iterator[tuple[list[int], bool]]:
+    """Events' seqs, once for each time that they came again, by batch.
+
+    Each batch comes with whether it is of a file that had been imported whole before.
+    """
+    earlier = imports.alias()
+    is_again = exists().where(earlier.c.digest == imports.c.digest, earlier.c.id < imports.c.id)
+    query = select(repeats.c.seqs, is_again).join(imports, imports.c.id == repeats.c.import_id)
+    standing = query.where(imports.c.id.not_in(select(voided_imports.c.import_id)))
+    for seqs, is_whole_file in tx.execute(standing):
+        yield msgspec.msgpack.decode(seqs), bool(is_whole_file)
 
 
 def list_rejects(

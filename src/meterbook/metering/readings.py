@@ -11,12 +11,11 @@ from meterbook.core.decimals import plain, trimmed
 from meterbook.core.runtime.duckdb_sessions import duckdb_session, fill, gathered, streamed
 from meterbook.events.event import STORED
 from meterbook.events.store.scope import Scope
-from meterbook.events.store.view import View
 from meterbook.metering import sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel
 from meterbook.metering.billability import BILLABILITY, Billability
 from meterbook.metering.children import each_customer
-from meterbook.metering.queries import UsageQuery
+from meterbook.metering.queries import EventReader, UsageQuery
 from meterbook.metering.values import Values
 
 _COLUMNS = [
@@ -39,13 +38,13 @@ READING = pa.schema(
 )
 
 
-def billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
+def billable_events(view: EventReader, usage_query: UsageQuery) -> Iterator[pa.Table]:
     """The query's billable events that its meters read, with earlier reports of a carried level."""
     for own in each_customer(usage_query):
         yield from _billable_events(view, own)
 
 
-def _billable_events(view: View, usage_query: UsageQuery) -> Iterator[pa.Table]:
+def _billable_events(view: EventReader, usage_query: UsageQuery) -> Iterator[pa.Table]:
     meters = usage_query.meters.values()
     carried = any(meter.carries_over for meter in meters)
     start, end = usage_query.edges[0], usage_query.edges[-1]
@@ -85,7 +84,7 @@ def results_of(events: pa.Table, meter: Meter) -> dict[int, list[str | None]]:
     }
 
 
-def readings(view: View, usage_query: UsageQuery, meter: Meter) -> pa.Table:
+def readings(view: EventReader, usage_query: UsageQuery, meter: Meter) -> pa.Table:
     """The events that a meter reads in a query, in order of time, with the levels that carry in.
 
     A child's have their id after the dimensions.
@@ -98,7 +97,9 @@ def readings(view: View, usage_query: UsageQuery, meter: Meter) -> pa.Table:
     return pa.concat_tables(parts).sort_by([("occurred_at", "ascending"), ("seq", "ascending")])
 
 
-def _readings(view: View, usage_query: UsageQuery, meter: Meter, child: str | None) -> pa.Table:
+def _readings(
+    view: EventReader, usage_query: UsageQuery, meter: Meter, child: str | None
+) -> pa.Table:
     fields, start = sql.Fields([meter]), usage_query.edges[0]
     values = Values(sql.MeterSql(meter, fields), "readings", "true")
     with duckdb_session() as session:

@@ -224,7 +224,7 @@ imports = Table(
     Index("imports_by_digest", "digest"),
 )
 
-# The stored events that an import delivered again, as packed seqs.
+# The stored events that an import delivered again, as packed seqs: one for each delivery.
 repeats = Table(
     "repeats",
     metadata,
