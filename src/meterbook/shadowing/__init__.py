@@ -1,0 +1,1 @@
+"""Shadow billing: another biller's invoices against ours, and why they differ."""
