@@ -91,6 +91,7 @@ from meterbook.moving.steps import Move, cancel_move, move
 from meterbook.payments.operations import Payments, list_receivables
 from meterbook.payments.receivables import Receivable
 from meterbook.retention.pruning import Pruned, prune
+from meterbook.shadowing.report import Shadowed, shadow
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -282,6 +283,17 @@ class Books:
     ) -> Comparison:
         """Compare the events of a document's period with the customer's own log."""
         return compare(self.log, number, path, options)
+
+    def shadow(
+        self,
+        path: FilePath,
+        options: FileOptions = FileOptions(),
+        *,
+        customers: Collection[str] | None = None,
+        events: int = 100,
+    ) -> Shadowed:
+        """Compare another biller's invoices with ours. Each cause lists up to so many `events`."""
+        return shadow(self.log, path, options, customers, events)
 
     def evidence(self, number: str, path: FilePath, *, customer: str | None = None) -> Bundle:
         """With `customer`, it is for one child's share of their parent's document."""

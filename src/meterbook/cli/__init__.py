@@ -12,7 +12,7 @@ __all__ = ["app", "main"]
 _TOPICS = [
     *("billing", "books", "terms", "events", "sources", "backfills", "contracts"),
     *("commitments", "audit", "finance", "monitor", "server", "sync", "kafka", "flink", "checks"),
-    *("payments", "data"),
+    *("payments", "data", "shadow"),
 ]
 for _topic in _TOPICS:
     import_module(f"meterbook.cli.commands.{_topic}")

@@ -6,7 +6,7 @@ from typing import Any
 from typer.core import TyperGroup
 
 HEADINGS = {
-    "Try it on a file": "draft bill",
+    "Try it on a file": "draft bill shadow",
     "Set prices and sign up customers": "init apply catalog customers subscriptions policy",
     "Take in usage": "ingest consume flink events sources backfills",
     "Bill": "status usage close invoices unbilled",
