@@ -127,11 +127,29 @@ def test_the_tax_pages_examples_make_one_catalog(lite):
     ]
 
 
+def test_a_company_moves_in_through_one_shadow_month(checkout):
+    printed = follow(checkout, "moving-in.md")
+    assert blocks("docs/moving-in.md", "text")[0] in printed
+    issued = [(its["number"], its["period"], its["total"]) for its in checkout.json("invoices list")]
+    assert issued == [
+        ("EX-4121", "May 2026", "249.00"),
+        ("EX-4122", "May 2026", "79.00"),
+        ("EX-4123", "May 2026", "139.00"),
+        ("EX-4124", "May 2026", "49.00"),
+    ]
+
+
 def follow(checkout, page):
+    """Gives what each command printed."""
     checkout.at("04-05")
+    printed = []
     for line in "".join(blocks(f"docs/{page}", "sh")).replace("\\\n", " ").splitlines():
         command, _, comment = line.removeprefix("meterbook ").partition("#")
-        checkout(command, 1 if "exits with 1" in comment else 0)
+        if line.startswith("export METERBOOK_NOW="):
+            checkout.at(line.partition("=")[2])
+        else:
+            printed.append(checkout(command, 1 if "exits with 1" in comment else 0).stdout)
+    return printed
 
 
 # These wait to be stopped; their own tests run them.
