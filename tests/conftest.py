@@ -106,6 +106,18 @@ def any_site(shop, tmp_path):
         yield running
 
 
+@pytest.fixture
+def own_postgres_site(postgres, tmp_path):
+    """A PostgreSQL server that the test may stop, and a site on it."""
+    with (
+        postgres_server.running(postgres.binaries, fsync="off") as server,
+        Shop(server.url()) as shop,
+    ):
+        shop.terms(catalog())
+        with served.on_a_thread(shop.at("03-20"), tmp_path) as running:
+            yield server, running
+
+
 @pytest.fixture(scope="module")
 def browser():
     if browsing.find_chromium() is None:

@@ -36,6 +36,14 @@ class Server:
         return f"{self._base}/{database}"
 
     @contextmanager
+    def down(self):
+        self.crash()
+        try:
+            yield
+        finally:
+            self.start()
+
+    @contextmanager
     def with_no_room(self):
         """No write to a file succeeds. It stops, as when its disk is full, and is restarted."""
         lock = Path(self._folder, "data/postmaster.pid")

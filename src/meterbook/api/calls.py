@@ -49,6 +49,7 @@ class Service:
         self.write_helpers = Helpers(where, 2)
         # By the hash of their secret. A commit or a check makes sure that each is still valid.
         self.senders: dict[str, Key] = {}
+        self.scrapers: set[str] = set()  # likewise: the keys that were last allowed the metrics
 
     def close(self) -> None:
         for helpers in (self.read_helpers, self.portal_helpers, self.write_helpers):

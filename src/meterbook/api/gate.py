@@ -13,7 +13,7 @@ from meterbook.access import keys
 from meterbook.access.keys import Key
 from meterbook.api.calls import Service
 from meterbook.api.limits import in_time
-from meterbook.core.errors import Unauthorized, did_you_mean, quoted
+from meterbook.core.errors import Unauthorized, Unavailable, did_you_mean, quoted
 
 Connection = ASGIConnection[Any, Any, Any, Any]
 
@@ -38,6 +38,25 @@ async def require_key(connection: Connection, handler: BaseRouteHandler) -> None
     if not key.may(needs):
         scope = needs.removesuffix("_accounts")
         raise PermissionDeniedException(f"this needs the scope {scope}; the key has {key.scope}")
+
+
+async def require_scraping_key(connection: Connection, handler: BaseRouteHandler) -> None:
+    """The metrics must report an outage of the database, which is where keys are checked.
+
+    During one, a key that passed its last check is let in, but does not become the `user`.
+    """
+    service: Service = connection.app.state.service
+    hashed = keys.hashed(secret_of(connection))
+    try:
+        await require_key(connection, handler)
+    except Unavailable:
+        if hashed not in service.scrapers:
+            raise
+    except Unauthorized:
+        service.scrapers.discard(hashed)
+        raise
+    else:
+        service.scrapers.add(hashed)
 
 
 def secret_of(connection: Connection) -> str:

@@ -3,12 +3,19 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from threading import Lock
 from typing import Any
 
 import pyarrow.compute as pc
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    generate_latest,
+)
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from meterbook.core.errors import Unavailable
@@ -75,10 +82,21 @@ class Metrics:
             for source, (*counts, micros) in self._lateness.items():
                 lateness.add_metric([source], list(zip(bounds, counts, strict=True)), micros / 1e6)
         yield lateness
-        try:
-            found = gauges.read(self._log)
-        except Unavailable:
-            found = None
+
+    def text(self, *, with_books: bool) -> bytes:
+        found = None
+        if with_books:
+            with suppress(Unavailable):
+                found = gauges.read(self._log)
+        return generate_latest(self.registry) + generate_latest(_BookGauges(found))
+
+
+class _BookGauges:
+    def __init__(self, found: gauges.Gauges | None) -> None:
+        self._found = found
+
+    def collect(self) -> Iterator[Metric]:
+        found = self._found
         yield _gauge("database_up", "Whether the books can be read", "", {(): int(bool(found))})
         if found:
             yield from _of_books(found)

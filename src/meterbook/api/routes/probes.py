@@ -1,10 +1,9 @@
 """The routes for whatever watches the server."""
 
 from litestar import Response, get
-from prometheus_client import generate_latest
 
 from meterbook.api.calls import Call
-from meterbook.api.gate import require_key
+from meterbook.api.gate import require_scraping_key
 
 
 @get("/healthz")
@@ -18,9 +17,9 @@ async def readyz(request: Call) -> dict[str, str]:
     return {"status": "ready"}
 
 
-@get("/metrics", sync_to_thread=True, guards=[require_key], needs="read")
+@get("/metrics", sync_to_thread=True, guards=[require_scraping_key], needs="read")
 def metrics(request: Call) -> Response[bytes]:
-    text = generate_latest(request.service.metrics.registry)
+    text = request.service.metrics.text(with_books="user" in request.scope)
     return Response(text, media_type="text/plain; version=0.0.4")
 
 
