@@ -12,6 +12,7 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import AfterName, Text
 from meterbook.books import Books
 from meterbook.console.forms import field, number_field, submitted
+from meterbook.console.origins import origin_of
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.payment_states import states_of
 from meterbook.console.sessions import HOME, page
@@ -61,8 +62,7 @@ async def shown(request: Call, id: Text = None) -> Response[str]:
 async def make_link(request: Call) -> Response[str]:
     form = await submitted(request, LinkRequest)
     link = await to_thread(form.run, request.books)
-    origin = request.headers.get("origin") or str(request.base_url).rstrip("/")
-    return page(request, "portal_link.html", link=link, origin=origin)
+    return page(request, "portal_link.html", link=link, origin=origin_of(request))
 
 
 @post("/portal-links/revoke")

@@ -4,7 +4,6 @@ from asyncio import to_thread
 from hashlib import sha256
 from secrets import compare_digest
 from typing import Any
-from urllib.parse import urlsplit
 
 from litestar import Response, get, post
 from litestar.datastructures import Cookie
@@ -15,8 +14,8 @@ from meterbook.access.keys import Key
 from meterbook.api.calls import Call
 from meterbook.api.paging import Text
 from meterbook.console.forms import field
+from meterbook.console.origins import is_plain_and_local
 from meterbook.console.pages import go_to, render
-from meterbook.core.addresses import is_loopback
 from meterbook.core.errors import Unauthorized
 
 HOME, SIGN_IN = "/console", "/console/sign-in"
@@ -57,17 +56,9 @@ def page(request: Call, name: str, status: int = 200, **values: object) -> Respo
 
 def _signed_in(request: Call, key: Key) -> Response[str]:
     session, response = request.service.books.issue_pass(key, "session"), go_to(HOME)
-    secure = not _is_plain_and_local(request)
+    secure = not is_plain_and_local(request)  # there, Safari drops a Secure cookie
     response.set_cookie(Cookie(_COOKIE, HOME, session.secret, secure=secure, httponly=True))
     return response
-
-
-def _is_plain_and_local(request: Call) -> bool:
-    """Safari drops a Secure cookie there. Behind a proxy, only `Origin` is the browser's word."""
-    if origin := request.headers.get("origin"):
-        address = urlsplit(origin)
-        return address.scheme == "http" and is_loopback(address.hostname or "")
-    return request.service.books.sandbox and is_loopback(request.url.hostname or "")
 
 
 @get(SIGN_IN, sync_to_thread=True)
