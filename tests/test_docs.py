@@ -1,6 +1,5 @@
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -10,12 +9,10 @@ from fractions import Fraction
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
 import brokers
 import fake_stripe
-from doc_pages import blocks, in_a_shell
-from meterbook.cli import app
+from doc_pages import blocks, in_a_shell, parsed
 from scenario import ROOT, time, use, write
 from served import free_port
 
@@ -184,13 +181,6 @@ def test_every_other_command_in_the_docs(checkout, page):
                 checkout(f"{line.replace('kafka:9092', kafka.topic.brokers)} --until-end")
             else:
                 checkout(line)
-
-
-def parsed(line):
-    command, words = get_command(app), shlex.split(line)
-    while hasattr(command, "commands"):
-        command = command.commands[words.pop(0)]
-    command.make_context("meterbook", words)
 
 
 def test_links_between_pages_lead_somewhere():

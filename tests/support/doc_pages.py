@@ -8,12 +8,22 @@ import subprocess
 import sys
 from contextlib import suppress
 
+from typer.main import get_command
+
+from meterbook.cli import app
 from scenario import ROOT, write
 
 
 def blocks(page, language):
     found = re.findall(r"```(\w*)\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)
     return [text for its_language, text in found if its_language == language]
+
+
+def parsed(line):
+    command, words = get_command(app), shlex.split(line)
+    while hasattr(command, "commands"):
+        command = command.commands[words.pop(0)]
+    return command.make_context("meterbook", words)
 
 
 def in_a_shell(script, folder):
