@@ -127,7 +127,9 @@ def test_the_tax_pages_examples_make_one_catalog(lite):
 def test_a_company_moves_in_through_one_shadow_month(checkout):
     printed = follow(checkout, "moving-in.md")
     assert blocks("docs/moving-in.md", "text")[0] in printed
-    issued = [(its["number"], its["period"], its["total"]) for its in checkout.json("invoices list")]
+    issued = [
+        (its["number"], its["period"], its["total"]) for its in checkout.json("invoices list")
+    ]
     assert issued == [
         ("EX-4121", "May 2026", "249.00"),
         ("EX-4122", "May 2026", "79.00"),

@@ -1,8 +1,10 @@
 """The first events behind each cause of a difference."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -20,6 +22,7 @@ from meterbook.shadowing.as_seen import COLUMNS, Deliveries, Repeats, arrivals
 from meterbook.shadowing.fitting import Omission
 
 _SPARE = 2_000  # more events than are listed are read, since a meter's filter may leave some out
+_PLAIN = re.compile(r"[A-Za-z][A-Za-z0-9_./:-]*").fullmatch  # which JSON has just as it is
 
 
 class Example(Struct, frozen=True):
@@ -50,6 +53,17 @@ class Wanted(Struct, frozen=True):
         meters = [(name, its) for query in self.queries for name, its in query.meters.items()]
         named = {its.meter or (its.cell and its.cell[0]) for its in self.among}
         return {its.event for name, its in meters if not all(named) or not named or name in named}
+
+    @property
+    def hints(self) -> list[str]:
+        """Texts of which each wanted event's data has one; none if that cannot be said."""
+        meters = [meter for query in self.queries for meter in query.meters.values()]
+        values = [
+            its.dimension[1:] if its.dimension else its.cell and its.cell[1] for its in self.among
+        ]
+        hints = [max((value or "" for value in its or ()), key=len, default="") for its in values]
+        is_written = not any(meter.derive or meter.default for meter in meters)
+        return hints if is_written and all(map(_PLAIN, hints)) else []
 
 
 class _InMemory(Struct, frozen=True):
@@ -98,8 +112,9 @@ def _likely(events: pa.Table, wanted: Wanted, start: int, end: int) -> pa.Table:
     events = events.filter((at >= start) & (at < end) & pc.field("type").isin([*wanted.types]))
     if wanted.arrived_after is not None:
         return events.filter(pc.greater(arrivals(events), wanted.arrived_after))
-    if wanted.among:
-        return events.filter(pc.is_in(events["seq"], _seqs_among(events, wanted)))
+    if hints := wanted.hints:
+        found = (pc.match_substring(events["data"], hint) for hint in hints)
+        return events.filter(reduce(pc.or_, found))
     return events
 
 
@@ -118,7 +133,9 @@ def _seqs_among(events: pa.Table, wanted: Wanted) -> pa.Array:
 
 
 def _listed(events: pa.Table, wanted: Wanted, most: int) -> list[Example]:
-    if not wanted.among:
+    if wanted.among:
+        events = events.filter(pc.is_in(events["seq"], _seqs_among(events, wanted)))
+    else:
         read = (
             its for query in wanted.queries for its in billable_events(_InMemory(events), query)
         )
