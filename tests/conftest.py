@@ -5,12 +5,14 @@ import shutil
 from contextlib import ExitStack
 from itertools import count
 from pathlib import Path
+from uuid import uuid4
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import browsing
 import postgres_server
+import s3_server
 import served
 from scenario import Cli, Shop, catalog
 
@@ -43,6 +45,22 @@ def postgres():
         stop("PostgreSQL's server binaries are not installed")
     with postgres_server.running(binaries, fsync="off") as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def s3_environment(tmp_path_factory):
+    if not (program := shutil.which("weed")):
+        pytest.skip("SeaweedFS's `weed` is not on the PATH")
+    with s3_server.running(program, tmp_path_factory.mktemp("s3") / "server", "files") as found:
+        yield found
+
+
+@pytest.fixture
+def s3(s3_environment, monkeypatch):
+    """The address of an empty folder, on an S3 server on loopback."""
+    for name, value in s3_environment.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://files/{uuid4().hex}"
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

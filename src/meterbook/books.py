@@ -46,6 +46,7 @@ from meterbook.events.known import check_known
 from meterbook.events.sources import Sources
 from meterbook.events.store.chain import Decision, Log
 from meterbook.events.store.compaction import Compaction, compact
+from meterbook.ingest.files.folders import expanded
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.rate_card_rows import beside
 from meterbook.ingest.importing import Ingested, ingest, route_of
@@ -191,11 +192,15 @@ class Books:
         dry_run: bool = False,
         options: FileOptions = FileOptions(),
         progress: Progress = no_progress,
+        match: str | None = None,
     ) -> Ingested:
-        """Import files in the order given, each as one import."""
-        route = route_of(source, backfill, correct, reason)
+        """Import files in the order given, each as one import. They may be on S3.
+
+        A folder stands for its files, or for those whose names `match` a pattern such as *.csv.
+        """
+        route, paths = route_of(source, backfill, correct, reason), [*expanded(files, match)]
         return ingest(
-            self.log, lambda read: [*map(read.file, files)], route, options, dry_run, progress
+            self.log, lambda read: [*map(read.file, paths)], route, options, dry_run, progress
         )
 
     def record(

@@ -47,6 +47,7 @@ class Route(Struct, frozen=True):
     source: str | None = None
     backfill: str | None = None
     correction: str | None = None  # the reason
+    moves_source: bool = True  # not if other files may have earlier events
 
 
 class Import(Struct, kw_only=True):
@@ -92,6 +93,11 @@ def deliver(
                 raise Refused(f"import {record.id} of {import_file.name} was voided while it ran")
             if not record.finished_at:
                 _advance(tx, record, import_file, log.now(), cut if record.chunks in ahead else 0)
+                if record.source and not record.backfill:
+                    # Rows come in any order, so only the whole file vouches for a time.
+                    reach = record.reach if record.finished_at and route.moves_source else None
+                    vouched = from_micros(reach) if reach else None
+                    sources.record_delivery(tx, record.source, log.now(), vouched)
                 save(tx, record)
         progress(record.chunks)
     return record
@@ -129,9 +135,6 @@ def _advance(
     if record.source:
         reach = pc.max(sources.reaches(appended.taken)).as_py()
         record.reach = max(filter(None, [record.reach, reach]), default=None)
-        # Rows come in any order, so only the whole file vouches for a time.
-        vouched = from_micros(record.reach) if record.finished_at and record.reach else None
-        sources.record_delivery(tx, record.source, now, vouched)
 
 
 def _digest(import_file: ImportFile, route: Route) -> str:

@@ -6,12 +6,12 @@ from functools import cache
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from meterbook.catalog import catalog_store
 from meterbook.core import names
 from meterbook.core.errors import Fields, Refused
-from meterbook.core.instants import to_micros
+from meterbook.core.instants import from_micros, to_micros
 from meterbook.events import imports, set_aside, sources, staging
 from meterbook.events.deduplication.deduplicator import Counts
 from meterbook.events.dry_runs import open_dry_run
@@ -83,11 +83,7 @@ def ingest(
         # Every file is read before any is stored, so that a refusal changes nothing.
         import_files = read(Reader(spool, options, wanted, to_micros(log.now()), progress))
         if not (dry_run or route.backfill):
-            return summed(
-                log,
-                [deliver(log, import_file, route, progress) for import_file in import_files],
-                import_files,
-            )
+            return summed(log, _deliver_together(log, import_files, route, progress), import_files)
         # A backfill is only staged, so its counts are those that approving it now would give.
         with open_dry_run(log) as scratch_log:
             foreseen = [scratch_log.deliver(import_file, route) for import_file in import_files]
@@ -96,6 +92,21 @@ def ingest(
             import_id = None if dry_run else deliver(log, import_file, route, progress).import_id
             results.append(FileResult(**asdict(counts), import_id=import_id, file=import_file.name))
         return summed(log, results, import_files)
+
+
+def _deliver_together(
+    log: Log, import_files: Sequence[SpooledFile], route: Route, progress: Progress
+) -> list[FileResult]:
+    """The source moves once they are all in, or a period could close ahead of a later file."""
+    if not (route.source and import_files[1:]):
+        return [deliver(log, import_file, route, progress) for import_file in import_files]
+    held = replace(route, moves_source=False)
+    results = [deliver(log, import_file, held, progress) for import_file in import_files]
+    with log.database.write() as tx:
+        records = (imports.find(tx, result.import_id) for result in results if result.import_id)
+        if reach := max(record.reach or 0 for record in records):
+            sources.record_delivery(tx, route.source, log.now(), from_micros(reach))
+    return results
 
 
 def summed(

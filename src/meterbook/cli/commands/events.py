@@ -59,8 +59,14 @@ def ingest(
     ] = False,
     reason: OptionalReason = None,
     dry_run: DryRun = False,
+    match: Annotated[
+        str | None,
+        typer.Option(metavar="PATTERN", help="Of a folder, only the files named like '*.csv'."),
+    ] = None,
 ) -> Report:
     """Add files to the log, each as one import. It is always safe to run again.
+
+    A FILE may be a folder, and either may be at an s3:// address.
 
     Example: meterbook ingest usage.csv --source warehouse --timezone UTC
     """
@@ -75,6 +81,7 @@ def ingest(
         dry_run=dry_run,
         options=options,
         progress=progress_bar(session),
+        match=match,
     )
     first, last = result.files[0].import_id, result.import_id
     verb = (

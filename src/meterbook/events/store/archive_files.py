@@ -17,6 +17,10 @@ from meterbook.core.runtime.new_files import write_whole
 _S3 = "s3://"
 
 
+def is_on_s3(place: str) -> bool:
+    return place.startswith(_S3)
+
+
 @cache
 def file_system(root: str) -> tuple[fs.FileSystem, str]:
     """S3's address and keys come from the usual AWS_ variables."""

@@ -15,6 +15,8 @@ from typing import IO, Literal, cast
 
 from meterbook.core.errors import InvalidFile
 from meterbook.core.runtime import temporary
+from meterbook.events.store.archive_files import is_on_s3
+from meterbook.ingest.files import s3_files
 
 FilePath = str | PathLike[str]
 Format = Literal["json", "parquet", "sheet", "csv"]
@@ -70,16 +72,18 @@ class InputFile:
         return "json" if any(line.startswith(("{", "[")) for line in lines[:2]) else "csv"
 
 
+def printable_name(path: str) -> str:
+    return path.encode(errors="replace").decode()
+
+
 @contextmanager
 def opened(path: FilePath, encoding: str | None) -> Iterator[InputFile]:
     """The file, or standard input for `-`. Any failure to read it becomes an InvalidFile."""
     given = fspath(path)
-    name = "standard input" if given == "-" else given.encode(errors="replace").decode()
+    name = "standard input" if given == "-" else printable_name(given)
     try:
         with temporary.room_needed(), ExitStack() as stack:
-            raw = sys.stdin.buffer if given == "-" else stack.enter_context(Path(given).open("rb"))
-            once_only = given == "-" or not raw.seekable()
-            yield InputFile(name, _copied(raw, stack) if once_only else raw, stack, encoding)
+            yield InputFile(name, _seekable(given, stack), stack, encoding)
     except UnicodeError as error:
         raise InvalidFile(
             f"{name}: is not {encoding or 'UTF-8'} text; name its encoding with --encoding,"
@@ -89,6 +93,14 @@ def opened(path: FilePath, encoding: str | None) -> Iterator[InputFile]:
         raise InvalidFile(f"{name}: is a damaged or incomplete gzip file: {error}") from error
     except OSError as error:
         raise InvalidFile(f"{name}: {error.strerror or error}") from error
+
+
+def _seekable(given: str, stack: ExitStack) -> IO[bytes]:
+    if is_on_s3(given):
+        s3_files.download(given, copy := stack.enter_context(TemporaryFile()))  # noqa: SIM115
+        return copy
+    raw = sys.stdin.buffer if given == "-" else stack.enter_context(Path(given).open("rb"))  # noqa: SIM115
+    return _copied(raw, stack) if given == "-" or not raw.seekable() else raw
 
 
 def _copied(stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
