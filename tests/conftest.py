@@ -63,6 +63,14 @@ def s3(s3_environment, monkeypatch):
     return f"s3://files/{uuid4().hex}"
 
 
+@pytest.fixture(params=["disk", "s3"])
+def any_folder(request, tmp_path):
+    if request.param == "s3":
+        return request.getfixturevalue("s3")
+    (tmp_path / "drop").mkdir()
+    return str(tmp_path / "drop")
+
+
 @pytest.fixture(params=["sqlite", "postgresql"])
 def new_location(request, tmp_path):
     """Gives places for new books, on each database in turn."""

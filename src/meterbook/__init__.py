@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from meterbook.books import Books
     from meterbook.core.tax import TaxRate
     from meterbook.ingest.options import FileOptions
+    from meterbook.ingest.watching import Watch
     from meterbook.integrations.flink.options import RunOptions
     from meterbook.integrations.kafka import Topic
     from meterbook.replay.bill import bill
@@ -41,6 +42,7 @@ __all__ = [
     "TaxRate",
     "Topic",
     "Unavailable",
+    "Watch",
     "bill",
     "verify_bundle",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "TaxQuery": "accounts.tax_services",
     "TaxRate": "core.tax",
     "Topic": "integrations.kafka",
+    "Watch": "ingest.watching",
     "bill": "replay.bill",
     "verify_bundle": "audit.evidence",
 }

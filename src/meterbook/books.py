@@ -7,6 +7,7 @@ from copy import copy
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
+from threading import Event
 from typing import Any, Self, TypeVar
 
 from meterbook.access import passes
@@ -51,6 +52,7 @@ from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.rate_card_rows import beside
 from meterbook.ingest.importing import Ingested, ingest, route_of
 from meterbook.ingest.options import FileOptions, Progress, no_progress
+from meterbook.ingest.watching import Watch, Watched, Watcher
 from meterbook.integrations.brokers.operations import Brokers
 from meterbook.integrations.flink.operations import Flink
 from meterbook.integrations.payments.sync import Sync
@@ -202,6 +204,19 @@ class Books:
         return ingest(
             self.log, lambda read: [*map(read.file, paths)], route, options, dry_run, progress
         )
+
+    def watch(
+        self,
+        folder: FilePath,
+        how: Watch = Watch(),
+        *,
+        options: FileOptions = FileOptions(),
+        stop: Event | None = None,
+        on_import: Callable[[Ingested], None] = lambda result: None,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> Watched:
+        """Import each new file of a folder, on a disk or S3, until `stop` is set."""
+        return Watcher(self.log, folder, how, options, stop or Event(), on_import, warn).run()
 
     def record(
         self,

@@ -1,31 +1,15 @@
 import gzip
-import json
 from pathlib import Path
 
 import pytest
 
+from folders import as_lines, put
 from meterbook import InvalidFile
 from meterbook.events.store import archive_files
 from meterbook.ingest import importing
 from scenario import catalog, outcomes, time, totals, use, write
 
 TABLE = b"id,customer,type,occurred_at,units\nt1,acme,use,2026-03-11T00:00:00Z,0.25\n"
-
-
-@pytest.fixture(params=["disk", "s3"])
-def folder(request, tmp_path):
-    if request.param == "s3":
-        return request.getfixturevalue("s3")
-    (tmp_path / "in").mkdir()
-    return str(tmp_path / "in")
-
-
-def as_lines(*events):
-    return "".join(json.dumps(event) + "\n" for event in events).encode()
-
-
-def put(folder, name, *events):
-    archive_files.write(folder, name, as_lines(*events))
 
 
 def test_a_file_on_s3_is_read_as_one_on_a_disk(lite, s3, tmp_path):
@@ -46,7 +30,8 @@ def test_a_file_on_s3_is_read_as_one_on_a_disk(lite, s3, tmp_path):
     assert lite.events.imports()[2].file == f"{s3}/table.csv"
 
 
-def test_a_folder_stands_for_its_files_but_not_for_work_in_progress(lite, folder):
+def test_a_folder_stands_for_its_files_but_not_for_work_in_progress(lite, any_folder):
+    folder = any_folder
     for units, name in enumerate(["b.jsonl", "2026/03/a.jsonl", "c.json"]):
         put(folder, name, use(units, "03-10"))
     for name in ("_SUCCESS", ".a.jsonl", "d.jsonl.part", "_temporary/0/e.jsonl", "f.TMP"):
@@ -74,7 +59,7 @@ def test_a_wrong_address_is_named(cli, s3):
     for address, cause in {
         f"{s3}/none.csv": "there is no such file or folder",
         f"{s3}/": "has no file to read",
-        "s3://nothing/here": "there is no such file or folder",
+        "s3://nothing/here/": "there is no bucket nothing",
         "s3://": "names no bucket",
     }.items():
         assert f"{address}: {cause}" in cli(f"ingest {address}", 2).stderr

@@ -48,6 +48,7 @@ class Route(Struct, frozen=True):
     backfill: str | None = None
     correction: str | None = None  # the reason
     moves_source: bool = True  # not if other files may have earlier events
+    version: str | None = None  # of a watched file, which is imported only once
 
 
 class Import(Struct, kw_only=True):
@@ -87,7 +88,7 @@ def deliver(
             cut = archived_keys.index_ahead(log, (import_file.chunk(n).events for n in ahead))
         with log.database.write() as tx:
             # Read afresh each time: a second run of the same command may be sharing the work.
-            record = find(tx, record.id) if record else _unfinished(tx, import_file, route)
+            record = find(tx, record.id) if record else _begun(tx, import_file, route)
             record = record or begin(log, tx, import_file, route)
             if record.voided:
                 raise Refused(f"import {record.id} of {import_file.name} was voided while it ran")
@@ -138,10 +139,26 @@ def _advance(
 
 
 def _digest(import_file: ImportFile, route: Route) -> str:
-    return codec.checksum(import_file.digest, route.source, route.backfill, bool(route.correction))
+    how = route.source, route.backfill, bool(route.correction)
+    digest = codec.checksum(import_file.digest, *how)
+    return f"{route.version}:{digest}" if route.version else digest
 
 
-def _unfinished(tx: Connection, import_file: ImportFile, route: Route) -> Import | None:
+def versions_taken(tx: Connection, source: str) -> tuple[set[str], datetime | None]:
+    """Of a source's watched files; and how far those that have not been voided reach."""
+    query = select(imports.c.digest, imports.c.reach, _IS_VOIDED).where(
+        imports.c.source == source,
+        imports.c.digest.contains(":"),
+        imports.c.finished_at.is_not(None) | _IS_VOIDED.element,
+    )
+    found = tx.execute(query).all()
+    reach = max((row.reach or 0 for row in found if not row.voided), default=0)
+    return {row.digest.partition(":")[0] for row in found}, from_micros(reach) if reach else None
+
+
+def _begun(tx: Connection, import_file: ImportFile, route: Route) -> Import | None:
+    if route.version:
+        return next(iter(_read(_BY_DIGEST.rows(tx, digest=_digest(import_file, route)))), None)
     candidates = cut_short(tx) if len(import_file) > 1 else []
     return next(
         (record for record in candidates if record.digest == _digest(import_file, route)), None

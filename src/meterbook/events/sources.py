@@ -30,6 +30,7 @@ from meterbook.events.producers import Producer
 from meterbook.events.store.chain import Log
 from meterbook.events.stream_progress import InTransit, Offsets
 from meterbook.events.topics import Partition
+from meterbook.events.watched_folders import WatchedFolder
 from meterbook.events.watermark import Positions, SourcePosition
 from meterbook.storage import rows, schema
 from meterbook.storage.prepared import Prepared
@@ -64,19 +65,22 @@ class Source(Struct, frozen=True):
     partition: Partition | None = None
     partitioned: bool = False  # it names a topic, whose partitions now stand for it
     gap: LostArrivals | None = None  # it stands for what a restore lost, and never gets a position
+    folder: WatchedFolder | None = None
 
     @property
     def active(self) -> bool:
         declared = self.declared and not self.partitioned
         awaited = declared or self.shared or bool(self.partition or self.reached or self.gap)
+        awaited |= bool(self.folder and self.folder.unread)
         return awaited and not self.retired and self.rule.position != "ignored"
 
     def position(self, now: datetime) -> datetime | None:
         if self.gap:
             return None
-        # A partition is idle only when a reader finds it so: its silence may be the reader's.
-        of_kafka = self.partition or self.rule.position == "partitions"
-        return self.reached if of_kafka else self.if_idle(now)
+        # A partition or a folder is idle only when a reader finds it so: its silence may be the
+        # reader's.
+        is_read = self.partition or self.folder or self.rule.position == "partitions"
+        return self.reached if is_read else self.if_idle(now)
 
     def if_idle(self, now: datetime) -> datetime | None:
         idle_after = self.rule.idle_after
@@ -93,7 +97,7 @@ class Source(Struct, frozen=True):
                 f" then run `meterbook sources retire {self.name} --reason TEXT`"
             )
         if not (partition := self.partition):
-            return None
+            return self.folder.advice if self.folder else None
         if partition.at_end and not (self.rule.idle_after or partition.rejected):
             return (
                 f"{self.name} has no more messages. If a partition can be quiet, set idle_after"
@@ -114,6 +118,14 @@ class Source(Struct, frozen=True):
 
     def delivered(self, now: datetime, reach: datetime | None) -> "Source":
         return self.heard(now, None if self.rule.position == "heartbeats" else reach)
+
+    def watching(self, folder: WatchedFolder, now: datetime, reach: datetime | None) -> "Source":
+        """After a look at its folder. `reach` is how far the files allow it to move."""
+        source = replace(self, reached=self.position(now), folder=folder)
+        is_further = reach and min(reach, now) > (source.reached or EPOCH)
+        if is_further and self.rule.position != "heartbeats":
+            source = source.delivered(now, reach)
+        return source if folder.unread else replace(source, reached=source.if_idle(now))
 
 
 class ProducersWord(Struct, frozen=True):
@@ -308,7 +320,7 @@ def declare(tx: Connection, rules: Mapping[str, SourceRule], now: datetime) -> N
         in_use = (
             source.declared or source.shared or source.reached or source.partition or source.gap
         )
-        if in_use or (source.retired and name in keyed):
+        if in_use or source.folder or (source.retired and name in keyed):
             save(tx, [source])
         else:
             tx.execute(delete(sources).where(sources.c.name == name))
@@ -360,7 +372,8 @@ class Sources:
             if producer is not None:
                 self._retire_producer(tx, name, producer, why)
             elif not (source := known[name]).retired:
-                save(tx, [replace(source, retired=True, gap=None, reached=source.position(now))])
+                ended = replace(source, retired=True, gap=None, folder=None)
+                save(tx, [replace(ended, reached=source.position(now))])
                 stopped = (
                     replace(producer, running=False, missing=0)
                     for producer in producers.awaited(tx, name)

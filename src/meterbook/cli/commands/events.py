@@ -21,12 +21,16 @@ from meterbook.cli.frame import (
 from meterbook.cli.inputs import Files, file_options, progress_bar
 from meterbook.cli.options import options_of
 from meterbook.cli.output.text import table
+from meterbook.cli.signals import until_told
 from meterbook.core.codec import encode
+from meterbook.core.display import counted, some
 from meterbook.core.errors import Refused
 from meterbook.operations.events import Dismissal, ImportVoid, Void
 
 if TYPE_CHECKING:
+    from meterbook.ingest.importing import Ingested
     from meterbook.ingest.options import FileOptions
+    from meterbook.ingest.watching import Watch
 
 events = group("events", "List stored, rejected and conflicting events, and void events.")
 
@@ -63,6 +67,23 @@ def ingest(
         str | None,
         typer.Option(metavar="PATTERN", help="Of a folder, only the files named like '*.csv'."),
     ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep taking each new file of a folder, as one source.")
+    ] = False,
+    once: Annotated[
+        bool, typer.Option("--once", help="With --watch: take what is new, and stop. For cron.")
+    ] = False,
+    settle: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="With --watch: how long a file must stay unchanged. Default: 10s.",
+        ),
+    ] = None,
+    every: Annotated[
+        str | None,
+        typer.Option(metavar="DURATION", help="With --watch: how often to look. Default: 30s."),
+    ] = None,
 ) -> Report:
     """Add files to the log, each as one import. It is always safe to run again.
 
@@ -72,6 +93,18 @@ def ingest(
     """
     from meterbook.cli.output import pages
 
+    timing = {name: its for name, its in {"settle": settle, "every": every}.items() if its}
+    if watch:
+        from meterbook.ingest.watching import Watch
+
+        if backfill or correct or reason or dry_run:
+            raise Refused("--watch goes with none of --backfill, --correct, --reason and --dry-run")
+        if files[1:] or files == ["-"]:
+            raise Refused("--watch takes one folder; give each folder a command of its own")
+        how = Watch(source=source, match=match, once=once, **timing)
+        return _watched(session, files[0], how, options)
+    if once or timing:
+        raise Refused("--once, --settle and --every go with --watch")
     result = session.open(create=True, keep=not dry_run).ingest(
         *files,
         source=source,
@@ -99,6 +132,24 @@ def ingest(
         needs_a_person=result.needs_a_person,
         notes=pages.intake_notes(result),
     )
+
+
+def _watched(session: Session, folder: str, how: "Watch", options: "FileOptions") -> Report:
+    from meterbook.cli.output import pages
+
+    def on_import(result: "Ingested") -> None:
+        say("\n".join(pages.ingested(result, f"Import {result.import_id}")))
+
+    books = session.open(create=True)
+    with until_told() as stop:
+        result = books.watch(folder, how, options=options, stop=stop, on_import=on_import, warn=say)
+    took = f"Took {counted(result.files, 'file')} as {result.source}: {pages.counts(result)}."
+    text = [took if result.files else f"No file was taken as {result.source}."]
+    text += [f"Left for the next pass: {some(result.waiting)}."] * bool(result.waiting)
+    if result.refused:
+        refused = counted(len(result.refused), "file")
+        text.append(f"{refused} cannot be read. The source waits until each is mended or moved.")
+    return Report(result, text, needs_a_person=result.needs_a_person)
 
 
 @command(events, "list")

@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from meterbook.cli.commands.kafka import report_of, settings_in, until_told
+from meterbook.cli.commands.kafka import report_of, settings_in
 from meterbook.cli.frame import Report, Session, command, group, say
 from meterbook.cli.options import KafkaSettings
+from meterbook.cli.signals import until_told
 
 flink = group("flink", "Stream events through Kafka and Flink.")
 

@@ -1,17 +1,14 @@
 """The command for Kafka and Pulsar: consume."""
 
 import re
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from threading import Event
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from msgspec.structs import replace
 
 from meterbook.cli.frame import Report, Session, app, command, say
+from meterbook.cli.signals import until_told
 from meterbook.core.errors import Refused
 
 if TYPE_CHECKING:
@@ -53,20 +50,6 @@ def settings_in(path: Path | None) -> dict[str, str]:
                 raise Refused(f"{path}, line {number}: is not KEY=VALUE")
             found[key.strip()] = value.strip()
     return found
-
-
-@contextmanager
-def until_told() -> Iterator[Event]:
-    stop = Event()
-    before = {
-        number: signal.signal(number, lambda *_: stop.set())
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 @command(app, "consume", topic_options)

@@ -34,7 +34,7 @@ class Listed(Struct, frozen=True):
 def place_of(folder: FilePath) -> str:
     """One spelling for each folder."""
     given = os.fspath(folder)
-    return given.rstrip("/") if is_on_s3(given) else str(Path(given).resolve())
+    return re.sub(r"(?<=[^:/])/+$", "", given) if is_on_s3(given) else str(Path(given).resolve())
 
 
 def expanded(paths: Iterable[FilePath], match: str | None) -> Iterator[str]:
@@ -93,8 +93,8 @@ def _of_file(path: str, status: os.stat_result) -> Listed:
 
 
 def _on_s3(folder: str) -> Iterator[Listed]:
-    for file in map(_of_object, s3_files.under(folder := folder.rstrip("/"))):
-        if not any(map(_is_passed_over, file.path[len(folder) + 1 :].split("/"))):
+    for file in map(_of_object, s3_files.under(folder)):
+        if not any(map(_is_passed_over, file.path[len(folder.rstrip("/")) + 1 :].split("/"))):
             yield file
 
 

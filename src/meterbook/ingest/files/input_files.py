@@ -35,7 +35,8 @@ class InputFile:
         self.name, self._raw, self._encoding = name, raw, encoding or "utf-8"
         self.size = raw.seek(0, io.SEEK_END)
         self._content, self._stack = raw, stack
-        if self.binary().read(2) == b"\x1f\x8b":
+        self.is_gzipped = self.binary().read(2) == b"\x1f\x8b"
+        if self.is_gzipped:
             self._content = cast(IO[bytes], gzip.GzipFile(fileobj=self.binary(), mode="rb"))
         self.format = _MAGIC.get(self.binary().read(4)) or self._text_format()
         if self.format == "parquet" and self._content is not raw:
