@@ -98,6 +98,7 @@ from meterbook.shadowing.report import Shadowed, shadow
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
+from meterbook.warehouse.exporting import Exported, export_tables
 
 T = TypeVar("T")
 
@@ -438,6 +439,10 @@ class Books:
     def export(self, path: FilePath, *, all: bool = False, customer: str | None = None) -> int:
         """Write the events that count to a new Parquet file, and give their number."""
         return export_events(current_view(self.log), Path(path), all, customer)
+
+    def export_warehouse(self, destination: FilePath) -> Exported:
+        """Bring the Parquet tables in a folder, or at an s3:// address, up to date."""
+        return export_tables(self.log, destination)
 
     def backup(self, path: FilePath) -> None:
         """Copy SQLite books to a new file, consistently, while they are in use."""

@@ -16,7 +16,7 @@ HEADINGS = {
     "Deal with late usage and late terms": "reviews reprice lateness alerts",
     "Report and audit": "revenue ledger tax simulate explain verify evidence reconcile history",
     "Run the server": "serve keys webhooks portal",
-    "Look after the books": "backup restore move export erase prune refresh compact",
+    "Look after the books": "backup restore move export warehouse erase prune refresh compact",
 }
 
 

@@ -205,6 +205,10 @@ def _out_of_reach(log: Log, erasure: Erasure, archive: Archive) -> Iterator[str]
         "So do the files that you imported or exported, evidence bundles, brokers' topics, and"
         " whatever webhooks and payment processors were sent."
     )
+    yield (
+        "A warehouse export holds it until the next `meterbook warehouse` to that folder. Tables"
+        " that were loaded from it, and a bucket's old versions, hold it after that."
+    )
     if erasure.is_whole:
         yield (
             "The customer's id, external ids, country and terms stay, and so do events' ids and"

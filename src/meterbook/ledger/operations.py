@@ -33,7 +33,7 @@ class CodedPosting(Posting, frozen=True, kw_only=True):
     account_code: str  # in the seller's own ledger; the account's name, where the catalog has none
 
 
-def _coded(posting: Posting, catalog: Catalog) -> CodedPosting:
+def coded(posting: Posting, catalog: Catalog) -> CodedPosting:
     rate = catalog.tax_rates.get(posting.tax_rate or "")
     code = (rate and rate.account_code) or catalog.account_codes.get(posting.account)
     return CodedPosting(**asdict(posting), account_code=code or posting.account)
@@ -49,7 +49,7 @@ class Ledger:
         within += [entries.c.booked_at < instant_of(end)] if end else []
         with self._log.database.read() as tx:
             catalog = catalog_store.current_catalog(tx)
-            return [_coded(posting, catalog) for posting in journal.booked(tx, *within)]
+            return [coded(posting, catalog) for posting in journal.booked(tx, *within)]
 
     def tax_report(self, start: When | None = None, end: When | None = None) -> Sequence[TaxRow]:
         """Of the documents that were issued from `start` up to `end`."""

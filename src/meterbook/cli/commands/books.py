@@ -84,6 +84,30 @@ def export(
     return Report({"file": file, "events": events}, [f"Wrote {events:,} events to {file}."])
 
 
+@command(app, "warehouse")
+def warehouse(
+    session: Session,
+    destination: Annotated[
+        str, typer.Argument(metavar="FOLDER", help="On a disk, or as s3://bucket/prefix.")
+    ],
+) -> Report:
+    """Keep Parquet tables of events, usage, lines, the ledger and balances up to date.
+
+    It writes only what has changed. It is safe to run from cron, and to kill.
+
+    Example: meterbook warehouse s3://analytics/meterbook
+    """
+    done = session.open().export_warehouse(destination)
+    rows = ((its.name, its.rows, its.files, its.written) for its in done.tables)
+    written = sum(its.written for its in done.tables)
+    outcome = f"Wrote {counted(written, 'file')} to" if written else "Nothing is new for"
+    text = [
+        *table(["table", ">rows", ">files", ">written"], rows),
+        f"{outcome} {done.destination}.",
+    ]
+    return Report(done, text, done.tables)
+
+
 @command(app, "backup")
 def backup(session: Session, file: NewFile) -> Report:
     """Copy SQLite books while they are in use."""

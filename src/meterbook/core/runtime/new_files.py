@@ -1,9 +1,12 @@
 """Writes a file that must be whole or absent."""
 
+import io
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from meterbook.core.errors import Refused
 from meterbook.core.runtime import temporary
@@ -32,12 +35,12 @@ def new_file(path: Path) -> Iterator[Path]:
         partial.rename(path)
 
 
-def write_whole(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes | IO[bytes]) -> None:
     """It replaces any file that is there. Readers of a folder pass over names with a dot."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("wb") as file:
-        file.write(content)
+        shutil.copyfileobj(io.BytesIO(content) if isinstance(content, bytes) else content, file)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)

@@ -33,7 +33,7 @@ def folder(path: Path | None = None) -> Iterator[Path]:
     path = path or new_name()
     path.mkdir(mode=0o700)
     try:
-        with _locked(path):
+        with locked(path / _LOCK):
             with suppress(OSError):
                 (path / _CLAIMED).touch()
             yield path
@@ -67,20 +67,20 @@ def remove_abandoned(parent: Path | None = None) -> None:
     for path in (parent or Path(gettempdir())).glob(f"{_PREFIX}*"):
         with suppress(OSError):
             if not path.is_symlink() and (path / _CLAIMED).exists():
-                with _locked(path):
+                with locked(path / _LOCK):
                     shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def locked(path: Path) -> Iterator[None]:
     """Through SQLite, whose file locks work alike on every system, and between threads too."""
     try:
-        lock = sqlite3.connect(path / _LOCK, timeout=0, check_same_thread=False)
+        lock = sqlite3.connect(path, timeout=0, check_same_thread=False)
     except sqlite3.Error as error:
-        raise OSError(f"cannot make a file in {path}") from error
+        raise OSError(f"cannot make a file in {path.parent}") from error
     with closing(lock):
         try:
             lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         except sqlite3.Error as error:
-            raise OSError(f"{path} is in use") from error
+            raise BlockingIOError(f"{path.parent} is in use") from error
         yield

@@ -15,6 +15,7 @@ from meterbook.core.errors import Unavailable
 from meterbook.core.runtime.new_files import write_whole
 
 _S3 = "s3://"
+_BYTES_SENT_AT_ONCE = 32 << 20
 
 
 def is_on_s3(place: str) -> bool:
@@ -56,12 +57,37 @@ def write(root: str, name: str, content: bytes) -> None:
         raise Unavailable(f"{root}/{name} cannot be written: {error}") from None
 
 
+def upload(root: str, name: str, source: Path) -> None:
+    """As `write`, for what may not fit in memory. It may leave a file named .NAME.partial."""
+    if source.stat().st_size <= _BYTES_SENT_AT_ONCE:
+        return write(root, name, source.read_bytes())
+    files, folder = file_system(root)
+    try:
+        with source.open("rb") as content:
+            if not root.startswith(_S3):
+                return write_whole(Path(folder, name), content)
+            # A stream that is interrupted still completes its object, with what it has so far.
+            within, _, base = f"{folder}/{name}".rpartition("/")
+            partial = f"{within}/.{base}.partial"
+            with files.open_output_stream(partial, compression=None) as file:
+                while part := content.read(_BYTES_SENT_AT_ONCE):
+                    file.write(part)
+                    file.flush()  # or parts would queue in memory
+            files.move(partial, f"{folder}/{name}")
+    except OSError as error:
+        raise Unavailable(f"{root}/{name} cannot be written: {error}") from None
+
+
 def names_in(root: str, within: str) -> list[str]:
+    return sorted(sizes_in(root, within))
+
+
+def sizes_in(root: str, within: str) -> dict[str, int]:
     """Of the files in a folder, which need not exist."""
     files, folder = file_system(root)
     selector = fs.FileSelector(f"{folder}/{within}".rstrip("/"), allow_not_found=True)
     try:
-        return sorted(found.base_name for found in files.get_file_info(selector) if found.is_file)
+        return {its.base_name: its.size for its in files.get_file_info(selector) if its.is_file}
     except OSError as error:
         raise Unavailable(f"{root}/{within} cannot be listed: {error}") from None
 

@@ -17,7 +17,7 @@ from meterbook.core.errors import Damaged
 from meterbook.events.store import archived, outlines, summary_store
 from meterbook.events.store.archived import ArchivedBatch
 from meterbook.events.store.batch_ranges import BatchRange
-from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store.scope import Scope
 from meterbook.storage import rows
 from meterbook.storage.schema import archived_batches, batch_groups
 
@@ -27,7 +27,7 @@ MEMBERS = 16  # of a group
 
 def covering(tx: Connection, scope: Scope, level: int = TOP) -> list[BatchRange]:
     """As few as hold all the scope's archived events, in order. A group lies wholly inside it."""
-    times = [ALWAYS] if scope.times is None else scope.times.values()
+    times = [scope.during] if scope.times is None else scope.times.values()
     if not times:
         return []
     start, end = min(span[0] for span in times), max(span[1] for span in times)

@@ -15,6 +15,7 @@ class Scope(Struct, frozen=True):
     types: Collection[str] | None = None
     after: int = 0
     through: int = ALWAYS[1]
+    during: tuple[int, int] = ALWAYS  # in place of `times`, where it is everyone
 
     @classmethod
     def covering(cls, times: Iterable[tuple[str, int, int]], types: Collection[str]) -> "Scope":

@@ -15,7 +15,7 @@ from xxhash import xxh3_128_hexdigest
 from meterbook.core import codec
 from meterbook.core.errors import Damaged, Refused, Unavailable
 from meterbook.events.store import archive_files, archived, batch_groups, recent
-from meterbook.events.store.scope import ALWAYS, Scope
+from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import Packed, Ranges, from_parquet, pack
 from meterbook.storage import rows
 from meterbook.storage.prepared import Prepared
@@ -94,7 +94,8 @@ def pin(tx: Connection, scope: Scope) -> list[Segment]:
             if not (segment.types and codec.decode(segment.types, set[str]).isdisjoint(types))
         ]
     if scope.times is None:
-        return found
+        start, end = scope.during
+        return [segment for segment in found if start <= segment.last_at and segment.first_at < end]
     customers = sorted(scope.times)  # here, not in SQL, whose order depends on its collation
     times = [scope.times[customer] for customer in customers]
 
@@ -149,7 +150,7 @@ class Sieve:
             for column, values in (("customer", scope.times), ("type", scope.types))
             if values is not None
         }
-        times = list((scope.times or {}).values()) or [ALWAYS]
+        times = list((scope.times or {}).values()) or [scope.during]
         self._start, self._end = (
             min(instant[0] for instant in times),
             max(instant[1] for instant in times),
