@@ -198,7 +198,9 @@ def test_a_source_stands_for_one_folder(lite, drop, tmp_path):
     with pytest.raises(Refused, match=f"the source drop stands for {drop}"):
         one_pass(lite, tmp_path)
     lite.sources.retire("drop")
-    assert one_pass(lite, tmp_path).refused == []  # the books' own files are passed over
+    put(tmp_path, "lite.db-usage.jsonl", use(1, "01-01"))
+    result = one_pass(lite, tmp_path)  # it has the books' own files, which are passed over
+    assert (result.files, result.refused, result.waiting) == (1, [], [])
     with pytest.raises(InvalidFile, match="gone: No such file or directory"):
         one_pass(lite, tmp_path / "gone")
 
