@@ -201,7 +201,8 @@ class Books:
 
         A folder stands for its files, or for those whose names `match` a pattern such as *.csv.
         """
-        route, paths = route_of(source, backfill, correct, reason), [*expanded(files, match)]
+        route = route_of(source, backfill, correct, reason)
+        paths = [*expanded(files, match, self.log.database)]
         return ingest(
             self.log, lambda read: [*map(read.file, paths)], route, options, dry_run, progress
         )

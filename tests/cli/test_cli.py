@@ -182,7 +182,7 @@ def test_every_report_is_text_json_and_csv_and_users_text_stays_text(run):
         ("ingest billing.toml --map customer", "NAME=VALUE"),
         ("ingest billing.toml --timezone Mars", "not a time zone"),
         ("ingest billing.toml --encoding rot13", "not a text encoding"),
-        ("ingest .", "directory"),
+        ("ingest . --match '*.none'", "has no file"),
         ("apply absent.toml", "No such file"),
         ("subscriptions add acme --plan basik", "did you mean 'basic'"),
         ("export billing.toml", "exists"),

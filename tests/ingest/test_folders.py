@@ -77,6 +77,6 @@ def test_a_source_moves_only_once_all_the_files_are_in(lite, tmp_path, monkeypat
         return result
 
     monkeypatch.setattr(importing, "deliver", deliver_and_close)
-    lite.ingest(tmp_path, match="*.jsonl", source="drop")
+    lite.ingest(tmp_path, source="drop")  # the books are in that folder too
     assert (closed, lite.sources.list().watermark) == ([], time("04-04"))
     assert totals(lite.close()) == ["20.00"]

@@ -1,6 +1,5 @@
 """Takes each new file of a folder once, as one source."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
@@ -77,8 +76,6 @@ class Watcher:
         self._settle, self._every = _seconds(watch.settle, "settle"), _seconds(watch.every, "every")
         if not self._every:
             raise Refused(Fields("every"), " must be at least 1s")
-        books = re.escape(str(log.database.path.resolve())) if log.database.path else "(?!)"
-        self._is_of_the_books = re.compile(rf"{books}(-(wal|shm|writer|job-[0-9a-f]+))?").fullmatch
         self._counts, self._files = Counts(), 0
         self._unread: Sequence[Listed] = ()
         self._refused: dict[Listed, str] = {}
@@ -150,9 +147,8 @@ class Watcher:
         # Before the listing: what another run takes meanwhile says nothing of files that it lacks.
         with database.read() as tx:
             taken, reach = imports.versions_taken(tx, self._source)
-        found = folders.files_in(self._folder, self._watch.match)
-        usage = (file for file in found if not self._is_of_the_books(file.path))
-        self._unread = [file for file in usage if _version(file) not in taken]
+        found = folders.files_in(self._folder, self._watch.match, database)
+        self._unread = [file for file in found if _version(file) not in taken]
         self._refused = {its: self._refused[its] for its in self._unread if its in self._refused}
         with database.read() as tx:
             source = sources.named(tx, self._source, began)

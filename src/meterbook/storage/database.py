@@ -59,6 +59,7 @@ class Database:
         where = fspath(location)
         _check_location(where)
         self.path = None if "://" in where else Path(where)
+        self._real_path = self.path and self.path.resolve()
         self._writer, self._durable = writer, durable
         self._lock: WriteLock
         if self.path:
@@ -105,6 +106,14 @@ class Database:
         """Why they take no writes, if a move has closed them."""
         with self.read() as tx:
             return mark.in_words(self.name) if (mark := move_mark.read(tx)) else None
+
+    def has_file(self, path: str) -> bool:
+        """Whether it is one of SQLite books' own. To open and close one would drop their locks."""
+        own = self._real_path
+        if not (own and path.rpartition(os.sep)[2].startswith(own.name)):
+            return False
+        pattern = rf"{re.escape(str(own))}(-(wal|shm|writer|job-[0-9a-f]+))?"
+        return bool(re.fullmatch(pattern, str(Path(path).resolve())))
 
     def beside(self, location: Location) -> "Database":
         """Another database, for the same writer."""

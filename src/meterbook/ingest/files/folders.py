@@ -14,6 +14,7 @@ from meterbook.core.errors import InvalidFile, quoted
 from meterbook.events.store.archive_files import is_on_s3
 from meterbook.ingest.files import s3_files
 from meterbook.ingest.files.input_files import FilePath, printable_name
+from meterbook.storage.database import Database
 
 # Names that programs give to their own files, and to those that they are still writing.
 _is_passed_over = re.compile(
@@ -37,12 +38,12 @@ def place_of(folder: FilePath) -> str:
     return re.sub(r"(?<=[^:/])/+$", "", given) if is_on_s3(given) else str(Path(given).resolve())
 
 
-def expanded(paths: Iterable[FilePath], match: str | None) -> Iterator[str]:
+def expanded(paths: Iterable[FilePath], match: str | None, books: Database) -> Iterator[str]:
     """With each folder's files in its place."""
     for path in (os.fspath(path) for path in paths):
         if not (s3_files.is_folder(path) if is_on_s3(path) else path != "-" and _is_dir(path)):
             yield path
-        elif found := files_in(path, match):
+        elif found := files_in(path, match, books):
             yield from (file.path for file in found)
         else:
             which = f" that matches {quoted(match)}" if match else ""
@@ -55,7 +56,7 @@ def _is_dir(path: str) -> bool:
     return False
 
 
-def files_in(folder: str, match: str | None) -> list[Listed]:
+def files_in(folder: str, match: str | None, books: Database) -> list[Listed]:
     """With those of the folders inside it, in the order of their names."""
     try:
         found = [*(_on_s3(folder) if is_on_s3(folder) else _on_disk(folder, frozenset()))]
@@ -63,7 +64,9 @@ def files_in(folder: str, match: str | None) -> list[Listed]:
         name = printable_name(error.filename or folder)
         raise InvalidFile(f"{name}: {error.strerror or error}") from error
     wanted = (its for its in found if not match or fnmatchcase(Path(its.path).name, match))
-    return sorted(wanted, key=lambda file: file.path)
+    return sorted(
+        (its for its in wanted if not books.has_file(its.path)), key=lambda file: file.path
+    )
 
 
 def is_unchanged(file: Listed) -> bool:
