@@ -2,17 +2,13 @@ import json
 import shutil
 from itertools import count
 
-import pyarrow.compute as pc
 import pytest
 
 from exports import export, files_of, query, stamps, units
 from meterbook import Damaged, Refused, Unavailable
-from meterbook.core.instants import to_micros
-from meterbook.events.store import archive_files, rewritten
-from meterbook.events.store.rewriting import Rewriting
-from meterbook.events.store.scope import Scope
+from meterbook.events.store import archive_files
 from meterbook.warehouse.tables import TABLES
-from scenario import Shop, catalog, killed_after, start, time, use
+from scenario import Shop, catalog, killed_after, start, use
 
 ADA, BOB = "ada@example.com", "bob@example.com"
 BY_USER = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["user"]'
@@ -32,19 +28,6 @@ def contents(folder):
 
 def is_complete(folder):
     return json.loads((folder / "_manifest.json").read_text())["complete"]
-
-
-def delete_before(books, when):
-    """As a retention period does."""
-
-    def later(events):
-        kept = events.filter(pc.field("occurred_at") >= to_micros(time(when)))
-        return events if len(kept) == len(events) else kept
-
-    rewriting = Rewriting(books.log, Scope(), later, lambda old, new: None, False)
-    rewriting.prepare()
-    with books.log.database.write() as tx:
-        books.log.decide(tx, rewritten.DELETION, "deleted old events", batches=rewriting.finish(tx))
 
 
 def test_a_run_that_stops_at_any_write_is_made_good(lite, tmp_path, monkeypatch):
@@ -208,13 +191,16 @@ def test_an_erasure_reaches_the_export(shop, any_folder):
 
 
 def test_the_export_keeps_what_retention_deletes(shop, out):
-    shop.terms(catalog(meter=BY_USER))
+    retention = "[retention]\nmonths = 1\ndelete = true"
+    shop.terms(catalog(meter=BY_USER, policy="max_age_periods = 0", more=retention))
     shop.send(use(1, "03-10", "a", user=ADA), use(20, "03-10", user=BOB, prompt="private"))
-    shop.send(use(300, "03-11T06:00", user=BOB), use(4000, "03-11T18:00", "kept"))
+    shop.send(use(300, "03-11T06:00", user=BOB))
+    shop.close_on("05-02")
+    shop.send(use(4000, "03-11T18:00", "kept"))
+    shop.close()
     export(shop, out)
     before = stamps(out)
-    delete_before(shop, "03-11T12:00")
-    assert len(shop.events.list()) == 1
+    assert (shop.prune().events, len(shop.events.list())) == (3, 1)
     assert (export(shop, out), stamps(out)) == ({}, before)
 
     shop.send(use(50_000, "03-10"), use(600_000, "03-11"))
