@@ -15,6 +15,7 @@ from model_stream import ModelStream, streaming
 from scenario import (
     ANY_SIZE,
     NEVER_CALLED,
+    Shop,
     catalog,
     drop_guard,
     killed_after,
@@ -405,3 +406,23 @@ def test_an_email_address_goes_from_every_field_that_a_meter_reads(lite):
     lite.send(use(1, "03-05", user=ADA), use(1, "03-05", type="seat", email=ADA))
     assert erase_ada(lite).events == 2
     assert places_of(ADA, lite) == set()
+
+
+def test_it_says_what_it_has_left_in_children_other_spellings_and_priced_numbers(lite):
+    meter = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["to"]'
+    price = 'price = 1, where = { to = "447700900123" }'
+    lite.terms(catalog(price, meter=meter, more='[customers.kid]\nparent = "acme"'))
+    lite.send(*(use(1, "03-05", user=user, to="447700900123") for user in (ADA, ADA.title())))
+    said = " ".join(erase_ada(lite).remains)
+    assert ("in other letter case" in said, "Erase for each: kid." in said) == (True, True)
+    assert "Some values of the field to stay" in " ".join(lite.erase("acme", "left").remains)
+
+
+def test_a_copy_of_the_books_does_not_change_the_streams_archive(lite, tmp_path):
+    lite.at("04-02").terms(catalog(more=streaming(folder := tmp_path / "archive", "use")))
+    (stream := ModelStream(lite, folder)).produce(0, use(1, "03-05", user=ADA))
+    stream.settle()
+    lite.backup(tmp_path / "copy.db")
+    with Shop(str(tmp_path / "copy.db")) as copy, pytest.raises(Refused, match="other books"):
+        erase_ada(copy.at("04-02"))
+    assert erase_ada(lite).events == 1

@@ -9,6 +9,7 @@ import s3_server
 from meterbook import InvalidTerms, Refused, Unavailable
 from meterbook.core.decimals import total
 from meterbook.events.store import archive_files
+from meterbook.restoring import restore
 from meterbook.retention import pruning
 from meterbook.storage import schema
 from scenario import (
@@ -284,6 +285,22 @@ def test_an_erasure_reaches_moved_files(lite, tmp_path):
     assert lite.prune().events == 2
     data = [row for file in folder.glob("*/*") for row in pq.read_table(file)["data"].to_pylist()]
     assert (len(data), "ada" in "".join(data), is_sound(lite)) == (4, False, True)
+
+
+@pytest.mark.parametrize("is_restored", [True, False])
+def test_a_copy_of_the_books_deletes_none_of_their_files(lite, tmp_path, is_restored):
+    lite.at("03-01").send(use(1, "03-01", user="ada@example.com"))
+    through_july(lite, more=moving_to(tmp_path / "old")).prune()
+    lite.backup(copy := tmp_path / "backup.db")
+    if is_restored:
+        backup, copy = copy, tmp_path / "drill.db"
+        restore(str(copy), backup, ["none"], "a drill", lambda: lite.now, "tester")
+    with Shop(str(copy)) as drill:
+        done = drill.at("08-02").erase("acme", "a drill", where="user=ada@example.com")
+        assert "Delete them once no other books are in use" in done.out_of_reach[-1]
+        drill.terms(catalog(more=DELETE))
+        assert drill.prune().events == 4
+    assert is_sound(lite)
 
 
 def test_a_folder_that_cannot_be_written_loses_nothing(lite, tmp_path):

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from meterbook.catalog import catalog_store
 from meterbook.core.instants import to_micros
 from meterbook.events import partitions, stream_progress
+from meterbook.events.store import ownership
 from meterbook.events.stream_progress import StreamProgress
 from meterbook.events.topics import Origin
 from meterbook.ingest.deliveries.passing_on import RELAYED, relayed
@@ -54,7 +55,8 @@ class ModelStream:
         self._commit = {"number": 0, "id": ""}
         with shop.log.database.write() as tx:
             self._streaming = catalog_store.current_catalog(tx).streaming
-            stream_progress.save(tx, StreamProgress(str(folder), "127.0.0.1:1", "relay"))
+            where = str(folder), "127.0.0.1:1", "relay"
+            stream_progress.save(tx, StreamProgress(*where, books=ownership.mark_of(tx)))
         self.declare()
         self.restart()
 

@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 from meterbook.core.errors import Refused
 from meterbook.erasure.events import Erasing
 from meterbook.events import stream_progress
+from meterbook.events.store import ownership
 from meterbook.events.store.archive_rewriting import ArchiveRewriting, files_in_use
 from meterbook.events.store.rewriting import Transaction
 from meterbook.integrations.flink import commits
@@ -19,6 +20,7 @@ class Archive:
     def __init__(self, tx: Connection, erasing: Erasing, dry_run: bool) -> None:
         progress = stream_progress.load(tx)
         self._root, self._commit = progress.archive if progress else "", 0
+        self._mark = ownership.mark_of(tx)
         self._files = ArchiveRewriting(self._root, erasing.messages, erasing.observe, dry_run)
 
     @property
@@ -32,6 +34,11 @@ class Archive:
             return
         if progress.archive != self._root:
             raise Refused("the stream began meanwhile, so nothing was erased; run it again")
+        if progress.books not in ("", self._mark):
+            raise Refused(
+                "these books have been restored or moved since they ran the stream, so its archive"
+                " may be other books'; if it is theirs, run `meterbook flink run` first"
+            )
         taken = (commits.numbered(self._root, n + 1) for n in range(self._commit, progress.commit))
         self._files.prepare(batches, (file.path for its in taken if its for file in its.files))
         self._commit = progress.commit

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from meterbook.catalog.model import Catalog
 from meterbook.catalog.named_values import NamedValues
-from meterbook.core import codec, decimals
+from meterbook.core import codec
 from meterbook.core.field_sets import leaves
 from meterbook.erasure.texts import Scrubber, is_telling, is_unmistakable
 from meterbook.events.erasures import ERASED, Erasure, as_text
@@ -34,16 +34,17 @@ class Erasing(Trimming):
         where: Where | None,
         named: NamedValues,
     ) -> None:
-        self.erasure, self._where, self._needed = erasure, where, named
+        self.erasure, self.where, self._needed = erasure, where, named
         self.replaced: dict[str, str] = {}  # each value, with its stand-in
         self.needed: dict[str, str] = {}  # the fields in which values stay, each with why
         self.changed = 0  # events of the log
         self.still_in = Counter[str]()  # how many of them have the value in each other field
         self._text = Scrubber({where.value: ""} if where and is_telling(where.value) else {})
         self._stand_in = lru_cache(maxsize=100_000)(erasure.stand_in)
+        meters = [meter for catalog in catalogs for meter in catalog.meters.values()]
+        self._quantities = {field for meter in meters for field in meter.number_fields}
         if where:
             # An email address is the same person, in whichever field a meter reads it.
-            meters = (meter for catalog in catalogs for meter in catalog.meters.values())
             read = {field for meter in meters for field in meter.fields if "@" in where.value}
             for field in {where.field, *read}:
                 if not named.why(field, where.value):
@@ -57,10 +58,10 @@ class Erasing(Trimming):
         return stand_in
 
     def stand_in_for(self, customer: str, field: str, value: str, is_tracked: bool) -> str | None:
-        if self._where:
+        if self.where:
             return self.erasure.stand_in_for(field, value)
         if why := self._needed.why(field, value):
-            if decimals.parse(value) is None:  # that quantities stay needs no saying
+            if field not in self._quantities:  # that those stay needs no saying
                 self.needed.setdefault(field, why)
             return None
         return self._add(field, value)
@@ -83,17 +84,17 @@ class Erasing(Trimming):
         if (row := RawRow(content)).is_erased(self.erased):
             return True
         is_anothers = row.customers and row.customers.isdisjoint(self.erased)
-        if not self._where or is_anothers:
+        if not self.where or is_anothers:
             return False
-        is_theirs = is_unmistakable(self._where.value) or not row.values.isdisjoint(self.erased)
+        is_theirs = is_unmistakable(self.where.value) or not row.values.isdisjoint(self.erased)
         return is_theirs and any(self._text.holds(text) for text in (row.text, *row.values))
 
     def observe(self, old: pa.Table, new: pa.Table) -> None:
         self.changed += pc.sum(pc.not_equal(old["data"], new["data"])).as_py() or 0
         theirs = new.filter(pc.is_in(new["customer"], pa.array(self.erasure.names)))
-        if not (self._where and is_telling(self._where.value)):
+        if not (self.where and is_telling(self.where.value)):
             return
-        hint = max(re.split(r"\W", self._where.value), key=len)  # JSON may escape the rest
+        hint = max(re.split(r"\W", self.where.value), key=len)  # JSON may escape the rest
         for column in ("id", "request_id", "data"):
             near = pc.match_substring(theirs[column], hint, ignore_case=True)
             for text in theirs[column].filter(near).to_pylist():

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator
 
 from sqlalchemy import Connection, Table, Text, func, or_, select
 
-from meterbook.core.display import counted
+from meterbook.accounts import account_store
+from meterbook.core.display import counted, some
 from meterbook.erasure.events import Erasing
 from meterbook.erasure.texts import Texts, is_unmistakable
 from meterbook.invoicing.documents.invoices import Document
@@ -44,10 +45,21 @@ def in_events(erasing: Erasing) -> Iterator[str]:
         events = counted(count, "event")
         if field in ("id", "request_id"):
             yield f"The {field} of {events} holds the value. Ids stay, so that a repeat is known."
+        elif erasing.where and field == erasing.where.field:
+            yield (
+                f"The field {field} of {events} holds the value in other letter case, or in a"
+                " longer text. Erase that too, as `meterbook events list` shows it."
+            )
         else:
             yield f"The field {field} of {events} holds the value. Erase by that field too."
     for field, why in erasing.needed.items():
         yield f"Some values of the field {field} stay, since {why}."
+
+
+def in_children(tx: Connection, customer: str) -> Iterator[str]:
+    for account in account_store.load_accounts(tx, [customer]).values():
+        if children := sorted({membership.child for membership in account.customer.children}):
+            yield f"Their children's events are unchanged. Erase for each: {some(children, 50)}."
 
 
 def in_tables(tx: Connection, texts: Texts, but_for: Collection[Table]) -> Iterator[str]:

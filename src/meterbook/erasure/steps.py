@@ -3,6 +3,8 @@
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 
 from msgspec import Struct
 from msgspec.structs import asdict
@@ -23,9 +25,9 @@ from meterbook.events import erasures
 from meterbook.events.erasures import ERASED, Erasure
 from meterbook.events.event import FIELDS
 from meterbook.events.known import check_known
-from meterbook.events.store import rewritten
+from meterbook.events.store import archive_files, rewritten
 from meterbook.events.store.chain import Log
-from meterbook.events.store.rewriting import Rewriting, remove_replaced_files
+from meterbook.events.store.rewriting import Rewriting, remove_replaced_files, replaced_files
 from meterbook.events.store.rewritten import Rewritten
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.metering import rollups
@@ -94,6 +96,7 @@ def erase(log: Log, customer: str, where: str | None, reason: str, dry_run: bool
     with log.database.read() as tx:
         unchanged = [*records.QUOTING, *_REWRITTEN, *([] if chosen else _OF_ACCOUNTS)]
         left = [*remains.in_events(erasing), *remains.in_tables(tx, texts, unchanged * dry_run)]
+        left += remains.in_children(tx, customer)
         return Erased(
             customer=customer,
             field=chosen.field if chosen else None,
@@ -108,7 +111,7 @@ def erase(log: Log, customer: str, where: str | None, reason: str, dry_run: bool
             details=had,
             documents=[*remains.documents_holding(tx, texts, erasing)],
             remains=left,
-            out_of_reach=[*_out_of_reach(log, erasure, archive)],
+            out_of_reach=[*_out_of_reach(log, erasure, archive), *_in_moved_files(tx)],
             dry_run=dry_run,
         )
 
@@ -212,5 +215,16 @@ def _out_of_reach(log: Log, erasure: Erasure, archive: Archive) -> Iterator[str]
     if erasure.is_whole:
         yield (
             "The customer's id, external ids, country and terms stay, and so do events' ids and"
-            " times. Take the details out of your catalog file too."
+            " times, and the references and reasons that people gave to payments and grants. Take"
+            " the details out of your catalog file too."
         )
+
+
+def _in_moved_files(tx: Connection) -> Iterator[str]:
+    left = (place.rsplit("/", 1) for place in replaced_files(tx)[1])
+    for folder, places in groupby(sorted(left), itemgetter(0)):
+        if there := sorted({name for _, name in places} & {*archive_files.names_in(folder, "")}):
+            yield (
+                f"The books that these were restored or moved from wrote {', '.join(there)} in"
+                f" {folder}. Delete them once no other books are in use."
+            )

@@ -41,6 +41,7 @@ class StreamProgress(Struct, frozen=True):
     brokers: str
     relay: str  # the topic on which the books pass events on to the job
     job: str = ""  # a checksum of those of its settings that its state depends on
+    books: str = ""  # the mark of those that last ran the stream, and so own the archive
     cluster: str | None = None  # that it was last submitted to
     commit: int = 0  # the last of the archive's that the books have taken
     commit_id: str = ""

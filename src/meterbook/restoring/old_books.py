@@ -16,7 +16,7 @@ from meterbook.events.cancelling import Cancellation
 from meterbook.events.sources import LostArrivals
 from meterbook.events.store import chain
 from meterbook.events.store.chain import Log
-from meterbook.invoicing.close.cutoff import RESTORE
+from meterbook.events.store.ownership import RESTORE
 from meterbook.invoicing.documents import numbering
 from meterbook.restoring import revocations
 from meterbook.storage import backup, move_mark, rows, schema, setup

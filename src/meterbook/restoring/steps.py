@@ -16,7 +16,7 @@ from meterbook.core.runtime.new_files import new_file
 from meterbook.events import cancelling, sources
 from meterbook.events.sources import LostArrivals
 from meterbook.events.store.chain import Log
-from meterbook.invoicing.close.cutoff import RESTORE
+from meterbook.events.store.ownership import RESTORE
 from meterbook.invoicing.documents import numbering
 from meterbook.restoring import last_numbers, revocations
 from meterbook.restoring.last_numbers import NONE_SINCE

@@ -48,7 +48,11 @@ def erase(
     }
     verb = "Would erase" if dry_run else "Erased"
     found = ", ".join(counted(count, what) for what, count in counts.items() if count)
-    text = [f"{verb} from {found}." if found else f"No event of {customer} has anything to erase."]
+    text = [
+        f"{verb} from {found}."
+        if found
+        else f"No event of {customer} has anything that can be erased."
+    ]
     text += [f"{verb} the customer's {', '.join(done.details)}."] * bool(done.details)
     if done.stand_in:
         text.append(f"Where a meter reads {done.field}, the value is now {done.stand_in}.")

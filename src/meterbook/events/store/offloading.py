@@ -10,7 +10,14 @@ from meterbook.core import codec
 from meterbook.core.errors import Refused, Unavailable
 from meterbook.core.instants import from_micros
 from meterbook.events.event import STORED
-from meterbook.events.store import archive_files, chain, rewritten, segment_files, segments
+from meterbook.events.store import (
+    archive_files,
+    chain,
+    ownership,
+    rewritten,
+    segment_files,
+    segments,
+)
 from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import Packed
@@ -69,7 +76,8 @@ def _written(log: Log, packed: Packed, types: str, root: str) -> tuple[int, str]
     with log.database.write() as tx:
         (number,) = segments.store(tx, [packed], log.now(), live=False)
         (hidden,) = segments.listed(tx, _TABLE.c.id == number)
-        name = f"{from_micros(hidden.first_at):%Y-%m}/{number}-{hidden.digest}.parquet"
+        month = f"{from_micros(hidden.first_at):%Y-%m}"
+        name = f"{month}/{number}-{hidden.digest}-{ownership.mark_of(tx)}.parquet"
         moved = {"place": f"{root}/{name}", "types": types}
         tx.execute(update(_TABLE).where(_TABLE.c.id == number), moved)
         tx.execute(delete(schema.segment_files).where(schema.segment_files.c.id == number))

@@ -12,7 +12,14 @@ from sqlalchemy import Connection, delete, func, select, update
 
 from meterbook.core.errors import Damaged, Refused
 from meterbook.events.event import STORED
-from meterbook.events.store import archive_files, chain, rewritten, segment_files, segments
+from meterbook.events.store import (
+    archive_files,
+    chain,
+    ownership,
+    rewritten,
+    segment_files,
+    segments,
+)
 from meterbook.events.store.chain import Log
 from meterbook.events.store.integrity import matches
 from meterbook.events.store.rewritten import Digested
@@ -108,11 +115,18 @@ class Rewriting:
                     yield Digested(run[0].first_seq, run[-1].last_seq, len(new), digest)
 
 
+def replaced_files(tx: Connection) -> tuple[list[Segment], list[str]]:
+    """Outside the database: the segments of these books that are not in use; and others' files."""
+    table, ending = schema.segments, f"-{ownership.mark_of(tx)}.parquet"
+    found = segments.listed(tx, ~table.c.live, table.c.place.is_not(None))
+    own = [segment for segment in found if str(segment.place).endswith(ending)]
+    return own, [str(its.place) for its in found if not str(its.place).endswith(ending)]
+
+
 def remove_replaced_files(log: Log) -> None:
-    """Those outside the database, of segments that have been replaced or were never used."""
     table = schema.segments
     with log.database.read() as tx:
-        replaced = segments.listed(tx, ~table.c.live, table.c.place.is_not(None))
+        replaced, _ = replaced_files(tx)
     for segment in replaced:
         with log.database.write() as tx:
             # A move that is under way may have put it in force since.

@@ -13,6 +13,7 @@ from meterbook.core.errors import Refused, Unavailable
 from meterbook.core.instants import MICROSECOND
 from meterbook.events import sources, stream_progress
 from meterbook.events.sources import LostArrivals
+from meterbook.events.store import ownership
 from meterbook.events.store.chain import Log
 from meterbook.events.stream_progress import StreamProgress
 from meterbook.integrations.flink import commits, saved_state, settings
@@ -53,6 +54,7 @@ def prepare(
                 progress, relay=relay.name, taken={}, in_transit=(), announcement=None
             )
         progress = replace(progress, archive=streaming.archive, brokers=streaming.brokers)
+        progress = replace(progress, books=ownership.mark_of(tx))
         stream_progress.save(tx, progress)
     return progress
 

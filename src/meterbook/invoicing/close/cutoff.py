@@ -12,10 +12,11 @@ from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import FOREVER, When, instant_of, rfc3339
 from meterbook.core.periods import Span
 from meterbook.events.store import chain
+from meterbook.events.store.ownership import RESTORE
 from meterbook.events.watermark import Positions
 from meterbook.invoicing.documents.inputs import ClosedBy
 
-RESTORE, RESUME = "books.restore", "books.resume"
+RESUME = "books.resume"
 
 
 def are_restored(tx: Connection) -> bool:
