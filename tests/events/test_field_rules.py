@@ -40,11 +40,23 @@ def test_a_table_and_a_broken_line_lose_it_too(lite, tmp_path):
     lite.at("03-09").terms(with_rule('drop = ["request"]'))
     table = "id,customer,type,occurred_at,units,Request.Prompt\n"
     table += f"a,acme,use,2026-03-05T00:00Z,5,{SECRET}\nb,acme,use,never,5,{SECRET}\n"
+    table += f"d,acme,use,2026-03-05T00:00Z,5,Well, {SECRET}\n"
     good = '{"id":"c","customer":"acme","type":"use","occurred_at":"2026-03-05T00:00Z","units":1}'
     broken = f'{good}\n{{"type": "use", "request": "{SECRET}\n'
     result = lite.ingest(write(tmp_path / "a.csv", table), write(tmp_path / "b.jsonl", broken))
-    assert outcomes(result) == {"accepted": 2, "rejected": 2}
+    assert outcomes(result) == {"accepted": 2, "rejected": 3}
     assert places_of(SECRET, lite) == set()
+
+
+def test_a_field_is_also_dropped_from_lists_and_from_json_in_a_text(lite):
+    lite.terms(with_rule('drop = ["response.text"]'))
+    listed, packed = [{"text": SECRET, "stop": "end"}], f'{{"text": "{SECRET}"}}'
+    lite.send(use(1, "03-05", response=listed), use(1, "03-05", response=packed))
+    stored = [event.data.get("response") for event in lite.events.list()]
+    assert stored == [[{"stop": "end"}], None]
+    meter = 'aggregation = "sum"\nvalue = "response.`0`.n"'
+    with pytest.raises(InvalidTerms, match="the meter units reads response"):
+        lite.terms(with_rule('drop = ["response.n"]', meter=meter), retroactive=True)
 
 
 def test_a_repeat_of_an_event_from_before_the_rule_is_still_one(lite):

@@ -8,7 +8,7 @@ from meterbook.catalog import values
 from meterbook.catalog.model import FieldRule, Meter
 from meterbook.catalog.section import Section
 from meterbook.core.errors import did_you_mean, quoted
-from meterbook.core.field_sets import FieldSet
+from meterbook.core.field_sets import DroppedFields
 from meterbook.core.formula import field_path
 
 _ENVELOPE = ("id", "request_id", "customer", "type", "occurred_at")
@@ -48,4 +48,4 @@ def _fields(value: object) -> tuple[str, ...]:
 def _reaches(field: str, other: str) -> bool:
     """Whether to drop one field is to lose the other."""
     sample: Any = reduce(lambda inner, key: {key: inner}, field_path(other)[::-1], object())
-    return any(FieldSet([field], any_spelling=True).values(sample))
+    return any(DroppedFields([field]).values(sample))

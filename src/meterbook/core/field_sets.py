@@ -15,7 +15,7 @@ class FieldSet:
     """A field is found by its nested keys, or under one dotted key, as a table has it."""
 
     def __init__(self, fields: Iterable[str], any_spelling: bool = False) -> None:
-        self._fold = _folded if any_spelling else str
+        self._fold, self._in_items = _folded if any_spelling else str, False
         self._paths: _Paths = frozenset(
             (tuple(map(self._fold, path)), name)
             for name in fields
@@ -37,10 +37,13 @@ class FieldSet:
     def values(self, data: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         return self._values(data, self._paths)
 
+    def _below(self, paths: _Paths, key: str) -> tuple[str | None, _Paths]:
+        return _below(paths, key, self._fold, self._in_items)
+
     def _only(self, data: Mapping[str, Any], paths: _Paths) -> dict[str, Any]:
         kept = {}
         for key, value in data.items():
-            name, inner = _below(paths, key, self._fold)
+            name, inner = self._below(paths, key)
             if name:
                 kept[key] = value
             elif inner and isinstance(value, dict):
@@ -54,7 +57,7 @@ class FieldSet:
     ) -> dict[str, Any]:
         changed = {}
         for key, value in data.items():
-            name, inner = _below(paths, key, self._fold)
+            name, inner = self._below(paths, key)
             if name:
                 value = change(name, value)
             elif inner and isinstance(value, dict):
@@ -67,7 +70,7 @@ class FieldSet:
 
     def _values(self, data: Mapping[str, Any], paths: _Paths) -> Iterator[tuple[str, Any]]:
         for key, value in data.items():
-            name, inner = _below(paths, key, self._fold)
+            name, inner = self._below(paths, key)
             if name:
                 yield name, value
             elif inner and isinstance(value, dict | list):
@@ -98,16 +101,35 @@ def _folded(key: str) -> str:
 
 
 @lru_cache(maxsize=20_000)
-def _below(paths: _Paths, key: str, fold: Callable[[str], str]) -> tuple[str | None, _Paths]:
+def _below(
+    paths: _Paths, key: str, fold: Callable[[str], str], in_items: bool
+) -> tuple[str | None, _Paths]:
     """The field that a key is or lies in, and the paths that go on below it."""
 
     def step(among: _Paths, part: str) -> _Paths:
-        return frozenset(
-            (path[1:], name) for path, name in among if not path or path[0] == fold(part)
-        )
+        below = ((path[1:], name) for path, name in among if not path or path[0] == fold(part))
+        return frozenset(below).union(among if in_items and part.isdecimal() else ())
 
     by_parts = paths
     for part in key.split("."):
         by_parts = step(by_parts, part)
     found = step(paths, key) | by_parts
     return min((name for path, name in found if not path), default=None), found
+
+
+class DroppedFields(FieldSet):
+    """In any spelling, and also in each item of a list. In doubt more goes rather than less."""
+
+    def __init__(self, fields: Iterable[str]) -> None:
+        super().__init__(fields, any_spelling=True)
+        self._in_items = True
+
+    def _replaced(
+        self, data: Mapping[str, Any], paths: _Paths, change: Callable[[str, Any], Any]
+    ) -> dict[str, Any]:
+        def hides_one(key: str, value: Any) -> bool:
+            is_json = isinstance(value, str) and value.lstrip().startswith(("{", "["))
+            return is_json and bool(self._below(paths, key)[1])
+
+        open_data = {key: value for key, value in data.items() if not hides_one(key, value)}
+        return super()._replaced(open_data, paths, change)

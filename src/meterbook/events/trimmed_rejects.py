@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from meterbook.core import codec, names
-from meterbook.core.field_sets import FieldSet, leaves
+from meterbook.core.field_sets import DroppedFields, FieldSet, leaves
 from meterbook.core.formula import field_path
 from meterbook.events.erasures import ERASED, Erasure, as_text
 from meterbook.events.event import FIELDS, Reject
@@ -63,11 +63,13 @@ def trimmed(reject: Reject, trimming: Trimming) -> Reject:
     kinds = (trimming.rules.keys() | trimming.meters.keys()) & row.values or trimming.rules.keys()
     if not (ruled := [kind for kind in kinds if kind in trimming.rules]):
         return reject
-    if not isinstance(record := row.record, dict | list):
+    # A table's row with too few or too many cells is a list of them, with no names.
+    records = record if isinstance(record := row.record, list) else [record]
+    if not all(isinstance(its, dict) for its in records):
         return Reject(reject.row, reject.reason, NOT_KEPT)
     for kind in ruled:
         if (rule := trimming.rules[kind]).keep is None:
-            record = _without(record, FieldSet(rule.drop, any_spelling=True))
+            record = _without(record, DroppedFields(rule.drop))
         else:
             read = (name for meter in trimming.meters.get(kind, ()) for name in meter.fields)
             keys = {names.letters(field_path(name)[-1]) for name in (*rule.keep, *read)}

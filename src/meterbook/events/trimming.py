@@ -13,7 +13,7 @@ from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog, FieldRule, Meter
 from meterbook.catalog.named_values import NamedValues
 from meterbook.core import codec
-from meterbook.core.field_sets import FieldSet
+from meterbook.core.field_sets import DroppedFields, FieldSet
 from meterbook.events import erasures
 from meterbook.events.erasures import Erasure, as_text
 from meterbook.events.event import with_column
@@ -42,7 +42,7 @@ class Trimming:
             for kind, rule in rules.items()
             if rule.keep is not None
         }
-        self._dropped = {kind: FieldSet(its.drop, any_spelling=True) for kind, its in rules.items()}
+        self._dropped = {kind: DroppedFields(its.drop) for kind, its in rules.items()}
         self._erased_from = {
             name: FieldSet(its.stand_ins, any_spelling=True) for name, its in erased.items()
         }
