@@ -44,25 +44,43 @@ def test_opening_balances_pay_for_usage_and_have_no_invoice(shop, tmp_path):
 
 
 def test_a_row_is_imported_once_however_it_is_spelled(imported, lite):
-    assert len(imported("customer,amount\nacme,10\nacme,10", dry_run=True).added) == 2
+    assert len(imported("customer,amount\nacme,10\nacme,20", dry_run=True).added) == 2
     assert left(lite) == []
-    imported("customer,amount\nacme,10\nacme,10")
-    again = imported("amount;customer\n10,00;cus_1\n5,50;bolt\n10,00;acme")
-    assert (again.repeats, left(lite)) == (2, [("acme", "10.00")] * 2 + [("bolt", "5.50")])
+    imported("customer,amount\nacme,10\nacme,20")
+    again = imported("amount;customer\n10,00;cus_1\n5,50;bolt\n20,00;acme")
+    assert (again.repeats, left(lite)) == (
+        2,
+        [("acme", "10.00"), ("acme", "20.00"), ("bolt", "5.50")],
+    )
 
 
 def test_a_newer_export_does_not_double_a_balance(imported, lite):
     imported("customer,amount\nacme,100")
-    with pytest.raises(InvalidTerms, match="row 2: acme has already carried over grant 1"):
-        imported("customer,amount\nacme,80")
-    imported("customer,amount,id\nacme,5,credgr_1")
+    for newer in ("customer,amount\nacme,80", "customer,amount,id\nacme,100,credgr_1"):
+        with pytest.raises(InvalidTerms, match="row 2: acme has already carried over grant 1"):
+            imported(newer)
+    imported("customer,amount,id,created\nbolt,5,credgr_2,today")
+    imported("customer,amount,id\nbolt,5,credgr_3")
     with pytest.raises(InvalidTerms, match="its reference was imported with other terms"):
-        imported("customer,amount,id\nacme,6,credgr_1")
-    assert left(lite) == [("acme", "100.00"), ("acme", "5.00")]
+        imported("customer,amount,id\nbolt,6,credgr_2")
+    assert left(lite) == [("acme", "100.00"), ("bolt", "5.00"), ("bolt", "5.00")]
+
+
+def test_a_fee_that_the_other_biller_has_taken_is_carried_over(lite, tmp_path):
+    terms = {"plan": 'fee = 100\nfee_timing = "advance"', "customer": 'tax = "10%"'}
+    lite.at("05-02").terms(
+        catalog(subscription="start = 2026-01-01\nbill_from = 2026-05-01", **terms)
+    )
+    lite.import_grants(
+        write(tmp_path / "a.csv", "customer,amount\nacme,100"), "r", origin="carried_over"
+    )
+    assert totals(lite.close_on("05-02")) == ["0.00"]
+    lite.send(use(500, "05-10"))
+    assert totals(lite.close_on("06-02")) == ["660.00"]
 
 
 def test_rows_may_say_where_they_come_from(imported, lite):
-    text = "customer,amount,free,carried_over,meter\nacme,1,true,,units\nacme,2,,true,\nbolt,3,,,"
+    text = "customer,amount,free,carried_over,meter\nacme,1,true,,units\nacme,2,No,Yes,\nbolt,3,,,"
     with pytest.raises(InvalidTerms, match="row 4: say whether it was paid for elsewhere"):
         imported(text, origin=None)
     added = imported(text, origin="sold").added
@@ -83,7 +101,9 @@ def test_rows_may_say_where_they_come_from(imported, lite):
         ("bolt,1.200,", "could have decimals or thousands"),
         ("bolt,5,2026-01-01", "row 3: it would cover no period"),
         ("bolt,5 kr,", "row 3: its sign is not that of USD"),
-        ("bolt,,", "row 3: give --amount or --credits"),
+        ("acme,10.00,", "row 3: an earlier row of acme has the same"),
+        ("bolt,5 EUR,", "row 3: bolt has no subscription in EUR"),
+        ("bolt,,", "row 3: has no amount"),
     ],
 )
 def test_one_bad_row_stops_them_all(imported, lite, row, problem):

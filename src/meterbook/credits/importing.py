@@ -1,6 +1,6 @@
 """Imports grants and opening balances from a file: all its rows or none, and each only once."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
@@ -10,6 +10,7 @@ from msgspec import Struct
 from sqlalchemy import Connection
 
 from meterbook.accounts.external_ids import Directory
+from meterbook.accounts.terms import currency_of
 from meterbook.core import codec, names
 from meterbook.core.decimals import summed, trimmed
 from meterbook.core.errors import Fields, InvalidTerms, Refused
@@ -36,6 +37,7 @@ from meterbook.invoicing.snapshot import Snapshot, retry_on_conflict
 Origin = Literal["carried_over", "free", "sold"]
 
 _IMPORTER = "prepaid import"  # in place of an actor, since anyone may import a file again
+_BY_REFERENCE = "reference "
 
 
 class ImportedGrants(Struct, frozen=True):
@@ -54,7 +56,6 @@ class _Row(Struct, frozen=True):
     reason: str
     how: GrantOptions
     could_be_in: frozenset[str] | None
-    has_reference: bool
     key: IdempotencyKey
 
 
@@ -75,7 +76,7 @@ def import_grants(
     filled = [(number, cells) for number, cells in read if not _is_empty(cells)]
     with log.database.read() as tx:
         directory = Directory(tx, {str(cells.get("customer", "")) for _, cells in filled})
-    rows, problems, seen = list[_Row](), list[str](), Counter[str]()
+    rows, problems, seen = list[_Row](), list[str](), set[str]()
     for number, cells in filled:
         try:
             rows.append(_row(log, f"{name}, row {number}", cells, directory, origin, reason, seen))
@@ -115,12 +116,14 @@ def _row(
     directory: Directory,
     origin: Origin | None,
     reason: str,
-    seen: Counter[str],
+    seen: set[str],
 ) -> _Row:
     given = names.required(str(cells.get("customer", "")), "customer")
     if len(owners := directory.owners(given, None)) > 1:
         raise Refused(f"{given} is an external id of both {owners[0]} and {owners[1]}")
     check_known(log, customer := owners[0])
+    if not cells.keys() & {"amount", "credits"}:
+        raise Refused("has no amount")
     if (amount := cells.get("amount")) and amount < 0:
         raise Refused("the amount is negative; write credit that a customer has with no sign")
     how = {key: cell for key, cell in cells.items() if key in GrantOptions.__annotations__}
@@ -137,9 +140,11 @@ def _row(
     said = {key: its for key, its in sorted(said.items()) if its and key != "currency"}
     asked = codec.checksum(customer, amount and trimmed(amount), said)
     reference = cells.get("reference")
-    seen[key := asked if reference is None else codec.checksum(customer, str(reference))] += 1
-    if reference is not None and seen[key] > 1:
-        raise Refused(f"an earlier row of {customer} has the reference {reference}")
+    key = asked if reference is None else _BY_REFERENCE + codec.checksum(customer, str(reference))
+    if key in seen:
+        same = "the same, so give each a reference" if reference is None else "the same reference"
+        raise Refused(f"an earlier row of {customer} has {same}")
+    seen.add(key)
     checked_words(amount, options := cast(GrantOptions, how))
     return _Row(
         where,
@@ -148,13 +153,12 @@ def _row(
         names.reason(str(cells.get("reason", reason))),
         options,
         could_be_in,
-        reference is not None,
-        IdempotencyKey(f"{key} {seen[key]}", asked),
+        IdempotencyKey(key, asked),
     )
 
 
 def _not_yet_imported(tx: Connection, rows: Sequence[_Row]) -> list[_Row]:
-    """Without references, a newer export of the same balances would add them a second time."""
+    """Unless both have references, a newer export of the same balances would double them."""
     new, listed, problems = list[_Row](), set[int](), list[str]()
     for row in rows:
         try:
@@ -165,16 +169,17 @@ def _not_yet_imported(tx: Connection, rows: Sequence[_Row]) -> list[_Row]:
         except Refused:
             problems.append(f"{row.where}: its reference was imported with other terms")
     held = grants.load(tx, customers={row.customer for row in new})
-    others = {
-        grant.customer: grant.id
-        for grant in held
-        if grant.carried_over and grant.id not in listed and not grant.revoked
-    }
-    for row in (row for row in new if not row.has_reference):
-        if row.how.get("carried_over") and (other := others.get(row.customer)):
+    others = defaultdict(list)
+    for grant in held:
+        if grant.carried_over and grant.id not in listed and not grant.revoked:
+            others[grant.customer].append(grant.id)
+    referenced = {*map(int, idempotency.answers_of(tx, _IMPORTER, _BY_REFERENCE))}
+    for row in (row for row in new if row.how.get("carried_over")):
+        apart = referenced if row.key.key.startswith(_BY_REFERENCE) else ()
+        if same := [grant for grant in others[row.customer] if grant not in apart]:
             problems.append(
-                f"{row.where}: {row.customer} has already carried over grant {other}. If this is"
-                " another, give it a reference; if it takes that one's place, revoke that first"
+                f"{row.where}: {row.customer} has already carried over grant {same[0]}; if this is"
+                " another, add it with `meterbook prepaid add --carried-over`"
             )
     if problems:
         raise InvalidTerms(problems)
@@ -189,6 +194,10 @@ def _added(log: Log, units: dict[str, UnitOfWork], rows: Sequence[_Row]) -> Iter
             grant = new_grant(unit, row.amount, row.reason, row.how)
             if row.could_be_in and grant.currency not in row.could_be_in:
                 raise Refused(f"its sign is not that of {grant.currency}; add a column currency")
+            held = unit.account.subscriptions
+            billed_in = {currency_of(unit.snapshot.catalog, its).code for its in held}
+            if held and grant.currency not in billed_in:
+                raise Refused(f"{row.customer} has no subscription in {grant.currency}")
             yield (grant := grant_credit(log, unit, grant))
             idempotency.remember(unit.tx, _IMPORTER, row.key, str(grant.id), log.now())
         except Refused as error:

@@ -22,6 +22,12 @@ def earlier_answer(tx: Connection, actor: str, idempotency_key: IdempotencyKey) 
     return row.answer if row else None
 
 
+def answers_of(tx: Connection, actor: str, prefix: str) -> list[str]:
+    """To all of an actor's keys that begin so."""
+    theirs = requests.c.actor == actor, requests.c.key.startswith(prefix)
+    return [*tx.scalars(select(requests.c.answer).where(*theirs))]
+
+
 def remember(
     tx: Connection, actor: str, idempotency_key: IdempotencyKey, answer: str, now: datetime
 ) -> None:

@@ -12,6 +12,7 @@ from meterbook.ingest.files.money_rows import Row
 from meterbook.ingest.options import FileOptions
 
 _FLAGS = ("free", "carried_over", "usage_only")
+_SAID = dict.fromkeys(["yes", "y", "1"], True) | dict.fromkeys(["no", "n", "0"], False)
 _FIELDS: money_rows.Fields = {
     "customer": ["customer_id"],
     "amount": ["balance", "opening_balance"],
@@ -21,19 +22,21 @@ _FIELDS: money_rows.Fields = {
     **dict.fromkeys(["credits", "currency", "start", "priority", "alert_below", "reason"], ()),
     **dict.fromkeys(_FLAGS, ()),
 }
-# They help whoever reads the file. Any other column may be a limit with a slip in its name.
-_NOT_READ = re.compile(r"(?i)(customer[ _])?(name|email|notes?|comments?)").fullmatch
+# To pass over such a column could give away credit that has a limit, or has ended.
+_MAY_BE_A_LIMIT = re.compile(r"(?i)expir|valid|until|\bend|void|status|scope|product|where").search
 
 
 def read(path: FilePath, options: FileOptions) -> tuple[str, list[Row]]:
     """The file's name, and its rows by field."""
     with input_files.opened(path, options.encoding) as file:
         records = list(money_rows.records(file, _FIELDS, options))
+    if not records:
+        raise InvalidFile(f"{file.name}: has no rows")
     try:
         headers = money_rows.headers_of(records, _FIELDS, options)
         for header in {header for _, cells in records for header in cells} - {*headers.values()}:
-            if not _NOT_READ(header):
-                hint = did_you_mean(header, _FIELDS) or "; take it out, or name it with --map"
+            if (hint := did_you_mean(header, _FIELDS)) or _MAY_BE_A_LIMIT(header):
+                hint = hint or "; take it out, or name it with --map"
                 raise ValueError(f"unknown column {quoted(header)}{hint}")
         rows = money_rows.by_field(records, headers, options)
         money_rows.read_amounts(rows, ["amount", "credits", "alert_below"], options.decimal)
@@ -48,7 +51,7 @@ def read(path: FilePath, options: FileOptions) -> tuple[str, list[Row]]:
 def _read_the_rest(number: int, cells: dict[str, Any], options: FileOptions) -> None:
     for field in cells.keys() & _FLAGS:
         try:
-            cells[field] = values.flag(cells[field])
+            cells[field] = values.flag(_SAID.get(str(cells[field]).lower(), cells[field]))
         except ValueError as error:
             raise ValueError(f"row {number}: {field}: {error}") from None
     for field in cells.keys() & {"start", "expires"} if options.timezone else ():
