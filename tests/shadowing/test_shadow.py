@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from meterbook import FileOptions, InvalidFile
+from meterbook import FileOptions, InvalidFile, Refused
 from scenario import catalog, time, use, write
 
 PLAIN = "customer,period_start,total\n"
@@ -188,7 +188,8 @@ def test_bills_that_only_one_side_has_are_listed_by_size(lite, shadow):
     assert sides == [("bolt", 500, None), ("acne", None, 30), ("acme", 122, 107)]
     assert "did you mean 'acme'" in found.differences[1].note
     dollars = found.totals[0]
-    assert (dollars.underbilled, dollars.by_cause) == (515, {"only_ours": 500, "late": 15})
+    assert (dollars.underbilled, dollars.overbilled) == (515, 30)
+    assert dollars.by_cause == {"only_ours": 500, "only_theirs": -30, "late": 15}
 
 
 def test_a_childs_events_explain_their_parents_bill(lite, shadow):
@@ -232,6 +233,56 @@ def test_stripes_first_invoice_is_our_fee_in_advance(lite, shadow):
     both = stripes(1, "49.00", end="03-01") + stripes(2, "59.00")
     assert [shadow(STRIPE + rows).differences for rows in (both, stripes(2, "59.00"))] == [[], []]
     assert why(shadow(STRIPE + stripes(1, "40.00", end="03-01")))[0][1] == "9.00"
+
+
+@pytest.mark.parametrize("bill_from", ["", "bill_from = 2026-04-01", "bill_from = 2026-06-01"])
+def test_fees_in_advance_are_on_the_invoice_before_their_period(lite, shadow, bill_from):
+    own = f"start = 2026-03-01\nend = 2026-05-01\n{bill_from}"
+    terms = {"plan": 'fee = 100\nfee_timing = "advance"', "subscription": own}
+    lite.at("03-01").terms(catalog(meter=BY_MODEL, customer=AT_STRIPE, **terms))
+    lite.close_on("03-01T01:00")
+    lite.send(use(30, "03-10", model="a"), use(70, "03-10", id="b", model="b"))
+    lite.close_on("04-02")
+    lite.send(use(5, "04-10"))
+    lite.at("05-02")
+    rows = [stripes(1, 100, end="03-01"), stripes(2, 200), stripes(3, 5, "04-01", "05-01")]
+    assert shadow(STRIPE + "".join(rows)).differences == []
+    assert shadow(PLAIN + "acme,2026-03,200\nacme,2026-04,105").differences == []
+    assert why(shadow(PLAIN + "acme,2026-03,130")) == [
+        ("acme", "70.00", ("unpriced", "70.00", "b"))
+    ]
+    assert shadow(PLAIN + "acme,2026-03,100").differences[0].difference == 100
+
+
+def test_an_estimate_takes_their_word_for_prepaid_credit(lite, shadow):
+    march(lite, subscription="start = 2026-03-01\nbill_from = 2026-05-01")
+    text = "customer,period_start,line,amount\nacme,2026-03,units,107\nacme,2026-03,Credit used,-50"
+    assert why(shadow(text)) == [("acme", "15.00", ("late", "15.00", "late"))]
+
+
+def test_history_that_was_loaded_afterwards_is_not_late(lite, shadow):
+    lite.terms(catalog())
+    lite.at("04-20").send(use(60, "03-10"), use(40, "03-11"))
+    text = "customer,period_start,total,issued_at\nacme,2026-03,80,2026-04-01T01:00:00Z"
+    assert why(shadow(text)) == [("acme", "20.00", "20.00 unexplained")]
+
+
+def test_lines_are_paired_by_price_and_with_tax(lite, shadow):
+    prices = 'price = 1, where = { model = "old" } }, { meter = "units", price = 2'
+    lite.terms(catalog(prices, meter=BY_MODEL, customer='tax = "10%"'))
+    lite.send(use(60, "03-10", model="old"), use(10, "03-11", model="new"))
+    rows = ["Units old,60", "Units new,30", "Sales tax,9"]
+    text = "customer,period_start,line,amount" + "".join(f"\nacme,2026-03,{row}" for row in rows)
+    (found,) = shadow(text).differences
+    assert sorted((line.ours, line.theirs) for line in found.lines) == [(8, 9), (20, 30), (60, 60)]
+
+
+def test_one_customer_can_be_compared_by_any_id(lite, tmp_path):
+    march(lite, customer=AT_STRIPE, more=BOLT)
+    file = write(tmp_path / "theirs.csv", PLAIN + "acme,2026-03,122\nzed,2026-03,1")
+    assert lite.shadow(file, customers=["cus_1"]).compared == 1
+    with pytest.raises(Refused, match="has no invoice for bolt"):
+        lite.shadow(file, customers=["bolt"])
 
 
 def test_stripes_customers_are_also_known_by_email(lite, shadow):

@@ -20,8 +20,8 @@ from meterbook.rating.lines import Line, total_of
 from meterbook.rating.period import rate
 from meterbook.rating.usage import Dimensions, MeterUsage, Usage
 from meterbook.shadowing.as_seen import Repeats, Scenario
-from meterbook.shadowing.our_bills import tax_added, with_tax
 from meterbook.shadowing.pairing import Pair
+from meterbook.shadowing.parts import tax_added, with_tax
 
 _MOST_VALUES = 100  # of dimensions, that are each tried as the one that they have no price for
 LineKind = Literal["fee", "discount", "minimum", "prepaid", "manual"]
@@ -111,6 +111,10 @@ class Fitting:
 
     def _partial(self, known: Sequence[Scenario], issued: Sequence[int]) -> Fit:
         """With no exact fit: whatever accounts for the most, and does not go beyond it."""
+        # If all the events came late, they were loaded afterwards, and their arrivals say nothing.
+        known = [
+            its for its in known if its == Scenario() or any(m.events for m in self.measured[its])
+        ]
         whole = self.pair.difference
         low, high = sorted([ZERO, whole])
         within = [fit for fit in map(Fit, known) if low <= self.rest(fit) <= high]

@@ -1,10 +1,10 @@
 """Sets each of the other biller's invoices beside what we bill for the same period."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from datetime import UTC, datetime, timedelta, tzinfo
 from decimal import Decimal
-from itertools import combinations
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from meterbook.core.decimals import minus, total
 from meterbook.core.instants import in_zone
-from meterbook.shadowing.our_bills import Key, OurBills, OurPeriod, Part, sum_of
+from meterbook.rating.lines import Line, LineRef
+from meterbook.shadowing.our_bills import OurBills, OurPeriod
+from meterbook.shadowing.parts import Key, Part, sum_of
 from meterbook.shadowing.their_invoices import TheirInvoice
 
 _A_ZONE_APART = timedelta(hours=26)
 _A_DOCUMENT_APART = timedelta(days=32)
-# Billers differ in which invoice these go on. Each counts toward its own period, or else stays.
-_MOVABLE = ("adjustment", "advance", "apart")
+# Which kinds of part stay on the invoice that we put them on. The first that agrees most is taken.
+_WAYS = ({"advance"}, set[str](), {"advance", "adjustment"}, {"adjustment"})
+_CREDIT = re.compile(r"(?i)credit|prepaid|balance").search
 
 
 class Pair(Struct, kw_only=True):
@@ -68,9 +71,7 @@ def _by_key(periods: Iterable[OurPeriod]) -> dict[Key, list[OurPeriod]]:
 
 
 def _is_billed(part: Part) -> bool:
-    """For its period. A one-off, a grant or an instalment is for none."""
-    purpose = part.document.purpose if part.document else None
-    return part.kind != "apart" or purpose in ("advance", "interim")
+    return part.kind != "other" and not part.is_billed_again
 
 
 def _of_customer(
@@ -100,7 +101,8 @@ def _of_customer(
     by_key = _by_key(periods)
     chosen = {key: _meant(by_key[key], its, now) for key, its in grouped.items() if key}
     others = [its for key, same in chosen.items() for its in by_key[key] if its not in same]
-    left = [part for part in left if _is_billed(part) and not _is_own_of(part, others)]
+    left = [part for part in left if part.kind != "other" and not _is_own_of(part, others)]
+    left += (part for key, same in chosen.items() for part in _their_credit(same[0], grouped[key]))
 
     def paired(staying: Set[str]) -> list[Pair]:
         placed = defaultdict(list)
@@ -118,9 +120,19 @@ def _of_customer(
             for key, same in chosen.items()
         ]
 
-    kinds = sorted({part.kind for part in left}.intersection(_MOVABLE))
-    ways = ({*some} for size in range(len(kinds) + 1) for some in combinations(kinds, size))
-    yield from min(map(paired, ways), key=_distance)
+    yield from min(map(paired, _WAYS), key=lambda found: sum(bool(its.difference) for its in found))
+
+
+def _their_credit(period: OurPeriod, theirs: Sequence[TheirInvoice]) -> Iterator[Part]:
+    """While the other biller keeps the balances, an estimate takes its word for what they paid."""
+    lines = (line for invoice in theirs for line in invoice.lines if period.state == "estimate")
+    drawn = [
+        Line(kind="prepaid", description=line.label, amount=line.amount, ref=LineRef("draw").text)
+        for line in lines
+        if line.amount and line.amount < 0 and _CREDIT(line.label)
+    ]
+    if drawn:
+        yield Part.of("own", period.terms, [line.with_tax(period.terms.tax) for line in drawn])
 
 
 def _on_the_clock(invoice: TheirInvoice, zone: tzinfo) -> TheirInvoice:
@@ -163,12 +175,12 @@ def _is_own_of(part: Part, periods: Sequence[OurPeriod]) -> bool:
 
 def _same_document(invoice: TheirInvoice, parts: Sequence[Part], is_exact: bool) -> Part | None:
     """Ours that is of no period's usage: with the same total, or else the same fee in advance."""
-    for part in (part for part in parts if part.kind == "apart"):
-        if part.document and part.period[1] in (invoice.currencies or part.period[1:2]):
-            apart = abs(part.document.period_start - invoice.start)
+    for part in (part for part in parts if part.kind in ("opening", "within", "other")):
+        if part.period[1] in (invoice.currencies or part.period[1:2]):
+            apart = abs(part.billed_at - invoice.start)
             if is_exact and part.total == invoice.total and apart < _A_DOCUMENT_APART:
                 return part
-            if not is_exact and part.document.purpose == "advance" and apart < _A_ZONE_APART:
+            if not is_exact and part.kind == "opening" and apart < _A_ZONE_APART:
                 return part
     return None
 
@@ -185,15 +197,10 @@ def _alone(name: str, invoice: TheirInvoice, part: Part | None) -> Pair:
 
 
 def _place_of(part: Part, staying: Set[str], listed: Set[Key]) -> Key | None:
-    if part.kind not in staying:
-        return part.period
-    if part.kind == "adjustment":  # so late usage is never left out with the invoice that it is on
-        return part.billed_with if part.billed_with in listed else part.period
-    if part.kind == "advance":
+    if part.kind == "adjustment" and part.kind in staying and part.billed_with in listed:
         return part.billed_with
-    return part.period if part.document and part.document.purpose == "interim" else None
-
-
-def _distance(found: Sequence[Pair]) -> tuple[int, Decimal]:
-    differences = [pair.difference.copy_abs() for pair in found if pair.difference]
-    return len(differences), total(differences)
+    if part.kind == "advance" and "advance" in staying:
+        return part.billed_with
+    # Their invoice for a first fee would have been paired with it, if it were in the file.
+    is_elsewhere = part.is_billed_again or (part.kind == "opening" and "advance" in staying)
+    return None if is_elsewhere else part.period

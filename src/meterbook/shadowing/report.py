@@ -9,19 +9,23 @@ from msgspec import Struct
 
 from meterbook.accounts.external_ids import Directory
 from meterbook.core.decimals import ZERO, minus, summed, total
-from meterbook.core.errors import did_you_mean
+from meterbook.core.display import some
+from meterbook.core.errors import Refused, did_you_mean
 from meterbook.core.instants import format_duration, in_zone
 from meterbook.core.money import Currency
+from meterbook.credits import grants
 from meterbook.events.known import check_known
 from meterbook.events.store.chain import Log
 from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.options import FileOptions
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
+from meterbook.rating.lines import total_of
 from meterbook.shadowing import their_invoices
 from meterbook.shadowing.causes import Cause, causes, unexplained
 from meterbook.shadowing.lines import LinePair, side_by_side
-from meterbook.shadowing.our_bills import OurBills, State, our_bills, sum_of
+from meterbook.shadowing.our_bills import OurBills, State, our_bills
 from meterbook.shadowing.pairing import Pair, pairs
+from meterbook.shadowing.parts import sum_of
 from meterbook.shadowing.their_invoices import TheirInvoice
 
 _MOST_HINTS = 100  # each is a search through every customer
@@ -65,6 +69,10 @@ class Shadowed(Struct, frozen=True):
 def shadow(
     log: Log, path: FilePath, options: FileOptions, only: Collection[str] | None, most_events: int
 ) -> Shadowed:
+    if only:
+        with log.database.read() as tx:
+            directory = Directory(tx, only)
+        only = [owner for name in only for owner in directory.owners(name, "stripe")]
     for name in only or ():
         check_known(log, name)
     file = their_invoices.read(path, options)
@@ -82,6 +90,11 @@ def shadow(
     found = pairs(
         {k: its for k, its in theirs.items() if not only or k in only}, bills, snapshot.now
     )
+    if only and (absent := sorted({*only} - {pair.customer for pair in found})):
+        raise Refused(f"{file.name} has no invoice for {some(absent)}")
+    if len(codes := {pair.currency for pair in found} - {None}) == 1:
+        for pair in found:
+            pair.currency = min(filter(None, codes))
     differing = [pair for pair in found if _differs(pair)]
     explained = causes(snapshot, differing, bills.periods, most_events)
     notes = _notes(snapshot, differing)
@@ -116,8 +129,9 @@ def _rounded(pair: Pair, amount: Decimal) -> Decimal:
 
 
 def _lines(pair: Pair) -> list[LinePair]:
-    ours = (line for part in pair.parts for line in part.lines)
-    return side_by_side(ours, (line for invoice in pair.theirs for line in invoice.lines))
+    ours = [line for part in pair.parts for line in part.lines]
+    tax = minus(sum_of(pair.parts), total_of(ours))
+    return side_by_side(ours, tax, (line for invoice in pair.theirs for line in invoice.lines))
 
 
 def _differs(pair: Pair) -> bool:
@@ -133,6 +147,8 @@ def _differs(pair: Pair) -> bool:
 
 def _notes(snapshot: Snapshot, differing: Sequence[Pair]) -> Iterator[str | None]:
     streams = snapshot.view.streams({pair.customer for pair in differing})
+    with snapshot.view.database.read() as tx:
+        holding = {its.customer for its in grants.load(tx, customers=snapshot.customers)}
     for place, pair in enumerate(differing):
         account = snapshot.stored_accounts.get(pair.customer)
         ours, theirs = sum_of(pair.parts), total(invoice.total for invoice in pair.theirs)
@@ -141,7 +157,7 @@ def _notes(snapshot: Snapshot, differing: Sequence[Pair]) -> Iterator[str | None
         elif pair.periods and ours and theirs == total([ours] * 100):
             yield "Their total is 100 times ours, so the file may be in minor units."
         elif pair.periods:
-            yield " ".join(_about_periods(snapshot, pair)) or None
+            yield " ".join(_about_periods(snapshot, pair, pair.customer in holding)) or None
         elif pair.parts:
             yield None
         elif not (account or pair.customer in streams):
@@ -155,11 +171,13 @@ def _notes(snapshot: Snapshot, differing: Sequence[Pair]) -> Iterator[str | None
             yield "No subscription of theirs has a period then, in that currency."
 
 
-def _about_periods(snapshot: Snapshot, pair: Pair) -> Iterator[str]:
+def _about_periods(snapshot: Snapshot, pair: Pair, has_grants: bool) -> Iterator[str]:
     for period in pair.periods:
         span = period.terms.period
         if period.note:
             yield f"Our close is blocked: {period.note.removesuffix('.')}."
+        if period.state == "estimate" and has_grants and pair.difference > 0:
+            yield "Our estimate draws on none of their prepaid credit."
         if period.is_sealed:
             yield "The retention period has deleted its events."
         if span.end > snapshot.now:
