@@ -6,7 +6,7 @@ from threading import Event
 import pytest
 
 from folders import as_lines, put
-from meterbook import InvalidFile, Refused, Unavailable, Watch
+from meterbook import FileOptions, InvalidFile, Refused, Unavailable, Watch
 from meterbook.events.store import archive_files
 from meterbook.ingest.files import folders
 from meterbook.ingest.files.reading import Reader
@@ -254,3 +254,24 @@ def test_the_commands_options(cli, drop):
         "--watch --every 0": "--every must be at least 1s",
     }.items():
         assert cause in cli(f"ingest drop {options}", 2).stderr
+
+
+def test_an_upload_that_has_only_opened_its_file_holds_the_source_and_raises_an_alert(lite, drop):
+    lite.at("04-02").terms(catalog())
+    (drop / "a.jsonl.gz").touch()
+    (drop / "b.csv").write_text(HEADER + "b,acme,use,2026-04-01T12:00Z,1\n")
+    assert (len(one_pass(lite, drop).refused), totals(lite.close())) == (1, [])
+    assert "a.jsonl.gz" in {its.kind: its.message for its in lite.alerts()}["messages_rejected"]
+    (drop / "a.jsonl.gz").unlink()
+    one_pass(lite, drop)
+    assert (totals(lite.close()), lite.alerts()) == (["0.00"], [])
+
+
+def test_a_row_with_no_id_that_is_added_at_the_time_of_another_is_new(lite, drop):
+    lite.at("03-20").terms(catalog())
+    (file := drop / "a.csv").write_text("customer,type,occurred_at,units\n")
+    for units in (5, 5, 7):
+        append(file, f"acme,use,2026-03-10T00:00Z,{units}\n".encode())
+        watch = Watch(source="drop", once=True, settle="0")
+        lite.watch(drop, watch, options=FileOptions(id_from_content=True))
+    assert sorted(int(event.data["units"]) for event in lite.events.list()) == [5, 5, 7]

@@ -93,7 +93,13 @@ def deliver(
             if record.voided:
                 raise Refused(f"import {record.id} of {import_file.name} was voided while it ran")
             if not record.finished_at:
-                _advance(tx, record, import_file, log.now(), cut if record.chunks in ahead else 0)
+                mode = Mode(
+                    correction=record.correction,
+                    carried=import_file.carries,
+                    grows=bool(route.version),
+                    indexed_through=cut if record.chunks in ahead else 0,
+                )
+                _advance(tx, record, import_file, log.now(), mode)
                 if record.source and not record.backfill:
                     # Rows come in any order, so only the whole file vouches for a time.
                     reach = record.reach if record.finished_at and route.moves_source else None
@@ -120,7 +126,7 @@ def save_outcomes(tx: Connection, records: Iterable[Import], appended: Appended)
 
 
 def _advance(
-    tx: Connection, record: Import, import_file: ImportFile, now: datetime, indexed_through: int
+    tx: Connection, record: Import, import_file: ImportFile, now: datetime, mode: Mode
 ) -> None:
     chunk = import_file.chunk(record.chunks)
     record.chunks += 1
@@ -129,9 +135,6 @@ def _advance(
     if record.backfill:
         staging.stage(tx, record.backfill, events, now)
         return
-    mode = Mode(
-        correction=record.correction, carried=import_file.carries, indexed_through=indexed_through
-    )
     record.add(appended := append([tx], events, now, mode))
     if record.source:
         reach = pc.max(sources.reaches(appended.taken)).as_py()

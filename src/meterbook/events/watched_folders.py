@@ -10,6 +10,7 @@ from msgspec.structs import replace
 class WatchedFolder(Struct, frozen=True):
     place: str
     unread: str | None = None  # in words: the files that hold the source, and why
+    is_refused: bool = False  # one of those files
     # Some folders always have a file that is being written, so the source cannot wait until
     # there is none. It moves to `reach` once those that were there at the time are in.
     reach: datetime | None = None

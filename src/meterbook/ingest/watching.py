@@ -172,6 +172,8 @@ class Watcher:
         if has_read or not unread:
             folder, allowed = folder.after_a_look(reach, unread, bool(self._refused))
         folder = replace(folder, unread=_in_words(self._unread, self._refused))
+        if has_read:  # a new run has yet to find out which files it cannot read
+            folder = replace(folder, is_refused=bool(self._refused))
         return source.watching(folder, now, allowed)
 
 

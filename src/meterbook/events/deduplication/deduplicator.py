@@ -77,6 +77,7 @@ class Mode(Struct, frozen=True):
     correction: bool = False
     backfill: bool = False
     carried: Carried | None = None
+    grows: bool = False  # the file is read again each time that rows are added to it
     # The times of all the archived events that the batch may repeat, where those are known.
     rivals_at: Collection[int] | None = None
     indexed_through: int = 0  # the cut up to which their keys have been indexed already
@@ -220,7 +221,7 @@ class Deduplicator:
         ]
         if any(row.says(version.occurred_at, version.data) for version in rivals):
             return []  # one more identical row
-        if self._mode.correction and self._mode.carried:
+        if (self._mode.correction or self._mode.grows) and self._mode.carried:
             if len(rivals) > 1:
                 rivals = [version for version in rivals if not version.voided]
             # A row cannot be the revision of an event that its own file still lists.

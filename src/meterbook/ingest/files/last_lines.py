@@ -17,6 +17,8 @@ def check_whole(path: str, options: FileOptions) -> None:
     if is_on_s3(path):
         return
     with input_files.opened(path, options.encoding) as file:
+        if not file.size and path.lower().endswith((".gz", ".parquet", ".xlsx")):
+            raise InvalidFile(f"{file.name}: is empty, so it has not been written yet")
         if file.format in ("csv", "json") and not file.is_gzipped and _is_cut(file, options):
             raise InvalidFile(
                 f"{file.name}: its last line has no end, so it may be half written. If it is"

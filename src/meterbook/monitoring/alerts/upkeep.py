@@ -67,5 +67,7 @@ def _of_sources(tx: Connection) -> Iterator[Signal]:
             yield ("offsets_lost", name), (loss, {})
         if source.partition and source.partition.rejected >= LONG_RUN:
             yield ("messages_rejected", name), (source.partition.rejection or "", {})
+        if source.folder and source.folder.is_refused:
+            yield ("messages_rejected", name), (source.folder.advice, {})
         if source.gap:
             yield ("events_missing", name), (source.advice or "", {})
