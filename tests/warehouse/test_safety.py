@@ -217,6 +217,18 @@ def test_the_export_keeps_what_retention_deletes(shop, out):
     assert units(out) == whole
 
 
+def test_it_says_when_deleted_events_are_missing_for_good(lite, out):
+    lite.terms(catalog(policy="max_age_periods = 0", more="[retention]\nmonths = 1\ndelete = true"))
+    lite.send(use(1, "03-10"))
+    assert (lite.export_warehouse(out).gaps, out.stat().st_mode & 0o077) == ([], 0)
+    lite.send(use(20, "03-11"))
+    lite.close_on("05-02"), lite.prune()
+    (out / "events/2026-03-10.parquet").unlink()
+    too_seldom, lost = lite.export_warehouse(out).gaps
+    assert ("every 30 days" in too_seldom, "2026-03-10" in lost) == (True, True)
+    assert lite.export_warehouse(out).gaps == []
+
+
 def test_the_command(cli, tmp_path):
     cli("init")
     assert cli("warehouse out").stdout.endswith(f"Wrote 3 files to {tmp_path}/out.\n")

@@ -1,16 +1,18 @@
 """One run of the export. It changes nothing in the books."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from msgspec import Struct
 
 from meterbook.catalog import catalog_store
+from meterbook.core.display import some
 from meterbook.core.errors import Refused, quoted
 from meterbook.core.instants import DAY, to_micros
 from meterbook.core.runtime import temporary
+from meterbook.events import deletions
 from meterbook.events.store.archive_files import is_on_s3
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
@@ -21,7 +23,7 @@ from meterbook.warehouse import event_days, finance
 from meterbook.warehouse.daily_usage import DailyUsage
 from meterbook.warehouse.destination import Destination
 from meterbook.warehouse.manifest import Mark
-from meterbook.warehouse.tables import DAILY_USAGE, EVENTS, TABLES
+from meterbook.warehouse.tables import DAILY_USAGE, EVENTS, TABLES, date_of
 
 
 class ExportedTable(Struct, frozen=True):
@@ -35,6 +37,7 @@ class Exported(Struct, frozen=True):
     destination: str
     cut: int
     tables: Sequence[ExportedTable]
+    gaps: Sequence[str]  # what this run found that it can never export, in words
 
 
 def export_tables(log: Log, folder: FilePath) -> Exported:
@@ -46,6 +49,7 @@ def export_tables(log: Log, folder: FilePath) -> Exported:
             destination.manifest.mark.check_reached(tx, place)
             mark, catalog = Mark.of(tx), catalog_store.current_catalog(tx)
         view = View(database, mark.cut)
+        gaps = [*_gaps(view, destination)]
         destination.plan(mark, map(EVENTS.file_of_day, _days_to_write(view, destination)))
         _write_days(view, destination, DailyUsage(destination, catalog.meters), log)
         finance.write_lines(database, destination, mark.documents)
@@ -57,7 +61,7 @@ def export_tables(log: Log, folder: FilePath) -> Exported:
         rows = [its.rows for name, its in destination.manifest.files.items() if table.has(name)]
         written = destination.written[table.name]
         tables.append(ExportedTable(table.name, sum(rows), len(rows), written))
-    return Exported(place, mark.cut, tables)
+    return Exported(place, mark.cut, tables, gaps)
 
 
 def _place(folder: FilePath) -> str:
@@ -68,6 +72,24 @@ def _place(folder: FilePath) -> str:
     if not is_an_address and Path(given).exists() and not Path(given).is_dir():
         raise Refused(f"{given} is a file; name a folder")
     return place_of(given)
+
+
+def _gaps(view: View, destination: Destination) -> Iterator[str]:
+    with view.database.read() as tx:
+        deleted = deletions.load(tx).values()
+    manifest = destination.manifest
+    if manifest.mark.cut and any(its.through > manifest.mark.cut for its in deleted):
+        yield (
+            "The retention period has deleted events that may have come or changed since the last"
+            " run, so the export may lack them. Run it at least every 30 days."
+        )
+    before = max((its.before for its in deleted), default=0)
+    lost = (name for name, its in manifest.files.items() if its.size != destination.sizes.get(name))
+    if days := sorted(day for day in EVENTS.days_of(lost) if day * DAY < before):
+        yield (
+            f"The files of {some([str(date_of(day)) for day in days])} were missing or changed,"
+            " and the books have deleted events of that time, so the new ones lack those."
+        )
 
 
 def _days_to_write(view: View, destination: Destination) -> set[int]:

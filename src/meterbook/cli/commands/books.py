@@ -104,8 +104,9 @@ def warehouse(
     text = [
         *table(["table", ">rows", ">files", ">written"], rows),
         f"{outcome} {done.destination}.",
+        *done.gaps,
     ]
-    return Report(done, text, done.tables)
+    return Report(done, text, done.tables, needs_a_person=bool(done.gaps), notes=done.gaps)
 
 
 @command(app, "backup")

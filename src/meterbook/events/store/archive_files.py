@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import IO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -52,9 +53,15 @@ def write(root: str, name: str, content: bytes) -> None:
             with files.open_output_stream(f"{folder}/{name}", compression=None) as file:
                 file.write(content)
         else:
-            write_whole(Path(folder, name), content)
+            _write_on_disk(folder, name, content)
     except OSError as error:
         raise Unavailable(f"{root}/{name} cannot be written: {error}") from None
+
+
+def _write_on_disk(folder: str, name: str, content: bytes | IO[bytes]) -> None:
+    """A new folder is as private as the books are. One that is there keeps its permissions."""
+    Path(folder).mkdir(0o700, parents=True, exist_ok=True)
+    write_whole(Path(folder, name), content)
 
 
 def upload(root: str, name: str, source: Path) -> None:
@@ -65,7 +72,7 @@ def upload(root: str, name: str, source: Path) -> None:
     try:
         with source.open("rb") as content:
             if not root.startswith(_S3):
-                return write_whole(Path(folder, name), content)
+                return _write_on_disk(folder, name, content)
             # A stream that is interrupted still completes its object, with what it has so far.
             within, _, base = f"{folder}/{name}".rpartition("/")
             partial = f"{within}/.{base}.partial"
