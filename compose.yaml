@@ -24,6 +24,10 @@ services:
       METERBOOK_URL:
       METERBOOK_STRIPE_KEY:
       METERBOOK_STRIPE_WEBHOOK_SECRET:
+      AWS_ACCESS_KEY_ID:
+      AWS_SECRET_ACCESS_KEY:
+      AWS_REGION:
+      AWS_ENDPOINT_URL:
     # It speaks plain HTTP, so only this machine's TLS proxy may reach it.
     ports: ["127.0.0.1:${METERBOOK_PORT:-8080}:8080"]
     networks: [default, books]

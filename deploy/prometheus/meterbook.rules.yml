@@ -108,6 +108,14 @@ groups:
         annotations:
           summary: Some events from {{ $labels.source }} were rejected or in conflict.
 
+      # Also those of files and brokers, which no server counts.
+      - alert: MeterbookEventsSetAside
+        expr: max without (instance, outcome) (meterbook_events_set_aside) > 0
+        for: 1h
+        labels: { severity: ticket }
+        annotations:
+          summary: Rejected or conflicting events wait for a person. Run `meterbook status`.
+
       - alert: MeterbookCloseBlocked
         expr: max without (instance) (meterbook_blocked_periods) > 0
         for: 15m

@@ -67,6 +67,7 @@ CASES = [
     ("meterbook_stream_lag_messages{}", "0+99x600", {600: "StreamBehind"}),
     ("meterbook_stream_lag_messages{}", "0+0x59 9000+0x60", {85: "", 100: "", 120: ""}),
     ('meterbook_source_lag_seconds{source="api"}', "0+60x400", {370: "", 380: "SourceBehind"}),
+    ('meterbook_events_set_aside{outcome="rejected"}', "1+0x70", {59: "", 60: "EventsSetAside"}),
     ("meterbook_blocked_periods{}", "1+0x20", {14: "", 15: "CloseBlocked"}),
     ("meterbook_reviews_open{}", "1+0x{end}", {DAY - 1: "", DAY: "ReviewsWaiting"}),
     ('meterbook_task_failures{task="close"}', "1+0x20", {14: "", 15: "TaskFailing"}),

@@ -125,6 +125,7 @@ def _of_books(found: gauges.Gauges) -> Iterator[Metric]:
     )
     yield _gauge("unbilled_minor_units", "Usage not billed", "reason currency", found.unbilled)
     yield _gauge("unbilled_events", "Events not billed", "reason", found.unbilled_events)
+    yield _gauge("events_set_aside", "Those that wait for a person", "outcome", found.set_aside)
     yield _gauge("blocked_periods", "Periods whose close is blocked", "", {(): found.blocked})
     yield _gauge("alerts_open", "Open alerts", "kind", found.alerts)
     yield _gauge("notices", "Webhook notices not delivered", "state", found.notices)

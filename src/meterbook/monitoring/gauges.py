@@ -7,7 +7,7 @@ from datetime import datetime
 from msgspec import Struct
 
 from meterbook.core.money import Currency
-from meterbook.events import outbox, sources, stream_progress
+from meterbook.events import outbox, set_aside, sources, stream_progress
 from meterbook.events.store.chain import Log
 from meterbook.events.stream_progress import StreamProgress
 from meterbook.events.watermark import Positions
@@ -32,6 +32,7 @@ class Gauges(Struct, frozen=True):
     unbilled_events: Labelled
     alerts: Labelled
     notices: Labelled
+    set_aside: Labelled
 
 
 def read(log: Log) -> Gauges:
@@ -46,9 +47,11 @@ def read(log: Log) -> Gauges:
             len(outlook.value.blocked) if outlook else 0,
             list(leases.load(tx).values()),
             stream_progress.load(tx),
-            *(Labelled() for _ in range(5)),
+            *(Labelled() for _ in range(6)),
         )
         found.notices.update({("waiting",): 0, ("failed",): 0})
+        rejects, conflicts = set_aside.open_counts(tx)
+        found.set_aside.update({("rejected",): rejects, ("conflict",): conflicts})
         found.alerts.update((kind,) for kind, _ in firing.open_ones(tx))
     for review in opened:
         if review.kind == "late_usage":
