@@ -337,3 +337,14 @@ def test_a_grant_a_credit_and_a_reissue_from_the_customers_page(site, browser):
     page.goto(site.url + site.shop.portal.create("acme").path)
     expect(page.locator("section", has_text="Prepaid money")).to_contain_text("40.00 USD")
     page.close()
+
+
+def test_a_sealed_period_is_not_said_to_have_been_recomputed(site):
+    retention = "[retention]\nmonths = 1\ndelete = true"
+    site.shop.terms(catalog(policy="max_age_periods = 0", more=retention))
+    site.shop.send(use(100, "03-10"))
+    site.at("05-02").shop.close_on("05-02")
+    site.shop.prune()
+    client, _ = signed_in(site, "read")
+    assert "Verified in part" in client.get("/console/invoices/INV-000001?verify=1").text
+    assert "has deleted its events" in client.get("/console/invoices/INV-000001/lines/1").text
