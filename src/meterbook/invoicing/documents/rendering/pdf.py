@@ -25,20 +25,35 @@ _one_at_a_time = Lock()
 
 def to_pdf(sheet: Sheet, issued_at: datetime, xml: bytes = b"") -> bytes:
     """Any `xml` is attached as Factur-X, which takes PDF/A-3."""
-    inputs = {"sheet": codec.encode(_printable(as_plain(sheet))), "xml": xml.decode()}
-    try:
-        with _one_at_a_time:
-            # PDF/A is for keeping, and it refuses a character that would come out as a box.
-            made = _compiler(os.environ.get("METERBOOK_FONTS", "")).compile(
-                sys_inputs=inputs,
-                pdf_standards=["a-3b" if xml else "a-2b"],
-                timestamp=issued_at.replace(microsecond=0),
-            )
-    except typst.TypstError as error:
-        if unshown := _UNSHOWN(error.message):
-            raise Refused(_missing_font(sheet, unshown[1])) from error
-        raise
-    return bytes(made)  # type: ignore[arg-type]
+    said = codec.encode(_printable(as_plain(sheet)))
+    while True:
+        try:
+            with _one_at_a_time:
+                # PDF/A is for keeping, and it refuses a character that would come out as a box.
+                made = _compiler(os.environ.get("METERBOOK_FONTS", "")).compile(
+                    sys_inputs={"sheet": said, "xml": xml.decode()},
+                    pdf_standards=["a-3b" if xml else "a-2b"],
+                    timestamp=issued_at.replace(microsecond=0),
+                )
+            return bytes(made)  # type: ignore[arg-type]
+        except typst.TypstError as error:
+            if not (unshown := _UNSHOWN(error.message)):
+                raise
+            if (in_words := _with_symbols_named(said)) == said or not any(
+                map(_is_emoji, unshown[1])
+            ):
+                raise Refused(_missing_font(sheet, unshown[1])) from error
+            said = in_words
+
+
+def _is_emoji(character: str) -> bool:
+    return character > "\u2300" and unicodedata.category(character) in ("So", "Sk")
+
+
+def _with_symbols_named(text: str) -> str:
+    """A document never changes, so a picture that no font has must not leave it with no PDF."""
+    bare = re.sub("(?<=[\u2300-\u2bff\U0001f000-\U0001faff])[\u200d\ufe0f]+", "", text)
+    return "".join(f"[{unicodedata.name(c, '').lower()}]" if _is_emoji(c) else c for c in bare)
 
 
 @cache
@@ -62,8 +77,6 @@ def _missing_font(sheet: Sheet, text: str) -> str:
     font = f"Noto Sans {name.partition(' ')[0].title()}"
     if _EAST_ASIAN(name):
         font = "Noto Serif CJK (the package fonts-noto-cjk)"
-    elif unicodedata.category(text[0]) == "So":
-        font = "Noto Color Emoji"
     return (
         f"{sheet.number} holds {text!r} (U+{ord(text[0]):04X}), which no font here has;"
         f" install {font}, or put it in a folder that METERBOOK_FONTS names"
