@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from heapq import heappop, heappush
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +15,7 @@ from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of
 from meterbook.core.money import Currency
-from meterbook.core.periods import month_of
+from meterbook.core.periods import month_after, month_of
 from meterbook.core.tax import Tax, apportioned, included_in
 from meterbook.credits import grants
 from meterbook.credits.projection import OpenPeriod, UnbilledPeriod, as_agreed, project
@@ -92,9 +93,14 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     for accrual in (*_still_accrued(snapshot, locks), *unlocked_accruals(snapshot, locks)):
         sums[accrual.month, accrual.currency].accrued.append(accrual.amount)
     found, deferred = [], dict[str, Decimal]()
-    for month, code in sorted(sums):
+    waiting, present = sorted(sums), month_of(snapshot.now, UTC)
+    while waiting:
+        month, code = heappop(waiting)
         deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
         found.append(_row(month, code, sums[month, code], deferred[code], locks.through))
+        # A balance that stands still is on the next month's balance sheet too.
+        if deferred[code] and month < present and (later := (month_after(month), code)) not in sums:
+            heappush(waiting, later)
     return found
 
 
