@@ -50,6 +50,13 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def searchable(text: str) -> str:
+    """As `folded`, and with no accents, so that "muller" finds "Müller"."""
+    if text.isascii():
+        return text.lower()
+    return re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", folded(text)))
+
+
 def letters(text: str) -> str:
     """The same whatever its case, spaces and punctuation."""
     return re.sub(r"[\W_]", "", folded(text))

@@ -10,7 +10,7 @@ from typing import Any, TypedDict, Unpack
 
 from msgspec.structs import replace
 
-from meterbook.accounts import account_store
+from meterbook.accounts import account_store, external_ids
 from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.editing.edits import Edited, Manner, edit
 from meterbook.accounts.families import with_parent
@@ -65,21 +65,29 @@ class Customers:
             return account_store.page_of_customers(tx, after, limit)
 
     def search(self, words: str, *, after: str = "", limit: int) -> Sequence[Customer]:
-        """Those with each of the words in their id, their name or an external id."""
-        wanted = names.folded(words).split()
-        found: list[Customer] = []
+        """Those with each of the words in their id, their name or an external id.
+
+        It also finds those that only events have named.
+        """
+        wanted, found = names.searchable(words).split(), list[Customer]()
         while len(found) < limit and (
-            some := self.list(after=after, limit=2_000 if wanted else limit)
+            some := self.ids(after=after, limit=2_000 if wanted else limit)
         ):
-            after = some[-1].id
-            for customer in some:
+            after = some[-1]
+            with self._log.database.read() as tx:
+                stored, linked = (
+                    account_store.load_accounts(tx, some),
+                    external_ids.linked(tx, some),
+                )
+            for name in (name for name in some if name in stored or name not in linked):
+                customer = stored[name].customer if name in stored else Customer(name)
                 ids = customer.external_ids
-                known_as = [
-                    customer.id,
+                known_as = (
+                    name,
                     customer.name or "",
                     *(ids.values() if isinstance(ids, dict) else ids),
-                ]
-                if all(word in names.folded(" ".join(known_as)) for word in wanted):
+                )
+                if all(word in names.searchable(" ".join(known_as)) for word in wanted):
                     found.append(customer)
         return found[:limit]
 

@@ -1,5 +1,6 @@
 """Issued documents: their gapless numbers, and looking them up."""
 
+import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from itertools import islice
@@ -8,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, and_, func, select
 
 from meterbook.accounts import account_store
 from meterbook.catalog.model import STATEMENTS, Catalog
@@ -226,6 +227,22 @@ class Search(Struct, frozen=True):
     kind: str | None = None
     month: str | None = None
     adjusting: bool = False
+    also_of: Sequence[str] = ()  # customers who have the words now, whatever they had then
+
+
+def _tests_of(wanted: Search) -> list[Any]:
+    columns, tests = documents.c, list[Any]()
+    for word in names.folded(wanted.words).split():
+        test = columns.words.contains(word, autoescape=True)
+        if short := re.fullmatch(r"(.*[^0-9])([0-9]{1,15})", word):  # INV-000412, as inv-412
+            is_of_series = func.lower(columns.prefix).in_([short[1], f"{short[1]}-"])
+            test |= is_of_series & (columns.serial == int(short[2]))
+        tests.append(test)
+    if tests and wanted.also_of:
+        tests = [and_(*tests) | columns.customer.in_(wanted.also_of)]
+    for name in ("customer", "kind", "month"):
+        tests += [columns[name] == value] if (value := getattr(wanted, name)) else []
+    return tests + [columns.adjusts] * wanted.adjusting + [IS_SENT] * (not wanted.kind)
 
 
 class _Credit(Struct, frozen=True):
@@ -274,18 +291,16 @@ class Invoices:
 
     def search(self, wanted: Search, before: str | None, limit: int) -> Sequence[Invoice]:
         """The newest first. `before` is a number."""
-        columns = documents.c
-        tests = [
-            columns.words.contains(word, autoescape=True)
-            for word in names.folded(wanted.words).split()
-        ]
-        for name in ("customer", "kind", "month"):
-            tests += [columns[name] == value] if (value := getattr(wanted, name)) else []
-        tests += [columns.adjusts] * wanted.adjusting + [IS_SENT] * (not wanted.kind)
         with self._database.read() as tx:
-            tests += [columns.id < find(tx, before).id] if before else []
-            query = select(columns.body).where(*tests).order_by(columns.id.desc()).limit(limit)
-            return [codec.decode(body, Invoice) for body in tx.scalars(query)]
+            tests = [documents.c.id < find(tx, before).id] if before else []
+            query = select(documents.c.body).where(*tests, *_tests_of(wanted))
+            found = tx.scalars(query.order_by(documents.c.id.desc()).limit(limit))
+            return [codec.decode(body, Invoice) for body in found]
+
+    def count(self, wanted: Search) -> int:
+        with self._database.read() as tx:
+            query = select(func.count()).select_from(documents).where(*_tests_of(wanted))
+            return tx.execute(query).scalar_one()
 
     def related(self, number: str) -> Related:
         with self._database.read() as tx:
