@@ -20,11 +20,13 @@ from meterbook.accounts.editing.commitments import Commitments
 from meterbook.accounts.editing.customers import Customers
 from meterbook.accounts.editing.edits import Edited, Manner
 from meterbook.accounts.editing.subscriptions import Subscriptions
+from meterbook.audit import history
 from meterbook.audit import reconcile as reconciling
 from meterbook.audit.against import Comparison, compare
 from meterbook.audit.evidence import Bundle, write_bundle
 from meterbook.audit.explain import Explanation, explain
 from meterbook.audit.held import Held, held
+from meterbook.audit.history import About
 from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
 from meterbook.audit.trace import Trace, trace
@@ -502,6 +504,12 @@ class Books:
     def cancel_event(self, source: str | None, type: str, id: str) -> None:
         """Void an event at the word of the source that sent it."""
         cancel(self.log, source, type, id)
+
+    def decisions(
+        self, about: About, *, before: int | None = None, limit: int
+    ) -> Sequence[Decision]:
+        """The newest first. `before` is a seq."""
+        return history.search(self.log.database, about, before, limit)
 
     def held(self, review: int, *, skip: int, limit: int) -> Held:
         """A review, with a page of the events behind it."""

@@ -1,0 +1,83 @@
+"""Finds decisions: those with some words in them, or those about one thing."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from itertools import islice
+from typing import Any
+
+from msgspec import Struct
+from sqlalchemy import ColumnElement, Connection, or_, select, true
+
+from meterbook.catalog.section import key_path
+from meterbook.core import codec, names
+from meterbook.events.store.chain import Decision
+from meterbook.storage.database import Database
+from meterbook.storage.schema import decisions, documents
+
+_OF_DOCUMENTS = ("invoice.void", "invoice.reissue", "invoice.write_off", "sync.skip")
+_ABOUT_DOCUMENTS = (*_OF_DOCUMENTS, "period.reprice", "one_off.credit", "one_off.interim")
+
+# A test in SQL that lets through all that may be wanted, and the exact one.
+_Tests = tuple[ColumnElement[bool], Callable[[Any], bool]]
+
+
+class About(Struct, frozen=True):
+    """With nothing given, it is every decision."""
+
+    words: str = ""  # each must be in its summary, its reason or its actor's name
+    customer: str | None = None
+    documents: Collection[str] = ()
+    review: int | None = None
+    backfill: str | None = None
+
+
+def search(database: Database, about: About, before: int | None, limit: int) -> Sequence[Decision]:
+    """The newest first. They have no `detail`."""
+    words = names.searchable(about.words).split()
+
+    def has_words(row: Any) -> bool:
+        said = names.searchable(f"{row.summary} {row.reason or ''} {row.actor}")
+        return all(word in said for word in words)
+
+    with database.read() as tx:
+        likely, is_about = _tests(tx, about)
+        query = select(decisions).where(likely, *[decisions.c.seq < (before or 0)] * bool(before))
+        newest = query.order_by(decisions.c.seq.desc()).execution_options(yield_per=200)
+        with tx.execute(newest) as rows:
+            found = islice((row for row in rows if is_about(row) and has_words(row)), limit)
+            return [Decision(r.seq, r.kind, r.actor, r.at, r.reason, r.summary, {}) for r in found]
+
+
+def _tests(tx: Connection, about: About) -> _Tests:
+    kind = decisions.c.kind
+    if about.review is not None:
+        return _with(kind.in_(["review.approve", "review.waive"]), f'{{"review":{about.review}}}')
+    if about.backfill is not None:
+        detail = codec.encode({"backfill": about.backfill})
+        return _with(kind.in_(["backfill.approve", "backfill.reject"]), detail)
+    if about.documents:
+        return _with(kind.in_(_ABOUT_DOCUMENTS), *map(codec.encode, about.documents))
+    return _of_customer(tx, about.customer) if about.customer else (true(), lambda row: True)
+
+
+def _with(of_kind: ColumnElement[bool], *texts: str) -> _Tests:
+    """SQLite's LIKE ignores letter case, so each row is tested again."""
+    holds = or_(*(decisions.c.detail.contains(text, autoescape=True) for text in texts))
+    return of_kind & holds, lambda row: any(text in row.detail for text in texts)
+
+
+def _of_customer(tx: Connection, name: str) -> _Tests:
+    numbers = set(tx.scalars(select(documents.c.number).where(documents.c.customer == name)))
+    path = codec.encode(key_path("customers", name))[:-1]
+    in_detail, is_in_detail = _with(
+        true(), f'"customer":{codec.encode(name)}', f'{path}"', f"{path}."
+    )
+    is_in_summary = re.compile(rf"\b(?:for|of|repriced) {re.escape(name)}(?:[,:;]|$)").search
+
+    def is_theirs(row: Any) -> bool:
+        if row.kind in _OF_DOCUMENTS:
+            return codec.decode(row.detail, dict).get("invoice") in numbers
+        return is_in_detail(row) or bool(is_in_summary(row.summary))
+
+    in_summary = decisions.c.summary.contains(name, autoescape=True)
+    return in_detail | in_summary | decisions.c.kind.in_(_OF_DOCUMENTS), is_theirs
