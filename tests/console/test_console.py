@@ -179,7 +179,7 @@ def test_every_page_needs_a_session_and_every_form_its_token_and_scope(site):
     (reader, own), (approver, _) = signed_in(site, "read"), signed_in(site, "approve")
     assert len(routes) > 20
     for method, path in routes:
-        assert site.admin.request(method, path).headers["location"] == "/console/sign-in"
+        assert site.admin.request(method, path).headers["location"].startswith("/console/sign-in")
         if method == "POST":
             for form in ({}, {"csrf": own}):  # none, and another session's
                 assert approver.post(path, data=form).status_code == 403, path

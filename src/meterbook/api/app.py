@@ -1,7 +1,7 @@
 """Puts the routes together."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -100,7 +100,19 @@ async def _note_if_writing(request: Request[Any, Any, Any]) -> None:
     writing.set(request.method not in ("GET", "HEAD"))
 
 
-def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Litestar:
+def build(
+    service: Service,
+    more: Sequence[ControllerRouterHandler] = (),
+    for_browsers: Callable[[Request[Any, Any, Any]], Response[str]] | None = None,
+) -> Litestar:
+    """`for_browsers` gives the page for an address that nothing serves."""
+
+    def answer(request: Request[Any, Any, Any], error: Exception) -> Response[str]:
+        is_lost = "route_handler" not in request.scope and request.method == "GET"
+        if for_browsers and is_lost and request.headers.get("accept", "").startswith("text/html"):
+            return for_browsers(request)
+        return strays.answer(request, error)
+
     vendors = [module.router() for module in (stripe, openmeter, lago, orb, metronome)]
     compat = Router("/compat", route_handlers=vendors, guards=[require_key])
     # Stripe's Node SDK can be given a host and a port, but no path.
@@ -115,7 +127,7 @@ def build(service: Service, more: Sequence[ControllerRouterHandler] = ()) -> Lit
         request_class=Call,
         response_class=ExactResponse,
         request_max_body_size=LARGEST_BODY,
-        exception_handlers={Exception: strays.answer},
+        exception_handlers={Exception: answer},
         openapi_config=None,
         logging_config=None,
     )

@@ -1,8 +1,10 @@
 """What a handler is given: the request, its key, and the books as that key acts on them."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar
+from weakref import WeakValueDictionary
 
 from litestar import Request
 from litestar.params import HeaderParameter
@@ -49,6 +51,7 @@ class Service:
         self.write_helpers = Helpers(where, 2)
         # By the hash of their secret. A commit or a check makes sure that each is still valid.
         self.senders: dict[str, Key] = {}
+        self.forms = WeakValueDictionary[str, asyncio.Lock]()  # those that are being dealt with
         self.scrapers: set[str] = set()  # likewise: the keys that were last allowed the metrics
 
     def close(self) -> None:

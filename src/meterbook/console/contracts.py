@@ -1,15 +1,17 @@
 """The forms about money that is not usage: one-offs, prepaid grants and reissues."""
 
 from asyncio import to_thread
+from typing import Any
 
-from litestar import Response, post
+from litestar import Response, get, post
 
 from meterbook.api.calls import Call
-from meterbook.api.paging import Name
-from meterbook.console.forms import field, idempotency_key, number_field, submitted
+from meterbook.api.paging import Name, Number, Text
+from meterbook.books import Books
+from meterbook.console.forms import field, idempotency_key, number_field, once, submitted
 from meterbook.console.pages import go_to, under
-from meterbook.console.sessions import HOME
-from meterbook.core.errors import Refused
+from meterbook.console.sessions import HOME, page
+from meterbook.core.errors import NotFound, Refused
 from meterbook.operations.billing import Reissue
 from meterbook.operations.contracts import (
     GrantRevocation,
@@ -23,7 +25,15 @@ _ONE_OFFS: dict[str, type[NewOneOff | NewCredit]] = {"charge": NewOneOff, "credi
 
 
 def _back_to(customer: str) -> Response[str]:
-    return go_to(f"{under(HOME, 'customer', id=customer)}#money")
+    return go_to(_money_of(customer))
+
+
+def _money_of(customer: str) -> str:
+    return f"{under(HOME, 'customer', id=customer)}#money"
+
+
+def _taken_back(books: Books, form: Withdrawal | GrantRevocation, number: int) -> str:
+    return _money_of(form.run(books, number).customer)
 
 
 @post("/one-offs")
@@ -38,8 +48,7 @@ async def add_one_off(request: Call) -> Response[str]:
 @post("/one-offs/withdraw")
 async def withdraw(request: Call) -> Response[str]:
     form = await submitted(request, Withdrawal)
-    one_off = await to_thread(form.run, request.books, await number_field(request, "id"))
-    return _back_to(one_off.customer)
+    return await once(request, _taken_back, form, await number_field(request, "id"))
 
 
 @post("/grants")
@@ -49,18 +58,32 @@ async def add_grant(request: Call) -> Response[str]:
     return _back_to(grant.customer)
 
 
+def _revocation(books: Books, customer: str, number: int | None) -> dict[str, Any]:
+    if not (held := [its for its in books.balances(customer) if its.id == number]):
+        raise NotFound(f"{customer} has no such grant")
+    return {"grant": held[0]}
+
+
+@get("/grants/revoke")
+async def confirm_revocation(
+    request: Call, customer: Text = None, id: Number = None
+) -> Response[str]:
+    return page(request, "revoke.html", **await request.heavy(_revocation, customer or "", id))
+
+
 @post("/grants/revoke")
 async def revoke(request: Call) -> Response[str]:
     form = await submitted(request, GrantRevocation)
-    grant = await to_thread(form.run, request.books, await number_field(request, "id"))
-    return _back_to(grant.customer)
+    return await once(request, _taken_back, form, await number_field(request, "id"))
 
 
 @post("/invoices/{number:str}/reissue")
 async def reissue(request: Call, number: Name) -> Response[str]:
-    form = await submitted(request, Reissue)
-    result = await to_thread(form.run, request.books, number)
-    return go_to(under(HOME, "invoices", result.replacement.number))
+    return await once(request, _reissued, await submitted(request, Reissue), number)
+
+
+def _reissued(books: Books, form: Reissue, number: str) -> str:
+    return under(HOME, "invoices", form.run(books, number).replacement.number)
 
 
 @post("/invoices/{number:str}/credit")
@@ -70,4 +93,4 @@ async def credit_invoice(request: Call, number: Name) -> Response[str]:
     return go_to(under(HOME, "invoices", one_off.document))
 
 
-ROUTES = [add_one_off, withdraw, add_grant, revoke, reissue, credit_invoice]
+ROUTES = [add_one_off, withdraw, add_grant, confirm_revocation, revoke, reissue, credit_invoice]

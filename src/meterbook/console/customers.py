@@ -2,7 +2,6 @@
 
 from asyncio import to_thread
 from typing import Any
-from uuid import uuid4
 
 from litestar import Response, get, post
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 from meterbook.accounts.account import Customer
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterName, Text
+from meterbook.audit.history import About
 from meterbook.books import Books
 from meterbook.console.forms import field, number_field, submitted
 from meterbook.console.origins import origin_of
@@ -20,7 +20,7 @@ from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
 from meterbook.operations.access import LinkRequest
 
-_INVOICES_SHOWN = 12
+_INVOICES_SHOWN, _DECISIONS_SHOWN = 12, 5
 
 
 def details_of(books: Books, name: str) -> Customer:
@@ -30,7 +30,7 @@ def details_of(books: Books, name: str) -> Customer:
 @get("/customers", sync_to_thread=True)
 def listed(request: Call, q: Text = None, after: AfterName = "") -> Response[str]:
     found = request.books.customers.search(q or "", after=after, limit=ROWS + 1)
-    return page(request, "customers.html", found=found, q=q or "")
+    return page(request, "customers.html", found=found, q=q or "", after=after)
 
 
 def _everything(books: Books, name: str) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _everything(books: Books, name: str) -> dict[str, Any]:
         "arrivals": books.recent_arrivals(name),
         "grants": books.balances(name),
         "one_offs": books.one_offs.list(name, all=True),
-        "form_id": uuid4().hex,
+        "decisions": books.decisions(About(customer=name), limit=_DECISIONS_SHOWN),
         "links": books.portal.list(name),
     }
 

@@ -1,6 +1,5 @@
 """The page about events: where one was billed, and those that were not."""
 
-from asyncio import to_thread
 from typing import Any
 
 from litestar import Response, get, post
@@ -9,8 +8,8 @@ from msgspec.structs import replace
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Text
 from meterbook.books import Books
-from meterbook.console.forms import submitted
-from meterbook.console.pages import ROWS, go_to, under
+from meterbook.console.forms import once, submitted
+from meterbook.console.pages import ROWS, under
 from meterbook.console.sessions import HOME, page
 from meterbook.monitoring import figures
 from meterbook.operations.events import Dismissal
@@ -44,9 +43,12 @@ async def events(
 
 @post("/events/dismiss")
 async def dismiss(request: Call) -> Response[str]:
-    form = await submitted(request, Dismissal)
-    await to_thread(form.run, request.books)
-    return go_to(under(HOME, "events"))
+    return await once(request, _dismissed, await submitted(request, Dismissal))
+
+
+def _dismissed(books: Books, form: Dismissal) -> str:
+    form.run(books)
+    return under(HOME, "events")
 
 
 ROUTES = [events, dismiss]

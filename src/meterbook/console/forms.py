@@ -1,11 +1,16 @@
 """Reads what a form has sent."""
 
+import asyncio
+from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
+from litestar import Response
 
 from meterbook.api.calls import Call
-from meterbook.core import codec, names
+from meterbook.books import Books
+from meterbook.console.pages import go_to
+from meterbook.core import codec
 from meterbook.core.errors import Refused
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.operations.request import Request
@@ -41,7 +46,18 @@ async def submitted(request: Call, kind: type[R], **known: object) -> R:
 
 
 async def idempotency_key(request: Call) -> IdempotencyKey:
-    """A form that is sent twice, as by a double click, counts once."""
-    asked = codec.checksum(sorted((await request.form()).multi_items(), key=lambda pair: pair[0]))
-    form = names.required(await field(request, "form"), "form id")
-    return IdempotencyKey(f"{form} {asked}", asked)
+    """A form that is sent twice from one page, as by a double click, counts once."""
+    said = sorted((await request.form()).multi_items(), key=lambda pair: pair[0])
+    asked = codec.checksum(request.scope["path"], said)
+    return IdempotencyKey(asked, asked)
+
+
+async def once(request: Call, work: Callable[..., str], *arguments: object) -> Response[str]:
+    """Go to the address that the work gives. A second click waits for it, and goes there too."""
+    key = await idempotency_key(request)
+    async with request.service.forms.setdefault(key.key, asyncio.Lock()):
+        return go_to(await request.heavy(_remembered, key, work, *arguments))
+
+
+def _remembered(books: Books, key: IdempotencyKey, work: Callable[..., str], *given: object) -> str:
+    return books.once(key, str, lambda: work(books, *given))

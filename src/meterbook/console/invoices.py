@@ -2,7 +2,6 @@
 
 from asyncio import to_thread
 from typing import Annotated, Any
-from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 from litestar import Response, get
@@ -11,12 +10,15 @@ from litestar.params import QueryParameter
 from meterbook.api.calls import Call
 from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
+from meterbook.audit.history import About
 from meterbook.books import Books
 from meterbook.console.pages import ROWS
 from meterbook.console.payment_states import state_of, states_of
 from meterbook.console.sessions import page
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
+
+_MOST_CUSTOMERS = 5_000  # that a search also finds by their present names
 
 
 def document(books: Books, number: str) -> dict[str, Any]:
@@ -52,11 +54,15 @@ def listed(
     before: Text = None,
 ) -> Response[str]:
     adjusting = kind == "adjusting"
-    wanted = Search((q or "")[:500], customer, None if adjusting else kind, month, adjusting)
+    words = (q or "")[:500].strip()
+    named = request.books.customers.search(words, limit=_MOST_CUSTOMERS) if words else ()
+    also_of = [its.id for its in named]
+    wanted = Search(words, customer, None if adjusting else kind, month, adjusting, also_of)
     found = request.books.invoices.search(wanted, before, ROWS + 1)
     asked = {"q": q or "", "customer": customer, "kind": kind, "month": month or ""}
     states = states_of(request.books, found)
-    return page(request, "invoices.html", found=found, states=states, asked=asked)
+    where: dict[str, Any] = {"before": before, "count": request.books.invoices.count(wanted)}
+    return page(request, "invoices.html", found=found, states=states, asked=asked, **where)
 
 
 @get("/invoices/{number:str}")
@@ -65,7 +71,10 @@ async def shown(
 ) -> Response[str]:
     checked = await request.heavy(Books.verify, number, whole_log=False) if verify else None
     found = await to_thread(document, request.books, number)
-    return page(request, "invoice.html", checked=checked, form_id=uuid4().hex, **found)
+    tied = (getattr(found["invoice"], tie) for tie in ("number", "cancels", "replaces", "amends"))
+    about = About(documents=[*filter(None, tied)])
+    decisions = await to_thread(request.books.decisions, about, limit=ROWS)
+    return page(request, "invoice.html", checked=checked, decisions=decisions, **found)
 
 
 @get("/invoices/{number:str}/lines/{line:int}")

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Number
 from meterbook.books import Books
-from meterbook.console.forms import field
+from meterbook.console.forms import field, once
 from meterbook.console.pages import ROWS, go_to, under
 from meterbook.console.sessions import HOME, page
 from meterbook.core.errors import NotFound
@@ -50,16 +50,16 @@ async def overview(request: Call, issued: Number = None) -> Response[str]:
     return page(request, "overview.html", issued=issued, **await request.heavy(_overview))
 
 
-def _close(books: Books) -> int:
+def _close(books: Books) -> str:
     issued = len(books.close().issued)
     for report in (figures.OUTLOOK, figures.SPEND):
         books.hasten(report.name)
-    return issued
+    return f"{HOME}?issued={issued}"
 
 
 @post("/close")
 async def close(request: Call) -> Response[str]:
-    return go_to(f"{HOME}?issued={await request.heavy(_close)}")
+    return await once(request, _close)
 
 
 @post("/figures", needs="read")
@@ -107,7 +107,11 @@ def reconciliations(request: Call, run: Number = None, after: AfterNumber = 0) -
 
 @post("/reconciliations")
 async def reconcile(request: Call) -> Response[str]:
-    return go_to(under(HOME, "reconciliations", run=(await request.heavy(Books.reconcile)).id))
+    return await once(request, _reconciled)
+
+
+def _reconciled(books: Books) -> str:
+    return under(HOME, "reconciliations", run=books.reconcile().id)
 
 
 ROUTES = [overview, close, work_out_again, lateness, revenue, reconciliations, reconcile]

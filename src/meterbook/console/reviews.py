@@ -7,9 +7,10 @@ from litestar.params import QueryParameter
 
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Id, Number, Text
+from meterbook.audit.history import About
 from meterbook.books import Books
-from meterbook.console.forms import field, fields, number_field, submitted
-from meterbook.console.pages import ROWS, go_to, under
+from meterbook.console.forms import field, fields, number_field, once, submitted
+from meterbook.console.pages import ROWS, under
 from meterbook.console.sessions import HOME, page
 from meterbook.core.errors import Refused
 from meterbook.operations.billing import (
@@ -34,8 +35,12 @@ _ON_BACKFILLS: dict[str, type[BackfillApproval | BackfillRejection]] = {
 def _listed(books: Books, after: int) -> dict[str, Any]:
     every = books.reviews.list(all=True)
     staged = [backfill for backfill in books.backfills.list() if backfill.state == "staged"]
+    opened = [review for review in every if review.state == "open"]
+    held = [review for review in opened if review.kind != "discrepancy"]
     return {
-        "open": [review for review in every if review.state == "open"][after : after + ROWS + 1],
+        "open": held[after : after + ROWS + 1],
+        "discrepancies": [review for review in opened if review.kind == "discrepancy"],
+        "ended": [backfill for backfill in books.backfills.list() if backfill.state != "staged"],
         "decided": [review for review in reversed(every) if review.state in _DONE][:10],
         "staged": staged,
         "worth": {
@@ -53,14 +58,15 @@ async def listed(
     after: AfterNumber = 0,
 ) -> Response[str]:
     found = await request.heavy(_listed, after)
-    told: dict[str, Any] = {"done": done if done in _DONE else None, "count": count}
+    told: dict[str, Any] = {"done": done if done in (*_DONE, "explained") else None, "count": count}
     return page(request, "reviews.html", all=all, after=after, **told, **found)
 
 
 @get("/reviews/{review:int}")
 async def shown(request: Call, review: Id, after: AfterNumber = 0) -> Response[str]:
     held = await request.heavy(Books.held, review, skip=after, limit=ROWS)
-    return page(request, "review.html", held=held, after=after)
+    decisions = await request.heavy(Books.decisions, About(review=review), limit=ROWS)
+    return page(request, "review.html", held=held, decisions=decisions, after=after)
 
 
 @post("/reviews")
@@ -70,12 +76,22 @@ async def decide(request: Call) -> Response[str]:
         raise Refused("tick at least one review")
     if not (kind := _ON_REVIEWS.get(await field(request, "decision"))):
         raise Refused("choose to approve or to waive")
-    decided = await request.heavy((await submitted(request, kind, ids=ids)).run)
-    return go_to(under(HOME, "reviews", done=decided[0].state, count=len(decided)))
+    return await once(request, _decided, await submitted(request, kind, ids=ids))
+
+
+def _decided(books: Books, form: ReviewApproval | ReviewWaiver) -> str:
+    decided = form.run(books)
+    posts = any(review.kind != "discrepancy" for review in decided)
+    done = decided[0].state if posts else "explained"
+    return under(HOME, "reviews", done=done, count=len(decided))
 
 
 def _backfill(books: Books, name: str) -> dict[str, Any]:
-    return {"backfill": books.backfills.show(name), "events": books.staged_events(name, ROWS)}
+    return {
+        "backfill": books.backfills.show(name),
+        "events": books.staged_events(name, ROWS),
+        "decisions": books.decisions(About(backfill=name), limit=ROWS),
+    }
 
 
 @get("/backfill")
@@ -88,9 +104,14 @@ async def decide_backfill(request: Call) -> Response[str]:
     if not (kind := _ON_BACKFILLS.get(await field(request, "decision"))):
         raise Refused("choose to approve or to reject")
     form = await submitted(request, kind, staged=await number_field(request, "staged"))
-    await request.heavy(form.run, await field(request, "name"))
-    done = "approved" if kind is BackfillApproval else "rejected"
-    return go_to(under(HOME, "reviews", done=done))
+    return await once(request, _backfill_decided, form, await field(request, "name"))
+
+
+def _backfill_decided(books: Books, form: BackfillApproval | BackfillRejection, name: str) -> str:
+    form.run(books, name)
+    return under(
+        HOME, "reviews", done="approved" if isinstance(form, BackfillApproval) else "rejected"
+    )
 
 
 ROUTES = [listed, shown, decide, backfill, decide_backfill]

@@ -12,6 +12,7 @@ from meterbook.console import (
     contracts,
     customers,
     events,
+    history,
     invoices,
     portal,
     reports,
@@ -19,7 +20,7 @@ from meterbook.console import (
     sessions,
 )
 from meterbook.console.pages import go_to, render
-from meterbook.console.sessions import HOME, SIGN_IN
+from meterbook.console.sessions import HOME
 from meterbook.core.errors import Fields
 
 _BRIEFLY = {"Cache-Control": "max-age=300"}
@@ -56,14 +57,18 @@ def _on_a_form(fields: Fields) -> str:
 def _explain(request: Any, error: Exception) -> Response[str]:
     problem = problem_of(error, _on_a_form)
     if problem.status == 401:
-        return go_to(SIGN_IN)
+        return sessions.sign_in_first(request)
     if "user" in request.scope:
         return sessions.page(request, "problem.html", problem.status, problem=problem)
-    return render("sign_in.html", problem.status, problem=f"Sorry: {problem.detail}.")
+    return render("sign_in.html", problem.status, problem=f"Sorry: {problem.detail}.", then=None)
+
+
+def not_found(request: Any) -> Response[str]:
+    return render("not_found.html", 404, is_staff=not request.scope["path"].startswith("/portal"))
 
 
 def routes() -> list[ControllerRouterHandler]:
-    parts = (reports, invoices, reviews, customers, contracts, events)
+    parts = (reports, invoices, reviews, customers, contracts, events, history)
     inside = Router(
         HOME,
         route_handlers=[sessions.sign_out, *(route for module in parts for route in module.ROUTES)],

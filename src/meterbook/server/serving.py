@@ -62,7 +62,7 @@ def serve(
 
 def server_of(service: Service) -> uvicorn.Server:
     config = uvicorn.Config(
-        Front(Shortcuts(app.build(service, site.routes())), service),
+        Front(Shortcuts(app.build(service, site.routes(), site.not_found)), service),
         interface="asgi3",
         ws="none",
         log_config=None,
