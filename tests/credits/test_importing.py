@@ -28,7 +28,7 @@ def left(shop):
 def test_opening_balances_pay_for_usage_and_have_no_invoice(shop, tmp_path):
     shop.terms(TWO)
     text = 'Customer,Name,Balance,Expires\ncus_1,Acme,"$1,200.50",2026-07-01\n'
-    text += "bolt,Bolt,30,\nbolt,Bolt,0,"
+    text += "bolt,Bolt,30,\nbolt,Bolt,0,\nTotal,,1230.50,"
     done = shop.at("03-01").import_grants(
         write(tmp_path / "a.csv", text), "r", origin="carried_over"
     )
@@ -103,6 +103,7 @@ def test_rows_may_say_where_they_come_from(imported, lite):
         ("bolt,5 kr,", "row 3: its sign is not that of USD"),
         ("acme,10.00,", "row 3: an earlier row of acme has the same"),
         ("bolt,5 EUR,", "row 3: bolt has no subscription in EUR"),
+        (",10,", "row 3: a customer is required"),
         ("bolt,,", "row 3: has no amount"),
     ],
 )

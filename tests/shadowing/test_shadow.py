@@ -287,7 +287,8 @@ def test_one_customer_can_be_compared_by_any_id(lite, tmp_path):
 
 def test_stripes_customers_are_also_known_by_email(lite, shadow):
     march(lite, customer='email = "AP@acme.example"')
-    assert shadow(STRIPE + stripes(1, '"122,00"', customer="cus_9")).agree == 1
+    sum_row = 'Total,,,,,,,,,,,,"122,00",,'
+    assert shadow(STRIPE + stripes(1, '"122,00"', customer="cus_9") + sum_row).agree == 1
 
 
 def test_a_list_from_stripes_api(lite, shadow):

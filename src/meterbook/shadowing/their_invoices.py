@@ -123,7 +123,7 @@ def _rows(records: Sequence[Row], options: FileOptions) -> list[Row]:
     ):
         found = quoted(", ".join(records[0][1]))
         raise ValueError(f"no row has a {field}, among {found}; name it with --map {field}=COLUMN")
-    rows = [row for row in money_rows.by_field(records, headers, options) if not _is_a_sum(row[1])]
+    rows = money_rows.by_field(records, headers, options)
     if not headers.keys() & {"meter", "quantity", "amount"}:  # it is then a memo, and no line
         for _, cells in rows:
             cells.pop("description", None)
@@ -137,14 +137,6 @@ def _rows(records: Sequence[Row], options: FileOptions) -> list[Row]:
             if field in cells and not cells[field].tzinfo:
                 cells[field] = cells[field].replace(tzinfo=zone)
     return rows
-
-
-def _is_a_sum(cells: Mapping[str, Any]) -> bool:
-    """The last row of a sheet often is."""
-    words = str(cells.get("customer", "total")).lower()
-    return cells.keys() <= {"customer", "total", "amount", "currency"} and (
-        words in ("total", "totals", "sum", "grand total")
-    )
 
 
 def _as_total(cells: dict[str, Any]) -> dict[str, Any]:

@@ -67,7 +67,16 @@ def by_field(rows: Sequence[Row], headers: Mapping[str, str], options: FileOptio
             field: cell for field, cell in cells.items() if cell not in ("", None)
         }
 
-    return [(number, cells_of(record)) for number, record in rows]
+    found = [(number, cells_of(record)) for number, record in rows]
+    return found[:-1] if len(found) > 1 and _is_a_sum(found[-1][1]) else found
+
+
+def _is_a_sum(cells: Mapping[str, Any]) -> bool:
+    """The last row of a sheet often is. It has no words but that, and a currency."""
+    said = (str(cell).lower() for field, cell in cells.items() if field != "currency")
+    words = {text.strip(":") for text in said if not taken_apart(text)}
+    is_anyones = "customer" in cells and str(cells["customer"]).lower().strip(":") not in words
+    return bool(words) and words <= {"total", "totals", "sum", "grand total"} and not is_anyones
 
 
 def read_amounts(rows: Sequence[Row], fields: Sequence[str], given: DecimalMark | None) -> None:
