@@ -93,7 +93,7 @@ def revenue(log: Log, as_of: When | None) -> list[MonthRevenue]:
     for accrual in (*_still_accrued(snapshot, locks), *unlocked_accruals(snapshot, locks)):
         sums[accrual.month, accrual.currency].accrued.append(accrual.amount)
     found, deferred = [], dict[str, Decimal]()
-    waiting, present = sorted(sums), month_of(snapshot.now, UTC)
+    waiting, present = sorted(sums), month_of(snapshot.now - MICROSECOND, UTC)
     while waiting:
         month, code = heappop(waiting)
         deferred[code] = total(sums[month, code].deferred, deferred.get(code, ZERO))
