@@ -245,6 +245,7 @@ def test_the_commands_options(cli, drop):
     result = cli("ingest drop --watch --once --settle 0", 1)
     assert "notes.csv" in result.stderr
     assert "1 file cannot be read" in result.stdout
+    cli("sources retire drop --reason 'only its JSON is usage'")
     assert cli.json("ingest drop --watch --once --match '*.jsonl'")["refused"] == []
     for options, cause in {
         "--once": "go with --watch",
@@ -275,3 +276,13 @@ def test_a_row_with_no_id_that_is_added_at_the_time_of_another_is_new(lite, drop
         watch = Watch(source="drop", once=True, settle="0")
         lite.watch(drop, watch, options=FileOptions(id_from_content=True))
     assert sorted(int(event.data["units"]) for event in lite.events.list()) == [5, 5, 7]
+
+
+def test_a_run_for_other_files_cannot_end_the_hold_of_the_first(lite, drop):
+    lite.at("04-02").terms(catalog())
+    (drop / "a.csv").write_text("garbage")
+    (drop / "b.tsv").write_text(HEADER + "b,acme,use,2026-04-01T12:00Z,1\n")
+    assert one_pass(lite, drop, match="*.csv").refused
+    with pytest.raises(Refused, match=r"stands for .*/\*\.csv"):
+        one_pass(lite, drop, match="*.tsv")
+    assert totals(lite.close()) == []

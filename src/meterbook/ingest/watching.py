@@ -71,8 +71,10 @@ class Watcher:
         self._log, self._watch, self._options, self._stop = log, watch, options, stop
         self._on_import, self._warn = on_import, warn
         self._folder = folders.place_of(folder)
-        self._place = printable_name(self._folder)
-        self._source = names.required(watch.source or Path(self._place).name, "source name")
+        place = printable_name(self._folder)
+        self._source = names.required(watch.source or Path(place).name, "source name")
+        # With its pattern, or a run for other files would let the source pass those of this one.
+        self._place = f"{place}/{watch.match}" if watch.match else place
         self._settle, self._every = _seconds(watch.settle, "settle"), _seconds(watch.every, "every")
         if not self._every:
             raise Refused(Fields("every"), " must be at least 1s")
@@ -162,8 +164,8 @@ class Watcher:
     ) -> Source:
         if source.folder and source.folder.place != self._place and not source.retired:
             raise Refused(
-                f"the source {source.name} stands for {source.folder.place}. If those files have"
-                " moved, retire the source first; if not, name another with ",
+                f"the source {source.name} stands for {source.folder.place}. If these files take"
+                " their place, retire the source first; if not, name another with ",
                 Fields(source="NAME"),
             )
         is_known = source.folder and source.folder.place == self._place
