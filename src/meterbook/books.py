@@ -32,6 +32,7 @@ from meterbook.audit.replay import Verification
 from meterbook.audit.trace import Trace, trace
 from meterbook.audit.verify import verify
 from meterbook.catalog import catalog_store
+from meterbook.catalog.model import Catalog
 from meterbook.core import codec, names
 from meterbook.core.errors import Refused
 from meterbook.core.instants import Clock, When, from_micros, system_clock
@@ -268,8 +269,8 @@ class Books:
         """What every period that has begun would come to now; for everyone if none is named."""
         return preview(self.log, customers or None)
 
-    def unbilled(self) -> Sequence[Unbilled]:
-        return unbilled(self.log)
+    def unbilled(self, customer: str | None = None) -> Sequence[Unbilled]:
+        return unbilled(self.log, customer)
 
     def status(self) -> Status:
         return status(self.log)
@@ -548,9 +549,9 @@ class Books:
             for event in (first.select(columns).to_pylist() if first else ())
         ]
 
-    def seller_name(self) -> str | None:
+    def catalog(self) -> Catalog:
         with self.log.database.read() as tx:
-            return catalog_store.current_catalog(tx).seller.name
+            return catalog_store.current_catalog(tx)
 
     def figure(self, report: ScheduledReport[T]) -> Figure[T] | None:
         """A report that the scheduler keeps. None if it has yet to be made."""

@@ -1,7 +1,7 @@
 """What was delivered but did not enter the log: rejects, conflicts and duplicates."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -148,11 +148,18 @@ def list_rejects(
 
 
 def list_conflicts(
-    tx: Connection, import_id: int | None, settled: bool, limit: int | None, skip: int = 0
+    tx: Connection,
+    import_id: int | None,
+    settled: bool,
+    limit: int | None,
+    skip: int = 0,
+    customers: Collection[str] | None = None,
 ) -> list[KeptConflict]:
     query = select(conflicts, imports.c.file).join(imports, imports.c.id == conflicts.c.import_id)
     if import_id is not None:
         query = query.where(conflicts.c.import_id == import_id)
+    if customers is not None:
+        query = query.where(conflicts.c.customer.in_(customers))
     if not settled:
         query = query.where(_open_conflicts(tx))
     return [

@@ -1,10 +1,11 @@
 """Backfills: events that wait outside the log, with no keys claimed, until a person decides."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
 from typing import Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from msgspec import Struct
 from sqlalchemy import Connection, delete, func, select, update
 
@@ -60,11 +61,22 @@ def stage(tx: Connection, name: str, events: pa.Table, now: datetime) -> None:
         rows.add_numbered(tx, staged, [batch])
 
 
-def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
-    """What is staged, in the order that it came. Each batch is from one import."""
+def _files(tx: Connection, name: str) -> Iterator[bytes]:
     ids = tx.scalars(select(staged.c.id).where(staged.c.backfill == name).order_by("id")).all()
     for batch_id in ids:
-        parquet = tx.execute(select(staged.c.parquet).where(staged.c.id == batch_id)).scalar_one()
+        yield tx.execute(select(staged.c.parquet).where(staged.c.id == batch_id)).scalar_one()
+
+
+def has(tx: Connection, name: str, column: str, values: Collection[str]) -> bool:
+    """Whether some event of the backfill has one of the values."""
+    wanted = pa.array(list(values), pa.string())
+    found = (segment_files.from_parquet(parquet, [column])[column] for parquet in _files(tx, name))
+    return any(pc.any(pc.is_in(held, wanted)).as_py() for held in found)
+
+
+def batches(tx: Connection, name: str) -> Iterator[pa.Table]:
+    """What is staged, in the order that it came. Each batch is from one import."""
+    for parquet in _files(tx, name):
         batch = segment_files.from_parquet(parquet)
         if "extensions" not in batch.column_names:  # it was staged in format 0001
             batch = batch.append_column("extensions", pa.nulls(batch.num_rows, pa.string()))

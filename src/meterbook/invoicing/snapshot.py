@@ -66,6 +66,13 @@ class Snapshot(Struct, frozen=True, dict=True):
             )
 
     @classmethod
+    def with_payers(cls, log: Log, customers: Collection[str] | None) -> "Snapshot":
+        """Of some customers, and of every parent that they have had."""
+        with log.database.read() as tx:
+            parents = account_store.parents_by_child(tx, customers or ())
+        return cls.take(log, customers and {*customers}.union(*parents.values()))
+
+    @classmethod
     def as_of(cls, log: Log, time: datetime) -> "Snapshot":
         """The log, catalog and accounts as they were. It has no sources, and no checksum."""
         with log.database.read() as tx:
@@ -84,6 +91,12 @@ class Snapshot(Struct, frozen=True, dict=True):
             external_ids.claimed_by(account.customer for account in accounts.values()),
             Positions(None, ()),
         )
+
+    @property
+    def senders(self) -> set[str]:
+        """Those whom it is about, and their children."""
+        families = (account.customer.children for account in self.stored_accounts.values())
+        return {*(self.customers or ()), *(its.child for family in families for its in family)}
 
     @cached_property
     def taxes(self) -> Taxes:

@@ -3,13 +3,12 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
-from itertools import chain, islice
+from itertools import islice
 from typing import cast, get_args
 from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
-from meterbook.accounts import account_store
 from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog import catalog_store
@@ -74,7 +73,7 @@ def usage(
         _check_dimension(log, dimension)
     if not (start or interval):
         return in_open_periods(log, only, dimension)
-    snapshot, queries = _with_parents(log, only), list[UsageQuery]()
+    snapshot, queries = Snapshot.with_payers(log, only), list[UsageQuery]()
     for name, whole, zone in _spans(snapshot, only, start, end):
         own = snapshot.stored_accounts.get(name, Account(Customer(name))).customer
         # In a list of many, each child has entries of its own.
@@ -100,17 +99,11 @@ def _check_dimension(log: Log, dimension: str) -> None:
         raise Refused(f"no meter has the dimension {quoted(dimension)}{hint}")
 
 
-def _with_parents(log: Log, only: Collection[str] | None) -> Snapshot:
-    with log.database.read() as tx:
-        parents = account_store.parents_by_child(tx, only or ())
-    return Snapshot.take(log, only and {*only, *chain(*parents.values())})
-
-
 def in_open_periods(
     log: Log, only: Collection[str] | None, dimension: str | None = None
 ) -> list[PeriodUse]:
     """A child who is asked for by name has their part of their parent's periods."""
-    snapshot = _with_parents(log, only)
+    snapshot = Snapshot.with_payers(log, only)
     found = [
         _period_use(terms, usage, rating, None if name == terms.customer else name, dimension)
         for terms, usage, rating in _open_ratings(snapshot)

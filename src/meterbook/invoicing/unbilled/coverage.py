@@ -1,7 +1,7 @@
 """Which meters bill a customer at each time: by frozen terms where a period has closed."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise
 
@@ -28,7 +28,11 @@ class Cover(Struct, frozen=True):
 
 
 def coverage(
-    view: View, catalog: Catalog, accounts: Mapping[str, Account], within: Span
+    view: View,
+    catalog: Catalog,
+    accounts: Mapping[str, Account],
+    within: Span,
+    only: Collection[str] | None,
 ) -> dict[str, list[Cover]]:
     """For each of the accounts, all of `within` in order. It must not reach far into the future."""
     covers, seen = defaultdict(list), dict[bytes, Mapping[str, Meter]]()
@@ -47,7 +51,8 @@ def coverage(
             covers[membership.child].append(replace(cover, span=cover.span.within(membership.span)))
 
     with view.database.read() as tx:
-        for period in closed_periods.each(tx, periods.c.ends_at > within.start):
+        theirs = [] if only is None else [periods.c.customer.in_(only)]
+        for period in closed_periods.each(tx, periods.c.ends_at > within.start, *theirs):
             add(period.terms)
     for name, account in accounts.items():
         children = account.customer.children

@@ -30,12 +30,19 @@ from meterbook.storage.schema import periods
 _LAYERS: dict[Billability, Reason] = {Billability.TOO_OLD: "too_old", Billability.WAIVED: "waived"}
 
 
-def unbilled(log: Log) -> list[Unbilled]:
-    snapshot = Snapshot.take(log)
-    accounts = snapshot.accounts()
+def unbilled(log: Log, customer: str | None = None) -> list[Unbilled]:
+    snapshot = Snapshot.take(log) if customer is None else Snapshot.with_payers(log, [customer])
+    accounts, whose = snapshot.accounts(), snapshot.customers
     with log.database.read() as tx:
-        staged = [backfill.name for backfill in staging.listed(tx) if backfill.state == "staged"]
-        conflicts = set_aside.list_conflicts(tx, None, settled=False, limit=None)
+        waiting = (backfill.name for backfill in staging.listed(tx) if backfill.state == "staged")
+        staged = [
+            name
+            for name in waiting
+            if whose is None or staging.has(tx, name, "customer", snapshot.senders)
+        ]
+        conflicts = set_aside.list_conflicts(
+            tx, None, settled=False, limit=None, customers=whose and snapshot.senders
+        )
     worth = backfills.worth(log, snapshot, staged, Billability.WAIVED)[1] if staged else []
     found = [
         *of_closed_periods(snapshot),
@@ -47,7 +54,8 @@ def unbilled(log: Log) -> list[Unbilled]:
     ]
     order = get_args(Reason).index
     return sorted(
-        found, key=lambda entry: (entry.customer, entry.period_start or EPOCH, order(entry.reason))
+        (entry for entry in found if customer in (None, entry.customer)),
+        key=lambda entry: (entry.customer, entry.period_start or EPOCH, order(entry.reason)),
     )
 
 
@@ -83,7 +91,7 @@ def of_closed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
 def _in_sealed_periods(snapshot: Snapshot) -> Iterator[Unbilled]:
     """They cannot be priced, since the rest of their period's events are gone."""
     with snapshot.view.database.read() as tx:
-        deleted = deletions.load(tx)
+        deleted = deletions.load(tx, snapshot.customers and snapshot.senders)
     watches = {name: Watch(its.through, its.before) for name, its in deleted.items()}
     touched = snapshot.with_parents(changes.touched(snapshot.view, watches))
     with snapshot.view.database.read() as tx:
@@ -134,7 +142,7 @@ def _conflicting(
     def period_of(conflict: set_aside.KeptConflict) -> tuple[datetime | None, str | None]:
         account, at = accounts.get(conflict.customer), conflict.occurred_at
         if account and (parent := account.customer.parent_at(at)):
-            account = accounts[parent]
+            account = accounts.get(parent)
         for subscription in account.subscriptions if account else ():
             if account and subscription.span.holds(at):
                 calendar = calendar_of(snapshot.catalog, account.customer, subscription)

@@ -81,11 +81,11 @@ def _parent_then(
 
 
 def gaps(snapshot: Snapshot, accounts: Mapping[str, Account], within: Span) -> list[UncoveredSpan]:
-    streams, found = snapshot.view.streams(), list[UncoveredSpan]()
+    streams, found = snapshot.view.streams(snapshot.customers), list[UncoveredSpan]()
     sending = {
         name: its for name, its in accounts.items() if name in streams or its.customer.children
     }
-    covers = coverage(snapshot.view, snapshot.catalog, sending, within)
+    covers = coverage(snapshot.view, snapshot.catalog, sending, within, snapshot.customers)
     for customer, types in streams.items():
         theirs: dict[object, list[UncoveredSpan]] = {}
         for cover in covers.get(customer) or [Cover(within)]:
