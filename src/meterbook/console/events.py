@@ -9,8 +9,9 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Text
 from meterbook.books import Books
 from meterbook.console.forms import once, submitted
-from meterbook.console.pages import ROWS, under
+from meterbook.console.pages import under
 from meterbook.console.sessions import HOME, page
+from meterbook.console.tables import ROWS
 from meterbook.monitoring import figures
 from meterbook.operations.events import Dismissal
 

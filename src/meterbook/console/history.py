@@ -6,8 +6,8 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import Number, Text
 from meterbook.audit.history import About
 from meterbook.books import Books
-from meterbook.console.pages import ROWS
 from meterbook.console.sessions import page
+from meterbook.console.tables import rows_for
 
 
 @get("/history")
@@ -15,7 +15,7 @@ async def listed(
     request: Call, q: Text = None, customer: Text = None, before: Number = None
 ) -> Response[str]:
     about = About((q or "")[:500], customer)
-    found = await request.heavy(Books.decisions, about, before=before, limit=ROWS + 1)
+    found = await request.heavy(Books.decisions, about, before=before, limit=rows_for(request) + 1)
     return page(request, "history.html", found=found, about=about, before=before)
 
 

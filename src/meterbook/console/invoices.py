@@ -12,9 +12,9 @@ from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
 from meterbook.audit.history import About
 from meterbook.books import Books
-from meterbook.console.pages import ROWS
 from meterbook.console.payment_states import state_of, states_of
 from meterbook.console.sessions import page
+from meterbook.console.tables import ROWS, rows_for
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
 
@@ -32,8 +32,8 @@ def document(books: Books, number: str) -> dict[str, Any]:
     }
 
 
-def line_of(books: Books, number: str, line: int, after: int) -> dict[str, Any]:
-    (story,) = books.explain(number, line, skip=after, limit=ROWS).lines
+def line_of(books: Books, number: str, line: int, after: int, rows: int = ROWS) -> dict[str, Any]:
+    (story,) = books.explain(number, line, skip=after, limit=rows).lines
     invoice = books.invoices.show(number)
     return {
         "invoice": invoice,
@@ -58,7 +58,7 @@ def listed(
     named = request.books.customers.search(words, limit=_MOST_CUSTOMERS) if words else ()
     also_of = [its.id for its in named]
     wanted = Search(words, customer, None if adjusting else kind, month, adjusting, also_of)
-    found = request.books.invoices.search(wanted, before, ROWS + 1)
+    found = request.books.invoices.search(wanted, before, rows_for(request) + 1)
     asked = {"q": q or "", "customer": customer, "kind": kind, "month": month or ""}
     states = states_of(request.books, found)
     where: dict[str, Any] = {"before": before, "count": request.books.invoices.count(wanted)}
@@ -79,7 +79,9 @@ async def shown(
 
 @get("/invoices/{number:str}/lines/{line:int}")
 async def line(request: Call, number: Name, line: Id, after: AfterNumber = 0) -> Response[str]:
-    return page(request, "line.html", **await request.heavy(line_of, number, line, after))
+    return page(
+        request, "line.html", **await request.heavy(line_of, number, line, after, rows_for(request))
+    )
 
 
 @get("/invoices/{number:str}/pdf")

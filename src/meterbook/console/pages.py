@@ -1,24 +1,20 @@
 """Renders pages, with the headers that keep a browser strict."""
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, date, datetime, tzinfo
-from decimal import Decimal
-from functools import cache
-from itertools import cycle
+from asyncio import to_thread
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 from urllib.parse import quote, urlencode
-from zoneinfo import ZoneInfo
 
 from jinja2 import Environment
 from litestar import Response
-from markupsafe import Markup
 
-from meterbook.console import charts
-from meterbook.core import codec, display
-from meterbook.core.instants import MICROSECOND
+from meterbook.api.calls import Call
+from meterbook.api.downloads import download
+from meterbook.console import charts, filters, tables
+from meterbook.console.remedies import in_the_console
+from meterbook.console.tables import ROWS, Tables, rendering
 from meterbook.invoicing.documents.rendering.templating import environment
-from meterbook.monitoring.lateness.spread import in_words, seconds
 
 _POLICY = (
     "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self';"
@@ -32,12 +28,49 @@ HEADERS = {
     "X-Frame-Options": "DENY",
     "X-Robots-Tag": "noindex",
 }
-ROWS = 50
+
+
+class _Download(Response[str]):
+    """It is written later, on a thread, since a long table would hold up other requests."""
+
+    write: Callable[[], Response[bytes]]
 
 
 def render(name: str, status: int = 200, **values: object) -> Response[str]:
-    html = _templates().get_template(name).render(values)
+    """A page that has no downloads."""
+    return _html(_rendered(name, Tables(), values), status)
+
+
+def answer(request: Call, name: str, status: int = 200, **values: object) -> Response[str]:
+    """A page, or the one table of it that the request asks for."""
+    its_tables = Tables.of(request) if status == 200 else Tables()
+    if its_tables.wanted is None:
+        return _html(_rendered(name, its_tables, values), status)
+    later = _Download("")
+    later.write = partial(_file, name, its_tables, values | {"ROWS": tables.rows_for(request)})
+    return later
+
+
+async def finish_download(response: Any) -> Any:
+    """For a router's `after_request`."""
+    return await to_thread(response.write) if isinstance(response, _Download) else response
+
+
+def _html(html: str, status: int) -> Response[str]:
     return Response(html, status_code=status, media_type="text/html", headers=HEADERS)
+
+
+def _file(name: str, its_tables: Tables, values: Mapping[str, object]) -> Response[bytes]:
+    _rendered(name, its_tables, values)
+    return download(its_tables.as_csv(), f"{its_tables.wanted}.csv", "text/csv")
+
+
+def _rendered(name: str, its_tables: Tables, values: Mapping[str, object]) -> str:
+    token = rendering.set(its_tables)
+    try:
+        return _templates().get_template(name).render(values)
+    finally:
+        rendering.reset(token)
 
 
 def go_to(address: str) -> Response[str]:
@@ -51,68 +84,17 @@ def under(base: str, *parts: object, **query: object) -> str:
     return f"{path}?{given}" if given else path
 
 
-def _when(instant: datetime | None, zone: tzinfo = UTC, exact: bool = False) -> Markup:
-    if instant is None:
-        return Markup("-")
-    local = instant.astimezone(zone)
-    words = f"{local.day} {local:%b %Y, %H:%M}{f':{local:%S}' * exact} {local:%Z}"
-    return Markup('<time datetime="{}">{}</time>').format(instant.isoformat(), words)
-
-
-def _day(when: date, zone: str = "UTC") -> str:
-    return display.day(when.astimezone(ZoneInfo(zone)) if isinstance(when, datetime) else when)
-
-
-def _between(earlier: datetime, later: datetime) -> str:
-    return _long(seconds(max((later - earlier) // MICROSECOND, 0)))
-
-
-def _long(length: Decimal | None) -> str:
-    """A length of time, in its two largest units."""
-    words = in_words(length if length is None or length < 10 else Decimal(int(length)))
-    return " ".join(re.findall(r"[-0-9.]+[a-z]?", words)[:2])
-
-
-def _cells(headers: Sequence[str]) -> Callable[[object], Markup]:
-    """Gives each cell in turn its column's name, which a narrow screen shows beside it."""
-    columns = cycle(headers)
-
-    def cell(value: object) -> Markup:
-        header, shown = next(columns), value if isinstance(value, str) else display.shown(value)
-        kind = "number" if header.startswith(">") else "text"
-        html = Markup('<td class="{}" data-label="{}"><div>{}</div></td>')
-        return html.format(kind, header.removeprefix(">"), shown)
-
-    return cell
-
-
-def _clipped(text: str, longest: int = 400) -> str:
-    return text if len(text) <= longest else f"{text[:longest]}…"
-
-
-def _amounts(amounts: Mapping[str, Any]) -> str:
-    return ", ".join(f"{display.shown(amount)} {name}" for name, amount in amounts.items())
-
-
 @cache
 def _templates() -> Environment:
     templates = environment(__package__)
-    templates.filters |= {
-        "shown": display.shown,
-        "counted": display.counted,
-        "named": display.named,
-        "some": display.some,
-        "long": _long,
-        "when": _when,
-        "day": _day,
-        "amounts": _amounts,
-        "clipped": _clipped,
-        "json": lambda value: value if isinstance(value, str) else codec.encode(value),
-    }
+    templates.filters |= filters.FILTERS | {"in_the_console": in_the_console}
     templates.globals |= {
         "under": under,
-        "between": _between,
-        "cells": _cells,
+        "between": filters.between,
+        "money": tables.money,
+        "page_tables": rendering.get,
+        "columns_on_page": tables.columns_on_page,
+        "html_cells": tables.html_cells,
         "charts": charts,
         "ROWS": ROWS,
     }

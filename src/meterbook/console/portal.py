@@ -14,8 +14,9 @@ from meterbook.api.problems import problem_of
 from meterbook.books import Books
 from meterbook.console.customers import details_of
 from meterbook.console.invoices import document, line_of
-from meterbook.console.pages import ROWS, render
+from meterbook.console.pages import answer, finish_download, render
 from meterbook.console.payment_states import states_of, where_to_pay
+from meterbook.console.tables import ROWS, rows_for
 from meterbook.core.errors import NotFound
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
@@ -46,7 +47,7 @@ def _check(request: Any) -> None:
     request.state.frame = {
         "home": f"/portal/{asked['secret']}",
         "customer": details_of(books, link.customer),
-        "seller": books.seller_name(),
+        "seller": books.catalog().seller.name,
         "link": link,
     }
 
@@ -74,23 +75,25 @@ def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
 async def account(request: Call, before: Text = None) -> Response[str]:
     frame = request.state.frame
     found = await _worked_out(request, _account, frame["customer"].id, before)
-    return render("portal/account.html", **frame, **found)
+    return answer(request, "portal/account.html", **frame, **found)
 
 
 @get("/invoices/{number:str}", sync_to_thread=True)
 def invoice(request: Call, number: Name) -> Response[str]:
     books, frame = request.service.books, request.state.frame
     if (share := books.invoices.show(number, frame["customer"].id)).paid_by:
-        return render("portal/share.html", **frame, invoice=share, sheet=sheet_of(share, {}))
+        return answer(
+            request, "portal/share.html", **frame, invoice=share, sheet=sheet_of(share, {})
+        )
     found = document(books, number)
     pay_at = where_to_pay(found["related"], found.pop("payments"))
-    return render("portal/invoice.html", **frame, **found, pay_at=pay_at)
+    return answer(request, "portal/invoice.html", **frame, **found, pay_at=pay_at)
 
 
 @get("/invoices/{number:str}/lines/{line:int}")
 async def line(request: Call, number: Name, line: Id, after: AfterNumber = 0) -> Response[str]:
-    found = await _worked_out(request, line_of, number, line, after)
-    return render("portal/line.html", **request.state.frame, **found)
+    found = await _worked_out(request, line_of, number, line, after, rows_for(request))
+    return answer(request, "portal/line.html", **request.state.frame, **found)
 
 
 @get("/invoices/{number:str}/pdf")
@@ -115,5 +118,6 @@ def router() -> Router:
         "/portal/{secret:str}",
         route_handlers=[account, invoice, line, pdf, evidence],
         guards=[_require_link],
+        after_request=finish_download,
         exception_handlers={Exception: _apologize},
     )

@@ -10,8 +10,9 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Number
 from meterbook.books import Books
 from meterbook.console.forms import field, once
-from meterbook.console.pages import ROWS, go_to, under
+from meterbook.console.pages import go_to, under
 from meterbook.console.sessions import HOME, page
+from meterbook.console.tables import ROWS
 from meterbook.core.errors import NotFound
 from meterbook.monitoring import figures
 from meterbook.monitoring.lateness.strategies import STRATEGIES

@@ -10,8 +10,9 @@ from meterbook.api.paging import AfterNumber, Id, Number, Text
 from meterbook.audit.history import About
 from meterbook.books import Books
 from meterbook.console.forms import field, fields, number_field, once, submitted
-from meterbook.console.pages import ROWS, under
+from meterbook.console.pages import under
 from meterbook.console.sessions import HOME, page
+from meterbook.console.tables import ROWS
 from meterbook.core.errors import Refused
 from meterbook.operations.billing import (
     BackfillApproval,

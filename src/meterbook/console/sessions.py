@@ -16,7 +16,7 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import Text
 from meterbook.console.forms import field
 from meterbook.console.origins import is_plain_and_local
-from meterbook.console.pages import go_to, render, under
+from meterbook.console.pages import answer, go_to, render, under
 from meterbook.core.errors import Unauthorized
 
 HOME, SIGN_IN = "/console", "/console/sign-in"
@@ -55,7 +55,8 @@ def page(request: Call, name: str, status: int = 200, **values: object) -> Respo
     books = request.service.books
     csrf = f"{_token(request)}_{token_hex(8)}"  # its end tells this page's forms from another's
     frame = {"key": request.user, "csrf": csrf, "here": request.scope["path"]}
-    return render(name, status, **frame, sandbox=books.sandbox, now=books.present(), **values)
+    frame |= {"sandbox": books.sandbox, "now": books.present()}
+    return answer(request, name, status, **frame, **values)
 
 
 def sign_in_first(request: Any) -> Response[str]:

@@ -1,28 +1,21 @@
 """Puts the pages together."""
 
 from functools import cache
+from importlib import import_module
 from importlib.resources import files
+from pkgutil import iter_modules
 from typing import Any
 
 from litestar import Response, Router, get
 from litestar.types import ControllerRouterHandler
 
 from meterbook.api.problems import problem_of
-from meterbook.console import (
-    contracts,
-    customers,
-    events,
-    history,
-    invoices,
-    portal,
-    reports,
-    reviews,
-    sessions,
-)
-from meterbook.console.pages import go_to, render
+from meterbook.console import portal, sessions
+from meterbook.console.pages import finish_download, go_to, render
+from meterbook.console.remedies import on_a_form
 from meterbook.console.sessions import HOME
-from meterbook.core.errors import Fields
 
+_DOCUMENTS = "meterbook.invoicing.documents.rendering"
 _BRIEFLY = {"Cache-Control": "max-age=300"}
 
 
@@ -33,10 +26,9 @@ async def root() -> Response[str]:
 
 @cache
 def _style() -> str:
-    sheets = (("meterbook.invoicing.documents.rendering", "sheet.css"), (__package__, "pages.css"))
-    return "".join(
-        (files(package) / "templates" / name).read_text("utf-8") for package, name in sheets
-    )
+    folders = (files(name) / "templates" for name in (_DOCUMENTS, __package__))
+    sheets = (sheet for folder in folders for sheet in sorted(folder.iterdir(), key=str))
+    return "".join(sheet.read_text("utf-8") for sheet in sheets if sheet.name.endswith(".css"))
 
 
 @get("/static/style.css")
@@ -50,16 +42,13 @@ async def icon() -> Response[bytes]:
     return Response(drawing, media_type="image/svg+xml", headers=_BRIEFLY)
 
 
-def _on_a_form(fields: Fields) -> str:
-    return " and ".join(f"“{name.replace('_', ' ').capitalize()}”" for name in fields.values)
-
-
 def _explain(request: Any, error: Exception) -> Response[str]:
-    problem = problem_of(error, _on_a_form)
+    problem = problem_of(error, on_a_form)
     if problem.status == 401:
         return sessions.sign_in_first(request)
     if "user" in request.scope:
-        return sessions.page(request, "problem.html", problem.status, problem=problem)
+        told = {"problem": problem, "only_asked": request.method == "GET"}
+        return sessions.page(request, "problem.html", problem.status, **told)
     return render("sign_in.html", problem.status, problem=f"Sorry: {problem.detail}.", then=None)
 
 
@@ -67,12 +56,19 @@ def not_found(request: Any) -> Response[str]:
     return render("not_found.html", 404, is_staff=not request.scope["path"].startswith("/portal"))
 
 
+def _for_staff() -> list[ControllerRouterHandler]:
+    """The `ROUTES` of each file here, so that a new page is a new file."""
+    found = iter_modules(import_module(__package__).__path__)
+    modules = (import_module(f"{__package__}.{module.name}") for module in found)
+    return [route for module in modules for route in getattr(module, "ROUTES", ())]
+
+
 def routes() -> list[ControllerRouterHandler]:
-    parts = (reports, invoices, reviews, customers, contracts, events, history)
     inside = Router(
         HOME,
-        route_handlers=[sessions.sign_out, *(route for module in parts for route in module.ROUTES)],
+        route_handlers=[sessions.sign_out, *_for_staff()],
         guards=[sessions.require_session],
+        after_request=finish_download,
     )
     console = Router(
         "/",
