@@ -89,17 +89,18 @@ class RepriceRequest(Request):
 
 class ReviewDecision(Request):
     reason: Reason
-    ids: Annotated[list[int], about("The reviews.", "ID"), Meta(min_length=1, max_length=1_000)]
+    ids: Annotated[list[int], about("The reviews.", "ID"), Meta(min_length=1, max_length=50_000)]
+    group: Annotated[bool, about("Also every open review that has the same cause.")] = False
 
 
 class ReviewApproval(ReviewDecision):
     def run(self, books: "Books") -> "list[Review]":
-        return list(books.reviews.approve(*self.ids, reason=self.reason))
+        return list(books.reviews.approve(*self.ids, reason=self.reason, group=self.group))
 
 
 class ReviewWaiver(ReviewDecision):
     def run(self, books: "Books") -> "list[Review]":
-        return list(books.reviews.waive(*self.ids, reason=self.reason))
+        return list(books.reviews.waive(*self.ids, reason=self.reason, group=self.group))
 
 
 class BackfillDecision(Request):

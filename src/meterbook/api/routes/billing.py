@@ -36,6 +36,7 @@ from meterbook.invoicing.close.run import Closing
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.late_usage.backfills import Preview
 from meterbook.invoicing.late_usage.reprice import Repriced
+from meterbook.invoicing.late_usage.review_groups import ReviewGroup
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.spend import PeriodUse
 from meterbook.invoicing.unbilled.entries import Unbilled
@@ -153,6 +154,17 @@ def list_reviews(
     return by_number(request.books.reviews.list(all=all), after, limit, lambda review: review.id)
 
 
+@get("/reviews/groups", needs="read", summary="List the open reviews by their cause")
+async def list_review_groups(
+    request: Call, after: AfterNumber = 0, limit: Limit = PAGE
+) -> Page[ReviewGroup]:
+    return by_place((await request.heavy(_review_groups))[after:], after, limit)
+
+
+def _review_groups(books: Books) -> list[ReviewGroup]:
+    return list(books.reviews.groups())
+
+
 @get("/reviews/{review:int}", sync_to_thread=True, needs="read", summary="Show a review")
 def show_review(request: Call, review: Id) -> Review:
     return request.books.reviews.show(review)
@@ -210,6 +222,14 @@ def worth_of_backfill(books: Books, name: str) -> Preview:
 
 ROUTES = [
     *(usage, previews, close, list_invoices, show_invoice, render_invoice, evidence, unbilled),
-    *(show_reprice, reprice, list_reviews, show_review, approve_reviews, waive_reviews),
+    *(
+        show_reprice,
+        reprice,
+        list_reviews,
+        list_review_groups,
+        show_review,
+        approve_reviews,
+        waive_reviews,
+    ),
     *(list_backfills, show_backfill, approve_backfill, reject_backfill),
 ]

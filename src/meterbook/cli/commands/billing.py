@@ -254,6 +254,21 @@ def list_reviews(
     return Report(listed, pages.reviews(listed), kind=Review)
 
 
+@command(reviews, "groups")
+def review_groups(session: Session) -> Report:
+    """List the open reviews by their cause, such as one source's outage.
+
+    To decide a whole group, name any of its reviews and add --group.
+
+    Example: meterbook reviews approve 3 --group --reason "the queue was down"
+    """
+    from meterbook.cli.output import pages
+    from meterbook.invoicing.late_usage.review_groups import ReviewGroup
+
+    found = session.open().reviews.groups()
+    return Report(found, pages.review_groups(found), kind=ReviewGroup)
+
+
 @command(reviews, "show")
 def show_review(session: Session, review: Annotated[int, typer.Argument(metavar="ID")]) -> Report:
     """Show the lines that a review would post."""

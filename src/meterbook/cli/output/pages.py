@@ -16,6 +16,7 @@ from meterbook.invoicing.close.run import Closing
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Related
 from meterbook.invoicing.documents.rendering.layout import grouped, quantity_of, readable, volume_of
+from meterbook.invoicing.late_usage.review_groups import ReviewGroup
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.unbilled.entries import Unbilled
 from meterbook.monitoring.status import Status
@@ -237,6 +238,19 @@ def intake_notes(result: Ingested) -> Iterator[str]:
     if result.still_voided:
         voided = counted(result.still_voided, "duplicate")
         yield f"  {voided} of voided events, which stay void; `ingest --correct` brings them back."
+
+
+def review_groups(groups: Sequence[ReviewGroup]) -> Iterator[str]:
+    rows = (
+        (
+            *(group.cause, group.first_arrived, group.last_arrived, group.customers),
+            ", ".join(f"{shown(amount)} {code}" for code, amount in group.amounts.items()),
+            some([*map(str, group.ids)]),
+        )
+        for group in groups
+    )
+    headers = ["cause", "first arrived", "last arrived", ">customers", ">due", "reviews"]
+    return table(headers, rows, "Nothing is held.")
 
 
 def unbilled(entries: Sequence[Unbilled]) -> Iterator[str]:

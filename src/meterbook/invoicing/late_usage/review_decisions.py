@@ -1,14 +1,16 @@
 """What a person does with reviews: approve them, or waive them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from meterbook.accounts import account_store
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, minus, plain
+from meterbook.core.display import counted
 from meterbook.core.errors import Refused
-from meterbook.events import imports
+from meterbook.events import imports, shown
+from meterbook.events.corrections import current_view
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
 from meterbook.invoicing import closed_periods
@@ -16,6 +18,7 @@ from meterbook.invoicing.close.charge_bound import signature_of
 from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.late_usage import reviews
 from meterbook.invoicing.late_usage.rerating import Rerating, rerate
+from meterbook.invoicing.late_usage.review_groups import ReviewGroup, groups
 from meterbook.invoicing.late_usage.reviews import Review, State
 from meterbook.invoicing.seats import with_seats
 from meterbook.invoicing.snapshot import Snapshot, VersionConflict, retry_on_conflict
@@ -29,6 +32,7 @@ from meterbook.storage import schema
 
 # Each review of late usage, and its period, as a decision leaves them.
 _Decided = Sequence[tuple[Review, ClosedPeriod]]
+_GROUPS = "review groups"
 _Outcome = Callable[[View, Sequence[Review], Sequence[Rerating]], _Decided]
 
 
@@ -44,13 +48,39 @@ class Reviews:
         with self._log.database.read() as tx:
             return reviews.find(tx, review_id)
 
-    def approve(self, *ids: int, reason: str) -> Sequence[Review]:
-        """Let the amounts be posted by the next close."""
-        return self._decide(ids, "approved", names.reason(reason), _approved)
+    def groups(self) -> Sequence[ReviewGroup]:
+        """The open reviews by cause. Deciding a group is refused if it has grown since."""
+        found = groups(current_view(self._log))
+        if found:
+            shown.remember(self._log, _GROUPS, [group.ids for group in found])
+        return found
 
-    def waive(self, *ids: int, reason: str) -> Sequence[Review]:
+    def approve(self, *ids: int, reason: str, group: bool = False) -> Sequence[Review]:
+        """Let the amounts be posted by the next close. With `group`, all that have their cause."""
+        return self._decide(
+            self._with_groups(ids) if group else ids, "approved", names.reason(reason), _approved
+        )
+
+    def waive(self, *ids: int, reason: str, group: bool = False) -> Sequence[Review]:
         """Give up the late events: they will never be billed in these periods."""
-        return self._decide(ids, "waived", names.reason(reason), _waived)
+        return self._decide(
+            self._with_groups(ids) if group else ids, "waived", names.reason(reason), _waived
+        )
+
+    def _with_groups(self, ids: Sequence[int]) -> Sequence[int]:
+        def around(every: Iterable[Sequence[int]]) -> set[int]:
+            return {*ids}.union(*(members for members in every if not {*ids}.isdisjoint(members)))
+
+        now = around(group.ids for group in groups(current_view(self._log)))
+        with self._log.database.read() as tx:
+            seen = shown.last(tx, _GROUPS, self._log.actor, list[list[int]]) or []
+        was_listed = any(not {*ids}.isdisjoint(members) for members in seen)
+        if was_listed and (new := now - around(seen)):
+            raise Refused(
+                f"the group has gained {counted(len(new), 'review')} since it was shown; look at"
+                " it again with `meterbook reviews groups`"
+            )
+        return sorted(now)
 
     def _decide(
         self, ids: Sequence[int], state: State, reason: str, outcome: _Outcome
@@ -58,13 +88,13 @@ class Reviews:
         log = self._log
 
         def attempt() -> Sequence[Review]:
-            shown = [self.show(review_id) for review_id in dict.fromkeys(ids)]
-            snapshot = Snapshot.take(log, customers := {review.customer for review in shown})
-            for held in shown:
+            chosen = [self.show(review_id) for review_id in dict.fromkeys(ids)]
+            snapshot = Snapshot.take(log, customers := {review.customer for review in chosen})
+            for held in chosen:
                 _check_open(held, state)
                 if held.kind == "large_charge":
                     _check_unchanged(held, _signature_of_charge(snapshot, held))
-            late = [review for review in shown if review.kind == "late_usage"]
+            late = [review for review in chosen if review.kind == "late_usage"]
             with log.database.read() as tx:
                 periods = [closed_periods.find(tx, review.key) for review in late]
             rerated = rerate(snapshot.view, periods)
@@ -72,10 +102,10 @@ class Reviews:
                 _check_unchanged(review, rerating.signature)
             outcomes = outcome(snapshot.view, late, rerated)
             revised = {review.id: review for review, _ in outcomes}
-            decided = [replace(revised.get(review.id, review), state=state) for review in shown]
+            decided = [replace(revised.get(review.id, review), state=state) for review in chosen]
             with log.database.write() as tx:
                 snapshot.check(tx, customers)
-                if any(reviews.find(tx, review.id or 0) != review for review in shown):
+                if any(reviews.find(tx, review.id or 0) != review for review in chosen):
                     raise VersionConflict
                 for held in decided:
                     kind = "review.approve" if state == "approved" else "review.waive"
@@ -127,25 +157,25 @@ def _check_unchanged(review: Review, signature: str | None) -> None:
         )
 
 
-def _approved(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
+def _approved(view: View, chosen: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
     return [
         (
             review,
             replace(rerating.period, approved=rerating.due, unreviewed=ZERO, settled_cut=view.cut),
         )
-        for review, rerating in zip(shown, rerated, strict=True)
+        for review, rerating in zip(chosen, rerated, strict=True)
     ]
 
 
-def _waived(view: View, shown: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
+def _waived(view: View, chosen: Sequence[Review], rerated: Sequence[Rerating]) -> _Decided:
     """Each review is left with what was given up, which may be less than all that was due."""
     changed, decided = [], []
-    for review, rerating in zip(shown, rerated, strict=True):
+    for review, rerating in zip(chosen, rerated, strict=True):
         if rerating.due < 0:
             raise Refused(f"review {review.id} is a credit to the customer, which cannot be waived")
         waivers = (*rerating.period.waivers, *_waivers(view, rerating.period))
         changed.append(replace(rerating.period, waivers=waivers, unreviewed=ZERO))
-    for review, rerating, without in zip(shown, rerated, rerate(view, changed), strict=True):
+    for review, rerating, without in zip(chosen, rerated, rerate(view, changed), strict=True):
         if without.due >= review.amount:
             raise Refused(
                 f"waiving review {review.id} would not lower what is due: it comes from voids,"
