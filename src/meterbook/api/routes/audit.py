@@ -54,9 +54,13 @@ async def verify(request: Call, number: Name) -> Verification:
 
 @get("/lateness", needs="read", summary="Report on lateness")
 async def lateness(
-    request: Call, customer: OneCustomer = None, start: From = None, end: To = None
+    request: Call,
+    customer: OneCustomer = None,
+    start: From = None,
+    end: To = None,
+    source: Text = None,
 ) -> Lateness:
-    return await request.heavy(Books.lateness, customer, start=start, end=end)
+    return await request.heavy(Books.lateness, customer, start=start, end=end, source=source)
 
 
 @get("/reconciliations", sync_to_thread=True, needs="read", summary="List reconciliations")

@@ -26,17 +26,18 @@ def lateness(
     customer: OneCustomer = None,
     start: From = None,
     end: To = None,
+    source: Annotated[str | None, typer.Option(metavar="NAME", help="Only this source.")] = None,
 ) -> Report:
     """Show how late events arrive, what that has cost, and the grace that would suit."""
     from meterbook.cli.output import monitor_pages
     from meterbook.monitoring.lateness.report import lateness_of_files
 
-    if files and (customer or start or end):
-        raise Refused("--customer, --from and --to are for the books, not for files")
+    if files and (customer or start or end or source):
+        raise Refused("--customer, --source, --from and --to are for the books, not for files")
     if files:
         result = lateness_of_files(files, options, session.clock)
     else:
-        result = session.open().lateness(customer, start=start, end=end)
+        result = session.open().lateness(customer, start=start, end=end, source=source)
     return Report(result, monitor_pages.lateness(result), monitor_pages.spread_rows(result))
 
 

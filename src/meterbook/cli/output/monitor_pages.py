@@ -40,7 +40,7 @@ def lateness(report: Lateness) -> Iterator[str]:
                 p.first_invoiced,
                 p.adjustments,
                 p.adjusted,
-                p.too_old,
+                *(p.pending, p.held, p.waived, p.too_old),
                 p.captured_percent,
                 ", ".join(f"{k} {shown(n)}" for k, n in p.too_old_quantities.items()),
             )
@@ -53,7 +53,7 @@ def lateness(report: Lateness) -> Iterator[str]:
                 ">first invoiced",
                 ">adjustments",
                 ">worth",
-                ">too old",
+                *(">pending", ">held", ">waived", ">too old"),
                 ">% captured",
                 "what was too old",
             ],

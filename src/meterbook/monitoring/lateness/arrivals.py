@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
+from sqlalchemy import select
 
 from meterbook.core.instants import MICROSECOND, from_micros, to_micros
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession, duckdb_session, load, table_of
@@ -14,6 +15,7 @@ from meterbook.events.store.chain import Log
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
 from meterbook.invoicing.snapshot import Snapshot
+from meterbook.storage.schema import revisions
 
 _RECENT, _CELLS = timedelta(days=125), 90
 MOST_EXACT, _SAMPLED = 20_000_000, 2_000_000  # archived events
@@ -27,6 +29,7 @@ ARRIVALS = pa.schema(
         "ingested_at": pa.int64(),
     }
 )
+_COLUMNS = [*ARRIVALS.names, "corrects", "import_id"]
 _VOLUMES = pa.schema({"source": pa.string(), "ingested_at": pa.int64(), "events": pa.int64()})
 
 
@@ -37,30 +40,46 @@ def sampling(view: View, scope: Scope) -> int:
     return 1 if scope.times or events <= MOST_EXACT else events // _SAMPLED
 
 
-def in_log(view: View, scope: Scope) -> Iterator[pa.Table]:
-    """Each event's first arrival. A correction says nothing of how late usage comes."""
-    columns = [*ARRIVALS.names, "corrects"]
+def in_log(view: View, scope: Scope, voided_too: bool = False) -> Iterator[pa.Table]:
+    """Each event's first arrival. Corrections and mistakes do not show how late usage comes."""
+    voided = _Voided() if voided_too else _Voided.at(view)
     if (one_in := sampling(view, scope)) == 1:
-        yield from _firsts(view.versions(scope, columns))
+        yield from voided.firsts(view.versions(scope, _COLUMNS))
         return
-    for events in _firsts(view.in_books(scope, columns)):
+    for events in voided.firsts(view.in_books(scope, _COLUMNS)):
         yield events.filter(
             pc.equal(pc.multiply(pc.divide(events["seq"], one_in), one_in), events["seq"])
         )
-    for batch in view.archived(scope):
+    for batch in (its for its in view.archived(scope) if not voided.imports >= {*its.import_ids}):
         with view.database.read() as tx:
             found = list(samples.thinned(tx, batch, one_in))
         yield from (sample.select(ARRIVALS.names) for sample in found)
 
 
-def _firsts(versions: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    for events in versions:
-        yield events.filter(pc.is_null(events["corrects"])).select(ARRIVALS.names)
+class _Voided(Struct, frozen=True):
+    imports: frozenset[int] = frozenset()
+    origins: frozenset[int] = frozenset()
+
+    @classmethod
+    def at(cls, view: View) -> "_Voided":
+        voids = select(revisions.c.origin).where(
+            revisions.c.import_id.is_(None), revisions.c.seq <= view.cut
+        )
+        with view.database.read() as tx:
+            origins = frozenset(tx.scalars(voids))
+        return cls(frozenset(view.withdrawn.imports.to_pylist()), origins)
+
+    def firsts(self, versions: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        test = pc.field("corrects").is_null()
+        for column, values in (("import_id", self.imports), ("seq", self.origins)):
+            if values:
+                test &= ~pc.field(column).isin(pa.array(values, pa.int64()))
+        return (events.filter(test).select(ARRIVALS.names) for events in versions)
 
 
 def load_recent(session: DuckDBSession, view: View, scope: Scope, within: str) -> None:
     """Makes `watched`, of live arrivals, and `volumes`. Archived events are only sampled."""
-    load_arrivals(session, _firsts(view.in_books(scope, [*ARRIVALS.names, "corrects"])))
+    load_arrivals(session, _Voided.at(view).firsts(view.in_books(scope, _COLUMNS)))
     session.execute(f"CREATE TEMP VIEW watched AS FROM arrivals WHERE path = 'live' AND {within}")
     batches = view.archived(scope)
     counts = [(name, to_micros(its.at), n) for its in batches for name, n in its.sources.items()]

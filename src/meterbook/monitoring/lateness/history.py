@@ -19,7 +19,8 @@ class History:
     def __init__(self, snapshot: Snapshot) -> None:
         believed = f"occurred_at <= ingested_at + {sources.SKEW // MICROSECOND}"
         with duckdb_session() as session:
-            load_arrivals(session, in_log(snapshot.view, Scope()))
+            # An event that was voided later had moved the watermark all the same.
+            load_arrivals(session, in_log(snapshot.view, Scope(), voided_too=True))
             minutes = session.execute(f"""
                 SELECT max(ingested_at), source, max(seq), max(occurred_at) FILTER ({believed})
                 FROM arrivals WHERE NOT backfill GROUP BY source, ingested_at // {MINUTE}

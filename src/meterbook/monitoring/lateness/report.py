@@ -1,21 +1,18 @@
 """The lateness report: how late usage comes, what that has cost, and the grace that would suit."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from datetime import timedelta
 from decimal import Decimal
-from fractions import Fraction
 from math import ceil
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from meterbook.accounts.terms import slices_of
 from meterbook.catalog.model import Plan, Policy
-from meterbook.core.decimals import ZERO, minus, round_half_up, total
+from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Refused
 from meterbook.core.instants import (
     MICROSECOND,
@@ -35,12 +32,9 @@ from meterbook.ingest.files.input_files import FilePath
 from meterbook.ingest.files.reading import Reader
 from meterbook.ingest.files.spool import ImportSpool
 from meterbook.ingest.options import FileOptions, Wanted, no_progress
-from meterbook.invoicing import closed_periods
-from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.snapshot import Snapshot
-from meterbook.invoicing.unbilled.entries import Unbilled
-from meterbook.invoicing.unbilled.report import of_closed_periods
 from meterbook.monitoring.lateness.arrivals import ARRIVALS, in_log, load_arrivals, sampling
+from meterbook.monitoring.lateness.costs import PeriodCost, costs
 from meterbook.monitoring.lateness.spread import Bin, Spread, histogram, in_words, seconds, spreads
 
 _MARGIN = 2  # times p99
@@ -48,21 +42,6 @@ _NEEDLESS = 4  # times the recommendation
 _WINDOWS = [parse_duration(text) for text in ("5m", "15m", "30m", "1h", "2h", "3h", "6h", "12h")]
 _TOO_LONG_TO_WAIT = timedelta(days=3)
 _LIVE = "path = 'live'"
-
-
-class PeriodCost(Struct, frozen=True, kw_only=True):
-    """What lateness did to the closed periods of one name, over all customers."""
-
-    period: str
-    currency: str
-    first_invoiced: Decimal
-    adjustments: int
-    adjusted: Decimal
-    too_old_events: int
-    too_old: Decimal
-    too_old_quantities: dict[str, Decimal]
-    final: Decimal  # billed, pending, held, too old and waived
-    captured_percent: Decimal | None  # of that, by the first invoice
 
 
 class Lateness(Spread, frozen=True, kw_only=True):
@@ -80,24 +59,32 @@ class Lateness(Spread, frozen=True, kw_only=True):
     warnings: Sequence[str]
     periods: Sequence[PeriodCost]
     one_in: int = 1  # above 1, the counts and the lateness are of a sample of a large stream
+    months: Sequence[PeriodCost] = ()  # `periods`, by the month in which each begins
 
 
-def lateness(log: Log, customer: str | None, start: When | None, end: When | None) -> Lateness:
+def lateness(
+    log: Log, customer: str | None, start: When | None, end: When | None, source: str | None = None
+) -> Lateness:
+    """The costs are those of all sources, since a period's amount has no part for each."""
     snapshot = Snapshot.take(log, None if customer is None else [customer])
     times = [
         to_micros(instant_of(time)) if time else edge
         for time, edge in zip((start, end), ALWAYS, strict=True)
     ]
-    scope = Scope({customer: (times[0], times[1])} if customer else None)
+    scope = Scope(
+        {customer: (times[0], times[1])} if customer else None, during=(times[0], times[1])
+    )
     within = (pc.field("occurred_at") >= times[0]) & (pc.field("occurred_at") < times[1])
     if customer:
         check_known(log, customer)
-    costs = _costs(snapshot, range(*times), customer)
+    if source:
+        within &= pc.field("source") == source
+    periods, months = costs(snapshot, range(*times), customer)
     report = _report(
         (events.filter(within) for events in in_log(snapshot.view, scope)),
         _plans_in_use(snapshot, customer),
-        costs,
     )
+    report = replace(report, periods=periods, months=months)
     if (one_in := sampling(snapshot.view, scope)) == 1:
         return report
     sampled = (
@@ -147,12 +134,10 @@ def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Cl
                 yield pa.table(columns, schema=ARRIVALS)
 
     with closing(ImportSpool()) as spool:
-        return _report(claimed(spool), [], [])
+        return _report(claimed(spool), [])
 
 
-def _report(
-    arrivals: Iterable[pa.Table], plans: Sequence[Plan], costs: Sequence[PeriodCost]
-) -> Lateness:
+def _report(arrivals: Iterable[pa.Table], plans: Sequence[Plan]) -> Lateness:
     with duckdb_session() as session:
         load_arrivals(session, arrivals)
         (overall,) = spreads(session, "path", _LIVE) or [Spread(name="live")]
@@ -180,7 +165,7 @@ def _report(
         recommended_grace=format_duration(advised) if advised else None,
         age_bound_seconds=seconds(bound // MICROSECOND),
         warnings=list(_warnings(overall, grace, bound, advised)) if advised and plans else [],
-        periods=costs,
+        periods=(),
     )
 
 
@@ -204,51 +189,3 @@ def _warnings(
         yield "Covering p99 would hold invoices for days: better to leave the tail to adjustments."
     if (overall.max_seconds or ZERO) > seconds(bound // MICROSECOND):
         yield f"An event came {in_words(overall.max_seconds)} late, which is past the age bound."
-
-
-def _costs(snapshot: Snapshot, within: range, customer: str | None) -> list[PeriodCost]:
-    groups: dict[tuple[str, str], list[ClosedPeriod]] = defaultdict(list)
-    with snapshot.view.database.read() as tx:
-        for period in closed_periods.each(tx):
-            if to_micros(period.terms.period.start) in within and customer in (
-                None,
-                period.terms.customer,
-            ):
-                groups[period.terms.label, period.terms.currency.code].append(period)
-    unbilled: dict[tuple[str | None, str | None], list[Unbilled]] = defaultdict(list)
-    for entry in of_closed_periods(snapshot):
-        if (
-            entry.period_start
-            and to_micros(entry.period_start) in within
-            and customer in (None, entry.customer)
-        ):
-            unbilled[entry.period, entry.currency].append(entry)
-    ordered = sorted(groups, key=lambda key: (groups[key][0].terms.period.start, key))
-    return [_cost(groups[key], unbilled[key]) for key in ordered]
-
-
-def _cost(periods: Sequence[ClosedPeriod], unbilled: Sequence[Unbilled]) -> PeriodCost:
-    terms, too_old = periods[0].terms, [entry for entry in unbilled if entry.reason == "too_old"]
-    add = terms.currency.total
-    first, billed = (
-        add(period.first_amount for period in periods),
-        add(period.billed_amount for period in periods),
-    )
-    final = add([billed, *(entry.amount or ZERO for entry in unbilled)])
-    meters = dict.fromkeys(name for entry in too_old for name in entry.quantities)
-    return PeriodCost(
-        period=terms.label,
-        currency=terms.currency.code,
-        first_invoiced=first,
-        adjustments=sum(period.adjustments for period in periods),
-        adjusted=minus(billed, first),
-        too_old_events=sum(entry.events for entry in too_old),
-        too_old=add(entry.amount or ZERO for entry in too_old),
-        too_old_quantities={
-            name: total(entry.quantities.get(name, ZERO) for entry in too_old) for name in meters
-        },
-        final=final,
-        captured_percent=round_half_up(100 * Fraction(first) / Fraction(final), 2)
-        if final
-        else None,
-    )
