@@ -8,21 +8,23 @@ from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
 from threading import Event
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 from meterbook.access import passes
 from meterbook.access.keys import Key, Keys
 from meterbook.access.passes import Pass, Purpose
 from meterbook.access.portal import PortalLinks
-from meterbook.accounts import catalog_file, export
+from meterbook.accounts import account_store, catalog_file, export
 from meterbook.accounts.editing import edits
 from meterbook.accounts.editing.commitments import Commitments
 from meterbook.accounts.editing.customers import Customers
 from meterbook.accounts.editing.edits import Edited, Manner
 from meterbook.accounts.editing.subscriptions import Subscriptions
-from meterbook.audit import history
+from meterbook.audit import event_search, history, unbilled_events
 from meterbook.audit import reconcile as reconciling
 from meterbook.audit.against import Comparison, compare
+from meterbook.audit.event_pages import EventPage, of_backfill
+from meterbook.audit.event_search import Found
 from meterbook.audit.evidence import Bundle, write_bundle
 from meterbook.audit.explain import Explanation, explain
 from meterbook.audit.held import Held, held
@@ -30,17 +32,18 @@ from meterbook.audit.history import About
 from meterbook.audit.reconcile import Reconciliation
 from meterbook.audit.replay import Verification
 from meterbook.audit.trace import Trace, trace
+from meterbook.audit.unbilled_events import Entry
 from meterbook.audit.verify import verify
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec, names
 from meterbook.core.errors import Refused
-from meterbook.core.instants import Clock, When, from_micros, system_clock
+from meterbook.core.instants import Clock, When, system_clock
 from meterbook.credits.balances import Balance, balances
 from meterbook.credits.importing import ImportedGrants, Origin, import_grants
 from meterbook.credits.prepaid import Prepaid
 from meterbook.erasure.steps import Erased, erase
-from meterbook.events import imports, reservations, set_aside, staging
+from meterbook.events import imports, reservations, set_aside
 from meterbook.events.cancelling import cancel
 from meterbook.events.corrections import Events, current_view
 from meterbook.events.deduplication import archived_keys
@@ -87,7 +90,7 @@ from meterbook.metering import rollups
 from meterbook.monitoring import leases
 from meterbook.monitoring.alerts import firing
 from meterbook.monitoring.alerts.firing import Alert
-from meterbook.monitoring.figures import Figure, ScheduledReport
+from meterbook.monitoring.figures import Figure, ScheduledReport, hasten_after_close
 from meterbook.monitoring.lateness.arrivals import Arrival, recent_arrivals
 from meterbook.monitoring.lateness.report import Lateness, lateness
 from meterbook.monitoring.lateness.strategies import Outcome, simulate_grace
@@ -261,9 +264,11 @@ class Books:
         named = [customers] if isinstance(customers, str) else customers
         for name in named or ():
             check_known(self.log, name)
-        return close(
-            self.log, CloseOptions(through, force, reason, dry_run, named, as_previewed=True)
-        )
+        options = CloseOptions(through, force, reason, dry_run, named, as_previewed=True)
+        closing = close(self.log, options)
+        if closing.issued and not dry_run:
+            hasten_after_close(self.log)
+        return closing
 
     def preview(self, *customers: str) -> Closing:
         """What every period that has begun would come to now; for everyone if none is named."""
@@ -414,9 +419,14 @@ class Books:
             return sorted(lock.month for lock in load_locks(tx).values())
 
     def lateness(
-        self, customer: str | None = None, *, start: When | None = None, end: When | None = None
+        self,
+        customer: str | None = None,
+        *,
+        start: When | None = None,
+        end: When | None = None,
+        source: str | None = None,
     ) -> Lateness:
-        return lateness(self.log, customer, start, end)
+        return lateness(self.log, customer, start, end, source)
 
     def alerts(self, *, all: bool = False) -> Sequence[Alert]:
         """Fire and resolve alerts, then give the open ones, or all that there have been."""
@@ -512,9 +522,26 @@ class Books:
         """The newest first. `before` is a seq."""
         return history.search(self.log.database, about, before, limit)
 
-    def held(self, review: int, *, skip: int, limit: int) -> Held:
+    def held(self, review: int, page: range) -> Held:
         """A review, with a page of the events behind it."""
-        return held(self.log, review, skip, limit)
+        return held(self.log, review, page)
+
+    def find_event(self, event_id: str, customer: str | None, page: range, most: int) -> Found:
+        return event_search.search(self.log, event_id, customer, page, most)
+
+    def unbilled_events(self, entry: Entry, page: range) -> EventPage:
+        return unbilled_events.events_of(self.log, entry, page)
+
+    def backfill_events(self, backfill: str, page: range) -> EventPage:
+        return of_backfill(self.log, backfill, page)
+
+    def zones(self, customers: Collection[str]) -> Mapping[str, str]:
+        """The time zone of each."""
+        with self.log.database.read() as tx:
+            known = account_store.load_accounts(tx, customers)
+        return {
+            name: known[name].customer.timezone if name in known else "UTC" for name in customers
+        }
 
     def recent_arrivals(self, customer: str) -> Sequence[Arrival]:
         return recent_arrivals(self.log, customer)
@@ -534,20 +561,6 @@ class Books:
     def unfinished_imports(self) -> Sequence[Import]:
         with self.log.database.read() as tx:
             return imports.cut_short(tx)
-
-    def staged_events(self, backfill: str, limit: int) -> Sequence[Mapping[str, Any]]:
-        """The first events of a backfill."""
-        with self.log.database.read() as tx:
-            first = staging.first_events(tx, backfill, limit)
-        columns = ["customer", "type", "id", "occurred_at", "data"]
-        return [
-            event
-            | {
-                "occurred_at": from_micros(event["occurred_at"]),
-                "data": codec.decode_exact(event["data"]),
-            }
-            for event in (first.select(columns).to_pylist() if first else ())
-        ]
 
     def catalog(self) -> Catalog:
         with self.log.database.read() as tx:

@@ -13,7 +13,7 @@ import browsing
 import demo_books
 from meterbook.access.passes import sign_in_link
 from meterbook.api import app
-from meterbook.console import customers, events, invoices, portal, reports, reviews
+from meterbook.console import customers, events, invoices, lateness, portal, reports, reviews
 from meterbook.console import site as pages
 from meterbook.events.store.view import View
 from meterbook.monitoring import figures
@@ -293,12 +293,12 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
 
         monkeypatch.setattr(View, "versions", watched)
         assert reports._overview(shop)["spend"].value[0].customers == 5
-        assert reports._lateness(shop)["report"].value.events > 900
+        assert lateness._lateness(shop, lateness.Filter(), range(50))["report"].value.events > 900
         assert reports._revenue(shop).kept
-        assert events._lists(shop, None, 0)["unbilled"].value
+        assert events._lists(shop, range(10), None, "")["unbilled"].value
         assert scopes == []
-        reviews._listed(shop, 0)
-        shop.held(1, skip=0, limit=50)
+        reviews._listed(shop, range(50), None)
+        shop.held(1, range(50))
         customers._everything(shop, "acme")
         portal._account(shop, "acme", None)
         invoices.line_of(shop, "INV-000004", 9, 0)

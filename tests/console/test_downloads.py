@@ -32,7 +32,7 @@ def test_a_download_has_every_row_that_the_search_found(any_site, staff):
     assert len(downloaded(staff, "invoices")) == 1 + 1
     staff.get_by_role("link", name="INV-000001").click()
     assert downloaded(staff, "lines")[1] == [
-        *("INV-000001", "March 2026", "usage", "Units", "units", "7", "1", "1", "0", ""),
+        *("INV-000001", "March 2026", "usage", "Units", "units", "7", "1", "1", "", ""),
         *("7.00", "USD"),
     ]
 

@@ -1,69 +1,90 @@
-"""What a person needs to see before deciding on a held adjustment."""
+"""What a person needs to see to decide on a review; and afterwards, what they decided on."""
 
 from collections.abc import Sequence
 
-import pyarrow as pa
-import pyarrow.compute as pc
 from msgspec import Struct
+from sqlalchemy import Connection, select
 
-from meterbook.events.corrections import StoredEvent, current_view, find
+from meterbook.audit import history
+from meterbook.audit.event_pages import EventPage, page_of, seqs_changed
 from meterbook.events.store.chain import Log
-from meterbook.events.store.scope import Scope
 from meterbook.events.store.view import View
-from meterbook.invoicing import closed_periods
-from meterbook.invoicing.late_usage import rerating
-from meterbook.invoicing.late_usage.review_decisions import Reviews
+from meterbook.invoicing.closed_periods import ClosedPeriod
+from meterbook.invoicing.documents.invoices import Document
+from meterbook.invoicing.late_usage import rerating, reviews
 from meterbook.invoicing.late_usage.reviews import Review
+from meterbook.invoicing.payer_periods import periods_at
+from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.queries import UsageQuery
-from meterbook.metering.readings import billable_events
 from meterbook.rating.lines import Line
+from meterbook.storage.schema import documents
 
 
 class Held(Struct, frozen=True):
     review: Review
-    # Each line of the period: as it has been billed, and as it now rates.
+    # Each line of the period: as it had been billed, and as it rated with the changes.
     lines: Sequence[tuple[Line | None, Line | None]] = ()
-    changed: int = 0  # events that have come or gone since it was last billed
-    events: Sequence[StoredEvent] = ()  # a page of them; those that have gone are not standing
-    outdated: bool = False  # its events have changed since the review was opened
+    # The events that had come or gone since it was last billed. Those that had gone do not stand.
+    changed: EventPage | None = None
+    outdated: bool = False  # it is open, and its events have changed since it was opened
 
 
-def held(log: Log, review_id: int, skip: int, limit: int) -> Held:
-    review = Reviews(log).show(review_id)
-    if review.kind != "late_usage" or review.state != "open":
-        return Held(review)
+def held(log: Log, review_id: int, page: range) -> Held:
     with log.database.read() as tx:
-        period = closed_periods.find(tx, review.key)
-    view = current_view(log)
-    (now,) = rerating.rerate(view, [period])
-    query = UsageQuery.of(period.terms, now.bounds)
-    before, after = (
-        _seqs(view_at_cut, query) for view_at_cut in (View(log.database, period.posted_cut), view)
-    )
-    changed = pa.concat_arrays(
-        [
-            mine.filter(pc.invert(pc.is_in(mine, other)))
-            for mine, other in ((before, after), (after, before))
-        ]
-    )
-    page = changed.sort()[skip : skip + limit].to_pylist()
-    events = []
-    if page:
-        scope = Scope(
-            dict.fromkeys(period.terms.customers, (0, query.edges[-1])),
-            after=page[0] - 1,
-            through=page[-1],
+        review = reviews.find(tx, review_id)
+        decision = history.of_review(tx, review_id)
+    if review.kind == "discrepancy" or not (review.state == "open" or decision):
+        return Held(review)
+    snapshot, is_late = Snapshot.take(log, [review.customer]), review.kind == "late_usage"
+    found = [
+        period
+        for period in periods_at(snapshot, snapshot.accounts(), review.period_start, lambda _: True)
+        if (
+            period.closed and period.closed.key == review.key
+            if is_late
+            else review.is_charge_of(period.terms)
         )
-        events = find(view, scope, pc.field("seq").isin(page))
-    old, new = (
-        {line.identity: line for line in side} for side in (period.billed, now.rating.lines)
+    ]
+    if not found or found[0].is_sealed:
+        return Held(review)
+    terms, closed, cut = (
+        found[0].terms,
+        found[0].closed,
+        decision.seq if decision else snapshot.view.cut,
     )
-    lines = [(old.get(key), new.get(key)) for key in {**new, **old}]
-    return Held(review, lines, len(changed), events, now.signature != review.signature)
+    if not (is_late and closed):
+        view = View(log.database, cut)
+        seqs = seqs_changed(View(log.database, 0), view, UsageQuery.of(terms))
+        return Held(review, changed=page_of(view, terms.customers, seqs, page))
+    billed, posted_cut = closed.billed, closed.posted_cut
+    if decision:
+        if review.state == "waived":  # its waiver is dated by the cut that was looked at
+            made = (waiver.made_at or waiver.through for waiver in closed.waivers)
+            cut = max((seq for seq in made if seq < cut), default=cut)
+        with log.database.read() as tx:
+            billed, posted_cut = _last_billed(tx, closed, decision.seq)
+        closed = closed.as_at(cut)
+    (now,) = rerating.rerate(view := View(log.database, cut), [closed])
+    query = UsageQuery.of(closed.terms, now.bounds)
+    seqs = seqs_changed(View(log.database, posted_cut), view, query)
+    old, new = ({line.identity: line for line in side} for side in (billed, now.rating.lines))
+    return Held(
+        review,
+        [(old.get(key), new.get(key)) for key in {**new, **old}],
+        page_of(view, closed.terms.customers, seqs, page),
+        not decision and now.signature != review.signature,
+    )
 
 
-def _seqs(view: View, query: UsageQuery) -> pa.Array:
-    parts = billable_events(view, query) if query.meters else ()
-    return pa.chunked_array(
-        [chunk for part in parts for chunk in part["seq"].chunks], pa.int64()
-    ).combine_chunks()
+def _last_billed(tx: Connection, period: ClosedPeriod, before: int) -> tuple[tuple[Line, ...], int]:
+    """The period's lines on the last document to bill it before a seq, and that document's cut."""
+    theirs = select(documents).where(
+        documents.c.customer == period.terms.customer, documents.c.cut < before
+    )
+    return next(
+        (rated.rated, section.inputs.cut)
+        for row in tx.execute(theirs.order_by(documents.c.cut.desc(), documents.c.id.desc())).all()
+        for section in Document.of(row).sections
+        for rated in section.inputs.rated_periods
+        if (section.subscription_id, rated.terms.period.start) == period.key
+    )

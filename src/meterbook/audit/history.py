@@ -45,7 +45,25 @@ def search(database: Database, about: About, before: int | None, limit: int) -> 
         newest = query.order_by(decisions.c.seq.desc()).execution_options(yield_per=200)
         with tx.execute(newest) as rows:
             found = islice((row for row in rows if is_about(row) and has_words(row)), limit)
-            return [Decision(r.seq, r.kind, r.actor, r.at, r.reason, r.summary, {}) for r in found]
+            return [*map(_decision, found)]
+
+
+def one(tx: Connection, *conditions: ColumnElement[bool]) -> Decision | None:
+    row = tx.execute(select(decisions).where(*conditions).limit(1)).first()
+    return _decision(row) if row else None
+
+
+def of_correction(tx: Connection, import_id: int) -> Decision | None:
+    detail = codec.encode({"import_id": import_id})
+    return one(tx, decisions.c.kind == "import.correct", decisions.c.detail == detail)
+
+
+def of_review(tx: Connection, review: int) -> Decision | None:
+    return one(tx, _tests(tx, About(review=review))[0])
+
+
+def _decision(row: Any) -> Decision:
+    return Decision(row.seq, row.kind, row.actor, row.at, row.reason, row.summary, {})
 
 
 def _tests(tx: Connection, about: About) -> _Tests:

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from markupsafe import Markup
 
-from meterbook.console.tables import is_download
+from meterbook.console.tables import Money, is_download
 from meterbook.core import codec, display
 from meterbook.core.instants import MICROSECOND
 from meterbook.monitoring.lateness.spread import in_words, seconds
@@ -62,6 +62,13 @@ def amounts(by_name: Mapping[str, Any]) -> str:
     return ", ".join(f"{display.shown(amount)} {name}" for name, amount in by_name.items())
 
 
+def in_money(by_currency: Mapping[str, Decimal]) -> Money | str:
+    if len(by_currency) != 1:
+        return amounts(by_currency)
+    ((currency, amount),) = by_currency.items()
+    return Money(amount, currency)
+
+
 def json(value: object) -> str:
     return value if isinstance(value, str) else codec.encode(value)
 
@@ -69,7 +76,7 @@ def json(value: object) -> str:
 FILTERS = {
     function.__name__: function
     for function in (
-        *(local, when, day, long, clipped, amounts, json),
+        *(local, when, day, long, clipped, amounts, in_money, json),
         *(display.shown, display.counted, display.named, display.some),
     )
 }

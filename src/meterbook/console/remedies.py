@@ -18,6 +18,7 @@ _PLACES = {
     "payments list": ("the invoice's page", None),
     "payments reverse": ("“Reverse” on the invoice's page", None),
     "prepaid list": ("the customer's page", None),
+    "reviews groups": ("the list of reviews", "/console/reviews"),
     "reviews list": ("the list of reviews", "/console/reviews"),
     "subscriptions change": ("the form on the customer's page", None),
     "subscriptions list": ("the customer's page", None),
@@ -38,9 +39,7 @@ def in_the_console(message: str) -> Markup:
 
 
 def _place_of(command: str) -> Markup:
-    words = command.split()
-    known = _PLACES.get(" ".join(words[:2])) or (len(words) == 1 and _PLACES.get(words[0]))
-    if not known:
+    if not (known := _PLACES.get(" ".join(command.split()[:2]))):
         return Markup("<code>meterbook {}</code>").format(command)
     name, address = known
     return Markup('<a href="{1}">{0}</a>' if address else "{0}").format(name, address)

@@ -1,6 +1,7 @@
 """The pages about the whole books: the overview, lateness, reconciliation and revenue."""
 
 from asyncio import to_thread
+from collections import Counter
 from typing import Any
 
 from litestar import Response, get, post
@@ -12,21 +13,15 @@ from meterbook.books import Books
 from meterbook.console.forms import field, once
 from meterbook.console.pages import go_to, under
 from meterbook.console.sessions import HOME, page
-from meterbook.console.tables import ROWS
 from meterbook.core.errors import NotFound
 from meterbook.monitoring import figures
-from meterbook.monitoring.lateness.strategies import STRATEGIES
-
-_PAGE_OF = {
-    "lateness": "lateness",
-    "policies": "lateness",
-    "revenue": "revenue",
-    "unbilled": "events",
-}
 
 
 def _overview(books: Books) -> dict[str, Any]:
-    unbilled = books.figure(figures.UNBILLED)
+    unbilled, events = books.figure(figures.UNBILLED), Counter[str]()
+    for entry in unbilled.value if unbilled else ():
+        if entry.unexpected or entry.reason in ("unpriced", "unreadable"):
+            events[entry.reason] += entry.events
     return {
         "reviews": books.reviews.list(),
         "alerts": books.recorded_alerts(),
@@ -38,11 +33,7 @@ def _overview(books: Books) -> dict[str, Any]:
         "positions": books.sources.list(),
         "outlook": books.figure(figures.OUTLOOK),
         "spend": books.figure(figures.SPEND),
-        "uncovered": sum(
-            entry.events
-            for entry in (unbilled.value if unbilled else ())
-            if entry.reason in ("no_subscription", "unmetered")
-        ),
+        "unbilled": unbilled and replace(unbilled, value=events),
     }
 
 
@@ -52,10 +43,7 @@ async def overview(request: Call, issued: Number = None) -> Response[str]:
 
 
 def _close(books: Books) -> str:
-    issued = len(books.close().issued)
-    for report in (figures.OUTLOOK, figures.SPEND):
-        books.hasten(report.name)
-    return f"{HOME}?issued={issued}"
+    return f"{HOME}?issued={len(books.close().issued)}"
 
 
 @post("/close")
@@ -68,22 +56,8 @@ async def work_out_again(request: Call) -> Response[str]:
     if (name := await field(request, "name")) not in figures.NAMES:
         raise NotFound("there is no such report")
     await to_thread(request.books.hasten, name)
-    return go_to(under(HOME, *[_PAGE_OF[name]] if name in _PAGE_OF else []))
-
-
-def _lateness(books: Books) -> dict[str, Any]:
-    report, latest = books.figure(figures.LATENESS), []
-    if report:
-        latest = sorted(report.value.by_customer, key=lambda spread: spread.p99_seconds or 0)[::-1][
-            :15
-        ]
-        report = replace(report, value=replace(report.value, by_customer=latest))
-    return {"report": report, "policies": books.figure(figures.POLICIES)}
-
-
-@get("/lateness")
-async def lateness(request: Call) -> Response[str]:
-    return page(request, "lateness.html", strategies=STRATEGIES, **await request.heavy(_lateness))
+    back = await field(request, "back")
+    return go_to(under(HOME, *[back] * (back in ("events", "lateness", "revenue"))))
 
 
 def _revenue(books: Books) -> object:
@@ -103,7 +77,7 @@ def reconciliations(request: Call, run: Number = None, after: AfterNumber = 0) -
     )
     if run and not shown:
         raise NotFound(f"there is no reconciliation {run}")
-    return page(request, "reconciliations.html", runs=runs[:ROWS], run=shown, after=after)
+    return page(request, "reconciliations.html", runs=runs, run=shown, after=after)
 
 
 @post("/reconciliations")
@@ -115,4 +89,4 @@ def _reconciled(books: Books) -> str:
     return under(HOME, "reconciliations", run=books.reconcile().id)
 
 
-ROUTES = [overview, close, work_out_again, lateness, revenue, reconciliations, reconcile]
+ROUTES = [overview, close, work_out_again, revenue, reconciliations, reconcile]

@@ -129,6 +129,11 @@ def rows_for(request: Call) -> int:
     return MOST_DOWNLOADED + 1 if "download" in request.query_params else ROWS
 
 
+def page_for(request: Call, after: int) -> range:
+    """The places of those rows in the whole list."""
+    return range(after, after + rows_for(request))
+
+
 def _written(value: Any) -> str:
     if isinstance(value, Markup):
         return cell(value.striptags())

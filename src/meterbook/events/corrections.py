@@ -88,17 +88,26 @@ def find(
     return [_stored_event(row) for row in pa.concat_tables(found).sort_by("seq").to_pylist()]
 
 
-def with_id(view: View, event_id: str, most: int | None = None) -> list[StoredEvent]:
-    """Every version of the events that have an id. The keys say where they are."""
+def with_id(view: View, event_id: str) -> list[StoredEvent]:
+    """Every version of the events that have an id."""
+    return at_places(view, places_of(view, event_id))
+
+
+def places_of(view: View, event_id: str) -> list[tuple[str, int]]:
+    """The customer and the seq of each version of the events that have an id, by the keys."""
     with view.database.read() as tx:
-        origins = dict(sorted(keys.origins_of(tx, event_id).items())[:most])
+        origins = keys.origins_of(tx, event_id)
         corrections = select(revisions.c.customer, revisions.c.seq, revisions.c.origin).where(
             revisions.c.import_id.is_not(None)
         )
         later = rows.among(tx, corrections, revisions.c.origin, origins.values())
         places = [(customer, seq) for (customer, _), seq in origins.items()]
         places += ((row.customer, row.seq) for row in later)
-    scopes = (Scope({name: ALWAYS}, after=seq - 1, through=seq) for name, seq in sorted(places))
+    return sorted(places)
+
+
+def at_places(view: View, places: Sequence[tuple[str, int]]) -> list[StoredEvent]:
+    scopes = (Scope({name: ALWAYS}, after=seq - 1, through=seq) for name, seq in places)
     return [event for scope in scopes for event in find(view, scope)]
 
 

@@ -1,5 +1,6 @@
 """What was delivered but did not enter the log: rejects, conflicts and duplicates."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
@@ -21,6 +22,11 @@ from meterbook.storage import rows
 from meterbook.storage.schema import conflicts, imports, rejects, repeats, revisions, voided_imports
 
 DISMISSAL = "events.dismiss"
+_REJECTS = (
+    select(rejects, imports.c.file)
+    .join(imports, imports.c.id == rejects.c.import_id)
+    .order_by(rejects.c.id)
+)
 
 
 class KeptReject(Struct, frozen=True):
@@ -134,17 +140,33 @@ def every_repeat(tx: Connection) -> Iterator[tuple[list[int], bool]]:
 def list_rejects(
     tx: Connection, import_id: int | None, dismissed: bool, limit: int | None, skip: int = 0
 ) -> list[KeptReject]:
-    query = select(rejects, imports.c.file).join(imports, imports.c.id == rejects.c.import_id)
-    if import_id is not None:
-        query = query.where(rejects.c.import_id == import_id)
-    if not dismissed:
-        query = query.where(_open_rejects(tx))
-    return [
-        KeptReject(
-            r.import_id, r.file, r.row, r.ingested_at, r.reason, r.content.decode(errors="replace")
-        )
-        for r in tx.execute(query.order_by(rejects.c.id).limit(limit).offset(skip))
-    ]
+    which = [rejects.c.import_id == import_id] * (import_id is not None)
+    query = _REJECTS.where(*which, *[] if dismissed else [_open_rejects(tx)])
+    return [*map(_reject, tx.execute(query.limit(limit).offset(skip)))]
+
+
+def _reject(row: Any) -> KeptReject:
+    content = row.content.decode(errors="replace")
+    return KeptReject(row.import_id, row.file, row.row, row.ingested_at, row.reason, content)
+
+
+def rejects_with_id(tx: Connection, event_id: str) -> Iterator[KeptReject]:
+    """Dismissed ones too. A rejected row has no fields yet, so any of its values may be its id."""
+    own = event_id.rpartition("|")[2] or event_id  # a CloudEvent's comes after its source
+    spelled = codec.encode(own)[1:-1].encode()
+    if tx.dialect.name == "sqlite":  # whose LIKE may ignore blobs
+        holds = func.instr(rejects.c.content, spelled) > 0
+    else:
+        holds = func.pg_catalog.position(rejects.c.content, spelled) > 0
+    is_whole = re.compile(rf"(?<![\w.-]){re.escape(spelled.decode())}(?![\w.-])").search
+    for reject in map(_reject, tx.execute(_REJECTS.where(holds))):
+        try:
+            values = msgspec.json.decode(reject.content, type=dict[str, msgspec.Raw]).values()
+            has_it = any(bytes(value).strip(b'" ') == spelled for value in values)
+        except (msgspec.DecodeError, RecursionError):  # as a line that is cut short
+            has_it = bool(is_whole(reject.content))
+        if has_it:
+            yield reject
 
 
 def list_conflicts(
@@ -153,13 +175,17 @@ def list_conflicts(
     settled: bool,
     limit: int | None,
     skip: int = 0,
+    *,
     customers: Collection[str] | None = None,
+    event_id: str | None = None,
 ) -> list[KeptConflict]:
     query = select(conflicts, imports.c.file).join(imports, imports.c.id == conflicts.c.import_id)
     if import_id is not None:
         query = query.where(conflicts.c.import_id == import_id)
     if customers is not None:
         query = query.where(conflicts.c.customer.in_(customers))
+    if event_id is not None:
+        query = query.where(conflicts.c.event_id == event_id)
     if not settled:
         query = query.where(_open_conflicts(tx))
     return [

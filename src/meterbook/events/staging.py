@@ -1,15 +1,17 @@
 """Backfills: events that wait outside the log, with no keys claimed, until a person decides."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import Struct
 from sqlalchemy import Connection, delete, func, select, update
 
+from meterbook.core import codec
 from meterbook.core.errors import NotFound, Refused, did_you_mean, quoted
+from meterbook.core.instants import from_micros
 from meterbook.events.store import segment_files
 from meterbook.events.trimming import trimming_of
 from meterbook.storage import rows
@@ -23,6 +25,18 @@ class Backfill(Struct, frozen=True):
     state: State
     opened_at: datetime
     staged: int  # rows, before any repeats are taken out
+
+
+class StagedEvent(Struct, frozen=True):
+    backfill: str
+    state: State  # its backfill's
+    customer: str
+    type: str
+    occurred_at: datetime
+    id: str
+    data: dict[str, Any]
+    ingested_at: datetime
+    source: str | None
 
 
 def listed(tx: Connection) -> list[Backfill]:
@@ -92,13 +106,21 @@ def rewrite(tx: Connection, change: Callable[[pa.Table], pa.Table]) -> None:
             tx.execute(update(staged).where(row), {"parquet": segment_files.to_parquet(new)})
 
 
-def first_events(tx: Connection, name: str, count: int) -> pa.Table | None:
-    found: list[pa.Table] = []
-    for batch in batches(tx, name):
-        found.append(batch)
-        if sum(map(len, found)) >= count:
-            break
-    return pa.concat_tables(found, promote_options="default")[:count] if found else None
+def find_events(
+    tx: Connection, among: Iterable[Backfill], test: pc.Expression | None, skip: int, limit: int
+) -> tuple[int, list[StagedEvent]]:
+    """How many pass the test, and a page of them."""
+    count, page = 0, list[StagedEvent]()
+    for backfill in among:
+        for parquet in _files(tx, backfill.name):
+            events = segment_files.from_parquet(parquet, StagedEvent.__struct_fields__[2:])
+            events = events if test is None else events.filter(test)
+            for row in events.slice(max(skip - count, 0), limit - len(page)).to_pylist():
+                row |= {name: from_micros(row[name]) for name in ("occurred_at", "ingested_at")}
+                row["data"] = codec.decode_exact(row["data"])
+                page.append(StagedEvent(backfill.name, backfill.state, **row))
+            count += len(events)
+    return count, page
 
 
 def end(tx: Connection, name: str, state: State) -> None:

@@ -13,7 +13,7 @@ from meterbook.events.event import STORED
 from meterbook.events.store.scope import Scope
 from meterbook.metering import sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel
-from meterbook.metering.billability import BILLABILITY, Billability
+from meterbook.metering.billability import BILLABILITY
 from meterbook.metering.children import each_customer
 from meterbook.metering.queries import EventReader, UsageQuery
 from meterbook.metering.values import Values
@@ -39,7 +39,10 @@ READING = pa.schema(
 
 
 def billable_events(view: EventReader, usage_query: UsageQuery) -> Iterator[pa.Table]:
-    """The query's billable events that its meters read, with earlier reports of a carried level."""
+    """The query's billable events that its meters read, with earlier reports of a carried level.
+
+    If the query goes up to another billability, it gives the events that have that one instead.
+    """
     for own in each_customer(usage_query):
         yield from _billable_events(view, own)
 
@@ -59,7 +62,7 @@ def _billable_events(view: EventReader, usage_query: UsageQuery) -> Iterator[pa.
     ]
     query = f"""
         SELECT part.* FROM part, bounds
-        WHERE {BILLABILITY} = {Billability.BILLABLE}
+        WHERE {BILLABILITY} = up_to
             AND seq IN (SELECT seq FROM ({fields.added_to("part")}) WHERE {" OR ".join(read)})"""
     with duckdb_session() as session:
         session.register("bounds", tables.bounds_table([usage_query]))

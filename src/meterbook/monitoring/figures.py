@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.core import codec
@@ -42,6 +43,8 @@ class Figure(Struct, Generic[T], frozen=True):
     value: T
     at: datetime
     kept: bool = True  # False if it was worked out just now
+    next_document: int = 0  # the id that the next one would then have had
+    is_outdated: bool = False  # documents have been issued since
 
 
 @dataclass(frozen=True)
@@ -49,10 +52,12 @@ class ScheduledReport(Generic[T]):
     name: str
     kind: Any
     work_out: Callable[[Log], T]
+    is_quick: bool = False  # enough so that a page can wait for it, when the copy is outdated
 
     def afresh(self, log: Log) -> Figure[T]:
-        at = log.now()
-        return Figure(self.work_out(log), at)
+        with log.database.read() as tx:
+            at, next_document = log.now(), rows.next_id(tx, schema.documents)
+        return Figure(self.work_out(log), at, next_document=next_document)
 
     def stored(self, tx: Connection) -> Figure[T] | None:
         kept, figure = leases.result_of(tx, self.name), Figure.__class_getitem__(self.kind)  # type: ignore[attr-defined]
@@ -62,7 +67,11 @@ class ScheduledReport(Generic[T]):
         """None if the scheduler has yet to make it."""
         with log.database.read() as tx:
             if not _is_small(tx):
-                return self.stored(tx)
+                kept = self.stored(tx)
+                if kept is None or kept.next_document == rows.next_id(tx, schema.documents):
+                    return kept
+                if not self.is_quick:
+                    return replace(kept, is_outdated=True)
         return Figure(self.work_out(log), log.now(), kept=False)
 
 
@@ -114,6 +123,12 @@ def _spend(log: Log) -> list[Spend]:
     ]
 
 
+def hasten_after_close(log: Log) -> None:
+    """These describe what has yet to be billed, which a close changes."""
+    for report in (OUTLOOK, SPEND, UNBILLED):
+        leases.hasten(log.database, report.name)
+
+
 def _policies(log: Log) -> list[Outcome]:
     try:
         return simulate_grace(log, ())
@@ -121,7 +136,7 @@ def _policies(log: Log) -> list[Outcome]:
         return []
 
 
-OUTLOOK = ScheduledReport("outlook", Outlook, _outlook)
+OUTLOOK = ScheduledReport("outlook", Outlook, _outlook, is_quick=True)
 SPEND = ScheduledReport("spend", list[Spend], _spend)
 UNBILLED = ScheduledReport("unbilled", list[Unbilled], unbilled)
 LATENESS = ScheduledReport(

@@ -92,6 +92,9 @@ def _save(tx: Connection, task: TaskState, **more: str) -> None:
 
 def hasten(database: Database, name: str) -> None:
     """Make a task due now, unless it is running."""
+    with database.read() as tx:
+        if name not in load(tx):  # no server has run, so there is no need to take the lock
+            return
     with database.write() as tx:
         if (task := load(tx).get(name)) and not task.holder:
             _save(tx, replace(task, due_at=EPOCH))

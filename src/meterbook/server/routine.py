@@ -31,6 +31,8 @@ class Task(Struct, frozen=True):
 def _close(books: Books) -> int:
     closing = close(books.log, CloseOptions(scheduled=True))
     notices.announce_waiting(books.log, closing)
+    if closing.issued:
+        figures.hasten_after_close(books.log)
     return len(closing.issued)
 
 

@@ -96,8 +96,8 @@ def by_backlog(first: Terms, subscription: int | None) -> Blocked:
         first,
         subscription,
         f"more than {MOST_OPEN_PERIODS:,} periods are due. If its start is a slip, mend that or"
-        " give the subscription a bill_from, with --retroactive; if not, catch up in steps with"
-        " `close --through`.",
+        " give the subscription a bill_from, as a retroactive edit; if not, catch up in steps with"
+        " `meterbook close --through`.",
     )
 
 

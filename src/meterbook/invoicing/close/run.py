@@ -97,8 +97,8 @@ class _Run:
 
     def go_on(self) -> None:
         """Plan and commit for those who are `left`, and leave there any with more to do."""
-        log, result, scope = self._log, self.result, self.left
-        planned, failed = isolated(log, scope, self._plan)
+        log, result = self._log, self.result
+        planned, failed = isolated(log, self.left, self._plan)
         plan, preview = planned.plan, planned.preview
         self._note_waiting(planned)
         if preview:
@@ -108,6 +108,8 @@ class _Run:
             self._remember_preview(planned)
             return
         result.blocked += failed
+        # First, since no later run would look at a closed period's review if this one then died.
+        held = self._hold_large_charges(plan, bool(failed))
         self.left = left = set(map(_customer, plan.accounts))
         for part in _in_parts(plan.accounts):
             self._commit_or_block(planned, part, left)
@@ -115,16 +117,18 @@ class _Run:
             with log.database.write() as tx:
                 schedule.record(tx, self._unrecorded)
             self._unrecorded = None
+        result.held += (review for review in held if review.customer not in left)
+        if left - planned.to_continue:
+            raise VersionConflict
+
+    def _hold_large_charges(self, plan: planning.ClosePlan, some_failed: bool) -> list[Review]:
         not_due = [*plan.waiting, *(terms for _, terms in plan.left_to_a_person)]
         # Seats in advance are held or let through by every close, whether or not a period is due.
         not_due = [
             terms for terms in not_due if not any(part.plan.in_advance for part in terms.slices)
         ]
-        reviewed = set(map(_customer, plan.accounts)) if failed else scope
-        held = reviews.hold_charges(log, reviewed, plan.large, not_due)
-        result.held += (review for review in held if review.customer not in left)
-        if left - planned.to_continue:
-            raise VersionConflict
+        reviewed = set(map(_customer, plan.accounts)) if some_failed else self.left
+        return reviews.hold_charges(self._log, reviewed, plan.large, not_due)
 
     def _remember_preview(self, planned: _Planned) -> None:
         request, snapshot = self._request, planned.snapshot

@@ -46,6 +46,7 @@ class Unbilled(Struct, frozen=True, kw_only=True):
     detail: str | None = None
     # Whether these are whole events that nothing bills, and that the catalog does not exclude.
     unexpected: bool = False
+    type: str | None = None  # of the events, if they are unmetered or filtered
 
     @classmethod
     def within(cls, terms: Terms, reason: Reason, events: int, **more: Any) -> "Unbilled":

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from meterbook.accounts.account import Account
 from meterbook.accounts.terms import calendar_of, reported_periods
 from meterbook.core.instants import EPOCH, MICROSECOND
-from meterbook.core.periods import Span
 from meterbook.events import deletions, set_aside, staging
 from meterbook.events.event import FURTHEST_AHEAD
 from meterbook.events.store import changes
@@ -50,7 +49,7 @@ def unbilled(log: Log, customer: str | None = None) -> list[Unbilled]:
         *_blocking(snapshot, accounts),
         *(entry for entry in worth if entry.reason == "backfill"),
         *_conflicting(snapshot, accounts, conflicts),
-        *uncovered.uncovered(snapshot, accounts),
+        *uncovered.uncovered(snapshot, accounts, uncovered.all_time(snapshot), snapshot.view),
     ]
     order = get_args(Reason).index
     return sorted(
@@ -136,25 +135,27 @@ def _blocking(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
             yield Unbilled.between(terms, "held", sum(measured.events.values()), (), lines)
 
 
+def period_of(
+    snapshot: Snapshot, accounts: Mapping[str, Account], conflict: set_aside.KeptConflict
+) -> tuple[datetime | None, str | None]:
+    account, at = accounts.get(conflict.customer), conflict.occurred_at
+    if account and (parent := account.customer.parent_at(at)):
+        account = accounts.get(parent)
+    for subscription in account.subscriptions if account else ():
+        if account and subscription.span.holds(at):
+            calendar = calendar_of(snapshot.catalog, account.customer, subscription)
+            period = calendar.period_at(at).within(subscription.span)
+            return period.start, calendar.label(period)
+    return None, None
+
+
 def _conflicting(
     snapshot: Snapshot, accounts: Mapping[str, Account], conflicts: Sequence[set_aside.KeptConflict]
 ) -> Iterator[Unbilled]:
-    def period_of(conflict: set_aside.KeptConflict) -> tuple[datetime | None, str | None]:
-        account, at = accounts.get(conflict.customer), conflict.occurred_at
-        if account and (parent := account.customer.parent_at(at)):
-            account = accounts.get(parent)
-        for subscription in account.subscriptions if account else ():
-            if account and subscription.span.holds(at):
-                calendar = calendar_of(snapshot.catalog, account.customer, subscription)
-                whole = calendar.period_at(at)
-                period = Span(
-                    max(whole.start, subscription.start), min(whole.end, subscription.span.end)
-                )
-                return period.start, calendar.label(period)
-        return None, None
-
     disputed = {conflict.standing_seq: conflict for conflict in conflicts}.values()
-    counts = Counter((conflict.customer, *period_of(conflict)) for conflict in disputed)
+    counts = Counter(
+        (conflict.customer, *period_of(snapshot, accounts, conflict)) for conflict in disputed
+    )
     for (customer, start, label), events in counts.items():
         yield Unbilled(
             customer=customer, period_start=start, period=label, reason="conflict", events=events

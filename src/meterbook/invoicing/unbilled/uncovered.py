@@ -18,7 +18,7 @@ from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.coverage import Cover, coverage
 from meterbook.invoicing.unbilled.entries import Reason, Unbilled
 from meterbook.metering.measure import measure
-from meterbook.metering.queries import FilteredOut, Measurement, UsageQuery
+from meterbook.metering.queries import EventReader, FilteredOut, Measurement, UsageQuery
 from meterbook.rating.usage import Dimensions
 
 _MOST_HINTS = 100  # each is a search through every customer
@@ -35,13 +35,30 @@ class UncoveredSpan(Struct, frozen=True):
     is_partial: bool = False  # other meters do bill these events
     spans: list[Span] = []
 
+    @property
+    def period_start(self) -> datetime | None:
+        if self.reason == "billed_elsewhere":
+            return self.spans[0].start
+        return self.period[0] if self.period else None
+
+    @property
+    def type(self) -> str | None:
+        """Of its events, where each type has an entry of its own."""
+        return next(iter(self.meters)) if self.reason in ("unmetered", "filtered") else None
+
     def query(self) -> UsageQuery:
         return UsageQuery(self.customer, self.spans, self.meters, carry=False)
 
 
-def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[Unbilled]:
+def all_time(snapshot: Snapshot) -> Span:
     latest = max(snapshot.now + FURTHEST_AHEAD * MICROSECOND, snapshot.view.last_at() or EARLIEST)
-    found = gaps(snapshot, accounts, Span(EARLIEST, latest + MICROSECOND))
+    return Span(EARLIEST, latest + MICROSECOND)
+
+
+def uncovered(
+    snapshot: Snapshot, accounts: Mapping[str, Account], within: Span, events: EventReader
+) -> Iterator[Unbilled]:
+    found = gaps(snapshot, accounts, within)
     metered, hints = {meter.event for meter in snapshot.catalog.meters.values()}, 0
     with snapshot.view.database.read() as tx:
         directory = Directory(tx, {gap.customer for gap in found} - accounts.keys())
@@ -50,7 +67,7 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
         return " or ".join(owner for owner in directory.owners(name, None) if owner != name)
 
     for gap, measured in zip(
-        found, measure(snapshot.view, [*map(UncoveredSpan.query, found)]), strict=True
+        found, measure(events, [*map(UncoveredSpan.query, found)]), strict=True
     ):
         if not measured.events or not (entry := _entry(gap, measured)):
             continue
@@ -59,7 +76,7 @@ def uncovered(snapshot: Snapshot, accounts: Mapping[str, Account]) -> Iterator[U
             detail = f"no meter reads the type {kind!r}{did_you_mean(kind, metered)}"
             entry = replace(entry, detail=detail, quantities={})
         elif gap.reason == "no_subscription" and (owner := linked(gap.customer)):
-            remedy = "void them, and ingest them again with --correct"
+            remedy = "void them, and send them again with `meterbook ingest --correct`"
             entry = replace(
                 entry, detail=f"they came before this id was linked to {owner}; {remedy}"
             )
@@ -137,11 +154,11 @@ def _gaps_in(
 
 
 def _entry(gap: UncoveredSpan, measured: Measurement) -> Unbilled | None:
-    start, label = gap.period or (None, None)
     entry = Unbilled(
         customer=gap.customer,
-        period_start=gap.spans[0].start if gap.reason == "billed_elsewhere" else start,
-        period=label,
+        period_start=gap.period_start,
+        period=gap.period[1] if gap.period else None,
+        type=gap.type,
         reason=gap.reason,
         events=sum(measured.events.values()),
         unexpected=gap.reason != "billed_elsewhere" and not gap.is_partial,
