@@ -11,6 +11,8 @@ from meterbook.events import shown
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents.invoice import Invoice
 
+CHANGED = "what is due has changed since you looked, so nothing was issued; look at it again"
+
 
 class _Previewed(Struct, frozen=True):
     totals: str
@@ -31,6 +33,16 @@ class _Previewed(Struct, frozen=True):
         ]
         totals = " and ".join(f"{its.total:,f} {its.currency}" for its in documents)
         return cls(totals or "nothing", codec.checksum(said))
+
+
+def checksum_of(documents: Sequence[Invoice]) -> str:
+    """For a caller who keeps their own preview, such as one page among several that are open."""
+    return codec.checksum(_Previewed.of(documents))
+
+
+def check_against(reviewed: str, documents: Sequence[Invoice]) -> None:
+    if checksum_of(documents) != reviewed:
+        raise Refused(CHANGED)
 
 
 def _by_customer(customers: Iterable[str], documents: Iterable[Invoice]) -> dict[str, _Previewed]:

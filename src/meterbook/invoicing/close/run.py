@@ -56,11 +56,12 @@ class Closing(Struct):
     issued_for: list[int | None] = []  # on a preview, the subscription of each of `issued`
 
 
-def close(log: Log, request: CloseOptions) -> Closing:
+def close(log: Log, request: CloseOptions, reviewed: str | None = None) -> Closing:
+    """`reviewed` is for one customer: the checksum of the only documents that they may get."""
     now = log.now()
     with log.database.read() as tx:
         restored, positions = are_restored(tx), sources.positions(tx, now)
-    run = _Run(log, request, restored)
+    run = _Run(log, request, restored, reviewed)
     if request.customers is None:
         run.take_due(schedule.due(log, CloseCutoff.of(request, positions, now), now), now)
     retry_on_conflict(run.go_on)
@@ -82,8 +83,10 @@ class _Planned(Struct):
 
 
 class _Run:
-    def __init__(self, log: Log, request: CloseOptions, restored: bool) -> None:
-        self._log, self._request, self._restored = log, request, restored
+    def __init__(
+        self, log: Log, request: CloseOptions, restored: bool, reviewed: str | None
+    ) -> None:
+        self._log, self._request, self._restored, self._reviewed = log, request, restored, reviewed
         self.result, self.left = Closing(), request.customers
         self._catching_up, self._waiting = set[str](), list[Wait]()
         self._unrecorded: schedule.Due | None = None
@@ -175,7 +178,9 @@ class _Run:
             in_conflict = snapshot.in_conflict(tx, list(map(_customer, part)))
             fresh = [plan for plan in part if _customer(plan) not in in_conflict]
             issued, held = _store(log, tx, snapshot, cutoff, fresh)
-            if self._request.as_previewed and self._request.customers:
+            if self._reviewed is not None and fresh:
+                previews.check_against(self._reviewed, issued)
+            elif self._request.as_previewed and self._request.customers:
                 previews.check(tx, log.actor, list(map(_customer, fresh)), issued)
             previews.forget(tx, issued)
             expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))

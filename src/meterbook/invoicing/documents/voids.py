@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from meterbook.core import names
 from meterbook.core.decimals import ZERO, minus, negated, summed, total
@@ -40,27 +41,36 @@ class Voided(Struct, frozen=True):
     remainder: Invoice | None = None
     write_off_reversal: Invoice | None = None  # issued first, if any of it had been written off
 
+    @property
+    def documents(self) -> list[Invoice]:
+        """In the order that they were issued."""
+        return [*filter(None, [self.write_off_reversal, self.cancellation, self.remainder])]
+
 
 def void(log: Log, number: str, reason: str) -> Voided:
     reason = names.reason(reason)
     with log.database.write() as tx:
+        return void_within(log, tx, number, reason)
+
+
+def void_within(log: Log, tx: Connection, number: str, reason: str) -> Voided:
+    correction = Correction(log, tx, number)
+    invoice = correction.document.invoice
+    # A statement is an invoice that came to nothing, and it may have drawn on grants.
+    kind = "invoice" if invoice.kind == "statement" else invoice.kind
+    credit_notes.check_can_be_credited(tx, replace(invoice, kind=kind))
+    correction.refuse_if_on_hold()
+    log.decide(tx, "invoice.void", f"voided {number}", reason, invoice=number)
+    reversal = None
+    if written_off := correction.receivable.written_off:
+        reversal = reverse_write_off(correction, written_off)
         correction = Correction(log, tx, number)
-        invoice = correction.document.invoice
-        # A statement is an invoice that came to nothing, and it may have drawn on grants.
-        kind = "invoice" if invoice.kind == "statement" else invoice.kind
-        credit_notes.check_can_be_credited(tx, replace(invoice, kind=kind))
-        correction.refuse_if_on_hold()
-        log.decide(tx, "invoice.void", f"voided {number}", reason, invoice=number)
-        reversal = None
-        if written_off := correction.receivable.written_off:
-            reversal = reverse_write_off(correction, written_off)
-            correction = Correction(log, tx, number)
-        every = _Void(correction).documents()
-        cancellation, *others = correction.issue(every)
-        releases.restate(log, tx, correction.account.customer.id, every)
-        for remainder in others:
-            _settle_from_credit(correction, remainder, every[1])
-        follow_credits(log, tx, others)
+    every = _Void(correction).documents()
+    cancellation, *others = correction.issue(every)
+    releases.restate(log, tx, correction.account.customer.id, every)
+    for remainder in others:
+        _settle_from_credit(correction, remainder, every[1])
+    follow_credits(log, tx, others)
     return Voided(cancellation, next(iter(others), None), reversal)
 
 
