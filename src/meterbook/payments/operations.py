@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from zoneinfo import ZoneInfo
 
+from sqlalchemy import select
+
 from meterbook.core import names
 from meterbook.core.errors import Fields, NotFound, Refused
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
@@ -151,6 +153,19 @@ class Payments:
         """For each of some documents, the receivable that it counts with."""
         with self._log.database.read() as tx:
             return receivables.by_number(tx, numbers, self._log.now())
+
+    def replaced_among(self, numbers: Collection[str]) -> Collection[str]:
+        """Those that have been reissued, so that another document counts in their place."""
+        column = schema.documents.c.replaces
+        with self._log.database.read() as tx:
+            return {row.replaces for row in rows.among(tx, select(column), column, numbers)}
+
+    def set_off_with(self, owed: Receivable) -> Sequence[Receivable]:
+        """The credits that could settle a debt, or the debts that a credit could settle."""
+        with self._log.database.read() as tx:
+            theirs = receivables.still_open(tx, self._log.now(), owed.customer) if owed.open else []
+        same = (its for its in theirs if its.currency == owed.currency)
+        return [its for its in same if (its.open > 0) != (owed.open > 0)]
 
     def announce_overdue(self) -> int:
         """Tell webhooks of the invoices that have become overdue, as a server does by itself."""

@@ -1,6 +1,6 @@
 """A payment, and whatever else settles a document without being one. None ever changes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Literal
@@ -39,6 +39,10 @@ class Payment(Struct, frozen=True, kw_only=True):
     source: str | None = None  # the first number of that document
     applies_to: str  # and of `invoice`
 
+    @property
+    def can_be_reversed(self) -> bool:
+        return not (self.reverses or self.kind == "failure")
+
     def entries(self) -> Iterator[JournalEntry]:
         if not self.amount:
             return
@@ -56,6 +60,12 @@ class Payment(Struct, frozen=True, kw_only=True):
             period_end=self.paid_at,
         )
         yield JournalEntry.transfer(cash, "receivable")
+
+
+def reversible(recorded: Sequence[Payment]) -> list[Payment]:
+    """Of all those of an invoice, the ones that can still be taken back."""
+    taken_back = {its.reverses for its in recorded}
+    return [its for its in recorded if its.can_be_reversed and its.id not in taken_back]
 
 
 def load(

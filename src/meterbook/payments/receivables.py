@@ -47,6 +47,11 @@ class Receivable(Struct, frozen=True, kw_only=True):
     is_void: bool
     first_number: str
 
+    @property
+    def refundable(self) -> Decimal:
+        """What they have paid, or are owed if that is more."""
+        return max(self.paid, minus(ZERO, self.open), ZERO)
+
 
 def add_documents(tx: Connection, first_id: int, issued: Sequence[Invoice]) -> None:
     stored: dict[str | None, dict[str, Any]] = {}

@@ -71,7 +71,7 @@ class Recorder:
         owed = self._find(notice.number)
         if repeat := self._repeat(owed, kind, notice, amount and amount.copy_negate()):
             return repeat
-        most = max(owed.paid, minus(ZERO, owed.open), ZERO)
+        most = owed.refundable
         if amount is None and owed.open >= 0:
             raise Refused(
                 f"{owed.number} has no credit to refund; credit it first, or give an amount"
@@ -122,7 +122,7 @@ class Recorder:
         """By default it holds from the same day, as for one that was recorded by mistake."""
         if earlier := self._reversal(wrong):
             return self._as_recorded(earlier, is_repeat=True)
-        if wrong.reverses or wrong.kind == "failure":
+        if not wrong.can_be_reversed:
             raise Refused(f"payment {wrong.id} is a {wrong.kind}; record the payment anew instead")
         notice = Notice(wrong.invoice, wrong.reference, at or wrong.paid_at, reason, processor)
         moved = {
