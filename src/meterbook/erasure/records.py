@@ -5,7 +5,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, Table, delete, select
 
 from meterbook.accounts.terms import Terms
 from meterbook.core import codec
@@ -90,6 +90,9 @@ def in_others(tx: Connection, texts: Texts, changes: Changes | None, names: Coll
     table = schema.reservations.c
     _update(tx, schema.reservations, reserved, table.customer.in_(names), table.dimensions != "")
     _update(tx, schema.tasks, report, schema.tasks.c.result.is_not(None))
+    tx.execute(
+        delete(schema.shown).where(schema.shown.c.subject.startswith(schema.SHADOW_SUBJECTS))
+    )
     return sum(quoting(*place) for place in QUOTING.items())
 
 

@@ -47,6 +47,10 @@ class Difference(Struct, frozen=True, kw_only=True):
     their_invoices: Sequence[str]
     lines: Sequence[LinePair]
 
+    def due_to(self, reason: str) -> Decimal | None:
+        amounts = [cause.amount for cause in self.causes if cause.reason == reason]
+        return total(amounts) if amounts else None
+
 
 class Totals(Struct, frozen=True):
     currency: str | None

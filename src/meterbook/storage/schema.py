@@ -440,6 +440,8 @@ reviews = Table(
 shown = Table(
     "shown", metadata, *_keyed(subject=Text, actor=Text), *_required(turn=BigInteger, body=Text)
 )
+# How the subjects of kept shadow comparisons begin. They quote a file, so an erasure drops them.
+SHADOW_SUBJECTS = "shadow "
 
 entries = Table(
     "entries",
