@@ -9,6 +9,7 @@ from meterbook.api.calls import Call
 from meterbook.api.paging import Name, Number, Text
 from meterbook.books import Books
 from meterbook.console.forms import field, idempotency_key, number_field, once, submitted
+from meterbook.console.invoices import or_back_to_invoice
 from meterbook.console.pages import go_to, under
 from meterbook.console.sessions import HOME, page
 from meterbook.core.errors import NotFound, Refused
@@ -79,7 +80,10 @@ async def revoke(request: Call) -> Response[str]:
 
 @post("/invoices/{number:str}/reissue")
 async def reissue(request: Call, number: Name) -> Response[str]:
-    return await once(request, _reissued, await submitted(request, Reissue), number)
+    async def work() -> Response[str]:
+        return await once(request, _reissued, await submitted(request, Reissue), number)
+
+    return await or_back_to_invoice(request, number, "reissue", work())
 
 
 def _reissued(books: Books, form: Reissue, number: str) -> str:
@@ -88,9 +92,12 @@ def _reissued(books: Books, form: Reissue, number: str) -> str:
 
 @post("/invoices/{number:str}/credit")
 async def credit_invoice(request: Call, number: Name) -> Response[str]:
-    form = await submitted(request, NewCredit, invoice=number)
-    one_off = await to_thread(form.run, request.books, await idempotency_key(request))
-    return go_to(under(HOME, "invoices", one_off.document))
+    async def work() -> Response[str]:
+        form = await submitted(request, NewCredit, invoice=number)
+        one_off = await to_thread(form.run, request.books, await idempotency_key(request))
+        return go_to(under(HOME, "invoices", one_off.document))
+
+    return await or_back_to_invoice(request, number, "credit", work())
 
 
 ROUTES = [add_one_off, withdraw, add_grant, confirm_revocation, revoke, reissue, credit_invoice]

@@ -20,32 +20,36 @@ class PaymentState(Struct, frozen=True):
     days_overdue: int = 0
     has_failed: bool = False
 
+    @property
+    def is_cancelled(self) -> bool:
+        return self.words in ("void", "replaced")
 
-def state_of(document: Invoice, owed: Receivable) -> PaymentState | None:
+
+def state_of(document: Invoice, owed: Receivable, is_replaced: bool) -> PaymentState | None:
     """None for a document that only corrects another, and so has no state of its own."""
+    if is_replaced:
+        return PaymentState("replaced")
+    if document.number != owed.number:
+        return None
+    if owed.is_void:
+        return PaymentState("void", owed.open)
     if document.kind == "statement":
         return None
-    if document.number != owed.number:
-        return PaymentState("replaced") if _was_the_invoice(document, owed) else None
-    if owed.is_void:
-        return PaymentState("void", owed.open or None)
     if owed.open > 0:
         words = "part paid" if owed.state == "part_paid" else "unpaid"
         return PaymentState(words, owed.open, owed.days_overdue, bool(owed.failed_at))
     if owed.state in ("paid", "credited") and owed.total <= 0:
-        return PaymentState("settled" if owed.total else "nothing to pay")
-    return PaymentState(owed.state.replace("_", " "), owed.open or None)
-
-
-def _was_the_invoice(document: Invoice, owed: Receivable) -> bool:
-    is_a_correction = document.purpose in ("void", "write_off") or document.total < 0 < owed.total
-    is_a_copy = bool(document.replaces) and not (document.cancels or is_a_correction)
-    return is_a_copy or document.number == owed.first_number
+        return PaymentState("settled" if owed.total else "nothing to pay", owed.open)
+    return PaymentState(owed.state.replace("_", " "), owed.open)
 
 
 def states_of(books: Books, documents: Sequence[Invoice]) -> dict[str | None, PaymentState | None]:
-    owed = books.payments.standing_of([str(document.number) for document in documents])
-    return {its.number: state_of(its, owed[str(its.number)]) for its in documents}
+    numbers = [str(document.number) for document in documents]
+    owed, replaced = books.payments.standing_of(numbers), books.payments.replaced_among(numbers)
+    return {
+        number: state_of(document, owed[number], number in replaced)
+        for number, document in zip(numbers, documents, strict=True)
+    }
 
 
 def where_to_pay(related: Related, payments: Sequence[Payment]) -> str | None:
