@@ -15,7 +15,13 @@ from meterbook.ingest.importing import Ingested
 from meterbook.invoicing.close.run import Closing
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Related
-from meterbook.invoicing.documents.rendering.layout import grouped, quantity_of, readable, volume_of
+from meterbook.invoicing.documents.rendering.layout import (
+    grouped,
+    is_after_allowance,
+    quantity_of,
+    readable,
+    volume_of,
+)
 from meterbook.invoicing.late_usage.review_groups import ReviewGroup
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.unbilled.entries import Unbilled
@@ -108,6 +114,8 @@ def _rows(line: Line, exact: bool) -> Iterator[tuple[str, object, str, object]]:
         yield f"  {bound}", figure(tier.quantity), _price(line, tier.unit_price) + flat, ""
     if line.included and not line.adjustment_for_period:
         yield "  included", figure(line.included), "", ""
+    if line.included and is_after_allowance(line):
+        yield f"  after the period's allowance of {figure(line.included)}", "", "", ""
     for share in line.shares if line.meter else ():
         yield f"  {share.customer}", figure(share.quantity or ZERO), "", share.amount
     for use in line.breakdown if len(line.breakdown) > 1 else ():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from decimal import Decimal
+from fractions import Fraction
 
 from msgspec import Struct
 
@@ -71,3 +72,14 @@ def volume_of(line: Line) -> str | None:
         return f"The volume changes by {as_money(line, transactions.volume)}"
     noun = "transaction" if abs(transactions.count) == 1 else "transactions"
     return f"{transactions.count:,} {noun}, with a volume of {as_money(line, transactions.volume)}"
+
+
+def is_after_allowance(line: Line) -> bool:
+    """Whether the allowance keeps an adjustment from being its quantity at its price."""
+    if not (line.included and line.adjustment_for_period and line.quantity):
+        return False
+    if line.tiers:
+        return total(tier.quantity for tier in line.tiers) != line.quantity
+    whole = Fraction(line.quantity) * Fraction(line.unit_price or 0) / Fraction(line.per or 1)
+    minor_unit = Fraction(10) ** int(line.amount.as_tuple().exponent)
+    return line.unit_price is None or abs(whole - Fraction(line.amount)) > minor_unit

@@ -17,6 +17,7 @@ from meterbook.invoicing.documents.rendering.facts import has_a_period, is_payab
 from meterbook.invoicing.documents.rendering.layout import (
     as_money,
     grouped,
+    is_after_allowance,
     quantity_of,
     readable,
     volume_of,
@@ -266,6 +267,8 @@ def _details(line: Line, language: Language) -> Iterator[Detail]:
         yield Detail(say("In credits"), figure(line.credits))
     if line.included and not line.adjustment_for_period:
         yield Detail(say("Included in the period"), figure(line.included))
+    if line.included and is_after_allowance(line):
+        yield Detail(say("After the period's allowance of {count}", count=line.included))
     for tier in line.tiers:
         name = (
             say("Top tier") if tier.up_to is None else say("Tier up to {count}", count=tier.up_to)
