@@ -4,7 +4,7 @@ import getpass
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from datetime import datetime
+from datetime import date, datetime
 from decimal import Decimal
 from pathlib import Path
 from threading import Event
@@ -65,6 +65,7 @@ from meterbook.integrations.payments.sync import Sync
 from meterbook.integrations.webhooks.endpoints import Webhooks
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import Closing, close, preview
+from meterbook.invoicing.daily_spend import DailySpend, daily_spend
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Invoices
 from meterbook.invoicing.documents.one_offs import OneOffs
@@ -79,6 +80,7 @@ from meterbook.invoicing.late_usage.reprice import Repriced, reprice
 from meterbook.invoicing.late_usage.review_decisions import Reviews
 from meterbook.invoicing.price_simulation import PriceEffect, simulate_prices
 from meterbook.invoicing.spend import PeriodUse, usage
+from meterbook.invoicing.to_come import ToCome, to_come
 from meterbook.invoicing.unbilled.entries import Unbilled
 from meterbook.invoicing.unbilled.report import unbilled
 from meterbook.ledger.locks import load_locks
@@ -534,6 +536,12 @@ class Books:
 
     def backfill_events(self, backfill: str, page: range) -> EventPage:
         return of_backfill(self.log, backfill, page)
+
+    def to_come(self, customer: str) -> ToCome:
+        return to_come(self.log, customer)
+
+    def daily_spend(self, customer: str, first: date, last: date, by: str | None) -> DailySpend:
+        return daily_spend(self.log, customer, first, last, by)
 
     def zones(self, customers: Collection[str]) -> Mapping[str, str]:
         """The time zone of each."""

@@ -300,7 +300,7 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
         reviews._listed(shop, range(50), None)
         shop.held(1, range(50))
         customers._everything(shop, "acme")
-        portal._account(shop, "acme", None)
+        portal._account(shop, "acme", None, 50)
         invoices.line_of(shop, "INV-000004", 9, 0)
         assert shop.verify("INV-000004", whole_log=False).mismatches == []
         assert [one.billed[0].number for one in shop.trace("evt-160")] == ["INV-000004"]

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -100,13 +99,9 @@ def _in_order(parts: Iterable[str | None]) -> list[str | None]:
 
 
 def _divided(currency: Currency, amount: Decimal, weights: Mapping[str | None, Decimal]) -> _Parts:
-    """Running totals are rounded, so the parts add up, and each is within one minor unit."""
-    if not (whole := Fraction(total(weights.values()))):
+    if not total(weights.values()):
         return {None: amount}
-    named = _in_order(weights)
-    running = accumulate((Fraction(weights[value]) for value in named), initial=Fraction())
-    rounded = [currency.round(Fraction(amount) * so_far / whole) for so_far in running]
-    return {value: minus(b, a) for value, (a, b) in zip(named, pairwise(rounded), strict=True)}
+    return currency.allocate(amount, {value: weights[value] for value in _in_order(weights)})
 
 
 class _Divider:

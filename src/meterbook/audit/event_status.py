@@ -12,11 +12,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.core.decimals import minus
-from meterbook.core.instants import MICROSECOND, to_micros
+from meterbook.core.instants import to_micros
 from meterbook.core.periods import Span
 from meterbook.events.corrections import StoredEvent
 from meterbook.invoicing.late_usage import rerating, reviews
-from meterbook.invoicing.payer_periods import PayerPeriod, periods_at
+from meterbook.invoicing.payer_periods import PayerPeriod, periods_in
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled.entries import Reason, left_out
 from meterbook.invoicing.unbilled.uncovered import uncovered
@@ -52,12 +52,14 @@ def outcomes(snapshot: Snapshot, event: StoredEvent, billed_by: Collection[int])
     alone = Alone(snapshot.view, event.customer, to_micros(at), event.seq)
     found = [
         outcome
-        for period in periods_at(snapshot, accounts, at, lambda its: its.bills(event.customer, at))
+        for period in periods_in(
+            snapshot, accounts, Span.at(at), lambda its: its.bills(event.customer, at)
+        )
         for outcome in _in_period(snapshot, period, event, alone, billed_by)
     ]
     found += (
         Outcome(state=its.reason, period=its.period, quantities=its.quantities, detail=its.detail)
-        for its in uncovered(snapshot, accounts, Span(at, at + MICROSECOND), alone)
+        for its in uncovered(snapshot, accounts, Span.at(at), alone)
     )
     if not found:
         reading = (meter for meter in snapshot.catalog.meters.values() if meter.event == event.type)

@@ -7,13 +7,14 @@ from sqlalchemy import Connection, select
 
 from meterbook.audit import history
 from meterbook.audit.event_pages import EventPage, page_of, seqs_changed
+from meterbook.core.periods import Span
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
 from meterbook.invoicing.closed_periods import ClosedPeriod
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.invoicing.late_usage import rerating, reviews
 from meterbook.invoicing.late_usage.reviews import Review
-from meterbook.invoicing.payer_periods import periods_at
+from meterbook.invoicing.payer_periods import periods_in
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.metering.queries import UsageQuery
 from meterbook.rating.lines import Line
@@ -38,7 +39,7 @@ def held(log: Log, review_id: int, page: range) -> Held:
     snapshot, is_late = Snapshot.take(log, [review.customer]), review.kind == "late_usage"
     found = [
         period
-        for period in periods_at(snapshot, snapshot.accounts(), review.period_start, lambda _: True)
+        for period in periods_in(snapshot, snapshot.accounts(), Span.at(review.period_start))
         if (
             period.closed and period.closed.key == review.key
             if is_late

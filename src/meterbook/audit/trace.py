@@ -11,7 +11,6 @@ from meterbook.audit import history
 from meterbook.audit.event_status import Outcome, outcomes
 from meterbook.audit.reach import reach_of
 from meterbook.core import names
-from meterbook.core.instants import MICROSECOND
 from meterbook.core.periods import Span
 from meterbook.events.corrections import StoredEvent, current_view, with_id
 from meterbook.events.store.chain import Decision, Log
@@ -117,7 +116,7 @@ def _ending(tx: Connection, event: StoredEvent) -> Decision | None:
 
 def _counting(view: View, rated_period: RatedPeriod, event: StoredEvent) -> Iterator[Line]:
     """The period's lines whose quantity the event is part of."""
-    terms, instant = rated_period.terms, Span(event.occurred_at, event.occurred_at + MICROSECOND)
+    terms, instant = rated_period.terms, Span.at(event.occurred_at)
     for name, meter in terms.meters.items():
         if meter.event != event.type:
             continue

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from meterbook.accounts.account import Account
 from meterbook.audit.event_pages import EventPage, joined, page_of, seqs_changed, seqs_read
 from meterbook.core.instants import to_micros
+from meterbook.core.periods import Span
 from meterbook.events import set_aside, staging
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
-from meterbook.invoicing.payer_periods import PayerPeriod, periods_at
+from meterbook.invoicing.payer_periods import PayerPeriod, periods_in
 from meterbook.invoicing.snapshot import Snapshot
 from meterbook.invoicing.unbilled import uncovered
 from meterbook.invoicing.unbilled.entries import Reason
@@ -42,7 +43,9 @@ def events_of(log: Log, entry: Entry, page: range) -> EventPage:
     accounts, start = snapshot.accounts(), entry.period_start
     own = {name: account for name, account in accounts.items() if name == entry.customer}
     periods = (
-        periods_at(snapshot, own, start, lambda its: its.period.start == start) if start else []
+        periods_in(snapshot, own, Span.at(start), lambda its: its.period.start == start)
+        if start
+        else []
     )
     if entry.reason == "backfill":
         return _staged(log, entry, periods, page)

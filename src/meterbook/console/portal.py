@@ -2,29 +2,38 @@
 
 from asyncio import to_thread
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
+from dateutil.relativedelta import relativedelta
 from litestar import Request, Response, Router, get
 from litestar.handlers import BaseRouteHandler
 
+from meterbook.accounts.account import Customer
 from meterbook.api.calls import Call
 from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
 from meterbook.api.problems import problem_of
 from meterbook.books import Books
 from meterbook.console.customers import details_of
+from meterbook.console.daily_charts import charts_of
 from meterbook.console.invoices import document, line_of
 from meterbook.console.pages import answer, finish_download, render
 from meterbook.console.payment_states import states_of, where_to_pay
-from meterbook.console.tables import ROWS, rows_for
+from meterbook.console.tables import MOST_DOWNLOADED, rows_for
+from meterbook.core.decimals import summed
 from meterbook.core.errors import NotFound
+from meterbook.invoicing.daily_spend import BY_CHILD, BY_METER
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
 
 T = TypeVar("T")
 
+_MONTHS = 13
+_GROUPINGS = {BY_METER: "meter", BY_CHILD: "account"}
 # Never the cause itself, which could name what is someone else's.
 _APOLOGIES = {
+    413: f"That table has over {MOST_DOWNLOADED:,} rows. An invoice's evidence has all its events.",
     404: "There is no such page, or this link has expired. Ask whoever sent it for a new one.",
     429: "This is busy just now. Please try again in a moment.",
 }
@@ -56,17 +65,21 @@ async def _worked_out(request: Call, work: Callable[..., T], *arguments: object)
     return await request.service.portal_helpers.call("portal", work, *arguments)
 
 
-def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
+def _account(books: Books, customer: str, before: str | None, rows: int) -> dict[str, Any]:
+    wanted, coming = Search(customer=customer), books.to_come(customer)
+    found, owed = books.invoices.search(wanted, before, rows + 1), books.receivables(customer)
     subscribed = books.subscriptions.list(customer)
-    found = books.invoices.search(Search(customer=customer), before, ROWS + 1)
     return {
-        "usage": [
-            (period, [row_of(0, line) for line in period.lines]) for period in books.usage(customer)
-        ],
+        "coming": coming,
         "found": found,
+        "documents": books.invoices.count(wanted),
         "states": states_of(books, found),  # never of shares: those are their parent's to pay
-        "shares": books.invoices.shares(customer, ROWS),
+        "owed": summed(*({its.currency: its.open} for its in owed)),
+        "overdue": summed(*({its.currency: its.open} for its in owed if its.days_overdue)),
+        "shares": books.invoices.shares(customer, MOST_DOWNLOADED + 1),
         "grants": [balance for balance in books.balances(customer) if balance.state != "ended"],
+        "limits": [],
+        **_days(books, details_of(books, customer), None, None),
         "policy": books.policy(customer=customer) if subscribed else [],
     }
 
@@ -74,8 +87,37 @@ def _account(books: Books, customer: str, before: str | None) -> dict[str, Any]:
 @get("/")
 async def account(request: Call, before: Text = None) -> Response[str]:
     frame = request.state.frame
-    found = await _worked_out(request, _account, frame["customer"].id, before)
-    return answer(request, "portal/account.html", **frame, **found)
+    found = await _worked_out(request, _account, frame["customer"].id, before, rows_for(request))
+    return answer(
+        request,
+        "portal/account.html",
+        **frame,
+        **found,
+        before=before,
+        row_of=row_of,
+        names=_GROUPINGS,
+    )
+
+
+def _days(books: Books, customer: Customer, month: str | None, by: str | None) -> dict[str, Any]:
+    """A month that has no place in the list gives the last 30 days."""
+    today = books.present().astimezone(customer.zone).date()
+    starts = (today + relativedelta(day=1, months=-back) for back in range(_MONTHS))
+    months = {f"{start:%Y-%m}": start for start in starts}
+    first, last = today - timedelta(days=29), today
+    if month in months:
+        first, last = months[month], months[month] + relativedelta(day=31)
+    found = books.daily_spend(customer.id, first, last, by)
+    unnamed = customer.name or customer.id if found.by == BY_CHILD else "(none)"
+    spend, quantities = charts_of(found, unnamed)
+    return {"daily": found, "spend": spend, "quantities": quantities, "months": months}
+
+
+@get("/usage")
+async def usage(request: Call, month: Text = None, by: Text = None) -> Response[str]:
+    frame = request.state.frame
+    found = await _worked_out(request, _days, frame["customer"], month, by)
+    return answer(request, "portal/usage.html", **frame, **found, month=month, names=_GROUPINGS)
 
 
 @get("/invoices/{number:str}", sync_to_thread=True)
@@ -116,7 +158,7 @@ def _apologize(_: Request[Any, Any, Any], error: Exception) -> Response[str]:
 def router() -> Router:
     return Router(
         "/portal/{secret:str}",
-        route_handlers=[account, invoice, line, pdf, evidence],
+        route_handlers=[account, usage, invoice, line, pdf, evidence],
         guards=[_require_link],
         after_request=finish_download,
         exception_handlers={Exception: _apologize},

@@ -30,6 +30,10 @@ class Span(Struct, frozen=True, order=True):
     def holds(self, instant: datetime) -> bool:
         return self.start <= instant < self.end
 
+    @classmethod
+    def at(cls, instant: datetime) -> "Span":
+        return cls(instant, instant + MICROSECOND)
+
     def within(self, other: "Span") -> "Span":
         """The part that they share, if they overlap."""
         return Span(max(self.start, other.start), min(self.end, other.end))

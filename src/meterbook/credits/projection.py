@@ -82,17 +82,20 @@ def unbilled_periods(snapshot: Snapshot, recent: datetime) -> Iterator[UnbilledP
         yield UnbilledPeriod.of(period, usage, finer, rating, query.boundaries)
 
 
-def late_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
-    """The closed periods that have something due."""
+def late_ratings(snapshot: Snapshot) -> list[rerating.Rerating]:
+    """Of the closed periods that have something due."""
     stale = snapshot.touched_periods()
     with snapshot.view.database.read() as tx:
         stale |= closed_periods.load(tx, periods.c.pending, customers=snapshot.stored_accounts)
-    for late in rerating.rerate(snapshot.view, list(stale.values())):
-        if late.is_due:
-            period, months = late.period, late.rated_period().months
-            yield UnbilledPeriod(
-                period.subscription_id, period.terms, period.as_billed, late.rated, months
-            )
+    return [late for late in rerating.rerate(snapshot.view, list(stale.values())) if late.is_due]
+
+
+def late_periods(snapshot: Snapshot) -> Iterator[UnbilledPeriod]:
+    for late in late_ratings(snapshot):
+        period, months = late.period, late.rated_period().months
+        yield UnbilledPeriod(
+            period.subscription_id, period.terms, period.as_billed, late.rated, months
+        )
 
 
 def open_periods(snapshot: Snapshot, begun: Iterable[tuple[int, Terms]]) -> list[OpenPeriod]:

@@ -1,14 +1,13 @@
 """The periods, closed or open, that bill one customer's usage."""
 
 from collections.abc import Callable, Mapping
-from datetime import datetime
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts.account import Account
 from meterbook.accounts.terms import Terms, reported_periods
-from meterbook.core.instants import MICROSECOND
+from meterbook.core.periods import Span
 from meterbook.events import deletions
 from meterbook.invoicing import closed_periods
 from meterbook.invoicing.closed_periods import ClosedPeriod
@@ -28,16 +27,16 @@ class PayerPeriod(Struct, frozen=True):
         return replace(UsageQuery.of(self.terms, self.bounds), up_to=up_to)
 
 
-def periods_at(
+def periods_in(
     snapshot: Snapshot,
     accounts: Mapping[str, Account],
-    time: datetime,
-    wanted: Callable[[Terms], bool],
+    span: Span,
+    wanted: Callable[[Terms], bool] = lambda terms: True,
 ) -> list[PayerPeriod]:
-    """Of those that hold a time. A customer has one for each subscription."""
-    holds = periods.c.starts_at <= time, periods.c.ends_at > time
+    """Of those that overlap the span. A customer has one at a time for each subscription."""
+    overlaps = periods.c.starts_at < span.end, periods.c.ends_at > span.start
     with snapshot.view.database.read() as tx:
-        found = closed_periods.load(tx, *holds, customers=accounts).values()
+        found = closed_periods.load(tx, *overlaps, customers=accounts).values()
         closed = [period for period in found if wanted(period.terms)]
         deleted = deletions.of_periods(tx, (period.terms for period in closed))
     every = [
@@ -50,8 +49,6 @@ def periods_at(
         PayerPeriod(terms)
         for account in accounts.values()
         for subscription in account.subscriptions
-        for terms in reported_periods(
-            snapshot.catalog, account.customer, subscription, time + MICROSECOND
-        )
-        if terms.period.holds(time) and wanted(terms)
+        for terms in reported_periods(snapshot.catalog, account.customer, subscription, span.end)
+        if terms.period.overlaps(span) and wanted(terms)
     ]

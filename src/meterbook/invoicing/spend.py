@@ -105,8 +105,8 @@ def in_open_periods(
     """A child who is asked for by name has their part of their parent's periods."""
     snapshot = Snapshot.with_payers(log, only)
     found = [
-        _period_use(terms, usage, rating, None if name == terms.customer else name, dimension)
-        for terms, usage, rating in _open_ratings(snapshot)
+        period_use(terms, usage, rating, None if name == terms.customer else name, dimension)
+        for _, terms, usage, rating in open_ratings(snapshot)
         for name in (terms.customers[:1] if only is None else terms.customers)
         if only is None or name in only
     ]
@@ -115,7 +115,7 @@ def in_open_periods(
     )
 
 
-def _period_use(
+def period_use(
     terms: Terms, usage: Usage, rating: Rating, child: str | None, dimension: str | None
 ) -> PeriodUse:
     lines, unpriced = rating.lines, list(rating.unpriced)
@@ -142,15 +142,16 @@ def _period_use(
     )
 
 
-def _open_ratings(snapshot: Snapshot) -> Iterator[tuple[Terms, Usage, Rating]]:
-    """From the rollups."""
-    periods = [terms for _, terms in snapshot.begun_periods()]
+def open_ratings(snapshot: Snapshot) -> Iterator[tuple[int, Terms, Usage, Rating]]:
+    """From the rollups. Each comes with its subscription's id."""
+    periods = snapshot.begun_periods()
     queries = [
         UsageQuery.over(terms, [span for _, span in terms.steps], terms.meters, Bounds())
-        for terms in periods
+        for _, terms in periods
     ]
     for number, usage in measure_live(snapshot.view.database, queries):
-        yield periods[number], usage, rate(periods[number], usage)
+        subscription, terms = periods[number]
+        yield subscription, terms, usage, rate(terms, usage)
 
 
 def _spans(

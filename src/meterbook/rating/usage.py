@@ -1,6 +1,6 @@
 """Metered usage, and how its parts combine into one quantity."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from decimal import Decimal
 from functools import cached_property
@@ -62,6 +62,14 @@ class MeterUsage(Struct, dict=True):
             moved = frozenset((places[place], dimensions) for place, dimensions in cells)
             whole.distinct[moved] = whole.distinct.get(moved, 0) + count
         return whole
+
+    def before(self, place: int) -> "MeterUsage":
+        """That of the slices before one."""
+        distinct = Counter[frozenset[Cell]]()
+        for cells, count in self.distinct.items():
+            distinct[frozenset(cell for cell in cells if cell[0] < place)] += count
+        tallies = {cell: tally for cell, tally in self.tallies.items() if cell[0] < place}
+        return replace(self, tallies=tallies, distinct=dict(distinct))
 
     @cached_property
     def _sets_by_cell(self) -> dict[Cell, list[frozenset[Cell]]]:

@@ -1,0 +1,66 @@
+"""What the portal tells a customer about their money. In Chromium."""
+
+import re
+
+from playwright.sync_api import expect
+
+from browsing import downloaded, fits_a_phone
+from scenario import catalog, first_on, use
+
+pytestmark = first_on("sqlite")
+
+BY_MODEL = 'aggregation = "sum"\nvalue = "units"\ndimensions = ["model", "workspace"]'
+
+
+def words(*parts):
+    return re.compile(".*".join(map(re.escape, parts)), re.DOTALL)
+
+
+def test_it_tells_what_is_invoiced_from_what_is_to_come(any_site, staff):
+    shop, plan = any_site.shop, 'fee = 100\nfee_timing = "advance"'
+    shop.terms(catalog("price = 1, included = 10", plan=plan), retroactive=True)
+    shop.send(use(5, "03-10"))
+    shop.close_on("04-02")
+    shop.send(use(8, "03-11"), use(12, "04-01"))
+    shop.one_offs.credit("acme", 20, "Outage of 3 March")
+    shop.payments.add("INV-000001", "30", reference="bank 1")
+    any_site.at("04-02")
+    staff.goto(shop.portal.create("acme").path)
+    expect(staff.locator("#balance")).to_contain_text("170.00 USD is open")
+    april = staff.locator("section", has_text="not yet final")
+    expect(april).to_contain_text(words("102.00 USD", "Included in the period: 10", "12", "2.00"))
+    expect(april).to_contain_text(words("in advance", "100.00", "Still to be invoiced", "2.00"))
+    expect(staff.locator("#waiting tbody tr")).to_have_text(
+        [
+            words("Adjustment for March 2026", "After the period's allowance of 10", "8", "3.00"),
+            words("Credit: Outage of 3 March", "-20.00 USD"),
+        ]
+    )
+    may = shop.invoice_on("05-02")
+    assert str(may.total) == "85.00"  # 2.00 and 3.00, less 20.00, and May's fee
+    any_site.at("05-02")
+    staff.goto(f"{shop.portal.create('acme').path}/invoices/{may.number}")
+    expect(staff.get_by_text("After the period's allowance of 10")).to_be_visible()
+
+
+def test_it_charts_each_day_and_says_when_credit_runs_out(any_site, staff):
+    shop = any_site.shop
+    shop.terms(catalog("price = 2", meter=BY_MODEL))
+    shop.prepaid.add("acme", 100, "a trial", start="2026-03-01", free=True)
+    shop.send(use(15, "03-02", model="big", workspace="ops"), use(4, "03-03", model="=small"))
+    staff.goto(shop.portal.create("acme").path)
+    # 38.00 in 19 days is 2.00 a day, so the 62.00 that is left lasts 31 days.
+    expect(staff.locator("#credit")).to_contain_text(words("62.00 USD", "20 April 2026"))
+    expect(staff.locator("#days .legend li")).to_have_text(["big: 30.00", "=small: 8.00"])
+    assert fits_a_phone(staff)
+    staff.get_by_role("link", name="other months").click()
+    staff.get_by_label("By").select_option("workspace")
+    staff.get_by_role("button", name="Show").click()
+    assert downloaded(staff, "daily-usage")[1:] == [
+        ["2026-03-02", "units", "ops", "15", "30.00", "USD"],
+        ["2026-03-03", "units", "", "4", "8.00", "USD"],
+    ]
+    assert fits_a_phone(staff)
+    staff.get_by_label("Days").select_option("February 2026")
+    staff.get_by_role("button", name="Show").click()
+    expect(staff.get_by_text("no usage to show")).to_be_visible()
