@@ -7,6 +7,7 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from fractions import Fraction
 from functools import partial
 from itertools import count
 from multiprocessing import get_context
@@ -14,15 +15,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import postgres_server
+from meterbook.core.decimals import round_half_up
+from naive.terms import PLACES
 from simulation.cash_year import CashYear
 from simulation.company import Company
 from simulation.contract_year import ContractYear
+from simulation.eventful import EventfulCompany
 
+FEWEST = 3  # customers
 ROWS = {
     "meterbook": "Meterbook",
     "by the clock": "a pipeline that closes by the clock",
     "with repeats": "a pipeline that does not deduplicate",
 }
+
+
+def command_for(given, seed):
+    flags = ["price_lists", "eventful", "contracts", "cash", "postgresql"]
+    options = [f"--{flag.replace('_', '-')}" for flag in flags if getattr(given, flag)]
+    options += [f"--customers {given.customers}"] * (given.customers != FEWEST)
+    return f"make simulate SEED={seed}" + f' ARGS="{" ".join(options)}"' * bool(options)
 
 
 def year(server, given, seed):
@@ -38,13 +50,13 @@ def year(server, given, seed):
         elif given.cash:
             company = CashYear(seed, new_location)
         else:
-            company = Company(seed, new_location, folder, given.price_lists)
+            kind = EventfulCompany if given.eventful else Company
+            company = kind(seed, new_location, folder, given.price_lists, given.customers)
         try:
             return company.run(), company.seen
         except Exception:
             traceback.print_exc()
-            again = f"make simulate SEED={seed}" + " ARGS=--price-lists" * given.price_lists
-            again += " ARGS=--contracts" * given.contracts + " ARGS=--cash" * given.cash
+            again = command_for(given, seed)
             print(f"Seed {seed} fails on {company.shop.now:%d %B}: {again}", flush=True)
             return {}, Counter(failed=1)
 
@@ -59,7 +71,13 @@ def main():
     kinds.add_argument("--price-lists", action="store_true", help="with rate cards and seats")
     kinds.add_argument("--contracts", action="store_true", help="commitments, credit and children")
     kinds.add_argument("--cash", action="store_true", help="taxes, corrections and payments")
+    parser.add_argument("--eventful", action="store_true", help="currencies, taxes and repricing")
+    parser.add_argument("--customers", type=int, default=FEWEST, help="how many")
     given, money, seen = parser.parse_args(), Counter(), Counter()
+    if given.customers < FEWEST:
+        parser.error(f"a year has at least {FEWEST} customers")
+    if (given.contracts or given.cash) and (given.eventful or given.customers != FEWEST):
+        parser.error("--eventful and --customers do not go with --contracts or --cash")
     with ExitStack() as stack:
         binaries = given.postgresql and postgres_server.find_binaries()
         server = binaries and stack.enter_context(postgres_server.running(binaries, fsync="off"))
@@ -69,19 +87,33 @@ def main():
             money.update(its_money)
             seen.update(its_cases)
 
-    def shown(amount):
-        return f"{float(amount):,.2f} ({float(amount / (money['right'] or 1)):.2%})"
-
     print(f"{given.seeds - seen['failed']} of {given.seeds} seeds pass.")
-    print(", ".join(f"{number:,} {what}" for what, number in seen.most_common() if what))
+    print(", ".join(f"{number:,} {what}" for what, number in (+seen).most_common() if what))
     if given.cash:
-        print(f"The ledger's cash is the {float(money['cash']):,.2f} that the payments came to.")
-        return bool(seen["failed"])
-    if given.contracts:
-        print(f"The customers paid {float(money['right']):,.2f}, as they would have on time.")
-        print(f"The naive model, which never rounds, differs by {float(money['rounding']):,.2f}.")
-        return bool(seen["failed"])
-    print(f"Punctual invoices would have come to {float(money['right']):,.2f}. Misbilled:")
+        print(f"The ledger's cash is the {written(money['cash'])} that the payments came to.")
+    elif given.contracts:
+        print_contracts(money)
+    elif not given.eventful:  # whose amounts are in several currencies, and some are absurd
+        print_misbilled(money)
+    return bool(seen["failed"])
+
+
+def written(amount, places=2):
+    return f"{round_half_up(Fraction(amount), places):,}"
+
+
+def print_contracts(money):
+    print("The customers paid what they would have on time. The naive model never rounds:")
+    for currency, places in PLACES.items():
+        paid, off = (written(money[what, currency], places) for what in ("paid", "rounding"))
+        print(f"  {currency} {paid} was paid, and the model differs by {off}")
+
+
+def print_misbilled(money):
+    def shown(amount):
+        return f"{written(amount)} ({written(100 * amount / Fraction(money['right'] or 1))}%)"
+
+    print(f"Punctual invoices would have come to {written(money['right'])}. Misbilled:")
     # The other pipelines are charged with all that they leave unbilled, so Meterbook is too.
     listed = {reason: money[reason] for reason in ("too_old", "waived", "held", "pending")}
     off_by = {**money, "meterbook": money["meterbook"] + sum(listed.values())}
@@ -90,7 +122,6 @@ def main():
     print("Meterbook's part, by the reason that it lists:")
     for reason, amount in (listed | {"none": money["meterbook"]}).items():
         print(f"  {reason}: {shown(amount)}")
-    return bool(seen["failed"])
 
 
 if __name__ == "__main__":

@@ -275,7 +275,7 @@ class Histories(RuleBasedStateMachine):
                 sum(Fraction(invoice.subtotal) for invoice in one.invoices.list())
                 for one in (punctual, self.shop)
             ]
-        credited = sum(charge.credited for charge in self.model.documents.charges.values())
+        credited = sum(charge.credited for charge in self.model.documents.taxed.values())
         assert paid[0] == paid[1] + credited
         self.seen["punctual"] += 1
 

@@ -4,13 +4,16 @@ import os
 import subprocess
 import sys
 from itertools import count
+from random import Random
 
 import pytest
 
-from scenario import ROOT, long
+from scenario import ROOT, catalog, long, paid, use
 from simulation.cash_year import CashYear
 from simulation.company import Company
 from simulation.contract_year import ContractYear
+from simulation.eventful import EventfulCompany
+from simulation.faults import FaultyBooks
 
 SUPPORT = ROOT / "tests/support"
 
@@ -42,10 +45,52 @@ def test_a_year_with_price_lists_misbills_nothing(tmp_path, seed):
     assert company.run()["meterbook"] == 0
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("seed", "price_lists"), [(3, False), (8, False), (20, False), (44, True)])
+def test_more_eventful_years_misbill_nothing(tmp_path, seed, price_lists):
+    names = count()
+    company = EventfulCompany(
+        seed, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path, price_lists
+    )
+    assert company.run()["meterbook"] == 0
+
+
+def test_a_close_of_many_customers_is_right_whichever_part_of_it_dies(tmp_path):
+    company = EventfulCompany(2, lambda: str(tmp_path / "books.db"), tmp_path, customers=60)
+    with company.shop:
+        company.open()
+        while company.seen["period"] < 50:
+            company.step()
+    assert company.seen["close died part way"]
+
+
+@pytest.mark.long
+def test_a_year_of_two_hundred_customers_misbills_nothing(tmp_path):
+    names = count()
+    company = EventfulCompany(
+        1, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path, customers=200
+    )
+    assert company.run()["meterbook"] == 0
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_a_close_that_dies_leaves_no_review_of_a_charge_that_it_invoiced(tmp_path, seed):
+    books = FaultyBooks(str(tmp_path / "books.db"), Random(seed))
+    with books.shop as shop:
+        shop.terms(catalog())
+        shop.send(use(10**12, "03-10", "slip"), use(100, "03-11"))
+        assert [review.amount for review in shop.close_on("04-02").held] == [10**12 + 100]
+        shop.events.void("acme", "use", "slip", "a slip")
+        while not books.attempt(lambda shop: shop.close())[1]:
+            pass
+        assert (paid(shop), shop.reviews.list()) == (100, [])
+
+
 @pytest.mark.parametrize("seed", [1, 2, 3, *map(long, range(4, 21))])
 def test_a_contract_costs_what_punctual_usage_would(tmp_path, seed):
     names = count()
-    assert ContractYear(seed, lambda: str(tmp_path / f"{next(names)}.db")).run()["right"] > 0
+    year = ContractYear(seed, lambda: str(tmp_path / f"{next(names)}.db"))
+    assert year.run()["paid", year.terms.currency] > 0
 
 
 @pytest.mark.parametrize("seed", [1, 7, 170, *map(long, [16, 173, 219, 257, *range(30, 45)])])

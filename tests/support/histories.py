@@ -61,9 +61,14 @@ CHOICES = {
 }
 
 
+def family_of(customer):
+    """The customers `acme` and `acme-7` have the same meters and plans."""
+    return customer.partition("-")[0]
+
+
 @dataclass(frozen=True)
 class Terms:
-    """Its meters, plans and event types are named for its customer, so several make a catalog."""
+    """Its meters, plans and event types are named for its family, so several make a catalog."""
 
     prices: list  # for each meter, one of each of PRICE_CHOICES
     zone: str
@@ -93,14 +98,20 @@ class Terms:
     free: bool
     customer: str = "acme"
     price_lists: int | None = None  # the seed of what `price_list_terms` adds
+    currency: str = "USD"
+    charge_bound: int | None = None
 
     @classmethod
     def drawn(cls, chance, meters):
         prices = [tuple(map(chance.choice, PRICE_CHOICES)) for _ in range(meters)]
         return cls(prices, **{name: chance.choice(choice) for name, choice in CHOICES.items()})
 
+    @property
+    def family(self):
+        return family_of(self.customer)
+
     def meter(self, name, type, aggregation, by_size=False):
-        name, dimensions = f"{self.customer}_{name}", ("size",) * by_size
+        name, dimensions = f"{self.family}_{name}", ("size",) * by_size
         return Meter(name, type, aggregation, self.signed, self.only_ok, dimensions)
 
     def plan(self, is_new):
@@ -110,16 +121,18 @@ class Terms:
             for n, (how, model, sizes, free) in enumerate(self.prices)
             for place, size in enumerate(sizes)
         )
-        name, fee, minimum = f"{self.customer}-{is_new:d}", self.fee * scale, self.minimum * scale
-        return Plan(name, prices, fee, minimum, self.prorates, self.in_advance[is_new])
+        name, fee, minimum = f"{self.family}-{is_new:d}", self.fee * scale, self.minimum * scale
+        timing = self.in_advance[is_new]
+        return Plan(name, prices, fee, minimum, self.prorates, timing, currency=self.currency)
 
     def second_plan(self):
-        jobs, name = (Price(self.meter("jobs", "job", "sum"), "unit", 2, 4),), f"{self.customer}-2"
-        return {
+        jobs, name = (Price(self.meter("jobs", "job", "sum"), "unit", 2, 4),), f"{self.family}-2"
+        plan = {
             "yearly fee": Plan(name, (), 365, in_advance=True, months=12),
             "quarterly jobs": Plan(name, jobs, 90, in_advance=True, months=3),
             "monthly jobs": Plan(name, jobs),
         }[self.beside]
+        return replace(plan, currency=self.currency)
 
 
 class Deal:
@@ -132,6 +145,8 @@ class Deal:
         if terms.price_lists is not None:
             chance = Random(terms.price_lists)
             self.plans = [*price_list_terms.varied(chance, self.plans, self.dates)]
+            if terms.customer != terms.family:
+                chance = Random(f"{terms.price_lists} {terms.customer}")
             if not terms.default:
                 overrides = price_list_terms.overrides(chance, self.plans, self.dates)
         first = _subscription(terms.start, self.plans[0], terms.discount)
@@ -149,11 +164,8 @@ class Deal:
         meters += [terms.meter("spare", "use", "count")] * terms.spare_meter
         grant = terms.grant and Grant(terms.grant, terms.valid_from, terms.expires, terms.free)
         policy = terms.max_age, terms.review_above, terms.adjustments
-        self.model = Model(
-            Contract(
-                terms.customer, terms.zone, terms.tax, *policy, meters, grant, self.subscriptions
-            )
-        )
+        about = terms.customer, terms.zone, terms.tax, *policy, meters, grant, self.subscriptions
+        self.model = Model(Contract(*about, terms.currency, terms.charge_bound))
 
     def revise(self, subscription, at, what):
         if what == "plan":
@@ -163,9 +175,31 @@ class Deal:
         else:
             subscription.end = at
 
+    def raise_prices(self):
+        """In the model. The books must be given the family's new catalog."""
+        raised = {
+            plan.name: replace(
+                plan,
+                fee=plan.fee + 3 * bool(plan.fee),
+                prices=tuple(replace(price, scale=price.scale + 1) for price in plan.prices),
+            )
+            for plan in self.plans
+        }
+        self.plans = [*raised.values()]
+        for terms in (running.terms for running in self.model.running):
+            terms.plans = {at: raised[plan.name] for at, plan in terms.plans.items()}
+
+    def id_of(self, shop, running):
+        """Of one of the customer's own subscriptions."""
+        names = {plan.name for plan in running.terms.plans.values()}
+        listed = shop.subscriptions.list(self.customer)
+        (found,) = (held.id for held in listed if held.plan in names and not held.default)
+        return found
+
     def add_grant(self, shop):
         if grant := self.model.contract.grant:
             how = {"start": grant.start, "expires": grant.expires, "free": grant.free}
+            how["currency"] = self.terms.currency
             shop.prepaid.add(self.customer, grant.amount, "deal", **how)
 
     def commands_until(self, until):
@@ -190,15 +224,26 @@ class Deal:
         how = {"plan": new} if what == "plan" else {"discount": "40%"}
         return shop.subscriptions.change(self.customer, at=at, subscription=which, **how)
 
-    def toml(self):
-        own, contract = self.customer, self.model.contract
-        text = "".join(_meter_toml(own, meter) for meter in contract.meters)
+    def toml(self, is_bounded=True):
+        return self.family_toml(is_bounded) + self.customer_toml()
+
+    def family_toml(self, is_bounded=True):
+        """The meters, the plans and any default subscription."""
+        contract = self.model.contract
+        contract = contract if is_bounded else replace(contract, charge_bound='"never"')
+        text = "".join(_meter_toml(self.terms.family, meter) for meter in contract.meters)
         text += "".join(_plan_toml(plan, contract) for plan in self.plans)
-        text += f'[customers.{own}]\ntimezone = "{contract.zone}"\ntax = "{contract.tax}%"\n'
+        default = _subscription(self.terms.start, self.plans[0], self.terms.discount)
+        return text + _subscription_toml("[default_subscription]", default) * self.terms.default
+
+    def customer_toml(self):
+        own, contract = self.customer, self.model.contract
+        text = f'[customers.{own}]\ntimezone = "{contract.zone}"\ntax = "{contract.tax}%"\n'
         return text + "".join(
-            _subscription_toml(own, subscription)
+            _subscription_toml(f"[[customers.{own}.subscriptions]]", subscription)
             + price_list_terms.overrides_toml(subscription.overrides, contract.zone)
             for subscription in self.subscriptions
+            if not subscription.is_default
         )
 
 
@@ -206,8 +251,8 @@ def _subscription(start, plan, discount):
     return Subscription(start, {start: plan}, {start: discount})
 
 
-def _meter_toml(customer, meter):
-    text = f'[meters.{meter.name}]\nevent = "{customer}.{meter.type}"\n'
+def _meter_toml(family, meter):
+    text = f'[meters.{meter.name}]\nevent = "{family}.{meter.type}"\n'
     text += f'aggregation = "{meter.aggregation}"\n'
     if meter.aggregation == "unique_count":
         text += 'value = "user"\n'
@@ -230,7 +275,7 @@ def _price_toml(price):
 
 def _plan_toml(plan, contract):
     text = f"""[plans.{plan.name}]
-        currency = "USD"
+        currency = "{plan.currency}"
         interval = "{INTERVALS[plan.months]}"
         fee = {plan.fee}
         prices = [{", ".join(map(_price_toml, plan.prices))}]
@@ -238,19 +283,21 @@ def _plan_toml(plan, contract):
         policy.review_above = "{contract.review_above}%"
         policy.adjustments = "{contract.adjustments}"
     """
+    text += f"policy.review_charge_above = {contract.charge_bound}\n" * bool(contract.charge_bound)
     text += 'fee_timing = "advance"\n' * bool(plan.in_advance and plan.fee)
     text += "prorate_included = false\n" * (not plan.prorates)
     text += f"minimum = {plan.minimum}\n" * bool(plan.minimum)
     text += f"in_advance = {[meter.name for meter in plan.seats]}\n" * bool(plan.seats)
     text += f"rate_cards = {[card.name for card in plan.cards]}\n" * bool(plan.cards)
     text += price_list_terms.multipliers_toml(plan.multipliers)
-    return text + "".join(price_list_terms.card_toml(card, contract.zone) for card in plan.cards)
+    cards = (price_list_terms.card_toml(card, contract.zone, plan.currency) for card in plan.cards)
+    return text + "".join(cards)
 
 
-def _subscription_toml(customer, one):
+def _subscription_toml(heading, one):
     plan, discount = one.at(one.start)
-    text = "[default_subscription]" if one.is_default else f"[[customers.{customer}.subscriptions]]"
-    text += f'\nplan = "{plan.name}"\nstart = {one.start.isoformat()}\ndiscount = "{discount}%"\n'
+    text = f'{heading}\nplan = "{plan.name}"\nstart = {one.start.isoformat()}\n'
+    text += f'discount = "{discount}%"\n'
     changes = [(at, f'plan = "{plan.name}"') for at, plan in one.plans.items()]
     changes += [(at, f'discount = "{discount}%"') for at, discount in one.discounts.items()]
     later = [
@@ -284,7 +331,7 @@ def as_record(event, customer="acme"):
         "id": event.id,
         "request_id": event.request_id,
         "customer": customer,
-        "type": f"{customer}.{event.type}",
+        "type": f"{family_of(customer)}.{event.type}",
         "occurred_at": event.at.isoformat(),
         "data": data | {"status": "ok" if event.ok else "failed", "region": event.region},
     }
@@ -292,7 +339,7 @@ def as_record(event, customer="acme"):
 
 def void(shop, record, customer="acme"):
     event = record.versions[0][0]
-    shop.events.void(customer, f"{customer}.{event.type}", event.id, "wrong")
+    shop.events.void(customer, f"{family_of(customer)}.{event.type}", event.id, "wrong")
 
 
 def left_out(model, periods):
@@ -379,7 +426,7 @@ def credit(shop, number, amount, run=None):
     """Against an invoice. Gives the credit note's subtotal and tax; None if it is refused."""
 
     def work(shop):
-        shop.one_offs.credit(None, amount and f"{float(amount):.2f}", "goodwill", invoice=number)
+        shop.one_offs.credit(None, amount and f"{amount * 100}e-2", "goodwill", invoice=number)
 
     try:
         run(work) if run else work(shop)
@@ -406,6 +453,7 @@ def cases(model, documents):
             "two allowances": len({(price.meter, price.included) for price in prices})
             > len({price.meter for price in prices}),
             "cap": rating.capped,
+            model.contract.currency: model.contract.currency != "USD",
             "unmatched flat": any(
                 price.size
                 and price.model == "graduated"
@@ -456,7 +504,10 @@ def _price_list_cases(document, rating):
 
 def check_reviews(model, reviews):
     found = [(review.period_start, Fraction(review.amount)) for review in reviews]
-    assert sorted(found) == sorted((it.start, it.review[0]) for it in model.closed if it.review)
+    expected = [(period.start, period.review[0]) for period in model.closed if period.review]
+    large = (running.large for running in model.running if running.large)
+    expected += [(charge.period.start, charge.shown[0]) for charge in large]
+    assert sorted(found) == sorted(expected), (model.contract.customer, found, expected)
 
 
 def check_nothing_is_dropped(model, invoices, entries):
@@ -472,11 +523,15 @@ def check_nothing_is_dropped(model, invoices, entries):
             worth = period.rate(known).amount - model.rating(period).amount
             expected[period.start, "backfill"] += worth
             rest[period.start] += worth
+    billable = set(rest)
+    for period in model.held_whole():
+        expected[period.start, "held"] += model.rating(period).amount
+        rest[period.start] += model.rating(period).amount
     for entry in entries:
-        if entry.amount and (entry.period_start in rest or entry.reason != "backfill"):
+        if entry.amount and (entry.period_start in billable or entry.reason != "backfill"):
             found[entry.period_start, entry.reason] += Fraction(entry.amount)
             rest[entry.period_start] -= Fraction(entry.amount)
-    assert _without_zeros(found) == _without_zeros(expected)
+    assert _without_zeros(found) == _without_zeros(expected), (found, expected)
     for period in (one.ahead for one in model.running if one.ahead):
         rest[period.start] += period.fees_ahead().rate(period.known).amount
     for invoice in invoices:
@@ -491,7 +546,8 @@ def check_every_event_is_rated_or_listed(model, entries, now):
     for entry in entries:
         if entry.reason not in ("backfill", "conflict"):  # these do not stand
             counts[entry.reason] += entry.events
-    assert +counts == model.not_rated(now + timedelta(days=1))
+    expected = model.not_rated(now + timedelta(days=1))
+    assert +counts == expected, (model.contract.customer, counts, expected)
     return [*+counts]
 
 

@@ -157,7 +157,7 @@ def multipliers_toml(multipliers):
     return f"multipliers = [{', '.join(tables)}]\n" * bool(tables)
 
 
-def card_toml(card, zone):
+def card_toml(card, zone, currency):
     rows = ",\n".join(
         _table(
             [
@@ -168,7 +168,7 @@ def card_toml(card, zone):
         )
         for row in card.rows
     )
-    text = f'[rate_cards.{card.name}]\ncurrency = "USD"\nper = {card.per}\nrows = [{rows}]\n'
+    text = f'[rate_cards.{card.name}]\ncurrency = "{currency}"\nper = {card.per}\nrows = [{rows}]\n'
     return text + multipliers_toml(card.multipliers)
 
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 from itertools import accumulate, pairwise
 
 
-def rounded(number, places=2):
+def rounded(number, places):
     units = math.floor(abs(number) * 10**places + Fraction(1, 2))
     return Fraction(units if number >= 0 else -units, 10**places)
 
@@ -15,10 +15,10 @@ def percent(amount, rate):
     return amount * Fraction(rate, 100)
 
 
-def shared_out(amount, weights):
+def shared_out(amount, weights, places):
     """In proportion. The running total is what is rounded, so the parts add up."""
     whole, reached = sum(weights.values()), accumulate(weights.values(), initial=0)
-    so_far = pairwise(rounded(amount * one / whole) for one in reached)
+    so_far = pairwise(rounded(amount * weight / whole, places) for weight in reached)
     return {key: after - before for key, (before, after) in zip(weights, so_far, strict=True)}
 
 

@@ -77,7 +77,7 @@ class Price:
         return (first + Fraction(units - first, 2)) * self.unit
 
 
-@dataclass
+@dataclass(eq=False)
 class Period:
     type: str
     start: datetime
@@ -86,6 +86,7 @@ class Period:
     fee: Fraction = Fraction(0)
     is_in_advance: bool = False
     kept: Fraction = Fraction(1)  # by the discount
+    minimum: int = 0
 
 
 @dataclass
@@ -105,7 +106,10 @@ def punctual_amount(contract, usage):
             for start, part in _parts(contract, period, is_advance, credits, usage):
                 together[due, is_advance, start].append(part)
     # Usage falls due at a period's end, and then the next period's fee in advance.
-    owed = sum(_after_credit(credits, together[when]) for when in sorted(together))
+    overage = defaultdict(Fraction)  # by period
+    owed = sum(_after_credit(credits, together[when], overage) for when in sorted(together))
+    # Overage counts toward a minimum.
+    owed += sum(max(extra - _top_up(contract, its, usage), 0) for its, extra in overage.items())
     return owed + sum(credit.left for credit in credits if credit.is_postpaid)
 
 
@@ -114,6 +118,7 @@ class Part:
     unpaid: Fraction
     is_usage: bool
     payers: list[Credit]
+    period: Period
     topped_up: Fraction = Fraction(0)
 
 
@@ -133,10 +138,16 @@ def _parts(contract, period, is_advance, credits, usage):
         used = {} if is_advance else _usage_between(contract, period, usage, start, end)
         for (customer, model), cost in sorted(used.items()):
             payers = [its for its in valid if _may_pay(contract, its, customer, model)]
-            yield start, Part(cost, True, payers)
-        if is_advance == period.is_in_advance:
-            fee = period.fee * period.kept * seconds(start, end) / seconds(period.start, period.end)
-            yield start, Part(fee, False, [credit for credit in valid if not credit.limit])
+            yield start, Part(cost, True, payers, period)
+        fee = period.fee * period.kept * (is_advance == period.is_in_advance)
+        by_time = fee + (0 if is_advance else _top_up(contract, period, usage))
+        share = seconds(start, end) / seconds(period.start, period.end)
+        yield start, Part(by_time * share, False, [its for its in valid if not its.limit], period)
+
+
+def _top_up(contract, period, usage):
+    used = _usage_between(contract, period, usage, period.start, period.end)
+    return max(period.minimum - period.fee * period.kept - sum(used.values()), 0)
 
 
 def _may_pay(contract, credit, customer, model):
@@ -180,7 +191,8 @@ def _costs(contract, price, usage):
     return {name: price.of(together) * units / (together or 1) for name, units in billable.items()}
 
 
-def _after_credit(credits, parts):
+def _after_credit(credits, parts, overage):
+    """Gives what is owed at the usual prices, and adds the rest to `overage`."""
     owed = sum(part.unpaid for part in parts)
     hardest_first = sorted(parts, key=lambda part: len(part.payers))
     for credit in credits:
@@ -196,6 +208,6 @@ def _after_credit(credits, parts):
             owed -= 0 if credit.is_postpaid else taken
     for credit in (credit for credit in credits if credit.overage is not None):
         for part in (part for part in parts if part.is_usage and credit in part.payers):
-            owed += part.unpaid * (credit.overage - 1)
+            overage[part.period] += part.unpaid * (credit.overage - 1)
             part.unpaid = 0
     return owed

@@ -3,8 +3,10 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import product
 
 from naive.arithmetic import percent, rounded, shared_out
+from naive.terms import PLACES
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,12 @@ class Charge:
 
     bill: Bill = field(default_factory=Bill)
     drawn: Fraction = Fraction(0)
+
+
+@dataclass
+class Taxed:
+    """What a charge has at one rate of tax. Its key is the charge's, and the rate."""
+
     left: Fraction = Fraction(0)
     credited: Fraction = Fraction(0)  # by a person, and not yet offset
     offset: Fraction = Fraction(0)
@@ -49,7 +57,7 @@ class Document:
     purpose: str
     period: object
     amounts: dict  # by the start of the period that each is for, before grants
-    charges: dict  # what it added to each, less the credit notes against it
+    charges: dict  # what it added to each at each rate, less the credit notes against it
     subtotal: Fraction
     tax: Fraction
     credited: Fraction = Fraction(0)
@@ -57,14 +65,15 @@ class Document:
 
 class Documents:
     def __init__(self, contract):
-        self.rate, self.grant = contract.tax, contract.grant
+        self.grant, self.places = contract.grant, PLACES[contract.currency]
         self.bills, self.charges = defaultdict(Bill), defaultdict(Charge)
-        self.billed, self.seen = {}, set()  # the charges' keys, in the order first billed
+        self.taxed, self.rates = defaultdict(Taxed), {}  # and the rate that each charge last bore
+        self.billed, self.seen = {}, set()  # the keys of `taxed`, in the order first billed
 
     def issue(self, purpose, period, bills):
         drawn = {key: charge.drawn for key, charge in self.charges.items()}
-        amounts, charges, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
-        has_changes = False
+        amounts, added, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
+        has_changes, rates = False, dict(self.rates)
         for now in bills:
             was, self.bills[now.period.key] = self.bills[now.period.key], now
             amounts[now.period.start] += now.amount - was.amount
@@ -73,19 +82,21 @@ class Documents:
                 now.priced.get(line, 0) != was.priced.get(line) for line in now.priced | was.priced
             )
             for plan in ["", *(was.fees | now.fees)]:
-                charges[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
+                added[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
+                rates[now.period.key, plan] = now.period.tax
         self.draw()
         moved = {key: one.drawn - drawn.get(key, 0) for key, one in sorted(self.charges.items())}
         for key in filter(moved.get, moved):
-            charges[key] -= moved[key]
-        charges = {key: amount for key, amount in charges.items() if amount}
-        self.billed |= dict.fromkeys(charges)
-        offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
+            added[key] -= moved[key]
         amounts = {start: amount for start, amount in amounts.items() if amount}
         if purpose == "amendment" and not (amounts or any(moved.values()) or has_lines):
             return None
         if purpose == "advance" and not has_changes:
             return None
+        self.rates = rates
+        charges = self.at_rates_billed({(*key, rates[key]): it for key, it in added.items() if it})
+        self.billed |= dict.fromkeys(charges)
+        offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
 
     def change(self, key, bill):
@@ -117,9 +128,25 @@ class Documents:
 
     # Credits and tax
 
+    def at_rates_billed(self, amounts):
+        """A credit comes off what its charge has left at any rate, then off what was refunded."""
+        found = defaultdict(Fraction, amounts)
+
+        def stands(key, with_refunded):
+            taxed = self.taxed[key]
+            return taxed.left + taxed.credited * with_refunded + found.get(key, 0)
+
+        for with_refunded, key in product([False, True], amounts):
+            for earlier in (it for it in self.billed if it[:2] == key[:2] and it != key):
+                if (moved := min(-stands(key, with_refunded), stands(earlier, with_refunded))) > 0:
+                    found[key] += moved
+                    found[earlier] -= moved
+                    self.seen.add("credit at an earlier tax")
+        return {key: amount for key, amount in found.items() if amount}
+
     def withheld(self, key, amount):
         """Of a credit, what a person has already given. A fee that rises again gets that back."""
-        charge = self.charges[key]
+        charge = self.taxed[key]
         withheld = max(min(-amount - charge.left, -amount, charge.credited), 0)
         if key[1] and amount > 0:
             withheld = -min(amount, charge.offset)
@@ -127,44 +154,47 @@ class Documents:
         self.seen.update(["offset"] * bool(withheld))
         return withheld
 
+    def tax_on(self, amount, rate):
+        return rounded(percent(amount, rate), self.places)
+
     def book(self, amounts):
-        """Gives the tax. Each charge has what it adds to that of those before it."""
-        taxed, total = 0, 0
+        """Gives the tax. Each charge has what it adds to that of those before it at its rate."""
+        so_far, total = defaultdict(Fraction), 0
         for key, amount in amounts.items():
-            charge = self.charges[key]
+            charge, rate = self.taxed[key], key[2]
             charge.left += amount
-            tax = rounded(percent(taxed + amount, self.rate)) - rounded(percent(taxed, self.rate))
-            too_much = charge.tax + rounded(percent(amount, self.rate)) < 0
+            tax = self.tax_on(so_far[rate] + amount, rate) - self.tax_on(so_far[rate], rate)
+            too_much = charge.tax + self.tax_on(amount, rate) < 0
             if amount < 0 and (charge.left == 0 or (charge.left > 0 and too_much)):
+                self.seen.update(["the tax that is left"] * (tax != -charge.tax))
                 tax = -charge.tax
             else:
-                taxed += amount
+                so_far[rate] += amount
             charge.tax, total = charge.tax + tax, total + tax
-        if total != rounded(percent(sum(amounts.values()), self.rate)):
-            self.seen.add("the tax that is left")
+        self.seen.update(["two rates of tax"] * (len({key[2] for key in amounts}) > 1))
         return total
 
     def left_of(self, invoice):
         """By charge. What a later document credited may have paid for the period's others."""
         left = {}
-        for period in dict.fromkeys(period for period, _ in invoice.charges):
+        for period in dict.fromkeys(key[0] for key in invoice.charges):
             own = {key: invoice.charges.get(key, 0) for key in self.billed if key[0] == period}
-            left |= {key: max(min(one, self.charges[key].left), 0) for key, one in own.items()}
+            left |= {key: max(min(one, self.taxed[key].left), 0) for key, one in own.items()}
             for key in own:
                 spare = sum(own[it] - left[it] for it in own)
-                left[key] += max(min(spare, self.charges[key].left - left[key]), 0)
+                left[key] += max(min(spare, self.taxed[key].left - left[key]), 0)
         return {key: one for key, one in left.items() if one > 0}
 
     def credit(self, invoice, amount):
         """The credit note's subtotal and tax; None if it must be refused."""
         left = self.left_of(invoice)
         most = min(sum(left.values()), invoice.subtotal - invoice.credited)
-        if not 0 < (amount := amount or most) <= most:
+        if not 0 < (amount := rounded(amount, self.places) if amount else most) <= most:
             return None
         equal = [key for key, one in left.items() if one == amount]
-        parts = {equal[0]: amount} if len(equal) == 1 else shared_out(amount, left)
+        parts = {equal[0]: amount} if len(equal) == 1 else shared_out(amount, left, self.places)
         for key, part in parts.items():
             invoice.charges[key] = invoice.charges.get(key, 0) - part
-            self.charges[key].credited += part
+            self.taxed[key].credited += part
         invoice.credited += amount
         return -amount, self.book({key: -part for key, part in parts.items() if part})

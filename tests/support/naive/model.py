@@ -1,10 +1,10 @@
 """One customer's periods: how they close, and what becomes of late usage."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from fractions import Fraction
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from naive.arithmetic import percent, seconds
 from naive.documents import Bill, Documents
@@ -12,9 +12,10 @@ from naive.log import Log
 from naive.pricing import dates_of
 from naive.quantities import by_series, levels
 from naive.rating import Rating, Slice
-from naive.terms import Subscription
+from naive.terms import NEVER, PLACES, Subscription
 
 GRACE = timedelta(hours=6)
+TO_A_DOLLAR = {"USD": 1, "JPY": 100, "KWD": 1}  # to the nearest power of ten
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class Period:
     whole: Fraction
     is_closed: bool = False
     bill: Bill = field(default_factory=Bill)
+    tax: int = 0  # the customer's, when it closed or was last billed in advance
     first: Fraction = Fraction(0)
     later: int = 0
     age_tick: int | None = None
@@ -81,6 +83,15 @@ class Period:
         return (begun, seats) if begun else None
 
 
+@dataclass(frozen=True)
+class LargeCharge:
+    """An open period that is held by the charge bound, as its review shows it."""
+
+    period: Period
+    is_ahead: bool  # it is the seats in advance that are too many
+    shown: tuple  # its amount, its lines and its events
+
+
 @dataclass(eq=False)
 class Running:
     """A subscription, and how far it has been billed."""
@@ -92,6 +103,7 @@ class Running:
     counted: datetime | None = None  # the end of the last period that counts for the age bound
     ahead: Period | None = None  # as it was billed in advance
     is_blocked: bool = False
+    large: "LargeCharge | None" = None
 
     @property
     def plan(self):
@@ -107,6 +119,7 @@ class Model(Log):
         super().__init__()
         self.contract, self.documents = contract, Documents(contract)
         self.running, self.blocked = [], []
+        self.let_through = defaultdict(list)  # by period, the large charges that were approved
         grant = contract.grant
         self.cuts = [*filter(None, [grant.start, grant.expires])] if grant else []
         for subscription in contract.subscriptions:
@@ -147,17 +160,20 @@ class Model(Log):
             times.update(at for at in dates if at > terms.start and terms.at(at)[0] == plan)
         return times
 
+    def slices(self, terms, start, end):
+        edges = sorted({start, end, *(at for at in self.changes(terms) if start < at < end)})
+        return [
+            Slice(since, to, *terms.at(since), terms.overrides_at(since))
+            for since, to in pairwise(edges)
+        ]
+
     def open_periods(self, one, until):
         """Those that have begun by then."""
         start, terms = one.closed[-1].end if one.closed else self.start_of(one), one.terms
         while start and start <= until and start != terms.end:
             first, following = self.contract.period_of(start, one.plan.months)
             end = min(following, terms.end or following)
-            edges = sorted({start, end, *(at for at in self.changes(terms) if start < at < end)})
-            slices = [
-                Slice(since, to, *terms.at(since), terms.overrides_at(since))
-                for since, to in pairwise(edges)
-            ]
+            slices = self.slices(terms, start, end)
             yield Period((start, one.place), slices, seconds(first, following))
             start = end
 
@@ -213,7 +229,8 @@ class Model(Log):
         return due - approved if due * approved > 0 else due
 
     def is_held(self, period):
-        limit = max(percent(abs(period.first), self.contract.review_above), 1)
+        floor = Fraction(100, 10 ** PLACES[self.contract.currency])
+        limit = max(percent(abs(period.first), self.contract.review_above), floor)
         unreviewed = self.unreviewed(period)
         return unreviewed != 0 and abs(unreviewed + period.unreviewed) > limit
 
@@ -255,18 +272,99 @@ class Model(Log):
         period.waived, period.unreviewed, period.review = without.waived, Fraction(0), None
         return given_up
 
+    def reprice(self, period, too_old):
+        """Under today's terms. Gives what is then due and approved; None if it must be refused."""
+        terms = next(running.terms for running in self.running if period in running.closed)
+        new = replace(period, slices=self.slices(terms, period.start, period.end), ratings={})
+        if too_old and period.age_tick is not None:
+            new.age_tick = self.tick
+        if self.left_out(new) - self.left_out(period):
+            return None
+        period.slices, period.ratings, period.age_tick = new.slices, new.ratings, new.age_tick
+        period.review = self.shown(period)
+        return self.approve(period)
+
+    def left_out(self, period):
+        """Each meter with each event that it cannot read or price."""
+        return {
+            (meter, event)
+            for by_meter in self.rating(period).left_out().values()
+            for meter, events in by_meter.items()
+            for event in events or [None]
+        }
+
+    # The charge bound
+
+    def charge_bound(self, period, history):
+        """`history` has earlier periods, each with what it came to."""
+        dollar = TO_A_DOLLAR[self.contract.currency]
+        absurd, length = 100_000_000 * dollar, seconds(period.start, period.end)
+        bounds = [
+            max(usual, min(usual * length / seconds(earlier.start, earlier.end), absurd))
+            for earlier, amount in history
+            if (usual := 1_000 * abs(amount))
+        ]
+        return self.contract.charge_bound or (max(*bounds, 100_000 * dollar) if bounds else absurd)
+
+    def shown_charge(self, period, is_ahead):
+        if is_ahead:
+            rating = period.fees_ahead().rate(self.every_standing())
+            return rating.amount, rating.lines
+        return self.shown(period)
+
+    def large_charge(self, period, history, is_ahead=False):
+        """None if it is within the bound, or not far above what a person has approved."""
+        rating = (period.fees_ahead() if is_ahead else period).rate(self.every_standing())
+        leeway = 100 + self.contract.review_above
+        if rating.usage_in_all <= self.charge_bound(period, history) or any(
+            abs(rating.amount) <= abs(percent(approved, leeway))
+            for approved in self.let_through[period.key]
+        ):
+            return None
+        return LargeCharge(period, is_ahead, self.shown_charge(period, is_ahead))
+
+    def large_seats(self, running, closing, history):
+        """Of the period that stays open."""
+        coming = next(islice(self.open_periods(running, NEVER), len(closing), None), None)
+        if not (coming and any(part.plan.seats for part in coming.slices)):
+            return None
+        if ahead := running.ahead:
+            history = [*history, (ahead, ahead.fees_ahead().rate(ahead.known).amount)]
+        return self.large_charge(coming, history, is_ahead=True)
+
+    def approve_charge(self, running):
+        """Gives the amount; None if it must be refused."""
+        large = running.large
+        if large.shown != self.shown_charge(large.period, large.is_ahead):
+            return None
+        self.let_through[large.period.key].append(large.shown[0])
+        running.large = None
+        return large.shown[0]
+
     # Closing
 
     def close(self, now, watermark):
         """Gives the documents, in the order of their periods' ends."""
         self.tick += 1
         self.blocked = []
-        drafts = [draft for one in self.running for draft in self.settle(one, now, watermark)]
+        history = [(period, period.bill.amount) for period in self.closed]
+        refunds = [draft for running in self.running for draft in self.refund(running)]
+        drafts = [
+            draft for one in self.running for draft in self.settle(one, now, watermark, history)
+        ]
         drafts.sort(key=lambda draft: draft[1].end)
-        return [*filter(None, (self.documents.issue(*draft) for draft in drafts))]
+        return [*filter(None, (self.documents.issue(*draft) for draft in refunds + drafts))]
 
-    def settle(self, one, now, watermark):
-        new, one.is_blocked = [], False
+    def refund(self, running):
+        """Of a period that was billed ahead, and has been taken away."""
+        if not (running.ahead and running.ahead.start == running.terms.end):
+            return []
+        period, running.ahead = running.ahead, None
+        self.documents.seen.add("period taken away")
+        return [("advance", period, [Bill(earned=dict.fromkeys(self.cuts, 0), period=period)])]
+
+    def settle(self, one, now, watermark, history):
+        new, one.is_blocked, one.large = [], False, None
         for period in self.open_periods(one, watermark):
             if period.end + GRACE > watermark:
                 break
@@ -274,13 +372,23 @@ class Model(Log):
                 self.blocked.append(period)
                 one.is_blocked = True
                 break
+            if large := self.large_charge(period, history):
+                one.large, one.is_blocked = large, True
+                break
             new.append(period)
+            history = [*history, (period, self.rating(period).amount)]
+        if not one.is_blocked and (large := self.large_seats(one, new, history)):
+            one.large, one.is_blocked = large, True
         drafts, adjustments = self.adjust(one, now, bool(new))
         drafts += self.bill_ahead(one, now, watermark)
         earlier, passed = list(one.closed), len(new)
         for period in new:
             one.start = one.start or period.start
-            period.is_closed, period.bill = True, self.bill_of(period)
+            period.is_closed, period.bill, period.tax = (
+                True,
+                self.bill_of(period),
+                self.contract.tax,
+            )
             period.first, period.posted, period.settled = period.bill.amount, self.tick, self.tick
             one.closed.append(period)
             one.counted = self.contract.period_of(period.start, one.plan.months)[1]
@@ -319,7 +427,7 @@ class Model(Log):
     def bill_ahead(self, one, now, watermark):
         """The first fee, or a change of terms or of seats in a period that has not ended."""
         period = next(self.open_periods(one, now), None)
-        if not period or (one.ahead and period.end <= now):
+        if not period or (one.ahead and (period.end <= now or one.is_blocked)):
             return []
         may_start_earlier = not one.start and period.start > one.terms.start
         if may_start_earlier and period.start + GRACE > watermark:
@@ -336,9 +444,13 @@ class Model(Log):
 
     def in_advance(self, running, period):
         running.ahead, period.known = period, self.known_seats(running)
+        period.tax = self.contract.tax
         return self.bill_of(period, in_advance=True)
 
     # What is not billed
+
+    def held_whole(self):
+        return [running.large.period for running in self.running if running.large]
 
     def unbilled(self, period):
         everything = self.events(period, "too_old", "waived")
@@ -363,6 +475,8 @@ class Model(Log):
         for period in periods:
             for reason, by_meter in period.rate(self.every_standing()).left_out().items():
                 counts[reason] += max(map(len, by_meter.values()))
+        for period in self.held_whole():
+            counts["held"] += sum(map(period.takes, self.every_standing()))
         for period in filter(self.is_due, self.closed):
             late = [tick for tick in self.shown(period)[2] if tick > period.posted]
             counts["held" if self.is_held(period) else "pending"] += len(late)

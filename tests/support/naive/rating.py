@@ -9,7 +9,7 @@ from itertools import chain, groupby, pairwise
 from naive.arithmetic import percent, rounded, seconds, shared_out
 from naive.pricing import Rate, cost, dates_of, factors, override_for, rate_for
 from naive.quantities import by_series, quantity
-from naive.terms import Plan
+from naive.terms import PLACES, Plan
 
 LEVELS = ("max", "min", "avg", "latest", "percentile")
 
@@ -56,9 +56,10 @@ class Rating:
     def __init__(self, slices, whole, events):
         self.slices, self.whole, self.events = slices, whole, events
         self.start, self.end = slices[0].start, slices[-1].end
+        self.places = PLACES[slices[0].plan.currency]
         self.lines = [self.usage_lines(part) for part in slices]
         self.before_discount = [
-            rounded(one.plan.fee * self.share(one)) + sum(line[2] for line in lines)
+            self.money(one.plan.fee * self.share(one)) + sum(line[2] for line in lines)
             for one, lines in zip(slices, self.lines, strict=True)
         ]
         self.by_proration = defaultdict(Fraction)  # by slice, after the cap
@@ -66,9 +67,17 @@ class Rating:
         by_rate = defaultdict(Fraction)
         for one, amount in zip(slices, self.before_discount, strict=True):
             by_rate[one.discount] += amount
-        self.amount = sum(one - rounded(percent(one, rate)) for rate, one in by_rate.items())
+        self.amount = sum(one - self.money(percent(one, rate)) for rate, one in by_rate.items())
         if least := sum(part.plan.minimum * self.share(part) for part in slices):
-            self.amount = max(self.amount, rounded(least))
+            self.amount = max(self.amount, self.money(least))
+
+    def money(self, amount):
+        return rounded(amount, self.places)
+
+    @property
+    def usage_in_all(self):
+        """Charges and credits alike, by their size."""
+        return sum(abs(amount) for lines in self.lines for _, _, amount, _ in lines)
 
     def share(self, one):
         return one.length / self.whole
@@ -85,7 +94,7 @@ class Rating:
         for meter in part.plan.meters:
             for sharing in self.usage_by_price(part, meter).values():
                 for rate, used, amount in self.lines_of(part, meter, sharing, whole_allowance):
-                    amount = rounded(amount * rate.factor)
+                    amount = self.money(amount * rate.factor)
                     lines += [(meter.name, used, amount, rate)] * bool(used or amount)
         return lines
 
@@ -190,11 +199,11 @@ class Rating:
         if not any(lost.values()):
             return 0
         last = alike[max(alike)]
-        minimum = rounded(last.plan.minimum / percent(1, 100 - last.discount))
+        minimum = self.money(last.plan.minimum / percent(1, 100 - last.discount))
         most = last.plan.fee + sum(usage.values())
         most = max(most, minimum) if minimum else most
         over = max(sum(self.before_discount[n] for n in alike) - most, 0)
-        for place, part in shared_out(over, lost).items():
+        for place, part in shared_out(over, lost, self.places).items():
             self.before_discount[place] -= part
             self.by_proration[alike[place]] = lost[place] - part
         return over
@@ -204,7 +213,7 @@ class Rating:
         for place, (part, lines) in enumerate(zip(self.slices, self.lines, strict=True)):
             about = place, part.plan.name, part.discount
             if part.plan.fee:
-                amounts[about] = rounded(part.plan.fee * self.share(part))
+                amounts[about] = self.money(part.plan.fee * self.share(part))
             amounts |= {(about, rate): amount for _, _, amount, rate in lines}
         return amounts
 
@@ -214,9 +223,9 @@ class Rating:
         for part, amount in zip(self.slices, self.before_discount, strict=True):
             if part.plan.fee or part.plan.seats:
                 parts[part.plan.name] += percent(amount, 100 - part.discount)
-        parts = {plan: rounded(amount) for plan, amount in parts.items()}
+        parts = {plan: self.money(amount) for plan, amount in parts.items()}
         is_divisible = any(parts.values()) and min(parts.values()) >= 0
-        return shared_out(self.amount, parts) if is_divisible else parts
+        return shared_out(self.amount, parts, self.places) if is_divisible else parts
 
     def ahead(self):
         return Rating([part.ahead() for part in self.slices], self.whole, self.events)
@@ -234,14 +243,15 @@ class Rating:
 
     def fee_of(self, plan, fee, times, edges):
         """With the usage that only a prorated allowance makes billable, and how it is earned."""
-        fee += rounded(sum(prorated for _, _, prorated in self.with_fees(plan)))
+        fee += self.money(sum(prorated for _, _, prorated in self.with_fees(plan)))
         if not (times := [at for at in times if self.start < at < self.end]):
             return fee, {}
         finer = Rating(cut(self.slices, [*times, *edges]), self.whole, self.events)
         parts = {end: amount + prorated for end, amount, prorated in finer.with_fees(plan)}
         whole = sum(parts.values()) or 1
         return fee, {
-            at: rounded(fee * sum(parts[end] for end in parts if end <= at) / whole) for at in times
+            at: self.money(fee * sum(parts[end] for end in parts if end <= at) / whole)
+            for at in times
         }
 
     def earned_by(self, times, edges):
@@ -255,7 +265,7 @@ class Rating:
         }
         rest = self.amount - sum(parts.values())
         return {
-            at: rounded(
+            at: self.money(
                 sum(parts[part] + rest * self.weight(part) for part in parts if part.end <= at)
             )
             for at in times

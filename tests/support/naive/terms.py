@@ -11,6 +11,7 @@ from naive.arithmetic import rounded
 
 ALWAYS, NEVER = datetime(2000, 1, 1, tzinfo=UTC), datetime(2100, 1, 1, tzinfo=UTC)
 PERCENTILE = 60
+PLACES = {"USD": 2, "JPY": 0, "KWD": 3}
 OVERRIDE_PER = 5  # the units that an override's price is for, and the size of every package
 
 
@@ -119,6 +120,7 @@ class Plan:
     cards: tuple = ()
     multipliers: tuple = ()
     seats: tuple = ()  # the meters that are billed in advance
+    currency: str = "USD"
 
     def multipliers_for(self, meter):
         """Its own, and those of each card that has the meter."""
@@ -189,6 +191,8 @@ class Contract:
     meters: list
     grant: Grant | None
     subscriptions: list = field(default_factory=list)
+    currency: str = "USD"
+    charge_bound: int | None = None  # if it is not the automatic one
 
     def period_of(self, instant, months=1):
         """The calendar's month, quarter or year."""

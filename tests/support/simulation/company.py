@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from datetime import timedelta
 from fractions import Fraction
-from itertools import count
+from itertools import count, zip_longest
 from random import Random
 
 import histories
@@ -20,7 +20,13 @@ from simulation.rivals import Rivals
 
 START, END = time("01-01"), time("2027-01-01")
 SOURCES = ["api", "warehouse", "usage/0", "usage/1"]
+FAMILIES = ("acme", "bolt", "core", "dune", "echo", "fern")
 _BELIEVED = timedelta(minutes=5)
+# What a customer does not share with the others of their family.
+_OWN_TERMS = (
+    *("zone", "end", "change", "new_discount", "announced", "tax"),
+    *("grant", "valid_from", "expires", "free"),
+)
 
 
 def _terms(chance, customer):
@@ -41,31 +47,62 @@ def _terms(chance, customer):
     )
 
 
+def _relative(chance, first, number):
+    """Another customer on the same meters and plans, or on the same default subscription."""
+    drawn = _terms(chance, f"{first.customer}-{number}")
+    names = ("customer", *_OWN_TERMS, *(() if first.default else ("start", "discount")))
+    own = {name: getattr(drawn, name) for name in names}
+    return replace(first, beside=chance.choice([None, first.beside]), **own)
+
+
+def _by_customer(records):
+    grouped = defaultdict(list)
+    for record in records:
+        grouped[record.customer].append(record)
+    return grouped
+
+
 class Company:
-    def __init__(self, seed, new_location, folder, price_lists=False):
+    def __init__(self, seed, new_location, folder, price_lists=False, customers=3):
         self.chance = chance = Random(seed)
         self.new_location, self.folder = new_location, folder
         self.books = FaultyBooks(new_location(), Random(f"faults {seed}"))
-        drawn = [_terms(chance, name) for name in ("acme", "bolt", "core")]
+        drawn = [_terms(chance, name) for name in FAMILIES[:customers]]
         if price_lists:
             drawn = [replace(terms, price_lists=3 * seed + n) for n, terms in enumerate(drawn)]
-        self.deals = [*map(Deal, drawn)]
+        firsts = [*map(self.varied, drawn)]
+        numbers = range(len(firsts), customers)
+        drawn = [*firsts, *(_relative(chance, firsts[n % len(firsts)], n) for n in numbers)]
+        self.deals, self.scale = [*map(Deal, drawn)], customers // 3
+        self.firsts = self.deals[: len(firsts)]  # one of each family
+        self.closes_in_parts = customers > 3
         self.models = {deal.customer: deal.model for deal in self.deals}
         self.rivals, self.seen = Rivals(self.models), self.books.seen
         self.positions, self.expected = dict.fromkeys(SOURCES), defaultdict(list)
-        self.producers = [Producer(name, chance.choice(SKEWS), 0.02) for name in SOURCES]
-        self.phone = Producer("api", chance.choice(SKEWS), 0.3)  # its source does not wait for it
+        self.producers = [
+            Producer(name, chance.choice(SKEWS), 0.02, self.scale) for name in SOURCES
+        ]
+        # Its source does not wait for it.
+        self.phone = Producer("api", chance.choice(SKEWS), 0.3, self.scale)
         self.topic, self.names, self.backfill = ([], []), count(), 0
         self.documents = {}  # by number: its customer, and the model's
-        self.first_events = self.told_later = None
+        self.first_close = self.told_later = None
+
+    def varied(self, terms):
+        """A family's terms, as this kind of year has them."""
+        return terms
 
     @property
     def shop(self):
         return self.books.shop
 
+    def catalog(self):
+        """Without the customers."""
+        families = "".join(deal.family_toml() for deal in self.firsts)
+        return "[sources.api]\n[sources.warehouse]\n" + families
+
     def open(self):
-        catalog = "".join(deal.toml() for deal in self.deals)
-        self.shop.terms("[sources.api]\n[sources.warehouse]\n" + catalog)
+        self.shop.terms(self.catalog() + "".join(deal.customer_toml() for deal in self.deals))
         partitions.declare(self.shop.log, "usage", Origin("simulated"), {0: 0, 1: 0})
         self.key = self.shop.keys.identify(self.shop.keys.create("api", "ingest").key)
         for deal in self.deals:
@@ -86,7 +123,7 @@ class Company:
         hours = chance.choice([5, 30, 24 * 11, 24 * 19, 24 * 26, 24 * 33])
         # Stop just after a change of terms, so that a close may find its period still running.
         coming = [
-            (at - before) // timedelta(hours=1) + 2 for deal in self.deals for at, _ in deal.edits
+            (at - before) // timedelta(hours=1) + 2 for deal in self.firsts for at, _ in deal.edits
         ]
         hours = min([hours, *coming])
         commands = [
@@ -97,7 +134,7 @@ class Company:
         for command in commands:
             self.insist(command)
         self.shop.now += timedelta(hours=hours)
-        for _ in range(1 + hours // 40):
+        for _ in range((1 + hours // 40) * self.scale):
             at = before + timedelta(seconds=chance.randrange(hours * 3_600))
             producer = chance.choice([*self.producers, self.phone, self.phone])
             producer.use(chance, f"e{next(self.names)}", chance.choice([*self.models]), at)
@@ -105,12 +142,17 @@ class Company:
             if producer.is_online(chance, self.shop.now):
                 self.send(producer)
         self.rivals.pass_time(self.shop.now)
-        chores = [self.void, self.correct, self.stage, self.compact, self.credit]
-        chance.choice([*chores, *[lambda: None] * 3])()
+        self.do_chores()
         if commands or self.is_worth_closing() or chance.random() < 0.2:
             self.close(chance.choice([None, None, "events", "close", "compaction"]))
             self.decide()
             self.unblock()
+
+    def do_chores(self):
+        chores = [self.void, self.correct, self.stage, self.compact, self.credit]
+        self.chance.choice([*chores, *[lambda: None] * 3])()
+        for _ in range(self.scale // 10):
+            self.chance.choice([self.void, self.correct, self.credit])()
 
     def insist(self, work, then=lambda: None):
         """Until its caller hears of success. `then` follows each time that it is committed."""
@@ -128,13 +170,17 @@ class Company:
     # Events
 
     def arrived(self, batch, source, **how):
-        now = self.shop.now
+        now, import_id = self.shop.now, self.import_of(batch, how.get("backfill"))
         for customer, event in batch:
-            self.seen[self.models[customer].deliver(event, 0, **how)] += 1
+            self.seen[self.models[customer].deliver(event, import_id, **how)] += 1
             if source:
                 self.rivals.deliver(customer, event)
                 if event.at <= now + _BELIEVED:
                     self.move(source, min(event.at, now))
+
+    def import_of(self, batch, is_backfill):
+        """Only a year that voids imports needs to tell them apart."""
+        return 0
 
     def move(self, source, to):
         self.positions[source] = max(self.positions[source] or to, to)
@@ -214,7 +260,7 @@ class Company:
             self.backfill += 1
             return
         lost = Producer(None, timedelta(), 0, sent=self.phone.sent)
-        for _ in range(3):
+        for _ in range(3 + self.scale // 3):
             at = START + (self.shop.now - START) * chance.randrange(100) / 100
             lost.use(chance, f"e{next(self.names)}", chance.choice([*self.models]), at)
         batch = lost.batch(chance)
@@ -253,8 +299,8 @@ class Company:
                 (invoice, histories.as_modelled(model, invoice)) for invoice in issued
             ]
             self.seen.update(sorted(histories.cases(model, issued)))
-        if self.first_events is None and (model := self.models["acme"]).running[0].closed:
-            self.first_events = model.every_standing()
+        if self.first_close is None and (model := self.models["acme"]).running[0].closed:
+            self.first_close = self.deals[0].toml(is_bounded=False), model.every_standing()
 
     def close(self, rival=None):
         assert self.shop.sources.list().watermark == self.watermark
@@ -263,41 +309,41 @@ class Company:
             "close": lambda: (self.shop.close(), self.model_closes()),
             "compaction": lambda: self.shop.compact(),
         }
-        heard = False
+        # The model cannot know which parts a crash has left, so no events come before the retry.
+        heard, in_parts = False, self.closes_in_parts
         while not heard:
             self.told_later = []  # they are past this run's cut
-            committed, heard = self.books.attempt(Shop.close, rivals.get(rival))
-            if committed:
+            faults = not (in_parts and rival == "events")
+            committed, heard = self.books.attempt(Shop.close, rivals.get(rival), faults)
+            if heard or (committed and not in_parts):
                 self.model_closes()
+            elif committed:
+                self.seen["close died part way"] += 1
             late, self.told_later, rival = self.told_later, None, None
             self.arrived(late, "api")
-        issued = [
-            invoice
-            for invoice in self.shop.invoices.list()
-            if invoice.purpose not in ("prepaid", "one_off")
-        ]
-        reviews = self.shop.reviews.list()
+        self.check_documents()
+
+    def check_documents(self):
+        issued, reviews = map(_by_customer, [self.shop.invoices.list(), self.shop.reviews.list()])
         for name, model in self.models.items():
-            theirs, expected = (
-                [invoice for invoice in issued if invoice.customer == name],
-                self.expected[name],
-            )
+            theirs = [it for it in issued[name] if it.purpose not in ("prepaid", "one_off")]
+            expected = self.expected[name]
             found = [histories.as_issued(model, invoice) for invoice in theirs]
-            assert found == [figures for _, figures in expected], f"the documents of {name}"
+            for pair in zip_longest(found, (figures for _, figures in expected)):
+                assert pair[0] == pair[1], f"a document of {name}, and the model's: {pair}"
             for invoice, (document, _) in zip(theirs, expected, strict=True):
                 self.documents[invoice.number] = name, document
-            histories.check_reviews(
-                model, [review for review in reviews if review.customer == name]
-            )
+            histories.check_reviews(model, reviews[name])
 
     def decide(self):
         for review in self.shop.reviews.list():
-            decision = self.chance.choice(["approve"] * 6 + ["waive", None])
-            model = self.models[review.customer]
-            period = histories.period_of(model, review, self.shop.subscriptions.list())
-            if decision:
-                expected = getattr(model, decision)(period)
-                assert self.decided(decision, review.id) == expected
+            if decision := self.chance.choice(["approve"] * 6 + ["waive", None]):
+                self.decide_on(review, decision)
+
+    def decide_on(self, review, decision):
+        model, held = self.models[review.customer], self.shop.subscriptions.list(review.customer)
+        expected = getattr(model, decision)(histories.period_of(model, review, held))
+        assert self.decided(decision, review.id) == expected
 
     def decided(self, decision, review):
         """Gives the amount; None if it is refused."""
@@ -310,7 +356,7 @@ class Company:
 
     def credit(self):
         if self.documents:
-            number = self.chance.choice([*self.documents][-6:])
+            number = self.chance.choice([*self.documents][-6 * self.scale :])
             name, document = self.documents[number]
             for amount in self.chance.choice(histories.CREDITS):
                 expected = self.models[name].documents.credit(document, amount)
@@ -326,7 +372,9 @@ class Company:
         self.rivals.pass_time(self.shop.now)
         self.close()
         shop, money = self.shop, Counter()
-        invoices, unbilled, journal = shop.invoices.list(), shop.unbilled(), shop.ledger.journal()
+        invoices, unbilled, journal = map(
+            _by_customer, [shop.invoices.list(), shop.unbilled(), shop.ledger.journal()]
+        )
         firsts = Counter(
             (event.customer, event.id) for event in shop.events.list() if not event.corrects
         )
@@ -336,10 +384,7 @@ class Company:
             for record in model.records
         }
         for name, model in self.models.items():
-            own = (
-                [it for it in some if it.customer == name] for some in (invoices, unbilled, journal)
-            )
-            documents, figures, entries = own
+            documents, figures, entries = invoices[name], unbilled[name], journal[name]
             wrong = histories.check_nothing_is_dropped(model, documents, figures)  # 2 and 3
             self.seen.update(histories.check_ledger(model, documents, entries))  # 6
             self.seen.update(
@@ -353,7 +398,7 @@ class Company:
         assert money["meterbook"] == 0
         assert shop.reconcile().diffs == []  # 4
         first = self.models["acme"].running[0].closed[0]
-        regular = (invoice for invoice in invoices if invoice.purpose == "period")
+        regular = (invoice for invoice in invoices["acme"] if invoice.purpose == "period")
         self.check_order_does_not_matter(
             next(it for it in regular if self.documents[it.number][1].period is first)
         )
@@ -361,10 +406,11 @@ class Company:
 
     def check_order_does_not_matter(self, first):
         """Invariant 1."""
-        events = [("acme", event) for event in self.first_events] * 2
+        catalog, standing = self.first_close
+        events = [("acme", event) for event in standing] * 2
         self.chance.shuffle(events)
         with Shop(self.new_location()) as other:
-            other.terms(self.deals[0].toml())
+            other.terms(catalog)
             other.now = self.shop.now
             for part in (events[::2], events[1::2]):
                 other.record(producers.records(part))

@@ -1,7 +1,8 @@
 """A random contract, both as a catalog and as the naive model has it."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from fractions import Fraction
+from zoneinfo import ZoneInfo
 
 import tomli_w
 from dateutil.relativedelta import relativedelta
@@ -10,15 +11,19 @@ from naive.contracts import Contract, Credit, Period, Price
 
 MONTHS = 9
 CHILDREN = ("eu", "us")
+ZONES = ["UTC", "America/Los_Angeles", "Asia/Kolkata", "Australia/Sydney"]
 
 
-def month(number):
-    return datetime(2026, 1, 1, tzinfo=UTC) + relativedelta(months=number)
+def month(number, days=0, zone="UTC"):
+    first = datetime(2026, 1, 1, tzinfo=ZoneInfo(zone))
+    return (first + relativedelta(months=number, days=days)).astimezone(UTC)
 
 
 class ContractTerms:
     def __init__(self, chance):
         self.chance, pick = chance, chance.choice
+        self.zone, self.currency = pick(ZONES), pick(["USD", "USD", "JPY", "KWD"])
+        self.minimum = pick([0, 0, 45, 90])
         self.children = CHILDREN[: pick([0, 1, 2, 2])]
         shared = ("tiers", "allowances", "credit")
         self.pooled = tuple(its for its in shared if not self.children or chance.random() < 0.6)
@@ -33,7 +38,7 @@ class ContractTerms:
         self.limits = [(), (), ("usage",)] + [("usage", pick(narrow))] * (
             is_even or not self.is_cut
         )
-        self.moves_at = month(pick([3, 5])) if "us" in self.children and pick([0, 1]) else None
+        self.moves_at = self.month(pick([3, 5])) if "us" in self.children and pick([0, 1]) else None
         self.priorities = chance.sample([10, 20, 50, 70, 90], 5)
         self.credits, self.sold, self.commitments = [], Fraction(0), []
         self.plan_credit = pick([None, 0, 1, 2])
@@ -42,18 +47,29 @@ class ContractTerms:
             self._add_commitment(f"c{number}")
         self.grants = [self._grant() for _ in range(pick([0, 1, 2, 3]))]
         self.customer = {"tax": pick(["0%", "19%"]), "combine_invoices": pick([False, True])}
+        self.customer["timezone"] = self.zone
         self.policy = {"max_age_periods": 14, "adjustments": pick(["next_invoice", "amendment"])}
+
+    def month(self, number, days=0):
+        return month(number, days, self.zone)
+
+    def month_of(self, use):
+        """On the payer's clock, with January as 1."""
+        return use.at.astimezone(ZoneInfo(self.zone)).month
 
     def contracts(self):
         """Acme's, and that of the parent whom a child may move to."""
         kept = 1 - Fraction(self.discount, 100)
-        periods = [
-            Period("use", month(n), month(n + 1), self.price, self.fee, self.is_in_advance, kept)
+        terms = self.price, self.fee, self.is_in_advance, kept, self.minimum
+        periods = [Period("use", self.month(n), self.month(n + 1), *terms) for n in range(MONTHS)]
+        quarters = range(0, MONTHS, 3) if self.has_support else ()
+        periods += (
+            Period("ticket", self.month(n), self.month(n + 3), Price(Fraction(3))) for n in quarters
+        )
+        plain = [
+            Period("use", self.month(n), self.month(n + 1), Price(Fraction(1)))
             for n in range(MONTHS)
         ]
-        quarters = range(0, MONTHS, 3) if self.has_support else ()
-        periods += (Period("ticket", month(n), month(n + 3), Price(Fraction(3))) for n in quarters)
-        plain = [Period("use", month(n), month(n + 1), Price(Fraction(1))) for n in range(MONTHS)]
         return Contract("acme", periods, self.credits, self.pooled), Contract("globex", plain)
 
     def payer_of(self, use):
@@ -64,9 +80,9 @@ class ContractTerms:
         own = () if "credit" in self.pooled else self.children
         for n in range(MONTHS if self.plan_credit is not None else 0):
             for child in (None, *own):
-                if not (child == "us" and self.moves_at and month(n) >= self.moves_at):
+                if not (child == "us" and self.moves_at and self.month(n) >= self.moves_at):
                     limit = ("usage", ("child", child)) if child else ("usage",)
-                    span = month(n), month(n + 1 + self.plan_credit)
+                    span = self.month(n), self.month(n + 1 + self.plan_credit)
                     self.credits.append(Credit(Fraction(20), *span, limit=limit, only_type="use"))
 
     def _limit(self):
@@ -78,10 +94,10 @@ class ContractTerms:
 
     def _add_commitment(self, name):
         pick = self.chance.choice
-        shift = timedelta(days=pick([0, 9]) * self.is_cut)
+        shift = pick([0, 9]) * self.is_cut  # days
         per, length, count = pick([("quarter", 3, 2), ("month", 1, 4), (None, 6, 1)])
         first, amounts = pick([0, 1, 2]), [length * pick([5, 20, 90]) for _ in range(count)]
-        edges = [month(first + n * length) + shift for n in range(count + 1)]
+        edges = [self.month(first + n * length, shift) for n in range(count + 1)]
         (limit, keys), overage = self._limit(), pick([None, None, 150, 120])
         table = {"name": name, "start": edges[0], "end": edges[-1], "amount": amounts, **keys}
         table |= {"per": per} if per else {}
@@ -119,11 +135,11 @@ class ContractTerms:
         """With the options of `prepaid.add`. It comes, and may go, just after a month's close."""
         pick, (limit, keys) = self.chance.choice, self._limit()
         added, size = pick(range(6)), pick([25, 60, 200])
-        end = month(added + pick([2, 4, 9])) + timedelta(days=pick([0, 14]) * self.is_cut)
-        credit = Credit(Fraction(size), month(added), end, self.priorities.pop(), limit)
-        credit.is_free, credit.added = pick([False, True]), month(added)
+        end = self.month(added + pick([2, 4, 9]), days=pick([0, 14]) * self.is_cut)
+        credit = Credit(Fraction(size), self.month(added), end, self.priorities.pop(), limit)
+        credit.is_free, credit.added = pick([False, True]), self.month(added)
         if credit.priority != 50 and pick([False, True]):
-            credit.revoked = month(added + 1)
+            credit.revoked = self.month(added + 1)
         options = {"amount": size, "start": credit.start, "expires": end, "free": credit.is_free}
         options |= {"children" if key == "child" else key: value for key, value in keys.items()}
         if self.in_credits and credit.is_free and not self.has_support:
@@ -140,13 +156,14 @@ class ContractTerms:
             tiers = [{"up_to": self.price.bound, "price": unit}, {"price": str(unit / 2)}]
             price = {"meter": "units", "model": "graduated", "tiers": tiers}
         price |= {"included": self.price.included} if self.price.included else {}
-        plan = {"currency": "USD", "prices": [price]}
+        plan = {"prices": [price]}
+        plan |= {"minimum": self.minimum} if self.minimum else {}
         plan |= {"fee": self.fee} if self.fee else {}
         plan |= {"fee_timing": "advance"} if self.is_in_advance else {}
         plan |= {"credit_rate": "0.25"} if self.in_credits else {}
         if self.plan_credit is not None:
             plan["credit"] = {"amount": 20, "rollover": self.plan_credit}
-        term = {"start": month(0), "end": month(MONTHS)}
+        term = {"start": self.month(0), "end": self.month(MONTHS)}
         held = [{"plan": "main", "discount": f"{self.discount}%", **term}]
         held += [{"plan": "support", **term}] * self.has_support
         acme = {"subscriptions": held, "commitments": self.commitments, "pooled": self.pooled}
@@ -156,6 +173,8 @@ class ContractTerms:
             customers["globex"] = {"subscriptions": [{"plan": "plain", **term}]}
         meter = {"aggregation": "sum", "value": "units", "dimensions": ["model"]}
         support = {"interval": "quarter", "prices": [{"meter": "tickets", "price": 3}]}
+        plans = {"main": plan, "support": support}
+        plans["plain"] = {"prices": [{"meter": "units", "price": 1}]}
         return tomli_w.dumps(
             {
                 "policy": self.policy,
@@ -164,9 +183,7 @@ class ContractTerms:
                     "tickets": {"event": "ticket", **meter},
                 },
                 "plans": {
-                    "main": plan,
-                    "support": {"currency": "USD", **support},
-                    "plain": {"currency": "USD", "prices": [{"meter": "units", "price": 1}]},
+                    name: {"currency": self.currency, **keys} for name, keys in plans.items()
                 },
                 "customers": {"acme": acme | self.customer, **customers},
             }

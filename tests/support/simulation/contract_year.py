@@ -10,12 +10,12 @@ from random import Random
 from meterbook import Refused
 from meterbook.core.decimals import total
 from naive.contracts import Use, punctual_amount
+from naive.terms import PLACES
 from scenario import Shop, use
-from simulation.contract_terms import MONTHS, ContractTerms, month
+from simulation.contract_terms import MONTHS, ContractTerms
 from simulation.faults import FaultyBooks
 
 LATEST = MONTHS + 3  # months, by when all usage has come
-CENT = Fraction(1, 100)
 
 
 class ContractYear:
@@ -29,7 +29,7 @@ class ContractYear:
         self.standing, self.grant_ids = {}, {}
 
     def run(self):
-        """Gives the punctual amount, and how far the naive model's is from it."""
+        """Gives what was paid, and how far the naive model's amount is from it, by currency."""
         with self.shop:
             self._live(self.shop, self._with_faults, self._rough_deliveries())
             paid = _subtotals(self.shop)
@@ -39,7 +39,8 @@ class ContractYear:
             assert paid == _subtotals(twin)
         off = sum(abs(paid[name] - amount) for name, amount in self._modelled().items())
         assert off <= self._rounding(), (float(off), {k: float(v) for k, v in paid.items()})
-        return {"right": sum(paid.values()), "rounding": off}
+        currency = self.terms.currency
+        return {("paid", currency): sum(paid.values()), ("rounding", currency): off}
 
     def _with_faults(self, work):
         while not self.books.attempt(work)[1]:
@@ -48,7 +49,7 @@ class ContractYear:
     def _live(self, shop, do, deliver):
         shop.terms(self.terms.toml())
         for number in [*range(LATEST + 1), 30, 60, 61]:
-            shop.now = month(number) + timedelta(days=1)
+            shop.now = self.terms.month(number, days=1)
             deliver(number, do)
             do(lambda shop: shop.close_on(shop.now.isoformat()))
             while number >= LATEST or self.chance.random() < 0.5:
@@ -57,7 +58,7 @@ class ContractYear:
                 shop.reviews.approve(*held, reason="it was used")
                 self.seen["approved"] += 1
                 do(lambda shop: shop.close())
-            self._add_and_revoke_grants(shop, month(number))
+            self._add_and_revoke_grants(shop, self.terms.month(number))
             if shop is self.shop and self.standing and number < LATEST:
                 shop.now += timedelta(days=14)  # when only this can make a close look at them
                 self._void_or_correct()
@@ -79,7 +80,8 @@ class ContractYear:
 
     def _new_use(self):
         pick, terms = self.chance.choice, self.terms
-        at = month(0) + timedelta(hours=self.chance.randrange((month(MONTHS) - month(0)).days * 24))
+        hours = (terms.month(MONTHS) - terms.month(0)) // timedelta(hours=1)
+        at = terms.month(0) + timedelta(hours=self.chance.randrange(hours))
         event = Use(pick(["acme", *terms.children]), "use", pick("ab"), at, pick([1, 4, 9, 20, 45]))
         is_a_ticket = terms.has_support and terms.payer_of(event) == "acme" and pick([0, 0, 0, 1])
         return replace(event, type="ticket", units=pick([1, 5])) if is_a_ticket else event
@@ -88,7 +90,7 @@ class ContractYear:
         chance, due = self.chance, defaultdict(list)
         for number in range(chance.choice([12, 30, 50])):
             event = self._new_use()
-            arrival = min(event.at.month + chance.choice([0, 0, 0, 1, 3, 8]), LATEST)
+            arrival = min(self.terms.month_of(event) + chance.choice([0, 0, 0, 1, 3, 8]), LATEST)
             due[arrival].append((f"e{number}", event))
 
         def deliver(number, do):
@@ -105,13 +107,14 @@ class ContractYear:
             self.shop.events.void(event.customer, event.type, name, "a mistake")
         elif fate < 0.7:
             old = self.standing[name]
-            at = max(month(0), old.at - timedelta(days=self.chance.choice([0, 12, 40])))
+            at = max(self.terms.month(0), old.at - timedelta(days=self.chance.choice([0, 12, 40])))
             self.standing[name] = new = replace(old, at=at, units=self.chance.choice([0, 2, 30]))
             records = _records({name: new})
             self._with_faults(lambda shop: shop.record(records, correct=True, reason="recount"))
 
     def _punctual_deliveries(self, number, do):
-        if events := {name: its for name, its in self.standing.items() if its.at.month == number}:
+        standing = self.standing.items()
+        if events := {name: its for name, its in standing if self.terms.month_of(its) == number}:
             do(lambda shop: shop.record(_records(events)))
 
     def _modelled(self):
@@ -126,13 +129,14 @@ class ContractYear:
         return amounts
 
     def _rounding(self):
-        """The model never rounds. Where no part of a line is a fraction of a cent, it is exact."""
+        """The model never rounds. Where no part of a line needs rounding, it is exact."""
         terms = self.terms
         is_even = terms.price.bound is None and not terms.price.included
         has_overage = any(credit.overage for credit in terms.credits)
-        is_exact = is_even and not (terms.is_cut and terms.fee) and not has_overage
+        is_by_time = terms.is_cut and (terms.fee or terms.minimum)
+        is_exact = is_even and not (is_by_time or has_overage or terms.currency == "JPY")
         self.seen["exact"] += is_exact
-        return 0 if is_exact else MONTHS * CENT
+        return 0 if is_exact else Fraction(MONTHS, 10 ** PLACES[terms.currency])
 
     def _check_books(self, paid):
         shop, drawn, credited = self.shop, defaultdict(Fraction), defaultdict(Fraction)
@@ -174,7 +178,7 @@ def _subtotals(shop):
 
 def _cases(invoice):
     for line in invoice.lines:
-        if line.kind in ("true_up", "overage"):
+        if line.kind in ("true_up", "overage", "minimum"):
             yield line.kind + " lowered" * (line.amount < 0)
         yield from ["combined"] * bool(line.subscription)
         yield from ["share adjusted"] * bool(line.shares and line.adjustment_for_period)

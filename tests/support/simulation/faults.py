@@ -16,17 +16,18 @@ class Crash(BaseException):
 class FaultyBooks:
     def __init__(self, location, chance):
         self.shop, self._chance, self.seen = Shop(location), chance, Counter()
-        self._rival, self._armed, self._commits = None, False, 0
+        self._rival, self._armed, self._commits, self._faults = None, False, 0, _FAULTS
         database = self.shop.log.database
         write = database.write
         database.write, database.give_way = lambda: self._faulty(write), lambda: None
 
-    def attempt(self, work, rival=None):
+    def attempt(self, work, rival=None, faults=True):
         """Whether anything was committed, and whether its caller heard so.
 
         `rival` runs, with no faults, between the work's first reading and its first write.
         """
         self._rival, self._armed, self._commits = rival, True, 0
+        self._faults = _FAULTS if faults else {None: 1}
         try:
             work(self.shop)
         except Crash:
@@ -51,7 +52,7 @@ class FaultyBooks:
             rival()
             self._armed = True
             self.seen["race"] += 1
-        (fault,) = self._chance.choices([*_FAULTS], _FAULTS.values())
+        (fault,) = self._chance.choices([*self._faults], self._faults.values())
         with write() as tx:
             yield tx
             self.seen[fault] += 1

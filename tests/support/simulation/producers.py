@@ -18,6 +18,7 @@ class Producer:
     source: str
     skew: timedelta
     outages: float  # the chance of one in a step
+    retries: int = 1  # in a batch that has any
     back_at: object = None
     spool: list = field(default_factory=list)  # of customer and event
     sent: list = field(default_factory=list)
@@ -35,9 +36,8 @@ class Producer:
     def batch(self, chance):
         """Its spool, with retries from the application, from a queue, and from long ago."""
         batch = list(self.spool)
-        for customer, event in chance.sample(
-            self.sent + batch, chance.random() < 0.3 and bool(batch)
-        ):
+        retries = min(self.retries, len(batch)) if chance.random() < 0.3 else 0
+        for customer, event in chance.sample(self.sent + batch, retries):
             if event.request_id:  # a queue gave it a fresh id
                 event = replace(event, id=f"{event.id}-{chance.randint(1, 2)}")
             elif chance.random() < 0.3:  # the application gave it a fresh time
