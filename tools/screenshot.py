@@ -1,7 +1,13 @@
-"""Takes the README's picture of the console. With a folder, it takes every page instead."""
+"""Takes the README's picture of the console.
 
+Given a folder, it takes one page of each kind that links reach: at a desk's width, and at a phone's
+with large text.
+"""
+
+import re
 import sys
 import tempfile
+from collections import deque
 from pathlib import Path
 
 import browsing
@@ -9,10 +15,25 @@ import demo_books
 import served
 from scenario import Shop
 
-EMPTY = ["", "invoices", "reviews", "customers", "events", "events?id=x", "lateness"]
-EMPTY += ["reconciliations", "revenue", "invoices/none", "sign-in"]
-FULL = ["invoices/INV-000004", "invoices/INV-000004/lines/2", "invoices/INV-000004/lines/9"]
-FULL += ["reviews/1", "backfill?name=march-gateway-logs", "customer?id=acme", "events?id=evt-3"]
+
+def crawl(page, url, first, out):
+    waiting, seen = deque(url + address for address in first), set()
+    while waiting:
+        address = waiting.popleft().partition("#")[0]
+        kind = re.sub(r"/portal/[^/]+", "portal", re.sub(r"=[^&]*", "", address.removeprefix(url)))
+        kind = re.sub(r"[^a-z]+", "-", re.sub(r"\d+", "n", kind.lower())).strip("-")
+        if kind in seen or kind.endswith(("pdf", "evidence", "download")):
+            continue
+        seen.add(kind)
+        page.set_viewport_size(browsing.WIDE)
+        page.goto(address)
+        waiting += page.eval_on_selector_all("a[href^='/']", "links => links.map(a => a.href)")
+        page.screenshot(path=f"{out}-wide-{kind}.png", full_page=True)
+        page.set_viewport_size(browsing.PHONE)
+        page.evaluate("document.documentElement.style.fontSize = '150%'")
+        page.screenshot(path=f"{out}-phone-{kind}.png", full_page=True)
+        if page.evaluate("document.documentElement.scrollWidth") > browsing.PHONE["width"]:
+            print(f"Too wide for a phone: {kind}")
 
 
 def take(browser, folder, full, out):
@@ -23,21 +44,15 @@ def take(browser, folder, full, out):
         shop.now = demo_books.NOW
         with served.on_a_thread(shop, Path(folder)) as site:
             page = browser.new_page(viewport=browsing.WIDE)
-            browsing.sign_in(page, site.url, shop.keys.create("finance", "approve").key)
+            browsing.sign_in(page, site.url, shop.keys.create("finance", "admin").key)
             if out.suffix == ".png":
-                return page.screenshot(path=out, full_page=True)
-            paths = [f"/console/{one}" for one in EMPTY + FULL * full]
-            shop.customers.add("nobody")
-            portal = shop.portal.create("acme" if full else "nobody").path
-            paths += [portal, *(f"{portal}/{one}" for one in FULL[:2] * full)]
-            paths += [] if full else ["/console/customer?id=nobody", "/portal/expired"]
-            for number, path in enumerate(paths):
-                page.goto(site.url + path)
-                for name, size in (("wide", browsing.WIDE), ("phone", browsing.PHONE)):
-                    page.set_viewport_size(size)
-                    kind = "full" if full else "empty"
-                    page.screenshot(path=out / f"{kind}-{name}-{number:02}.png", full_page=True)
-    return None
+                page.screenshot(path=out, full_page=True)
+                return
+            name = "acme" if full else "nobody"
+            long_name = "Donaudampfschifffahrtsgesellschaft Kapitänsvereinigung GmbH & Co. KG"
+            (shop.customers.change if full else shop.customers.add)(name, name=long_name)
+            first = ["/console", f"/console/customer?id={name}", shop.portal.create(name).path]
+            crawl(page, site.url, first, out / ("full" if full else "empty"))
 
 
 if __name__ == "__main__":

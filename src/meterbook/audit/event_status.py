@@ -101,9 +101,10 @@ def _in_period(
         period=terms.label,
         # A level is worth a quantity only together with the reports that follow it.
         quantities={
-            name: usage.quantity(usage.tallies, whole)
+            name: quantity
             for name, usage in priced.items()
             if not terms.meters[name].carries_over
+            and (quantity := usage.quantity(usage.tallies, whole))
         },
         amount=None if period.is_sealed else _worth(snapshot, period, event, alone, billability),
         currency=terms.currency.code,

@@ -37,7 +37,7 @@ BY_METER, BY_CHILD = "(meter)", "(child)"
 class DayUse(Struct, frozen=True):
     day: date
     meter: str
-    group: str | None  # None for usage that lacks the dimension
+    group: str | None  # None if its events lack the dimension; the meter, if that lacks it
     quantity: Decimal
     amount: Decimal  # before any discount, credit or added tax
     currency: str
@@ -48,6 +48,7 @@ class DailySpend(Struct, frozen=True):
     by: str
     choices: Sequence[str]  # all that it could be by
     uses: Sequence[DayUse]
+    titles: Mapping[str, str]  # of the meters
     additive: frozenset[str]  # the meters whose days add up, unlike a peak's
 
 
@@ -87,7 +88,8 @@ def daily_spend(log: Log, customer: str, first: date, last: date, by: str | None
         name for name, its in meters.items() if its.aggregator.is_additive and not its.carries_over
     )
     dates = [day.start.astimezone(zone).date() for day in days]
-    return DailySpend(dates, by, choices, uses, frozenset(additive))
+    titles = {name: meter.description or name for name, meter in meters.items()}
+    return DailySpend(dates, by, choices, uses, titles, frozenset(additive))
 
 
 def _measured(
@@ -157,7 +159,8 @@ class _Period:
         weights = self._quantities(meter, priced, self._terms.whole_period)
         if total(weights.values()):
             return self._terms.currency.allocate(amount, weights)
-        return {meter if self._by == BY_METER else None: amount} if amount else {}
+        group = self._terms.meters[meter].description or meter if self._by == BY_METER else None
+        return {group: amount} if amount else {}
 
     def _quantities(
         self, name: str, cells: Sequence[Cell], over: Span
@@ -170,5 +173,5 @@ class _Period:
             for cell in cells:
                 groups[cell[1][dimensions.index(self._by)]].append(cell)
         else:
-            groups[name if self._by == BY_METER else None] += cells
+            groups[self._terms.meters[name].description or name] += cells
         return {group: usage.quantity(own, over.micros) for group, own in groups.items()}
