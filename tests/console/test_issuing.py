@@ -144,6 +144,21 @@ def test_a_void_says_first_what_it_will_do(any_site, staff):
     expect(staff.get_by_role("alert")).to_contain_text("was voided, by CN-000001")
 
 
+def test_a_void_shows_what_the_grant_then_pays_of_a_later_invoice(any_site, staff):
+    shop = any_site.shop
+    shop.prepaid.add("acme", "100", "welcome", free=True)
+    shop.send(use(120, "03-10"), use(30, "04-10"))
+    any_site.at("05-02").shop.close_on("05-02")
+    staff.sign_in()
+    staff.goto(f"/console/invoices/{ONE}/void")
+    expect(staff.locator("#money")).to_contain_text("a further credit note for -30.00 USD")
+    assert downloaded(staff, "grants")[1][1:4] == ["0.00", "70.00", "70.00"]
+    staff.get_by_label("Reason").fill("a trial")
+    click(staff, "Void it")
+    expect(staff.get_by_role("status")).to_contain_text("CN-000002 for -30.00 USD")
+    assert [total for *_, total in issued(shop)] == ["20.00", "30.00", "-20.00", "-30.00"]
+
+
 @pytest.mark.parametrize("page", [REVIEW, f"/console/invoices/{ONE}", "/console/shadow"])
 def test_a_read_key_gets_no_form(any_site, page):
     any_site.shop.send(use(100, "03-10"))
