@@ -13,6 +13,7 @@ from meterbook.limits.questions import Asked, question_of
 from meterbook.limits.reserving import reserve
 from meterbook.limits.standings import Standings
 from meterbook.limits.tracker import Tracker
+from meterbook.limits.use import LimitsInUse, limits_in_use
 
 
 def checks_tracker(log: Log) -> Tracker:
@@ -37,6 +38,10 @@ class Checks:
             if not (question.reserves and position.standing.is_limited(position.customer)):
                 return self._standings.answer(question, position, update.as_of)
         return reserve(self._log, [(question, position)])[0]
+
+    def in_use(self, customer: str) -> LimitsInUse:
+        """The limits of whoever pays for them, and of that payer's children, with what is used."""
+        return limits_in_use(self._log, names.required(customer, "customer"))
 
     def release(self, customer: str, request_id: str) -> bool:
         """End a reservation whose request did not go ahead. False if there was none."""

@@ -1,13 +1,14 @@
 """Requests that edit terms: the catalog, customers and subscriptions."""
 
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from msgspec.structs import replace
 
 from meterbook.operations.request import DryRun, OptionalReason, Request, about
 
 if TYPE_CHECKING:
-    from meterbook.accounts.editing.edits import Edited, Manner
+    from meterbook.accounts.editing.edits import Edited, Manner, Previewed
     from meterbook.books import Books
     from meterbook.invoicing.idempotency import IdempotencyKey
 
@@ -151,7 +152,29 @@ class AccountEdit(Edit, kw_only=True):
         return {name: getattr(self, name) for name in own} | {"manner": self.manner(key)}
 
 
-class NewSubscription(AccountEdit, kw_only=True):
+class SubscriptionEdit(AccountEdit, kw_only=True):
+    def method(self, books: "Books") -> Callable[..., "Edited"]:
+        raise NotImplementedError
+
+    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
+        return self.method(books)(**self.arguments(key))
+
+    def preview(self, books: "Books") -> "Previewed":
+        """A dry run with its money. It says if it changes the past, and does not refuse that."""
+        allowed = self.retroactive or not self.reaches_back_if_retroactive
+        manner = replace(self.manner(), dry_run=True, shows_money=True, retroactive=allowed)
+        return cast("Previewed", self.method(books)(**self.arguments(None) | {"manner": manner}))
+
+    def run_as_previewed(self, books: "Books", preview: str) -> "Edited":
+        manner = replace(self.manner(), as_previewed=preview)
+        return self.method(books)(**self.arguments(None) | {"manner": manner})
+
+    @property
+    def reaches_back_if_retroactive(self) -> bool:
+        return False
+
+
+class NewSubscription(SubscriptionEdit, kw_only=True):
     added_later = ("credit_rate",)
 
     plan: Annotated[str, about("The plan.", "NAME")]
@@ -171,11 +194,11 @@ class NewSubscription(AccountEdit, kw_only=True):
     )
     credit_rate: CreditRate = None
 
-    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
-        return books.subscriptions.add(**self.arguments(key))
+    def method(self, books: "Books") -> Callable[..., "Edited"]:
+        return books.subscriptions.add
 
 
-class OneSubscription(AccountEdit, kw_only=True):
+class OneSubscription(SubscriptionEdit, kw_only=True):
     subscription: Annotated[int | None, about("Which one, if there are several.", "ID")] = None
 
 
@@ -191,8 +214,12 @@ class SubscriptionChange(OneSubscription, kw_only=True):
     ] = None
     credit_rate: CreditRate = None
 
-    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
-        return books.subscriptions.change(**self.arguments(key))
+    def method(self, books: "Books") -> Callable[..., "Edited"]:
+        return books.subscriptions.change
+
+    @property
+    def reaches_back_if_retroactive(self) -> bool:
+        return self.at is None
 
 
 class NewOverride(OneSubscription, kw_only=True):
@@ -207,17 +234,21 @@ class NewOverride(OneSubscription, kw_only=True):
     at: At = None
     until: Annotated[str | None, about("When it ends.", "TIME")] = None
 
-    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
-        return books.subscriptions.override(**self.arguments(key))
+    def method(self, books: "Books") -> Callable[..., "Edited"]:
+        return books.subscriptions.override
+
+    @property
+    def reaches_back_if_retroactive(self) -> bool:
+        return self.at is None
 
 
 class Ending(OneSubscription, kw_only=True):
     at: At = None
 
-    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
-        return books.subscriptions.end(**self.arguments(key))
+    def method(self, books: "Books") -> Callable[..., "Edited"]:
+        return books.subscriptions.end
 
 
 class Resumption(OneSubscription):
-    def run(self, books: "Books", key: "IdempotencyKey | None" = None) -> "Edited":
-        return books.subscriptions.resume(**self.arguments(key))
+    def method(self, books: "Books") -> Callable[..., "Edited"]:
+        return books.subscriptions.resume

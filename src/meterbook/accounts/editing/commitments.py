@@ -19,6 +19,7 @@ from meterbook.core.decimals import ZERO, total
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, did_you_mean, quoted
 from meterbook.core.instants import When
 from meterbook.credits import grants
+from meterbook.credits.burn_down import BurnDown, burn_down
 from meterbook.credits.commitment_grants import by_step
 from meterbook.credits.statements import GrantStatement, statements
 from meterbook.events.known import check_known
@@ -100,6 +101,12 @@ class Commitments:
         if name is not None:
             _named(Snapshot.take(self._log, [customer]), customer, name)
         return [its for its in found if name in (None, its.commitment)]
+
+    def burn_downs(self, customer: str) -> Sequence[BurnDown]:
+        """One for each step and rollover of the commitments that they have."""
+        agreed, now = {its.name: its for its in self.list(customer)}, self._log.now()
+        found = (its for its in self.statement(customer) if its.commitment in agreed)
+        return [burn_down(its, agreed[str(its.commitment)], now) for its in found] if agreed else []
 
     def add(
         self,

@@ -3,7 +3,8 @@
 Each edit is written as the catalog would write it, so that both are read by the same rules.
 """
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, TypedDict, Unpack
@@ -91,15 +92,27 @@ class Customers:
                     found.append(customer)
         return found[:limit]
 
+    def count(self, words: str = "") -> int:
+        """Of those that `search` finds."""
+        if words.strip():
+            return len(self.search(words, limit=sys.maxsize))
+        with self._log.database.read() as tx:
+            linked = external_ids.linked(tx, None)
+            only_linked = linked.difference(account_store.revisions(tx, linked))
+            return len({*account_store.page_of_ids(tx, "", None)} - only_linked)
+
+    def among(self, customers: Collection[str]) -> Mapping[str, Customer]:
+        with self._log.database.read() as tx:
+            found = account_store.load_accounts(tx, customers)
+        return {name: account.customer for name, account in found.items()}
+
     def ids(self, *, after: str = "", limit: int | None = None) -> Sequence[str]:
         """Also of those that only events have named."""
         with self._log.database.read() as tx:
             return account_store.page_of_ids(tx, after, limit)
 
     def find(self, customer: str) -> Customer | None:
-        with self._log.database.read() as tx:
-            found = account_store.load_accounts(tx, [customer])
-        return found[customer].customer if customer in found else None
+        return self.among([customer]).get(customer)
 
     def show(self, customer: str) -> Customer:
         if (found := self.find(customer)) is None:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 from sqlalchemy import Connection
 
 from meterbook.accounts import account_store, export, external_ids, families, tax_services, undoing
 from meterbook.accounts.account import Account
 from meterbook.accounts.catalog_file import CatalogFile
 from meterbook.accounts.checks import problems_of
+from meterbook.accounts.editing import previews
 from meterbook.accounts.editing.backdating import (
     in_deleted_time,
     refuse_backdating,
@@ -19,6 +21,7 @@ from meterbook.accounts.editing.backdating import (
 )
 from meterbook.accounts.editing.elapsed import Repricing, repricings, served
 from meterbook.accounts.editing.giving_way import giving_way
+from meterbook.accounts.editing.previews import MoneyPreview
 from meterbook.accounts.export import Change
 from meterbook.accounts.listing import as_listed
 from meterbook.accounts.schedule import Scheduled, scheduled
@@ -49,6 +52,9 @@ class Manner(Struct, frozen=True):
     reason: str | None = None
     idempotency_key: IdempotencyKey | None = None
     overwrite: bool = False  # a catalog may take back what commands have changed
+    # For an edit of one customer's subscriptions. The first makes a dry run give `Previewed`.
+    shows_money: bool = False
+    as_previewed: str | None = None  # the id of such a preview
 
 
 class Edited(Struct, frozen=True):
@@ -56,6 +62,10 @@ class Edited(Struct, frozen=True):
     changes: Sequence[Change]
     retroactive: Sequence[Repricing]
     scheduled: Sequence[Scheduled] = ()  # after an edit of subscriptions: all that is still to come
+
+
+class Previewed(Edited, frozen=True, kw_only=True):
+    money: MoneyPreview
 
 
 def apply(log: Log, file: CatalogFile, manner: Manner) -> Edited:
@@ -107,13 +117,16 @@ def edit(
                 answer := idempotency.earlier_answer(tx, log.actor, idempotency_key)
             ):
                 return codec.decode(answer, Edited)
-        snapshot, proposed = _proposed(log, customers, propose)
+        snapshot, proposed = _proposed(log, customers, propose, manner)
         stored, catalog = snapshot.stored_accounts, file.catalog if file else snapshot.catalog
         edited = {
             name: account
             for name, account in families.with_children(stored, proposed).items()
             if _differs(account, stored.get(name))
         }
+        if manner.as_previewed is not None:
+            (name,) = customers or ()
+            previews.check(manner.as_previewed, snapshot, name, edited, manner.retroactive)
         with log.database.read() as tx:
             old_tables = catalog_store.written_tables(tx, snapshot.version)
             problems = [*file.problems, *numbering.problems(tx, catalog.numbering)] if file else []
@@ -140,13 +153,13 @@ def edit(
             if idempotency_key and not manner.dry_run:
                 with log.database.write() as tx:
                     remember(tx, result)
-            return result
+            return _with_money(result, snapshot, customers, edited, manner)
         # Until they have a document, books are being set up, and a catalog may begin anywhere.
         repriced = _effect_on_the_past(snapshot, catalog, edited, manner, has_documents or not file)
         version = snapshot.version + bool(file and not manner.dry_run)
         result = Edited(version, changes, repriced, to_come)
         if manner.dry_run:
-            return result
+            return _with_money(result, snapshot, customers, edited, manner)
         with log.database.write() as tx:
             snapshot.check(tx, {*proposed, *edited} if file else edited.keys())
             if any(external_ids.problems(tx, stored, edited)) or any(
@@ -175,6 +188,20 @@ def edit(
     return retry_on_conflict(attempt)
 
 
+def _with_money(
+    result: Edited,
+    snapshot: Snapshot,
+    customers: Collection[str] | None,
+    edited: Mapping[str, Account],
+    manner: Manner,
+) -> Edited:
+    if not manner.shows_money:
+        return result
+    (name,) = customers or ()
+    money = previews.preview(snapshot, name, edited, bool(result.retroactive))
+    return Previewed(*astuple(result), money=money)
+
+
 def _effect_on_the_past(
     snapshot: Snapshot,
     catalog: Catalog,
@@ -195,11 +222,16 @@ def _effect_on_the_past(
 
 
 def _proposed(
-    log: Log, customers: Collection[str] | None, propose: Callable[[Snapshot], Sequence[Account]]
+    log: Log,
+    customers: Collection[str] | None,
+    propose: Callable[[Snapshot], Sequence[Account]],
+    manner: Manner,
 ) -> tuple[Snapshot, dict[str, Account]]:
     """With a snapshot that also has the parents whom the edit concerns."""
     while True:
         snapshot = Snapshot.take(log, customers)
+        if manner.as_previewed is not None:
+            snapshot = replace(snapshot, now=previews.time_of(manner.as_previewed, snapshot.now))
         proposed = {account.customer.id: account for account in propose(snapshot)}
         parents = families.parents_of(*proposed.values(), *snapshot.stored_accounts.values())
         if customers is None or parents.issubset(customers):

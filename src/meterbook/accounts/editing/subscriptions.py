@@ -1,7 +1,7 @@
 """Subscriptions: added, changed and ended, now or at a time."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from datetime import datetime, timedelta
+from datetime import datetime
 from decimal import Decimal
 from typing import get_args
 
@@ -12,25 +12,25 @@ from meterbook.accounts.account import Account, Customer, PlanChange, Subscripti
 from meterbook.accounts.changes import Later, with_change
 from meterbook.accounts.editing.customers import subscribed
 from meterbook.accounts.editing.edits import Edited, Manner, edit
+from meterbook.accounts.editing.previews import CLOCKS_DIFFER
 from meterbook.accounts.moves import as_stored, split_by_interval, with_moves_to_come
 from meterbook.accounts.overrides import Override, read_override, with_override, without_override
+from meterbook.accounts.price_lists import AgreedPlan
 from meterbook.accounts.reading import read_subscription
 from meterbook.accounts.schedule import Scheduled, scheduled
-from meterbook.accounts.terms import calendar_of
+from meterbook.accounts.terms import calendar_of, slices_of
 from meterbook.catalog import values
 from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, quoted
-from meterbook.core.instants import When, instant_of, rfc3339
+from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.periods import Align, Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.snapshot import Snapshot
 
 PERIOD_END = "period-end"
-
-_CLOCKS_DIFFER = timedelta(seconds=2)
 
 
 class Listed(Struct, frozen=True):
@@ -84,6 +84,19 @@ class Subscriptions:
             for name, account in sorted(accounts.items())
             for subscription in account.subscriptions
         ]
+
+    def agreed_plans(self, customer: str) -> Sequence[AgreedPlan]:
+        """Of the subscriptions that bill them now or later. A child has their parent's."""
+        snapshot = Snapshot.with_payers(self._log, [customer])
+        accounts, now, found = snapshot.accounts(), snapshot.now, []
+        payer = accounts[customer].customer.parent_at(now) if customer in accounts else None
+        account = accounts.get(payer or customer) or Account(Customer(customer))
+        for own in (own for own in account.subscriptions if own.span.end > now):
+            at = max(now, own.start)
+            (part,) = slices_of(snapshot.catalog, account.customer, own, Span(at, at + MICROSECOND))
+            terms = own.plan_at(at), part.plan, at, own.discount_at(at), own.overrides
+            found.append(AgreedPlan(account.customer.id, *terms))
+        return sorted(found, key=lambda agreed: agreed.at)
 
     def add(
         self,
@@ -330,7 +343,7 @@ def _present(account: Account, now: datetime) -> datetime:
             *(change.at for change in subscription.changes),
         )
     ]
-    return max([now, *(time for time in times if time <= now + _CLOCKS_DIFFER)])
+    return max([now, *(time for time in times if time <= now + CLOCKS_DIFFER)])
 
 
 def _already_on(account: Account, plan: str, now: datetime, ending: bool) -> Subscription | None:
