@@ -1,0 +1,33 @@
+"""Why an edit of terms was refused, in the words of the form that asked for it."""
+
+import re
+from collections.abc import Mapping
+
+from meterbook.console.remedies import on_a_form
+from meterbook.core.errors import Fields, InvalidTerms, Refused
+
+# A mistake begins with its place in the catalog, as in `customers.acme.top_up.cap: `.
+_PLACE = re.compile(
+    r"""(?:customers\.(?:[\w-]+|'.*?'|".*?")|subscription)(?:\.subscriptions(?:\[\d+\])?)?"""
+    r"""\.?(?P<key>\S*): (?P<problem>.*)""",
+    re.DOTALL,
+)
+
+
+def causes(error: Refused, labels: Mapping[str, str]) -> list[str]:
+    """`labels` are by the name of a field, or by `name=value` for one of its choices."""
+
+    def labelled(fields: Fields) -> str:
+        known = [labels.get(f"{k}={v}") or labels.get(k) for k, v in fields.values.items()]
+        return " and ".join(f"“{label}”" for label in known) if all(known) else on_a_form(fields)
+
+    def placed(problem: str) -> str:
+        if not (found := _PLACE.fullmatch(problem)):
+            return problem
+        label = labels.get(found["key"]) or found["key"].replace("_", " ")
+        return f"{label}: {found['problem']}" if label else found["problem"]
+
+    said = (
+        map(placed, error.problems) if isinstance(error, InvalidTerms) else [error.worded(labelled)]
+    )
+    return [cause[:1].upper() + cause[1:] for cause in said]
