@@ -224,6 +224,43 @@ def test_an_end_is_taken_back_and_an_end_in_the_past_is_confirmed(any_site, page
     assert totals(shop.close_on("04-02")) == ["15.00"]
 
 
+def test_a_default_subscription_is_changed_on_the_customers_clock(any_site, page):
+    shop = any_site.shop
+    default = '[default_subscription]\nplan = "basic"\nstart = 2026-03-01'
+    shop.terms(catalog(more=PRO + default))
+    shop.customers.add("kei", timezone="Asia/Tokyo")
+    shop.send(use(40, "03-10", customer="kei"))
+    for when, discount in [({"When": "date", "Date": "2026-05-01"}, "20"), ({}, "10%")]:
+        page.goto("/console/customer?id=kei")
+        follow(page, "Change…")
+        fill(page, when | {"Discount, in percent": discount})
+        press(page, "Preview the money")
+        if when:
+            expect(page.locator(".verdict")).to_contain_text("30 Apr 2026, 15:00 UTC (1 May 2026")
+        else:
+            expect(page.get_by_role("alert")).to_contain_text("with “Keep them” or “Drop them”")
+            looks_right(page, "change")
+            fill(page, {"Changes that are set for later": "drop"})
+            press(page, "Preview the money")
+        press(page, "Confirm")
+    (change,) = shop.subscriptions.list("kei")[0].changes
+    assert (change.at, change.discount) == (shop.now, 10)
+    assert totals(shop.preview("kei")) == ["40.00"]  # the discount does not reach back
+    looks_right(page, "admin")
+
+
+def test_a_subscription_that_has_yet_to_start_is_taken_away(any_site, page):
+    shop = any_site.shop
+    shop.terms(catalog(more=PRO))
+    shop.subscriptions.add("soon", "pro", start="2026-05-01")
+    page.goto("/console/customer?id=soon")
+    follow(page, "End…")
+    press(page, "Preview the money")
+    assert [row[2:4] for row in downloaded(page, "documents")[1:]] == [["310.00", ""]] * 2
+    press(page, "Confirm")
+    assert shop.subscriptions.list("soon") == []
+
+
 def test_limits_are_set_seen_and_lifted(any_site, page):
     shop = any_site.shop
     shop.terms(catalog(plan="spend_limit = 500"))

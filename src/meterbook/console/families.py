@@ -45,7 +45,7 @@ def _open_periods(books: Books, name: str) -> dict[str, list[PeriodUse]]:
     found, now = defaultdict(list), books.present()
     own = (period for period in books.usage(name) if not period.parent)
     for period in sorted(own, key=lambda its: (its.period_end <= now, not its.meters)):
-        found[f"{period.period}, in {period.currency}"].append(period)
+        found[f"{period.period} ({period.currency})"].append(period)
     return dict(found)
 
 

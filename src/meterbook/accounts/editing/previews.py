@@ -79,9 +79,15 @@ def preview(
         since,
         reprices or since < now,
         invoiced if since < invoiced else None,
-        [its for its in _compared(before, after, now) if its.document.period_start < known_until],
+        [its for its in _compared(before, after, now) if _is_known(its.document, known_until)],
         blocked,
     )
+
+
+def _is_known(document: Invoice, until: datetime) -> bool:
+    """The seats that it bills in advance may be just what blocks the next period."""
+    seats = (line.advance_for_period for line in document.lines if line.meter)
+    return all(start < until for start in (document.period_start, *filter(None, seats)))
 
 
 def time_of(preview_id: str, now: datetime) -> datetime:
