@@ -63,15 +63,18 @@ from meterbook.integrations.brokers.operations import Brokers
 from meterbook.integrations.flink.operations import Flink
 from meterbook.integrations.payments.sync import Sync
 from meterbook.integrations.webhooks.endpoints import Webhooks
+from meterbook.invoicing.close import reviewed
 from meterbook.invoicing.close.cutoff import CloseOptions
 from meterbook.invoicing.close.run import Closing, close, preview
 from meterbook.invoicing.daily_spend import DailySpend, daily_spend
+from meterbook.invoicing.documents import void_previews
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Invoices
 from meterbook.invoicing.documents.one_offs import OneOffs
 from meterbook.invoicing.documents.reissue import Reissued, reissue
 from meterbook.invoicing.documents.rendering import document_files
 from meterbook.invoicing.documents.standalone import Amount
+from meterbook.invoicing.documents.void_previews import VoidPreview
 from meterbook.invoicing.documents.voids import Voided, void
 from meterbook.invoicing.documents.write_offs import write_off
 from meterbook.invoicing.idempotency import IdempotencyKey, earlier_answer, remember
@@ -102,7 +105,10 @@ from meterbook.moving.steps import Move, cancel_move, move
 from meterbook.payments.operations import Payments, list_receivables
 from meterbook.payments.receivables import Receivable
 from meterbook.retention.pruning import Pruned, prune
-from meterbook.shadowing.report import Shadowed, shadow
+from meterbook.shadowing import kept, uploads
+from meterbook.shadowing.kept import ShadowSummary
+from meterbook.shadowing.report import Difference, Shadowed, shadow
+from meterbook.shadowing.uploads import Upload
 from meterbook.storage import setup
 from meterbook.storage.backup import back_up
 from meterbook.storage.database import Database, Location
@@ -536,6 +542,30 @@ class Books:
 
     def backfill_events(self, backfill: str, page: range) -> EventPage:
         return of_backfill(self.log, backfill, page)
+
+    def due(self, customer: str | None) -> Closing:
+        """What a close would issue now."""
+        return reviewed.due(self.log, customer)
+
+    def issue_reviewed(self, customer: str, checksum: str) -> Closing:
+        return reviewed.issue(self.log, customer, checksum)
+
+    def void_preview(self, number: str) -> VoidPreview:
+        return void_previews.preview(self.log, number)
+
+    def void_as_previewed(self, number: str, reason: str, checksum: str) -> Voided:
+        return void_previews.void_as_previewed(self.log, number, reason, checksum)
+
+    def keep_shadow(
+        self, id: str, upload: Upload, options: FileOptions, customers: Sequence[str]
+    ) -> None:
+        uploads.compare(self.log, id, upload, options, customers)
+
+    def kept_shadows(self) -> Sequence[ShadowSummary]:
+        return kept.summaries(self.log)
+
+    def kept_shadow(self, id: str) -> tuple[ShadowSummary, Sequence[Difference]]:
+        return kept.find(self.log, id)
 
     def to_come(self, customer: str) -> ToCome:
         return to_come(self.log, customer)

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from browsing import downloaded, fits_a_phone
 from meterbook import NotFound, Refused
-from meterbook.operations.finance import ShadowUpload, kept_shadow, kept_shadows
+from meterbook.operations.finance import ShadowUpload
 from meterbook.shadowing import kept, uploads
 from meterbook.shadowing.uploads import Upload
 from scenario import first_on, use
@@ -62,7 +62,7 @@ def test_from_a_file_to_the_event_behind_a_difference(any_site, staff):
     expect(staff.get_by_role("link", name="late", exact=True)).to_have_attribute(
         "href", "/console/events?id=late"
     )
-    assert [its.file for its in kept_shadows(shop)] == ["<b>März.csv"]
+    assert [its.file for its in shop.kept_shadows()] == ["<b>März.csv"]
 
 
 def test_a_spreadsheet(any_site, staff):
@@ -109,13 +109,13 @@ def test_comparisons_are_kept_for_a_while_and_not_past_an_erasure(any_site, monk
     monkeypatch.setattr(kept, "MOST_KEPT", 2)
     for name in "abcc":
         ShadowUpload().run(shop, name, file)
-    assert [its.id for its in kept_shadows(shop)] == ["c", "b"]
-    assert [its.data for its in kept_shadow(shop, "b")[1][0].causes[0].events] == [{}]
+    assert [its.id for its in shop.kept_shadows()] == ["c", "b"]
+    assert [its.data for its in shop.kept_shadow("b")[1][0].causes[0].events] == [{}]
     with pytest.raises(NotFound, match="no longer kept"):
-        kept_shadow(shop.at("04-10"), "b")
+        shop.at("04-10").kept_shadow("b")
     ShadowUpload().run(shop, "d", file)
     shop.erase("acme", "they asked", dry_run=True)
-    assert [its.id for its in kept_shadows(shop)] == ["d"]
+    assert [its.id for its in shop.kept_shadows()] == ["d"]
 
     def erased_meanwhile(*arguments, shadow=uploads.shadow):
         found = shadow(*arguments)
@@ -125,4 +125,4 @@ def test_comparisons_are_kept_for_a_while_and_not_past_an_erasure(any_site, monk
     monkeypatch.setattr(uploads, "shadow", erased_meanwhile)
     with pytest.raises(Refused, match="erased or deleted meanwhile"):
         ShadowUpload().run(shop, "e", file)
-    assert kept_shadows(shop) == []
+    assert shop.kept_shadows() == []

@@ -11,11 +11,18 @@ from sqlalchemy import ColumnElement, Connection, or_, select, true
 from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.events.store.chain import Decision
+from meterbook.payments.payment import RECORDING
 from meterbook.storage.database import Database
 from meterbook.storage.schema import decisions, documents
 
 _OF_DOCUMENTS = ("invoice.void", "invoice.reissue", "invoice.write_off", "sync.skip")
-_ABOUT_DOCUMENTS = (*_OF_DOCUMENTS, "period.reprice", "one_off.credit", "one_off.interim")
+_ABOUT_DOCUMENTS = (
+    *_OF_DOCUMENTS,
+    "period.reprice",
+    "one_off.credit",
+    "one_off.interim",
+    RECORDING,
+)
 
 # A test in SQL that lets through all that may be wanted, and the exact one.
 _Tests = tuple[ColumnElement[bool], Callable[[Any], bool]]

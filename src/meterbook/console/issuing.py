@@ -20,11 +20,11 @@ from meterbook.invoicing.close.previews import checksum_of
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
 from meterbook.monitoring import figures
-from meterbook.operations.finance import ReviewedClose, due
+from meterbook.operations.finance import ReviewedClose
 
 
 def _everyones(books: Books, after: int, rows: int) -> dict[str, Any]:
-    closing, by_currency = due(books, None), defaultdict[str, list[Invoice]](list)
+    closing, by_currency = books.due(None), defaultdict[str, list[Invoice]](list)
     sent = [its for its in closing.issued if its.kind != "statement"]
     for document in sent:
         by_currency[document.currency].append(document)
@@ -41,7 +41,7 @@ def _everyones(books: Books, after: int, rows: int) -> dict[str, Any]:
 
 
 def _review(books: Books, name: str) -> dict[str, Any]:
-    closing = due(books, name)
+    closing = books.due(name)
     opened = {
         (its.period_start, its.kind): its for its in books.reviews.list() if its.customer == name
     }

@@ -161,5 +161,6 @@ def router() -> Router:
         route_handlers=[account, usage, invoice, line, pdf, evidence],
         guards=[_require_link],
         after_request=finish_download,
+        opt={"parameters": ("month", "by")},  # a page repeats no other in its links
         exception_handlers={Exception: _apologize},
     )

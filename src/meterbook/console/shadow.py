@@ -20,7 +20,7 @@ from meterbook.console.sessions import HOME, page
 from meterbook.console.tables import rows_for
 from meterbook.core import codec
 from meterbook.core.errors import NotFound, Refused
-from meterbook.operations.finance import ShadowUpload, kept_shadow, kept_shadows
+from meterbook.operations.finance import ShadowUpload
 from meterbook.shadowing.kept import KEPT_FOR, MOST_KEPT
 from meterbook.shadowing.uploads import Upload
 
@@ -42,7 +42,7 @@ _ON_THE_FORM = {
 
 
 async def _front(request: Call, refused: RefusedForm) -> Response[str]:
-    kept = await to_thread(kept_shadows, request.books)
+    kept = await to_thread(request.books.kept_shadows)
     limits = {"megabytes": LARGEST_BODY >> 20, "days": KEPT_FOR.days, "most": MOST_KEPT}
     return page(request, "shadows.html", refused.status, kept=kept, limits=limits, refused=refused)
 
@@ -79,7 +79,7 @@ def _for_the_form(message: str) -> str:
 
 
 def _comparison(books: Books, id: str, after: int, rows: int) -> dict[str, Any]:
-    summary, differences = kept_shadow(books, id)
+    summary, differences = books.kept_shadow(id)
     return {"summary": summary, "differences": [*enumerate(differences, 1)][after : after + rows]}
 
 

@@ -75,6 +75,8 @@ class Tables:
             return cls()
         given = request.query_params
         kept = [(name, value) for name, value in given.multi_items() if name not in _OF_ONE_PAGE]
+        if (known := request.route_handler.opt.get("parameters")) is not None:
+            kept = [(name, value) for name, value in kept if name in known]
         return cls(kept, given.get("download"))
 
     def address(self, name: str) -> str | None:

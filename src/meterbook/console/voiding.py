@@ -15,13 +15,13 @@ from meterbook.console.remedies import on_a_form
 from meterbook.console.sessions import HOME, page
 from meterbook.core.errors import Refused
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
-from meterbook.operations.finance import PreviewedVoid, void_preview
+from meterbook.operations.finance import PreviewedVoid
 
 
 def _confirmation(books: Books, number: str) -> dict[str, Any]:
     found = {"invoice": books.invoices.show(number), "related": books.invoices.related(number)}
     try:
-        preview = void_preview(books, number)
+        preview = books.void_preview(number)
     except Refused as error:
         return found | {"preview": None, "why_not": problem_of(error, on_a_form).detail}
     return found | {"preview": preview, "sheets": [sheet_of(its, {}) for its in preview.documents]}

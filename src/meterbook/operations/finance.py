@@ -1,23 +1,11 @@
 """Requests that are held to what a person was shown, and comparisons that are kept to be read."""
 
-from collections.abc import Sequence
-
 from meterbook.books import Books
 from meterbook.ingest.options import DateOrder, DecimalMark, FileOptions
-from meterbook.invoicing.close import reviewed
 from meterbook.invoicing.close.run import Closing
-from meterbook.invoicing.documents import void_previews
-from meterbook.invoicing.documents.void_previews import VoidPreview
 from meterbook.invoicing.documents.voids import Voided
 from meterbook.operations.request import Reason, Request
-from meterbook.shadowing import kept, uploads
-from meterbook.shadowing.kept import ShadowSummary
-from meterbook.shadowing.report import Difference
 from meterbook.shadowing.uploads import Upload
-
-
-def due(books: Books, customer: str | None) -> Closing:
-    return reviewed.due(books.log, customer)
 
 
 class ReviewedClose(Request):
@@ -25,11 +13,7 @@ class ReviewedClose(Request):
     reviewed: str  # the checksum of the documents that were shown
 
     def run(self, books: Books) -> Closing:
-        return reviewed.issue(books.log, self.customer, self.reviewed)
-
-
-def void_preview(books: Books, number: str) -> VoidPreview:
-    return void_previews.preview(books.log, number)
+        return books.issue_reviewed(self.customer, self.reviewed)
 
 
 class PreviewedVoid(Request):
@@ -37,7 +21,7 @@ class PreviewedVoid(Request):
     previewed: str  # the checksum of the preview
 
     def run(self, books: Books, number: str) -> Voided:
-        return void_previews.void_as_previewed(books.log, number, self.reason, self.previewed)
+        return books.void_as_previewed(number, self.reason, self.previewed)
 
 
 class ShadowUpload(Request):
@@ -68,12 +52,4 @@ class ShadowUpload(Request):
             sheet=self.sheet,
         )
         customers = [*filter(None, map(str.strip, self.customers.splitlines()))]
-        uploads.compare(books.log, id, upload, options, customers)
-
-
-def kept_shadows(books: Books) -> Sequence[ShadowSummary]:
-    return kept.summaries(books.log)
-
-
-def kept_shadow(books: Books, id: str) -> tuple[ShadowSummary, Sequence[Difference]]:
-    return kept.find(books.log, id)
+        books.keep_shadow(id, upload, options, customers)

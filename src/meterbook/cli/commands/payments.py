@@ -1,7 +1,6 @@
 """Commands about who has paid: payments and receivables."""
 
 from collections.abc import Iterator, Sequence
-from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,7 +9,6 @@ from meterbook.cli.frame import DryRun, OneCustomer, Report, Session, app, comma
 from meterbook.cli.inputs import money_options
 from meterbook.cli.options import options_of
 from meterbook.cli.output.text import table
-from meterbook.core.decimals import total
 from meterbook.core.display import counted, shown
 from meterbook.core.errors import quoted
 from meterbook.operations.payments import (
@@ -32,8 +30,6 @@ if TYPE_CHECKING:
 
 payments = group("payments", "Record payments, refunds and failures.")
 
-# The last day of each column of the aging.
-_AGES = {"not due": 0, "1 to 30": 30, "31 to 60": 60, "61 to 90": 90, "over 90 days": None}
 _ROWS_SHOWN = 100  # of those that need nobody
 
 
@@ -67,19 +63,14 @@ def _receivables(found: Sequence["Receivable"]) -> Iterator[str]:
     headers = ["number", "customer", "issued", "due", ">total", ">open", "", ">age", ">overdue", ""]
     yield from table(headers, rows, "Nothing is open.")
     if found:
-        aging = (_aging(found, code) for code in sorted({its.currency for its in found}))
-        yield from ["", *table(["", *(f">{name}" for name in (*_AGES, "open in all"))], aging)]
+        from meterbook.payments import ageing
 
-
-def _aging(found: Sequence["Receivable"], currency: str) -> list[object]:
-    columns = {name: list[Decimal]() for name in _AGES}
-    for its in (its for its in found if its.currency == currency):
-        name = next(
-            name for name, last in _AGES.items() if last is None or its.days_overdue <= last
+        sums = (
+            (its.currency, *(amount or None for amount in its.bands), its.open)
+            for its in ageing.by_currency(found)
         )
-        columns[name].append(its.open)
-    sums = [total(amounts) if amounts else None for amounts in columns.values()]
-    return [currency, *sums, total(filter(None, sums))]
+        yield ""
+        yield from table(["", *(f">{name}" for name in (*ageing.BANDS, "open in all"))], sums)
 
 
 @command(payments, "add", options_of(NewPayment))
