@@ -68,10 +68,7 @@ def compact(log: Log) -> Compaction:
 
 def _contents(log: Log, wanted: Iterable[Segment]) -> Iterator[pa.Table]:
     sieve = segments.Sieve(Scope(), STORED.names)
-    for segment in wanted:
-        with log.database.read() as tx:
-            parquet = segments.fetch(tx, segment)
-        yield sieve(segment, parquet)
+    return (sieve.fetched(log.database.read, segment) for segment in wanted)
 
 
 def _worth_merging(session: DuckDBSession, live: Sequence[Segment]) -> list[Segment]:

@@ -34,9 +34,7 @@ def offload(
     with log.database.read() as tx:
         pinned, cut = segments.pin(tx, scope), chain.head_of(tx).seq
     for segment in (segment for segment in pinned if not segment.place):
-        with log.database.read() as tx:
-            parquet = segments.fetch(tx, segment)
-        events = segments.Sieve(Scope(), STORED.names)(segment, parquet)
+        events = segments.Sieve(Scope(), STORED.names).fetched(log.database.read, segment)
         if len(old := events.filter(chosen := is_old(events))):
             _split(log, segment, old, events.filter(pc.invert(chosen)), root, cut)
             yield old
@@ -48,9 +46,7 @@ def in_database(log: Log, scope: Scope, columns: list[str]) -> Iterator[pa.Table
     with log.database.read() as tx:
         pinned, unsealed = segments.pin(tx, scope), sieve.unsealed(tx)
     for segment in (segment for segment in pinned if not segment.place):
-        with log.database.read() as tx:
-            parquet = segments.fetch(tx, segment)
-        yield sieve(segment, parquet)
+        yield sieve.fetched(log.database.read, segment)
     yield unsealed
 
 

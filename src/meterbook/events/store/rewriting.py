@@ -25,7 +25,7 @@ from meterbook.events.store.integrity import matches
 from meterbook.events.store.rewritten import Digested
 from meterbook.events.store.scope import Scope
 from meterbook.events.store.segment_files import SEGMENT_ROWS
-from meterbook.events.store.segments import Segment
+from meterbook.events.store.segments import Segment, Sieve
 from meterbook.events.store.sorting import InSeqOrder, sorter
 from meterbook.storage import schema
 
@@ -81,7 +81,7 @@ class Rewriting:
         for segment in pinned:
             if segment.first_seq <= self._cut < segment.last_seq:  # only a compaction joins those
                 raise Refused(segments.OVERTAKEN)
-            events = _events_of(segment, read, Scope())
+            events = Sieve(Scope(), STORED.names).fetched(read, segment)
             self._observe(events, new := self._change(events))
             if new is not events:
                 changed.append(segment)
@@ -105,7 +105,7 @@ class Rewriting:
             span = Scope(after=batches[0].first_seq - 1, through=batches[-1].last_seq)
             pinned = segments.pin(tx, span)
         with sorter(STORED) as stored:
-            stored.add(_events_of(segment, read, span) for segment in pinned)
+            stored.add(Sieve(span, STORED.names).fetched(read, segment) for segment in pinned)
             in_order = InSeqOrder(stored.ordered("seq", SEGMENT_ROWS))
             for run in _runs(batches):
                 events = in_order.through(run[-1].last_seq)
@@ -133,12 +133,6 @@ def remove_replaced_files(log: Log) -> None:
             forget = update(table).where(table.c.id == segment.id, ~table.c.live)
             if tx.execute(forget, {"place": None}).rowcount:
                 archive_files.remove(*str(segment.place).rsplit("/", 1))
-
-
-def _events_of(segment: Segment, read: Transaction, scope: Scope) -> pa.Table:
-    with read() as tx:
-        parquet = segments.fetch(tx, segment)
-    return segments.Sieve(scope, STORED.names)(segment, parquet)
 
 
 def _runs(batches: Sequence[Digested]) -> Iterator[list[Digested]]:

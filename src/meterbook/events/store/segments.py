@@ -1,7 +1,8 @@
 """Events as Parquet files inside the database, each with the ranges that it covers."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import reduce
 from typing import Any
@@ -170,6 +171,14 @@ class Sieve:
             at = events["occurred_at"]
             tests += pc.greater_equal(at, self._start), pc.less(at, self._end)
         return keep(events, *tests)
+
+    def fetched(
+        self, read: Callable[[], AbstractContextManager[Connection]], segment: Segment
+    ) -> pa.Table:
+        """The file is fetched in a transaction of its own, and opened once that has ended."""
+        with read() as tx:
+            parquet = fetch(tx, segment)
+        return self(segment, parquet)
 
     def unsealed(self, tx: Connection) -> pa.Table:
         """The same of the recent batches. Read them in the transaction that pins the segments."""

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Generator, Iterator, Sequence
 from copy import copy
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 
 import pyarrow as pa
@@ -92,12 +92,7 @@ class View:
         with self.database.read() as tx:
             in_archive = segments.check_complete(tx)
             pinned, unsealed = segments.pin(tx, scope), sieve.unsealed(tx)
-
-        def opened(segment: segments.Segment) -> pa.Table:
-            with self.database.read() as tx:
-                parquet = segments.fetch(tx, segment)
-            return sieve(segment, parquet)
-
+        opened = partial(sieve.fetched, self.database.read)
         sealed = in_order(opened, pinned) if len(pinned) > 2 else map(opened, pinned)
         yield from filter(len, chain(sealed, [unsealed]))
         return in_archive
