@@ -54,6 +54,14 @@ STORED = pa.schema(
     ]
 )
 
+# The same in an exported file, which has its times as timestamps.
+EXPORTED = pa.schema(
+    [
+        field.with_type(pa.timestamp("us", "UTC")) if field.name.endswith("_at") else field
+        for field in STORED
+    ],
+    metadata={EXPORT_MARK: b"1"},
+)
 # A batch on its way to the log.
 INCOMING = pa.schema(
     [

@@ -8,18 +8,11 @@ import pyarrow.parquet as pq
 from meterbook.core.runtime.duckdb_sessions import gathered
 from meterbook.core.runtime.new_files import new_file
 from meterbook.events.corrections import with_standing
-from meterbook.events.event import EXPORT_MARK, STORED
+from meterbook.events.event import EXPORTED, STORED
 from meterbook.events.store.scope import ALWAYS, Scope
 from meterbook.events.store.view import View
 
-_INSTANT = pa.timestamp("us", "UTC")
-_SCHEMA = pa.schema(
-    [
-        *(field.with_type(_INSTANT) if field.name.endswith("_at") else field for field in STORED),
-        pa.field("standing", pa.bool_()),
-    ],
-    metadata={EXPORT_MARK: b"1"},
-)
+_SCHEMA = EXPORTED.append(pa.field("standing", pa.bool_()))
 
 
 def export_events(view: View, path: Path, everything: bool, customer: str | None) -> int:

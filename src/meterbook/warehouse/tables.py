@@ -10,7 +10,7 @@ import pyarrow as pa
 from msgspec import Struct
 
 from meterbook.core.instants import EPOCH
-from meterbook.events.event import EXPORT_MARK, STORED
+from meterbook.events.event import EXPORTED
 
 _TEXT, _WHOLE, _FLAG, _DATE = pa.string(), pa.int64(), pa.bool_(), pa.date32()
 _INSTANT, _EXACT = pa.timestamp("us", "UTC"), pa.decimal128(38, 12)
@@ -52,15 +52,7 @@ def _columns(**kinds: pa.DataType) -> pa.Schema:
     return pa.schema(kinds.items())
 
 
-EVENTS = Table(
-    "events",
-    _DAY,
-    pa.schema(
-        [field.with_type(_INSTANT) if field.name.endswith("_at") else field for field in STORED],
-        metadata={EXPORT_MARK: b"1"},
-    ),
-)
-
+EVENTS = Table("events", _DAY, EXPORTED)
 DAILY_USAGE = Table(
     "daily_usage",
     _DAY,
