@@ -46,11 +46,15 @@ class Destination:
         for name in self.sizes:
             if name.endswith(".parquet") and not any(table.has(name) for table in TABLES):
                 raise Refused(f"{self.place}/{name} would spoil its table's sums; move it away")
-        manifest = self.manifest
-        lost = {name for name, its in manifest.files.items() if self.sizes.get(name) != its.size}
+        manifest, lost = self.manifest, self.lost()
         manifest.files = {name: its for name, its in manifest.files.items() if name not in lost}
         manifest.mark, manifest.pending = mark, sorted({*manifest.pending, *pending})
         self._has_work |= bool(manifest.pending)
+
+    def lost(self) -> set[str]:
+        """The files that the manifest lists, and that are missing or have another size."""
+        listed = self.manifest.files.items()
+        return {name for name, written in listed if self.sizes.get(name) != written.size}
 
     def is_current(self, name: str, inputs: str) -> bool:
         return name in self.manifest.files and self.manifest.files[name].inputs == inputs

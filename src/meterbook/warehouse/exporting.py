@@ -77,15 +77,14 @@ def _place(folder: FilePath) -> str:
 def _gaps(view: View, destination: Destination) -> Iterator[str]:
     with view.database.read() as tx:
         deleted = deletions.load(tx).values()
-    manifest = destination.manifest
-    if manifest.mark.cut and any(its.through > manifest.mark.cut for its in deleted):
+    cut = destination.manifest.mark.cut
+    if cut and any(its.through > cut for its in deleted):
         yield (
             "The retention period has deleted events that may have come or changed since the last"
             " run, so the export may lack them. Run it at least every 30 days."
         )
     before = max((its.before for its in deleted), default=0)
-    lost = (name for name, its in manifest.files.items() if its.size != destination.sizes.get(name))
-    if days := sorted(day for day in EVENTS.days_of(lost) if day * DAY < before):
+    if days := sorted(day for day in EVENTS.days_of(destination.lost()) if day * DAY < before):
         yield (
             f"The files of {some([str(date_of(day)) for day in days])} were missing or changed,"
             " and the books have deleted events of that time, so the new ones lack those."
@@ -96,9 +95,7 @@ def _days_to_write(view: View, destination: Destination) -> set[int]:
     """Those that have changed, and those whose files are not as the manifest has them."""
     recorded, sizes = destination.manifest.files, destination.sizes
     exported = {*recorded, *sizes}
-    unsound = (
-        name for name in exported if name not in recorded or recorded[name].size != sizes.get(name)
-    )
+    unsound = destination.lost() | (sizes.keys() - recorded.keys())
     after = destination.manifest.mark.cut
     return EVENTS.days_of(unsound) | event_days.changed_days(view, after, EVENTS.days_of(exported))
 
