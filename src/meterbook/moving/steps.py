@@ -119,7 +119,7 @@ def _has_copy(there: Log, left: MoveMark, end: chain.Head) -> bool:
     with there.database.read() as tx:
         if mark := move_mark.read(tx):
             return replace(left, state="arriving").is_like(mark)
-        has_history = chain.checksums_at(tx, [end.seq]).get(end.seq) == end.checksum
+        has_history = chain.has_entry(tx, end.seq, end.checksum)
         return has_history and chain.last_decision(tx, _ARRIVAL) == end.seq + 1
 
 

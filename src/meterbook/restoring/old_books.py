@@ -76,16 +76,12 @@ def _last_restore(tx: Connection) -> _LastRestore:
     return codec.decode(detail or "{}", _LastRestore)
 
 
-def _has_entry(tx: Connection, seq: int, checksum: str) -> bool:
-    return chain.checksums_at(tx, [seq]).get(seq) == checksum
-
-
 def _went_on_from(old: Connection, copy: Connection) -> bool:
     """Books that were made anew after a loss did not, and nor did an earlier copy."""
     end = chain.head_of(copy)
     if backup.was_copied_from(old, end.seq):  # it was put in the place of the books that did
         return False
-    if _has_entry(old, end.seq, end.checksum):
+    if chain.has_entry(old, end.seq, end.checksum):
         return True
     # After a restore of their own they lack the backup's end, but have kept what was known then.
     first = select(decisions.c.checksum).order_by(decisions.c.seq).limit(1)
@@ -94,7 +90,7 @@ def _went_on_from(old: Connection, copy: Connection) -> bool:
 
 def _gaps(old: Connection, copy: Connection, now: datetime) -> Iterator[LostArrivals]:
     replaced = _last_restore(old).replaced
-    is_undone = replaced is not None and _has_entry(copy, *replaced)
+    is_undone = replaced is not None and chain.has_entry(copy, *replaced)
     if (earlier := sources.open_gap(old)) and not is_undone:
         yield earlier
 

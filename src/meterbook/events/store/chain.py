@@ -125,6 +125,11 @@ def checksums_at(tx: Connection, cuts: Collection[int]) -> dict[int, str]:
     return found
 
 
+def has_entry(tx: Connection, seq: int, checksum: str) -> bool:
+    """Whether this log has the same history, up to that cut, as the one with that checksum."""
+    return checksums_at(tx, [seq]).get(seq) == checksum
+
+
 def last_decision(tx: Connection, kind: str) -> int:
     return int(tx.scalar(select(func.max(decisions.c.seq)).where(decisions.c.kind == kind)) or 0)
 
