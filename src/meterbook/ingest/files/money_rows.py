@@ -13,7 +13,12 @@ from meterbook.core.instants import EARLIEST, from_micros
 from meterbook.ingest.faults import BadRow
 from meterbook.ingest.files import columns, json_rows, number_styles, parquet_rows, table_rows
 from meterbook.ingest.files.input_files import InputFile
-from meterbook.ingest.files.statement_amounts import Currencies, currencies_of, taken_apart
+from meterbook.ingest.files.statement_amounts import (
+    Currencies,
+    currencies_of,
+    digits_of,
+    taken_apart,
+)
 from meterbook.ingest.options import DecimalMark, FileOptions, Wanted
 from meterbook.ingest.times import TimeReader
 
@@ -81,14 +86,8 @@ def _is_a_sum(cells: Mapping[str, Any]) -> bool:
 
 def read_amounts(rows: Sequence[Row], fields: Sequence[str], given: DecimalMark | None) -> None:
     """In place. A sign of a currency narrows the row's `CURRENCIES`, as its `currency` does."""
-
-    def digits(cell: object) -> object:
-        return written.number if (written := taken_apart(cell)) else ""
-
-    surveyed = {place: number_styles.Column(field, True) for place, field in enumerate(fields)}
-    numbers = ((row, [digits(cells.get(field, "")) for field in fields]) for row, cells in rows)
-    number_styles.survey(numbers, surveyed, ())
-    marks = number_styles.decimal_marks(surveyed, None, given, no_meters=False)
+    numbers = ((row, [digits_of(cells.get(field, "")) for field in fields]) for row, cells in rows)
+    marks = number_styles.marks_of_amounts(numbers, dict(enumerate(fields)), given)
     for number, cells in rows:
         said = list[Currencies]()
         if "currency" in cells:

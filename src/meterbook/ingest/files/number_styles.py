@@ -1,7 +1,7 @@
 """Works out how a table writes its numbers, and rewrites them plainly. It never guesses."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -105,6 +105,16 @@ def decimal_marks(
             # Left as it is, a meter added later would read 1.200 as 1.2.
             raise column.refusal(column.doubts["."], "could have decimals or thousands")
     return marks
+
+
+def marks_of_amounts(
+    rows: Iterable[tuple[int, Sequence[Any]]], names: Mapping[int, str], given: DecimalMark | None
+) -> dict[int, DecimalMark]:
+    """The decimal mark of each named column, all of which hold money."""
+    columns = {place: Column(name, metered=True) for place, name in names.items()}
+    survey(rows, columns, ())
+    # The delimiter is no evidence here: 1.200 taken for 1.20 would be a wrong amount.
+    return decimal_marks(columns, None, given, no_meters=False)
 
 
 def _metered_mark(column: Column, sure: set[DecimalMark], points_are_usual: bool) -> DecimalMark:

@@ -67,9 +67,7 @@ def _read_prices(rows: Sequence[Row], card: CardFile, options: FileOptions) -> N
         (number, [_without(sign, cells.get(meter, "")) for meter in meters])
         for number, cells in rows
     ]
-    columns = {place: number_styles.Column(meter, True) for place, meter in enumerate(meters)}
-    number_styles.survey(prices, columns, ())
-    marks = number_styles.decimal_marks(columns, None, options.decimal, no_meters=False)
+    marks = number_styles.marks_of_amounts(prices, dict(enumerate(meters)), options.decimal)
     for (number, cells), (_, its_prices) in zip(rows, prices, strict=True):
         for column, cell in cells.items():
             if column not in meters and isinstance(cell, str) and _ROUNDED(cell):

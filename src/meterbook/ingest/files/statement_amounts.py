@@ -67,6 +67,11 @@ def means_out(word: object) -> bool | None:
     return _IS_OUT.get(names.folded(str(word)).translate(_DASHES).strip(" ."))
 
 
+def digits_of(cell: object) -> str | Decimal:
+    """An amount without its signs; blank if it is no amount."""
+    return written.number if (written := taken_apart(cell)) else ""
+
+
 def taken_apart(cell: object) -> Written | None:
     """None if it is no amount."""
     if isinstance(cell, int | Decimal) and not isinstance(cell, bool):

@@ -20,6 +20,7 @@ from meterbook.ingest.files.money_rows import size_of
 from meterbook.ingest.files.statement_amounts import (
     Currencies,
     currencies_of,
+    digits_of,
     means_out,
     taken_apart,
 )
@@ -177,15 +178,10 @@ class _RowReader:
     def _decimal_marks(
         self, body: Sequence[Line], given: DecimalMark | None
     ) -> dict[int, DecimalMark]:
-        def digits(cell: object) -> object:
-            return written.number if (written := taken_apart(cell)) else ""
-
         places = self._places(*_MONEY, "balance")
-        columns = {place: number_styles.Column(self._layout.names[place], True) for place in places}
-        rows: Any = [(line.row, {n: digits(line.cells[n]) for n in places}) for line in body]
-        number_styles.survey(rows, columns, ())
-        # The delimiter is no evidence here: 1.200 taken for 1.20 would be a wrong payment.
-        return number_styles.decimal_marks(columns, None, given, no_meters=False)
+        headers = {place: self._layout.names[place] for place in places}
+        rows: Any = [(line.row, {n: digits_of(line.cells[n]) for n in places}) for line in body]
+        return number_styles.marks_of_amounts(rows, headers, given)
 
     def _unnamed_directions(self, body: Sequence[Line]) -> list[int]:
         """Columns such as Type, which say Debit where the amounts have no sign."""
