@@ -27,13 +27,12 @@ from meterbook.ingest.files.statement_amounts import (
 from meterbook.ingest.files.statement_columns import Layout, bare
 from meterbook.ingest.files.statement_table import Line
 from meterbook.ingest.options import DecimalMark, FileOptions
+from meterbook.ingest.scalars import ROUNDED_BY_A_SPREADSHEET
 from meterbook.ingest.times import TimeReader
 
 LONGEST_REFERENCE = 500
 _MONEY = ("amount", "credit", "debit")
 _NO_ID = names.NO_ID | {"notprovided", "not provided", "nonref", "noref"}
-# How a spreadsheet saves a long number, with its last digits lost.
-_ROUNDED = re.compile(r"[0-9](?:[.,][0-9]+)?[Ee]\+[0-9]+").fullmatch
 _SUMMARY = re.compile(
     r"(?i)(?:(?:opening|closing|beginning|ending|starting|available|grand|alter|neuer|ancien"
     r"|nouveau) )?(?:balance|(?:sub)?totals?|totaux|sum|summe|gesamt|(?:anfangs|end)?saldo"
@@ -288,7 +287,7 @@ class _RowReader:
 
 
 def is_rounded(text: str) -> bool:
-    return bool(_ROUNDED(text))
+    return bool(ROUNDED_BY_A_SPREADSHEET(text))
 
 
 def in_words(currencies: Currencies) -> str:
