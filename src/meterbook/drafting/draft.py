@@ -74,5 +74,5 @@ def _with_decimal(source: Source, options: FileOptions, wanted: Wanted) -> FileO
 
 
 def _customers(import_file: SpooledFile) -> set[str]:
-    chunks = map(import_file.chunk, range(len(import_file)))
+    chunks = import_file.chunks()
     return {name for chunk in chunks for name in chunk.events["customer"].unique().to_pylist()}

@@ -69,8 +69,8 @@ def of_rows(rows: Iterable[Record]) -> Profile:
 def by_type(import_file: SpooledFile) -> dict[str, Profile]:
     """The data of the file's events, with each field under the name that a meter would give it."""
     types: dict[str, Profile] = {}
-    for number in range(len(import_file)):
-        events = import_file.chunk(number).events
+    for chunk in import_file.chunks():
+        events = chunk.events
         for kind, data in zip(events["type"].to_pylist(), events["data"].to_pylist(), strict=True):
             types.setdefault(kind, Profile()).see(
                 (".".join(f"`{key}`" if "." in key else key for key in path), value)

@@ -32,7 +32,7 @@ class DryRun:
         self._imports += 1
         mode = Mode(bool(route.correction), bool(route.backfill), import_file.carries)
         now, counts = to_micros(self._log.now()), Counts()
-        for chunk in map(import_file.chunk, range(len(import_file))):
+        for chunk in import_file.chunks():
             events = arrived(chunk.events, now, route.source, FIRST_DRY_RUN_SEQ + self._imports)
             counts += self._append(events, mode) + Counts(rejected=len(chunk.rejects))
         return counts

@@ -33,8 +33,8 @@ class Arrivals:
 
 def _stamped(import_files: Sequence[SpooledFile]) -> Iterator[pa.Table]:
     for place, import_file in enumerate(import_files, 1):
-        for number in range(len(import_file)):
-            if (events := import_file.chunk(number).events).num_rows:
+        for chunk in import_file.chunks():
+            if (events := chunk.events).num_rows:
                 arrival = pc.coalesce(events["ingested_at"], events["occurred_at"])
                 stamps = [arrival, events["source"], pa.repeat(place, events.num_rows)]
                 yield pa.table([*events.select(INCOMING.names).columns, *stamps], schema=SCHEMA)

@@ -114,7 +114,7 @@ class Replay:
         with log.database.write() as tx:
             for import_file in import_files:
                 record = imports.begin(log, tx, import_file, Route())
-                for chunk in map(import_file.chunk, range(len(import_file))):
+                for chunk in import_file.chunks():
                     imports.receive(tx, record, chunk, log.now())  # its events are replayed later
                 record.finished_at = log.now()
                 imports.save(tx, self._imports.setdefault(record.id, record))

@@ -1,5 +1,6 @@
 """Holds validated files on disk, so that a file is judged whole before any of it is stored."""
 
+from collections.abc import Iterator
 from tempfile import SpooledTemporaryFile
 
 import msgspec
@@ -110,6 +111,9 @@ class SpooledFile:
             tables.append(pa.ipc.open_stream(events).read_all())
             rejects += msgspec.msgpack.decode(kept, type=list[Reject])
         return Chunk(pa.concat_tables(tables) if tables else INCOMING.empty_table(), rejects)
+
+    def chunks(self) -> Iterator[Chunk]:
+        return map(self.chunk, range(len(self)))
 
     def content_id(self, customer: str, kind: str, occurred_at: int, data: str) -> str:
         return self._spool.content_ids.next_id(self._number, customer, kind, occurred_at, data)
