@@ -25,7 +25,7 @@ class OldEvents:
     """Those from before each customer's time, but for levels. It judges each event alone."""
 
     def __init__(self, view: View, before: Mapping[str, int], through: int) -> None:
-        self._view, self._before, self._through = view, before, through
+        self._through = through
         self._customers = pa.array(before, pa.string())
         self._times = pa.array(before.values(), pa.int64())
         with view.database.read() as tx:

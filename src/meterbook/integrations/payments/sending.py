@@ -128,7 +128,7 @@ class Sending:
         result.problem = result.problem or next(problems, None)
         self._tick_off(due, {name: error for name, (error, _) in outcomes.items()})
         with self._log.database.read() as tx:
-            left = {sync.number for sync in self._load(tx, "waiting") if sync.customer in queues}
+            left = {sync.number for sync in self._load_waiting(tx) if sync.customer in queues}
         result.waiting = len(left - {sync.number for sync in result.failed})
 
     def _try(self, visit: Visit) -> tuple[Failed | None, InvoiceSync | None]:
@@ -197,16 +197,16 @@ class Sending:
                     sync = known or sync_queue.first(document.invoice, self._name, now)
                     added.append(replace(sync, state="waiting"))
             if dry_run:
-                return [*added, *self._load(tx, "waiting")]
+                return [*added, *self._load_waiting(tx)]
             if added:
                 summary = f"queued for {self._name}: {len(added):,} earlier documents"
                 self._log.decide(tx, "sync.queue", summary, numbers=[sync.number for sync in added])
                 sync_queue.save(tx, added)
-            return self._load(tx, "waiting")
+            return self._load_waiting(tx)
 
-    def _load(self, tx: Connection, *states: str) -> list[InvoiceSync]:
+    def _load_waiting(self, tx: Connection) -> list[InvoiceSync]:
         columns = schema.invoice_syncs.c
-        return sync_queue.load(tx, columns.processor == self._name, columns.state.in_(states))
+        return sync_queue.load(tx, columns.processor == self._name, columns.state == "waiting")
 
     def _check_linked(self, tx: Connection, customer: str) -> None:
         if not account_store.load_accounts(tx, [customer])[customer].customer.id_at(self._name):
