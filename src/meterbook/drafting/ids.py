@@ -47,7 +47,7 @@ class Columns(Struct, frozen=True):
 
 
 def with_id(source: Source, options: FileOptions, columns: Columns) -> FileOptions:
-    if not (options.id or options.id_from_content or "id" in options.map):
+    if not options.chooses_ids:
         ids = sorted(filter(_is_row_id, columns.own), key=lambda name: name not in ("id", "uuid"))
         if "occurred_at" in columns.own and not (options.map or options.set):
             return _as_events(source, options, ids)
@@ -182,7 +182,7 @@ def _in_doubt(source: Source, options: FileOptions, repeats: Repeats) -> Invalid
 
 def _without_rival_ids(source: Source, options: FileOptions, columns: Columns) -> FileOptions:
     """Moves a column that is named like an event's id into the data, if it would merge rows."""
-    if not (options.id or options.id_from_content or "id" in (*options.map, *columns.own)):
+    if not (options.chooses_ids or "id" in columns.own):
         return options  # request_id is the id
     rivals = _OWN if options.id_from_content and not options.keep_last else ("request_id",)
     for name in rivals:

@@ -42,7 +42,7 @@ def _with_export(options: FileOptions, export: Export, found: Profile) -> FileOp
         options = replace(options, map={**options.map, "occurred_at": column})
     if "type" not in (*options.map, *options.set):
         options = replace(options, set={**options.set, "type": ONE_TYPE})
-    if export.last_of and not (options.id or options.id_from_content or "id" in options.map):
+    if export.last_of and not options.chooses_ids:
         options = replace(
             options, id=exports.as_spelled([export.last_of], found.fields), keep_last=True
         )

@@ -67,6 +67,11 @@ class FileOptions(Struct, frozen=True, kw_only=True):
             raise Refused(f"--encoding: {quoted(self.encoding)} is not a text encoding") from None
 
     @property
+    def chooses_ids(self) -> bool:
+        """Whether these options say where the ids come from."""
+        return bool(self.id or self.id_from_content or "id" in self.map)
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """The columns that these options name."""
         parts = (part for column in self.map.values() for part in column.split("+"))

@@ -26,7 +26,7 @@ def is_on_s3(place: str) -> bool:
 @cache
 def file_system(root: str) -> tuple[fs.FileSystem, str]:
     """S3's address and keys come from the usual AWS_ variables."""
-    if root.startswith(_S3):
+    if is_on_s3(root):
         return fs.S3FileSystem(
             endpoint_override=os.environ.get("AWS_ENDPOINT_URL")
         ), root.removeprefix(_S3)
@@ -49,7 +49,7 @@ def write(root: str, name: str, content: bytes) -> None:
     """Whole or not at all, and durably. It replaces a file of that name."""
     files, folder = file_system(root)
     try:
-        if root.startswith(_S3):
+        if is_on_s3(root):
             with files.open_output_stream(f"{folder}/{name}", compression=None) as file:
                 file.write(content)
         else:
@@ -71,7 +71,7 @@ def upload(root: str, name: str, source: Path) -> None:
     files, folder = file_system(root)
     try:
         with source.open("rb") as content:
-            if not root.startswith(_S3):
+            if not is_on_s3(root):
                 return _write_on_disk(folder, name, content)
             # A stream that is interrupted still completes its object, with what it has so far.
             within, _, base = f"{folder}/{name}".rpartition("/")

@@ -89,7 +89,7 @@ def validated_lines(lines: Block, validator: Validator) -> Chunk:
     """A block of JSON Lines, decoded in one call if every line has just an event's fields."""
     (numbers, block), shaped = lines, []
     if validator.shape.as_is:
-        with suppress(ValueError, ArithmeticError, RecursionError):
+        with suppress(*_UNREADABLE):
             shaped = _decode_lines(block)
     if len(shaped) != len(numbers):
         return validator.chunk(line_rows(numbers, block))
