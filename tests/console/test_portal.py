@@ -64,3 +64,17 @@ def test_it_charts_each_day_and_says_when_credit_runs_out(any_site, staff):
     staff.get_by_label("Days").select_option("February 2026")
     staff.get_by_role("button", name="Show").click()
     expect(staff.get_by_text("no usage to show")).to_be_visible()
+
+
+def test_it_shows_a_customer_their_own_limits(any_site, staff):
+    shop = any_site.shop
+    shop.terms(catalog(customer="spend_limit = 500", more='[customers.east]\nparent = "acme"'))
+    shop.customers.change("east", quotas={"units": 40})
+    shop.send(use(100, "03-10"), use(40, "03-10", customer="east"))
+    for name, said in {
+        "acme": words("Spend", "140.00 USD", "500.00 USD", "360.00 USD", "1 Apr 2026"),
+        "east": words("units", "reached", "40", "40", "0"),
+    }.items():
+        staff.goto(shop.portal.create(name).path)
+        expect(staff.locator("#limits tbody tr")).to_have_text([said])
+    assert "140" not in staff.locator("main").inner_text()

@@ -29,6 +29,7 @@ from meterbook.invoicing.documents.rendering.sheet import row_of, sheet_of
 
 T = TypeVar("T")
 
+_REFUSING = ("spend_limit", "quota", "prepaid_only")  # the other limits only set staff to work
 _MONTHS = 13
 _GROUPINGS = {BY_METER: "meter", BY_CHILD: "account"}
 # Never the cause itself, which could name what is someone else's.
@@ -68,7 +69,7 @@ async def _worked_out(request: Call, work: Callable[..., T], *arguments: object)
 def _account(books: Books, customer: str, before: str | None, rows: int) -> dict[str, Any]:
     wanted, coming = Search(customer=customer), books.to_come(customer)
     found, owed = books.invoices.search(wanted, before, rows + 1), books.receivables(customer)
-    subscribed = books.subscriptions.list(customer)
+    subscribed, limits = books.subscriptions.list(customer), books.checks.in_use(customer).limits
     return {
         "coming": coming,
         "found": found,
@@ -78,7 +79,7 @@ def _account(books: Books, customer: str, before: str | None, rows: int) -> dict
         "overdue": summed(*({its.currency: its.open} for its in owed if its.days_overdue)),
         "shares": books.invoices.shares(customer, MOST_DOWNLOADED + 1),
         "grants": [balance for balance in books.balances(customer) if balance.state != "ended"],
-        "limits": [],
+        "limits": [its for its in limits if its.kind in _REFUSING and its.customer == customer],
         **_days(books, details_of(books, customer), None, None),
         "policy": books.policy(customer=customer) if subscribed else [],
     }

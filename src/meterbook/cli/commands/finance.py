@@ -39,7 +39,7 @@ def usage(
 ) -> Report:
     """Show quantities and spend in open periods; or, with --from, quantities over any span.
 
-    Spend is what the invoice would come to before tax, with no more usage.
+    Spend is what the invoice would come to with no more usage, before credit and tax.
     """
     found = session.open().usage(
         customer, start=start, end=end, interval=interval, dimension=dimension
