@@ -9,6 +9,7 @@ from meterbook.core.errors import Refused, quoted
 
 LONGEST_NAME = 256
 LONGEST_ID = 1_024
+_LONGEST_WORDS = 4_000
 # What programs write for an id that they do not have. Taken as one, it would merge events.
 NO_ID = frozenset(["null", "none", "nil", "nan", "undefined", "na", "n/a", "#n/a", "\\n"])
 
@@ -42,7 +43,11 @@ def required(text: str | None, what: str, longest: int = LONGEST_NAME) -> str:
 
 
 def reason(text: str | None) -> str:
-    return required(text, "reason", longest=4_000)
+    return required(text, "reason", _LONGEST_WORDS)
+
+
+def description(text: str | None) -> str:
+    return required(text, "description", _LONGEST_WORDS)
 
 
 def folded(text: str) -> str:

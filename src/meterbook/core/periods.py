@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from dateutil.relativedelta import relativedelta
 from msgspec import Struct
 
+from meterbook.core.display import day
 from meterbook.core.instants import MICROSECOND
 
 Interval = Literal["hour", "day", "week", "month", "quarter", "year"]
@@ -73,7 +74,7 @@ class Calendar:
         """The period in words, as the customer's clock shows it."""
         first = period.start.astimezone(self._zone)
         if self.interval == "hour":
-            return f"the hour from {first:%H:%M %Z} on {_day(first)}"
+            return f"the hour from {first:%H:%M %Z} on {day(first)}"
         if self._align == "calendar" and self.interval in _MONTHS:
             quarter = f"Q{(first.month + 2) // 3} {first.year}"
             names = {"month": f"{first:%B %Y}", "quarter": quarter, "year": str(first.year)}
@@ -104,15 +105,11 @@ def month_after(month: str) -> str:
 def describe(span: Span, zone: ZoneInfo) -> str:
     """The first and last local days that a span touches."""
     first, last = span.start.astimezone(zone), (span.end - MICROSECOND).astimezone(zone)
-    return _day(first) if first.date() == last.date() else f"{_day(first)} to {_day(last)}"
+    return day(first) if first.date() == last.date() else f"{day(first)} to {day(last)}"
 
 
 def day_of(instant: datetime, zone: ZoneInfo) -> str:
-    return _day(instant.astimezone(zone))
-
-
-def _day(local: datetime) -> str:
-    return f"{local.day} {local:%B %Y}"
+    return day(instant.astimezone(zone))
 
 
 def _floor(local: datetime, interval: Interval) -> datetime:

@@ -140,7 +140,7 @@ def checked_words(amount: Amount | None, how: GrantOptions) -> str | None:
         raise Refused("give ", Fields("amount"), " or ", Fields("credits"))
     if amount is not None and how.get("credits") is not None and how.get("free"):
         raise Refused("free credits have no price, so give no amount")
-    return how.get("description") and names.required(how["description"], "description", 4_000)
+    return how.get("description") and names.description(how["description"])
 
 
 def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = None) -> Grant:
@@ -260,7 +260,7 @@ def _price_of(unit: UnitOfWork, credits: Decimal, currency: Currency) -> Decimal
     rates = set[Fraction]()
     for own in held or ([offered(default, customer)] if default else ()):
         if own.span.holds(at := max(now, own.start)):
-            plan = slices_of(catalog, customer, own, Span(at, at + MICROSECOND))[0].plan
+            plan = slices_of(catalog, customer, own, Span.at(at))[0].plan
             if plan.credit_rate and plan.currency == currency:
                 off = percent_of(plan.credit_rate, own.discount_at(at) or ZERO)
                 rates.add(Fraction(plan.credit_rate) - off)

@@ -106,8 +106,7 @@ class Route:
         which = [] if price.description else filter_words(price.where)
         if rate:
             which = [rate.description] if rate.description else which
-            own = rate.span(ZoneInfo(terms.timezone))
-            span = Span(max(span.start, own.start), min(span.end, own.end))
+            span = span.within(rate.span(ZoneInfo(terms.timezone)))
         if override:
             narrower = {k: v for k, v in override.where.items() if price.where.get(k) != v}
             which += filter_words(narrower)

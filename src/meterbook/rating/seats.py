@@ -64,7 +64,7 @@ def usage_ahead(ahead: Terms, spans: Sequence[Span]) -> Usage:
     }
     for level, until in _lasting(ahead.levels):
         for place, span in enumerate(spans):
-            held = Span(max(span.start, level.since), min(span.end, until)).micros
+            held = span.within(Span(level.since, until)).micros
             if held > 0 and level.value:
                 area = EXACT.multiply(level.value, held)
                 usage[level.meter].add((place, level.dimensions), Tally(0, (area,)))

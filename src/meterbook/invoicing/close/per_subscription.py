@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from meterbook.accounts.account import Coverage, Customer, Progress, Subscription
 from meterbook.accounts.terms import Terms, calendar_of, open_periods, slices_of
-from meterbook.core.instants import FOREVER, MICROSECOND
+from meterbook.core.instants import FOREVER
 from meterbook.core.periods import Span
 from meterbook.credits.grants import Limits
 from meterbook.invoicing.close.cutoff import CloseCutoff
@@ -241,7 +241,7 @@ def is_manual(
     catalog, at = snapshot.catalog, subscription.open_span.start
     if subscription.plan_at(at) not in catalog.plans:
         return cutoff.leaves_to_a_person(catalog.policy)
-    (next_up,) = slices_of(catalog, customer, subscription, Span(at, at + MICROSECOND))
+    (next_up,) = slices_of(catalog, customer, subscription, Span.at(at))
     return cutoff.leaves_to_a_person(next_up.plan.policy)
 
 

@@ -198,7 +198,7 @@ class OneOffs:
         reason: str,
         how: OneOffOptions,
     ) -> OneOff:
-        words = names.required(how.get("description") or reason, "description", 4_000)
+        words = names.description(how.get("description") or reason)
         with self._log.database.read() as tx:
             document = invoices.find_intact(tx, number)
         owner, currency = document.invoice.customer, document.inputs.heading.currency
@@ -246,7 +246,7 @@ class OneOffs:
     def _add(
         self, kind: str, customer: str, amount: Amount, reason: str, how: OneOffOptions
     ) -> OneOff:
-        words = names.required(how.get("description") or reason, "description", 4_000)
+        words = names.description(how.get("description") or reason)
         parent = parent_of(self._log, customer)
 
         def work(unit: UnitOfWork) -> OneOff:
