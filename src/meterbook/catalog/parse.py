@@ -26,7 +26,7 @@ from meterbook.catalog.model import (
 )
 from meterbook.catalog.parties import read_seller
 from meterbook.catalog.plans import read_plans, read_policy
-from meterbook.catalog.rate_cards.reading import FileReader, no_files, read_card
+from meterbook.catalog.rate_cards.reading import FileReader, read_card
 from meterbook.catalog.section import Section
 from meterbook.catalog.streaming import read_streaming
 from meterbook.catalog.tax_rates import (
@@ -46,7 +46,7 @@ def parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text, parse_float=Decimal)
 
 
-def read_catalog(root: Section, read_file: FileReader = no_files) -> Catalog:
+def read_catalog(root: Section, read_file: FileReader) -> Catalog:
     """All but the customers. Mistakes are noted in the section."""
     policy = read_policy(root.table("policy"), Policy(reviews_charge=True))
     meters = read_meters(root.named_tables("meters"))

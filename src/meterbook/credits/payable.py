@@ -76,12 +76,11 @@ class Payable:
     ) -> None:
         self._charge, self._currency, self._top_up = charge, currency, charge.top_up
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
-        self.allocation = Allocation(charge, voided=voided)
         if voided and not charge.plan:
             # Usage that comes back after it was taken away is new. A fee that comes back is not.
             billed = {name or "": its.after for name, its in charge.by_category.items()}
             voided = {name: min(amount, billed.get(name, ZERO)) for name, amount in voided.items()}
-            self.allocation = Allocation(charge, voided=voided)
+        self.allocation = Allocation(charge, voided=voided)
         left, self._most = dict(voided), minus(charge.after, total(voided.values()))
         self.due = charge.order[:2]
         self._by_scope = defaultdict[CreditScope | None, list[CreditGrant]](list)

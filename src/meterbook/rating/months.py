@@ -68,7 +68,7 @@ class Billed(Struct, frozen=True, omit_defaults=True):
         return Billed(amount, earned, {}, self.scoped, self.top_up, categories)
 
 
-def finer_slices(terms: Terms, boundaries: Collection[datetime] = ()) -> list[tuple[int, Slice]]:
+def finer_slices(terms: Terms, boundaries: Collection[datetime]) -> list[tuple[int, Slice]]:
     """The steps split at `boundaries` and at months' ends, each with the place of its step."""
     zone = ZoneInfo(terms.timezone)
     return [

@@ -97,13 +97,11 @@ class MeterUsage(Struct, dict=True):
         return decimals.trimmed(self.aggregator.finish(whole, whole_period_micros))
 
 
-def by_dimensions(
-    cells: Iterable[Cell], kept: Sequence[int] | None = None
-) -> dict[Dimensions, list[Cell]]:
-    """`kept` are the places of the dimensions to group by, where that is not all of them."""
+def by_dimensions(cells: Iterable[Cell], kept: Sequence[int]) -> dict[Dimensions, list[Cell]]:
+    """`kept` are the places of the dimensions to group by."""
     grouped: dict[Dimensions, list[Cell]] = {}
     for cell in cells:
-        values = cell[1] if kept is None else tuple(cell[1][place] for place in kept)
+        values = tuple(cell[1][place] for place in kept)
         grouped.setdefault(values, []).append(cell)
     return dict(sorted(grouped.items(), key=lambda pair: [value or "" for value in pair[0]]))
 

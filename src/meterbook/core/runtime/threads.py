@@ -12,15 +12,13 @@ R = TypeVar("R")
 CORES = min(os.cpu_count() or 1, 6)
 
 
-def in_order(
-    work: Callable[[T], R], items: Iterable[T], threads: int = CORES
-) -> Generator[R, None, None]:
+def in_order(work: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
     """Like `map`, on threads, and never more than a few items ahead."""
     running: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(CORES) as pool:
         for item in items:
             running.append(pool.submit(work, item))
-            if len(running) > 2 * threads:
+            if len(running) > 2 * CORES:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -13,7 +13,6 @@ from typing import Any, Literal, TypeGuard
 from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import (
-    ColumnElement,
     Connection,
     Select,
     delete,
@@ -204,13 +203,10 @@ def next_periods(tx: Connection, but_for: Collection[str], now: datetime) -> lis
 
 def with_periods_begun_by(tx: Connection, time: datetime) -> set[str] | None:
     """The accounts that may have an open period which began before then. None is everyone."""
-    return _with_first_period(tx, _columns.starts_at < time)
-
-
-def _with_first_period(tx: Connection, test: ColumnElement[bool]) -> set[str] | None:
     if not _is_current(_progress(tx), catalog_store.catalog_version(tx)):
         return None
-    wanted = ((_columns.kind == "period") & test) | (_columns.kind == "changed")
+    begun = (_columns.kind == "period") & (_columns.starts_at < time)
+    wanted = begun | (_columns.kind == "changed")
     return set(tx.scalars(select(_columns.customer).where(wanted)))
 
 
