@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from meterbook.accounts.terms import Slice, Terms
 from meterbook.catalog.model import Price
 from meterbook.core.decimals import ZERO, minus, summed, total
-from meterbook.core.money import Currency, percent_of
+from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.rating.adjustments import differences
+from meterbook.rating.discounts import after_discount
 from meterbook.rating.lines import Line, in_categories
-from meterbook.rating.months import Billed, Months, by_month, earned_by, finer_slices
+from meterbook.rating.months import Billed, Months, by_month, earned_by, finer_slices, sum_until
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.seats import LevelHistory, change_in_words, levels_in, usage_ahead
 from meterbook.rating.tax_categories import by_category, named_parts
@@ -99,15 +100,9 @@ def fees_in(terms: Terms, usage: Usage, boundaries: Collection[datetime]) -> dic
     for plan, fee in amounts.items():
         prorated = sum(coarse[plan].values(), Fraction()) - sum(fees[plan].values())
         amount, in_all = total([fee, currency.round(prorated)]), sum(fine[plan].values())
-        before = {
-            boundary: sum(
-                (amount for span, amount in fine[plan].items() if span.end <= boundary), Fraction()
-            )
-            for boundary in inside
-        }
         earned = {
-            boundary: currency.round(Fraction(amount) * earned / (in_all or 1))
-            for boundary, earned in before.items()
+            at: currency.round(Fraction(amount) * sum_until(at, fine[plan]) / (in_all or 1))
+            for at in inside
         }
         categories = summed(
             _in_categories(currency, fee, plan, rating.lines, len(amounts) == 1),
@@ -150,7 +145,7 @@ def _by_plan(terms: Terms, usage: Usage) -> dict[str, dict[Span, Fraction]]:
         is_fee = line.kind == "fee" and part.plan.fee_in_advance
         if is_fee or line.meter in part.plan.in_advance:
             amount = total([line.amount, rating.prorated.get(place, ZERO) if is_fee else ZERO])
-            net = Fraction(amount) - percent_of(amount, terms.discount_of(part))
+            net = after_discount(terms, part, amount)
             found[part.plan.name][part.span] = found[part.plan.name].get(part.span, 0) + net
     return found
 

@@ -2,12 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from fractions import Fraction
 
-from meterbook.accounts.terms import Terms
+from meterbook.accounts.terms import Slice, Terms
 from meterbook.core.decimals import plain
 from meterbook.core.money import percent_of
 from meterbook.rating.lines import Line, LineRef, total_of
 from meterbook.rating.shares import following
+
+
+def after_discount(terms: Terms, part: Slice, amount: Decimal) -> Fraction:
+    """Exact, since a period's discount is rounded once for each rate, and not line by line."""
+    return Fraction(amount) - percent_of(amount, terms.discount_of(part))
 
 
 def discount_lines(terms: Terms, by_slice: Sequence[Sequence[Line]]) -> Iterator[Line]:

@@ -1,7 +1,7 @@
 """Splits a period's rating by when its usage happened: by month, and at other instants."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
@@ -15,8 +15,9 @@ from meterbook.accounts.terms import Slice, Terms
 from meterbook.catalog.credit_terms import CreditScope
 from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.instants import MICROSECOND
-from meterbook.core.money import Currency, percent_of
+from meterbook.core.money import Currency
 from meterbook.core.periods import Span, month_of, split
+from meterbook.rating.discounts import after_discount
 from meterbook.rating.lines import Line, in_categories, top_up_in, total_of
 from meterbook.rating.period import rate
 from meterbook.rating.usage import Usage
@@ -104,13 +105,13 @@ def earned_by(
     """`usage` is in the finer slices."""
     if not (inside := terms.inside(boundaries)):
         return {}
-    parts = _earned(terms, usage, amount, inside).items()
-    return {
-        boundary: terms.currency.round(
-            sum((amount for span, amount in parts if span.end <= boundary), Fraction())
-        )
-        for boundary in inside
-    }
+    parts = _earned(terms, usage, amount, inside)
+    return {boundary: terms.currency.round(sum_until(boundary, parts)) for boundary in inside}
+
+
+def sum_until(time: datetime, amounts: Mapping[Span, Fraction]) -> Fraction:
+    """Of the spans that have ended by then."""
+    return sum((amount for span, amount in amounts.items() if span.end <= time), Fraction())
 
 
 def _earned(
@@ -122,8 +123,7 @@ def _earned(
     for line in rate(replace(terms, slices=tuple(slices)), usage).lines:
         if line.slice is not None:
             part = slices[line.slice]
-            discount = percent_of(line.amount, terms.discount_of(part))
-            earned[part.span] += Fraction(line.amount) - discount
+            earned[part.span] += after_discount(terms, part, line.amount)
     rest = Fraction(amount) - sum(earned.values())
     return {part.span: earned[part.span] + rest * terms.weight_of(part) for part in slices}
 

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.credit_terms import ANY_CHILD, CreditScope
 from meterbook.core.decimals import ZERO, minus, trimmed
-from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
 from meterbook.rating.advance import fees_in
+from meterbook.rating.discounts import after_discount
 from meterbook.rating.lines import Line, in_categories, top_up_in, total_of
-from meterbook.rating.months import Billed, ScopedUsage, earned_by, finer_slices
+from meterbook.rating.months import Billed, ScopedUsage, earned_by, finer_slices, sum_until
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.routed_usage import RoutedUsage
 from meterbook.rating.tax_categories import by_category, named_parts
@@ -82,10 +82,7 @@ def _parts_by(
         return {
             at: Fraction(Span(terms.period.start, at).micros, terms.period.micros) for at in times
         }
-    return {
-        at: sum((part for span, part in amounts.items() if span.end <= at), Fraction()) / whole
-        for at in times
-    }
+    return {at: sum_until(at, amounts) / whole for at in times}
 
 
 def _amounts(
@@ -105,7 +102,7 @@ def _amounts(
                 money[()][terms.period] += Fraction(line.amount)
             continue
         part = terms.slices[line.slice]
-        net = Fraction(line.amount) - percent_of(line.amount, terms.discount_of(part))
+        net = after_discount(terms, part, line.amount)
         divided = [(line, Fraction(1))]
         if line.reference.kind == "cap":  # it lowers the usage of its slice
             capped = [its for its in lines if its.slice == line.slice and its.kind == "usage"]

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from decimal import Decimal
-from fractions import Fraction
 from itertools import product
 
 from msgspec.structs import replace
@@ -14,7 +13,6 @@ from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import ZERO, minus, negated, plain, summed, total
 from meterbook.core.display import some
 from meterbook.core.errors import Refused
-from meterbook.core.money import percent_of
 from meterbook.core.periods import Span
 from meterbook.core.tax import category_of, percent_in_all, tax_on
 from meterbook.credits import grants
@@ -30,6 +28,7 @@ from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, InvoiceInp
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.invoices import Document
 from meterbook.payments import receivables
+from meterbook.rating.discounts import after_discount
 from meterbook.rating.lines import Line, total_of
 from meterbook.storage import schema
 
@@ -304,8 +303,7 @@ def _paid_for(document: Document, line: Line) -> Decimal:
     terms = _terms_of(document, line)
     if not terms or line.slice is None or line.slice >= len(terms.slices):
         return line.amount
-    off = percent_of(line.amount, terms.discount_of(terms.slices[line.slice]))
-    return terms.currency.round(Fraction(line.amount) - off)
+    return terms.currency.round(after_discount(terms, terms.slices[line.slice], line.amount))
 
 
 def _charge_of_line(document: Document, number: int) -> Part:
