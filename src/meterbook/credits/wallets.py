@@ -61,7 +61,7 @@ class Wallets:
 
     def paying(self, inputs: InvoiceInputs, revised: Sequence[Grant] = ()) -> InvoiceInputs:
         """With the wallet that pays for it, and any refund or true-up that this changes."""
-        holder = inputs.heading.customer, inputs.heading.currency.code
+        holder = inputs.heading.holder
         revised = list(revised)
         for rated in inputs.rated_periods:
             revised += self.add_plan_credit(inputs.subscription_id, rated.terms, inputs.issued_at)
@@ -75,7 +75,7 @@ class Wallets:
         self, inputs: InvoiceInputs, charges: Sequence[Charge], only_those: bool = False
     ) -> InvoiceInputs:
         """For a document that bills nothing: what grants now pay of charges, and of later ones."""
-        holder = inputs.heading.customer, inputs.heading.currency.code
+        holder = inputs.heading.holder
         if holder not in self.grants or not (wallet := self.wallet_for(holder, charges)):
             return inputs
         if only_those:
@@ -106,7 +106,7 @@ class Wallets:
         self._allocations[holder][key] = self._changed_allocations[holder, key] = allocation
 
     def _with_wallet(self, inputs: InvoiceInputs, wallet: Wallet) -> InvoiceInputs:
-        holder = inputs.heading.customer, inputs.heading.currency.code
+        holder = inputs.heading.holder
         inputs, before = replace(inputs, wallet=wallet), dict(self.grants[holder])
         self.keep(holder, inputs.wallet_after)
         items = tuple(_consequences(before, self.grants[holder].values(), inputs.heading.currency))

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from decimal import Decimal
-from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
 from meterbook.core.decimals import ZERO, minus, summed, total
-from meterbook.core.periods import Span, month_of
+from meterbook.core.periods import Span
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item, RatedPeriod
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.ledger.grant_moves import Move, grant_moves
@@ -124,7 +123,7 @@ def _months_of(inputs: InvoiceInputs, item: Item) -> Months:
         is_its_own = item.against and rated_period.terms.period.start == item.against.period_start
         if is_its_own and any(amount > 0 for amount in credited.values()):
             return spread(item.amount, credited, inputs.heading.currency)
-    return {month_of(inputs.issued_at, ZoneInfo(inputs.heading.timezone)): item.amount}
+    return {inputs.month_of_issue: item.amount}
 
 
 def _recognized(

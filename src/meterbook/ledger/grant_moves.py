@@ -41,8 +41,7 @@ def grant_moves(inputs: InvoiceInputs) -> Iterator[Move]:
     # Late usage may draw what had expired into revenue. Rounding each draw may leave a cent, too.
     earned = minus(*(_earned(wallet, heading.currency) for wallet in (after, before)))
     if rest := total((move.amount for move in released), earned):
-        today = month_of(inputs.issued_at, ZoneInfo(heading.timezone))
-        yield Move("expiry", own, heading.period, rest, today)
+        yield Move("expiry", own, heading.period, rest, inputs.month_of_issue)
         yield Move("expiry", own, heading.period, minus(ZERO, rest))
 
 

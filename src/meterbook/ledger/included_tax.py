@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from decimal import Decimal
-from zoneinfo import ZoneInfo
 
 from meterbook.accounts.account import NO_SUBSCRIPTION
 from meterbook.core.decimals import ZERO, minus, summed, total
-from meterbook.core.periods import Span, month_of
+from meterbook.core.periods import Span
 from meterbook.core.tax import included_in
 from meterbook.invoicing.documents.charges import billed_by, credited_by, key_of, tax_by_part
 from meterbook.invoicing.documents.inputs import ChargeKey, InvoiceInputs
@@ -16,8 +15,7 @@ from meterbook.rating.months import Months, added, spread
 
 def included_tax_moves(inputs: InvoiceInputs, in_all: Decimal) -> Iterator[Move]:
     """They come to minus `in_all`, which is the tax that the document's lines include."""
-    heading = inputs.heading
-    today = {month_of(inputs.issued_at, ZoneInfo(heading.timezone)): Decimal(1)}
+    heading, today = inputs.heading, {inputs.month_of_issue: Decimal(1)}
     by_part = tax_by_part(inputs, summed(billed_by(inputs), credited_by(inputs)))
     by_charge = summed(*({key: included_in(tax)} for (key, _), tax in by_part.items()))
     if rest := minus(in_all, total(by_charge.values())):

@@ -82,8 +82,7 @@ class Finishing:
         self.drafts += [] if _says_nothing(finished) else [finished]
 
     def _with_one_offs(self, inputs: InvoiceInputs) -> InvoiceInputs:
-        account = self._accounts[inputs.heading.customer]
-        holder = account.customer.id, inputs.heading.currency.code
+        account, holder = self._accounts[inputs.heading.customer], inputs.heading.holder
         if not ((inputs.purpose == "period" or inputs.advance_after) and holder in self._waiting):
             return inputs
         waiting = self._waiting.pop(holder)
@@ -141,7 +140,7 @@ def _as_documents(drafts: Sequence[Draft], accounts: Mapping[str, Account]) -> l
 
     groups, latest = list[list[Draft]](), dict[tuple[str, str], list[Draft]]()
     for draft in sorted(drafts, key=order):
-        last = latest.get(holder := (draft.customer, draft.inputs.heading.currency.code))
+        last = latest.get(holder := draft.inputs.heading.holder)
         if not (last and (key := due_together(draft)) and key == due_together(last[0])):
             groups.append([])
             latest[holder] = groups[-1]

@@ -119,8 +119,7 @@ def billed_by(inputs: InvoiceInputs, before_draws: bool = False) -> dict[Part, D
         for draw in () if before_draws else section.draws:
             add(draw.charge, draw.tax, minus(ZERO, draw.amount))
     for item in (item for item in inputs.items if not (item.is_credit or item.kind == "write_off")):
-        own = ChargeKey("grant" if item.is_for_a_grant else "one_off", item.id)
-        amounts[item.against or own, item.tax or ZERO].append(item.amount)
+        amounts[item.charge_key, item.tax or ZERO].append(item.amount)
     return {part: amount for part, its in amounts.items() if (amount := total(its))}
 
 

@@ -43,7 +43,7 @@ class Crediting:
 
     def settled(self, inputs: InvoiceInputs) -> InvoiceInputs:
         """With the offsets that keep its credits within their charges, and the tax to return."""
-        holder = inputs.heading.customer, inputs.heading.currency.code
+        holder = inputs.heading.holder
         if _may_credit(inputs):
             if holder not in self._charges:
                 self._charges[holder] = Charges(
@@ -290,12 +290,7 @@ def _period_start(inputs: InvoiceInputs, line: Line) -> datetime:
 def _terms_of(document: Document, line: Line) -> Terms | None:
     inputs = document.inputs.section_of(line.subscription)
     start = _period_start(inputs, line)
-    every = [
-        *(rated.terms for rated in inputs.rated_periods),
-        inputs.advance_after,
-        inputs.advance_before,
-    ]
-    return next((terms for terms in every if terms and terms.period.start == start), None)
+    return next((terms for terms in inputs.all_terms if terms.period.start == start), None)
 
 
 def _paid_for(document: Document, line: Line) -> Decimal:

@@ -5,6 +5,7 @@ from datetime import datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from meterbook.catalog.model import Seller
 from meterbook.core import codec
 from meterbook.core.decimals import ZERO, total
 from meterbook.core.money import Currency
-from meterbook.core.periods import Span
+from meterbook.core.periods import Span, month_of
 from meterbook.core.tax import ByRate, Tax, TaxTreatment, rates_of
 from meterbook.credits import drawdown
 from meterbook.credits.drawdown import Draw
@@ -79,6 +80,11 @@ class Heading(Struct, frozen=True):
     @classmethod
     def of(cls, terms: Terms) -> "Heading":
         return cls(terms.customer, terms.currency, terms.timezone, terms.period, terms.label)
+
+    @property
+    def holder(self) -> tuple[str, str]:
+        """The customer and the currency's code, by which grants and charges are kept."""
+        return self.customer, self.currency.code
 
 
 class RatedPeriod(Struct, frozen=True, omit_defaults=True):
@@ -173,6 +179,11 @@ class Item(Struct, frozen=True, omit_defaults=True):
         return self.kind in ("prepaid", "true_up")
 
     @property
+    def charge_key(self) -> ChargeKey:
+        """The charge that it is against, or else the one that it makes."""
+        return self.against or ChargeKey("grant" if self.is_for_a_grant else "one_off", self.id)
+
+    @property
     def is_credit(self) -> bool:
         """Whether it is a person's credit against a charge, or an offset of one."""
         return bool(self.against) and self.kind not in ("retax", "interim", "write_off")
@@ -249,14 +260,20 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
         return self.advance_before
 
     @property
+    def all_terms(self) -> list[Terms]:
+        """Those of its rated periods, then of the fees that it bills ahead and takes off."""
+        rated = (its.terms for its in self.rated_periods)
+        return [*rated, *filter(None, [self.advance_after, self.advance_before])]
+
+    @property
     def earliest(self) -> datetime:
         """The start of the first period that it bills anything for."""
-        every = (
-            *(rated.terms for rated in self.rated_periods),
-            self.advance_before,
-            self.advance_after,
-        )
-        return min((terms.period.start for terms in every if terms), default=self.issued_at)
+        return min((terms.period.start for terms in self.all_terms), default=self.issued_at)
+
+    @property
+    def month_of_issue(self) -> str:
+        """On the customer's clock."""
+        return month_of(self.issued_at, ZoneInfo(self.heading.timezone))
 
     @property
     def seats_ahead(self) -> Terms | None:

@@ -177,8 +177,7 @@ class _Retaxing:
             return self._tax_at(min(period.end - MICROSECOND, issued_at), category, inputs)
 
         def of_item(item: Item) -> Tax:
-            category = category_of(item.tax)
-            own = item.against or ChargeKey("grant" if item.is_for_a_grant else "one_off", item.id)
+            own, category = item.charge_key, category_of(item.tax)
             if (own, category) in self._by_charge:
                 return self._by_charge[own, category]
             if item.kind == "prepaid" and inputs.purpose != "prepaid":
@@ -239,7 +238,7 @@ class _Retaxing:
                 advances.save(tx, [section])
                 own.add(section.advance_after.period.start)
             charges = {its.key: its for its in section.parts if its.period.start in own}
-            wallets.retax((name, new.heading.currency.code), charges)
+            wallets.retax(new.heading.holder, charges)
         wallets.save(tx)
         for item in (item for item in new.items if item.is_for_a_grant and item.amount > 0):
             grants.save(tx, [replace(grants.find(tx, item.id), tax=item.tax)])
