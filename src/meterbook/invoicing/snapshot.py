@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts import account_store, external_ids
-from meterbook.accounts.account import Account
+from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.taxes import Taxes
 from meterbook.accounts.terms import Terms, reported_periods
 from meterbook.catalog import catalog_store
@@ -102,6 +102,10 @@ class Snapshot(Struct, frozen=True, dict=True):
     def taxes(self) -> Taxes:
         return Taxes(self.catalog)
 
+    def stored_account(self, customer: str) -> Account:
+        """A blank one, for a customer who is known only from their events."""
+        return self.stored_accounts.get(customer) or Account(Customer(customer))
+
     def accounts(
         self,
         before: datetime = FOREVER,
@@ -144,8 +148,7 @@ class Snapshot(Struct, frozen=True, dict=True):
         return {
             customer
             for customer in (revisions if customers is None else customers)
-            if revisions.get(customer, 0)
-            != (self.stored_accounts[customer].revision if customer in self.stored_accounts else 0)
+            if revisions.get(customer, 0) != self.stored_account(customer).revision
         }
 
     def check(self, tx: Connection, customers: Collection[str]) -> None:

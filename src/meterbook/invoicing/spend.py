@@ -9,7 +9,6 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
-from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog import catalog_store
 from meterbook.catalog.model import Meter
@@ -75,7 +74,7 @@ def usage(
         return in_open_periods(log, only, dimension)
     snapshot, queries = Snapshot.with_payers(log, only), list[UsageQuery]()
     for name, whole, zone in _spans(snapshot, only, start, end):
-        own = snapshot.stored_accounts.get(name, Account(Customer(name))).customer
+        own = snapshot.stored_account(name).customer
         # In a list of many, each child has entries of its own.
         children = own.children if isinstance(customer, str) else ()
         queries += (
@@ -161,7 +160,7 @@ def _spans(
     now, periods = snapshot.now, (terms for _, terms in (() if start else snapshot.begun_periods()))
     running = {name: its for its in periods for name in its.customers if its.bills(name, now)}
     for name in sorted(snapshot.view.streams() if only is None else {*only}):
-        zone = snapshot.stored_accounts.get(name, Account(Customer(name))).customer.zone
+        zone = snapshot.stored_account(name).customer.zone
         if not start:
             period = Calendar("month", "calendar", now, zone).period_at(now)
             if terms := running.get(name):

@@ -9,7 +9,6 @@ from heapq import heappop, heappush
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.account import Customer
 from meterbook.accounts.terms import Terms, elapsed_terms
 from meterbook.core.decimals import ZERO, minus, negated, summed, total
 from meterbook.core.errors import Fields, Refused
@@ -115,8 +114,7 @@ def _deferred_fees(
     for entry in (entry for entry in booked if entry.account == "deferred"):
         month = entry.month or month_of(entry.booked_at, UTC)
         if not entry.month and entry.booked_at >= entry.period_end:
-            account = snapshot.stored_accounts.get(entry.customer)
-            zone = account.customer.zone if account else UTC
+            zone = snapshot.stored_account(entry.customer).customer.zone
             month = month_of(entry.period_end - MICROSECOND, zone)
         first = held[entry.subscription_id, entry.period_start].first_month
         month = max(month, first, min(locks.releasing_from, month_of(entry.booked_at, UTC)))
@@ -141,11 +139,10 @@ def _still_accrued(snapshot: Snapshot, locks: Locks) -> Iterator[Accrual]:
 
 
 def _is_invoiced(accrual: Accrual, snapshot: Snapshot) -> bool:
-    account = snapshot.stored_accounts.get(accrual.customer)
     return any(
         accrual.subscription_id in (subscription.id, None)
         and subscription.start <= accrual.period_start < subscription.progress.closed_through
-        for subscription in (account.subscriptions if account else ())
+        for subscription in snapshot.stored_account(accrual.customer).subscriptions
         if subscription.progress
     )
 
@@ -265,8 +262,7 @@ def _open_accruals(snapshot: Snapshot) -> list[Accrual]:
 def _taxed(snapshot: Snapshot, terms: Terms) -> Terms:
     if not terms.prices_include_tax:
         return terms
-    account = snapshot.stored_accounts.get(terms.customer)
-    return snapshot.taxes.on(terms, account.customer if account else Customer(terms.customer))
+    return snapshot.taxes.on(terms, snapshot.stored_account(terms.customer).customer)
 
 
 def _not_earned(

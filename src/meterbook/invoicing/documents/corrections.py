@@ -28,12 +28,7 @@ class Correction:
         self.account: Account = account_store.load_accounts(tx, [name])[name]
         self.currency = self.document.inputs.heading.currency
         self.receivable = receivables.find(tx, number, self.now)
-        # All the customer's documents in its currency, as `invoices.originals` gives them.
-        self.history = [
-            its
-            for its in invoices.originals(tx, name)
-            if its.invoice.currency == self.currency.code
-        ]
+        self.history = invoices.originals_in(tx, name, self.currency.code)
 
     def counted_with_it(self, *kinds: str) -> list[Document]:
         """It and its credit notes; or only those of some of the kinds in `receivables`."""

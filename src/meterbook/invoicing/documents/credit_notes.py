@@ -46,24 +46,14 @@ class Crediting:
         holder = inputs.heading.holder
         if _may_credit(inputs):
             if holder not in self._charges:
-                self._charges[holder] = Charges(
-                    document.inputs for document in _originals(self._tx, holder)
-                )
+                history = invoices.originals_in(self._tx, *holder)
+                self._charges[holder] = Charges(document.inputs for document in history)
             charges = self._charges[holder]
             for earlier in self._unread.pop(holder, ()):
                 charges.add(earlier)
             inputs = within_charges(inputs, charges)
         self._unread[holder].append(inputs)
         return inputs
-
-
-def _originals(tx: Connection, holder: Holder) -> Iterator[Document]:
-    customer, currency = holder
-    return (
-        document
-        for document in invoices.originals(tx, customer)
-        if document.invoice.currency == currency
-    )
 
 
 def _may_credit(inputs: InvoiceInputs) -> bool:
@@ -260,7 +250,7 @@ def _left_of(tx: Connection, document: Document) -> tuple[dict[Part, Decimal], D
     """What can still be credited of each of an invoice's charges, and of all of them together."""
     invoice, numbers = document.invoice, invoices.numbers_of(tx, document)
     charges, billed, credited = Charges(), dict[Part, Decimal](), dict[Part, Decimal]()
-    for earlier in _originals(tx, (invoice.customer, invoice.currency)):
+    for earlier in invoices.originals_in(tx, invoice.customer, invoice.currency):
         if earlier.invoice.number in numbers:
             billed = billed_by(earlier.inputs)
         elif earlier.invoice.amends in numbers and earlier.inputs.purpose == "one_off":

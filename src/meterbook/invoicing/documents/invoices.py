@@ -189,6 +189,10 @@ def originals(tx: Connection, customer: str) -> Iterator[Document]:
     return iter(found.values())
 
 
+def originals_in(tx: Connection, customer: str, currency: str) -> list[Document]:
+    return [its for its in originals(tx, customer) if its.invoice.currency == currency]
+
+
 def each(tx: Connection) -> Iterator[Document]:
     query = select(documents).order_by(documents.c.id).execution_options(yield_per=500)
     return map(Document.of, tx.execute(query))

@@ -76,7 +76,7 @@ class UnitOfWork(Struct, frozen=True):
         cls, tx: Connection, snapshot: Snapshot, served: Mapping[str, Account], customer: str
     ) -> "UnitOfWork":
         """Check the snapshot first. A close that has not seen this work must then start again."""
-        stored = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
+        stored = snapshot.stored_account(customer)
         if stored.revision:
             account_store.bump_revision(tx, customer)
         else:

@@ -83,22 +83,23 @@ class Rerating(Struct, frozen=True, dict=True):
         return codec.checksum(self.measured.signature, figures, self.due)
 
     @property
+    def _afresh(self) -> tuple[str, ...]:
+        return repriced(self.period.billed_terms, self.period.terms)
+
+    @property
     def changes(self) -> list[Line]:
         """The lines that posting it would give."""
-        period = self.period
-        afresh = repriced(period.billed_terms, period.terms)
-        return differences(period.billed, self.rating.lines, afresh)
+        return differences(self.period.billed, self.rating.lines, self._afresh)
 
     def rated_period(self) -> RatedPeriod:
         now = RatedPeriod.of(self.period.terms, self.bounds, self.measured, self.rating)
         period = self.period
-        afresh = repriced(period.billed_terms, period.terms)
         return replace(
             now,
             billed=period.billed,
             billed_months=period.billed_months,
             billed_fees=period.billed_fees,
-            afresh=afresh,
+            afresh=self._afresh,
         )
 
     def examined(self) -> ClosedPeriod:
