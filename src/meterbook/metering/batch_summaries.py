@@ -81,7 +81,7 @@ def _counts(session: DuckDBSession, meters: Mapping[str, sql.MeterSql]) -> pa.Ta
 
 
 def _cells(session: DuckDBSession, meter: sql.MeterSql) -> pa.Table:
-    values, aggregator = Values(meter, "readings", "true"), meter.meter.aggregator
+    values, aggregator = Values(meter), meter.meter.aggregator
     columns = [
         *("customer", *values.dimensions, "min(occurred_at) AS occurred_at"),
         "count(*) - count(value) AS unreadable, min(seq) FILTER (value IS NULL) AS first",

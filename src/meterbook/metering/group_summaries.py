@@ -13,6 +13,7 @@ from meterbook.events.store.batch_ranges import BatchRange
 from meterbook.events.store.outlines import QUARTER
 from meterbook.metering.batch_summaries import COUNTS
 from meterbook.metering.merging import SEQS, SQUARES, joined, placed
+from meterbook.metering.values import dimension_columns
 
 # Of the members' summaries of one meter. Larger ones, of values that do not merge, stay apart.
 _LARGEST = 32 << 20
@@ -60,7 +61,7 @@ def _of_meter(meter: Meter) -> str:
     aggregator = meter.aggregator
     if aggregator.merge_sql is None:
         return "SELECT * EXCLUDE (seq, first_seq) REPLACE (first_seq + first AS first) FROM cells"
-    dimensions = [f"d{place}" for place in range(len(meter.dimensions))]
+    dimensions = dimension_columns(meter)
     columns = [
         *("customer", *dimensions, "min(occurred_at) AS occurred_at"),
         "CAST(sum(unreadable) AS BIGINT) AS unreadable, min(first_seq + first) AS first",

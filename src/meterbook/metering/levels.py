@@ -44,7 +44,7 @@ def add_areas(
             lane_queries.append(query)
         edges += ((lane, number, at) for at in query.edges)
     with duckdb_session() as session:
-        session.register("lanes", tables.bounds_table(lane_queries, lane=pa.arange(0, len(lanes))))
+        _register_lanes(session, lane_queries)
         times = [(query.customer, 0, query.edges[-1]) for query, _ in queries]
         if not _load_reports(session, views, meter, times):
             return
@@ -91,8 +91,7 @@ def _changes(view: EventReader, meter: Meter, customers: Sequence[str]) -> list[
     aggregator = cast(CarriedLevel, meter.aggregator)
     level = aggregator.level_sql("level", window := "(PARTITION BY lane, series ORDER BY since)")
     with duckdb_session() as session:
-        lanes = [UsageQuery(customer, (), {}) for customer in customers]
-        session.register("lanes", tables.bounds_table(lanes, lane=pa.arange(0, len(lanes))))
+        _register_lanes(session, [UsageQuery(customer, (), {}) for customer in customers])
         if not _load_reports(session, [view], meter, [(name, *ALWAYS) for name in customers]):
             return []
         return session.execute(f"""
@@ -111,12 +110,9 @@ def still_in_force(
     arrived by the customer's cut, can be read, and is none of the `revised`.
     """
     with duckdb_session() as session:
-        lanes = [UsageQuery(customer, (), {}) for customer in limits]
         ends = table_of([*limits.values()], "ends", "cut").to_pydict()
         columns = {name: pa.array(its, pa.int64()) for name, its in ends.items()}
-        session.register(
-            "lanes", tables.bounds_table(lanes, lane=pa.arange(0, len(lanes)), **columns)
-        )
+        _register_lanes(session, [UsageQuery(customer, (), {}) for customer in limits], **columns)
         times = [(customer, 0, end) for customer, (end, _) in limits.items()]
         if not _load_reports(session, [view], meter, times):
             return pa.array([], pa.int64())
@@ -133,6 +129,10 @@ def from_units(area: int) -> Decimal:
     return Decimal(area).scaleb(-decimals.PLACES, decimals.EXACT)
 
 
+def _register_lanes(session: DuckDBSession, lanes: Sequence[UsageQuery], **more: pa.Array) -> None:
+    session.register("lanes", tables.bounds_table(lanes, lane=pa.arange(0, len(lanes)), **more))
+
+
 def _load_reports(
     session: DuckDBSession,
     views: Sequence[EventReader],
@@ -141,7 +141,7 @@ def _load_reports(
 ) -> bool:
     fields = sql.Fields([meter])
     visible = is_measured(BILLABILITY)
-    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    values = Values(sql.MeterSql(meter, fields))
     loaded = False
     for part in tables.events_for(views, times, [meter]):
         session.register("part", part)

@@ -26,7 +26,7 @@ from meterbook.metering.queries import (
     UsageQuery,
     key_of,
 )
-from meterbook.metering.values import Values
+from meterbook.metering.values import Values, dimension_columns
 from meterbook.rating.usage import MeterUsage
 
 _MANY_EVENTS = 100_000  # in one part; with fewer, there is seldom another part to merge with
@@ -205,7 +205,7 @@ class _Scan:
             FROM ({placed}) WHERE {read} GROUP BY ALL""")
         for number, key in present:
             meter = self._meters[number][0]
-            dimensions = [f"d{place}" for place in range(len(meter.dimensions))]
+            dimensions = dimension_columns(meter)
             cell = ", ".join(["query_id", "slice", *dimensions])
             source = f"({placed} WHERE uses{number} AND {is_measured('billability')})"
             session.register("summaries", cells[key])
@@ -216,9 +216,7 @@ class _Scan:
 
     def _tally(self, number: int, has_many_events: bool) -> None:
         aggregator = self._meters[number][0].aggregator
-        values = Values(
-            self._sql[number], "readings", f"uses{number} AND {is_measured('billability')}"
-        )
+        values = Values(self._sql[number], f"uses{number} AND {is_measured('billability')}")
         cell = ", ".join(["query_id", "slice", *values.dimensions])
         partials = [f"{sql} AS partial{n}" for n, sql in enumerate(aggregator.partial_sql)]
         counts = """

@@ -74,7 +74,7 @@ def _billable_events(view: EventReader, usage_query: UsageQuery) -> Iterator[pa.
 def results_of(events: pa.Table, meter: Meter) -> dict[int, list[str | None]]:
     """By seq, for each event that the meter can read: its value, and its derived dimensions."""
     fields = sql.Fields([meter])
-    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    values = Values(sql.MeterSql(meter, fields))
     derived = (values.dimensions[meter.dimensions.index(name)] for name in meter.derive)
     with duckdb_session() as session:
         fill(session, "readings", fields.added_to("part"), [events])
@@ -104,7 +104,7 @@ def _readings(
     view: EventReader, usage_query: UsageQuery, meter: Meter, child: str | None
 ) -> pa.Table:
     fields, start = sql.Fields([meter]), usage_query.edges[0]
-    values = Values(sql.MeterSql(meter, fields), "readings", "true")
+    values = Values(sql.MeterSql(meter, fields))
     with duckdb_session() as session:
         only = replace(usage_query, meters={"": meter})
         if not fill(session, "readings", fields.added_to("part"), _billable_events(view, only)):

@@ -15,7 +15,7 @@ from meterbook.metering import levels, sql, tables
 from meterbook.metering.aggregations.base import CarriedLevel, Partial
 from meterbook.metering.merging import Cells, Summarized, merged_cells
 from meterbook.metering.queries import EventReader, key_of
-from meterbook.metering.values import Values
+from meterbook.metering.values import Values, dimension_columns
 from meterbook.rating.usage import Dimensions
 
 # A customer, and times from the first up to the second, within one UTC day.
@@ -82,7 +82,7 @@ def _merged(
             continue
         session.register("summaries", cells[key])
         source, aggregator = f"(FROM summaries {_IN_PIECES})", meter.aggregator
-        group = ", ".join(["piece", *(f"d{n}" for n in range(len(meter.dimensions)))])
+        group = ", ".join(["piece", *dimension_columns(meter)])
         seen = {}
         if aggregator.counts_distinct_values:
             values = f"SELECT {group}, unnest(seen) AS value FROM {source}"
@@ -118,7 +118,7 @@ def _series(
     session: DuckDBSession, meter: Meter, fields: sql.Fields
 ) -> Iterator[tuple[int, int, SeriesSummary | None]]:
     """Each series' piece, its unreadable events, and the summary of any others."""
-    values, aggregator = Values(sql.MeterSql(meter, fields), "readings", "true"), meter.aggregator
+    values, aggregator = Values(sql.MeterSql(meter, fields)), meter.aggregator
     source, group = values.quick(), ", ".join(["piece", *values.dimensions])
     distinct = "list_sort(list(DISTINCT value) FILTER (value IS NOT NULL))"
     columns = [distinct if aggregator.counts_distinct_values else "NULL", group]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from meterbook.catalog.model import Meter
 from meterbook.core import decimals, formula
 from meterbook.core.formula import Formula, Inputs
 from meterbook.core.runtime.duckdb_sessions import DuckDBSession
@@ -21,14 +22,17 @@ class _Computed(NamedTuple):
     type: pa.DataType
 
 
-class Values:
-    """Queries for a meter's events in a table, with `value` and the dimensions `d0`, `d1`, ..."""
+def dimension_columns(meter: Meter) -> list[str]:
+    return [f"d{place}" for place in range(len(meter.dimensions))]
 
-    def __init__(self, sql: MeterSql, table: str, test: str) -> None:
-        self._sql, self._table, self._test = sql, table, f"{test} AND {sql.reads()}"
-        meter = sql.meter
-        named = {f"d{place}": name for place, name in enumerate(meter.dimensions)}
-        self.dimensions = list(named)
+
+class Values:
+    """Queries for a meter's events in `readings`, with `value` and the dimensions `d0`, `d1`, ..."""
+
+    def __init__(self, sql: MeterSql, test: str = "true") -> None:
+        self._sql, self._test, meter = sql, f"{test} AND {sql.reads()}", sql.meter
+        self.dimensions = dimension_columns(meter)
+        named = dict(zip(self.dimensions, meter.dimensions, strict=True))
         self._quick = {"value": sql.value()} | {key: sql.dimension(named[key]) for key in named}
         self._derived = {
             column: _Computed(tree, partial(formula.evaluate_text, tree), pa.string())
@@ -55,7 +59,7 @@ class Values:
     def _solve(self, session: DuckDBSession, column: str, how: _Computed) -> str | None:
         """Make a table of the results that SQL left open. Gives the condition that joins it."""
         inputs = self._sql.inputs(how.expression) or {"": "''"}
-        left_over = f"FROM {self._table} WHERE {self._test} AND ({self._quick[column]}) IS NULL"
+        left_over = f"FROM readings WHERE {self._test} AND ({self._quick[column]}) IS NULL"
         texts, solved = [f"CAST({text} AS VARCHAR)" for text in inputs.values()], []
         for row in session.execute(f"SELECT DISTINCT {', '.join(texts)} {left_over}").fetchall():
             with suppress(ValueError):
@@ -72,7 +76,7 @@ class Values:
     def _query(self, columns: dict[str, str], joins: str) -> str:
         columns = columns | {"value": self._sql.unless_too_long(columns["value"])}
         listed = ", ".join(f"{sql} AS {name}" for name, sql in columns.items())
-        query = f"(SELECT *, {listed} FROM {self._table} {joins} WHERE {self._test})"
+        query = f"(SELECT *, {listed} FROM readings {joins} WHERE {self._test})"
         if not self._derived:
             return query
         known = " AND ".join(f"{column} IS NOT NULL" for column in self._derived)
