@@ -41,6 +41,10 @@ def read_meters(sections: Mapping[str, Section]) -> dict[str, Meter]:
 def _volume_of(fees: Meter, field: str) -> Meter:
     """The same events, with what each was charged on in place of its fee."""
     meter = replace(fees, value=field, formula=None, description=None, billable=False)
+    return _without_unread_defaults(meter)
+
+
+def _without_unread_defaults(meter: Meter) -> Meter:
     return replace(meter, default={k: v for k, v in meter.default.items() if k in meter.fields})
 
 
@@ -70,9 +74,7 @@ def _read_meter(section: Section, inherits_defaults: bool, volume: str | None) -
     )
     meter = replace(meter, dimensions=tuple(dict.fromkeys([*meter.dimensions, *meter.derive])))
     if inherits_defaults:  # some may be for fields that only the other meter reads
-        meter = replace(
-            meter, default={k: v for k, v in meter.default.items() if k in meter.fields}
-        )
+        meter = _without_unread_defaults(meter)
     for name in meter.derive.keys() & set(meter.filter_fields) - set(meter.dimension_fields):
         section.complain("derive", f"a filter reads only fields, and {quoted(name)} is derived")
     for name, tree in meter.derivations.items() if meter.carries_over else ():

@@ -186,9 +186,14 @@ class Meter(Struct, frozen=True, omit_defaults=True):
         return self.aggregator.reads_text and not self.formula
 
     @property
-    def number_fields(self) -> tuple[str, ...]:
+    def trees(self) -> list[formulas.Formula]:
+        """The formulas of its value, unless that is text, and of its derived dimensions."""
         trees = [None if self.value_is_text else self.expression, *self.derivations.values()]
-        found = (name for tree in filter(None, trees) for name in formulas.number_fields(tree))
+        return [*filter(None, trees)]
+
+    @property
+    def number_fields(self) -> tuple[str, ...]:
+        found = (name for tree in self.trees for name in formulas.number_fields(tree))
         return tuple(dict.fromkeys(found))
 
     @property

@@ -51,8 +51,7 @@ def _named_by(record: Struct) -> Iterator[tuple[str, str, str]]:
         for field, patterns in wanted.items():
             yield from ((field, pattern, f"{by} names it") for pattern in patterns)
     if isinstance(record, Meter):
-        trees = [None if record.value_is_text else record.expression, *record.derivations.values()]
-        for field in (name for tree in filter(None, trees) for name in formula.fields(tree)):
+        for field in (name for tree in record.trees for name in formula.fields(tree)):
             yield field, _EVERY, "a meter computes with that field"
         for field, default in record.default.items():
             yield field, names.comparable(default), "it is a meter's default"
