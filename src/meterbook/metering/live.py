@@ -16,7 +16,7 @@ from meterbook.events.store import chain
 from meterbook.events.store.view import View
 from meterbook.metering import rollups
 from meterbook.metering.aggregations.base import CarriedLevel, Tally
-from meterbook.metering.children import add_usage, child_queries, each_customer
+from meterbook.metering.children import add_usage, child_queries
 from meterbook.metering.queries import UsageQuery, key_of
 from meterbook.metering.summaries import Piece, Summary, summarize
 from meterbook.rating.usage import Cell, Dimensions, MeterUsage, Usage
@@ -78,7 +78,7 @@ class RunningUsage:
 
     def __init__(self, query: UsageQuery) -> None:
         self.query, self._children = query, list(child_queries(query))
-        self.parts = each_customer(query)
+        self.parts = [replace(query, children=()), *(child.query for child in self._children)]
         self._totals: list[dict[str, _Total]] = [{} for _ in self.parts]
         self._places: dict[str, list[int]] = {}
         for place, part in enumerate(self.parts):

@@ -1,6 +1,7 @@
 """Continuous aggregates: a summary for each meter, customer and UTC day, with a checksum.
 
-They serve `usage`. No invoice is ever made from them.
+They serve `usage`, balances and limits, and so set the amount of an interim invoice. A period's
+own invoice, which takes that off again, is never made from them.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

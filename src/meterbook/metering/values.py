@@ -27,7 +27,7 @@ def dimension_columns(meter: Meter) -> list[str]:
 
 
 class Values:
-    """Queries for a meter's events in `readings`, with `value` and the dimensions `d0`, `d1`, ..."""
+    """Queries for a meter's events in the table `readings`, with `value` and its dimensions."""
 
     def __init__(self, sql: MeterSql, test: str = "true") -> None:
         self._sql, self._test, meter = sql, f"{test} AND {sql.reads()}", sql.meter
