@@ -81,7 +81,8 @@ WORDS = {
         ' `"20%"` by default',
         "review_floor": "the least that the size bound can be; 100 minor units by default",
         "review_charge_above": "an amount, above which a period's own usage is"
-        ' [held for review](concepts.md#the-charge-bound); `"automatic"`, the default; or `"never"`',
+        ' [held for review](concepts.md#the-charge-bound); `"automatic"`, the default;'
+        ' or `"never"`',
         "skip_zero_invoices": "`true` sends [no invoice of zero](invoices.md#invoices-of-zero)",
         "adjustments": '`"next_invoice"`, the default, or `"amendment"`',
         "issue": '`"automatic"`, the default; or `"manual"`: the server prepares previews,'

@@ -75,7 +75,7 @@ def compare(log: Log, number: str, path: FilePath, options: FileOptions) -> Comp
         ).file(path)
         theirs = [
             event
-            for chunk in map(import_file.chunk, range(len(import_file)))
+            for chunk in import_file.chunks()
             for event in chunk.events.select(
                 [*_COLUMNS, "customer", "row", "by_content"]
             ).to_pylist()

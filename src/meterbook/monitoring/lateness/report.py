@@ -117,7 +117,7 @@ def lateness_of_files(paths: Sequence[FilePath], options: FileOptions, clock: Cl
                 raise Refused(
                     f"{import_file.name} has no ingested_at; use --map ingested_at=COLUMN"
                 )
-            for chunk in map(import_file.chunk, range(len(import_file))):
+            for chunk in import_file.chunks():
                 events = chunk.events.filter(pc.is_valid(chunk.events["ingested_at"]))
                 source, backfill = (
                     pc.fill_null(events["source"], "files"),
