@@ -18,7 +18,7 @@ class Bill:
     period: object = None
     lines: list = field(default_factory=list)  # of usage
     fees: dict = field(default_factory=dict)  # by plan, the part that is its fee in advance
-    priced: dict = field(default_factory=dict)  # the amount of each line of fees or usage
+    priced: dict = field(default_factory=dict)  # the amount of each line
 
     def earned_by(self, time):
         if not self.period or time <= self.period.start:
@@ -70,17 +70,18 @@ class Documents:
         self.taxed, self.rates = defaultdict(Taxed), {}  # and the rate that each charge last bore
         self.billed, self.seen = {}, set()  # the keys of `taxed`, in the order first billed
 
+    def changes_a_line(self, bill):
+        now, was = bill.priced, self.bills.get(bill.period.key, Bill()).priced
+        return any(now.get(line, 0) != was.get(line) for line in now | was)
+
     def issue(self, purpose, period, bills):
         drawn = {key: charge.drawn for key, charge in self.charges.items()}
         amounts, added, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
-        has_changes, rates = False, dict(self.rates)
+        rates = dict(self.rates)
         for now in bills:
             was, self.bills[now.period.key] = self.bills[now.period.key], now
             amounts[now.period.start] += now.amount - was.amount
             has_lines |= now.lines != was.lines
-            has_changes |= any(
-                now.priced.get(line, 0) != was.priced.get(line) for line in now.priced | was.priced
-            )
             for plan in ["", *(was.fees | now.fees)]:
                 added[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
                 rates[now.period.key, plan] = now.period.tax
@@ -90,8 +91,6 @@ class Documents:
             added[key] -= moved[key]
         amounts = {start: amount for start, amount in amounts.items() if amount}
         if purpose == "amendment" and not (amounts or any(moved.values()) or has_lines):
-            return None
-        if purpose == "advance" and not has_changes:
             return None
         self.rates = rates
         charges = self.at_rates_billed({(*key, rates[key]): it for key, it in added.items() if it})

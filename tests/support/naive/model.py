@@ -361,7 +361,8 @@ class Model(Log):
             return []
         period, running.ahead = running.ahead, None
         self.documents.seen.add("period taken away")
-        return [("advance", period, [Bill(earned=dict.fromkeys(self.cuts, 0), period=period)])]
+        nothing = Bill(earned=dict.fromkeys(self.cuts, 0), period=period)
+        return [("advance", period, [nothing])]
 
     def settle(self, one, now, watermark, history):
         new, one.is_blocked, one.large = [], False, None
@@ -435,8 +436,12 @@ class Model(Log):
         before = one.ahead and one.ahead.in_force(one.ahead.known, now)
         if period.in_force(self.known_seats(one), now) == before:
             return []
+        standing, bill = one.ahead, self.in_advance(one, period)
+        if not self.documents.changes_a_line(bill):
+            one.ahead = standing
+            return []
         one.start = one.start or period.start
-        return [("advance", period, [self.in_advance(one, period)])]
+        return [("advance", period, [bill])]
 
     def known_seats(self, running):
         """Whatever blocks a subscription may be wrong with its seats too."""

@@ -67,7 +67,8 @@ class Rating:
         by_rate = defaultdict(Fraction)
         for one, amount in zip(slices, self.before_discount, strict=True):
             by_rate[one.discount] += amount
-        self.amount = sum(one - self.money(percent(one, rate)) for rate, one in by_rate.items())
+        self.discounts = {rate: self.money(percent(one, rate)) for rate, one in by_rate.items()}
+        self.amount = sum(by_rate.values()) - sum(self.discounts.values())
         if least := sum(part.plan.minimum * self.share(part) for part in slices):
             self.amount = max(self.amount, self.money(least))
 
@@ -211,10 +212,14 @@ class Rating:
     def amounts_by_line(self):
         amounts = {}
         for place, (part, lines) in enumerate(zip(self.slices, self.lines, strict=True)):
-            about = place, part.plan.name, part.discount
+            about = place, part.plan.name
             if part.plan.fee:
-                amounts[about] = self.money(part.plan.fee * self.share(part))
+                amounts[about, part.plan.fee] = self.money(part.plan.fee * self.share(part))
             amounts |= {(about, rate): amount for _, _, amount, rate in lines}
+        discounts = [part.discount for part in self.slices]
+        for rate, off in self.discounts.items():
+            if off:
+                amounts["discount", discounts.index(rate)] = off
         return amounts
 
     def fees_by_plan(self):
