@@ -49,6 +49,7 @@ def times(location, scan):
     books, os.environ["METERBOOK_NOW"] = opened(location), NOW.isoformat()
     addresses = {one: f"/console/{one}" for one in ("invoices", "reviews", "customers", "events")}
     addresses |= {one: f"/console/{one}" for one in ("lateness", "reconciliations", "revenue")}
+    addresses |= {one: f"/console/{one}" for one in ("receivables", "history", "issue")}
     addresses |= {"overview": "/console", "a review": "/console/reviews/1"}
     addresses |= {f"{one}, searched": f"/console/{one}?q=99" for one in ("invoices", "customers")}
     for who, rank in (("typical", 500), ("largest", 0)):

@@ -13,8 +13,9 @@ import browsing
 import demo_books
 from meterbook.access.passes import sign_in_link
 from meterbook.api import app
-from meterbook.console import customers, events, invoices, lateness, portal, reports, reviews
+from meterbook.console import portal
 from meterbook.console import site as pages
+from meterbook.console.staff import customers, events, invoices, lateness, reports, reviews
 from meterbook.events.store.view import View
 from meterbook.monitoring import figures
 from meterbook.monitoring.leases import Leases

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from browsing import downloaded
-from meterbook.console import reports
+from meterbook.console.staff import reports
 from meterbook.monitoring import figures
 from meterbook.monitoring.leases import Leases
 from meterbook.server.routine import LANES

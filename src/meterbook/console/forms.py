@@ -22,6 +22,10 @@ async def fields(request: Call, name: str) -> list[str]:
     return [value for value in (await request.form()).getall(name, []) if isinstance(value, str)]
 
 
+async def texts(request: Call) -> dict[str, str]:
+    return {name: text for name, text in (await request.form()).items() if isinstance(text, str)}
+
+
 async def field(request: Call, name: str) -> str:
     return next(iter(await fields(request, name)), "")
 

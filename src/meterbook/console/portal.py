@@ -15,11 +15,11 @@ from meterbook.api.downloads import PDF, ZIP, download, evidence_of, pdf_of
 from meterbook.api.paging import AfterNumber, Id, Name, Text
 from meterbook.api.problems import problem_of
 from meterbook.books import Books
-from meterbook.console.customers import details_of
 from meterbook.console.daily_charts import charts_of
-from meterbook.console.invoices import document, line_of
 from meterbook.console.pages import answer, finish_download, render
 from meterbook.console.payment_states import states_of, where_to_pay
+from meterbook.console.staff.customers import details_of
+from meterbook.console.staff.invoices import document, line_of
 from meterbook.console.tables import MOST_DOWNLOADED, rows_for
 from meterbook.core.decimals import summed
 from meterbook.core.errors import NotFound

@@ -1,8 +1,12 @@
-"""Why an edit of terms was refused, in the words of the form that asked for it."""
+"""A refused form goes back on its own page, with what was typed and the cause in its own words."""
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
+from meterbook.api.calls import Call
+from meterbook.api.problems import problem_of
+from meterbook.console.forms import texts
 from meterbook.console.remedies import on_a_form
 from meterbook.core.errors import Fields, InvalidTerms, Refused
 
@@ -12,6 +16,24 @@ _PLACE = re.compile(
     r"""\.?(?P<key>\S*): (?P<problem>.*)""",
     re.DOTALL,
 )
+
+
+@dataclass(frozen=True)
+class RefusedForm:
+    """With nothing given, it stands for a page on which no form was refused."""
+
+    name: str = ""  # where a page has several
+    cause: str = ""
+    typed: Mapping[str, str] = field(default_factory=dict)
+    status: int = 200
+
+    @classmethod
+    async def of(cls, request: Call, name: str, error: Refused) -> "RefusedForm":
+        problem = problem_of(error, on_a_form)
+        return cls(name, problem.detail, await texts(request), problem.status)
+
+    def value(self, form: str, name: str, default: object = "") -> object:
+        return self.typed.get(name, "") if form == self.name else default
 
 
 def causes(error: Refused, labels: Mapping[str, str]) -> list[str]:

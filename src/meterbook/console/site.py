@@ -10,7 +10,7 @@ from litestar import Response, Router, get
 from litestar.types import ControllerRouterHandler
 
 from meterbook.api.problems import problem_of
-from meterbook.console import portal, sessions
+from meterbook.console import portal, sessions, staff
 from meterbook.console.pages import finish_download, go_to, render
 from meterbook.console.remedies import on_a_form
 from meterbook.console.sessions import HOME
@@ -57,9 +57,8 @@ def not_found(request: Any) -> Response[str]:
 
 
 def _for_staff() -> list[ControllerRouterHandler]:
-    """The `ROUTES` of each file here, so that a new page is a new file."""
-    found = iter_modules(import_module(__package__).__path__)
-    modules = (import_module(f"{__package__}.{module.name}") for module in found)
+    found = iter_modules(staff.__path__)
+    modules = (import_module(f"{staff.__name__}.{module.name}") for module in found)
     return [route for module in modules for route in getattr(module, "ROUTES", ())]
 
 

@@ -50,7 +50,8 @@ def burn_down(statement: GrantStatement, commitment: Commitment, now: datetime) 
     if span.start < now < span.end and left and not statement.runs_out:
         # Whole periods, since a document does not say when in its period the usage was.
         since = max(point.at for point in billed if point.at <= max(now - _RECENT, span.start))
-        then = next(point.left for point in billed if point.at == since)
+        at_that_time = [point.left for point in billed if point.at == since]
+        then = statement.opening if since == span.start else at_that_time[-1]
         pace = Fraction(max(minus(then, left), ZERO)) / Span(since, now).micros
         at_end = _rounded(max(Fraction(left) - pace * to_come, Fraction()), statement.unit)
     return BurnDown(

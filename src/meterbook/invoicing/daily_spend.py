@@ -12,7 +12,6 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 
-from meterbook.accounts.account import Account, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.instants import instant_of
@@ -55,7 +54,7 @@ class DailySpend(Struct, frozen=True):
 def daily_spend(log: Log, customer: str, first: date, last: date, by: str | None) -> DailySpend:
     """The days are the customer's own. Time whose events have been deleted has no usage."""
     snapshot = Snapshot.with_payers(log, [customer])
-    zone = snapshot.stored_accounts.get(customer, Account(Customer(customer))).customer.zone
+    zone = snapshot.stored_account(customer).customer.zone
     whole = Span(*(instant_of(day, zone) for day in (first, last + timedelta(days=1))))
     days = [day for day in split(whole, "day", zone) if day.start <= snapshot.now]
     found = periods_in(snapshot, snapshot.accounts(), whole, lambda its: customer in its.customers)
