@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Literal, cast
 
@@ -59,10 +58,6 @@ class _Row(Struct, frozen=True):
     key: IdempotencyKey
 
 
-class _RolledBack(Exception):
-    pass
-
-
 def import_grants(
     log: Log,
     path: FilePath,
@@ -88,15 +83,12 @@ def import_grants(
     def attempt() -> list[Grant]:
         snapshot = Snapshot.take(log, customers := {row.customer for row in rows})
         served = snapshot.accounts()
-        with suppress(_RolledBack), log.database.write() as tx:
+        with log.database.write(dry_run=dry_run) as tx:
             snapshot.check(tx, customers)
             new = _not_yet_imported(tx, rows)
             holders = dict.fromkeys(row.customer for row in new)
             units = {name: UnitOfWork.begun(tx, snapshot, served, name) for name in holders}
-            added = [*_added(log, units, new)]
-            if dry_run:
-                raise _RolledBack
-        return added
+            return [*_added(log, units, new)]
 
     added = retry_on_conflict(attempt)
     totals = summed(*({grant.unit: grant.amount} for grant in added))

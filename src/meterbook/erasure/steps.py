@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import groupby
 from operator import itemgetter
 
@@ -54,10 +53,6 @@ class Erased(Struct, frozen=True):
     dry_run: bool
 
 
-class _RolledBack(Exception):
-    pass
-
-
 def erase(log: Log, customer: str, where: str | None, reason: str, dry_run: bool = False) -> Erased:
     reason, chosen = names.reason(reason), None if where is None else _where(where)
     check_known(log, customer := names.required(customer, "customer"))
@@ -69,7 +64,7 @@ def erase(log: Log, customer: str, where: str | None, reason: str, dry_run: bool
     log_itself = Rewriting(log, scope, erasing.events, erasing.observe, dry_run)
     log_itself.prepare()
     archive.prepare(log.database.read)
-    with suppress(_RolledBack), log.database.write() as tx:
+    with log.database.write(dry_run=dry_run) as tx:
         if _terms_version(tx, customer) != terms:
             raise Refused("the terms changed meanwhile, so nothing was erased; run it again")
         batches, archived = log_itself.finish(tx), archive.finish(tx)
@@ -89,8 +84,6 @@ def erase(log: Log, customer: str, where: str | None, reason: str, dry_run: bool
         rollups.forget(tx, erasure.names, seq)
         for payer in erasure.payers:  # a close that has measured the old events must start again
             account_store.bump_revision(tx, payer)
-        if dry_run:
-            raise _RolledBack
     if not dry_run:
         _remove_old_copies(log, archive)
     with log.database.read() as tx:

@@ -2,13 +2,12 @@
 
 import os
 import re
-import shutil
 import socket
 import sqlite3
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from os import PathLike, fspath
 from pathlib import Path
 from shutil import disk_usage
@@ -50,6 +49,10 @@ class Writer(Struct, frozen=True):
     def name(self) -> str:
         program = self.program or f"meterbook in {Path(''.join(sys.argv[:1])).name or 'Python'}"
         return f"{program}, process {os.getpid()} on {socket.gethostname()}"
+
+
+class _RolledBack(Exception):
+    pass
 
 
 class Database:
@@ -97,10 +100,13 @@ class Database:
             yield tx
 
     @contextmanager
-    def write(self, *, even_if_moved: bool = False) -> Iterator[Connection]:
-        """The one write transaction. It is durable when the block ends."""
-        with self._write(self._writer.patience, even_if_moved=even_if_moved) as tx:
+    def write(self, *, dry_run: bool = False, even_if_moved: bool = False) -> Iterator[Connection]:
+        """The one write transaction. It is durable when the block ends, but a dry run is undone."""
+        patience = self._writer.patience
+        with suppress(_RolledBack), self._write(patience, even_if_moved=even_if_moved) as tx:
             yield tx
+            if dry_run:
+                raise _RolledBack
 
     def moved(self) -> str | None:
         """Why they take no writes, if a move has closed them."""
@@ -121,7 +127,7 @@ class Database:
 
     def check_writable(self) -> None:
         """Raise Unavailable if the lock stays taken, the disk is full or the books have moved."""
-        if self.path and shutil.disk_usage(self._log.parent).free < _ROOM_TO_WRITE:
+        if self.path and disk_usage(self._log.parent).free < _ROOM_TO_WRITE:
             raise Unavailable(f"the disk of the books at {self.name} is full")
         with self._write(_PROBE_SECONDS, probing=True):
             pass

@@ -1,7 +1,6 @@
 """What a void would do. It is found by voiding and rolling back, so the two cannot disagree."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from decimal import Decimal
 
 from msgspec import Struct
@@ -46,14 +45,9 @@ class VoidPreview(Struct, frozen=True):
         return codec.checksum(checksum_of(self.documents), money, self.grants)
 
 
-class _RolledBack(Exception):
-    pass
-
-
 def preview(log: Log, number: str) -> VoidPreview:
-    with suppress(_RolledBack), log.database.write() as tx:
+    with log.database.write(dry_run=True) as tx:
         _, found = _void(log, tx, number, "a preview")
-        raise _RolledBack
     return found
 
 
