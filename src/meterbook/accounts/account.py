@@ -208,3 +208,8 @@ class Account(Struct, frozen=True):
         """The end of the latest period that has closed."""
         ends = (own.progress.closed_through for own in self.subscriptions if own.progress)
         return max(ends, default=EPOCH)
+
+    @property
+    def is_by_default(self) -> bool:
+        """Whether the default subscription is all that they have."""
+        return bool(self.subscriptions) and all(own.default_start for own in self.subscriptions)

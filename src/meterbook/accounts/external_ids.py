@@ -69,10 +69,7 @@ def problems(
 
 def has_own_terms(account: Account) -> bool:
     """False for a name that only events gave, and that only the default subscription serves."""
-    by_default = account.subscriptions and all(
-        subscription.default_start for subscription in account.subscriptions
-    )
-    return not by_default or account.customer != Customer(account.customer.id)
+    return not account.is_by_default or account.customer != Customer(account.customer.id)
 
 
 def save(tx: Connection, changed: Sequence[Customer]) -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection
 
 from meterbook.accounts import account_store
-from meterbook.accounts.account import Account, Customer
+from meterbook.accounts.account import Account
 from meterbook.accounts.external_ids import Directory
 from meterbook.accounts.terms import Terms, calendar_of, reported_periods
 from meterbook.catalog.model import Catalog, Plan, Price
@@ -78,7 +78,7 @@ def load_payers(
         theirs = {name: children[name].customer for name in present.get(account.customer.id, ())}
         return Payer.of(catalog, _with_default(catalog, account, now), theirs, now)
 
-    payers = {name: payer_of(stored.get(name) or Account(Customer(name))) for name in names}
+    payers = {name: payer_of(snapshot.stored_account(name)) for name in names}
     followed = {name for name, payer in payers.items() if is_followed(payer)}
     if by_default := {
         name for name in followed if name not in stored or not stored[name].subscriptions

@@ -126,8 +126,9 @@ class SpendWatcher:
         """False if no document may be issued to them just now."""
 
         def if_unchanged(unit: UnitOfWork) -> str:
-            known = unit.snapshot.stored_accounts.get(payer.customer.id)
-            is_same = (known.revision if known else 0) == payer.account.revision
+            is_same = (
+                unit.snapshot.stored_account(payer.customer.id).revision == payer.account.revision
+            )
             is_same &= unit.snapshot.version == self._tracker.last.version
             if not (is_same and (number := work(unit))):
                 raise _Outdated

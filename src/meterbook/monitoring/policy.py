@@ -11,7 +11,7 @@ from meterbook.accounts.terms import slices_of
 from meterbook.catalog.model import Plan, Policy
 from meterbook.core.decimals import plain
 from meterbook.core.errors import NotFound, did_you_mean, quoted
-from meterbook.core.instants import MICROSECOND, format_duration
+from meterbook.core.instants import format_duration
 from meterbook.core.periods import Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
@@ -26,7 +26,7 @@ class Statement(Struct, frozen=True):
 def policy(log: Log, plan: str | None, customer: str | None) -> list[Statement]:
     """One statement for each set of plans that have the same rules."""
     snapshot = Snapshot.take(log, [customer] if customer else [])
-    catalog, now = snapshot.catalog, Span(snapshot.now, snapshot.now + MICROSECOND)
+    catalog, now = snapshot.catalog, Span.at(snapshot.now)
     if plan and plan not in catalog.plans:
         raise NotFound(f"there is no plan {quoted(plan)}{did_you_mean(plan, catalog.plans)}")
     plans = [other for other in catalog.plans.values() if plan in (None, other.name)]

@@ -99,7 +99,7 @@ def rewritten_commitments(
 ) -> Iterator[Repricing]:
     """A new commitment may have begun, as long as none of its time is over or invoiced."""
     for name, account in new.items():
-        old = before.stored_accounts.get(name) or Account(account.customer)
+        old = before.stored_account(name)
         was = _begun(before.catalog, old, before.now) if old.revision else {}
         now = _begun(catalog, account, before.now)
         for which in (which for which in was | now if was.get(which) != now.get(which)):

@@ -165,7 +165,7 @@ class Commitments:
         check_known(self._log, customer := names.required(customer, "customer"))
 
         def propose(snapshot: Snapshot) -> Sequence[Account]:
-            account = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
+            account = snapshot.stored_account(customer)
             revised = in_order(revise(snapshot, account.customer))
             return [replace(account, customer=replace(account.customer, commitments=revised))]
 
@@ -192,8 +192,7 @@ def _read(table: Mapping[str, Any], customer: Customer) -> Commitment:
 
 
 def _named(snapshot: Snapshot, customer: str, name: str | None) -> Commitment:
-    account = snapshot.stored_accounts.get(customer)
-    held = {its.name: its for its in account.customer.commitments} if account else {}
+    held = {its.name: its for its in snapshot.stored_account(customer).customer.commitments}
     if name is None and len(held) > 1:
         raise Refused(
             f"{customer} has several commitments: {', '.join(held)}; name one with ", Fields("name")

@@ -155,7 +155,7 @@ class Customers:
 
         def propose(snapshot: Snapshot) -> list[Account]:
             check_known(self._log, customer)
-            old = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
+            old = snapshot.stored_account(customer)
             return [_with_details(old, details, at, EPOCH if manner.retroactive else snapshot.now)]
 
         return edit(self._log, "customer.change", [customer], propose, manner)

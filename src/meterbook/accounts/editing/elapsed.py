@@ -58,7 +58,7 @@ def repricings(
     view, now, pairs = snapshot.view, snapshot.now, []
     for name in old:
         for subscription in old[name].subscriptions:
-            if subscription.id is None and name in edited and not _only_default(edited[name]):
+            if subscription.id is None and name in edited and not edited[name].is_by_default:
                 continue  # a customer is being added
             account = new.get(name)
             held = account.subscriptions if account else ()
@@ -70,12 +70,6 @@ def repricings(
     queries = [UsageQuery.of(terms) for before, after in pairs for terms in (*before, *after)]
     usage = (measurement.usage for measurement in measure(view, queries))
     return [found for before, after in pairs for found in _compared(before, after, usage)]
-
-
-def _only_default(account: Account) -> bool:
-    return bool(account.subscriptions) and all(
-        subscription.default_start for subscription in account.subscriptions
-    )
 
 
 def _reading_as(terms: Terms, old: Catalog) -> Terms:

@@ -24,7 +24,7 @@ from meterbook.catalog.section import Section
 from meterbook.core import names
 from meterbook.core.decimals import ZERO
 from meterbook.core.errors import Fields, InvalidTerms, NotFound, Refused, quoted
-from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
+from meterbook.core.instants import When, instant_of, rfc3339
 from meterbook.core.periods import Align, Span
 from meterbook.events.known import unknown
 from meterbook.events.store.chain import Log
@@ -93,7 +93,7 @@ class Subscriptions:
         account = accounts.get(payer or customer) or Account(Customer(customer))
         for own in (own for own in account.subscriptions if own.span.end > now):
             at = max(now, own.start)
-            (part,) = slices_of(snapshot.catalog, account.customer, own, Span(at, at + MICROSECOND))
+            (part,) = slices_of(snapshot.catalog, account.customer, own, Span.at(at))
             terms = own.plan_at(at), part.plan, at, own.discount_at(at), own.overrides
             found.append(AgreedPlan(account.customer.id, *terms))
         return sorted(found, key=lambda agreed: agreed.at)
@@ -118,7 +118,7 @@ class Subscriptions:
         customer = names.required(customer, "customer")
 
         def propose(snapshot: Snapshot) -> Sequence[Account]:
-            account = snapshot.stored_accounts.get(customer) or Account(Customer(customer))
+            account = snapshot.stored_account(customer)
             given = {
                 "end": end,
                 "align": align,
