@@ -16,7 +16,6 @@ from meterbook.catalog.limits import Limits
 from meterbook.catalog.model import Catalog
 from meterbook.core.decimals import ZERO, minus, total, trimmed
 from meterbook.core.instants import FOREVER
-from meterbook.core.money import percent_of
 from meterbook.core.periods import Span, usual_length
 from meterbook.credits.grants import Grant, holder_of
 from meterbook.credits.projection import UnbilledPeriod, project
@@ -26,6 +25,7 @@ from meterbook.events.sources import SKEW
 from meterbook.invoicing.documents.one_offs import OneOff
 from meterbook.limits.periods import RunningPeriod
 from meterbook.limits.standing import Cap, Credit, OwnLimits, Prices, Standing
+from meterbook.rating.discounts import after_discount
 from meterbook.rating.lines import top_up_in
 from meterbook.rating.shares import amounts_by_child
 
@@ -262,9 +262,8 @@ class Payer(Struct, frozen=True, dict=True):
                     continue
                 scope, amount = grant.scope or CreditScope(), grant.balance
                 if scope.in_credits:
-                    full = Fraction(amount) * Fraction(plan.credit_rate or ZERO)
-                    off = percent_of(Decimal(1), terms.discount_of(terms.slices[-1]))
-                    amount = trimmed(full * (1 - off))
+                    rate = after_discount(terms, terms.slices[-1], plan.credit_rate or ZERO)
+                    amount = trimmed(Fraction(amount) * rate)
                 anywhere = replace(scope, where={})
                 meters = tuple(
                     meter

@@ -8,9 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from meterbook.accounts.terms import Terms
-from meterbook.core.money import percent_of
 from meterbook.credits.projection import OpenPeriod, UnbilledPeriod
 from meterbook.metering.live import RunningUsage
+from meterbook.rating.discounts import after_discount
 from meterbook.rating.lines import top_up_in
 from meterbook.rating.period import Rating, rate
 from meterbook.rating.usage import Usage
@@ -75,8 +75,7 @@ class RunningPeriod(Struct, frozen=True, dict=True):
         terms, amounts = self.terms, list[Fraction]()
         for line in self.rating.lines:
             if line.meter and line.slice is not None and not terms.meters[line.meter].carries_over:
-                off = percent_of(line.amount, terms.discount_of(terms.slices[line.slice]))
-                amounts.append(Fraction(line.amount) - off)
+                amounts.append(after_discount(terms, terms.slices[line.slice], line.amount))
         return terms.currency.round(sum(amounts, Fraction()))
 
     def quantity(self, meter: str, child: str | None) -> Decimal:
