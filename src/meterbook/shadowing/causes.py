@@ -128,10 +128,7 @@ def _late_arrivals(deliveries: Deliveries, pairs: Sequence[Pair]) -> list[list[i
     """For each pair, the times at which its events came after its end, in order."""
     places = {name: place for place, pair in enumerate(pairs) for name in _customers(pair)}
     starts = {name: to_micros(pairs[place].start) for name, place in places.items()}
-    ends = {
-        name: max(to_micros(its.terms.period.end) for its in pairs[place].periods)
-        for name, place in places.items()
-    }
+    ends = {name: to_micros(pairs[place].end) for name, place in places.items()}
     types = {m.event for pair in pairs for its in pair.periods for m in its.terms.meters.values()}
     scope, found = Scope({name: (starts[name], ends[name]) for name in places}, types), []
     for events in deliveries.view.standing(scope, ["ingested_at", "data"]):

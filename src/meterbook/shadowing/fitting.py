@@ -59,8 +59,7 @@ class Fitting:
     @property
     def rounding(self) -> Decimal:
         """The most by which billers differ who round each line in their own way."""
-        lines = sum(len(part.lines) for part in self.pair.parts)
-        return self.currency.from_minor_units(max(lines, 1))
+        return self.currency.from_minor_units(max(len(self.pair.our_lines), 1))
 
     def rest(self, fit: Fit) -> Decimal:
         """What it leaves of the difference."""
@@ -68,7 +67,7 @@ class Fitting:
 
     def search(self, arrivals: Sequence[int], repeats: Sequence[Repeats]) -> Search:
         """`arrivals` are the times, in order, at which events came after the period had ended."""
-        ended = max(to_micros(period.terms.period.end) for period in self.pair.periods)
+        ended = to_micros(self.pair.end)
         issued = [to_micros(its.issued_at) for its in self.pair.theirs if its.issued_at]
         cutoffs = [at for at in (*sorted(issued)[-1:], ended) if arrivals and at < arrivals[-1]]
         kinds = [Repeats.NONE, *repeats]
@@ -128,7 +127,7 @@ class Fitting:
                 for _, its in usage.tallies:
                     meters[name] = None
                     values |= dict.fromkeys(period.terms.meters[name].named(its).items())
-        lines = [line for part in self.pair.parts for line in part.lines]
+        lines = self.pair.our_lines
         yield from [Omission(tax=True)] * bool(tax_added(self.currency, lines))
         yield from (Omission(meter=name) for name in meters)
         yield from (Omission(dimension=value) for value in [*values][:_MOST_VALUES])
@@ -137,8 +136,7 @@ class Fitting:
 
     def _amount(self, fit: Fit) -> Decimal:
         if fit not in self._amounts:
-            billed = (line for part in self.pair.parts for line in part.lines)
-            lines = [line for line in billed if line.kind in ("prepaid", "manual")]
+            lines = [line for line in self.pair.our_lines if line.kind in ("prepaid", "manual")]
             for period, its in zip(self.pair.periods, self.measured[fit.scenario], strict=True):
                 lines += _lines(period.terms, its.usage, fit.omission)
             lines = [line for line in lines if line.kind != fit.omission.kind]

@@ -33,8 +33,25 @@ class Pair(Struct, kw_only=True):
     parts: Sequence[Part] = ()
 
     @property
+    def our_lines(self) -> list[Line]:
+        return [line for part in self.parts for line in part.lines]
+
+    @property
+    def our_total(self) -> Decimal:
+        return sum_of(self.parts)
+
+    @property
+    def their_total(self) -> Decimal:
+        return total(invoice.total for invoice in self.theirs)
+
+    @property
     def difference(self) -> Decimal:
-        return minus(sum_of(self.parts), total(invoice.total for invoice in self.theirs))
+        return minus(self.our_total, self.their_total)
+
+    @property
+    def end(self) -> datetime:
+        """Of the longest of our periods, if it has any."""
+        return max(period.terms.period.end for period in self.periods)
 
 
 def pairs(
@@ -148,7 +165,7 @@ def _period_of(invoice: TheirInvoice, periods: Sequence[OurPeriod]) -> Key | Non
     near = [
         period
         for period in periods
-        if period.key[1] in (invoice.currencies or period.key[1:2])
+        if invoice.could_be_in(period.key[1])
         and (
             period.terms.whole_period.holds(invoice.start)
             or abs(period.key[2] - invoice.start) < _A_ZONE_APART
@@ -176,7 +193,7 @@ def _is_own_of(part: Part, periods: Sequence[OurPeriod]) -> bool:
 def _same_document(invoice: TheirInvoice, parts: Sequence[Part], is_exact: bool) -> Part | None:
     """Ours that is of no period's usage: with the same total, or else the same fee in advance."""
     for part in (part for part in parts if part.kind in ("opening", "within", "other")):
-        if part.period[1] in (invoice.currencies or part.period[1:2]):
+        if invoice.could_be_in(part.period[1]):
             apart = abs(part.billed_at - invoice.start)
             if is_exact and part.total == invoice.total and apart < _A_DOCUMENT_APART:
                 return part

@@ -25,7 +25,6 @@ from meterbook.shadowing.causes import Cause, causes, unexplained
 from meterbook.shadowing.lines import LinePair, side_by_side
 from meterbook.shadowing.our_bills import OurBills, State, our_bills
 from meterbook.shadowing.pairing import Pair, pairs
-from meterbook.shadowing.parts import sum_of
 from meterbook.shadowing.their_invoices import TheirInvoice
 
 _MOST_HINTS = 100  # each is a search through every customer
@@ -133,8 +132,8 @@ def _rounded(pair: Pair, amount: Decimal) -> Decimal:
 
 
 def _lines(pair: Pair) -> list[LinePair]:
-    ours = [line for part in pair.parts for line in part.lines]
-    tax = minus(sum_of(pair.parts), total_of(ours))
+    ours = pair.our_lines
+    tax = minus(pair.our_total, total_of(ours))
     return side_by_side(ours, tax, (line for invoice in pair.theirs for line in invoice.lines))
 
 
@@ -155,10 +154,9 @@ def _notes(snapshot: Snapshot, differing: Sequence[Pair]) -> Iterator[str | None
         holding = {its.customer for its in grants.load(tx, customers=snapshot.customers)}
     for place, pair in enumerate(differing):
         account = snapshot.stored_accounts.get(pair.customer)
-        ours, theirs = sum_of(pair.parts), total(invoice.total for invoice in pair.theirs)
         if not pair.theirs:
             yield "The file has no invoice for this period."
-        elif pair.periods and ours and theirs == total([ours] * 100):
+        elif pair.periods and pair.our_total and pair.their_total == total([pair.our_total] * 100):
             yield "Their total is 100 times ours, so the file may be in minor units."
         elif pair.periods:
             yield " ".join(_about_periods(snapshot, pair, pair.customer in holding)) or None
@@ -202,8 +200,8 @@ def _difference(pair: Pair, found: Sequence[Cause], note: str | None) -> Differe
         period_start=pair.start,
         period=first.terms.label if first else None,
         currency=pair.currency,
-        ours=_rounded(pair, sum_of(pair.parts)) if pair.parts or first else None,
-        theirs=_rounded(pair, total(its.total for its in pair.theirs)) if pair.theirs else None,
+        ours=_rounded(pair, pair.our_total) if pair.parts or first else None,
+        theirs=_rounded(pair, pair.their_total) if pair.theirs else None,
         difference=difference,
         causes=found,
         unexplained=_rounded(pair, unexplained(difference, found)),
@@ -226,8 +224,8 @@ def _totals(found: Sequence[Pair], differences: Sequence[Difference]) -> Iterato
             rest = "only_" + ("ours" if its.theirs is None else "theirs")
             parts.append({rest if is_one_sided else "unexplained": its.unexplained})
         figures = (
-            total(sum_of(pair.parts) for pair in same),
-            total(invoice.total for pair in same for invoice in pair.theirs),
+            total(pair.our_total for pair in same),
+            total(pair.their_total for pair in same),
             total(size for size in sizes if size > 0),
             minus(ZERO, total(size for size in sizes if size < 0)),
         )

@@ -62,6 +62,9 @@ class TheirInvoice(Struct, frozen=True, kw_only=True):
         """As Stripe's first invoice of a subscription, and any that is made by hand."""
         return self.start == self.end and self.start.tzinfo is not None
 
+    def could_be_in(self, currency: str) -> bool:
+        return not self.currencies or currency in self.currencies
+
 
 class TheirFile(Struct, frozen=True):
     name: str
@@ -75,13 +78,17 @@ def read(path: FilePath, options: FileOptions) -> TheirFile:
     try:
         rows = _rows([row for record in records for row in _with_its_lines(*record)], options)
         groups = _by_invoice(rows)
-        billed = [its for its in groups if str(its[0][1].get("status")).lower() not in _NOT_BILLED]
+        billed = [its for its in groups if _is_billed(its[0][1])]
         invoices = [*map(_invoice, billed)]
     except ValueError as error:
         raise InvalidFile(f"{file.name}, {error}") from None
     if not invoices:
         raise InvalidFile(f"{file.name}: has no invoice{' but drafts and void ones' * bool(rows)}")
     return TheirFile(file.name, invoices, len(groups) - len(billed))
+
+
+def _is_billed(cells: Mapping[str, Any]) -> bool:
+    return str(cells.get("status")).lower() not in _NOT_BILLED
 
 
 def _with_its_lines(number: int, record: dict[str, Any]) -> Iterator[Row]:
@@ -154,7 +161,7 @@ def _by_invoice(rows: Sequence[Row]) -> list[list[Row]]:
     has_lines = any(cells.keys() & {"amount", "quantity"} for _, cells in rows)
     for number, cells in rows:
         for field in ("customer", "period_start"):
-            if field not in cells and str(cells.get("status")).lower() not in _NOT_BILLED:
+            if field not in cells and _is_billed(cells):
                 raise ValueError(f"row {number}: has no {field}")
         period = cells.get("customer"), cells.get("period_start"), cells.get(CURRENCIES)
         name = cells.get("invoice") or (None if _has_line_ids(cells) else cells.get("id"))
