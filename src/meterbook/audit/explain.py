@@ -237,16 +237,15 @@ def _line_events(view: View, rated_period: RatedPeriod, line: Line) -> pa.Table:
 
 
 def _listed(events: pa.Table, line: Line, rated_period: RatedPeriod) -> list[Reading]:
-    meter = rated_period.terms.meters.get(line.meter or "")
-
     def reading(row: dict[str, Any]) -> Reading:
+        meter = rated_period.terms.meters[line.meter or ""]
         times = from_micros(row["occurred_at"]), from_micros(row["ingested_at"])
         value = (
             row["value"]
-            if meter and meter.aggregator.reads_text
-            else plain(trimmed(Fraction(row["value"]) / (meter.aggregator.divisor if meter else 1)))
+            if meter.aggregator.reads_text
+            else plain(trimmed(Fraction(row["value"]) / meter.aggregator.divisor))
         )
-        named = _named(meter, row["dimensions"]) if meter else {}
+        named = _named(meter, row["dimensions"])
         return Reading(row["seq"], row["id"], *times, row["source"], value, named, row["change"])
 
     return list(map(reading, events.to_pylist()))

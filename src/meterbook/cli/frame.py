@@ -275,8 +275,6 @@ def say(message: str) -> None:
 
 
 def _show(report: Report, as_json: bool, as_csv: bool) -> None:
-    from meterbook.cli.output import text
-
     if as_json:
         write_json(report.value, sys.stdout)
     elif as_csv:
@@ -284,7 +282,7 @@ def _show(report: Report, as_json: bool, as_csv: bool) -> None:
         write_csv(whole if report.rows is None else report.rows, sys.stdout, report.kind)
     else:
         for line in report.text:
-            print(text.printable(line))
+            print(printable(line))
     for note in report.notes if as_json or as_csv else ():
         say(note)
     sys.stdout.flush()

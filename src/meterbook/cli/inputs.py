@@ -25,6 +25,13 @@ Encoding = Annotated[
 DateOrder = Annotated[
     str | None, typer.Option(metavar="dmy|mdy|ymd", help="How to read dates like 03/04/2026.")
 ]
+DecimalMark = Annotated[
+    str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
+]
+Header = Annotated[
+    str | None,
+    typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
+]
 Sheet = Annotated[str | None, typer.Option(metavar="NAME", help="The sheet of a workbook to read.")]
 
 
@@ -47,18 +54,13 @@ def money_options(
         str | None, typer.Option(metavar="CODE", help="The amounts', if the file does not say.")
     ] = None,
     date_order: DateOrder = None,
-    decimal: Annotated[
-        str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
-    ] = None,
+    decimal: DecimalMark = None,
     timezone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="Of its dates. Default: each customer's.")
     ] = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
-    header: Annotated[
-        str | None,
-        typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
-    ] = None,
+    header: Header = None,
 ) -> "FileOptions":
     return file_options(
         mapped,
@@ -99,9 +101,7 @@ def file_options(
         list[str] | None, typer.Option(metavar="TEXT", help="Text that means no value. Repeatable.")
     ] = None,
     date_order: DateOrder = None,
-    decimal: Annotated[
-        str | None, typer.Option(metavar=".|,", help="The mark that starts a number's decimals.")
-    ] = None,
+    decimal: DecimalMark = None,
     encoding: Encoding = None,
     sheet: Sheet = None,
     default: Annotated[
@@ -117,10 +117,7 @@ def file_options(
     keep_last: Annotated[
         bool, typer.Option("--keep-last", help="Of a file's rows with one id, read only the last.")
     ] = False,
-    header: Annotated[
-        str | None,
-        typer.Option(metavar="NAME,NAME", help="The columns of a table that has no header row."),
-    ] = None,
+    header: Header = None,
     rows: Annotated[
         str | None,
         typer.Option(metavar="PATH", help="Where nested rows are in JSON, such as data.results."),

@@ -149,13 +149,14 @@ class Recorder:
         self, owed: Receivable, kind: Kind, notice: Notice, amount: Decimal | None
     ) -> Recorded | None:
         """One that was taken back stays so, unless its date shows it to be another."""
-        for earlier in reversed(self._like(owed, kind, notice)):
+        alike = self._like(owed, kind, notice)
+        for earlier in reversed(alike):
             if amount in (None, earlier.amount):
                 reversal = self._reversal(earlier)
-                if reversal and _is_new_try(notice, reversal, self._like(owed, kind, notice)):
+                if reversal and _is_new_try(notice, reversal, alike):
                     break
                 return self._as_recorded(earlier, is_repeat=True)
-        for earlier in self._like(owed, kind, notice):
+        for earlier in alike:
             if not self._reversal(earlier):
                 raise Refused(
                     f"{owed.number} already has a {kind} of {plain(earlier.amount.copy_abs())}"
@@ -228,7 +229,6 @@ def _is_new_try(notice: Notice, reversal: Payment, earlier: Sequence[Payment]) -
     return bool(notice.at and not notice.processor and notice.at.astimezone(UTC).date() not in days)
 
 
-def _is_after(notice: Notice, *others: Payment) -> bool:
+def _is_after(notice: Notice, other: Payment) -> bool:
     """By a person's word. A processor gives each try its own reference."""
-    last = max(other.paid_at for other in others)
-    return bool(notice.at and not notice.processor and notice.at > last)
+    return bool(notice.at and not notice.processor and notice.at > other.paid_at)

@@ -153,4 +153,4 @@ class PostgresqlLock(WriteLock):
 
 
 def _since(program: str, seconds: float | None) -> str:
-    return (program or _A_STRANGER) + (f", for {seconds:,.0f} s" if seconds else "")
+    return program + (f", for {seconds:,.0f} s" if seconds else "")

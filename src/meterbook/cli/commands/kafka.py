@@ -13,7 +13,7 @@ from meterbook.core.errors import Refused
 
 if TYPE_CHECKING:
     from meterbook.ingest.deliveries.from_brokers import Consumed
-    from meterbook.integrations.kafka import Topic
+    from meterbook.integrations.brokers import Topic
 
 
 def topic_options(
@@ -30,7 +30,7 @@ def topic_options(
         typer.Option(metavar="FILE", help="The client's settings, a KEY=VALUE on each line."),
     ] = None,
 ) -> "Topic | None":
-    from meterbook.integrations.kafka import Topic
+    from meterbook.integrations.brokers import Topic
 
     if bool(brokers) != bool(topic):
         raise Refused("--brokers and --topic go together")
