@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 from typer.main import get_command
 
+from abroad import march
 from meterbook import Refused
 from meterbook.cli import app
+from meterbook.cli.output import pages
 from scenario import ROOT, Shop, catalog, first_on, outcomes, time, totals, use, write
 
 
@@ -328,3 +330,12 @@ def test_a_wheel_holds_all_that_the_command_needs(tmp_path):
     assert output.startswith(str(tmp_path / "site"))
     assert "126.99" in output
     assert (tmp_path / "site/meterbook/drafting/exports.toml").exists()
+
+
+def test_the_terminal_gives_a_reverse_charge_the_legal_words_of_the_pdf(lite):
+    invoice = march(lite, tax="reverse_charge")
+    assert invoice.tax == 0
+    assert list(pages.invoice(invoice))[-1] == (
+        "  Reverse charge: the customer is liable for the VAT, under Article 196 of"
+        " Directive 2006/112/EC."
+    )

@@ -22,6 +22,8 @@ from meterbook.invoicing.documents.rendering.layout import (
     readable,
     volume_of,
 )
+from meterbook.invoicing.documents.rendering.localization.language import ENGLISH
+from meterbook.invoicing.documents.rendering.tax_words import legal_words
 from meterbook.invoicing.late_usage.review_groups import ReviewGroup
 from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.invoicing.unbilled.entries import Unbilled
@@ -38,7 +40,8 @@ def invoice(document: Invoice) -> Iterator[str]:
     yield f"{document.title} {number}: {document.bill_to.name}, {document.period}{tie}"
     yield from indented(lines(document.lines, f"Total {document.currency}", document.total))
     for tax in document.taxes:
-        said = (f"{tax.words}: {shown(tax.amount)}" if tax.is_included else None, tax.legal_words)
+        included = f"{tax.words}: {shown(tax.amount)}" if tax.is_included else None
+        said = included, legal_words(tax, document, ENGLISH)
         yield from indented(line for words in said if words for line in words.splitlines())
     if document.shares:
         shares = ((share.customer, share.total) for share in document.shares)
