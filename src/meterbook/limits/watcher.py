@@ -126,9 +126,8 @@ class SpendWatcher:
         """False if no document may be issued to them just now."""
 
         def if_unchanged(unit: UnitOfWork) -> str:
-            is_same = (
-                unit.snapshot.stored_account(payer.customer.id).revision == payer.account.revision
-            )
+            stored = unit.snapshot.stored_account(payer.customer.id)
+            is_same = stored.revision == payer.account.revision
             is_same &= unit.snapshot.version == self._tracker.last.version
             if not (is_same and (number := work(unit))):
                 raise _Outdated
