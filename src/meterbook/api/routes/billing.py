@@ -65,7 +65,7 @@ async def usage(
     start: From = None,
     end: To = None,
     interval: Annotated[
-        str | None, QueryParameter(description="For a series: hour or day.")
+        str | None, QueryParameter(description="For a series, as in hour, day or month.")
     ] = None,
     dimension: Annotated[str | None, QueryParameter(description="Break down only by it.")] = None,
     after: AfterName = "",
