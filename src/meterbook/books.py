@@ -530,6 +530,9 @@ class Books:
         """The newest first. `before` is a seq."""
         return history.search(self.log.database, about, before, limit)
 
+    def count_decisions(self, about: About) -> int:
+        return history.count(self.log.database, about)
+
     def held(self, review: int, page: range) -> Held:
         """A review, with a page of the events behind it."""
         return held(self.log, review, page)

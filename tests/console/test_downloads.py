@@ -53,3 +53,12 @@ def test_a_lines_events_are_downloaded_whole_up_to_a_limit(any_site, staff, monk
     assert staff.goto("/console/invoices/INV-000001/lines/1?download=events").status == 413
     expect(staff.get_by_role("alert")).to_contain_text("at most 59 rows")
     assert staff.goto("/console/invoices?download=nothing").status == 404
+
+
+def test_the_history_says_how_long_it_is(any_site, staff):
+    for number in range(55):
+        any_site.shop.one_offs.charge("acme", 1, f"postage {number}")
+    staff.sign_in()
+    staff.goto("/console/history?q=postage")
+    expect(staff.get_by_text("50 of 55")).to_be_visible()
+    assert [row[-1] for row in downloaded(staff, "history")[1::54]] == ["postage 54", "postage 0"]

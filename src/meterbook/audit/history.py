@@ -1,7 +1,8 @@
 """Finds decisions: those with some words in them, or those about one thing."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
+from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -12,6 +13,7 @@ from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.events.store.chain import Decision
 from meterbook.payments.payment import RECORDING
+from meterbook.storage import rows
 from meterbook.storage.database import Database
 from meterbook.storage.schema import decisions, documents
 
@@ -40,19 +42,27 @@ class About(Struct, frozen=True):
 
 def search(database: Database, about: About, before: int | None, limit: int) -> Sequence[Decision]:
     """The newest first. They have no `detail`."""
+    with database.read() as tx, closing(_rows(tx, about, before)) as found:
+        return [*map(_decision, islice(found, limit))]
+
+
+def count(database: Database, about: About) -> int:
+    with database.read() as tx:
+        return rows.count(tx, decisions) if about == About() else sum(1 for _ in _rows(tx, about))
+
+
+def _rows(tx: Connection, about: About, before: int | None = None) -> Generator[Any, None, None]:
     words = names.searchable(about.words).split()
 
     def has_words(row: Any) -> bool:
         said = names.searchable(f"{row.summary} {row.reason or ''} {row.actor}")
         return all(word in said for word in words)
 
-    with database.read() as tx:
-        likely, is_about = _tests(tx, about)
-        query = select(decisions).where(likely, *[decisions.c.seq < (before or 0)] * bool(before))
-        newest = query.order_by(decisions.c.seq.desc()).execution_options(yield_per=200)
-        with tx.execute(newest) as rows:
-            found = islice((row for row in rows if is_about(row) and has_words(row)), limit)
-            return [*map(_decision, found)]
+    likely, is_about = _tests(tx, about)
+    query = select(decisions).where(likely, *[decisions.c.seq < (before or 0)] * bool(before))
+    newest = query.order_by(decisions.c.seq.desc()).execution_options(yield_per=200)
+    with tx.execute(newest) as found:
+        yield from (row for row in found if is_about(row) and has_words(row))
 
 
 def one(tx: Connection, *conditions: ColumnElement[bool]) -> Decision | None:

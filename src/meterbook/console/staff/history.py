@@ -16,7 +16,8 @@ async def listed(
 ) -> Response[str]:
     about = About((q or "")[:500], customer)
     found = await request.heavy(Books.decisions, about, before=before, limit=rows_for(request) + 1)
-    return page(request, "history.html", found=found, about=about, before=before)
+    total = await request.heavy(Books.count_decisions, about)
+    return page(request, "history.html", found=found, total=total, about=about, before=before)
 
 
 ROUTES = [listed]
