@@ -40,11 +40,14 @@ parent = "fjord"
 [customers.fjord-support]
 parent = "fjord"
 """
-# Another biller's invoices, which never took the late usage of January.
+# Another biller's invoices, which never take late usage.
 THEIRS = b"""customer,period_start,total,issued_at
 borealis,2026-01-01,43.41,2026-02-01T06:00:00Z
 acme,2026-01-01,126.99,2026-02-01T14:00:00Z
+borealis,2026-02-01,46.01,2026-03-01T06:00:00Z
+acme,2026-02-01,124.75,2026-03-01T14:00:00Z
 borealis,2026-03-01,41.13,2026-04-01T06:00:00Z
+acme,2026-03-01,108.80,2026-04-01T07:30:00Z
 """
 
 

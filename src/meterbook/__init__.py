@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from meterbook.core.tax import TaxRate
     from meterbook.ingest.options import FileOptions
     from meterbook.ingest.watching import Watch
+    from meterbook.integrations.brokers import Topic
     from meterbook.integrations.flink.options import RunOptions
-    from meterbook.integrations.kafka import Topic
     from meterbook.replay.bill import bill
 
 __all__ = [
@@ -55,7 +55,7 @@ _HOMES = {
     "RunOptions": "integrations.flink.options",
     "TaxQuery": "accounts.tax_services",
     "TaxRate": "core.tax",
-    "Topic": "integrations.kafka",
+    "Topic": "integrations.brokers",
     "Watch": "ingest.watching",
     "bill": "replay.bill",
     "verify_bundle": "audit.evidence",

@@ -14,7 +14,7 @@ from meterbook.access import passes
 from meterbook.access.keys import Key, Keys
 from meterbook.access.passes import Pass, Purpose
 from meterbook.access.portal import PortalLinks
-from meterbook.accounts import account_store, catalog_file, export
+from meterbook.accounts import catalog_file, export
 from meterbook.accounts.editing import edits
 from meterbook.accounts.editing.commitments import Commitments
 from meterbook.accounts.editing.customers import Customers
@@ -551,7 +551,9 @@ class Books:
         return reviewed.due(self.log, customer)
 
     def issue_reviewed(self, customer: str, checksum: str) -> Closing:
-        return reviewed.issue(self.log, customer, checksum)
+        closing = reviewed.issue(self.log, customer, checksum)
+        hasten_after_close(self.log)
+        return closing
 
     def void_preview(self, number: str) -> VoidPreview:
         return void_previews.preview(self.log, number)
@@ -575,14 +577,6 @@ class Books:
 
     def daily_spend(self, customer: str, first: date, last: date, by: str | None) -> DailySpend:
         return daily_spend(self.log, customer, first, last, by)
-
-    def zones(self, customers: Collection[str]) -> Mapping[str, str]:
-        """The time zone of each."""
-        with self.log.database.read() as tx:
-            known = account_store.load_accounts(tx, customers)
-        return {
-            name: known[name].customer.timezone if name in known else "UTC" for name in customers
-        }
 
     def recent_arrivals(self, customer: str) -> Sequence[Arrival]:
         return recent_arrivals(self.log, customer)

@@ -8,7 +8,7 @@ from decimal import Decimal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from meterbook.accounts.account import NO_SUBSCRIPTION, Account, Customer, Subscription
+from meterbook.accounts.account import NO_SUBSCRIPTION, Account, Subscription
 from meterbook.accounts.terms import calendar_of
 from meterbook.core import codec
 from meterbook.core.decimals import minus, summed
@@ -116,7 +116,7 @@ def _id_of(snapshot: Snapshot, edited: Mapping[str, Account]) -> str:
 
 def _sides(snapshot: Snapshot, name: str, edited: Mapping[str, Account]) -> list[Snapshot]:
     """Before and after. A hold only delays documents, so both are without it."""
-    old = snapshot.stored_accounts.get(name) or Account(Customer(name))
+    old = snapshot.stored_account(name)
     alone, sides = replace(snapshot, customers=[name]), []
     for account in (old, edited.get(name, old)):
         as_saved = tuple(

@@ -7,6 +7,7 @@ import msgspec
 from litestar import Response, get, post
 from msgspec.structs import replace
 
+from meterbook.accounts.account import Customer
 from meterbook.api.calls import Call
 from meterbook.api.paging import AfterNumber, Text
 from meterbook.audit.event_pages import EventPage
@@ -26,7 +27,12 @@ _OF_EACH, _TRACED = 10, 10  # on a page that has all the lists; and on an id's p
 
 
 def zones_of(books: Books, listed: EventPage | None) -> Mapping[str, str]:
-    return books.zones({event.customer for event in listed.events} if listed else ())
+    return _zones(books, {event.customer for event in listed.events} if listed else set())
+
+
+def _zones(books: Books, customers: set[str]) -> Mapping[str, str]:
+    known = books.customers.among(customers)
+    return {name: known.get(name, Customer(name)).timezone for name in customers}
 
 
 def _lists(books: Books, rows: range, reason: str | None, words: str) -> dict[str, Any]:
@@ -51,7 +57,7 @@ def _lists(books: Books, rows: range, reason: str | None, words: str) -> dict[st
 def _found(books: Books, id: str, customer: str | None, after: int, rows: int) -> dict[str, Any]:
     found = books.find_event(id, customer, range(after, after + _TRACED), rows + 1)
     whose = {its.event.customer for its in found.traces} | {its.customer for its in found.staged}
-    return {"found": found, "zones": books.zones(whose), "size": _TRACED}
+    return {"found": found, "zones": _zones(books, whose), "size": _TRACED}
 
 
 @get("/events")

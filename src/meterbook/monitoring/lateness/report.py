@@ -94,7 +94,7 @@ def lateness(
 
 
 def _plans_in_use(snapshot: Snapshot, customer: str | None) -> list[Plan]:
-    catalog, now = snapshot.catalog, Span(snapshot.now, snapshot.now + MICROSECOND)
+    catalog, now = snapshot.catalog, Span.at(snapshot.now)
     plans = {
         plan.name: plan
         for account in snapshot.stored_accounts.values()
