@@ -52,7 +52,7 @@ def take(browser, folder, full, out):
             long_name = "Donaudampfschifffahrtsgesellschaft Kapitänsvereinigung GmbH & Co. KG"
             (shop.customers.change if full else shop.customers.add)(name, name=long_name)
             first = ["/console", f"/console/customer?id={name}", shop.portal.create(name).path]
-            first += ["/console/customer/commitment?customer=fjord"] * full
+            first += ["/console/customer/commitment?customer=fjord&name=commitment"] * full
             crawl(page, site.url, first, out / ("full" if full else "empty"))
 
 

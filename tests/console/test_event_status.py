@@ -78,6 +78,7 @@ def test_each_event_has_one_status_with_its_worth_or_its_quantity(any_site, staf
         staff.goto(f"/console/events?id={name}")
         expect(staff.locator(".verdict")).to_have_text(re.compile(rf"^\s*{re.escape(status)}"))
         assert facts(staff) == tuple(figures), name
+    assert any_site.shop.trace("waived")[0].outcomes[0].review == 1
     for name, heading, said in (
         ("staged", "In a backfill", "logs"),
         ("open", "In conflict", "units: 5 -> 6"),
@@ -151,3 +152,16 @@ def test_an_id_that_many_customers_use_has_pages(any_site, staff):
     expect(staff.get_by_role("heading", level=2)).to_have_text(
         [f"use of c{n}" for n in (20, 21, 22)]
     )
+
+
+def test_a_late_peak_under_the_billed_one_is_due_nothing(shop):
+    peak = '[meters.peak]\nevent = "load"\naggregation = "max"\nvalue = "units"'
+    shop.terms(catalog('price = 1 }, { meter = "peak", price = 1', more=peak))
+    shop.send(use(10, "03-10", type="load"), use(100, "03-10"))
+    shop.close_on("04-02")
+    shop.send(
+        use(6, "03-11", "low", type="load"), use(1, "03-11", "more"), use("?", "03-11", "bad")
+    )
+    low, more, bad = (shop.trace(name)[0].outcomes[0] for name in ("low", "more", "bad"))
+    assert (low.state, str(low.amount), more.state) == ("no_change", "0.00", "pending")
+    assert bad.detail.endswith("it is left out until it is corrected")

@@ -78,3 +78,29 @@ def test_it_shows_a_customer_their_own_limits(any_site, staff):
         staff.goto(shop.portal.create(name).path)
         expect(staff.locator("#limits tbody tr")).to_have_text([said])
     assert "140" not in staff.locator("main").inner_text()
+
+
+def test_a_child_sees_that_an_invoice_is_void_and_not_what_was_paid(any_site, staff):
+    shop = any_site.shop
+    shop.terms(catalog(more='[customers.east]\nparent = "acme"'))
+    shop.send(use(40, "03-10", customer="east"))
+    shop.close_on("04-02")
+    shop.payments.add("INV-000001", "33", reference="bank 1")
+    shop.void("INV-000001", "a trial")
+    any_site.at("04-02")
+    staff.goto(shop.portal.create("east").path)
+    expect(staff.get_by_role("row", name=re.compile("^INV-000001"))).to_contain_text("void")
+    assert "33.00" not in staff.content()
+    staff.get_by_role("link", name="INV-000001").click()
+    expect(staff.get_by_text("This document was cancelled")).to_be_visible()
+
+
+def test_a_credit_is_not_netted_against_what_is_overdue(any_site, staff):
+    shop = any_site.shop
+    shop.send(use(100, "03-10"))
+    shop.close_on("04-02")
+    shop.one_offs.credit("acme", 60, "goodwill", now=True)
+    any_site.at("05-20")
+    staff.goto(shop.portal.create("acme").path)
+    said = words("100.00 USD is open, and all of it is overdue", "60.00 USD is owed to you")
+    expect(staff.locator("#balance")).to_contain_text(said)

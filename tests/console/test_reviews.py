@@ -88,3 +88,12 @@ def test_a_decided_review_or_backfill_keeps_its_events(any_site, staff):
         if rated:
             row = staff.get_by_role("row", name="Units 100")
             expect(row).to_contain_text(re.compile(rf"100\.00\s*{rated}"))
+
+
+def test_a_group_is_not_decided_in_part(shop):
+    with_six_held(shop)
+    shop.reviews.groups()
+    shop.send(use(1, "03-29", customer="c1"), use(1, "03-29", customer="c1"), source="other")
+    with pytest.raises(Refused, match="have changed since review 2"):
+        shop.reviews.approve(1, reason="outage", group=True)
+    assert len(shop.reviews.list()) == 6

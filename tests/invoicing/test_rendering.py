@@ -96,9 +96,10 @@ def test_a_missing_font_is_named_and_no_file_is_left(lite, tmp_path, monkeypatch
 
 def test_an_emoji_that_no_font_has_is_written_as_its_name(lite, tmp_path, monkeypatch):
     monkeypatch.setenv("METERBOOK_FONTS", str(tmp_path))
-    named(lite, "Café 🎉 👍🏽 👩\u200d💻 №1")
+    named(lite, "Café 🎉 👍🏽 👩\u200d💻 №1 2\ufe0f\u20e3 ©\ufe0f")
     first = " ".join(pages_of(lite, "INV-000001", tmp_path)[0].split())
     assert "Café [party popper] [thumbs up sign]" in first
+    assert "№1 2 ©" in first
 
 
 def test_the_commands_write_both_formats(cli):

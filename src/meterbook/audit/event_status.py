@@ -11,6 +11,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
+from meterbook.audit import history
 from meterbook.core.decimals import minus
 from meterbook.core.instants import to_micros
 from meterbook.core.periods import Span
@@ -40,7 +41,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     amount: Decimal | None = None  # what the period rates with it, less what it rates without
     currency: str | None = None
     detail: str | None = None
-    review: int | None = None  # the open one that holds it
+    review: int | None = None  # the one that holds it, or that waived it
 
 
 def outcomes(snapshot: Snapshot, event: StoredEvent, billed_by: Collection[int]) -> list[Outcome]:
@@ -83,7 +84,11 @@ def _in_period(
     faults = list(left_out(terms, own.usage))
     unable = ", ".join(name for name, usage in read.items() if usage.unreadable)
     for fault in faults:
-        detail = f"the meter {unable} finds no value in it that it can use"
+        detail = f"the meter {unable} finds no value in it that it can use, so " + (
+            "it is left out until it is corrected"
+            if period.closed
+            else "its period cannot close until it is corrected or voided"
+        )
         yield Outcome(
             state=fault.reason,
             period=terms.label,
@@ -110,13 +115,14 @@ def _in_period(
         currency=terms.currency.code,
     )
     if billability in _BARRED:
-        yield replace(outcome, state=_BARRED[billability])
+        review = _waived_by(snapshot, period, event) if billability == Billability.WAIVED else None
+        yield replace(outcome, state=_BARRED[billability], review=review)
     elif period.closed and period.closed.subscription_id in billed_by:
         yield replace(outcome, state="billed")
     elif period.is_sealed:
         yield replace(outcome, state="too_old")
     else:
-        yield _still_to_bill(snapshot, period, outcome)
+        yield _still_to_bill(snapshot, period, outcome, priced)
 
 
 def _worth(
@@ -128,14 +134,29 @@ def _worth(
     return minus(*(rate(period.terms, its.usage).amount for its in (with_it, without)))
 
 
-def _still_to_bill(snapshot: Snapshot, period: PayerPeriod, outcome: Outcome) -> Outcome:
+def _waived_by(snapshot: Snapshot, period: PayerPeriod, event: StoredEvent) -> int | None:
+    """The period's first waived review to follow the event."""
+    with snapshot.view.database.read() as tx:
+        for review in reviews.load(tx, only_open=False):
+            if review.state == "waived" and period.closed and review.key == period.closed.key:
+                decision = history.of_review(tx, review.id or 0)
+                if decision and decision.seq > (event.corrects or event.seq):
+                    return review.id
+    return None
+
+
+def _still_to_bill(
+    snapshot: Snapshot, period: PayerPeriod, outcome: Outcome, meters: Collection[str]
+) -> Outcome:
     with snapshot.view.database.read() as tx:
         opened = reviews.load(tx)
     if not period.closed:
         review = next((its.id for its in opened if its.is_charge_of(period.terms)), None)
         return replace(outcome, state="held", review=review) if review else outcome
     (late,) = rerating.rerate(snapshot.view, [period.closed])
-    if not (late.is_due and late.held):
-        return replace(outcome, state="pending" if late.is_due else "no_change")
+    if not (late.is_due and any(line.meter in meters for line in late.changes)):
+        return replace(outcome, state="no_change")
+    if not late.held:
+        return replace(outcome, state="pending")
     theirs = (its for its in opened if its.kind == "late_usage" and its.key == late.period.key)
     return replace(outcome, state="held", review=next((its.id for its in theirs), None))

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 from sqlalchemy import ColumnElement, Connection, or_, select, true
 
+from meterbook.accounts.export import Change
 from meterbook.catalog.section import key_path
 from meterbook.core import codec, names
 from meterbook.events.store.chain import Decision
@@ -26,8 +27,13 @@ _ABOUT_DOCUMENTS = (
     RECORDING,
 )
 
+_MOST_CHANGES = 10
 # A test in SQL that lets through all that may be wanted, and the exact one.
 _Tests = tuple[ColumnElement[bool], Callable[[Any], bool]]
+
+
+class _Edit(Struct, frozen=True):
+    changes: list[Change] = []
 
 
 class About(Struct, frozen=True):
@@ -41,7 +47,7 @@ class About(Struct, frozen=True):
 
 
 def search(database: Database, about: About, before: int | None, limit: int) -> Sequence[Decision]:
-    """The newest first. They have no `detail`."""
+    """The newest first. `detail` has only an edit's first `changes`, and their number `in_all`."""
     with database.read() as tx, closing(_rows(tx, about, before)) as found:
         return [*map(_decision, islice(found, limit))]
 
@@ -80,7 +86,9 @@ def of_review(tx: Connection, review: int) -> Decision | None:
 
 
 def _decision(row: Any) -> Decision:
-    return Decision(row.seq, row.kind, row.actor, row.at, row.reason, row.summary, {})
+    changes = codec.decode(row.detail, _Edit).changes if '"changes":' in row.detail else []
+    detail = {"changes": changes[:_MOST_CHANGES], "in_all": len(changes)}
+    return Decision(row.seq, row.kind, row.actor, row.at, row.reason, row.summary, detail)
 
 
 def _tests(tx: Connection, about: About) -> _Tests:

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from markupsafe import Markup
 
+from meterbook.accounts.export import Change
 from meterbook.console.tables import Money, is_download
 from meterbook.core import codec, display
 from meterbook.core.instants import MICROSECOND
@@ -69,6 +70,23 @@ def in_money(by_currency: Mapping[str, Decimal]) -> Money | str:
     return Money(amount, currency)
 
 
+def change_words(change: Change) -> str:
+    """An edit of one key of the catalog, without the catalog's punctuation."""
+    where = re.sub(
+        r"subscriptions\[(\d+)\]", lambda at: f"subscription {int(at[1]) + 1}", change.key
+    )
+    where = where.removeprefix("customers.")
+    old, new = _plainly(change.old), _plainly(change.new)
+    said = {"add": f"set to {new}" if new else "added", "remove": "removed"}
+    return f"{where}: {said.get(change.action, f'changed from {old} to {new}')}"
+
+
+def _plainly(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key} {_plainly(its)}" for key, its in value.items())
+    return "; ".join(map(_plainly, value)) if isinstance(value, list) else display.shown(value)
+
+
 def json(value: object) -> str:
     return value if isinstance(value, str) else codec.encode(value)
 
@@ -76,7 +94,7 @@ def json(value: object) -> str:
 FILTERS = {
     function.__name__: function
     for function in (
-        *(local, when, day, long, clipped, amounts, in_money, json),
+        *(local, when, day, long, clipped, amounts, in_money, change_words, json),
         *(display.shown, display.counted, display.named, display.some),
     )
 }

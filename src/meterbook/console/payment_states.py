@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from meterbook.books import Books
 from meterbook.invoicing.documents.invoice import Invoice
@@ -49,6 +50,17 @@ def states_of(books: Books, documents: Sequence[Invoice]) -> dict[str | None, Pa
     return {
         number: state_of(document, owed[number], number in replaced)
         for number, document in zip(numbers, documents, strict=True)
+    }
+
+
+def cancellations_of(
+    books: Books, shares: Sequence[Invoice]
+) -> dict[str | None, PaymentState | None]:
+    """A child may know that their parent's document is void or replaced, and not what is paid."""
+    states = states_of(books, [replace(share, kind="invoice") for share in shares])
+    return {
+        number: PaymentState(state.words) if state and state.is_cancelled else None
+        for number, state in states.items()
     }
 
 

@@ -17,7 +17,7 @@ from meterbook.api.problems import problem_of
 from meterbook.books import Books
 from meterbook.console.daily_charts import charts_of
 from meterbook.console.pages import answer, finish_download, render
-from meterbook.console.payment_states import states_of, where_to_pay
+from meterbook.console.payment_states import cancellations_of, states_of, where_to_pay
 from meterbook.console.staff.customers import details_of
 from meterbook.console.staff.invoices import document, line_of
 from meterbook.console.tables import MOST_DOWNLOADED, rows_for
@@ -75,9 +75,11 @@ def _account(books: Books, customer: str, before: str | None, rows: int) -> dict
         "found": found,
         "documents": books.invoices.count(wanted),
         "states": states_of(books, found),  # never of shares: those are their parent's to pay
-        "owed": summed(*({its.currency: its.open} for its in owed)),
+        "owed": summed(*({its.currency: its.open} for its in owed if its.open > 0)),
+        "in_credit": summed(*({its.currency: its.open} for its in owed if its.open < 0)),
         "overdue": summed(*({its.currency: its.open} for its in owed if its.days_overdue)),
-        "shares": books.invoices.shares(customer, MOST_DOWNLOADED + 1),
+        "shares": (shares := books.invoices.shares(customer, MOST_DOWNLOADED + 1)),
+        "cancelled": cancellations_of(books, shares),
         "grants": [balance for balance in books.balances(customer) if balance.state != "ended"],
         "limits": [its for its in limits if its.kind in _REFUSING and its.customer == customer],
         **_days(books, details_of(books, customer), None, None),
@@ -125,8 +127,9 @@ async def usage(request: Call, month: Text = None, by: Text = None) -> Response[
 def invoice(request: Call, number: Name) -> Response[str]:
     books, frame = request.service.books, request.state.frame
     if (share := books.invoices.show(number, frame["customer"].id)).paid_by:
+        state, sheet = cancellations_of(books, [share])[number], sheet_of(share, {})
         return answer(
-            request, "portal/share.html", **frame, invoice=share, sheet=sheet_of(share, {})
+            request, "portal/share.html", **frame, invoice=share, sheet=sheet, state=state
         )
     found = document(books, number)
     pay_at = where_to_pay(found["related"], found.pop("payments"))

@@ -55,11 +55,19 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+# Letters that Unicode does not take apart.
+_PLAIN = str.maketrans(
+    {"ł": "l", "ø": "o", "đ": "d", "ħ": "h", "\u0131": "i", "æ": "ae", "œ": "oe"}
+)
+
+
 def searchable(text: str) -> str:
     """As `folded`, and with no accents, so that "muller" finds "Müller"."""
     if text.isascii():
         return text.lower()
-    return re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", folded(text)))
+    return re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFD", folded(text))).translate(
+        _PLAIN
+    )
 
 
 def letters(text: str) -> str:

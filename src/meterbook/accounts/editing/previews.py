@@ -55,6 +55,7 @@ class MoneyPreview(Struct, frozen=True):
     invoiced_through: datetime | None  # if it reaches into time that is invoiced, and stays so
     documents: Sequence[DocumentChange]
     blocked: Sequence[Blocked]  # from the first of these on, no document can be worked out
+    falls_back_to: str | None = None  # the default plan, if it would take over some of their usage
 
     @property
     def differences(self) -> dict[str, Decimal]:
@@ -81,7 +82,16 @@ def preview(
         invoiced if since < invoiced else None,
         [its for its in _compared(before, after, now) if _is_known(its.document, known_until)],
         blocked,
+        _falls_back_to(sides, name),
     )
+
+
+def _falls_back_to(sides: Sequence[Snapshot], name: str) -> str | None:
+    old, new = (
+        {own.start: own.plan for own in _account(side, name).subscriptions if own.default_start}
+        for side in sides
+    )
+    return next((plan for start, plan in new.items() if start not in old), None)
 
 
 def _is_known(document: Invoice, until: datetime) -> bool:

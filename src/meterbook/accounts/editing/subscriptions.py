@@ -48,6 +48,7 @@ class Listed(Struct, frozen=True):
     scheduled: Sequence[Scheduled]
     overrides: tuple[Override, ...]
     credit_rate: Decimal | None  # its own, which holds now
+    plans: Sequence[tuple[datetime, str]]  # each that it has had so far, with when it began
 
 
 class Subscriptions:
@@ -80,6 +81,12 @@ class Subscriptions:
                 ),
                 subscription.overrides,
                 subscription.credit_rate_at(snapshot.now),
+                [(subscription.start, subscription.plan)]
+                + [
+                    (it.at, it.plan)
+                    for it in subscription.changes
+                    if it.plan and it.at <= snapshot.now
+                ],
             )
             for name, account in sorted(accounts.items())
             for subscription in account.subscriptions

@@ -17,6 +17,7 @@ from meterbook.console.payment_states import states_of
 from meterbook.console.sessions import HOME, page
 from meterbook.console.staff.customer_fields import detail_fields, each, values_of
 from meterbook.console.tables import MOST_DOWNLOADED, ROWS, rows_for
+from meterbook.core.instants import FOREVER
 from meterbook.invoicing.documents.invoices import Search
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
 from meterbook.operations.access import LinkRequest
@@ -60,6 +61,13 @@ def _everything(books: Books, name: str, rows: int = ROWS, whole: bool = False) 
         "previews": [sheet_of(invoice, {}) for invoice in previews],
         "coming": coming,
         "unbilled": books.unbilled(name),
+        "of_parents": [
+            entry
+            for parent in dict(customer.parents)
+            for entry in books.unbilled(parent)
+            if entry.period_start
+        ],
+        "FOREVER": FOREVER,
         "documents": books.invoices.count(Search(customer=name)),
         "found": found,
         "states": states_of(books, found),

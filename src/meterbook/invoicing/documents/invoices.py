@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import Connection, and_, func, select
+from sqlalchemy import Connection, and_, func, or_, select
 
 from meterbook.accounts import account_store
 from meterbook.catalog.model import STATEMENTS, Catalog
@@ -109,9 +109,7 @@ def issue(tx: Connection, catalog: Catalog, drafts: Sequence[Draft]) -> list[Inv
                 "kind": invoice.kind,
                 "month": month_of(invoice.period_start, ZoneInfo(invoice.timezone)),
                 "adjusts": any(line.adjustment_for_period for line in invoice.lines),
-                "words": names.folded(
-                    f"{invoice.number} {invoice.customer} {invoice.bill_to.name}"
-                ),
+                "words": _words(f"{invoice.number} {invoice.customer} {invoice.bill_to.name}"),
                 "body": body,
                 "basis": inputs.as_json,
                 "replaces": inputs.replaces,
@@ -234,10 +232,16 @@ class Search(Struct, frozen=True):
     also_of: Sequence[str] = ()  # customers who have the words now, whatever they had then
 
 
+def _words(text: str) -> str:
+    """With its accents and without, so that a search finds it either way."""
+    return " ".join(dict.fromkeys([names.folded(text), names.searchable(text)]))
+
+
 def _tests_of(wanted: Search) -> list[Any]:
     columns, tests = documents.c, list[Any]()
     for word in names.folded(wanted.words).split():
-        test = columns.words.contains(word, autoescape=True)
+        spellings = {word, names.searchable(word)}
+        test = or_(*(columns.words.contains(its, autoescape=True) for its in spellings))
         if short := re.fullmatch(r"(.*[^0-9])([0-9]{1,15})", word):  # INV-000412, as inv-412
             is_of_series = func.lower(columns.prefix).in_([short[1], f"{short[1]}-"])
             test |= is_of_series & (columns.serial == int(short[2]))

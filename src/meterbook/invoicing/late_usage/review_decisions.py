@@ -74,13 +74,15 @@ class Reviews:
         now = around(group.ids for group in groups(current_view(self._log)))
         with self._log.database.read() as tx:
             seen = shown.last(tx, _GROUPS, self._log.actor, list[list[int]]) or []
+            undecided = {its.id for its in reviews.load(tx)}
         was_listed = any(not {*ids}.isdisjoint(members) for members in seen)
         if was_listed and (new := now - around(seen)):
             raise Refused(
                 f"the group has gained {counted(len(new), 'review')} since it was shown; look at"
                 " it again with `meterbook reviews groups`"
             )
-        return sorted(now)
+        # One whose cause has changed since has new events, for which the decision is refused.
+        return sorted(now | (around(seen) & undecided))
 
     def _decide(
         self, ids: Sequence[int], state: State, reason: str, outcome: _Outcome

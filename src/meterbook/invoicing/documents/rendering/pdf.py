@@ -39,9 +39,7 @@ def to_pdf(sheet: Sheet, issued_at: datetime, xml: bytes = b"") -> bytes:
         except typst.TypstError as error:
             if not (unshown := _UNSHOWN(error.message)):
                 raise
-            if (in_words := _with_symbols_named(said)) == said or not any(
-                map(_is_emoji, unshown[1])
-            ):
+            if (in_words := _with_symbols_named(said)) == said:
                 raise Refused(_missing_font(sheet, unshown[1])) from error
             said = in_words
 
@@ -52,7 +50,8 @@ def _is_emoji(character: str) -> bool:
 
 def _with_symbols_named(text: str) -> str:
     """A document never changes, so a picture that no font has must not leave it with no PDF."""
-    bare = re.sub("(?<=[\u2300-\u2bff\U0001f000-\U0001faff])[\u200d\ufe0f]+", "", text)
+    bare = re.sub("[\ufe0e\ufe0f\u20e3]", "", text)  # these ask for a picture, or for a key's cap
+    bare = re.sub("(?<=[\u2300-\u2bff\U0001f000-\U0001faff])\u200d+", "", bare)
     return "".join(f"[{unicodedata.name(c, '').lower()}]" if _is_emoji(c) else c for c in bare)
 
 
