@@ -45,8 +45,20 @@ def test_a_year_with_price_lists_misbills_nothing(tmp_path, seed):
     assert company.run()["meterbook"] == 0
 
 
+def test_an_eventful_year_misbills_nothing(tmp_path):
+    names = count()
+    company = EventfulCompany(3, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path)
+    assert company.run()["meterbook"] == 0
+    assert (+company.seen).keys() >= {
+        *("JPY", "KWD", "tax changed", "import voided", "period taken away"),
+        *("prices raised", "discount backdated", "repriced", "too old repriced", "large charge"),
+    }
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(("seed", "price_lists"), [(3, False), (8, False), (20, False), (44, True)])
+@pytest.mark.parametrize(
+    ("seed", "price_lists"), [(2, False), (4, False), (9, False), (100_014, False), (44, True)]
+)
 def test_more_eventful_years_misbill_nothing(tmp_path, seed, price_lists):
     names = count()
     company = EventfulCompany(
@@ -56,7 +68,7 @@ def test_more_eventful_years_misbill_nothing(tmp_path, seed, price_lists):
 
 
 def test_a_close_of_many_customers_is_right_whichever_part_of_it_dies(tmp_path):
-    company = EventfulCompany(2, lambda: str(tmp_path / "books.db"), tmp_path, customers=60)
+    company = EventfulCompany(1, lambda: str(tmp_path / "books.db"), tmp_path, customers=60)
     with company.shop:
         company.open()
         while company.seen["period"] < 50:
@@ -86,7 +98,7 @@ def test_a_close_that_dies_leaves_no_review_of_a_charge_that_it_invoiced(tmp_pat
         assert (paid(shop), shop.reviews.list()) == (100, [])
 
 
-@pytest.mark.parametrize("seed", [1, 2, 3, *map(long, range(4, 21))])
+@pytest.mark.parametrize("seed", [1, 3, 66, *map(long, [2, *range(4, 21)])])
 def test_a_contract_costs_what_punctual_usage_would(tmp_path, seed):
     names = count()
     year = ContractYear(seed, lambda: str(tmp_path / f"{next(names)}.db"))
