@@ -1,6 +1,7 @@
 """Named rates, several on one invoice, prices that include tax, and exemptions."""
 
 import sys
+from collections import Counter
 from decimal import Decimal
 from fractions import Fraction
 
@@ -310,3 +311,30 @@ def test_a_parents_included_tax_is_shared_among_the_children(lite):
     ]
     assert shares == [("kid", "200.00", "38.00", "238.00"), ("acme", "100.00", "19.00", "119.00")]
     assert taxes(lite.invoices.show(invoice.number, "kid")) == [("19", "200.00", "38.00")]
+
+
+def test_a_grant_pays_no_category_more_than_a_void_has_left_of_it(shop):
+    """The 10 units that a prorated allowance makes billable count with the fee."""
+    toml = catalog(
+        f'where = {{ kind = "book" }}, {BOOKS} }}, {{ meter = "units", price = 1, included = 20',
+        meter='aggregation = "sum"\nvalue = "units"\ndimensions = ["kind"]',
+        policy='review_above = "1000%"',
+        plan='fee = 30\nfee_timing = "advance"',
+        customer='tax = "de"',
+        subscription="start = 2026-04-01\nend = 2026-04-16",
+        more=RATES,
+    )
+    shop.terms(toml)
+    shop.close_on("04-02")
+    shop.prepaid.add("acme", 10, "welcome", free=True, usage_only=True)
+    shop.send(use(30, "04-10", kind="book"), use(20, "04-11", kind="film"))
+    april = shop.invoice_on("04-17")
+    shop.send(use(10, "04-12", kind="book"))
+    assert shop.invoice_on("04-19").subtotal == 10
+    shop.void(april.number, "a mistake")
+    drawn = Counter()
+    for line in (line for its in shop.invoices.list() for line in its.lines if line.grant):
+        drawn[line.tax_category] -= Fraction(line.amount)
+    # The late usage took the rest of the period from 22.50 and 7.50 to 32.00 and 8.00.
+    assert drawn == {"books": Decimal("9.50"), None: Decimal("0.50")}
+    assert shop.reconcile().diffs == []

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from msgspec import Struct
 
@@ -82,6 +82,10 @@ class Payable:
             voided = {name: min(amount, billed.get(name, ZERO)) for name, amount in voided.items()}
         self.allocation = Allocation(charge, voided=voided)
         left, self._most = dict(voided), minus(charge.after, total(voided.values()))
+        self._unpaid = {  # by tax category
+            name: minus(its.after, voided.get(name or "", ZERO))
+            for name, its in (charge.by_category if charge.categories else {}).items()
+        }
         self.due = charge.order[:2]
         self._by_scope = defaultdict[CreditScope | None, list[CreditGrant]](list)
         for grant in self._grants.values():
@@ -132,6 +136,19 @@ class Payable:
         parts = by_category(self._currency, money, piece.categories)
         piece.categories.update(summed(piece.categories, negated(parts)))
         return parts
+
+    def _take_unpaid(self, paid: dict[str | None, Decimal]) -> dict[str | None, Decimal]:
+        """What is more than a category has unpaid goes to the others, as far as they have room.
+
+        A piece can hold more of one than the charge does, when some usage counts with the fee.
+        """
+        unpaid, paid = self._unpaid, defaultdict(Decimal, paid)
+        for full, other in permutations(unpaid, 2):
+            beyond = minus(paid[full], max(unpaid[full], ZERO))
+            if (moved := min(beyond, minus(unpaid[other], paid[other]))) > 0:
+                paid[full], paid[other] = minus(paid[full], moved), total([paid[other], moved])
+        self._unpaid = {name: minus(amount, paid[name]) for name, amount in unpaid.items()}
+        return paid
 
     def _named(self, amount: Decimal, parts: list[dict[str | None, Decimal]]) -> dict[str, Decimal]:
         return named_parts(by_category(self._currency, amount, summed(*parts)))
@@ -184,7 +201,8 @@ class Payable:
             self.allocation.paid[grant.id] = self._currency.round(max(ZERO, min(paid, room)))
         if any(parts):
             paid = self.allocation.paid_by(grant.id)
-            self.allocation.paid_categories[grant.id] = self._named(paid, parts)
+            divided = by_category(self._currency, paid, summed(*parts))
+            self.allocation.paid_categories[grant.id] = named_parts(self._take_unpaid(divided))
         floor = grant.floor(self._charge)
         self._paid[floor] = total([self.allocation.paid_by(grant.id)], self._paid.get(floor, ZERO))
 
