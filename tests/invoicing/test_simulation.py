@@ -105,7 +105,9 @@ def test_a_contract_costs_what_punctual_usage_would(tmp_path, seed):
     assert year.run()["paid", year.terms.currency] > 0
 
 
-@pytest.mark.parametrize("seed", [1, 7, 170, *map(long, [16, 173, 219, 257, *range(30, 45)])])
+@pytest.mark.parametrize(
+    "seed", [1, 7, 170, *map(long, [16, 173, 219, 257, 100_529, *range(30, 45)])]
+)
 def test_receivables_cash_and_tax_agree_with_the_ledger_after_a_year(tmp_path, seed):
     year = CashYear(seed, lambda: str(tmp_path / "books.db"))
     year.run()
