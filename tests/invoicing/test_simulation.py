@@ -38,7 +38,7 @@ def test_a_simulated_year_misbills_nothing(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(1, 9))
+@pytest.mark.parametrize("seed", [*range(1, 9), 100_802])
 def test_a_year_with_price_lists_misbills_nothing(tmp_path, seed):
     names = count()
     company = Company(seed, lambda: str(tmp_path / f"{next(names)}.db"), tmp_path, price_lists=True)

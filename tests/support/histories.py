@@ -371,13 +371,15 @@ def amounts_by_period(invoice):
 
 def in_arrears(model, invoice):
     """Its usage lines. Those of seats are net of earlier documents, so only their sum counts."""
-    return [
-        line for line in invoice.lines if line.kind == "usage" and line.meter not in _seats(model)
-    ]
+    seats = _seats(model, invoice.period_end)
+    usage = (line for line in invoice.lines if line.kind == "usage" and not line.advance_for_period)
+    return [line for line in usage if line.meter not in seats]
 
 
-def _seats(model):
-    plans = (plan for running in model.running for plan in running.terms.plans.values())
+def _seats(model, until):
+    """A later change of plan must not alter how an earlier document is read."""
+    steps = (step for running in model.running for step in running.terms.plans.items())
+    plans = (plan for since, plan in steps if since < until)
     return {meter.name for plan in plans for meter in plan.seats}
 
 
@@ -396,7 +398,7 @@ def as_modelled(model, document):
     """Straight after the close that gave it."""
     period, is_own = document.period, document.purpose == "period"
     usage = [line[:3] for lines in model.rating(period).lines for line in lines] if is_own else []
-    usage = [line for line in usage if line[0] not in _seats(model)]
+    usage = [line for line in usage if line[0] not in _seats(model, period.end)]
     about = document.purpose, period.start, period.end
     return *about, _comparable(model, usage), document.amounts, document.subtotal, document.tax
 
