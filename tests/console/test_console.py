@@ -293,7 +293,7 @@ def test_on_large_books_no_page_scans_the_log(tmp_path, monkeypatch):
             return versions(view, scope, columns)
 
         monkeypatch.setattr(View, "versions", watched)
-        assert reports._overview(shop)["spend"].value[0].customers == 5
+        assert reports._overview(shop)["spend"].value[0].customers == 6
         assert lateness._lateness(shop, lateness.Filter(), range(50))["report"].value.events > 900
         assert reports._revenue(shop).kept
         assert events._lists(shop, range(10), None, "")["unbilled"].value

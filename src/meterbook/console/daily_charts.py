@@ -9,7 +9,7 @@ from fractions import Fraction
 from msgspec import Struct
 
 from meterbook.console.charts import percent
-from meterbook.core.decimals import ZERO, total
+from meterbook.core.decimals import EXACT, ZERO, total, trimmed
 from meterbook.invoicing.daily_spend import DailySpend, DayUse
 
 _COLOURS = 6  # the last is for all the other groups
@@ -92,7 +92,10 @@ def _chart(
             for day, colour, value, top in stacked
         ],
         [(colour, names[colour], its) for colour, its in enumerate(sums) if its],
-        [(y(level), _brief(level)) for level in dict.fromkeys([low, ZERO, high / 2, high])],
+        [
+            (y(level), _brief(level))
+            for level in dict.fromkeys([low, ZERO, trimmed(Fraction(high) / 2), high])
+        ],
         [(percent((n + Fraction(1, 2)) * step), days[n]) for n in range(0, len(days), 8)],
         total(sums),
     )
@@ -102,13 +105,13 @@ def _rounded_out(value: Fraction) -> Decimal:
     """Away from zero, to a number whose half is easy to read too."""
     if not value:
         return ZERO
-    power = (Decimal(abs(value.numerator)) / value.denominator).adjusted() - 1
-    steps = (Decimal(n).scaleb(power) for n in (10, 12, 16, 20, 30, 40, 50, 60, 80, 100))
+    power = trimmed(value).adjusted() - 1
+    steps = (Decimal(n).scaleb(power, EXACT) for n in (10, 12, 16, 20, 30, 40, 50, 60, 80, 100))
     return next(step for step in steps if Fraction(step) >= abs(value)).copy_sign(value.numerator)
 
 
 def _brief(level: Decimal) -> str:
     for power, letter in ((12, "T"), (9, "G"), (6, "M"), (3, "k")):
-        if abs(level) >= 10**power:
-            return f"{level.scaleb(-power).normalize():f}{letter}"
-    return f"{level.normalize():f}"
+        if level.copy_abs() >= 10**power:
+            return f"{level.scaleb(-power, EXACT).normalize(EXACT):f}{letter}"
+    return f"{level.normalize(EXACT):f}"

@@ -34,7 +34,7 @@ def _lateness(books: Books, wanted: Filter, rows: range) -> dict[str, Any]:
         report = Figure(found, books.present(), kept=False)
     customers = report.value.by_customer if report else ()
     if report:
-        latest = sorted(customers, key=lambda spread: -(spread.p99_seconds or 0))
+        latest = sorted(customers, key=lambda spread: spread.p99_seconds or 0, reverse=True)
         shown = replace(report.value, by_customer=latest[rows.start : rows.stop])
         report = replace(report, value=shown)
     return {
