@@ -6,7 +6,7 @@ from msgspec import Struct
 from sqlalchemy import Connection, select
 
 from meterbook.audit import history
-from meterbook.audit.event_pages import EventPage, page_of, seqs_changed
+from meterbook.audit.event_pages import EventPage, page_of, seqs_changed, seqs_read
 from meterbook.core.periods import Span
 from meterbook.events.store.chain import Log
 from meterbook.events.store.view import View
@@ -48,14 +48,11 @@ def held(log: Log, review_id: int, page: range) -> Held:
     ]
     if not found or found[0].is_sealed:
         return Held(review)
-    terms, closed, cut = (
-        found[0].terms,
-        found[0].closed,
-        decision.seq if decision else snapshot.view.cut,
-    )
+    terms, closed = found[0].terms, found[0].closed
+    cut = decision.seq if decision else snapshot.view.cut
     if not (is_late and closed):
         view = View(log.database, cut)
-        seqs = seqs_changed(View(log.database, 0), view, UsageQuery.of(terms))
+        seqs = seqs_read(view, UsageQuery.of(terms))
         return Held(review, changed=page_of(view, terms.customers, seqs, page))
     billed, posted_cut = closed.billed, closed.posted_cut
     if decision:

@@ -81,11 +81,10 @@ def _files(tx: Connection, name: str) -> Iterator[bytes]:
         yield tx.execute(select(staged.c.parquet).where(staged.c.id == batch_id)).scalar_one()
 
 
-def has(tx: Connection, name: str, column: str, values: Collection[str]) -> bool:
-    """Whether some event of the backfill has one of the values."""
-    wanted = pa.array(list(values), pa.string())
-    found = (segment_files.from_parquet(parquet, [column])[column] for parquet in _files(tx, name))
-    return any(pc.any(pc.is_in(held, wanted)).as_py() for held in found)
+def has_events_of(tx: Connection, name: str, customers: Collection[str]) -> bool:
+    wanted = pa.array(list(customers), pa.string())
+    parts = (segment_files.from_parquet(parquet, ["customer"]) for parquet in _files(tx, name))
+    return any(pc.any(pc.is_in(part["customer"], wanted)).as_py() for part in parts)
 
 
 def batches(tx: Connection, name: str) -> Iterator[pa.Table]:

@@ -19,7 +19,6 @@ from meterbook.core.money import Currency
 from meterbook.invoicing.close.previews import checksum_of
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.rendering.sheet import sheet_of
-from meterbook.monitoring import figures
 from meterbook.operations.finance import ReviewedClose
 
 
@@ -86,8 +85,6 @@ async def issue(request: Call) -> Response[str]:
 
 def _issued(books: Books, form: ReviewedClose) -> str:
     closing = form.run(books)
-    for report in (figures.OUTLOOK, figures.SPEND):
-        books.hasten(report.name)
     first = next((its.number for its in closing.issued), None)
     done = {"issued": first, "count": len(closing.issued), "skipped": closing.statements}
     return under(HOME, "issue", customer=form.customer, closed="yes", **done)

@@ -1,5 +1,6 @@
 """The pages on which a person decides: held adjustments, and staged backfills."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from litestar import Response, get, post
@@ -14,6 +15,7 @@ from meterbook.console.sessions import HOME, page
 from meterbook.console.staff.events import zones_of
 from meterbook.console.tables import ROWS, page_for
 from meterbook.core.errors import Refused
+from meterbook.invoicing.late_usage.reviews import Review
 from meterbook.operations.billing import (
     BackfillApproval,
     BackfillRejection,
@@ -33,6 +35,10 @@ _ON_BACKFILLS: dict[str, type[BackfillApproval | BackfillRejection]] = {
 }
 
 
+def _newest_decided(reviews: Sequence[Review]) -> list[Review]:
+    return [review for review in reversed(reviews) if review.state in _DONE]
+
+
 def _listed(books: Books, rows: range, member: int | None) -> dict[str, Any]:
     """With a `member`, only the reviews of its group are listed."""
     backfills, groups = books.backfills.list(), books.reviews.groups()
@@ -42,7 +48,7 @@ def _listed(books: Books, rows: range, member: int | None) -> dict[str, Any]:
     group = next((group for group in groups if member in group.ids), None)
     wanted = {number for its in ([group] if group else groups) for number in its.ids}
     held = [review for review in opened if review.id in wanted]
-    decided = [review for review in reversed(every) if review.state in _DONE]
+    decided = _newest_decided(every)
     return {
         "groups": groups,
         "group": group,
@@ -75,7 +81,7 @@ async def listed(
 
 
 def _decided_ones(books: Books, rows: range) -> dict[str, Any]:
-    decided = [its for its in reversed(books.reviews.list(all=True)) if its.state in _DONE]
+    decided = _newest_decided(books.reviews.list(all=True))
     return {"decided": decided[rows.start : rows.stop], "total": len(decided)}
 
 

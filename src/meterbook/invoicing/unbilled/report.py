@@ -37,7 +37,7 @@ def unbilled(log: Log, customer: str | None = None) -> list[Unbilled]:
         staged = [
             name
             for name in waiting
-            if whose is None or staging.has(tx, name, "customer", snapshot.senders)
+            if whose is None or staging.has_events_of(tx, name, snapshot.senders)
         ]
         conflicts = set_aside.list_conflicts(
             tx, None, settled=False, limit=None, customers=whose and snapshot.senders
