@@ -67,6 +67,25 @@ def test_a_fee_in_advance_bears_the_rate_of_the_day_it_is_billed(lite):
     assert taxes(lite.invoice_on("2027-03-02")) == [("21", "1200.00", "252.00")]
 
 
+def test_what_a_grant_no_longer_pays_of_a_fee_bears_the_rate_of_that_fee(shop):
+    shop.terms(
+        catalog(
+            plan='fee = 100\nfee_timing = "advance"',
+            customer='tax = "de"',
+            subscription="start = 2026-02-01",
+            more=RATES.replace("2026-04-01", "2026-03-15"),
+        )
+    )
+    shop.at("02-01").prepaid.add("acme", 200, "welcome", free=True)
+    assert totals(shop.close_on("02-01T08:00")) + totals(shop.close_on("03-02")) == ["0.00"] * 2
+    # February's late usage takes the grant from the fee for March, which was billed at 19%.
+    shop.send(use(10, "02-20"))
+    assert taxes(shop.invoice_on("04-02")) == [("19", "10.00", "1.90"), ("21", "100.00", "21.00")]
+    shop.send(use(5, "02-21"))
+    assert taxes(shop.invoice_on("05-02")) == [("19", "5.00", "0.95"), ("21", "100.00", "21.00")]
+    assert shop.reconcile().diffs == []
+
+
 def test_a_one_off_bears_the_rate_of_the_day_it_was_added(lite):
     lite.terms(catalog(customer='tax = "de"', more=RATES))
     lite.at("03-31").one_offs.charge("acme", 100, "workshop")

@@ -39,7 +39,8 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
     for allocation in wallet.allocations:
         for key, amount in allocation.drawn.items():
             drawn[key] = minus(drawn[key], amount)
-    latest = {its.key: its for its in (*(old.charge for old in wallet.allocations), *charges)}
+    latest = {old.charge.key: old.charge for old in wallet.allocations}
+    latest |= {its.key: its.following(latest.get(its.key, its)) for its in charges}
     grants = {grant.id: grant for grant in (*wallet.grants, *wallet.revised)}
     grants = dict(sorted(grants.items(), key=lambda pair: pair[1].order))
     earlier = {old.charge.key: old for old in wallet.allocations}
@@ -114,6 +115,8 @@ def draws(before: Wallet, after: Wallet) -> list[Draw]:
                 which = charge.key, before.redraws or tax, key, is_overage, category
                 old = moved.get(which) or Draw(grants[key], charge, ZERO, ZERO, tax)
                 amounts = combine(old.amount, paid), combine(old.drawn, drawn)
+                if amounts[0] < 0 and not is_overage:  # it goes back with the tax that it saved
+                    tax = old.tax
                 moved[which] = Draw(grants[key], charge, *amounts, tax, is_overage)
     return sorted(
         (draw for draw in moved.values() if draw.amount or draw.drawn),

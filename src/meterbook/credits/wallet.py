@@ -92,6 +92,12 @@ class Charge(Struct, frozen=True, omit_defaults=True):
         categories = {name: replace(its, tax=taxes.get(name, its.tax)) for name, its in own}
         return replace(self, tax=taxes.get(None, self.tax), categories=categories)
 
+    def following(self, earlier: "Charge") -> "Charge":
+        """What does not rise keeps the tax that it was billed with, whatever the rate is now."""
+        now, was = self.by_category, earlier.by_category
+        kept = (name for name, its in now.items() if name in was and its.after <= its.before)
+        return self.with_taxes({name: was[name].tax for name in kept})
+
     @property
     def period_key(self) -> tuple[datetime, int]:
         return self.period.start, self.subscription_id

@@ -67,7 +67,7 @@ class Documents:
     def __init__(self, contract):
         self.grant, self.places = contract.grant, PLACES[contract.currency]
         self.bills, self.charges = defaultdict(Bill), defaultdict(Charge)
-        self.taxed, self.rates = defaultdict(Taxed), {}  # and the rate that each charge last bore
+        self.taxed, self.rates = defaultdict(Taxed), {}  # and the rate at which each last rose
         self.billed, self.seen = {}, set()  # the keys of `taxed`, in the order first billed
 
     def changes_a_line(self, bill):
@@ -83,19 +83,21 @@ class Documents:
             amounts[now.period.start] += now.amount - was.amount
             has_lines |= now.lines != was.lines
             for plan in ["", *(was.fees | now.fees)]:
-                added[now.period.key, plan] += self.change((now.period.key, plan), now.part(plan))
-                rates[now.period.key, plan] = now.period.tax
+                key = now.period.key, plan
+                added[*key, now.period.tax] += (more := self.change(key, now.part(plan)))
+                if more > 0 or key not in rates:
+                    rates[key] = now.period.tax
         self.draw()
         moved = {key: one.drawn - drawn.get(key, 0) for key, one in sorted(self.charges.items())}
         for key in filter(moved.get, moved):
-            added[key] -= moved[key]
+            added[*key, (rates if moved[key] > 0 else self.rates)[key]] -= moved[key]
         amounts = {start: amount for start, amount in amounts.items() if amount}
         if purpose == "amendment" and not (
             any(added.values()) or any(moved.values()) or has_lines or amounts
         ):
             return None
         self.rates = rates
-        charges = self.at_rates_billed({(*key, rates[key]): it for key, it in added.items() if it})
+        charges = self.at_rates_billed({key: it for key, it in added.items() if it})
         self.billed |= dict.fromkeys(charges)
         offset = {key: amount + self.withheld(key, amount) for key, amount in charges.items()}
         return Document(purpose, period, amounts, charges, sum(offset.values()), self.book(offset))
