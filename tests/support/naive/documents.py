@@ -79,6 +79,7 @@ class Documents:
         amounts, added, has_lines = defaultdict(Fraction), defaultdict(Fraction), False
         rates = dict(self.rates)
         for now in bills:
+            has_lines |= self.changes_a_line(now)
             was, self.bills[now.period.key] = self.bills[now.period.key], now
             amounts[now.period.start] += now.amount - was.amount
             has_lines |= now.lines != was.lines
