@@ -1,4 +1,6 @@
 import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
 import fs from "node:fs";
 import { syncBuiltinESMExports } from "node:module";
 import { join } from "node:path";
@@ -13,6 +15,22 @@ async function leftBehind(t, spool, events) {
   const ids = events.map((event) => client.track({ ...USE, ...event }));
   assert.equal(await client.close({ timeoutMs: 0 }), false);
   return { ids, producer: client.producer };
+}
+
+/** A client in another process, where `script` calls `start` to make it and `die` to kill it. */
+function killed(url, spool, script) {
+  const program = `
+    import fs from "node:fs";
+    import { syncBuiltinESMExports } from "node:module";
+    import { Client } from ${JSON.stringify(new URL("../dist/index.js", import.meta.url))};
+    const die = () => process.kill(process.pid, "SIGKILL");
+    function start() {
+      syncBuiltinESMExports();
+      return new Client(${JSON.stringify({ url, key: "key", spool })});
+    }
+    ${script}`;
+  const child = spawn(process.execPath, ["--input-type=module", "--eval", program]);
+  return once(child, "exit").then(([, signal]) => assert.equal(signal, "SIGKILL"));
 }
 
 function segments(spool) {
@@ -117,6 +135,37 @@ test("a living client's queue is left alone, and an ended one's is adopted once"
   assert.deepEqual([await flushed(), server.ids()], [true, []]);
   await living.close({ timeoutMs: 0 });
   assert.deepEqual([await flushed(), server.ids()], [true, ids]);
+});
+
+for (const [moment, target] of [["adopts a queue", /./], ["clears a queue away", /spent-/]]) {
+  test(`a client that is killed as it ${moment} leaves nothing behind`, async (t) => {
+    const [spool, server] = [newFolder(), await stub(t)];
+    const event = JSON.stringify({ ...USE, id: "a" });
+    await killed(server.url, spool, `start().track(${event}); die()`);
+    const script = `
+      const { rename } = fs.promises;
+      fs.promises.rename = (from, to) => rename(from, to).then(() => ${target}.test(to) && die());
+      await start().close()`;
+    await killed(server.url, spool, script);
+    assert.ok(await connect(t, server.url, { spool }).close());
+    assert.deepEqual([server.ids(), fs.readdirSync(spool)], [["a"], []]);
+  });
+}
+
+test("a socket with no queue is removed, unless its client may be starting", async (t) => {
+  const [spool, server] = [newFolder(), await stub(t)];
+  const sockets = () => fs.readdirSync(spool).filter((name) => name.endsWith(".sock"));
+  const living = connect(t, server.url, { spool });
+  const livings = sockets();
+  await killed(server.url, spool, "fs.mkdirSync = (_, how) => how.recursive || die(); start()");
+  assert.ok(await connect(t, server.url, { spool }).close());
+  assert.equal(sockets().length, 2);
+
+  const earlier = new Date(Date.now() - 61_000);
+  for (const name of sockets()) fs.utimesSync(join(spool, name), earlier, earlier);
+  assert.ok(await connect(t, server.url, { spool }).close());
+  assert.deepEqual(sockets(), livings);
+  assert.deepEqual([await living.close(), fs.readdirSync(spool)], [true, []]);
 });
 
 test("a heartbeat vouches for no more than the earliest adopted event", async (t) => {

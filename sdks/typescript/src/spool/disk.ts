@@ -17,6 +17,7 @@ import { Presence } from "./presence.js";
 import { bytesOf, type Entry, newToken, producerName, type Queue, type Spool } from "./spool.js";
 
 const SYNC_MS = 1_000;
+const SPENT = /^spent-.*-[0-9a-f]{12}$/;
 
 export class DiskSpool implements Spool {
   readonly own: DiskQueue;
@@ -95,7 +96,8 @@ export class DiskSpool implements Spool {
   }
 
   async #search(): Promise<void> {
-    for (const name of await readdir(this.#folder)) {
+    const names = await readdir(this.#folder);
+    for (const name of names) {
       const [, owner, producer] = /^([0-9a-f]{12})\.(.*-[0-9a-f]{12})$/.exec(name) ?? [];
       if (this.#isClosed || !owner || !producer || this.#known.has(producer)) continue;
       const queue = this.#queueOf(producer);
@@ -105,18 +107,28 @@ export class DiskSpool implements Spool {
       this.adopted.push(queue);
       this.#known.add(producer);
     }
+    if (!this.#isClosed) await this.#clearLeftovers(names);
   }
 
   async #take(name: string, owner: string, ours: string): Promise<boolean> {
     if (!(await this.#presence.hasEnded(owner))) return false;
+    // First, since a kill may come between the two, and a queue with no socket is still adopted.
+    await this.#presence.forget(owner);
     try {
       await rename(join(this.#folder, name), ours);
     } catch (error) {
       unlessMissing(error); // another client was quicker
       return false;
     }
-    await this.#presence.forget(owner);
     return true;
+  }
+
+  /** A client may be killed while it discards a queue, or while it has a socket and no queue. */
+  async #clearLeftovers(names: string[]): Promise<void> {
+    for (const name of names.filter((name) => SPENT.test(name))) {
+      await rm(join(this.#folder, name), { recursive: true, force: true });
+    }
+    await this.#presence.forgetEnded(names);
   }
 
   #folderOf(producer: string): string {

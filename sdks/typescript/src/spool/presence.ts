@@ -5,13 +5,15 @@
  */
 
 import { closeSync, openSync } from "node:fs";
-import { rm } from "node:fs/promises";
+import { rm, stat } from "node:fs/promises";
 import { connect, createServer } from "node:net";
 import { join } from "node:path";
 
 import { codeOf } from "../errors.js";
+import { unlessMissing } from "./files.js";
 
 const LONGEST_SOCKET_PATH = 103;
+const LONGEST_START_MS = 60_000;
 
 export class Presence {
   readonly #server = createServer((visitor) => visitor.destroy());
@@ -51,6 +53,16 @@ export class Presence {
 
   forget(token: string): Promise<void> {
     return rm(this.#socketOf(token), { force: true });
+  }
+
+  /** Remove the sockets among these names that nobody will listen on again. */
+  async forgetEnded(names: string[]): Promise<void> {
+    for (const token of names.flatMap((name) => /^([0-9a-f]{12})\.sock$/.exec(name)?.[1] ?? [])) {
+      const file = await stat(this.#socketOf(token)).catch(unlessMissing);
+      // A socket's file is there a moment before it listens, so a new one may only seem ended.
+      const isOld = file && Date.now() - file.mtimeMs > LONGEST_START_MS;
+      if (isOld && (await this.hasEnded(token))) await this.forget(token);
+    }
   }
 
   close(): void {
