@@ -134,14 +134,14 @@ class Documents:
 
     def at_rates_billed(self, amounts):
         """A credit comes off what its charge has left at any rate, then off what was refunded."""
-        found = defaultdict(Fraction, amounts)
+        found, known = defaultdict(Fraction, amounts), self.billed | amounts
 
         def stands(key, with_refunded):
             taxed = self.taxed[key]
             return taxed.left + taxed.credited * with_refunded + found.get(key, 0)
 
         for with_refunded, key in product([False, True], amounts):
-            for earlier in (it for it in self.billed if it[:2] == key[:2] and it != key):
+            for earlier in (it for it in known if it[:2] == key[:2] and it != key):
                 if (moved := min(-stands(key, with_refunded), stands(earlier, with_refunded))) > 0:
                     found[key] += moved
                     found[earlier] -= moved

@@ -120,7 +120,9 @@ def _retaxing(billed: dict[Part, Decimal], charges: Charges) -> Iterator[Item]:
         return total([balance.charged if is_refunded else balance.left, changes[part]])
 
     for is_refunded, (key, rate) in product((False, True), billed):
-        for other in (its for charge_key, its in charges.of_same_period(key) if charge_key == key):
+        # What a grant paid in full has a balance at no rate, until this document takes it back.
+        parts = dict.fromkeys([*charges.of_same_period(key), *billed])
+        for other in (its for charge_key, its in parts if charge_key == key):
             beyond = minus(ZERO, stands((key, rate), is_refunded))
             is_earlier = other != rate and category_of(other) == category_of(rate)
             if is_earlier and (moved := min(beyond, stands((key, other), is_refunded))) > 0:
