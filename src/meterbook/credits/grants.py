@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,9 +16,10 @@ from meterbook.accounts.terms import Terms
 from meterbook.catalog.credit_terms import CreditScope
 from meterbook.catalog.model import Catalog
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO
+from meterbook.core.decimals import ZERO, minus, total
 from meterbook.core.errors import NotFound
 from meterbook.core.instants import FOREVER
+from meterbook.core.money import Currency
 from meterbook.core.tax import Tax
 from meterbook.credits.wallet import BilledSoFar, Charge, CreditGrant
 from meterbook.invoicing.documents import advances
@@ -41,6 +43,7 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     customer: str
     currency: str
     tax: Tax  # that it was sold with
+    included_tax: tuple[Decimal, ...] = ()  # at each rate, where its price is `cost` and these
     alert_below: Decimal
     added_at: datetime
     reason: str
@@ -71,6 +74,26 @@ class Grant(CreditGrant, frozen=True, kw_only=True, omit_defaults=False):
     def refund(self, amount: Decimal, words: str = "") -> Item:
         words = words or "Refund of unused prepaid credit"
         return Item("prepaid", self.id, words, amount.copy_negate(), self.tax)
+
+    def refund_since(self, before: "Grant") -> Item | None:
+        """For what has been revoked since then, or is revoked no longer."""
+        currency = Currency.of(self.currency)
+        amount = minus(self.revoked_worth(currency), before.revoked_worth(currency))
+        taxes = tuple(map(minus, before._revoked_tax(currency), self._revoked_tax(currency)))
+        return replace(self.refund(amount), tax_amounts=taxes) if amount or any(taxes) else None
+
+    def _revoked_tax(self, currency: Currency) -> Iterable[Decimal]:
+        used = total([self.drawn, self.refunded])
+        ends = (self._tax_in(part, currency) for part in (total([used, self.revoked]), used))
+        return map(minus, *ends)
+
+    def _tax_in(self, part: Decimal, currency: Currency) -> Iterable[Decimal]:
+        """What the first part of it was sold for, less its `worth`."""
+        if not any(self.included_tax):
+            return self.included_tax
+        price = Fraction(total(self.included_tax, self.cost or ZERO)) / Fraction(self.amount)
+        tax = minus(currency.round(price * Fraction(part)), self.worth(part, currency))
+        return currency.allocate(tax, dict(enumerate(self.included_tax))).values()
 
     @property
     def is_by_hand(self) -> bool:

@@ -25,14 +25,14 @@ from meterbook.core.errors import Fields, InvalidTerms, Refused, check_options
 from meterbook.core.instants import MICROSECOND, When, instant_of, rfc3339
 from meterbook.core.money import Currency, percent_of
 from meterbook.core.periods import Span, day_of
-from meterbook.core.tax import as_added, is_included, rates_of, tax_on
+from meterbook.core.tax import as_added, is_included, tax_on
 from meterbook.credits import grants
 from meterbook.credits.grants import Grant
 from meterbook.credits.statements import GrantStatement, statement
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.default_subscription import offered
 from meterbook.invoicing.documents import invoices, one_offs
-from meterbook.invoicing.documents.inputs import ChargeKey, FixedTax, Item
+from meterbook.invoicing.documents.inputs import Item
 from meterbook.invoicing.documents.standalone import (
     Amount,
     UnitOfWork,
@@ -102,16 +102,12 @@ class Prepaid:
                 raise Refused(f"grant {held.id} has nothing left")
             summary = f"revoked grant {held.id} of {held.customer}: {plain(left)} {held.unit}"
             self._log.decide(unit.tx, grants.REVOKING, summary, reason, grant=grant, amount=left)
-            so_far, currency = (
-                grants.billed_so_far(unit.tx, unit.account),
-                Currency.of(held.currency),
-            )
-            refunded = held.revoked_worth(currency)
-            held = replace(held, revoked=total([held.revoked, left]), revoked_after=so_far)
-            if refund := minus(held.revoked_worth(currency), refunded):
-                _bill(self._log, unit, held, held.refund(refund))
-            grants.save(unit.tx, [held])
-            return held
+            so_far = grants.billed_so_far(unit.tx, unit.account)
+            ended = replace(held, revoked=total([held.revoked, left]), revoked_after=so_far)
+            if refund := ended.refund_since(held):
+                _bill(self._log, unit, ended, refund)
+            grants.save(unit.tx, [ended])
+            return ended
 
         with self._log.database.read() as tx:
             customer = grants.find(tx, grant).customer
@@ -145,7 +141,7 @@ def checked_words(amount: Amount | None, how: GrantOptions) -> str | None:
 
 def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = None) -> Grant:
     """Store a new grant, and invoice it if it is sold. `words` are for the invoice."""
-    grant, included = _less_included_tax(grant)
+    grant = _less_included_tax(grant)
     what = f"{plain(grant.amount)} {grant.unit} for {grant.customer}"
     summary = f"{'free ' * grant.free}grant {grant.id}: {what}"
     log.decide(unit.tx, grants.GRANTING, summary, grant.reason, grant=grant)
@@ -156,20 +152,20 @@ def grant_credit(log: Log, unit: UnitOfWork, grant: Grant, words: str | None = N
             last_day = day_of(grant.expires - MICROSECOND, unit.account.customer.zone)
             about += f", valid through {last_day}"
         sale = Item("prepaid", grant.id, about, grant.cost or grant.amount, grant.tax)
-        grant = replace(grant, invoice=_bill(log, unit, grant, sale, *included))
+        sale = replace(sale, tax_amounts=grant.included_tax)
+        grant = replace(grant, invoice=_bill(log, unit, grant, sale))
     grants.save(unit.tx, [grant])
     return grant
 
 
-def _less_included_tax(grant: Grant) -> tuple[Grant, list[FixedTax]]:
+def _less_included_tax(grant: Grant) -> Grant:
     """Where its price includes tax, only the rest is deferred, and is earned as it is drawn."""
     if grant.free or not is_included(grant.tax):
-        return grant, []
-    price, tax = grant.cost or grant.amount, as_added(grant.tax) or ZERO
-    amounts = tax_on(Currency.of(grant.currency), price, grant.tax).values()
-    cost, by_rate = minus(price, total(amounts)), dict(zip(rates_of(tax), amounts, strict=True))
-    fixed = FixedTax.of((ChargeKey("grant", grant.id), tax), cost, by_rate)
-    return replace(grant, cost=cost, tax=tax), [fixed]
+        return grant
+    price = grant.cost or grant.amount
+    included = tuple(tax_on(Currency.of(grant.currency), price, grant.tax).values())
+    cost = minus(price, total(included))
+    return replace(grant, cost=cost, tax=as_added(grant.tax), included_tax=included)
 
 
 def new_grant(unit: UnitOfWork, amount: Amount | None, reason: str, how: GrantOptions) -> Grant:
@@ -295,9 +291,9 @@ def _first_open(subscriptions: Sequence[Subscription]) -> datetime | None:
     )
 
 
-def _bill(log: Log, unit: UnitOfWork, grant: Grant, item: Item, *fixed: FixedTax) -> str:
+def _bill(log: Log, unit: UnitOfWork, grant: Grant, item: Item) -> str:
     customer, currency = unit.account.customer, Currency.of(grant.currency)
     inputs = inputs_of(unit.snapshot, customer, currency, "prepaid", item)
-    number = unit.issue(replace(inputs, amends=grant.invoice, fixed_tax=fixed))
+    number = unit.issue(replace(inputs, amends=grant.invoice))
     follow_credits(log, unit.tx, [invoices.find_intact(unit.tx, number).invoice])
     return number

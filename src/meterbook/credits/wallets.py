@@ -90,9 +90,9 @@ class Wallets:
             return ZERO
         held, currency = dict(self.grants[holder]), Currency.of(holder[1])
         self.keep(holder, after := drawdown.pay(before, charges, currency))
-        items = _consequences(held, self.grants[holder].values(), currency)
+        items = _consequences(held, self.grants[holder].values())
         paid = total(draw.amount for draw in drawdown.draws(before, after))
-        return minus(total(item.amount for item in items), paid)
+        return minus(total(total(item.tax_amounts, item.amount) for item in items), paid)
 
     def mark_voided(
         self,
@@ -125,7 +125,7 @@ class Wallets:
         holder = inputs.heading.holder
         inputs, before = replace(inputs, wallet=wallet), dict(self.grants[holder])
         self.keep(holder, inputs.wallet_after)
-        items = tuple(_consequences(before, self.grants[holder].values(), inputs.heading.currency))
+        items = tuple(_consequences(before, self.grants[holder].values()))
         return replace(inputs, items=(*inputs.items, *items)) if items else inputs
 
     def committed(self, customer: str) -> list[Grant]:
@@ -264,17 +264,15 @@ class Wallets:
         checked.put(tx, shares, stored)
 
 
-def _consequences(
-    before: Mapping[int, Grant], after: Iterable[Grant], currency: Currency
-) -> Iterator[Item]:
+def _consequences(before: Mapping[int, Grant], after: Iterable[Grant]) -> Iterator[Item]:
     """Refunds and true-ups were of what each grant seemed to have left."""
     for grant in after:
         if grant.is_postpaid and (more := minus(grant.expired, before[grant.id].expired)):
             words = "Change in the true-up" if before[grant.id].expired else "True-up"
             words += f" of {grant.title}: {grant.drawn:,f} of {grant.amount:,f} was used"
             yield Item("true_up", grant.id, words, more, grant.tax)
-        if more := minus(grant.revoked_worth(currency), before[grant.id].revoked_worth(currency)):
+        if refund := grant.refund_since(before[grant.id]):
             words = "Refund of what went back to prepaid credit that had ended"
-            if more < 0:
+            if total(refund.tax_amounts, refund.amount) > 0:
                 words = "Prepaid credit that had been refunded, and that late usage has used"
-            yield grant.refund(more, words)
+            yield replace(refund, description=words)

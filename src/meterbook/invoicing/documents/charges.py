@@ -136,7 +136,7 @@ def _against(items: Iterable[Item]) -> dict[Part, Decimal]:
 
 def tax_by_part(inputs: InvoiceInputs, amounts: Mapping[Part, Decimal]) -> dict[Part, ByRate]:
     """The document's tax, divided among `amounts`, which are all that it bills and credits."""
-    fixed = {(its.charge, its.tax): its for its in inputs.fixed_tax}
+    fixed = inputs.all_fixed_tax
     others = summed(amounts, negated({part: its.amount for part, its in fixed.items()}))
     taxed = {part: (amount, part[1]) for part, amount in others.items()}
     return {

@@ -95,12 +95,13 @@ def with_fixed_tax(inputs: InvoiceInputs, charges: Charges) -> InvoiceInputs:
         for part, balance in in_parts.items()
         if balance.left
     ]
+    stated, currency = inputs.all_fixed_tax, inputs.heading.currency
     for part, amount in summed(billed_by(inputs), credited_by(inputs)).items():
         balance = charges.balances[part]
         if part in in_parts:
             continue
         if part[1] and amount < 0 and (left := total([balance.left, amount])) >= 0:
-            usual = tax_on(inputs.heading.currency, amount, part[1])
+            usual = stated[part].by_rate if part in stated else tax_on(currency, amount, part[1])
             if left and left == balance.written_off.amount:
                 fixed.append(FixedTax.of(part, amount, negated(balance.not_written_off.tax)))
             elif not left or any(tax < 0 for tax in summed(balance.tax, usual).values()):

@@ -14,7 +14,7 @@ from meterbook.accounts.account import NO_SUBSCRIPTION, Customer
 from meterbook.accounts.terms import Terms
 from meterbook.catalog.model import Seller
 from meterbook.core import codec
-from meterbook.core.decimals import ZERO, total
+from meterbook.core.decimals import ZERO, summed, total
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span, month_of
 from meterbook.core.tax import ByRate, Tax, TaxTreatment, rates_of
@@ -173,6 +173,8 @@ class Item(Struct, frozen=True, omit_defaults=True):
     child: str | None = None  # whose share it is
     months: Months = {}  # of a void: `amount`, by the month whose revenue it takes back
     shares: tuple[ChildShare, ...] = ()  # and by the children whose usage it was
+    # At each rate, for a grant whose price included tax: with `amount`, they come to that price.
+    tax_amounts: tuple[Decimal, ...] = ()
 
     @property
     def is_for_a_grant(self) -> bool:
@@ -245,6 +247,18 @@ class InvoiceInputs(Struct, frozen=True, kw_only=True, omit_defaults=True, dict=
 
     def with_each(self, change: Callable[["InvoiceInputs"], "InvoiceInputs"]) -> "InvoiceInputs":
         return replace(change(self), joined=tuple(map(change, self.joined)))
+
+    @property
+    def all_fixed_tax(self) -> dict[Part, FixedTax]:
+        """What its items state, except where `fixed_tax` settles the same charge."""
+        amounts, taxes = dict[Part, Decimal](), dict[Part, ByRate]()
+        for item in (item for item in self.items if item.tax_amounts):
+            part = item.charge_key, item.tax or ZERO
+            amounts[part] = total([item.amount], amounts.get(part, ZERO))
+            own = dict(zip(rates_of(item.tax), item.tax_amounts, strict=True))
+            taxes[part] = summed(taxes.get(part, {}), own)
+        stated = (FixedTax.of(part, amount, taxes[part]) for part, amount in amounts.items())
+        return {(its.charge, its.tax): its for its in (*stated, *self.fixed_tax)}
 
     @cached_property
     def as_json(self) -> str:

@@ -20,6 +20,9 @@ def with_taxes(
         taxes = {name: of_period(old.charge.period, name) for name in old.charge.by_category}
         return replace(old, charge=old.charge.with_taxes(taxes))
 
+    def item(old: Item) -> Item:
+        return old if (tax := of_item(old)) == old.tax else replace(old, tax=tax, tax_amounts=())
+
     def section(old: InvoiceInputs) -> InvoiceInputs:
         wallet = old.wallet
         return replace(
@@ -34,7 +37,7 @@ def with_taxes(
             wallet=wallet
             and replace(wallet, allocations=tuple(map(allocation, wallet.allocations))),
             # A pair that moved a credit to its charge's rate would now move it nowhere.
-            items=tuple(replace(its, tax=of_item(its)) for its in old.items if its.kind != "retax"),
+            items=tuple(item(its) for its in old.items if its.kind != "retax"),
             fixed_tax=(),
         )
 

@@ -48,7 +48,7 @@ def taxes_on(lines: Sequence[Line], inputs: InvoiceInputs) -> list[TaxAmount]:
     currency, taxed = inputs.heading.currency, _by_tax(lines)
     amounts = {tax: total_of(its) for tax, its in taxed.items()}
     fixed, rest = defaultdict[Tax, ByRate](dict), dict(amounts)
-    for its in (its for its in inputs.fixed_tax if its.tax in taxed):
+    for its in (its for its in inputs.all_fixed_tax.values() if its.tax in taxed):
         is_reversed = bool(inputs.cancels)
         rest[its.tax] = total(
             [rest[its.tax], its.amount if is_reversed else minus(ZERO, its.amount)]
