@@ -117,6 +117,19 @@ def test_a_void_does_not_move_a_draw_to_what_was_billed_after_the_grant_was_revo
     assert (voided.remainder, paid(lite)) == (None, 30)
 
 
+def test_a_refund_that_late_usage_took_back_is_given_once_when_that_is_voided(shop):
+    shop.terms(catalog(policy=ANY_LATE))
+    shop.at("03-01").prepaid.add("acme", 100, "top-up")
+    shop.send(use(40, "03-10"))
+    shop.close_on("04-02")
+    shop.prepaid.revoke(1, "they left")
+    shop.send(use(25, "03-20"), use(10, "04-10"))
+    assert (str((april := shop.invoice_on("05-02")).total), paid(shop)) == ("35.00", 75)
+    voided = shop.void(april.number, "a load test of ours")
+    assert (str(voided.cancellation.total), voided.remainder) == ("-35.00", None)
+    assert (paid(shop), ledger(shop), shop.reconcile().diffs) == (40, {"revenue": 40}, [])
+
+
 def test_what_a_grant_gets_back_pays_a_later_invoice(lite):
     lite.terms(catalog())
     lite.at("03-01").prepaid.add("acme", 150, "top-up")

@@ -118,19 +118,19 @@ class _Void:
         first, second = self._with_grants(blank)
         every = (*(its.inputs for its in self._own), first)
         # What grants get back is not credited too. Their refunds follow from what they have left.
-        refunds = {item.id for its in every for item in its.items if item.kind == "prepaid"}
+        refunds = {item.charge_key for its in every for item in its.items if item.kind == "prepaid"}
         left = {part: its.left for part, its in own.balances.items()}
         cancelled = {
             (key, tax): minus(ZERO, amount)
             for (key, tax), amount in summed(left, billed_by(first)).items()
-            if not (key.kind == "grant" and key.id in refunds)
+            if key not in refunds
         }
         items = self._items(cancelled, f"Cancellation of {correction.number}")
         pinned = tuple(its for its in fixed if (its.charge, its.tax) in cancelled)
         first = replace(first, items=(*first.items, *items), fixed_tax=pinned)
         if not compose(first).lines:
             raise Refused(f"nothing is left of {correction.number} to void")
-        return [first, *self._remainder(first, second, cancelled)]
+        return [first, *self._remainder(first, second, cancelled, refunds)]
 
     def _of_sale(self, own: Charges) -> Iterator[Item]:
         number = self._correction.number
@@ -179,7 +179,11 @@ class _Void:
         return first, second
 
     def _remainder(
-        self, first: InvoiceInputs, second: InvoiceInputs, cancelled: Mapping[Part, Decimal]
+        self,
+        first: InvoiceInputs,
+        second: InvoiceInputs,
+        cancelled: Mapping[Part, Decimal],
+        refunds: set[ChargeKey],
     ) -> Iterator[InvoiceInputs]:
         """No charge is credited for more than stands of it, and a credit that it carried stays."""
         charges = Charges([*(its.inputs for its in self._correction.history), first])
@@ -190,7 +194,8 @@ class _Void:
         given = summed(cancelled, credited_by(second))
         so_far = {part: its.left for part, its in charges.balances.items()}
         left = summed(so_far, billed_by(second), credited_by(second))
-        alike = {(key, category_of(tax)): list[Part]() for key, tax in (*cancelled, *billed)}
+        voided = (part for part in (*cancelled, *billed) if part[0] not in refunds)
+        alike = {(key, category_of(tax)): list[Part]() for key, tax in voided}
         for key, tax in left | stands | given:  # a charge may have borne several taxes in turn
             alike.get((key, category_of(tax)), []).append((key, tax))
         rest = {}
