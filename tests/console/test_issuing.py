@@ -64,6 +64,9 @@ def test_only_what_this_page_showed_is_issued(any_site, staff):
     staff.goto(staff.request.post("/console/issue", form=form).url)  # as a second click does
     expect(staff.get_by_role("status")).to_have_text(said)
     assert issued(shop) == [(ONE, "acme", "130.90")]
+    for address in (f"/console/invoices/{ONE}", "/console/customer?id=acme", "/console/history"):
+        staff.goto(address)
+        expect(staff.get_by_role("row", name=f"controller issued {ONE}")).to_have_count(1)
 
 
 def test_what_someone_else_has_issued_is_not_claimed(any_site, staff):

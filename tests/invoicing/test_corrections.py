@@ -7,6 +7,7 @@ import pytest
 
 from credit_checks import ledger
 from meterbook import Refused, verify_bundle
+from meterbook.audit import history
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.operations.billing import WriteOff
 from scenario import catalog, lines, paid, totals, use
@@ -124,7 +125,8 @@ def test_a_refund_that_late_usage_took_back_is_given_once_when_that_is_voided(sh
     shop.close_on("04-02")
     shop.prepaid.revoke(1, "they left")
     shop.send(use(25, "03-20"), use(10, "04-10"))
-    assert (str((april := shop.invoice_on("05-02")).total), paid(shop)) == ("35.00", 75)
+    april = shop.invoice_on("05-02")
+    assert (str(april.total), paid(shop)) == ("35.00", 75)
     voided = shop.void(april.number, "a load test of ours")
     assert (str(voided.cancellation.total), voided.remainder) == ("-35.00", None)
     assert (paid(shop), ledger(shop), shop.reconcile().diffs) == (40, {"revenue": 40}, [])
@@ -480,6 +482,22 @@ def two_to_review(shop):
     shop.send(use(100, "03-10"), use(7, "03-10", customer="bolt"))
     shop.at("04-02").sources.heartbeat("api")
     assert totals(shop.close(dry_run=True)) == ["100.00", "7.00"]
+
+
+def test_the_history_names_the_person_who_issued_a_document(shop):
+    two_to_review(shop)
+    shop.close(customers=["bolt"])
+    shop.close()
+    shop.close()
+
+    def issued(**about):
+        found = history.search(shop.log.database, history.About(**about), None, 10)
+        return [(its.actor, its.summary) for its in found if its.kind == "invoice.issue"]
+
+    bolts, acmes = (("tester", f"issued INV-00000{n}") for n in (1, 2))
+    assert issued() == [acmes, bolts]
+    assert (issued(customer="acme"), issued(documents=["INV-000001"])) == ([acmes], [bolts])
+    assert shop.reconcile().diffs == []
 
 
 def test_a_person_issues_one_customers_invoice_as_it_was_previewed(shop):

@@ -25,7 +25,13 @@ from meterbook.storage import rows, schema
 from meterbook.storage.database import Database
 from meterbook.storage.schema import decisions, documents, revisions
 
-_OF_DOCUMENTS = ("invoice.void", "invoice.reissue", "invoice.write_off", "sync.skip")
+_OF_DOCUMENTS = (
+    "invoice.issue",
+    "invoice.void",
+    "invoice.reissue",
+    "invoice.write_off",
+    "sync.skip",
+)
 _OF_BACKFILLS = ("backfill.approve", "backfill.reject")
 _OF_IMPORTS = (*_OF_BACKFILLS, "import.void", "import.correct")
 _ABOUT_DOCUMENTS = (
@@ -150,7 +156,8 @@ def _of_customer(database: Database, tx: Connection, name: str) -> _Tests:
         if row.kind in _OF_IMPORTS:
             return row.seq in on_their_events
         if row.kind in _OF_DOCUMENTS:
-            return codec.decode(row.detail, dict).get("invoice") in numbers
+            detail = codec.decode(row.detail, dict)
+            return not numbers.isdisjoint(detail.get("invoices", [detail.get("invoice")]))
         if f'"customer":{spelled}' in row.detail or is_in_summary(row.summary):
             return True
         return is_in_detail(row) and bool(_changes(row, name))

@@ -12,6 +12,7 @@ from sqlalchemy import Connection
 
 from meterbook.accounts import account_store
 from meterbook.accounts.account import Account
+from meterbook.core.display import some
 from meterbook.core.instants import rfc3339
 from meterbook.credits import expiry, grants
 from meterbook.events import sources
@@ -186,6 +187,9 @@ class _Run:
             expiry.expire(log, tx, snapshot, cutoff, _accounts(fresh))
             _reschedule(tx, snapshot, cutoff, _accounts(fresh))
             issued += follow_credits(log, tx, issued)
+            sent = [its for its in issued if its.kind != "statement"]
+            if sent and self._is_a_sign_off(snapshot):
+                _record_sign_off(log, tx, sent)
             if (
                 records := is_a_decision
                 and not planned.is_recorded
@@ -198,13 +202,18 @@ class _Run:
         planned.to_continue |= unfinished
         self._catching_up |= unfinished
         done = [plan for plan in fresh if _customer(plan) not in unfinished]
-        self.result.issued += (sent := [its for its in issued if its.kind != "statement"])
+        self.result.issued += sent
         self.result.statements += len(issued) - len(sent)
         self.result.held += (review for review in held if review.customer not in unfinished)
         self.result.blocked += (blocked for plan in done for blocked in plan.blocked)
         left.difference_update(map(_customer, done))
         if left:
             log.database.give_way()
+
+    def _is_a_sign_off(self, snapshot: Snapshot) -> bool:
+        """Whether its documents go out on a person's word, where the server would have waited."""
+        is_reviewed = self._reviewed is not None or snapshot.catalog.has_manual_issue
+        return is_reviewed and not self._request.scheduled
 
     def _plan(self, customers: Collection[str] | None) -> _Planned:
         request, snapshot = self._request, Snapshot.take(self._log, customers)
@@ -363,6 +372,11 @@ def _progresses(plan: AccountPlan) -> bool:
         tuple(outcome.subscription for outcome in plan.subscription_closes)
         != plan.account.subscriptions
     )
+
+
+def _record_sign_off(log: Log, tx: Connection, sent: Sequence[Invoice]) -> None:
+    numbers = [str(its.number) for its in sent]
+    log.decide(tx, "invoice.issue", f"issued {some(numbers)}", invoices=numbers)
 
 
 def _record_decision(
