@@ -39,11 +39,11 @@ def pay(wallet: Wallet, charges: Sequence[Charge], currency: Currency) -> Wallet
     for allocation in wallet.allocations:
         for key, amount in allocation.drawn.items():
             drawn[key] = minus(drawn[key], amount)
-    latest = {old.charge.key: old.charge for old in wallet.allocations}
+    earlier = {old.charge.key: old for old in wallet.allocations}
+    latest = {key: old.charge for key, old in earlier.items()}
     latest |= {its.key: its.following(latest.get(its.key, its)) for its in charges}
     grants = {grant.id: grant for grant in (*wallet.grants, *wallet.revised)}
     grants = dict(sorted(grants.items(), key=lambda pair: pair[1].order))
-    earlier = {old.charge.key: old for old in wallet.allocations}
     payables = [
         Payable(charge, grants.values(), currency, earlier.get(charge.key))
         for charge in sorted(latest.values(), key=lambda charge: charge.order)
