@@ -221,6 +221,8 @@ def test_an_export_is_plain_parquet_that_bills_the_same(shop, lite, tmp_path):
 
     assert shop.export(tmp_path / "log.parquet") == 2
     assert shop.export(tmp_path / "all.parquet", all=True) == 3
+    with pytest.raises(Refused, match=r"\.parquet, not \.CSV"):
+        shop.export(tmp_path / "log.CSV")
 
     first = pq.read_table(tmp_path / "log.parquet").to_pylist()[0]
     assert (first["id"], first["occurred_at"], first["source"]) == ("a", time("03-10"), "api")
