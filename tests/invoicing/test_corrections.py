@@ -230,6 +230,28 @@ def test_a_void_gives_a_commitment_its_money_back_with_the_overage(lite):
         lite.void(instalment, "a mistake")
 
 
+def with_free_credit_and_a_commitment(shop, end):
+    shop.terms(catalog())
+    how = {"start": "2026-03-01", "end": end, "amount": 200, "invoice": "as_used"}
+    shop.at("03-01").commitments.add("acme", "deal", **how)
+    shop.prepaid.add("acme", 50, "welcome", free=True, expires="2026-04-01")
+    shop.send(use(90, "03-10"))
+    return shop.invoice_on("04-02")
+
+
+def test_a_void_does_not_turn_free_credit_into_money(shop):
+    march = with_free_credit_and_a_commitment(shop, "2026-04-01")
+    voided = shop.void(march.number, "a mistake")
+    assert (str(march.total), voided.remainder, paid(shop)) == ("200.00", None, 0)
+    assert (ledger(shop), shop.reconcile().diffs) == ({}, [])
+
+
+def test_only_what_a_void_invoice_billed_counts_toward_a_commitment(lite):
+    march = with_free_credit_and_a_commitment(lite, "2026-05-01")
+    lite.void(march.number, "a mistake")
+    assert (str(march.total), totals(lite.close_on("05-02"))) == ("40.00", ["160.00"])
+
+
 def test_a_void_true_up_is_not_billed_again(lite):
     lite.terms(catalog(subscription="start = 2026-03-01\nend = 2026-04-01"))
     how = {"start": "2026-03-01", "end": "2026-04-01", "amount": 100, "invoice": "as_used"}

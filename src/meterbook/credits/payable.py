@@ -45,9 +45,13 @@ class _Piece(Struct, gc=False):
 
     def take_spend(self, most: Decimal) -> Decimal:
         """For a postpaid commitment, which counts what the customer pays."""
-        prepaid = max(ZERO, min(most, self.topped_up))
-        self.topped_up = minus(self.topped_up, prepaid)
+        prepaid = self.take_topped_up(most)
         return total([prepaid, self.take_money(minus(most, prepaid))])
+
+    def take_topped_up(self, most: Decimal) -> Decimal:
+        amount = max(ZERO, min(most, self.topped_up))
+        self.topped_up = minus(self.topped_up, amount)
+        return amount
 
     def take_money(self, most: Decimal) -> Decimal:
         if (amount := min(most, self.unpaid)) <= 0:
@@ -83,7 +87,12 @@ class Payable:
             billed = {name or "": its.after for name, its in charge.by_category.items()}
             voided = {name: min(amount, billed.get(name, ZERO)) for name, amount in voided.items()}
             between = tuple((low, min(high, charge.after)) for low, high in between)
-        self.allocation = Allocation(charge, voided=voided, voided_between=between)
+        not_spent = earlier.voided_not_spent if earlier else ZERO
+        if not charge.plan:
+            not_spent = max(ZERO, min(not_spent, total(voided.values())))
+        self.allocation = Allocation(
+            charge, voided=voided, voided_between=between, voided_not_spent=not_spent
+        )
         left, self._most = dict(voided), minus(charge.after, total(voided.values()))
         self._unpaid = {  # by tax category
             name: minus(its.after, voided.get(name or "", ZERO))
@@ -96,6 +105,7 @@ class Payable:
         self._pieces = defaultdict[int, list[_Piece]](list)  # by grant
         for piece in sorted(self._cut(), key=lambda piece: piece.order):
             piece.take_voided(left)
+            not_spent = minus(not_spent, piece.take_topped_up(not_spent))
             for key in piece.grants:
                 self._pieces[key].append(piece)
         self._paid: dict[Decimal, Decimal] = {}  # by the floor of the grants that paid it
@@ -199,7 +209,7 @@ class Payable:
             left, paid = minus(left, drawn), total([paid, money])
             piece.covered = total([piece.covered, minus(unpaid, piece.unpaid)])
             parts.append(self._in_categories(piece, money))
-            if not (grant.free or grant.step):
+            if grant.is_spend:
                 piece.topped_up = total([piece.topped_up, money])
         self.allocation.drawn[grant.id] = grant.tidy(amount)
         if grant.in_credits or grant.is_postpaid:

@@ -194,6 +194,11 @@ class CreditGrant(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return bool(self.step and self.step.is_postpaid)
 
     @property
+    def is_spend(self) -> bool:
+        """Whether what it pays counts toward a postpaid commitment, as a top-up's does."""
+        return not (self.free or self.step)
+
+    @property
     def shown_title(self) -> str:
         return self.title or ("free credit" if self.free else "prepaid credit")
 
@@ -290,6 +295,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     voided: dict[str, Decimal] = {}
     # What the whole charge stood at before and after each of those invoices.
     voided_between: tuple[tuple[Decimal, Decimal], ...] = ()
+    # The part of `voided` that was no spend of the customer's, since grants such as free ones paid.
+    voided_not_spent: Decimal = ZERO
 
     def paid_by(self, grant: int) -> Decimal:
         return self.paid.get(grant, self.drawn.get(grant, ZERO))

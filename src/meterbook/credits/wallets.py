@@ -19,6 +19,7 @@ from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.instants import FOREVER
 from meterbook.core.money import Currency
 from meterbook.credits import drawdown, grants
+from meterbook.credits.drawdown import Draw
 from meterbook.credits.grants import Grant, Holder
 from meterbook.credits.wallet import Allocation, AllocationKey, Charge, Wallet
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Item
@@ -105,6 +106,14 @@ class Wallets:
             between = (*old.voided_between, *((its.before, its.after) for its in rises))
             voided = summed(old.voided, amounts[key])
             self._put_allocation(holder, replace(old, voided=voided, voided_between=between))
+
+    def mark_not_spent(self, holder: Holder, draws: Iterable[Draw]) -> None:
+        """`draws` are those of a void. What did not count toward a commitment still does not."""
+        own = (its for its in draws if not (its.grant.is_spend or its.is_overage))
+        returned = summed(*({its.charge.key: minus(ZERO, its.amount)} for its in own))
+        for key, old in self._known(holder, returned):
+            not_spent = total([old.voided_not_spent, max(ZERO, returned[key])])
+            self._put_allocation(holder, replace(old, voided_not_spent=not_spent))
 
     def retax(self, holder: Holder, charges: Mapping[AllocationKey, Charge]) -> None:
         for key, old in self._known(holder, charges):

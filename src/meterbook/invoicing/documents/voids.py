@@ -172,7 +172,9 @@ class _Void:
         }
         charges = [charge for charge in billed if voided[charge.key]]
         wallets = Wallets(self._tx, [self._customer], EPOCH)
-        wallets.mark_voided((self._customer, self._currency.code), voided, charges)
+        wallets.mark_voided(holder := blank.heading.holder, voided, charges)
+        tried = wallets.of([holder]).drawing_again(blank, charges, only_those=True)
+        wallets.mark_not_spent(holder, tried.draws)
         first = wallets.drawing_again(blank, charges, only_those=True)
         second = wallets.drawing_again(self._correction.new_inputs("amendment"), charges)
         wallets.save(self._tx)
