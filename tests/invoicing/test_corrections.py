@@ -10,7 +10,7 @@ from meterbook import Refused, verify_bundle
 from meterbook.audit import history
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.operations.billing import WriteOff
-from scenario import catalog, lines, paid, totals, use
+from scenario import SIGNED, catalog, lines, paid, totals, use
 
 VAT = 'tax = "19%"\ntax_id = "FR40303265045"'
 ANY_LATE = 'review_above = "1000%"'
@@ -144,6 +144,67 @@ def test_what_a_grant_gets_back_pays_a_later_invoice(lite):
         "-30.00",
     ]
     assert (left(lite), ledger(lite)) == (["70.00"], {"deferred": 70, "revenue": 80})
+
+
+def with_april_credited(shop, amount, price="price = 1", plan="", **grant):
+    """A grant pays for March, and so nothing of April."""
+    shop.terms(catalog(price, meter=SIGNED, plan=plan, policy=ANY_LATE))
+    shop.at("03-01").prepaid.add("acme", 90, "top-up", **grant)
+    shop.send(use(90, "03-10"), use(90, "04-10"))
+    march, april = shop.close_on("05-02").issued
+    shop.one_offs.credit(None, amount, "an outage", invoice=april.number)
+    return march.number, april.number
+
+
+@pytest.mark.parametrize(("credited", "balance"), [(90, "90.00"), (20, "20.00")])
+def test_a_grant_is_not_spent_on_what_has_been_credited(shop, credited, balance):
+    march, _ = with_april_credited(shop, credited)
+    shop.void(march, "a load test of ours")
+    assert (left(shop), paid(shop), shop.reconcile().diffs) == ([balance], 90, [])
+    shop.send(use(15, "04-20"))
+    assert totals(shop.close_on("06-02")) == ["0.00"]
+    assert Fraction(left(shop)[0]) == credited - 15
+
+
+def test_a_void_frees_no_grant_to_pay_what_has_been_credited_of_the_same_period(lite):
+    lite.terms(catalog(policy=ANY_LATE))
+    lite.at("03-01").prepaid.add("acme", 90, "top-up")
+    lite.send(use(90, "03-10"))
+    march = lite.invoice_on("04-02")
+    lite.send(use(30, "03-20"))
+    lite.one_offs.credit(None, 30, "billed too late", invoice=lite.invoice_on("05-02").number)
+    lite.void(march.number, "a load test of ours")
+    assert (left(lite), paid(lite)) == (["90.00"], 90)
+
+
+def test_a_grant_that_came_after_a_credited_period_pays_only_for_its_own_time(lite):
+    with_april_credited(lite, 20)
+    lite.prepaid.add("acme", 50, "goodwill", free=True)
+    lite.send(use(5, "04-20"), use(30, "05-10"))
+    assert (totals(lite.close_on("06-02")), left(lite)) == (["5.00"], ["0.00", "20.00"])
+
+
+def test_a_grant_in_credits_is_not_spent_on_what_has_been_credited(lite):
+    in_credits = {"price": "price = 2", "plan": 'credit_rate = "0.5"', "credits": 180}
+    march, _ = with_april_credited(lite, 20, **in_credits)
+    lite.void(march, "a load test of ours")
+    assert (left(lite), paid(lite)) == (["40"], 90)
+
+
+def test_usage_that_is_taken_back_frees_no_grant_to_pay_what_has_been_credited(lite):
+    with_april_credited(lite, 90)
+    lite.send(use(-50, "03-11"))
+    lite.close_on("06-02")
+    assert (left(lite), paid(lite)) == (["50.00"], 90)
+
+
+def test_what_is_billed_after_a_credit_has_been_offset_is_paid_by_a_grant(lite):
+    march, _ = with_april_credited(lite, 90)
+    lite.void(march, "a load test of ours")
+    lite.send(use(-90, "04-11"))
+    lite.close_on("06-02")
+    lite.send(use(30, "04-12"))
+    assert (totals(lite.close_on("07-02")), left(lite), paid(lite)) == (["0.00"], ["60.00"], 90)
 
 
 def test_a_void_credits_only_what_a_credit_note_has_left(lite):

@@ -81,19 +81,11 @@ class Payable:
     ) -> None:
         self._charge, self._currency, self._top_up = charge, currency, charge.top_up
         self._grants = {grant.id: grant for grant in grants if grant.may_pay(charge)}
-        voided, between = (earlier.voided, earlier.voided_between) if earlier else ({}, ())
-        if voided and not charge.plan:
-            # Usage that comes back after it was taken away is new. A fee that comes back is not.
-            billed = {name or "": its.after for name, its in charge.by_category.items()}
-            voided = {name: min(amount, billed.get(name, ZERO)) for name, amount in voided.items()}
-            between = tuple((low, min(high, charge.after)) for low, high in between)
-        not_spent = earlier.voided_not_spent if earlier else ZERO
-        if not charge.plan:
-            not_spent = max(ZERO, min(not_spent, total(voided.values())))
-        self.allocation = Allocation(
-            charge, voided=voided, voided_between=between, voided_not_spent=not_spent
-        )
-        left, self._most = dict(voided), minus(charge.after, total(voided.values()))
+        self._earlier = earlier = earlier or Allocation(charge)
+        self.allocation = earlier.before_draws(charge)
+        voided, not_spent = self.allocation.voided, self.allocation.voided_not_spent
+        left, self._credited = dict(voided), self.allocation.credited
+        self._most = minus(charge.after, total(voided.values(), self._credited))
         self._unpaid = {  # by tax category
             name: minus(its.after, voided.get(name or "", ZERO))
             for name, its in (charge.by_category if charge.categories else {}).items()
@@ -184,6 +176,8 @@ class Payable:
         room = total(sizes)
         if pieces and not (grant.in_credits or grant.is_postpaid):
             room = min(room, self._room(grant))
+        elif pieces and self._credited and not grant.is_postpaid:
+            room = min(room, self._room_in_credits(grant))
         for piece, size in zip(pieces, sizes, strict=True):
             if (claim := min(size, room)) > 0:
                 yield piece.order, claim
@@ -259,9 +253,19 @@ class Payable:
             for low in {ZERO, own, *(floor for floor, _ in paid if floor < own)}
             for high in (charge.after, grant.ceiling(charge))
         )
-        if self.allocation.voided:
+        if self.allocation.voided or self._credited:
             return min(room, minus(self._most, total(self._paid.values())))
         return room
+
+    def _room_in_credits(self, grant: CreditGrant) -> Decimal:
+        room, credits = self._room(grant), Fraction()
+        # Money is rounded, so the same money may stand for a few more credits than this finds.
+        as_before = self._earlier.paid_by(grant.id) <= room
+        for piece in (piece for piece in self._pieces[grant.id] if piece.credits):
+            money = max(ZERO, min(room, piece.unpaid))
+            share = Fraction(money) / Fraction(piece.unpaid) if piece.unpaid else 1
+            credits, room = credits + Fraction(piece.credits) * share, minus(room, money)
+        return max(trimmed(credits), self._earlier.drawn.get(grant.id, ZERO) if as_before else ZERO)
 
     def _voided_in(self, low: Decimal, high: Decimal) -> Decimal:
         """How much void invoices billed, of what took the charge from one amount to the other."""

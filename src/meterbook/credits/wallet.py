@@ -297,9 +297,43 @@ class Allocation(Struct, frozen=True, omit_defaults=True):
     voided_between: tuple[tuple[Decimal, Decimal], ...] = ()
     # The part of `voided` that was no spend of the customer's, since grants such as free ones paid.
     voided_not_spent: Decimal = ZERO
+    # What credit notes have given back of the part that the customer was billed. No grant pays it.
+    credited: Decimal = ZERO
+    offset: Decimal = ZERO  # of a fee: what was credited, and then offset as the fee fell
 
     def paid_by(self, grant: int) -> Decimal:
         return self.paid.get(grant, self.drawn.get(grant, ZERO))
+
+    @property
+    def left_to_customer(self) -> Decimal:
+        """What they have been billed of the charge, less what has been voided or credited."""
+        others = (*map(self.paid_by, self.drawn), *self.voided.values(), self.credited)
+        return max(ZERO, minus(self.charge.after, total(others)))
+
+    def before_draws(self, charge: Charge) -> "Allocation":
+        """For the charge as it now is, with only what voids and credit notes have done to it.
+
+        Usage that comes back after it was taken away is new. A fee that comes back is not.
+        """
+        voided, between, not_spent = self.voided, self.voided_between, self.voided_not_spent
+        if voided and not charge.plan:
+            billed = {name or "": its.after for name, its in charge.by_category.items()}
+            voided = {name: min(amount, billed.get(name, ZERO)) for name, amount in voided.items()}
+            between = tuple((low, min(high, charge.after)) for low, high in between)
+            not_spent = max(ZERO, min(not_spent, total(voided.values())))
+        # A fall comes off what the customer is left with, then off the credit, then off grants.
+        fall = minus(self.charge.after, charge.after)
+        offset = min(self.credited, max(ZERO, minus(fall, self.left_to_customer)))
+        if fall < 0:
+            offset = max(fall, minus(ZERO, self.offset))
+        return Allocation(
+            charge,
+            voided=voided,
+            voided_between=between,
+            voided_not_spent=not_spent,
+            credited=minus(self.credited, offset),
+            offset=total([self.offset, offset]) if charge.plan else ZERO,
+        )
 
 
 class Wallet(Struct, frozen=True, omit_defaults=True):

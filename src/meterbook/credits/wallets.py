@@ -115,6 +115,23 @@ class Wallets:
             not_spent = total([old.voided_not_spent, max(ZERO, returned[key])])
             self._put_allocation(holder, replace(old, voided_not_spent=not_spent))
 
+    def mark_credited(self, holder: Holder, items: Iterable[Item], is_undone: bool = False) -> None:
+        """`items` are those of credit notes. A void of their invoice takes their place."""
+        against = ((its.against, its.amount) for its in items if its.kind == "manual")
+        amounts = summed(
+            *(
+                {(key.period_start, key.id, key.plan or ""): amount}
+                for key, amount in against
+                if key and key.period_start
+            )
+        )
+        for key, old in self._known(holder, amounts):
+            # Any more than is left to the customer was a credit of overage.
+            given = min(minus(ZERO, amounts[key]), old.left_to_customer)
+            change = amounts[key] if is_undone else given
+            credited = max(ZERO, total([old.credited, change]))
+            self._put_allocation(holder, replace(old, credited=credited))
+
     def retax(self, holder: Holder, charges: Mapping[AllocationKey, Charge]) -> None:
         for key, old in self._known(holder, charges):
             taxes = {name: its.tax for name, its in charges[key].by_category.items()}

@@ -40,6 +40,7 @@ class Charge:
 
     bill: Bill = field(default_factory=Bill)
     drawn: Fraction = Fraction(0)
+    credited: Fraction = Fraction(0)
 
 
 @dataclass
@@ -124,8 +125,12 @@ class Documents:
             return period.start if key[1] else period.end, bool(key[1]), key
 
         left = self.grant.amount if self.grant else 0
-        for one in map(self.charges.get, sorted(self.charges, key=due)) if self.grant else ():
-            one.drawn = min(left, self.could_pay(one.bill))
+        for key in sorted(self.charges, key=due) if self.grant else ():
+            one = self.charges[key]
+            # It may go on paying what it paid, but pays nothing more of what has been credited.
+            credited = min(one.credited, max(one.bill.amount - one.drawn, 0))
+            one.credited = one.credited if key[1] else credited
+            one.drawn = min(left, self.could_pay(one.bill), max(one.bill.amount - credited, 0))
             left -= one.drawn
             if 0 < one.drawn == self.could_pay(one.bill) < one.bill.amount:
                 self.seen.add("grant for part of a period")
@@ -200,5 +205,6 @@ class Documents:
         for key, part in parts.items():
             invoice.charges[key] = invoice.charges.get(key, 0) - part
             self.taxed[key].credited += part
+            self.charges[key[:2]].credited += part
         invoice.credited += amount
         return -amount, self.book({key: -part for key, part in parts.items() if part})

@@ -16,11 +16,12 @@ from meterbook.accounts.taxes import Taxes
 from meterbook.core import codec, names
 from meterbook.core.decimals import plain
 from meterbook.core.errors import NotFound, Refused, check_options
-from meterbook.core.instants import MICROSECOND
+from meterbook.core.instants import EPOCH, MICROSECOND
 from meterbook.core.money import Currency
 from meterbook.core.periods import Span
 from meterbook.core.tax import Tax
 from meterbook.credits.awaiting_payment import follow_payments
+from meterbook.credits.wallets import Wallets
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import credit_notes, invoices
 from meterbook.invoicing.documents.inputs import ChargeKey, Item, Purpose
@@ -220,6 +221,9 @@ class OneOffs:
                 items = [credit_notes.against_grant(tx, document, words, size)]
             else:
                 items = credit_notes.against_invoice(tx, document, key, words, size, line)
+                wallets = Wallets(tx, [owner], EPOCH)
+                wallets.mark_credited((owner, currency.code), items)
+                wallets.save(tx)
             one_off = OneOff(
                 id=key,
                 customer=owner,

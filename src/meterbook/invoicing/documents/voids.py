@@ -173,6 +173,8 @@ class _Void:
         charges = [charge for charge in billed if voided[charge.key]]
         wallets = Wallets(self._tx, [self._customer], EPOCH)
         wallets.mark_voided(holder := blank.heading.holder, voided, charges)
+        credits = (item for its in self._own for item in its.inputs.items)
+        wallets.mark_credited(holder, credits, is_undone=True)
         tried = wallets.of([holder]).drawing_again(blank, charges, only_those=True)
         wallets.mark_not_spent(holder, tried.draws)
         first = wallets.drawing_again(blank, charges, only_those=True)
