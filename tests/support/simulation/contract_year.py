@@ -141,11 +141,13 @@ class ContractYear:
     def _check_books(self, paid):
         shop, drawn, credited = self.shop, defaultdict(Fraction), defaultdict(Fraction)
         assert [entry for entry in shop.unbilled() if entry.amount] == []
+        in_credits = {grant.id for grant in shop.balances() if grant.in_credits}
         for invoice in shop.invoices.list(statements=True):
             if invoice.shares:
                 assert total(share.total for share in invoice.shares) == invoice.total
             for line in (line for line in invoice.lines if line.reference.kind == "draw"):
-                drawn[line.grant] -= Fraction(line.amount if line.credits is None else line.credits)
+                moved = (line.credits or 0) if line.grant in in_credits else line.amount
+                drawn[line.grant] -= Fraction(moved)
             self.seen.update(_cases(invoice))
         for grant in shop.balances():
             gone = total([grant.drawn, grant.expired, grant.revoked, grant.rolled_over])
