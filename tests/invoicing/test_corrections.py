@@ -6,7 +6,7 @@ from fractions import Fraction
 import pytest
 
 from credit_checks import ledger
-from meterbook import Refused, verify_bundle
+from meterbook import Manner, Refused, verify_bundle
 from meterbook.audit import history
 from meterbook.invoicing.idempotency import IdempotencyKey
 from meterbook.operations.billing import WriteOff
@@ -617,3 +617,13 @@ def test_a_part_is_written_off_once_however_many_retries_race(shop):
         request = WriteOff("insolvent", amount="119")
         notes = {its.number for its in pool.map(lambda _: request.run(shop, number, key), range(4))}
     assert (notes, str(shop.receivables()[0].open)) == ({"CN-000001"}, "1071.00")
+
+
+@pytest.mark.parametrize(("at", "due"), [("2026-04-01", 30), ("2026-04-11", 20)])
+def test_a_plan_that_replaces_a_void_fee_is_billed_for_its_own_days(lite, at, due):
+    small = '[plans.small]\ncurrency = "USD"\nfee = 30\nfee_timing = "advance"'
+    lite.terms(catalog(plan=IN_ADVANCE, subscription="start = 2026-04-01", more=small))
+    lite.void(lite.invoice_on("04-01T08:00").number, "the wrong plan")
+    lite.at("04-11").subscriptions.change("acme", "small", at=at, manner=Manner(retroactive=True))
+    lite.close_on("04-12")
+    assert (paid(lite), ledger(lite)) == (due, {"deferred": due})
