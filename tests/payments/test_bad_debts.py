@@ -159,3 +159,78 @@ def test_a_cancellation_lowers_an_upgrades_open_invoice_before_the_bad_debt(lite
     lite.at("07-20").subscriptions.end("acme")
     assert totals(lite.close_on("07-21")) == ["-396.00", "78.00"]
     assert (ledger(lite), still_open(lite)) == ({"revenue": 300, "bad_debt": -300}, [])
+
+
+def used_grant_written_off(shop):
+    """A grant of 100.00 and 20% of tax paid for 60 units. The rest was revoked."""
+    shop.terms(catalog(customer='tax = "20%"', policy='review_above = "1000%"'))
+    sale = shop.at("03-01").prepaid.add("acme", 100, "top-up").invoice
+    shop.send(use(60, "03-10"))
+    statement = shop.invoice_on("04-02").number
+    shop.prepaid.revoke(1, "they left")
+    assert str(shop.write_off(sale, "insolvent").total) == "-72.00"
+    return statement
+
+
+@pytest.mark.parametrize("cash", [0, 240])
+def test_a_void_that_refunds_a_grant_lowers_the_bad_debt_of_its_sale(shop, cash):
+    statement = used_grant_written_off(shop)
+    others = {}
+    if cash:
+        shop.send(use(200, "04-10"))
+        shop.payments.add(shop.invoice_on("05-02").number, cash, "for April")
+        others = {"cash": -240, "revenue": 200, "tax": 40}
+    shop.void(statement, "a load test of ours")
+    assert (ledger(shop), still_open(shop)) == (others, [])
+
+
+def test_a_void_that_only_cancels_a_refund_taken_back_leaves_the_bad_debt(lite):
+    used_grant_written_off(lite)
+    lite.send(use(25, "03-20"))
+    april = lite.invoice_on("05-02")
+    assert str(april.total) == "30.00"
+    lite.void(april.number, "a load test of ours")
+    assert (ledger(lite), still_open(lite)) == ({"revenue": 60, "bad_debt": -60}, [])
+
+
+def credit_applied_to_may(shop):
+    """March's 120.00 is credited 48.00 on a note of its own, which settles part of May."""
+    shop.terms(catalog(customer='tax = "20%"', policy='review_above = "1000%"'))
+    shop.send(use(60, "03-10", "a"), use(40, "03-11", "b"))
+    march = shop.invoice_on("04-02").number
+    shop.events.void("acme", "use", "b", "never happened")
+    note = shop.invoice_on("05-02").number
+    shop.send(use(50, "05-10"))
+    may = shop.invoice_on("06-02").number
+    shop.payments.apply(note, may)
+    return march, may
+
+
+def test_a_customer_who_never_paid_is_not_owed_the_credit_that_a_void_frees(shop):
+    march, may = credit_applied_to_may(shop)
+    shop.write_off(march, "insolvent")
+    shop.void(may, "a mistake")
+    assert (ledger(shop), still_open(shop)) == ({"revenue": 60, "bad_debt": -60}, [])
+
+
+def test_what_they_paid_of_a_void_invoice_stays_owed_beside_a_bad_debt(lite):
+    march, may = credit_applied_to_may(lite)
+    lite.payments.add(may, 12, "the rest")
+    lite.write_off(march, "insolvent")
+    lite.void(may, "a mistake")
+    assert (ledger(lite), still_open(lite)) == (
+        {"cash": -12, "revenue": 60, "bad_debt": -60},
+        ["-12.00"],
+    )
+
+
+def test_the_rest_can_be_applied_to_a_bad_debt_by_hand(lite):
+    march, may = credit_applied_to_may(lite)
+    lite.payments.add(may, 12, "the rest")
+    lite.write_off(march, "insolvent")
+    lite.void(may, "a mistake")
+    lite.payments.apply(may, march)
+    assert (ledger(lite), still_open(lite)) == (
+        {"cash": -12, "revenue": 60, "bad_debt": -50, "tax": 2},
+        [],
+    )

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
+from itertools import product
+from operator import attrgetter
 
 from msgspec.structs import replace
 from sqlalchemy import Connection
@@ -25,19 +27,22 @@ def follow_credits(log: Log, tx: Connection, issued: Sequence[Invoice]) -> list[
     debts = defaultdict[tuple[str, str], list[str]](list)
     for owed in receivables.with_write_offs(tx, {its.customer for its in issued}, log.now()):
         debts[owed.customer, owed.currency].append(owed.number)
-    return [
+    reversals = [
         reversal
         for document in issued
         if (numbers := debts.get((document.customer, document.currency)))
         for reversal in _set_against(log, tx, document, numbers)
     ]
+    for (customer, currency), numbers in debts.items():
+        reversals += _set_off_unpaid_credit(log, tx, customer, currency, numbers)
+    return reversals
 
 
 def _set_against(
     log: Log, tx: Connection, document: Invoice, debts: Sequence[str]
 ) -> Iterator[Invoice]:
     """What is still open of the same charges goes first, on whichever invoice it is."""
-    number, credits = str(document.number), _credits(tx, document)
+    number, credits = str(document.number), _credits(log, tx, document)
     if not credits:
         return
     source = receivables.find(tx, number, log.now())
@@ -68,10 +73,36 @@ def _set_against(
             credits |= _less(hit, size, correction.currency)
 
 
-def _credits(tx: Connection, document: Invoice) -> dict[Part, Taxed]:
+def _set_off_unpaid_credit(
+    log: Log, tx: Connection, customer: str, currency: str, debts: Sequence[str]
+) -> Iterator[Invoice]:
+    """Whatever the charges, nobody with a bad debt is owed more than they have paid."""
+    every = [its for its in receivables.all_of(tx, customer, log.now()) if its.currency == currency]
+    excess = minus(ZERO, total(amount for its in every for amount in (its.open, its.paid)))
+    in_credit = [its.number for its in every if its.open < 0]
+    for debt, credit in product(reversed(debts), reversed(in_credit)):
+        if excess <= 0:
+            return
+        correction = Correction(log, tx, debt)
+        unused = minus(ZERO, receivables.find(tx, credit, log.now()).open)
+        if (size := min(excess, unused, correction.receivable.written_off)) > 0:
+            yield reverse_write_off(correction, size)
+            _apply(log, tx, credit, debt, size, ", for what was written off")
+            excess = minus(excess, size)
+
+
+def _credits(log: Log, tx: Connection, document: Invoice) -> dict[Part, Taxed]:
     """Where they are all that the document has, its rounding goes with the largest."""
     billed = _netted(_left([invoices.find_intact(tx, str(document.number)).inputs]))
     credits = {charge: -its for charge, its in billed.items() if its.gross < 0}
+    if document.purpose == "void":
+        # Only what it gives beyond cancelling its own invoice, which is the refund of a grant.
+        own = Correction(log, tx, str(document.cancels)).counted_with_it()
+        beyond = _netted(_left(its.inputs for its in own))
+        return {
+            charge: min(its, -beyond[charge], key=attrgetter("gross"))
+            for charge, its in credits.items()
+        }
     if credits and _gross(credits) == minus(document.rounding, document.total):
         credits[max(credits, key=lambda its: credits[its].gross)] -= Taxed(document.rounding)
     return credits

@@ -140,6 +140,12 @@ def still_open(tx: Connection, now: datetime, customer: str | None = None) -> li
     return load(tx, tx.scalars(query).all(), now)
 
 
+def all_of(tx: Connection, customer: str, now: datetime) -> list[Receivable]:
+    """Open or settled."""
+    query = select(_columns.applies_to).where(_columns.customer == customer)
+    return load(tx, set(tx.scalars(query)), now)
+
+
 def open_at(tx: Connection, then: datetime, customer: str | None = None) -> Iterator[Receivable]:
     """By the documents that had been issued by then, and the money that had moved."""
     query = select(_columns.number).where(_columns.number == _columns.applies_to, *_of(customer))

@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 from sqlalchemy import Connection
 
-from meterbook.core.decimals import ZERO, minus, plain
+from meterbook.core.decimals import ZERO, minus, plain, total
 from meterbook.core.errors import Fields, Refused
 from meterbook.core.money import Currency
 from meterbook.credits.awaiting_payment import follow_payments
@@ -107,11 +107,13 @@ class Recorder:
                 return self._as_recorded(earlier, is_repeat=True)
         if (owed.customer, owed.currency) != (credit.customer, credit.currency):
             raise Refused(f"{credit.number} and {owed.number} differ in customer or in currency")
-        most = max(min(owed.open, minus(ZERO, credit.open)), ZERO)
+        debt = total([owed.open, owed.written_off])  # like a payment, it can recover a bad debt
+        most = max(min(debt, minus(ZERO, credit.open)), ZERO)
         if not (amount or most) or ((amount or most) > most and not notice.processor):
+            lost = f", with {plain(owed.written_off)} written off" if owed.written_off else ""
             raise Refused(
                 f"{plain(most)} {owed.currency} can be applied: {credit.number} has"
-                f" {plain(credit.open)} open, and {owed.number} has {plain(owed.open)}"
+                f" {plain(credit.open)} open, and {owed.number} has {plain(owed.open)}{lost}"
             )
         moved = {"applied": amount or most, "source": credit.first_number}
         return self._add(owed, "application", notice, ZERO, **moved)

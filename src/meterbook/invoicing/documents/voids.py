@@ -70,7 +70,7 @@ def void_within(log: Log, tx: Connection, number: str, reason: str) -> Voided:
     releases.restate(log, tx, correction.account.customer.id, every)
     for remainder in others:
         _settle_from_credit(correction, remainder, every[1])
-    follow_credits(log, tx, others)
+    follow_credits(log, tx, [cancellation, *others])
     return Voided(cancellation, next(iter(others), None), reversal)
 
 
