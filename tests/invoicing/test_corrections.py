@@ -313,6 +313,24 @@ def test_only_what_a_void_invoice_billed_counts_toward_a_commitment(lite):
     assert (str(march.total), totals(lite.close_on("05-02"))) == ("40.00", ["160.00"])
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_voiding_all_of_a_commitments_invoices_leaves_nothing_in_either_order(lite, order):
+    lite.terms(catalog())
+    how = {"start": "2026-03-01", "end": "2026-05-01", "amount": 200, "invoice": "as_used"}
+    lite.at("03-01").commitments.add("acme", "deal", **how)
+    lite.prepaid.add("acme", 40, "welcome", free=True)
+    lite.send(use(100, "03-10"))
+    march = lite.invoice_on("04-02")
+    lite.send(use(50, "04-10"))
+    issued = march, lite.invoice_on("05-02")
+    assert [its.total for its in issued] == [60, 140]
+    lite.void(issued[order[0]].number, "a mistake")
+    assert paid(lite) == issued[order[1]].total
+    lite.void(issued[order[1]].number, "a mistake")
+    assert (ledger(lite), lite.receivables(), lite.reconcile().diffs) == ({}, [], [])
+    assert "40.00" in left(lite)
+
+
 def test_a_void_true_up_is_not_billed_again(lite):
     lite.terms(catalog(subscription="start = 2026-03-01\nend = 2026-04-01"))
     how = {"start": "2026-03-01", "end": "2026-04-01", "amount": 100, "invoice": "as_used"}

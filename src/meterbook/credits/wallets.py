@@ -100,20 +100,21 @@ class Wallets:
         holder: Holder,
         amounts: Mapping[AllocationKey, dict[str, Decimal]],
         charges: Sequence[Charge],
+        draws: Iterable[Draw],
     ) -> None:
+        """All are the void invoice's own. It counts toward a commitment as it did when issued."""
+        free = (its for its in draws if not (its.grant.is_spend or its.is_overage))
+        not_spent = summed(*({its.charge.key: its.amount} for its in free))
         for key, old in self._known(holder, amounts):
             rises = (its for its in charges if its.key == key and its.before < its.after)
-            between = (*old.voided_between, *((its.before, its.after) for its in rises))
-            voided = summed(old.voided, amounts[key])
-            self._put_allocation(holder, replace(old, voided=voided, voided_between=between))
-
-    def mark_not_spent(self, holder: Holder, draws: Iterable[Draw]) -> None:
-        """`draws` are those of a void. What did not count toward a commitment still does not."""
-        own = (its for its in draws if not (its.grant.is_spend or its.is_overage))
-        returned = summed(*({its.charge.key: minus(ZERO, its.amount)} for its in own))
-        for key, old in self._known(holder, returned):
-            not_spent = total([old.voided_not_spent, max(ZERO, returned[key])])
-            self._put_allocation(holder, replace(old, voided_not_spent=not_spent))
+            more = max(ZERO, min(not_spent.get(key, ZERO), total(amounts[key].values())))
+            new = replace(
+                old,
+                voided=summed(old.voided, amounts[key]),
+                voided_between=(*old.voided_between, *((its.before, its.after) for its in rises)),
+                voided_not_spent=total([old.voided_not_spent, more]),
+            )
+            self._put_allocation(holder, new)
 
     def mark_credited(self, holder: Holder, items: Iterable[Item], is_undone: bool = False) -> None:
         """`items` are those of credit notes. A void of their invoice takes their place."""

@@ -155,12 +155,8 @@ class _Void:
 
     def _with_grants(self, blank: InvoiceInputs) -> tuple[InvoiceInputs, InvoiceInputs]:
         """Grants get back what they paid of it. After that, they may pay more of other invoices."""
-        billed = [
-            charge
-            for its in self._own
-            for section in its.inputs.sections
-            for charge in section.parts
-        ]
+        sections = [section for its in self._own for section in its.inputs.sections]
+        billed = [charge for section in sections for charge in section.parts]
         amounts = defaultdict[AllocationKey, dict[str, Decimal]](dict)
         for charge in billed:
             own = {
@@ -172,11 +168,10 @@ class _Void:
         }
         charges = [charge for charge in billed if voided[charge.key]]
         wallets = Wallets(self._tx, [self._customer], EPOCH)
-        wallets.mark_voided(holder := blank.heading.holder, voided, charges)
+        draws = (draw for section in sections for draw in section.draws)
+        wallets.mark_voided(holder := blank.heading.holder, voided, charges, draws)
         credits = (item for its in self._own for item in its.inputs.items)
         wallets.mark_credited(holder, credits, is_undone=True)
-        tried = wallets.of([holder]).drawing_again(blank, charges, only_those=True)
-        wallets.mark_not_spent(holder, tried.draws)
         first = wallets.drawing_again(blank, charges, only_those=True)
         second = wallets.drawing_again(self._correction.new_inputs("amendment"), charges)
         wallets.save(self._tx)
