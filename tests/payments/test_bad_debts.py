@@ -5,6 +5,7 @@ from fractions import Fraction
 import pytest
 
 from credit_checks import ledger
+from meterbook import Refused
 from scenario import catalog, totals, use
 
 YEARLY = 'fee = "{}"\nfee_timing = "advance"\ninterval = "year"\n'
@@ -234,3 +235,34 @@ def test_the_rest_can_be_applied_to_a_bad_debt_by_hand(lite):
         {"cash": -12, "revenue": 60, "bad_debt": -50, "tax": 2},
         [],
     )
+
+
+def test_freed_credit_lowers_its_own_charges_bad_debt_whatever_else_they_have_paid(shop):
+    march, may = credit_applied_to_may(shop)
+    shop.send(use(200, "06-10"))
+    shop.payments.add(shop.invoice_on("07-02").number, 240, "for June")
+    shop.write_off(march, "insolvent")
+    shop.void(may, "a mistake")
+    assert ledger(shop) == {"cash": -240, "revenue": 260, "tax": 40, "bad_debt": -60}
+    assert still_open(shop) == []
+
+
+def test_credit_that_has_passed_through_two_void_invoices_is_not_owed_either(lite):
+    march, may = credit_applied_to_may(lite)
+    lite.send(use(70, "06-10"))
+    june = lite.invoice_on("07-02").number
+    lite.void(may, "a mistake")
+    lite.payments.apply(may, june)
+    lite.write_off(march, "insolvent")
+    lite.void(june, "a mistake")
+    assert (ledger(lite), still_open(lite)) == ({"revenue": 60, "bad_debt": -60}, [])
+
+
+def test_a_void_invoice_whose_applied_payment_came_back_says_what_to_do(lite):
+    march, may = credit_applied_to_may(lite)
+    lite.payments.add(may, 12, "the rest")
+    lite.void(may, "a mistake")
+    lite.payments.apply(may, march)
+    lite.payments.fail(may, "the rest")
+    with pytest.raises(Refused, match="undo that with `meterbook payments reverse`"):
+        lite.write_off(may, "insolvent")

@@ -9,7 +9,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 from sqlalchemy import Connection
 
-from meterbook.core.decimals import ZERO, minus, total
+from meterbook.core.decimals import ZERO, minus, summed, total
 from meterbook.core.money import Currency
 from meterbook.events.store.chain import Log
 from meterbook.invoicing.documents import invoices
@@ -18,8 +18,9 @@ from meterbook.invoicing.documents.corrections import Correction
 from meterbook.invoicing.documents.inputs import InvoiceInputs, Part
 from meterbook.invoicing.documents.invoice import Invoice
 from meterbook.invoicing.documents.write_offs import reverse_write_off, written_off
-from meterbook.payments import receivables
+from meterbook.payments import payment, receivables
 from meterbook.payments.recording import Notice, Recorder
+from meterbook.storage import schema
 
 
 def follow_credits(log: Log, tx: Connection, issued: Sequence[Invoice]) -> list[Invoice]:
@@ -42,7 +43,8 @@ def _set_against(
     log: Log, tx: Connection, document: Invoice, debts: Sequence[str]
 ) -> Iterator[Invoice]:
     """What is still open of the same charges goes first, on whichever invoice it is."""
-    number, credits = str(document.number), _credits(log, tx, document)
+    number, is_void = str(document.number), document.purpose == "void"
+    credits = _freed_by_void(log, tx, document) if is_void else _credits(tx, number)
     if not credits:
         return
     source = receivables.find(tx, number, log.now())
@@ -91,18 +93,32 @@ def _set_off_unpaid_credit(
             excess = minus(excess, size)
 
 
-def _credits(log: Log, tx: Connection, document: Invoice) -> dict[Part, Taxed]:
+def _freed_by_void(log: Log, tx: Connection, cancellation: Invoice) -> dict[Part, Taxed]:
+    """Beyond cancelling its invoice: a grant's refund, and credit that was applied to it."""
+    correction = Correction(log, tx, str(cancellation.cancels))
+    beyond = _netted(_left(its.inputs for its in correction.counted_with_it()))
+    freed = defaultdict[Part, Taxed](Taxed)
+    for charge, its in _credits(tx, str(cancellation.number)).items():
+        if beyond[charge].gross < 0:
+            freed[charge] = min(its, -beyond[charge], key=attrgetter("gross"))
+    void = correction.receivable
+    unused = minus(ZERO, total([void.open, void.paid, _gross(freed)]))
+    moves = payment.load(tx, schema.payments.c.applies_to == void.first_number)
+    for source, applied in summed(*({its.source: its.applied} for its in moves)).items():
+        if source and (credit := receivables.find(tx, source, log.now())).total < 0:
+            credits = _credits(tx, credit.number)
+            if (size := min(applied, unused, _gross(credits))) > 0:
+                unused = minus(unused, size)
+                for charge, its in _less(credits, size, correction.currency).items():
+                    freed[charge] += credits[charge] - its
+    return freed
+
+
+def _credits(tx: Connection, number: str) -> dict[Part, Taxed]:
     """Where they are all that the document has, its rounding goes with the largest."""
-    billed = _netted(_left([invoices.find_intact(tx, str(document.number)).inputs]))
+    stored = invoices.find_intact(tx, number)
+    document, billed = stored.invoice, _netted(_left([stored.inputs]))
     credits = {charge: -its for charge, its in billed.items() if its.gross < 0}
-    if document.purpose == "void":
-        # Only what it gives beyond cancelling its own invoice, which is the refund of a grant.
-        own = Correction(log, tx, str(document.cancels)).counted_with_it()
-        beyond = _netted(_left(its.inputs for its in own))
-        return {
-            charge: min(its, -beyond[charge], key=attrgetter("gross"))
-            for charge, its in credits.items()
-        }
     if credits and _gross(credits) == minus(document.rounding, document.total):
         credits[max(credits, key=lambda its: credits[its].gross)] -= Taxed(document.rounding)
     return credits

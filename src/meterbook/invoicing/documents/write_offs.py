@@ -43,8 +43,14 @@ def _write_off(
     log: Log, tx: Connection, number: str, reason: str, amount: Amount | None, keep_tax: bool
 ) -> Invoice:
     correction = Correction(log, tx, number)
-    credit_notes.check_can_be_credited(tx, correction.document.invoice)
     owed = correction.receivable.open
+    if correction.receivable.is_void and owed > 0:
+        raise Refused(
+            f"{number} is void, and is open only because more was refunded or applied from it than"
+            " was paid. If it was applied, undo that with `meterbook payments reverse`, and write"
+            " off the other invoice"
+        )
+    credit_notes.check_can_be_credited(tx, correction.document.invoice)
     size = owed if amount is None else exact_money(amount, correction.currency)
     if not 0 < size <= owed:
         raise Refused(f"{plain(max(owed, ZERO))} {correction.currency.code} of {number} is open")
