@@ -8,7 +8,7 @@ from itertools import chain, groupby, pairwise
 
 from naive.arithmetic import percent, rounded, seconds, shared_out
 from naive.pricing import Rate, cost, dates_of, factors, override_for, rate_for
-from naive.quantities import by_series, quantity
+from naive.quantities import area, by_series, quantity
 from naive.terms import PLACES, Plan
 
 LEVELS = ("max", "min", "avg", "latest", "percentile")
@@ -134,10 +134,7 @@ class Rating:
 
     def lines_of(self, part, meter, sharing, whole_allowance):
         """The rate, quantity and amount of the lines that share a price, before any factor."""
-        used = {
-            rate: sum(self.used(meter, events, *span) for span, events in spans.items())
-            for rate, spans in sharing.items()
-        }
+        used = {rate: self.used_in(part, meter, spans) for rate, spans in sharing.items()}
         events = [event for spans in sharing.values() for event in chain(*spans.values())]
         in_all = sum(used.values())
         for rate in sharing:
@@ -149,6 +146,19 @@ class Rating:
             together = self.used(meter, events, part.start, part.end)
             amount = self.slice_pays(part, price, events, whole_allowance)
             yield rate, rounded(share * together, 12), share * amount
+
+    def used_in(self, part, meter, spans):
+        """Where no tiers run on from an earlier slice, a line's level is rounded only once."""
+        tiered = [price.meter for price in part.plan.prices]
+        tiered += [override.meter for override in part.overrides if override.tiers]
+        if meter in tiered or not meter.is_carried:
+            return sum(self.used(meter, events, *span) for span, events in spans.items())
+        areas = (
+            area(meter, series, *span)
+            for span, events in spans.items()
+            for series in by_series(meter, events).values()
+        )
+        return rounded(sum(areas) / self.whole, 12)
 
     def used(self, meter, events, since, until):
         if meter.aggregation in LEVELS:
