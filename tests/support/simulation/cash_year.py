@@ -216,7 +216,7 @@ class CashYear:
         self._insist(
             lambda shop: shop.payments.apply(credit.number, debt.number, reference=reference)
         )
-        amount = min(Fraction(debt.open + debt.written_off), -Fraction(credit.open))
+        amount = min(Fraction(debt.open) + Fraction(debt.written_off), -Fraction(credit.open))
         self.applied[debt.first_number] += amount
         self.applied[credit.first_number] -= amount
 
